@@ -1,0 +1,59 @@
+"""Every expected failure. Anything else that is raised is a bug."""
+
+
+class DsioError(Exception):
+    """An expected failure, whose message names the file, the cause and the way out."""
+
+
+class OptionError(DsioError, ValueError):
+    """An option or argument is wrong."""
+
+
+class SourceError(DsioError):
+    """The source cannot be converted as it is."""
+
+
+class BadSampleError(SourceError):
+    """More samples are bad than `max_rejected` allows."""
+
+
+class SchemaError(DsioError):
+    """Values have no common type, or a type cannot be stored."""
+
+
+class MediaError(DsioError):
+    """A picture, sound or video cannot be decoded or encoded."""
+
+
+class DatasetError(DsioError):
+    """A stored dataset is absent, damaged, in the way, or of a newer format."""
+
+
+class ClusterError(DsioError):
+    """Ray cannot be reached, or its workers cannot do the job."""
+
+
+class StorageError(DsioError):
+    """A disk or an object store refused or failed a request."""
+
+
+class MissingFileError(StorageError):
+    """A file or bucket does not exist."""
+
+
+class TransientError(StorageError):
+    """A passing fault outlasted its retries. It is never counted as a bad sample."""
+
+
+class Misfit(DsioError):
+    """One value cannot be read or stored as its type. Callers turn it into a bad sample."""
+
+
+class NoSuchRow(DsioError, IndexError):
+    """An index lies outside a dataset."""
+
+
+class NoSuchName(DsioError, KeyError):
+    """A dataset has no such column or split."""
+
+    __str__ = DsioError.__str__  # KeyError's would put quotes around the message
