@@ -1,0 +1,1 @@
+"""Column types: what they are, how they merge, and how values go in and come out."""

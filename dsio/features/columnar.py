@@ -1,0 +1,113 @@
+"""Taking nested Arrow arrays apart and putting them together, without touching single values."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.errors import Misfit
+from dsio.features.types import Feature, List
+
+Ints: TypeAlias = npt.NDArray[Any]
+Mask: TypeAlias = npt.NDArray[np.bool_]
+
+
+def to_numpy(array: pa.Array) -> npt.NDArray[Any]:
+    values: npt.NDArray[Any] = array.to_numpy(zero_copy_only=False)
+    return values
+
+
+def to_mask(booleans: pa.Array) -> Mask:
+    return to_numpy(booleans.fill_null(False))
+
+
+def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def null_mask(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
+
+
+def offsets_of(lengths: Any) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def list_lengths(lists: pa.Array) -> Ints:
+    """Zero for a null, to match `flatten`."""
+    return to_numpy(pc.list_value_length(lists).fill_null(0))
+
+
+def make_lists(lengths: Any, items: pa.Array, nulls: pa.Array | None = None, fixed: int = -1) -> pa.Array:
+    if len(items) >= 2**31:
+        raise Misfit("the value has more than 2**31 items")
+    lists = pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), items, mask=nulls)
+    if fixed < 0:
+        return lists
+    if nulls is not None:  # a null takes up room in a fixed-size list
+        present = np.repeat(~to_mask(nulls), fixed)
+        items = items.take(pa.array(np.cumsum(present) - 1, mask=~present))
+    return pa.FixedSizeListArray.from_arrays(items, fixed, mask=nulls)
+
+
+def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
+    fixed = lists.type.list_size if pa.types.is_fixed_size_list(lists.type) else -1
+    return make_lists(list_lengths(lists), items, null_mask(lists), fixed)
+
+
+def fields_of(structs: pa.Array) -> dict[str, pa.Array]:
+    return dict(zip(structs.type.names, structs.flatten(), strict=True))
+
+
+def make_structs(fields: Mapping[str, pa.Array], nulls: pa.Array | None = None) -> pa.Array:
+    return pa.StructArray.from_arrays(list(fields.values()), names=list(fields), mask=nulls)
+
+
+def make_media(data: pa.Array | None, paths: pa.Array) -> pa.Array:
+    """A media column. A value with neither bytes nor a path is null."""
+    data = pa.nulls(len(paths), pa.binary()) if data is None else data
+    nulls = pc.and_(data.is_null(), paths.is_null()) if data.null_count and paths.null_count else None
+    return make_structs({"bytes": data, "path": paths}, nulls)
+
+
+def cut_ranges(data: Any, starts: Ints, stops: Ints, absent: Mask | None = None) -> pa.Array:
+    """These byte ranges of a buffer as a binary array, with one copy."""
+    bounds = np.empty(2 * len(starts), np.int64)
+    bounds[0::2], bounds[1::2] = starts, stops
+    # Every second value of this array is a gap, of any length, also negative. `take` never looks at those.
+    spaced = pa.Array.from_buffers(
+        pa.large_binary(), max(0, len(bounds) - 1), [None, pa.py_buffer(np.append(bounds, 0)), pa.py_buffer(data)]
+    )
+    return spaced.take(pa.array(np.arange(0, len(bounds), 2), mask=absent)).cast(pa.binary())
+
+
+def raw_bytes(strings: pa.Array) -> tuple[npt.NDArray[np.uint8], Ints]:
+    """The buffer under a string or binary array, and each value's offset in it."""
+    _, offsets, data = strings.buffers()
+    return (
+        np.frombuffer(data or b"", np.uint8),
+        np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset),
+    )
+
+
+def map_leaves(
+    array: pa.Array,
+    feature: Feature,
+    change: Callable[[pa.Array, Feature, Ints], pa.Array],
+    rows: Ints | None = None,
+) -> pa.Array:
+    """Rebuild a column with each leaf changed. `change` also gets the row that each of its values lies in."""
+    rows = np.arange(len(array)) if rows is None else rows
+    if isinstance(feature, dict):
+        fields = {name: map_leaves(field, feature[name], change, rows) for name, field in fields_of(array).items()}
+        return make_structs(fields, null_mask(array))
+    if isinstance(feature, List):
+        return with_items(array, map_leaves(array.flatten(), feature.feature, change, rows.repeat(list_lengths(array))))
+    return change(array, feature, rows)

@@ -1,0 +1,127 @@
+"""Arrow columns back into Python values."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.features import columnar, json_text, types
+from dsio.features.arrays import decode_arrays
+from dsio.features.media import codecs
+from dsio.features.media.encoded import DISK, Encoded
+from dsio.features.types import Array, Columns, Feature, File, Json, List, Tensor
+from dsio.storage import Folder, Storage, urls
+from dsio.storage.parallel import in_threads
+
+Decoder = Callable[[pa.Array], list[Any]]
+
+
+class MediaAccess:
+    """How stored media values are given to the caller. Relative paths without bytes lie in `folder`."""
+
+    def __init__(self, storage: Storage, folder: Folder | None = None, decode: bool = True) -> None:
+        self.storage, self.folder, self.decode = storage, folder, decode
+
+    def located(self, path: str) -> str:
+        return self.folder / path if self.folder and urls.is_local(path) and not path.startswith("/") else path
+
+    def locate(self, column: pa.Array, feature: Feature) -> pa.Array:
+        """The column with its relative paths made whole."""
+
+        def whole(leaf: pa.Array, kind: Feature, rows: columnar.Ints) -> pa.Array:
+            if not isinstance(kind, File) or leaf.field("bytes").null_count == 0:
+                return leaf
+            data, paths = leaf.flatten()
+            distinct = paths.dictionary_encode()
+            located = pa.array(map(self.located, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
+            return columnar.make_media(data, pc.if_else(data.is_null(), located, paths))
+
+        return columnar.map_leaves(column, feature, whole) if self.folder and types.holds(feature, File) else column
+
+    def values(self, column: pa.Array, feature: File) -> list[Any]:
+        values: list[Any] = column.to_pylist()
+        for value in values:
+            if value and value["bytes"] is None and value["path"] is not None:
+                value["path"] = self.located(value["path"])
+        if not (self.decode and getattr(feature, "decode", False)):
+            return values
+        files = [value and Encoded(feature, value["bytes"], value["path"], self.storage) for value in values]
+        if not isinstance(feature, types.Video) and sum(1 for file in files if _is_remote(file)) > 1:
+            return list(in_threads(_decoded, files))
+        return [_decoded(file) for file in files]
+
+
+UNDECODED = MediaAccess(DISK, decode=False)
+
+
+def _is_remote(file: Encoded | None) -> bool:
+    return file is not None and file.data is None and not urls.is_local(file.path or "")
+
+
+def _decoded(file: Encoded | None) -> Any:
+    return None if file is None or (file.data is None and file.path is None) else codecs.decode(file)
+
+
+def _as_stored(column: pa.Array) -> list[Any]:
+    values: list[Any] = column.to_pylist()
+    return values
+
+
+def decoder(feature: Feature, media: MediaAccess) -> Decoder:
+    """Built once for a column, so that reading a row walks no types."""
+    if not types.holds(feature, File | Json | Array | Tensor):
+        return _as_stored
+    match feature:
+        case File():
+            return lambda column: media.values(column, feature)
+        case Array() | Tensor():
+            return lambda column: decode_arrays(column, feature)
+        case List():
+            return _list_decoder(decoder(feature.feature, media))
+        case dict():
+            return _struct_decoder({name: decoder(inner, media) for name, inner in feature.items()})
+    return lambda column: [None if text is None else json_text.load(text) for text in column.to_pylist()]
+
+
+def _list_decoder(decode_items: Decoder) -> Decoder:
+    def decode(column: pa.Array) -> list[Any]:
+        items = iter(decode_items(column.flatten()))
+        return [None if count is None else list(islice(items, count)) for count in column.value_lengths().to_pylist()]
+
+    return decode
+
+
+def _struct_decoder(decoders: dict[str, Decoder]) -> Decoder:
+    def decode(column: pa.Array) -> list[Any]:
+        fields = [decode_field(field) for decode_field, field in zip(decoders.values(), column.flatten(), strict=True)]
+        structs: list[Any] = [dict(zip(decoders, values, strict=True)) for values in zip(*fields, strict=True)]
+        if column.null_count:
+            return [
+                struct if valid else None for struct, valid in zip(structs, column.is_valid().to_pylist(), strict=True)
+            ]
+        return structs
+
+    return decode
+
+
+class RowDecoder:
+    def __init__(self, features: Columns, media: MediaAccess) -> None:
+        self.features = features
+        self._decoders = {name: decoder(feature, media) for name, feature in features.items()}
+        self._media = {name for name, feature in features.items() if types.holds(feature, File)}
+
+    def columns(self, arrays: dict[str, pa.Array]) -> dict[str, list[Any]]:
+        return {name: decode(arrays[name]) for name, decode in self._decoders.items()}
+
+    def only_row(self, arrays: dict[str, pa.Array]) -> dict[str, Any]:
+        return {name: decode(arrays[name])[0] for name, decode in self._decoders.items()}
+
+    def by_row(self, arrays: dict[str, pa.Array]) -> Callable[[int], dict[str, Any]]:
+        """Media is read and decoded only when its row is asked for: a batch of it could fill the memory."""
+        plain = {name: decode(arrays[name]) for name, decode in self._decoders.items() if name not in self._media}
+        return lambda row: {
+            name: plain[name][row] if name in plain else decode(arrays[name].slice(row, 1))[0]
+            for name, decode in self._decoders.items()
+        }

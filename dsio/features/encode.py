@@ -1,0 +1,163 @@
+"""Python values into an Arrow column of a given type. A value that would change is a `Misfit`."""
+
+import os
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import Misfit
+from dsio.features import columnar, json_text, types
+from dsio.features.arrays import cast_numbers, encode_arrays
+from dsio.features.media import codecs
+from dsio.features.merge import family, is_number
+from dsio.features.types import Array, ClassLabel, Feature, File, Json, List, Tensor, Value
+
+Failures = dict[int, str]
+
+_ACCEPTED: dict[str, Any] = {
+    "null": type(None),
+    "bool": bool | np.bool_,
+    "string": str | os.PathLike,
+    "binary": bytes | bytearray | memoryview,
+}
+
+
+def _misfit(value: Any, feature: Feature) -> Misfit:
+    return Misfit(f"{reprlib.repr(value)} does not fit {types.describe(feature)}")
+
+
+def _require(values: Sequence[Any], feature: Feature, accepted: Any, refused: Any = ()) -> None:
+    for kind in set(map(type, values)) - {type(None)}:
+        if not issubclass(kind, accepted) or issubclass(kind, refused):
+            raise _misfit(next(value for value in values if type(value) is kind), feature)
+
+
+def _nulls(values: Sequence[Any]) -> pa.Array | None:
+    absent = [value is None for value in values]
+    return pa.array(absent, pa.bool_()) if any(absent) else None
+
+
+def _numbers(values: Sequence[Any], feature: Value, rounding: bool) -> pa.Array:
+    _require(values, feature, int | float | np.integer | np.floating, refused=bool)
+    result = np.zeros(len(values), feature.dtype)
+    kinds = set(map(type, values))
+    for kind in kinds - {type(None)}:  # each kind alone, so that no integer passes through a float
+        at = slice(None) if len(kinds) == 1 else [row for row, value in enumerate(values) if type(value) is kind]
+        group = values if isinstance(at, slice) else [values[row] for row in at]
+        try:
+            exact = np.array(group, np.uint64 if issubclass(kind, int) and feature.dtype == "uint64" else None)
+        except OverflowError:
+            raise _misfit(max(group, key=abs), feature) from None
+        if issubclass(kind, int) and exact.dtype.kind not in "iu":
+            raise _misfit(max(group, key=abs), feature)
+        result[at] = cast_numbers(exact, feature.dtype, rounding)
+    return pa.array(result, mask=np.array([value is None for value in values]) if type(None) in kinds else None)
+
+
+def _scalars(values: Sequence[Any], feature: Value, rounding: bool) -> pa.Array:
+    if is_number(feature.dtype):
+        return _numbers(values, feature, rounding)
+    accepted = _ACCEPTED.get(family(feature.dtype))
+    _require(values, feature, accepted or object)
+    kind = types.arrow_type(feature)
+    try:
+        if family(feature.dtype) == "string" and not set(map(type, values)) <= {str, type(None)}:
+            values = [value and os.fspath(value) for value in values]
+        if accepted:
+            return columnar.one_array(pa.array(values, kind))
+        # Times and decimals: Arrow's checked cast refuses what its constructor would cut.
+        own = pa.array(values, kind if getattr(kind, "unit", "") == "ns" and str not in map(type, values) else None)
+        if pa.types.is_timestamp(own.type) and (not pa.types.is_timestamp(kind) or bool(own.type.tz) != bool(kind.tz)):
+            raise Misfit(f"a {own.type} does not fit {feature.dtype}")
+        return own.cast(kind)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise Misfit(f"it does not fit {feature.dtype}: {error}") from None
+
+
+def _labels(values: Sequence[Any], feature: ClassLabel) -> pa.Array:
+    _require(values, feature, str | int | np.integer, refused=bool)
+    numbers = {name: number for number, name in enumerate(feature.names)}
+    for value in values:
+        if value is not None and not (value in numbers if isinstance(value, str) else -1 <= value < len(numbers)):
+            raise _misfit(value, feature)
+    return pa.array([numbers.get(value, value) for value in values], pa.int64())
+
+
+def _lists(values: Sequence[Any], feature: List, rounding: bool) -> pa.Array:
+    _require(values, feature, list | tuple | np.ndarray)
+    present = [value for value in values if value is not None]
+    for value in present:
+        if getattr(value, "ndim", 1) == 0 or feature.length not in (-1, len(value)):
+            raise _misfit(value, feature)
+    inner = feature.feature
+    if isinstance(inner, Value) and is_number(inner.dtype) and present and all(_is_vector(value) for value in present):
+        items = pa.array(np.concatenate([cast_numbers(value, inner.dtype, rounding) for value in present]))
+    else:
+        items = encode(list(chain.from_iterable(present)), inner, rounding)
+    lengths = [0 if value is None else len(value) for value in values]
+    return columnar.make_lists(lengths, items, _nulls(values), feature.length if types.is_fixed(feature) else -1)
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 1 and not value.dtype.hasobject
+
+
+def _structs(values: Sequence[Any], feature: dict[str, Feature], rounding: bool) -> pa.Array:
+    _require(values, feature, Mapping)
+    for name in set(chain.from_iterable(filter(None, values))) - feature.keys():
+        if any(value and value.get(name) is not None for value in values):
+            raise Misfit(f"its key {name!r} is not in {types.describe(feature)}")
+    fields = {
+        name: encode([value.get(name) if value else None for value in values], inner, rounding)
+        for name, inner in feature.items()
+    }
+    return columnar.make_structs(fields, _nulls(values))
+
+
+def encode(values: Sequence[Any], feature: Feature, rounding: bool = True) -> pa.Array:
+    match feature:
+        case Value():
+            return _scalars(values, feature, rounding)
+        case ClassLabel():
+            return _labels(values, feature)
+        case Json():
+            return pa.array([None if value is None else json_text.dump(value) for value in values], pa.string())
+        case Array() | Tensor():
+            return encode_arrays(values, feature, rounding)
+        case List():
+            return _lists(values, feature, rounding)
+        case File():
+            files = [None if value is None else codecs.encode(value, feature) for value in values]
+            data = pa.array([file and file.data for file in files], pa.binary())
+            return columnar.make_media(data, encode([file and file.path for file in files], types.STRING))
+    return _structs(values, feature, rounding)
+
+
+def find_misfits(count: int, attempt: Callable[[int, int], object]) -> Failures:
+    """The rows on which `attempt(start, stop)` fails, found by halving."""
+    failures: Failures = {}
+    ranges = [(0, count)]
+    while ranges:
+        start, stop = ranges.pop()
+        try:
+            attempt(start, stop)
+        except Misfit as error:
+            if stop - start == 1:
+                failures[start] = str(error)
+            elif stop > start:
+                middle = (start + stop) // 2
+                ranges += [(middle, stop), (start, middle)]
+    return failures
+
+
+def encode_leniently(values: Sequence[Any], feature: Feature) -> tuple[pa.Array, Failures]:
+    """The column, with nulls in place of the values that do not fit, and why each does not."""
+    try:
+        return encode(values, feature), {}
+    except Misfit:
+        failures = find_misfits(len(values), lambda start, stop: encode(values[start:stop], feature))
+    return encode([None if row in failures else value for row, value in enumerate(values)], feature), failures

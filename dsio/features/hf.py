@@ -1,0 +1,97 @@
+"""Features in the forms that every version of Hugging Face `datasets` reads."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from dsio.features import schema, types
+from dsio.features.types import Array, Audio, ClassLabel, Columns, Feature, File, Image, Json, List, Tensor, Value
+
+
+def _plain(feature: Feature) -> Feature:
+    """The stand-in for a type that Hugging Face lacks."""
+    if isinstance(feature, Json):
+        return types.STRING
+    if isinstance(feature, Tensor):
+        return {"data": List(Value(feature.dtype)), "shape": List(Value("int64"))}
+    if isinstance(feature, Array) and feature.rank == 1:
+        return List(Value(feature.dtype))
+    if type(feature) is File:
+        return {"bytes": Value("binary"), "path": types.STRING}
+    return feature
+
+
+def hf_json(feature: Feature) -> Any:
+    feature = _plain(feature)
+    settings: dict[str, Any] = {}
+    match feature:
+        case dict():
+            return {name: hf_json(inner) for name, inner in feature.items()}
+        case List() if types.is_struct(feature.feature):
+            return [hf_json(feature.feature)]  # a Sequence of a dict would mean a dict of lists
+        case List():
+            length = {"length": feature.length} if types.is_fixed(feature) else {}
+            return {"feature": hf_json(feature.feature), **length, "_type": "Sequence"}
+        case Value():
+            settings = {"dtype": feature.dtype}
+        case ClassLabel():
+            settings = {"names": feature.names}
+        case Array():
+            settings = {"shape": list(feature.shape), "dtype": feature.dtype}
+        case Image() if feature.mode:
+            settings = {"mode": feature.mode}
+        case Audio() if feature.sampling_rate:
+            settings = {"sampling_rate": feature.sampling_rate}
+    if not getattr(feature, "decode", True):
+        settings["decode"] = False
+    return {**settings, "_type": type(feature).__name__}
+
+
+def hf_yaml(features: Columns) -> list[dict[str, Any]]:
+    """The form that a dataset card's front matter holds."""
+    return [{"name": name, **_yaml(feature)} for name, feature in features.items()]
+
+
+def _yaml(feature: Feature) -> dict[str, Any]:
+    feature = _plain(feature)
+    if isinstance(feature, dict):
+        return {"struct": hf_yaml(feature)}
+    if isinstance(feature, List):
+        inner = _yaml(feature.feature)
+        if types.is_struct(feature.feature):
+            return {"list": inner["struct"]}
+        return {"sequence": inner, **({"length": feature.length} if types.is_fixed(feature) else {})}
+    if isinstance(feature, Value):
+        return {"dtype": feature.dtype}
+    settings = hf_json(feature)
+    kind = settings.pop("_type")
+    name = (
+        "class_label" if kind == "ClassLabel" else kind.lower().replace("d", "_d" if kind.startswith("Array") else "d")
+    )
+    return {"dtype": {name: settings}}
+
+
+def _field(name: str, feature: Feature) -> pa.Field:
+    if isinstance(feature, dict):
+        return pa.field(name, pa.struct([_field(*item) for item in feature.items()]))
+    if isinstance(feature, List):
+        return pa.field(
+            name, pa.list_(_field("item", feature.feature), feature.length if types.is_fixed(feature) else -1)
+        )
+    metadata = None
+    if isinstance(feature, Array) and feature.rank > 1:
+        metadata = {
+            "ARROW:extension:name": f"datasets.features.features.Array{feature.rank}DExtensionType",
+            "ARROW:extension:metadata": json.dumps([feature.shape, feature.dtype]),
+        }
+    return pa.field(name, types.arrow_type(feature), metadata=metadata)
+
+
+def hf_schema(features: Columns) -> pa.Schema:
+    """The schema that shards are written with."""
+    metadata = {
+        "huggingface": json.dumps({"info": {"features": hf_json(features)}}),
+        "dsio": json.dumps(schema.to_json(features, evidence=False)),
+    }
+    return pa.schema([_field(*item) for item in features.items()], metadata)

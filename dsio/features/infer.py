@@ -1,0 +1,100 @@
+"""The type that holds some Python values without loss."""
+
+import datetime
+import decimal
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dsio import limits
+from dsio.features import json_text, types
+from dsio.features.media import codecs
+from dsio.features.merge import bits_needed, merge
+from dsio.features.types import NULL, Feature, File, Json, List, Value
+
+
+def infer(values: Sequence[Any], path: str = "", depth: int = 0) -> Feature:
+    """Values that cannot be stored at all count as JSON, so that encoding refuses them one by one."""
+    kinds = set(map(type, values))
+    if len(kinds) > 1:
+        groups = {kind: [value for value in values if type(value) is kind] for kind in dict.fromkeys(map(type, values))}
+        return _merged([infer(group, path, depth) for group in groups.values()], path)
+    return _of_one_kind(values, path, depth) if values else NULL
+
+
+def _merged(features: Sequence[Feature], path: str) -> Feature:
+    return functools.reduce(functools.partial(merge, path=path), features or [NULL])
+
+
+def _of_one_kind(values: Sequence[Any], path: str, depth: int) -> Feature:
+    match values[0]:
+        case None:
+            return NULL
+        case bool():
+            return Value("bool")
+        case str():
+            return types.STRING if json_text.is_unicode("".join(values)) else Json()
+        case bytes() | bytearray() | memoryview():
+            return Value("binary")
+        case np.generic() if values[0].dtype.kind in "biuf":
+            numbers = _of_array(np.array(values))
+            return numbers if isinstance(numbers, Json) else Value(numbers.dtype, bits=numbers.bits)
+        case int():
+            low, high = min(values), max(values)
+            return Value("int64", bits=bits_needed("int64", low, high)) if low >= -(2**63) and high < 2**63 else Json()
+        case float():
+            return Value("float64")
+        case np.ndarray():
+            return _merged(
+                list({(found, getattr(found, "bits", 0)): found for found in map(_of_array, values)}.values()), path
+            )
+        case datetime.date() | datetime.time() | datetime.timedelta() | decimal.Decimal() | np.datetime64():
+            return _of_arrow_scalars(values, path)
+        case list() | tuple() | Mapping() if depth >= limits.NESTING:
+            return Json()
+        case list() | tuple():
+            return List(infer(list(chain.from_iterable(values)), path, depth + 1))
+        case Mapping():
+            return _of_mappings(values, path, depth)
+    default = types.STRING if isinstance(values[0], os.PathLike) else Json()
+    return _merged([codecs.recognise(value) or default for value in values], path)
+
+
+def _of_array(array: Any) -> types.Array | types.Tensor | Json:
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        return Json()
+    is_wide = array.dtype.kind in "iu" and array.dtype.itemsize == 8 and array.size
+    bits = bits_needed(array.dtype.name, int(array.min()), int(array.max())) if is_wide else None
+    return types.shaped(array.shape, array.dtype.name, bits)
+
+
+def _of_arrow_scalars(values: Sequence[Any], path: str) -> Feature:
+    try:
+        kinds = {pa.array([value]).type for value in values}
+    except (pa.ArrowException, ValueError, TypeError):
+        return Json()
+    if any(getattr(value, "nanosecond", 0) for value in values):  # pandas' timestamps
+        kinds = {pa.timestamp("ns", kind.tz) for kind in kinds}
+    if isinstance(values[0], datetime.time) and any(value.tzinfo for value in values):
+        return Json()
+    return _merged([Value(types.dtype_name(kind)) for kind in kinds], path)
+
+
+def _of_mappings(values: Sequence[Mapping[Any, Any]], path: str, depth: int) -> Feature:
+    names = dict.fromkeys(chain.from_iterable(values))
+    if names.keys() & {"bytes", "array", "frames"}:
+        kinds = [codecs.recognise(value) for value in values]
+        if all(kinds):
+            return _merged([kind or File() for kind in kinds], path)
+    if not names:
+        return Json(only_empty=True)
+    if not all(isinstance(name, str) and json_text.is_unicode(name) and "\0" not in name for name in names):
+        return Json()
+    if len(names) > limits.STRUCT_FIELDS and any(len(value) < len(names) for value in values if value):
+        return Json()
+    return {name: infer([value.get(name) for value in values], f"{path}.{name}", depth + 1) for name in names}

@@ -1,0 +1,112 @@
+"""Any media value to its stored form and back. Codecs are imported when first needed."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dsio import limits
+from dsio.errors import Misfit
+from dsio.features.media import kinds
+from dsio.features.media.encoded import DISK, Encoded
+from dsio.features.media.video_reader import VideoReader
+from dsio.features.types import Audio, File, Image, Video
+from dsio.storage import urls
+
+
+def recognise(value: Any) -> File | None:
+    """The kind of a value that is media even where no feature says so."""
+    if isinstance(value, Mapping):
+        keys = value.keys() - {"path"}
+        if keys == {"array", "sampling_rate"}:
+            return Audio()
+        if keys == {"frames", "fps"} and not isinstance(value["frames"], int | float | str | None):
+            return Video()
+        return kinds.kind_of(value["path"]) if keys == {"bytes"} and _is_stored_form(value) else None
+    if isinstance(value, Encoded):
+        return value.kind
+    if isinstance(value, VideoReader):
+        return Video()
+    if isinstance(value, os.PathLike):
+        return kinds.kind_of(os.fsdecode(value))
+    pillow = sys.modules.get("PIL.Image")
+    return Image() if pillow and isinstance(value, pillow.Image) else None
+
+
+def _is_stored_form(value: Mapping[str, Any]) -> bool:
+    return isinstance(value.get("path"), str) and isinstance(value["bytes"], bytes | None)
+
+
+def holds_bytes(path: str, data: bytes) -> bool:
+    """Whether a local file exists with exactly this content."""
+    return (
+        urls.is_local(path) and os.path.isfile(path) and os.path.getsize(path) == len(data) and DISK.read(path) == data
+    )
+
+
+def _from_file(kind: File, data: Any, path: Any) -> Encoded:
+    if not isinstance(data, bytes | bytearray | memoryview | None) or not isinstance(path, str | os.PathLike | None):
+        raise Misfit("'bytes' must be bytes, and 'path' a path")
+    data, path = None if data is None else bytes(data), None if path is None else os.fsdecode(path)
+    if path is not None and (data is None or holds_bytes(path, data)):
+        path = urls.absolute(path)
+    return Encoded(kind, data, path)
+
+
+def _encode(value: Any, kind: File) -> Encoded:
+    if isinstance(value, str | os.PathLike):
+        return _from_file(kind, None, value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return _from_file(kind, value, None)
+    if isinstance(value, Mapping) and value and value.keys() <= {"bytes", "path"}:
+        return _from_file(kind, value.get("bytes"), value.get("path"))
+    found = Image() if isinstance(kind, Image) and isinstance(value, np.ndarray | list) else recognise(value)
+    if found is None or not isinstance(found, type(kind)):
+        what = type(found or value).__name__
+        raise Misfit(f"a value of type {what} is not {type(kind).__name__} data")
+    if isinstance(value, Encoded):
+        return value
+    if isinstance(value, VideoReader):
+        return value._origin
+    if isinstance(found, Image):
+        from dsio.features.media import image
+
+        return image.encode(value)
+    if isinstance(found, Audio):
+        from dsio.features.media import audio
+
+        return audio.encode(value)
+    from dsio.features.media import video
+
+    return video.encode(value)
+
+
+def encode(value: Any, kind: File) -> Encoded:
+    encoded = _encode(value, kind)
+    if encoded.data is not None and len(encoded.data) > limits.VALUE_BYTES:
+        raise Misfit("it is over 2 GB, which no row can hold; save it as a file and give its path")
+    return encoded
+
+
+def decode(value: Encoded) -> Any:
+    if isinstance(value.kind, Image):
+        from dsio.features.media import image
+
+        return image.decode(value)
+    if isinstance(value.kind, Audio):
+        from dsio.features.media import audio
+
+        return audio.decode(value)
+    return VideoReader(value)
+
+
+def check(value: Encoded) -> None:
+    """Decode all of it. Raises `MediaError`."""
+    if isinstance(value.kind, Video):
+        from dsio.features.media import video
+
+        video.check(value)
+    elif type(value.kind) is not File:
+        decode(value)

@@ -1,0 +1,45 @@
+"""A media value as it is stored, and how its content is reached."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO, TypeVar
+
+from dsio.errors import MissingFileError
+from dsio.features.types import File
+from dsio.storage import Storage, urls
+
+T = TypeVar("T")
+DISK = Storage()
+
+
+@dataclass(frozen=True, repr=False)
+class Encoded:
+    """Bytes, a path or both. Where there are bytes, the path is only a name."""
+
+    kind: File
+    data: bytes | None
+    path: str | None
+    storage: Storage = DISK
+
+    def __repr__(self) -> str:
+        return urls.public(self.path or f"{len(self.data or b''):,} bytes in memory")
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self.data) if self.data is not None else self._from_path(self.storage.open)
+
+    def read(self) -> bytes:
+        return self.data if self.data is not None else self._from_path(self.storage.read)
+
+    def _from_path(self, reach: Callable[[str], T]) -> T:
+        try:
+            return reach(self.path or "")
+        except MissingFileError:
+            raise missing(self.path or "") from None
+
+
+def missing(path: str) -> MissingFileError:
+    return MissingFileError(
+        f"{urls.public(path)} is missing. The dataset holds only its path: put the file back, "
+        "or convert with --media embed (or copy) for a dataset that outlives its source"
+    )

@@ -1,0 +1,93 @@
+"""Pictures, through Pillow."""
+
+import io
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+
+from dsio import limits
+from dsio.errors import DsioError, MediaError, Misfit
+from dsio.features.arrays import cast_numbers
+from dsio.features.media.encoded import Encoded
+from dsio.features.types import Image
+
+_ORIGIN = "_dsio_origin"
+_PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
+_PIXEL_DTYPES = {"b": "bool", "u": "uint16", "i": "int32", "f": "float32"}
+
+
+def decode(value: Encoded) -> PIL.Image.Image:
+    data = value.read()
+    try:
+        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data))
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise ValueError(f"it has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit")
+        PIL.ImageOps.exif_transpose(image, in_place=True)
+        if isinstance(value.kind, Image) and value.kind.mode not in (None, image.mode):
+            image = image.convert(value.kind.mode)
+    except PIL.UnidentifiedImageError:
+        raise MediaError(f"{value} is not a picture that Pillow can read") from None
+    except Exception as error:  # Pillow's plugins raise all kinds
+        raise MediaError(f"{value} cannot be decoded as a picture: {error}") from None
+    setattr(image, _ORIGIN, value)
+    return image
+
+
+def _pixels(image: PIL.Image.Image) -> tuple[Any, ...]:
+    return image.mode, image.size, image.tobytes(), image.getpalette(), image.info.get("transparency")
+
+
+def _unchanged_origin(image: PIL.Image.Image) -> Encoded | None:
+    """The file or bytes that this image came from, if they still decode to these pixels."""
+    origin: Encoded | None = getattr(image, _ORIGIN, None)
+    with suppress(OSError, ValueError, DsioError):
+        if origin:
+            return replace(origin, kind=Image()) if _pixels(decode(origin)) == _pixels(image) else None
+        if path := getattr(image, "filename", None):
+            origin = Encoded(Image(), None, os.path.abspath(os.fsdecode(path)))
+        elif isinstance(file := getattr(image, "fp", None), io.BytesIO):
+            origin = Encoded(Image(), file.getvalue(), None)
+        else:
+            return None
+        with origin.open() as file, PIL.Image.open(file) as fresh:
+            if getattr(image, "tile", None) and getattr(image, "fp", 0) is None:
+                return origin  # closed before any pixel was read, so none was changed
+            if _pixels(fresh) == _pixels(image):
+                return origin
+    return None
+
+
+def _from_array(pixels: Any) -> PIL.Image.Image:
+    array = np.asarray(pixels)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    in_colour = array.ndim == 3 and array.shape[2] in (2, 3, 4)
+    if not (array.ndim == 2 or in_colour) or array.dtype.kind not in _PIXEL_DTYPES or not array.size:
+        raise Misfit(f"an array of shape {array.shape} and dtype {array.dtype} is not a picture")
+    dtype = "uint8" if in_colour or array.dtype == np.uint8 else _PIXEL_DTYPES[array.dtype.kind]
+    try:
+        return PIL.Image.fromarray(cast_numbers(array, dtype, rounding=False))
+    except Misfit as error:
+        raise Misfit(
+            f"a picture file would change these pixels ({error}); convert them, or use an array feature"
+        ) from None
+
+
+def encode(value: Any) -> Encoded:
+    image = value if isinstance(value, PIL.Image.Image) else _from_array(value)
+    if origin := _unchanged_origin(image):
+        return origin
+    file = io.BytesIO()
+    try:
+        if image.mode in _PNG_MODES:
+            image.save(file, "PNG")
+        else:  # a copy, or Pillow would carry the old file's tags and its lossy compression over
+            image.copy().save(file, "TIFF", compression="raw")
+    except (OSError, ValueError, SystemError) as error:
+        raise Misfit(f"the picture cannot be encoded: {error}") from None
+    return Encoded(Image(), file.getvalue(), None)

@@ -1,0 +1,277 @@
+"""The feature classes, and how each is laid out in Arrow."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import OptionError, SchemaError
+
+MEDIA_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_DTYPE_NAMES = {
+    "halffloat": "float16",
+    "float": "float32",
+    "double": "float64",
+    "date32[day]": "date32",
+    "date64[ms]": "date64",
+}
+
+
+def _evidence(default: Any) -> Any:
+    """A fact about the values seen so far. It steers merging, and is no part of the type."""
+    return field(default=default, compare=False, repr=False, kw_only=True)
+
+
+@functools.cache
+def _parse_dtype(dtype: str) -> pa.DataType:
+    if match := re.fullmatch(r"timestamp\[(\w+), *tz=(.+)\]", dtype):
+        return pa.timestamp(match[1], match[2])
+    if match := re.fullmatch(r"(decimal\d+)\((\d+), *(-?\d+)\)", dtype):
+        return getattr(pa, match[1])(int(match[2]), int(match[3]))
+    try:
+        return pa.type_for_alias(dtype)
+    except ValueError:
+        raise OptionError(f"{dtype!r} is not a type; try one like 'int64', 'float32', 'bool' or 'string'") from None
+
+
+def dtype_name(kind: pa.DataType) -> str:
+    return _DTYPE_NAMES.get(str(kind), str(kind))
+
+
+@dataclass(frozen=True)
+class Value:
+    """A number, string, boolean, byte string, date or time, by its Arrow name."""
+
+    dtype: str
+    bits: int | None = _evidence(None)  # that the integers need, where the dtype does not tell
+    from_text: bool = _evidence(False)  # what was parsed from text is text again where its type will not do
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_name(_parse_dtype(self.dtype)))
+
+
+@dataclass(frozen=True, init=False)
+class ClassLabel:
+    """An int64 that stands for one of `names`."""
+
+    names: list[str]
+
+    def __init__(self, names: Any = None, num_classes: int | None = None) -> None:
+        names = [str(name) for name in (range(num_classes or 0) if names is None else names)]
+        if len(set(names)) < len(names):
+            raise OptionError("ClassLabel names must differ from each other")
+        object.__setattr__(self, "names", names)
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.names)
+
+    def int2str(self, number: int) -> str:
+        if not 0 <= number < len(self.names):
+            raise OptionError(f"{number} is not one of the {len(self.names)} labels")
+        return self.names[number]
+
+    def str2int(self, name: str) -> int:
+        if name not in self.names:
+            raise OptionError(f"{name!r} is not one of the labels")
+        return self.names.index(name)
+
+
+@dataclass(frozen=True)
+class File:
+    """Any file, as its bytes or its path. It is read back as `{"bytes", "path"}`."""
+
+
+@dataclass(frozen=True)
+class Image(File):
+    mode: str | None = None
+    decode: bool = True
+
+
+@dataclass(frozen=True)
+class Audio(File):
+    sampling_rate: int | None = None
+    mono: bool = False
+    decode: bool = True
+
+
+@dataclass(frozen=True)
+class Video(File):
+    decode: bool = True
+
+
+@dataclass(frozen=True)
+class Json:
+    """Values that share no type, stored as JSON text and read back as they were."""
+
+    only_empty: bool = _evidence(False)  # every value so far is `{}`, so a struct can still hold them
+
+
+def _array_dtype(dtype: Any) -> str:
+    try:
+        parsed = np.dtype(dtype)
+    except TypeError:
+        parsed = np.dtype(object)
+    if parsed.kind not in "biuf":
+        raise OptionError(f"an array holds numbers or booleans, not {dtype!r}")
+    return str(parsed.name)
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array of one shape, but for a first dimension of None."""
+
+    rank: ClassVar[int]
+    shape: tuple[int | None, ...]
+    dtype: str
+    bits: int | None = _evidence(None)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "dtype", _array_dtype(self.dtype))
+        if len(self.shape) != self.rank or None in self.shape[1:]:
+            raise OptionError(
+                f"{type(self).__name__} needs {self.rank} dimensions, of which only the first may be None"
+            )
+
+
+class Array1D(Array):
+    rank = 1
+
+
+class Array2D(Array):
+    rank = 2
+
+
+class Array3D(Array):
+    rank = 3
+
+
+class Array4D(Array):
+    rank = 4
+
+
+class Array5D(Array):
+    rank = 5
+
+
+ARRAYS = {kind.rank: kind for kind in (Array1D, Array2D, Array3D, Array4D, Array5D)}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Arrays of any shapes, each stored flat beside its shape."""
+
+    dtype: str
+    bits: int | None = _evidence(None)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", _array_dtype(self.dtype))
+
+
+@dataclass(frozen=True)
+class List:
+    feature: "Feature"
+    length: int = -1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "feature", checked(self.feature))
+
+
+class Sequence(List):
+    """Another way to write `List`."""
+
+    def __new__(cls, feature: "Feature", length: int = -1) -> Any:
+        return List(feature, length)
+
+
+Feature: TypeAlias = Value | ClassLabel | File | Json | Array | Tensor | List | dict[str, "Feature"]
+Columns: TypeAlias = dict[str, Feature]
+NULL = Value("null")
+STRING = Value("string")
+
+
+def checked(feature: Any) -> Feature:
+    """A feature as a user wrote it, in its one canonical form."""
+    if isinstance(feature, Mapping):
+        return {name: checked(inner) for name, inner in feature.items()} if feature else Json(only_empty=True)
+    if isinstance(feature, list | tuple) and len(feature) == 1:
+        return List(feature[0])
+    if not isinstance(feature, Value | ClassLabel | File | Json | Array | Tensor | List):
+        raise SchemaError(f"{feature!r} is not a dsio feature")
+    return feature
+
+
+def shaped(shape: tuple[int | None, ...], dtype: str, bits: int | None = None) -> Array | Tensor:
+    fits = len(shape) in ARRAYS and None not in shape[1:]
+    return ARRAYS[len(shape)](shape, dtype, bits=bits) if fits else Tensor(dtype, bits=bits)
+
+
+def is_struct(feature: Feature) -> bool:
+    """Whether Hugging Face sees a dict here."""
+    return isinstance(feature, dict | Tensor) or type(feature) is File
+
+
+def is_fixed(feature: List) -> bool:
+    """Hugging Face has no way to write a fixed length on a list of structs that all its versions read."""
+    return feature.length > 0 and not is_struct(feature.feature)
+
+
+def leaves(feature: Feature, path: str = "") -> Iterator[tuple[str, Feature]]:
+    if isinstance(feature, dict):
+        for name, inner in feature.items():
+            yield from leaves(inner, f"{path}.{name}" if path else name)
+    elif isinstance(feature, List):
+        yield from leaves(feature.feature, path)
+    else:
+        yield path, feature
+
+
+def holds(feature: Feature, kind: Any) -> bool:
+    return any(isinstance(leaf, kind) for _, leaf in leaves(feature))
+
+
+def arrow_type(feature: Feature) -> pa.DataType:
+    match feature:
+        case Value():
+            return _parse_dtype(feature.dtype)
+        case ClassLabel():
+            return pa.int64()
+        case File():
+            return MEDIA_TYPE
+        case Json():
+            return pa.string()
+        case Array():
+            return functools.reduce(lambda inner, _: pa.list_(inner), feature.shape, _parse_dtype(feature.dtype))
+        case Tensor():
+            return pa.struct({"data": pa.list_(_parse_dtype(feature.dtype)), "shape": pa.list_(pa.int64())})
+        case List():
+            return pa.list_(arrow_type(feature.feature), feature.length if is_fixed(feature) else -1)
+    return pa.struct([(name, arrow_type(inner)) for name, inner in feature.items()])
+
+
+def arrow_schema(features: Columns) -> pa.Schema:
+    return pa.schema([(name, arrow_type(feature)) for name, feature in features.items()])
+
+
+def describe(feature: Feature) -> str:
+    """A short form for messages and tables."""
+    match feature:
+        case Value():
+            return feature.dtype
+        case ClassLabel():
+            more = f", … {len(feature.names)} names" if len(feature.names) > 5 else ""
+            return f"ClassLabel({', '.join(feature.names[:5])}{more})"
+        case Array():
+            return f"{type(feature).__name__}({feature.shape}, {feature.dtype})"
+        case Tensor():
+            return f"Tensor({feature.dtype})"
+        case List():
+            return f"List({describe(feature.feature)}{f', {feature.length}' * (feature.length >= 0)})"
+        case dict():
+            return "{" + ", ".join(f"{name}: {describe(inner)}" for name, inner in feature.items()) + "}"
+    return type(feature).__name__

@@ -1,0 +1,163 @@
+"""The options of a conversion or a save: one record, checked once."""
+
+import codecs
+import dataclasses
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dsio.errors import DsioError, OptionError
+from dsio.features.schema import Features
+from dsio.sizes import parse_bytes
+
+CHOICES = {
+    "format": ("arrow", "parquet"),
+    "media": ("auto", "embed", "copy", "reference"),
+    "kind": ("auto", "tar", "folder"),
+    "key_at": ("first-dot", "last-dot"),
+    "mode": ("create", "append", "overwrite"),
+    "engine": ("auto", "ray", "local"),
+}
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def check_split_name(name: Any) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*", str(name)):
+        raise OptionError(f"{name!r} cannot name a split: use letters, digits, underscores and dots")
+    return str(name)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How many bad samples a whole job may reject."""
+
+    count: int = 0
+    percent: float | None = None
+
+    @classmethod
+    def parse(cls, given: Any) -> "Budget":
+        if re.fullmatch(r"\d+", str(given)):
+            return cls(int(given))
+        if re.fullmatch(r"\d+(\.\d+)? *%", str(given)) and float(given[:-1]) <= 100:
+            return cls(percent=float(given[:-1]))
+        raise OptionError(f"--max-rejected takes a count or a percentage such as 1%, not {given!r}")
+
+    def left(self, rejected: int) -> int | None:
+        """None for a percentage, which can be judged only at the end."""
+        return None if self.percent else self.count - rejected
+
+    def allows(self, rejected: int, read: int) -> bool:
+        return 100 * rejected <= self.percent * read if self.percent else rejected <= self.count
+
+    def __str__(self) -> str:
+        return f"{self.percent:g}%" if self.percent else str(self.count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    format: str | None = None  # Arrow, or on an append the dataset's own
+    media: str = "auto"
+    shard_size: int = 500_000_000
+    filters: Any = None
+    columns: list[str] | None = None
+    rename: dict[str, str] = field(default_factory=dict)
+    features: Features = field(default_factory=Features)
+    kind: str = "auto"
+    drop_labels: bool = False
+    split: str | None = None
+    key_at: str | None = None  # the first dot, and a check that this makes sense
+    file_column: str | None = None
+    encoding: str | None = None
+    keep_together: str | None = None
+    map: Any = None
+    check_media: bool = False
+    max_rejected: Budget = field(default_factory=Budget)
+    mode: str = "create"
+    keep_old: bool = False
+    fsync: bool = False
+    dry_run: bool = False
+    engine: str = "auto"
+    address: str | None = None
+    workers: int | None = None
+    source_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [option.name for option in dataclasses.fields(cls)]
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """From keyword arguments, flags or a job file. None stands for the default."""
+        for name in given.keys() - cls.names():
+            raise OptionError(f"unknown option {name!r}{did_you_mean(name, cls.names())}")
+        options = cls(**{name: _parsed(name, value) for name, value in given.items() if value is not None})
+        if options.address and options.engine == "local":
+            raise OptionError("--address names a Ray cluster, which --engine local does not use; leave one out")
+        return options
+
+
+def _parsed(name: str, value: Any) -> Any:
+    def wrong(wanted: str) -> OptionError:
+        shown = "" if name.endswith("_options") else f", not {value!r}"
+        return OptionError(f"--{name.replace('_', '-')} takes {wanted}{shown}")
+
+    match name:
+        case _ if name in CHOICES and value not in CHOICES[name]:
+            raise wrong(" or ".join(CHOICES[name]))
+        case "drop_labels" | "check_media" | "keep_old" | "fsync" | "dry_run" if not isinstance(value, bool):
+            raise wrong("true or false")
+        case "file_column" | "keep_together" | "address" if not isinstance(value, str):
+            raise wrong("text")
+        case "workers" if not (isinstance(value, int) and value > 0):
+            raise wrong("a positive number")
+        case "rename" | "source_options" | "storage_options":
+            if not isinstance(value, Mapping) or (
+                name == "rename" and not all(isinstance(new, str) and new for new in value.values())
+            ):
+                raise wrong("pairs of a name and a value")
+            return dict(value)
+        case "shard_size":
+            if size := parse_bytes(value):
+                return size
+            raise wrong("a size such as 500MB")
+        case "columns":
+            names = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+            if not (
+                isinstance(names, list | tuple) and names and all(isinstance(part, str) and part for part in names)
+            ):
+                raise wrong("column names")
+            return list(names)
+        case "encoding":
+            try:
+                "".encode(value)
+            except (LookupError, TypeError):
+                raise wrong("a text encoding such as utf-8 or cp1252") from None
+            return codecs.lookup(value).name
+        case "features":
+            return _features(value)
+        case "split":
+            return check_split_name(value)
+        case "max_rejected":
+            return Budget.parse(value)
+    return value
+
+
+def _features(given: Any) -> Features:
+    is_file = isinstance(given, str | os.PathLike)
+    try:
+        described = json.loads(Path(given).read_bytes()) if is_file else given
+        if is_file and {"features", "description"} <= set(described):  # a whole dataset_info.json
+            described = described["features"]
+        return Features(described)
+    except (OSError, ValueError, TypeError, DsioError) as error:
+        raise OptionError(f"cannot read the features{f' in {given}' if is_file else ''}: {error}") from None
