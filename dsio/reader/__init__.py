@@ -1,0 +1,1 @@
+"""Lazy access to stored rows."""

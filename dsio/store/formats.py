@@ -1,0 +1,123 @@
+"""One open shard, in Arrow or Parquet, which knows what more rows would cost it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.store.files import HashingUpload
+
+_END_OF_STREAM = 8
+_LONGEST_STATISTIC = 4096
+_PAGE_BYTES, _PAGE_ROWS = 2**20, 20_000
+
+
+class ShardFormat(Protocol):
+    offsets: list[int]
+
+    def __init__(self, sink: HashingUpload, schema: pa.Schema) -> None: ...
+
+    def size_with(self, batches: Sequence[pa.RecordBatch], limit: int) -> int:
+        """At least the size of the closed file with these batches added; close to it where that passes `limit`."""
+
+    def write(self, batch: pa.RecordBatch) -> None: ...
+    def close(self) -> None: ...
+
+
+class ArrowFormat:
+    def __init__(self, sink: HashingUpload, schema: pa.Schema) -> None:
+        self._sink = sink
+        self._writer = pa.ipc.new_stream(pa.PythonFile(sink, "w"), schema)
+        self.offsets = [schema.serialize().size]
+
+    def size_with(self, batches: Sequence[pa.RecordBatch], limit: int) -> int:
+        return int(self.offsets[-1] + sum(map(pa.ipc.get_record_batch_size, batches)) + _END_OF_STREAM)
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._writer.write_batch(batch)
+        self.offsets.append(self._sink.size)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _leaves(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    """Parquet's columns, by their paths."""
+    if pa.types.is_struct(column.type):
+        for index, field in enumerate(column.type):
+            yield from _leaves(f"{name}.{field.name}", column.field(index))
+    elif pa.types.is_nested(column.type):
+        yield from _leaves(f"{name}.list.element", column.flatten())
+    else:
+        yield name, column
+
+
+def _is_binary(column: pa.Array) -> bool:
+    return bool(pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type))
+
+
+class ParquetFormat:
+    def __init__(self, sink: HashingUpload, schema: pa.Schema) -> None:
+        self.offsets: list[int] = []
+        self._sink, self._schema = sink, schema
+        # Media is compressed already, and statistics of it would only copy it into the footer.
+        self._packed = [
+            path
+            for field in schema
+            for path, leaf in _leaves(field.name, pa.array([], field.type))
+            if not _is_binary(leaf)
+        ]
+        self._frame = self._trial([])
+        self._footer = self._frame
+        self._writer = self._open(pa.PythonFile(sink, "w"))
+
+    def _open(self, sink: Any) -> Any:
+        import pyarrow.parquet as pq
+
+        return pq.ParquetWriter(
+            sink,
+            self._schema,
+            compression=dict.fromkeys(self._packed, "snappy") or "none",
+            use_dictionary=self._packed,
+            write_statistics=self._packed,
+            write_page_index=True,
+        )
+
+    def _trial(self, batches: Sequence[pa.RecordBatch]) -> int:
+        counter = pa.MockOutputStream()
+        with self._open(counter) as writer:
+            for batch in batches:
+                writer.write_batch(batch, len(batch))
+        return int(counter.size())
+
+    @staticmethod
+    def _footer_bound(batch: pa.RecordBatch) -> int:
+        """The most that a row group adds to the footer and the page index, which come only at the close."""
+        total = 64
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            for path, leaf in _leaves(name, column):
+                is_text = pa.types.is_string(leaf.type) or pa.types.is_large_string(leaf.type)
+                statistic = min(_LONGEST_STATISTIC, pc.max(pc.binary_length(leaf)).as_py() or 0) if is_text else 32
+                pages = 2 + len(batch) // _PAGE_ROWS + 4 * leaf.nbytes // _PAGE_BYTES
+                levels = 10 * path.count(".")
+                total += 160 + len(path.encode()) + 2 * statistic + pages * (48 + levels + 2 * statistic)
+        return total
+
+    def size_with(self, batches: Sequence[pa.RecordBatch], limit: int) -> int:
+        size = self._sink.size + self._footer
+        footers = sum(map(self._footer_bound, batches))
+        rough = size + 2 * footers + 8 * sum(batch.nbytes + len(batch) for batch in batches)
+        if rough <= limit:
+            return int(rough)
+        return size + self._trial(batches) - self._frame + footers // 8  # larger offsets take more digits
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._writer.write_batch(batch, len(batch))
+        self._footer += self._footer_bound(batch)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+FORMATS: dict[str, type[ShardFormat]] = {"arrow": ArrowFormat, "parquet": ParquetFormat}
