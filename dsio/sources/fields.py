@@ -1,0 +1,98 @@
+"""A column of small files, typed by their extension: tar members, and the sidecars of media files."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.errors import Misfit
+from dsio.features import columnar, types
+from dsio.features.media.kinds import KINDS
+from dsio.features.merge import family, is_number
+from dsio.features.types import ClassLabel, File, Value
+from dsio.sources import binary_formats
+from dsio.sources.batch import Fault, Faults
+from dsio.sources.context import Context
+from dsio.sources.json_column import parse_each, parse_json, read_objects
+from dsio.sources.text_values import as_declared, as_integers
+
+_TEXT = ("txt", "text", "transcript")
+_INTEGER = ("cls", "cls2", "index", "inx", "id")
+_PARSERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {
+    extension: (name, parse)
+    for name, extensions, parse in (
+        ("JSON", "json jsn", parse_json),
+        ("npy", "npy", binary_formats.parse_npy),
+        ("npz", "npz", binary_formats.parse_npz),
+        ("MessagePack", "mp msg msgpack", binary_formats.parse_msgpack),
+        ("ten", "ten tb", binary_formats.parse_ten),
+    )
+    for extension in extensions.split()
+}
+
+
+def packing_of(column: str) -> str | None:
+    """`gz` for `txt.gz`. A bare `gz` names no content, and stays as it is."""
+    content, _, last = column.rpartition(".")
+    return last if content and last in binary_formats.UNPACKERS else None
+
+
+def extension_of(column: str) -> str:
+    return column.split(".")[-2 if packing_of(column) else -1]
+
+
+def is_typed(extension: str) -> bool:
+    return extension in KINDS or extension in _PARSERS or extension in (*_TEXT, *_INTEGER)
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise Misfit(f"it is not UTF-8 text (byte {error.start})") from None
+
+
+def _text(data: pa.Array, faults: Faults) -> pa.Array:
+    try:
+        return data.cast(pa.string())
+    except pa.ArrowInvalid:
+        values, failures = parse_each(data, _decode)
+        faults |= {row: Fault("invalid text", reason) for row, reason in failures.items()}
+        return pa.array(values, pa.string())
+
+
+def read_field(context: Context, name: str, data: pa.Array, paths: Callable[[], pa.Array], faults: Faults) -> pa.Array:
+    """`data` holds each file's unpacked bytes, or null; `paths` gives the files' names."""
+    extension, declared = extension_of(name), context.declared(name)
+    declared_family = family(declared.dtype) if isinstance(declared, Value) else None
+    if declared_family == "binary":
+        return context.from_arrow(name, data, Value("binary"), faults)
+    if isinstance(declared, File) or extension in KINDS:
+        return context.from_arrow(name, columnar.make_media(data, paths()), KINDS.get(extension, File()), faults)
+    if extension in _PARSERS and declared_family != "string":
+        return _parsed(context, name, data, faults)
+    if not (declared or is_typed(extension)):
+        return context.from_arrow(name, data, Value("binary"), faults)
+    text = _text(data, faults)
+    if (
+        extension in _INTEGER
+        or isinstance(declared, ClassLabel)
+        or (isinstance(declared, Value) and is_number(declared.dtype))
+    ):
+        text = pc.utf8_trim_whitespace(text)
+    if declared:
+        return as_declared(context, name, text, declared, faults)
+    if extension in _INTEGER and context.current(name) != types.STRING and (numbers := as_integers(text)) is not None:
+        return context.from_arrow(name, numbers, Value("int64", from_text=True), faults)
+    return context.from_arrow(name, text, types.STRING, faults)
+
+
+def _parsed(context: Context, name: str, data: pa.Array, faults: Faults) -> pa.Array:
+    format_name, parse = _PARSERS[extension_of(name)]
+    known = context.current(name)
+    if parse is parse_json and isinstance(known, dict) and (structs := read_objects(data, known)) is not None:
+        return context.from_arrow(name, structs, known, faults)
+    values, failures = parse_each(data, parse)
+    faults |= {row: Fault(f"invalid {format_name}", reason) for row, reason in failures.items()}
+    return context.from_values(name, values, faults)

@@ -1,0 +1,1 @@
+"""Folders of media, with or without metadata."""

@@ -1,0 +1,149 @@
+"""A folder without metadata: each media file is a row, with its class and its sidecars."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from dsio import limits
+from dsio.errors import Misfit, OptionError
+from dsio.features import columnar
+from dsio.features.media.kinds import KINDS, column_name
+from dsio.features.types import NULL, ClassLabel
+from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
+from dsio.sources.context import Context
+from dsio.sources.fields import read_field
+from dsio.sources.files import SourceFile
+from dsio.sources.folder.layout import Layout, class_of, split_of, suffix
+from dsio.sources.folder.text import encoding_of, not_text
+from dsio.sources.folder.weights import PATH_BYTES, is_read
+from dsio.sources.plan import Packer, Plan, Unit, unit_target
+from dsio.sources.splits import DEFAULT, in_usual_order
+from dsio.storage import urls
+
+LABEL = "label"
+_SIDECARS = ("txt", "json")
+_ROWS_A_BATCH = 2048
+_ROWS_A_STREAMED_BATCH = 256
+
+
+def _stem(file: SourceFile) -> str:
+    return file.url.rpartition(".")[0]
+
+
+class MediaUnit(Unit, frozen=True, gc=False):
+    files: list[SourceFile]
+    sidecars: list[SourceFile]
+    has_splits: bool
+
+    def batches(self, context: Context) -> Iterator[Batch]:
+        context.files.add(chain(self.files, self.sidecars))
+        sidecars = {(_stem(file), suffix(file)): file for file in self.sidecars}
+        kinds = [kind for kind in _SIDECARS if any(its == kind for _, its in sidecars) and context.wants(kind)]
+        beside = {kind: [sidecars.get((_stem(file), kind)) for file in self.files] for kind in kinds}
+        weights = np.full(
+            len(self.files), BATCH_BYTES // (_ROWS_A_STREAMED_BATCH if context.streaming else _ROWS_A_BATCH)
+        )
+        for column in beside.values():
+            weights += [file.size if file else 0 for file in column]
+        for start, stop in spans(weights, BATCH_BYTES):
+            files = self.files[start:stop]
+            faults = {
+                row: Fault("missing file", "it is a link that leads nowhere")
+                for row, file in enumerate(files)
+                if file.size < 0
+            }
+            columns = self._media_columns(context, files, faults)
+            for kind in kinds:
+                columns[kind] = _read_sidecars(context, kind, beside[kind][start:stop], faults)
+            yield context.admit(context.batch(columns, np.arange(start, stop), self._origin), faults)
+
+    def _origin(self, row: int) -> tuple[str, str]:
+        return self.files[row].input[0], self.files[row].name
+
+    def _media_columns(self, context: Context, files: list[SourceFile], faults: Faults) -> dict[str, pa.Array]:
+        extensions = [suffix(file) for file in files]
+        columns = {}
+        for kind in {KINDS[extension] for extension in set(extensions)}:
+            own = {extension for extension in set(extensions) if KINDS[extension] == kind}
+            paths = pa.array(
+                [file.url if its in own else None for file, its in zip(files, extensions, strict=True)], pa.string()
+            )
+            columns[column_name(kind)] = context.from_arrow(
+                column_name(kind), columnar.make_media(None, paths), kind, faults
+            )
+        if labels := context.shared.get(LABEL):
+            numbers = {name: number for number, name in enumerate(labels.names)}
+            column = pa.array([numbers.get(class_of(file.name, self.has_splits)) for file in files], pa.int64())
+            columns[LABEL] = context.from_arrow(LABEL, column, labels, faults)
+        return columns
+
+
+def _read_sidecars(context: Context, kind: str, files: list[SourceFile | None], faults: Faults) -> pa.Array:
+    readable = [file for file in files if file and 0 <= file.size <= limits.UNPACKED_BYTES]
+    contents = dict(zip(readable, context.files.read_each([(file.url, file.size) for file in readable]), strict=True))
+    values: list[bytes | None] = []
+    own: Faults = {}
+    for row, file in enumerate(files):
+        data = None if file is None else contents.get(file, Misfit("it is a broken link, or larger than the limit"))
+        if isinstance(data, bytes) and kind == "txt":
+            encoding = context.options.encoding or encoding_of(data)
+            try:
+                data = data.decode(encoding).removeprefix("\ufeff").encode()
+            except UnicodeError as error:
+                data = Misfit(not_text(encoding, error))
+        if isinstance(data, Misfit):
+            own[row], data = Fault("unreadable sidecar", str(data)), None
+        values.append(data)
+    names = [file.name if file else None for file in files]
+    column = read_field(context, kind, pa.array(values, pa.binary()), lambda: pa.array(names, pa.string()), own)
+    for row, fault in own.items():
+        faults.setdefault(row, fault._replace(key=names[row]))
+    return column
+
+
+def plan_media(context: Context, layout: Layout, skip: set[str], local_output: bool) -> tuple[Plan, list[SourceFile]]:
+    """Also returns the files that are no part of any sample."""
+    options = context.options
+    if options.keep_together:
+        raise OptionError("--keep-together works on the rows of a metadata file, and this source has none")
+    media = [file for file in layout.media if file.input[0] not in skip] if skip else layout.media
+    sidecars: dict[str, list[SourceFile]] = {}
+    if candidates := [file for file in layout.others if suffix(file) in _SIDECARS]:
+        stems = set(map(_stem, media))
+        for file in {(_stem(file), suffix(file)): file for file in candidates if _stem(file) in stems}.values():
+            sidecars.setdefault(_stem(file), []).append(file)
+    used = [*chain.from_iterable(sidecars.values())]
+    plan = Plan([], [], list(dict.fromkeys(file.input for file in chain(media, used))))
+    plan.features = {column_name(kind): kind for kind in sorted(layout.kinds, key=column_name)}
+    if len(layout.kinds) > 1:
+        plan.warnings.append(
+            f"the source mixes {' and '.join(plan.features)} files; each kind has its own column, null in other rows"
+        )
+    by_folder = {urls.parent(file.name): file.name for file in media}
+    classes = {class_of(name, layout.has_splits) for name in by_folder.values()} - {None}
+    if classes and not options.drop_labels:
+        plan.features[LABEL] = plan.shared[LABEL] = ClassLabel(sorted(map(str, classes)))
+    plan.features |= {kind: NULL for kind in _SIDECARS if any(suffix(file) == kind for file in used)}
+    split_by_folder = {
+        folder: options.split or (split_of(name) if layout.has_splits else DEFAULT)
+        for folder, name in by_folder.items()
+    }
+    plan.splits = in_usual_order(split_by_folder.values())
+    weights = np.array(
+        [PATH_BYTES + (max(0, file.size) if is_read(file, options, local_output) else 0) for file in media], np.int64
+    )
+    if sidecars:
+        weights += [sum(sidecar.size for sidecar in sidecars.get(_stem(file), ())) for file in media]
+    splits = np.array([plan.splits.index(split_by_folder[urls.parent(file.name)]) for file in media])
+    for number, split in enumerate(plan.splits):
+        rows = np.flatnonzero(splits == number)
+        packer: Packer[slice] = Packer(unit_target(int(weights.sum()), options.shard_size))
+        packer.add(weights[rows], slice)
+        for (run,), weight in packer:
+            files = [media[row] for row in rows[run].tolist()]
+            beside = [sidecar for file in files for sidecar in sidecars.get(_stem(file), ())] if sidecars else []
+            plan.units.append(MediaUnit(split, weight, files, beside, layout.has_splits))
+    taken = set(used)
+    return plan, [file for file in layout.others if file not in taken and file.input[0] not in skip]

@@ -1,0 +1,138 @@
+"""Cutting CSV text, as spreadsheets and people save it, into cells."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from dsio import limits
+from dsio.features.columnar import Ints, one_array, to_mask
+from dsio.sources.batch import Fault, Faults
+
+csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    skips_spaces: bool
+    header: list[str]
+
+
+@dataclass(frozen=True)
+class Cells:
+    columns: list[pa.Array]  # an empty cell is null
+    lines: Ints  # on which each row starts, counted from 0
+    line_count: int
+    faults: Faults
+    has_short_rows: bool = False
+
+
+def find_header(lines: list[str], is_file_column: Callable[[str], bool], usual: str) -> tuple[Dialect, int] | None:
+    """The first line with a file column settles title rows and the separator. Also returns the lines up to its end."""
+    for start in range(len(lines)):
+        found = []
+        for separator in dict.fromkeys(usual + ",;\t"):
+            reader = csv.reader(islice(lines, start, None), delimiter=separator, skipinitialspace=True)
+            header = [cell.strip() for cell in next(reader, [])]
+            if any(map(is_file_column, header)):
+                found.append((Dialect(separator, f"{separator} " in lines[start], header), start + reader.line_num))
+        if found:
+            return max(found, key=lambda candidate: len(candidate[0].header))
+    return None
+
+
+def _regular(block: str, dialect: Dialect) -> Cells | None:
+    """In bulk, for a block in which each line is one well-formed row."""
+    separator, width = re.escape(dialect.separator), len(dialect.header)
+    if dialect.skips_spaces or width == 1 or block.startswith("\ufeff"):
+        return None
+    cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"\r\n{separator}][^\r\n{separator}]*|)'
+    data = pa.array([block if block.endswith("\n") else block + "\n"]).cast(pa.binary())
+    if '"' in block and not pc.match_substring_regex(data, rf"^(?:{cell}(?:{separator}{cell})*\r?\n)*$")[0].as_py():
+        return None
+    names = [str(number) for number in range(width)]
+    try:
+        table = pa.csv.read_csv(
+            pa.BufferReader(data[0].as_buffer()),
+            pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=data.nbytes),
+            pa.csv.ParseOptions(delimiter=dialect.separator, ignore_empty_lines=False),
+            pa.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns, lines = [one_array(column) for column in table.columns], np.arange(len(table))
+    is_empty = np.ones(len(table), bool)
+    for column in columns:
+        if is_empty.any():
+            is_empty &= to_mask(pc.utf8_is_space(column).fill_null(True))
+    if is_empty.any():
+        columns, lines = [column.filter(~is_empty) for column in columns], lines[~is_empty]
+    return Cells(columns, lines, len(table), {})
+
+
+def _records(lines: list[str], dialect: Dialect, more: Callable[[], str]) -> Iterator[tuple[int, list[str] | None]]:
+    """Each row with its line; None for one that cannot be told. A row that runs past `lines` takes `more`."""
+    position = 0
+
+    def feed() -> Iterator[str]:
+        nonlocal position
+        while True:
+            if position == len(lines):
+                if not (line := more()):
+                    return
+                lines.append(line)
+            position += 1
+            yield lines[position - 1]
+
+    reader = None
+    while position < len(lines):
+        start = position
+        reader = reader or csv.reader(
+            feed(), delimiter=dialect.separator, skipinitialspace=dialect.skips_spaces, strict=True
+        )
+        try:
+            yield start, next(reader)
+        except csv.Error:  # quotes that are part of the text, as in TSV files written by hand
+            position, reader = start + 1, None
+            cells = lines[start].rstrip("\r\n").split(dialect.separator)
+            is_clear = len(cells) == len(dialect.header) and (
+                lines[start].count('"') % 2 == 0 or dialect.separator == "\t"
+            )
+            yield start, [cell.lstrip(" ") if dialect.skips_spaces else cell for cell in cells] if is_clear else None
+
+
+def split_cells(block: str, dialect: Dialect, more: Callable[[], str]) -> Cells:
+    if cells := _regular(block, dialect):
+        return cells
+    lines, width = io.StringIO(block, newline="").readlines(), len(dialect.header)
+    rows: list[list[str]] = []
+    numbers, faults, has_short_rows = [], {}, False
+    for number, row in _records(lines, dialect, more):
+        if row is None:
+            faults[len(rows)] = Fault("malformed row", "a quote in it is never closed, or is followed by more text")
+            row = []
+        elif not "".join(row).strip(" \t\x1a"):
+            continue
+        elif "".join(row[width:]).strip():
+            reason = f"it has {len(row)} cells and the header {width}; quote cells that hold {dialect.separator!r}"
+            faults[len(rows)] = Fault("too many cells", reason)
+            row = []
+        else:
+            has_short_rows |= any(dialect.header[len(row) :])
+        rows.append(row if len(row) == width else (row + [""] * width)[:width])
+        numbers.append(number)
+    columns = [
+        pa.array([cell or None for cell in column], pa.string())
+        for column in (zip(*rows, strict=True) if rows else [()] * width)
+    ]
+    return Cells(columns, np.array(numbers, np.int64), len(lines), faults, has_short_rows)

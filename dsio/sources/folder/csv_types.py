@@ -1,0 +1,86 @@
+"""Typing CSV columns. A column that is not all numbers, or all booleans, keeps its text."""
+
+from collections import defaultdict
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.features import types
+from dsio.features.foreign import with_evidence
+from dsio.features.merge import family, is_number
+from dsio.features.types import NULL, STRING, Value
+from dsio.sources.batch import Faults
+from dsio.sources.context import Context
+from dsio.sources.text_values import as_booleans, as_declared, as_floats, as_integers
+
+_NO_VALUE = ["NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
+_THOUSANDS = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
+
+
+def _any(flags: pa.Array) -> bool:
+    return bool(pc.any(flags).as_py())
+
+
+def _without(text: pa.Array, values: list[str]) -> pa.Array:
+    is_listed = pc.is_in(text, pa.array(values))
+    return pc.if_else(is_listed, pa.scalar(None, pa.string()), text) if _any(is_listed) else text
+
+
+class CsvTypes:
+    def __init__(self, context: Context, has_decimal_commas: bool) -> None:
+        self._context, self._has_decimal_commas = context, has_decimal_commas
+        self._marks: defaultdict[str, set[str]] = defaultdict(set)  # what only the whole column can explain
+
+    def _pointed(self, name: str, text: pa.Array) -> pa.Array:
+        """With decimal points, noting how the numbers were spelt."""
+        if not self._has_decimal_commas:
+            return text
+        dotted = text.filter(pc.match_substring(text, "."))
+        is_grouped = pc.match_substring_regex(dotted, _THOUSANDS)
+        spellings = {"comma": pc.match_substring(text, ","), "thousands": is_grouped, "point": pc.invert(is_grouped)}
+        self._marks[name] |= {spelling for spelling, flags in spellings.items() if _any(flags)}
+        return pc.replace_substring(text, ",", ".")
+
+    def _parsed(self, name: str, text: pa.Array) -> pa.Array | None:
+        values = _without(pc.utf8_trim_whitespace(text), ["", *_NO_VALUE])
+        if values.null_count == len(values):
+            self._marks[name] |= {"no value"} if text.null_count < len(text) else set()
+            return pa.nulls(len(text))
+        for parse in (as_integers, as_booleans, lambda text: as_floats(self._pointed(name, text))):
+            if (parsed := parse(values)) is not None:
+                return parsed
+        return None
+
+    def column(self, name: str, text: pa.Array, faults: Faults) -> pa.Array:
+        context = self._context
+        if declared := context.declared(name):
+            if isinstance(declared, Value) and is_number(declared.dtype):
+                text = _without(pc.utf8_trim_whitespace(text), ["", *_NO_VALUE])
+                text = pc.replace_substring(text, ",", ".") if self._has_decimal_commas else text
+            return as_declared(context, name, text, declared, faults)
+        if not self._is_text(name) and (parsed := self._parsed(name, text)) is not None:
+            found = with_evidence(parsed, Value(types.dtype_name(parsed.type), from_text=True))
+            context.widen(name, found)
+            if context.streaming:
+                self.settle()
+            if not self._is_text(name):
+                return context.from_arrow(name, parsed, found, faults)
+        return context.from_arrow(name, text, STRING, faults)
+
+    def _is_text(self, name: str) -> bool:
+        feature = self._context.current(name)
+        return isinstance(feature, Value) and family(feature.dtype) == "string"
+
+    def settle(self) -> None:
+        """Once all rows are seen: make text of the columns whose meaning stays unclear."""
+        for name, marks in self._marks.items():
+            feature = self._context.current(name)
+            is_unclear = marks & {"point", "thousands"} and ("comma" in marks or "point" not in marks)
+            if is_unclear and feature == Value("float64"):
+                self._context.ledger.warn(
+                    f"unclear {name}",
+                    f"column {name!r} is kept as text: in a file with ';', its dots may mark decimals or thousands. "
+                    "If they mark decimals, make it float64 with --features",
+                )
+            if (is_unclear and feature == Value("float64")) or ("no value" in marks and feature == NULL):
+                self._context.widen(name, STRING)

@@ -1,0 +1,142 @@
+"""A folder with metadata: its rows are the metadata's, with the files that they name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.features import columnar, schema
+from dsio.features.columnar import Ints
+from dsio.features.types import Feature, File
+from dsio.sources.batch import Batch, Faults
+from dsio.sources.context import Context
+from dsio.sources.files import SourceFile
+from dsio.sources.folder.chunk import Chunk, Position
+from dsio.sources.folder.file_columns import FileColumns, kinds_among, no_file_column, one_kind
+from dsio.sources.folder.layout import split_of
+from dsio.sources.folder.paths import FileIndex, name_in_source, why_not_found
+from dsio.sources.folder.readers import open_metadata
+from dsio.sources.plan import Unit
+from dsio.sources.splits import DEFAULT
+from dsio.storage import urls
+
+ANY_COLUMN = ""  # in `kinds`: the kind of a file column that names no file
+
+
+class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Rows of one metadata file."""
+
+    file: SourceFile
+    splits_by_file: bool  # each row goes to its file's split, so only some of these rows are the unit's
+    position: Position | None = None
+    start: int = 0
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
+class Named:
+    """The cells of one file column in one batch, each distinct one looked up once."""
+
+    path: str
+    rows: Ints  # of the cells that are not empty
+    which: Ints  # of the distinct cells each of those is
+    cells: list[str]
+    candidates: list[list[SourceFile]]
+    indices: pa.Array  # like `which`, with a null for each empty cell
+
+    @classmethod
+    def look_up(cls, index: FileIndex, metadata: SourceFile, path: str, names: pa.Array, rows: Ints) -> "Named":
+        is_empty = pc.equal(pc.utf8_trim_whitespace(names), "")
+        distinct = pc.dictionary_encode(pc.if_else(is_empty, pa.scalar(None, pa.string()), names))
+        cells = distinct.dictionary.to_pylist()
+        present, which = columnar.to_mask(distinct.is_valid()), columnar.to_numpy(distinct.indices.drop_null())
+        return cls(
+            path, rows[present], which, cells, [index.candidates(metadata, cell) for cell in cells], distinct.indices
+        )
+
+
+def named_in(batch: Batch, file_columns: FileColumns, index: FileIndex, metadata: SourceFile) -> list[Named]:
+    found = []
+
+    def note(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
+        found.append(Named.look_up(index, metadata, path, names, rows))
+        return names, File()
+
+    file_columns.to_media(batch, note)
+    return found
+
+
+def row_splits(named: list[Named], metadata: SourceFile, count: int) -> columnar.Ints:
+    """Each row's split, which is that of the first file that it names."""
+    splits = np.full(count, DEFAULT, "U16")
+    for column in reversed(named):
+        names = [
+            files[0].name if files else name_in_source(metadata, cell) or ""
+            for cell, files in zip(column.cells, column.candidates, strict=True)
+        ]
+        splits[column.rows[::-1]] = np.array([*map(split_of, names)], "U16")[column.which[::-1]]
+    return splits
+
+
+def check_has_file_column(chunk: Chunk, file_columns: FileColumns, metadata: SourceFile) -> None:
+    if len(chunk.faults) < len(chunk.batch) and not file_columns.exist(chunk.batch.features):
+        raise no_file_column(urls.public(metadata.url), f"its columns are {', '.join(list(chunk.batch.features)[:20])}")
+
+
+class MetadataUnit(Unit, frozen=True, gc=False):
+    spans: list[Span]
+    files: list[SourceFile]  # that its rows name
+    kinds: str  # of each file column, as features
+
+    def batches(self, context: Context) -> Iterator[Batch]:
+        context.files.add([*self.files, *(span.file for span in self.spans)])
+        index, file_columns, kinds = FileIndex(context.files.known), FileColumns(context), schema.loads(self.kinds)
+        for span in self.spans:
+            for chunk in open_metadata(context, span.file, file_columns).chunks(span.position):
+                if context.streaming:
+                    check_has_file_column(chunk, file_columns, span.file)
+                numbers = chunk.first_row + np.arange(len(chunk.batch))
+                is_own = (numbers >= span.start) & (numbers < (np.inf if span.stop is None else span.stop))
+                if span.splits_by_file and is_own.any():
+                    is_own &= (
+                        row_splits(named_in(chunk.batch, file_columns, index, span.file), span.file, len(is_own))
+                        == self.split
+                    )
+                if is_own.any():
+                    places = np.cumsum(is_own) - 1
+                    faults = {int(places[row]): fault for row, fault in chunk.faults.items() if is_own[row]}
+                    batch = context.admit(chunk.batch.filter(is_own), faults)
+                    yield _with_media(context, batch, file_columns, index, span.file, kinds)
+                if span.stop is not None and chunk.first_row + len(numbers) >= span.stop:
+                    break
+
+
+def _with_media(
+    context: Context,
+    batch: Batch,
+    file_columns: FileColumns,
+    index: FileIndex,
+    metadata: SourceFile,
+    kinds: dict[str, Feature],
+) -> Batch:
+    faults: Faults = {}
+
+    def locate(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
+        named = Named.look_up(index, metadata, path, names, rows)
+        found = [files[0].url if len(files) == 1 and files[0].size >= 0 else None for files in named.candidates]
+        if None in found:
+            is_lost = np.array([url is None for url in found])[named.which]
+            for row, cell in zip(named.rows[is_lost].tolist(), named.which[is_lost].tolist(), strict=True):
+                faults.setdefault(row, why_not_found(metadata, named.cells[cell], named.candidates[cell]))
+        if path not in kinds and named.cells:  # only a stream meets a column that planning did not
+            kinds[path] = one_kind(kinds_among(named.cells), File())
+        kind = kinds.get(path, kinds[ANY_COLUMN])
+        assert isinstance(kind, File)
+        return columnar.make_media(None, pa.array(found, pa.string()).take(named.indices)), kind
+
+    batch = file_columns.to_media(batch, locate)
+    context.seen.update(batch.columns)
+    return context.reject(batch, faults)

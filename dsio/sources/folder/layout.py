@@ -1,0 +1,99 @@
+"""What a folder's structure says: which files are media, their splits, and their classes."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from dsio.errors import SourceError
+from dsio.features.media.kinds import KINDS
+from dsio.features.types import File
+from dsio.sources.files import SourceFile, SourceFiles
+from dsio.sources.folder.readers import METADATA_NAMES
+from dsio.sources.splits import DEFAULT, split_of_folder
+from dsio.storage import urls
+
+
+def suffix(file: SourceFile) -> str:
+    return file.name[file.name.rfind(".") + 1 :].lower()
+
+
+def top_folder(name: str) -> str:
+    return name[: max(0, name.find("/"))]
+
+
+def split_of(name: str) -> str:
+    return split_of_folder(top_folder(name)) or DEFAULT
+
+
+def class_of(name: str, has_splits: bool) -> str | None:
+    folders = name.split("/")[:-1]
+    return folders[-1] if len(folders) > has_splits else None
+
+
+def _with_zips_unpacked(files: list[SourceFile], storage: SourceFiles) -> tuple[list[SourceFile], int]:
+    """Also counts the members that lie unpacked beside their zip already."""
+    zips = [file for file in files if suffix(file) == "zip" and file.size >= 0]
+    if not zips:
+        return files, 0
+    found = {file.url: file for file in files if suffix(file) != "zip"}
+    copies = 0
+    for member in (member for archive in zips for member in storage.unpacked(archive)):
+        other = found.setdefault(member.url, member)
+        if other is not member:
+            is_same = other.size == member.size and (other.archive is None or other.stamp == member.stamp)
+            if not is_same and (suffix(member) in KINDS or urls.base_name(member.name).lower() in METADATA_NAMES):
+                raise SourceError(
+                    f"{other.input[0]} and {member.input[0]} give two different files the name {member.name}; "
+                    "move each zip into a folder of its own"
+                )
+            copies += 1
+    return sorted(found.values(), key=lambda file: file.url), copies
+
+
+class Layout:
+    def __init__(self, listed: list[SourceFile], storage: SourceFiles) -> None:
+        self.files, self.copies = _with_zips_unpacked(listed, storage)
+        self.media: list[SourceFile] = []
+        self.others: list[SourceFile] = []
+        counts: Counter[str] = Counter()
+        for file in self.files:
+            extension = suffix(file)
+            counts[extension] += 1
+            (self.media if extension in KINDS else self.others).append(file)
+        self.kinds: list[File] = list(
+            dict.fromkeys(KINDS[extension] for extension, _ in counts.most_common() if extension in KINDS)
+        )
+        self.metadata = [file for file in self.others if urls.base_name(file.name).lower() in METADATA_NAMES]
+        self._folders = {file.name.rpartition("/")[0] for file in self.media}
+        self._tops = {folder.partition("/")[0] for folder in self._folders} - {""}
+        self.has_splits = bool(self._tops) and all(map(split_of_folder, self._tops))
+        if self.metadata and all(split_of_folder(top_folder(file.name)) for file in self.metadata):
+            self.has_splits = self.has_splits or not any(map(split_of_folder, self._tops)) or len(self.metadata) > 1
+        self._check_one_metadata_a_folder()
+
+    def _check_one_metadata_a_folder(self) -> None:
+        by_folder: dict[str, SourceFile] = {}
+        for file in self.metadata:
+            if (other := by_folder.setdefault(urls.parent(file.url), file)) is not file:
+                raise SourceError(
+                    f"{urls.public(other.url)} and {file.name} describe the same folder; keep one of them"
+                )
+
+    def warnings(self) -> Iterable[str]:
+        """Where splits that the user may have meant are mixed."""
+        if not self.has_splits:
+            words = {
+                split_of_folder(part): part
+                for folder in sorted(self._folders)
+                for part in folder.split("/")
+                if split_of_folder(part)
+            }
+            if len(words) > 1:
+                names = " and ".join(words.values())
+                yield f"the folders {names} are not taken as splits: all top folders would have to be split words"
+            return
+        if "" in self._folders and not self.metadata:
+            yield f"media that lies beside the split folders is put in {DEFAULT!r}"
+        for split, count in Counter(map(split_of_folder, self._tops)).items():
+            if split and count > 1:
+                names = " and ".join(sorted(top for top in self._tops if split_of_folder(top) == split))
+                yield f"the folders {names} are all put in {split!r}"

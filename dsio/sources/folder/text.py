@@ -1,0 +1,64 @@
+"""Text metadata, in blocks of whole lines that a unit can come back to."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from charset_normalizer import from_bytes
+
+from dsio import limits
+from dsio.errors import SourceError
+from dsio.sources.context import Context
+from dsio.sources.files import SourceFile
+from dsio.storage import urls
+
+_SAMPLE_BYTES = 2**18
+_BLOCK_CHARACTERS = 2**19
+
+
+def encoding_of(sample: bytes) -> str:
+    best = from_bytes(
+        sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100, preemptive_behaviour=False
+    ).best()
+    return best.encoding if best else "utf_8"
+
+
+def _whole_lines(sample: bytes) -> bytes:
+    """Cut where no character is cut, in UTF-8 and UTF-16 alike."""
+    end = max(sample.rfind(b"\n"), sample.rfind(b"\r"), sample.rfind(b" ")) + 1
+    return sample[: end - end % 2] if len(sample) == _SAMPLE_BYTES else sample
+
+
+def file_encoding(context: Context, file: SourceFile) -> str:
+    if context.options.encoding:
+        return context.options.encoding
+    with context.files.open(file.url) as raw:
+        return encoding_of(_whole_lines(raw.read(_SAMPLE_BYTES)))
+
+
+def not_text(encoding: str, error: UnicodeError) -> str:
+    return f"it is not {encoding} text ({error}); name its encoding with --encoding"
+
+
+@contextmanager
+def open_text(context: Context, file: SourceFile, encoding: str) -> Iterator[TextIO]:
+    codec = "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding
+    try:
+        with io.TextIOWrapper(context.files.open(file.url, sequential=True), codec, newline="") as text:
+            yield text
+    except UnicodeError as error:
+        raise SourceError(f"cannot read {urls.public(file.url)}: {not_text(encoding, error)}") from None
+
+
+def read_line(text: TextIO, file: SourceFile) -> str:
+    line = text.readline(limits.LINE_CHARACTERS + 1)
+    if len(line) > limits.LINE_CHARACTERS:
+        raise SourceError(
+            f"{urls.public(file.url)} has a line of more than {limits.LINE_CHARACTERS:,} characters, which is the limit"
+        )
+    return line
+
+
+def read_block(text: TextIO, file: SourceFile) -> str:
+    return text.read(_BLOCK_CHARACTERS) + read_line(text, file)

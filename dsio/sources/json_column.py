@@ -1,0 +1,98 @@
+"""Many JSON documents at once: through Arrow's reader where that is sure to agree with `json.loads`."""
+
+import json
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from dsio import limits
+from dsio.errors import Misfit
+from dsio.features import columnar, types
+from dsio.features.json_text import TOO_DEEP
+from dsio.features.merge import FLOAT_BITS
+from dsio.features.types import Columns, Feature, List, Value
+
+_JSON_DTYPES = ("null", "bool", "int64", "float64", "string")
+_WHITE_SPACE = " \t\r\n"
+
+
+def check_depth(value: Any) -> Any:
+    level = [value]
+    for _ in range(limits.JSON_DEPTH + 1):
+        level = [
+            *chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+        ]
+        if not level:
+            return value
+    raise Misfit(TOO_DEEP)
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise Misfit(TOO_DEEP) from None
+    except ValueError as error:
+        raise Misfit(f"it is not valid JSON: {error}") from None
+    return check_depth(value) if data.count(b"[") + data.count(b"{") > limits.JSON_DEPTH else value
+
+
+def _is_plain(feature: Feature) -> bool:
+    if isinstance(feature, dict):
+        return all(map(_is_plain, feature.values()))
+    if isinstance(feature, List):  # Arrow miscounts the nulls in a list that has nothing else
+        return feature.length == -1 and feature.feature != types.NULL and _is_plain(feature.feature)
+    return isinstance(feature, Value) and feature.dtype in _JSON_DTYPES
+
+
+def _refuse_rounded(column: pa.Array, feature: Feature, rows: columnar.Ints) -> pa.Array:
+    if pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= 2**FLOAT_BITS:
+        raise pa.ArrowInvalid("an integer may have been rounded")
+    return column
+
+
+def read_objects(documents: pa.Array, fields: Columns) -> pa.Array | None:
+    """A binary array of JSON objects as structs of these fields. None unless each one fits them exactly."""
+    if not fields or not _is_plain(fields):
+        return None
+    try:
+        texts = pc.ascii_trim(documents.drop_null().cast(pa.string()), _WHITE_SPACE)
+        # "}", a line break and "{" can meet only between documents. So if the count is right, each gave one row.
+        if not pc.all(pc.and_(pc.starts_with(texts, "{"), pc.ends_with(texts, "}"))).as_py():
+            return None
+        lines = pc.binary_join(columnar.make_lists([len(texts)], texts), "\n")[0].as_buffer()
+        table = pa.json.read_json(
+            pa.BufferReader(lines),
+            pa.json.ReadOptions(use_threads=False, block_size=lines.size + 1),
+            pa.json.ParseOptions(
+                types.arrow_schema(fields), newlines_in_values=True, unexpected_field_behavior="error"
+            ),
+        )
+        structs = columnar.make_structs({name: columnar.one_array(table.column(name)) for name in fields})
+        if len(structs) != len(texts):
+            return None
+        structs.validate(full=True)
+        columnar.map_leaves(structs, fields, _refuse_rounded)
+    except pa.ArrowException:
+        return None
+    if documents.null_count:
+        absent = columnar.to_mask(documents.is_null())
+        return structs.take(pa.array(np.cumsum(~absent) - 1, mask=absent))
+    return structs
+
+
+def parse_each(documents: pa.Array, parse: Callable[[bytes], Any]) -> tuple[list[Any], dict[int, str]]:
+    """The values, with None in place of those that do not parse, and why each does not."""
+    values, failures = [], {}
+    for row, data in enumerate(documents.to_pylist()):
+        try:
+            values.append(None if data is None else parse(data))
+        except Misfit as error:
+            values.append(None)
+            failures[row] = str(error)
+    return values, failures

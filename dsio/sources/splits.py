@@ -1,0 +1,39 @@
+"""The words that name splits."""
+
+import re
+from collections.abc import Iterable
+
+DEFAULT = "train"
+_WORDS = {
+    word: split
+    for split, words in {
+        "train": "train training",
+        "validation": "validation valid val dev",
+        "test": "test testing eval evaluation",
+    }.items()
+    for word in words.split()
+}
+
+
+def split_of_folder(name: str) -> str | None:
+    return _WORDS.get(name.lower())
+
+
+def split_of_tar(name: str) -> str | None:
+    """From a folder that is a split word, else from the last part of the path that holds exactly one."""
+    parts = name.lower().split("/")
+    for folder in parts[:-1]:
+        if folder in _WORDS:
+            return _WORDS[folder]
+    for part in reversed(parts):
+        found = {_WORDS[word] for word in re.findall("[a-z]+", part) if word in _WORDS}
+        if len(found) == 1:
+            return found.pop()
+    return None
+
+
+def in_usual_order(splits: Iterable[str]) -> list[str]:
+    present = set(splits)
+    return [split for split in dict.fromkeys(_WORDS.values()) if split in present] + sorted(
+        present - set(_WORDS.values())
+    )

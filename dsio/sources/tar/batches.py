@@ -1,0 +1,121 @@
+"""Samples, and the bytes that their members lie in, as batches."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio import limits
+from dsio.errors import Misfit
+from dsio.features import types
+from dsio.features.columnar import Ints, cut_ranges
+from dsio.features.merge import check_column_count
+from dsio.sources import binary_formats
+from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults
+from dsio.sources.context import Context
+from dsio.sources.fields import extension_of, packing_of, read_field
+from dsio.sources.tar.headers import Bytes, Kind
+from dsio.sources.tar.samples import Samples
+
+KEY, URL = "__key__", "__url__"
+
+
+def member_faults(samples: Samples) -> Faults:
+    """The samples that have a member whose bytes are not to be read."""
+    members, faults = samples.members, {}
+    too_large = np.bincount(samples.sample, members.sizes, len(samples))[samples.sample] > limits.SAMPLE_BYTES
+    for row in np.flatnonzero((members.kinds != Kind.FILE) | (members.sizes > limits.VALUE_BYTES) | too_large):
+        if members.kinds[row] == Kind.FILE:
+            cause, reason = (
+                "too large",
+                f"it has {members.sizes[row]:,} bytes; the limit is 2 GB a member and 4 GB a sample",
+            )
+        elif members.kinds[row] == Kind.SPARSE:
+            cause, reason = "sparse member", "it is a sparse file; make the tar without --sparse"
+        else:
+            cause, reason = "broken link", f"it is a link to {members.links[row]}, which is no file in this tar"
+        faults[int(samples.sample[row])] = Fault(cause, reason, members.names[row].as_py())
+    return faults
+
+
+def to_batches(
+    context: Context, url: str, samples: Samples, data: Bytes, starts: Ints, faults: Faults
+) -> Iterator[Batch]:
+    """`starts` says where in `data` each member lies. The samples in `faults` are not looked at."""
+    used = np.flatnonzero(np.bincount(samples.column)).tolist()
+    wanted = {number: samples.columns[number] for number in used if context.wants(samples.columns[number])}
+    check_column_count(len(wanted))
+    readable = ~np.isin(samples.sample, list(faults)) if faults else True
+    raw, member_of = {}, {}
+    for number, name in wanted.items():
+        if len(rows := np.flatnonzero((samples.column == number) & readable)):
+            member = np.full(len(samples), -1)
+            member[samples.sample[rows]] = rows
+            absent = member < 0 if len(rows) < len(samples) else None
+            raw[name] = cut_ranges(data, starts[member], starts[member] + samples.members.sizes[member], absent)
+            member_of[name] = pa.array(member, mask=absent)
+    for start, stop, contents in _unpacked(raw, len(samples), faults, samples, member_of):
+        found = {row - start: fault for row, fault in faults.items() if start <= row < stop}
+        keys = samples.keys[start:stop]
+        columns = {
+            name: context.from_arrow(name, values, types.STRING, found)
+            for name, values in ((KEY, keys), (URL, pa.repeat(url, len(keys))))
+            if context.wants(name)
+        }
+        for name, content in contents.items():
+            paths = partial(samples.members.names.take, member_of[name][start:stop])
+            own: Faults = {}
+            stored = f".{name}" if name in (KEY, URL) else name
+            columns[stored] = read_field(context, stored, content, partial(_unpacked_names, paths, name), own)
+            for row, fault in own.items():
+                found.setdefault(
+                    row, fault._replace(key=samples.members.names[member_of[name][start + row].as_py()].as_py())
+                )
+        yield context.admit(
+            context.batch(columns, np.arange(start, stop), lambda row: (url, samples.keys[row].as_py())), found
+        )
+
+
+def _unpacked_names(paths: "partial[pa.Array]", column: str) -> pa.Array:
+    packed = packing_of(column)
+    return pc.utf8_slice_codeunits(paths(), 0, -len(packed) - 1) if packed else paths()
+
+
+def _unpacked(
+    raw: dict[str, pa.Array], count: int, faults: Faults, samples: Samples, member_of: dict[str, pa.Array]
+) -> Iterator[tuple[int, int, dict[str, pa.Array]]]:
+    """Runs of samples with their compressed members unpacked, bounded by their unpacked size."""
+    growing = [name for name in raw if packing_of(name) or extension_of(name) == "npz"]
+    if not growing:
+        yield 0, count, raw
+        return
+    start, size = 0, 0
+    values: dict[str, list[bytes | None]] = {name: [] for name in growing}
+    for row in range(count):
+        for name in growing:
+            data = raw[name][row].as_py()
+            try:
+                if data is not None:
+                    data = binary_formats.unpack(data, packed) if (packed := packing_of(name)) else data
+                    size += binary_formats.npz_size(data) if extension_of(name) == "npz" else len(data)
+            except Misfit as error:
+                data = None
+                faults.setdefault(
+                    row,
+                    Fault(
+                        "cannot be unpacked", str(error), samples.members.names[member_of[name][row].as_py()].as_py()
+                    ),
+                )
+            values[name].append(data)
+        if size > 2 * BATCH_BYTES or row + 1 == count:
+            yield (
+                start,
+                row + 1,
+                {
+                    name: pa.array(values[name], pa.binary()) if name in values else column[start : row + 1]
+                    for name, column in raw.items()
+                },
+            )
+            start, size, values = row + 1, 0, {name: [] for name in growing}

@@ -1,0 +1,161 @@
+"""Grouping a tar's members into samples, and telling a tar that has none."""
+
+import posixpath
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.errors import SourceError
+from dsio.features.columnar import Ints, Mask, cut_ranges, raw_bytes, to_mask, to_numpy
+from dsio.features.media.kinds import KINDS, column_name
+from dsio.sources.fields import extension_of, is_typed
+from dsio.sources.tar.headers import Kind, Members
+
+_NOTES = r"(^|/)(README|LICEN[CS]E)[^/]*$"
+_MOST_LINKS_IN_A_ROW = 40
+
+
+@dataclass(frozen=True)
+class Samples:
+    members: Members  # those that belong to a sample
+    sample: Ints  # of each member; samples are numbered as they first appear
+    column: Ints  # of each member
+    keys: pa.Array  # of each sample
+    columns: list[str]
+    strays: Ints  # where the headers of the ignored members start
+    repeated: str | None  # a name that occurs twice
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def are_adjacent(self) -> bool:
+        return bool((self.sample[1:] >= self.sample[:-1]).all())
+
+    def sorted(self) -> "Samples":
+        return self._with_members(np.argsort(self.sample, kind="stable"))
+
+    def _with_members(self, rows: Ints) -> "Samples":
+        return replace(self, members=self.members.take(rows), sample=self.sample[rows], column=self.column[rows])
+
+    def slice(self, start: int, stop: int) -> "Samples":
+        """Of samples whose members are adjacent."""
+        part = self._with_members(np.arange(*np.searchsorted(self.sample, [start, stop])))
+        return replace(part, sample=part.sample - start, keys=self.keys[start:stop])
+
+    def filter(self, keep: Mask) -> "Samples":
+        part = self._with_members(np.flatnonzero(keep[self.sample]))
+        return replace(part, sample=(np.cumsum(keep) - 1)[part.sample], keys=self.keys.filter(keep))
+
+
+def _key_ends(names: pa.Array, last_dot: bool) -> tuple[Ints, Mask]:
+    """Where in the names' buffer each key ends, and which names have both a key and an extension."""
+    data, offsets = raw_bytes(names)
+    starts, stops = offsets[:-1], offsets[1:]
+    slashes = np.append(-1, np.flatnonzero(data == ord("/")))
+    bases = np.maximum(starts, slashes[np.searchsorted(slashes, stops) - 1] + 1) if len(slashes) > 1 else starts
+    dots = np.append(np.flatnonzero(data == ord(".")), len(data))
+    first = (
+        dots[:-1]
+        if len(dots) == len(names) + 1 and ((bases <= dots[:-1]) & (dots[:-1] < stops)).all()
+        else dots[np.searchsorted(dots, bases)]
+    )
+    ends = dots[np.searchsorted(dots, stops) - 1] if last_dot else first
+    return ends, (bases < first) & (first < stops) & (ends + 1 < stops)
+
+
+def _numbered(values: pa.Array) -> tuple[Ints, pa.Array]:
+    encoded = pc.dictionary_encode(values)
+    return to_numpy(encoded.indices).astype(np.int64), encoded.dictionary
+
+
+def group(members: Members, last_dot: bool) -> Samples:
+    data, offsets = raw_bytes(members.names)
+    ends, is_sample = _key_ends(members.names, last_dot)
+    is_sample &= (members.kinds != Kind.FOLDER) & (members.kinds != Kind.OTHER)
+    text = data.tobytes()
+    if b"__MACOSX/" in text:
+        is_sample &= ~to_mask(pc.match_substring_regex(members.names, "(^|/)__MACOSX/"))
+    ends = np.where(is_sample, ends, offsets[:-1])
+    keys = cut_ranges(data, offsets[:-1], ends).view(pa.string())
+    suffixes = cut_ranges(data, np.where(is_sample, ends + 1, offsets[1:]), offsets[1:]).view(pa.string())
+    if b"README" in text or b"LICEN" in text:  # but LICENSE_PLATE_7.jpg and its caption are a sample
+        is_media = is_sample & np.array([extension_of(suffix.lower()) in KINDS for suffix in suffixes.to_pylist()])
+        is_note = to_mask(pc.match_substring_regex(members.names, _NOTES))
+        is_sample &= ~is_note | to_mask(pc.is_in(keys, keys.filter(is_media)))
+    strays = members.headers[~is_sample & (members.kinds != Kind.FOLDER)]
+    if not is_sample.all():
+        members, keys, suffixes = (
+            members.take(np.flatnonzero(is_sample)),
+            keys.filter(is_sample),
+            suffixes.filter(is_sample),
+        )
+    spelling, spellings = _numbered(suffixes)
+    column_of_spelling, columns = _numbered(pc.utf8_lower(spellings))
+    sample, distinct_keys = _numbered(keys)
+    samples = Samples(members, sample, column_of_spelling[spelling], distinct_keys, columns.to_pylist(), strays, None)
+    cells = np.sort(sample * len(columns) + samples.column, kind="stable")
+    return _with_repeats_apart(samples) if (cells[1:] == cells[:-1]).any() else samples
+
+
+def _with_repeats_apart(samples: Samples) -> Samples:
+    """A name seen twice starts a new sample."""
+    current: dict[int, tuple[int, set[int]]] = {}
+    key_of_sample: list[int] = []
+    numbers, repeated = [], None
+    for row, (key, column) in enumerate(zip(samples.sample.tolist(), samples.column.tolist(), strict=True)):
+        if key not in current or column in current[key][1]:
+            if key in current:
+                repeated = repeated or samples.members.names[row].as_py()
+            current[key] = len(key_of_sample), set()
+            key_of_sample.append(key)
+        current[key][1].add(column)
+        numbers.append(current[key][0])
+    return replace(samples, sample=np.array(numbers), keys=samples.keys.take(key_of_sample), repeated=repeated)
+
+
+def follow_links(members: Members) -> Members:
+    """Give each link the data of the member that it leads to. One that leads nowhere stays a link."""
+    if members.links.null_count == len(members):
+        return members
+    names, targets = [*map(posixpath.normpath, members.names.to_pylist())], members.links.to_pylist()
+    anywhere = {name: row for row, name in enumerate(names)}
+    earlier: dict[str, int] = {}
+    leads_to = np.arange(len(members))
+    for row, (name, target) in enumerate(zip(names, targets, strict=True)):
+        if target is not None:
+            leads_to[row] = (earlier if members.kinds[row] == Kind.HARD_LINK else anywhere).get(target, row)
+        earlier[name] = row
+    final = leads_to
+    for _ in range(_MOST_LINKS_IN_A_ROW):
+        final = leads_to[final]
+    return replace(members, kinds=members.kinds[final], starts=members.starts[final], sizes=members.sizes[final])
+
+
+def check_is_webdataset(samples: Samples, tar: str, is_whole: bool) -> None:
+    """Judged from the start of a tar, where the user has not said where keys end."""
+    uses = dict(zip(samples.columns, np.bincount(samples.column, minlength=len(samples.columns)).tolist(), strict=True))
+    dotted = {column: count for column, count in uses.items() if "." in column}
+    per_sample = len(dotted) >= 8 and len(samples) > 1 and max(dotted.values()) <= max(1, len(samples) // 4)
+    per_file = is_whole and len(samples) <= 2 and len(dotted) > 100 and max(dotted.values()) <= len(samples)
+    kinds: Counter[str] = Counter()
+    for column, count in uses.items():
+        extension = extension_of(column)
+        kinds[column_name(KINDS[extension]) if extension in KINDS else extension] += count
+    members = len(samples.members)
+    untyped = sum(count for column, count in uses.items() if not is_typed(extension_of(column)))
+    shares_nothing = members > 1 and members == len(samples) == len(kinds)
+    if shares_nothing or (members < 1.3 * len(samples) and len(kinds) >= 3 and untyped > members / 2):
+        raise SourceError(
+            f"{tar} is not a WebDataset: its members share neither keys nor types "
+            f"({', '.join(samples.members.names[:3].to_pylist())}, …). To read it all the same, give --key-at first-dot"
+        )
+    if per_sample or per_file:
+        example = samples.members.names[int(np.argmax(samples.column == samples.columns.index(next(iter(dotted)))))]
+        raise SourceError(
+            f"the names in {tar} hold extra dots ({example}), so nearly every file would make a column of its own. "
+            "Give --key-at last-dot; or --key-at first-dot if that is meant"
+        )

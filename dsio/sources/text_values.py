@@ -1,0 +1,70 @@
+"""Text as numbers and booleans, but only where nothing that was written is lost."""
+
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.errors import Misfit
+from dsio.features import types
+from dsio.features.merge import FLOAT_BITS, family, is_number
+from dsio.features.types import ClassLabel, Feature, File, Value
+from dsio.sources.batch import Faults
+from dsio.sources.context import Context
+from dsio.sources.json_column import parse_json
+
+_FLOAT = r"^-?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?|(?i:nan|inf|infinity))$"
+
+
+def all_match(text: pa.Array, pattern: str) -> bool:
+    # Most columns of words are told by their first values.
+    return all(pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py() for part in (text[:16], text[16:]))
+
+
+def as_integers(text: pa.Array) -> pa.Array | None:
+    """None unless every value is an int64 in its plain spelling: `007` and `+49` are text."""
+    with suppress(pa.ArrowInvalid):
+        numbers = text.cast(pa.int64())
+        if numbers.cast(pa.string()).equals(text):
+            return numbers
+    return None
+
+
+def as_floats(text: pa.Array) -> pa.Array | None:
+    """None unless every value is a number, and a float64 holds it: long digit strings are text."""
+    if not all_match(text, _FLOAT):
+        return None
+    numbers = text.cast(pa.float64())
+    for large in text.filter(pc.greater_equal(pc.abs(numbers), float(2**FLOAT_BITS))).to_pylist():
+        if large.lstrip("-").isdigit() or (abs(float(large)) == float("inf") and "i" not in large.lower()):
+            return None
+    lost = text.filter(pc.equal(numbers, 0))
+    return None if pc.any(pc.match_substring_regex(lost, r"^[^eE]*[1-9]")).as_py() else numbers
+
+
+def as_booleans(text: pa.Array) -> pa.Array | None:
+    return pc.equal(pc.ascii_lower(text), "true") if all_match(text, r"^(?i:true|false)$") else None
+
+
+def _literal(text: str, feature: Feature) -> Any:
+    """What the text stands for in a column of this type. Text that stands for nothing stays, and will not fit."""
+    if isinstance(feature, ClassLabel) and text in feature.names:
+        return text
+    with suppress(ValueError, Misfit):
+        if isinstance(feature, ClassLabel) or (isinstance(feature, Value) and is_number(feature.dtype)):
+            return text if "_" in text else int(text) if text.strip().lstrip("+-").isdigit() else float(text)
+        if feature == Value("bool"):
+            return {"true": True, "false": False, "1": True, "0": False}.get(text.strip().lower(), text)
+        if not isinstance(feature, Value | File):
+            return parse_json(text.encode())
+    return text
+
+
+def as_declared(context: Context, name: str, text: pa.Array, declared: Feature, faults: Faults) -> pa.Array:
+    if isinstance(declared, Value) and family(declared.dtype) == "string":
+        return context.from_arrow(name, text, types.STRING, faults)
+    if isinstance(declared, Value) and family(declared.dtype) == "binary":
+        return context.from_arrow(name, text.cast(pa.binary()), Value("binary"), faults)
+    values = [None if cell is None else _literal(cell, declared) for cell in text.to_pylist()]
+    return context.from_values(name, values, faults)
