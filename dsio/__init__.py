@@ -1,0 +1,73 @@
+"""Raw media into sharded Arrow or Parquet datasets. Only the names in `__all__`, and `dsio.torch`, are public."""
+
+import importlib
+from typing import Any
+
+from dsio.api.converting import convert, load_dataset
+from dsio.api.dataset import Dataset, DatasetDict
+from dsio.api.iterable import IterableDataset, IterableDatasetDict
+from dsio.api.saving import generate, save_to_disk
+from dsio.api.stored import gc, load_from_disk, verify
+from dsio.errors import BadSampleError, DsioError
+from dsio.features.media.video_reader import VideoReader
+from dsio.features.schema import Features
+from dsio.features.types import (
+    Array1D,
+    Array2D,
+    Array3D,
+    Array4D,
+    Array5D,
+    Audio,
+    ClassLabel,
+    File,
+    Image,
+    Json,
+    List,
+    Sequence,
+    Tensor,
+    Value,
+    Video,
+)
+from dsio.pipeline.report import Report
+from dsio.version import __version__
+
+__all__ = [
+    "Array1D",
+    "Array2D",
+    "Array3D",
+    "Array4D",
+    "Array5D",
+    "Audio",
+    "BadSampleError",
+    "ClassLabel",
+    "Dataset",
+    "DatasetDict",
+    "DsioError",
+    "Features",
+    "File",
+    "Image",
+    "IterableDataset",
+    "IterableDatasetDict",
+    "Json",
+    "List",
+    "Report",
+    "Sequence",
+    "Tensor",
+    "Value",
+    "Video",
+    "VideoReader",
+    "__version__",
+    "convert",
+    "gc",
+    "generate",
+    "load_dataset",
+    "load_from_disk",
+    "save_to_disk",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "torch":  # only those who use it need torch
+        return importlib.import_module("dsio.torch")
+    raise AttributeError(f"module 'dsio' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from dsio.cli.main import main
+
+main()

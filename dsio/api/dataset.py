@@ -1,0 +1,203 @@
+"""`Dataset` and `DatasetDict`: a thin face on the reader."""
+
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.api import handover, reprs
+from dsio.api.building import split_of_columns
+from dsio.api.iterable import ChunksOf, IterableDataset
+from dsio.errors import NoSuchName, NoSuchRow, OptionError
+from dsio.features.columnar import Ints
+from dsio.features.decode import MediaAccess, RowDecoder
+from dsio.features.media.encoded import DISK
+from dsio.features.schema import Features
+from dsio.options import did_you_mean
+from dsio.pipeline.report import Report
+from dsio.reader.opening import DatasetInfo, Split
+from dsio.reader.rows import Rows, even_share
+
+
+class Dataset:
+    """Rows that are read only when they are asked for. Get one from `load_from_disk`, `from_dict` or `from_list`."""
+
+    def __init__(self, split: Split, media: MediaAccess) -> None:
+        self._split, self._media = split, media
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._split, self._media)
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any], features: Any = None) -> "Dataset":
+        """`features` gives the types of some or all columns; the others are inferred."""
+        return cls(split_of_columns(mapping, Features(features or {})), MediaAccess(DISK))
+
+    @classmethod
+    def from_list(cls, mapping: Iterable[Mapping[str, Any]], features: Any = None) -> "Dataset":
+        rows = list(mapping)
+        if not all(isinstance(row, Mapping) for row in rows):
+            raise OptionError("from_list takes rows that are dicts")
+        return cls.from_dict(
+            {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))}, features
+        )
+
+    def __len__(self) -> int:
+        return len(self._split.rows)
+
+    @property
+    def num_rows(self) -> int:
+        return len(self)
+
+    @property
+    def features(self) -> Features:
+        return Features(self._split.rows.features)
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._split.rows.names)
+
+    @property
+    def info(self) -> DatasetInfo:
+        return DatasetInfo(**self._split.info)
+
+    def __repr__(self) -> str:
+        return reprs.as_text(self._split.rows)
+
+    def _repr_html_(self) -> str:
+        return reprs.as_html(self._split.rows, "Dataset")
+
+    @cached_property
+    def _decoder(self) -> RowDecoder:
+        return RowDecoder(self._split.rows.features, self._media)
+
+    @overload
+    def __getitem__(self, key: str) -> list[Any]: ...
+    @overload
+    def __getitem__(self, key: int | slice | Iterable[int]) -> dict[str, Any]: ...
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, int | np.integer):
+            rows = self._split.rows
+            if not -len(rows) <= key < len(rows):
+                raise self._no_row(int(key))
+            return self._decoder.only_row(rows.row(int(key)))
+        if isinstance(key, str):
+            return self.select_columns([key])[:][key]
+        columns: dict[str, list[Any]] = {name: [] for name in self.column_names}
+        for chunk in self._rows_at(key).chunks():
+            for name, values in self._decoder.columns(chunk).items():
+                columns[name] += values
+        return columns
+
+    def __getitems__(self, keys: list[int]) -> list[dict[str, Any]]:
+        """By this, torch's `DataLoader` fetches a batch's rows together."""
+        return list(self.select(keys))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self.to_iterable_dataset())
+
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[dict[str, list[Any]]]:
+        return self.to_iterable_dataset().iter(batch_size, drop_last_batch)
+
+    def _no_row(self, index: int) -> NoSuchRow:
+        return NoSuchRow(f"there is no row {index}: the dataset has {len(self):,}")
+
+    def _rows_at(self, key: slice | Iterable[int]) -> Rows:
+        if isinstance(key, range) and key.step > 0 and 0 <= key.start <= key.stop <= len(self):
+            key = slice(key.start, key.stop, key.step)
+        if isinstance(key, slice):
+            return self._split.rows.select(key)
+        indices: Ints = np.asarray(key if isinstance(key, np.ndarray) else list(key))
+        if indices.size and (indices.ndim != 1 or indices.dtype.kind not in "iu"):
+            raise OptionError(f"rows are chosen by integers, not by {indices.dtype} values")
+        if (is_outside := (indices < -len(self)) | (indices >= len(self))).any():
+            raise self._no_row(indices[is_outside][0])
+        return self._split.rows.select(indices.astype(np.int64) % max(1, len(self)))
+
+    def _with_rows(self, rows: Rows) -> "Dataset":
+        return Dataset(replace(self._split, rows=rows), self._media)
+
+    def select(self, indices: Iterable[int]) -> "Dataset":
+        return self._with_rows(self._rows_at(indices))
+
+    def select_columns(self, column_names: str | Iterable[str]) -> "Dataset":
+        names = [column_names] if isinstance(column_names, str) else list(dict.fromkeys(column_names))
+        if not names:
+            raise OptionError("select at least one column")
+        for name in names:
+            if name not in self._split.rows.names:
+                raise NoSuchName(f"there is no column {name!r}{did_you_mean(name, self.column_names)}")
+        return self._with_rows(self._split.rows.with_columns(names))
+
+    def shuffle(self, seed: int | None = None) -> "Dataset":
+        return self.select(np.random.default_rng(seed).permutation(len(self)))
+
+    def shard(self, num_shards: int, index: int, contiguous: bool = True) -> "Dataset":
+        if not 0 <= operator.index(index) < num_shards:
+            raise OptionError(f"index {index} is not one of {num_shards} shards")
+        return self.select(
+            even_share(len(self), num_shards, index) if contiguous else range(index, len(self), num_shards)
+        )
+
+    def to_iterable_dataset(self) -> IterableDataset:
+        return IterableDataset(ChunksOf(self._split.rows), self._media, self._split.rows.features)
+
+    def to_arrow(self) -> pa.Table:
+        """The stored values, with paths of copied media made whole. Local Arrow shards are mapped, not read."""
+        return handover.to_arrow(self._split.rows, self._media)
+
+    def to_hf(self) -> Any:
+        """A Hugging Face `datasets.Dataset`. Unless the shards are local Arrow files, it holds the rows in memory."""
+        return handover.to_hf(self._split, self._media)
+
+    def to_ray(self) -> Any:
+        """A lazy `ray.data.Dataset` of the stored values."""
+        return handover.to_ray(self._split.rows, self._media)
+
+    def save_to_disk(self, path: str | os.PathLike[str], **options: Any) -> Report:
+        return _save(self, path, options)
+
+
+class DatasetDict(dict[str, Dataset]):
+    """Datasets by split."""
+
+    def __missing__(self, split: str) -> Dataset:
+        raise NoSuchName(f"there is no split {split!r}; the splits are {', '.join(self)}")
+
+    @property
+    def num_rows(self) -> dict[str, int]:
+        return {split: len(dataset) for split, dataset in self.items()}
+
+    @property
+    def column_names(self) -> dict[str, list[str]]:
+        return {split: dataset.column_names for split, dataset in self.items()}
+
+    def __repr__(self) -> str:
+        return (
+            "DatasetDict({\n"
+            + "".join(f"    {split!r}: {dataset!r}".replace("\n", "\n    ") + ",\n" for split, dataset in self.items())
+            + "})"
+        )
+
+    def _repr_html_(self) -> str:
+        return "".join(reprs.as_html(dataset._split.rows, split) for split, dataset in self.items())
+
+    def to_hf(self) -> Any:
+        return handover.optional("datasets", "hf").DatasetDict(
+            {split: dataset.to_hf() for split, dataset in self.items()}
+        )
+
+    def save_to_disk(self, path: str | os.PathLike[str], **options: Any) -> Report:
+        return _save(self, path, options)
+
+
+def _save(data: Dataset | DatasetDict, path: str | os.PathLike[str], options: dict[str, Any]) -> Report:
+    from dsio.api.saving import save_to_disk  # which in turn must know these classes
+
+    return save_to_disk(data, path, **options)

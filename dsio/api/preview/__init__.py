@@ -1,0 +1,102 @@
+"""One self-contained HTML page that shows a sample of a dataset."""
+
+from collections import Counter
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from dsio.api.preview.cells import cell
+from dsio.api.stored import describe
+from dsio.features import types
+from dsio.features.decode import MediaAccess, RowDecoder
+from dsio.features.types import ClassLabel
+from dsio.reader.opening import open_dataset
+from dsio.reader.rows import Rows
+from dsio.reader.stored import StoredShards
+from dsio.sizes import counted, format_bytes
+from dsio.storage import Folder
+from dsio.storage.parallel import in_threads
+
+_PLACES = 4  # that a remote split's sample rows come from; each costs a stored batch
+_LABEL_PLACES, _LABELS_A_PLACE = 32, 100
+_LABELS_COUNTED_WHOLE = 200_000
+_MOST_BARS = 20
+_MOST_SHARD_BARS = 200
+_MOST_RECEIPTS = 100
+
+
+def _spread(rows: Rows, places: int, each: int) -> Rows:
+    """Short runs of rows, evenly spaced."""
+    if len(rows) <= places * each:
+        return rows
+    starts = np.linspace(0, len(rows) - each, places).astype(np.int64)
+    return rows.select((starts[:, None] + np.arange(each)).ravel())
+
+
+def _label_balance(rows: Rows, name: str, feature: ClassLabel | None) -> dict[str, Any] | None:
+    column = rows.with_columns([name])
+    is_cheap = len(rows) <= _LABELS_COUNTED_WHOLE and (rows.shards.is_mapped or rows.shards.size < 2**25)
+    sample = column if is_cheap else _spread(column, _LABEL_PLACES, _LABELS_A_PLACE)
+    counts = Counter(sample.table().column(name).to_pylist())
+    names = dict(enumerate(feature.names)) if feature else {}
+    bars = [
+        (names.get(value, "none" if value is None else value), count) for value, count in counts.most_common(_MOST_BARS)
+    ]
+    return (
+        {
+            "name": name,
+            "bars": bars,
+            "more": len(counts) - len(bars),
+            "sampled": len(sample) * (len(sample) < len(rows)),
+        }
+        if bars
+        else None
+    )
+
+
+def _split(rows: Rows, media: MediaAccess, count: int) -> dict[str, Any]:
+    features = rows.features
+    sample = (
+        _spread(rows, count, 1) if rows.shards.is_mapped else _spread(rows, min(count, _PLACES), -(-count // _PLACES))
+    )
+    decoder = RowDecoder(features, media)
+    values = [
+        row for chunk in sample.chunks() for row in map(decoder.by_row(chunk), range(len(next(iter(chunk.values())))))
+    ]
+    labels = {
+        name: it if isinstance(it, ClassLabel) else None
+        for name, it in features.items()
+        if isinstance(it, ClassLabel) or (name in ("cls", "label") and isinstance(it, types.Value))
+    }
+    sizes = [ref.size for ref in rows.shards.refs] if isinstance(rows.shards, StoredShards) else []
+    return {
+        "rows": list(
+            zip(
+                map(int, sample.positions),
+                in_threads(lambda row: [cell(row[name], features[name], media.storage) for name in features], values),
+                strict=True,
+            )
+        ),
+        "labels": [balance for name, feature in labels.items() if (balance := _label_balance(rows, name, feature))],
+        "shard_sizes": sizes[:: max(1, -(-len(sizes) // _MOST_SHARD_BARS))],
+        "smallest": min(sizes, default=0),
+        "largest": max(sizes, default=0),
+    }
+
+
+def render(folder: Folder, rows_a_split: int) -> str:
+    opened = open_dataset(folder)
+    media = MediaAccess(folder.storage, folder, decode=False)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"bytes": format_bytes, "counted": counted}
+    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    features = next((split.rows.features for split in opened.splits.values()), {})
+    return template.render(
+        about=describe(folder, opened, _MOST_RECEIPTS),
+        features={name: types.describe(feature) for name, feature in features.items()},
+        splits={name: _split(split.rows, media, rows_a_split) for name, split in opened.splits.items()},
+    )

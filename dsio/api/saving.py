@@ -1,0 +1,51 @@
+"""`save_to_disk` and `generate`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dsio.api.adapters import as_data, info_of
+from dsio.api.display import progress_for
+from dsio.errors import OptionError
+from dsio.options import Options, check_split_name
+from dsio.pipeline.job import Job
+from dsio.pipeline.report import Report
+from dsio.pipeline.run import Run
+from dsio.sources.in_memory import DataSource, Generate
+from dsio.sources.splits import DEFAULT
+from dsio.storage import Folder
+
+_ONLY_FOR_FILES = ("kind", "drop_labels", "key_at", "file_column", "encoding")
+
+
+def generate(function: Callable[[Any], Iterable[Any]], shards: Iterable[Any] | int) -> Generate:
+    """Data for `save_to_disk` that is made on the workers: `function(shard)` yields each shard's rows."""
+    if not callable(function):
+        raise OptionError(f"generate takes a function, not a {type(function).__name__}")
+    return Generate(function, list(range(shards) if isinstance(shards, int) else shards))
+
+
+def save_to_disk(data: Any, path: str | os.PathLike[str], *, progress: bool = False, **options: Any) -> Report:
+    """Save rows, an Arrow table or reader, a dsio, Hugging Face or Ray dataset, or a dict of these by split.
+
+    It takes `convert`'s options, but for those about source files.
+    """
+    parsed = Options.parse(options)
+    for name in _ONLY_FOR_FILES:
+        if getattr(parsed, name) != getattr(Options(), name):
+            raise OptionError(f"{name} is about source files, so save_to_disk does not take it")
+    if isinstance(data, Mapping):
+        if parsed.split:
+            raise OptionError("the dict names its splits, so split cannot be given too")
+        if any(isinstance(rows, list) and rows and not isinstance(rows[0], Mapping) for rows in data.values()):
+            raise OptionError("a dict is saved as splits; for columns, use dsio.Dataset.from_dict(columns)")
+    splits = data if isinstance(data, Mapping) else {parsed.split or DEFAULT: data}
+    source = DataSource(
+        {check_split_name(name): as_data(rows) for name, rows in splits.items()},
+        is_dict=isinstance(data, Mapping) or bool(parsed.split),
+        info={key: value for rows in reversed(list(splits.values())) for key, value in info_of(rows).items()},
+    )
+    job = Job.new(parsed, Folder.at(path, parsed.storage_options))
+    with progress_for(progress) as shown:
+        return Run(source, replace(job, from_python=True), shown)()

@@ -1,0 +1,102 @@
+"""Running a job file on a cluster, through Ray's Jobs API."""
+
+import asyncio
+import importlib.machinery
+import logging
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dsio.api.handover import optional
+from dsio.api.job_file import JobFile
+from dsio.errors import ClusterError, OptionError
+from dsio.pipeline.engines.ray_session import PACKAGE
+from dsio.storage import urls
+
+_JOB = "dsio-job.json"
+_FAILED_POLLS = 30
+
+
+def _copy_user_code(job: JobFile, target: Path) -> None:
+    """The map function's package, or its module and the modules beside it. Installed code must be on the cluster."""
+    top = str(job.options.get("map") or "").partition(":")[0].partition(".")[0]
+    places = [str(job.folder), str(Path.cwd()), *(place for place in sys.path if "-packages" not in place)]
+    spec = importlib.machinery.PathFinder.find_spec(top, places) if top else None
+    if spec is None:
+        return
+    folders = list(spec.submodule_search_locations or ())
+    if folders:
+        shutil.copytree(folders[0], target / top, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    for module in Path(folders[0] if folders else str(spec.origin)).parent.glob("*.py"):
+        shutil.copy(module, target)
+
+
+def _entrypoint() -> str:
+    """The cluster's `python`; or this one's, for a Ray that was started from a virtual environment never activated."""
+    probe = "python -c 'import importlib.util as u; exit(not u.find_spec(\"ray\"))' 2>/dev/null"
+    return f'P=python; {probe} || P={shlex.quote(sys.executable)}; exec "$P" -m dsio run {_JOB}'
+
+
+class Submission:
+    def __init__(self, job: JobFile, address: str) -> None:
+        if not urls.is_web(address):
+            raise OptionError(f"--address takes the URL of Ray's dashboard, such as http://HOST:8265, not {address}")
+        optional("aiohttp_cors", "cluster")
+        jobs = optional("ray.job_submission", "cluster")
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        self._address = urls.public(address)
+        with tempfile.TemporaryDirectory() as folder:
+            _copy_user_code(job, Path(folder))
+            Path(folder, _JOB).write_text(job.to_json())  # a file, since Ray shows the entrypoint and its variables
+            try:
+                self._client = jobs.JobSubmissionClient(address)
+                environment = {"working_dir": folder, "py_modules": [str(PACKAGE)]}
+                self.id: str = self._client.submit_job(entrypoint=_entrypoint(), runtime_env=environment)
+            except Exception as error:  # the client raises all kinds
+                raise ClusterError(f"cannot submit to {self._address}: {urls.public(str(error))}") from None
+
+    def _info(self) -> Any:
+        for _ in range(_FAILED_POLLS):
+            try:
+                return self._client.get_job_info(self.id)
+            except (OSError, RuntimeError):
+                time.sleep(1)
+        raise ClusterError(f"lost contact with {self._address}; the job {self.id} may still be running")
+
+    def follow(self, show: Callable[[str], None]) -> int:
+        """Show the log until the job ends, and return its exit status."""
+        shown = 0
+
+        async def tail() -> None:
+            nonlocal shown
+            seen = 0
+            async for text in self._client.tail_job_logs(self.id):
+                show(text[max(0, shown - seen) :])
+                seen += len(text)
+                shown = max(shown, seen)
+
+        while True:
+            try:
+                asyncio.run(tail())
+            except Exception:  # a dropped connection says nothing about the job
+                time.sleep(1)
+            info = self._info()
+            if info.status.is_terminal():
+                break
+        show(self._client.get_job_logs(self.id)[shown:])
+        if info.status == "SUCCEEDED":
+            return 0
+        if info.driver_exit_code in (1, 2, 130):
+            return int(info.driver_exit_code)
+        raise ClusterError(
+            f"the job {self.id} ended as {info.status}: {str(info.message).splitlines()[0]}. Submit it again to go on"
+        )
+
+    def stop(self) -> None:
+        self._client.stop_job(self.id)

@@ -1,0 +1,1 @@
+"""The `dsio` command: argument parsing and printing."""

@@ -1,0 +1,171 @@
+"""The commands that run a job: convert, run and submit."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dsio.api.converting import run_conversion
+from dsio.api.display import Lines, progress_for
+from dsio.api.job_file import read_job
+from dsio.cli import flags, printing
+from dsio.errors import OptionError
+from dsio.options import Options
+from dsio.sizes import printable
+
+Text = str | None
+JobPath = Annotated[
+    Path,
+    typer.Argument(metavar="JOB.toml", help="Its keys are source, out, and the options' names.", show_default=False),
+]
+
+
+def _option(help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+def _execute(sources: list[str], out: str, options: Options, as_json: bool, quiet: bool) -> None:
+    if not options.map and "pandas" not in sys.modules and not options.dry_run and not options.filters:
+        sys.meta_path.insert(0, _WithoutPandas())
+    with progress_for(not quiet, Lines()) as progress:
+        report = run_conversion(sources, out, options, progress)
+    if as_json:
+        printing.as_json(report.to_dict())
+    elif options.dry_run or not quiet:
+        printing.report(report)
+
+
+class _WithoutPandas:
+    """pyarrow imports pandas wherever it is installed, which takes longer than many a conversion."""
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name, name=name)
+
+
+def convert(
+    context: typer.Context,
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE... OUT",
+            help="Folders, tars, zips, globs or brace ranges, then the output; local or URLs.",
+            show_default=False,
+        ),
+    ],
+    format: Annotated[Text, _option("Default: arrow.", metavar="arrow|parquet")] = None,
+    media: Annotated[
+        Text,
+        _option(
+            "auto (default): a path where the file is local, else bytes. "
+            "embed: always bytes. copy: once, under media/. reference: always the path or URL.",
+            metavar="MODE",
+        ),
+    ] = None,
+    shard_size: Annotated[Text, _option("A ceiling. Default: 500MB.", metavar="SIZE")] = None,
+    keep_together: Annotated[
+        Text, _option("Adjacent metadata rows with one value share a shard.", metavar="COLUMN")
+    ] = None,
+    append: Annotated[bool, _option("Add new sources to the dataset in OUT.", "--append")] = False,
+    overwrite: Annotated[bool, _option("Replace the dataset in OUT.", "--overwrite")] = False,
+    keep_old: Annotated[bool, _option("Leave replaced shards for running readers, until gc.", "--keep-old")] = False,
+    fsync: Annotated[bool, _option("Sync local shards to disk before the commit.", "--fsync")] = False,
+    filters: Annotated[
+        list[str] | None, _option("Keep rows such as 'score > 0.5'. Repeat it for AND.", "--filter", metavar="TEXT")
+    ] = None,
+    columns: Annotated[Text, _option("Keep only these.", metavar="A,B")] = None,
+    rename: Annotated[
+        list[str] | None, _option("Repeatable. Two columns given one name merge.", metavar="OLD=NEW")
+    ] = None,
+    features: Annotated[Text, _option("JSON with the types of some or all columns.", metavar="FILE")] = None,
+    map: Annotated[
+        Text, _option("Runs on the workers: a row in; a row or None out.", metavar="MODULE:FUNCTION")
+    ] = None,
+    split: Annotated[Text, _option("Put all of the source in this split.", metavar="NAME")] = None,
+    drop_labels: Annotated[bool, _option("No label column from folder names.", "--drop-labels")] = False,
+    kind: Annotated[Text, _option("Default: from what the source holds.", metavar="auto|tar|folder")] = None,
+    key_at: Annotated[Text, _option("Where a tar member's key ends.", metavar="first-dot|last-dot")] = None,
+    file_column: Annotated[Text, _option("The metadata's column of paths, if not file_name.", metavar="NAME")] = None,
+    encoding: Annotated[Text, _option("Of text metadata and captions.", metavar="NAME")] = None,
+    check_media: Annotated[bool, _option("Decode each file once; reject those that fail.", "--check-media")] = False,
+    max_rejected: Annotated[Text, _option("Bad samples to record and pass over. Default: 0.", metavar="N|P%")] = None,
+    engine: Annotated[
+        Text, _option("auto (default) is Ray, but for short jobs without a cluster.", metavar="auto|ray|local")
+    ] = None,
+    address: Annotated[Text, _option("Of a Ray cluster that this machine is a node of.", metavar="HOST:PORT")] = None,
+    workers: Annotated[int | None, _option("A cap on parallel units.", metavar="N")] = None,
+    dry_run: Annotated[bool, _option("Print the plan and first rows; write nothing.", "--dry-run")] = False,
+    source_options: flags.SourceOptions = None,
+    storage_options: flags.StorageOptions = None,
+    as_json: flags.Json = False,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Convert tars or media folders into a sharded dataset. To resume or repair, run the same command again.
+
+    \b
+    Examples:
+      dsio convert photos/ out --media embed
+      dsio convert 's3://raw/shard-{0000..0999}.tar' s3://sets/web --format parquet
+      dsio convert robot/ out --filter 'next.reward > 0.5' --keep-together episode_index
+    """
+    if len(paths) < 2:
+        raise OptionError("convert takes at least one SOURCE, and then OUT")
+    if append and overwrite:
+        raise OptionError("give --append or --overwrite, not both")
+    given = {name: value for name, value in context.params.items() if name in Options.names()} | {
+        "mode": "append" if append else "overwrite" if overwrite else "create",
+        "filters": filters or None,
+        "rename": flags.pairs(
+            "--rename", [part for item in rename or () for part in (item.split(",") if item.count("=") > 1 else [item])]
+        ),
+        "source_options": flags.store_options(source_options),
+        "storage_options": flags.store_options(storage_options),
+    }
+    _execute(paths[:-1], paths[-1], Options.parse(given), as_json, quiet)
+
+
+def run(
+    path: JobPath,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and first rows; write nothing.")] = False,
+    as_json: flags.Json = False,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Run a conversion kept in a file.
+
+    \b
+    Example:
+      dsio run jobs/folder_to_parquet.toml
+    """
+    job = read_job(path)
+    sys.path.append(str(job.folder))  # for its map function
+    _execute(job.sources, job.out, Options.parse(job.options | ({"dry_run": True} if dry_run else {})), as_json, quiet)
+
+
+def submit(
+    path: JobPath,
+    address: Annotated[
+        str,
+        typer.Option(metavar="URL", help="Of Ray's dashboard.", envvar="RAY_API_SERVER_ADDRESS", show_default=False),
+    ],
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the job's id and return.")] = False,
+) -> None:
+    """Run a job file on a Ray cluster, follow its log, and exit with its status. Ctrl-C stops the job.
+
+    \b
+    Example:
+      dsio submit jobs/tars_to_s3.toml --address http://127.0.0.1:8265
+    """
+    from dsio.api.submit import Submission
+
+    submission = Submission(read_job(path), address)
+    if no_wait:
+        printing.say(submission.id)
+        return
+    printing.complain(f"submitted as {submission.id}")
+    try:
+        status = submission.follow(lambda text: print(printable(text, keep="\n"), end="", flush=True))
+    except KeyboardInterrupt:
+        submission.stop()
+        raise
+    raise typer.Exit(status)

@@ -1,0 +1,1 @@
+"""From a source to a commit: plan, convert units, reconcile, commit."""
