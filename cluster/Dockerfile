@@ -1,0 +1,15 @@
+# From the repository's root:
+#   docker build -f cluster/Dockerfile -t registry.example.com/dsio:latest .
+FROM rayproject/ray:2.61.0-py311
+
+ENV RAY_USAGE_STATS_ENABLED=0
+
+COPY --chown=ray:users pyproject.toml README.md /tmp/dsio-source/
+COPY --chown=ray:users dsio /tmp/dsio-source/dsio
+# The VM autoscaler needs boto3. Naming it here makes pip pick one that suits the botocore that s3fs pins.
+RUN pip install --no-cache-dir "/tmp/dsio-source[cluster]" boto3 \
+    && rm -r /tmp/dsio-source \
+    && dsio --help > /dev/null
+
+# Last, so that editing a job does not repeat the install.
+COPY --chown=ray:users jobs /home/ray/jobs
