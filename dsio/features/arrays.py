@@ -73,10 +73,10 @@ def encode_arrays(values: Sequence[Any], feature: Array | Tensor, rounding: bool
         shapes = pa.array([() if array is None else array.shape for array in arrays], pa.list_(pa.int64()))
         return columnar.make_structs({"data": data, "shape": shapes}, nulls)
     lengths = [0 if array is None else len(array) for array in arrays]
-    return nest(items, lengths, feature.shape[1:], nulls)
+    return _nest(items, lengths, feature.shape[1:], nulls)
 
 
-def nest(items: pa.Array, lengths: Any, inner_shape: Sequence[Any], nulls: pa.Array | None) -> pa.Array:
+def _nest(items: pa.Array, lengths: Any, inner_shape: Sequence[Any], nulls: pa.Array | None) -> pa.Array:
     """Flat numbers as arrays with these first dimensions."""
     for level in reversed(range(len(inner_shape))):
         count = int(np.sum(lengths)) * math.prod(inner_shape[:level])

@@ -79,13 +79,12 @@ def make_media(data: pa.Array | None, paths: pa.Array) -> pa.Array:
 
 def cut_ranges(data: Any, starts: Ints, stops: Ints, absent: Mask | None = None) -> pa.Array:
     """These byte ranges of a buffer as a binary array, with one copy."""
-    bounds = np.empty(2 * len(starts), np.int64)
-    bounds[0::2], bounds[1::2] = starts, stops
-    # Every second value of this array is a gap, of any length, also negative. `take` never looks at those.
-    spaced = pa.Array.from_buffers(
-        pa.large_binary(), max(0, len(bounds) - 1), [None, pa.py_buffer(np.append(bounds, 0)), pa.py_buffer(data)]
-    )
-    return spaced.take(pa.array(np.arange(0, len(bounds), 2), mask=absent)).cast(pa.binary())
+    buffer = pa.py_buffer(data)
+    bounds = np.empty(2 * len(starts) + 2, np.int64)
+    bounds[0], bounds[1:-1:2], bounds[2::2], bounds[-1] = 0, starts, stops, buffer.size
+    # Every other value of this array is a gap, of any length, also negative. `take` never looks at those.
+    spaced = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), buffer])
+    return spaced.take(pa.array(np.arange(1, len(bounds) - 1, 2), mask=absent)).cast(pa.binary())
 
 
 def raw_bytes(strings: pa.Array) -> tuple[npt.NDArray[np.uint8], Ints]:

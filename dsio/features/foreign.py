@@ -2,15 +2,13 @@
 
 import dataclasses
 import json
-import math
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import DsioError, SchemaError
 from dsio.features import columnar, schema, types
-from dsio.features.arrays import encode_arrays, nest
+from dsio.features.arrays import encode_arrays
 from dsio.features.merge import bits_needed
 from dsio.features.types import Array, Columns, Feature, File, Json, List, Tensor, Value
 
@@ -47,8 +45,9 @@ def _is_ray_tensor(kind: pa.DataType) -> bool:
 
 
 def _feature(kind: pa.DataType, described: Feature | None, path: str) -> Feature:
-    if isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
-        return types.shaped(tuple(kind.shape), types.dtype_name(kind.value_type))
+    if isinstance(kind, pa.FixedShapeTensorType):
+        shape = tuple(kind.shape[axis] for axis in kind.permutation or range(len(kind.shape)))
+        return types.shaped(shape, types.dtype_name(kind.value_type))
     if _is_ray_tensor(kind):
         storage = kind.storage_type
         is_ragged = pa.types.is_struct(storage)
@@ -89,9 +88,10 @@ def adopt(column: pa.Array, feature: Feature) -> pa.Array:
         return column
     if _is_ray_tensor(kind) and isinstance(feature, Array | Tensor):
         return encode_arrays(list(column.to_numpy(zero_copy_only=False)), feature, rounding=False)
-    if isinstance(kind, pa.FixedShapeTensorType) and isinstance(feature, Array):
-        lengths = np.where(columnar.to_mask(column.is_null()), 0, kind.shape[0]) * bool(math.prod(kind.shape))
-        return nest(column.storage.flatten(), lengths, kind.shape[1:], columnar.null_mask(column))
+    if isinstance(kind, pa.FixedShapeTensorType) and isinstance(feature, Array | Tensor):
+        return encode_arrays(
+            [value.to_numpy() if value.is_valid else None for value in column], feature, rounding=False
+        )
     if isinstance(kind, pa.BaseExtensionType):
         return adopt(column.storage, feature)
     if isinstance(kind, pa.DictionaryType):

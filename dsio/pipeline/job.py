@@ -5,7 +5,7 @@ from typing import Any
 
 from dsio.features import schema
 from dsio.features.types import Columns
-from dsio.options import Options
+from dsio.options import Options, did_you_mean
 from dsio.sources.context import Context
 from dsio.sources.files import SourceFiles
 from dsio.sources.filters import RowFilter
@@ -70,7 +70,8 @@ class Job:
             careful=careful,
         )
 
-    def named_columns(self) -> set[str]:
-        """The columns that the options speak of."""
+    def unseen_columns(self, seen: set[str]) -> dict[str, str]:
+        """Those that the options name, each with what may have been meant."""
         filtered = {".".join(path) for path in self.filter.paths} if self.filter else set()
-        return {*filtered, *(self.options.columns or ()), *self.options.rename, *self.options.features}
+        named = {*filtered, *(self.options.columns or ()), *self.options.rename, *self.options.features}
+        return {name: did_you_mean(name, seen) for name in sorted(named - seen)}

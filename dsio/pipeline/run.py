@@ -196,11 +196,8 @@ class Run:
 
     def _check_names(self, job: Job, slots: list[Slot], floor: str) -> None:
         if outcomes := [slot.done for slot in slots if slot.done.entry.counts.read]:
-            unseen = (
-                set(outcomes[0].unseen).intersection(*(outcome.unseen for outcome in outcomes))
-                - schema.loads(floor).keys()
-            )
-            self._warn(check_unseen(job, unseen, [*job.source_features, *schema.loads(outcomes[0].features)]))
+            names = set(outcomes[0].unseen).intersection(*(it.unseen for it in outcomes)) - schema.loads(floor).keys()
+            self._warn(check_unseen(job, {name: outcomes[0].unseen[name] for name in sorted(names)}))
 
     def _check_source_unchanged(self, plan: Plan) -> None:
         now = self._discover("checking that the source is unchanged")
@@ -262,7 +259,7 @@ def _slots_of(placement: Placement, own_count: int, features: str) -> list[Slot]
             number + own_count * (number >= first_after),
             entry.unit,
             None,
-            Outcome(entry, features, (features,) * bool(entry.shards), {}, (), None, False),
+            Outcome(entry, features, (features,) * bool(entry.shards), {}, {}, None, False),
         )
         for number, entry in enumerate(entries)
     ]

@@ -1,9 +1,8 @@
 """The steps between a source and a shard, which conversions, saves, dry runs and streams all share."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 
 from dsio.errors import OptionError
-from dsio.options import did_you_mean
 from dsio.pipeline.job import Job
 from dsio.pipeline.mapping import Mapper
 from dsio.pipeline.media import MediaPlacer
@@ -25,11 +24,10 @@ def finished_batches(unit: Unit, context: Context, place_media: MediaPlacer) -> 
                     yield batch
 
 
-def check_unseen(job: Job, unseen: Iterable[str], known: Iterable[str]) -> list[str]:
+def check_unseen(job: Job, unseen: dict[str, str]) -> list[str]:
     """For columns that the options name and that no sample had. Returns warnings where that loses nothing."""
     warnings = []
-    for name in sorted(unseen):
-        hint = did_you_mean(name, set(known) - {name})
+    for name, hint in unseen.items():
         if name in (job.options.columns or ()):
             raise OptionError(f"--columns names {name!r}, which no sample has{hint}")
         if name not in job.options.rename and name not in job.options.features:

@@ -31,7 +31,7 @@ class Outcome(Struct, frozen=True, gc=False):
     features: str
     stored_features: tuple[str, ...]
     warnings: dict[str, str]
-    unseen: tuple[str, ...]
+    unseen: dict[str, str]
     rejection: Rejection | None
     grouped: bool
 
@@ -42,7 +42,7 @@ class Outcome(Struct, frozen=True, gc=False):
             receipt.features,
             tuple(dict.fromkeys(detail.features for detail in receipt.details)),
             receipt.warnings,
-            tuple(receipt.unseen),
+            receipt.unseen,
             next(iter(receipt.rejections), None),
             receipt.grouped,
         )

@@ -24,11 +24,12 @@ _WHITE_SPACE = " \t\r\n"
 def check_depth(value: Any) -> Any:
     level = [value]
     for _ in range(limits.JSON_DEPTH + 1):
-        level = [
-            *chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         ]
-        if not level:
+        if not containers:
             return value
+        level = list(chain.from_iterable(containers))
     raise Misfit(TOO_DEEP)
 
 

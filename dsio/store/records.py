@@ -70,7 +70,7 @@ class Receipt(Struct, frozen=True):
     rejections: list[Rejection]
     warnings: dict[str, str]  # by topic
     features: str  # what the unit's own data needs, before any reconciling
-    unseen: list[str]  # columns that the options name and that this unit never met
+    unseen: dict[str, str]  # columns that the options name and this unit never met, each with a hint
     grouped: bool
 
 

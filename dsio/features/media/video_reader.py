@@ -92,10 +92,13 @@ class VideoReader:
                 self._container.seek(ticks, stream=stream)
             self._frames, self._ahead = None, []
             frame = self._next_frame()
-            if (frame is not None and self._time(frame) <= seconds + _SAME_TIME) or margin > seconds:
-                self._ahead = [] if frame is None else [frame]
+            if frame is not None and self._time(frame) <= seconds + _SAME_TIME:
+                self._ahead = [frame]
                 return
-            margin = 2 * margin or 0.25
+            if margin > seconds:
+                self.close()  # only opening it again reaches the first frame
+                return
+            margin += max(0.25, margin / 4)
 
     def _advance(self, seconds: float) -> Any:
         """Go on to the first frame at or after this time, and return the one before it."""

@@ -107,7 +107,7 @@ def _join(stack: ExitStack, address: str) -> None:
     _init(stack, address=address, runtime_env=None if is_in_job else {"py_modules": [str(PACKAGE)]})
 
 
-def _connect(stack: ExitStack, address: str | None, workers: int | None) -> bool:
+def connect(stack: ExitStack, address: str | None, workers: int | None) -> bool:
     """Returns whether the Ray is an embedded one."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return False
@@ -122,7 +122,7 @@ def _connect(stack: ExitStack, address: str | None, workers: int | None) -> bool
 @contextmanager
 def ray_engine(address: str | None, source: Source, options: Options, progress: Progress) -> Iterator["RayEngine"]:
     with ExitStack() as stack:
-        is_embedded = _connect(stack, address, options.workers)
+        is_embedded = connect(stack, address, options.workers)
         from dsio.pipeline.engines.ray_tasks import RayEngine
 
         yield RayEngine(source, options.workers, is_embedded, progress)
@@ -132,4 +132,4 @@ def keep_ray_running() -> None:
     """For Ray Data, which would otherwise start a Ray with its default settings."""
     stack = ExitStack()
     atexit.register(stack.close)
-    _connect(stack, os.environ.get("RAY_ADDRESS"), None)
+    connect(stack, os.environ.get("RAY_ADDRESS"), None)

@@ -146,7 +146,7 @@ class Survey:
         weights: Ints = every_time[named.which]
         self._embedded["all"] += int(weights.sum())
         weights[np.unique(named.which, return_index=True)[1]] += first_time
-        return PATH_BYTES + weights.clip(0)
+        return np.maximum(PATH_BYTES, PATH_BYTES + weights)
 
     def _group_starts(self, split: str, chunk: Chunk, rows: Ints) -> Mask | None:
         if not self._options.keep_together:

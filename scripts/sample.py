@@ -1,0 +1,79 @@
+"""Write the small sample that the README and the docs use. usage: sample.py FOLDER"""
+
+import colorsys
+import io
+import json
+import sys
+import tarfile
+from pathlib import Path
+
+import av
+import numpy as np
+import soundfile
+from PIL import Image, ImageDraw
+
+SHAPES = {"circle": 40, "square": 4, "triangle": 3}
+
+
+def picture(shape: str, number: int, turn: float = 0) -> Image.Image:
+    hue = number * 0.13 % 1
+    ground, ink = (
+        tuple(int(255 * part) for part in colorsys.hsv_to_rgb(hue, *tone)) for tone in ((0.15, 1), (0.8, 0.8))
+    )
+    image = Image.new("RGB", (512, 384), ground)
+    ImageDraw.Draw(image).regular_polygon(
+        (256, 192, 110 + number % 5 * 12), SHAPES[shape], 17 * number + turn, fill=ink
+    )
+    return image.resize((128, 96), Image.Resampling.LANCZOS)
+
+
+def write_tars(folder: Path) -> None:
+    for shard in range(3):
+        with tarfile.open(folder / f"shard-{shard:04d}.tar", "w") as tar:
+            for number in range(20 * shard, 20 * shard + 20):
+                shape, jpeg = list(SHAPES)[number % 3], io.BytesIO()
+                picture(shape, number).save(jpeg, "JPEG")
+                about = json.dumps({"width": 128, "score": number % 10 / 10})
+                for extension, data in (
+                    ("jpg", jpeg.getvalue()),
+                    ("txt", f"a {shape}".encode()),
+                    ("json", about.encode()),
+                ):
+                    member = tarfile.TarInfo(f"{number:05d}.{extension}")
+                    member.size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
+
+
+def write_photos(folder: Path) -> None:
+    for split, count in (("train", 8), ("test", 2)):
+        for extra, shape in enumerate(SHAPES):
+            (folder / split / shape).mkdir(parents=True)
+            for number in range(count + 2 * extra):
+                picture(shape, number + extra).save(folder / split / shape / f"{number}.png")
+
+
+def write_robot(folder: Path) -> None:
+    rows = ["file_name,sound_file_name,episode_index,time,next.reward"]
+    for episode in range(6):
+        with av.open(folder / f"episode_{episode}.mp4", "w") as video:
+            stream = video.add_stream("libx264", rate=10, width=128, height=96)
+            for step in range(10):
+                video.mux(
+                    stream.encode(av.VideoFrame.from_image(picture(list(SHAPES)[1 + episode % 2], episode, 6 * step)))
+                )
+                rows.append(
+                    f"episode_{episode}.mp4,episode_{episode}.wav,{episode},{step / 10},{(step + episode) % 10 / 10}"
+                )
+            video.mux(stream.encode())
+        time = np.arange(16000) / 8000
+        soundfile.write(
+            folder / f"episode_{episode}.wav", np.sin(1400 * time) * np.sin((2 + episode) * time) ** 2 / 2, 8000
+        )
+    (folder / "metadata.csv").write_text("\n".join(rows) + "\n")
+
+
+if __name__ == "__main__":
+    for name, write in (("tars", write_tars), ("photos", write_photos), ("robot", write_robot)):
+        if not (target := Path(sys.argv[1], name)).exists():
+            target.mkdir(parents=True)
+            write(target)

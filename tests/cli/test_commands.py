@@ -1,0 +1,198 @@
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+from typer.testing import CliRunner
+
+import dsio
+from dsio.api.display import Lines
+from dsio.cli.main import app
+from dsio.pipeline.progress import Pulse
+from tests.support.build import DSIO, classes, jsonl, numbered_tars, png, run, tar, video, wav, write
+
+HOSTILE = "<script>alert(1)</script>[bold]\x1b[2J"
+
+
+def call(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def messy(source, out):
+    row = {"file_name": "a.png", "sound_file_name": "a.wav", "clip_file_name": "a.mp4", "label": HOSTILE, HOSTILE: 1}
+    write(
+        source,
+        {
+            "a.png": png(0),
+            "a.wav": wav(0),
+            "a.mp4": video(0),
+            "metadata.jsonl": jsonl([row, {"file_name": HOSTILE}]) + "{\n",
+        },
+    )
+    dsio.convert(source, out, max_rejected=2)
+    return out
+
+
+def test_the_report_is_alone_on_stdout(source, out):
+    write(numbered_tars(source, 2), {"notes.txt": ""})
+    result = run(
+        "convert",
+        source,
+        out,
+        "--json",
+        "--filter",
+        "cls > 1",
+        "--filter",
+        "cls < 9",
+        "--rename",
+        "png=image",
+        "--columns",
+        "image,cls",
+    )
+    report = json.loads(result.stdout)
+    assert (report["samples"], report["ignored"]) == ({"read": 10, "written": 7, "filtered": 3, "rejected": 0}, 1)
+    assert {"splits", "units", "engine", "nodes", "seconds", "warnings"} <= report.keys()
+    assert "warning: ignored 1 file" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["nowhere", "out"], 1),
+        (["bad.tar", "out"], 1),
+        (["out"], 2),
+        (["bad.tar", "out", "--format", "csv"], 2),
+        (["bad.tar", "out", "--append", "--overwrite"], 2),
+        (["bad.tar", "out", "--map", "no:thing"], 2),
+    ],
+)
+def test_a_failure_is_one_line_and_a_status(tmp_path, arguments, status):
+    result = run("convert", *arguments, cwd=write(tmp_path, {"bad.tar": tar({"a.json": "{"})}))
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (status, "", 1)
+
+
+def test_info_groups_rejected_samples_by_cause(messy):
+    about = json.loads(call("info", messy, "--json").stdout)
+    assert {cause: [sample["key"] for sample in samples] for cause, samples in about["rejected"].items()} == {
+        "missing file": ["line 2"],
+        "invalid JSON": ["line 3"],
+    }
+    assert (about["splits"]["train"]["rows"], about["format_version"]) == (1, 1)
+
+
+@pytest.mark.parametrize("command", ["info", "head"])
+def test_text_from_the_data_cannot_steer_the_terminal(messy, command):
+    shown = call(command, messy).stdout
+    assert ("\x1b" in shown, "[bold]\\x1b[2J" in shown) == (False, True)
+
+
+def test_the_preview_needs_no_network_and_text_stays_text(messy, tmp_path):
+    assert call("preview", messy, "-o", tmp_path / "page.html").exit_code == 0
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = (
+        lambda name, attributes: tags.append((name, dict(attributes))),
+        texts.append,
+    )
+    parser.feed((tmp_path / "page.html").read_text())
+    names = [name for name, _ in tags]
+    assert [names.count(name) for name in ("img", "audio", "svg", "script", "link")] == [4, 1, 1, 0, 0]
+    assert all(attributes.get("src", "data:").startswith("data:") for _, attributes in tags)
+    assert {HOSTILE, "missing file"} <= set(texts)
+
+
+def test_verify_and_gc(source, out):
+    dsio.convert(numbered_tars(source, 1), out)
+    assert (call("verify", out).exit_code, call("gc", out, "--older-than", "0s").stdout) == (
+        0,
+        "Removed 0 files (0 B)\n",
+    )
+    (shard,) = out.glob("train/*.arrow")
+    shard.unlink()
+    result = call("verify", out, "--json")
+    assert (result.exit_code, json.loads(result.stdout)["problems"]) == (
+        1,
+        [{"file": f"train/{shard.name}", "problem": "missing"}],
+    )
+
+
+def test_a_job_file(source, out, tmp_path):
+    numbered_tars(source, 1)
+    job = 'source = "source"\nout = "out"\nshard-size = "1MB"\nfilter = ["cls > 2"]\nmap = "mine:double"\noverwrite = true\n'
+    write(
+        tmp_path,
+        {
+            "job.toml": job,
+            "typo.toml": job.replace("shard-size", "shard_sise"),
+            "mine.py": "def double(row): return {'cls': 2 * row['cls']}",
+        },
+    )
+    assert (run("run", tmp_path / "job.toml", "--quiet").stdout, classes(out)) == ("", [6, 8])
+    result = run("run", tmp_path / "typo.toml")
+    assert (result.returncode, "did you mean 'shard_size'" in result.stderr) == (2, True)
+
+
+def test_help_and_version():
+    assert ("Examples:" in call("convert", "--help").stdout, call("--version").stdout) == (
+        True,
+        f"dsio {dsio.__version__}\n",
+    )
+
+
+def test_progress_tells_rows_bytes_rate_time_and_rejected():
+    display = Lines()
+    display.phase("converting")
+    display.update(Pulse(1200, 5_000_000, 2), 0.25)
+    assert re.fullmatch(r"converting: 25%, 1,200 rows, 5\.0 MB, .*B/s, 0:00:\d\d left, 2 rejected", display.status())
+
+
+def test_a_terminal_gets_a_live_bar(source, out):
+    reader, terminal = pty.openpty()
+    subprocess.run(
+        [*DSIO, "convert", numbered_tars(source, 1), out],
+        stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
+        check=True,
+    )
+    assert "━" in os.read(reader, 2**16).decode(errors="replace")
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_an_embedded_ray_stays_on_loopback_and_out_of_the_home(source, out, tmp_path):
+    # In a network namespace of its own, so that a fault here could reach nothing.
+    isolated = ["unshare", "--net", "--map-root-user"]
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    up = "import fcntl, os, socket, struct, sys; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41)); os.execvp(sys.argv[1], sys.argv[1:])"
+    (home := tmp_path / "home").mkdir()
+    bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {"HOME": str(home)}
+    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", tmp_path / "trace"]
+    result = subprocess.run(
+        [
+            *isolated,
+            DSIO[0],
+            "-c",
+            up,
+            *trace,
+            *DSIO,
+            "convert",
+            numbered_tars(source, 1),
+            out,
+            "--engine",
+            "ray",
+            "-q",
+        ],
+        env=bare,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stderr, list(home.iterdir())) == (0, "", [])
+    calls = [
+        line for line in (tmp_path / "trace").read_text().splitlines() if "AF_INET" in line and "htons(0)" not in line
+    ]
+    assert calls
+    assert [line for line in calls if not re.search(r'"(::ffff:)?127\.0\.0\.1"|"::1"', line)] == []

@@ -1,0 +1,95 @@
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import dsio
+from dsio.pipeline.engines import ray_session
+from tests.support import s3 as s3_server
+from tests.support.build import rows_of, write
+from tests.support.environment import stay_on_this_machine
+
+stay_on_this_machine()
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("DSIO_TEST_EXAMPLES", 100)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caches")
+    os.environ.update(XDG_CACHE_HOME=str(folder), HF_HOME=str(folder / "hf"))
+
+
+@pytest.fixture(scope="session")
+def hf(private_caches):
+    import datasets
+
+    return datasets
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with s3_server.running(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def minio(s3):
+    if not s3.is_minio:
+        pytest.skip("needs MinIO: moto checks no credentials, and its create-if-absent is not atomic")
+    return s3
+
+
+@pytest.fixture(scope="module")
+def running_ray():
+    with ExitStack() as stack:
+        ray_session.connect(stack, None, 2)
+        yield
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "source"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def convert(tmp_path):
+    """Write these files into a new source and convert it. The result has `rows`, `data`, `report` and `out`."""
+
+    class Result:
+        def __init__(self, files, **options):
+            folder = Path(tempfile.mkdtemp(dir=tmp_path))
+            self.source, self.out = write(folder / "source", files), folder / "out"
+            self.report = dsio.convert(self.source, self.out, **options)
+            self.data = dsio.load_from_disk(self.out, decode=False)
+            self.features = next(iter(self.data.values())).features
+            counts = self.report.samples
+            assert counts["read"] == counts["written"] + counts["filtered"] + counts["rejected"]
+            assert counts["written"] == sum(self.data.num_rows.values())
+
+        @property
+        def rows(self):
+            return rows_of(self.data)
+
+        def column(self, name, split="train"):
+            return self.data[split][name]
+
+        def warned(self, words):
+            return any(words in warning for warning in self.report.warnings)
+
+    return Result
