@@ -28,6 +28,7 @@ def serve(workers: int, cpus: int, port: int, private: str) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
     os.environ.update(for_clients, RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/")
+    os.environ["RAY_TMPDIR"] = private  # also keeps a plain ray.init() elsewhere from joining this cluster
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     # Without this file in its home, a head asks three clouds' metadata services where it runs.
     Path(private, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
@@ -42,7 +43,6 @@ def serve(workers: int, cpus: int, port: int, private: str) -> None:
             dashboard_host="127.0.0.1",
             dashboard_port=port,
             dashboard_agent_listen_port=free_port(),
-            temp_dir=private,
         )
         os.environ["HOME"] = home
         nodes = [cluster.add_node(num_cpus=cpus, dashboard_agent_listen_port=free_port()) for _ in range(workers)]

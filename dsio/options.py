@@ -103,7 +103,9 @@ class Options:
         options = cls(**{name: _parsed(name, value) for name, value in given.items() if value is not None})
         if options.address and options.engine == "local":
             raise OptionError("--address names a Ray cluster, which --engine local does not use; leave one out")
-        return options
+        old_names = options.rename.keys() - options.rename.values()  # features may use a column's old name or its new
+        declared = {options.rename[name] if name in old_names else name: it for name, it in options.features.items()}
+        return dataclasses.replace(options, features=Features(declared))
 
 
 def _parsed(name: str, value: Any) -> Any:

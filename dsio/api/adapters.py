@@ -117,7 +117,7 @@ def as_data(data: Any) -> Data:
     if "ray" in _library_of(data) and hasattr(data, "iter_internal_ref_bundles"):
         return _RayBlocks(data)
     if isinstance(data, pa.RecordBatchReader):
-        return Items(chain([data.schema.empty_table()], data))
+        return Items(chain([pa.Table.from_batches([], data.schema)], data))
     if isinstance(data, pa.Table | pa.RecordBatch) or hasattr(data, "__arrow_c_stream__"):
         table = pa.table(data)
         return Loaded(split_of_table(table, foreign.features_of(table.schema)))

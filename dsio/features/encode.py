@@ -3,6 +3,7 @@
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from itertools import chain
 from typing import Any
 
@@ -71,6 +72,8 @@ def _scalars(values: Sequence[Any], feature: Value, rounding: bool) -> pa.Array:
             return columnar.one_array(pa.array(values, kind))
         if len({(type(value), getattr(value, "tzinfo", None) is None) for value in values if value is not None}) > 1:
             return pa.concat_arrays([_scalars([value], feature, rounding) for value in values])
+        if pa.types.is_decimal(kind):
+            values = [Decimal(str(value)) if isinstance(value, float) else value for value in values]
         # Times and decimals: Arrow's checked cast refuses what its constructor would cut.
         own = pa.array(values, kind if getattr(kind, "unit", "") == "ns" and str not in map(type, values) else None)
         if pa.types.is_timestamp(own.type) and (not pa.types.is_timestamp(kind) or bool(own.type.tz) != bool(kind.tz)):

@@ -119,6 +119,8 @@ def adopt(column: pa.Array, feature: Feature) -> pa.Array:
 
 
 def adopt_columns(data: pa.RecordBatch | pa.Table, features: Columns) -> dict[str, pa.Array]:
+    if not len(data):
+        return {name: pa.array([], types.arrow_type(feature)) for name, feature in features.items()}
     return {name: adopt(columnar.one_array(data.column(name)), feature) for name, feature in features.items()}
 
 

@@ -217,8 +217,8 @@ def is_struct(feature: Feature) -> bool:
 
 
 def is_fixed(feature: List) -> bool:
-    """Hugging Face has no way to write a fixed length on a list of structs that all its versions read."""
-    return feature.length > 0 and not is_struct(feature.feature)
+    """Not for structs, which not every Hugging Face version could read so, nor for arrays, which Parquet cannot."""
+    return feature.length > 0 and not is_struct(feature.feature) and not holds(feature.feature, Array)
 
 
 def leaves(feature: Feature, path: str = "") -> Iterator[tuple[str, Feature]]:

@@ -136,7 +136,7 @@ class Converter:
         with closing(results):
             for done, outcome in results:
                 slot = by_number[done.number]
-                if slot.unit:
+                if isinstance(done.work, Unit):
                     rejected += outcome.entry.counts.rejected - (
                         slot.outcome.entry.counts.rejected if slot.outcome else 0
                     )

@@ -15,6 +15,7 @@ from dsio.sources.plan import Plan, Source
 from dsio.storage import Folder
 from dsio.store.records import digest
 
+_RENAMED = "; a filter sees the source's own column names, before any is renamed or becomes media"
 _SHAPING = (
     "media", "shard_size", "columns", "rename", "kind", "drop_labels", "split", "key_at", "file_column", "encoding",
     "keep_together", "check_media",
@@ -70,8 +71,12 @@ class Job:
             careful=careful,
         )
 
-    def unseen_columns(self, seen: set[str]) -> dict[str, str]:
+    def unseen_columns(self, context: Context) -> dict[str, str]:
         """Those that the options name, each with what may have been meant."""
         filtered = {".".join(path) for path in self.filter.paths} if self.filter else set()
-        named = {*filtered, *(self.options.columns or ()), *self.options.rename, *self.options.features}
-        return {name: did_you_mean(name, seen) for name in sorted(named - seen)}
+        named = {*(self.options.columns or ()), *self.options.rename, *self.options.features}
+        hints = {
+            name: did_you_mean(name, context.seen - {name})
+            for name in named - context.seen | filtered - context.filtered_on
+        }
+        return {name: _RENAMED if name in context.seen else hints[name] for name in sorted(hints)}

@@ -90,6 +90,11 @@ class MediaPlacer:
     def _step(self, column: str, kind: File, path: str) -> Step | Fault:
         if known := self._context.files.known.get(path):
             url, size, name = path, known.size, known.name
+        elif not (self._job.from_python or self._job.options.map):
+            return Fault(
+                "path leaves the source",
+                f"column {column!r}: {path} is not looked up; name a column of files *_file_name",
+            )
         elif found := self._context.files.stat(url := urls.absolute(path)):
             size, name = found.size, urls.base_name(url)
         else:

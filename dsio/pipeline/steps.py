@@ -28,10 +28,10 @@ def check_unseen(job: Job, unseen: dict[str, str]) -> list[str]:
     """For columns that the options name and that no sample had. Returns warnings where that loses nothing."""
     warnings = []
     for name, hint in unseen.items():
+        if job.filter and job.filter.may_use(name):
+            raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
         if name in (job.options.columns or ()):
             raise OptionError(f"--columns names {name!r}, which no sample has{hint}")
-        if name not in job.options.rename and name not in job.options.features:
-            raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
         warnings.append(
             f"--{'rename' if name in job.options.rename else 'features'} names {name!r}, which no sample has{hint}"
         )

@@ -46,7 +46,7 @@ class Stream:
         if not budget.allows(ledger.counts.rejected, ledger.counts.read):
             raise over_budget(ledger.rejections[0], budget)
         if ledger.counts.read:
-            for message in check_unseen(self.job, self.job.unseen_columns(context.seen)):
+            for message in check_unseen(self.job, self.job.unseen_columns(context)):
                 self.progress.warn(message)
 
 

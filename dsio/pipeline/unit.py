@@ -110,7 +110,7 @@ class UnitRun:
             rejections=ledger.rejections,
             warnings=ledger.warnings,
             features=self._task.own_features or schema.dumps(context.output),
-            unseen=self._job.unseen_columns(context.seen),
+            unseen=self._job.unseen_columns(context),
             grouped=bool(self._job.options.keep_together),
         )
 

@@ -1,47 +1,21 @@
 """Parsers for the small binary files found in tars. None of them runs code from the data."""
 
-import bz2
-import gzip
 import io
-import lzma
 import math
 import struct
-import sys
 import zipfile
-import zlib
-from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from dsio import limits
 from dsio.errors import Misfit
-from dsio.sizes import format_bytes
 from dsio.sources.files import ZIP_ERRORS
 from dsio.sources.json_column import check_depth
+from dsio.sources.unpacking import TOO_LARGE
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zst": zstd.open}
-UNPACK_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
-_TOO_LARGE = f"it unpacks to more than {format_bytes(limits.UNPACKED_BYTES)}, which is the limit"
 _TEN_MAGIC = b"~TenBin~"
-
-
-def unpack(data: bytes, extension: str) -> bytes:
-    unpacked = io.BytesIO()
-    try:
-        with UNPACKERS[extension](io.BytesIO(data)) as stream:
-            while block := stream.read(2**20):
-                if unpacked.write(block) and unpacked.tell() > limits.UNPACKED_BYTES:
-                    raise Misfit(_TOO_LARGE)
-    except UNPACK_ERRORS as error:
-        raise Misfit(f"it cannot be unpacked: {error}") from None
-    return unpacked.getvalue()
 
 
 def parse_npy(data: bytes) -> Any:
@@ -67,7 +41,7 @@ def npz_size(data: bytes) -> int:
     except ZIP_ERRORS as error:
         raise Misfit(f"it is not a valid npz file: {error}") from None
     if size > max(limits.UNPACKED_BYTES, len(data)):
-        raise Misfit(_TOO_LARGE)
+        raise Misfit(TOO_LARGE)
     return size
 
 

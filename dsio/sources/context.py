@@ -41,6 +41,7 @@ class Context:
     streaming: bool = False  # nothing may be spooled or read twice
     careful: bool = False  # a first attempt found a tar that cannot be read in one pass
     seen: set[str] = field(default_factory=set)  # every column met, wanted or not
+    filtered_on: set[str] = field(default_factory=set)  # the names that the filter found a column for
     groups: GroupNumbers = field(default_factory=GroupNumbers)
 
     def _output_name(self, name: str) -> str | None:
@@ -112,7 +113,7 @@ class Context:
         if self.options.keep_together and len(batch):
             batch = replace(batch, groups=self.groups.number(self.group_column(batch)))
         if self.filter:
-            keep = self.filter.mask(batch, self.seen)
+            keep = self.filter.mask(batch, self.filtered_on)
             self.ledger.counts.filtered += len(batch) - int(keep.sum())
             batch = batch.filter(keep)
         return batch

@@ -16,6 +16,7 @@ from dsio.sources.batch import Fault, Faults
 from dsio.sources.context import Context
 from dsio.sources.json_column import parse_each, parse_json, read_objects
 from dsio.sources.text_values import as_declared, as_integers
+from dsio.sources.unpacking import UNPACKERS
 
 _TEXT = ("txt", "text", "transcript")
 _INTEGER = ("cls", "cls2", "index", "inx", "id")
@@ -35,7 +36,7 @@ _PARSERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {
 def packing_of(column: str) -> str | None:
     """`gz` for `txt.gz`. A bare `gz` names no content, and stays as it is."""
     content, _, last = column.rpartition(".")
-    return last if content and last in binary_formats.UNPACKERS else None
+    return last if content and last in UNPACKERS else None
 
 
 def extension_of(column: str) -> str:

@@ -70,7 +70,7 @@ class SourceFiles(Storage):
         for number, member in enumerate(self._zip(archive).infolist()):
             name = _member_name(member)
             parts = name.split("/")
-            if parts[-1] and not any(part.startswith(".") or part == "__MACOSX" for part in parts):
+            if parts[-1] and not any((part.startswith(".") and part != "..") or part == "__MACOSX" for part in parts):
                 below = file.name.removesuffix(urls.base_name(file.name)) + name
                 yield SourceFile(
                     urls.join(urls.parent(file.url), name), member.file_size, str(member.CRC), below, archive, number

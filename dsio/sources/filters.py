@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import re
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,6 +18,8 @@ from dsio.features.types import ClassLabel, Feature, Json
 from dsio.sources import filter_text
 from dsio.sources.batch import Batch
 from dsio.store.records import checksum
+
+_Respell = Callable[[pa.Array, Feature | None], pa.Array]
 
 _ROW = "\0row"
 _OPERATORS: dict[str, Any] = {
@@ -44,51 +47,66 @@ def _expression(given: Any) -> pc.Expression:
     return functools.reduce(operator.or_ if are_alternatives else operator.and_, map(_expression, given))
 
 
+def _as_stored(column: pa.Array, feature: Feature | None) -> pa.Array:
+    return column
+
+
+def _as_floats(column: pa.Array, feature: Feature | None) -> pa.Array:
+    """Arrow would compare integers with 0.5 as float32, and fail on large ones."""
+    return column.cast(pa.float64()) if pa.types.is_integer(column.type) else column
+
+
+def _as_label_names(column: pa.Array, feature: Feature | None) -> pa.Array:
+    if isinstance(feature, ClassLabel):
+        return pa.array(feature.names, pa.string()).take(pc.if_else(pc.less(column, 0), None, column))
+    return column
+
+
 class RowFilter:
     def __init__(self, given: Any) -> None:
         try:
             self._expression = _expression(given)
+            self.identity = checksum(self._expression.__reduce__()[1][0])  # its text leaves out parts of long lists
         except OptionError:
             raise
-        except (TypeError, ValueError, LookupError, OverflowError, pa.ArrowException):
-            raise OptionError(f"cannot read the filters {given!r}; give tuples like ('score', '>', 0.5)") from None
+        except (TypeError, ValueError, LookupError, OverflowError, pa.ArrowException) as error:
+            raise OptionError(f"cannot use the filters {given!r} ({error}); one is like ('score', '>', 0.5)") from None
         self._text = str(self._expression)
         self.paths: frozenset[tuple[str, ...]] = frozenset()  # learnt from pyarrow's errors: it has no way to list them
 
-    @property
-    def identity(self) -> str:
-        return checksum(self._expression.__reduce__()[1][0])  # its text leaves out parts of long lists
-
     def may_use(self, column: str) -> bool:
-        return column in self._text
+        return all(part in self._text for part in column.split("."))
 
     def row_groups(self, file: BinaryIO) -> set[int] | None:
         """Those of a Parquet file whose statistics allow a match; None where they cannot tell."""
         import pyarrow.dataset as ds
 
         try:
-            return {
-                group.id for group in ds.ParquetFileFormat().make_fragment(file).subset(self._expression).row_groups
-            }
+            fragment = ds.ParquetFileFormat().make_fragment(file)
+            leaves = fragment.metadata.schema
+            uses_floats = any(leaf.physical_type in ("FLOAT", "DOUBLE") and self.may_use(leaf.path) for leaf in leaves)
+            if uses_floats and re.search("!=|invert|nan|finite", self._text):  # statistics leave NaN out
+                return None
+            # Where none can match, one is read all the same: the empty result still needs its columns.
+            return {group.id for group in fragment.subset(self._expression).row_groups} or {0}
         except pa.ArrowException:
             return None
 
     def mask(self, batch: Batch, seen: set[str]) -> Mask:
         """A column that this batch lacks is null. The names that it has are added to `seen`."""
-        for stand_in, labels_as_names in itertools.product(_STAND_INS, (False, True)):
+        cause = ""
+        for stand_in, respell in itertools.product(_STAND_INS, (_as_stored, _as_floats, _as_label_names)):
             try:
-                kept = self._matching_rows(batch, seen, stand_in, labels_as_names)
+                kept = self._matching_rows(batch, seen, stand_in, respell)
             except pa.ArrowException as error:
-                cause = str(error).partition("\n")[0]
+                cause = cause or str(error).partition("\n")[0]
                 continue
             mask = np.zeros(len(batch), bool)
             mask[kept] = True
             return mask
         raise OptionError(f"the filter {self._text} does not suit the columns' types: {cause}")
 
-    def _matching_rows(
-        self, batch: Batch, seen: set[str], stand_in: pa.DataType, labels_as_names: bool
-    ) -> columnar.Ints:
+    def _matching_rows(self, batch: Batch, seen: set[str], stand_in: pa.DataType, respell: _Respell) -> columnar.Ints:
         while True:
             tree: dict[str, Any] = {_ROW: pa.array(np.arange(len(batch)))}
             paths = self.paths
@@ -98,8 +116,8 @@ class RowFilter:
                     seen.add(".".join(path))
                 if column is None or pa.types.is_null(column.type):
                     column = pa.nulls(len(batch), stand_in)
-                elif isinstance(feature, ClassLabel) and labels_as_names:
-                    column = pa.array(feature.names, pa.string()).take(pc.if_else(pc.less(column, 0), None, column))
+                else:
+                    column = respell(column, feature)
                 functools.reduce(lambda branch, name: branch.setdefault(name, {}), path[:-1], tree)[path[-1]] = column
             try:
                 table = pa.table({name: _assembled(branch) for name, branch in tree.items()})

@@ -115,7 +115,12 @@ class StoredSource:
         else:
             survey = Survey(context, folder, skip, local_output)
             plan, ignored = (survey.unread_plan(), []) if context.streaming else survey.plan(tick)
-        plan.counts.ignored += folder.copies
+        plan.counts.ignored += len(folder.passed_over)
+        if folder.passed_over:
+            plan.warnings.append(
+                f"ignored {counted(len(folder.passed_over), 'zip member')} whose name another file has, or leaves "
+                f"the zip's folder, such as {folder.passed_over[0].name}"
+            )
         plan.warnings += [] if context.options.split else folder.warnings()
         return plan, ignored
 

@@ -1,6 +1,8 @@
 """Text as numbers and booleans, but only where nothing that was written is lost."""
 
+import math
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -49,11 +51,19 @@ def as_booleans(text: pa.Array) -> pa.Array | None:
 
 def _literal(text: str, feature: Feature) -> Any:
     """What the text stands for in a column of this type. Text that stands for nothing stays, and will not fit."""
-    if isinstance(feature, ClassLabel) and text in feature.names:
+    if isinstance(feature, ClassLabel) and (text in feature.names or any(map(str.isdigit, feature.names))):
         return text
-    with suppress(ValueError, Misfit):
+    with suppress(ArithmeticError, ValueError, Misfit):
         if isinstance(feature, ClassLabel) or (isinstance(feature, Value) and is_number(feature.dtype)):
-            return text if "_" in text else int(text) if text.strip().lstrip("+-").isdigit() else float(text)
+            exact, is_float = Decimal(text.replace("_", "!")), isinstance(feature, Value) and "float" in feature.dtype
+            if (
+                exact.is_finite()
+                and abs(exact) < 2**64
+                and exact == int(exact)
+                and (not is_float or text.lstrip("-").isdigit())
+            ):
+                return int(exact)
+            return float(exact) if is_float and math.isfinite(exact) == exact.is_finite() else text
         if feature == Value("bool"):
             return {"true": True, "false": False, "1": True, "0": False}.get(text.strip().lower(), text)
         if not isinstance(feature, Value | File):

@@ -9,8 +9,8 @@ from typing import Any
 
 BLOCK = 8 * 2**20
 _FIRST_BLOCK = 2**20
-_SEEKING_BLOCK = 2**18
-_SEEKING_BLOCKS_KEPT = 32
+_SEEKING_BLOCK = 2**17
+_SEEKING_BLOCKS_KEPT = 64
 _MOST_PARTS = 9000
 
 Fetch = Callable[[int, int], bytes]

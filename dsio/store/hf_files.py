@@ -65,10 +65,15 @@ def _card(contents: Contents, present: bytes | None) -> bytes | None:
                 front, text = parsed, rest
     if contents.format == "parquet":
         files = [
-            {"split": split, "path": [glob.escape(s.name) for s in contents.shards(split)]} for split in contents.splits
+            {"split": split, "path": [glob.escape(s.name) for s in contents.shards(split)]}
+            for split in contents.splits
+            if split not in contents.placeholders  # an empty one would keep Hugging Face from loading any
         ]
-        front["configs"] = [{"config_name": "default", "data_files": files}]
-        front["dataset_info"] = {"features": hf_yaml(schema.loads(contents.features))}
+        features = hf_yaml(schema.loads(contents.features))
+        ours = {"configs": [{"config_name": "default", "data_files": files}], "dataset_info": {"features": features}}
+        if front | ours == front:
+            return present
+        front |= ours
     elif "/data-0" in str(front.get("configs")):
         front = {key: value for key, value in front.items() if key not in _CARD_KEYS}
     else:

@@ -122,7 +122,8 @@ def test_verify_and_gc(source, out):
 
 def test_a_job_file(source, out, tmp_path):
     numbered_tars(source, 1)
-    job = 'source = "source"\nout = "out"\nshard-size = "1MB"\nfilter = ["cls > 2"]\nmap = "mine:double"\noverwrite = true\n'
+    job = 'source = "source"\nout = "out"\nshard-size = "1MB"\nfilter = ["cls > 2"]\n'
+    job += 'map = "mine:double"\noverwrite = true\n'
     write(
         tmp_path,
         {
@@ -167,7 +168,9 @@ def test_an_embedded_ray_stays_on_loopback_and_out_of_the_home(source, out, tmp_
     isolated = ["unshare", "--net", "--map-root-user"]
     if subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("needs a network namespace")
-    up = "import fcntl, os, socket, struct, sys; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41)); os.execvp(sys.argv[1], sys.argv[1:])"
+    up = "import fcntl, os, socket, struct, sys; "
+    up += "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41)); "
+    up += "os.execvp(sys.argv[1], sys.argv[1:])"
     (home := tmp_path / "home").mkdir()
     bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {"HOME": str(home)}
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", tmp_path / "trace"]

@@ -253,7 +253,7 @@ def test_two_writers_that_commit_at_once(out, request, monkeypatch, place, mode)
         return create(folder, base, *rest)
 
     monkeypatch.setattr(commit.commits, "create", create_together)
-    rows = [{"n": 1}, {"n": 2.5, "more": True}]
+    rows = [{"n": 1}, {"n": 2.5, "more": "x"}]
     with ThreadPoolExecutor() as pool:
         writers = [pool.submit(dsio.save_to_disk, iter([row]), target, mode=mode, **options) for row in rows]
     errors = [str(writer.exception()) for writer in writers if writer.exception()]

@@ -50,10 +50,12 @@ def test_what_hugging_face_saved_opens_and_keeps_its_notes(hf, source, out, requ
         {"at": [1]},
         0,
     )
-    for saved in (data["train"], theirs, theirs.to_iterable_dataset()):
+    for saved in (data["train"], theirs):
         dsio.save_to_disk(saved, out, mode="overwrite")
         again = hf.load_from_disk(str(out))
         assert (again.description, again.license, again.citation, again.features) == ("About", "MIT", "Cite", features)
+    dsio.save_to_disk(theirs.to_iterable_dataset(), out, mode="overwrite")
+    assert rows_of(out) == rows_of(source)
 
 
 def test_the_oldest_state_files(source):

@@ -118,3 +118,20 @@ def test_an_encoding_that_shows_late_is_never_guessed_wrong(convert):
 @pytest.mark.parametrize("padding", range(3))
 def test_the_encoding_sample_never_ends_inside_a_character(convert, padding):
     assert column(convert, ["x" * padding + "猫" * 50] * 2000)[-1].endswith("猫")
+
+
+def test_what_may_be_misread_is_warned_of(convert):
+    assert convert({"a.png": A, "metadata.csv": SHEET.encode() + b"a.png,caf\xe9,1\n"}).warned("read as cp1252")
+    assert convert({"a.png": A, "metadata.csv": 'file_name,x\na.png,"oops\na.png,a 5"\n'}).warned(
+        "line 2: a quoted cell"
+    )
+
+
+@pytest.mark.parametrize(
+    ("cell", "feature"),
+    [("1.000", "int64"), ("1e999", "float64"), ("1_0", "int64"), ("0", dsio.ClassLabel(["1", "2"]))],
+)
+def test_a_declared_type_changes_no_number(convert, cell, feature):
+    with pytest.raises(dsio.BadSampleError, match="line 2"):
+        column(convert, [cell], ";", features={"x": feature})
+    assert column(convert, ["9007199254740993.0"], features={"x": "int64"}) == [9007199254740993]

@@ -203,3 +203,28 @@ def test_filters_run_before_media_and_skip_row_groups(convert, filters):
 def test_bad_metadata_is_refused_by_name(convert, files, words):
     with pytest.raises(dsio.DsioError, match=words):
         convert({"a.png": A} | files)
+
+
+def test_filters_on_nan_and_on_large_integers(convert):
+    files = {
+        "a.png": A,
+        "metadata.parquet": parquet({"file_name": ["a.png"] * 2, "x": [1.0, float("nan")], "at": [0, 1_700_000_000]}),
+    }
+    assert (
+        convert(files, filters="x != 1.0").column("at")
+        == convert(files, filters="at > 0.5").column("at")
+        == [1_700_000_000]
+    )
+
+
+def test_declared_types_read_class_names_and_never_reach_outside(convert):
+    assert convert({"5/a.png": A, "7/b.png": B}, features={"label": "int8"}, rename={"label": "digit"}).column(
+        "digit"
+    ) == [5, 7]
+    with pytest.raises(dsio.BadSampleError, match="not looked up"):
+        convert({"a.png": A, "metadata.csv": "file_name,mask\na.png,/etc/hosts\n"}, features={"mask": "image"})
+
+
+def test_zip_members_that_are_passed_over_are_counted(convert):
+    result = convert({"a.png": A, "all.zip": zipped({"a.png": A, "../b.png": B})})
+    assert (result.rows, result.report.ignored, result.warned("2 zip members")) == ([{"image": A}], 2, True)

@@ -210,3 +210,17 @@ def test_globs_braces_and_literal_names(source, out):
         assert rows_of(out) == expected(numbers)
     with pytest.raises(dsio.DsioError, match=r"s-04\.tar does not exist"):
         dsio.convert(source / "s-{00..04}.tar", out, mode="overwrite")
+
+
+@pytest.mark.parametrize("packing", ["xz", "bz2"])
+def test_a_later_compressed_stream_is_never_passed_over(convert, packing):
+    first, second = (PACKERS[packing](tar(samples([n]))) for n in range(2))
+    assert convert({f"0.tar.{packing}": first + bytes(4) + second}).rows == expected([0, 1])
+    with pytest.raises(dsio.BadSampleError, match="damaged"):
+        convert({f"0.tar.{packing}": first + b"?" + second[1:]})
+
+
+def test_a_hole_of_zeros_is_told_from_joined_tars(convert):
+    data = tar(samples(range(9)))
+    assert convert({"0.tar": data[:4096] + bytes(4096) + data[8192:]}).warned("4,096 zero bytes before 00004.png")
+    assert convert({"0.tar": data + tar(samples([9]))}).report.warnings == []

@@ -56,6 +56,8 @@ def test_an_empty_split_is_one_shard_with_a_schema(out, hf, format):
     assert (report.splits["test"]["shards"], dsio.load_from_disk(out)["test"][:]) == (1, {"n": []})
     if format == "arrow":
         assert hf.load_from_disk(str(out))["test"].column_names == ["n"]
+    else:
+        assert hf.load_dataset(str(out))["train"][:] == {"n": [1]}
 
 
 def test_the_fingerprint_follows_the_content(out):

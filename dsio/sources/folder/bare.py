@@ -5,6 +5,7 @@ from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dsio import limits
 from dsio.errors import Misfit, OptionError
@@ -20,6 +21,7 @@ from dsio.sources.folder.text import encoding_of, not_text
 from dsio.sources.folder.weights import PATH_BYTES, is_read
 from dsio.sources.plan import Packer, Plan, Unit, unit_target
 from dsio.sources.splits import DEFAULT, in_usual_order
+from dsio.sources.text_values import as_declared
 from dsio.storage import urls
 
 LABEL = "label"
@@ -74,9 +76,12 @@ class MediaUnit(Unit, frozen=True, gc=False):
                 column_name(kind), columnar.make_media(None, paths), kind, faults
             )
         if labels := context.shared.get(LABEL):
-            numbers = {name: number for number, name in enumerate(labels.names)}
-            column = pa.array([numbers.get(class_of(file.name, self.has_splits)) for file in files], pa.int64())
-            columns[LABEL] = context.from_arrow(LABEL, column, labels, faults)
+            names = pa.array([class_of(file.name, self.has_splits) for file in files], pa.string())
+            if declared := context.declared(LABEL):
+                columns[LABEL] = as_declared(context, LABEL, names, declared, faults)
+            else:
+                numbers = pc.index_in(names, pa.array(labels.names, pa.string())).cast(pa.int64())
+                columns[LABEL] = context.from_arrow(LABEL, numbers, labels, faults)
         return columns
 
 
@@ -87,8 +92,8 @@ def _read_sidecars(context: Context, kind: str, files: list[SourceFile | None], 
     own: Faults = {}
     for row, file in enumerate(files):
         data = None if file is None else contents.get(file, Misfit("it is a broken link, or larger than the limit"))
-        if isinstance(data, bytes) and kind == "txt":
-            encoding = context.options.encoding or encoding_of(data)
+        if file and isinstance(data, bytes) and kind == "txt":
+            encoding = encoding_of(context, file, data)
             try:
                 data = data.decode(encoding).removeprefix("\ufeff").encode()
             except UnicodeError as error:

@@ -33,6 +33,7 @@ class Cells:
     line_count: int
     faults: Faults
     has_short_rows: bool = False
+    swallowing: int | None = None  # the line of a quoted cell that holds what looks like other rows
 
 
 def find_header(lines: list[str], is_file_column: Callable[[str], bool], usual: str) -> tuple[Dialect, int] | None:
@@ -135,4 +136,8 @@ def split_cells(block: str, dialect: Dialect, more: Callable[[], str]) -> Cells:
         pa.array([cell or None for cell in column], pa.string())
         for column in (zip(*rows, strict=True) if rows else [()] * width)
     ]
-    return Cells(columns, np.array(numbers, np.int64), len(lines), faults, has_short_rows)
+    starts = np.array(numbers, np.int64)
+    long_rows = np.flatnonzero(np.diff(starts, append=len(lines)) > 1).tolist()
+    like_a_row = re.compile(rf"\n[^\n]*\.\w{{3,4}}{re.escape(dialect.separator)}")
+    swallowing = next((numbers[row] for row in long_rows if any(map(like_a_row.search, rows[row]))), None)
+    return Cells(columns, starts, len(lines), faults, has_short_rows, swallowing)

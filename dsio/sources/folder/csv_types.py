@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.features import types
+from dsio.features.columnar import to_mask
 from dsio.features.foreign import with_evidence
 from dsio.features.merge import family, is_number
 from dsio.features.types import NULL, STRING, Value
-from dsio.sources.batch import Faults
+from dsio.sources.batch import Fault, Faults
 from dsio.sources.context import Context
 from dsio.sources.text_values import as_booleans, as_declared, as_floats, as_integers
 
@@ -56,6 +58,15 @@ class CsvTypes:
         if declared := context.declared(name):
             if isinstance(declared, Value) and is_number(declared.dtype):
                 text = _without(pc.utf8_trim_whitespace(text), ["", *_NO_VALUE])
+                if self._has_decimal_commas and "int" in declared.dtype:
+                    for row in np.flatnonzero(to_mask(pc.match_substring_regex(text, _THOUSANDS))).tolist():
+                        faults.setdefault(
+                            row,
+                            Fault(
+                                "unclear number",
+                                f"column {name!r}: the dot in {text[row]} may mark thousands or decimals",
+                            ),
+                        )
                 text = pc.replace_substring(text, ",", ".") if self._has_decimal_commas else text
             return as_declared(context, name, text, declared, faults)
         if not self._is_text(name) and (parsed := self._parsed(name, text)) is not None:

@@ -83,7 +83,9 @@ def row_splits(named: list[Named], metadata: SourceFile, count: int) -> columnar
 
 def check_has_file_column(chunk: Chunk, file_columns: FileColumns, metadata: SourceFile) -> None:
     if len(chunk.faults) < len(chunk.batch) and not file_columns.exist(chunk.batch.features):
-        raise no_file_column(urls.public(metadata.url), f"its columns are {', '.join(list(chunk.batch.features)[:20])}")
+        raise no_file_column(
+            urls.public(metadata.url), f"its columns are {', '.join(list(chunk.batch.features)[:20])}", file_columns.own
+        )
 
 
 class MetadataUnit(Unit, frozen=True, gc=False):

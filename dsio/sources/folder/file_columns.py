@@ -25,11 +25,13 @@ _FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s)?", re.IGNORECASE)
 Locate = Callable[[str, pa.Array, Ints], tuple[pa.Array, File]]
 
 
-def no_file_column(url: str, what_it_has: str, looks_binary: bool = False) -> SourceError:
+def no_file_column(url: str, what_it_has: str, own: str | None, looks_binary: bool = False) -> SourceError:
     way_out = (
         "Is it UTF-16? Give --encoding utf-16-le" if looks_binary else "Name the column of paths with --file-column"
     )
-    return SourceError(f"{url} has no column file_name, file_names or *_file_name(s): {what_it_has}. {way_out}")
+    return SourceError(
+        f"{url} has no column {own or 'file_name, file_names or *_file_name(s)'}: {what_it_has}. {way_out}"
+    )
 
 
 def kinds_among(names: Iterable[str]) -> set[File]:
@@ -66,14 +68,14 @@ def _as_names(column: pa.Array, feature: Feature, is_plural: bool) -> pa.Array:
 class FileColumns:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._own = context.options.file_column
+        self.own = context.options.file_column
 
     def _parts(self, name: str) -> tuple[str | None, bool] | None:
         """The prefix of a file column's name, and whether it is plural."""
-        if self._own and name.strip().lower() == self._own.strip().lower():
+        if self.own and name.strip().lower() == self.own.strip().lower():
             return None, False
-        match = _FILE_COLUMN.fullmatch(name.strip())
-        if not match or (self._own and not match[1]) or self._context.declared(name) in (STRING, List(STRING)):
+        match, declared = _FILE_COLUMN.fullmatch(name.strip()), self._context.declared(name)
+        if not match or (self.own and not match[1]) or declared in (STRING, List(STRING)):
             return None
         return match[1], bool(match[2])
 

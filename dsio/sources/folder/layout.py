@@ -8,7 +8,7 @@ from dsio.features.media.kinds import KINDS
 from dsio.features.types import File
 from dsio.sources.files import SourceFile, SourceFiles
 from dsio.sources.folder.readers import METADATA_NAMES
-from dsio.sources.splits import DEFAULT, split_of_folder
+from dsio.sources.splits import DEFAULT, split_of_folder, split_of_tar
 from dsio.storage import urls
 
 
@@ -29,29 +29,30 @@ def class_of(name: str, has_splits: bool) -> str | None:
     return folders[-1] if len(folders) > has_splits else None
 
 
-def _with_zips_unpacked(files: list[SourceFile], storage: SourceFiles) -> tuple[list[SourceFile], int]:
-    """Also counts the members that lie unpacked beside their zip already."""
+def _with_zips_unpacked(files: list[SourceFile], storage: SourceFiles) -> tuple[list[SourceFile], list[SourceFile]]:
+    """Also returns the members whose names are taken already, or lead out of their zip's folder."""
     zips = [file for file in files if suffix(file) == "zip" and file.size >= 0]
     if not zips:
-        return files, 0
+        return files, []
     found = {file.url: file for file in files if suffix(file) != "zip"}
-    copies = 0
+    passed_over = []
     for member in (member for archive in zips for member in storage.unpacked(archive)):
-        other = found.setdefault(member.url, member)
-        if other is not member:
+        if ".." in member.name.split("/"):
+            passed_over.append(member)
+        elif (other := found.setdefault(member.url, member)) is not member:
             is_same = other.size == member.size and (other.archive is None or other.stamp == member.stamp)
             if not is_same and (suffix(member) in KINDS or urls.base_name(member.name).lower() in METADATA_NAMES):
                 raise SourceError(
                     f"{other.input[0]} and {member.input[0]} give two different files the name {member.name}; "
-                    "move each zip into a folder of its own"
+                    "rename one, or move each zip into a folder of its own"
                 )
-            copies += 1
-    return sorted(found.values(), key=lambda file: file.url), copies
+            passed_over.append(member)
+    return sorted(found.values(), key=lambda file: file.url), passed_over
 
 
 class Layout:
     def __init__(self, listed: list[SourceFile], storage: SourceFiles) -> None:
-        self.files, self.copies = _with_zips_unpacked(listed, storage)
+        self.files, self.passed_over = _with_zips_unpacked(listed, storage)
         self.media: list[SourceFile] = []
         self.others: list[SourceFile] = []
         counts: Counter[str] = Counter()
@@ -81,6 +82,18 @@ class Layout:
     def warnings(self) -> Iterable[str]:
         """Where splits that the user may have meant are mixed."""
         if not self.has_splits:
+            if (
+                len(
+                    {
+                        split_of_tar(urls.base_name(it.archive.url))
+                        for it in self.media[:: 1 + len(self.media) // 1000]
+                        if it.archive
+                    }
+                    - {None}
+                )
+                > 1
+            ):
+                yield "a zip's name sets no split; to keep them apart, put the zips into train/, test/ and so on"
             words = {
                 split_of_folder(part): part
                 for folder in sorted(self._folders)

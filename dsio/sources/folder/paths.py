@@ -56,8 +56,8 @@ def name_in_source(metadata: SourceFile, cell: str) -> str | None:
 def why_not_found(metadata: SourceFile, cell: str, candidates: list[SourceFile]) -> Fault:
     if len(candidates) > 1:
         return Fault("ambiguous path", f"{cell} could be {' or '.join(file.name for file in candidates)}")
-    if name_in_source(metadata, cell) is None:
+    if (name := name_in_source(metadata, cell)) is None:
         return Fault(
             "path leaves the source", f"{cell} lies outside the source; paths are relative to the metadata file"
         )
-    return Fault("missing file", f"the file {cell} does not exist")
+    return Fault("missing file", f"the file {cell} does not exist{' (dot files are skipped)' * ('/.' in f'/{name}')}")

@@ -48,7 +48,12 @@ class CsvReader(MetadataReader):
         usual = "\t" if urls.extension(self._file.name) == "tsv" else ","
         found = find_header(lines, self._file_columns.names_files, usual)
         if found is None:
-            raise no_file_column(self._url, f"its first line is {lines[0].strip()[:100]!r}", "\0" in lines[0])
+            raise no_file_column(
+                self._url,
+                f"its first line is {lines[0].strip()[:100]!r}",
+                self._context.options.file_column,
+                "\0" in lines[0],
+            )
         dialect, count = found
         text.seek(0)
         for _ in range(count):
@@ -78,6 +83,12 @@ class CsvReader(MetadataReader):
                 cells = split_cells(block, dialect, lambda: read_line(text, self._file))
                 if cells.has_short_rows:
                     context.ledger.warn("short rows", f"some rows of {self._url} have too few cells; the rest are null")
+                if cells.swallowing is not None:
+                    place = f"{self._url}, line {position.line + cells.swallowing}"
+                    context.ledger.warn(
+                        "swallowed",
+                        f"{place}: a quoted cell holds what looks like other rows; is its quote a stray one?",
+                    )
                 columns, faults = {}, cells.faults
                 for name, typed, column in zip(names, dialect.header, cells.columns, strict=True):
                     if (typed or column.null_count < len(column)) and self._file_columns.wanted(name):

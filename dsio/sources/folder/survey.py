@@ -143,10 +143,10 @@ class Survey:
                     self._embedded["distinct"] += file.size * is_new
                 elif is_new and is_read(file, options, self._local_output):
                     first_time[cell] = file.size
-        weights: Ints = every_time[named.which]
+        weights: Ints = every_time.clip(0)[named.which]
         self._embedded["all"] += int(weights.sum())
         weights[np.unique(named.which, return_index=True)[1]] += first_time
-        return np.maximum(PATH_BYTES, PATH_BYTES + weights)
+        return PATH_BYTES + weights
 
     def _group_starts(self, split: str, chunk: Chunk, rows: Ints) -> Mask | None:
         if not self._options.keep_together:

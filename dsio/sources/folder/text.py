@@ -17,11 +17,17 @@ _SAMPLE_BYTES = 2**18
 _BLOCK_CHARACTERS = 2**19
 
 
-def encoding_of(sample: bytes) -> str:
+def encoding_of(context: Context, file: SourceFile, sample: bytes) -> str:
+    if context.options.encoding:
+        return context.options.encoding
     best = from_bytes(
         sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100, preemptive_behaviour=False
     ).best()
-    return best.encoding if best else "utf_8"
+    encoding = best.encoding if best else "utf_8"
+    if encoding == "cp1252":  # almost any bytes are valid in it
+        message = f"{urls.public(file.url)} is not valid UTF-8 and is read as cp1252; if that is wrong, give --encoding"
+        context.ledger.warn("cp1252", message)
+    return encoding
 
 
 def _whole_lines(sample: bytes) -> bytes:
@@ -31,10 +37,8 @@ def _whole_lines(sample: bytes) -> bytes:
 
 
 def file_encoding(context: Context, file: SourceFile) -> str:
-    if context.options.encoding:
-        return context.options.encoding
     with context.files.open(file.url) as raw:
-        return encoding_of(_whole_lines(raw.read(_SAMPLE_BYTES)))
+        return encoding_of(context, file, _whole_lines(raw.read(_SAMPLE_BYTES)))
 
 
 def not_text(encoding: str, error: UnicodeError) -> str:

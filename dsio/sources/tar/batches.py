@@ -18,6 +18,7 @@ from dsio.sources.context import Context
 from dsio.sources.fields import extension_of, packing_of, read_field
 from dsio.sources.tar.headers import Bytes, Kind
 from dsio.sources.tar.samples import Samples
+from dsio.sources.unpacking import unpack
 
 KEY, URL = "__key__", "__url__"
 
@@ -98,7 +99,7 @@ def _unpacked(
             data = raw[name][row].as_py()
             try:
                 if data is not None:
-                    data = binary_formats.unpack(data, packed) if (packed := packing_of(name)) else data
+                    data = unpack(data, packed) if (packed := packing_of(name)) else data
                     size += binary_formats.npz_size(data) if extension_of(name) == "npz" else len(data)
             except Misfit as error:
                 data = None

@@ -1,5 +1,6 @@
 """Reading one tar: in one pass where its samples lie in order, else through an index."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from typing import IO, Any, cast
@@ -16,7 +17,7 @@ from dsio.sources.context import Context
 from dsio.sources.files import SourceFile
 from dsio.sources.plan import Reread
 from dsio.sources.tar.batches import member_faults, to_batches
-from dsio.sources.tar.headers import Bytes, Kind, Members, scan
+from dsio.sources.tar.headers import BLOCK, Bytes, Kind, Members, scan
 from dsio.sources.tar.index import Ending, ending, read_index, whole_samples
 from dsio.sources.tar.samples import Samples, check_is_webdataset, follow_links, group
 from dsio.sources.tar.stream import SPOOLED_IN_MEMORY, TarStream, Window, open_tar, seekable
@@ -24,6 +25,7 @@ from dsio.storage import urls
 from dsio.store.records import Rejection
 
 _WINDOW = BATCH_BYTES - 2**18  # so that a window's rows make one stored batch
+_RECORD = 20 * BLOCK
 _GAP_WORTH_A_SEEK = 2**14
 
 
@@ -46,6 +48,7 @@ class TarReader:
         self._url = urls.public(part.file.url)
         self._last_dot = context.options.key_at == "last-dot"
         self._has_counted = False
+        self._reached = part.start
 
     def batches(self) -> Iterator[Batch]:
         context, part = self._context, self._part
@@ -86,12 +89,33 @@ class TarReader:
     def index(self, file: IO[bytes]) -> tuple[Samples, Ending]:
         members, end = read_index(file, self._ledger.check_stop)
         samples = group(follow_links(members), self._last_dot)
+        self._check_gaps(members)
         self._inspect(samples, is_first=True, is_whole=True)
         return samples, end
+
+    def _check_gaps(self, members: Members) -> None:
+        """Zeros between members are the end of one tar in `cat a.tar b.tar`, or else a hole where members were."""
+        ends = np.append(self._reached, members.starts + members.sizes + -members.sizes % BLOCK)
+        gaps, self._reached = members.headers - ends[:-1], int(ends[-1])
+        is_marker = (gaps == 2 * BLOCK) | ((members.headers % _RECORD == 0) & (gaps < _RECORD + 2 * BLOCK))
+        for row in np.flatnonzero((gaps > 0) & ~is_marker)[:1]:
+            self._ledger.warn(
+                f"gap in {self._url}",
+                f"{self._url} has {gaps[row]:,} zero bytes before {members.names[row]}. Unless it was joined from "
+                "several tars, members were lost there",
+            )
 
     def _inspect(self, samples: Samples, is_first: bool, is_whole: bool) -> None:
         if is_first and self._context.options.key_at is None:
             check_is_webdataset(samples, self._url, is_whole)
+            if (
+                len(samples)
+                and sum(bool(re.match(r"\d+\.", name)) for name in samples.columns) >= 8
+                and samples.keys[0].as_py()[-1].isdigit()
+            ):
+                self._ledger.warn(
+                    "dots", f"if names like {samples.members.names[0]} hold one number, give --key-at last-dot"
+                )
         if samples.repeated:
             self._ledger.warn(
                 "repeated", f"{self._url} holds {samples.repeated} twice; each repeat starts a new sample"
@@ -114,6 +138,7 @@ class TarReader:
             if window.is_last or found.damage:
                 end = ending(found, window.data, window.start, window.end, at_marker)
             self._check_order(stream, samples, found.members, earlier_keys, end)
+            self._check_gaps(found.members)
             self._inspect(samples, is_first=not (part.start or part.stop or earlier_keys), is_whole=bool(end))
             if end:
                 whole, resume = whole_samples(samples, end, usual_members), found.end

@@ -15,6 +15,8 @@ from dsio.sources.fields import extension_of, is_typed
 from dsio.sources.tar.headers import Kind, Members
 
 _NOTES = r"(^|/)(README|LICEN[CS]E)[^/]*$"
+_LITTER = r"(^|/)((__MACOSX|\.git|\.ipynb_checkpoints)/|(Thumbs\.db|desktop\.ini|[Rr]eadme\.(md|txt))$)"
+_LITTER_HINTS = (b"__MACOSX/", b".git/", b"_checkpoints/", b"Thumbs.", b"desktop.", b"eadme.")  # quick to look for
 _MOST_LINKS_IN_A_ROW = 40
 
 
@@ -77,8 +79,8 @@ def group(members: Members, last_dot: bool) -> Samples:
     ends, is_sample = _key_ends(members.names, last_dot)
     is_sample &= (members.kinds != Kind.FOLDER) & (members.kinds != Kind.OTHER)
     text = data.tobytes()
-    if b"__MACOSX/" in text:
-        is_sample &= ~to_mask(pc.match_substring_regex(members.names, "(^|/)__MACOSX/"))
+    if any(hint in text for hint in _LITTER_HINTS):
+        is_sample &= ~to_mask(pc.match_substring_regex(members.names, _LITTER))
     ends = np.where(is_sample, ends, offsets[:-1])
     keys = cut_ranges(data, offsets[:-1], ends).view(pa.string())
     suffixes = cut_ranges(data, np.where(is_sample, ends + 1, offsets[1:]), offsets[1:]).view(pa.string())
@@ -140,6 +142,7 @@ def check_is_webdataset(samples: Samples, tar: str, is_whole: bool) -> None:
     uses = dict(zip(samples.columns, np.bincount(samples.column, minlength=len(samples.columns)).tolist(), strict=True))
     dotted = {column: count for column, count in uses.items() if "." in column}
     per_sample = len(dotted) >= 8 and len(samples) > 1 and max(dotted.values()) <= max(1, len(samples) // 4)
+    per_sample |= len(dotted) == len(samples.members) >= 4 and len(samples) > 1
     per_file = is_whole and len(samples) <= 2 and len(dotted) > 100 and max(dotted.values()) <= len(samples)
     kinds: Counter[str] = Counter()
     for column, count in uses.items():
