@@ -14,6 +14,8 @@ from dsio.features.types import Feature, List
 Ints: TypeAlias = npt.NDArray[Any]
 Mask: TypeAlias = npt.NDArray[np.bool_]
 
+_LARGE_VALUE = 4096
+
 
 def to_numpy(array: pa.Array) -> npt.NDArray[Any]:
     values: npt.NDArray[Any] = array.to_numpy(zero_copy_only=False)
@@ -80,6 +82,15 @@ def make_media(data: pa.Array | None, paths: pa.Array) -> pa.Array:
 def cut_ranges(data: Any, starts: Ints, stops: Ints, absent: Mask | None = None) -> pa.Array:
     """These byte ranges of a buffer as a binary array, with one copy."""
     buffer = pa.py_buffer(data)
+    sizes = stops - starts if absent is None else np.where(absent, 0, stops - starts)
+    if sizes.sum() > _LARGE_VALUE * len(sizes):  # `take` would grow its buffer step by step; this allocates once
+        whole = pa.Array.from_buffers(pa.uint8(), buffer.size, [None, buffer])
+        joined = pa.LargeListViewArray.from_arrays(starts, sizes, whole).flatten()
+        valid = None if absent is None else pa.array(~absent).buffers()[1]
+        offsets = pa.py_buffer(offsets_of(sizes).astype(np.int32))
+        return pa.Array.from_buffers(
+            pa.binary(), len(sizes), [valid, offsets, joined.buffers()[1].slice(joined.offset, len(joined))]
+        )
     bounds = np.empty(2 * len(starts) + 2, np.int64)
     bounds[0], bounds[1:-1:2], bounds[2::2], bounds[-1] = 0, starts, stops, buffer.size
     # Every other value of this array is a gap, of any length, also negative. `take` never looks at those.

@@ -132,6 +132,10 @@ def test_a_signalled_job_leaves_no_process_and_resumes(tmp_path, source, out, re
         finally:
             job.kill()
     assert bool(children) == (engine == "ray")
+    for agent in children if sent == "SIGKILL" else ():  # Ray's idle agents take a minute to notice a SIGKILL
+        with suppress(psutil.NoSuchProcess):
+            if "Agent" in "".join(agent.cmdline()):
+                agent.kill()
     if sent != "SIGKILL":
         assert (job.returncode, errors.splitlines()[-1]) == (
             130,

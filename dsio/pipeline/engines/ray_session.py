@@ -32,7 +32,6 @@ _EMBEDDED = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # or it reports that reports are off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
     "RAY_AUTH_MODE": "token",
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",  # or its agents outlive a killed driver by a minute
 }
 _TOKEN = secrets.token_hex(32)  # one a process: Ray keeps the first that it reads
 _LONGEST_TEMP_FOLDER = 25  # Ray's socket paths must stay under 108 bytes

@@ -24,7 +24,7 @@ from dsio.sources.tar.stream import SPOOLED_IN_MEMORY, TarStream, Window, open_t
 from dsio.storage import urls
 from dsio.store.records import Rejection
 
-_WINDOW = BATCH_BYTES - 2**18  # so that a window's rows make one stored batch
+_WINDOW = BATCH_BYTES - 2**18  # the first; later ones are four times this, which spreads the cost of each call
 _RECORD = 20 * BLOCK
 _GAP_WORTH_A_SEEK = 2**14
 
@@ -163,7 +163,7 @@ class TarReader:
                 return
             if found.end - resume > limits.SAMPLE_BYTES:
                 raise _NotInOnePass("a sample is larger than the limit of 4 GB")
-            window.move(resume, max(resume + _WINDOW, max(found.end, window.end) + _WINDOW // 4))
+            window.move(resume, max(resume + 4 * _WINDOW, max(found.end, window.end) + _WINDOW // 4))
 
     def _check_order(
         self, stream: TarStream, samples: Samples, members: Members, earlier_keys: set[str], end: Ending | None

@@ -1,0 +1,33 @@
+"""The benchmark. It prints Markdown tables; docs/performance.md explains them."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from scripts.benchmark import conversions, reads, scaling
+from scripts.benchmark.measure import Bench
+from tests.support.environment import stay_on_this_machine
+
+SECTIONS = {
+    "peers": conversions.peers,
+    "s3": conversions.s3,
+    "shapes": scaling.shapes,
+    "workers": scaling.workers,
+    "growth": scaling.growth,
+    "units": scaling.units,
+    "reads": reads.local,
+    "remote": reads.remote,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default: all")
+parser.add_argument(
+    "--root", type=Path, default=Path(tempfile.gettempdir(), "dsio-bench"), help="keeps the corpora (15 GB)"
+)
+arguments = parser.parse_args()
+stay_on_this_machine()
+os.environ["HF_HOME"] = str(arguments.root / "hf")
+for name in arguments.sections or SECTIONS:
+    print(f"\n## {name}\n", flush=True)
+    SECTIONS[name](Bench(arguments.root))

@@ -1,0 +1,153 @@
+"""Seeded corpora. Each function fills an empty folder."""
+
+import functools
+import io
+import json
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+from PIL import Image
+
+WORDS = [
+    "red",
+    "small",
+    "dog",
+    "tree",
+    "over",
+    "river",
+    "street",
+    "old",
+    "bright",
+    "café",
+    "猫",
+    "photo",
+    "of",
+    "the",
+    "a",
+    "near",
+]
+Member = tuple[str, bytes]
+
+
+@functools.cache
+def _pool() -> list[bytes]:
+    random, files = np.random.default_rng(0), [io.BytesIO() for _ in range(512)]
+    for file in files:
+        cells = int(random.integers(16, 96))
+        noise = Image.fromarray(random.integers(0, 256, (cells, cells, 3), dtype=np.uint8))
+        noise.resize((256, 256), Image.Resampling.BICUBIC).save(file, "JPEG", quality=80)
+    return [file.getvalue() for file in files]
+
+
+def jpeg(number: int) -> bytes:
+    """A comment segment makes each one unlike all others."""
+    data = _pool()[number % 512]
+    return data[:2] + b"\xff\xfe\x00\x0a" + number.to_bytes(8, "big") + data[2:]
+
+
+def caption(number: int) -> str:
+    return " ".join(WORDS[(number * k + k * k) % len(WORDS)] for k in range(1, 6 + number % 9))
+
+
+def _tar(path: Path, members: Iterable[Member], pax: bool) -> None:
+    with tarfile.open(path, "w", format=tarfile.PAX_FORMAT if pax else tarfile.USTAR_FORMAT) as tar:
+        for name, data in members:
+            header = tarfile.TarInfo(name)
+            header.size, header.mtime = len(data), 1700000000.5 if pax else 1700000000
+            tar.addfile(header, io.BytesIO(data))
+
+
+def _image_samples(numbers: range) -> Iterator[Member]:
+    for n in numbers:
+        about = {"url": f"https://example.org/{n}.jpg", "width": 256, "height": 256, "score": n % 97 / 97}
+        yield from (
+            (f"{n:09d}.jpg", jpeg(n)),
+            (f"{n:09d}.json", json.dumps(about).encode()),
+            (f"{n:09d}.txt", caption(n).encode()),
+        )
+
+
+def image_tars(folder: Path, count: int, each: int) -> None:
+    for number in range(count):
+        _tar(folder / f"{number:05d}.tar", _image_samples(range(number * each, (number + 1) * each)), pax=True)
+
+
+def _text_samples(numbers: range) -> Iterator[Member]:
+    for n in numbers:
+        yield from ((f"{n:09d}.cls", b"%d" % (n % 1000)), (f"{n:09d}.txt", caption(n).encode()))
+
+
+def text_tars(folder: Path, count: int, each: int) -> None:
+    for number in range(count):
+        _tar(folder / f"{number:05d}.tar", _text_samples(range(number * each, (number + 1) * each)), pax=False)
+
+
+def class_folders(folder: Path, count: int, tiny: bool = False) -> None:
+    small = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(small, "JPEG")
+    for label in range(100):
+        (folder / f"train/class{label:03d}").mkdir(parents=True)
+        for n in range(label, count, 100):
+            (folder / f"train/class{label:03d}/{n:07d}.jpg").write_bytes(small.getvalue() if tiny else jpeg(n))
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], side: int, **options: str) -> None:
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", rate=10, width=side, height=side, options=options)
+        for pixels in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+
+
+def robot(folder: Path, rows: int, as_csv: bool = False) -> None:
+    (train := folder / "train").mkdir()
+    names = pa.array(f"episode_{episode:03d}.mp4" for episode in range(200))
+    for episode, name in enumerate(names.to_pylist()):
+        write_video(train / name, (np.full((96, 96, 3), (episode * 7 + n * 4) % 256, np.uint8) for n in range(60)), 96)
+    random, (episodes, frames) = np.random.default_rng(0), np.divmod(np.arange(rows), rows // 200)
+    state = pa.ListArray.from_arrays(np.arange(rows + 1, dtype=np.int32) * 2, random.random(2 * rows, np.float32))
+    columns = {"file_name": names.take(episodes), "observation.state": state, "episode_index": episodes}
+    table = pa.table(columns | {"frame_index": frames, "next.reward": random.random(rows)})
+    if as_csv:
+        pa.csv.write_csv(table.drop_columns("observation.state"), train / "metadata.csv")
+    else:
+        pq.write_table(table, train / "metadata.parquet", row_group_size=50_000)
+
+
+def captioned(folder: Path) -> None:
+    rows = [{"file_name": f"{n:05d}.jpg", "text": caption(n)} for n in range(5000)]
+    for n, row in enumerate(rows):
+        (folder / row["file_name"]).write_bytes(jpeg(n))
+    (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def long_video(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    frames = (random.integers(0, 256, (256, 256, 3), np.uint8) for _ in range(1750))
+    write_video(folder / "long.mp4", frames, 256, g="30", qp="18", preset="ultrafast")
+
+
+CORPORA: dict[str, Callable[[Path], None]] = {
+    "tar_images": lambda folder: image_tars(folder, 16, 5000),
+    "tar_small": lambda folder: text_tars(folder, 8, 50_000),
+    "folder_images": lambda folder: class_folders(folder, 60_000),
+    "folder_robot": lambda folder: robot(folder, 500_000),
+    "one_tar": lambda folder: image_tars(folder, 1, 80_000),
+    "200_tars": lambda folder: image_tars(folder, 200, 40),
+    "2000_tars": lambda folder: image_tars(folder, 2000, 40),
+    "60k_files": lambda folder: class_folders(folder, 60_000, tiny=True),
+    "600k_files": lambda folder: class_folders(folder, 600_000, tiny=True),
+    "5m_rows": lambda folder: robot(folder, 5_000_000),
+    "500k_csv_rows": lambda folder: robot(folder, 500_000, as_csv=True),
+    "5m_csv_rows": lambda folder: robot(folder, 5_000_000, as_csv=True),
+    "2k_units": lambda folder: text_tars(folder, 2000, 1),
+    "100k_units": lambda folder: text_tars(folder, 100_000, 1),
+    "captioned": captioned,
+    "long_video": long_video,
+}

@@ -1,0 +1,62 @@
+"""One peer doing one whole job, for timing as a process. usage: peer.py PEER KIND SOURCE OUT"""
+
+import glob
+import os
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def hf(kind: str, source: str, out: str) -> None:
+    import datasets
+
+    if kind == "tar":
+        data = datasets.load_dataset(
+            "webdataset", data_files=sorted(glob.glob(f"{source}/*.tar")), num_proc=2, cache_dir=f"{out}.cache"
+        )
+    else:
+        data = datasets.load_dataset(f"{kind}folder", data_dir=source, cache_dir=f"{out}.cache")
+    if kind != "video":  # saving would put a copy of the video into every row
+        data.save_to_disk(out, num_proc=2)
+
+
+def ray_data(kind: str, source: str, out: str) -> None:
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        # With this file in its home, Ray asks no cloud metadata service where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        os.environ["HOME"] = home
+        import ray
+
+        ray.init("local", include_dashboard=False, logging_level="ERROR", _temp_dir=home)
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        ray.data.read_webdataset(sorted(glob.glob(f"{source}/*.tar")), decoder=None).write_parquet(
+            out, compression="none"
+        )
+        ray.shutdown()
+
+
+def daft(kind: str, source: str, out: str) -> None:
+    import daft
+
+    frame = daft.from_glob_path(f"{source}/**/*.jpg")
+    frame.with_column("image", frame["path"].download()).write_parquet(out, compression="none")
+
+
+def s3fs(kind: str, source: str, out: str) -> None:
+    """Streams the bytes, on as many threads as dsio has workers."""
+    import s3fs
+
+    store = s3fs.S3FileSystem(default_block_size=2**23)
+
+    def copy(path: str) -> None:
+        with store.open(path) as reader, store.open(f"{out}/{path.rpartition('/')[2]}", "wb") as writer:
+            shutil.copyfileobj(reader, writer, 2**23)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(copy, store.ls(source)))
+
+
+if __name__ == "__main__":
+    {"HF": hf, "Ray Data": ray_data, "Daft": daft, "s3fs": s3fs}[sys.argv[1]](*sys.argv[2:])

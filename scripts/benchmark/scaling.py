@@ -1,0 +1,76 @@
+"""How time and memory follow the shape and the size of the source, and the number of workers."""
+
+import sys
+import time
+from contextlib import ExitStack
+
+import dsio
+from dsio.pipeline.engines.ray_session import connect
+from scripts.benchmark.measure import DSIO, Bench, header, row, timed
+
+ONE_TAR_A_UNIT = 11_000
+
+
+def shapes(bench: Bench) -> None:
+    header("The same 80,000 samples as", "dsio", "Against 16 tars", "Target")
+    names = {"tar_images": "16 tars", "one_tar": "one tar", "2000_tars": "2,000 tars of 1 MB"}
+    list(map(bench.corpus, names))
+    timings = {shown: bench.convert(name) for name, shown in names.items()}
+    for shown, timing in timings.items():
+        row(shown, timing, f"{timing.seconds / timings['16 tars'].seconds:.2f}x", "at most 1.5x")
+
+
+def workers(bench: Bench) -> None:
+    def seconds(name: str, **options: object) -> float:
+        bench.clear()
+        start = time.perf_counter()
+        dsio.convert(bench.corpus(name), bench.out, engine="ray", **options)
+        return time.perf_counter() - start
+
+    with ExitStack() as stack:
+        connect(stack, None, 2)
+        one, two = map(
+            min, zip(*([seconds("tar_images", workers=count) for count in (1, 2)] for _ in range(4)), strict=True)
+        )
+        bench.corpus("2k_units")
+        before = time.process_time()
+        small = seconds("2k_units", shard_size=ONE_TAR_A_UNIT)
+        driver = time.process_time() - before
+    header("On a running Ray", "Result", "Target")
+    row("`tar_images`, 2 workers against 1", f"{two:.2f} s against {one:.2f} s: {one / two:.2f}x", "1.7x")
+    row("2,000 units of one sample", f"{small:.1f} s, and {driver / 2:.2f} ms of the driver's CPU a unit", "")
+
+
+def growth(bench: Bench) -> None:
+    header("Ten times the", "Before", "After", "Time grows", "Target")
+    for shown, small, large, flags in (
+        ("tars, to 2,000", "200_tars", "2000_tars", []),
+        ("files, to 600,000 (embedded)", "60k_files", "600k_files", ["--media", "embed"]),
+        ("Parquet rows, to 5,000,000", "folder_robot", "5m_rows", []),
+        ("CSV rows, to 5,000,000", "500k_csv_rows", "5m_csv_rows", []),
+    ):
+        before, after = (bench.convert(name, *flags, runs=2) for name in (small, large))
+        row(shown, before, after, f"{after.seconds / before.seconds:.1f}x", "at most 12x")
+
+
+def units(bench: Bench) -> None:
+    source = bench.corpus("100k_units")
+    command = [*DSIO, "convert", source, bench.out, "--shard-size", ONE_TAR_A_UNIT, "--engine", "local"]
+    read = f"""
+import resource, dsio
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+data = dsio.load_from_disk({str(bench.out)!r})["train"]
+assert len(data) == 100_000 and [data[n]["cls"] for n in range(0, 100_000, 10)] == [n % 1000 for n in range(0, 100_000, 10)]
+"""
+    bench.clear()
+    header("100,000 units, in one process with its workers", "Time and memory")
+    row("planned (`--dry-run`)", timed([*command, "--dry-run"]))
+    stopped = timed(["timeout", "--preserve-status", "60", *command], status=130)
+    row(f"stopped by SIGTERM after {len(list(bench.out.glob('.dsio/receipts/*.json'))):,} units", stopped)
+    row("resumed and committed", timed(command))
+    row("run again, with nothing to do", timed(command))
+    row(
+        f"opened (a commit of {next(bench.out.glob('.dsio/commits/*')).stat().st_size / 1e6:.0f} MB)",
+        timed([*DSIO, "head", bench.out]),
+    )
+    row("opened, and a row read from each of 10,000 shards under `ulimit -n 1024`", timed([sys.executable, "-c", read]))
