@@ -60,7 +60,8 @@ def units(bench: Bench) -> None:
 import resource, dsio
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 data = dsio.load_from_disk({str(bench.out)!r})["train"]
-assert len(data) == 100_000 and [data[n]["cls"] for n in range(0, 100_000, 10)] == [n % 1000 for n in range(0, 100_000, 10)]
+assert len(data) == 100_000
+assert [data[n]["cls"] for n in range(0, 100_000, 10)] == [n % 1000 for n in range(0, 100_000, 10)]
 """
     bench.clear()
     header("100,000 units, in one process with its workers", "Time and memory")

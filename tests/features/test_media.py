@@ -118,3 +118,11 @@ def test_a_missing_file_names_itself_and_the_way_out(out, source):
     with pytest.raises(dsio.DsioError, match=r"a\.png.*--media embed"):
         dsio.load_from_disk(out)[0]
     assert [problem.file for problem in dsio.verify(out).problems] == [str(source / "a.png")]
+
+
+def test_a_cut_picture_names_its_file_when_its_pixels_are_used(out):
+    file = io.BytesIO()
+    Image.fromarray(RANDOM.integers(0, 256, (64, 64, 3), np.uint8)).save(file, "JPEG")
+    assert np.asarray(pickle.loads(pickle.dumps(saved(out, file.getvalue(), dsio.Image())[0]))).shape == (64, 64, 3)
+    with pytest.raises(dsio.DsioError, match=r"cut\.jpg cannot be decoded"):
+        np.asarray(saved(out, {"bytes": file.getvalue()[:1000], "path": "cut.jpg"}, dsio.Image())[0])

@@ -224,3 +224,12 @@ def test_a_hole_of_zeros_is_told_from_joined_tars(convert):
     data = tar(samples(range(9)))
     assert convert({"0.tar": data[:4096] + bytes(4096) + data[8192:]}).warned("4,096 zero bytes before 00004.png")
     assert convert({"0.tar": data + tar(samples([9]))}).report.warnings == []
+
+
+def test_small_tars_read_together_stay_apart(convert):
+    files = {f"{n}.tar": tar({"a.cls": str(n), "README": ""} if n % 2 else {"a.txt": str(n)}) for n in range(4)}
+    result = convert(files)
+    assert (result.rows, result.report.ignored) == ([{"txt": "0"}, {"cls": 1}, {"txt": "2"}, {"cls": 3}], 2)
+    assert result.column("__url__") == [str(result.source / name) for name in files]
+    with pytest.raises(dsio.BadSampleError, match=r"1\.tar.*cut"):
+        convert(files | {"1.tar": tar({"a.bin": bytes(2000)})[:1024]})

@@ -108,5 +108,7 @@ def check(value: Encoded) -> None:
         from dsio.features.media import video
 
         video.check(value)
-    elif type(value.kind) is not File:
+    elif isinstance(value.kind, Image):
+        decode(value).load()
+    elif isinstance(value.kind, Audio):
         decode(value)

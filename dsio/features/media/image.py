@@ -2,11 +2,14 @@
 
 import io
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import PIL.ImageOps
 
@@ -21,20 +24,38 @@ _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
 _PIXEL_DTYPES = {"b": "bool", "u": "uint16", "i": "int32", "f": "float32"}
 
 
-def decode(value: Encoded) -> PIL.Image.Image:
-    data = value.read()
+@contextmanager
+def _decoding(value: Encoded) -> Iterator[None]:
     try:
-        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data))
-        if image.width * image.height > limits.IMAGE_PIXELS:
-            raise ValueError(f"it has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit")
-        PIL.ImageOps.exif_transpose(image, in_place=True)
-        if isinstance(value.kind, Image) and value.kind.mode not in (None, image.mode):
-            image = image.convert(value.kind.mode)
+        yield
+    except DsioError:
+        raise
     except PIL.UnidentifiedImageError:
         raise MediaError(f"{value} is not a picture that Pillow can read") from None
     except Exception as error:  # Pillow's plugins raise all kinds
         raise MediaError(f"{value} cannot be decoded as a picture: {error}") from None
-    setattr(image, _ORIGIN, value)
+
+
+def _load(image: PIL.Image.Image, value: Encoded) -> Any:
+    vars(image).pop("load", None)  # a reference cycle, which must not keep the pixels alive
+    with _decoding(value):
+        return image.load()
+
+
+def decode(value: Encoded) -> PIL.Image.Image:
+    """As with `PIL.Image.open`, pixels are decoded when they are first used. Damage found then still names the file."""
+    data = value.read()
+    with _decoding(value):
+        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data))
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise ValueError(f"it has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit")
+        if image.getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1:
+            PIL.ImageOps.exif_transpose(image, in_place=True)
+        if isinstance(value.kind, Image) and value.kind.mode not in (None, image.mode):
+            image = image.convert(value.kind.mode)
+    vars(image)[_ORIGIN] = value
+    if getattr(image, "tile", None):
+        vars(image)["load"] = partial(_load, image, value)
     return image
 
 
@@ -47,7 +68,10 @@ def _unchanged_origin(image: PIL.Image.Image) -> Encoded | None:
     origin: Encoded | None = getattr(image, _ORIGIN, None)
     with suppress(OSError, ValueError, DsioError):
         if origin:
-            return replace(origin, kind=Image()) if _pixels(decode(origin)) == _pixels(image) else None
+            is_untouched = (
+                getattr(image, "tile", None) and not image.tell() and not getattr(image, "decoderconfig", None)
+            )
+            return replace(origin, kind=Image()) if is_untouched or _pixels(decode(origin)) == _pixels(image) else None
         if path := getattr(image, "filename", None):
             origin = Encoded(Image(), None, os.path.abspath(os.fsdecode(path)))
         elif isinstance(file := getattr(image, "fp", None), io.BytesIO):

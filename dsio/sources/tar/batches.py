@@ -42,9 +42,9 @@ def member_faults(samples: Samples) -> Faults:
 
 
 def to_batches(
-    context: Context, url: str, samples: Samples, data: Bytes, starts: Ints, faults: Faults
+    context: Context, tars: pa.Array, samples: Samples, data: Bytes, starts: Ints, faults: Faults
 ) -> Iterator[Batch]:
-    """`starts` says where in `data` each member lies. The samples in `faults` are not looked at."""
+    """`tars` has each sample's URL, and `starts` says where in `data` each member lies."""
     used = np.flatnonzero(np.bincount(samples.column)).tolist()
     wanted = {number: samples.columns[number] for number in used if context.wants(samples.columns[number])}
     check_column_count(len(wanted))
@@ -62,7 +62,7 @@ def to_batches(
         keys = samples.keys[start:stop]
         columns = {
             name: context.from_arrow(name, values, types.STRING, found)
-            for name, values in ((KEY, keys), (URL, pa.repeat(url, len(keys))))
+            for name, values in ((KEY, keys), (URL, tars[start:stop]))
             if context.wants(name)
         }
         for name, content in contents.items():
@@ -75,7 +75,8 @@ def to_batches(
                     row, fault._replace(key=samples.members.names[member_of[name][start + row].as_py()].as_py())
                 )
         yield context.admit(
-            context.batch(columns, np.arange(start, stop), lambda row: (url, samples.keys[row].as_py())), found
+            context.batch(columns, np.arange(start, stop), lambda row: (tars[row].as_py(), samples.keys[row].as_py())),
+            found,
         )
 
 

@@ -65,6 +65,12 @@ class Members:
     def __len__(self) -> int:
         return len(self.kinds)
 
+    @property
+    def ends(self) -> Ints:
+        """Where the header after each would start."""
+        ends: Ints = self.starts + self.sizes + -self.sizes % BLOCK
+        return ends
+
     def _columns(self) -> list[Any]:
         return [getattr(self, field.name) for field in fields(self)]
 

@@ -7,10 +7,10 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from dsio.sources.tar.headers import BLOCK, Bytes, Members, Scan, scan
+from dsio.sources.tar.headers import Bytes, Members, Scan, scan
 from dsio.sources.tar.samples import Samples
 
-_PIECE, _SMALL_PIECE = 2**22, 2**15
+_PIECE, _SMALL_PIECE, _LARGE_MEMBER = 2**24, 2**15, 2**19
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def read_index(file: IO[bytes], check_stop: Callable[[], None]) -> tuple[Members
         is_stuck = found.end == position and length == _PIECE
         if found.damage or found.end >= size or len(piece) < length or is_stuck:
             return Members.concat(parts), ending(found, piece, position, size, at_marker)
-        length = _SMALL_PIECE if found.end - position > _PIECE + BLOCK else _PIECE  # large members are stepped over
+        # Large members are stepped over, not read.
+        length = _SMALL_PIECE if len(found.members) and found.members.sizes.mean() > _LARGE_MEMBER else _PIECE
         position = found.end
 
 

@@ -18,6 +18,7 @@ from dsio.sources.ledger import Ledger
 from dsio.sources.plan import Packer, Plan, Tick, Unit, unit_target
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_tar
 from dsio.sources.tar.reading import TarPart, TarReader
+from dsio.sources.tar.small import read_parts
 from dsio.sources.tar.stream import open_tar
 from dsio.storage import urls
 from dsio.storage.parallel import in_threads
@@ -34,8 +35,7 @@ class TarUnit(Unit, frozen=True, gc=False):
     parts: tuple[TarPart, ...]
 
     def batches(self, context: Context) -> Iterator[Batch]:
-        for part in self.parts:
-            yield from TarReader(context, part).batches()
+        return read_parts(context, self.parts)
 
 
 def plan_tars(context: Context, tars: list[SourceFile], skip: set[str], tick: Tick) -> Plan:

@@ -1,12 +1,12 @@
 """Reading one tar: in one pass where its samples lie in order, else through an index."""
 
-import re
 from collections import deque
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from dsio import limits
 from dsio.errors import SourceError
@@ -19,7 +19,8 @@ from dsio.sources.plan import Reread
 from dsio.sources.tar.batches import member_faults, to_batches
 from dsio.sources.tar.headers import BLOCK, Bytes, Kind, Members, scan
 from dsio.sources.tar.index import Ending, ending, read_index, whole_samples
-from dsio.sources.tar.samples import Samples, check_is_webdataset, follow_links, group
+from dsio.sources.tar.names import inspect_names
+from dsio.sources.tar.samples import Samples, follow_links, group
 from dsio.sources.tar.stream import SPOOLED_IN_MEMORY, TarStream, Window, open_tar, seekable
 from dsio.storage import urls
 from dsio.store.records import Rejection
@@ -95,7 +96,7 @@ class TarReader:
 
     def _check_gaps(self, members: Members) -> None:
         """Zeros between members are the end of one tar in `cat a.tar b.tar`, or else a hole where members were."""
-        ends = np.append(self._reached, members.starts + members.sizes + -members.sizes % BLOCK)
+        ends = np.append(self._reached, members.ends)
         gaps, self._reached = members.headers - ends[:-1], int(ends[-1])
         is_marker = (gaps == 2 * BLOCK) | ((members.headers % _RECORD == 0) & (gaps < _RECORD + 2 * BLOCK))
         for row in np.flatnonzero((gaps > 0) & ~is_marker)[:1]:
@@ -106,16 +107,8 @@ class TarReader:
             )
 
     def _inspect(self, samples: Samples, is_first: bool, is_whole: bool) -> None:
-        if is_first and self._context.options.key_at is None:
-            check_is_webdataset(samples, self._url, is_whole)
-            if (
-                len(samples)
-                and sum(bool(re.match(r"\d+\.", name)) for name in samples.columns) >= 8
-                and samples.keys[0].as_py()[-1].isdigit()
-            ):
-                self._ledger.warn(
-                    "dots", f"if names like {samples.members.names[0]} hold one number, give --key-at last-dot"
-                )
+        if is_first:
+            inspect_names(self._context, samples, self._url, is_whole)
         if samples.repeated:
             self._ledger.warn(
                 "repeated", f"{self._url} holds {samples.repeated} twice; each repeat starts a new sample"
@@ -156,7 +149,12 @@ class TarReader:
                 earlier_keys.update(whole.keys.to_pylist())
                 usual_members = int((whole.sample == len(whole) - 1).sum())
                 yield from to_batches(
-                    self._context, self._url, whole, window.data, whole.members.starts - window.start, {}
+                    self._context,
+                    pa.repeat(self._url, len(whole)),
+                    whole,
+                    window.data,
+                    whole.members.starts - window.start,
+                    {},
                 )
             if end:
                 self._finish(end, stream, len(samples) - len(whole))
@@ -189,7 +187,7 @@ class TarReader:
             sizes = np.where(np.isin(run.sample, list(faults)), 0, run.members.sizes)
             data, starts = _read_members(file, run.members.starts, sizes, self._url)
             self._ledger.tar_bytes += int(weights[start:stop].sum())
-            yield from to_batches(self._context, self._url, run, data, starts, faults)
+            yield from to_batches(self._context, pa.repeat(self._url, len(run)), run, data, starts, faults)
 
     def _finish(self, end: Ending, stream: TarStream, incomplete: int = 0) -> None:
         damage = end.damage or ("its compressed data is cut" if stream.is_cut else None)

@@ -1,17 +1,15 @@
-"""Grouping a tar's members into samples, and telling a tar that has none."""
+"""Grouping a tar's members into samples."""
 
 import posixpath
-from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.errors import SourceError
 from dsio.features.columnar import Ints, Mask, cut_ranges, raw_bytes, to_mask, to_numpy
-from dsio.features.media.kinds import KINDS, column_name
-from dsio.sources.fields import extension_of, is_typed
+from dsio.features.media.kinds import KINDS
+from dsio.sources.fields import extension_of
 from dsio.sources.tar.headers import Kind, Members
 
 _NOTES = r"(^|/)(README|LICEN[CS]E)[^/]*$"
@@ -74,7 +72,8 @@ def _numbered(values: pa.Array) -> tuple[Ints, pa.Array]:
     return to_numpy(encoded.indices).astype(np.int64), encoded.dictionary
 
 
-def group(members: Members, last_dot: bool) -> Samples:
+def group(members: Members, last_dot: bool, tar_of: Ints | None = None) -> Samples:
+    """`tar_of` numbers each member's tar, where they come from several."""
     data, offsets = raw_bytes(members.names)
     ends, is_sample = _key_ends(members.names, last_dot)
     is_sample &= (members.kinds != Kind.FOLDER) & (members.kinds != Kind.OTHER)
@@ -98,6 +97,9 @@ def group(members: Members, last_dot: bool) -> Samples:
     spelling, spellings = _numbered(suffixes)
     column_of_spelling, columns = _numbered(pc.utf8_lower(spellings))
     sample, distinct_keys = _numbered(keys)
+    if tar_of is not None:
+        sample, pairs = _numbered(pa.array(tar_of[is_sample] * len(distinct_keys) + sample))
+        distinct_keys = distinct_keys.take(to_numpy(pairs) % max(1, len(distinct_keys)))
     samples = Samples(members, sample, column_of_spelling[spelling], distinct_keys, columns.to_pylist(), strays, None)
     cells = np.sort(sample * len(columns) + samples.column, kind="stable")
     return _with_repeats_apart(samples) if (cells[1:] == cells[:-1]).any() else samples
@@ -135,30 +137,3 @@ def follow_links(members: Members) -> Members:
     for _ in range(_MOST_LINKS_IN_A_ROW):
         final = leads_to[final]
     return replace(members, kinds=members.kinds[final], starts=members.starts[final], sizes=members.sizes[final])
-
-
-def check_is_webdataset(samples: Samples, tar: str, is_whole: bool) -> None:
-    """Judged from the start of a tar, where the user has not said where keys end."""
-    uses = dict(zip(samples.columns, np.bincount(samples.column, minlength=len(samples.columns)).tolist(), strict=True))
-    dotted = {column: count for column, count in uses.items() if "." in column}
-    per_sample = len(dotted) >= 8 and len(samples) > 1 and max(dotted.values()) <= max(1, len(samples) // 4)
-    per_sample |= len(dotted) == len(samples.members) >= 4 and len(samples) > 1
-    per_file = is_whole and len(samples) <= 2 and len(dotted) > 100 and max(dotted.values()) <= len(samples)
-    kinds: Counter[str] = Counter()
-    for column, count in uses.items():
-        extension = extension_of(column)
-        kinds[column_name(KINDS[extension]) if extension in KINDS else extension] += count
-    members = len(samples.members)
-    untyped = sum(count for column, count in uses.items() if not is_typed(extension_of(column)))
-    shares_nothing = members > 1 and members == len(samples) == len(kinds)
-    if shares_nothing or (members < 1.3 * len(samples) and len(kinds) >= 3 and untyped > members / 2):
-        raise SourceError(
-            f"{tar} is not a WebDataset: its members share neither keys nor types "
-            f"({', '.join(samples.members.names[:3].to_pylist())}, …). To read it all the same, give --key-at first-dot"
-        )
-    if per_sample or per_file:
-        example = samples.members.names[int(np.argmax(samples.column == samples.columns.index(next(iter(dotted)))))]
-        raise SourceError(
-            f"the names in {tar} hold extra dots ({example}), so nearly every file would make a column of its own. "
-            "Give --key-at last-dot; or --key-at first-dot if that is meant"
-        )

@@ -1,0 +1,54 @@
+"""Telling from a tar's names that it is no WebDataset, or that its keys end elsewhere."""
+
+from collections import Counter
+
+import numpy as np
+
+from dsio.errors import SourceError
+from dsio.features.media.kinds import KINDS, column_name
+from dsio.sources.context import Context
+from dsio.sources.fields import extension_of, is_typed
+from dsio.sources.tar.samples import Samples
+
+
+def _check_is_webdataset(samples: Samples, uses: dict[str, int], tar: str) -> None:
+    kinds: Counter[str] = Counter()
+    for column, count in uses.items():
+        extension = extension_of(column)
+        kinds[column_name(KINDS[extension]) if extension in KINDS else extension] += count
+    members = len(samples.members)
+    untyped = sum(count for column, count in uses.items() if not is_typed(extension_of(column)))
+    shares_nothing = members > 1 and members == len(samples) == len(kinds)
+    if shares_nothing or (members < 1.3 * len(samples) and len(kinds) >= 3 and untyped > members / 2):
+        raise SourceError(
+            f"{tar} is not a WebDataset: its members share neither keys nor types "
+            f"({', '.join(samples.members.names[:3].to_pylist())}, …). To read it all the same, give --key-at first-dot"
+        )
+
+
+def _dots_make_columns(samples: Samples, dotted: dict[str, int], is_whole: bool) -> bool:
+    """As in 1700000000.125.jpg, where no two samples share a column, or cat.1.jpg, where one sample has them all."""
+    if is_whole and len(samples) <= 2 and len(dotted) > 100:
+        return True
+    if len(samples) > 1 and len(dotted) == len(samples.members) >= 4:
+        return True
+    return len(samples) > 1 and len(dotted) >= 8 and max(dotted.values()) <= max(1, len(samples) // 4)
+
+
+def inspect_names(context: Context, samples: Samples, tar: str, is_whole: bool) -> None:
+    """Judged from the start of a tar, and only where the user has not said where keys end."""
+    if context.options.key_at:
+        return
+    uses = {
+        samples.columns[column]: count for column, count in enumerate(np.bincount(samples.column).tolist()) if count
+    }
+    _check_is_webdataset(samples, uses, tar)
+    if dotted := {column: count for column, count in uses.items() if "." in column}:
+        example = samples.members.names[int(np.argmax(samples.column == samples.columns.index(next(iter(dotted)))))]
+        if _dots_make_columns(samples, dotted, is_whole):
+            raise SourceError(
+                f"the names in {tar} hold extra dots ({example}), so nearly every file would make a column of its own. "
+                "Give --key-at last-dot; or --key-at first-dot if that is meant"
+            )
+        if sum(column.partition(".")[0].isdigit() for column in dotted) >= 8 and samples.keys[0].as_py()[-1].isdigit():
+            context.ledger.warn("dots", f"if names like {example} hold one number, give --key-at last-dot")
