@@ -34,6 +34,8 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         remainder: str = "pad",
         transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise OptionError(f"this takes one split of a stored dataset, not a {type(dataset).__name__}")
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if rank is None:
             rank = torch.distributed.get_rank() if is_distributed else 0

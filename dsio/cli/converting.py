@@ -12,6 +12,7 @@ from dsio.api.job_file import read_job
 from dsio.cli import flags, printing
 from dsio.errors import OptionError
 from dsio.options import Options
+from dsio.pipeline.without_pandas import hide_pandas
 from dsio.sizes import printable
 
 Text = str | None
@@ -26,22 +27,13 @@ def _option(help: str, *names: str, metavar: str | None = None) -> Any:
 
 
 def _execute(sources: list[str], out: str, options: Options, as_json: bool, quiet: bool) -> None:
-    if not options.map and "pandas" not in sys.modules and not options.dry_run and not options.filters:
-        sys.meta_path.insert(0, _WithoutPandas())
+    hide_pandas(options)
     with progress_for(not quiet, Lines()) as progress:
         report = run_conversion(sources, out, options, progress)
     if as_json:
         printing.as_json(report.to_dict())
     elif options.dry_run or not quiet:
         printing.report(report)
-
-
-class _WithoutPandas:
-    """pyarrow imports pandas wherever it is installed, which takes longer than many a conversion."""
-
-    def find_spec(self, name: str, *_: Any) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name, name=name)
 
 
 def convert(

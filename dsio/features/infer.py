@@ -15,7 +15,7 @@ from dsio import limits
 from dsio.features import json_text, types
 from dsio.features.media import codecs
 from dsio.features.merge import bits_needed, merge
-from dsio.features.types import NULL, Feature, File, Json, List, Value
+from dsio.features.types import NULL, Feature, Json, List, Value
 
 
 def infer(values: Sequence[Any], path: str = "", depth: int = 0) -> Feature:
@@ -87,10 +87,6 @@ def _of_arrow_scalars(values: Sequence[Any], path: str) -> Feature:
 
 def _of_mappings(values: Sequence[Mapping[Any, Any]], path: str, depth: int) -> Feature:
     names = dict.fromkeys(chain.from_iterable(values))
-    if names.keys() & {"bytes", "array", "frames"}:
-        kinds = [codecs.recognise(value) for value in values]
-        if all(kinds):
-            return _merged([kind or File() for kind in kinds], path)
     if not names:
         return Json(only_empty=True)
     if not all(isinstance(name, str) and json_text.is_unicode(name) and "\0" not in name for name in names):

@@ -25,7 +25,7 @@ def store_inputs(job: Job, inputs: list[Input], own: Part | None, finished: Fini
     return file
 
 
-def placeholder(job: Job, split: str, features: str, base: Commit | None, finished: FinishedWork) -> Shard:
+def _placeholder(job: Job, split: str, features: str, base: Commit | None, finished: FinishedWork) -> Shard:
     if base and (old := base.contents.placeholders.get(split)):
         was = base.contents.features, base.contents.format, base.contents.is_dict
         if was == (features, job.format, job.is_dict) and finished.is_whole(old):
@@ -34,6 +34,14 @@ def placeholder(job: Job, split: str, features: str, base: Commit | None, finish
     writer.begin(schema.loads(features))
     writer.close()
     return writer.shards[0]
+
+
+def with_placeholders(job: Job, contents: Contents, base: Commit | None, finished: FinishedWork) -> Contents:
+    with_rows = {entry.split for entry in contents.entries() if entry.shards}
+    empty = [split for split in contents.splits if split not in with_rows]
+    return msgspec.structs.replace(
+        contents, placeholders={split: _placeholder(job, split, contents.features, base, finished) for split in empty}
+    )
 
 
 class Lost(Exception):

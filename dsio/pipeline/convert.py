@@ -1,44 +1,20 @@
 """Bringing every unit of a plan to a receipt, with one schema, doing only what is not done yet."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
-
-import msgspec
 
 from dsio.errors import DatasetError, SchemaError
-from dsio.features import schema
 from dsio.pipeline.engines import Engine
 from dsio.pipeline.job import Job
 from dsio.pipeline.progress import Meter, Progress
 from dsio.pipeline.reconcile import Reconciler, Redo, final_features
 from dsio.pipeline.resume import FinishedWork
-from dsio.pipeline.task import Outcome, Task
+from dsio.pipeline.slots import Slot
+from dsio.pipeline.task import Task
 from dsio.sources.ledger import over_budget
 from dsio.sources.plan import Unit
 from dsio.store import layout
-from dsio.store.records import Counts, Entry, StoredFile, checksum, digest
-
-
-@dataclass(slots=True)
-class Slot:
-    """A unit's place in the dataset."""
-
-    number: int
-    id: str
-    unit: Unit | None  # None for one of another job, whose source is not at hand
-    outcome: Outcome | None = None
-
-    @property
-    def done(self) -> Outcome:
-        assert self.outcome
-        return self.outcome
-
-
-def unit_ids(job: Job, units: list[Unit]) -> Iterator[str]:
-    """A unit is reused only for the same files, sizes and stamps, and the same findings of the plan."""
-    shared = digest([job.id, schema.dumps(job.source_features), sorted(job.copied)]).encode()
-    return (checksum(shared + msgspec.msgpack.encode(unit))[:20] for unit in units)
+from dsio.store.records import Counts, Entry, StoredFile, digest
 
 
 class Converter:
@@ -142,6 +118,9 @@ class Converter:
                     )
                     self.converted.add(slot.id)
                 slot.outcome = outcome.compact()
+                if len(self.converted) == 1 < len(todo) and isinstance(done.work, Unit):  # a typo, hours before the end
+                    for name, hint in outcome.unseen.items():
+                        self._progress.warn(f"no sample so far has a column {name!r}{hint}")
                 meter.finish(done, outcome.entry)
                 if (self._budget.left(rejected) or 0) < 0:
                     self.check_budget(slots, 0)

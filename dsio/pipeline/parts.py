@@ -1,11 +1,17 @@
 """How a job relates to the dataset that is in the output already."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
 
 from dsio.errors import DatasetError, OptionError, SourceError
 from dsio.options import Options
 from dsio.pipeline.job import Job
-from dsio.sources.plan import Input
+from dsio.pipeline.slots import Slot, unit_ids
+from dsio.pipeline.task import Outcome
+from dsio.sizes import counted
+from dsio.sources.plan import Input, Unit
 from dsio.storage import Folder
 from dsio.store.files import read_record
 from dsio.store.records import Commit, Contents, Part
@@ -23,6 +29,31 @@ class Placement:
     @property
     def others(self) -> list[Part]:
         return self.before + self.after
+
+    @property
+    def floor(self) -> str:
+        """The schema that the new rows must widen."""
+        return self.kept.features if self.kept else "{}"
+
+    def slots(self, job: Job, units: list[Unit]) -> tuple[list[Slot], list[Slot]]:
+        """For the job's units, and for those of the parts that stay, whose receipts are read only if need be."""
+        first = sum(len(part.entries) for part in self.before)
+        own = [Slot(number, *unit) for number, unit in enumerate(zip(unit_ids(job, units), units, strict=True), first)]
+        entries = enumerate(entry for part in self.others for entry in part.entries)
+        return own, [
+            Slot(n + len(own) * (n >= first), it.unit, None, Outcome.committed(it, self.floor)) for n, it in entries
+        ]
+
+    def contents(
+        self, job: Job, own: Part | None, others: list[Slot], features: str, splits: list[str], info: dict[str, Any]
+    ) -> Contents:
+        entries = (slot.done.entry for slot in others)
+        parts = [msgspec.structs.replace(part, entries=[next(entries) for _ in part.entries]) for part in self.others]
+        if own:
+            parts.insert(len(self.before), own)
+        if self.kept:
+            splits, info = list(dict.fromkeys([*self.kept.splits, *splits])), info | self.kept.info
+        return Contents(job.format, features, splits, job.is_dict, info, parts, {})
 
     @classmethod
     def replacing(cls, contents: Contents, number: int) -> "Placement":
@@ -69,3 +100,15 @@ def included(output: Folder, parts: list[Part], current: dict[str, Input]) -> se
             "Convert everything again with --overwrite"
         )
     return common
+
+
+def check_unchanged(used: list[Input], before: dict[str, Input], now: dict[str, Input]) -> list[str]:
+    """Compare the source at the end of a job with the source at its start. Returns warnings."""
+    for recorded in used:
+        if now.get(url := recorded[0]) != recorded:
+            what = "changed" if url in now else "was removed"
+            raise SourceError(
+                f"{url} {what} while the job ran. Run the same command again: work on other files is kept"
+            )
+    new = now.keys() - before.keys()
+    return [f"{counted(len(new), 'file')} appeared while the job ran, such as {min(new)}; run it again"] if new else []

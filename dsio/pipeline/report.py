@@ -1,11 +1,15 @@
 """What a job tells when it ends."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from dsio.features import schema, types
+from dsio.pipeline.task import Outcome
 from dsio.sizes import counted
 from dsio.store.records import Contents, Counts
+
+_MOST_UNIT_WARNINGS = 20
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,14 @@ def media_notes(counts: Counts) -> list[str]:
     return notes
 
 
-def json_warnings(features: str, declared: types.Columns) -> list[str]:
-    return [
-        f"{path!r} has values that share no type, so it is stored as JSON text; dsio reads back the original values"
-        for path, leaf in types.leaves(
-            {name: it for name, it in schema.loads(features).items() if name not in declared}
-        )
-        if isinstance(leaf, types.Json)
-    ]
+def closing_warnings(contents: Contents, outcomes: list[Outcome], declared: types.Columns) -> Iterator[str]:
+    by_topic: dict[str, str] = {}
+    for outcome in outcomes:
+        if len(by_topic) < _MOST_UNIT_WARNINGS:
+            by_topic = by_topic | outcome.warnings | by_topic
+    yield from by_topic.values()
+    inferred = {name: feature for name, feature in schema.loads(contents.features).items() if name not in declared}
+    for path, leaf in types.leaves(inferred):
+        if isinstance(leaf, types.Json):
+            yield f"{path!r} has values that share no type, so it is stored as JSON text; dsio reads back the originals"
+    yield from (f"split {split!r} has no rows" for split in contents.placeholders)

@@ -6,30 +6,26 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
 from dsio.errors import BadSampleError, DatasetError, MissingFileError, SourceError, StorageError, TransientError
-from dsio.features import schema
 from dsio.pipeline import commit, engines, parts
-from dsio.pipeline.convert import Converter, Slot, unit_ids
+from dsio.pipeline.convert import Converter
 from dsio.pipeline.dry_run import describe_plan
 from dsio.pipeline.job import Job
 from dsio.pipeline.parts import Placement
 from dsio.pipeline.progress import Progress
-from dsio.pipeline.report import Report, json_warnings, media_notes, sample_counts, split_sizes
+from dsio.pipeline.report import Report, closing_warnings, media_notes, sample_counts, split_sizes
 from dsio.pipeline.resume import FinishedWork
+from dsio.pipeline.slots import Slot, unseen_by_all
 from dsio.pipeline.steps import check_unseen
-from dsio.pipeline.task import Outcome
 from dsio.sizes import counted
 from dsio.sources.ledger import Ledger
 from dsio.sources.plan import Input, Plan, Source
 from dsio.storage import Folder
 from dsio.storage.faults import back_off
 from dsio.store import commits
-from dsio.store.records import Commit, Contents, Counts, Part, StoredFile
+from dsio.store.records import Commit, Counts, Part, StoredFile
 
 _COMMIT_ATTEMPTS = 30
-_MOST_UNIT_WARNINGS = 20
 
 
 class Run:
@@ -123,21 +119,39 @@ class Run:
         if self._options.dry_run:
             return self._dry_run(job, plan)
         job = replace(job, marker=commits.claim(self._output))
-        finished, floor = FinishedWork(self._output, base), placement.kept.features if placement.kept else "{}"
-        first = sum(len(part.entries) for part in placement.before)
-        slots = [
-            Slot(number, *unit)
-            for number, unit in enumerate(zip(unit_ids(job, plan.units), plan.units, strict=True), first)
-        ]
-        others = _slots_of(placement, len(slots), floor)
+        finished = FinishedWork(self._output, base)
+        slots, others = placement.slots(job, plan.units)
+        features = self._convert(job, plan, placement, finished, slots, others)
+        counts = Counts.total([plan.counts, *(slot.done.entry.counts for slot in slots)])
+        if not (counts.read or job.from_python or placement.kept):
+            raise SourceError(f"the source {', '.join(self._source.names[:3])} holds no samples")
+        self._progress.phase("committing")
+        own = None
+        if plan.inputs or not placement.kept:
+            inputs = commit.store_inputs(job, plan.inputs, placement.own, finished)
+            own = Part(job.id, self._source.names[:100], inputs, plan.counts, [slot.done.entry for slot in slots])
+        contents = placement.contents(job, own, others, features, plan.splits, self._source.info)
+        contents = commit.with_placeholders(job, contents, base, finished)
+        self._warn(commit.commit(job, base, contents))
+        if placement.own and own and placement.own.inputs.checksum != own.inputs.checksum:
+            self._warn(["the source has changed since the last run, and the dataset now matches it"])
+        self._warn(closing_warnings(contents, [slot.done for slot in slots], self._options.features))
+        converted = sum(slot.id in self._converted for slot in slots)
+        units = {"total": len(slots), "converted": converted, "reused": len(slots) - converted}
+        return self._report(job, counts, units, splits=split_sizes(contents), notes=media_notes(contents.counts()))
+
+    def _convert(
+        self, job: Job, plan: Plan, placement: Placement, finished: FinishedWork, slots: list[Slot], others: list[Slot]
+    ) -> str:
+        """Returns the dataset's schema."""
         converter = Converter(job, finished, self._start_engine, self._progress, self._source.one_pass)
         known = {entry.unit: entry.receipt for entry in placement.own.entries} if placement.own else {}
         try:
-            converter.convert(slots, floor, known | self._receipts)
+            converter.convert(slots, placement.floor, known | self._receipts)
             self._receipts |= {slot.id: slot.done.entry.receipt for slot in slots}
             converter.check_budget(slots, plan.counts.read)
-            self._check_names(job, slots, floor)
-            features = converter.reconcile(slots, others, floor)
+            self._warn(check_unseen(job, unseen_by_all(slots, placement.floor)))
+            features = converter.reconcile(slots, others, placement.floor)
             converter.check_budget(slots, plan.counts.read)
         except (BadSampleError, StorageError) as error:
             if not isinstance(error, TransientError):
@@ -147,100 +161,29 @@ class Run:
             self._converted |= converter.converted
         if self._converted:
             self._check_source_unchanged(plan)
-        counts = Counts.total([plan.counts, *(slot.done.entry.counts for slot in slots)])
-        if not (counts.read or job.from_python or placement.kept):
-            raise SourceError(f"the source {', '.join(self._source.names[:3])} holds no samples")
-        self._progress.phase("committing")
-        own = []
-        if plan.inputs or not placement.kept:
-            inputs = commit.store_inputs(job, plan.inputs, placement.own, finished)
-            own = [Part(job.id, self._source.names[:100], inputs, plan.counts, [slot.done.entry for slot in slots])]
-        contents = self._contents(job, plan, placement, own, others, features)
-        with_rows = {entry.split for entry in contents.entries() if entry.shards}
-        for split in (split for split in contents.splits if split not in with_rows):
-            contents.placeholders[split] = commit.placeholder(job, split, features, base, finished)
-        self._warn(commit.commit(job, base, contents))
-        if placement.own and own and placement.own.inputs.checksum != own[0].inputs.checksum:
-            self._warn(["the source has changed since the last run, and the dataset now matches it"])
-        self._warn_of(contents, slots, counts)
-        converted = sum(slot.id in self._converted for slot in slots)
-        return self._report(
-            job,
-            counts,
-            len(slots),
-            converted,
-            len(slots) - converted,
-            splits=split_sizes(contents),
-            notes=media_notes(contents.counts()),
-        )
-
-    def _contents(
-        self, job: Job, plan: Plan, placement: Placement, own: list[Part], others: list[Slot], features: str
-    ) -> Contents:
-        entries = (slot.done.entry for slot in others)
-        before, after = (
-            [msgspec.structs.replace(part, entries=[next(entries) for _ in part.entries]) for part in side]
-            for side in (placement.before, placement.after)
-        )
-        kept = placement.kept
-        splits = list(dict.fromkeys([*(kept.splits if kept else ()), *plan.splits]))
-        return Contents(
-            job.format,
-            features,
-            splits,
-            job.is_dict,
-            self._source.info | (kept.info if kept else {}),
-            before + own + after,
-            {},
-        )
-
-    def _check_names(self, job: Job, slots: list[Slot], floor: str) -> None:
-        if outcomes := [slot.done for slot in slots if slot.done.entry.counts.read]:
-            names = set(outcomes[0].unseen).intersection(*(it.unseen for it in outcomes)) - schema.loads(floor).keys()
-            self._warn(check_unseen(job, {name: outcomes[0].unseen[name] for name in sorted(names)}))
+        return features
 
     def _check_source_unchanged(self, plan: Plan) -> None:
         now = self._discover("checking that the source is unchanged")
-        for before in plan.inputs:
-            if now.get(before[0]) != before:
-                what = "changed" if before[0] in now else "was removed"
-                raise SourceError(
-                    f"{before[0]} {what} while the job ran. Run the same command again: work on other files is kept"
-                )
-        if new := now.keys() - self._inputs.keys():
-            self._warn(
-                [
-                    f"{counted(len(new), 'file')} came into the source while the job ran, such as {min(new)}; "
-                    "run it again to add them"
-                ]
-            )
-
-    def _warn_of(self, contents: Contents, slots: list[Slot], counts: Counts) -> None:
-        by_topic = {topic: text for slot in reversed(slots) for topic, text in slot.done.warnings.items()}
-        self._warn(list(reversed(by_topic.values()))[:_MOST_UNIT_WARNINGS])
-        self._warn(json_warnings(contents.features, self._options.features))
-        if counts.read:
-            self._warn(f"split {split!r} has no rows" for split in contents.placeholders)
+        self._warn(parts.check_unchanged(plan.inputs, self._inputs, now))
 
     def _dry_run(self, job: Job, plan: Plan) -> Report:
         described, warnings = describe_plan(job, plan)
         self._warn(warnings)
         engine = engines.choose(self._source, self._options, sum(unit.weight for unit in plan.units), len(plan.units))
         splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in plan.splits}
+        units = {"total": len(plan.units), "converted": 0, "reused": 0}
         return replace(
-            self._report(
-                job, Counts(ignored=plan.counts.ignored), len(plan.units), 0, 0, splits=splits, plan=described
-            ),
-            engine=engine,
+            self._report(job, Counts(ignored=plan.counts.ignored), units, splits=splits, plan=described), engine=engine
         )
 
-    def _report(self, job: Job, counts: Counts, total: int, converted: int, reused: int, **more: Any) -> Report:
+    def _report(self, job: Job, counts: Counts, units: dict[str, int], **more: Any) -> Report:
         engine = self._engine
         return Report(
             output=str(self._output),
             format=job.format,
             samples=sample_counts(counts),
-            units={"total": total, "converted": converted, "reused": reused},
+            units=units,
             ignored=counts.ignored,
             engine=engine.name if engine else engines.choose(self._source, self._options, 0, 0),
             nodes=len(engine.nodes) if engine else 0,
@@ -248,18 +191,3 @@ class Run:
             warnings=list(self._warnings),
             **more,
         )
-
-
-def _slots_of(placement: Placement, own_count: int, features: str) -> list[Slot]:
-    """The units of the parts that stay. Their receipts are read only if they must be written again."""
-    first_after = sum(len(part.entries) for part in placement.before)
-    entries = (entry for part in placement.others for entry in part.entries)
-    return [
-        Slot(
-            number + own_count * (number >= first_after),
-            entry.unit,
-            None,
-            Outcome(entry, features, (features,) * bool(entry.shards), {}, {}, None, False),
-        )
-        for number, entry in enumerate(entries)
-    ]

@@ -47,6 +47,10 @@ class Outcome(Struct, frozen=True, gc=False):
             receipt.grouped,
         )
 
+    @classmethod
+    def committed(cls, entry: Entry, features: str) -> "Outcome":
+        return cls(entry, features, (features,) if entry.shards else (), {}, {}, None, False)
+
     def compact(self) -> "Outcome":
         """Sharing its schemas' text with the other outcomes."""
         stored = tuple(map(sys.intern, self.stored_features))

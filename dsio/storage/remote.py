@@ -9,11 +9,13 @@ from datetime import datetime
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
+from fsspec.utils import tokenize
 
 from dsio.errors import MissingFileError, OptionError, StorageError, TransientError
 from dsio.storage import urls
 from dsio.storage.backend import FileInfo, Range
 from dsio.storage.faults import classify, retrying
+from dsio.storage.parallel import in_threads
 from dsio.storage.remote_files import RemoteUpload, SeekingFile, SequentialFile
 
 T = TypeVar("T")
@@ -27,6 +29,7 @@ _S3_CONFIG = {
     "max_pool_connections": 2 * _CONCURRENT_REQUESTS,
     "retries": {"mode": "standard", "max_attempts": 2},
 }
+_file_systems: dict[tuple[int, str], Any] = {}
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
@@ -35,6 +38,14 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield from _secrets(value)
         elif isinstance(value, str) and len(value) > 3 and _SECRET_OPTION.search(name):
             yield value
+
+
+def _file_system(kind: Any, settings: dict[str, Any], environment: dict[str, str]) -> Any:
+    """fsspec's own cache would make one for each thread, and keep it when the AWS_* variables change."""
+    key = os.getpid(), tokenize(kind, settings, environment)
+    if key not in _file_systems:
+        _file_systems[key] = kind(**settings | {"skip_instance_cache": True})
+    return _file_systems[key]
 
 
 def _seconds(moment: Any) -> float:
@@ -65,7 +76,9 @@ class RemoteBackend:
             kind = fsspec.get_filesystem_class(self._scheme)
         except (ImportError, ValueError) as error:
             raise OptionError(f"cannot open {urls.public(url)}: {error}") from error
-        self._fs = self._attempt("open", url, lambda: kind(**kind._get_kwargs_from_urls(url) | settings))
+        self._fs = self._attempt(
+            "open", url, lambda: _file_system(kind, kind._get_kwargs_from_urls(url) | settings, aws)
+        )
         if self._is_s3:
             self._fs.retries = 2  # its retries nest with botocore's and with ours
         self._deadline = {"timeout": _DEADLINE_SECONDS} if self._fs.async_impl else {}
@@ -78,10 +91,10 @@ class RemoteBackend:
             return request()
         except Exception as error:
             kind, cause = classify(error)
-        message = urls.public(f"cannot {action} {url}: {cause}")
         for secret in self._secrets:
-            message = message.replace(secret, "***")
-        raise kind(message)  # outside the handler, so that no chained exception shows a secret
+            cause = cause.replace(secret, "***")
+        # Outside the handler, so that no chained exception shows a secret.
+        raise kind(f"cannot {action} {urls.public(url)}: {urls.public(cause)}")
 
     def _request(self, action: str, url: str, request: Callable[[], T]) -> T:
         return retrying(lambda: self._attempt(action, url, request))
@@ -95,22 +108,30 @@ class RemoteBackend:
 
     def walk(self, url: str, hidden: bool, depth: int | None) -> Iterator[FileInfo]:
         # Folder by folder: `find` holds every key at once, and answers a missing bucket with nothing.
+        level = [url]
+        while level and depth != 0:
+            folders, level, depth = level, [], depth and depth - 1
+            for files, subfolders in in_threads(lambda folder: self._list(folder, hidden), folders):
+                yield from files
+                level += subfolders
+
+    def _list(self, url: str, hidden: bool) -> tuple[list[FileInfo], list[str]]:
         path = self._path(url).rstrip("/")
         try:
             entries = self._request("list", url, lambda: self._fs.ls(path, detail=True))
         except MissingFileError as error:
             if "bucket does not exist" in str(error):
                 raise
-            return
+            entries = []
+        files, folders = [], []
         for entry in entries:
             name = entry["name"][len(path) :].strip("/")
-            is_folder = entry["type"] == "directory"
-            if not name or (name.startswith(".") and not hidden) or (entry["name"].endswith("/") and not is_folder):
-                continue
-            if not is_folder:
-                yield _info(urls.join(url, name), entry)
-            elif depth != 1:
-                yield from self.walk(urls.join(url, name), hidden, depth and depth - 1)
+            if name and (hidden or not name.startswith(".")):
+                if entry["type"] == "directory":
+                    folders.append(urls.join(url, name))
+                elif not entry["name"].endswith("/"):  # a console's marker for a folder
+                    files.append(_info(urls.join(url, name), entry))
+        return files, folders
 
     def read(self, url: str) -> bytes:
         one_request = {"max_concurrency": 1} if self._is_s3 and hasattr(self._fs, "_cat_file_concurrent") else {}
@@ -152,7 +173,13 @@ class RemoteBackend:
         kind = SequentialFile if sequential else SeekingFile
         return io.BufferedReader(kind(lambda start, stop: self._read_range(url, start, stop), size))
 
+    def _make_parent(self, url: str) -> None:
+        """Object stores have no folders, and would make the bucket; SFTP and the like need them."""
+        if not self._fs.async_impl:
+            self._request("write", url, lambda: self._fs.makedirs(self._path(urls.parent(url)), exist_ok=True))
+
     def upload(self, url: str, expected_size: int) -> RemoteUpload:
+        self._make_parent(url)
         path = self._path(url)
         return RemoteUpload(
             put=lambda data: self._request("write", url, lambda: self._fs.pipe_file(path, data)),
@@ -162,6 +189,7 @@ class RemoteBackend:
         )
 
     def create(self, url: str, data: bytes) -> None:
+        self._make_parent(url)
         try:
             self._request("write", url, lambda: self._fs.pipe_file(self._path(url), data, mode="create"))
         except StorageError:

@@ -1,6 +1,7 @@
 """The benchmark. It prints Markdown tables; docs/performance.md explains them."""
 
 import argparse
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -25,9 +26,11 @@ parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.jo
 parser.add_argument(
     "--root", type=Path, default=Path(tempfile.gettempdir(), "dsio-bench"), help="keeps the corpora (15 GB)"
 )
+parser.add_argument("--peer", choices=["HF", "Ray Data", "Daft"], help="in `peers`, only the jobs with this one")
 arguments = parser.parse_args()
 stay_on_this_machine()
 os.environ["HF_HOME"] = str(arguments.root / "hf")
+SECTIONS["peers"] = functools.partial(conversions.peers, only=arguments.peer)
 for name in arguments.sections or SECTIONS:
     print(f"\n## {name}\n", flush=True)
     SECTIONS[name](Bench(arguments.root))

@@ -67,9 +67,9 @@ def stored_batches(out: Path) -> Iterator[pa.RecordBatch]:
             yield from pq.ParquetFile(path).iter_batches(1000)
 
 
-def peers(bench: Bench) -> None:
+def peers(bench: Bench, only: str | None = None) -> None:
     header("Job", "dsio", "Share of `cp -r`'s speed", "Peer", "Ratio", "Target")
-    for name, kind, flags, columns, targets in JOBS:
+    for name, kind, flags, columns, targets in (job for job in JOBS if only in (None, *job[-1])):
         source = bench.corpus(name)
         copy = bench.best(source, ["cp", "-r", source, bench.out])
         ours = bench.convert(name, *flags)

@@ -68,3 +68,10 @@ def test_ordinary_objects_take_the_bulk_reader():
 )
 def test_the_bulk_reader_declines_what_it_would_misread(texts):
     assert read_objects(pa.array(texts), infer([{"a": 0.5}])) is None
+
+
+@pytest.mark.parametrize(
+    "value", [{"frames": [1, 2], "fps": 30}, {"array": [0.5], "sampling_rate": 8}, {"bytes": None, "path": "a.png"}]
+)
+def test_json_that_looks_like_media_stays_json(convert, value):
+    assert convert({"0.tar": tar({"a.json": value})}).column("json") == [value]

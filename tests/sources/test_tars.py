@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import dsio
 from dsio import limits
-from dsio.sources.tar import reading
+from dsio.sources.tar import one_pass
 from tests.support.build import link, npy, plain, png, rows_of, samples, tar, write
 
 PACKERS = {
@@ -33,7 +33,7 @@ def expected(numbers):
 
 @pytest.fixture
 def small_window(monkeypatch):
-    monkeypatch.setattr(reading, "_WINDOW", 4096)
+    monkeypatch.setattr(one_pass, "_WINDOW", 4096)
 
 
 def test_members_are_typed_by_extension(convert):

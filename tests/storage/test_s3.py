@@ -125,6 +125,7 @@ def test_gc_aborts_only_its_own_abandoned_uploads(s3):
     ]
 
 
-def test_any_fsspec_store(source, tmp_path):
-    dsio.convert(numbered_tars(source, 3, side=450), f"memory://{tmp_path.name}/out")
-    assert classes(f"memory://{tmp_path.name}/out") == list(range(15))
+@pytest.mark.parametrize("scheme", ["memory", "local"])
+def test_any_fsspec_store(source, out, scheme):
+    dsio.convert(numbered_tars(source, 3, side=450), f"{scheme}://{out}")
+    assert classes(f"{scheme}://{out}") == list(range(15))

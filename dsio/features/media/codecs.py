@@ -16,13 +16,13 @@ from dsio.features.types import Audio, File, Image, Video
 from dsio.storage import urls
 
 
-def recognise(value: Any) -> File | None:
-    """The kind of a value that is media even where no feature says so."""
+def recognise(value: Any, is_declared: bool = False) -> File | None:
+    """The kind of a value that is media. Unless a feature says so, a dict of plain lists is only a dict."""
     if isinstance(value, Mapping):
         keys = value.keys() - {"path"}
-        if keys == {"array", "sampling_rate"}:
+        if keys == {"array", "sampling_rate"} and (is_declared or _is_array(value["array"])):
             return Audio()
-        if keys == {"frames", "fps"} and not isinstance(value["frames"], int | float | str | None):
+        if keys == {"frames", "fps"} and (is_declared or _is_array(value["frames"])):
             return Video()
         return kinds.kind_of(value["path"]) if keys == {"bytes"} and _is_stored_form(value) else None
     if isinstance(value, Encoded):
@@ -33,6 +33,11 @@ def recognise(value: Any) -> File | None:
         return kinds.kind_of(os.fsdecode(value))
     pillow = sys.modules.get("PIL.Image")
     return Image() if pillow and isinstance(value, pillow.Image) else None
+
+
+def _is_array(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return hasattr(first, "__array_interface__") or hasattr(first, "__array__")
 
 
 def _is_stored_form(value: Mapping[str, Any]) -> bool:
@@ -62,7 +67,11 @@ def _encode(value: Any, kind: File) -> Encoded:
         return _from_file(kind, value, None)
     if isinstance(value, Mapping) and value and value.keys() <= {"bytes", "path"}:
         return _from_file(kind, value.get("bytes"), value.get("path"))
-    found = Image() if isinstance(kind, Image) and isinstance(value, np.ndarray | list) else recognise(value)
+    found = (
+        Image()
+        if isinstance(kind, Image) and isinstance(value, np.ndarray | list)
+        else recognise(value, is_declared=True)
+    )
     if found is None or not isinstance(found, type(kind)):
         what = type(found or value).__name__
         raise Misfit(f"a value of type {what} is not {type(kind).__name__} data")

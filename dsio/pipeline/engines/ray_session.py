@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dsio.pipeline.engines.ray_tasks import RayEngine
 
 PACKAGE = Path(__file__).parents[2]
+REAL_HOME = "DSIO_REAL_HOME"  # set only in the workers of a Ray that was started for one job
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 _ANY_RAY = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _EMBEDDED = {
@@ -33,7 +34,6 @@ _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
     "RAY_AUTH_MODE": "token",
 }
-_TOKEN = secrets.token_hex(32)  # one a process: Ray keeps the first that it reads
 _LONGEST_TEMP_FOLDER = 25  # Ray's socket paths must stay under 108 bytes
 
 
@@ -67,28 +67,33 @@ def _init(stack: ExitStack, **settings: Any) -> None:
             signal.signal(signal.SIGTERM, on_terminate)  # Ray replaces it
 
 
-def _start_embedded(stack: ExitStack, workers: int | None) -> None:
+def _reread_auth_settings() -> None:
+    """Ray keeps the first mode and token that it reads, and the user may run a Ray of their own before or after."""
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _start_embedded(stack: ExitStack, workers: int | None, for_one_job: bool) -> None:
     parent = tempfile.gettempdir()
     private = tempfile.mkdtemp(prefix="dsio", dir=parent if len(parent) <= _LONGEST_TEMP_FOLDER else "/tmp")
     stack.callback(shutil.rmtree, private, ignore_errors=True)
     # Without this file in its home, Ray asks three clouds' metadata services where it runs.
     Path(private, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    stack.enter_context(_environment(_EMBEDDED | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}))
+    stack.callback(_reread_auth_settings)
+    stack.enter_context(_environment(_EMBEDDED | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
+    _reread_auth_settings()
     from ray._private import ray_constants
 
     stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False  # read at import, which may have been before this
-    for_workers = {"HOME": str(Path.home())}
-    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-    with _environment({"HOME": private, "PYTHONPATH": search_path}):
-        _init(
-            stack,
-            address="local",
-            num_cpus=workers,
-            include_dashboard=False,
-            _temp_dir=private,
-            runtime_env={"env_vars": for_workers},
-        )
+    # Tasks need the real home, for ~/.aws. A runtime environment gives it to any task, but starts new workers for that.
+    home = str(Path.home())
+    settings = {} if for_one_job else {"runtime_env": {"env_vars": {"HOME": home}}}
+    inherited = {"HOME": private, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with _environment(inherited | ({REAL_HOME: home} if for_one_job else {})):
+        _init(stack, address="local", num_cpus=workers, include_dashboard=False, _temp_dir=private, **settings)
 
 
 def _join(stack: ExitStack, address: str) -> None:
@@ -107,7 +112,7 @@ def _join(stack: ExitStack, address: str) -> None:
     _init(stack, address=address, runtime_env=None if is_in_job else {"py_modules": [str(PACKAGE)]})
 
 
-def connect(stack: ExitStack, address: str | None, workers: int | None) -> bool:
+def connect(stack: ExitStack, address: str | None, workers: int | None, for_one_job: bool = False) -> bool:
     """Returns whether the Ray is an embedded one."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return False
@@ -115,14 +120,14 @@ def connect(stack: ExitStack, address: str | None, workers: int | None) -> bool:
     if address and address != "local":
         _join(stack, address)
         return False
-    _start_embedded(stack, workers)
+    _start_embedded(stack, workers, for_one_job)
     return True
 
 
 @contextmanager
 def ray_engine(address: str | None, source: Source, options: Options, progress: Progress) -> Iterator["RayEngine"]:
     with ExitStack() as stack:
-        is_embedded = connect(stack, address, options.workers)
+        is_embedded = connect(stack, address, options.workers, for_one_job=True)
         from dsio.pipeline.engines.ray_tasks import RayEngine
 
         yield RayEngine(source, options.workers, is_embedded, progress)

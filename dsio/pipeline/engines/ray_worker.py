@@ -1,5 +1,6 @@
 """What runs on a Ray worker."""
 
+import os
 import queue
 from collections.abc import Iterator
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import ray
 
 from dsio.errors import ClusterError, DsioError, StorageError
+from dsio.pipeline.engines.ray_session import REAL_HOME
 from dsio.pipeline.engines.threads import Finished, Running
 from dsio.pipeline.job import Job
 from dsio.pipeline.task import Task
+from dsio.pipeline.without_pandas import hide_pandas
 from dsio.sources.plan import Input
 from dsio.storage import Storage
 from dsio.store import layout
@@ -26,6 +29,8 @@ def _where() -> str:
 def _job(reference: Any) -> Job:
     """Loaded once a worker, so that a map function keeps what it has cached. Nodes that join late are checked here."""
     if reference.hex() not in _jobs:
+        if home := os.environ.get(REAL_HOME):
+            os.environ["HOME"] = home
         try:
             job: Job = ray.get(reference)
         except ray.exceptions.RaySystemError as error:
@@ -33,6 +38,8 @@ def _job(reference: Any) -> Job:
             raise ClusterError(
                 f"{_where()} cannot load the job: {cause}. Install what it lacks, or use dsio submit"
             ) from None
+        if home and not job.from_python:
+            hide_pandas(job.options)
         assert job.output
         try:
             if job.output.read(layout.MARKER) != job.marker:

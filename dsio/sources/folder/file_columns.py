@@ -20,6 +20,7 @@ from dsio.sources.batch import Batch
 from dsio.sources.context import Context
 
 _FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s)?", re.IGNORECASE)
+_QUOTED = re.compile("'([^']*)'|\"([^\"]*)\"")  # pandas writes a list as Python prints it
 
 # Takes a file column's path in the metadata, its names, and the row of each. Gives the media values and their kind.
 Locate = Callable[[str, pa.Array, Ints], tuple[pa.Array, File]]
@@ -48,9 +49,7 @@ def _as_list(value: Any) -> list[str | None] | None:
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(ValueError):
             return _as_list(list(json.loads(value)))
-        return [single or double for single, double in re.findall(r"""'([^']*)'|"([^"]*)\"""", value)] or [
-            value
-        ]  # pandas' way
+        return [single or double for single, double in _QUOTED.findall(value)] or [value]
     items = value if isinstance(value, list) else [value]
     return None if value is None else [None if item is None else str(item) for item in items]
 
@@ -85,13 +84,8 @@ class FileColumns:
     def spelling(self, name: str) -> str:
         """`File_Name` is `file_name`, so that files which spell it differently agree."""
         match = _FILE_COLUMN.fullmatch(name)
-        return (
-            name[: match.end(1)] + name[match.end(1) :].lower()
-            if match and match[1]
-            else name.lower()
-            if match
-            else name
-        )
+        kept = max(0, match.end(1)) if match else len(name)
+        return name[:kept] + name[kept:].lower()
 
     def wanted(self, name: str) -> bool:
         """A bare file column is always read: it may give rows their splits."""
@@ -102,11 +96,9 @@ class FileColumns:
         """The columns that name files, or have fields that do."""
 
         def has_files(feature: Feature) -> bool:
-            return (
-                has_files(feature.feature)
-                if isinstance(feature, List)
-                else isinstance(feature, dict) and bool(self.among(feature))
-            )
+            if isinstance(feature, List):
+                return has_files(feature.feature)
+            return isinstance(feature, dict) and bool(self.among(feature))
 
         return [name for name, feature in features.items() if self.names_files(name) or has_files(feature)]
 
@@ -116,12 +108,8 @@ class FileColumns:
 
     def may_become(self, path: str, kind: Any) -> set[str]:
         """The names that the column with this file column in it can get."""
-        parts = self._parts(path)
-        return {
-            path,
-            path.partition(".")[0],
-            *((parts[0],) if parts and parts[0] else (column_name(kind), column_name(kind) + "s")),
-        }
+        prefix, _ = self._parts(path) or (None, False)
+        return {path, path.partition(".")[0], *([prefix] if prefix else [column_name(kind), column_name(kind) + "s"])}
 
     def to_media(self, batch: Batch, locate: Locate) -> Batch:
         columns, features = self._fields(batch.columns, batch.features, np.arange(len(batch)), "", locate)

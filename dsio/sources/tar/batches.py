@@ -1,6 +1,6 @@
 """Samples, and the bytes that their members lie in, as batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -29,10 +29,7 @@ def member_faults(samples: Samples) -> Faults:
     too_large = np.bincount(samples.sample, members.sizes, len(samples))[samples.sample] > limits.SAMPLE_BYTES
     for row in np.flatnonzero((members.kinds != Kind.FILE) | (members.sizes > limits.VALUE_BYTES) | too_large):
         if members.kinds[row] == Kind.FILE:
-            cause, reason = (
-                "too large",
-                f"it has {members.sizes[row]:,} bytes; the limit is 2 GB a member and 4 GB a sample",
-            )
+            cause, reason = "too large", f"it has {members.sizes[row]:,} bytes; the limit is 2 GB, and 4 GB a sample"
         elif members.kinds[row] == Kind.SPARSE:
             cause, reason = "sparse member", "it is a sparse file; make the tar without --sparse"
         else:
@@ -57,7 +54,11 @@ def to_batches(
             absent = member < 0 if len(rows) < len(samples) else None
             raw[name] = cut_ranges(data, starts[member], starts[member] + samples.members.sizes[member], absent)
             member_of[name] = pa.array(member, mask=absent)
-    for start, stop, contents in _unpacked(raw, len(samples), faults, samples, member_of):
+
+    def member_name(column: str, row: int) -> str:
+        return str(samples.members.names[member_of[column][row].as_py()])
+
+    for start, stop, contents in _unpacked(raw, len(samples), faults, member_name):
         found = {row - start: fault for row, fault in faults.items() if start <= row < stop}
         keys = samples.keys[start:stop]
         columns = {
@@ -71,22 +72,20 @@ def to_batches(
             stored = f".{name}" if name in (KEY, URL) else name
             columns[stored] = read_field(context, stored, content, partial(_unpacked_names, paths, name), own)
             for row, fault in own.items():
-                found.setdefault(
-                    row, fault._replace(key=samples.members.names[member_of[name][start + row].as_py()].as_py())
-                )
+                found.setdefault(row, fault._replace(key=member_name(name, start + row)))
         yield context.admit(
             context.batch(columns, np.arange(start, stop), lambda row: (tars[row].as_py(), samples.keys[row].as_py())),
             found,
         )
 
 
-def _unpacked_names(paths: "partial[pa.Array]", column: str) -> pa.Array:
+def _unpacked_names(paths: Callable[[], pa.Array], column: str) -> pa.Array:
     packed = packing_of(column)
     return pc.utf8_slice_codeunits(paths(), 0, -len(packed) - 1) if packed else paths()
 
 
 def _unpacked(
-    raw: dict[str, pa.Array], count: int, faults: Faults, samples: Samples, member_of: dict[str, pa.Array]
+    raw: dict[str, pa.Array], count: int, faults: Faults, member_name: Callable[[str, int], str]
 ) -> Iterator[tuple[int, int, dict[str, pa.Array]]]:
     """Runs of samples with their compressed members unpacked, bounded by their unpacked size."""
     growing = [name for name in raw if packing_of(name) or extension_of(name) == "npz"]
@@ -104,20 +103,9 @@ def _unpacked(
                     size += binary_formats.npz_size(data) if extension_of(name) == "npz" else len(data)
             except Misfit as error:
                 data = None
-                faults.setdefault(
-                    row,
-                    Fault(
-                        "cannot be unpacked", str(error), samples.members.names[member_of[name][row].as_py()].as_py()
-                    ),
-                )
+                faults.setdefault(row, Fault("cannot be unpacked", str(error), member_name(name, row)))
             values[name].append(data)
         if size > 2 * BATCH_BYTES or row + 1 == count:
-            yield (
-                start,
-                row + 1,
-                {
-                    name: pa.array(values[name], pa.binary()) if name in values else column[start : row + 1]
-                    for name, column in raw.items()
-                },
-            )
+            run = {name: column[start : row + 1] for name, column in raw.items()}
+            yield start, row + 1, run | {name: pa.array(unpacked, pa.binary()) for name, unpacked in values.items()}
             start, size, values = row + 1, 0, {name: [] for name in growing}

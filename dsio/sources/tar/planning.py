@@ -16,8 +16,10 @@ from dsio.sources.context import Context
 from dsio.sources.files import SourceFile
 from dsio.sources.ledger import Ledger
 from dsio.sources.plan import Packer, Plan, Tick, Unit, unit_target
-from dsio.sources.splits import DEFAULT, in_usual_order, split_of_tar
-from dsio.sources.tar.reading import TarPart, TarReader
+from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_tar
+from dsio.sources.tar.findings import Findings
+from dsio.sources.tar.indexed import index_samples
+from dsio.sources.tar.reading import TarPart, read_tar
 from dsio.sources.tar.small import read_parts
 from dsio.sources.tar.stream import open_tar
 from dsio.storage import urls
@@ -53,6 +55,14 @@ def plan_tars(context: Context, tars: list[SourceFile], skip: set[str], tick: Ti
                 f"{tars[splits.index(None)].name} names no split, though other tars do; all are in {DEFAULT!r}"
             )
         splits = [DEFAULT] * len(tars)
+    if (
+        len(tops := {tar.name.partition("/")[0] for tar in tars if split_of_folder(tar.name.partition("/")[0])})
+        > len(set(splits))
+        > 1
+    ):
+        plan.warnings.append(
+            f"the folders {', '.join(sorted(tops))} make only the splits {', '.join(in_usual_order(map(str, splits)))}"
+        )
     chosen = [(tar, str(split)) for tar, split in zip(tars, splits, strict=True) if tar.input[0] not in skip]
     plan.splits, plan.inputs = in_usual_order(split for _, split in chosen), [tar.input for tar, _ in chosen]
     total = sum(tar.size for tar, _ in chosen)
@@ -79,7 +89,7 @@ def _cut(context: Context, tar: SourceFile, target: int, tick: Tick) -> list[tup
     with open_tar(context.files, tar) as stream:
         if stream.is_packed:
             return []
-        samples, end = TarReader(context, TarPart(tar)).index(stream.file)
+        samples, end = index_samples(context, stream.file, Findings(context, tar))
     tick(len(samples.members))
     members = samples.members
     in_order = samples.are_adjacent and members.links.null_count == len(members) and not samples.repeated
@@ -105,5 +115,5 @@ def _sampled_features(context: Context, tar: SourceFile) -> Columns:
     """Of the first batch. Units that start from them seldom differ, and can parse JSON in bulk from the start."""
     trial = replace(context, ledger=Ledger(), filter=None, features={}, seen=set(), streaming=True)
     with suppress(SourceError):  # the unit will meet it too, and say more
-        next(TarReader(trial, TarPart(tar)).batches(), None)
+        next(read_tar(trial, TarPart(tar)), None)
     return trial.features

@@ -12,7 +12,7 @@ from dsio.sources.context import Context
 from dsio.sources.tar.batches import to_batches
 from dsio.sources.tar.headers import BLOCK, scan
 from dsio.sources.tar.names import inspect_names
-from dsio.sources.tar.reading import TarPart, TarReader
+from dsio.sources.tar.reading import TarPart, read_tar
 from dsio.sources.tar.samples import group
 from dsio.storage import urls
 
@@ -29,13 +29,13 @@ def read_parts(context: Context, parts: Sequence[TarPart]) -> Iterator[Batch]:
         batches = _together(context, parts[start:stop]) if stop - start > 1 else None
         if batches is None:
             for part in parts[start:stop]:
-                yield from TarReader(context, part).batches()
+                yield from read_tar(context, part)
         else:
             yield from batches
 
 
 def _together(context: Context, parts: Sequence[TarPart]) -> Iterator[Batch] | None:
-    """None unless every tar is plain, whole and in order. The others need `TarReader`."""
+    """None unless every tar is plain, whole and in order. The others need `read_tar`."""
     files = [part.file for part in parts]
     data = np.frombuffer(b"".join(context.files.read_ranges([(file.url, 0, file.size) for file in files])), np.uint8)
     found, bounds = scan(data, 0), offsets_of([file.size for file in files])
@@ -48,7 +48,7 @@ def _together(context: Context, parts: Sequence[TarPart]) -> Iterator[Batch] | N
     follows_on = members.headers == np.where(is_first, bounds[tar_of], np.append(0, ends[:-1]))
     if is_first.sum() < len(files) or not follows_on.all() or (ends >= bounds[tar_of + 1]).any():
         return None
-    samples = group(members, context.options.key_at == "last-dot", tar_of)
+    samples = group(members, context.options, tar_of)
     if not len(samples) or not samples.are_adjacent or samples.repeated or samples.members.kinds.any():
         return None
     firsts = np.flatnonzero(np.diff(samples.sample, prepend=-1))

@@ -1,0 +1,56 @@
+"""Reading a seekable tar through its index, which works wherever members lie and follows links."""
+
+from collections.abc import Iterator
+from typing import IO, Any, cast
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import SourceError
+from dsio.features.columnar import Ints, offsets_of
+from dsio.sources.batch import BATCH_BYTES, Batch, spans
+from dsio.sources.context import Context
+from dsio.sources.tar.batches import member_faults, to_batches
+from dsio.sources.tar.findings import Findings
+from dsio.sources.tar.headers import BLOCK, Bytes
+from dsio.sources.tar.index import Ending, read_index
+from dsio.sources.tar.names import inspect_names
+from dsio.sources.tar.samples import Samples, follow_links, group
+
+_GAP_WORTH_A_SEEK = 2**14
+
+
+def index_samples(context: Context, file: IO[bytes], findings: Findings) -> tuple[Samples, Ending]:
+    members, end = read_index(file, context.ledger.check_stop)
+    samples = group(follow_links(members), context.options)
+    findings.note(members, samples)
+    inspect_names(context, samples, findings.url, is_whole=True)
+    return samples, end
+
+
+def gather(context: Context, file: IO[bytes], samples: Samples, url: str) -> Iterator[Batch]:
+    samples = samples.sorted()
+    weights = np.bincount(samples.sample, samples.members.sizes + BLOCK, len(samples))
+    for start, stop in spans(weights, 2 * BATCH_BYTES):
+        run = samples.slice(start, stop)
+        faults = member_faults(run)
+        sizes = np.where(np.isin(run.sample, list(faults)), 0, run.members.sizes)
+        data, starts = _read_members(file, run.members.starts, sizes, url)
+        context.ledger.tar_bytes += int(weights[start:stop].sum())
+        yield from to_batches(context, pa.repeat(url, len(run)), run, data, starts, faults)
+
+
+def _read_members(file: IO[bytes], starts: Ints, sizes: Ints, url: str) -> tuple[Bytes, Ints]:
+    """Read these ranges, near ones together. Returns the bytes, and where in them each range starts."""
+    order = np.argsort(starts, kind="stable")
+    ascending, reach = starts[order], np.maximum.accumulate((starts + sizes)[order])
+    begins_run = np.append(True, ascending[1:] - reach[:-1] > _GAP_WORTH_A_SEEK)
+    run_starts, run_stops = ascending[begins_run], reach[np.append(begins_run[1:], True)]
+    places = offsets_of(run_stops - run_starts)
+    data = np.empty(places[-1], np.uint8)
+    for start, first, last in zip(run_starts.tolist(), places[:-1].tolist(), places[1:].tolist(), strict=True):
+        file.seek(start)
+        if cast(Any, file).readinto(data[first:last]) != last - first:
+            raise SourceError(f"{url} changed while it was read; run the command again")
+    run = np.searchsorted(run_starts, starts, "right") - 1
+    return data, starts - run_starts[run] + places[run]

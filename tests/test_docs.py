@@ -1,0 +1,59 @@
+"""Each page's `bash` blocks run as one script and its `python` blocks as another, on the sample and on S3."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dsio
+from dsio.options import Options
+from tests.support.build import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs") / "sample"
+    subprocess.run([sys.executable, ROOT / "scripts/sample.py", folder], check=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "(?:bash|python)")], ids=lambda page: page.name
+)
+def test_the_examples_run(page, sample, tmp_path, s3):
+    shutil.copytree(sample, tmp_path / "sample")
+    bucket = s3.bucket()
+    has_torch = importlib.util.find_spec("torch")
+    shell = blocks(page, "bash")
+    code = [block for block in blocks(page, "python") if has_torch or "import torch" not in block]
+    environment = os.environ | s3.environment | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for command, script in ((["bash", "-euc"], shell), ([sys.executable, "-c"], code)):
+        text = "\n".join(script).replace("s3://my-datasets", bucket)
+        result = subprocess.run([*command, text], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+
+
+def test_the_ready_jobs_run(sample, tmp_path):
+    shutil.copytree(sample, tmp_path / "sample")
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    assert run("run", tmp_path / "jobs/folder_to_parquet.toml").returncode == 0
+    assert dsio.load_from_disk(tmp_path / "sample/out/photos-parquet").num_rows == {"train": 30, "test": 12}
+    subprocess.run([sys.executable, tmp_path / "jobs/generated_save.py", tmp_path / "made", "2"], check=True)
+    assert dsio.load_from_disk(tmp_path / "made")["id"] == list(range(2000))
+
+
+def test_links_lead_somewhere_and_every_option_is_listed():
+    links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([^)#]+)", page.read_text())]
+    assert [link for link in links if not link.exists()] == []
+    assert [name for name in Options.names() if f"`{name}" not in (ROOT / "docs/options.md").read_text()] == []
