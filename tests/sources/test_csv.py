@@ -135,3 +135,9 @@ def test_a_declared_type_changes_no_number(convert, cell, feature):
     with pytest.raises(dsio.BadSampleError, match="line 2"):
         column(convert, [cell], ";", features={"x": feature})
     assert column(convert, ["9007199254740993.0"], features={"x": "int64"}) == [9007199254740993]
+
+
+@pytest.mark.parametrize("cell", ["1,200.5", "(2.5)", "2.5-", "\u22122.5", "#DIV/0!", "about 3"])
+def test_numbers_with_a_spreadsheets_formatting_stay_text_aloud(convert, cell):
+    result = convert({"a.png": A, "metadata.csv": f'file_name,x\na.png,1\na.png,2.5\na.png,"{cell}"\n'})
+    assert (result.column("x"), result.warned(f"values like {cell!r}")) == (["1", "2.5", cell], True)

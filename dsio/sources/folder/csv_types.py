@@ -17,6 +17,9 @@ from dsio.sources.text_values import as_booleans, as_declared, as_floats, as_int
 
 _NO_VALUE = ["NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 _THOUSANDS = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
+_PLAIN_DIGITS = r"^[-+]?[0-9]+(\.[0-9]+)?$"
+_LIKE_A_NUMBER = r"^[-(\x{2212}]?\p{Nd}[\p{Nd}.,'\x{a0}\x{202f}\x{ff0e}]*[-)%]?$"
+_VALUES_JUDGED = 1000
 
 
 def _any(flags: pa.Array) -> bool:
@@ -51,7 +54,16 @@ class CsvTypes:
         for parse in (as_integers, as_booleans, lambda text: as_floats(self._pointed(name, text))):
             if (parsed := parse(values)) is not None:
                 return parsed
+        self._warn_if_nearly_numbers(name, values.drop_null()[:_VALUES_JUDGED])
         return None
+
+    def _warn_if_nearly_numbers(self, name: str, values: pa.Array) -> None:
+        odd = values.filter(pc.invert(pc.match_substring_regex(values, _PLAIN_DIGITS)))
+        if len(odd) and 2 * to_mask(pc.match_substring_regex(values, _LIKE_A_NUMBER)).sum() > len(values):
+            message = (
+                f"column {name!r} is mostly numbers but is kept as text, because of values like {odd[0].as_py()!r:.40}"
+            )
+            self._context.ledger.warn(f"nearly {name}", message)
 
     def column(self, name: str, text: pa.Array, faults: Faults) -> pa.Array:
         context = self._context
