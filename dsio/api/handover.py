@@ -41,22 +41,10 @@ def to_arrow(rows: Rows, media: MediaAccess) -> pa.Table:
 def to_hf(split: Split, media: MediaAccess) -> Any:
     datasets = optional("datasets", "hf")
     features = datasets.Features.from_dict(hf_json(split.rows.features))
-    table = to_arrow(split.rows, media)
-    typed = pa.table(
-        [
-            pa.chunked_array([_typed(chunk, field.type) for chunk in table[field.name].chunks], field.type)
-            for field in features.arrow_schema
-        ],
-        features.arrow_schema,
-    )
+    typed = to_arrow(split.rows, media).cast(features.arrow_schema)
     return datasets.Dataset(
         typed, datasets.DatasetInfo(features=features, **split.info), fingerprint=split.stamp or secrets.token_hex(8)
     )
-
-
-def _typed(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The same buffers, as Hugging Face's extension types."""
-    return column if column.type == kind else column.view(kind)
 
 
 def _tables(rows: Rows, media: MediaAccess) -> Iterator[pa.Table]:

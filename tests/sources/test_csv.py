@@ -141,3 +141,13 @@ def test_a_declared_type_changes_no_number(convert, cell, feature):
 def test_numbers_with_a_spreadsheets_formatting_stay_text_aloud(convert, cell):
     result = convert({"a.png": A, "metadata.csv": f'file_name,x\na.png,1\na.png,2.5\na.png,"{cell}"\n'})
     assert (result.column("x"), result.warned(f"values like {cell!r}")) == (["1", "2.5", cell], True)
+
+
+@given(
+    st.text(st.characters(codec="utf-8", categories=["L", "S", "N"]), min_size=1),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_unicode_is_never_taken_for_cp1252(convert, words, encoding):
+    assert convert({"a.png": A, "metadata.csv": f"file_name,x\na.png,_{words}\n".encode(encoding)}).column("x") == [
+        f"_{words}"
+    ]

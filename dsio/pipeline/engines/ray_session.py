@@ -1,6 +1,7 @@
 """Joining the user's Ray cluster, or starting an embedded Ray that talks to nothing but this machine."""
 
 import atexit
+import importlib
 import logging
 import os
 import secrets
@@ -69,10 +70,9 @@ def _init(stack: ExitStack, **settings: Any) -> None:
 
 def _reread_auth_settings() -> None:
     """Ray keeps the first mode and token that it reads, and the user may run a Ray of their own before or after."""
-    from ray._raylet import AuthenticationTokenLoader, Config
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    raylet = importlib.import_module("ray._raylet")
+    raylet.Config.initialize("")
+    raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _start_embedded(stack: ExitStack, workers: int | None, for_one_job: bool) -> None:

@@ -13,6 +13,7 @@ from dsio.sources.context import Context
 from dsio.sources.files import SourceFile
 from dsio.storage import urls
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SAMPLE_BYTES = 2**18
 _BLOCK_CHARACTERS = 2**19
 
@@ -20,10 +21,9 @@ _BLOCK_CHARACTERS = 2**19
 def encoding_of(context: Context, file: SourceFile, sample: bytes) -> str:
     if context.options.encoding:
         return context.options.encoding
-    best = from_bytes(
-        sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100, preemptive_behaviour=False
-    ).best()
-    encoding = best.encoding if best else "utf_8"
+    # Its ranking is by how natural the text looks, which can put cp1252 above valid UTF-8.
+    possible = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
+    encoding = min((match.encoding for match in possible), key=_ENCODINGS.index, default="utf_8")
     if encoding == "cp1252":  # almost any bytes are valid in it
         message = f"{urls.public(file.url)} is not valid UTF-8 and is read as cp1252; if that is wrong, give --encoding"
         context.ledger.warn("cp1252", message)
