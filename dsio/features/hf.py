@@ -72,13 +72,12 @@ def _yaml(feature: Feature) -> dict[str, Any]:
     return {"dtype": {name: settings}}
 
 
-def _field(name: str, feature: Feature) -> pa.Field:
+def _field(name: str, feature: Feature, marks_in_lists: bool) -> pa.Field:
     if isinstance(feature, dict):
-        return pa.field(name, pa.struct([_field(*item) for item in feature.items()]))
-    if isinstance(feature, List):
-        return pa.field(
-            name, pa.list_(_field("item", feature.feature), feature.length if types.is_fixed(feature) else -1)
-        )
+        return pa.field(name, pa.struct([_field(*item, marks_in_lists) for item in feature.items()]))
+    if isinstance(feature, List) and marks_in_lists:
+        length = feature.length if types.is_fixed(feature) else -1
+        return pa.field(name, pa.list_(_field("item", feature.feature, marks_in_lists), length))
     metadata = None
     if isinstance(feature, Array) and feature.rank > 1:
         metadata = {
@@ -88,10 +87,10 @@ def _field(name: str, feature: Feature) -> pa.Field:
     return pa.field(name, types.arrow_type(feature), metadata=metadata)
 
 
-def hf_schema(features: Columns) -> pa.Schema:
-    """The schema that shards are written with."""
+def hf_schema(features: Columns, marks_in_lists: bool = True) -> pa.Schema:
+    """The schema that shards are written with. Arrays are marked as Hugging Face's extension types."""
     metadata = {
         "huggingface": json.dumps({"info": {"features": hf_json(features)}}),
         "dsio": json.dumps(schema.to_json(features, evidence=False)),
     }
-    return pa.schema([_field(*item) for item in features.items()], metadata)
+    return pa.schema([_field(*item, marks_in_lists) for item in features.items()], metadata)

@@ -217,8 +217,19 @@ def is_struct(feature: Feature) -> bool:
 
 
 def is_fixed(feature: List) -> bool:
-    """Not for structs, which not every Hugging Face version could read so, nor for arrays, which Parquet cannot."""
-    return feature.length > 0 and not is_struct(feature.feature) and not holds(feature.feature, Array)
+    """Hugging Face has no form for a fixed-size list of structs that all its versions read."""
+    return feature.length > 0 and not is_struct(feature.feature)
+
+
+def without_lengths(features: Columns) -> Columns:
+    """For Parquet, from which pyarrow cannot read a fixed-size list that is null."""
+
+    def loosened(feature: Feature) -> Feature:
+        if isinstance(feature, List):
+            return List(loosened(feature.feature))
+        return without_lengths(feature) if isinstance(feature, dict) else feature
+
+    return {name: loosened(feature) for name, feature in features.items()}
 
 
 def leaves(feature: Feature, path: str = "") -> Iterator[tuple[str, Feature]]:

@@ -6,6 +6,9 @@ from typing import Any, Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.features.foreign import adopt_columns
+from dsio.features.hf import hf_schema
+from dsio.features.types import Columns, without_lengths
 from dsio.store.files import HashingUpload
 
 _END_OF_STREAM = 8
@@ -16,7 +19,11 @@ _PAGE_BYTES, _PAGE_ROWS = 2**20, 20_000
 class ShardFormat(Protocol):
     offsets: list[int]
 
-    def __init__(self, sink: HashingUpload, schema: pa.Schema) -> None: ...
+    def __init__(self, sink: HashingUpload, features: Columns) -> None: ...
+
+    @staticmethod
+    def stored(features: Columns) -> Columns:
+        """As other readers see them."""
 
     def size_with(self, batches: Sequence[pa.RecordBatch], limit: int) -> int:
         """At least the size of the closed file with these batches added; close to it where that passes `limit`."""
@@ -26,8 +33,12 @@ class ShardFormat(Protocol):
 
 
 class ArrowFormat:
-    def __init__(self, sink: HashingUpload, schema: pa.Schema) -> None:
-        self._sink = sink
+    @staticmethod
+    def stored(features: Columns) -> Columns:
+        return features
+
+    def __init__(self, sink: HashingUpload, features: Columns) -> None:
+        self._sink, schema = sink, hf_schema(features)
         self._writer = pa.ipc.new_stream(pa.PythonFile(sink, "w"), schema)
         self.offsets = [schema.serialize().size]
 
@@ -58,8 +69,15 @@ def _is_binary(column: pa.Array) -> bool:
 
 
 class ParquetFormat:
-    def __init__(self, sink: HashingUpload, schema: pa.Schema) -> None:
+    @staticmethod
+    def stored(features: Columns) -> Columns:
+        return without_lengths(features)
+
+    def __init__(self, sink: HashingUpload, features: Columns) -> None:
         self.offsets: list[int] = []
+        self._stored = self.stored(features)
+        # Once `datasets` is imported, pyarrow cannot read an empty list of structs with an extension type in them.
+        schema = hf_schema(self._stored, marks_in_lists=False)
         self._sink, self._schema = sink, schema
         # Media is compressed already, and statistics of it would only copy it into the footer.
         self._packed = [
@@ -84,11 +102,14 @@ class ParquetFormat:
             write_page_index=True,
         )
 
+    def _as_stored(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return pa.record_batch(adopt_columns(batch, self._stored))
+
     def _trial(self, batches: Sequence[pa.RecordBatch]) -> int:
         counter = pa.MockOutputStream()
         with self._open(counter) as writer:
             for batch in batches:
-                writer.write_batch(batch, len(batch))
+                writer.write_batch(self._as_stored(batch), len(batch))
         return int(counter.size())
 
     @staticmethod
@@ -113,7 +134,7 @@ class ParquetFormat:
         return size + self._trial(batches) - self._frame + footers // 8  # larger offsets take more digits
 
     def write(self, batch: pa.RecordBatch) -> None:
-        self._writer.write_batch(batch, len(batch))
+        self._writer.write_batch(self._as_stored(batch), len(batch))
         self._footer += self._footer_bound(batch)
 
     def close(self) -> None:

@@ -9,8 +9,10 @@ from typing import Any
 from dsio.errors import MissingFileError
 from dsio.features import schema
 from dsio.features.hf import hf_json, hf_yaml
+from dsio.features.types import Columns
 from dsio.storage import Folder
 from dsio.store import commits, layout
+from dsio.store.formats import FORMATS
 from dsio.store.records import Commit, Contents
 
 STATE, INFO, SPLITS, CARD = "state.json", "dataset_info.json", "dataset_dict.json", "README.md"
@@ -29,9 +31,13 @@ def _read(folder: Folder, name: str) -> bytes | None:
     return None
 
 
+def _features(contents: Contents) -> Columns:
+    return FORMATS[contents.format].stored(schema.loads(contents.features))
+
+
 def _split_files(contents: Contents, split: str) -> dict[str, bytes]:
     prefix = layout.shard_folder(split, contents.format, contents.is_dict)
-    shards, features = contents.shards(split), schema.loads(contents.features)
+    shards, features = contents.shards(split), _features(contents)
     sizes = {"name": split, "num_bytes": sum(s.size for s in shards), "num_examples": sum(s.rows for s in shards)}
     info = dict.fromkeys(("citation", "description", "homepage", "license"), "") | contents.info
     state: dict[str, Any] = {
@@ -69,7 +75,7 @@ def _card(contents: Contents, present: bytes | None) -> bytes | None:
             for split in contents.splits
             if split not in contents.placeholders  # an empty one would keep Hugging Face from loading any
         ]
-        features = hf_yaml(schema.loads(contents.features))
+        features = hf_yaml(_features(contents))
         ours = {"configs": [{"config_name": "default", "data_files": files}], "dataset_info": {"features": features}}
         if front | ours == front:
             return present

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from dsio.features import schema
 from dsio.features.columnar import Ints, Mask
-from dsio.features.hf import hf_schema
 from dsio.features.merge import same_storage
 from dsio.features.types import Columns
 from dsio.storage import Folder
@@ -31,7 +30,7 @@ class _OpenShard:
     def __init__(self, folder: Folder, name: str, format: str, features: Columns, limit: int) -> None:
         self.name = name
         self.sink = HashingUpload(folder.storage.upload(folder / name, limit))
-        self.file = FORMATS[format](self.sink, hf_schema(features))
+        self.file = FORMATS[format](self.sink, features)
         self.batch_rows: list[int] = []
         self.is_full = False
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
 import dsio
+from dsio.features.types import without_lengths
 from tests.support.build import numbered_tars, plain, png, rows_of
 
 ARRAYS = [dsio.Array1D, dsio.Array2D, dsio.Array3D, dsio.Array4D, dsio.Array5D]
@@ -83,20 +84,15 @@ def test_features_and_rows_round_trip_and_hugging_face_agrees(hf, tmp_path, tabl
         assert ours.features == features
         assert plain(list(ours)) == plain([ours[n] for n in range(len(rows))]) == plain(rows)
         for theirs in (load(out)["train"], ours.to_hf()):
-            stored = theirs.data.table.to_batches()
-            assert plain(
-                [
-                    row
-                    for batch in stored
-                    for row in pa.record_batch(
-                        [
-                            column.view(field.type)
-                            for column, field in zip(batch.columns, ours.features.arrow_schema, strict=True)
-                        ],
-                        batch.schema.names,
-                    ).to_pylist()
-                ]
-            ) == plain(as_lists(rows))
+            stored = theirs.data.table.cast(dsio.Features(without_lengths(ours.features)).arrow_schema)
+            assert plain(stored.to_pylist()) == plain(as_lists(rows))
+
+
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
+@pytest.mark.parametrize("values", [[None], [[1, 2], None, [3, None]]])
+def test_a_fixed_size_list_may_be_null(out, format, values):
+    dsio.Dataset.from_dict({"x": values}, {"x": dsio.List(dsio.Value("int8"), 2)}).save_to_disk(out, format=format)
+    assert (dsio.load_from_disk(out)["x"], dsio.load_from_disk(out).features["x"].length) == (values, 2)
 
 
 def test_arrow_types_of_others_keep_their_values(out):
