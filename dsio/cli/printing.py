@@ -10,6 +10,7 @@ from dsio.pipeline.report import Report
 from dsio.reader.verify import VerifyReport
 from dsio.sizes import counted, format_bytes, printable
 from dsio.store.gc import GcReport
+from dsio.store.records import Rejection
 
 _CELL_CHARACTERS = 120
 _EXAMPLES = 3
@@ -110,7 +111,7 @@ def info(about: dict[str, Any]) -> None:
     for cause, samples in about["rejected"].items():
         lines.append(f"Rejected, {cause}: {len(samples):,}")
         lines += [
-            f"  {it['source']}, {it['key']}: {it['reason'].strip().splitlines()[-1]}" for it in samples[:_EXAMPLES]
+            f"  {Rejection(**it | {'reason': it['reason'].strip().splitlines()[-1]})}" for it in samples[:_EXAMPLES]
         ]
         lines += ["  … --json lists them all"] * (len(samples) > _EXAMPLES)
     say(*lines, *about["notes"])

@@ -50,7 +50,8 @@ class Rejection(Struct, frozen=True):
     reason: str
 
     def __str__(self) -> str:
-        return f"{self.source}, {self.key}: {self.reason}"
+        place = self.source if self.source.endswith(f"/{self.key}") else f"{self.source}, {self.key}"
+        return f"{place}: {self.reason.replace(f'{self.source} ', 'it ')}"
 
 
 class ShardDetail(Struct, frozen=True):

@@ -237,3 +237,8 @@ def test_bad_locations_leave_nothing_loadable(source, out, tmp_path):
         with pytest.raises(dsio.DsioError, match=words):
             dsio.convert(given, target, mode="overwrite")
     assert (out.exists(), snapshot(source)) == (False, before)
+
+
+def test_a_bad_file_is_named_once(convert):
+    with pytest.raises(dsio.BadSampleError, match=r"^bad sample: \S*/cat/b\.png: it is not a picture"):
+        convert({"cat/b.png": "<html>"}, check_media=True)
