@@ -1,7 +1,7 @@
 """One schema for all units, and what must be done about those that differ from it."""
 
 from collections.abc import Iterable
-from enum import Enum
+from enum import IntEnum
 
 from dsio.errors import SchemaError
 from dsio.features import schema, types
@@ -9,7 +9,7 @@ from dsio.features.merge import merge_columns, same_storage, widens_exactly
 from dsio.features.types import NULL, Columns
 
 
-class Redo(Enum):
+class Redo(IntEnum):
     NOTHING = 0
     FROM_SHARDS = 1
     FROM_SOURCE = 2
@@ -38,11 +38,9 @@ class Reconciler:
     def needed(self, stored_features: Iterable[str]) -> Redo:
         for text in set(stored_features) - self._verdicts.keys():
             stored = schema.loads(text)
-            differs = not same_storage(stored, self._final)
-            self._verdicts[text] = Redo(differs + (differs and bool(self._inexact(stored))))
-        return max(
-            (self._verdicts[text] for text in stored_features), key=lambda redo: redo.value, default=Redo.NOTHING
-        )
+            redo = Redo.FROM_SOURCE if self._inexact(stored) else Redo.FROM_SHARDS
+            self._verdicts[text] = Redo.NOTHING if same_storage(stored, self._final) else redo
+        return max((self._verdicts[text] for text in stored_features), default=Redo.NOTHING)
 
     def refusal(self, stored_features: Iterable[str], why: str) -> SchemaError:
         name, old = next(

@@ -35,7 +35,7 @@ def test_what_hugging_face_saved_opens_and_keeps_its_notes(hf, source, out, requ
     theirs = hf.Dataset.from_dict(
         columns, features, hf.DatasetInfo(features=features, description="About", license="MIT", citation="Cite")
     )
-    hf.DatasetDict({"train": theirs, "none": theirs.select([])}).save_to_disk(
+    hf.DatasetDict({"train": theirs, "none": theirs.select_columns("label").select([])}).save_to_disk(
         str(source), num_shards={"train": 2, "none": None}
     )
     s3 = request.getfixturevalue("s3") if place == "s3" else None
