@@ -37,7 +37,10 @@ def as_floats(text: pa.Array) -> pa.Array | None:
     """None unless every value is a number, and a float64 holds it: long digit strings are text."""
     if not all_match(text, _FLOAT):
         return None
-    numbers = text.cast(pa.float64())
+    try:
+        numbers = text.cast(pa.float64())
+    except pa.ArrowInvalid:  # out of range, which only some versions of pyarrow make infinite
+        return None
     for large in text.filter(pc.greater_equal(pc.abs(numbers), float(2**FLOAT_BITS))).to_pylist():
         if large.lstrip("-").isdigit() or (abs(float(large)) == float("inf") and "i" not in large.lower()):
             return None

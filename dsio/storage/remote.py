@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
+import fsspec.asyn
 from fsspec.utils import tokenize
 
 from dsio.errors import MissingFileError, OptionError, StorageError, TransientError
@@ -30,6 +31,8 @@ _S3_CONFIG = {
     "retries": {"mode": "standard", "max_attempts": 2},
 }
 _file_systems: dict[tuple[int, str], Any] = {}
+if not hasattr(fsspec.asyn, "reset_after_fork"):  # as in the fsspec that datasets 3.6 pins: a child would hang
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
