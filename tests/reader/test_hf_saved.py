@@ -53,7 +53,8 @@ def test_what_hugging_face_saved_opens_and_keeps_its_notes(hf, source, out, requ
     for saved in (data["train"], theirs):
         dsio.save_to_disk(saved, out, mode="overwrite")
         again = hf.load_from_disk(str(out))
-        assert (again.description, again.license, again.citation, again.features) == ("About", "MIT", "Cite", features)
+        assert (again.description, again.license, again.citation) == ("About", "MIT", "Cite")
+        assert again.features == {**features, "spans": {"at": hf.Sequence(hf.Value("int8"))}}  # as 4.0 spells it too
     dsio.save_to_disk(theirs.to_iterable_dataset(), out, mode="overwrite")
     assert rows_of(out) == rows_of(source)
 
