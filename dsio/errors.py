@@ -1,5 +1,7 @@
 """Every expected failure. Anything else that is raised is a bug."""
 
+from collections.abc import Iterable
+
 
 class DsioError(Exception):
     """An expected failure, whose message names the file, the cause and the way out."""
@@ -57,3 +59,7 @@ class NoSuchName(DsioError, KeyError):
     """A dataset has no such column or split."""
 
     __str__ = DsioError.__str__  # KeyError's would put quotes around the message
+
+
+def no_such_split(split: str | None, splits: Iterable[str]) -> NoSuchName:
+    return NoSuchName(f"there is no split {split!r}; the splits are {', '.join(splits)}")

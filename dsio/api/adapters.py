@@ -17,6 +17,7 @@ from dsio.features.types import Columns
 from dsio.reader.memory import MemoryShards
 from dsio.reader.opening import Split, kept_info
 from dsio.reader.rows import Rows
+from dsio.reader.shard import row_count
 from dsio.sources.batch import Batch, spans
 from dsio.sources.context import Context
 from dsio.sources.in_memory import Data, Generate, Generated, Items, Loaded, Piece
@@ -37,7 +38,7 @@ class _Streamed(Data):
         context.files.options = context.files.options or self._stream._media.storage.options
         for arrays, features in self._stream._chunks:
             located = {name: self._stream._media.locate(column, features[name]) for name, column in arrays.items()}
-            rows = range(start, start := start + len(next(iter(located.values()))))
+            rows = range(start, start := start + row_count(located))
             yield arrow_batch(context, located, features, rows, self.name)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from dsio.api.display import Logged, progress_for
 from dsio.api.iterable import IterableDataset, IterableDatasetDict
 from dsio.api.stored import load_from_disk
-from dsio.errors import NoSuchName, OptionError
+from dsio.errors import OptionError, no_such_split
 from dsio.options import Options
 from dsio.pipeline.job import Job
 from dsio.pipeline.progress import Progress
@@ -73,5 +73,5 @@ def load_dataset(
             out.url, decode=decode, storage_options=parsed.storage_options, source_options=parsed.source_options
         )
     if split is not None and split not in splits:
-        raise NoSuchName(f"there is no split {split!r}; the splits are {', '.join(splits)}")
+        raise no_such_split(split, splits)
     return splits if split is None else splits[split]

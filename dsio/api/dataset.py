@@ -14,7 +14,7 @@ import pyarrow as pa
 from dsio.api import handover, reprs
 from dsio.api.building import split_of_columns
 from dsio.api.iterable import ChunksOf, IterableDataset
-from dsio.errors import NoSuchName, NoSuchRow, OptionError
+from dsio.errors import NoSuchName, NoSuchRow, OptionError, no_such_split
 from dsio.features.columnar import Ints
 from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.media.encoded import DISK
@@ -168,7 +168,7 @@ class DatasetDict(dict[str, Dataset]):
     """Datasets by split."""
 
     def __missing__(self, split: str) -> Dataset:
-        raise NoSuchName(f"there is no split {split!r}; the splits are {', '.join(self)}")
+        raise no_such_split(split, self)
 
     @property
     def num_rows(self) -> dict[str, int]:

@@ -10,15 +10,11 @@ from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.schema import Features
 from dsio.features.types import Columns
 from dsio.reader.rows import Rows
-from dsio.reader.shard import Arrays
+from dsio.reader.shard import Arrays, row_count
 
 Chunks = Iterable[tuple[Arrays, Columns]]
 
 _ROWS_DECODED_TOGETHER = 1024
-
-
-def _length(arrays: Arrays) -> int:
-    return len(next(iter(arrays.values()), ()))
 
 
 def _sliced(arrays: Arrays, start: int, stop: int) -> Arrays:
@@ -43,9 +39,9 @@ class _Between:
     def __iter__(self) -> Iterator[tuple[Arrays, Columns]]:
         done = 0
         for arrays, features in self.chunks:
-            if done + _length(arrays) > self.start:
+            if done + row_count(arrays) > self.start:
                 yield _sliced(arrays, max(0, self.start - done), self.stop - done), features
-            done += _length(arrays)
+            done += row_count(arrays)
             if done >= self.stop:
                 return
 
@@ -79,9 +75,9 @@ class IterableDataset:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for arrays, decoder in self._decodable():
-            for start in range(0, _length(arrays), _ROWS_DECODED_TOGETHER):
+            for start in range(0, row_count(arrays), _ROWS_DECODED_TOGETHER):
                 piece = _sliced(arrays, start, start + _ROWS_DECODED_TOGETHER)
-                yield from map(decoder.by_row(piece), range(_length(piece)))
+                yield from map(decoder.by_row(piece), range(row_count(piece)))
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[dict[str, list[Any]]]:
         if batch_size < 1:
@@ -90,11 +86,11 @@ class IterableDataset:
         held = 0
         for arrays, decoder in self._decodable():
             start = 0
-            while start < _length(arrays):
+            while start < row_count(arrays):
                 piece = _sliced(arrays, start, start + batch_size - held)
                 for name, values in decoder.columns(piece).items():
                     batch.setdefault(name, [None] * held).extend(values)
-                start, held = start + _length(piece), held + _length(piece)
+                start, held = start + row_count(piece), held + row_count(piece)
                 if held == batch_size:
                     yield batch
                     batch, held = {}, 0

@@ -6,7 +6,7 @@ import typer
 
 from dsio.api import reprs, stored
 from dsio.cli import flags, printing
-from dsio.errors import NoSuchName
+from dsio.errors import no_such_split
 from dsio.reader.opening import open_dataset
 from dsio.storage import Folder, Storage, urls
 
@@ -27,7 +27,7 @@ def head(
     splits = open_dataset(Folder.at(path, flags.store_options(storage_options))).splits
     chosen = splits.get(split or next(iter(splits), ""))
     if chosen is None:
-        raise NoSuchName(f"there is no split {split!r}; the splits are {', '.join(splits)}")
+        raise no_such_split(split, splits)
     printing.table(chosen.rows.names, reprs.first_rows(chosen.rows, count))
 
 

@@ -18,6 +18,7 @@ from dsio.pipeline.progress import Pulse
 from dsio.pipeline.steps import finished_batches
 from dsio.pipeline.task import Outcome, Task
 from dsio.reader.rows import Rows
+from dsio.reader.shard import row_count
 from dsio.reader.stored import ShardRef, StoredShards
 from dsio.sources.ledger import Ledger
 from dsio.sources.plan import Reread, Unit
@@ -122,7 +123,7 @@ class UnitRun:
                 StoredShards(self._output, [ShardRef(shard.name, shard.rows, shard.size, entry.receipt)], stored)
             ).chunks():
                 self._ledger.check_stop()
-                count = len(next(iter(chunk.values())))
+                count = row_count(chunk)
                 try:
                     data = _record_batch(conform_columns(chunk, stored, wanted, count), wanted)
                 except Misfit as error:

@@ -8,6 +8,10 @@ import pyarrow as pa
 Arrays: TypeAlias = dict[str, pa.Array]
 
 
+def row_count(arrays: Arrays) -> int:
+    return len(next(iter(arrays.values()), ()))
+
+
 class ShardFile(Protocol):
     """Holds no open file, so any number can be kept."""
 

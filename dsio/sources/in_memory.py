@@ -12,6 +12,7 @@ from dsio.errors import OptionError
 from dsio.features.columnar import Mask
 from dsio.features.decode import MediaAccess
 from dsio.reader.opening import Split
+from dsio.reader.shard import row_count
 from dsio.sources.batch import Batch
 from dsio.sources.context import Context
 from dsio.sources.files import SourceFiles
@@ -89,7 +90,7 @@ class Loaded(Data):
             context.files = SourceFiles(folder.storage.options)  # its copied media lies with it
         media, features = MediaAccess(context.files, folder), rows.features
         for chunk in rows.chunks() if len(rows) else [rows.no_rows()]:
-            count = len(next(iter(chunk.values()), ()))
+            count = row_count(chunk)
             located = {name: media.locate(column, features[name]) for name, column in chunk.items()}
             yield arrow_batch(context, located, features, range(start, start + count), self.name)
             start += count

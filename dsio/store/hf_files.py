@@ -104,16 +104,14 @@ def stale(folder: Folder, contents: Contents, names: Iterable[str]) -> dict[str,
     return {name: data for name, data in wanted.items() if _read(folder, name) != data}
 
 
-def publish(folder: Folder, commit: Commit, names: Iterable[str]) -> list[str]:
-    """Bring the derived files up to date, again if the dataset moved on meanwhile. Returns those it changed."""
-    changed = []
+def publish(folder: Folder, commit: Commit, names: Iterable[str]) -> None:
+    """Bring the derived files up to date, again if the dataset moved on meanwhile."""
     while True:
         for name, data in stale(folder, commit.contents, names).items():
-            changed.append(name)
             if data is None:
                 folder.storage.delete(folder / name)
             else:
                 folder.storage.write(folder / name, data)
         if commits.latest_number(folder) == commit.number:
-            return changed
+            return
         commit, names = commits.latest(folder) or commit, folder.files(depth=2)

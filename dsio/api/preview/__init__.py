@@ -14,6 +14,7 @@ from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.types import ClassLabel
 from dsio.reader.opening import open_dataset
 from dsio.reader.rows import Rows
+from dsio.reader.shard import row_count
 from dsio.reader.stored import StoredShards
 from dsio.sizes import counted, format_bytes
 from dsio.storage import Folder
@@ -62,9 +63,7 @@ def _split(rows: Rows, media: MediaAccess, count: int) -> dict[str, Any]:
         _spread(rows, count, 1) if rows.shards.is_mapped else _spread(rows, min(count, _PLACES), -(-count // _PLACES))
     )
     decoder = RowDecoder(features, media)
-    values = [
-        row for chunk in sample.chunks() for row in map(decoder.by_row(chunk), range(len(next(iter(chunk.values())))))
-    ]
+    values = [row for chunk in sample.chunks() for row in map(decoder.by_row(chunk), range(row_count(chunk)))]
     labels = {
         name: it if isinstance(it, ClassLabel) else None
         for name, it in features.items()
