@@ -5,10 +5,10 @@ from typing import Any
 
 from dsio.features import schema
 from dsio.features.types import Columns
+from dsio.filters import RowFilter
 from dsio.options import Options, did_you_mean
 from dsio.sources.context import Context
 from dsio.sources.files import SourceFiles
-from dsio.sources.filters import RowFilter
 from dsio.sources.functions import load_function, value_identity
 from dsio.sources.ledger import Ledger
 from dsio.sources.plan import Plan, Source
@@ -73,7 +73,7 @@ class Job:
 
     def unseen_columns(self, context: Context) -> dict[str, str]:
         """Those that the options name, each with what may have been meant."""
-        filtered = {".".join(path) for path in self.filter.paths} if self.filter else set()
+        filtered = self.filter.names if self.filter else frozenset()
         named = {*(self.options.columns or ()), *self.options.rename, *self.options.features}
         hints = {
             name: did_you_mean(name, context.seen - {name})

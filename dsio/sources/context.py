@@ -15,10 +15,10 @@ from dsio.features.foreign import with_evidence
 from dsio.features.infer import infer
 from dsio.features.merge import check_column_count, merge
 from dsio.features.types import NULL, ClassLabel, Columns, Feature, File
+from dsio.filters import RowFilter
 from dsio.options import Options, did_you_mean
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.sources.files import SourceFiles
-from dsio.sources.filters import RowFilter
 from dsio.sources.groups import GroupNumbers
 from dsio.sources.ledger import Ledger
 from dsio.store.records import Rejection
@@ -113,7 +113,7 @@ class Context:
         if self.options.keep_together and len(batch):
             batch = replace(batch, groups=self.groups.number(self.group_column(batch)))
         if self.filter:
-            keep = self.filter.mask(batch, self.filtered_on)
+            keep = self.filter.mask(batch.columns, batch.features, len(batch), self.filtered_on)
             self.ledger.counts.filtered += len(batch) - int(keep.sum())
             batch = batch.filter(keep)
         return batch

@@ -1,0 +1,175 @@
+"""Choosing rows, and Parquet row groups, by a filter in any of its forms."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from dsio.errors import OptionError
+from dsio.features import columnar
+from dsio.features.columnar import Mask
+from dsio.features.types import ClassLabel, Columns, Feature, Json
+from dsio.filters.arrow_expression import ArrowExpression, serialized
+from dsio.filters.tree import COMPARISONS, And, Column, Literal, Membership, Node, Or, Path, compare
+
+_ROW = "\0row"
+_SIGNS = {*COMPARISONS, "in", "not in"}
+_STAND_INS = (pa.null(), pa.string(), pa.int64(), pa.bool_())  # types to try for a column that has no values
+
+
+class RowFilter:
+    """A filter given as text, a `(column, sign, value)` tuple or a pyarrow expression.
+
+    In a list of these all must hold. In a list of lists of tuples, one of the lists must.
+    """
+
+    identity: str
+    """The same for a filter as text, as tuples and as an expression. Stored datasets hold it."""
+    names: frozenset[str]
+    """The dotted names of the columns that it uses."""
+
+    def __init__(self, given: Any) -> None:
+        try:
+            tree = _tree(given)
+            self._expression = tree.to_arrow()
+            self.identity = xxhash.xxh3_128_hexdigest(serialized(self._expression))
+            self._paths = sorted(tree.paths())
+            self.names = frozenset(".".join(path) for path in self._paths)
+        except OptionError:
+            raise
+        except (TypeError, ValueError, LookupError, OverflowError, pa.ArrowException) as error:
+            raise OptionError(f"cannot use the filters {given!r} ({error}); one is like ('score', '>', 0.5)") from None
+        self._nan_names = {".".join(path) for path in tree.nan_paths()}
+
+    def may_use(self, column: str) -> bool:
+        """Whether the filter names this column, or a path into it."""
+        return any(_is_within(name, column) for name in self.names)
+
+    def row_groups(self, file: BinaryIO) -> set[int] | None:
+        """Those of a Parquet file whose statistics allow a match; None where they cannot tell."""
+        import pyarrow.dataset as ds
+
+        try:
+            fragment = ds.ParquetFileFormat().make_fragment(file)
+            floats = [leaf.path for leaf in fragment.metadata.schema if leaf.physical_type in ("FLOAT", "DOUBLE")]
+            if any(_is_within(leaf, name) for leaf in floats for name in self._nan_names):
+                return None
+            # Where none can match, one is read all the same: the empty result still needs its columns.
+            return {group.id for group in fragment.subset(self._expression).row_groups} or {0}
+        except pa.ArrowException:
+            return None
+
+    def mask(self, columns: dict[str, pa.Array], features: Columns, count: int, seen: set[str]) -> Mask:
+        """Which of `count` rows match. An absent column is null. The names that are present are added to `seen`."""
+        typed = {}
+        for path in self._paths:
+            column, feature = self._find(columns, features, ".".join(path))
+            if column is not None:
+                seen.add(".".join(path))
+                if not pa.types.is_null(column.type):
+                    typed[path] = column, feature
+        cause = ""
+        for stand_in, respell in itertools.product(_STAND_INS, _SPELLINGS):
+            try:
+                inputs = {
+                    path: respell(*typed[path]) if path in typed else pa.nulls(count, stand_in) for path in self._paths
+                }
+                return self._evaluate(inputs, count)
+            except pa.ArrowException as error:
+                cause = cause or str(error).partition("\n")[0]
+        raise OptionError(f"the filter {self._expression} does not suit the columns' types: {cause}")
+
+    def _find(
+        self, columns: dict[str, pa.Array], features: Columns, dotted: str
+    ) -> tuple[pa.Array | None, Feature | None]:
+        """A name is a column exactly, or else a path into a struct."""
+        rest = dotted
+        while True:
+            name = max((name for name in columns if _is_within(rest, name)), key=len, default=None)
+            if name is None:
+                return None, None
+            column, feature = columns[name], features.get(name)
+            if isinstance(feature, Json) and not feature.only_empty:
+                raise OptionError(
+                    f"cannot filter on {dotted!r}: {name!r} holds values of mixed types. "
+                    "Give it one type with --features"
+                )
+            if rest == name:
+                return column, feature
+            if isinstance(feature, dict):
+                features = feature
+            elif pa.types.is_struct(column.type) and name in self.names:  # media shows its fields only if named whole
+                features = {}
+            else:
+                return None, None
+            columns, rest = columnar.fields_of(column), rest[len(name) + 1 :]
+
+    def _evaluate(self, inputs: dict[Path, pa.Array], count: int) -> Mask:
+        table = pa.table({_ROW: pa.array(np.arange(count)), **_nested(inputs)})
+        kept = columnar.one_array(table.filter(self._expression).column(_ROW))
+        mask = np.zeros(count, bool)
+        mask[columnar.to_numpy(kept)] = True
+        return mask
+
+
+def _tree(given: Any) -> Node:
+    if isinstance(given, pc.Expression):
+        return ArrowExpression(given)
+    if isinstance(given, str):
+        from dsio.filters.grammar import parse  # lark is slow to import
+
+        return parse(given)
+    if len(given) == 3 and isinstance(given[1], str) and given[1] in _SIGNS:
+        return _condition(*given)
+    are_alternatives = all(isinstance(item, list | tuple) and isinstance(item[0], list | tuple) for item in given)
+    conditions = tuple(map(_tree, given))
+    return Or(conditions) if are_alternatives else And(conditions)
+
+
+def _condition(name: str | Path, sign: str, value: Any) -> Node:
+    column = Column(name if isinstance(name, tuple) else (name,))
+    if sign in COMPARISONS:
+        return compare(column, sign, ArrowExpression(value) if isinstance(value, pc.Expression) else Literal(value))
+    return Membership(column, pa.array(list(value)), negated=sign == "not in")
+
+
+def _is_within(name: str, outer: str) -> bool:
+    return name == outer or name.startswith(f"{outer}.")
+
+
+def _nested(inputs: dict[Path, pa.Array]) -> dict[str, pa.Array]:
+    """Columns in which each array lies at its path."""
+    columns = {}
+    for name in dict.fromkeys(path[0] for path in inputs):
+        whole = inputs.get((name,))
+        fields = _nested({path[1:]: array for path, array in inputs.items() if path[0] == name and len(path) > 1})
+        if whole is None:
+            columns[name] = columnar.make_structs(fields)
+        elif fields:  # both a struct and fields of it are named
+            others = columnar.fields_of(whole) if pa.types.is_struct(whole.type) else {}
+            columns[name] = columnar.make_structs(others | fields, columnar.null_mask(whole))
+        else:
+            columns[name] = whole
+    return columns
+
+
+def _as_stored(column: pa.Array, feature: Feature | None) -> pa.Array:
+    return column
+
+
+def _as_floats(column: pa.Array, feature: Feature | None) -> pa.Array:
+    """Arrow would compare integers with 0.5 as float32, and fail on large ones."""
+    return column.cast(pa.float64()) if pa.types.is_integer(column.type) else column
+
+
+def _as_label_names(column: pa.Array, feature: Feature | None) -> pa.Array:
+    if isinstance(feature, ClassLabel):
+        return pa.array(feature.names, pa.string()).take(pc.if_else(pc.less(column, 0), None, column))
+    return column
+
+
+_SPELLINGS: tuple[Callable[[pa.Array, Feature | None], pa.Array], ...] = (_as_stored, _as_floats, _as_label_names)

@@ -1,0 +1,154 @@
+"""A parsed filter. A new kind of node needs only `to_arrow` and `paths`."""
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Path: TypeAlias = tuple[str, ...]  # a column's name, then those of fields inside it
+
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+class Node(ABC):
+    """A value or a condition, for each row."""
+
+    @abstractmethod
+    def to_arrow(self) -> pc.Expression:
+        """Stored datasets hold a hash of the result, so a node must keep building it in the same way."""
+
+    @abstractmethod
+    def paths(self) -> set[Path]:
+        """The columns that it reads."""
+
+    def nan_paths(self) -> set[Path]:
+        """The columns in which a NaN may match where the numbers beside it do not. Statistics leave NaN out."""
+        return self.paths()
+
+
+@dataclass(frozen=True)
+class Column(Node):
+    """A column, or a field inside one."""
+
+    path: Path
+
+    def to_arrow(self) -> pc.Expression:
+        return pc.field(self.path)
+
+    def paths(self) -> set[Path]:
+        return {self.path}
+
+
+@dataclass(frozen=True)
+class Literal(Node):
+    """One value for all rows."""
+
+    value: Any
+
+    def to_arrow(self) -> pc.Expression:
+        return pc.scalar(self.value)
+
+    def paths(self) -> set[Path]:
+        return set()
+
+
+@dataclass(frozen=True)
+class Comparison(Node):
+    """`left sign right`, with a sign from `COMPARISONS`. It is null where either side is."""
+
+    left: Node
+    sign: str
+    right: Node
+
+    def to_arrow(self) -> pc.Expression:
+        return COMPARISONS[self.sign](self.left.to_arrow(), self.right.to_arrow())
+
+    def paths(self) -> set[Path]:
+        return self.left.paths() | self.right.paths()
+
+    def nan_paths(self) -> set[Path]:
+        is_plain = isinstance(self.left, Column) and isinstance(self.right, Literal)
+        return set() if is_plain and self.sign != "!=" else self.paths()
+
+
+@dataclass(frozen=True)
+class Membership(Node):
+    """`in`, or `not in`."""
+
+    operand: Node
+    values: pa.Array
+    negated: bool
+
+    def to_arrow(self) -> pc.Expression:
+        is_member = self.operand.to_arrow().isin(self.values)
+        return ~is_member if self.negated else is_member
+
+    def paths(self) -> set[Path]:
+        return self.operand.paths()
+
+    def nan_paths(self) -> set[Path]:
+        lists_nan = pa.types.is_floating(self.values.type) and pc.any(pc.is_nan(self.values)).as_py()
+        return self.paths() if self.negated or lists_nan else set()
+
+
+@dataclass(frozen=True)
+class NullTest(Node):
+    """`is null`, or `is not null`. NaN is not null."""
+
+    operand: Node
+    negated: bool
+
+    def to_arrow(self) -> pc.Expression:
+        operand = self.operand.to_arrow()
+        return operand.is_valid() if self.negated else operand.is_null()
+
+    def paths(self) -> set[Path]:
+        return self.operand.paths()
+
+    def nan_paths(self) -> set[Path]:
+        return set()
+
+
+@dataclass(frozen=True)
+class _Junction(Node):
+    conditions: tuple[Node, ...]
+
+    def paths(self) -> set[Path]:
+        return {path for condition in self.conditions for path in condition.paths()}
+
+    def nan_paths(self) -> set[Path]:
+        return {path for condition in self.conditions for path in condition.nan_paths()}
+
+
+class And(_Junction):
+    """All the conditions hold."""
+
+    def to_arrow(self) -> pc.Expression:
+        return functools.reduce(operator.and_, (condition.to_arrow() for condition in self.conditions))
+
+
+class Or(_Junction):
+    """At least one of the conditions holds."""
+
+    def to_arrow(self) -> pc.Expression:
+        return functools.reduce(operator.or_, (condition.to_arrow() for condition in self.conditions))
+
+
+def compare(left: Node, sign: str, right: Node) -> Node:
+    """A comparison, except that `= null` and `!= null` test for null."""
+    if isinstance(right, Literal) and right.value is None and sign in ("=", "==", "!="):
+        return NullTest(left, negated=sign == "!=")
+    return Comparison(left, sign, right)
