@@ -1,12 +1,18 @@
 import csv
 import io
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dsio
+from dsio import limits
 from dsio.sources.folder import text
+from dsio.sources.folder.csv_rows import Dialect, find_header, split_cells
 from tests.support.build import png
 
 A = png(0)
@@ -151,3 +157,30 @@ def test_unicode_is_never_taken_for_cp1252(convert, words, encoding):
     assert convert({"a.png": A, "metadata.csv": f"file_name,x\na.png,_{words}\n".encode(encoding)}).column("x") == [
         f"_{words}"
     ]
+
+
+def test_importing_leaves_the_csv_modules_limit_alone():
+    code = "import csv; csv.field_size_limit(77); import dsio.sources.folder.csv_rows; print(csv.field_size_limit())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "77"
+
+
+def test_the_longest_cells_are_read_on_several_threads_under_the_users_own_limit():
+    cell = "a\n" + "b" * (limits.LINE_CHARACTERS - 2)
+    all_inside_a_cell = Barrier(3, timeout=60)
+
+    def rest_of_cell():
+        all_inside_a_cell.wait()
+        assert csv.field_size_limit() == 5
+        return cell[2:] + '"\n'
+
+    def read(_):
+        return split_cells('a.png,"a\n', Dialect(",", False, ["file_name", "x"]), rest_of_cell).columns[1].to_pylist()
+
+    before = csv.field_size_limit(5)
+    try:
+        assert find_header(["file_name,x\n"], "file_name".__eq__, ",")
+        with ThreadPoolExecutor(3) as pool:
+            assert all(cells == [cell] for cells in pool.map(read, range(3)))
+        assert csv.field_size_limit() == 5
+    finally:
+        csv.field_size_limit(before)

@@ -1,11 +1,12 @@
 """Cutting CSV text, as spreadsheets and people save it, into cells."""
 
-import csv
+import importlib.util
 import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from types import ModuleType
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,22 @@ from dsio import limits
 from dsio.features.columnar import Ints, one_array, to_mask
 from dsio.sources.batch import Fault, Faults
 
-csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
+
+def _own_csv() -> ModuleType:
+    """A second instance of the module behind `csv`, which allows long cells.
+
+    NOT PUBLIC IN PYTHON: `csv.field_size_limit` holds for the whole process, and a reader has no limit of its own.
+    But each instance of `_csv` keeps its own (PEP 489). tests/sources/test_csv.py pins that.
+    """
+    spec = importlib.util.find_spec("_csv")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(limits.LINE_CHARACTERS)
+    return module
+
+
+_csv = _own_csv()
 
 
 @dataclass(frozen=True)
@@ -41,7 +57,7 @@ def find_header(lines: list[str], is_file_column: Callable[[str], bool], usual: 
     for start in range(len(lines)):
         found = []
         for separator in dict.fromkeys(usual + ",;\t"):
-            reader = csv.reader(islice(lines, start, None), delimiter=separator, skipinitialspace=True)
+            reader = _csv.reader(islice(lines, start, None), delimiter=separator, skipinitialspace=True)
             header = [cell.strip() for cell in next(reader, [])]
             if any(map(is_file_column, header)):
                 found.append((Dialect(separator, f"{separator} " in lines[start], header), start + reader.line_num))
@@ -98,12 +114,12 @@ def _records(lines: list[str], dialect: Dialect, more: Callable[[], str]) -> Ite
     reader = None
     while position < len(lines):
         start = position
-        reader = reader or csv.reader(
+        reader = reader or _csv.reader(
             feed(), delimiter=dialect.separator, skipinitialspace=dialect.skips_spaces, strict=True
         )
         try:
             yield start, next(reader)
-        except csv.Error:  # quotes that are part of the text, as in TSV files written by hand
+        except _csv.Error:  # quotes that are part of the text, as in TSV files written by hand
             position, reader = start + 1, None
             cells = lines[start].rstrip("\r\n").split(dialect.separator)
             is_clear = len(cells) == len(dialect.header) and (
