@@ -126,6 +126,14 @@ def test_the_encoding_sample_never_ends_inside_a_character(convert, padding):
     assert column(convert, ["x" * padding + "猫" * 50] * 2000)[-1].endswith("猫")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("padding", range(2))
+def test_the_encoding_sample_never_ends_inside_a_surrogate_pair(convert, encoding, padding):
+    cell = "x" * padding + "\U0001f60a" * 70_000  # in UTF-16, one of its bytes is that of a line feed
+    sheet = f"\ufefffile_name,x\na.png,{cell}\n".encode(encoding)
+    assert convert({"a.png": A, "metadata.csv": sheet}).column("x") == [cell]
+
+
 def test_what_may_be_misread_is_warned_of(convert):
     assert convert({"a.png": A, "metadata.csv": SHEET.encode() + b"a.png,caf\xe9,1\n"}).warned("read as cp1252")
     assert convert({"a.png": A, "metadata.csv": 'file_name,x\na.png,"oops\na.png,a 5"\n'}).warned(

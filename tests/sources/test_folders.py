@@ -205,6 +205,22 @@ def test_bad_metadata_is_refused_by_name(convert, files, words):
         convert({"a.png": A} | files)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_shortest_captions_keep_their_text(convert, caplog, encoding):
+    captions = ["", "é", "café", "CITTÀ\nsí", "€", "BMW à", "é\ré", "<?xml encoding='koi8-r'?>é"]
+    files = {f"{n}.txt": caption.encode(encoding) for n, caption in enumerate(captions)}
+    result = convert(files | {f"{n}.png": A for n in range(len(captions))})
+    assert (result.column("txt"), result.warned("read as cp1252")) == (captions, encoding == "cp1252")
+    assert {record.name for record in caplog.records} <= {"dsio"}
+
+
+def test_another_encoding_is_never_guessed(convert):
+    files = {"a.png": A, "a.txt": "こんにちは、世界。".encode("shift_jis")}
+    with pytest.raises(dsio.BadSampleError, match="--encoding"):
+        convert(files)
+    assert convert(files, encoding="shift_jis").column("txt") == ["こんにちは、世界。"]
+
+
 def test_filters_on_nan_and_on_large_integers(convert):
     files = {
         "a.png": A,

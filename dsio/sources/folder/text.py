@@ -1,11 +1,10 @@
 """Text metadata, in blocks of whole lines that a unit can come back to."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
-
-from charset_normalizer import from_bytes
 
 from dsio import limits
 from dsio.errors import SourceError
@@ -13,17 +12,24 @@ from dsio.sources.context import Context
 from dsio.sources.files import SourceFile
 from dsio.storage import urls
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# The codec for each answer that UnicodeDammit can give. Latin-1 is read as cp1252, as browsers do.
+_CODECS = {"utf-8": "utf_8", "utf-16le": "utf_16", "utf-16be": "utf_16", "latin-1": "cp1252"}
 _SAMPLE_BYTES = 2**18
 _BLOCK_CHARACTERS = 2**19
 
 
 def encoding_of(context: Context, file: SourceFile, sample: bytes) -> str:
+    """The one that the user gave, or else that of the sample."""
     if context.options.encoding:
         return context.options.encoding
-    # Its ranking is by how natural the text looks, which can put cp1252 above valid UTF-8.
-    possible = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
-    encoding = min((match.encoding for match in possible), key=_ENCODINGS.index, default="utf_8")
+    from bs4 import UnicodeDammit  # slow to import
+
+    # It tries the byte-order mark's encoding, then these in order. Latin-1 fits any bytes, so it never comes to guess.
+    # The padding is valid in all of them. Without it, an empty text is logged as damaged, or its mark is missed.
+    found = UnicodeDammit(
+        sample + b"\n\n", user_encodings=["utf-8", "latin-1"], exclude_encodings=["utf-32le", "utf-32be"]
+    )
+    encoding = _CODECS[str(found.original_encoding)]
     if encoding == "cp1252":  # almost any bytes are valid in it
         message = f"{urls.public(file.url)} is not valid UTF-8 and is read as cp1252; if that is wrong, give --encoding"
         context.ledger.warn("cp1252", message)
@@ -31,9 +37,9 @@ def encoding_of(context: Context, file: SourceFile, sample: bytes) -> str:
 
 
 def _whole_lines(sample: bytes) -> bytes:
-    """Cut where no character is cut, in UTF-8 and UTF-16 alike."""
-    end = max(sample.rfind(b"\n"), sample.rfind(b"\r"), sample.rfind(b" ")) + 1
-    return sample[: end - end % 2] if len(sample) == _SAMPLE_BYTES else sample
+    """Cut after a pair of ASCII bytes, where no character is cut in UTF-8 and UTF-16 alike."""
+    whole = re.match(rb"(?s)(?:..)*[\0-\x7f]{2}", sample) if len(sample) == _SAMPLE_BYTES else None
+    return whole[0] if whole else sample
 
 
 def file_encoding(context: Context, file: SourceFile) -> str:
