@@ -7,7 +7,7 @@ from dsio.api.converting import convert, load_dataset
 from dsio.api.dataset import Dataset, DatasetDict
 from dsio.api.iterable import IterableDataset, IterableDatasetDict
 from dsio.api.saving import generate, save_to_disk
-from dsio.api.stored import gc, load_from_disk, verify
+from dsio.api.stored import gc, load_from_disk, restore, tag, verify, versions
 from dsio.errors import BadSampleError, DsioError
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.schema import Features
@@ -28,7 +28,11 @@ from dsio.features.types import (
     Value,
     Video,
 )
-from dsio.pipeline.report import Report
+from dsio.run.report import Report
+from dsio.sources.batch import Batch, Fault
+from dsio.sources.files import SourceFile
+from dsio.sources.interface import Plan, Source, Unit
+from dsio.steps.interface import Step
 from dsio.version import __version__
 
 __all__ = [
@@ -39,10 +43,12 @@ __all__ = [
     "Array5D",
     "Audio",
     "BadSampleError",
+    "Batch",
     "ClassLabel",
     "Dataset",
     "DatasetDict",
     "DsioError",
+    "Fault",
     "Features",
     "File",
     "Image",
@@ -50,9 +56,14 @@ __all__ = [
     "IterableDatasetDict",
     "Json",
     "List",
+    "Plan",
     "Report",
     "Sequence",
+    "Source",
+    "SourceFile",
+    "Step",
     "Tensor",
+    "Unit",
     "Value",
     "Video",
     "VideoReader",
@@ -62,8 +73,11 @@ __all__ = [
     "generate",
     "load_dataset",
     "load_from_disk",
+    "restore",
     "save_to_disk",
+    "tag",
     "verify",
+    "versions",
 ]
 
 

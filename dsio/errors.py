@@ -1,5 +1,6 @@
 """Every expected failure. Anything else that is raised is a bug."""
 
+import difflib
 from collections.abc import Iterable
 
 
@@ -29,6 +30,10 @@ class MediaError(DsioError):
 
 class DatasetError(DsioError):
     """A stored dataset is absent, damaged, in the way, or of a newer format."""
+
+
+class DamagedVersionError(DatasetError):
+    """The record of a version cannot be read."""
 
 
 class ClusterError(DsioError):
@@ -61,5 +66,12 @@ class NoSuchName(DsioError, KeyError):
     __str__ = DsioError.__str__  # KeyError's would put quotes around the message
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a name that is not known."""
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
 def no_such_split(split: str | None, splits: Iterable[str]) -> NoSuchName:
+    """The error for a split that a dataset lacks."""
     return NoSuchName(f"there is no split {split!r}; the splits are {', '.join(splits)}")

@@ -2,68 +2,33 @@
 
 import codecs
 import dataclasses
-import difflib
 import json
 import os
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dsio.errors import DsioError, OptionError
+from dsio.errors import DsioError, OptionError, did_you_mean
 from dsio.features.schema import Features
+from dsio.run.ledger import Budget
 from dsio.sizes import parse_bytes
+from dsio.sources.on_storage import BUILT_IN, plug_in
+from dsio.sources.splits import check_split_name
 
 CHOICES = {
     "format": ("arrow", "parquet"),
     "media": ("auto", "embed", "copy", "reference"),
-    "kind": ("auto", "tar", "folder"),
     "key_at": ("first-dot", "last-dot"),
     "mode": ("create", "append", "overwrite"),
     "engine": ("auto", "ray", "local"),
 }
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(name, list(known), n=1)
-    return f"; did you mean {near[0]!r}?" if near else ""
-
-
-def check_split_name(name: Any) -> str:
-    if not re.fullmatch(r"\w+(\.\w+)*", str(name)):
-        raise OptionError(f"{name!r} cannot name a split: use letters, digits, underscores and dots")
-    return str(name)
-
-
-@dataclass(frozen=True)
-class Budget:
-    """How many bad samples a whole job may reject."""
-
-    count: int = 0
-    percent: float | None = None
-
-    @classmethod
-    def parse(cls, given: Any) -> "Budget":
-        if re.fullmatch(r"\d+", str(given)):
-            return cls(int(given))
-        if re.fullmatch(r"\d+(\.\d+)? *%", str(given)) and float(given[:-1]) <= 100:
-            return cls(percent=float(given[:-1]))
-        raise OptionError(f"--max-rejected takes a count or a percentage such as 1%, not {given!r}")
-
-    def left(self, rejected: int) -> int | None:
-        """None for a percentage, which can be judged only at the end."""
-        return None if self.percent else self.count - rejected
-
-    def allows(self, rejected: int, read: int) -> bool:
-        return 100 * rejected <= self.percent * read if self.percent else rejected <= self.count
-
-    def __str__(self) -> str:
-        return f"{self.percent:g}%" if self.percent else str(self.count)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """docs/options.md explains each. Only the API and the command line read this; `make_job` hands out its parts."""
+
     format: str | None = None  # Arrow, or on an append the dataset's own
     media: str = "auto"
     shard_size: int = 500_000_000
@@ -79,8 +44,10 @@ class Options:
     encoding: str | None = None
     keep_together: str | None = None
     map: Any = None
+    steps: list[Any] = field(default_factory=list)
     check_media: bool = False
     max_rejected: Budget = field(default_factory=Budget)
+    max_removed: Budget | None = None
     mode: str = "create"
     keep_old: bool = False
     fsync: bool = False
@@ -149,8 +116,12 @@ def _parsed(name: str, value: Any) -> Any:
             return _features(value)
         case "split":
             return check_split_name(value)
-        case "max_rejected":
-            return Budget.parse(value)
+        case "max_rejected" | "max_removed":
+            return Budget.parse(value, f"--{name.replace('_', '-')}")
+        case "kind" if not (isinstance(value, str) and value in BUILT_IN):
+            plug_in(value)
+        case "steps":
+            return list(value) if isinstance(value, list | tuple) else [value]
     return value
 
 

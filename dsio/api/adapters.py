@@ -2,27 +2,29 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dsio.api.building import split_of_table
-from dsio.api.dataset import Dataset
 from dsio.api.iterable import IterableDataset
-from dsio.errors import OptionError
+from dsio.errors import DsioError, OptionError
 from dsio.features import foreign, schema
 from dsio.features.types import Columns
-from dsio.reader.memory import MemoryShards
-from dsio.reader.opening import Split, kept_info
-from dsio.reader.rows import Rows
-from dsio.reader.shard import row_count
+from dsio.run.engines import ray_private, ray_session
 from dsio.sources.batch import Batch, spans
-from dsio.sources.context import Context
-from dsio.sources.in_memory import Data, Generate, Generated, Items, Loaded, Piece
-from dsio.sources.plan import unit_target
+from dsio.sources.interface import Reading, Request
+from dsio.sources.python_data import Data, DataUnit, Generate, Generated, Items, Loaded, Piece
 from dsio.sources.python_rows import arrow_batch, row_batches
+from dsio.storage import Folder
+from dsio.table import layout
+from dsio.table.memory import MemoryShards
+from dsio.table.opening import Split, kept_info, open_dataset
+from dsio.table.rows import Rows, row_count
 
 _HF_ROWS_A_BATCH = 256
 
@@ -32,14 +34,16 @@ class _Streamed(Data):
 
     def __init__(self, stream: IterableDataset) -> None:
         super().__init__()
-        self._stream = stream
+        self._stream, self.stored = stream, stream._stored
 
-    def batches(self, context: Context, start: int, stop: int) -> Iterator[Batch]:
-        context.files.options = context.files.options or self._stream._media.storage.options
+    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+        media, start = self._stream._media, 0
+        reading.files.options = reading.files.options or media.storage.options
         for arrays, features in self._stream._chunks:
-            located = {name: self._stream._media.locate(column, features[name]) for name, column in arrays.items()}
-            rows = range(start, start := start + row_count(located))
-            yield arrow_batch(context, located, features, rows, self.name)
+            located = {name: media.locate(column, features[name]) for name, column in arrays.items()}
+            stop = start + row_count(located)
+            yield arrow_batch(reading.columns, located, features, range(start, stop), piece.origin(self.name))
+            start = stop
 
 
 class _RayBlocks(Data):
@@ -48,31 +52,25 @@ class _RayBlocks(Data):
     name = "the Ray dataset"
 
     def __init__(self, dataset: Any) -> None:
-        from dsio.pipeline.engines.ray_session import keep_ray_running
-
         super().__init__()
-        keep_ray_running()
-        ordered = type(dataset).copy(dataset, _deep_copy=True)
-        ordered.context.execution_options.preserve_order = True
-        bundles = list(ordered.iter_internal_ref_bundles())
-        self._blocks = [block for bundle in bundles for block in bundle.block_refs]
-        self._sizes = [about.size_bytes for bundle in bundles for about in bundle.metadata]
+        ray_session.keep_ray_running()
+        blocks = ray_private.blocks_in_order(dataset)
+        self._blocks, self._sizes = [block for block, _ in blocks], [size for _, size in blocks]
 
-    def pieces(self, context: Context) -> Iterable[Piece]:
-        if context.options.keep_together:
-            return [(self.stamp, 0, len(self._blocks), sum(self._sizes))]
-        target = unit_target(sum(self._sizes), context.options.shard_size)
-        return [
-            (self.stamp, start, stop, sum(self._sizes[start:stop]))
-            for start, stop in spans(np.array(self._sizes), target)
-        ]
+    def pieces(self, request: Request) -> Iterable[Piece]:
+        if request.reading.columns.offer.keep_together:
+            return [Piece(self.stamp, 0, len(self._blocks), sum(self._sizes))]
+        runs = spans(np.array(self._sizes), request.cutter.aim(sum(self._sizes)))
+        return [Piece(self.stamp, start, stop, sum(self._sizes[start:stop])) for start, stop in runs]
 
-    def batches(self, context: Context, start: int, stop: int) -> Iterator[Batch]:
+    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
         import ray
         from ray.data.block import BlockAccessor
 
-        tables = (BlockAccessor.for_block(ray.get(block)).to_arrow() for block in self._blocks[start:stop])
-        return row_batches(context, tables, f"block {start} of {self.name}")
+        blocks = self._blocks[piece.start : piece.stop]
+        tables = (BlockAccessor.for_block(ray.get(block)).to_arrow() for block in blocks)
+        origin = piece.origin(f"block {piece.start} of {self.name}")
+        return row_batches(reading.columns, tables, origin, reading.notes.check_stop)
 
 
 class _HfShards(MemoryShards):
@@ -99,23 +97,41 @@ def _from_hf(dataset: Any) -> Data:
     )
     if dataset._indices is not None:
         rows = rows.select(dataset._indices.column(0).to_numpy().astype(np.int64))
-    return Loaded(Split(rows, dataset._fingerprint))
+    return Loaded(Split(rows, dataset._fingerprint), _stored_by_dsio(dataset))
+
+
+def _stored_by_dsio(dataset: Any) -> Split | None:
+    """The split that Hugging Face has mapped the shards of, if dsio wrote them."""
+    shard = Path(next((file["filename"] for file in dataset.cache_files), ""))
+    for parent in shard.parents[:2] if layout.is_shard(shard.name) else ():
+        with suppress(DsioError):
+            opened = open_dataset(Folder.at(parent))
+            if opened.snapshot:
+                return opened.splits.get(shard.parent.name) if opened.is_dict else next(iter(opened.splits.values()))
+    return None
 
 
 def _library_of(data: Any) -> set[str]:
     return {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
 
 
+def _split_of(data: Any) -> Split | None:
+    """Of a dsio `Dataset`. That class can save itself, so it imports this module and not the reverse."""
+    split = getattr(data, "_split", None) if "dsio" in _library_of(data) else None
+    return split if isinstance(split, Split) else None
+
+
 def as_data(data: Any) -> Data:
-    if isinstance(data, Dataset):
-        return Loaded(data._split)
+    """Refuses what is no rows."""
+    if split := _split_of(data):
+        return Loaded(split)
     if isinstance(data, IterableDataset):
         return _Streamed(data)
     if isinstance(data, Generate):
         return Generated(data)
     if "datasets" in _library_of(data):
         return _from_hf(data)
-    if "ray" in _library_of(data) and hasattr(data, "iter_internal_ref_bundles"):
+    if "ray" in _library_of(data) and ray_private.is_dataset(data):
         return _RayBlocks(data)
     if isinstance(data, pa.RecordBatchReader):
         return Items(chain([pa.Table.from_batches([], data.schema)], data))
@@ -131,4 +147,5 @@ def as_data(data: Any) -> Data:
 
 
 def info_of(data: Any) -> dict[str, Any]:
-    return kept_info(vars(data.info)) if isinstance(data, Dataset) or "datasets" in _library_of(data) else {}
+    """The description, licence and so on that the data carries."""
+    return kept_info(vars(data.info)) if _split_of(data) or "datasets" in _library_of(data) else {}

@@ -8,23 +8,26 @@ from typing import Any
 
 from dsio.api.display import Logged, progress_for
 from dsio.api.iterable import IterableDataset, IterableDatasetDict
+from dsio.api.jobs import make_job, run_job
 from dsio.api.stored import load_from_disk
 from dsio.errors import OptionError, no_such_split
+from dsio.features.decode import MediaAccess
 from dsio.options import Options
-from dsio.pipeline.job import Job
-from dsio.pipeline.progress import Progress
-from dsio.pipeline.report import Report
-from dsio.pipeline.run import Run
-from dsio.pipeline.stream import open_streams
-from dsio.sources.on_storage import Location, StoredSource
+from dsio.run.progress import Progress
+from dsio.run.report import Report
+from dsio.run.stream import open_streams
+from dsio.sources.on_storage import FileFeed, Location
 from dsio.storage import Folder, urls
+from dsio.table import versions
 
 
 def run_conversion(
     source: Location | Iterable[Location], out: Location, options: Options, progress: Progress
 ) -> Report:
-    job = Job.new(options, Folder.at(out, options.storage_options))
-    return Run(StoredSource(source, options.source_options), job, progress)()
+    """`convert`, for options that are parsed already."""
+    output = Folder.at(out, options.storage_options)
+    job = make_job(FileFeed(source, options.kind, options.source_options), options, output.url)
+    return run_job(job, output, options, progress)
 
 
 def convert(source: Location | Iterable[Location], out: Location, *, progress: bool = False, **options: Any) -> Report:
@@ -51,24 +54,24 @@ def load_dataset(
     It converts into `cache_dir`, and reuses that as far as the source is unchanged. With `streaming` it writes
     nothing, and gives an `IterableDatasetDict` or `IterableDataset`. The options are `convert`'s.
     """
-    for name in options.keys() & {"mode", "dry_run"}:
+    for name in options.keys() & {"mode", "dry_run", "max_removed"}:
         raise OptionError(f"load_dataset does not take {name}")
     parsed = Options.parse(options)
     if not parsed.source_options and not (cache_dir and not urls.is_local(os.fspath(cache_dir))):
         parsed = replace(parsed, source_options=parsed.storage_options)  # only one side is remote
-    source, job = StoredSource(path, parsed.source_options), Job.new(parsed, None)
+    feed = FileFeed(path, parsed.kind, parsed.source_options)
     if streaming:
-        streams = open_streams(source, job, Logged())
-        splits: Any = IterableDatasetDict(
-            {name: IterableDataset(stream, stream.media(decode)) for name, stream in streams.items()}
-        )
+        job = make_job(feed, parsed, None)
+        media, streams = MediaAccess(job.source, decode=decode), open_streams(job, Logged())
+        splits: Any = IterableDatasetDict({name: IterableDataset(stream, media) for name, stream in streams.items()})
     else:
-        cache = cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsio")
-        out = Folder.at(
-            urls.join(urls.absolute(cache), job.identified(source, parsed.format or "arrow").id), parsed.storage_options
-        )
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsio")
+        cache = Folder.at(cache_dir or default, parsed.storage_options)
+        job, format = make_job(feed, parsed, cache.url), parsed.format or "arrow"
+        former = replace(cache, url=cache / job.format_1_id(format))
+        out = former if versions.is_claimed(former) else replace(cache, url=cache / job.id(format))
         with progress_for(progress) as shown:
-            Run(source, replace(job, output=out), shown)()
+            run_job(job, out, parsed, shown, is_cache=True)
         splits = load_from_disk(
             out.url, decode=decode, storage_options=parsed.storage_options, source_options=parsed.source_options
         )

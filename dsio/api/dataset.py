@@ -14,15 +14,15 @@ import pyarrow as pa
 from dsio.api import handover, reprs
 from dsio.api.building import split_of_columns
 from dsio.api.iterable import ChunksOf, IterableDataset
-from dsio.errors import NoSuchName, NoSuchRow, OptionError, no_such_split
+from dsio.api.saving import save_to_disk
+from dsio.errors import NoSuchName, NoSuchRow, OptionError, did_you_mean, no_such_split
 from dsio.features.columnar import Ints
 from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.media.encoded import DISK
 from dsio.features.schema import Features
-from dsio.options import did_you_mean
-from dsio.pipeline.report import Report
-from dsio.reader.opening import DatasetInfo, Split
-from dsio.reader.rows import Rows, even_share
+from dsio.run.report import Report
+from dsio.table.opening import DatasetInfo, Split
+from dsio.table.rows import Rows, even_share
 
 
 class Dataset:
@@ -146,7 +146,7 @@ class Dataset:
         )
 
     def to_iterable_dataset(self) -> IterableDataset:
-        return IterableDataset(ChunksOf(self._split.rows), self._media, self._split.rows.features)
+        return IterableDataset(ChunksOf(self._split.rows), self._media, self._split.rows.features, self._split)
 
     def to_arrow(self) -> pa.Table:
         """The stored values, with paths of copied media made whole. Local Arrow shards are mapped, not read."""
@@ -161,7 +161,7 @@ class Dataset:
         return handover.to_ray(self._split.rows, self._media)
 
     def save_to_disk(self, path: str | os.PathLike[str], **options: Any) -> Report:
-        return _save(self, path, options)
+        return save_to_disk(self, path, **options)
 
 
 class DatasetDict(dict[str, Dataset]):
@@ -194,10 +194,4 @@ class DatasetDict(dict[str, Dataset]):
         )
 
     def save_to_disk(self, path: str | os.PathLike[str], **options: Any) -> Report:
-        return _save(self, path, options)
-
-
-def _save(data: Dataset | DatasetDict, path: str | os.PathLike[str], options: dict[str, Any]) -> Report:
-    from dsio.api.saving import save_to_disk  # which in turn must know these classes
-
-    return save_to_disk(data, path, **options)
+        return save_to_disk(self, path, **options)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from dsio.pipeline.progress import Progress, Pulse
+from dsio.run.progress import Progress, Pulse
 from dsio.sizes import counted, format_bytes, printable
 
 _LOG_SECONDS = 10

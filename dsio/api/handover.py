@@ -13,8 +13,9 @@ from dsio.errors import OptionError
 from dsio.features import types
 from dsio.features.decode import MediaAccess
 from dsio.features.hf import hf_json, hf_schema
-from dsio.reader.opening import Split
-from dsio.reader.rows import Rows, even_share
+from dsio.run.engines.ray_session import keep_ray_running
+from dsio.table.opening import Split
+from dsio.table.rows import Rows, even_share
 
 _RAY_BLOCK_BYTES = 64 * 2**20
 
@@ -52,8 +53,6 @@ def _tables(rows: Rows, media: MediaAccess) -> Iterator[pa.Table]:
 
 
 def to_ray(rows: Rows, media: MediaAccess) -> Any:
-    from dsio.pipeline.engines.ray_session import keep_ray_running
-
     keep_ray_running()
     data, block = optional("ray.data", "ray-data"), optional("ray.data.block", "ray-data")
 

@@ -2,15 +2,15 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dsio.errors import OptionError
 from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.schema import Features
 from dsio.features.types import Columns
-from dsio.reader.rows import Rows
-from dsio.reader.shard import Arrays, row_count
+from dsio.table.opening import Split
+from dsio.table.rows import Arrays, Rows, row_count
 
 Chunks = Iterable[tuple[Arrays, Columns]]
 
@@ -49,8 +49,11 @@ class _Between:
 class IterableDataset:
     """Each iteration starts anew. Get one from `load_dataset(streaming=True)` or `to_iterable_dataset()`."""
 
-    def __init__(self, chunks: Chunks, media: MediaAccess, features: Columns | None = None) -> None:
+    def __init__(
+        self, chunks: Chunks, media: MediaAccess, features: Columns | None = None, stored: Split | None = None
+    ) -> None:
         self._chunks, self._media, self._features = chunks, media, features
+        self._stored = stored  # the rows that the chunks are, if they are a dataset's
 
     @property
     def features(self) -> Features:
@@ -98,10 +101,14 @@ class IterableDataset:
             yield batch
 
     def take(self, n: int) -> "IterableDataset":
-        return IterableDataset(_Between(self._chunks, 0, n), self._media, self._features)
+        return self._between(0, n)
 
     def skip(self, n: int) -> "IterableDataset":
-        return IterableDataset(_Between(self._chunks, n, sys.maxsize), self._media, self._features)
+        return self._between(n, sys.maxsize)
+
+    def _between(self, start: int, stop: int) -> "IterableDataset":
+        stored = self._stored and replace(self._stored, rows=self._stored.rows.select(slice(start, stop)))
+        return IterableDataset(_Between(self._chunks, start, stop), self._media, self._features, stored)
 
 
 class IterableDatasetDict(dict[str, IterableDataset]):

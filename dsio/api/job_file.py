@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsio.errors import OptionError
-from dsio.options import Options, did_you_mean
+from dsio.errors import OptionError, did_you_mean
+from dsio.options import Options
 from dsio.storage import urls
 
 _FLAG_NAMES = {
     "sources": "source",
     "output": "out",
     "filter": "filters",
+    "step": "steps",
     "source_option": "source_options",
     "storage_option": "storage_options",
 }

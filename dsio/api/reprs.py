@@ -6,8 +6,8 @@ from dsio.errors import DsioError
 from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.features.summary import summarise_row
 from dsio.features.types import describe
-from dsio.reader.rows import Rows
 from dsio.sizes import counted, printable
+from dsio.table.rows import Rows
 
 _CELL_CHARACTERS = 200
 

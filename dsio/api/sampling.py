@@ -8,8 +8,8 @@ import numpy as np
 from dsio.api.dataset import Dataset
 from dsio.errors import OptionError
 from dsio.features.columnar import Ints
-from dsio.reader.rows import even_share
-from dsio.store.shards import STORED_BATCH_BYTES
+from dsio.table.rows import even_share
+from dsio.table.writer import STORED_BATCH_BYTES
 
 _BLOCKS_A_WINDOW = 16
 _LEAST_WINDOW_ROWS = 1024

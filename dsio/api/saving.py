@@ -2,18 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from dsio.api.adapters import as_data, info_of
 from dsio.api.display import progress_for
+from dsio.api.jobs import make_job, run_job
 from dsio.errors import OptionError
-from dsio.options import Options, check_split_name
-from dsio.pipeline.job import Job
-from dsio.pipeline.report import Report
-from dsio.pipeline.run import Run
-from dsio.sources.in_memory import DataSource, Generate
-from dsio.sources.splits import DEFAULT
+from dsio.options import Options
+from dsio.run.report import Report
+from dsio.sources.python_data import DataFeed, Generate
+from dsio.sources.splits import DEFAULT, check_split_name
 from dsio.storage import Folder
 
 _ONLY_FOR_FILES = ("kind", "drop_labels", "key_at", "file_column", "encoding")
@@ -41,11 +39,11 @@ def save_to_disk(data: Any, path: str | os.PathLike[str], *, progress: bool = Fa
         if any(isinstance(rows, list) and rows and not isinstance(rows[0], Mapping) for rows in data.values()):
             raise OptionError("a dict is saved as splits; for columns, use dsio.Dataset.from_dict(columns)")
     splits = data if isinstance(data, Mapping) else {parsed.split or DEFAULT: data}
-    source = DataSource(
+    feed = DataFeed(
         {check_split_name(name): as_data(rows) for name, rows in splits.items()},
         is_dict=isinstance(data, Mapping) or bool(parsed.split),
         info={key: value for rows in reversed(list(splits.values())) for key, value in info_of(rows).items()},
     )
-    job = Job.new(parsed, Folder.at(path, parsed.storage_options))
+    output = Folder.at(path, parsed.storage_options)
     with progress_for(progress) as shown:
-        return Run(source, replace(job, from_python=True), shown)()
+        return run_job(make_job(feed, parsed, output.url), output, parsed, shown)

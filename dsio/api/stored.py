@@ -1,4 +1,4 @@
-"""Functions on a stored dataset: `load_from_disk`, `verify`, `gc`, and its description."""
+"""Functions on a stored dataset: loading it, its versions, maintenance, and its description."""
 
 import os
 from collections.abc import Mapping
@@ -12,36 +12,64 @@ from dsio.api.display import progress_for
 from dsio.errors import OptionError
 from dsio.features.decode import MediaAccess
 from dsio.features.schema import Features
-from dsio.pipeline.report import media_notes, sample_counts, split_sizes
-from dsio.reader import verify as verifying
-from dsio.reader.opening import Opened, open_dataset
-from dsio.reader.stored import StoredShards
+from dsio.run import restore as restoring
+from dsio.run.report import media_notes, sample_counts, split_sizes
 from dsio.sizes import parse_seconds
 from dsio.storage import Folder, Storage
-from dsio.store import files
-from dsio.store.gc import GcReport, collect
+from dsio.table import history, tags
+from dsio.table import verify as verifying
+from dsio.table.gc import GcReport, collect
+from dsio.table.history import VersionInfo
+from dsio.table.opening import Opened, open_dataset
+from dsio.table.scan import StoredShards
 
 Path = str | os.PathLike[str]
 Settings = Mapping[str, Any] | None
 
 
 def load_from_disk(
-    path: Path, *, decode: bool = True, storage_options: Settings = None, source_options: Settings = None
+    path: Path,
+    *,
+    version: int | str | None = None,
+    decode: bool = True,
+    storage_options: Settings = None,
+    source_options: Settings = None,
 ) -> Any:
     """The `Dataset` or `DatasetDict` that dsio or Hugging Face saved. Rows are read when they are asked for.
 
-    `decode=False` gives media as `{"bytes", "path"}`. `source_options` reach referenced files in another store.
+    `version` is a number or a tag; by default the newest. `decode=False` gives media as `{"bytes", "path"}`.
+    `source_options` reach referenced files in another store.
     """
     folder = Folder.at(path, storage_options)
-    opened = open_dataset(folder)
+    opened = open_dataset(folder, version)
     media = MediaAccess(Storage(source_options) if source_options else folder.storage, folder, decode)
     splits = DatasetDict({name: Dataset(split, media) for name, split in opened.splits.items()})
     return splits if opened.is_dict else next(iter(splits.values()))
 
 
+def versions(path: Path, *, storage_options: Settings = None) -> list[VersionInfo]:
+    """Oldest first, each with its `number`, `created`, `operation`, `rows`, `tags`, and whether it is `available`."""
+    return history.list_versions(Folder.at(path, storage_options))
+
+
+def tag(path: Path, name: str, delete: bool = False, *, storage_options: Settings = None) -> VersionInfo | None:
+    """Keep the newest version's files until the tag is deleted. Returns that version, or None with `delete`."""
+    folder = Folder.at(path, storage_options)
+    if not delete:
+        return history.add_tag(folder, name)
+    history.delete_tag(folder, name)
+    return None
+
+
+def restore(path: Path, version: int | str, *, storage_options: Settings = None) -> VersionInfo:
+    """Make an available version, given by its number or a tag, the newest again. Returns the new version."""
+    return restoring.restore(Folder.at(path, storage_options), version)
+
+
 def verify(
     path: Path,
     *,
+    version: int | str | None = None,
     quick: bool = False,
     progress: bool = False,
     storage_options: Settings = None,
@@ -51,7 +79,7 @@ def verify(
     with progress_for(progress) as shown:
         shown.phase("verifying", "files")
         return verifying.verify(
-            Folder.at(path, storage_options), quick, Storage(source_options or storage_options), shown.tick
+            Folder.at(path, storage_options), version, quick, Storage(source_options or storage_options), shown.tick
         )
 
 
@@ -65,11 +93,11 @@ def gc(
     return collect(Folder.at(path, storage_options), seconds, dry_run)
 
 
-def describe(folder: Folder, opened: Opened, most_receipts: int | None = None) -> dict[str, Any]:
-    """What `dsio info --json` prints. The rejected samples come from at most `most_receipts` units."""
+def describe(folder: Folder, opened: Opened, most_units: int | None = None) -> dict[str, Any]:
+    """What `dsio info --json` prints. The rejected samples come from at most `most_units` units."""
     shards = {name: split.rows.shards for name, split in opened.splits.items()}
     splits = {
-        name: {"rows": len(opened.splits[name].rows), "shards": len(its.refs), "bytes": its.size}
+        name: {"rows": len(opened.splits[name].rows), "shards": its.shard_count, "bytes": its.size}
         for name, its in shards.items()
         if isinstance(its, StoredShards)
     }
@@ -80,25 +108,24 @@ def describe(folder: Folder, opened: Opened, most_receipts: int | None = None) -
         "features": Features(first.rows.features if first else {}).to_dict(),
         "info": first.info if first else {},
     }
-    if commit := opened.commit:
-        contents = commit.contents
-        with_rejections = [entry for entry in contents.entries() if entry.counts.rejected][:most_receipts]
-        rejections = [
-            rejection for receipt in files.receipts(folder, with_rejections) for rejection in receipt.rejections
-        ]
+    if snapshot := opened.snapshot:
+        version = snapshot.version
         causes: dict[str, list[Any]] = {}
-        for rejection in rejections:
+        for rejection in snapshot.rejections(most_units):
             causes.setdefault(rejection.cause, []).append(msgspec.to_builtins(rejection))
         described |= {
-            "splits": split_sizes(contents),
-            "format": contents.format,
-            "format_version": commit.format_version,
-            "dsio_version": commit.dsio_version,
-            "commit": commit.number,
-            "created": commit.created,
-            "sources": list(dict.fromkeys(source for part in contents.parts for source in part.sources)),
-            "samples": sample_counts(contents.counts()),
+            "splits": split_sizes(version),
+            "format": version.shape.format,
+            "format_version": snapshot.format_version,
+            "dsio_version": version.dsio_version,
+            "commit": version.number,
+            "created": version.created,
+            "operation": version.operation.name,
+            "options": version.operation.options,
+            "tags": history.describe(snapshot, tags.read_all(folder)).tags,
+            "sources": snapshot.sources(),
+            "samples": sample_counts(version.counts()),
             "rejected": dict(sorted(causes.items(), key=lambda item: -len(item[1]))),
-            "notes": media_notes(contents.counts()),
+            "notes": media_notes(version),
         }
     return described

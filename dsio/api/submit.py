@@ -15,23 +15,26 @@ from typing import Any
 from dsio.api.handover import optional
 from dsio.api.job_file import JobFile
 from dsio.errors import ClusterError, OptionError
-from dsio.pipeline.engines.ray_session import PACKAGE
+from dsio.options import Options
+from dsio.run.engines.ray_session import PACKAGE
 from dsio.storage import urls
 
 _JOB = "dsio-job.json"
 _FAILED_POLLS = 30
 
 
-def _copy_user_code(job: JobFile, target: Path) -> None:
-    """The map function's package, or its module and the modules beside it. Installed code must be on the cluster."""
-    top = str(job.options.get("map") or "").partition(":")[0].partition(".")[0]
+def _copy_user_code(job: JobFile, name: str, target: Path) -> None:
+    """The package that `name` is in, or its module and the modules beside it. Installed code must be on the cluster."""
+    top = name.partition(":")[0].partition(".")[0]
     places = [str(job.folder), str(Path.cwd()), *(place for place in sys.path if "-packages" not in place)]
     spec = importlib.machinery.PathFinder.find_spec(top, places) if top else None
     if spec is None:
         return
     folders = list(spec.submodule_search_locations or ())
     if folders:
-        shutil.copytree(folders[0], target / top, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        shutil.copytree(
+            folders[0], target / top, ignore=shutil.ignore_patterns("__pycache__", ".*"), dirs_exist_ok=True
+        )
     for module in Path(folders[0] if folders else str(spec.origin)).parent.glob("*.py"):
         shutil.copy(module, target)
 
@@ -52,7 +55,9 @@ class Submission:
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
         self._address = urls.public(address)
         with tempfile.TemporaryDirectory() as folder:
-            _copy_user_code(job, Path(folder))
+            options = Options.parse(job.options)
+            for name in filter(None, [options.map, *options.steps]):
+                _copy_user_code(job, str(name), Path(folder))
             Path(folder, _JOB).write_text(job.to_json())  # a file, since Ray shows the entrypoint and its variables
             try:
                 self._client = jobs.JobSubmissionClient(address)

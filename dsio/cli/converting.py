@@ -12,8 +12,9 @@ from dsio.api.job_file import read_job
 from dsio.cli import flags, printing
 from dsio.errors import OptionError
 from dsio.options import Options
-from dsio.pipeline.without_pandas import hide_pandas
+from dsio.run.without_pandas import hide_pandas
 from dsio.sizes import printable
+from dsio.sources.on_storage import BUILT_IN
 
 Text = str | None
 JobPath = Annotated[
@@ -27,7 +28,8 @@ def _option(help: str, *names: str, metavar: str | None = None) -> Any:
 
 
 def _execute(sources: list[str], out: str, options: Options, as_json: bool, quiet: bool) -> None:
-    hide_pandas(options)
+    if not (options.map or options.steps or options.dry_run or options.filters) and options.kind in BUILT_IN:
+        hide_pandas()
     with progress_for(not quiet, Lines()) as progress:
         report = run_conversion(sources, out, options, progress)
     if as_json:
@@ -74,14 +76,22 @@ def convert(
     map: Annotated[
         Text, _option("Runs on the workers: a row in; a row or None out.", metavar="MODULE:FUNCTION")
     ] = None,
+    steps: Annotated[
+        list[str] | None, _option("A dsio.Step that runs after the map. Repeatable.", "--step", metavar="MODULE:NAME")
+    ] = None,
     split: Annotated[Text, _option("Put all of the source in this split.", metavar="NAME")] = None,
     drop_labels: Annotated[bool, _option("No label column from folder names.", "--drop-labels")] = False,
-    kind: Annotated[Text, _option("Default: from what the source holds.", metavar="auto|tar|folder")] = None,
+    kind: Annotated[
+        Text, _option("Or a plug-in's. Default: from what the source holds.", metavar="auto|tar|folder")
+    ] = None,
     key_at: Annotated[Text, _option("Where a tar member's key ends.", metavar="first-dot|last-dot")] = None,
     file_column: Annotated[Text, _option("The metadata's column of paths, if not file_name.", metavar="NAME")] = None,
     encoding: Annotated[Text, _option("Of text metadata and captions.", metavar="NAME")] = None,
     check_media: Annotated[bool, _option("Decode each file once; reject those that fail.", "--check-media")] = False,
     max_rejected: Annotated[Text, _option("Bad samples to record and pass over. Default: 0.", metavar="N|P%")] = None,
+    max_removed: Annotated[
+        Text, _option("Refuse a rerun that would drop more committed rows. Default: no limit.", metavar="N|P%")
+    ] = None,
     engine: Annotated[
         Text, _option("auto (default) is Ray, but for short jobs without a cluster.", metavar="auto|ray|local")
     ] = None,

@@ -9,6 +9,10 @@ import typer
 from dsio.errors import OptionError
 
 DatasetPath = Annotated[str, typer.Argument(metavar="PATH", help="A dataset's folder or URL.", show_default=False)]
+Version = Annotated[
+    str | None,
+    typer.Option("--version", metavar="V", help="A number or a tag. Default: the newest.", show_default=False),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, alone on stdout.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="No progress and no summary; warnings and errors stay.")]
 StorageOptions = Annotated[

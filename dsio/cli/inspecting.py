@@ -1,4 +1,4 @@
-"""The commands on a stored dataset: info, head, preview, verify and gc."""
+"""The commands on a stored dataset: reading it, its versions, and maintenance."""
 
 from typing import Annotated
 
@@ -7,24 +7,31 @@ import typer
 from dsio.api import reprs, stored
 from dsio.cli import flags, printing
 from dsio.errors import no_such_split
-from dsio.reader.opening import open_dataset
+from dsio.sizes import counted
 from dsio.storage import Folder, Storage, urls
+from dsio.table.opening import open_dataset
 
 
-def info(path: flags.DatasetPath, as_json: flags.Json = False, storage_options: flags.StorageOptions = None) -> None:
+def info(
+    path: flags.DatasetPath,
+    version: flags.Version = None,
+    as_json: flags.Json = False,
+    storage_options: flags.StorageOptions = None,
+) -> None:
     """Show a dataset's splits, rows, bytes, features, versions and rejected samples."""
     folder = Folder.at(path, flags.store_options(storage_options))
-    (printing.as_json if as_json else printing.info)(stored.describe(folder, open_dataset(folder)))
+    (printing.as_json if as_json else printing.info)(stored.describe(folder, open_dataset(folder, version)))
 
 
 def head(
     path: flags.DatasetPath,
     count: Annotated[int, typer.Option("-n", "--rows", min=0, help="How many rows.")] = 5,
     split: Annotated[str | None, typer.Option(help="Default: the first.", show_default=False)] = None,
+    version: flags.Version = None,
     storage_options: flags.StorageOptions = None,
 ) -> None:
     """Show the first rows as a table, with media summarised."""
-    splits = open_dataset(Folder.at(path, flags.store_options(storage_options))).splits
+    splits = open_dataset(Folder.at(path, flags.store_options(storage_options)), version).splits
     chosen = splits.get(split or next(iter(splits), ""))
     if chosen is None:
         raise no_such_split(split, splits)
@@ -35,27 +42,65 @@ def preview(
     path: flags.DatasetPath,
     output: Annotated[str, typer.Option("-o", "--output", help="The page to write.")] = "preview.html",
     count: Annotated[int, typer.Option("-n", "--rows", min=1, help="Sample rows of each split.")] = 12,
+    version: flags.Version = None,
     storage_options: flags.StorageOptions = None,
 ) -> None:
     """Write one HTML page that needs no network: pictures, players, label balance, shard sizes, rejected samples."""
     from dsio.api.preview import render
 
     options = flags.store_options(storage_options)
-    page = render(Folder.at(path, options), count)
+    page = render(Folder.at(path, options), count, version)
     Storage(options).write(urls.absolute(output), page.encode(errors="replace"))
     printing.say(f"Wrote {urls.public(output)}")
+
+
+def versions(
+    path: flags.DatasetPath, as_json: flags.Json = False, storage_options: flags.StorageOptions = None
+) -> None:
+    """List a dataset's versions, oldest first, with their tags and whether their files are kept."""
+    found = stored.versions(path, storage_options=flags.store_options(storage_options))
+    if as_json:
+        printing.as_json([version.to_dict() for version in found])
+    else:
+        printing.versions(found)
+
+
+def tag(
+    path: flags.DatasetPath,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Letters, digits and _ . + -", show_default=False)],
+    delete: Annotated[bool, typer.Option("--delete", help="Remove the tag, and the files only it kept.")] = False,
+    storage_options: flags.StorageOptions = None,
+) -> None:
+    """Keep the newest version's files until the tag is deleted."""
+    kept = stored.tag(path, name, delete, storage_options=flags.store_options(storage_options))
+    if kept:
+        printing.say(f"The tag {name} keeps version {kept.number} ({counted(kept.rows, 'row')})")
+    else:
+        printing.say(f"Deleted the tag {name}")
+
+
+def restore(
+    path: flags.DatasetPath,
+    version: Annotated[str, typer.Argument(metavar="VERSION", help="A number or a tag.", show_default=False)],
+    storage_options: flags.StorageOptions = None,
+) -> None:
+    """Make a kept version the newest, as a new commit. Tag the present one first if you may want it back."""
+    newest = stored.restore(path, version, storage_options=flags.store_options(storage_options))
+    printing.say(f"The newest version is {newest.number}, with the {counted(newest.rows, 'row')} of {version}")
 
 
 def verify(
     path: flags.DatasetPath,
     quick: Annotated[bool, typer.Option("--quick", help="Check only presence and size.")] = False,
+    version: flags.Version = None,
     as_json: flags.Json = False,
     storage_options: flags.StorageOptions = None,
     source_options: flags.SourceOptions = None,
 ) -> None:
-    """Check every file against its checksum, and that referenced files exist. Exits with 1 on any problem."""
+    """Check every file against its checksum, and referenced files against their sizes. Exits with 1 on any problem."""
     found = stored.verify(
         path,
+        version=version,
         quick=quick,
         progress=True,
         storage_options=flags.store_options(storage_options),

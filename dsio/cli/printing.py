@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from dsio.features import schema, types
-from dsio.pipeline.report import Report
-from dsio.reader.verify import VerifyReport
+from dsio.run.report import Report
 from dsio.sizes import counted, format_bytes, printable
-from dsio.store.gc import GcReport
-from dsio.store.records import Rejection
+from dsio.table.gc import GcReport
+from dsio.table.history import VersionInfo
+from dsio.table.records import Rejection
+from dsio.table.verify import VerifyReport
 
 _CELL_CHARACTERS = 120
 _EXAMPLES = 3
@@ -35,7 +36,8 @@ def table(names: Iterable[str], rows: list[dict[str, str]]) -> None:
     from rich.text import Text
 
     def cell(text: str) -> Text:
-        return Text(printable(text[:_CELL_CHARACTERS] + "…" * (len(text) > _CELL_CHARACTERS)), overflow="fold")
+        shown = text[:_CELL_CHARACTERS] + "…" if len(text) > _CELL_CHARACTERS else text
+        return Text(printable(shown), overflow="fold")
 
     names = list(names)
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -84,16 +86,17 @@ def report(done: Report) -> None:
         return
     units = done.units
     headline = f"Wrote {done.output}" if units["converted"] else f"Nothing to convert for {done.output}"
-    say(
+    ignored = f"; {counted(done.ignored, 'file')} ignored" if done.ignored else ""
+    where = f", on Ray with {counted(done.nodes, 'node')}" if done.engine == "ray" and done.nodes else ""
+    lines = [
         f"{headline} ({done.format}, {done.seconds:.1f} s)",
         *_splits(done.splits),
-        _samples(done.samples) + f"; {counted(done.ignored, 'file')} ignored" * bool(done.ignored),
-        f"Units: {units['converted']:,} converted, {units['reused']:,} reused"
-        + (f", on Ray with {counted(done.nodes, 'node')}" if done.engine == "ray" and done.nodes else ""),
-        *["dsio info lists the rejected samples."] * bool(done.samples["rejected"]),
-        *done.notes,
-        f"Load it with: dsio.load_from_disk({done.output!r})",
-    )
+        _samples(done.samples) + ignored,
+        f"Units: {units['converted']:,} converted, {units['reused']:,} reused{where}",
+    ]
+    if done.samples["rejected"]:
+        lines.append("dsio info lists the rejected samples.")
+    say(*lines, *done.notes, f"Load it with: dsio.load_from_disk({done.output!r})")
 
 
 def info(about: dict[str, Any]) -> None:
@@ -102,40 +105,55 @@ def info(about: dict[str, Any]) -> None:
     if "format" not in about:
         say(*lines, "Format: opened by Hugging Face's files; it has no dsio commit")
         return
+    tagged = f", tagged {', '.join(about['tags'])}" if about["tags"] else ""
     lines += [
-        f"Format: {about['format']}, format version {about['format_version']}; commit {about['commit']}, "
-        f"by dsio {about['dsio_version']} at {about['created']}",
-        f"Sources: {', '.join(about['sources'][:5])}{', …' * (len(about['sources']) > 5)}",
+        f"Format: {about['format']}, format version {about['format_version']}",
+        f"Version: {about['commit']} ({about['operation']}), "
+        f"by dsio {about['dsio_version']} at {about['created']}{tagged}",
+        f"Sources: {', '.join(about['sources'][:5])}{', …' if len(about['sources']) > 5 else ''}",
         _samples(about["samples"]),
     ]
     for cause, samples in about["rejected"].items():
         lines.append(f"Rejected, {cause}: {len(samples):,}")
-        lines += [
-            f"  {Rejection(**it | {'reason': it['reason'].strip().splitlines()[-1]})}" for it in samples[:_EXAMPLES]
-        ]
-        lines += ["  … --json lists them all"] * (len(samples) > _EXAMPLES)
+        for sample in samples[:_EXAMPLES]:
+            last_line = sample["reason"].strip().rpartition("\n")[2]
+            lines.append(f"  {Rejection(**sample | {'reason': last_line})}")
+        if len(samples) > _EXAMPLES:
+            lines.append("  … --json lists them all")
     say(*lines, *about["notes"])
 
 
+def versions(found: list[VersionInfo]) -> None:
+    rows = [
+        {
+            "number": str(version.number),
+            "created": version.created,
+            "operation": version.operation,
+            "rows": f"{version.rows:,}",
+            "tags": ", ".join(version.tags),
+            "available": "yes" if version.available else "no",
+        }
+        for version in found
+    ]
+    table(rows[0], rows)
+
+
 def verified(found: VerifyReport) -> None:
-    checked = (
-        f"{counted(found.files, 'file')} ({format_bytes(found.bytes)})"
-        + f" and {counted(found.referenced, 'referenced file')}" * bool(found.referenced)
-    )
+    checked = f"{counted(found.files, 'file')} ({format_bytes(found.bytes)})"
+    if found.referenced:
+        checked += f" and {counted(found.referenced, 'referenced file')}"
     if found.ok:
         say(f"OK: {checked}")
         return
     say(*map(str, found.problems), f"{counted(len(found.problems), 'problem')} in {checked}")
-    complain("To repair it, delete the damaged files and run the command that made the dataset again.")
+    complain("Where no command is named: delete the damaged files, and run the command that made the dataset again.")
 
 
 def collected(done: GcReport) -> None:
-    uploads = f" and {counted(len(done.aborted_uploads), 'abandoned upload')}" * bool(done.aborted_uploads)
-    say(
-        *done.removed,
-        *done.aborted_uploads,
-        f"{'Would remove' if done.dry_run else 'Removed'} {counted(len(done.removed), 'file')} "
-        f"({format_bytes(done.bytes)}){uploads}",
-        *[f"Left {counted(done.too_recent, 'recent file')} that a running job may need; see --older-than"]
-        * bool(done.too_recent),
-    )
+    summary = f"{'Would remove' if done.dry_run else 'Removed'} {counted(len(done.removed), 'file')}"
+    summary += f" ({format_bytes(done.bytes)})"
+    if done.aborted_uploads:
+        summary += f" and {counted(len(done.aborted_uploads), 'abandoned upload')}"
+    say(*done.removed, *done.aborted_uploads, summary)
+    if done.too_recent:
+        say(f"Left {counted(done.too_recent, 'recent file')} that a running job may need; see --older-than")

@@ -1,12 +1,14 @@
 """The one record that flows from a source, through every step, to a shard."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from dsio.errors import OptionError
+from dsio.features import columnar, foreign
 from dsio.features.columnar import Ints, Mask
 from dsio.features.types import Columns
 
@@ -14,7 +16,7 @@ BATCH_BYTES = 4 * 2**20
 
 
 class Fault(NamedTuple):
-    """Why a sample is bad."""
+    """Why a sample is bad. `cause` is a few words, the same for all samples that fail this way."""
 
     cause: str
     reason: str
@@ -25,30 +27,80 @@ Faults: TypeAlias = dict[int, Fault]
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where the rows of a batch came from, by their `ids`."""
+
+    place: Callable[[int], tuple[str, str]]  # a row's file, and its place in that
+    rows_by_input: Callable[[Ints], Mapping[str, int]]
+
+    @staticmethod
+    def within(name: str, noun: str, input_url: str) -> "Origin":
+        """For ids that number the lines or rows of one input."""
+        return Origin(lambda number: (name, f"{noun} {number}"), lambda ids: {input_url: len(ids)})
+
+
+@dataclass(frozen=True)
 class Batch:
+    """Rows, as Arrow columns with their features. The rows in `faults` are bad, and go no further than one step."""
+
     columns: dict[str, pa.Array]
     features: Columns
-    ids: Ints  # for each row, what `origin` takes
-    origin: Callable[[int], tuple[str, str]]  # the file that a row came from, and its place in it
+    ids: Ints
+    origin: Origin
+    faults: Faults = field(default_factory=dict)
     groups: Ints | None = None  # rows with one number share a shard
+    positions: Ints | None = None  # of each row among those that its unit has read
+    resolve: Callable[["Batch"], "Batch"] | None = None  # work that the source leaves until the filter has run
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def slice(self, start: int, stop: int) -> "Batch":
+        """These rows, without a copy."""
         columns = {name: column[start:stop] for name, column in self.columns.items()}
-        return self._with_rows(columns, slice(start, stop))
+        faults = {row - start: fault for row, fault in self.faults.items() if start <= row < stop}
+        return self.with_rows(slice(start, stop), columns, faults)
 
-    def filter(self, keep: Mask) -> "Batch":
-        if keep.all():
+    def filter(self, keep: Any) -> "Batch":
+        """The rows where `keep`, an array of booleans, is true."""
+        mask: Mask = columnar.to_mask(keep) if isinstance(keep, pa.Array) else np.asarray(keep, bool)
+        if len(mask) != len(self):
+            raise OptionError(f"a batch of {len(self):,} rows cannot be filtered by {len(mask):,} booleans")
+        if mask.all():
             return self
-        mask = pa.array(keep)
-        return self._with_rows({name: column.filter(mask) for name, column in self.columns.items()}, keep)
+        arrow_mask, places = pa.array(mask), np.cumsum(mask) - 1
+        columns = {name: column.filter(arrow_mask) for name, column in self.columns.items()}
+        return self.with_rows(mask, columns, {int(places[row]): it for row, it in self.faults.items() if mask[row]})
 
-    def _with_rows(self, columns: dict[str, pa.Array], rows: Any) -> "Batch":
+    def with_column(self, name: str, values: Any) -> "Batch":
+        """Add or replace a column. `values` is an Arrow array, or anything that `pyarrow.array` takes."""
+        column = columnar.one_array(values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values))
+        if len(column) != len(self):
+            raise OptionError(f"column {name!r} has {len(column):,} values for a batch of {len(self):,} rows")
+        feature = foreign.features_of(pa.schema([(name, column.type)]))[name]
+        column = foreign.adopt(column, feature)
+        features = self.features | {name: foreign.with_evidence(column, feature)}
+        return replace(self, columns=self.columns | {name: column}, features=features)
+
+    def with_faults(self, faults: Faults) -> "Batch":
+        """Mark these rows as bad samples. A row that is bad already keeps its first fault."""
+        return replace(self, faults=faults | self.faults) if faults else self
+
+    def with_rows(self, rows: Any, columns: dict[str, pa.Array], faults: Faults) -> "Batch":
+        """New content for the rows that this numpy index picks."""
         return replace(
-            self, columns=columns, ids=self.ids[rows], groups=None if self.groups is None else self.groups[rows]
+            self,
+            columns=columns,
+            faults=faults,
+            ids=self.ids[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            positions=None if self.positions is None else self.positions[rows],
         )
+
+
+def bad_sample(url: str, key: str, fault: Fault) -> Batch:
+    """For a part of a file that gives no row at all."""
+    return Batch({}, {}, np.zeros(1, np.int64), Origin(lambda row: (url, key), lambda ids: {}), {0: fault})
 
 
 def spans(weights: Ints, limit: float) -> Iterator[tuple[int, int]]:

@@ -13,7 +13,7 @@ from dsio.features.merge import family, is_number
 from dsio.features.types import ClassLabel, File, Value
 from dsio.sources import binary_formats
 from dsio.sources.batch import Fault, Faults
-from dsio.sources.context import Context
+from dsio.sources.columns import ColumnBuilder
 from dsio.sources.json_column import parse_each, parse_json, read_objects
 from dsio.sources.text_values import as_declared, as_integers
 from dsio.sources.unpacking import UNPACKERS
@@ -63,18 +63,20 @@ def _text(data: pa.Array, faults: Faults) -> pa.Array:
         return pa.array(values, pa.string())
 
 
-def read_field(context: Context, name: str, data: pa.Array, paths: Callable[[], pa.Array], faults: Faults) -> pa.Array:
+def read_field(
+    columns: ColumnBuilder, name: str, data: pa.Array, paths: Callable[[], pa.Array], faults: Faults
+) -> pa.Array:
     """`data` holds each file's unpacked bytes, or null; `paths` gives the files' names."""
-    extension, declared = extension_of(name), context.declared(name)
+    extension, declared = extension_of(name), columns.declared(name)
     declared_family = family(declared.dtype) if isinstance(declared, Value) else None
     if declared_family == "binary":
-        return context.from_arrow(name, data, Value("binary"), faults)
+        return columns.from_arrow(name, data, Value("binary"), faults)
     if isinstance(declared, File) or extension in KINDS:
-        return context.from_arrow(name, columnar.make_media(data, paths()), KINDS.get(extension, File()), faults)
+        return columns.from_arrow(name, columnar.make_media(data, paths()), KINDS.get(extension, File()), faults)
     if extension in _PARSERS and declared_family != "string":
-        return _parsed(context, name, data, faults)
+        return _parsed(columns, name, data, faults)
     if not (declared or is_typed(extension)):
-        return context.from_arrow(name, data, Value("binary"), faults)
+        return columns.from_arrow(name, data, Value("binary"), faults)
     text = _text(data, faults)
     if (
         extension in _INTEGER
@@ -83,17 +85,17 @@ def read_field(context: Context, name: str, data: pa.Array, paths: Callable[[], 
     ):
         text = pc.utf8_trim_whitespace(text)
     if declared:
-        return as_declared(context, name, text, declared, faults)
-    if extension in _INTEGER and context.current(name) != types.STRING and (numbers := as_integers(text)) is not None:
-        return context.from_arrow(name, numbers, Value("int64", from_text=True), faults)
-    return context.from_arrow(name, text, types.STRING, faults)
+        return as_declared(columns, name, text, declared, faults)
+    if extension in _INTEGER and columns.current(name) != types.STRING and (numbers := as_integers(text)) is not None:
+        return columns.from_arrow(name, numbers, Value("int64", from_text=True), faults)
+    return columns.from_arrow(name, text, types.STRING, faults)
 
 
-def _parsed(context: Context, name: str, data: pa.Array, faults: Faults) -> pa.Array:
+def _parsed(columns: ColumnBuilder, name: str, data: pa.Array, faults: Faults) -> pa.Array:
     format_name, parse = _PARSERS[extension_of(name)]
-    known = context.current(name)
+    known = columns.current(name)
     if parse is parse_json and isinstance(known, dict) and (structs := read_objects(data, known)) is not None:
-        return context.from_arrow(name, structs, known, faults)
+        return columns.from_arrow(name, structs, known, faults)
     values, failures = parse_each(data, parse)
     faults |= {row: Fault(f"invalid {format_name}", reason) for row, reason in failures.items()}
-    return context.from_values(name, values, faults)
+    return columns.from_values(name, values, faults)

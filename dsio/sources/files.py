@@ -20,6 +20,8 @@ _OPEN_ZIPS = 16
 
 
 class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A listed file, or a member of a zip. `stamp` changes when its content does."""
+
     url: str
     size: int
     stamp: str
@@ -28,10 +30,9 @@ class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
     member: int = 0
 
     @property
-    def input(self) -> tuple[str, int, str]:
-        """The file on storage that this is or lies in, as a dataset records it."""
-        stored = self.archive or self
-        return urls.public(stored.url), stored.size, stored.stamp
+    def input_url(self) -> str:
+        """Of the file on storage that this is or lies in, as a dataset records it."""
+        return urls.public((self.archive or self).url)
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:

@@ -1,10 +1,12 @@
 """Runs of adjacent rows with one value, which `keep_together` keeps in one shard."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.errors import OptionError
+from dsio.errors import OptionError, did_you_mean
 from dsio.features.columnar import Ints, Mask, to_mask
 
 
@@ -32,3 +34,10 @@ class GroupNumbers:
         numbers = self._count + np.cumsum(starts)
         self._count += int(starts.sum())
         return numbers
+
+
+def group_column(columns: Mapping[str, pa.Array], name: str) -> pa.Array:
+    """The column that `keep_together` names."""
+    if name not in columns:
+        raise OptionError(f"--keep-together names {name!r}, which is no column{did_you_mean(name, columns)}")
+    return columns[name]

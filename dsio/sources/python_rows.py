@@ -1,6 +1,6 @@
-"""Rows that Python code gives, as batches of bounded size."""
+"""Rows and tables that Python code gives, as batches of bounded size."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -13,15 +13,24 @@ from dsio.features.json_text import is_unicode
 from dsio.features.merge import check_column_count
 from dsio.features.snapshot import snapshot
 from dsio.features.types import Columns
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults
-from dsio.sources.context import Context, note_misfits
+from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
+from dsio.sources.columns import ColumnBuilder, note_misfits
+
+
+def copy_value(columns: ColumnBuilder, name: str, value: Any, row: int, faults: Faults) -> tuple[Any, int]:
+    """A copy that the caller's later changes do not reach, and about its size. None for a value that is bad."""
+    try:
+        return snapshot(value, columns.declared(name))
+    except Misfit as error:
+        note_misfits(faults, {row: str(error)}, name)
+        return None, 0
 
 
 class RowBuffer:
     """Copies of rows, until they weigh a batch."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, columns: ColumnBuilder) -> None:
+        self._columns = columns
         self.rows: list[dict[str, Any]] = []
         self.faults: Faults = {}
         self._size = 0
@@ -31,74 +40,65 @@ class RowBuffer:
         return self._size >= BATCH_BYTES
 
     def add(self, row: Any) -> None:
-        copy = {}
-        if not isinstance(row, Mapping) or not all(isinstance(name, str) and is_unicode(name) for name in row):
-            self.faults[len(self.rows)] = Fault(
-                "not a row", f"a row is a dict with text keys, not this {type(row).__name__}"
-            )
-            row = {}
-        for name, value in row.items():
-            if self._context.wants(name):
-                try:
-                    copy[name], size = snapshot(value, self._context.declared(name))
+        copy, number = {}, len(self.rows)
+        if isinstance(row, Mapping) and all(isinstance(name, str) and is_unicode(name) for name in row):
+            for name, value in row.items():
+                if self._columns.wants(name):
+                    copy[name], size = copy_value(self._columns, name, value, number, self.faults)
                     self._size += size
-                except Misfit as error:
-                    note_misfits(self.faults, {len(self.rows): str(error)}, name)
+        elif isinstance(row, Fault):
+            self.faults[number] = row
+        else:
+            self.faults[number] = Fault("not a row", f"a row is a dict with text keys, not this {type(row).__name__}")
         self._size += 64
         self.rows.append(copy)
 
-    def columns(self) -> dict[str, list[Any]]:
+    def values(self) -> dict[str, list[Any]]:
+        """By column."""
         names = dict.fromkeys(chain.from_iterable(self.rows))
         check_column_count(len(names))
         return {name: [row.get(name) for row in self.rows] for name in names}
 
 
-def _origin(name: str) -> Any:
-    return lambda row: (name, f"row {row}")
-
-
-def arrow_batch(context: Context, columns: dict[str, pa.Array], features: Columns, rows: range, name: str) -> Batch:
+def arrow_batch(
+    columns: ColumnBuilder, arrays: dict[str, pa.Array], features: Columns, rows: range, origin: Origin
+) -> Batch:
+    """From arrays that are in the form of their features. `rows` numbers them."""
     faults: Faults = {}
-    typed = {
-        key: context.from_arrow(key, column, features[key], faults)
-        for key, column in columns.items()
-        if context.wants(key)
-    }
-    return context.admit(context.batch(typed, np.asarray(rows, np.int64), _origin(name)), faults)
+    wanted = [name for name in arrays if columns.wants(name)]
+    typed = {name: columns.from_arrow(name, arrays[name], features[name], faults) for name in wanted}
+    return columns.batch(typed, np.asarray(rows, np.int64), origin, faults)
 
 
-def table_batches(context: Context, data: pa.Table | pa.RecordBatch, first: int, name: str) -> Iterator[Batch]:
+def _table_batches(
+    columns: ColumnBuilder, data: pa.Table | pa.RecordBatch, first: int, origin: Origin
+) -> Iterator[Batch]:
     features = foreign.features_of(data.schema)
     step = max(1, len(data) * BATCH_BYTES // max(1, data.nbytes))
     for start in range(0, max(1, len(data)), step):
         piece = data.slice(start, step)
-        yield arrow_batch(
-            context,
-            foreign.adopt_columns(piece, features),
-            features,
-            range(first + start, first + start + len(piece)),
-            name,
-        )
+        rows = range(first + start, first + start + len(piece))
+        yield arrow_batch(columns, foreign.adopt_columns(piece, features), features, rows, origin)
 
 
-def row_batches(context: Context, items: Iterable[Any], name: str) -> Iterator[Batch]:
-    """Each item is a row, or an Arrow table or batch of rows."""
-    buffer, count = RowBuffer(context), 0
+def row_batches(
+    columns: ColumnBuilder, items: Iterable[Any], origin: Origin, check_stop: Callable[[], None]
+) -> Iterator[Batch]:
+    """Each item is a row, an Arrow table or batch of rows, or the `Fault` of a bad sample."""
+    buffer, count = RowBuffer(columns), 0
 
     def flush() -> Iterator[Batch]:
         nonlocal buffer
-        full, buffer = buffer, RowBuffer(context)
+        full, buffer = buffer, RowBuffer(columns)
         if full.rows:
-            columns = {key: context.from_values(key, values, full.faults) for key, values in full.columns().items()}
-            yield context.admit(
-                context.batch(columns, np.arange(count - len(full.rows), count), _origin(name)), full.faults
-            )
+            typed = {name: columns.from_values(name, values, full.faults) for name, values in full.values().items()}
+            yield columns.batch(typed, np.arange(count - len(full.rows), count), origin, full.faults)
 
     for item in items:
-        context.ledger.check_stop()
+        check_stop()
         if isinstance(item, pa.Table | pa.RecordBatch):
             yield from flush()
-            yield from table_batches(context, item, count, name)
+            yield from _table_batches(columns, item, count, origin)
             count += len(item)
         else:
             buffer.add(item)

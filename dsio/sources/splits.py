@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from dsio.errors import OptionError
+
 DEFAULT = "train"
 _WORDS = {
     word: split
@@ -13,6 +15,13 @@ _WORDS = {
     }.items()
     for word in words.split()
 }
+
+
+def check_split_name(name: object) -> str:
+    """Hugging Face allows no others."""
+    if not re.fullmatch(r"\w+(\.\w+)*", str(name)):
+        raise OptionError(f"{name!r} cannot name a split: use letters, digits, underscores and dots")
+    return str(name)
 
 
 def split_of_folder(name: str) -> str | None:

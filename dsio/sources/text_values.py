@@ -13,7 +13,7 @@ from dsio.features import types
 from dsio.features.merge import FLOAT_BITS, family, is_number
 from dsio.features.types import ClassLabel, Feature, File, Value
 from dsio.sources.batch import Faults
-from dsio.sources.context import Context
+from dsio.sources.columns import ColumnBuilder
 from dsio.sources.json_column import parse_json
 
 _FLOAT = r"^-?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?|(?i:nan|inf|infinity))$"
@@ -74,10 +74,10 @@ def _literal(text: str, feature: Feature) -> Any:
     return text
 
 
-def as_declared(context: Context, name: str, text: pa.Array, declared: Feature, faults: Faults) -> pa.Array:
+def as_declared(columns: ColumnBuilder, name: str, text: pa.Array, declared: Feature, faults: Faults) -> pa.Array:
     if isinstance(declared, Value) and family(declared.dtype) == "string":
-        return context.from_arrow(name, text, types.STRING, faults)
+        return columns.from_arrow(name, text, types.STRING, faults)
     if isinstance(declared, Value) and family(declared.dtype) == "binary":
-        return context.from_arrow(name, text.cast(pa.binary()), Value("binary"), faults)
+        return columns.from_arrow(name, text.cast(pa.binary()), Value("binary"), faults)
     values = [None if cell is None else _literal(cell, declared) for cell in text.to_pylist()]
-    return context.from_values(name, values, faults)
+    return columns.from_values(name, values, faults)

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,7 +23,7 @@ def finished_name(name: str) -> str:
 
 
 def _failure(error: OSError, action: str, path: str) -> StorageError:
-    kind = MissingFileError if isinstance(error, FileNotFoundError) else StorageError
+    kind = MissingFileError if isinstance(error, FileNotFoundError | NotADirectoryError) else StorageError
     return kind(f"cannot {action} {path}: {error.strerror or error}")
 
 
@@ -92,7 +93,8 @@ class LocalBackend:
             yield from self._walk(url, hidden, depth, frozenset({os.path.realpath(url)}))
 
     def _walk(self, folder: str, hidden: bool, depth: int | None, above: frozenset[str]) -> Iterator[FileInfo]:
-        with _doing("list", folder), os.scandir(folder) as scan:
+        entries = []  # another process may remove a folder that it has emptied
+        with _doing("list", folder), suppress(FileNotFoundError), os.scandir(folder) as scan:
             entries = [entry for entry in scan if hidden or not entry.name.startswith(".")]
         for entry in entries:
             try:
@@ -142,6 +144,16 @@ class LocalBackend:
             upload.commit_if_absent()
         finally:
             upload.discard()
+
+    def copy(self, url: str, target: str) -> None:
+        with _doing("copy", url):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.link(url, target)  # stored files never change, so both names can share one content
+
+    def move(self, url: str, target: str) -> None:
+        with _doing("move", url):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            shutil.move(url, target)
 
     def delete(self, url: str) -> None:
         with _doing("delete", url), suppress(FileNotFoundError):

@@ -199,6 +199,14 @@ class RemoteBackend:
             if self.stat(url) is None:  # each store words "it exists" in its own way
                 raise
 
+    def copy(self, url: str, target: str) -> None:
+        self._make_parent(target)
+        self._request("copy", url, lambda: self._fs.cp_file(self._path(url), self._path(target)))
+
+    def move(self, url: str, target: str) -> None:
+        self.copy(url, target)
+        self.delete(url)
+
     def delete(self, url: str) -> None:
         with suppress(MissingFileError):
             self._request("delete", url, lambda: self._fs.rm_file(self._path(url)))

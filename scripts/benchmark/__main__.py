@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from scripts.benchmark import conversions, reads, scaling
+from scripts.benchmark import conversions, metadata, reads, scaling
 from scripts.benchmark.measure import Bench
 from tests.support.environment import stay_on_this_machine
 
@@ -17,6 +17,8 @@ SECTIONS = {
     "workers": scaling.workers,
     "growth": scaling.growth,
     "units": scaling.units,
+    "shards": metadata.shards,
+    "appends": metadata.appends,
     "reads": reads.local,
     "remote": reads.remote,
 }

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 import dsio
-from dsio.pipeline.engines.ray_session import connect
+from dsio.run.engines.ray_session import connect
 from scripts.benchmark.measure import DSIO, Bench, header, row, timed
 
 ONE_TAR_A_UNIT = 11_000
@@ -67,11 +67,8 @@ assert [data[n]["cls"] for n in range(0, 100_000, 10)] == [n % 1000 for n in ran
     header("100,000 units, in one process with its workers", "Time and memory")
     row("planned (`--dry-run`)", timed([*command, "--dry-run"]))
     stopped = timed(["timeout", "--preserve-status", "60", *command], status=130)
-    row(f"stopped by SIGTERM after {len(list(bench.out.glob('.dsio/receipts/*.json'))):,} units", stopped)
+    row(f"stopped by SIGTERM after {len(list(bench.out.glob('.dsio/runs/*/*.json'))):,} units", stopped)
     row("resumed and committed", timed(command))
     row("run again, with nothing to do", timed(command))
-    row(
-        f"opened (a commit of {next(bench.out.glob('.dsio/commits/*')).stat().st_size / 1e6:.0f} MB)",
-        timed([*DSIO, "head", bench.out]),
-    )
+    row("opened (`dsio head`)", timed([*DSIO, "head", bench.out]))
     row("opened, and a row read from each of 10,000 shards under `ulimit -n 1024`", timed([sys.executable, "-c", read]))

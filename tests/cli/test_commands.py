@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import dsio
 from dsio.api.display import Lines
 from dsio.cli.main import app
-from dsio.pipeline.progress import Pulse
+from dsio.run.progress import Pulse
 from tests.support.build import DSIO, classes, jsonl, numbered_tars, png, run, tar, video, wav, write
 
 HOSTILE = "<script>alert(1)</script>[bold]\x1b[2J"
@@ -82,7 +82,7 @@ def test_info_groups_rejected_samples_by_cause(messy):
         "missing file": ["line 2"],
         "invalid JSON": ["line 3"],
     }
-    assert (about["splits"]["train"]["rows"], about["format_version"]) == (1, 1)
+    assert (about["splits"]["train"]["rows"], about["format_version"]) == (1, 2)
 
 
 @pytest.mark.parametrize("command", ["info", "head"])

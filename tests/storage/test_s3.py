@@ -20,7 +20,7 @@ def test_passing_faults_cost_no_sample(s3, source, monkeypatch, kind):
     bucket, chance, lost = s3.bucket(), random.Random(1), set()
 
     def fault(method, path):
-        if method == "PUT" and ("/commits/" in path or "/receipts/" in path) and path not in lost:
+        if method == "PUT" and ("/commits/" in path or "/runs/" in path) and path not in lost:
             lost.add(path)
             return "lost reply"
         return chance.choice(["503", "reset", "cut" if method == "GET" else "lost reply", *[None] * 15])

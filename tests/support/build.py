@@ -15,6 +15,8 @@ import soundfile
 from PIL import Image
 
 import dsio
+from dsio.storage import Folder
+from dsio.table import versions
 
 ROOT = Path(__file__).parents[2]
 DSIO = [sys.executable, "-m", "dsio"]
@@ -130,6 +132,10 @@ def rows_of(data, split="train", keys=False, **options):
 
 def classes(out, **options):
     return dsio.load_from_disk(out, **options)["train"]["cls"]
+
+
+def fragments_of(out, split="train"):
+    return versions.newest(Folder.at(out)).fragments(split)
 
 
 def snapshot(folder):

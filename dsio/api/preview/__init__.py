@@ -12,20 +12,20 @@ from dsio.api.stored import describe
 from dsio.features import types
 from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.types import ClassLabel
-from dsio.reader.opening import open_dataset
-from dsio.reader.rows import Rows
-from dsio.reader.shard import row_count
-from dsio.reader.stored import StoredShards
 from dsio.sizes import counted, format_bytes
 from dsio.storage import Folder
 from dsio.storage.parallel import in_threads
+from dsio.table.opening import open_dataset
+from dsio.table.rows import Rows, row_count
+from dsio.table.scan import StoredShards
 
 _PLACES = 4  # that a remote split's sample rows come from; each costs a stored batch
 _LABEL_PLACES, _LABELS_A_PLACE = 32, 100
 _LABELS_COUNTED_WHOLE = 200_000
 _MOST_BARS = 20
 _MOST_SHARD_BARS = 200
-_MOST_RECEIPTS = 100
+_MOST_SHARDS = 100_000
+_MOST_UNITS = 100
 
 
 def _spread(rows: Rows, places: int, each: int) -> Rows:
@@ -45,16 +45,8 @@ def _label_balance(rows: Rows, name: str, feature: ClassLabel | None) -> dict[st
     bars = [
         (names.get(value, "none" if value is None else value), count) for value, count in counts.most_common(_MOST_BARS)
     ]
-    return (
-        {
-            "name": name,
-            "bars": bars,
-            "more": len(counts) - len(bars),
-            "sampled": len(sample) * (len(sample) < len(rows)),
-        }
-        if bars
-        else None
-    )
+    sampled = len(sample) if len(sample) < len(rows) else 0
+    return {"name": name, "bars": bars, "more": len(counts) - len(bars), "sampled": sampled} if bars else None
 
 
 def _split(rows: Rows, media: MediaAccess, count: int) -> dict[str, Any]:
@@ -69,7 +61,9 @@ def _split(rows: Rows, media: MediaAccess, count: int) -> dict[str, Any]:
         for name, it in features.items()
         if isinstance(it, ClassLabel) or (name in ("cls", "label") and isinstance(it, types.Value))
     }
-    sizes = [ref.size for ref in rows.shards.refs] if isinstance(rows.shards, StoredShards) else []
+    sizes = []
+    if isinstance(shards := rows.shards, StoredShards):
+        sizes = [shards.fragment(number).shard.size for number in range(min(shards.shard_count, _MOST_SHARDS))]
     return {
         "rows": list(
             zip(
@@ -85,8 +79,9 @@ def _split(rows: Rows, media: MediaAccess, count: int) -> dict[str, Any]:
     }
 
 
-def render(folder: Folder, rows_a_split: int) -> str:
-    opened = open_dataset(folder)
+def render(folder: Folder, rows_a_split: int, version: str | None) -> str:
+    """The page, for one version or the newest."""
+    opened = open_dataset(folder, version)
     media = MediaAccess(folder.storage, folder, decode=False)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -95,7 +90,7 @@ def render(folder: Folder, rows_a_split: int) -> str:
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     features = next((split.rows.features for split in opened.splits.values()), {})
     return template.render(
-        about=describe(folder, opened, _MOST_RECEIPTS),
+        about=describe(folder, opened, _MOST_UNITS),
         features={name: types.describe(feature) for name, feature in features.items()},
         splits={name: _split(split.rows, media, rows_a_split) for name, split in opened.splits.items()},
     )

@@ -1,5 +1,6 @@
 """A folder without metadata: each media file is a row, with its class and its sidecars."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
@@ -12,14 +13,13 @@ from dsio.errors import Misfit, OptionError
 from dsio.features import columnar
 from dsio.features.media.kinds import KINDS, column_name
 from dsio.features.types import NULL, ClassLabel
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
-from dsio.sources.context import Context
+from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
+from dsio.sources.columns import ColumnBuilder
 from dsio.sources.fields import read_field
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.layout import Layout, class_of, split_of, suffix
 from dsio.sources.folder.text import encoding_of, not_text
-from dsio.sources.folder.weights import PATH_BYTES, is_read
-from dsio.sources.plan import Packer, Plan, Unit, unit_target
+from dsio.sources.interface import PATH_BYTES, Plan, Reading, Request, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
 from dsio.sources.text_values import as_declared
 from dsio.storage import urls
@@ -35,17 +35,22 @@ def _stem(file: SourceFile) -> str:
 
 
 class MediaUnit(Unit, frozen=True, gc=False):
+    """A run of media files."""
+
+    is_repeatable = True
+
     files: list[SourceFile]
     sidecars: list[SourceFile]
     has_splits: bool
 
-    def batches(self, context: Context) -> Iterator[Batch]:
-        context.files.add(chain(self.files, self.sidecars))
+    def read(self, reading: Reading) -> Iterator[Batch]:
+        reading.files.add(chain(self.files, self.sidecars))
+        origin = Origin(self._place, lambda ids: Counter(self.files[row].input_url for row in ids.tolist()))
         sidecars = {(_stem(file), suffix(file)): file for file in self.sidecars}
-        kinds = [kind for kind in _SIDECARS if any(its == kind for _, its in sidecars) and context.wants(kind)]
+        kinds = [kind for kind in _SIDECARS if any(its == kind for _, its in sidecars) and reading.columns.wants(kind)]
         beside = {kind: [sidecars.get((_stem(file), kind)) for file in self.files] for kind in kinds}
         weights = np.full(
-            len(self.files), BATCH_BYTES // (_ROWS_A_STREAMED_BATCH if context.streaming else _ROWS_A_BATCH)
+            len(self.files), BATCH_BYTES // (_ROWS_A_STREAMED_BATCH if reading.streaming else _ROWS_A_BATCH)
         )
         for column in beside.values():
             weights += [file.size if file else 0 for file in column]
@@ -56,15 +61,17 @@ class MediaUnit(Unit, frozen=True, gc=False):
                 for row, file in enumerate(files)
                 if file.size < 0
             }
-            columns = self._media_columns(context, files, faults)
+            columns = self._media_columns(reading.columns, files, reading.shared.get(LABEL), faults)
             for kind in kinds:
-                columns[kind] = _read_sidecars(context, kind, beside[kind][start:stop], faults)
-            yield context.admit(context.batch(columns, np.arange(start, stop), self._origin), faults)
+                columns[kind] = _read_sidecars(reading, kind, beside[kind][start:stop], faults)
+            yield reading.columns.batch(columns, np.arange(start, stop), origin, faults)
 
-    def _origin(self, row: int) -> tuple[str, str]:
-        return self.files[row].input[0], self.files[row].name
+    def _place(self, row: int) -> tuple[str, str]:
+        return self.files[row].input_url, self.files[row].name
 
-    def _media_columns(self, context: Context, files: list[SourceFile], faults: Faults) -> dict[str, pa.Array]:
+    def _media_columns(
+        self, builder: ColumnBuilder, files: list[SourceFile], labels: ClassLabel | None, faults: Faults
+    ) -> dict[str, pa.Array]:
         extensions = [suffix(file) for file in files]
         columns = {}
         for kind in {KINDS[extension] for extension in set(extensions)}:
@@ -72,28 +79,28 @@ class MediaUnit(Unit, frozen=True, gc=False):
             paths = pa.array(
                 [file.url if its in own else None for file, its in zip(files, extensions, strict=True)], pa.string()
             )
-            columns[column_name(kind)] = context.from_arrow(
+            columns[column_name(kind)] = builder.from_arrow(
                 column_name(kind), columnar.make_media(None, paths), kind, faults
             )
-        if labels := context.shared.get(LABEL):
+        if labels:
             names = pa.array([class_of(file.name, self.has_splits) for file in files], pa.string())
-            if declared := context.declared(LABEL):
-                columns[LABEL] = as_declared(context, LABEL, names, declared, faults)
+            if declared := builder.declared(LABEL):
+                columns[LABEL] = as_declared(builder, LABEL, names, declared, faults)
             else:
                 numbers = pc.index_in(names, pa.array(labels.names, pa.string())).cast(pa.int64())
-                columns[LABEL] = context.from_arrow(LABEL, numbers, labels, faults)
+                columns[LABEL] = builder.from_arrow(LABEL, numbers, labels, faults)
         return columns
 
 
-def _read_sidecars(context: Context, kind: str, files: list[SourceFile | None], faults: Faults) -> pa.Array:
+def _read_sidecars(reading: Reading, kind: str, files: list[SourceFile | None], faults: Faults) -> pa.Array:
     readable = [file for file in files if file and 0 <= file.size <= limits.UNPACKED_BYTES]
-    contents = dict(zip(readable, context.files.read_each([(file.url, file.size) for file in readable]), strict=True))
+    contents = dict(zip(readable, reading.files.read_each([(file.url, file.size) for file in readable]), strict=True))
     values: list[bytes | None] = []
     own: Faults = {}
     for row, file in enumerate(files):
         data = None if file is None else contents.get(file, Misfit("it is a broken link, or larger than the limit"))
         if file and isinstance(data, bytes) and kind == "txt":
-            encoding = encoding_of(context, file, data)
+            encoding = encoding_of(reading, file, data)
             try:
                 data = data.decode(encoding).removeprefix("\ufeff").encode()
             except UnicodeError as error:
@@ -102,25 +109,26 @@ def _read_sidecars(context: Context, kind: str, files: list[SourceFile | None], 
             own[row], data = Fault("unreadable sidecar", str(data)), None
         values.append(data)
     names = [file.name if file else None for file in files]
-    column = read_field(context, kind, pa.array(values, pa.binary()), lambda: pa.array(names, pa.string()), own)
+    column = read_field(reading.columns, kind, pa.array(values, pa.binary()), lambda: pa.array(names, pa.string()), own)
     for row, fault in own.items():
         faults.setdefault(row, fault._replace(key=names[row]))
     return column
 
 
-def plan_media(context: Context, layout: Layout, skip: set[str], local_output: bool) -> tuple[Plan, list[SourceFile]]:
-    """Also returns the files that are no part of any sample."""
-    options = context.options
-    if options.keep_together:
+def plan_media(request: Request, layout: Layout) -> Plan:
+    """Types and weighs the files by their names and sizes, without reading any."""
+    options = request.reading.options
+    if request.reading.columns.offer.keep_together:
         raise OptionError("--keep-together works on the rows of a metadata file, and this source has none")
-    media = [file for file in layout.media if file.input[0] not in skip] if skip else layout.media
+    media = list(filter(request.is_new, layout.media)) if request.skip else layout.media
     sidecars: dict[str, list[SourceFile]] = {}
     if candidates := [file for file in layout.others if suffix(file) in _SIDECARS]:
         stems = set(map(_stem, media))
         for file in {(_stem(file), suffix(file)): file for file in candidates if _stem(file) in stems}.values():
             sidecars.setdefault(_stem(file), []).append(file)
     used = [*chain.from_iterable(sidecars.values())]
-    plan = Plan([], [], list(dict.fromkeys(file.input for file in chain(media, used))))
+    units: list[Unit] = []
+    plan = Plan(units, list(dict.fromkeys(file.input_url for file in chain(media, used))))
     plan.features = {column_name(kind): kind for kind in sorted(layout.kinds, key=column_name)}
     if len(layout.kinds) > 1:
         plan.warnings.append(
@@ -136,19 +144,19 @@ def plan_media(context: Context, layout: Layout, skip: set[str], local_output: b
         for folder, name in by_folder.items()
     }
     plan.splits = in_usual_order(split_by_folder.values())
-    weights = np.array(
-        [PATH_BYTES + (max(0, file.size) if is_read(file, options, local_output) else 0) for file in media], np.int64
-    )
+    weights = np.array([PATH_BYTES + (max(0, file.size) if request.is_read(file) else 0) for file in media], np.int64)
     if sidecars:
         weights += [sum(sidecar.size for sidecar in sidecars.get(_stem(file), ())) for file in media]
     splits = np.array([plan.splits.index(split_by_folder[urls.parent(file.name)]) for file in media])
+    request.cutter.aim(int(weights.sum()))
     for number, split in enumerate(plan.splits):
         rows = np.flatnonzero(splits == number)
-        packer: Packer[slice] = Packer(unit_target(int(weights.sum()), options.shard_size))
-        packer.add(weights[rows], slice)
-        for (run,), weight in packer:
-            files = [media[row] for row in rows[run].tolist()]
+        its_media = [media[row] for row in rows.tolist()]
+        its_weights, names = weights[rows], [file.name for file in its_media]
+        for start, stop in request.cutter.cut(its_weights, names.__getitem__):
+            files = its_media[start:stop]
             beside = [sidecar for file in files for sidecar in sidecars.get(_stem(file), ())] if sidecars else []
-            plan.units.append(MediaUnit(split, weight, files, beside, layout.has_splits))
+            units.append(MediaUnit(split, int(its_weights[start:stop].sum()), files, beside, layout.has_splits))
     taken = set(used)
-    return plan, [file for file in layout.others if file not in taken and file.input[0] not in skip]
+    plan.ignored = [file for file in layout.others if file not in taken and request.is_new(file)]
+    return plan

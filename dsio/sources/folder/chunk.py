@@ -1,11 +1,10 @@
 """What the readers of metadata files have in common."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
 
-from dsio.sources.batch import Batch, Faults
+from dsio.sources.batch import Batch, Origin
 from dsio.sources.files import SourceFile
 from dsio.storage import urls
 
@@ -25,9 +24,9 @@ class Chunk:
     position: Position  # at or before its first row
     first_row: int
     batch: Batch
-    faults: Faults
     row_bytes: float
 
 
-def origin_in(file: SourceFile, unit: str) -> Callable[[int], tuple[str, str]]:
-    return lambda number: (urls.public(file.url), f"{unit} {number}")
+def origin_in(file: SourceFile, noun: str) -> Origin:
+    """For ids that number a metadata file's lines or rows."""
+    return Origin.within(urls.public(file.url), noun, file.input_url)

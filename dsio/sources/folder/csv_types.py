@@ -12,7 +12,7 @@ from dsio.features.foreign import with_evidence
 from dsio.features.merge import family, is_number
 from dsio.features.types import NULL, STRING, Value
 from dsio.sources.batch import Fault, Faults
-from dsio.sources.context import Context
+from dsio.sources.interface import Reading
 from dsio.sources.text_values import as_booleans, as_declared, as_floats, as_integers
 
 _NO_VALUE = ["NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
@@ -32,8 +32,9 @@ def _without(text: pa.Array, values: list[str]) -> pa.Array:
 
 
 class CsvTypes:
-    def __init__(self, context: Context, has_decimal_commas: bool) -> None:
-        self._context, self._has_decimal_commas = context, has_decimal_commas
+    def __init__(self, reading: Reading, has_decimal_commas: bool) -> None:
+        self._columns, self._notes, self._streaming = reading.columns, reading.notes, reading.streaming
+        self._has_decimal_commas = has_decimal_commas
         self._marks: defaultdict[str, set[str]] = defaultdict(set)  # what only the whole column can explain
 
     def _pointed(self, name: str, text: pa.Array) -> pa.Array:
@@ -63,11 +64,11 @@ class CsvTypes:
             message = (
                 f"column {name!r} is mostly numbers but is kept as text, because of values like {odd[0].as_py()!r:.40}"
             )
-            self._context.ledger.warn(f"nearly {name}", message)
+            self._notes.warn(f"nearly {name}", message)
 
     def column(self, name: str, text: pa.Array, faults: Faults) -> pa.Array:
-        context = self._context
-        if declared := context.declared(name):
+        columns = self._columns
+        if declared := columns.declared(name):
             if isinstance(declared, Value) and is_number(declared.dtype):
                 text = _without(pc.utf8_trim_whitespace(text), ["", *_NO_VALUE])
                 if self._has_decimal_commas and "int" in declared.dtype:
@@ -80,30 +81,30 @@ class CsvTypes:
                             ),
                         )
                 text = pc.replace_substring(text, ",", ".") if self._has_decimal_commas else text
-            return as_declared(context, name, text, declared, faults)
+            return as_declared(columns, name, text, declared, faults)
         if not self._is_text(name) and (parsed := self._parsed(name, text)) is not None:
             found = with_evidence(parsed, Value(types.dtype_name(parsed.type), from_text=True))
-            context.widen(name, found)
-            if context.streaming:
+            columns.widen(name, found)
+            if self._streaming:
                 self.settle()
             if not self._is_text(name):
-                return context.from_arrow(name, parsed, found, faults)
-        return context.from_arrow(name, text, STRING, faults)
+                return columns.from_arrow(name, parsed, found, faults)
+        return columns.from_arrow(name, text, STRING, faults)
 
     def _is_text(self, name: str) -> bool:
-        feature = self._context.current(name)
+        feature = self._columns.current(name)
         return isinstance(feature, Value) and family(feature.dtype) == "string"
 
     def settle(self) -> None:
         """Once all rows are seen: make text of the columns whose meaning stays unclear."""
         for name, marks in self._marks.items():
-            feature = self._context.current(name)
+            feature = self._columns.current(name)
             is_unclear = marks & {"point", "thousands"} and ("comma" in marks or "point" not in marks)
             if is_unclear and feature == Value("float64"):
-                self._context.ledger.warn(
+                self._notes.warn(
                     f"unclear {name}",
                     f"column {name!r} is kept as text: in a file with ';', its dots may mark decimals or thousands. "
                     "If they mark decimals, make it float64 with --features",
                 )
             if (is_unclear and feature == Value("float64")) or ("no value" in marks and feature == NULL):
-                self._context.widen(name, STRING)
+                self._columns.widen(name, STRING)

@@ -1,7 +1,8 @@
 """A folder with metadata: its rows are the metadata's, with the files that they name."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -12,14 +13,13 @@ from dsio.features import columnar, schema
 from dsio.features.columnar import Ints
 from dsio.features.types import Feature, File
 from dsio.sources.batch import Batch, Faults
-from dsio.sources.context import Context
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.chunk import Chunk, Position
 from dsio.sources.folder.file_columns import FileColumns, kinds_among, no_file_column, one_kind
 from dsio.sources.folder.layout import split_of
 from dsio.sources.folder.paths import FileIndex, name_in_source, why_not_found
 from dsio.sources.folder.readers import open_metadata
-from dsio.sources.plan import Unit
+from dsio.sources.interface import Reading, Unit
 from dsio.sources.splits import DEFAULT
 from dsio.storage import urls
 
@@ -82,48 +82,49 @@ def row_splits(named: list[Named], metadata: SourceFile, count: int) -> columnar
 
 
 def check_has_file_column(chunk: Chunk, file_columns: FileColumns, metadata: SourceFile) -> None:
-    if len(chunk.faults) < len(chunk.batch) and not file_columns.exist(chunk.batch.features):
+    if len(chunk.batch.faults) < len(chunk.batch) and not file_columns.exist(chunk.batch.features):
         raise no_file_column(
             urls.public(metadata.url), f"its columns are {', '.join(list(chunk.batch.features)[:20])}", file_columns.own
         )
 
 
 class MetadataUnit(Unit, frozen=True, gc=False):
+    """Rows of metadata files."""
+
+    is_repeatable = True
+
     spans: list[Span]
     files: list[SourceFile]  # that its rows name
     kinds: str  # of each file column, as features
 
-    def batches(self, context: Context) -> Iterator[Batch]:
-        context.files.add([*self.files, *(span.file for span in self.spans)])
-        index, file_columns, kinds = FileIndex(context.files.known), FileColumns(context), schema.loads(self.kinds)
+    def read(self, reading: Reading) -> Iterator[Batch]:
+        reading.files.add([*self.files, *(span.file for span in self.spans)])
+        index, kinds = FileIndex(reading.files.known), schema.loads(self.kinds)
+        file_columns = FileColumns(reading.columns, reading.options.file_column)
         for span in self.spans:
-            for chunk in open_metadata(context, span.file, file_columns).chunks(span.position):
-                if context.streaming:
+            resolve = partial(_with_media, file_columns, index, span.file, kinds)
+            for chunk in open_metadata(reading, span.file, file_columns).chunks(span.position):
+                if reading.streaming:
                     check_has_file_column(chunk, file_columns, span.file)
                 numbers = chunk.first_row + np.arange(len(chunk.batch))
                 is_own = (numbers >= span.start) & (numbers < (np.inf if span.stop is None else span.stop))
                 if span.splits_by_file and is_own.any():
-                    is_own &= (
-                        row_splits(named_in(chunk.batch, file_columns, index, span.file), span.file, len(is_own))
-                        == self.split
-                    )
+                    named = named_in(chunk.batch, file_columns, index, span.file)
+                    is_own &= row_splits(named, span.file, len(is_own)) == self.split
                 if is_own.any():
-                    places = np.cumsum(is_own) - 1
-                    faults = {int(places[row]): fault for row, fault in chunk.faults.items() if is_own[row]}
-                    batch = context.admit(chunk.batch.filter(is_own), faults)
-                    yield _with_media(context, batch, file_columns, index, span.file, kinds)
+                    yield replace(chunk.batch.filter(is_own), resolve=resolve)
                 if span.stop is not None and chunk.first_row + len(numbers) >= span.stop:
                     break
 
 
 def _with_media(
-    context: Context,
-    batch: Batch,
     file_columns: FileColumns,
     index: FileIndex,
     metadata: SourceFile,
     kinds: dict[str, Feature],
+    batch: Batch,
 ) -> Batch:
+    """This waits for the filter, so a row that it drops may name a file that is missing."""
     faults: Faults = {}
 
     def locate(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
@@ -139,6 +140,4 @@ def _with_media(
         assert isinstance(kind, File)
         return columnar.make_media(None, pa.array(found, pa.string()).take(named.indices)), kind
 
-    batch = file_columns.to_media(batch, locate)
-    context.seen.update(batch.columns)
-    return context.reject(batch, faults)
+    return file_columns.to_media(batch, locate).with_faults(faults)

@@ -17,7 +17,7 @@ from dsio.features.decode import UNDECODED, decoder
 from dsio.features.media.kinds import column_name, kind_of
 from dsio.features.types import NULL, STRING, Columns, Feature, File, List
 from dsio.sources.batch import Batch
-from dsio.sources.context import Context
+from dsio.sources.columns import ColumnBuilder
 
 _FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s)?", re.IGNORECASE)
 _QUOTED = re.compile("'([^']*)'|\"([^\"]*)\"")  # pandas writes a list as Python prints it
@@ -65,15 +65,16 @@ def _as_names(column: pa.Array, feature: Feature, is_plural: bool) -> pa.Array:
 
 
 class FileColumns:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.own = context.options.file_column
+    """`own` is the column that `--file-column` names."""
+
+    def __init__(self, builder: ColumnBuilder, own: str | None) -> None:
+        self._builder, self.own = builder, own
 
     def _parts(self, name: str) -> tuple[str | None, bool] | None:
         """The prefix of a file column's name, and whether it is plural."""
         if self.own and name.strip().lower() == self.own.strip().lower():
             return None, False
-        match, declared = _FILE_COLUMN.fullmatch(name.strip()), self._context.declared(name)
+        match, declared = _FILE_COLUMN.fullmatch(name.strip()), self._builder.declared(name)
         if not match or (self.own and not match[1]) or declared in (STRING, List(STRING)):
             return None
         return match[1], bool(match[2])
@@ -90,7 +91,7 @@ class FileColumns:
     def wanted(self, name: str) -> bool:
         """A bare file column is always read: it may give rows their splits."""
         parts = self._parts(name)
-        return self._context.wants(name) or (parts is not None and (not parts[0] or self._context.wants(parts[0])))
+        return self._builder.wants(name) or (parts is not None and (not parts[0] or self._builder.wants(parts[0])))
 
     def among(self, features: Columns) -> list[str]:
         """The columns that name files, or have fields that do."""
@@ -104,7 +105,7 @@ class FileColumns:
 
     def exist(self, features: Columns) -> bool:
         """As far as can be told: `--columns` may have left them unread."""
-        return bool(self.among(features) or self._context.options.columns)
+        return bool(self.among(features) or self._builder.offer.columns)
 
     def may_become(self, path: str, kind: Any) -> set[str]:
         """The names that the column with this file column in it can get."""
@@ -127,10 +128,10 @@ class FileColumns:
                 column, feature = self._located(_as_names(column, feature, parts[1]), rows, prefix + name, locate)
                 kind = feature.feature if isinstance(feature, List) else feature
                 assert isinstance(kind, File)
-                new_name = parts[0] or column_name(kind) + "s" * isinstance(feature, List)
+                new_name = parts[0] or column_name(kind) + ("s" if isinstance(feature, List) else "")
                 is_asked_for = not prefix and name in (
-                    *self._context.options.rename,
-                    *(self._context.options.columns or ()),
+                    *self._builder.offer.rename,
+                    *(self._builder.offer.columns or ()),
                 )
                 if not is_asked_for and new_name not in features and new_name not in new_features:
                     name = new_name  # else it keeps its own, and no column is lost

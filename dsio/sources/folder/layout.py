@@ -26,7 +26,7 @@ def split_of(name: str) -> str:
 
 def class_of(name: str, has_splits: bool) -> str | None:
     folders = name.split("/")[:-1]
-    return folders[-1] if len(folders) > has_splits else None
+    return folders[-1] if len(folders) > (1 if has_splits else 0) else None
 
 
 def _with_zips_unpacked(files: list[SourceFile], storage: SourceFiles) -> tuple[list[SourceFile], list[SourceFile]]:
@@ -43,7 +43,7 @@ def _with_zips_unpacked(files: list[SourceFile], storage: SourceFiles) -> tuple[
             is_same = other.size == member.size and (other.archive is None or other.stamp == member.stamp)
             if not is_same and (suffix(member) in KINDS or urls.base_name(member.name).lower() in METADATA_NAMES):
                 raise SourceError(
-                    f"{other.input[0]} and {member.input[0]} give two different files the name {member.name}; "
+                    f"{other.input_url} and {member.input_url} give two different files the name {member.name}; "
                     "rename one, or move each zip into a folder of its own"
                 )
             passed_over.append(member)
@@ -82,17 +82,9 @@ class Layout:
     def warnings(self) -> Iterable[str]:
         """Where splits that the user may have meant are mixed."""
         if not self.has_splits:
-            if (
-                len(
-                    {
-                        split_of_tar(urls.base_name(it.archive.url))
-                        for it in self.media[:: 1 + len(self.media) // 1000]
-                        if it.archive
-                    }
-                    - {None}
-                )
-                > 1
-            ):
+            sample = self.media[:: 1 + len(self.media) // 1000]
+            named_by_zips = {split_of_tar(urls.base_name(file.archive.url)) for file in sample if file.archive}
+            if len(named_by_zips - {None}) > 1:
                 yield "a zip's name sets no split; to keep them apart, put the zips into train/, test/ and so on"
             words = {
                 split_of_folder(part): part

@@ -13,13 +13,13 @@ from dsio.features import columnar, foreign, types
 from dsio.features.json_text import is_unicode
 from dsio.features.merge import check_column_count
 from dsio.sources.batch import BATCH_BYTES, Fault, Faults
-from dsio.sources.context import Context
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.chunk import Chunk, Position, origin_in
 from dsio.sources.folder.csv_rows import Dialect, find_header, split_cells
 from dsio.sources.folder.csv_types import CsvTypes
 from dsio.sources.folder.file_columns import FileColumns, no_file_column
 from dsio.sources.folder.text import file_encoding, open_text, read_block, read_line
+from dsio.sources.interface import Reading
 from dsio.sources.json_column import parse_each, parse_json, read_objects
 from dsio.storage import urls
 
@@ -27,8 +27,8 @@ _MOST_TITLE_LINES = 100
 
 
 class MetadataReader:
-    def __init__(self, context: Context, file: SourceFile, file_columns: FileColumns) -> None:
-        self._context, self._file, self._file_columns = context, file, file_columns
+    def __init__(self, reading: Reading, file: SourceFile, file_columns: FileColumns) -> None:
+        self._reading, self._file, self._file_columns = reading, file, file_columns
         self._url = urls.public(file.url)
         self.skipped_rows = 0  # that the filter ruled out without reading them
 
@@ -51,7 +51,7 @@ class CsvReader(MetadataReader):
             raise no_file_column(
                 self._url,
                 f"its first line is {lines[0].strip()[:100]!r}",
-                self._context.options.file_column,
+                self._file_columns.own,
                 "\0" in lines[0],
             )
         dialect, count = found
@@ -70,22 +70,22 @@ class CsvReader(MetadataReader):
         return names
 
     def chunks(self, start: Position | None = None, names_only: bool = False) -> Iterator[Chunk]:
-        context = self._context
-        with open_text(context, self._file, file_encoding(context, self._file)) as text:
+        reading, builder = self._reading, self._reading.columns
+        with open_text(reading, self._file, file_encoding(reading, self._file)) as text:
             dialect, first = self._header(text)
             names, position = self._names(dialect), start or first
             check_column_count(
-                sum(1 for name, typed in zip(names, dialect.header, strict=True) if typed and context.wants(name))
+                sum(1 for name, typed in zip(names, dialect.header, strict=True) if typed and builder.wants(name))
             )
-            self._types = csv_types = CsvTypes(context, has_decimal_commas=dialect.separator == ";")
+            self._types = csv_types = CsvTypes(reading, has_decimal_commas=dialect.separator == ";")
             text.seek(int(position.token))
             while block := read_block(text, self._file):
                 cells = split_cells(block, dialect, lambda: read_line(text, self._file))
                 if cells.has_short_rows:
-                    context.ledger.warn("short rows", f"some rows of {self._url} have too few cells; the rest are null")
+                    reading.notes.warn("short rows", f"some rows of {self._url} have too few cells; the rest are null")
                 if cells.swallowing is not None:
                     place = f"{self._url}, line {position.line + cells.swallowing}"
-                    context.ledger.warn(
+                    reading.notes.warn(
                         "swallowed",
                         f"{place}: a quoted cell holds what looks like other rows; is its quote a stray one?",
                     )
@@ -94,12 +94,12 @@ class CsvReader(MetadataReader):
                     if (typed or column.null_count < len(column)) and self._file_columns.wanted(name):
                         is_path = self._file_columns.names_files(name)
                         columns[name] = (
-                            context.from_arrow(name, column, types.STRING, faults)
+                            builder.from_arrow(name, column, types.STRING, faults)
                             if is_path
                             else csv_types.column(name, column, faults)
                         )
-                batch = context.batch(columns, position.line + cells.lines, origin_in(self._file, "line"))
-                yield Chunk(position, position.row, batch, faults, len(block) / max(1, len(batch)))
+                batch = builder.batch(columns, position.line + cells.lines, origin_in(self._file, "line"), faults)
+                yield Chunk(position, position.row, batch, len(block) / max(1, len(batch)))
                 position = Position(str(text.tell()), position.line + cells.line_count, position.row + len(batch))
 
     def settle(self) -> None:
@@ -118,11 +118,11 @@ def _parse_row(line: bytes) -> dict[str, Any]:
 
 class JsonLinesReader(MetadataReader):
     def _columns(self, lines: pa.Array, faults: Faults) -> dict[str, pa.Array]:
-        context = self._context
-        known = {name: context.current(name) for name in list(context.features)}
+        builder = self._reading.columns
+        known = {name: builder.current(name) for name in list(builder.features)}
         if (structs := read_objects(lines, known)) is not None:
             return {
-                name: context.from_arrow(name, column, known[name], faults)
+                name: builder.from_arrow(name, column, known[name], faults)
                 for name, column in columnar.fields_of(structs).items()
             }
         rows, failures = parse_each(lines, _parse_row)
@@ -132,12 +132,12 @@ class JsonLinesReader(MetadataReader):
         ]
         check_column_count(len(names))
         return {
-            name: context.from_values(name, [row.get(name) if row else None for row in rows], faults) for name in names
+            name: builder.from_values(name, [row.get(name) if row else None for row in rows], faults) for name in names
         }
 
     def chunks(self, start: Position | None = None, names_only: bool = False) -> Iterator[Chunk]:
         position = start or Position()
-        with open_text(self._context, self._file, file_encoding(self._context, self._file)) as text:
+        with open_text(self._reading, self._file, file_encoding(self._reading, self._file)) as text:
             text.seek(int(position.token))
             while block := read_block(text, self._file):
                 block = block.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
@@ -145,10 +145,10 @@ class JsonLinesReader(MetadataReader):
                 is_row = columnar.to_mask(pc.not_equal(pc.ascii_trim(lines, " \t\x1a"), ""))
                 faults: Faults = {}
                 columns = self._columns(lines.filter(is_row).cast(pa.binary()), faults)
-                batch = self._context.batch(
-                    columns, position.line + np.flatnonzero(is_row), origin_in(self._file, "line")
+                batch = self._reading.columns.batch(
+                    columns, position.line + np.flatnonzero(is_row), origin_in(self._file, "line"), faults
                 )
-                yield Chunk(position, position.row, batch, faults, len(block) / max(1, len(batch)))
+                yield Chunk(position, position.row, batch, len(block) / max(1, len(batch)))
                 position = Position(str(text.tell()), position.line + len(lines), position.row + len(batch))
 
 
@@ -168,16 +168,16 @@ class ParquetReader(MetadataReader):
     def _chunks(self, start: Position, names_only: bool) -> Iterator[Chunk]:
         import pyarrow.parquet as pq
 
-        context = self._context
-        with context.files.open(self._file.url) as file:
+        builder = self._reading.columns
+        with self._reading.files.open(self._file.url) as file:
             parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
             features = self._features(parquet.schema_arrow)
             for name, feature in features.items():
-                context.features[name] = context.declared(name) or context.widen(name, feature)
+                builder.features[name] = builder.declared(name) or builder.widen(name, feature)
             if names_only:
-                needed = {*self._file_columns.among(features), context.options.keep_together}
+                needed = {*self._file_columns.among(features), builder.offer.keep_together}
                 features = {name: feature for name, feature in features.items() if name in needed}
-            possible = context.filter.row_groups(file) if context.filter else None
+            possible = builder.offer.filter.row_groups(file) if builder.offer.filter else None
             row = start.row
             for number in range(int(start.token), parquet.num_row_groups):
                 group = parquet.metadata.row_group(number)
@@ -192,11 +192,13 @@ class ParquetReader(MetadataReader):
                     faults: Faults = {}
                     adopted = foreign.adopt_columns(data, features)
                     columns = {
-                        name: context.from_arrow(name, column, features[name], faults)
+                        name: builder.from_arrow(name, column, features[name], faults)
                         for name, column in adopted.items()
                     }
-                    batch = context.batch(columns, np.arange(row, row + len(data)), origin_in(self._file, "row"))
-                    yield Chunk(position, row, batch, faults, row_bytes)
+                    batch = builder.batch(
+                        columns, np.arange(row, row + len(data)), origin_in(self._file, "row"), faults
+                    )
+                    yield Chunk(position, row, batch, row_bytes)
                     row += len(data)
                 if row != position.row + group.num_rows:
                     raise pa.ArrowInvalid(f"row group {number} does not hold the rows that it claims")
@@ -206,5 +208,5 @@ _READERS = {"csv": CsvReader, "tsv": CsvReader, "jsonl": JsonLinesReader, "parqu
 METADATA_NAMES = {f"metadata.{extension}" for extension in _READERS}
 
 
-def open_metadata(context: Context, file: SourceFile, file_columns: FileColumns) -> MetadataReader:
-    return _READERS[urls.extension(file.name)](context, file, file_columns)
+def open_metadata(reading: Reading, file: SourceFile, file_columns: FileColumns) -> MetadataReader:
+    return _READERS[urls.extension(file.name)](reading, file, file_columns)

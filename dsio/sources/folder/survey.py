@@ -10,7 +10,7 @@ from dsio.features import schema
 from dsio.features.columnar import Ints, Mask
 from dsio.features.types import File, Video
 from dsio.sizes import format_bytes
-from dsio.sources.context import Context
+from dsio.sources.cutting import Packer
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.chunk import Chunk
 from dsio.sources.folder.described import (
@@ -26,31 +26,28 @@ from dsio.sources.folder.file_columns import FileColumns, kinds_among, one_kind
 from dsio.sources.folder.layout import Layout, split_of
 from dsio.sources.folder.paths import FileIndex
 from dsio.sources.folder.readers import open_metadata
-from dsio.sources.folder.weights import PATH_BYTES, is_read, is_stored
-from dsio.sources.groups import GroupNumbers
-from dsio.sources.plan import Packer, Plan, Tick, unit_target
+from dsio.sources.groups import GroupNumbers, group_column
+from dsio.sources.interface import PATH_BYTES, Plan, Request
 from dsio.sources.splits import DEFAULT, in_usual_order
-
-_MANY_TIMES = 8
+from dsio.table.media_rule import Action
 
 Run = tuple[Span, list[SourceFile]]
 
 
 class Survey:
-    def __init__(self, context: Context, layout: Layout, skip: set[str], local_output: bool) -> None:
-        self._context, self._layout, self._local_output = context, layout, local_output
-        self._options = options = context.options
-        self._metadata = [file for file in layout.metadata if file.input[0] not in skip]
-        self._skip = skip
-        context.files.add(layout.files)
-        self._index, self._file_columns = FileIndex(context.files.known), FileColumns(context)
-        media = (file for file in layout.media if file.input[0] not in skip) if skip else layout.media
-        total = sum(file.size for file in media if is_read(file, options, local_output)) + sum(
-            file.size for file in self._metadata
-        )
-        self._packers: defaultdict[str, Packer[Run]] = defaultdict(
-            lambda: Packer(unit_target(total, options.shard_size))
-        )
+    """Plans a folder that has metadata."""
+
+    def __init__(self, request: Request, layout: Layout) -> None:
+        self._request, self._reading, self._layout = request, request.reading, layout
+        self._options = request.reading.options
+        self._metadata = list(filter(request.is_new, layout.metadata))
+        self._reading.files.add(layout.files)
+        self._index = FileIndex(self._reading.files.known)
+        self._file_columns = FileColumns(self._reading.columns, self._options.file_column)
+        read = [*self._metadata, *(file for file in layout.media if request.is_new(file) and request.is_read(file))]
+        target = request.cutter.aim(sum(file.size for file in read))
+        self._packers: defaultdict[str, Packer[Run]] = defaultdict(lambda: Packer(target))
+        self._last_file: dict[str, SourceFile] = {}  # that gave rows to each split
         self._groups: defaultdict[str, GroupNumbers] = defaultdict(GroupNumbers)
         self._kinds: defaultdict[str, set[File]] = defaultdict(set)
         self._is_copied: dict[str, bool] = {}
@@ -78,25 +75,26 @@ class Survey:
             for file in self._metadata
             for split in in_usual_order({str(self._split_of(file))} if self._split_of(file) else of_media)
         ]
-        return Plan(in_usual_order(unit.split for unit in units), [*units])
+        inputs = [file.input_url for file in self._metadata]
+        return Plan(units, inputs, splits=in_usual_order(unit.split for unit in units), ignored=[])
 
-    def plan(self, tick: Tick) -> tuple[Plan, list[SourceFile]]:
-        """Also returns the files that no row names."""
-        readers = [open_metadata(self._context, file, self._file_columns) for file in self._metadata]
+    def plan(self) -> Plan:
+        readers = [open_metadata(self._reading, file, self._file_columns) for file in self._metadata]
         for file, reader in zip(self._metadata, readers, strict=True):
             for chunk in reader.chunks(names_only=True):
                 check_has_file_column(chunk, self._file_columns, file)
                 self._add(file, chunk)
-                tick(len(chunk.batch))
+                self._request.tick(len(chunk.batch))
         for reader in readers:
             reader.settle()
         splits = in_usual_order([*self._packers, *filter(None, map(self._split_of, self._metadata))])
-        inputs = list(dict.fromkeys(file.input for file in (*self._metadata, *self._named.values())))
+        inputs = list(dict.fromkeys(file.input_url for file in (*self._metadata, *self._named.values())))
         plan = Plan(
-            splits or [DEFAULT] * bool(readers),
-            [unit for split in splits for unit in self._units(split)],
-            inputs,
-            self._context.features,
+            units=[unit for split in splits for unit in self._units(split)],
+            inputs=inputs,
+            splits=[DEFAULT] if readers and not splits else splits,
+            features=self._reading.columns.features,
+            why_media_is_ignored="that no metadata row names",
         )
         kinds = schema.loads(self._kinds_as_text())
         plan.copied = frozenset(
@@ -108,10 +106,10 @@ class Survey:
         plan.counts.read = plan.counts.filtered = sum(reader.skipped_rows for reader in readers)
         plan.warnings += self._warnings()
         used = self._named.keys() | {file.url for file in self._layout.metadata}
-        could_be_named = (
-            self._layout.others if plan.counts.filtered else self._layout.files
-        )  # skipped rows were not read
-        return plan, [file for file in could_be_named if file.url not in used and file.input[0] not in self._skip]
+        # Rows that were skipped unread may name any media file.
+        candidates = self._layout.others if plan.counts.filtered else self._layout.files
+        plan.ignored = [file for file in candidates if file.url not in used and self._request.is_new(file)]
+        return plan
 
     def _warnings(self) -> Iterator[str]:
         for path, kinds in self._kinds.items():
@@ -125,23 +123,21 @@ class Survey:
 
     def _media_weights(self, named: Named) -> Ints:
         """For each cell of a file column. A file that is not embedded is read once, however many rows name it."""
-        options = self._options
+        rule = self._request.media
         self._kinds[named.path] |= kinds_among({cell[cell.rfind(".") :] for cell in named.cells})
         if named.path not in self._is_copied:
-            is_shared = len(named.which) >= _MANY_TIMES * len(named.cells)
-            self._is_copied[named.path] = options.media == "copy" or (options.media == "auto" and is_shared)
-        may_embed = not self._is_copied[named.path] and not (
-            options.media == "auto" and Video() in self._kinds[named.path]
-        )
+            self._is_copied[named.path] = rule.copies_column(len(named.which), len(named.cells))
+        is_shared, is_video = self._is_copied[named.path], Video() in self._kinds[named.path]
         every_time, first_time = np.zeros((2, len(named.cells)), np.int64)
         for cell, files in enumerate(named.candidates):
             for file in files:
                 is_new = file.url not in self._named
                 self._named[file.url] = file
-                if may_embed and is_stored(file, options, self._local_output):
+                action = rule.action(file.url, in_zip=file.archive is not None, is_video=is_video, is_shared=is_shared)
+                if action is Action.EMBED:
                     every_time[cell] = file.size
-                    self._embedded["distinct"] += file.size * is_new
-                elif is_new and is_read(file, options, self._local_output):
+                    self._embedded["distinct"] += file.size if is_new else 0
+                elif is_new and (action is Action.COPY or self._request.opens_media):
                     first_time[cell] = file.size
         weights: Ints = every_time.clip(0)[named.which]
         self._embedded["all"] += int(weights.sum())
@@ -149,12 +145,13 @@ class Survey:
         return PATH_BYTES + weights
 
     def _group_starts(self, split: str, chunk: Chunk, rows: Ints) -> Mask | None:
-        if not self._options.keep_together:
+        name = self._reading.columns.offer.keep_together
+        if not name:
             return None
-        is_good = ~np.isin(rows, list(chunk.faults))
+        is_good = ~np.isin(rows, list(chunk.batch.faults))
         starts = np.zeros(len(rows), bool)
         if is_good.any():
-            starts[is_good] = self._groups[split].starts(self._context.group_column(chunk.batch).take(rows[is_good]))
+            starts[is_good] = self._groups[split].starts(group_column(chunk.batch.columns, name).take(rows[is_good]))
         return starts
 
     def _add(self, file: SourceFile, chunk: Chunk) -> None:
@@ -175,11 +172,19 @@ class Survey:
                 span = Span(file, own is None, chunk.position, chunk.first_row + first, chunk.first_row + last)
                 return span, [found for named in columns for found in _files_of(named, rows[start:stop])]
 
-            self._packers[split].add(weights[rows], run, self._group_starts(split, chunk, rows))
+            apart = self._request.cutter.cuts_by_name and self._last_file.get(split) != file
+            self._packers[split].add(weights[rows], run, self._group_starts(split, chunk, rows), apart)
+            self._last_file[split] = file
 
     def _units(self, split: str) -> Iterator[MetadataUnit]:
-        kinds = self._kinds_as_text()
-        for runs, weight in self._packers[split]:
+        """Each metadata file was packed apart, so that a change to one moves no cut in the next. Small ones join."""
+        kinds, packer = self._kinds_as_text(), self._packers[split]
+        names = [runs[0][0].file.name for runs in packer.groups]
+        for start, stop in self._request.cutter.cut(np.array(packer.weights, np.int64), names.__getitem__):
+            runs, weight = (
+                [run for group in packer.groups[start:stop] for run in group],
+                sum(packer.weights[start:stop]),
+            )
             spans: list[Span] = []
             for span, _ in runs:
                 goes_on = spans and spans[-1].file == span.file

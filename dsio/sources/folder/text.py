@@ -8,8 +8,8 @@ from typing import TextIO
 
 from dsio import limits
 from dsio.errors import SourceError
-from dsio.sources.context import Context
 from dsio.sources.files import SourceFile
+from dsio.sources.interface import Reading
 from dsio.storage import urls
 
 # The codec for each answer that UnicodeDammit can give. Latin-1 is read as cp1252, as browsers do.
@@ -18,10 +18,10 @@ _SAMPLE_BYTES = 2**18
 _BLOCK_CHARACTERS = 2**19
 
 
-def encoding_of(context: Context, file: SourceFile, sample: bytes) -> str:
+def encoding_of(reading: Reading, file: SourceFile, sample: bytes) -> str:
     """The one that the user gave, or else that of the sample."""
-    if context.options.encoding:
-        return context.options.encoding
+    if reading.options.encoding:
+        return reading.options.encoding
     from bs4 import UnicodeDammit  # slow to import
 
     # It tries the byte-order mark's encoding, then these in order. Latin-1 fits any bytes, so it never comes to guess.
@@ -32,7 +32,7 @@ def encoding_of(context: Context, file: SourceFile, sample: bytes) -> str:
     encoding = _CODECS[str(found.original_encoding)]
     if encoding == "cp1252":  # almost any bytes are valid in it
         message = f"{urls.public(file.url)} is not valid UTF-8 and is read as cp1252; if that is wrong, give --encoding"
-        context.ledger.warn("cp1252", message)
+        reading.notes.warn("cp1252", message)
     return encoding
 
 
@@ -42,9 +42,9 @@ def _whole_lines(sample: bytes) -> bytes:
     return whole[0] if whole else sample
 
 
-def file_encoding(context: Context, file: SourceFile) -> str:
-    with context.files.open(file.url) as raw:
-        return encoding_of(context, file, _whole_lines(raw.read(_SAMPLE_BYTES)))
+def file_encoding(reading: Reading, file: SourceFile) -> str:
+    with reading.files.open(file.url) as raw:
+        return encoding_of(reading, file, _whole_lines(raw.read(_SAMPLE_BYTES)))
 
 
 def not_text(encoding: str, error: UnicodeError) -> str:
@@ -52,10 +52,10 @@ def not_text(encoding: str, error: UnicodeError) -> str:
 
 
 @contextmanager
-def open_text(context: Context, file: SourceFile, encoding: str) -> Iterator[TextIO]:
+def open_text(reading: Reading, file: SourceFile, encoding: str) -> Iterator[TextIO]:
     codec = "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding
     try:
-        with io.TextIOWrapper(context.files.open(file.url, sequential=True), codec, newline="") as text:
+        with io.TextIOWrapper(reading.files.open(file.url, sequential=True), codec, newline="") as text:
             yield text
     except UnicodeError as error:
         raise SourceError(f"cannot read {urls.public(file.url)}: {not_text(encoding, error)}") from None

@@ -13,14 +13,19 @@ from dsio.features import types
 from dsio.features.columnar import Ints, cut_ranges
 from dsio.features.merge import check_column_count
 from dsio.sources import binary_formats
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults
-from dsio.sources.context import Context
+from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
+from dsio.sources.columns import ColumnBuilder
 from dsio.sources.fields import extension_of, packing_of, read_field
 from dsio.sources.tar.headers import Bytes, Kind
 from dsio.sources.tar.samples import Samples
 from dsio.sources.unpacking import unpack
 
 KEY, URL = "__key__", "__url__"
+
+
+def _stored_name(column: str) -> str:
+    """A member must not take the place of the columns that every row gets."""
+    return f".{column}" if column in (KEY, URL) else column
 
 
 def member_faults(samples: Samples) -> Faults:
@@ -39,11 +44,13 @@ def member_faults(samples: Samples) -> Faults:
 
 
 def to_batches(
-    context: Context, tars: pa.Array, samples: Samples, data: Bytes, starts: Ints, faults: Faults
+    builder: ColumnBuilder, tars: pa.Array, samples: Samples, data: Bytes, starts: Ints, faults: Faults
 ) -> Iterator[Batch]:
     """`tars` has each sample's URL, and `starts` says where in `data` each member lies."""
     used = np.flatnonzero(np.bincount(samples.column)).tolist()
-    wanted = {number: samples.columns[number] for number in used if context.wants(samples.columns[number])}
+    wanted = {
+        number: samples.columns[number] for number in used if builder.wants(_stored_name(samples.columns[number]))
+    }
     check_column_count(len(wanted))
     readable = ~np.isin(samples.sample, list(faults)) if faults else True
     raw, member_of = {}, {}
@@ -58,25 +65,30 @@ def to_batches(
     def member_name(column: str, row: int) -> str:
         return str(samples.members.names[member_of[column][row].as_py()])
 
+    origin = Origin(lambda row: (tars[row].as_py(), samples.keys[row].as_py()), partial(_rows_by_tar, tars))
     for start, stop, contents in _unpacked(raw, len(samples), faults, member_name):
         found = {row - start: fault for row, fault in faults.items() if start <= row < stop}
         keys = samples.keys[start:stop]
         columns = {
-            name: context.from_arrow(name, values, types.STRING, found)
+            name: builder.from_arrow(name, values, types.STRING, found)
             for name, values in ((KEY, keys), (URL, tars[start:stop]))
-            if context.wants(name)
+            if builder.wants(name)
         }
         for name, content in contents.items():
             paths = partial(samples.members.names.take, member_of[name][start:stop])
             own: Faults = {}
-            stored = f".{name}" if name in (KEY, URL) else name
-            columns[stored] = read_field(context, stored, content, partial(_unpacked_names, paths, name), own)
+            stored = _stored_name(name)
+            columns[stored] = read_field(builder, stored, content, partial(_unpacked_names, paths, name), own)
             for row, fault in own.items():
                 found.setdefault(row, fault._replace(key=member_name(name, start + row)))
-        yield context.admit(
-            context.batch(columns, np.arange(start, stop), lambda row: (tars[row].as_py(), samples.keys[row].as_py())),
-            found,
-        )
+        yield builder.batch(columns, np.arange(start, stop), origin, found)
+
+
+def _rows_by_tar(tars: pa.Array, ids: Ints) -> dict[str, int]:
+    if tars[ids[0]] == tars[ids[-1]]:  # as in nearly every batch, since a tar's samples follow each other
+        return {tars[ids[0]].as_py(): len(ids)}
+    urls, counts = pc.value_counts(tars.take(ids)).flatten()
+    return dict(zip(urls.to_pylist(), counts.to_pylist(), strict=True))
 
 
 def _unpacked_names(paths: Callable[[], pa.Array], column: str) -> pa.Array:

@@ -9,9 +9,9 @@ import pyarrow as pa
 from dsio.errors import SourceError
 from dsio.features.columnar import Ints, offsets_of
 from dsio.sources.batch import BATCH_BYTES, Batch, spans
-from dsio.sources.context import Context
+from dsio.sources.interface import Reading
 from dsio.sources.tar.batches import member_faults, to_batches
-from dsio.sources.tar.findings import Findings
+from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.headers import BLOCK, Bytes
 from dsio.sources.tar.index import Ending, read_index
 from dsio.sources.tar.names import inspect_names
@@ -20,15 +20,15 @@ from dsio.sources.tar.samples import Samples, follow_links, group
 _GAP_WORTH_A_SEEK = 2**14
 
 
-def index_samples(context: Context, file: IO[bytes], findings: Findings) -> tuple[Samples, Ending]:
-    members, end = read_index(file, context.ledger.check_stop)
-    samples = group(follow_links(members), context.options)
-    findings.note(members, samples)
-    inspect_names(context, samples, findings.url, is_whole=True)
+def index_samples(reading: Reading, file: IO[bytes], damage: DamageCheck) -> tuple[Samples, Ending]:
+    members, end = read_index(file, reading.notes.check_stop)
+    samples = group(follow_links(members), reading.options.key_at)
+    damage.note(members, samples)
+    inspect_names(samples, damage.url, reading.options.key_at, reading.notes, is_whole=True)
     return samples, end
 
 
-def gather(context: Context, file: IO[bytes], samples: Samples, url: str) -> Iterator[Batch]:
+def gather(reading: Reading, file: IO[bytes], samples: Samples, url: str) -> Iterator[Batch]:
     samples = samples.sorted()
     weights = np.bincount(samples.sample, samples.members.sizes + BLOCK, len(samples))
     for start, stop in spans(weights, 2 * BATCH_BYTES):
@@ -36,8 +36,8 @@ def gather(context: Context, file: IO[bytes], samples: Samples, url: str) -> Ite
         faults = member_faults(run)
         sizes = np.where(np.isin(run.sample, list(faults)), 0, run.members.sizes)
         data, starts = _read_members(file, run.members.starts, sizes, url)
-        context.ledger.tar_bytes += int(weights[start:stop].sum())
-        yield from to_batches(context, pa.repeat(url, len(run)), run, data, starts, faults)
+        reading.notes.bytes_read += int(weights[start:stop].sum())
+        yield from to_batches(reading.columns, pa.repeat(url, len(run)), run, data, starts, faults)
 
 
 def _read_members(file: IO[bytes], starts: Ints, sizes: Ints, url: str) -> tuple[Bytes, Ints]:

@@ -6,8 +6,8 @@ import numpy as np
 
 from dsio.errors import SourceError
 from dsio.features.media.kinds import KINDS, column_name
-from dsio.sources.context import Context
 from dsio.sources.fields import extension_of, is_typed
+from dsio.sources.interface import Notes
 from dsio.sources.tar.samples import Samples
 
 
@@ -35,9 +35,9 @@ def _dots_make_columns(samples: Samples, dotted: dict[str, int], is_whole: bool)
     return len(samples) > 1 and len(dotted) >= 8 and max(dotted.values()) <= max(1, len(samples) // 4)
 
 
-def inspect_names(context: Context, samples: Samples, tar: str, is_whole: bool) -> None:
+def inspect_names(samples: Samples, tar: str, key_at: str | None, notes: Notes, is_whole: bool) -> None:
     """Judged from the start of a tar, and only where the user has not said where keys end."""
-    if context.options.key_at:
+    if key_at:
         return
     uses = {
         samples.columns[column]: count for column, count in enumerate(np.bincount(samples.column).tolist()) if count
@@ -51,4 +51,4 @@ def inspect_names(context: Context, samples: Samples, tar: str, is_whole: bool) 
                 "Give --key-at last-dot; or --key-at first-dot if that is meant"
             )
         if sum(column.partition(".")[0].isdigit() for column in dotted) >= 8 and samples.keys[0].as_py()[-1].isdigit():
-            context.ledger.warn("dots", f"if names like {example} hold one number, give --key-at last-dot")
+            notes.warn("dots", f"if names like {example} hold one number, give --key-at last-dot")

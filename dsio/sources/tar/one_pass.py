@@ -1,73 +1,72 @@
 """Reading a tar from front to back, which works as long as each sample's members lie together."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import pyarrow as pa
 
 from dsio import limits
-from dsio.sources.batch import BATCH_BYTES, Batch
-from dsio.sources.context import Context
+from dsio.sources.batch import BATCH_BYTES, Batch, bad_sample
 from dsio.sources.files import SourceFile
+from dsio.sources.interface import Reading
 from dsio.sources.tar.batches import member_faults, to_batches
-from dsio.sources.tar.findings import Findings
+from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.headers import Kind, Scan, scan
 from dsio.sources.tar.index import Ending, ending, whole_samples
 from dsio.sources.tar.names import inspect_names
 from dsio.sources.tar.samples import Samples, group
 from dsio.sources.tar.stream import TarStream, Window
-from dsio.store.records import Rejection
 
 _WINDOW = BATCH_BYTES - 2**18  # the first; later ones are four times this, which spreads the cost of each call
 
 
-class NotInOnePass(Exception):
-    def __init__(self, why: str, has_counted: bool) -> None:
-        super().__init__(why)
-        self.has_counted = has_counted  # some of the tar is in the ledger, and in the output, already
-
-
 class OnePass:
-    def __init__(self, context: Context, stream: TarStream, file: SourceFile, start: int, stop: int | None) -> None:
-        self._context, self._ledger, self._stream = context, context.ledger, stream
-        self._findings, self._window = Findings(context, file, start), Window(stream, start, stop)
+    """Of a whole tar, or of the samples between two offsets."""
+
+    def __init__(self, reading: Reading, stream: TarStream, file: SourceFile, start: int, stop: int | None) -> None:
+        self._reading, self._notes, self._stream = reading, reading.notes, stream
+        self._damage, self._window = DamageCheck(reading.notes, file, start), Window(stream, start, stop)
         self._is_whole_tar, self._is_last_range = not (start or stop), stop is None
         self._earlier_keys: set[str] = set()
-        self._has_counted = False
+        self.has_counted = False  # some of the tar is in the counts, and in the output, already
 
-    def batches(self) -> Iterator[Batch]:
-        window, url = self._window, self._findings.url
+    def batches(self) -> Generator[Batch, None, str | None]:
+        """Returns why it cannot go on, if it cannot."""
+        window, url, key_at = self._window, self._damage.url, self._reading.options.key_at
         window.move(window.start, window.start + _WINDOW)
         usual_members, at_marker = 1, False
         while True:
-            self._ledger.check_stop()
+            self._notes.check_stop()
             found = scan(window.data, window.start)
             at_marker = found.at_marker or (at_marker and not len(found.members))
-            samples = group(found.members, self._context.options)
-            end = (
-                ending(found, window.data, window.start, window.end, at_marker)
-                if window.is_last or found.damage
-                else None
-            )
+            samples = group(found.members, key_at)
+            end = None
+            if window.is_last or found.damage:
+                end = ending(found, window.data, window.start, window.end, at_marker)
             if why := self._obstacle(found, samples, end):
-                raise NotInOnePass(why, self._has_counted)
-            self._findings.note(found.members, samples)
+                if self._awaits_huge_member(found, end) and not self._notes.tolerates_bad_samples():
+                    for fault in member_faults(samples).values():  # this stops the job before gigabytes are read
+                        yield bad_sample(url, str(fault.key), fault)
+                return why
+            self._damage.note(found.members, samples)
             if self._is_whole_tar and not self._earlier_keys:
-                inspect_names(self._context, samples, url, is_whole=bool(end))
-            whole, resume = (
-                (whole_samples(samples, end, usual_members), found.end) if end else self._finished(found, samples)
-            )
+                inspect_names(samples, url, key_at, self._notes, is_whole=bool(end))
+            if end:
+                whole, resume = whole_samples(samples, end, usual_members), found.end
+            else:
+                whole, resume = self._finished(found, samples)
             self._count(whole, int((samples.strays < resume).sum()), resume)
             if len(whole):
                 usual_members = int((whole.sample == len(whole) - 1).sum())
                 starts = whole.members.starts - window.start
-                yield from to_batches(self._context, pa.repeat(url, len(whole)), whole, window.data, starts, {})
+                tars = pa.repeat(url, len(whole))
+                yield from to_batches(self._reading.columns, tars, whole, window.data, starts, {})
             if end:
                 if self._is_last_range or end.damage:
-                    self._findings.finish(end, self._stream, len(samples) - len(whole))
-                return
+                    yield from self._damage.finish(end, self._stream, len(samples) - len(whole))
+                return None
             if found.end - resume > limits.SAMPLE_BYTES:
-                raise NotInOnePass("a sample is larger than the limit of 4 GB", self._has_counted)
+                return "a sample is larger than the limit of 4 GB"
             window.move(resume, max(resume + 4 * _WINDOW, max(found.end, window.end) + _WINDOW // 4))
 
     def _finished(self, found: Scan, samples: Samples) -> tuple[Samples, int]:
@@ -79,19 +78,21 @@ class OnePass:
 
     def _count(self, whole: Samples, ignored: int, resume: int) -> None:
         window = self._window
-        self._ledger.counts.ignored += ignored
-        self._ledger.tar_bytes += int((min(resume, window.end) - window.start) * self._stream.packed_share(window.end))
-        self._has_counted |= bool(ignored or len(whole))
+        self._notes.ignored += ignored
+        self._notes.bytes_read += int((min(resume, window.end) - window.start) * self._stream.packed_share(window.end))
+        self.has_counted |= bool(ignored or len(whole))
         self._earlier_keys.update(whole.keys.to_pylist())
+
+    @staticmethod
+    def _awaits_huge_member(found: Scan, end: Ending | None) -> bool:
+        return bool(not end and len(found.members) and found.members.sizes[-1] > limits.VALUE_BYTES)
 
     def _obstacle(self, found: Scan, samples: Samples, end: Ending | None) -> str | None:
         if found.damage and self._stream.is_packed:  # only the stream's checksum tells where the damage began
-            deque(self._stream.rest(self._ledger.check_stop), 0)
+            deque(self._stream.rest(self._notes.check_stop), 0)
         if self._stream.corruption:
             return self._stream.corruption
-        if not end and len(found.members) and found.members.sizes[-1] > limits.VALUE_BYTES:
-            for fault in member_faults(samples).values() if self._ledger.is_spent else ():  # before gigabytes are read
-                self._ledger.reject(Rejection(self._findings.url, str(fault.key), fault.cause, fault.reason))
+        if self._awaits_huge_member(found, end):
             return f"{found.members.names[-1]} is larger than the limit of 2 GB"
         if (unusual := samples.members.kinds != Kind.FILE).any():
             return f"{samples.members.names[int(unusual.argmax())]} is a link or a sparse file"

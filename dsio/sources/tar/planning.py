@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -12,12 +12,11 @@ import numpy as np
 from dsio.errors import OptionError, SourceError
 from dsio.features.types import Columns
 from dsio.sources.batch import Batch
-from dsio.sources.context import Context
+from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
-from dsio.sources.ledger import Ledger
-from dsio.sources.plan import Packer, Plan, Tick, Unit, unit_target
+from dsio.sources.interface import Notes, Plan, Reading, Request, Source, Tick, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_tar
-from dsio.sources.tar.findings import Findings
+from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.indexed import index_samples
 from dsio.sources.tar.reading import TarPart, read_tar
 from dsio.sources.tar.small import read_parts
@@ -30,66 +29,85 @@ _LARGE_SHARE = 1 / 6  # the driver reads the headers of larger tars, so of five 
 
 
 def is_tar(file: SourceFile) -> bool:
+    """By its name."""
     return _TAR_NAME.search(file.name) is not None
 
 
 class TarUnit(Unit, frozen=True, gc=False):
+    """Whole tars, or parts of a large one."""
+
+    is_repeatable = True
+
     parts: tuple[TarPart, ...]
 
-    def batches(self, context: Context) -> Iterator[Batch]:
-        return read_parts(context, self.parts)
+    def read(self, reading: Reading) -> Iterator[Batch]:
+        return read_parts(reading, self.parts)
 
 
-def plan_tars(context: Context, tars: list[SourceFile], skip: set[str], tick: Tick) -> Plan:
-    options = context.options
-    if options.keep_together:
-        raise OptionError("--keep-together works on the rows of a metadata file, and this source is tars")
-    for tar in tars:
-        if tar.size < 0:
-            raise SourceError(f"{tar.url} is a link that leads nowhere")
-    splits = [options.split or split_of_tar(tar.name) for tar in tars]
-    plan = Plan([], [])
-    if not all(splits):
-        if set(splits) - {None, DEFAULT}:
-            plan.warnings.append(
-                f"{tars[splits.index(None)].name} names no split, though other tars do; all are in {DEFAULT!r}"
-            )
-        splits = [DEFAULT] * len(tars)
-    if (
-        len(tops := {tar.name.partition("/")[0] for tar in tars if split_of_folder(tar.name.partition("/")[0])})
-        > len(set(splits))
-        > 1
-    ):
-        plan.warnings.append(
-            f"the folders {', '.join(sorted(tops))} make only the splits {', '.join(in_usual_order(map(str, splits)))}"
+class TarSource(Source):
+    """Where no file is called like a tar, those that were `named` one by one are taken for tars."""
+
+    def __init__(self, named: Collection[str]) -> None:
+        self._named = set(named)
+
+    def plan(self, request: Request) -> Plan:
+        reading = request.reading
+        if reading.columns.offer.keep_together:
+            raise OptionError("--keep-together works on the rows of a metadata file, and this source is tars")
+        tars = list(filter(is_tar, request.files)) or [file for file in request.files if file.url in self._named]
+        for tar in tars:
+            if tar.size < 0:
+                raise SourceError(f"{tar.url} is a link that leads nowhere")
+        splits, warnings = _splits(tars, reading.options.split)
+        new = {tar: split for tar, split in zip(tars, splits, strict=True) if request.is_new(tar)}
+        return Plan(
+            units=list(_units(request, new)),
+            inputs=[tar.input_url for tar in new],
+            splits=in_usual_order(new.values()),
+            features=_sampled_features(reading, next(iter(new))) if new and not reading.streaming else {},
+            warnings=warnings,
+            ignored=[file for file in request.files if not is_tar(file) and file.url not in self._named],
+            why_media_is_ignored="beside the tars (--kind folder reads them)",
         )
-    chosen = [(tar, str(split)) for tar, split in zip(tars, splits, strict=True) if tar.input[0] not in skip]
-    plan.splits, plan.inputs = in_usual_order(split for _, split in chosen), [tar.input for tar, _ in chosen]
-    total = sum(tar.size for tar, _ in chosen)
-    target = unit_target(total, options.shard_size)
-    is_large = [not context.streaming and tar.size > max(2 * target, _LARGE_SHARE * total) for tar, _ in chosen]
-    large = [tar for (tar, _), chosen_for_cut in zip(chosen, is_large, strict=True) if chosen_for_cut]
-    pieces = dict(zip(large, in_threads(lambda tar: _cut(context, tar, target, tick), large), strict=True))
-    for split in plan.splits:
-        parts = [
-            piece for tar, its in chosen if its == split for piece in pieces.get(tar) or [(TarPart(tar), tar.size)]
-        ]
-        packer: Packer[slice] = Packer(target)
-        packer.add(np.array([weight for _, weight in parts]), slice)
-        plan.units += [TarUnit(split, weight, tuple(part for part, _ in parts[run])) for (run,), weight in packer]
-    if chosen and not context.streaming:
-        plan.features = _sampled_features(context, chosen[0][0])
-    return plan
 
 
-def _cut(context: Context, tar: SourceFile, target: int, tick: Tick) -> list[tuple[TarPart, int]]:
+def _splits(tars: list[SourceFile], given: str | None) -> tuple[list[str], list[str]]:
+    """Each tar's split, and warnings."""
+    found = [given or split_of_tar(tar.name) for tar in tars]
+    if None in found:
+        nameless = tars[found.index(None)].name
+        warning = f"{nameless} names no split, though other tars do; all are in {DEFAULT!r}"
+        return [DEFAULT] * len(tars), [warning] if set(found) - {None, DEFAULT} else []
+    splits = list(map(str, found))
+    tops = {top for tar in tars if split_of_folder(top := tar.name.partition("/")[0])}
+    if len(set(splits)) > 1 and len(tops) > len(set(splits)):
+        names = ", ".join(in_usual_order(splits))
+        return splits, [f"the folders {', '.join(sorted(tops))} make only the splits {names}"]
+    return splits, []
+
+
+def _units(request: Request, splits: dict[SourceFile, str]) -> Iterator[TarUnit]:
+    reading, total = request.reading, sum(tar.size for tar in splits)
+    target = request.cutter.aim(total)
+    large = [] if reading.streaming else [tar for tar in splits if tar.size > max(2 * target, _LARGE_SHARE * total)]
+    pieces = dict(zip(large, in_threads(lambda tar: _cut(reading, tar, target, request.tick), large), strict=True))
+    for split in in_usual_order(splits.values()):
+        tars = (tar for tar, its_split in splits.items() if its_split == split)
+        weighted = [piece for tar in tars for piece in pieces.get(tar) or [(TarPart(tar), tar.size)]]
+        parts, weights = [part for part, _ in weighted], np.array([weight for _, weight in weighted])
+        names = [part.file.name for part in parts]
+        for start, stop in request.cutter.cut(weights, names.__getitem__):
+            yield TarUnit(split, int(weights[start:stop].sum()), tuple(parts[start:stop]))
+
+
+def _cut(reading: Reading, tar: SourceFile, target: int, tick: Tick) -> list[tuple[TarPart, int]]:
     """Ranges of whole samples, with their weights. Nothing for a tar that must stay whole."""
     if not urls.is_local(tar.url):
         return []
-    with open_tar(context.files, tar) as stream:
+    with open_tar(reading.files, tar) as stream:
         if stream.is_packed:
             return []
-        samples, end = index_samples(context, stream.file, Findings(context, tar))
+        samples, end = index_samples(reading, stream.file, DamageCheck(reading.notes, tar))
     tick(len(samples.members))
     members = samples.members
     in_order = samples.are_adjacent and members.links.null_count == len(members) and not samples.repeated
@@ -106,14 +124,15 @@ def _cut(context: Context, tar: SourceFile, target: int, tick: Tick) -> list[tup
         return [
             (TarPart(tar, start, stop if stop < tar.size else None), stop - start) for start, stop in pairwise(bounds)
         ]
-    context.ledger.counts.ignored += len(samples.strays)
+    reading.notes.ignored += len(samples.strays)
     runs = [samples.slice(start, stop).members for start, stop in pairwise([0, *cuts, len(samples)])]
     return [(TarPart(tar, members=run.to_bytes()), int(run.sizes.sum()) + 1024 * len(run)) for run in runs]
 
 
-def _sampled_features(context: Context, tar: SourceFile) -> Columns:
+def _sampled_features(reading: Reading, tar: SourceFile) -> Columns:
     """Of the first batch. Units that start from them seldom differ, and can parse JSON in bulk from the start."""
-    trial = replace(context, ledger=Ledger(), filter=None, features={}, seen=set(), streaming=True)
+    columns = ColumnBuilder(replace(reading.columns.offer, filter=None))
+    trial = replace(reading, columns=columns, notes=Notes(), streaming=True)
     with suppress(SourceError):  # the unit will meet it too, and say more
         next(read_tar(trial, TarPart(tar)), None)
-    return trial.features
+    return columns.features

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from dsio.features.columnar import Ints, Mask, cut_ranges, raw_bytes, to_mask, to_numpy
 from dsio.features.media.kinds import KINDS
-from dsio.options import Options
 from dsio.sources.fields import extension_of
 from dsio.sources.tar.headers import Kind, Members
 
@@ -73,10 +72,10 @@ def _numbered(values: pa.Array) -> tuple[Ints, pa.Array]:
     return to_numpy(encoded.indices).astype(np.int64), encoded.dictionary
 
 
-def group(members: Members, options: Options, tar_of: Ints | None = None) -> Samples:
+def group(members: Members, key_at: str | None, tar_of: Ints | None = None) -> Samples:
     """`tar_of` numbers each member's tar, where they come from several."""
     data, offsets = raw_bytes(members.names)
-    ends, is_sample = _key_ends(members.names, options.key_at == "last-dot")
+    ends, is_sample = _key_ends(members.names, key_at == "last-dot")
     is_sample &= (members.kinds != Kind.FOLDER) & (members.kinds != Kind.OTHER)
     text = data.tobytes()
     if any(hint in text for hint in _LITTER_HINTS):

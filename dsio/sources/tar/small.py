@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dsio.features.columnar import offsets_of
 from dsio.sources.batch import BATCH_BYTES, Batch, spans
-from dsio.sources.context import Context
+from dsio.sources.interface import Reading
 from dsio.sources.tar.batches import to_batches
 from dsio.sources.tar.headers import BLOCK, scan
 from dsio.sources.tar.names import inspect_names
@@ -23,21 +23,23 @@ def _is_small(part: TarPart) -> bool:
     return part == TarPart(part.file) and 0 < part.file.size < BATCH_BYTES and part.file.size % BLOCK == 0
 
 
-def read_parts(context: Context, parts: Sequence[TarPart]) -> Iterator[Batch]:
+def read_parts(reading: Reading, parts: Sequence[TarPart]) -> Iterator[Batch]:
     weights = np.array([part.file.size if _is_small(part) else _TOGETHER_BYTES + 1 for part in parts])
     for start, stop in spans(weights, _TOGETHER_BYTES):
-        batches = _together(context, parts[start:stop]) if stop - start > 1 else None
+        batches = _together(reading, parts[start:stop]) if stop - start > 1 else None
         if batches is None:
             for part in parts[start:stop]:
-                yield from read_tar(context, part)
+                yield from read_tar(reading, part)
+                if reading.notes.must_start_over:
+                    return
         else:
             yield from batches
 
 
-def _together(context: Context, parts: Sequence[TarPart]) -> Iterator[Batch] | None:
+def _together(reading: Reading, parts: Sequence[TarPart]) -> Iterator[Batch] | None:
     """None unless every tar is plain, whole and in order. The others need `read_tar`."""
     files = [part.file for part in parts]
-    data = np.frombuffer(b"".join(context.files.read_ranges([(file.url, 0, file.size) for file in files])), np.uint8)
+    data = np.frombuffer(b"".join(reading.files.read_ranges([(file.url, 0, file.size) for file in files])), np.uint8)
     found, bounds = scan(data, 0), offsets_of([file.size for file in files])
     members = found.members
     if found.damage or not found.at_marker or not len(members):
@@ -48,7 +50,7 @@ def _together(context: Context, parts: Sequence[TarPart]) -> Iterator[Batch] | N
     follows_on = members.headers == np.where(is_first, bounds[tar_of], np.append(0, ends[:-1]))
     if is_first.sum() < len(files) or not follows_on.all() or (ends >= bounds[tar_of + 1]).any():
         return None
-    samples = group(members, context.options, tar_of)
+    samples = group(members, reading.options.key_at, tar_of)
     if not len(samples) or not samples.are_adjacent or samples.repeated or samples.members.kinds.any():
         return None
     firsts = np.flatnonzero(np.diff(samples.sample, prepend=-1))
@@ -57,7 +59,7 @@ def _together(context: Context, parts: Sequence[TarPart]) -> Iterator[Batch] | N
     for name, (start, stop) in zip(
         names, pairwise(np.searchsorted(tar_of_sample, np.arange(len(bounds)))), strict=True
     ):
-        inspect_names(context, samples.slice(start, stop), name, is_whole=True)
-    context.ledger.counts.ignored += len(samples.strays)
-    context.ledger.tar_bytes += len(data)
-    return to_batches(context, pa.array(names).take(tar_of_sample), samples, data, samples.members.starts, {})
+        inspect_names(samples.slice(start, stop), name, reading.options.key_at, reading.notes, is_whole=True)
+    reading.notes.ignored += len(samples.strays)
+    reading.notes.bytes_read += len(data)
+    return to_batches(reading.columns, pa.array(names).take(tar_of_sample), samples, data, samples.members.starts, {})

@@ -1,0 +1,125 @@
+"""From a user's options to a job: the one place that knows which option makes which step."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+from dsio import user_code
+from dsio.errors import OptionError
+from dsio.features import schema
+from dsio.filters import RowFilter
+from dsio.options import Options
+from dsio.run.engines import EngineChoice
+from dsio.run.job import Job, Writing
+from dsio.run.pipeline import Pipeline
+from dsio.run.progress import Progress
+from dsio.run.report import Report
+from dsio.run.write import write
+from dsio.sizes import printable
+from dsio.sources.columns import Offer
+from dsio.sources.feed import Feed
+from dsio.sources.interface import SourceOptions
+from dsio.steps.conform import Conform
+from dsio.steps.filter import Filter
+from dsio.steps.interface import Step
+from dsio.steps.map import Map
+from dsio.steps.place_media import PlaceMedia
+from dsio.steps.select import Select
+from dsio.storage import Folder, Storage
+from dsio.storage.checksums import digest
+from dsio.table.media_rule import MediaRule
+
+# The options that named a job in format 1. This list never grows.
+_FORMAT_1_OPTIONS = (
+    "media", "shard_size", "columns", "rename", "kind", "drop_labels", "split", "key_at", "file_column", "encoding",
+    "keep_together", "check_media",
+)  # fmt: skip
+_NOT_RECORDED = ("address", "source_options", "storage_options")  # they may hold secrets
+_LONGEST_RECORDED = 200
+
+
+def _load_map(given: Any) -> Any:
+    function = user_code.load(given, "--map")
+    if not callable(function):
+        raise OptionError(f"{function!r} is not a function")
+    return function
+
+
+def _load_step(given: Any) -> Step:
+    step = user_code.load(given, "--step")
+    if isinstance(step, type) and issubclass(step, Step):
+        step = step()
+    if not isinstance(step, Step):
+        raise OptionError(f"--step takes a dsio.Step or a subclass of it, not {given!r}")
+    return step
+
+
+def _name(code: Any) -> str:
+    return code if isinstance(code, str) else getattr(code, "__qualname__", type(code).__qualname__)
+
+
+def _described(options: Options) -> dict[str, str]:
+    """The options that were given, as short texts."""
+    defaults = Options()
+    given = {name: getattr(options, name) for name in Options.names() if name not in _NOT_RECORDED}
+    given |= {"map": options.map and _name(options.map), "steps": list(map(_name, options.steps))}
+    changed = {name: value for name, value in given.items() if str(value) != str(getattr(defaults, name))}
+    return {name: printable(str(value)[:_LONGEST_RECORDED]) for name, value in changed.items()}
+
+
+def _format_1_id(feed: Feed, options: Options, code: list[Any], format: str) -> str:
+    shaping = {name: getattr(options, name) for name in _FORMAT_1_OPTIONS}
+    return digest([feed.identity, format, shaping, schema.dumps(options.features), code])
+
+
+def make_job(feed: Feed, options: Options, output: str | None) -> Job:
+    """`output` is None for a stream."""
+    has_filter = options.filters is not None and not (isinstance(options.filters, list | tuple) and not options.filters)
+    row_filter = RowFilter(options.filters) if has_filter else None
+    function = None if options.map is None else _load_map(options.map)
+    own_steps = list(map(_load_step, options.steps))
+    functions = [*([function] if function else []), *(step.apply for step in own_steps)]
+    from_python, rule = feed.operation == "save", MediaRule(options.media, output)
+    first_column = options.columns[0] if options.columns else ""
+    steps: list[Step] = [
+        Filter(row_filter, options.keep_together),
+        *([Select(options.columns, options.rename)] if options.columns or options.rename else []),
+        *([Map(function, options.features, is_last=not own_steps)] if function else []),
+        *own_steps,
+        Conform(options.features, stand_in=options.rename.get(first_column, first_column)),
+        PlaceMedia(
+            rule, options.check_media, looks_up_paths=from_python or bool(functions), looks_up_beside_bytes=from_python
+        ),
+    ]
+    offer = Offer(
+        columns=options.columns,
+        rename=options.rename,
+        declared=options.features,
+        filter=row_filter,
+        keep_together=options.keep_together,
+        is_stored_as_read=not functions,
+    )
+    source_options = SourceOptions(**{name: getattr(options, name) for name in SourceOptions.__struct_fields__})
+    code = [row_filter and row_filter.identity, function and user_code.value_identity(function)]
+    if own_steps:  # format 1 had none, so no job of its is this one
+        code.append("steps")
+    return Job(
+        feed=feed,
+        pipeline=Pipeline(source_options, offer, steps),
+        source=Storage(options.source_options),
+        media=rule,
+        opens_media=options.check_media or bool(functions),
+        functions=functions + feed.functions,
+        format=options.format,
+        shard_size=options.shard_size,
+        max_rejected=options.max_rejected,
+        described=_described(options),
+        format_1_id=partial(_format_1_id, feed, options, code),
+    )
+
+
+def run_job(job: Job, output: Folder, options: Options, progress: Progress, is_cache: bool = False) -> Report:
+    """Write the job's dataset."""
+    given = {it.name: getattr(options, it.name) for it in dataclasses.fields(Writing) if it.name != "is_cache"}
+    engine = EngineChoice(options.engine, options.address, options.workers)
+    return write(job, output, Writing(**given, is_cache=is_cache), engine, progress)

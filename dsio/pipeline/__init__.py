@@ -1,1 +1,0 @@
-"""From a source to a commit: plan, convert units, reconcile, commit."""

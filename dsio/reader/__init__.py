@@ -1,1 +1,0 @@
-"""Lazy access to stored rows."""

@@ -1,0 +1,1 @@
+"""Runs: stages of tasks on an engine, with checkpoints, that end in one transaction on a table."""

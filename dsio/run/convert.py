@@ -1,0 +1,241 @@
+"""The stage that turns a unit of a source into fragments."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import msgspec
+import numpy as np
+
+from dsio.errors import DsioError
+from dsio.features import schema
+from dsio.features.columnar import Ints
+from dsio.features.types import Columns
+from dsio.run.checkpoints import Checkpoints
+from dsio.run.ledger import Budget, Ledger
+from dsio.run.pipeline import Findings, Flow, Pipeline
+from dsio.run.progress import Pulse
+from dsio.run.stage import Attempt, Resources, Stage, Task, Written
+from dsio.sources.batch import Batch
+from dsio.sources.interface import Notes, Unit
+from dsio.steps.map import RAISED
+from dsio.table import layout
+from dsio.table.files import whole_groups, write_record
+from dsio.table.records import Counts, Fragment, Rejected, Rejection, StoredFile
+from dsio.table.writer import FragmentWriter, Target
+
+
+class UnitWork(msgspec.Struct, frozen=True, gc=False):
+    """A unit, and its place in the run."""
+
+    unit: Unit
+    id: str
+    number: int  # for its shards' names
+    allowed: int | None  # bad samples
+    own_features: str | None = None  # where this is a second pass: what the first found
+    earlier_partial: str | None = None
+
+
+class Converted(Written, frozen=True, gc=False):
+    """A unit's result."""
+
+    counts: Counts
+    features: str  # what the unit's own data needs, before any reconciling
+    rejected: StoredFile | None
+    warnings: dict[str, str]  # by topic
+    unseen: dict[str, str]
+    rows_by_input: dict[str, int]
+    map_raised: bool = False
+
+    def other_files(self) -> list[StoredFile]:
+        return [self.rejected] if self.rejected else []
+
+    def shared(self) -> "Converted":
+        return msgspec.structs.replace(Written.shared(self), features=sys.intern(self.features))
+
+    def is_final(self) -> bool:
+        return not self.map_raised
+
+    def pulse(self) -> Pulse:
+        return Written.pulse(self)._replace(rejected=self.counts.rejected)
+
+
+class Partial(Written, frozen=True, gc=False):
+    """The finished shards of a unit that is still running, which account for the first `samples` that it read."""
+
+    samples: int = 0
+    rejections: list[tuple[int, Rejection]] = msgspec.field(default_factory=list)
+    seen: frozenset[str] = frozenset()
+    careful: bool = False
+
+
+def _map_raised(rejections: list[tuple[int, Rejection]]) -> bool:
+    """The cause may have passed, as with a service that was down."""
+    return any(rejection.cause.startswith(RAISED) for _, rejection in rejections)
+
+
+@dataclass
+class Convert(Stage[UnitWork, Converted]):
+    """`features` is the schema that each unit starts from, and `labels` the numbers that labels have already."""
+
+    phase = "converting"
+    checkpoint_type = Converted
+
+    pipeline: Pipeline
+    findings: Findings
+    target: Target
+    features: str
+    labels: Columns
+    budget: Budget
+    bytes_worth_ray: int
+    is_one_pass: bool
+    needs_pandas: bool
+
+    def __post_init__(self) -> None:
+        steps = self.pipeline.steps
+        self.resources = Resources(max(step.cpus for step in steps), max(step.gpus for step in steps))
+
+    def setup(self) -> None:
+        self.pipeline.setup()
+
+    def __call__(self, task: Task[UnitWork], attempt: Attempt) -> Converted:
+        partial = self._resumed(task, attempt)
+        while (result := _Pass(self, task, attempt, partial).run()) is None:
+            attempt.is_retry = True
+            partial = Partial([], [], careful=True)
+        return result
+
+    def _resumed(self, task: Task[UnitWork], attempt: Attempt) -> Partial:
+        output = attempt.site.output
+        own = Checkpoints.partial_name(task.checkpoint) if attempt.is_retry else None
+        for name in filter(None, (own, task.work.earlier_partial)):
+            with suppress(ValueError):
+                partial = msgspec.json.decode(output.read_if_present(name) or b"", type=Partial)
+                if all(whole_groups(output, [(partial.fragments, [])])):
+                    return partial
+        return Partial([], [])
+
+
+class _Pass:
+    """One reading of a unit. The samples that `partial` accounts for are read again, but take no step."""
+
+    def __init__(self, stage: Convert, task: Task[UnitWork], attempt: Attempt, partial: Partial) -> None:
+        self._work, self._partial = task.work, partial
+        self._partial_name = Checkpoints.partial_name(task.checkpoint)
+        self._target = replace(stage.target, folder=attempt.site.output)
+        self._ledger = Ledger(self._work.allowed, stage.budget)
+        self._notes = Notes(attempt.check_stop, self._ledger.has_room)
+        self._flow = Flow(
+            stage.pipeline,
+            stage.pipeline.reading(attempt.site.source, self._notes, stage.findings, careful=partial.careful),
+            self._ledger,
+            stage.findings,
+            output=schema.loads(partial.stored_features[-1] if partial.fragments else stage.features),
+            labels=stage.labels,
+            folder=self._target.folder,
+        )
+        self._writer = FragmentWriter(
+            self._target,
+            self._work.unit.split,
+            self._work.number,
+            unit=self._work.id,
+            sizes=self._flow.scope.sizes,
+            first_part=len(partial.fragments),
+        )
+        self._unfinished: deque[Ints] = deque()  # the positions of the rows that are in no finished shard
+        self._notes_progress = self._work.unit.is_repeatable
+        self._noted_fragments = 0
+        self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
+        attempt.pulse = self._pulse
+
+    def _pulse(self) -> Pulse:
+        counts = self._ledger.counts
+        return Pulse(counts.written, self._bytes + self._flow.scope.copied_bytes, counts.rejected)
+
+    def run(self) -> Converted | None:
+        """None if the source has found that it must be read again, with care."""
+        try:
+            self._write_rows()
+            if not self._notes.must_start_over:
+                self._writer.close()
+                return self._result()
+        except BaseException:
+            with suppress(DsioError):  # the rerun or `gc` takes what is left
+                self._discard(kept=self._noted_fragments)
+            raise
+        self._discard(kept=0)
+        self._target.folder.delete_all([self._partial_name])
+        return None
+
+    def _discard(self, kept: int) -> None:
+        self._writer.abandon()
+        self._target.folder.delete_all(file.name for it in self._writer.fragments[kept:] for file in it.files())
+
+    def _write_rows(self) -> None:
+        last_group = -1
+        for batch in self._flow.finished(self._after_partial(self._flow.read(self._work.unit))):
+            starts = None
+            if batch.groups is not None:
+                starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]
+            self._bytes += self._writer.write(batch.columns, batch.features, starts)
+            if self._notes_progress:
+                self._note_progress(batch)
+
+    def _after_partial(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        partial, ledger = self._partial, self._ledger
+        for position, rejection in partial.rejections:
+            ledger.reject(position, rejection)
+        ledger.counts.written = sum(fragment.rows for fragment in partial.fragments)
+        ledger.counts.filtered = partial.samples - ledger.counts.written - ledger.counts.rejected
+        self._flow.scope.seen.update(partial.seen)
+        for batch in batches:
+            done = min(len(batch), partial.samples - (ledger.counts.read - len(batch)))
+            if done > 0:
+                ledger.note_origins(batch.slice(0, done))
+                batch = batch.slice(done, len(batch))
+            yield batch
+
+    def _note_progress(self, batch: Batch) -> None:
+        assert batch.positions is not None
+        self._unfinished.append(batch.positions)
+        new = self._writer.fragments[self._noted_fragments :]
+        if not new:
+            return
+        positions, rows = np.concatenate(self._unfinished), sum(fragment.rows for fragment in new)
+        samples = int(positions[rows - 1]) + 1
+        rejections = [(position, it) for position, it in self._ledger.rejections if position < samples]
+        if _map_raised(rejections):  # a rerun must try those samples again, so it may keep no shard after them
+            self._notes_progress = False
+            return
+        seen = frozenset(self._flow.scope.seen)
+        note = Partial(
+            *self._written(), samples=samples, rejections=rejections, seen=seen, careful=self._partial.careful
+        )
+        write_record(self._target.folder, self._partial_name, note)
+        self._unfinished, self._noted_fragments = deque([positions[rows:]]), len(self._writer.fragments)
+
+    def _written(self) -> tuple[list[Fragment], list[str]]:
+        partial, writer = self._partial, self._writer
+        return partial.fragments + writer.fragments, partial.stored_features + writer.stored_features
+
+    def _result(self) -> Converted:
+        ledger, counts = self._ledger, self._ledger.counts
+        counts.ignored = self._notes.ignored
+        assert counts.read == counts.written + counts.filtered + counts.rejected, counts
+        rejected = None
+        if ledger.rejections:
+            name = f"{layout.REJECTED}/{self._target.new_attempt()}-{self._work.number}.json"
+            rejected = write_record(self._target.folder, name, Rejected([it for _, it in ledger.rejections]))
+        is_exact = ledger.rows_by_input.total() == counts.written  # not so if a resumed part had dropped rows
+        return Converted(
+            *self._written(),
+            counts=counts,
+            features=self._work.own_features or schema.dumps(self._flow.scope.output),
+            rejected=rejected,
+            warnings=self._notes.warnings,
+            unseen=self._flow.unseen_columns(),
+            rows_by_input=ledger.rows_by_input if is_exact else {},
+            map_raised=_map_raised(ledger.rejections),
+        )

@@ -1,0 +1,301 @@
+"""The version that a job would make of one base: its plan, the units that it can keep, and the transaction."""
+
+from collections import Counter
+from contextlib import suppress
+from functools import cached_property
+
+import msgspec
+
+from dsio.errors import DatasetError
+from dsio.features import schema
+from dsio.features.merge import merge, same_storage
+from dsio.features.types import ClassLabel, Columns
+from dsio.run.convert import Convert
+from dsio.run.job import Job, Writing
+from dsio.run.losses import Losses, count_lost_rows
+from dsio.run.pipeline import Findings
+from dsio.run.placement import Placement, Placer
+from dsio.run.runner import Runner
+from dsio.run.stage import Stage
+from dsio.run.units import Conversion, PlannedUnit, unit_ids
+from dsio.sources.cutting import Cutter
+from dsio.sources.feed import Recognised
+from dsio.sources.interface import Tick
+from dsio.table import layout, versions
+from dsio.table.files import not_whole
+from dsio.table.records import Fragment, Input, Intake, Shape, TakenUnit
+from dsio.table.transaction import Transaction
+from dsio.table.writer import FragmentWriter, Target
+
+_DECODED_BYTES_WORTH_RAY = 200 * 10**6
+
+
+def _labels(features: Columns) -> Columns:
+    return {name: feature for name, feature in features.items() if isinstance(feature, ClassLabel)}
+
+
+class Draft:
+    """Making one plans the job. It writes nothing until `transaction`."""
+
+    def __init__(
+        self,
+        job: Job,
+        placer: Placer,
+        placement: Placement,
+        head: versions.Head,
+        writing: Writing,
+        *,
+        format: str,
+        run: str,
+        tick: Tick,
+    ) -> None:
+        self._job, self._inputs, self._head, self._writing = job, placer.inputs, head, writing
+        self.placement, self._earlier = placement, placement.earlier
+        self._own = self._earlier.own if self._earlier else None
+        self._job_id = self._own.job if self._own else placer.ids[0]
+        self._cutter = Cutter(job.shard_size, self._own.unit_bytes if self._own else None)
+        self.plan, self.units = job.plan(placement.skip, self._cutter, tick)
+        is_dict = job.feed.is_dict
+        if kept := placement.kept:
+            is_dict = kept.version.shape.is_dict or not set(self.plan.splits) <= set(kept.version.splits)
+        self._target = Target(placer.folder, format, is_dict, job.shard_size, run)
+        self._keeps_history = placement.operation == "rerun" and not writing.is_cache
+
+    @cached_property
+    def stage(self) -> Convert:
+        job, worth_ray = self._job, Stage.bytes_worth_ray
+        if job.feed.functions:  # nothing tells how much a generator will make
+            worth_ray = -1
+        elif job.opens_media:
+            worth_ray = _DECODED_BYTES_WORTH_RAY
+        return Convert(
+            pipeline=job.pipeline,
+            findings=Findings.of(self.plan),
+            target=self._target,
+            features=self.placement.floor,
+            labels=self._known_labels(),
+            budget=job.max_rejected,
+            bytes_worth_ray=worth_ray,
+            is_one_pass=job.feed.one_pass,
+            needs_pandas=job.may_need_pandas,
+        )
+
+    def _planned_labels(self) -> Columns:
+        offer = self._job.pipeline.offer
+        if not offer.is_stored_as_read:
+            return {}
+        return {offer.rename.get(name, name): feature for name, feature in _labels(self.plan.features).items()}
+
+    def _stored_labels(self) -> Columns:
+        return _labels(schema.loads(self._head.snapshot.version.shape.features)) if self._head.snapshot else {}
+
+    def _known_labels(self) -> Columns:
+        """Those of the dataset keep their numbers, and new ones follow in the plan's order."""
+        known = self._stored_labels() if self._keeps_history or self.placement.kept else {}
+        return known | {name: merge(known.get(name, it), it) for name, it in self._planned_labels().items()}
+
+    @cached_property
+    def _recognised(self) -> Recognised:
+        """The plan's inputs, against those that this job took in before."""
+        if self._own is None:
+            return Recognised()
+        return self._job.feed.recognise({url: self._inputs[url] for url in self.plan.inputs}, self._own.inputs)
+
+    @cached_property
+    def _same(self) -> dict[str, Input]:
+        """A file that has moved within the source has new rows, since they hold its path."""
+        moved = set(self._recognised.moved)
+        return {url: record for url, record in self._recognised.same.items() if url not in moved}
+
+    @property
+    def _is_source_unchanged(self) -> bool:
+        if self._own is None or not len(self._same) == len(self.plan.inputs) == len(self._own.inputs):
+            return False
+        return [self._same[url].url for url in self.plan.inputs] == [record.url for record in self._own.inputs]
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        findings = Findings.of(self.plan)
+        ids = list(unit_ids(self._job_id, findings, self.units))
+        if self._own and not self._own.unit_bytes:
+            recorded = {unit.id for unit in self._own.units}
+            former = unit_ids(self._job_id, findings, self.units, with_labels=True)
+            ids = [old if old in recorded else new for old, new in zip(former, ids, strict=True)]
+        return ids
+
+    @property
+    def _first_shard(self) -> int:
+        if self._own:
+            return self._own.first_shard
+        return self.placement.kept.version.next_shard if self.placement.kept else 0
+
+    def planned_units(self) -> list[PlannedUnit]:
+        """Each with its result, where the dataset has its rows already and they are whole."""
+        numbered = enumerate(zip(self._ids, self.units, strict=True), self._first_shard)
+        units = [PlannedUnit(unit_id, number, unit.split, unit) for number, (unit_id, unit) in numbered]
+        if self._earlier is None or self._own is None:
+            return units
+        starts_afresh = not (self._keeps_history or self.placement.kept)
+        if starts_afresh and self._stored_labels() != self._planned_labels() and not self._is_as_first_made:
+            return units  # their labels would keep numbers and names that the source no longer gives
+        recorded = {unit.id for unit in self._own.units}
+        results = self._earlier.whole_results(recorded if self._is_source_unchanged else set(self._ids))
+        if self._is_source_unchanged and len(results) == len(recorded) and recorded != set(self._ids):
+            # Another release cut the same source in another way.
+            numbered_records = enumerate(self._own.units, self._first_shard)
+            units = [PlannedUnit(unit.id, number, unit.split, None) for number, unit in numbered_records]
+        for unit in units:
+            unit.result = results.get(unit.id)
+        return units
+
+    @property
+    def _is_as_first_made(self) -> bool:
+        base = self._head.snapshot
+        return self._is_source_unchanged and base is not None and base.version.operation.name != "rerun"
+
+    @cached_property
+    def _losses(self) -> Losses | None:
+        base, limit = self._head.snapshot, self._writing.max_removed
+        if base is None or self._writing.is_cache or self.placement.operation == "append":
+            return None
+        if self._own is None or not self._keeps_history:
+            return Losses(base, limit)
+        changed, planned = self._recognised.changed, set(self._ids)
+        present = {*changed, *(record.url for record in self._same.values())}
+        return Losses(
+            base,
+            limit,
+            noun=self._job.feed.input_noun,
+            gone=tuple(record for record in self._own.inputs if record.url not in present),
+            changed=tuple(changed),
+            at_most=sum(unit.counts.written for unit in self._own.units if unit.id not in planned),
+        )
+
+    def forecast(self) -> list[str]:
+        """Warnings of the rows that will go. Raises if they are more than `max_removed`."""
+        return self._losses.forecast() if self._losses else []
+
+    def guard_rows(self, runner: Runner, units: list[PlannedUnit], features: str) -> list[str]:
+        """Count the committed rows that go, and tag the version that has them. Returns warnings."""
+        losses, written = self._losses, sum(unit.done.counts.written for unit in units)
+        if losses is None:
+            return []
+        if self._earlier is None or not self._keeps_history:  # nothing tells which rows these replace
+            lost = max(0, losses.base.version.rows - written)
+        else:
+            lost = max(losses.certain, self._earlier.own.counts().written - written)
+            if not (losses.is_certain and self._job.is_pure and lost == losses.certain):
+                old = [it for fragments in self._earlier.own_fragments().values() for it in fragments]
+                new = [it for unit in units for it in unit.done.fragments]
+                lost = max(lost, count_lost_rows(runner, old, losses.base.version.shape.features, new, features))
+        losses.check(lost)
+        return losses.keep(lost) if self._keeps_history else []
+
+    def closing_warnings(self) -> list[str]:
+        if self._own is None or self._is_source_unchanged:
+            return []
+        return ["the source has changed since the last run, and the dataset now matches it"]
+
+    @property
+    def sole_job(self) -> str:
+        return "" if self.placement.kept or self.placement.carried else self._job_id
+
+    def _intake(self, units: list[PlannedUnit]) -> Intake:
+        rows: Counter[str] = Counter()
+        for unit in units:
+            rows.update(unit.done.rows_by_input)
+        is_counted = all(unit.done.rows_by_input or not unit.done.counts.written for unit in units)
+
+        def recorded(url: str) -> Input:
+            if url in self._same:
+                return self._same[url]
+            return msgspec.structs.replace(self._inputs[url], rows=rows.get(url) if is_counted or self._own else None)
+
+        schemas = {text: number for number, text in enumerate(dict.fromkeys(unit.done.features for unit in units))}
+        taken = [
+            TakenUnit(unit.id, unit.split, it.counts, schemas[it.features], it.rejected, it.warnings, it.unseen)
+            for unit, it in ((unit, unit.done) for unit in units)
+        ]
+        return Intake(
+            job=self._job_id,
+            sources=self._job.feed.names[:100],
+            inputs=list(map(recorded, self.plan.inputs)),
+            units=taken,
+            schemas=list(schemas),
+            planned=self.plan.counts,
+            first_shard=self._first_shard,
+            unit_bytes=max(1, self._cutter.target) if self._cutter.cuts_by_name else 0,
+        )
+
+    def transaction(
+        self, conversion: Conversion, runner: Runner, units: list[PlannedUnit], features: str
+    ) -> tuple[Transaction, Shape]:
+        """With the units' results in it, and the rows that stay brought to their schema."""
+        kept, earlier = self.placement.kept, self._earlier
+        info = self._job.feed.info | (kept.version.shape.info if kept else {})
+        shape = Shape(self._target.format, features, self._target.is_dict, info)
+        transaction = Transaction(self._target.folder, self._head)
+        if kept is None:
+            transaction.clear()
+        own: dict[str, list[Fragment]] = {
+            split: [] for split in (*(kept.version.splits if kept else ()), *self.plan.splits)
+        }
+        for unit in units:
+            own[unit.split] += unit.done.fragments
+        before, after = self._others(conversion, list(own), features)
+        for split, fragments in own.items():
+            if before is None or after is None:
+                transaction.add(split, fragments)
+            else:
+                transaction.replace(split, before[split] + fragments + after[split])
+            if not transaction.rows(split):
+                transaction.replace(split, [self._placeholder(runner, split, shape)])
+        if earlier:
+            intakes = list(earlier.intakes)
+            on_record = [(unit.id, unit.counts, unit.rejected) for unit in earlier.own.units]
+            found = [(unit.id, unit.done.counts, unit.done.rejected) for unit in units]
+            if not self._is_source_unchanged or found != on_record:
+                intakes[earlier.position] = self._intake(units)
+            transaction.replace_intakes(intakes)
+        elif kept is None:
+            transaction.replace_intakes([*self.placement.carried, self._intake(units)])
+        elif units or self.plan.inputs:
+            transaction.record(self._intake(units))
+        return transaction, shape
+
+    def _others(
+        self, conversion: Conversion, splits: list[str], features: str
+    ) -> tuple[dict[str, list[Fragment]], dict[str, list[Fragment]]] | tuple[None, None]:
+        """The fragments that stay, before the job's own and after them. None for an append that need not read them."""
+        kept = self.placement.kept
+        before: dict[str, list[Fragment]] = {split: [] for split in splits}
+        after = dict(before)
+        if kept is None:
+            return before, after
+        stored = kept.version.shape
+        is_moved = self._target.shard_folder("any") != layout.shard_folder("any", stored.format, stored.is_dict)
+        must_rewrite = is_moved or not same_storage(schema.loads(stored.features), schema.loads(features))
+        if self._earlier is None and not must_rewrite:
+            return None, None
+        for split in kept.version.splits:
+            if self._earlier:
+                before[split], after[split] = self._earlier.around(split)
+            else:
+                before[split] = [fragment for fragment in kept.fragments(split) if fragment.rows]
+        if not must_rewrite:
+            return before, after
+        return conversion.rewrite(before, stored.features, features), conversion.rewrite(
+            after, stored.features, features
+        )
+
+    def _placeholder(self, runner: Runner, split: str, shape: Shape) -> Fragment:
+        """The shard of a split without rows, which holds only the schema."""
+        base = self._head.snapshot
+        if base and split in base.version.splits and not base.version.splits[split].rows:
+            is_alike = msgspec.structs.replace(base.version.shape, info=shape.info) == shape
+            with suppress(DatasetError):
+                (old,) = base.fragments(split)
+                if is_alike and not not_whole(base.folder, [old.shard]):
+                    return old
+        runner.start()
+        return FragmentWriter(self._target, split, 0).write_empty(schema.loads(shape.features))

@@ -1,0 +1,54 @@
+"""Getting a stage to workers that have neither the driver's credentials nor the user's modules."""
+
+import os
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from dsio.errors import ClusterError
+from dsio.run.stage import Assignment
+from dsio.storage import Folder, Storage
+from dsio.user_code import own_package
+
+
+def _with_aws_settings(options: dict[str, Any], url: str) -> dict[str, Any]:
+    """As task arguments, and not in `runtime_env`, which Ray shows to whoever looks at the job."""
+    if not url.startswith(("s3://", "s3a://")):
+        return options
+    client, environment = options.get("client_kwargs", {}), os.environ.get
+    added: dict[str, Any] = {}
+    if not ({"key", "username", "anon", "profile"} & options.keys() or "aws_access_key_id" in client):
+        added = {
+            "key": environment("AWS_ACCESS_KEY_ID"),
+            "secret": environment("AWS_SECRET_ACCESS_KEY"),
+            "token": environment("AWS_SESSION_TOKEN"),
+        }
+    if "endpoint_url" not in client:
+        added["endpoint_url"] = environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL")
+    if region := environment("AWS_REGION") or environment("AWS_DEFAULT_REGION"):
+        options = options | {"client_kwargs": {"region_name": region} | client}
+    return {name: value for name, value in added.items() if value} | options
+
+
+def ship(assignment: Assignment) -> Any:
+    """Put it in Ray's object store, once for all its tasks."""
+    site = assignment.site
+    remote_source = next((name for name in site.source_names if "://" in name), "")
+    source = Storage(_with_aws_settings(site.source.options, remote_source))
+    output = Folder(site.output.url, Storage(_with_aws_settings(site.output.storage.options, site.output.url)))
+    shipped = Assignment(assignment.stage, replace(site, source=source, output=output))
+    packages = set(filter(None, map(own_package, site.functions)))
+    with ExitStack() as stack, suppress(TypeError):  # a module that cannot be pickled must be importable there
+        for package in packages - ray.cloudpickle.list_registry_pickle_by_value():
+            ray.cloudpickle.register_pickle_by_value(sys.modules[package])
+            stack.callback(ray.cloudpickle.unregister_pickle_by_value, sys.modules[package])
+        return ray.put(shipped)
+    try:
+        return ray.put(shipped)
+    except TypeError as error:
+        raise ClusterError(
+            f"the job cannot be sent to Ray's workers: {str(error).partition(chr(10))[0]}; try --engine local"
+        ) from None

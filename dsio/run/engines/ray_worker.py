@@ -1,0 +1,87 @@
+"""What runs on a Ray worker."""
+
+import os
+import queue
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from dsio.errors import ClusterError, DsioError, StorageError
+from dsio.run.engines.ray_session import REAL_HOME
+from dsio.run.engines.threads import Finished, Running
+from dsio.run.stage import Assignment, Task
+from dsio.run.without_pandas import hide_pandas
+from dsio.table import versions
+
+_PULSE_SECONDS = 1
+_SHARE = "Use an object store, or a path that every node mounts"
+_assignments: dict[str, Assignment] = {}
+
+
+def _where() -> str:
+    return f"node {ray.util.get_node_ip_address()} ({ray.get_runtime_context().get_node_id()[:8]})"
+
+
+def _assignment(reference: Any) -> Assignment:
+    """Loaded once a worker, so that a map function keeps what it has cached. Nodes that join late are checked here."""
+    if reference.hex() not in _assignments:
+        if home := os.environ.get(REAL_HOME):
+            os.environ["HOME"] = home
+        try:
+            assignment: Assignment = ray.get(reference)
+        except ray.exceptions.RaySystemError as error:
+            cause = str(error).partition("\n")[0]
+            raise ClusterError(
+                f"{_where()} cannot load the job: {cause}. Install what it lacks, or use dsio submit"
+            ) from None
+        if home and not assignment.stage.needs_pandas:
+            hide_pandas()
+        output = assignment.site.output
+        try:
+            if versions.marker_id(output) != assignment.site.marker:
+                raise StorageError("it holds nothing or something else there")
+        except StorageError as error:
+            advice = f". {_SHARE}" if output.is_local else ""
+            raise ClusterError(
+                f"{_where()} does not see the output {output} that the driver sees: {error}{advice}"
+            ) from None
+        _assignments.clear()
+        _assignments[reference.hex()] = assignment
+    return _assignments[reference.hex()]
+
+
+def probe(references: list[Any]) -> DsioError | None:
+    """What keeps this node from working, if anything."""
+    try:
+        site = _assignment(references[0]).site
+        for file in site.landmarks:
+            found = site.source.stat(file.url)
+            if found is None or (found.size, found.stamp) != (file.size, file.stamp):
+                return ClusterError(f"{_where()} does not see the source {file.url} that the driver sees. {_SHARE}")
+    except DsioError as error:
+        return error
+    return None
+
+
+def perform(references: list[Any], task: Task[Any], is_retry: bool) -> Iterator[tuple[str, Any]]:
+    """Yields a pulse every second, by which the driver tells a frozen worker, and last the result or the error."""
+    node = ray.get_runtime_context().get_node_id()
+    finished: Finished = queue.SimpleQueue()
+    try:
+        running = Running(_assignment(references[0]), task, finished, is_retry)
+    except DsioError as error:
+        yield node, error
+        return
+    try:
+        while True:
+            try:
+                _, result = finished.get(timeout=_PULSE_SECONDS)
+                break
+            except queue.Empty:
+                yield node, running.attempt.pulse()
+    finally:
+        Running.stop({running})
+    if isinstance(result, BaseException) and not isinstance(result, DsioError):
+        raise result
+    yield node, result

@@ -1,0 +1,65 @@
+"""A job: what is to be read, what is done to it, and how it is stored."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dsio.run.ledger import Budget
+from dsio.run.pipeline import Findings, Pipeline
+from dsio.sources.cutting import Cutter
+from dsio.sources.feed import Feed
+from dsio.sources.interface import Notes, Plan, Request, Tick, Unit
+from dsio.storage import Storage
+from dsio.storage.checksums import digest
+from dsio.table.media_rule import MediaRule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """It is whole when it is made, and never changes."""
+
+    feed: Feed
+    pipeline: Pipeline
+    source: Storage
+    media: MediaRule
+    opens_media: bool  # a step decodes media, whether or not it is stored
+    functions: list[Any]  # all the user's code
+    format: str | None  # by default Arrow, or on an append the dataset's own
+    shard_size: int
+    max_rejected: Budget
+    described: dict[str, Any] = field(default_factory=dict)  # its options, for a version's record
+    format_1_id: Callable[[str], str]  # by which a dataset of format 1 knows this job, for each format of shard
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the same inputs are sure to give the same rows. The user's code is not trusted to."""
+        return self.feed.is_pure and not self.functions
+
+    @property
+    def may_need_pandas(self) -> bool:
+        """pyarrow imports it where it can. Only a plain conversion of files is sure to do without."""
+        return self.feed.operation != "convert" or not self.is_pure or self.pipeline.offer.filter is not None
+
+    def id(self, format: str) -> str:
+        """Two runs are one job if they differ only in the engine, the budgets or the mode."""
+        return digest([self.feed.identity, self.pipeline.fingerprint(), format, self.shard_size])
+
+    def plan(self, skip: Collection[str], cutter: Cutter, tick: Tick) -> tuple[Plan, list[Unit]]:
+        """For what the feed has discovered, but for the inputs in `skip`."""
+        reading = self.pipeline.reading(self.source, Notes(), Findings(), streaming=self.media.output is None)
+        plan = self.feed.plan(Request(self.feed.files, skip, reading, cutter, self.media, self.opens_media, tick))
+        units = list(plan.units)
+        splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
+        return replace(plan, units=units, splits=splits), units
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writing:
+    """How a job treats the dataset that is in its output already."""
+
+    mode: str = "create"
+    max_removed: Budget | None = None
+    keep_old: bool = False
+    fsync: bool = False
+    dry_run: bool = False
+    is_cache: bool = False  # it simply follows its source

@@ -1,0 +1,99 @@
+"""The account of one unit: every sample that it reads is written, filtered or rejected."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dsio.errors import BadSampleError, OptionError
+from dsio.sources.batch import Batch
+from dsio.table.records import Counts, Rejection
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A limit that is a count, or a percentage of a whole."""
+
+    count: int = 0
+    percent: float | None = None
+
+    @classmethod
+    def parse(cls, given: Any, flag: str) -> "Budget":
+        if re.fullmatch(r"\d+", str(given)):
+            return cls(int(given))
+        if re.fullmatch(r"\d+(\.\d+)? *%", str(given)) and float(given[:-1]) <= 100:
+            return cls(percent=float(given[:-1]))
+        raise OptionError(f"{flag} takes a count or a percentage such as 1%, not {given!r}")
+
+    def left(self, spent: int) -> int | None:
+        """None for a percentage, which can be judged only at the end."""
+        return None if self.percent else self.count - spent
+
+    def allows(self, spent: int, whole: int) -> bool:
+        return 100 * spent <= self.percent * whole if self.percent else spent <= self.count
+
+    def __str__(self) -> str:
+        return f"{self.percent:g}%" if self.percent else str(self.count)
+
+
+def over_budget(rejection: Rejection, budget: Budget) -> BadSampleError:
+    """The error for one bad sample too many."""
+    if str(budget) == "0":
+        return BadSampleError(f"bad sample: {rejection}. To record bad samples and go on, give --max-rejected N or P%")
+    return BadSampleError(
+        f"more samples are bad than --max-rejected {budget} allows; one is {rejection}. "
+        "Raise it and run again: finished work is kept"
+    )
+
+
+class Ledger:
+    """`allowed` is what is left of the job's `budget` of bad samples; None is no limit."""
+
+    def __init__(self, allowed: int | None = None, budget: Budget | None = None) -> None:
+        self._allowed, self._budget = allowed, budget or Budget()
+        self.counts = Counts()
+        self.rejections: list[tuple[int, Rejection]] = []  # each with its sample's position in the unit
+        self.rows_by_input: Counter[str] = Counter()
+
+    def has_room(self) -> bool:
+        """Whether one more sample may be rejected."""
+        return self._allowed is None or self.counts.rejected < self._allowed
+
+    def reject(self, position: int, rejection: Rejection) -> None:
+        if not self.has_room():
+            raise over_budget(rejection, self._budget)
+        self.counts.rejected += 1
+        self.rejections.append((position, rejection))
+
+    def numbered(self, batch: Batch) -> Batch:
+        """Count rows as they leave their source."""
+        first = self.counts.read
+        self.counts.read += len(batch)
+        return replace(batch, positions=np.arange(first, self.counts.read))
+
+    def without_bad(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Record the bad samples, and pass on the rest. A batch without rows still carries its types."""
+        for batch in batches:
+            if batch.faults:
+                assert batch.positions is not None
+                keep = np.ones(len(batch), bool)
+                for row, fault in sorted(batch.faults.items()):
+                    source, key = batch.origin.place(int(batch.ids[row]))
+                    self.reject(
+                        int(batch.positions[row]), Rejection(source, fault.key or key, fault.cause, fault.reason)
+                    )
+                    keep[row] = False
+                batch = batch.filter(keep)
+            if len(batch) or batch.columns:
+                yield batch
+
+    def note_written(self, batch: Batch) -> None:
+        self.counts.written += len(batch)
+        self.note_origins(batch)
+
+    def note_origins(self, batch: Batch) -> None:
+        if len(batch):
+            self.rows_by_input.update(batch.origin.rows_by_input(batch.ids))

@@ -1,0 +1,161 @@
+"""No surprise removes rows: before a rerun drops committed ones, it says so and tags the version that has them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from dsio.errors import DatasetError, SourceError
+from dsio.features import schema
+from dsio.features.columnar import Ints
+from dsio.features.decode import UNDECODED, RowDecoder
+from dsio.run.ledger import Budget
+from dsio.run.runner import Runner
+from dsio.run.stage import Attempt, Stage, Task
+from dsio.sizes import counted
+from dsio.storage.checksums import checksum
+from dsio.table import tags, versions
+from dsio.table.records import Fragment, Input
+from dsio.table.rows import row_count
+from dsio.table.scan import rows_of
+from dsio.table.snapshot import Snapshot
+
+_FILES_NAMED = 5
+
+
+def _some(urls: list[str]) -> str:
+    more = f" and {len(urls) - _FILES_NAMED:,} more" if len(urls) > _FILES_NAMED else ""
+    return ", ".join(urls[:_FILES_NAMED]) + more
+
+
+@dataclass(frozen=True)
+class Losses:
+    """What a rerun does to the rows of `base`, as far as its inputs tell."""
+
+    base: Snapshot
+    limit: Budget | None
+    noun: str = ""
+    gone: tuple[Input, ...] = ()
+    changed: tuple[str, ...] = ()
+    at_most: int = 0  # the rows of the units that the plan no longer has
+
+    @property
+    def tag(self) -> str:
+        return f"auto-{self.base.number}"
+
+    @property
+    def certain(self) -> int:
+        """The rows that are known to go."""
+        return sum(found.rows or 0 for found in self.gone)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether no others can."""
+        return not self.changed and all(found.rows is not None for found in self.gone)
+
+    def _causes(self) -> str:
+        causes = []
+        if self.gone:
+            by_rows = sorted(self.gone, key=lambda found: -(found.rows or 0))
+            causes.append(
+                f"it no longer has {counted(len(self.gone), self.noun)} ({_some([it.url for it in by_rows])})"
+            )
+        if self.changed:
+            causes.append(f"{counted(len(self.changed), self.noun)} changed ({_some(list(self.changed))})")
+        return f", because of the source: {', and '.join(causes)}" if causes else ""
+
+    def _kept(self) -> str:
+        free = versions.command("tag", self.base.folder, self.tag, "--delete")
+        return f"The tag {self.tag} keeps the dataset as it was; to free its files: {free}"
+
+    def check(self, rows: int) -> None:
+        """Refuse to remove more than `max_removed` allows."""
+        total = self.base.version.rows
+        if self.limit and not self.limit.allows(rows, total):
+            raise SourceError(
+                f"this would remove {rows:,} of the {counted(total, 'row')} in {self.base.folder}{self._causes()}. "
+                f"That is more than --max-removed {self.limit} allows, so the dataset is unchanged"
+            )
+
+    def forecast(self) -> list[str]:
+        """Warnings for before any work is done, and for a dry run."""
+        self.check(self.certain)
+        if self.is_certain:
+            what = f"removes {counted(self.certain, 'row')}"
+            return [f"this rerun {what}{self._causes()}. {self._kept()}"] if self.certain else []
+        what = f"may remove or change up to {counted(self.at_most, 'row')}"
+        if self.certain:
+            what = f"will remove {counted(self.certain, 'row')}, and {what} in all"
+        return [f"this rerun {what}{self._causes()}. If it does, a tag keeps the dataset as it was"]
+
+    def keep(self, rows: int) -> list[str]:
+        """Just before the commit that removes or changes this many rows. Returns warnings."""
+        if not (rows or self.certain):
+            return []
+        tags.create(self.base.folder, self.tag, self.base.number)
+        if self.is_certain and rows <= self.certain:
+            return []
+        return [f"this rerun removes or changes {counted(rows, 'row')}{self._causes()}. {self._kept()}"]
+
+
+def _comparable(value: Any) -> Any:
+    """The same for a value before and after its column was widened."""
+    match value:
+        case dict():
+            return {name: _comparable(value[name]) for name in sorted(value, key=repr) if value[name] is not None}
+        case list():
+            return list(map(_comparable, value))
+        case np.ndarray():
+            return _comparable(value.tolist())
+        case bytes():
+            return checksum(value)
+        case float() if value.is_integer():
+            return int(value)
+    return value
+
+
+@dataclass
+class HashRows(Stage[tuple[Fragment, str], Ints]):
+    """A hash of each row of a fragment, over the columns with these `names`. A damaged shard has no rows to lose."""
+
+    phase = "comparing old and new rows"
+
+    names: list[str]
+
+    def __call__(self, task: Task[tuple[Fragment, str]], attempt: Attempt) -> Ints:
+        fragment, features = task.work[0], schema.loads(task.work[1])
+        rows = rows_of(attempt.site.output, [fragment], features)
+        rows = rows.with_columns(name for name in self.names if name in features)
+        hashes: list[int] = []
+        try:
+            for chunk in rows.chunks():
+                attempt.check_stop()
+                for row in map(RowDecoder(rows.features, UNDECODED).by_row(chunk), range(row_count(chunk))):
+                    hashes.append(xxhash.xxh3_64_intdigest(ascii(_comparable(row)).encode()) >> 1)
+        except DatasetError:
+            hashes = []
+        return np.array(hashes, np.int64)
+
+
+def count_lost_rows(runner: Runner, old: list[Fragment], old_features: str, new: list[Fragment], features: str) -> int:
+    """How many rows of the `old` fragments are in none of the `new` ones. Shards with equal content are not read."""
+    common = Counter(it.shard.checksum for it in old) & Counter(it.shard.checksum for it in new)
+
+    def differing(fragments: list[Fragment], text: str) -> list[Task[tuple[Fragment, str]]]:
+        left, tasks = common.copy(), []
+        for fragment in fragments:
+            left[fragment.shard.checksum] -= 1
+            if left[fragment.shard.checksum] < 0:
+                tasks.append(Task(fragment.shard.name, fragment.shard.size, (fragment, text)))
+        return tasks
+
+    before, after = differing(old, old_features), differing(new, features)
+    if not (before and after):
+        return sum(task.work[0].rows for task in before)
+    hashes = runner.complete(HashRows(list(schema.loads(old_features))), before + after)
+    values, counts = np.unique(np.concatenate(hashes[: len(before)]), return_counts=True)
+    remaining = np.sort(np.concatenate(hashes[len(before) :]))
+    still_there = remaining.searchsorted(values, "right") - remaining.searchsorted(values)
+    return int((counts - still_there).clip(0).sum())

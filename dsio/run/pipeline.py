@@ -1,0 +1,143 @@
+"""A unit's batches through the steps. Conversions, saves, dry runs and streams all share this."""
+
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dsio.errors import OptionError, did_you_mean
+from dsio.features.types import Columns
+from dsio.run.ledger import Ledger
+from dsio.sources.batch import Batch
+from dsio.sources.columns import ColumnBuilder, Offer
+from dsio.sources.files import SourceFiles
+from dsio.sources.interface import Notes, Plan, Reading, SourceOptions, Unit
+from dsio.steps.conform import Conform
+from dsio.steps.interface import Scope, Step
+from dsio.steps.place_media import PlaceMedia
+from dsio.steps.select import Select
+from dsio.storage import Folder, Storage
+
+_RENAMED = "; a filter sees the source's own column names, before any is renamed or becomes media"
+_KEEP_EVERY_ROW = (Select, Conform, PlaceMedia)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What every unit needs of the plan."""
+
+    features: Columns = field(default_factory=dict)
+    copied: frozenset[str] = frozenset()
+    shared: Mapping[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(plan: Plan) -> "Findings":
+        return Findings(plan.features, plan.copied, plan.shared)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """How a source is read, and the steps that its rows then take."""
+
+    options: SourceOptions
+    offer: Offer
+    steps: list[Step]
+
+    def fingerprint(self) -> Any:
+        """Settings at their defaults are left out, so that a later release can add some and still know this job."""
+        settings = []
+        for step in self.steps:
+            own = step.fingerprint()
+            settings.append({name: value for name, value in own.items() if value} if isinstance(own, dict) else own)
+        return [self.options, [setting for setting in settings if setting != {}]]
+
+    def setup(self) -> None:
+        for step in self.steps:
+            step.setup()
+
+    def reading(
+        self, source: Storage, notes: Notes, findings: Findings, *, streaming: bool = False, careful: bool = False
+    ) -> Reading:
+        """For one unit, or one stream, whose types widen as it goes."""
+        columns = ColumnBuilder(self.offer, dict(findings.features))
+        return Reading(self.options, SourceFiles(source.options), columns, notes, findings.shared, streaming, careful)
+
+    def check_unseen(self, unseen: dict[str, str]) -> list[str]:
+        """For columns that the options name and that no sample had. Returns warnings where that loses nothing."""
+        offer, warnings = self.offer, []
+        for name, hint in unseen.items():
+            if offer.filter and offer.filter.may_use(name):
+                raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
+            if name in (offer.columns or ()):
+                raise OptionError(f"--columns names {name!r}, which no sample has{hint}")
+            flag = "--rename" if name in offer.rename else "--features"
+            warnings.append(f"{flag} names {name!r}, which no sample has{hint}")
+        return warnings
+
+
+class Flow:
+    """One pass of rows through a pipeline. `output` is the schema that they start from and widen."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        reading: Reading,
+        ledger: Ledger,
+        findings: Findings,
+        *,
+        output: Columns | None = None,
+        labels: Columns | None = None,
+        folder: Folder | None = None,
+    ) -> None:
+        self._pipeline, self.reading, self.ledger = pipeline, reading, ledger
+        reading.columns.output |= output or {}
+        self.scope = Scope(
+            files=reading.files,
+            check_stop=reading.notes.check_stop,
+            output=reading.columns.output,
+            seen=reading.columns.seen,
+            labels=labels or {},
+            shared_columns=frozenset(pipeline.offer.rename.get(name, name) for name in findings.copied),
+            folder=folder,
+        )
+
+    def read(self, unit: Unit) -> Iterator[Batch]:
+        """The source's own batches, counted. They end early if it must start over."""
+        for batch in unit.read(self.reading):
+            self.scope.check_stop()
+            yield self.ledger.numbered(batch)
+
+    def finished(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
+        """After all steps. None is empty, and each has the output's schema as it then stands."""
+        batches = self.ledger.without_bad(batches)
+        for step in self._pipeline.steps:
+            batches = self.ledger.without_bad(self._counted(step, batches))
+        for batch in batches:
+            if len(batch):
+                self.ledger.note_written(batch)
+                yield batch
+
+    def _counted(self, step: Step, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The rows that go in and do not come out are filtered."""
+        rows_in = rows_out = 0
+
+        def given() -> Iterator[Batch]:
+            nonlocal rows_in
+            for batch in batches:
+                rows_in += len(batch)
+                yield batch
+
+        for batch in step.run(given(), self.scope):
+            rows_out += len(batch)
+            if rows_out > rows_in:
+                raise OptionError(f"the step {type(step).__name__} gave more rows than it took")
+            yield batch
+        assert rows_in == rows_out or not isinstance(step, _KEEP_EVERY_ROW), step
+        self.ledger.counts.filtered += rows_in - rows_out
+
+    def unseen_columns(self) -> dict[str, str]:
+        """Those that the options name, each with what may have been meant."""
+        offer, seen = self._pipeline.offer, self.scope.seen
+        missing = {*(offer.columns or ()), *offer.rename, *offer.declared} - seen
+        if offer.filter:
+            missing |= offer.filter.names - self.scope.filtered_on
+        return {name: _RENAMED if name in seen else did_you_mean(name, seen) for name in sorted(missing)}

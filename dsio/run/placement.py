@@ -1,0 +1,228 @@
+"""How a job relates to the dataset that is in its output already: what stays, what it replaces, what it skips."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from dsio.errors import DatasetError, SourceError
+from dsio.features import schema
+from dsio.run.convert import Converted
+from dsio.run.job import Job
+from dsio.sizes import counted
+from dsio.sources.feed import Recognised
+from dsio.storage import Folder, urls
+from dsio.table import history, layout, versions
+from dsio.table.files import whole_groups
+from dsio.table.records import Counts, Fragment, Input, Intake, TakenUnit
+from dsio.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The intake that a job made before and now makes again, among all that the dataset has."""
+
+    snapshot: Snapshot
+    intakes: list[Intake]
+    position: int
+    fragments: dict[str, list[Fragment]]  # of the whole dataset, by split
+
+    @property
+    def own(self) -> Intake:
+        return self.intakes[self.position]
+
+    def around(self, split: str) -> tuple[list[Fragment], list[Fragment]]:
+        """The other intakes' fragments that come before its own, and those after."""
+        own = {unit.id for unit in self.own.units}
+        later = {unit.id for intake in self.intakes[self.position + 1 :] for unit in intake.units}
+        others = [it for it in self.fragments.get(split, ()) if it.rows and it.unit not in own]
+        return [it for it in others if it.unit not in later], [it for it in others if it.unit in later]
+
+    def own_fragments(self) -> dict[str, list[Fragment]]:
+        """By unit."""
+        by_unit: dict[str, list[Fragment]] = {unit.id: [] for unit in self.own.units}
+        for fragments in self.fragments.values():
+            for fragment in fragments:
+                if fragment.unit in by_unit:
+                    by_unit[fragment.unit].append(fragment)
+        return by_unit
+
+    def whole_results(self, wanted: set[str]) -> dict[str, Converted]:
+        """Of its units with these ids, those whose files are whole, as if they had just been converted."""
+        fragments, stored = self.own_fragments(), self.snapshot.version.shape.features
+        results = {
+            unit.id: Converted(
+                fragments=fragments[unit.id],
+                stored_features=[stored] * len(fragments[unit.id]),
+                counts=unit.counts,
+                features=self.own.schemas[unit.schema],
+                rejected=unit.rejected,
+                warnings=unit.warnings,
+                unseen=unit.unseen,
+                rows_by_input={},
+            )
+            for unit in self.own.units
+            if unit.id in wanted
+        }
+        are_whole = whole_groups(self.snapshot.folder, [(it.fragments, it.other_files()) for it in results.values()])
+        return {unit: result for (unit, result), is_whole in zip(results.items(), are_whole, strict=True) if is_whole}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """With neither `kept` nor `earlier`, the job starts from nothing."""
+
+    operation: str
+    kept: Snapshot | None = None  # the dataset, where other intakes' rows stay in it
+    earlier: Earlier | None = None
+    skip: frozenset[str] = frozenset()  # the inputs that other intakes have
+    carried: list[Intake] = field(default_factory=list)  # that stay on record, though this job replaces their rows
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def floor(self) -> str:
+        """The schema that the new rows must widen."""
+        return self.kept.version.shape.features if self.kept else "{}"
+
+
+@dataclass(frozen=True)
+class Placer:
+    """`ids` are the job's: today's, and the one that format 1 gave it. `inputs` are those that its feed has now."""
+
+    job: Job
+    ids: tuple[str, str]
+    inputs: dict[str, Input]
+    folder: Folder
+
+    def place(self, head: versions.Head, mode: str) -> Placement:
+        base = head.snapshot
+        if head.damage and mode != "overwrite":
+            return self._after_damaged_commit(head)
+        if base is None:
+            return Placement("overwrite" if head.damage else self.job.feed.operation)
+        if mode == "append":
+            return self._append(base)
+        return self._overwrite(base) if mode == "overwrite" else self._rerun(base)
+
+    def repairs(self, base: Snapshot) -> Iterator[Placement]:
+        """For each earlier append of this job that has damaged files, the rerun of just that."""
+        intakes = base.intakes()
+        own = [position for position, intake in enumerate(intakes) if intake.job in self.ids and not intake.is_edited]
+        fragments = _all_fragments(base) if own else {}
+        by_unit = defaultdict(list)
+        for fragment in (fragment for listed in fragments.values() for fragment in listed):
+            by_unit[fragment.unit].append(fragment)
+        groups = [([it for unit in intakes[n].units for it in by_unit[unit.id]], intakes[n].files()) for n in own]
+        for position, is_whole in zip(own, whole_groups(self.folder, groups), strict=True):
+            if not is_whole:
+                known = self.job.feed.recognise(self.inputs, intakes[position].inputs)
+                if absent := {it.url for it in intakes[position].inputs} - {it.url for it in known.same.values()}:
+                    raise SourceError(f"{self.folder} is damaged, and cannot be repaired without {min(absent)}")
+                placement = self._following(Earlier(base, intakes, position, fragments))
+                yield replace(placement, skip=frozenset(self.inputs.keys() - known.same.keys()))
+
+    def _after_damaged_commit(self, head: versions.Head) -> Placement:
+        """A power cut can take back a first commit. The job that wrote every shard there may simply run again."""
+        assert head.damage
+        jobs = {layout.job_of_shard(name) for name in self.folder.files(depth=2) if layout.is_shard(name)}
+        if head.number > 1 or not jobs <= {job[:8] for job in self.ids}:
+            raise head.damage
+        return Placement(self.job.feed.operation)
+
+    def _known(self, intakes: list[Intake]) -> Recognised:
+        known = self.job.feed.recognise(self.inputs, (found for intake in intakes for found in intake.inputs))
+        if known.changed:
+            raise SourceError(
+                f"{min(known.changed)} has changed since it went into {self.folder}, so its rows there are stale. "
+                "Convert everything again with --overwrite"
+            )
+        return known
+
+    def _append(self, base: Snapshot) -> Placement:
+        names = [found.base_name for found in self.inputs.values()]
+        lowest, highest = min(names, default=""), max(names, default="")
+        refs = [ref for ref in base.version.inputs if ref.names and ref.names[0] <= highest and lowest <= ref.names[1]]
+        intakes = base.intakes(refs if names else [])
+        known, noun, warnings = self._known(intakes), self.job.feed.input_noun, []
+        if known.same:
+            warnings.append(f"skipped {counted(len(known.same), noun)} that the dataset has already")
+        if known.moved:
+            url = known.moved[0]
+            warnings.append(
+                f"{len(known.moved):,} of them went in from another place, with the same name, size and time: "
+                f"{url} as {known.same[url].url}"
+            )
+        skipped = {record.url for record in known.same.values()}
+        with_bad = [intake for intake in intakes if any(it.url in skipped for it in intake.inputs) and intake.files()]
+        if rejected := sum(intake.counts().rejected for intake in with_bad):
+            warnings.append(
+                f"{counted(rejected, 'sample')} of the skipped sources had been rejected, and an append does not try "
+                "them again; dsio info lists them. If they are mended, run the first conversion again"
+            )
+        return Placement("append", kept=base, skip=frozenset(known.same), warnings=warnings)
+
+    def _rerun(self, base: Snapshot) -> Placement:
+        try:
+            intakes = base.intakes()
+            position = next((position for position, intake in enumerate(intakes) if intake.job in self.ids), None)
+            fragments = {} if position is None else _all_fragments(base)
+        except DatasetError as error:
+            damage = str(error).partition(". ")[0]
+            if base.version.sole_job not in self.ids:
+                raise DatasetError(
+                    f"{damage}, and this job alone cannot make it again. {versions.way_out(self.folder, base.number)}"
+                ) from None
+            return Placement("rerun", warnings=[f"{damage}, so all rows are made again"])
+        if position is None:
+            raise DatasetError(
+                f"{self.folder} already holds a dataset that another job made (from {intakes[0].sources[0]}; "
+                "the source or the options differ). Give --overwrite to replace it or --append to add to it"
+            )
+        if intakes[position].is_edited:
+            placement = self._append(base)
+            warning = "the rows have been edited since this job made them, so it only adds what is new in its source"
+            return replace(placement, warnings=[warning, *placement.warnings])
+        return self._following(Earlier(base, intakes, position, fragments))
+
+    def _following(self, earlier: Earlier) -> Placement:
+        others = [intake for intake in earlier.intakes if intake is not earlier.own]
+        skip = frozenset(self._known(others).same)
+        return Placement("rerun", kept=earlier.snapshot if others else None, earlier=earlier, skip=skip)
+
+    def _overwrite(self, base: Snapshot) -> Placement:
+        placement = Placement("overwrite", carried=self._carried(base))
+        if base.version.sole_job not in self.ids or not self.job.is_pure:
+            return placement
+        try:
+            return replace(placement, earlier=Earlier(base, base.intakes(), 0, _all_fragments(base)))
+        except DatasetError:
+            return placement
+
+    def _carried(self, base: Snapshot) -> list[Intake]:
+        """A dataset that is saved onto its own path is edited, and what it had taken in stays on record."""
+        own = [split for split in self.job.feed.stored if split.folder and _is_same(split.folder, self.folder)]
+        if not own:
+            return []
+        number = max(split.version or base.number for split in own)
+        return list(map(_as_edited, (base if number == base.number else history.find(self.folder, number)).intakes()))
+
+
+def _is_same(first: Folder, second: Folder) -> bool:
+    return urls.is_within(first.url, second.url) and urls.is_within(second.url, first.url)
+
+
+def _all_fragments(snapshot: Snapshot) -> dict[str, list[Fragment]]:
+    return {split: snapshot.fragments(split) for split in snapshot.version.splits}
+
+
+def _as_edited(intake: Intake) -> Intake:
+    """The save counts the rows that it writes. Of these units, only the rejected samples remain to be counted."""
+    units = [
+        TakenUnit(
+            "", unit.split, Counts(read=unit.counts.rejected, rejected=unit.counts.rejected), rejected=unit.rejected
+        )
+        for unit in intake.units
+        if unit.rejected
+    ]
+    return msgspec.structs.replace(intake, units=units, schemas=[schema.dumps({})], planned=Counts(), is_edited=True)

@@ -1,0 +1,60 @@
+"""One schema for all units, and what must be done about those that differ from it."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+from dsio.errors import SchemaError
+from dsio.features import schema, types
+from dsio.features.merge import merge_columns, same_storage, widens_exactly
+from dsio.features.types import NULL, Columns
+from dsio.steps.conform import with_known_labels
+
+
+class Redo(IntEnum):
+    """What rows need to get the final schema."""
+
+    NOTHING = 0
+    FROM_SHARDS = 1
+    FROM_SOURCE = 2
+
+
+def final_features(schemas: Iterable[str], declared: Columns, labels: Columns) -> str:
+    """The narrowest schema that holds all these, in which `labels` keep their numbers."""
+    undeclared = (
+        {name: NULL if name in declared else feature for name, feature in schema.loads(text).items()}
+        for text in dict.fromkeys(schemas)
+    )
+    merged = {name: with_known_labels(it, labels.get(name)) for name, it in merge_columns(undeclared).items()}
+    return schema.dumps(merged | declared)
+
+
+class Reconciler:
+    """Judges stored schemas against the final one."""
+
+    def __init__(self, final: str, declared: Columns) -> None:
+        self._final, self._declared = schema.loads(final), declared
+        self._verdicts: dict[str, Redo] = {}
+
+    def _inexact(self, stored: Columns) -> list[str]:
+        return [
+            name
+            for name, feature in stored.items()
+            if name not in self._final or not (name in self._declared or widens_exactly(feature, self._final[name]))
+        ]
+
+    def needed(self, stored_features: Iterable[str]) -> Redo:
+        for text in set(stored_features) - self._verdicts.keys():
+            stored = schema.loads(text)
+            redo = Redo.FROM_SOURCE if self._inexact(stored) else Redo.FROM_SHARDS
+            self._verdicts[text] = Redo.NOTHING if same_storage(stored, self._final) else redo
+        return max((self._verdicts[text] for text in stored_features), default=Redo.NOTHING)
+
+    def refusal(self, stored_features: Iterable[str], why: str) -> SchemaError:
+        name, old = next(
+            (name, stored[name]) for stored in map(schema.loads, stored_features) for name in self._inexact(stored)
+        )
+        return SchemaError(
+            f"column {name!r} was written as {types.describe(old)} and now needs "
+            f"{types.describe(self._final.get(name, NULL))}, which cannot be done without loss, and {why}. "
+            "Give its type with --features"
+        )

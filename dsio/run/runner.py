@@ -1,0 +1,102 @@
+"""Running a run's stages: each gets an engine, checkpoints and progress from here."""
+
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, closing
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from dsio.run.checkpoints import Checkpoints
+from dsio.run.engines import Engine, EngineChoice
+from dsio.run.progress import Meter, Progress, Pulse
+from dsio.run.stage import Assignment, Site, Stage, Task, Written
+from dsio.storage import Folder
+from dsio.table.files import whole_groups
+
+W = TypeVar("W")
+R = TypeVar("R")
+
+
+class Runner:
+    """Nothing is written, and no engine started, until a stage has a task. Leaving `stack` ends the engine."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        site: Callable[[], Site],
+        choice: EngineChoice,
+        stack: ExitStack,
+        progress: Progress,
+    ) -> None:
+        self.checkpoints, self.progress = checkpoints, progress
+        self._make_site, self._choice, self._stack = site, choice, stack
+        self._site: Site | None = None
+        self._results: dict[str, Any] = {}  # of this run, in case another writer commits first
+        self._trusts_earlier_runs = True
+        self.engine: Engine | None = None
+        self.was_retried = False
+
+    def start(self) -> Site:
+        """Claim the output, and begin the run's folder."""
+        if self._site is None:
+            self._site = self._make_site()
+            self.checkpoints.start()
+        return self._site
+
+    @property
+    def result_count(self) -> int:
+        """Of the tasks that wrote files."""
+        return len(self._results)
+
+    def forget(self, removed: set[str], folder: Folder) -> None:
+        """No result that has one of these files counts as finished, and no earlier run is trusted any more."""
+        if not removed:
+            return
+        self._trusts_earlier_runs = False
+        results = {key: it for key, it in self._results.items() if removed.isdisjoint(f.name for f in it.files())}
+        are_whole = whole_groups(folder, [(it.fragments, it.other_files()) for it in results.values()])
+        self._results = {key: it for (key, it), is_whole in zip(results.items(), are_whole, strict=True) if is_whole}
+
+    def earlier_partial(self, key: str) -> str | None:
+        """The note of how far an earlier run came with this task."""
+        return self.checkpoints.earlier_partial(key) if self._trusts_earlier_runs else None
+
+    def finished(self, stage: Stage[W, R], keys: list[str]) -> dict[str, R]:
+        """The results that this run, or an earlier one of its job, has for these tasks."""
+        found = {key: self._results[key] for key in keys if key in self._results}
+        if stage.checkpoint_type and self._trusts_earlier_runs:
+            self.progress.phase("checking finished work")
+            earlier = self.checkpoints.earlier_results([key for key in keys if key not in found], stage.checkpoint_type)
+            self._results |= earlier
+            found |= earlier
+        return found
+
+    def execute(
+        self, stage: Stage[W, R], tasks: Iterable[Task[W]], weights: list[int]
+    ) -> Generator[tuple[Task[W], R], None, None]:
+        """In any order. `tasks` is drawn from only as there is room; `weights` are theirs."""
+        if not weights:
+            return
+        assignment = Assignment(stage, self.start())
+        meter = Meter(self.progress, sum(max(1, weight) for weight in weights))
+        name = self._choice.name_for(stage, sum(weights), len(weights))
+        if self.engine is None or (name, self.engine.name) == ("ray", "local"):
+            self.engine = self._choice.start(name, self._stack, self.progress)
+        if stage.checkpoint_type:
+            tasks = (msgspec.structs.replace(task, checkpoint=self.checkpoints.new_name(task.key)) for task in tasks)
+        self.progress.phase(stage.phase)
+        with closing(self.engine.run(assignment, iter(tasks), meter.watch)) as results:
+            for task, (result, was_retried) in results:
+                self.was_retried |= was_retried
+                if isinstance(result, Written):
+                    result = self._results[task.key] = result.shared()
+                meter.finish(task.weight, result.pulse() if isinstance(result, Written) else Pulse(bytes=task.weight))
+                yield task, cast(R, result)
+
+    def complete(self, stage: Stage[W, R], tasks: list[Task[W]]) -> list[R]:
+        """The results of all these tasks, in their order. Only those that are not finished are run."""
+        results = self.finished(stage, [task.key for task in tasks])
+        left = [task for task in tasks if task.key not in results]
+        for task, result in self.execute(stage, left, [task.weight for task in left]):
+            results[task.key] = result
+        return [results[task.key] for task in tasks]

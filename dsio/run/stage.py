@@ -1,0 +1,151 @@
+"""A stage is one plain function from a task to a result. Every engine runs tasks through `Assignment.perform`."""
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import msgspec
+
+from dsio.run.progress import Pulse
+from dsio.storage import Folder, Storage
+from dsio.storage.faults import retrying
+from dsio.table.records import Fragment, Input, StoredFile
+
+W = TypeVar("W")
+R = TypeVar("R")
+
+_ATTEMPTS = 3
+
+
+class Stopped(BaseException):
+    """The run was told to stop. Not an `Exception`, so that nothing takes it for a bad sample."""
+
+
+class Task(msgspec.Struct, Generic[W], frozen=True, gc=False):
+    """Equal keys stand for equal work, in any run of one job."""
+
+    key: str
+    weight: int  # about the bytes that it reads
+    work: W
+    checkpoint: str = ""  # the file for its result; the run names it
+
+
+class Written(msgspec.Struct, frozen=True, gc=False):
+    """The result of a task that writes rows."""
+
+    fragments: list[Fragment]
+    stored_features: list[str]  # of each fragment
+
+    def other_files(self) -> list[StoredFile]:
+        return []
+
+    def files(self) -> list[StoredFile]:
+        return [file for fragment in self.fragments for file in fragment.files()] + self.other_files()
+
+    def shared(self) -> Self:
+        """With one copy of each schema's text among all results, of which there may be millions."""
+        return msgspec.structs.replace(self, stored_features=list(map(sys.intern, self.stored_features)))
+
+    def is_final(self) -> bool:
+        """False if a later run should do the task again."""
+        return True
+
+    def pulse(self) -> Pulse:
+        return Pulse(sum(it.rows for it in self.fragments), sum(it.shard.size for it in self.fragments))
+
+
+@dataclass(frozen=True)
+class Site:
+    """The places that workers must reach, and the user's code that they must have."""
+
+    output: Folder
+    marker: str  # the output's `marker_id`
+    source: Storage
+    source_names: list[str]
+    landmarks: list[Input]
+    functions: list[Any]
+
+
+@dataclass
+class Attempt:
+    """One try at a task. The stage may set `pulse`, by which the engine asks how far it is."""
+
+    site: Site
+    check_stop: Callable[[], None]
+    is_retry: bool = False  # an earlier try of this run may have left files
+    pulse: Callable[[], Pulse] = Pulse
+
+
+class Resources(NamedTuple):
+    """What one task needs of Ray."""
+
+    cpus: float = 1
+    gpus: float = 0
+
+
+class Stage(Generic[W, R]):
+    """It is sent to each worker once. One whose results are `Written` has checkpoints."""
+
+    phase: ClassVar[str]
+    checkpoint_type: ClassVar[type[Written] | None] = None
+
+    # An embedded Ray takes about 8 s to start and end. Up to this size, threads are done before it has paid for that.
+    bytes_worth_ray = 8 * 10**9
+    resources = Resources()
+    is_one_pass = False  # its input can be read only once, and only in the caller's thread
+    needs_pandas = True
+
+    def setup(self) -> None:
+        """Called once in each worker process."""
+
+    def __call__(self, task: Task[W], attempt: Attempt) -> R:
+        raise NotImplementedError
+
+
+class Done(NamedTuple):
+    """What a worker sends back."""
+
+    result: Any
+    was_retried: bool
+
+
+@dataclass
+class Assignment:
+    """A stage, and where it works."""
+
+    stage: Stage[Any, Any]
+    site: Site
+    _is_set_up: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Assignment, (self.stage, self.site)
+
+    def perform(self, task: Task[Any], attempt: Attempt) -> Done:
+        """Passing faults of a store are outlasted here."""
+        with self._lock:
+            if not self._is_set_up:
+                self.stage.setup()
+                self._is_set_up = True
+
+        def once() -> Any:
+            try:
+                return self.stage(task, attempt)
+            except BaseException:
+                attempt.is_retry = True
+                raise
+
+        result = retrying(once, 1 if self.stage.is_one_pass else _ATTEMPTS)
+        return Done(self._first_result(task, result) if task.checkpoint else result, attempt.is_retry)
+
+    def _first_result(self, task: Task[Any], result: Written) -> Written:
+        """A worker that was given up for lost may thaw. Of the two attempts, the first to store its result wins."""
+        output, data = self.site.output, msgspec.json.encode(result)
+        first = output.storage.create(output / task.checkpoint, data)
+        if first == data:
+            return result
+        winner = msgspec.json.decode(first, type=type(result))
+        output.delete_all(file.name for file in set(result.files()) - set(winner.files()))
+        return winner

@@ -1,0 +1,67 @@
+"""Rows straight from a source, through the same steps as a conversion, with nothing written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dsio.features.types import Columns
+from dsio.run.job import Job
+from dsio.run.ledger import Budget, Ledger, over_budget
+from dsio.run.pipeline import Findings, Flow, Pipeline
+from dsio.run.progress import Progress
+from dsio.sources.cutting import Cutter
+from dsio.sources.interface import Notes, Unit
+from dsio.storage import Storage
+from dsio.table.rows import Arrays
+
+_MOST_SAMPLES_TOLD = 20
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The units of one split. Each iteration reads them anew."""
+
+    pipeline: Pipeline
+    findings: Findings
+    units: list[Unit]
+    source: Storage
+    budget: Budget
+    progress: Progress
+
+    def __iter__(self) -> Iterator[tuple[Arrays, Columns]]:
+        ledger = Ledger(self.budget.left(0), self.budget)
+        notes, told = Notes(tolerates_bad_samples=ledger.has_room), set()
+        reading = self.pipeline.reading(self.source, notes, self.findings, streaming=True)
+        flow = Flow(self.pipeline, reading, ledger, self.findings)
+        self.pipeline.setup()
+
+        def tell() -> None:
+            skipped = (f"skipped a bad sample: {it}" for _, it in ledger.rejections[:_MOST_SAMPLES_TOLD])
+            for message in (*notes.warnings.values(), *skipped):
+                if message not in told:
+                    told.add(message)
+                    self.progress.warn(message)
+
+        for unit in self.units:
+            for batch in flow.finished(flow.read(unit)):
+                tell()
+                yield batch.columns, batch.features
+        tell()
+        if not self.budget.allows(ledger.counts.rejected, ledger.counts.read):
+            raise over_budget(ledger.rejections[0][1], self.budget)
+        if ledger.counts.read:
+            for message in self.pipeline.check_unseen(flow.unseen_columns()):
+                self.progress.warn(message)
+
+
+def open_streams(job: Job, progress: Progress) -> dict[str, Stream]:
+    """By split."""
+    job.feed.discover(None, progress.tick)
+    plan, units = job.plan((), Cutter(job.shard_size), progress.tick)
+    for message in plan.warnings:
+        progress.warn(message)
+    by_split = {split: [unit for unit in units if unit.split == split] for split in plan.splits}
+    findings = Findings.of(plan)
+    return {
+        split: Stream(job.pipeline, findings, its_units, job.source, job.max_rejected, progress)
+        for split, its_units in by_split.items()
+    }

@@ -1,0 +1,173 @@
+"""Bringing every unit of a plan to a result, all with one schema, doing only what is not done yet."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from dsio.errors import DatasetError, SchemaError
+from dsio.features import schema
+from dsio.features.types import ClassLabel
+from dsio.run.convert import Convert, Converted, UnitWork
+from dsio.run.ledger import over_budget
+from dsio.run.pipeline import Findings
+from dsio.run.reconcile import Reconciler, Redo, final_features
+from dsio.run.rewrite import Rewrite
+from dsio.run.runner import Runner
+from dsio.run.stage import Task, Written
+from dsio.sources.interface import Unit
+from dsio.storage.checksums import checksum, digest
+from dsio.table import layout
+from dsio.table.files import read_record
+from dsio.table.records import Counts, Fragment, Rejected
+
+_MOST_ROUNDS = 3
+
+
+@dataclass(slots=True)
+class PlannedUnit:
+    """A unit's place in the dataset, and its result once it has one."""
+
+    id: str
+    number: int
+    split: str
+    unit: Unit | None  # None for one that is known only from the dataset's record
+    result: Converted | None = None
+
+    @property
+    def done(self) -> Converted:
+        assert self.result
+        return self.result
+
+
+def unit_ids(job: str, findings: Findings, units: list[Unit], with_labels: bool = False) -> Iterator[str]:
+    """A unit is reused only for the same files, sizes and stamps, and the same findings of the plan.
+
+    The names of labels are no part of that, since stored numbers can be mapped by name. In format 1 they were.
+    """
+    features = {
+        name: ClassLabel(["label"]) if isinstance(feature, ClassLabel) and not with_labels else feature
+        for name, feature in findings.features.items()
+    }
+    shared = digest([job, schema.dumps(features), sorted(findings.copied)]).encode()
+    return (checksum(shared + msgspec.msgpack.encode(unit))[:20] for unit in units)
+
+
+def unseen_by_all(units: list[PlannedUnit], floor: str) -> dict[str, str]:
+    """The columns that the options name, and that neither these units nor the dataset before them have."""
+    unseen = [unit.done.unseen for unit in units if unit.done.counts.read] or [{}]
+    names = set(unseen[0]).intersection(*unseen) - schema.loads(floor).keys()
+    return {name: unseen[0][name] for name in sorted(names)}
+
+
+class Conversion:
+    """The stages of one job's units. `converted` gathers the ids of those that are read from the source."""
+
+    def __init__(self, runner: Runner, stage: Convert, units: list[PlannedUnit], converted: set[str]) -> None:
+        self._runner, self._stage, self._units, self._converted = runner, stage, units, converted
+        self._folder, self._budget = stage.target.folder, stage.budget
+
+    def convert(self) -> None:
+        """Give each unit a result, in whatever schema its own data needs."""
+        self._from_source(self._stage, [unit for unit in self._units if unit.result is None])
+
+    def check_budget(self, read_in_planning: int = 0) -> None:
+        results = [unit.result for unit in self._units if unit.result]
+        counts = Counts.total(result.counts for result in results)
+        if not self._budget.allows(counts.rejected, counts.read + read_in_planning):
+            file = next(result.rejected for result in results if result.rejected)
+            raise over_budget(read_record(self._folder, file, Rejected).rejections[0], self._budget)
+
+    def reconcile(self) -> str:
+        """Redo the units whose schema differs from that of all together, and return that."""
+        stage, declared = self._stage, self._stage.pipeline.offer.declared
+        final = final_features([stage.features, *(unit.done.features for unit in self._units)], declared, stage.labels)
+        for _ in range(_MOST_ROUNDS):
+            reconciler = Reconciler(final, declared)
+            needs = [(unit, self._redo(unit, reconciler)) for unit in self._units]
+            from_shards = [unit for unit, redo in needs if redo is Redo.FROM_SHARDS]
+            from_source = [unit for unit, redo in needs if redo is Redo.FROM_SOURCE]
+            if not (from_shards or from_source):
+                return final
+            rewrite = Rewrite(stage.target, final)
+            results = self._runner.complete(rewrite, [rewrite.task(unit.split, unit.done) for unit in from_shards])
+            for unit, written in zip(from_shards, results, strict=True):
+                unit.result = msgspec.structs.replace(
+                    unit.done, fragments=written.fragments, stored_features=written.stored_features
+                )
+            self._from_source(replace(stage, features=final), from_source)
+            found = (text for unit in from_source for text in unit.done.stored_features)
+            final = final_features([final, *found], declared, stage.labels)
+        raise SchemaError("the rows have other types each time they are made; give the types with --features")
+
+    def rewrite(self, fragments: dict[str, list[Fragment]], stored: str, final: str) -> dict[str, list[Fragment]]:
+        """Other jobs' fragments, by split, with the `final` schema and in their right folder."""
+        reconciler = Reconciler(final, self._stage.pipeline.offer.declared)
+        if any(fragments.values()) and reconciler.needed([stored]) is Redo.FROM_SOURCE:
+            raise reconciler.refusal([stored], "an append does not read the earlier sources again")
+        rewrite, tasks = Rewrite(self._stage.target, final), []
+        for split, listed in fragments.items():
+            for _, run in itertools.groupby(listed, lambda it: (it.unit, layout.shard_number(it.shard.name))):
+                adjacent = list(run)
+                tasks.append(rewrite.task(split, Written(adjacent, [stored] * len(adjacent))))
+        rewritten: dict[str, list[Fragment]] = {split: [] for split in fragments}
+        for task, written in zip(tasks, self._runner.complete(rewrite, tasks), strict=True):
+            rewritten[task.work.split] += written.fragments
+        return rewritten
+
+    def _redo(self, unit: PlannedUnit, reconciler: Reconciler) -> Redo:
+        stage, result = self._stage, unit.done
+        redo, folder = reconciler.needed(result.stored_features), stage.target.shard_folder(unit.split)
+        if redo is Redo.NOTHING and all(it.shard.name.rpartition("data-")[0] == folder for it in result.fragments):
+            return redo
+        can_read_again = unit.unit is not None and not stage.is_one_pass
+        if redo is Redo.FROM_SOURCE and not can_read_again:
+            raise reconciler.refusal(result.stored_features, "an iterator cannot be read again")
+        is_grouped = bool(stage.pipeline.offer.keep_together)  # only the source knows where the groups begin
+        return Redo.FROM_SOURCE if redo is Redo.FROM_SOURCE or (is_grouped and can_read_again) else Redo.FROM_SHARDS
+
+    def _from_source(self, stage: Convert, units: list[PlannedUnit]) -> None:
+        typing = digest([stage.features, stage.target.is_dict])[:8]
+        # An iterator's result is kept whatever the dataset has become meanwhile: it could not be made again.
+        by_key = {unit.id if stage.is_one_pass else f"{unit.id}-{typing}": unit for unit in units}
+        for key, result in self._runner.finished(stage, list(by_key)).items():
+            by_key.pop(key).result = result
+        if stage.is_one_pass and any(unit.id in self._converted for unit in by_key.values()):
+            raise DatasetError(
+                f"the shards written to {self._folder} were removed, and an iterator cannot be read again"
+            )
+        if self._budget.percent is None:
+            self.check_budget()
+        rejected = sum(map(_rejected, self._units))
+
+        def task(key: str, planned: PlannedUnit) -> Task[UnitWork]:
+            assert planned.unit
+            work = UnitWork(
+                unit=planned.unit,
+                id=planned.id,
+                number=planned.number,
+                allowed=self._budget.left(rejected - _rejected(planned)),
+                own_features=planned.result.features if planned.result else None,
+                earlier_partial=self._runner.earlier_partial(key),
+            )
+            return Task(key, planned.unit.weight, work)
+
+        weights = [planned.unit.weight for planned in by_key.values() if planned.unit]
+        with closing(self._runner.execute(stage, itertools.starmap(task, by_key.items()), weights)) as results:
+            for done, result in results:
+                planned = by_key[done.key]
+                rejected += result.counts.rejected - _rejected(planned)
+                planned.result = result
+                is_first_of_many = not self._converted and len(by_key) > 1
+                self._converted.add(planned.id)
+                if is_first_of_many:  # a typo shows now, and not hours later
+                    for name, hint in result.unseen.items():
+                        self._runner.progress.warn(f"no sample so far has a column {name!r}{hint}")
+                if self._budget.percent is None and rejected > self._budget.count:
+                    self.check_budget()
+
+
+def _rejected(unit: PlannedUnit) -> int:
+    return unit.result.counts.rejected if unit.result else 0

@@ -1,0 +1,286 @@
+"""A job from start to end: discover, place, plan, convert, reconcile, commit."""
+
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from dsio import user_code
+from dsio.errors import (
+    BadSampleError,
+    DatasetError,
+    MissingFileError,
+    OptionError,
+    SourceError,
+    StorageError,
+    TransientError,
+)
+from dsio.run.checkpoints import Checkpoints
+from dsio.run.draft import Draft
+from dsio.run.dry_run import describe_plan
+from dsio.run.engines import EngineChoice
+from dsio.run.job import Job, Writing
+from dsio.run.placement import Placement, Placer
+from dsio.run.progress import Progress
+from dsio.run.report import Report, closing_warnings, media_notes, sample_counts, split_sizes
+from dsio.run.rewrite import CheckShards
+from dsio.run.runner import Runner
+from dsio.run.stage import Site
+from dsio.run.units import Conversion, PlannedUnit, unseen_by_all
+from dsio.sizes import counted
+from dsio.storage import Folder
+from dsio.storage.checksums import digest
+from dsio.storage.faults import back_off
+from dsio.table import hf_files, layout, settling, versions
+from dsio.table.records import Counts, Input, Operation
+from dsio.table.snapshot import Snapshot
+from dsio.table.transaction import Ending, Lost
+
+_COMMIT_ATTEMPTS = 30
+_SECONDS_UNTIL_STALE = 3600  # an append takes another job's run for a running one until it has been silent so long
+
+
+def write(job: Job, output: Folder, writing: Writing, engine: EngineChoice, progress: Progress) -> Report:
+    """Make the dataset in `output` what the job says, doing only what is not done yet."""
+    started = time.monotonic()
+    if job.feed.one_pass:
+        engine = replace(engine, engine="local")
+    versions.check_writable(output)
+    with ExitStack() as stack, user_code.running(job.functions):
+        report = _Run(job, output, writing, engine, stack, progress).finish()
+    return replace(report, seconds=round(time.monotonic() - started, 3))
+
+
+class _Run:
+    def __init__(
+        self, job: Job, output: Folder, writing: Writing, engine: EngineChoice, stack: ExitStack, progress: Progress
+    ) -> None:
+        self._job, self._output, self._writing, self._engine, self._progress = job, output, writing, engine, progress
+        self._warnings: dict[str, None] = {}
+        self._converted: set[str] = set()
+        self._has_lost = False
+        self._head = self._read_head()
+        self._format = self._choose_format()
+        self._id = job.id(self._format)
+        self._inputs = self._discover("listing the source")
+        self._placer = Placer(job, (self._id, job.format_1_id(self._format)), self._inputs, output)
+        # Several machines may append different shards of one generator at once, and each is a run of its own.
+        self._shares_its_job = writing.mode == "append" and bool(job.feed.functions)
+        mark = f"append-{digest(list(self._inputs))}" if self._shares_its_job else writing.mode
+        checkpoints = Checkpoints(output, self._id, mark, only_alike=writing.mode == "overwrite" and not job.is_pure)
+        self._runner = Runner(checkpoints, self._site, engine, stack, progress)
+
+    def _read_head(self) -> versions.Head:
+        return versions.head(self._output) if self._writing.dry_run else settling.settled_head(self._output)
+
+    def _site(self) -> Site:
+        feed, marker = self._job.feed, versions.claim(self._output)
+        return Site(self._output, marker, self._job.source, feed.names, feed.landmarks(), self._job.functions)
+
+    def _choose_format(self) -> str:
+        given, base, mode = self._job.format, self._head.snapshot, self._writing.mode
+        stored = base.version.shape.format if base else None
+        if stored and mode == "append":
+            if given not in (None, stored):
+                raise OptionError(f"{self._output} is stored as {stored}, so {given} cannot be appended to it")
+            return stored
+        if mode == "overwrite" and given is None and stored not in (None, "arrow"):
+            self._warn([f"{self._output} was {stored} and becomes arrow, the default; --format {stored} keeps it"])
+        return given or "arrow"
+
+    def _discover(self, phase: str) -> dict[str, Input]:
+        self._progress.phase(phase, "files")
+        return self._job.feed.discover(self._output.url, self._progress.tick)
+
+    def _warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            if message not in self._warnings:
+                self._warnings[message] = None
+                self._progress.warn(message)
+
+    def finish(self) -> Report:
+        """A loser of the race for the next number starts again from the winner's version, with its finished work."""
+        for attempt in range(_COMMIT_ATTEMPTS):
+            try:
+                if report := self._attempt():
+                    return report
+            except (DatasetError, MissingFileError):  # the winner removes what the loser is working on
+                if versions.head(self._output).number == self._head.number:
+                    raise
+            back_off(min(attempt, 3))
+            self._has_lost, self._head = True, self._read_head()
+        raise DatasetError(f"other writers keep changing {self._output}; run the same command again")
+
+    def _attempt(self) -> Report | None:
+        base = self._head.snapshot
+        try:
+            if base and self._writing.mode == "append" and base.version.shape.format != self._format:
+                raise DatasetError(f"another writer has stored {self._output} in another format; run the command again")
+            placement = self._placer.place(self._head, self._writing.mode)
+        except (DatasetError, SourceError):
+            self._withdraw()
+            raise
+        self._warn(placement.warnings)
+        draft = self._draft(placement)
+        if self._writing.dry_run:
+            return self._dry_run(draft)
+        is_repeated_append = self._writing.mode == "append" and placement.skip and not draft.plan.inputs
+        if base and is_repeated_append and self._repair(base):
+            return None
+        return self._carry_out(draft)
+
+    def _repair(self, base: Snapshot) -> bool:
+        """Make the damaged rows of this job's earlier appends again. Returns whether there were any."""
+        repaired: set[int] = set()
+        while placement := next(self._placer.repairs(base), None):
+            assert placement.earlier
+            if placement.earlier.position in repaired or not self._carry_out(self._draft(placement)):
+                return True
+            repaired.add(placement.earlier.position)
+            self._head = self._read_head()
+            base = self._head.readable() or base
+        return bool(repaired)
+
+    def _draft(self, placement: Placement) -> Draft:
+        self._progress.phase("planning", "samples")
+        draft = Draft(
+            self._job,
+            self._placer,
+            placement,
+            self._head,
+            self._writing,
+            format=self._format,
+            run=self._runner.checkpoints.run,
+            tick=self._progress.tick,
+        )
+        self._warn(draft.plan.warnings)
+        self._warn(draft.forecast())
+        return draft
+
+    def _carry_out(self, draft: Draft) -> Report | None:
+        """None if it must start again."""
+        job, runner = self._job, self._runner
+        self._progress.phase("checking finished work")
+        units = draft.planned_units()
+        if any(unit.result is None for unit in units):
+            runner.complete(CheckShards(), CheckShards.tasks(job.feed.stored))
+        conversion = Conversion(runner, draft.stage, units, self._converted)
+        features = self._convert(conversion, draft, units)
+        counts = Counts.total([draft.plan.counts, *(unit.done.counts for unit in units)])
+        if not (counts.read or job.feed.operation == "save" or draft.placement.kept):
+            raise SourceError(f"the source {', '.join(job.feed.names[:3])} holds no samples")
+        transaction, shape = draft.transaction(conversion, runner, units, features)
+        try:
+            self._warn(draft.guard_rows(runner, units, features))
+        except SourceError:
+            self._withdraw()
+            raise
+        self._progress.phase("committing")
+        if transaction.changes(shape):
+            operation = Operation(draft.placement.operation, job.feed.names[:10], job.described, counts)
+            snapshot = transaction.commit(shape, operation, self._ending(), draft.sole_job)
+        else:
+            snapshot = self._tidy_up()
+        if isinstance(snapshot, Lost):
+            runner.forget(snapshot.files, self._output)
+            return None
+        self._warn(draft.closing_warnings())
+        self._warn(
+            closing_warnings(snapshot.version, [unit.done.warnings for unit in units], job.pipeline.offer.declared)
+        )
+        self._warn(self._about_other_runs())
+        converted = sum(unit.id in self._converted for unit in units)
+        return self._report(
+            counts,
+            {"total": len(units), "converted": converted, "reused": len(units) - converted},
+            splits=split_sizes(snapshot.version),
+            notes=media_notes(snapshot.version),
+        )
+
+    def _convert(self, conversion: Conversion, draft: Draft, units: list[PlannedUnit]) -> str:
+        """Returns the dataset's schema."""
+        try:
+            conversion.convert()
+            conversion.check_budget(draft.plan.counts.read)
+            self._warn(self._job.pipeline.check_unseen(unseen_by_all(units, draft.placement.floor)))
+            features = conversion.reconcile()
+            conversion.check_budget(draft.plan.counts.read)
+        except (BadSampleError, StorageError) as error:
+            if not isinstance(error, TransientError):
+                self._check_source_unchanged(draft.plan.inputs)  # which would be the better explanation
+            raise
+        if self._converted:
+            self._check_source_unchanged(draft.plan.inputs)
+        return features
+
+    def _check_source_unchanged(self, used: list[str]) -> None:
+        now = self._discover("checking that the source is unchanged")
+        for url in used:
+            if url not in now or not now[url].has_content_of(self._inputs[url]):
+                what = "changed" if url in now else "was removed"
+                raise SourceError(
+                    f"{url} {what} while the job ran. Run the same command again: work on other files is kept"
+                )
+        if new := now.keys() - self._inputs.keys():
+            self._warn([f"{counted(len(new), 'file')} appeared while the job ran, such as {min(new)}; run it again"])
+
+    def _runs_to_end(self) -> list[str]:
+        checkpoints = self._runner.checkpoints
+        own = [checkpoints.run] if checkpoints.is_started else []
+        return own + checkpoints.earlier_runs(only_related=self._shares_its_job)
+
+    def _ending(self) -> Ending:
+        runner, runs = self._runner, self._runs_to_end()
+        is_only_run = runs == [runner.checkpoints.run] and not (self._has_lost or runner.was_retried)
+        uses_all_it_wrote = is_only_run and runner.result_count <= len(self._converted)
+        return Ending(runs, not uses_all_it_wrote, self._writing.keep_old, self._writing.fsync)
+
+    def _tidy_up(self) -> Snapshot:
+        """For a dataset that is already as it should be."""
+        snapshot = self._head.readable()
+        assert snapshot
+        hf_files.publish(snapshot)
+        settling.end_runs(self._output, self._runs_to_end(), may_have_leftovers=True)
+        if snapshot.format_version == 1:
+            settling.tidy_format_1(snapshot, self._placer.ids[1])
+        return snapshot
+
+    def _withdraw(self) -> None:
+        """After a refusal: this run's shards would show in a user's train/*.parquet."""
+        if self._runner.checkpoints.is_started:
+            settling.end_runs(self._output, [self._runner.checkpoints.run], may_have_leftovers=True)
+
+    def _about_other_runs(self) -> list[str]:
+        runs = self._runner.checkpoints.other_runs(_SECONDS_UNTIL_STALE if self._writing.mode == "append" else 0)
+        runs = {run for run in runs if self._output.files(f"{layout.RUNS}/{run}", depth=1)}  # else it has ended since
+        names = self._output.files(depth=2) if runs else {}
+        if strays := [name for name in names if layout.is_shard(name) and layout.run_of(name) in runs]:
+            return [
+                f"{self._output} also holds shards of an unfinished job, such as {min(strays)}; dsio gc removes them"
+            ]
+        return []
+
+    def _dry_run(self, draft: Draft) -> Report:
+        described, warnings = describe_plan(self._job, draft.plan, draft.units, self._inputs)
+        self._warn(warnings)
+        splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in draft.plan.splits}
+        units = {"total": len(draft.units), "converted": 0, "reused": 0}
+        engine = self._engine.name_for(draft.stage, sum(unit.weight for unit in draft.units), len(draft.units))
+        report = self._report(Counts(ignored=draft.plan.counts.ignored), units, splits=splits, plan=described)
+        return replace(report, engine=engine)
+
+    def _report(self, counts: Counts, units: dict[str, int], **more: Any) -> Report:
+        engine = self._runner.engine
+        return Report(
+            output=str(self._output),
+            format=self._format,
+            samples=sample_counts(counts),
+            units=units,
+            ignored=counts.ignored,
+            engine=engine.name if engine else self._engine.name_for(CheckShards(), 0, 0),
+            nodes=len(engine.nodes) if engine else 0,
+            seconds=0,
+            warnings=list(self._warnings),
+            **more,
+        )

@@ -1,0 +1,84 @@
+"""Cutting a source into units, so that a change to it moves only the cuts near that change."""
+
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+import xxhash
+
+from dsio.features.columnar import Ints, Mask
+from dsio.sources.batch import spans
+
+T = TypeVar("T")
+
+_LEAST_UNIT_BYTES = 2**25
+_LEAST_FILL = 0.4
+_TOLERATED_DRIFT = 4
+
+
+class Cutter:
+    """`earlier` is the size that this job's units were cut to before, or 0 if format 1 cut them."""
+
+    def __init__(self, shard_size: int, earlier: int | None = None) -> None:
+        self._shard_size, self._earlier = shard_size, earlier
+        self.cuts_by_name = earlier != 0
+        self.target = 0
+
+    def aim(self, total: float) -> int:
+        """Choose the most that a unit weighs: about a sixteenth of the source, and less than a shard."""
+        share = 1 << max(0, int(total // 16).bit_length() - 1)
+        self.target = max(1, min(max(share, _LEAST_UNIT_BYTES), int(0.95 * self._shard_size)))
+        if self._earlier and self.target / _TOLERATED_DRIFT <= self._earlier <= self.target * _TOLERATED_DRIFT:
+            self.target = self._earlier  # another size would move every cut
+        return self.target
+
+    def cut(self, weights: Ints, name_of: Callable[[int], str]) -> Iterator[tuple[int, int]]:
+        """Runs of items that weigh at most the target, or are one item.
+
+        Of the items that could begin the next unit, the one whose name has the highest hash does. Two slightly
+        different lists soon choose the same item, and agree from there on. Filling each unit to the brim would carry
+        the difference to the end.
+        """
+        if not self.cuts_by_name:
+            yield from spans(weights, self.target)
+            return
+        before = np.concatenate([[0], np.cumsum(weights)])
+        start = 0
+        while start < len(weights):
+            stop = max(start + 1, int(before.searchsorted(before[start] + self.target, "right")) - 1)
+            earliest = max(start + 1, int(before.searchsorted(before[start] + _LEAST_FILL * self.target)))
+            if earliest < stop < len(weights):
+                stop = max(range(earliest, stop + 1), key=lambda item: xxhash.xxh3_64_intdigest(name_of(item).encode()))
+            yield start, stop
+            start = stop
+
+
+class Packer(Generic[T]):
+    """Gathers rows, which have no names to be cut by, into groups of about `target`."""
+
+    def __init__(self, target: int) -> None:
+        self._target = target
+        self.groups: list[list[T]] = []
+        self.weights: list[int] = []
+
+    def add(self, weights: Ints, run: Callable[[int, int], T], may_start: Mask | None, apart: bool) -> None:
+        """`run(start, stop)` makes the piece for these items. A group begins only where `may_start` is set.
+
+        With `apart`, one begins at the first item if it may.
+        """
+        before = np.concatenate([[0], np.cumsum(weights)])
+        cuts = np.arange(len(weights)) if may_start is None else np.flatnonzero(may_start)
+        cuts = np.append(cuts, len(weights))
+        start = 0
+        while start < len(weights):
+            next_cut = int(cuts[np.searchsorted(cuts, start, "right")])
+            is_full = self.groups and self.weights[-1] + before[next_cut] - before[start] > self._target
+            wants_new = is_full or (apart and start == 0)
+            if not self.groups or (wants_new and (may_start is None or may_start[start])):
+                self.groups.append([])
+                self.weights.append(0)
+            fitting = np.searchsorted(before, before[start] + self._target - self.weights[-1], "right") - 1
+            stop = max(next_cut, int(cuts[max(0, np.searchsorted(cuts, fitting, "right") - 1)]))
+            self.groups[-1].append(run(start, stop))
+            self.weights[-1] += int(before[stop] - before[start])
+            start = stop

@@ -1,0 +1,139 @@
+"""What a source provides, and what it is given. docs/extending.md shows a whole one."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+
+from dsio.features.schema import Features
+from dsio.features.types import Columns
+from dsio.sources.batch import Batch, Origin
+from dsio.sources.columns import ColumnBuilder
+from dsio.sources.cutting import Cutter
+from dsio.sources.files import SourceFile, SourceFiles
+from dsio.sources.python_rows import row_batches
+from dsio.table.media_rule import Action, MediaRule
+from dsio.table.records import Counts
+
+Tick = Callable[[int], None]
+
+PATH_BYTES = 100  # what a row weighs for each file that it names
+_MOST_WARNINGS = 20
+
+
+class SourceOptions(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The options that say how to read files."""
+
+    kind: str = "auto"
+    split: str | None = None
+    drop_labels: bool = False
+    key_at: str | None = None  # by default the first dot, with a check that this makes sense
+    file_column: str | None = None
+    encoding: str | None = None
+
+
+@dataclass
+class Notes:
+    """What a source tells beside its rows, and asks of whoever runs it."""
+
+    check_stop: Callable[[], None] = lambda: None  # long loops call it
+    tolerates_bad_samples: Callable[[], bool] = lambda: True
+    ignored: int = 0  # files that are no sample
+    bytes_read: int = 0  # that the rows so far came from, where a source can tell
+    warnings: dict[str, str] = field(default_factory=dict)
+    must_start_over: bool = False  # the rows so far are void, and the unit is to be read with `Reading.careful`
+
+    def warn(self, topic: str, message: str) -> None:
+        """One warning a topic is kept, here and over the whole job."""
+        if len(self.warnings) < _MOST_WARNINGS:
+            self.warnings.setdefault(topic, message)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a unit is read with."""
+
+    options: SourceOptions
+    files: SourceFiles
+    columns: ColumnBuilder
+    notes: Notes
+    shared: Mapping[str, Any] = field(default_factory=dict)  # the plan's
+    streaming: bool = False  # nothing may be spooled or read twice
+    careful: bool = False
+
+    def rows(self, items: Iterable[Any], file: SourceFile, features: Any = None) -> Iterator[Batch]:
+        """What was parsed from one file, as batches. An item is a dict, an Arrow table, or a `Fault` for a bad sample.
+
+        `features` states the types of some columns; the others are inferred.
+        """
+        self.files.add([file])
+        self.columns.fixed |= Features(features or {})
+        origin = Origin.within(file.input_url, "row", file.input_url)
+        return row_batches(self.columns, items, origin, self.notes.check_stop)
+
+
+class Unit(msgspec.Struct, frozen=True, gc=False):
+    """One task's share of a source. Its fields are its identity, so they include its `SourceFile`s."""
+
+    is_repeatable: ClassVar[bool] = False  # it gives the same rows in the same order each time, so can resume midway
+
+    split: str
+    weight: int  # about the bytes that it reads
+
+    def read(self, reading: Reading) -> Iterator[Batch]:
+        """Runs on a worker."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a source plans with."""
+
+    files: list[SourceFile]  # all that were listed, in order
+    skip: Collection[str]  # the inputs that the dataset has already
+    reading: Reading
+    cutter: Cutter
+    media: MediaRule
+    opens_media: bool  # a step reads the media files, whether or not they are stored
+    tick: Tick
+
+    def is_new(self, file: SourceFile) -> bool:
+        """False for a file that the dataset has already, which must be in no unit."""
+        return not self.skip or file.input_url not in self.skip
+
+    def is_read(self, file: SourceFile) -> bool:
+        """Whether a row that names this media file costs its content, and not only its path."""
+        return self.opens_media or self.media.action(file.url, in_zip=file.archive is not None) is not Action.KEEP
+
+    def pack(self, files: list[SourceFile]) -> Iterator[tuple[list[SourceFile], int]]:
+        """Runs of these files that make a unit each, with their weights."""
+        weights = np.array([PATH_BYTES + max(0, file.size) for file in files], np.int64)
+        self.cutter.aim(int(weights.sum()))
+        for start, stop in self.cutter.cut(weights, lambda item: files[item].name):
+            yield files[start:stop], int(weights[start:stop].sum())
+
+
+@dataclass
+class Plan:
+    """A source's units, in the order of their rows, and the URLs of the files that those rows come from."""
+
+    units: Iterable[Unit]
+    inputs: list[str]
+    splits: list[str] = field(default_factory=list)  # in order; those of the units are added
+    features: Columns = field(default_factory=dict)  # of the source's columns, as far as planning saw them
+    copied: frozenset[str] = frozenset()  # columns whose files are shared by many rows
+    shared: dict[str, Any] = field(default_factory=dict)  # reaches each worker once, so that units can be small
+    counts: Counts = field(default_factory=Counts)  # of what planning settles without any unit
+    warnings: list[str] = field(default_factory=list)
+    ignored: list[SourceFile] | None = None  # by default, the new files that are no input
+    why_media_is_ignored: str = "that no row names"
+
+
+class Source:
+    """A kind of input. The entry point group `dsio.sources` gives a subclass its name for `--kind`."""
+
+    def plan(self, request: Request) -> Plan:
+        """Runs on the driver. It must depend on the files and the options alone, so that any run finds the same."""
+        raise NotImplementedError

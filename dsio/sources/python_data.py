@@ -1,0 +1,199 @@
+"""What `save_to_disk` is fed from: rows that Python holds, loads or makes."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsio import user_code
+from dsio.errors import OptionError
+from dsio.features.decode import MediaAccess
+from dsio.sources.batch import Batch, Origin
+from dsio.sources.feed import Feed, Recognised
+from dsio.sources.groups import GroupNumbers
+from dsio.sources.interface import Plan, Reading, Request, Tick, Unit
+from dsio.sources.python_rows import arrow_batch, row_batches
+from dsio.storage.checksums import digest
+from dsio.table.opening import Split
+from dsio.table.records import Input
+from dsio.table.rows import row_count
+
+
+class Piece(NamedTuple):
+    """A unit's share of one split's data. What `start` and `stop` count is the data's own matter."""
+
+    input: str
+    start: int = 0
+    stop: int = 0
+    weight: int = 0
+
+
+class Data:
+    """One split's rows. It reaches each worker once; units only say which piece is theirs."""
+
+    name = "the given data"
+    one_pass = False
+    stored: Split | None = None  # the stored rows that it comes from
+
+    def __init__(self, stamp: str | None = None) -> None:
+        self.is_known_again = stamp is not None  # else it is new data each time
+        self.stamp = stamp or secrets.token_hex(8)
+
+    def inputs(self) -> list[str]:
+        return [self.stamp] if self.is_known_again else []
+
+    def pieces(self, request: Request) -> Iterable[Piece]:
+        return [Piece(self.stamp)]
+
+    def batches(self, reading: Reading, piece: "DataUnit") -> Iterator[Batch]:
+        raise NotImplementedError
+
+
+class DataUnit(Unit, frozen=True, gc=False):
+    """A `Piece` of the data of its split."""
+
+    input: str
+    start: int
+    stop: int
+
+    def origin(self, name: str) -> Origin:
+        return Origin.within(name, "row", f"{self.split}:{self.input}")
+
+    def read(self, reading: Reading) -> Iterator[Batch]:
+        data: Data = reading.shared[self.split]
+        return data.batches(reading, self)
+
+
+class Items(Data):
+    """A list or an iterator, of rows or of Arrow batches."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        super().__init__()
+        self._items = items
+        self.one_pass = not isinstance(items, list | tuple)
+
+    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+        return row_batches(reading.columns, self._items, piece.origin(self.name), reading.notes.check_stop)
+
+
+class Loaded(Data):
+    """A dsio dataset or an Arrow table."""
+
+    def __init__(self, split: Split, stored: Split | None = None) -> None:
+        super().__init__(split.stamp)
+        self._split, self.stored = split, stored or split
+        self.name = f"the dataset {split.folder}" if split.folder else Data.name
+
+    def pieces(self, request: Request) -> Iterable[Piece]:
+        rows, column = self._split.rows, request.reading.columns.offer.keep_together
+        step = max(1, int(request.cutter.aim(len(rows) * rows.row_bytes) / rows.row_bytes))
+        cuts = np.arange(step, len(rows), step)
+        if column in rows.names and len(rows):
+            groups = GroupNumbers()
+            starts = np.concatenate([groups.starts(chunk[column]) for chunk in rows.with_columns([column]).chunks()])
+            allowed = np.append(np.flatnonzero(starts), len(rows))
+            cuts = np.unique(allowed[np.searchsorted(allowed, cuts)])
+        bounds = [0, *cuts[cuts < len(rows)].tolist(), len(rows)]
+        return (
+            Piece(self.stamp, start, stop, int((stop - start) * rows.row_bytes)) for start, stop in pairwise(bounds)
+        )
+
+    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+        rows, folder = self._split.rows.select(slice(piece.start, piece.stop)), self._split.folder
+        rows = rows.with_columns([name for name in rows.names if reading.columns.wants(name)] or rows.names[:1])
+        if folder:
+            reading.files.options = reading.files.options or folder.storage.options  # its copied media lies with it
+        media, features, start = MediaAccess(reading.files, folder), rows.features, piece.start
+        for chunk in rows.chunks() if len(rows) else [rows.no_rows()]:
+            stop = start + row_count(chunk)
+            located = {name: media.locate(column, features[name]) for name, column in chunk.items()}
+            yield arrow_batch(reading.columns, located, features, range(start, stop), piece.origin(self.name))
+            start = stop
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Rows that `function(shard)` yields, for each shard, on the workers."""
+
+    function: Callable[[Any], Iterable[Any]]
+    shards: list[Any]
+
+
+class Generated(Data):
+    """Each shard is an input, known by its value and the function's name."""
+
+    def __init__(self, recipe: Generate) -> None:
+        identity = user_code.identify(recipe.function)
+        super().__init__(identity.code)
+        self.function = recipe.function
+        self.function_name = getattr(recipe.function, "__name__", type(recipe.function).__name__)
+        self.name = f"the function {self.function_name}"
+        self._inputs = [f"{identity.signature}/{digest(user_code.value_identity(shard))}" for shard in recipe.shards]
+        self._shards = dict(zip(self._inputs, recipe.shards, strict=True))
+
+    def inputs(self) -> list[str]:
+        return self._inputs
+
+    def pieces(self, request: Request) -> Iterator[Piece]:
+        repeats: Counter[str] = Counter()  # a shard's place in the list is no part of its unit
+        for name in self._inputs:
+            yield Piece(name, repeats[name])
+            repeats[name] += 1
+
+    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+        shard = self._shards[piece.input]
+        origin = piece.origin(f"shard {shard!r:.80} of {self.name}")
+        return row_batches(reading.columns, self.function(shard), origin, reading.notes.check_stop)
+
+
+class DataFeed(Feed):
+    """Data by split."""
+
+    def __init__(self, splits: dict[str, Data], is_dict: bool, info: dict[str, Any]) -> None:
+        if not splits:
+            raise OptionError("there is nothing to save: the dict has no splits")
+        self._splits = splits
+        identity = [is_dict, {split: data.stamp for split, data in splits.items()}]
+        functions = [data.function for data in splits.values() if isinstance(data, Generated)]
+        super().__init__(
+            names=list(dict.fromkeys(data.name for data in splits.values())),
+            identity=identity,
+            operation="save",
+            input_noun="shard" if functions else "dataset",
+            is_dict=is_dict,
+            info=info,
+            one_pass=any(data.one_pass for data in splits.values()),
+            functions=functions,
+            is_pure=not functions,
+            stored=[data.stored for data in splits.values() if data.stored and data.stored.folder],
+        )
+
+    def discover(self, output: str | None, tick: Tick) -> dict[str, Input]:
+        names = (f"{split}:{name}" for split, data in self._splits.items() for name in data.inputs())
+        return {name: Input(name) for name in names}
+
+    def recognise(self, inputs: dict[str, Input], recorded: Iterable[Input]) -> Recognised:
+        by_url, known = {(record.url, record.stamp): record for record in recorded}, Recognised()
+        by_name = {record.url: record for record in by_url.values()}
+        for url, found in inputs.items():
+            split = url.partition(":")[0]
+            data, record = self._splits[split], by_name.get(url)
+            if record is None and isinstance(data, Generated):  # format 1 has bound values only in the code's digest
+                record = by_url.get((f"{split}:{data.function_name}/{found.base_name}", data.stamp))
+            if record:
+                known.same[url] = record
+        return known
+
+    def plan(self, request: Request) -> Plan:
+        units = [
+            DataUnit(split, piece.weight, piece.input, piece.start, piece.stop)
+            for split, data in self._splits.items()
+            for piece in data.pieces(request)
+            if f"{split}:{piece.input}" not in request.skip
+        ]
+        inputs = [url for url in self.discover(None, request.tick) if url not in request.skip]
+        return Plan(units, inputs, splits=list(self._splits), shared=dict(self._splits))

@@ -1,0 +1,60 @@
+"""What is wrong with one tar as a whole: repeated names, holes, and how it ends."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dsio.sizes import format_bytes
+from dsio.sources.batch import Batch, Fault, bad_sample
+from dsio.sources.files import SourceFile
+from dsio.sources.interface import Notes
+from dsio.sources.tar.headers import BLOCK, Members
+from dsio.sources.tar.index import Ending
+from dsio.sources.tar.samples import Samples
+from dsio.sources.tar.stream import TarStream
+
+_RECORD = 20 * BLOCK
+
+
+class DamageCheck:
+    """Is shown the members of a tar in order, and then its end."""
+
+    def __init__(self, notes: Notes, file: SourceFile, start: int = 0) -> None:
+        self._notes, self._size, self._reached = notes, file.size, start
+        self.url = file.input_url
+
+    def note(self, members: Members, samples: Samples) -> None:
+        """Zeros between members are the end of one tar in `cat a.tar b.tar`, or else a hole where members were."""
+        ends = np.append(self._reached, members.ends)
+        gaps, self._reached = members.headers - ends[:-1], int(ends[-1])
+        is_marker = (gaps == 2 * BLOCK) | ((members.headers % _RECORD == 0) & (gaps < _RECORD + 2 * BLOCK))
+        for row in np.flatnonzero((gaps > 0) & ~is_marker)[:1]:
+            self._notes.warn(
+                f"gap in {self.url}",
+                f"{self.url} has {gaps[row]:,} zero bytes before {members.names[row]}. Unless it was joined from "
+                "several tars, members were lost there",
+            )
+        if samples.repeated:
+            self._notes.warn("repeated", f"{self.url} holds {samples.repeated} twice; each repeat starts a new sample")
+
+    def finish(self, end: Ending, stream: TarStream, incomplete: int = 0) -> Iterator[Batch]:
+        """What cannot be read, with the `incomplete` samples before it, counts as one bad sample."""
+        damage = end.damage
+        if damage is None and stream.is_cut:
+            damage = "its compressed data is cut"
+        if damage is None and not self._size:
+            damage = "it is empty"
+        if damage is None:
+            if not end.has_marker:
+                self._notes.warn("no marker", f"{self.url} has no end marker; a cut between two members cannot be told")
+            return
+        if not (end.readable or stream.corruption):
+            damage += ", or it is no tar"
+        if stream.is_packed:
+            reason = f"{damage}; the rest of its {format_bytes(self._size)} cannot be read"
+        else:
+            reason = f"{damage}; its last {format_bytes(self._size - end.readable)} cannot be read"
+        if incomplete > 1:
+            reason += f", and {incomplete:,} incomplete samples go with it"
+        self._notes.warn(self.url, f"{self.url}: {reason}")
+        yield bad_sample(self.url, f"from byte {end.readable:,}", Fault("cut or damaged tar", reason))

@@ -1,0 +1,60 @@
+"""Bringing each batch to the output's schema, which widens to hold it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from dsio.features import schema, types
+from dsio.features.conform import conform_leniently
+from dsio.features.merge import check_column_count, merge
+from dsio.features.types import NULL, ClassLabel, Columns, Feature
+from dsio.sources.batch import Batch, Fault, Faults
+from dsio.sources.columns import note_misfits
+from dsio.steps.interface import Scope, Step
+
+
+def with_known_labels(feature: Feature, known: Feature | None) -> Feature:
+    """Labels that have numbers already keep them."""
+    return merge(known, feature) if known and isinstance(feature, ClassLabel) else feature
+
+
+@dataclass
+class Conform(Step):
+    """`stand_in` names the column that rows get if they have none, since Arrow could not count them."""
+
+    declared: Columns
+    stand_in: str | None = None
+
+    def fingerprint(self) -> Any:
+        return {"features": schema.dumps(self.declared) if self.declared else None}
+
+    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+        for batch in batches:
+            scope.seen.update(batch.columns)
+            self._widen(scope, batch.features)
+            yield _conformed(batch, dict(scope.output))
+
+    def _widen(self, scope: Scope, features: Columns) -> None:
+        output = scope.output
+        for name, feature in features.items():
+            if output.get(name, NULL) == NULL:
+                feature = with_known_labels(feature, scope.labels.get(name))
+            output[name] = self.declared.get(name) or merge(output.get(name, NULL), feature, name)
+        output |= self.declared
+        if not output and self.stand_in:
+            output[self.stand_in] = NULL
+        check_column_count(len(output))
+
+
+def _conformed(batch: Batch, output: Columns) -> Batch:
+    columns: dict[str, pa.Array] = {}
+    faults: Faults = {} if output else dict.fromkeys(range(len(batch)), Fault("empty row", "it has no columns"))
+    for name, feature in output.items():
+        if name in batch.columns:
+            columns[name], failures = conform_leniently(batch.columns[name], batch.features[name], feature)
+            note_misfits(faults, failures, name)
+        else:
+            columns[name] = pa.nulls(len(batch), types.arrow_type(feature))
+    return replace(batch, columns=columns, features=output, faults=faults)

@@ -1,0 +1,241 @@
+"""Carrying out the media rule on batches: checking, fetching and copying files, in bounded memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio import limits
+from dsio.errors import MediaError, Misfit
+from dsio.features import columnar, types
+from dsio.features.columnar import Ints
+from dsio.features.media import codecs
+from dsio.features.media.encoded import Encoded
+from dsio.features.types import Feature, File, Video
+from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
+from dsio.steps.interface import Scope, Step
+from dsio.storage import urls
+from dsio.storage.checksums import checksum
+from dsio.storage.parallel import in_threads
+from dsio.table import layout, media
+from dsio.table.media_rule import Action, MediaRule
+from dsio.table.records import StoredFile
+
+_STREAMED_BYTES = 2**20
+
+
+@dataclass
+class PlaceMedia(Step):
+    """Only Python's paths are looked up: one that a data file names could lead anywhere."""
+
+    rule: MediaRule
+    check: bool  # decode each distinct file of a unit once
+    looks_up_paths: bool  # that are not listed files of the source
+    looks_up_beside_bytes: bool  # a tar member's name means nothing on this disk
+
+    def fingerprint(self) -> Any:
+        return {"media": None if self.rule.mode == "auto" else self.rule.mode, "check_media": self.check}
+
+    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+        placer = _Placer(self, scope)
+        for batch in batches:
+            yield from placer.place(batch)
+
+
+class _Decision(NamedTuple):
+    """About a value that is only a path."""
+
+    action: Action
+    url: str
+    size: int
+    name: str  # stored beside embedded bytes
+    is_copy: bool  # it lies under some dataset's media/
+
+
+class _Paths:
+    """The values of a media column that are only a path, each distinct one once."""
+
+    def __init__(self, column: pa.Array) -> None:
+        data, paths = column.flatten()
+        distinct = pc.if_else(data.is_null(), paths, None).dictionary_encode()
+        self.distinct: list[str] = distinct.dictionary.to_pylist()
+        self.indices = distinct.indices
+        self.is_path = columnar.to_mask(distinct.is_valid())
+        self.which = columnar.to_numpy(self.indices.drop_null())
+
+    def blame(self, found: dict[int, Fault], rows: Ints, faults: Faults) -> None:
+        for place in np.flatnonzero(np.isin(self.which, list(found))) if found else ():
+            faults.setdefault(int(rows[self.is_path][place]), found[self.which[place]])
+
+
+def _each_leaf(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Array]) -> Batch:
+    def at_leaf(name: str, column: pa.Array, feature: Feature, rows: Ints) -> pa.Array:
+        return change(name, column, feature, rows) if isinstance(feature, File) else column
+
+    changed = {
+        name: columnar.map_leaves(batch.columns[name], feature, partial(at_leaf, name))
+        for name, feature in batch.features.items()
+        if types.holds(feature, File)
+    }
+    return replace(batch, columns=batch.columns | changed)
+
+
+class _Placer:
+    """The step's state for one unit."""
+
+    def __init__(self, step: PlaceMedia, scope: Scope) -> None:
+        self._step, self._rule, self._scope = step, step.rule, scope
+        self._decisions: dict[tuple[str, str], _Decision | Fault] = {}
+        self._copies: dict[str, StoredFile | Misfit] = {}
+        self._verdicts: dict[tuple[str, File], Fault | None] = {}
+
+    def place(self, batch: Batch) -> Iterator[Batch]:
+        weights = np.zeros(len(batch), np.int64)
+        faults: Faults = {}
+        self._decisions.clear()
+        _each_leaf(batch, partial(self._survey, weights, faults))
+        if faults:
+            is_bad = np.isin(np.arange(len(batch)), list(faults))
+            yield batch.with_faults(faults).filter(is_bad)
+            batch, weights = batch.filter(~is_bad), weights[~is_bad]
+        for start, stop in spans(weights, BATCH_BYTES - 2**17 if self._rule.output else _STREAMED_BYTES):
+            self._scope.check_stop()
+            faults = {}
+            yield _each_leaf(batch.slice(start, stop), partial(self._place, faults)).with_faults(faults)
+
+    def _decide(self, column: str, kind: File, path: str) -> _Decision | Fault:
+        files = self._scope.files
+        if known := files.known.get(path):
+            url, size, name = path, known.size, known.name
+        elif not self._step.looks_up_paths:
+            reason = f"column {column!r}: {path} is not looked up; name a column of files *_file_name"
+            return Fault("path leaves the source", reason)
+        elif found := files.stat(url := urls.absolute(path)):
+            size, name = found.size, urls.base_name(url)
+        else:
+            return Fault("missing file", f"column {column!r}: the file {urls.public(url)} does not exist")
+        is_copy = not known and layout.media_checksum(url) is not None
+        action = self._rule.action(
+            url,
+            in_zip=files.in_zip(url),
+            is_video=isinstance(kind, Video),
+            is_shared=column in self._scope.shared_columns,
+            is_copy=is_copy,
+        )
+        if action is Action.EMBED and size > limits.VALUE_BYTES:
+            return Fault("too large", f"{name} is over 2 GB, which no row can hold; use --media copy")
+        if action is Action.KEEP and not known:  # a listed file's size is on record with the inputs
+            self._scope.sizes[urls.public(url)] = size
+        return _Decision(action, url, size, name, is_copy)
+
+    def _survey(self, weights: Ints, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> pa.Array:
+        """Decide about each path, and note what each row will weigh, before anything is read."""
+        if column.field("bytes").null_count:
+            paths, decide = _Paths(column), partial(self._decide, name, kind)
+            asks_a_store = any(not urls.is_local(it) and it not in self._scope.files.known for it in paths.distinct[:1])
+            decisions = list(in_threads(decide, paths.distinct) if asks_a_store else map(decide, paths.distinct))
+            self._decisions.update(zip(((name, path) for path in paths.distinct), decisions, strict=True))
+            paths.blame({number: it for number, it in enumerate(decisions) if isinstance(it, Fault)}, rows, faults)
+            sizes = [it.size if isinstance(it, _Decision) and it.action is Action.EMBED else 0 for it in decisions]
+            np.add.at(weights, rows[paths.is_path], np.array(sizes, np.int64)[paths.which])
+            too_large = Fault("too large", "its files come to over 2 GB, which no row can hold; use --media copy")
+            for row in np.flatnonzero(weights > limits.VALUE_BYTES).tolist():
+                faults.setdefault(row, too_large)
+        if self._step.check:
+            for row, value in zip(rows.tolist(), column.to_pylist(), strict=True):
+                if value and row not in faults and (fault := self._verdict(kind, value["bytes"], value["path"])):
+                    faults[row] = fault
+        return column
+
+    def _verdict(self, kind: File, data: bytes | None, path: str) -> Fault | None:
+        key = path if data is None else checksum(data), kind
+        if key not in self._verdicts:
+            self._scope.check_stop()
+            try:
+                codecs.check(Encoded(kind, data, path, self._scope.files))
+                self._verdicts[key] = None
+            except (MediaError, Misfit) as error:
+                self._verdicts[key] = Fault("cannot be decoded", str(error))
+        return self._verdicts[key]
+
+    def _place(self, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> pa.Array:
+        data, paths = column.flatten()
+        new_data, new_paths = self._with_bytes_placed(data, paths) if data.null_count < len(data) else (data, paths)
+        if data.null_count > column.null_count:
+            bare = _Paths(column)
+            decisions: list[Any] = [self._decisions[name, path] for path in bare.distinct]
+            contents, stored = self._carry_out(decisions)
+            found = {n: Fault("cannot be unpacked", str(it)) for n, it in enumerate(contents) if isinstance(it, Misfit)}
+            bare.blame(found, rows, faults)
+            if found:
+                contents = [None if isinstance(it, Misfit) else it for it in contents]
+            fetched = pa.array(contents, pa.binary())
+            if len(fetched) == len(column):
+                new_data, new_paths = fetched, pa.array(stored, pa.string())
+            else:
+                new_data = pc.coalesce(fetched.take(bare.indices), new_data)
+                new_paths = pc.coalesce(pa.array(stored, pa.string()).take(bare.indices), new_paths)
+        return columnar.make_media(new_data, new_paths)
+
+    def _carry_out(self, decisions: list[_Decision]) -> tuple[list[bytes | Misfit | None], list[str]]:
+        """The bytes and the path that each decision gives."""
+        fetched = iter(
+            self._scope.files.read_each([(it.url, it.size) for it in decisions if it.action is Action.EMBED])
+        )
+        contents = [next(fetched) if it.action is Action.EMBED else None for it in decisions]
+        for decision, content in zip(decisions, contents, strict=True):
+            if decision.is_copy and isinstance(content, bytes):
+                media.check_copy(decision.url, checksum(content))
+        paths = [it.name if it.action is Action.EMBED else urls.public(it.url) for it in decisions]
+        to_copy = {n: it for n, it in enumerate(decisions) if it.action is Action.COPY and self._scope.folder}
+        for number, copy in zip(to_copy, self._overlapped(self._copy, list(to_copy.values())), strict=True):
+            if isinstance(copy, Misfit):
+                contents[number] = copy
+            else:
+                paths[number] = copy.name
+        return contents, paths
+
+    def _overlapped(self, call: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
+        folder = self._scope.folder
+        return folder.overlapped(call, items) if folder and len(items) > 1 else map(call, items)
+
+    def _copy(self, decision: _Decision) -> StoredFile | Misfit:
+        scope, url = self._scope, decision.url
+        assert scope.folder
+        scope.check_stop()
+        if url not in self._copies:
+            try:
+                copy = media.copy_file(scope.folder, scope.files, url, decision.size, decision.is_copy)
+                self._copies[url] = self._noted(copy)
+            except Misfit as error:
+                self._copies[url] = error
+        return self._copies[url]
+
+    def _noted(self, copy: StoredFile) -> StoredFile:
+        self._scope.copied_bytes += copy.size
+        self._scope.sizes[copy.name] = copy.size
+        return copy
+
+    def _with_bytes_placed(self, data: pa.Array, paths: pa.Array) -> tuple[pa.Array, pa.Array]:
+        """For the values that came with bytes."""
+        if self._rule.copies_bytes and (folder := self._scope.folder):
+
+            def copy(value: tuple[bytes | None, str | None]) -> str | None:
+                return None if value[0] is None else self._noted(media.copy_bytes(folder, value[0], value[1])).name
+
+            names = self._overlapped(copy, list(zip(data.to_pylist(), paths.to_pylist(), strict=True)))
+            return pa.nulls(len(data), pa.binary()), pa.array(list(names), pa.string())
+        if self._step.looks_up_beside_bytes:
+            is_on_disk = columnar.to_mask(pc.and_(data.is_valid(), pc.starts_with(paths, "/"))).copy()
+            for row in np.flatnonzero(is_on_disk):
+                path = paths[row].as_py()
+                is_on_disk[row] = self._rule.prefers_path(path) and codecs.holds_bytes(path, data[row].as_py())
+                if is_on_disk[row]:
+                    self._scope.sizes[path] = data[row].as_buffer().size
+            if is_on_disk.any():
+                return pc.if_else(is_on_disk, None, data), paths
+        return data, paths

@@ -1,0 +1,59 @@
+"""Choosing and renaming columns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.features.columnar import to_mask
+from dsio.features.conform import conform
+from dsio.features.merge import merge
+from dsio.features.types import Columns
+from dsio.sources.batch import Batch, Fault, Faults
+from dsio.steps.interface import Scope, Step
+
+
+@dataclass
+class Select(Step):
+    """`columns` go by their old names or their new ones. Two columns that are given one name merge."""
+
+    columns: list[str] | None
+    rename: dict[str, str]
+
+    def fingerprint(self) -> Any:
+        return {"columns": self.columns, "rename": self.rename}
+
+    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+        for batch in map(self.apply, batches):
+            scope.seen.update(batch.columns)
+            yield batch
+
+    def _names(self, batch: Batch) -> list[str]:
+        if self.columns is None:
+            return list(batch.columns)
+        chosen = self.columns
+        asked_as = {name: name if name in chosen else self.rename.get(name, "") for name in batch.columns}
+        return sorted(
+            (name for name in asked_as if asked_as[name] in chosen), key=lambda it: chosen.index(asked_as[it])
+        )
+
+    def apply(self, batch: Batch) -> Batch:
+        columns: dict[str, pa.Array] = {}
+        features: Columns = {}
+        faults: Faults = {}
+        for name in self._names(batch):
+            new, column, feature = self.rename.get(name, name), batch.columns[name], batch.features[name]
+            if new in columns:
+                reason = f"--rename makes {name!r} into {new!r}, which this sample has already"
+                has_both = to_mask(pc.and_(columns[new].is_valid(), column.is_valid()))
+                faults |= dict.fromkeys(np.flatnonzero(has_both).tolist(), Fault("renamed columns collide", reason))
+                merged = merge(features[new], feature, new)
+                first, second = conform(columns[new], features[new], merged), conform(column, feature, merged)
+                rows = np.arange(len(batch))
+                picks = np.where(to_mask(column.is_valid()), rows + len(batch), rows)
+                column, feature = pa.concat_arrays([first, second]).take(picks), merged
+            columns[new], features[new] = column, feature
+        return replace(batch, columns=columns, features=features).with_faults(faults)

@@ -1,0 +1,178 @@
+"""`Storage` reaches any location with one set of options; `Folder` is a place in it."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+
+from dsio.errors import MissingFileError
+from dsio.storage import local, urls
+from dsio.storage.backend import Backend, FileInfo, Range, Upload
+from dsio.storage.parallel import in_threads
+
+if TYPE_CHECKING:
+    from dsio.storage.remote import RemoteBackend
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_DISK = local.LocalBackend()
+_FILES_WORTH_A_LISTING = 100
+_DELETING_THREADS = 32
+
+
+class Storage:
+    """Every path is literal, never a pattern. Passing faults are retried; failures are `StorageError`s."""
+
+    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        self.options = dict(options or {})
+        self._remotes: dict[tuple[int, str], RemoteBackend] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.options,)
+
+    def _remote(self, url: str) -> "RemoteBackend":
+        key = os.getpid(), "/".join(url.split("/", 3)[:3])  # a connection does not survive a fork
+        if key not in self._remotes:
+            from dsio.storage.remote import RemoteBackend
+
+            self._remotes[key] = RemoteBackend(url, self.options)
+        return self._remotes[key]
+
+    def _backend(self, url: str) -> Backend:
+        return _DISK if urls.is_local(url) else self._remote(url)
+
+    def stat(self, url: str) -> FileInfo | None:
+        """None where there is no file: nothing, or a folder."""
+        return self._backend(url).stat(url)
+
+    def walk(self, url: str, *, hidden: bool = False, depth: int | None = None) -> Iterator[FileInfo]:
+        """The files below a folder, in no order. A folder that does not exist has none."""
+        return self._backend(url).walk(url, hidden, depth)
+
+    def read(self, url: str) -> bytes:
+        return self._backend(url).read(url)
+
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        """Exactly these bytes of these files, fetched together."""
+        backends = [self._backend(url) for url, _, _ in ranges]
+        answers = {
+            backend: iter(
+                backend.read_ranges([item for item, its in zip(ranges, backends, strict=True) if its is backend])
+            )
+            for backend in set(backends)
+        }
+        return [next(answers[backend]) for backend in backends]
+
+    def open(self, url: str, size: int | None = None, *, sequential: bool = False) -> BinaryIO:
+        return self._backend(url).open(url, size, sequential)
+
+    def upload(self, url: str, expected_size: int = 0) -> Upload:
+        return self._backend(url).upload(url, expected_size)
+
+    def write(self, url: str, data: bytes) -> None:
+        upload = self.upload(url, len(data))
+        try:
+            upload.write(data)
+            upload.commit()
+        except BaseException:
+            upload.discard()
+            raise
+
+    def create(self, url: str, data: bytes) -> bytes:
+        """Write the file unless it exists, and return what it then holds.
+
+        Only the content tells who won: after a lost reply, the retry tells the winner that it lost.
+        """
+        self._backend(url).create(url, data)
+        return self.read(url)
+
+    def copy(self, url: str, target: str) -> None:
+        """Inside one store, to a name that is free. The content does not pass through this machine."""
+        self._backend(url).copy(url, target)
+
+    def move(self, url: str, target: str) -> None:
+        """Inside one store. On an object store, the file has both names for a moment."""
+        self._backend(url).move(url, target)
+
+    def delete(self, url: str) -> None:
+        self._backend(url).delete(url)
+
+    def unfinished_uploads(self, url: str) -> list[tuple[FileInfo, str]]:
+        return [] if urls.is_local(url) else list(self._remote(url).unfinished_uploads(url))
+
+    def abort_upload(self, url: str, upload_id: str) -> None:
+        self._remote(url).abort_upload(url, upload_id)
+
+
+@dataclass(frozen=True, repr=False)
+class Folder:
+    """A folder on a disk or in a store, whose files go by names relative to it."""
+
+    url: str
+    storage: Storage
+
+    @classmethod
+    def at(cls, location: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> "Folder":
+        return cls(urls.absolute(location), Storage(options))
+
+    def __repr__(self) -> str:
+        return urls.public(self.url)
+
+    def __truediv__(self, name: str) -> str:
+        return urls.join(self.url, name)
+
+    @property
+    def is_local(self) -> bool:
+        return urls.is_local(self.url)
+
+    def name_of(self, url: str) -> str:
+        return url[len(self / "") :]
+
+    def files(self, below: str = "", depth: int | None = None) -> dict[str, FileInfo]:
+        """Every file, hidden ones too, by its name relative to this folder."""
+        found = self.storage.walk(self / below if below else self.url, hidden=True, depth=depth)
+        return {self.name_of(info.url): info for info in found}
+
+    def read(self, name: str) -> bytes:
+        return self.storage.read(self / name)
+
+    def read_if_present(self, name: str) -> bytes | None:
+        with suppress(MissingFileError):
+            return self.read(name)
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        self.storage.write(self / name, data)
+
+    def stat_all(self, names: Collection[str]) -> dict[str, FileInfo]:
+        """Those of these files that exist. On a store, many are found by listing their folders."""
+        if self.is_local or len(names) < _FILES_WORTH_A_LISTING:
+            found = self.overlapped(lambda name: self.storage.stat(self / name), names)
+            return {name: info for name, info in zip(names, found, strict=True) if info}
+        listed: dict[str, FileInfo] = {}
+        for parent in set(map(urls.parent, names)):
+            listed |= self.files(parent, depth=1)
+        return {name: listed[name] for name in names if name in listed}
+
+    def delete_all(self, names: Iterable[str]) -> None:
+        list(self.overlapped(lambda name: self.storage.delete(self / name), names, _DELETING_THREADS))
+
+    def overlapped(self, request: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
+        """Like `map`, for small requests: several at once on a store, and in turn on a disk, where that is quicker."""
+        return map(request, items) if self.is_local else in_threads(request, items, threads)
+
+    def remove_if_empty(self, name: str) -> None:
+        """Only a disk has folders that outlive their files."""
+        if self.is_local:
+            with suppress(OSError):
+                os.rmdir(self / name)
+
+    def sync(self, names: Iterable[str]) -> None:
+        """Wait until these files, and the folders above them, are on the disk."""
+        if self.is_local:
+            paths = [self / name for name in names]
+            folders = {self.url, *map(urls.parent, paths)}
+            for path in (*paths, *(folders | set(map(os.path.dirname, folders)))):
+                local.sync(path)

@@ -1,0 +1,149 @@
+"""The files that Hugging Face reads. They are derived from the newest version, and can always be derived again."""
+
+import functools
+import glob
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from dsio.errors import DatasetError
+from dsio.features import schema
+from dsio.features.hf import hf_json, hf_yaml
+from dsio.features.types import Columns
+from dsio.formats import FORMATS
+from dsio.storage.checksums import digest
+from dsio.table import layout, versions
+from dsio.table.records import StoredSplit, Version
+from dsio.table.snapshot import Snapshot
+
+STATE, INFO, SPLITS, CARD = "state.json", "dataset_info.json", "dataset_dict.json", "README.md"
+OWN_KEY = "_dsio_format"
+_MANIFESTS_KEY = "_dsio_manifests"
+_CARD_TEXT = "\nA Parquet dataset made by dsio. Open it with `dsio.load_from_disk` or `datasets.load_dataset`.\n"
+_CARD_KEYS = ("configs", "dataset_info")
+
+Appended = dict[str, tuple[StoredSplit, list[str]]]  # each split as it was before, and the shards added to it
+_Read = Callable[[str], bytes | None]
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode()
+
+
+def _features(version: Version) -> Columns:
+    return FORMATS[version.shape.format].stored_features(schema.loads(version.shape.features))
+
+
+def _prefix(version: Version, split: str) -> str:
+    return layout.shard_folder(split, version.shape.format, version.shape.is_dict)
+
+
+def _manifests_digest(split: StoredSplit) -> str:
+    return digest([manifest.file for manifest in split.manifests])
+
+
+def _shard_names(snapshot: Snapshot, split: str, appended: Appended | None, read: _Read) -> list[str]:
+    """After an append they come from the present state.json, if that is of the version before."""
+    if appended and split in appended:
+        before, added = appended[split]
+        prefix = _prefix(snapshot.version, split)
+        with suppress(ValueError, TypeError, KeyError):
+            state = json.loads(read(prefix + STATE) or b"")
+            names = [prefix + item["filename"] for item in state["_data_files"]]
+            if state[_MANIFESTS_KEY] == _manifests_digest(before) and len(names) == before.shards:
+                return names + added
+    return [fragment.shard.name for fragment in snapshot.fragments(split)]
+
+
+def _split_files(snapshot: Snapshot, name: str, shards: list[str]) -> dict[str, bytes]:
+    version = snapshot.version
+    split, prefix = version.splits[name], _prefix(version, name)
+    sizes = {"name": name, "num_bytes": split.bytes, "num_examples": split.rows}
+    info = dict.fromkeys(("citation", "description", "homepage", "license"), "") | version.shape.info
+    state: dict[str, Any] = {
+        "_data_files": [{"filename": shard.removeprefix(prefix)} for shard in shards],
+        "_fingerprint": split.fingerprint,
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+        "_split": name,
+        OWN_KEY: version.shape.format,
+    }
+    if snapshot.format_version > 1:
+        state[_MANIFESTS_KEY] = _manifests_digest(split)
+    return {
+        prefix + INFO: _json(info | {"features": hf_json(_features(version)), "splits": {name: sizes}}),
+        prefix + STATE: _json(state),
+    }
+
+
+def _card(version: Version, shards: dict[str, list[str]], present: bytes | None) -> bytes | None:
+    """The dataset card, with whatever a person added to the present one. None where there should be none."""
+    if present is None and version.shape.format != "parquet":
+        return None
+    import yaml
+
+    text = _CARD_TEXT if present is None else present.decode(errors="surrogateescape")
+    front: Any = {}
+    if text.startswith("---\n") and "\n---\n" in text:
+        head, rest = text[4:].split("\n---\n", 1)
+        with suppress(yaml.YAMLError):
+            if isinstance(parsed := yaml.load(head, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), dict):
+                front, text = parsed, rest
+    if version.shape.format == "parquet":
+        files = [
+            {"split": name, "path": [glob.escape(shard) for shard in shards[name]]}
+            for name, split in version.splits.items()
+            if split.rows  # an empty one would keep Hugging Face from loading any
+        ]
+        features = hf_yaml(_features(version))
+        ours = {"configs": [{"config_name": "default", "data_files": files}], "dataset_info": {"features": features}}
+        if front | ours == front:
+            return present
+        front |= ours
+    elif "/data-0" in str(front.get("configs")):
+        front = {key: value for key, value in front.items() if key not in _CARD_KEYS}
+    else:
+        return present
+    if not front:
+        return None if text == _CARD_TEXT else text.encode(errors="surrogateescape")
+    head = yaml.dump(front, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False, width=2**30)
+    return f"---\n{head}---\n{text}".encode(errors="surrogateescape")
+
+
+def stale(snapshot: Snapshot, appended: Appended | None = None) -> dict[str, bytes | None]:
+    """The derived files that are not as they should be, with their right content: None for one that should go."""
+    version, read = snapshot.version, functools.cache(snapshot.folder.read_if_present)
+    shards = {split: _shard_names(snapshot, split, appended, read) for split in version.splits}
+    wanted: dict[str, bytes | None] = {}
+    for split in version.splits:
+        wanted |= _split_files(snapshot, split, shards[split])
+    wanted[SPLITS] = _json({"splits": list(version.splits)}) if version.shape.is_dict else None
+    wanted[CARD] = _card(version, shards, read(CARD))
+    for name in snapshot.folder.files(depth=2) if appended is None else ():  # a split may have gone, or moved
+        is_old_state = name.rpartition("/")[2] == STATE and name not in wanted
+        if is_old_state and OWN_KEY.encode() in (read(name) or b""):
+            wanted |= {name.removesuffix(STATE) + INFO: None, name: None}
+    return {name: data for name, data in wanted.items() if read(name) != data}
+
+
+def publish(snapshot: Snapshot, appended: Appended | None = None) -> None:
+    """Bring the derived files up to date, again if the dataset moved on meanwhile."""
+    folder = snapshot.folder
+    while True:
+        try:
+            changes = stale(snapshot, appended)
+        except DatasetError:
+            if versions.is_newest(snapshot):
+                raise
+            changes = {}  # a later commit has removed this version's manifests
+        for name, data in changes.items():
+            if data is None:
+                folder.delete_all([name])
+            else:
+                folder.write(name, data)
+        if versions.is_newest(snapshot):
+            return
+        snapshot, appended = versions.require_newest(folder), None

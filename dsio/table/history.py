@@ -1,0 +1,125 @@
+"""A dataset's versions: listing them, finding one, and keeping one by a tag."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dsio.errors import DatasetError, OptionError
+from dsio.storage import Folder
+from dsio.table import files, layout, removal, settling, tags, versions
+from dsio.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    """One version. It is `available` while its files are kept."""
+
+    number: int
+    created: str
+    operation: str
+    rows: int
+    tags: list[str]
+    available: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def _has_its_shards(snapshot: Snapshot) -> bool:
+    try:
+        fragments = [fragment for split in snapshot.version.splits for fragment in snapshot.fragments(split)]
+    except DatasetError:
+        return False
+    return all(files.find_shard(snapshot.folder, fragment.shard.name) for fragment in fragments if fragment.rows)
+
+
+def _is_available(snapshot: Snapshot, head: versions.Head, is_tagged: bool) -> bool:
+    is_part_of_newest = head.snapshot is not None and snapshot.number >= head.snapshot.version.whole_since
+    return is_tagged or is_part_of_newest or _has_its_shards(snapshot)
+
+
+def _read(folder: Folder, head: versions.Head, number: int) -> Snapshot | None:
+    return head.snapshot if number == head.number else versions.read(folder, number)
+
+
+def _head(folder: Folder) -> versions.Head:
+    head = versions.head(folder)
+    if not head.number:
+        raise versions.no_dataset(folder)
+    return head
+
+
+def describe(snapshot: Snapshot, tagged: dict[str, int], available: bool = True) -> VersionInfo:
+    """`tagged` has the version of each tag."""
+    version = snapshot.version
+    names = [name for name, number in tagged.items() if number == version.number]
+    return VersionInfo(version.number, version.created, version.operation.name, version.rows, names, available)
+
+
+def list_versions(folder: Folder) -> list[VersionInfo]:
+    """Oldest first."""
+    head, tagged = _head(folder), tags.read_all(folder)
+
+    def about(number: int) -> VersionInfo:
+        snapshot = _read(folder, head, number)
+        if snapshot is None:
+            return VersionInfo(number, "", "damaged", 0, [name for name in tagged if tagged[name] == number], False)
+        return describe(snapshot, tagged, _is_available(snapshot, head, number in tagged.values()))
+
+    return list(folder.overlapped(about, sorted({*versions.numbers(folder), head.number})))
+
+
+def find(folder: Folder, version: int | str) -> Snapshot:
+    """By a number or a tag. Refuses one whose files are gone."""
+    head, listing = _head(folder), versions.command("versions", folder)
+    is_number = str(version).isascii() and str(version).isdigit()
+    if not is_number and not tags.is_name(version):
+        raise OptionError(f"a version is a number or a tag's name, not {version!r}")
+    number = int(version) if is_number else tags.read(folder, str(version))
+    if number is None:
+        raise DatasetError(f"{folder} has no tag {version!r}; its tags are: {', '.join(tags.names(folder)) or 'none'}")
+    if not 1 <= number <= head.number:
+        raise DatasetError(f"{folder} has no version {number}; the newest is {head.number}")
+    snapshot = _read(folder, head, number)
+    if snapshot is None:
+        raise DatasetError(
+            f"{folder}/{layout.commit_name(number)} is cut or damaged. For the other versions: {listing}"
+        )
+    if not _is_available(snapshot, head, is_tagged=not is_number):
+        raise DatasetError(
+            f"version {number} of {folder} is no longer available: no tag kept its files. For those that are: {listing}"
+        )
+    return snapshot
+
+
+def add_tag(folder: Folder, name: str) -> VersionInfo:
+    """Keep the newest version."""
+    tags.file_of(name)
+    while True:
+        snapshot = settling.settled_head(folder).readable()
+        if snapshot is None:
+            raise versions.no_dataset(folder)
+        number = tags.read(folder, name) or tags.create(folder, name, snapshot.number)
+        if number != snapshot.number:
+            raise DatasetError(
+                f"the tag {name} keeps version {number} of {folder} already. Choose another name, or first: "
+                f"{versions.command('tag', folder, name, '--delete')}"
+            )
+        if versions.is_newest(snapshot):  # so every later commit will see the tag before it removes anything
+            return describe(snapshot, tags.read_all(folder))
+        folder.delete_all([tags.file_of(name)])
+
+
+def delete_tag(folder: Folder, name: str) -> None:
+    """Also removes the files that only this tag kept. Where a damaged record hides those, they wait for gc."""
+    _head(folder)
+    if folder.storage.stat(folder / tags.file_of(name)) is None:
+        raise DatasetError(f"{folder} has no tag {name!r}; its tags are: {', '.join(tags.names(folder)) or 'none'}")
+    freed: list[str] = []
+    with suppress(DatasetError):
+        snapshot, newest = find(folder, name), versions.require_newest(folder)
+        if snapshot.number < newest.version.whole_since:
+            freed = list(snapshot.files())
+    folder.delete_all([tags.file_of(name)])
+    with suppress(DatasetError):
+        removal.remove(folder, superseded=freed)

@@ -1,0 +1,129 @@
+"""The names of a dataset's files. dsio deletes only names that it would have given."""
+
+import re
+
+from dsio.storage.local import finished_name
+
+STATE = ".dsio"
+MARKER = f"{STATE}/format.json"
+NEWEST = f"{STATE}/newest.json"
+COMMITS = f"{STATE}/commits"
+MANIFESTS = f"{STATE}/manifests"
+INPUTS = f"{STATE}/inputs"
+SUPERSEDED = f"{STATE}/superseded"
+LINKS = f"{STATE}/links"
+REJECTED = f"{STATE}/rejected"
+TAGS = f"{STATE}/tags"
+KEPT = f"{STATE}/kept"
+ASIDE = f"{STATE}/aside"
+RUNS = f"{STATE}/runs"
+REMOVALS = f"{STATE}/removals"
+
+FORMAT_1 = "format 1"  # stands for the run of every file that format 1 named
+
+# A run's id is 8 digits for its job and 6 of its own. Each attempt at a task adds 6 more.
+_RUN = r"(?P<run>[0-9a-f]{14})"
+_SHARD = re.compile(
+    rf"(?:[\w.]+/)?data-(?P<number>\d{{6,}})-\d{{4,}}-(?:{_RUN}[0-9a-f]{{6}}|[0-9a-f]{{16}})\.(?:arrow|parquet)"
+)
+_OF_A_RUN = re.compile(
+    rf"\.dsio/(?:(?:links|rejected)/{_RUN}[0-9a-f]{{6}}-[\d-]+\.json|runs/(?P<own>[0-9a-f]{{14}})/.+)"
+)
+_OF_FORMAT_1 = re.compile(r"\.dsio/(?:receipts|inputs)/[0-9a-f]{8}-[0-9a-f-]+(?:\.\d+)?\.json")
+_OF_A_VERSION = re.compile(r"\.dsio/(?:manifests|inputs|superseded)/v(\d{8,})-[0-9a-f]{8}-\d+\.json")
+_MEDIA = re.compile(r"(?:^|/)media/([0-9a-f]{32})\.[0-9a-z]{1,8}$")
+_MOVED = ".moved"  # so that no **/*.parquet counts the file
+
+
+def shard_folder(split: str, format: str, is_dict: bool) -> str:
+    """Hugging Face's `load_dataset` refuses a root state.json, so Parquet always lies in split folders."""
+    return f"{split}/" if is_dict or format == "parquet" else ""
+
+
+def shard_name(folder: str, number: int, part: int, attempt: str, format: str) -> str:
+    """`number` and `part` only sort the names. `attempt` makes them unique."""
+    return f"{folder}data-{number:06d}-{part:04d}-{attempt}.{format}"
+
+
+def is_shard(name: str) -> bool:
+    """Whether dsio would give a shard this name, in either format version."""
+    return _SHARD.fullmatch(name) is not None
+
+
+def shard_number(name: str) -> int:
+    """The `number` that `shard_name` was given."""
+    match = _SHARD.fullmatch(name)
+    return int(match["number"]) if match else 0
+
+
+def with_attempt(shard: str, attempt: str) -> str:
+    """A new name that sorts where the shard's own does."""
+    return f"{shard.rpartition('-')[0]}-{attempt}.{shard.rpartition('.')[2]}"
+
+
+def job_of_shard(name: str) -> str:
+    """The first 8 digits of the id of the job that wrote it."""
+    return name.rpartition("-")[2][:8]
+
+
+def run_of(name: str) -> str | None:
+    """The run that wrote this file, finished or not. None for a file that no run owns."""
+    name = finished_name(name)
+    if match := _SHARD.fullmatch(name):
+        return match["run"] or FORMAT_1
+    if match := _OF_A_RUN.fullmatch(name):
+        return match["run"] or match["own"]
+    return FORMAT_1 if _OF_FORMAT_1.fullmatch(name) else None
+
+
+def commit_name(number: int) -> str:
+    """The file whose creation makes this version the dataset."""
+    return f"{COMMITS}/{number:08d}.json"
+
+
+def record_name(folder: str, number: int, version_id: str, count: int) -> str:
+    """For a record that is written for the version with this number, before that is committed."""
+    return f"{folder}/v{number:08d}-{version_id[:8]}-{count}.json"
+
+
+def version_of(name: str) -> int | None:
+    """The `number` that `record_name` was given. None for any other file."""
+    match = _OF_A_VERSION.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def moved_name(folder: str, name: str) -> str:
+    """Where a file lies while it is in `KEPT` or `ASIDE`."""
+    return f"{folder}/{name}{_MOVED}"
+
+
+def original_name(folder: str, moved: str) -> str | None:
+    """The reverse of `moved_name`. None for a file that dsio did not move there."""
+    name = moved.removeprefix(f"{folder}/").removesuffix(_MOVED)
+    return name if moved == moved_name(folder, name) and (is_shard(name) or is_media(name)) else None
+
+
+def places(shard: str) -> list[str]:
+    """Where to look for a shard, in this order."""
+    return [shard, moved_name(KEPT, shard), moved_name(ASIDE, shard)]
+
+
+def media_name(checksum: str, extension: str) -> str:
+    """For a copied media file."""
+    return f"media/{checksum}.{extension if re.fullmatch('[0-9a-z]{1,8}', extension) else 'bin'}"
+
+
+def media_checksum(path: str) -> str | None:
+    """The checksum that the name of a copied media file holds, in this dataset or another."""
+    match = _MEDIA.search(path)
+    return match[1] if match else None
+
+
+def is_media(name: str) -> bool:
+    """Whether it names a copied media file of this dataset."""
+    return _MEDIA.match(name) is not None
+
+
+def is_unfinished(name: str) -> bool:
+    """Whether it is a local file that was still being written."""
+    return finished_name(name) != name

@@ -1,0 +1,82 @@
+"""Media that rows hold only the path of: finding those paths, and storing files once under media/."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.errors import DatasetError, SourceError
+from dsio.features import columnar, types
+from dsio.features.types import Columns, Feature, File
+from dsio.storage import Folder, Storage, urls
+from dsio.storage.checksums import HashingUpload, checksum, hash_file
+from dsio.table import layout
+from dsio.table.files import REPAIR, fault
+from dsio.table.records import StoredFile
+
+_HELD_IN_MEMORY = 8 * 2**20
+_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpg", b"II*\0": "tiff", b"WAVE": "wav", b"ftyp": "mp4"}
+
+
+def bare_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[str]:
+    """The paths of the media values that have no bytes, and how often each occurs."""
+    found: Counter[str] = Counter()
+
+    def collect(leaf: pa.Array, feature: Feature, rows: columnar.Ints) -> pa.Array:
+        if isinstance(feature, File) and leaf.field("bytes").null_count:
+            data, paths = leaf.flatten()
+            values, counts = pc.value_counts(paths.filter(data.is_null()).drop_null()).flatten()
+            found.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
+        return leaf
+
+    for name, column in columns.items():
+        if types.holds(features[name], File):
+            columnar.map_leaves(column, features[name], collect)
+    return found
+
+
+def check_copy(url: str, content: str) -> None:
+    """A dataset's copy of a file is named by its checksum. Storing it anew would give any damage a fresh one."""
+    if layout.media_checksum(url) != content:
+        raise DatasetError(f"{urls.public(url)} is damaged: its checksum differs. {REPAIR}")
+
+
+def _is_there(folder: Folder, file: StoredFile) -> bool:
+    return not fault(folder, file, folder.storage.stat(folder / file.name), hashed=folder.is_local)
+
+
+def copy_bytes(folder: Folder, data: bytes, name: str | None) -> StoredFile:
+    """`name` gives the extension; without one, the content does."""
+    extension = urls.extension(name or "") or next(
+        (kind for mark, kind in _SIGNATURES.items() if mark in data[:12]), ""
+    )
+    content = checksum(data)
+    file = StoredFile(layout.media_name(content, extension), len(data), content)
+    if not _is_there(folder, file):
+        folder.storage.write(folder / file.name, data)
+    return file
+
+
+def copy_file(folder: Folder, source: Storage, url: str, size: int, is_copy: bool) -> StoredFile:
+    """A large file is read twice, for its name and then for its content, so that it is never held or staged."""
+    if size <= _HELD_IN_MEMORY:
+        data = source.read(url)
+        if is_copy:
+            check_copy(url, checksum(data))
+        return copy_bytes(folder, data, url)
+    content = hash_file(source, url, size)
+    if is_copy:
+        check_copy(url, content)
+    file = StoredFile(layout.media_name(content, urls.extension(url)), size, content)
+    if not _is_there(folder, file):
+        upload = HashingUpload(folder.storage.upload(folder / file.name, size))
+        try:
+            upload.take_file(source, url, size)
+            if upload.checksum != content:
+                raise SourceError(f"{urls.public(url)} changed while it was being copied; run the command again")
+            upload.commit()
+        except BaseException:
+            upload.discard()
+            raise
+    return file

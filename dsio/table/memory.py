@@ -1,0 +1,40 @@
+"""Rows in memory, with the face of stored shards."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import pyarrow as pa
+
+from dsio.features import foreign
+from dsio.features.types import Columns
+from dsio.table.rows import Arrays
+
+_BATCH_BYTES = 4 * 2**20
+
+
+class MemoryShards:
+    """A table as one shard."""
+
+    is_mapped = True
+
+    def __init__(self, table: pa.Table, features: Columns) -> None:
+        self.features, self.size = features, table.nbytes
+        self.count = len(table)
+        self._table = table
+        self._batch_starts = [0, *accumulate(map(len, self._cut()))]
+
+    def _cut(self) -> Sequence[pa.RecordBatch]:
+        rows = max(1, len(self._table) * _BATCH_BYTES // max(1, self.size))
+        return [batch for batch in self._table.to_batches(rows) if len(batch)]
+
+    def locate(self, position: int) -> tuple[int, int, int]:
+        return 0, 0, self.count
+
+    def batch_starts(self, shard: int) -> list[int]:
+        return self._batch_starts
+
+    def read(self, shard: int, batch: int, names: tuple[str, ...], keep: bool = True) -> Arrays:
+        start, stop = self._batch_starts[batch : batch + 2]
+        return foreign.adopt_columns(
+            self._table.slice(start, stop - start), {name: self.features[name] for name in names}
+        )

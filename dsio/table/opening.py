@@ -1,0 +1,152 @@
+"""Opening a stored dataset: dsio's by a version, and anything else by Hugging Face's files."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import DatasetError, MissingFileError
+from dsio.features import columnar, foreign, schema
+from dsio.features.merge import merge_columns
+from dsio.features.types import Columns
+from dsio.formats import FORMATS
+from dsio.storage import Folder
+from dsio.storage.checksums import checksum, digest
+from dsio.storage.parallel import in_threads
+from dsio.table import files, hf_files, history, versions
+from dsio.table.records import Fragment, StoredFile
+from dsio.table.rows import Rows
+from dsio.table.scan import StoredShards, format_of, reading, rows_of
+from dsio.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    """What Hugging Face records about a dataset beside its rows."""
+
+    description: str = ""
+    citation: str = ""
+    homepage: str = ""
+    license: str = ""
+
+
+def kept_info(info: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of Hugging Face's dataset_info.json that dsio keeps."""
+    return {key: info[key] for key in vars(DatasetInfo()) if info.get(key)}
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows, and where they come from."""
+
+    rows: Rows
+    fingerprint: str | None = None  # None where nothing names the content
+    info: dict[str, Any] = field(default_factory=dict)
+    folder: Folder | None = None  # where relative media paths lie
+    version: int | None = None  # of the dsio dataset in `folder`
+
+    @property
+    def stamp(self) -> str | None:
+        """Names exactly these rows and columns."""
+        positions = self.rows.positions
+        chosen = repr(positions) if isinstance(positions, range) else checksum(np.ascontiguousarray(positions))
+        return self.fingerprint and digest([self.fingerprint, str(self.folder), self.rows.names, chosen])
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A stored dataset. One that Hugging Face saved has no snapshot."""
+
+    splits: dict[str, Split]
+    is_dict: bool
+    snapshot: Snapshot | None
+
+
+def open_dataset(folder: Folder, version: int | str | None = None) -> Opened:
+    """By default at its newest version. No manifest and no shard of dsio's is read."""
+    if snapshot := versions.newest(folder) if version is None else history.find(folder, version):
+        return _open_snapshot(snapshot)
+    if state := _read_json(folder, hf_files.STATE):
+        return Opened({str(state.get("_split") or "train"): _open_hf_split(folder, "")}, False, None)
+    if listed := _read_json(folder, hf_files.SPLITS):
+        names = [files.check_inside(folder, hf_files.SPLITS, name) for name in listed.get("splits", [])]
+        return Opened({name: _open_hf_split(folder, f"{name}/") for name in names}, True, None)
+    raise versions.no_dataset(folder)
+
+
+def _open_snapshot(snapshot: Snapshot) -> Opened:
+    folder, shape = snapshot.folder, snapshot.version.shape
+    features = schema.loads(shape.features)
+    splits = {
+        name: Split(
+            rows=Rows.all(StoredShards(folder, split.manifests, features, shape.format)),
+            fingerprint=split.fingerprint,
+            info=shape.info,
+            folder=folder,
+            version=snapshot.number,
+        )
+        for name, split in snapshot.version.splits.items()
+    }
+    return Opened(splits, shape.is_dict, snapshot)
+
+
+def _read_json(folder: Folder, name: str) -> dict[str, Any] | None:
+    if folder.storage.stat(folder / name) is None:
+        return None
+    try:
+        return dict(json.loads(folder.read(name)))
+    except (ValueError, TypeError, MissingFileError) as error:
+        raise DatasetError(f"{folder}/{name} is damaged: {error}") from None
+
+
+def _open_hf_split(folder: Folder, prefix: str) -> Split:
+    state = _read_json(folder, prefix + hf_files.STATE)
+    if state is None or not isinstance(state.get("_data_files"), list):
+        raise DatasetError(f"{folder}/{prefix}{hf_files.STATE} is missing or lists no files")
+    info = _read_json(folder, prefix + hf_files.INFO) or {}
+    described = None
+    if info.get("features") and hf_files.OWN_KEY not in state:
+        described = {name: schema.from_json(feature) for name, feature in info["features"].items()}
+    rows, stamps = _listed_rows(folder, prefix, state["_data_files"], described)
+    if indices_files := state.get("_indices_data_files"):
+        mapping = _listed_rows(folder, prefix, indices_files, None)[0].table().column("indices")
+        indices = columnar.to_numpy(columnar.one_array(mapping)).astype(np.int64)
+        if len(indices) and not 0 <= indices.min() <= indices.max() < len(rows):
+            raise DatasetError(f"the indices of {folder}/{prefix} name rows that it does not have")
+        rows = rows.select(indices)
+    return Split(rows, digest([state, stamps]), kept_info(info), folder)
+
+
+def _listed_rows(folder: Folder, prefix: str, listed: list[Any], described: Columns | None) -> tuple[Rows, list[str]]:
+    """Hugging Face records no row counts, so each shard's headers are read."""
+
+    def survey(item: Any) -> tuple[Fragment, pa.Schema, str]:
+        given = item.get("filename") if isinstance(item, dict) else item
+        name = prefix + files.check_inside(folder, hf_files.STATE, given)
+        found = folder.storage.stat(folder / name)
+        if found is None:
+            raise files.gone(folder, name)
+        with reading(folder, name):
+            reader = FORMATS[format_of(name)].reader(folder.storage, found, None, None)
+        return Fragment(StoredFile(name, found.size, ""), sum(reader.index.rows)), reader.schema(), found.stamp
+
+    fragments: list[Fragment] = []
+    stamps, features = [], described or {}
+    for fragment, arrow, stamp in in_threads(survey, listed):
+        found = foreign.features_of(arrow, described)
+        features = merge_columns([features, found]) if fragments else found  # an append may have added labels
+        fragments.append(fragment)
+        stamps.append(stamp)
+    rows = rows_of(folder, fragments, features)
+    if any("skip" in item or "take" in item for item in listed):
+        spans = []
+        firsts = accumulate((fragment.rows for fragment in fragments), initial=0)
+        for item, first, fragment in zip(listed, firsts, fragments, strict=False):
+            kept = np.arange(first, first + fragment.rows)[item.get("skip") or 0 :]
+            spans.append(kept if item.get("take") in (None, -1) else kept[: item["take"]])
+        rows = replace(rows, positions=np.concatenate(spans))
+    return rows, stamps

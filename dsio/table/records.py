@@ -1,0 +1,234 @@
+"""What format 2 stores about a dataset. docs/format.md describes it.
+
+Readers pass over fields that they do not know. So a field that they may ignore can simply be added, and one that
+they must understand is added together with a name in `Version.requires`. Any other change needs a new FORMAT_VERSION.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from dsio.storage.checksums import digest
+
+FORMAT_VERSION = 2
+UNDERSTOOD: frozenset[str] = frozenset()  # the names in `Version.requires` that this release can honour
+
+
+class StoredFile(Struct, frozen=True, gc=False):
+    """A file of the dataset, by its name relative to the dataset's folder."""
+
+    name: str
+    size: int
+    checksum: str
+
+
+class Counts(Struct, omit_defaults=True, gc=False):
+    """What became of the samples that were read. `ignored` counts files that are no sample."""
+
+    read: int = 0
+    written: int = 0
+    filtered: int = 0
+    rejected: int = 0
+    ignored: int = 0
+
+    @staticmethod
+    def total(parts: Iterable["Counts"]) -> "Counts":
+        return Counts(*map(sum, zip(*map(msgspec.structs.astuple, parts), strict=True)))
+
+
+class Rejection(Struct, frozen=True):
+    """A bad sample that was passed over."""
+
+    source: str
+    key: str
+    cause: str  # a few words, the same for every sample that fails this way
+    reason: str
+
+    def __str__(self) -> str:
+        place = self.source if self.source.endswith(f"/{self.key}") else f"{self.source}, {self.key}"
+        return f"{place}: {self.reason.replace(f'{self.source} ', 'it ')}"
+
+
+class Rejected(Struct, frozen=True):
+    """The file with the rejected samples of one unit."""
+
+    rejections: list[Rejection]
+
+
+class Links(Struct, frozen=True):
+    """The file that lists the media which a fragment's rows hold only the path of."""
+
+    media: list[StoredFile]  # under media/
+    referenced: dict[str, int] = {}  # the sizes of outside files, unless they are recorded as inputs
+
+
+class Fragment(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A run of rows. A split without rows has one fragment, whose shard holds only the schema."""
+
+    shard: StoredFile
+    rows: int
+    batch_rows: list[int] = []
+    batch_offsets: list[int] = []
+    unit: str = ""  # the `TakenUnit` that its rows came from
+    grouped: bool = False  # it holds groups that must stay in one shard
+    referenced: int = 0  # values that are paths outside the dataset
+    copied: int = 0  # values that are paths into media/
+    links: StoredFile | None = None
+    receipt: StoredFile | None = None  # of a shard from format 1: it has the batches, `grouped` and the links
+
+    def files(self) -> list[StoredFile]:
+        """All but its copied media, which `links` or `receipt` lists."""
+        return [file for file in (self.shard, self.links, self.receipt) if file]
+
+
+class ManifestRef(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A version's line about one manifest, which is a file with a list of fragments."""
+
+    file: StoredFile | None
+    fragments: int
+    rows: int
+    bytes: int
+    content: str  # a digest of the shards' checksums
+    referenced: int = 0
+    copied: int = 0
+    inline: list[Fragment] = []  # never stored: the fragments of a dataset that has no manifests
+
+    @staticmethod
+    def of(fragments: list[Fragment], file: StoredFile | None) -> "ManifestRef":
+        return ManifestRef(
+            file=file,
+            fragments=len(fragments),
+            rows=sum(fragment.rows for fragment in fragments),
+            bytes=sum(fragment.shard.size for fragment in fragments),
+            content=digest([fragment.shard.checksum for fragment in fragments]),
+            referenced=sum(fragment.referenced for fragment in fragments),
+            copied=sum(fragment.copied for fragment in fragments),
+            inline=[] if file else fragments,
+        )
+
+
+class StoredSplit(Struct, frozen=True):
+    """The rows of one split, in the order of its manifests."""
+
+    manifests: list[ManifestRef]
+    fingerprint: str  # changes with the content, for Hugging Face's cache
+
+    @property
+    def rows(self) -> int:
+        return sum(manifest.rows for manifest in self.manifests)
+
+    @property
+    def shards(self) -> int:
+        return sum(manifest.fragments for manifest in self.manifests)
+
+    @property
+    def bytes(self) -> int:
+        return sum(manifest.bytes for manifest in self.manifests)
+
+
+class Input(Struct, frozen=True, array_like=True, gc=False):
+    """A source file, or a shard of a generator."""
+
+    url: str
+    size: int = 0
+    stamp: str = ""
+    root: int = 0  # how much of the URL lies above the source's folder; 0 where that is not known
+    rows: int | None = None  # that it gave; None where it only adds to the rows of another file, or is not known
+
+    @property
+    def base_name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    def has_content_of(self, other: "Input") -> bool:
+        return (self.size, self.stamp) == (other.size, other.stamp)
+
+
+class TakenUnit(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A piece of a source that was converted as one. A rerun keeps the rows of the units that it finds again."""
+
+    id: str
+    split: str
+    counts: Counts
+    schema: int = 0  # of the intake's `schemas`, the one that its own data needs
+    rejected: StoredFile | None = None
+    warnings: dict[str, str] = {}  # by topic
+    unseen: dict[str, str] = {}  # columns that the options name and it never met, each with a hint
+
+
+class Intake(Struct, frozen=True, omit_defaults=True):
+    """What one job has taken in. An append adds an intake, and a rerun replaces its own."""
+
+    job: str
+    sources: list[str]
+    inputs: list[Input]
+    units: list[TakenUnit]
+    schemas: list[str]
+    planned: Counts  # what planning settled without any unit
+    first_shard: int = 0  # the number in the name of its first unit's shards
+    unit_bytes: int = 0  # the size that its units were cut to; 0 for the cuts of format 1
+    is_edited: bool = False  # its rows were changed afterwards, so no rerun may make them again
+
+    def counts(self) -> Counts:
+        return Counts.total([self.planned, *(unit.counts for unit in self.units)])
+
+    def files(self) -> list[StoredFile]:
+        return [unit.rejected for unit in self.units if unit.rejected]
+
+
+class InputsRef(Struct, frozen=True):
+    """A version's line about one inputs file, which is a list of intakes."""
+
+    file: StoredFile
+    entries: int
+    counts: Counts
+    names: tuple[str, str] | None  # the lowest and highest base name of its inputs, so that most appends can skip it
+
+
+class Operation(Struct, frozen=True, omit_defaults=True):
+    """What made a version."""
+
+    name: str
+    sources: list[str] = []
+    options: dict[str, Any] = {}
+    counts: Counts = msgspec.field(default_factory=Counts)
+
+
+class Shape(Struct, frozen=True):
+    """What all splits of a version share."""
+
+    format: str
+    features: str
+    is_dict: bool
+    info: dict[str, Any]
+
+
+class Version(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The dataset as one commit left it."""
+
+    number: int
+    id: str
+    created: str
+    dsio_version: str
+    operation: Operation
+    shape: Shape
+    splits: dict[str, StoredSplit]
+    inputs: list[InputsRef]
+    next_shard: int  # an append's shards are numbered from here, so that a glob gives the rows in order
+    whole_since: int  # no shard with rows was removed since this version, so all from it on can be read
+    sole_job: str = ""  # the job that made all rows in one intake, if there is one
+    superseded: StoredFile | None = None  # lists the files that this commit removes
+    keeps_old: bool = False  # those files stay for running readers, until gc
+    ended_runs: list[str] = []  # whose checkpoints and unused files this commit removes
+    requires: list[str] = []
+
+    @property
+    def rows(self) -> int:
+        return sum(split.rows for split in self.splits.values())
+
+    def manifests(self) -> list[ManifestRef]:
+        return [manifest for split in self.splits.values() for manifest in split.manifests]
+
+    def counts(self) -> Counts:
+        return Counts.total(ref.counts for ref in self.inputs)

@@ -1,0 +1,137 @@
+"""Removing files that a running writer may be about to commit, without a lock.
+
+Each side first says what it will do, and then looks at what the other has said. So at least one sees the other.
+
+- A writer stores the manifests of its next version, which claim its new files. Then it asks `unusable`, and commits.
+- `remove` announces the uncommitted files that it will delete, and moves copied media aside, since a writer may use
+  that name again at any time. Then it reads the claims, the newest version and the tags, and spares what they name.
+"""
+
+import secrets
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from dsio.errors import DatasetError, MissingFileError
+from dsio.storage import Folder
+from dsio.table import layout, tags, versions
+from dsio.table.files import fault, with_media, write_record
+from dsio.table.records import Fragment, Intake, StoredFile
+
+
+@dataclass(frozen=True)
+class InUse:
+    """The names of the files that something needs."""
+
+    by_newest: Collection[str]
+    by_tags: Collection[str]
+    by_claims: Collection[str]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.by_newest or name in self.by_tags or name in self.by_claims
+
+
+def _claimed_by(folder: Folder, record: str) -> list[StoredFile]:
+    with suppress(MissingFileError, DatasetError, ValueError):  # its writer has given up, or will
+        data = folder.read(record)
+        if record.startswith(layout.MANIFESTS):
+            return with_media(folder, msgspec.json.decode(data, type=list[Fragment]))
+        return [file for intake in msgspec.json.decode(data, type=list[Intake]) for file in intake.files()]
+    return []
+
+
+def _tagged_files(folder: Folder, but: int) -> set[str]:
+    found: set[str] = set()
+    for number, name in {number: name for name, number in tags.read_all(folder).items() if number != but}.items():
+        try:
+            snapshot = versions.read(folder, number)
+            if snapshot is None:
+                raise DatasetError(f"{folder}/{layout.commit_name(number)} is cut or damaged")
+            found.update(snapshot.files())
+        except DatasetError as error:
+            raise DatasetError(
+                f"the version that the tag {name} keeps cannot be read ({str(error).partition('. ')[0]}). "
+                f"To give it up: {versions.command('tag', folder, name, '--delete')}"
+            ) from None
+    return found
+
+
+def in_use(folder: Folder) -> InUse:
+    """Raises where a damaged record hides what is needed."""
+    while True:
+        number = versions.head(folder).number
+        records = [*folder.files(layout.MANIFESTS), *folder.files(layout.INPUTS)]
+        pending = [name for name in records if (layout.version_of(name) or 0) > number]
+        claimed = {file.name for record in pending for file in _claimed_by(folder, record)}
+        newest = versions.newest(folder)
+        try:
+            if (newest.number if newest else 0) == number:
+                return InUse(newest.files() if newest else (), _tagged_files(folder, but=number), claimed)
+        except DatasetError:
+            if versions.head(folder).number == number:  # else a later commit removed what was being read
+                raise
+
+
+def unusable(folder: Folder, files: Collection[StoredFile]) -> set[str]:
+    """Of the new files of a version whose manifests are stored, the names that it must not be committed with."""
+    if not files:
+        return set()
+    announced: set[str] = set()
+    for record in folder.files(layout.REMOVALS):
+        with suppress(MissingFileError, ValueError):
+            announced.update(msgspec.json.decode(folder.read(record), type=list[str]))
+    present = folder.stat_all([file.name for file in files])
+    return {file.name for file in files if file.name in announced or fault(folder, file, present.get(file.name), False)}
+
+
+def _move_all(folder: Folder, moves: Iterable[tuple[str, str]]) -> None:
+    def move(names: tuple[str, str]) -> None:
+        with suppress(MissingFileError):  # another process was quicker
+            folder.storage.move(folder / names[0], folder / names[1])
+
+    list(folder.overlapped(move, moves))
+
+
+def set_aside(folder: Folder, names: Iterable[str]) -> None:
+    """Take files out of other tools' sight, until `sort_aside` can tell whether they are needed."""
+    _move_all(folder, ((name, layout.moved_name(layout.ASIDE, name)) for name in names))
+
+
+def sort_aside(folder: Folder) -> None:
+    """Put back the files set aside that turned out to be needed, and delete those that nothing needs."""
+    aside = {name: moved for moved in folder.files(layout.ASIDE) if (name := layout.original_name(layout.ASIDE, moved))}
+    if not aside:
+        return
+    used, moves = in_use(folder), []
+    for name, moved in aside.items():
+        if name in used.by_newest or (layout.is_media(name) and name in used):
+            moves.append((moved, name))
+        elif name in used.by_tags:
+            moves.append((moved, layout.moved_name(layout.KEPT, name)))
+    _move_all(folder, moves)
+    folder.delete_all(moved for name, moved in aside.items() if name not in used)
+
+
+def remove(folder: Folder, superseded: Collection[str] = (), uncommitted: Collection[str] = ()) -> None:
+    """Delete those of these files that nothing needs. A shard that only a tag needs leaves its split's folder."""
+    names = sorted({*superseded, *uncommitted})  # records first, so that none names a shard that is gone
+    if not names:
+        return
+    announcement = f"{layout.REMOVALS}/{secrets.token_hex(8)}.json"
+    if uncommitted:
+        write_record(folder, announcement, [name for name in uncommitted if not layout.is_media(name)])
+    used = in_use(folder)
+    shards = [name for name in names if layout.is_shard(name) and name not in used.by_newest]
+    _move_all(folder, ((name, layout.moved_name(layout.KEPT, name)) for name in shards if name in used.by_tags))
+    # A claim may be that of a writer that was killed, whose shards must not stay where a glob counts them.
+    set_aside(folder, (name for name in shards if name in used.by_claims and name not in used.by_tags))
+    set_aside(folder, (name for name in names if layout.is_media(name) and name not in used))
+    folder.delete_all(name for name in names if name not in used and not layout.is_media(name))
+    unkept = [name for name in superseded if layout.is_shard(name) and name not in used]
+    if unkept and (kept := folder.files(layout.KEPT)):
+        folder.delete_all(kept.keys() & {layout.moved_name(layout.KEPT, name) for name in unkept})
+    sort_aside(folder)
+    if uncommitted:
+        folder.storage.delete(folder / announcement)

@@ -1,0 +1,145 @@
+"""The shards of one split. Manifests and shards are opened when they are first needed."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import pyarrow as pa
+
+from dsio.errors import DatasetError, MissingFileError, StorageError, TransientError
+from dsio.features import foreign, types
+from dsio.features.types import Columns
+from dsio.formats import FORMATS
+from dsio.formats.interface import BatchIndex, FileReader
+from dsio.storage import FileInfo, Folder
+from dsio.table import files, format1
+from dsio.table.cache import Cache
+from dsio.table.records import Fragment, ManifestRef
+from dsio.table.rows import Arrays, Rows
+from dsio.table.snapshot import read_manifest
+
+T = TypeVar("T")
+
+_OPEN_SHARDS = 512
+_CACHED_BYTES = 128 * 2**20
+_MAPPED_BATCH_COST = 2**15
+
+
+class _Manifest(NamedTuple):
+    starts: list[int]  # the first position of each fragment, and then the position after the last
+    fragments: list[bytes]  # packed, since lists of Python integers would take eight times the memory
+
+
+class _OpenShard(NamedTuple):
+    name: str
+    reader: FileReader
+    starts: list[int]
+
+
+@contextmanager
+def reading(folder: Folder, name: str) -> Iterator[None]:
+    """Name the shard in any error from reading it."""
+    try:
+        yield
+    except MissingFileError:
+        raise files.gone(folder, name) from None
+    except (pa.ArrowException, OSError, EOFError) as error:
+        raise DatasetError(f"{folder}/{name} is damaged: {error}") from None
+
+
+def format_of(shard: str) -> str:
+    """Hugging Face's Arrow files may have any name."""
+    return "parquet" if shard.endswith(".parquet") else "arrow"
+
+
+class StoredShards:
+    """It holds no open file, and pickles as its list of manifests."""
+
+    def __init__(self, folder: Folder, manifests: list[ManifestRef], features: Columns, format: str) -> None:
+        self.folder, self.manifests, self.features, self._format = folder, manifests, features, format
+        self._first_rows = [0, *accumulate(manifest.rows for manifest in manifests)]
+        self._first_shards = [0, *accumulate(manifest.fragments for manifest in manifests)]
+        self.count, self.shard_count = self._first_rows[-1], self._first_shards[-1]
+        self.size = sum(manifest.bytes for manifest in manifests)
+        self.is_mapped = folder.is_local and format == "arrow"
+        self._schema = types.arrow_schema(features)
+        self._manifests: Cache[_Manifest] = Cache(_CACHED_BYTES)
+        self._open: Cache[_OpenShard] = Cache(_OPEN_SHARDS)
+        self._batches: Cache[Arrays] = Cache(_CACHED_BYTES)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredShards, (self.folder, self.manifests, self.features, self._format)
+
+    def _load_manifest(self, number: int) -> _Manifest:
+        fragments = read_manifest(self.folder, self.manifests[number])
+        starts = list(accumulate((fragment.rows for fragment in fragments), initial=self._first_rows[number]))
+        packed = list(map(msgspec.msgpack.encode, fragments))
+        return self._manifests.put(number, _Manifest(starts, packed), sum(map(len, packed)))
+
+    def locate(self, position: int) -> tuple[int, int, int]:
+        number = bisect_right(self._first_rows, position) - 1
+        starts = (self._manifests.get(number) or self._load_manifest(number)).starts
+        index = bisect_right(starts, position) - 1
+        return self._first_shards[number] + index, starts[index], starts[index + 1]
+
+    def fragment(self, shard: int) -> Fragment:
+        number = bisect_right(self._first_shards, shard) - 1
+        manifest = self._manifests.get(number) or self._load_manifest(number)
+        return msgspec.msgpack.decode(manifest.fragments[shard - self._first_shards[number]], type=Fragment)
+
+    def _open_shard(self, shard: int, looks_first: bool) -> _OpenShard:
+        folder, fragment = self.folder, self.fragment(shard)
+        name = files.check_inside(folder, "a manifest", fragment.shard.name)
+        found = files.find_shard(folder, name) if looks_first else FileInfo(folder / name, fragment.shard.size, "", 0)
+        if found is None:
+            raise files.gone(folder, name)
+        if fault := files.fault(folder, fragment.shard, found, hashed=False):
+            raise DatasetError(f"{folder}/{name} is {fault}. {files.REPAIR}")
+        if self._format == "arrow":
+            with suppress(DatasetError):  # then the reader finds the batches itself
+                fragment = format1.with_receipt(folder, fragment)
+        index = BatchIndex(fragment.batch_rows, fragment.batch_offsets) if fragment.batch_offsets else None
+        with reading(folder, name):
+            reader = FORMATS[self._format].reader(folder.storage, found, index, self._schema)
+        return self._open.put(shard, _OpenShard(name, reader, [0, *accumulate(reader.index.rows)]))
+
+    def _using(self, shard: int, use: Callable[[_OpenShard], T]) -> T:
+        """A store is asked where a shard lies, and for its size, only once reading it has failed."""
+        try:
+            return use(self._open.get(shard) or self._open_shard(shard, looks_first=self.folder.is_local))
+        except TransientError:
+            raise
+        except (DatasetError, StorageError):
+            self._open.forget(shard)
+        return use(self._open_shard(shard, looks_first=True))
+
+    def batch_starts(self, shard: int) -> list[int]:
+        return (self._open.get(shard) or self._using(shard, lambda opened: opened)).starts
+
+    def read(self, shard: int, batch: int, names: tuple[str, ...], keep: bool = True) -> Arrays:
+        key = shard, batch, names
+        if (arrays := self._batches.get(key)) is None:
+            arrays = self._read(shard, batch, names)
+            if keep:
+                cost = _MAPPED_BATCH_COST + (0 if self.is_mapped else sum(array.nbytes for array in arrays.values()))
+                self._batches.put(key, arrays, cost)
+        return arrays
+
+    def _read(self, shard: int, batch: int, names: tuple[str, ...]) -> Arrays:
+        def read(opened: _OpenShard) -> Arrays:
+            with reading(self.folder, opened.name):
+                data = opened.reader.read(batch, names)
+                if len(data) != opened.reader.index.rows[batch]:
+                    raise pa.ArrowInvalid("a batch has the wrong number of rows")
+                return foreign.adopt_columns(data, {name: self.features[name] for name in names})
+
+        return self._using(shard, read)
+
+
+def rows_of(folder: Folder, fragments: list[Fragment], features: Columns) -> Rows:
+    """All rows of these fragments, which share their features and format."""
+    format = format_of(fragments[0].shard.name) if fragments else "arrow"
+    return Rows.all(StoredShards(folder, [ManifestRef.of(fragments, None)], features, format))

@@ -1,0 +1,68 @@
+"""What follows a commit: Hugging Face's files, and removing what it made needless.
+
+Every step can be done twice. A writer that finds the newest version unsettled does all of it before its own work.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from dsio.errors import DatasetError
+from dsio.storage import Folder
+from dsio.table import hf_files, layout, removal, versions
+from dsio.table.snapshot import Snapshot
+
+
+def end_runs(folder: Folder, runs: Collection[str], may_have_leftovers: bool, committed: Collection[str] = ()) -> None:
+    """Remove the checkpoints of these runs, and their files that no version uses."""
+    if may_have_leftovers and runs:  # finding them takes a listing of the whole dataset
+        own = [name for name in folder.files() if layout.run_of(name) in runs and name not in committed]
+        with suppress(DatasetError):  # a damaged record hides what is needed, so they wait for gc
+            removal.remove(folder, uncommitted=[name for name in own if not name.startswith(layout.RUNS)])
+    for run in runs:
+        folder.delete_all(folder.files(f"{layout.RUNS}/{run}"))
+        folder.remove_if_empty(f"{layout.RUNS}/{run}")
+
+
+def _remove_superseded(snapshot: Snapshot) -> None:
+    names = set(snapshot.superseded()) - set(snapshot.left_for_readers())
+    try:
+        removal.remove(snapshot.folder, superseded=names)
+    except DatasetError:
+        removal.set_aside(snapshot.folder, filter(layout.is_shard, names))
+    if snapshot.version.superseded and not snapshot.version.keeps_old:
+        snapshot.folder.delete_all([snapshot.version.superseded.name])
+
+
+def settle(
+    snapshot: Snapshot,
+    appended: hf_files.Appended | None = None,
+    may_have_leftovers: bool = True,
+    new_files: Collection[str] = (),
+) -> None:
+    """The writer of the version can tell what it changed, which spares listing and reading the rest."""
+    folder = snapshot.folder
+    with suppress(DatasetError):
+        removal.sort_aside(folder)
+    hf_files.publish(snapshot, appended)
+    _remove_superseded(snapshot)
+    end_runs(folder, snapshot.version.ended_runs, may_have_leftovers, new_files)
+    versions.mark_settled(snapshot)
+
+
+def tidy_format_1(snapshot: Snapshot, job: str) -> None:
+    """For a rerun that leaves a dataset of format 1 as it is: remove what this job's killed runs left beside it."""
+    _remove_superseded(snapshot)
+    spared = {*snapshot.files(), *snapshot.left_for_readers()}
+    shards = [name for name in snapshot.folder.files(depth=2) if layout.is_shard(name) and name not in spared]
+    removal.remove(snapshot.folder, uncommitted=[name for name in shards if layout.job_of_shard(name) == job[:8]])
+
+
+def settled_head(folder: Folder) -> versions.Head:
+    """Where a writer starts from."""
+    head = versions.head(folder)
+    if head.snapshot:
+        versions.mend(head.snapshot)
+        if not head.snapshot.is_settled and head.snapshot.format_version > 1:
+            with suppress(DatasetError):  # a damaged manifest: this writer may be about to replace it
+                settle(head.snapshot)
+    return head

@@ -1,0 +1,99 @@
+"""One version of a dataset, whose manifests and inputs are read when they are needed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import msgspec
+
+from dsio.errors import DatasetError
+from dsio.storage import Folder
+from dsio.table.files import read_record, with_media
+from dsio.table.records import (
+    FORMAT_VERSION,
+    Fragment,
+    InputsRef,
+    Intake,
+    ManifestRef,
+    Rejected,
+    Rejection,
+    StoredFile,
+    Version,
+)
+
+
+class _Named(msgspec.Struct):
+    """An intake without its inputs, which may be millions."""
+
+    sources: list[str]
+
+
+def read_manifest(folder: Folder, manifest: ManifestRef) -> list[Fragment]:
+    """Its fragments, in order."""
+    return read_record(folder, manifest.file, list[Fragment]) if manifest.file else manifest.inline
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A version and the folder that it lies in."""
+
+    format_version: ClassVar[int] = FORMAT_VERSION
+
+    folder: Folder
+    version: Version
+    is_settled: bool = False  # the cleaning up after its commit is known to be done
+
+    @property
+    def number(self) -> int:
+        return self.version.number
+
+    def fragments(self, split: str) -> list[Fragment]:
+        manifests = self.version.splits[split].manifests
+        listed = self.folder.overlapped(lambda manifest: read_manifest(self.folder, manifest), manifests)
+        return [fragment for fragments in listed for fragment in fragments]
+
+    def read_inputs(self, ref: InputsRef) -> list[Intake]:
+        return read_record(self.folder, ref.file, list[Intake])
+
+    def intakes(self, refs: list[InputsRef] | None = None) -> list[Intake]:
+        """Oldest first; by default all."""
+        listed = self.folder.overlapped(self.read_inputs, self.version.inputs if refs is None else refs)
+        return [intake for intakes in listed for intake in intakes]
+
+    def sources(self) -> list[str]:
+        """As the users named them."""
+        listed = self.folder.overlapped(
+            lambda ref: read_record(self.folder, ref.file, list[_Named]), self.version.inputs
+        )
+        return list(dict.fromkeys(source for intakes in listed for intake in intakes for source in intake.sources))
+
+    def rejected_files(self) -> list[StoredFile]:
+        intakes = self.intakes([ref for ref in self.version.inputs if ref.counts.rejected])
+        return [file for intake in intakes for file in intake.files()]
+
+    def rejections(self, most_files: int | None = None) -> Iterator[Rejection]:
+        files = self.rejected_files()[:most_files]
+        for rejected in self.folder.overlapped(lambda file: read_record(self.folder, file, Rejected), files):
+            yield from rejected.rejections
+
+    def records(self) -> list[StoredFile]:
+        """The files that the version itself names."""
+        manifests = [manifest.file for manifest in self.version.manifests() if manifest.file]
+        return manifests + [ref.file for ref in self.version.inputs]
+
+    def files(self) -> dict[str, StoredFile]:
+        """Every file that it needs, but for its commit and what is derived from it."""
+        fragments = [fragment for split in self.version.splits for fragment in self.fragments(split)]
+        files = self.records() + self.rejected_files() + with_media(self.folder, fragments)
+        return {file.name: file for file in files}
+
+    def superseded(self) -> list[str]:
+        """The files that its commit made needless, and that may still be there."""
+        try:
+            return read_record(self.folder, self.version.superseded, list[str]) if self.version.superseded else []
+        except DatasetError:  # the list is deleted last
+            return []
+
+    def left_for_readers(self) -> list[str]:
+        """The superseded files that stay until gc."""
+        return self.superseded() if self.version.keeps_old else []

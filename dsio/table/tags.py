@@ -1,0 +1,66 @@
+"""Tags: one small file each, which names the version whose files must stay."""
+
+import re
+
+import msgspec
+
+from dsio.errors import DatasetError, OptionError
+from dsio.storage import Folder
+from dsio.table import layout, versions
+
+_NAME = r"(?!\d+$)[A-Za-z0-9_][A-Za-z0-9_.+-]{0,99}"
+
+
+class _Tag(msgspec.Struct):
+    version: int
+
+
+def is_name(name: object) -> bool:
+    """A name is safe as a file's, and is never a version's number."""
+    return isinstance(name, str) and re.fullmatch(_NAME, name) is not None
+
+
+def file_of(name: str) -> str:
+    """The file of the tag with this name."""
+    if not is_name(name):
+        raise OptionError(
+            f"{name!r} cannot name a tag: use up to 100 letters, digits and _ . + -, and not digits alone"
+        )
+    return f"{layout.TAGS}/{name}.json"
+
+
+def _decode(folder: Folder, name: str, data: bytes) -> int:
+    try:
+        return msgspec.json.decode(data, type=_Tag).version
+    except ValueError:
+        raise DatasetError(
+            f"{folder}/{file_of(name)} is cut or damaged. Remove it with: "
+            f"{versions.command('tag', folder, name, '--delete')}"
+        ) from None
+
+
+def read(folder: Folder, name: str) -> int | None:
+    """The number of the version that it keeps. None where there is no such tag."""
+    data = folder.read_if_present(file_of(name))
+    return None if data is None else _decode(folder, name, data)
+
+
+def names(folder: Folder) -> list[str]:
+    """Of all tags, sorted."""
+    files = (file.removeprefix(f"{layout.TAGS}/") for file in folder.files(layout.TAGS) if file.endswith(".json"))
+    return sorted(filter(is_name, (file.removesuffix(".json") for file in files)))
+
+
+def read_all(folder: Folder) -> dict[str, int]:
+    """The version of each tag."""
+    listed = names(folder)
+    numbers = folder.overlapped(lambda name: read(folder, name), listed)
+    return {name: number for name, number in zip(listed, numbers, strict=True) if number is not None}
+
+
+def create(folder: Folder, name: str, number: int) -> int:
+    """Returns the version that the tag keeps, which is another if it was there already."""
+    versions.bar_older_writers(folder)
+    stored = folder.storage.create(folder / file_of(name), msgspec.json.encode(_Tag(number)))
+    folder.sync([file_of(name)])
+    return _decode(folder, name, stored)

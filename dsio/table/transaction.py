@@ -1,0 +1,295 @@
+"""A change to a version, committed by creating the next number. Its cost follows what it changes."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from dsio.errors import DatasetError
+from dsio.storage import Folder
+from dsio.storage.checksums import digest
+from dsio.table import hf_files, layout, removal, settling, versions
+from dsio.table.files import with_media, write_record
+from dsio.table.packing import Item, Packing
+from dsio.table.records import (
+    FORMAT_VERSION,
+    Counts,
+    Fragment,
+    InputsRef,
+    Intake,
+    ManifestRef,
+    Operation,
+    Shape,
+    StoredFile,
+    StoredSplit,
+    Version,
+)
+from dsio.table.snapshot import Snapshot, read_manifest
+from dsio.version import __version__
+
+MANIFEST_FRAGMENTS = 1024
+_INPUTS_ENTRIES = 4096
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Nothing was committed: another writer took the number, or these new files were removed meanwhile."""
+
+    files: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a commit does beside changing the dataset."""
+
+    runs: list[str] = field(default_factory=list)  # that end with it
+    may_have_leftovers: bool = True  # whether they may have written files that it does not use
+    keep_old: bool = False
+    fsync: bool = False
+
+
+def _entries(intake: Intake) -> int:
+    return 1 + len(intake.inputs) + len(intake.units)
+
+
+class Transaction:
+    """Starts as the version at `head`, or empty if there is none that can be read."""
+
+    def __init__(self, folder: Folder, head: versions.Head) -> None:
+        self._folder, self._head, self._base = folder, head, head.snapshot
+        self._id = secrets.token_hex(16)
+        self._written: list[str] = []
+        self._splits: dict[str, list[ManifestRef | Fragment]] = {}
+        self._inputs: list[InputsRef | Intake] = []
+        if self._base:
+            self._splits = {name: list(split.manifests) for name, split in self._base.version.splits.items()}
+            self._inputs = list(self._base.version.inputs)
+
+    def clear(self) -> None:
+        """Remove all splits, and forget what was taken in."""
+        self._splits, self._inputs = {}, []
+
+    def rows(self, split: str) -> int:
+        """As the split now stands."""
+        return sum(piece.rows for piece in self._splits.get(split, ()))
+
+    def add(self, split: str, fragments: list[Fragment]) -> None:
+        """At the end of a split, which is made if it is new."""
+        pieces = self._splits.setdefault(split, [])
+        if fragments and not self.rows(split):
+            pieces.clear()
+        pieces += fragments
+
+    def replace(self, split: str, fragments: list[Fragment]) -> None:
+        """Make these all the fragments of a split. The manifests that still hold are shared with the base."""
+        old = self._base.version.splits.get(split) if self._base else None
+        by_first = {}
+        for manifest in old.manifests if old else ():
+            if listed := self._readable(manifest):
+                by_first[listed[0].shard.name] = manifest, listed
+        pieces: list[ManifestRef | Fragment] = []
+        position = 0
+        while position < len(fragments):
+            shared, listed = by_first.get(fragments[position].shard.name, (None, []))
+            if shared and fragments[position : position + len(listed)] == listed:
+                pieces.append(shared)
+                position += len(listed)
+            else:
+                pieces.append(fragments[position])
+                position += 1
+        self._splits[split] = pieces
+
+    def record(self, intake: Intake) -> None:
+        """Add to what was taken in."""
+        self._inputs.append(intake)
+
+    def replace_intakes(self, intakes: list[Intake]) -> None:
+        """Make these all that was taken in."""
+        try:
+            is_same = self._base is not None and self._base.intakes() == intakes
+        except DatasetError:
+            is_same = False
+        self._inputs = list(self._base.version.inputs) if self._base and is_same else list(intakes)
+
+    def changes(self, shape: Shape) -> bool:
+        """Whether a commit would differ from the base."""
+        if self._base is None:
+            return True
+        base = self._base.version
+        splits = [(name, split.manifests) for name, split in base.splits.items()]
+        return (shape, list(self._splits.items()), self._inputs) != (base.shape, splits, base.inputs)
+
+    def commit(self, shape: Shape, operation: Operation, ending: Ending, sole_job: str = "") -> Snapshot | Lost:
+        """Returns the new version, after settling it."""
+        folder, base, number = self._folder, self._base, self._head.number + 1
+        if base and base.format_version < FORMAT_VERSION:
+            self._unpack_format_1(base)
+        new_files, dropped, removes_rows = self._difference()
+        superseded = dropped | self._abandoned(new_files.keys(), removes_rows)
+        appended = self._appended(shape)
+        version = Version(
+            number=number,
+            id=self._id,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            dsio_version=__version__,
+            operation=operation,
+            shape=shape,
+            splits={name: self._stored_split(pieces, shape) for name, pieces in self._splits.items()},
+            inputs=self._stored_inputs(),
+            next_shard=self._next_shard(),
+            whole_since=base.version.whole_since if base and not removes_rows else number,
+            sole_job=sole_job,
+            superseded=self._write(layout.SUPERSEDED, sorted(superseded)) if superseded else None,
+            keeps_old=ending.keep_old,
+            ended_runs=ending.runs,
+        )
+        unusable = removal.unusable(folder, new_files.values())
+        is_durable = ending.fsync or (bool(dropped) and not ending.keep_old)  # new data is safe before old data goes
+        if is_durable and not unusable:
+            folder.sync([*new_files, *self._written, *(Snapshot(folder, version).files() if ending.fsync else ())])
+        if unusable or not versions.create(folder, version):
+            folder.delete_all(self._written)
+            return Lost(unusable)
+        if is_durable:
+            folder.sync([layout.commit_name(number)])
+        if base is None or base.format_version < FORMAT_VERSION:
+            versions.bar_older_writers(folder)
+        snapshot = Snapshot(folder, version)
+        settling.settle(snapshot, appended, ending.may_have_leftovers, new_files)
+        return snapshot
+
+    def _readable(self, manifest: ManifestRef) -> list[Fragment] | None:
+        try:
+            return read_manifest(self._folder, manifest)
+        except DatasetError:
+            return None
+
+    def _unpack_format_1(self, base: Snapshot) -> None:
+        """Its records cannot be shared, so all that stays of them is stored anew."""
+        for name, pieces in self._splits.items():
+            self._splits[name] = [it for piece in pieces for it in _unpacked(piece, lambda ref: ref.inline)]
+        self._inputs = [it for piece in self._inputs for it in _unpacked(piece, base.read_inputs)]
+
+    def _loose(self) -> list[Fragment]:
+        return [piece for pieces in self._splits.values() for piece in pieces if isinstance(piece, Fragment)]
+
+    def _difference(self) -> tuple[dict[str, StoredFile], set[str], bool]:
+        """The files that come, the names of those that go, and whether any rows' shard goes."""
+        folder, base = self._folder, self._base
+        shared = {piece.file for pieces in self._splits.values() for piece in pieces if isinstance(piece, ManifestRef)}
+        unshared = [it for it in (base.version.manifests() if base else ()) if it.file not in shared]
+        listed = list(folder.overlapped(self._readable, unshared))
+        before = {fragment.shard.name: fragment for fragments in listed for fragment in fragments or ()}
+        after = {fragment.shard.name: fragment for fragment in self._loose()}
+        coming = with_media(folder, [fragment for name, fragment in after.items() if name not in before])
+        coming += [file for piece in self._inputs if isinstance(piece, Intake) for file in piece.files()]
+        leaving = [fragment for name, fragment in before.items() if name not in after]
+        going = {file.name for fragment in leaving for file in _files_if_readable(folder, fragment)}
+        if base and not all(ref in self._inputs for ref in base.version.inputs):
+            going |= _rejected_if_readable(base)
+        new_files = {file.name: file for file in coming if file.name not in going}
+        is_unknown = None in listed or self._head.damage is not None
+        if is_unknown:
+            going |= self._shards_of_no_run() - after.keys() - self._shared_shards()
+        going -= {file.name for file in coming}
+        return new_files, going, is_unknown or any(fragment.rows for fragment in leaving)
+
+    def _shared_shards(self) -> set[str]:
+        shared = (piece for pieces in self._splits.values() for piece in pieces if isinstance(piece, ManifestRef))
+        return {fragment.shard.name for manifest in shared for fragment in read_manifest(self._folder, manifest)}
+
+    def _shards_of_no_run(self) -> set[str]:
+        """Where a damaged record hides which shards the base had, these are the ones that it may have had."""
+        running = set(map(layout.run_of, self._folder.files(layout.RUNS)))
+        shards = filter(layout.is_shard, self._folder.files(depth=2))
+        return {name for name in shards if layout.run_of(name) not in running}
+
+    def _abandoned(self, new_files: Iterable[str], removes_rows: bool) -> set[str]:
+        """Files that the base does not use, and that nothing can use after this commit."""
+        folder, base, names = self._folder, self._base, set()
+        if base is None or base.format_version < FORMAT_VERSION:  # the unfinished jobs of format 1 cannot go on
+            names = {name for name in folder.files() if layout.run_of(name) == layout.FORMAT_1} - set(new_files)
+            if base:
+                fragments = [fragment for manifest in base.version.manifests() for fragment in manifest.inline]
+                names -= {it.shard.name for it in fragments} | {file.name for file in base.records()}
+                names -= set(base.left_for_readers())
+        if removes_rows:  # the records of the versions that can no longer be read
+            since = base.version.whole_since if base else 1
+            records = [*folder.files(layout.MANIFESTS), *folder.files(layout.INPUTS)]
+            names |= {name for name in records if since <= (layout.version_of(name) or 0) <= self._head.number}
+            names |= {file.name for file in base.records()} if base else set()
+        return names
+
+    def _appended(self, shape: Shape) -> hf_files.Appended | None:
+        """None unless each split of the base only grew at its end."""
+        base = self._base
+        if base is None or (shape.format, shape.is_dict) != (base.version.shape.format, base.version.shape.is_dict):
+            return None
+        appended = {}
+        for name, split in base.version.splits.items():
+            pieces, count = self._splits.get(name, []), len(split.manifests)
+            added = [piece.shard.name for piece in pieces[count:] if isinstance(piece, Fragment)]
+            if pieces[:count] != split.manifests:
+                return None
+            appended[name] = split, added
+        return appended
+
+    def _next_shard(self) -> int:
+        shares = any(isinstance(piece, ManifestRef) for pieces in self._splits.values() for piece in pieces)
+        floor = self._base.version.next_shard if self._base and shares else 0
+        return max([floor, *(layout.shard_number(it.shard.name) + 1 for it in self._loose() if it.rows)])
+
+    def _write(self, kind: str, record: Any) -> StoredFile:
+        name = layout.record_name(kind, self._head.number + 1, self._id, len(self._written))
+        self._written.append(name)
+        return write_record(self._folder, name, record)
+
+    def _stored_split(self, pieces: list[ManifestRef | Fragment], shape: Shape) -> StoredSplit:
+        packing = Packing[Fragment, ManifestRef](
+            limit=MANIFEST_FRAGMENTS,
+            size_of_item=lambda fragment: 1,
+            size_of_ref=lambda manifest: manifest.fragments,
+            read=lambda manifest: read_manifest(self._folder, manifest),
+            write=lambda fragments: ManifestRef.of(fragments, self._write(layout.MANIFESTS, fragments)),
+        )
+        manifests = packing.pack(pieces)
+        return StoredSplit(manifests, digest([shape.features, [manifest.content for manifest in manifests]]))
+
+    def _stored_inputs(self) -> list[InputsRef]:
+        def write(intakes: list[Intake]) -> InputsRef:
+            names = [found.base_name for intake in intakes for found in intake.inputs]
+            return InputsRef(
+                file=self._write(layout.INPUTS, intakes),
+                entries=sum(map(_entries, intakes)),
+                counts=Counts.total(intake.counts() for intake in intakes),
+                names=(min(names), max(names)) if names else None,
+            )
+
+        packing = Packing[Intake, InputsRef](
+            limit=_INPUTS_ENTRIES,
+            size_of_item=_entries,
+            size_of_ref=lambda ref: ref.entries,
+            read=lambda ref: self._base.read_inputs(ref) if self._base else [],
+            write=write,
+        )
+        return packing.pack(self._inputs)
+
+
+def _unpacked(piece: Any, read: Callable[[Any], list[Item]]) -> list[Item]:
+    return read(piece) if isinstance(piece, ManifestRef | InputsRef) else [piece]
+
+
+def _files_if_readable(folder: Folder, fragment: Fragment) -> list[StoredFile]:
+    """Copied media that a damaged record hides is left for gc."""
+    try:
+        return with_media(folder, [fragment]) if fragment.copied else fragment.files()
+    except DatasetError:
+        return fragment.files()
+
+
+def _rejected_if_readable(snapshot: Snapshot) -> set[str]:
+    try:
+        return {file.name for file in snapshot.rejected_files()}
+    except DatasetError:
+        return set()

@@ -1,0 +1,148 @@
+"""Checking a stored dataset against its records."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dsio.errors import DatasetError
+from dsio.features import schema, types
+from dsio.features.types import File
+from dsio.storage import FileInfo, Folder, Storage, urls
+from dsio.storage.parallel import in_threads
+from dsio.table import files, hf_files, history, layout, versions
+from dsio.table.media import bare_paths
+from dsio.table.records import Fragment, StoredFile
+from dsio.table.scan import rows_of
+from dsio.table.snapshot import Snapshot, read_manifest
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A file, and what is wrong with it."""
+
+    file: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.problem}"
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """How much was checked, and what was found."""
+
+    files: int
+    bytes: int
+    referenced: int
+    problems: list[Problem]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+
+def verify(
+    folder: Folder, version: int | str | None, quick: bool, source: Storage, tick: Callable[[int], None]
+) -> VerifyReport:
+    """`source` reaches the referenced files."""
+    snapshot = versions.newest(folder) if version is None else history.find(folder, version)
+    if snapshot is None:
+        if any(folder.storage.stat(folder / name) for name in (hf_files.STATE, hf_files.SPLITS)):
+            raise DatasetError(f"{folder} has no checksums to verify: it has no {layout.STATE} folder")
+        raise versions.no_dataset(folder)
+    present, is_newest = folder.files(), versions.is_newest(snapshot)
+    fragments, used, is_complete = _readable(snapshot, is_newest)
+    by_gc = versions.command("gc", folder)
+
+    def check(file: StoredFile) -> Problem | None:
+        places = layout.places(file.name)
+        found = present.get(file.name) if is_newest else next(filter(None, map(present.get, places)), None)
+        is_suspect = not is_complete and file.name.startswith(layout.MANIFESTS)
+        fault = files.fault(folder, file, found, hashed=is_suspect or not quick)
+        if found is None and layout.moved_name(layout.ASIDE, file.name) in present:
+            fault = f"set aside by a command that was killed; put it back with: {by_gc}"
+        tick(1)
+        return Problem(file.name, fault) if fault else None
+
+    problems = [problem for problem in in_threads(check, used.values()) if problem]
+    if is_newest:
+        problems += [
+            Problem(name, f"cut or damaged; repair it with: {by_gc}") for name in versions.damaged_copies(snapshot)
+        ]
+    if is_newest and is_complete:
+        problems += [Problem(name, "stale: it does not match the commit") for name in hf_files.stale(snapshot)]
+        advice = f"finish the job that wrote it, or if none is running: {by_gc} --older-than 0s"
+        problems += [
+            Problem(name, f"not in the dataset, but a glob counts it; {advice}")
+            for name in _strays(snapshot, present, used)
+        ]
+    damaged = {problem.file for problem in problems}
+    referenced = _referenced(snapshot, [fragment for fragment in fragments if fragment.shard.name not in damaged])
+    problems += _check_referenced(referenced, source)
+    return VerifyReport(len(used), sum(file.size for file in used.values()), len(referenced), problems)
+
+
+def _readable(snapshot: Snapshot, is_newest: bool) -> tuple[list[Fragment], dict[str, StoredFile], bool]:
+    """The fragments and files that no damaged record hides, and whether all manifests could be read."""
+    folder, fragments, used, is_complete = snapshot.folder, [], snapshot.records(), True
+    for manifest in snapshot.version.manifests():
+        try:
+            fragments += [fragment for fragment in read_manifest(folder, manifest) if fragment.rows or is_newest]
+        except DatasetError:
+            is_complete = False
+    used += [file for fragment in fragments for file in fragment.files()]
+    with suppress(DatasetError):
+        used += snapshot.rejected_files()
+
+    def copies(fragment: Fragment) -> list[StoredFile]:
+        with suppress(DatasetError):
+            return files.read_links(folder, fragment).media
+        return []
+
+    for media in folder.overlapped(copies, [fragment for fragment in fragments if fragment.copied]):
+        used += media
+    return fragments, {file.name: file for file in used}, is_complete
+
+
+def _strays(snapshot: Snapshot, present: dict[str, FileInfo], used: dict[str, StoredFile]) -> list[str]:
+    """Shards that lie among the dataset's own. Those that `keep_old` left are there on purpose."""
+    strays = {name for name in present if layout.is_shard(name) and name not in used} - set(snapshot.left_for_readers())
+    if strays:
+        earlier = {layout.version_of(name) for name in present if name.startswith(layout.SUPERSEDED)}
+        for number in filter(None, earlier):
+            if other := versions.read(snapshot.folder, number):
+                strays -= set(other.left_for_readers())
+    return sorted(strays)
+
+
+def _referenced(snapshot: Snapshot, fragments: list[Fragment]) -> dict[str, int | None]:
+    """The outside files that rows hold only the path of, each with the size that it had, where that is on record."""
+    folder, features = snapshot.folder, schema.loads(snapshot.version.shape.features)
+    fragments = [fragment for fragment in fragments if fragment.referenced]
+    names = [name for name, feature in features.items() if types.holds(feature, File)]
+    paths: set[str] = set()
+    for chunk in rows_of(folder, fragments, features).with_columns(names).chunks():
+        paths.update(path for path in bare_paths(chunk, features) if not layout.is_media(path))
+    sizes: dict[str, int] = {}
+    with suppress(DatasetError):  # reported as a damaged file
+        if paths:
+            sizes |= {found.url: found.size for intake in snapshot.intakes() for found in intake.inputs}
+        for fragment in fragments:
+            sizes |= files.read_links(folder, fragment).referenced
+    return {path: sizes.get(path) for path in sorted(paths)}
+
+
+def _check_referenced(sizes: dict[str, int | None], source: Storage) -> Iterator[Problem]:
+    for (path, size), found in zip(sizes.items(), in_threads(source.stat, sizes), strict=True):
+        if found is None:
+            yield Problem(urls.public(path), "missing: the dataset holds only its path")
+        elif size is not None and found.size != size:
+            problem = f"changed: it has {found.size:,} bytes, not {size:,}, and the dataset holds only its path"
+            yield Problem(urls.public(path), problem)

@@ -1,0 +1,236 @@
+"""The numbered commit files. Creating the next one is the single moment at which a dataset changes."""
+
+import re
+import secrets
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from dsio.errors import DamagedVersionError, DatasetError
+from dsio.storage import Folder
+from dsio.storage.checksums import checksum
+from dsio.table import format1, layout
+from dsio.table.records import FORMAT_VERSION, UNDERSTOOD, Version
+from dsio.table.snapshot import Snapshot
+from dsio.version import __version__
+
+
+class _Envelope(msgspec.Struct):
+    format_version: int
+    checksum: str = ""
+    version: msgspec.Raw = msgspec.Raw()
+
+
+class _Marker(msgspec.Struct):
+    format_version: int
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Head:
+    """The highest number that is taken, and its version if that can be read."""
+
+    number: int
+    snapshot: Snapshot | None
+    damage: DamagedVersionError | None = None
+
+    def readable(self) -> Snapshot | None:
+        """None where there is no version yet."""
+        if self.damage:
+            raise self.damage
+        return self.snapshot
+
+
+def command(name: str, folder: Folder, *arguments: object) -> str:
+    """A dsio command on this dataset, as it can be pasted into a shell."""
+    return shlex.join(["dsio", name, str(folder), *map(str, arguments)])
+
+
+def _too_new(folder: Folder, what: str) -> DatasetError:
+    return DatasetError(f"{folder} has {what}, which is newer than what dsio {__version__} knows; upgrade dsio")
+
+
+def encode(version: Version) -> bytes:
+    """The content of a commit file."""
+    record = msgspec.json.encode(version)
+    return msgspec.json.encode(_Envelope(FORMAT_VERSION, checksum(record), msgspec.Raw(record)))
+
+
+def _decode(folder: Folder, data: bytes) -> Snapshot | None:
+    """None for damaged data."""
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.format_version > FORMAT_VERSION:
+            raise _too_new(folder, f"format version {envelope.format_version}")
+        if envelope.format_version == 1:
+            return format1.decode(folder, data)
+        if checksum(envelope.version) != envelope.checksum:
+            return None
+        version = msgspec.json.decode(envelope.version, type=Version)
+    except (ValueError, KeyError):
+        return None
+    if unknown := set(version.requires) - UNDERSTOOD:
+        raise _too_new(folder, min(unknown))
+    return Snapshot(folder, version)
+
+
+def _read(folder: Folder, name: str) -> Snapshot | None:
+    data = folder.read_if_present(name)
+    return None if data is None else _decode(folder, data)
+
+
+def numbers(folder: Folder) -> list[int]:
+    """Of all commit files, damaged ones too, in ascending order."""
+    names = (name.rpartition("/")[2] for name in folder.files(layout.COMMITS))
+    return sorted(int(name.removesuffix(".json")) for name in names if re.fullmatch(r"\d+\.json", name))
+
+
+def read(folder: Folder, number: int) -> Snapshot | None:
+    """None if its commit file is absent or damaged."""
+    return _read(folder, layout.commit_name(number))
+
+
+def way_out(folder: Folder, number: int) -> str:
+    """What to do when the newest version, which has this number, is damaged for good."""
+    overwrite = "Run the command that made the dataset again with --overwrite"
+    if number == 1:
+        return overwrite
+    return f"{overwrite}, or go back to the version before: {command('restore', folder, number - 1)}"
+
+
+def _damaged(folder: Folder, number: int) -> Head:
+    message = f"{folder}/{layout.commit_name(number)} is cut or damaged. {way_out(folder, number)}"
+    return Head(number, None, DamagedVersionError(message))
+
+
+def head(folder: Folder) -> Head:
+    """newest.json is a copy of a recent commit. It spares a listing, and stands in for a commit that is damaged."""
+    copy = _read(folder, layout.NEWEST)
+    if copy is None:
+        number = max(numbers(folder), default=0)
+        snapshot = read(folder, number) if number else None
+    else:
+        number, later = copy.number, None
+        while (data := folder.read_if_present(layout.commit_name(number + 1))) is not None:
+            number, later = number + 1, data
+        snapshot = replace(copy, is_settled=True) if later is None else _decode(folder, later)
+    return Head(number, snapshot) if snapshot or not number else _damaged(folder, number)
+
+
+def newest(folder: Folder) -> Snapshot | None:
+    """The dataset as it is now. None where nothing is committed."""
+    return head(folder).readable()
+
+
+def require_newest(folder: Folder) -> Snapshot:
+    """Like `newest`, where there has to be a dataset."""
+    snapshot = newest(folder)
+    if snapshot is None:
+        raise no_dataset(folder)
+    return snapshot
+
+
+def is_newest(snapshot: Snapshot) -> bool:
+    """Whether no commit has followed it."""
+    return snapshot.folder.read_if_present(layout.commit_name(snapshot.number + 1)) is None
+
+
+def create(folder: Folder, version: Version) -> bool:
+    """False if another writer took the number first.
+
+    Commits are never deleted: a slow writer could otherwise take a number that was already used.
+    """
+    data = encode(version)
+    return folder.storage.create(folder / layout.commit_name(version.number), data) == data
+
+
+def mark_settled(snapshot: Snapshot) -> None:
+    """Write newest.json. It comes last, so it also tells the next writer that nothing is left to clean up."""
+    if snapshot.format_version == FORMAT_VERSION:
+        snapshot.folder.write(layout.NEWEST, encode(snapshot.version))
+
+
+def damaged_copies(snapshot: Snapshot) -> list[str]:
+    """Of the newest version's commit file, newest.json and format.json, those that `mend` would write again."""
+    folder, commit = snapshot.folder, layout.commit_name(snapshot.number)
+    names = [] if _marker(folder) else [layout.MARKER]
+    if snapshot.is_settled and _read(folder, commit) is None:
+        names.append(commit)
+    if not snapshot.is_settled and folder.storage.stat(folder / layout.NEWEST) and not _read(folder, layout.NEWEST):
+        names.append(layout.NEWEST)
+    return names
+
+
+def mend(snapshot: Snapshot) -> None:
+    """Write the `damaged_copies` again."""
+    for name in damaged_copies(snapshot):
+        if name == layout.MARKER:
+            snapshot.folder.write(name, _new_marker(snapshot.format_version))
+        elif snapshot.format_version == FORMAT_VERSION:
+            snapshot.folder.write(name, encode(snapshot.version))
+
+
+def _new_marker(format_version: int) -> bytes:
+    return msgspec.json.encode(_Marker(format_version, secrets.token_hex(16)))
+
+
+def _marker(folder: Folder) -> _Marker | None:
+    with suppress(ValueError):
+        marker = msgspec.json.decode(folder.read_if_present(layout.MARKER) or b"", type=_Marker)
+        if marker.format_version > FORMAT_VERSION:
+            raise _too_new(folder, f"format version {marker.format_version}")
+        return marker
+    return None
+
+
+def marker_id(folder: Folder) -> str | None:
+    """Unique to the folder, so that a worker can tell that it sees the driver's."""
+    marker = _marker(folder)
+    return marker.id if marker else None
+
+
+def is_claimed(folder: Folder) -> bool:
+    """Whether dsio has begun to write here."""
+    return _marker(folder) is not None or folder.storage.stat(folder / layout.MARKER) is not None
+
+
+def claim(folder: Folder) -> str:
+    """Mark the folder as dsio's. Returns its `marker_id`."""
+    if marker := _marker(folder):
+        return marker.id
+    folder.storage.create(folder / layout.MARKER, _new_marker(FORMAT_VERSION))
+    if _marker(folder) is None:  # one was there, and it is damaged
+        folder.write(layout.MARKER, _new_marker(FORMAT_VERSION))
+    return str(marker_id(folder))
+
+
+def bar_older_writers(folder: Folder) -> None:
+    """A release that knows only format 1 would delete what a tag keeps. It reads the marker before it writes."""
+    marker = _marker(folder)
+    if marker and marker.format_version < FORMAT_VERSION:
+        folder.write(layout.MARKER, msgspec.json.encode(_Marker(FORMAT_VERSION, marker.id)))
+
+
+def no_dataset(folder: Folder) -> DatasetError:
+    """The error for a folder without a commit."""
+    if is_claimed(folder):
+        return DatasetError(
+            f"{folder} holds an unfinished job and no dataset yet; run the same command again to finish it"
+        )
+    return DatasetError(f"there is no dataset at {folder}")
+
+
+def check_writable(folder: Folder) -> None:
+    """Refuse an output that holds anything but dsio's own files."""
+    if is_claimed(folder):
+        return
+    if folder.storage.stat(folder.url):
+        raise DatasetError(f"the output {folder} is a file; name a new or empty folder")
+    other = next(folder.storage.walk(folder.url), None)
+    if other and not is_claimed(folder) and not numbers(folder):  # another writer may have just begun
+        raise DatasetError(
+            f"the output {folder} holds something else ({folder.name_of(other.url)}), and dsio replaces only "
+            "what it wrote; name a new or empty folder"
+        )

@@ -1,0 +1,179 @@
+"""The user's own functions: finding them, and telling when one has changed."""
+
+import datetime
+import enum
+import functools
+import importlib
+import inspect
+import os
+import pickle
+import secrets
+import sys
+import sysconfig
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from dsio.errors import OptionError
+from dsio.storage.checksums import checksum, digest
+
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_PLAIN = (str, bytes, int, float, tuple, frozenset, range, os.PathLike, datetime.date, enum.Enum)
+
+
+def load(given: Any, flag: str) -> Any:
+    """The thing itself, or what `package.module:name` names, looked for in the working directory too."""
+    if isinstance(given, str):
+        module, _, name = given.partition(":")
+        if not (module and name):
+            raise OptionError(f"{flag} takes package.module:name, not {given!r}")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        try:
+            given = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        except (ImportError, AttributeError, SyntaxError) as error:
+            raise OptionError(f"cannot load {given} for {flag}: {error}") from None
+    return given
+
+
+def _module_of(function: Any) -> ModuleType | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return sys.modules.get(getattr(function, "__module__", None) or type(function).__module__)
+
+
+def _random(value: Any) -> str:
+    return secrets.token_hex()
+
+
+def value_identity(value: Any, opaque: Callable[[Any], Any] = _random, depth: int = 0) -> Any:
+    """Equal for equal code and settings, in any process. What cannot be told is random, and then never resumes.
+
+    Stored datasets know their jobs by this, so what it gives for a value must not change.
+    """
+    if depth > 8:
+        return None
+
+    def each(values: Any) -> list[Any]:
+        return [value_identity(item, opaque, depth + 1) for item in values]
+
+    match value:
+        case functools.partial():
+            return each([value.func, value.args, value.keywords])
+        case list() | tuple():
+            return each(value)
+        case dict():
+            return each(value.items())
+        case set() | frozenset():
+            return sorted(map(digest, each(value)))
+        case ModuleType():
+            return value.__name__
+        case CodeType():
+            return [value.co_code, value.co_names, each(value.co_consts)]
+        case _ if inspect.ismethod(value):
+            return each([value.__func__, value.__self__])
+        case _ if inspect.isfunction(value):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return [
+                value.__qualname__,
+                _source(value, opaque),
+                each([value.__code__, value.__defaults__, value.__kwdefaults__, cells]),
+            ]
+        case _ if callable(value) and hasattr(value, "__dict__") and inspect.isfunction(type(value).__call__):
+            return each([type(value).__call__, vars(value)])
+        case _ if isinstance(value, _LOCKS):
+            return "a lock"
+    try:
+        return checksum(pickle.dumps(value, 5))
+    except Exception:  # objects refuse to be pickled in all kinds of ways
+        is_the_users_own = hasattr(value, "__dict__") and _is_own_class(type(value))
+        return each([type(value).__qualname__, vars(value)]) if is_the_users_own else opaque(value)
+
+
+def _is_own_class(kind: type) -> bool:
+    """Such a class keeps its state in its attributes, and not in an extension module."""
+    return kind.__module__ == "__main__" or own_package(kind) is not None
+
+
+def _source(function: Any, opaque: Callable[[Any], Any]) -> Any:
+    """A function counts by its module's source. A notebook has none, so there the globals that it names count."""
+    try:
+        with open(_module_of(function).__file__, "rb") as file:  # type: ignore[union-attr, arg-type]
+            return checksum(file.read())
+    except (OSError, TypeError, AttributeError):
+        named = [function.__globals__.get(name) for name in function.__code__.co_names]
+        return [value_identity(value.__code__ if inspect.isfunction(value) else value, opaque) for value in named]
+
+
+def _signature(function: Any) -> str:
+    """Its name; and a digest of the values bound to it, by which two partials or closures of one name differ."""
+    bound: list[Any] = []
+    while isinstance(function, functools.partial):
+        bound += [function.args, function.keywords]
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    if not inspect.isfunction(function):
+        owner = _owner(function)
+        if not inspect.isclass(owner) and not hasattr(owner, "__wrapped__"):
+            bound += getattr(owner, "__dict__", {}).values()
+    elif "<" in function.__qualname__:  # a lambda, or one defined inside a function
+        values = [*(cell.cell_contents for cell in function.__closure__ or ()), *(function.__defaults__ or ())]
+        bound += [value for value in values if isinstance(value, _PLAIN)]  # a list or a dict is more often its state
+        bound += [function.__code__] if name == "<lambda>" else []
+    return f"{name}({digest(value_identity(bound, lambda value: type(value).__name__))})" if bound else name
+
+
+class Identity(NamedTuple):
+    """`code` changes with a function's module and settings. `signature` survives an edit to the module."""
+
+    code: str
+    signature: str
+
+
+# For each function that has run here: its state after that, and who it was before.
+_as_first_seen: dict[int, tuple[str, Identity]] = {}
+
+
+def _owner(function: Any) -> Any:
+    return function.__self__ if inspect.ismethod(function) else function
+
+
+def _state(function: Any) -> str:
+    return digest(value_identity(function, id))
+
+
+def identify(function: Any) -> Identity:
+    """What it has done to itself while dsio ran it, such as loading a model, does not count."""
+    state, before = _as_first_seen.get(id(_owner(function)), ("", None))
+    if before and state == _state(function):
+        return before
+    return Identity(digest(value_identity(function)), _signature(function))
+
+
+@contextmanager
+def running(functions: Iterable[Any]) -> Iterator[None]:
+    """Around any call of these functions in this process, so that `identify` still knows them afterwards."""
+    identified = [(function, identify(function)) for function in functions]
+    try:
+        yield
+    finally:
+        for function, identity in identified:
+            owner = _owner(function)
+            with suppress(TypeError):  # it takes no weak reference, so its id may come to be another's
+                weakref.finalize(owner, _as_first_seen.pop, id(owner), None)
+                _as_first_seen[id(owner)] = _state(function), identity
+
+
+def own_package(function: Any) -> str | None:
+    """The top package of a function that is the user's own code: not installed, so other machines lack it."""
+    module = _module_of(function)
+    path = getattr(module, "__file__", None)
+    if module is None or path is None or module.__name__ == "__main__":
+        return None
+    if "site-packages" in path or "dist-packages" in path or path.startswith(sysconfig.get_path("stdlib")):
+        return None
+    top = module.__name__.partition(".")[0]
+    return top if top in sys.modules else module.__name__
