@@ -50,7 +50,8 @@ def shards(bench: Bench) -> None:
     read = f"""
 import dsio
 data = dsio.load_from_disk({str(bench.out)!r})
-assert len(data) == {(SHARDS - 1) * BATCHES * BATCH_ROWS + 1} and data[{REAL_SHARD * BATCHES * BATCH_ROWS}] == {{"n": 7}}
+assert len(data) == {(SHARDS - 1) * BATCHES * BATCH_ROWS + 1}
+assert data[{REAL_SHARD * BATCHES * BATCH_ROWS}] == {{"n": 7}}
 """
     header(f"{SHARDS:,} shards, whole process", "Time and memory", "Target")
     row("`import dsio` alone", bench.best(None, [sys.executable, "-c", "import dsio"], 5, lambda: None), "")

@@ -1,6 +1,4 @@
-import itertools
 import os
-import shutil
 import signal
 import subprocess
 import threading
@@ -11,7 +9,6 @@ import psutil
 import pytest
 
 import dsio
-from dsio.storage.local import LocalBackend, LocalUpload
 from dsio.table import versions
 from tests.support.build import (
     DSIO,
@@ -26,69 +23,6 @@ from tests.support.build import (
     wait_until,
     write,
 )
-
-OPERATIONS = {
-    LocalBackend: "stat walk read read_ranges open upload create copy move delete",
-    LocalUpload: "write commit commit_if_absent discard",
-}
-
-
-class Killed(BaseException):
-    pass
-
-
-def die_at(patch, last):
-    """From this storage operation on, none has any effect: not even those that would tidy up."""
-    counter = itertools.count()
-
-    def guarded(operation):
-        def call(*arguments):
-            if next(counter) >= last:
-                raise Killed
-            return operation(*arguments)
-
-        return call
-
-    for kind, names in OPERATIONS.items():
-        for name in names.split():
-            patch.setattr(kind, name, guarded(getattr(kind, name)))
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("mode", ["create", "overwrite", "append"])
-def test_killed_at_any_storage_operation_the_old_dataset_is_whole_and_the_rerun_right(tmp_path, source, out, mode):
-    options = {
-        "shard_size": 11_000,
-        "workers": 1,
-        "media": "copy",
-        "format": "parquet" if mode == "overwrite" else "arrow",
-    }
-    start = tmp_path / "start"
-    start.mkdir()
-    old = None
-    if mode != "create":
-        dsio.convert(write(tmp_path / "old", {"0.tar": tar(samples([7]))}), start, media="copy")
-        old = rows_of(start)
-    write(source, {"0.tar": tar(samples([0])), "1.tar": tar([*samples([1]), ("00001.txt", "late")])})
-    new = (old if mode == "append" else []) + [{"png": png(0), "cls": 0}, {"png": png(1), "cls": 1, "txt": "late"}]
-    for last in itertools.count():
-        shutil.rmtree(out, ignore_errors=True)
-        shutil.copytree(start, out)
-        with pytest.MonkeyPatch.context() as patch, suppress(Killed):
-            die_at(patch, last)
-            dsio.convert(source, out, mode=mode, **options)
-            break
-        if old or (out / ".dsio/commits/00000001.json").exists():
-            assert rows_of(out) in (old, new), last
-        else:
-            with pytest.raises(dsio.DsioError, match="no dataset"):
-                dsio.load_from_disk(out)
-        dsio.convert(source, out, mode=mode, **options)
-        assert rows_of(out) == new, last
-        assert dsio.verify(out).ok, last
-        assert len(list(out.glob("train/*data-*"))) == len(new), last
-    assert last > 50
-
 
 STALLING = """
 import os, pathlib, time

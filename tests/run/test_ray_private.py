@@ -1,0 +1,45 @@
+import importlib
+import inspect
+
+import pytest
+
+from dsio.run.engines import ray_private
+
+
+def test_the_settings_that_keep_an_embedded_ray_private_exist(monkeypatch):
+    import ray
+
+    constants = importlib.import_module("ray._private.ray_constants")
+    monkeypatch.setattr(constants, "ENABLE_RAY_CLUSTER", True)
+    with ray_private.loopback_only():
+        assert constants.ENABLE_RAY_CLUSTER is False
+    assert constants.ENABLE_RAY_CLUSTER is True
+    assert all(f'"{name}"' in inspect.getsource(ray.init) for name in ray_private.temp_folder_setting("/tmp"))
+
+
+def test_a_changed_mode_of_authentication_is_read_again(monkeypatch):
+    raylet, modes = importlib.import_module("ray._raylet"), []
+    with monkeypatch.context() as patch:
+        for mode in ("token", "disabled"):
+            patch.setenv("RAY_AUTH_MODE", mode)
+            ray_private.reread_auth_settings()
+            modes.append(raylet.get_authentication_mode())
+    ray_private.reread_auth_settings()
+    assert modes[0] != modes[1]
+
+
+def test_a_job_is_told_by_the_variable_that_ray_sets(monkeypatch):
+    assert not ray_private.is_in_job()
+    constants = importlib.import_module("ray._private.runtime_env.constants")
+    monkeypatch.setenv(constants.RAY_JOB_CONFIG_JSON_ENV_VAR, "{}")
+    assert ray_private.is_in_job()
+
+
+@pytest.mark.usefixtures("running_ray")
+def test_the_blocks_of_a_dataset_come_in_order_and_its_settings_stay():
+    import ray.data
+
+    dataset = ray.data.range(9, override_num_blocks=3)
+    blocks = ray_private.blocks_in_order(dataset)
+    assert [ray.get(block)["id"].to_pylist() for block, _ in blocks] == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+    assert (ray_private.is_dataset(dataset), dataset.context.execution_options.preserve_order) == (True, False)

@@ -1,0 +1,101 @@
+"""The source and the step that docs/extending.md shows, as files outside the package."""
+
+import importlib
+import json
+import re
+import sys
+import tomllib
+
+import pytest
+
+import dsio
+from tests.support.build import ROOT, png, rows_of, run, write
+
+PAGE = (ROOT / "docs/extending.md").read_text()
+
+
+def cues(*texts):
+    return "\r\n\r\n".join(f"{n}\r\n00:00:0{n},000 --> 00:00:0{n},900\r\n{text}" for n, text in enumerate(texts))
+
+
+def install(folder, files, entry_points):
+    listed = "".join(f"{name} = {target}\n" for name, target in entry_points.items())
+    about = {"METADATA": "Name: mine\nVersion: 1\n", "entry_points.txt": f"[dsio.sources]\n{listed}"}
+    return write(folder, files | {f"mine-1.dist-info/{name}": text for name, text in about.items()})
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    files = dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE))
+    project = tomllib.loads(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])["project"]
+    monkeypatch.syspath_prepend(install(tmp_path / "site", files, project["entry-points"]["dsio.sources"]))
+    yield tmp_path / "site"
+    for name in files:
+        sys.modules.pop(name.removesuffix(".py"), None)
+
+
+def test_both_run_on_ray(site, source, out):
+    write(source, {"a.srt": cues("Hello there", "Oh"), "b.srt": cues("Caf\ufffd au lait", "") + "\n", "c.txt": ""})
+    write(source, {"d.srt": cues("One two three")})
+    flags = ["--kind", "srt", "--step", "words:CountWords", "--engine", "ray", "--max-rejected", 2, "--shard-size", 200]
+    result = run("convert", source, out, *flags, "--json", env={"PYTHONPATH": str(site)})
+    report = json.loads(result.stdout or result.stderr)
+    assert (report["engine"], report["units"]["total"], report["ignored"]) == ("ray", 3, 1)
+    assert report["samples"] == {"read": 5, "written": 2, "filtered": 1, "rejected": 2}
+    assert [(row["film"], row["text"], row["words"]) for row in rows_of(out)] == [
+        ("a.srt", "Hello there", 2),
+        ("d.srt", "One two three", 3),
+    ]
+
+
+def test_both_stream_resume_and_append(site, source, out):
+    step = importlib.import_module("words").CountWords
+    options = {"kind": "srt", "steps": [step(least=1)], "rename": {"film": "name"}}
+    write(source, {"a.srt": cues("Hello there", "Oh")})
+    assert dsio.convert(source, out, dry_run=True, **options).plan["rows"][1]["words"] == "1"
+    assert [dsio.convert(source, out, **options).units["converted"] for _ in range(2)] == [1, 0]
+    dsio.convert(write(source, {"b.srt": cues("Bye")}), out, mode="append", **options)
+    assert dsio.load_from_disk(out)["train"]["words"] == [2, 1, 1]
+    assert list(dsio.load_dataset(source, split="train", streaming=True, **options)) == rows_of(out)
+    with pytest.raises(dsio.DsioError, match="another job"):
+        dsio.convert(source, out, **options | {"steps": [step(least=2)]})
+    with pytest.raises(dsio.DsioError, match="--kind takes auto or tar or folder or srt, not 'str'"):
+        dsio.convert(source, out, kind="str")
+
+
+PICTURES = """
+import dsio
+
+class Pictures(dsio.Unit):
+    files: list
+
+    def read(self, reading):
+        reading.files.add(self.files)
+        paths = [file.url for file in self.files] + ["/etc/hostname"]
+        yield from reading.rows(({"image": path} for path in paths), self.files[0], features={"image": dsio.Image()})
+
+class Forgetful(dsio.Source):
+    def plan(self, request):
+        return dsio.Plan([Pictures("train", 1, request.files)], [file.url for file in request.files])
+"""
+
+
+def test_a_source_can_name_only_listed_media_and_cannot_take_a_file_in_twice(tmp_path, source, out, monkeypatch):
+    monkeypatch.syspath_prepend(install(tmp_path / "site", {"pictures.py": PICTURES}, {"mine": "pictures:Forgetful"}))
+    options = {"kind": "mine", "media": "embed", "max_rejected": 1}
+    report = dsio.convert(write(source, {"a.png": png(0)}), out, **options)
+    assert (rows_of(out), report.samples["rejected"]) == ([{"image": png(0)}], 1)
+    with pytest.raises(dsio.DsioError, match=r"a\.png, which .* is in the dataset already"):
+        dsio.convert(source, out, mode="append", **options)
+
+
+class Greedy(dsio.Step):
+    gpus = 3
+
+    def apply(self, batch):
+        return batch
+
+
+def test_a_step_that_no_embedded_node_can_run_is_an_error_and_no_wait(out):
+    with pytest.raises(dsio.DsioError, match="no node has the 1 CPUs and 3 GPUs"):
+        dsio.save_to_disk([{"n": 1}], out, steps=[Greedy], engine="ray")
