@@ -143,6 +143,7 @@ class _Pass:
             unit=self._work.id,
             sizes=self._flow.scope.sizes,
             first_part=len(partial.fragments),
+            after_full=self._note_progress,
         )
         self._unfinished: deque[Ints] = deque()  # the positions of the rows that are in no finished shard
         self._notes_progress = self._work.unit.is_repeatable
@@ -179,9 +180,10 @@ class _Pass:
             starts = None
             if batch.groups is not None:
                 starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]
-            self._bytes += self._writer.write(batch.columns, batch.features, starts)
             if self._notes_progress:
-                self._note_progress(batch)
+                assert batch.positions is not None
+                self._unfinished.append(batch.positions)
+            self._bytes += self._writer.write(batch.columns, batch.features, starts)
 
     def _after_partial(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         partial, ledger = self._partial, self._ledger
@@ -197,12 +199,10 @@ class _Pass:
                 batch = batch.slice(done, len(batch))
             yield batch
 
-    def _note_progress(self, batch: Batch) -> None:
-        assert batch.positions is not None
-        self._unfinished.append(batch.positions)
-        new = self._writer.fragments[self._noted_fragments :]
-        if not new:
+    def _note_progress(self) -> None:
+        if not self._notes_progress:
             return
+        new = self._writer.fragments[self._noted_fragments :]
         positions, rows = np.concatenate(self._unfinished), sum(fragment.rows for fragment in new)
         samples = int(positions[rows - 1]) + 1
         rejections = [(position, it) for position, it in self._ledger.rejections if position < samples]

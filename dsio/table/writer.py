@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,7 +65,7 @@ class FragmentWriter:
     """Starts a new shard when one is full, and when the schema changes: reconciling evens that out later.
 
     `sizes` has the size of each copied media file by the time that a row names it, and of the outside files whose size
-    is to be recorded. The shards are numbered from `first_part`.
+    is to be recorded. The shards are numbered from `first_part`. `after_full` is called once a full shard is stored.
     """
 
     def __init__(
@@ -77,10 +77,12 @@ class FragmentWriter:
         unit: str = "",
         sizes: Mapping[str, int] | None = None,
         first_part: int = 0,
+        after_full: Callable[[], None] = lambda: None,
     ) -> None:
         self._target, self._split, self._number, self._unit = target, split, number, unit
         self._sizes = {} if sizes is None else sizes
         self._first_part, self._attempt = first_part, target.new_attempt()
+        self._after_full = after_full
         self._features: Columns = {}
         self._is_grouped = False
         self._open: _OpenShard | None = None
@@ -127,6 +129,7 @@ class FragmentWriter:
 
         if self._open and self._open.is_full and may_start_shard:
             self._finish()
+            self._after_full()
         shard = self._open or self._begin(self._features)
         rows = last_cut_up_to(len(table) * 4 * STORED_BATCH_BYTES / max(1, table.nbytes))
         while True:
