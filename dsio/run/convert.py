@@ -88,6 +88,7 @@ class Convert(Stage[UnitWork, Converted]):
     target: Target
     features: str
     labels: Columns
+    dataset_columns: list[str]  # of the rows that stay
     budget: Budget
     bytes_worth_ray: int
     is_one_pass: bool
@@ -122,7 +123,7 @@ class _Pass:
     """One reading of a unit. The samples that `partial` accounts for are read again, but take no step."""
 
     def __init__(self, stage: Convert, task: Task[UnitWork], attempt: Attempt, partial: Partial) -> None:
-        self._work, self._partial = task.work, partial
+        self._work, self._partial, self._dataset_columns = task.work, partial, stage.dataset_columns
         self._partial_name = Checkpoints.partial_name(task.checkpoint)
         self._target = replace(stage.target, folder=attempt.site.output)
         self._ledger = Ledger(self._work.allowed, stage.budget)
@@ -235,7 +236,7 @@ class _Pass:
             features=self._work.own_features or schema.dumps(self._flow.scope.output),
             rejected=rejected,
             warnings=self._notes.warnings,
-            unseen=self._flow.unseen_columns(),
+            unseen=self._flow.unseen_columns(self._dataset_columns),
             rows_by_input=ledger.rows_by_input if is_exact else {},
             map_raised=_map_raised(ledger.rejections),
         )

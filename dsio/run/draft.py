@@ -78,6 +78,7 @@ class Draft:
             bytes_worth_ray=worth_ray,
             is_one_pass=job.feed.one_pass,
             needs_pandas=job.may_need_pandas,
+            dataset_columns=list(schema.loads(self.placement.floor)),
         )
 
     def _planned_labels(self) -> Columns:
@@ -189,6 +190,8 @@ class Draft:
                 new = [it for unit in units for it in unit.done.fragments]
                 lost = max(lost, count_lost_rows(runner, old, losses.base.version.shape.features, new, features))
         losses.check(lost)
+        if self.placement.carried and len(self.plan.splits) < len(losses.base.version.splits):
+            return losses.keep_splits([name for name in losses.base.version.splits if name not in self.plan.splits])
         return losses.keep(lost) if self._keeps_history else []
 
     def closing_warnings(self) -> list[str]:

@@ -99,6 +99,11 @@ class Losses:
             return []
         return [f"this rerun removes or changes {counted(rows, 'row')}{self._causes()}. {self._kept()}"]
 
+    def keep_splits(self, names: list[str]) -> list[str]:
+        """Like `keep`, for a dataset that is saved onto its own path without these splits."""
+        tags.create(self.base.folder, self.tag, self.base.number)
+        return [f"this save removes the splits that it was not given ({_some(names)}). {self._kept()}"]
+
 
 def _comparable(value: Any) -> Any:
     """The same for a value before and after its column was widened."""

@@ -1,6 +1,6 @@
 """A unit's batches through the steps. Conversions, saves, dry runs and streams all share this."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -134,10 +134,10 @@ class Flow:
         assert rows_in == rows_out or not isinstance(step, _KEEP_EVERY_ROW), step
         self.ledger.counts.filtered += rows_in - rows_out
 
-    def unseen_columns(self) -> dict[str, str]:
-        """Those that the options name, each with what may have been meant."""
+    def unseen_columns(self, expected: Collection[str] = ()) -> dict[str, str]:
+        """Those that the options name or that are `expected`, each with what may have been meant."""
         offer, seen = self._pipeline.offer, self.scope.seen
-        missing = {*(offer.columns or ()), *offer.rename, *offer.declared} - seen
+        missing = {*(offer.columns or ()), *offer.rename, *offer.declared, *expected} - seen
         if offer.filter:
             missing |= offer.filter.names - self.scope.filtered_on
         return {name: _RENAMED if name in seen else did_you_mean(name, seen) for name in sorted(missing)}

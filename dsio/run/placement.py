@@ -8,13 +8,14 @@ import msgspec
 
 from dsio.errors import DatasetError, SourceError
 from dsio.features import schema
+from dsio.run.cautions import about_append, about_overwrite
 from dsio.run.convert import Converted
 from dsio.run.job import Job
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised
 from dsio.storage import Folder, urls
 from dsio.table import history, layout, versions
-from dsio.table.files import whole_groups
+from dsio.table.files import not_whole, whole_groups
 from dsio.table.records import Counts, Fragment, Input, Intake, TakenUnit
 from dsio.table.snapshot import Snapshot
 
@@ -143,7 +144,10 @@ class Placer:
         names = [found.base_name for found in self.inputs.values()]
         lowest, highest = min(names, default=""), max(names, default="")
         refs = [ref for ref in base.version.inputs if ref.names and ref.names[0] <= highest and lowest <= ref.names[1]]
-        intakes = base.intakes(refs if names else [])
+        try:
+            intakes = base.intakes(refs if names else [])
+        except DatasetError as error:
+            raise self._beyond_repair(error, base, "an append cannot tell what is new without it") from None
         known, noun, warnings = self._known(intakes), self.job.feed.input_noun, []
         if known.same:
             warnings.append(f"skipped {counted(len(known.same), noun)} that the dataset has already")
@@ -153,6 +157,12 @@ class Placer:
                 f"{len(known.moved):,} of them went in from another place, with the same name, size and time: "
                 f"{url} as {known.same[url].url}"
             )
+            is_referenced = any(manifest.referenced for manifest in base.version.manifests())
+            if is_referenced and self.job.source.stat(known.same[url].url) is None:
+                warnings.append(
+                    "the dataset's rows still hold the old paths. Leave a link at the old place, "
+                    "or convert everything again with --overwrite"
+                )
         skipped = {record.url for record in known.same.values()}
         with_bad = [intake for intake in intakes if any(it.url in skipped for it in intake.inputs) and intake.files()]
         if rejected := sum(intake.counts().rejected for intake in with_bad):
@@ -160,7 +170,12 @@ class Placer:
                 f"{counted(rejected, 'sample')} of the skipped sources had been rejected, and an append does not try "
                 "them again; dsio info lists them. If they are mended, run the first conversion again"
             )
+        if len(known.same) < len(self.inputs) or not self.inputs:
+            warnings += about_append(self.job, base)
         return Placement("append", kept=base, skip=frozenset(known.same), warnings=warnings)
+
+    def _beyond_repair(self, error: DatasetError, base: Snapshot, why: str) -> DatasetError:
+        return DatasetError(f"{_damage(error)}, and {why}. {versions.way_out(self.folder, base.number)}")
 
     def _rerun(self, base: Snapshot) -> Placement:
         try:
@@ -168,18 +183,21 @@ class Placer:
             position = next((position for position, intake in enumerate(intakes) if intake.job in self.ids), None)
             fragments = {} if position is None else _all_fragments(base)
         except DatasetError as error:
-            damage = str(error).partition(". ")[0]
             if base.version.sole_job not in self.ids:
-                raise DatasetError(
-                    f"{damage}, and this job alone cannot make it again. {versions.way_out(self.folder, base.number)}"
-                ) from None
-            return Placement("rerun", warnings=[f"{damage}, so all rows are made again"])
+                raise self._beyond_repair(error, base, "this job alone cannot make it again") from None
+            return Placement("rerun", warnings=[f"{_damage(error)}, so all rows are made again"])
         if position is None:
             raise DatasetError(
                 f"{self.folder} already holds a dataset that another job made (from {intakes[0].sources[0]}; "
                 "the source or the options differ). Give --overwrite to replace it or --append to add to it"
             )
         if intakes[position].is_edited:
+            shards = (fragment.shard for listed in fragments.values() for fragment in listed)
+            if damaged := not_whole(self.folder, shards):
+                raise DatasetError(
+                    f"{self.folder}/{min(damaged)} is missing or damaged, and the rows have been edited since this "
+                    "job made them. Give --overwrite to make them again, without the edits"
+                )
             placement = self._append(base)
             warning = "the rows have been edited since this job made them, so it only adds what is new in its source"
             return replace(placement, warnings=[warning, *placement.warnings])
@@ -191,7 +209,8 @@ class Placer:
         return Placement("rerun", kept=earlier.snapshot if others else None, earlier=earlier, skip=skip)
 
     def _overwrite(self, base: Snapshot) -> Placement:
-        placement = Placement("overwrite", carried=self._carried(base))
+        carried = self._carried(base)
+        placement = Placement("overwrite", carried=carried, warnings=[] if carried else about_overwrite(self.job, base))
         if base.version.sole_job not in self.ids or not self.job.is_pure:
             return placement
         try:
@@ -206,6 +225,11 @@ class Placer:
             return []
         number = max(split.version or base.number for split in own)
         return list(map(_as_edited, (base if number == base.number else history.find(self.folder, number)).intakes()))
+
+
+def _damage(error: DatasetError) -> str:
+    """The first sentence names the file; the rest is advice."""
+    return str(error).partition(". ")[0]
 
 
 def _is_same(first: Folder, second: Folder) -> bool:

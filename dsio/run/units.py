@@ -55,11 +55,10 @@ def unit_ids(job: str, findings: Findings, units: list[Unit], with_labels: bool 
     return (checksum(shared + msgspec.msgpack.encode(unit))[:20] for unit in units)
 
 
-def unseen_by_all(units: list[PlannedUnit], floor: str) -> dict[str, str]:
-    """The columns that the options name, and that neither these units nor the dataset before them have."""
+def unseen_by_all(units: list[PlannedUnit]) -> dict[str, str]:
+    """The columns that the options name or the dataset has, and that none of these units met."""
     unseen = [unit.done.unseen for unit in units if unit.done.counts.read] or [{}]
-    names = set(unseen[0]).intersection(*unseen) - schema.loads(floor).keys()
-    return {name: unseen[0][name] for name in sorted(names)}
+    return {name: unseen[0][name] for name in sorted(set(unseen[0]).intersection(*unseen))}
 
 
 class Conversion:
@@ -164,7 +163,8 @@ class Conversion:
                 self._converted.add(planned.id)
                 if is_first_of_many:  # a typo shows now, and not hours later
                     for name, hint in result.unseen.items():
-                        self._runner.progress.warn(f"no sample so far has a column {name!r}{hint}")
+                        if name not in stage.dataset_columns:
+                            self._runner.progress.warn(f"no sample so far has a column {name!r}{hint}")
                 if self._budget.percent is None and rejected > self._budget.count:
                     self.check_budget()
 

@@ -16,6 +16,7 @@ from dsio.errors import (
     StorageError,
     TransientError,
 )
+from dsio.run.cautions import about_missing_columns
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.draft import Draft
 from dsio.run.dry_run import describe_plan
@@ -203,7 +204,10 @@ class _Run:
         try:
             conversion.convert()
             conversion.check_budget(draft.plan.counts.read)
-            self._warn(self._job.pipeline.check_unseen(unseen_by_all(units, draft.placement.floor)))
+            unseen, stored = unseen_by_all(units), draft.stage.dataset_columns
+            self._warn(self._job.pipeline.check_unseen({name: unseen[name] for name in unseen if name not in stored}))
+            if draft.placement.operation == "append":
+                self._warn(about_missing_columns([name for name in stored if name in unseen]))
             features = conversion.reconcile()
             conversion.check_budget(draft.plan.counts.read)
         except (BadSampleError, StorageError) as error:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from dsio.errors import OptionError, SourceError
+from dsio.features.media.encoded import DISK
 from dsio.features.media.kinds import KINDS
 from dsio.sizes import counted
 from dsio.sources.feed import Feed, Recognised
@@ -31,6 +32,7 @@ BUILT_IN = {
     "folder": "images, audio or video",
 }  # what each reads
 _NO_STAMP = ("", "0")
+_COMPARED_BYTES = 2**15
 
 
 def plug_in(kind: Any) -> Source:
@@ -59,6 +61,18 @@ def _tails(url: str) -> Iterator[str]:
     return ("/".join(parts[start:]) for start in range(1, len(parts)))
 
 
+def _is_other_content(found: Input, record: Input) -> bool:
+    """Build tools give all files one time, and tars are padded to equal sizes. So look, while both are on this disk."""
+    if not (os.path.isfile(found.url) and os.path.isfile(record.url)) or os.path.samefile(found.url, record.url):
+        return False
+    if os.path.getsize(record.url) != found.size:
+        return False
+    starts = {0, found.size // 2, max(0, found.size - _COMPARED_BYTES)}
+    ranges = [(start, min(start + _COMPARED_BYTES, found.size)) for start in starts]
+    first, second = (DISK.read_ranges([(it.url, *span) for span in ranges]) for it in (found, record))
+    return first != second
+
+
 def _find_moved(unknown: list[Input], absent: list[Input]) -> dict[str, Input]:
     """Pair files with records of the same size and stamp, where the name of either ends the other's path."""
     wanted = {(found.base_name, found.size, found.stamp) for found in unknown if found.stamp not in _NO_STAMP}
@@ -73,7 +87,8 @@ def _find_moved(unknown: list[Input], absent: list[Input]) -> dict[str, Input]:
     for found in unknown if by_name else ():
         candidates = [it for tail in _tails(found.url) for it in by_name.get((tail, found.size, found.stamp), ())]
         candidates += by_tail.get((found.url[found.root :], found.size, found.stamp), ())
-        if match := next((record for record in candidates if record.url not in taken), None):
+        free = (record for record in candidates if record.url not in taken)
+        if match := next((record for record in free if not _is_other_content(found, record)), None):
             moved[found.url] = match
             taken.add(match.url)
     return moved

@@ -1,5 +1,6 @@
 """What `save_to_disk` is fed from: rows that Python holds, loads or makes."""
 
+import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -123,6 +124,22 @@ class Generate:
     shards: list[Any]
 
 
+def _plain(shard: Any) -> Any:
+    """So that `np.arange(3)` gives the shards of `range(3)`, and a path that of its text."""
+    match shard:
+        case np.integer() | np.floating() | np.str_():
+            return shard.item()
+        case os.PathLike():
+            return os.fspath(shard)
+        case list() | tuple():
+            return list(map(_plain, shard))
+    return shard
+
+
+def _shard_digest(shard: Any) -> str:
+    return digest(user_code.value_identity(shard))
+
+
 class Generated(Data):
     """Each shard is an input, known by its value and the function's name."""
 
@@ -132,11 +149,15 @@ class Generated(Data):
         self.function = recipe.function
         self.function_name = getattr(recipe.function, "__name__", type(recipe.function).__name__)
         self.name = f"the function {self.function_name}"
-        self._inputs = [f"{identity.signature}/{digest(user_code.value_identity(shard))}" for shard in recipe.shards]
+        self._inputs = [f"{identity.signature}/{_shard_digest(_plain(shard))}" for shard in recipe.shards]
         self._shards = dict(zip(self._inputs, recipe.shards, strict=True))
 
     def inputs(self) -> list[str]:
         return self._inputs
+
+    def format_1_name(self, name: str) -> str:
+        """Of one of its inputs."""
+        return f"{self.function_name}/{_shard_digest(self._shards[name])}"
 
     def pieces(self, request: Request) -> Iterator[Piece]:
         repeats: Counter[str] = Counter()  # a shard's place in the list is no part of its unit
@@ -179,11 +200,11 @@ class DataFeed(Feed):
     def recognise(self, inputs: dict[str, Input], recorded: Iterable[Input]) -> Recognised:
         by_url, known = {(record.url, record.stamp): record for record in recorded}, Recognised()
         by_name = {record.url: record for record in by_url.values()}
-        for url, found in inputs.items():
-            split = url.partition(":")[0]
+        for url in inputs:
+            split, _, name = url.partition(":")
             data, record = self._splits[split], by_name.get(url)
             if record is None and isinstance(data, Generated):  # format 1 has bound values only in the code's digest
-                record = by_url.get((f"{split}:{data.function_name}/{found.base_name}", data.stamp))
+                record = by_url.get((f"{split}:{data.format_1_name(name)}", data.stamp))
             if record:
                 known.same[url] = record
         return known

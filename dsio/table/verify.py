@@ -142,7 +142,7 @@ def _referenced(snapshot: Snapshot, fragments: list[Fragment]) -> dict[str, int 
 def _check_referenced(sizes: dict[str, int | None], source: Storage) -> Iterator[Problem]:
     for (path, size), found in zip(sizes.items(), in_threads(source.stat, sizes), strict=True):
         if found is None:
-            yield Problem(urls.public(path), "missing: the dataset holds only its path")
+            yield Problem(urls.public(path), "missing: the dataset holds only its path; put it back, or link to it")
         elif size is not None and found.size != size:
             problem = f"changed: it has {found.size:,} bytes, not {size:,}, and the dataset holds only its path"
             yield Problem(urls.public(path), problem)

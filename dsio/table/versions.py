@@ -100,9 +100,17 @@ def way_out(folder: Folder, number: int) -> str:
     return f"{overwrite}, or go back to the version before: {command('restore', folder, number - 1)}"
 
 
-def _damaged(folder: Folder, number: int) -> Head:
-    message = f"{folder}/{layout.commit_name(number)} is cut or damaged. {way_out(folder, number)}"
+def _damaged(folder: Folder, number: int, what: str = "cut or damaged") -> Head:
+    message = f"{folder}/{layout.commit_name(number)} is {what}. {way_out(folder, number)}"
     return Head(number, None, DamagedVersionError(message))
+
+
+def _is_deleted(folder: Folder, number: int) -> bool:
+    """Whether a commit was made and is gone: its records are there, and the run that wrote them has ended."""
+    has_records = any(layout.version_of(name) == number for name in folder.files(layout.MANIFESTS))
+    return (
+        has_records and not folder.files(layout.RUNS) and not folder.storage.stat(folder / layout.commit_name(number))
+    )
 
 
 def head(folder: Folder) -> Head:
@@ -111,6 +119,8 @@ def head(folder: Folder) -> Head:
     if copy is None:
         number = max(numbers(folder), default=0)
         snapshot = read(folder, number) if number else None
+        if snapshot and snapshot.format_version == FORMAT_VERSION and _is_deleted(folder, number + 1):
+            return _damaged(folder, number + 1, "missing")
     else:
         number, later = copy.number, None
         while (data := folder.read_if_present(layout.commit_name(number + 1))) is not None:

@@ -5,7 +5,9 @@ import importlib.util
 import os
 import shutil
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dsio
@@ -239,3 +241,61 @@ def test_an_overwrite_that_changes_the_format_by_default_says_so(out):
     dsio.save_to_disk([{"n": 1}], out, format="parquet")
     assert said(dsio.save_to_disk([{"n": 1}], out, format="parquet", mode="overwrite")) == ""
     assert "was parquet and becomes arrow" in said(dsio.save_to_disk([{"n": 1}], out, mode="overwrite"))
+
+
+def test_an_overwrite_with_plain_rows_says_that_the_record_ends(source, out):
+    dsio.convert(numbered_tars(source, 1), out)
+    rows = [{"cls": row["cls"]} for row in dsio.load_from_disk(out)["train"] if row["cls"] % 2]
+    assert "an append would take them in again" in said(dsio.save_to_disk(rows, out, mode="overwrite"))
+    assert said(dsio.save_to_disk(rows, out, mode="overwrite")) == ""
+
+
+def test_an_append_says_what_it_lacks(source, out):
+    dsio.convert(write(source, {"cat/0.png": png(0), "dog/1.png": png(1)}), out, filters="label >= 0")
+    words = said(dsio.convert(write(source, {"cat/2.png": png(2)}) / "cat", out, mode="append"))
+    assert ("no 'label'" in words, "folder above the classes" in words, "gave --filter" in words) == (True,) * 3
+    words = said(dsio.convert(write(source, {"cat/3.png": png(3)}), out, mode="append"))
+    assert words == "skipped 3 source files that the dataset has already"
+
+
+def test_a_shard_is_the_same_as_a_numpy_number_or_a_path(out):
+    def rows(shard):
+        yield {"shard": str(shard)}
+
+    for shards in ([0, 1, "a/b"], [*np.arange(3), Path("a/b")]):
+        dsio.save_to_disk(dsio.generate(rows, shards), out, mode="append", **LOCAL)
+    assert dsio.load_from_disk(out)["shard"] == ["0", "1", "a/b", "2"]
+
+
+def test_appending_a_dataset_that_has_grown_warns(out, tmp_path):
+    for number in range(2):
+        dsio.save_to_disk([{"n": number}], tmp_path / "growing", mode="append")
+        report = dsio.load_from_disk(tmp_path / "growing").save_to_disk(out, mode="append")
+        assert ("now there twice" in said(report)) == bool(number)
+
+
+def test_another_file_with_the_same_name_size_and_time_is_taken_in(tmp_path, out):
+    for number, folder in enumerate(("first", "second")):
+        os.utime(write(tmp_path / folder, {"0.tar": tar(samples([number]))}) / "0.tar", (1, 1))
+        dsio.convert(tmp_path / folder, out, mode="append")
+    dsio.convert(shutil.copytree(tmp_path / "second", tmp_path / "copy"), out, mode="append")
+    assert classes(out) == [0, 1]
+
+
+def test_a_moved_source_of_referenced_files_is_said_to_leave_dead_paths(source, out, tmp_path):
+    dsio.convert(write(source, {"0.png": png(0)}), out)
+    assert "still hold the old paths" in said(dsio.convert(source.rename(tmp_path / "moved"), out, mode="append"))
+
+
+def test_a_rerun_does_not_pass_over_damage_to_edited_rows(source, out):
+    dsio.convert(numbered_tars(source, 2), out)
+    dsio.load_from_disk(out).save_to_disk(out, mode="overwrite", filters="cls > 2")
+    next(out.glob("train/data-*")).unlink()
+    with pytest.raises(dsio.DsioError, match=r"train/data-.*edited.*--overwrite"):
+        dsio.convert(source, out)
+
+
+def test_one_split_saved_in_place_tags_the_others(out):
+    dsio.save_to_disk({"train": [{"n": 1}], "test": [{"n": 2}]}, out)
+    assert "(test)" in said(dsio.load_from_disk(out)["train"].save_to_disk(out, mode="overwrite"))
+    assert dsio.load_from_disk(out, version="auto-1")["test"]["n"] == [2]

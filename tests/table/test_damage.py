@@ -175,3 +175,16 @@ def test_a_version_that_needs_a_later_release_is_refused(out):
     for action in (dsio.load_from_disk, dsio.gc):
         with pytest.raises(dsio.DsioError, match=r"column files.*upgrade dsio"):
             action(out)
+
+
+def test_a_deleted_commit_does_not_roll_the_dataset_back(source, out):
+    dsio.convert(numbered_tars(source, 1), out)
+    dsio.convert(numbered_tars(source, 1, first=1), out, mode="append")
+    for name in ("commits/00000002.json", "newest.json"):
+        (out / ".dsio" / name).unlink()
+    for command in (dsio.load_from_disk, lambda path: dsio.gc(path, older_than=0)):
+        with pytest.raises(dsio.DsioError, match=r"00000002\.json is missing.*dsio restore"):
+            command(out)
+    assert len(list(out.glob("train/data-*"))) == 2
+    dsio.restore(out, 1)
+    assert classes(out) == list(range(5))

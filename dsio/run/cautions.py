@@ -1,0 +1,47 @@
+"""Warnings for appends and overwrites that are allowed, but often not what was meant."""
+
+from contextlib import suppress
+
+from dsio.errors import DatasetError
+from dsio.run.job import Job
+from dsio.sources.python_data import Data
+from dsio.table.snapshot import Snapshot
+
+_SHAPING = {"filters": "--filter", "columns": "--columns", "rename": "--rename", "map": "--map", "steps": "--step"}
+
+
+def about_append(job: Job, base: Snapshot) -> list[str]:
+    """For an append that has something new."""
+    warnings, last = [], base.version.operation
+    left_out = [flag for name, flag in _SHAPING.items() if name in last.options and name not in job.described]
+    if left_out and job.feed.operation == "convert":
+        warnings.append(f"the last command gave {' and '.join(left_out)}, and an append does not take that over")
+    if job.feed.stored:
+        taken = {name for intake in base.intakes() for name in intake.sources}
+        warnings += [
+            f"rows of {name} have gone in before, and any of them that are given again are now there twice"
+            for name in job.feed.names
+            if name in taken and name != Data.name
+        ]
+    return warnings
+
+
+def about_overwrite(job: Job, base: Snapshot) -> list[str]:
+    """Plain rows may be the dataset's own, filtered in Python, and nothing tells."""
+    if job.feed.operation != "save" or job.feed.functions or job.feed.stored:
+        return []
+    with suppress(DatasetError):
+        if any(found.size for intake in base.intakes() for found in intake.inputs):
+            return [
+                "this ends the record of the source files that went in, so an append would take them in again. "
+                "To edit the rows and keep it, save the loaded dataset itself, with select, filters= or map="
+            ]
+    return []
+
+
+def about_missing_columns(names: list[str]) -> list[str]:
+    """For the dataset's columns that none of the new rows has."""
+    if not names:
+        return []
+    advice = ". To get labels from folders, give the folder above the classes" if "label" in names else ""
+    return [f"the new rows have no {', '.join(map(repr, names[:10]))}, which the dataset has; it is null there{advice}"]
