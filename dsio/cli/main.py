@@ -1,6 +1,7 @@
 """The entry point: commands, signals and exit statuses."""
 
 import functools
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -79,6 +80,7 @@ def _about(
 
 
 def main() -> None:
+    gc.freeze()  # what the imports made stays, so no collection need walk it, least of all the one at exit
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, signal.default_int_handler)
     if hasattr(sys.stdout, "reconfigure"):
