@@ -1,7 +1,6 @@
 """Text metadata, in blocks of whole lines that a unit can come back to."""
 
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
@@ -36,15 +35,17 @@ def encoding_of(reading: Reading, file: SourceFile, sample: bytes) -> str:
     return encoding
 
 
-def _whole_lines(sample: bytes) -> bytes:
+def _whole_characters(sample: bytes) -> bytes:
     """Cut after a pair of ASCII bytes, where no character is cut in UTF-8 and UTF-16 alike."""
-    whole = re.match(rb"(?s)(?:..)*[\0-\x7f]{2}", sample) if len(sample) == _SAMPLE_BYTES else None
-    return whole[0] if whole else sample
+    if len(sample) < _SAMPLE_BYTES:
+        return sample
+    ends = (end for end in range(len(sample), 0, -2) if sample[end - 2 : end].isascii())
+    return sample[: next(ends, None)]
 
 
 def file_encoding(reading: Reading, file: SourceFile) -> str:
     with reading.files.open(file.url) as raw:
-        return encoding_of(reading, file, _whole_lines(raw.read(_SAMPLE_BYTES)))
+        return encoding_of(reading, file, _whole_characters(raw.read(_SAMPLE_BYTES)))
 
 
 def not_text(encoding: str, error: UnicodeError) -> str:
