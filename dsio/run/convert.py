@@ -146,7 +146,7 @@ class _Pass:
             first_part=len(partial.fragments),
             after_full=self._note_progress,
         )
-        self._unfinished: deque[Ints] = deque()  # the positions of the rows that are in no finished shard
+        self._unfinished: deque[Ints | range] = deque()  # the positions of the rows that are in no finished shard
         self._notes_progress = self._work.unit.is_repeatable
         self._noted_fragments = 0
         self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
@@ -183,7 +183,8 @@ class _Pass:
                 starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]
             if self._notes_progress:
                 assert batch.positions is not None
-                self._unfinished.append(batch.positions)
+                span = range(batch.positions[0], batch.positions[-1] + 1)
+                self._unfinished.append(span if len(span) == len(batch) else batch.positions)  # a shard has millions
             self._bytes += self._writer.write(batch.columns, batch.features, starts)
 
     def _after_partial(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -204,8 +205,11 @@ class _Pass:
         if not self._notes_progress:
             return
         new = self._writer.fragments[self._noted_fragments :]
-        positions, rows = np.concatenate(self._unfinished), sum(fragment.rows for fragment in new)
-        samples = int(positions[rows - 1]) + 1
+        rows = sum(fragment.rows for fragment in new)
+        while rows > len(self._unfinished[0]):
+            rows -= len(self._unfinished.popleft())
+        samples = int(self._unfinished[0][rows - 1]) + 1
+        self._unfinished[0] = self._unfinished[0][rows:]
         rejections = [(position, it) for position, it in self._ledger.rejections if position < samples]
         if _map_raised(rejections):  # a rerun must try those samples again, so it may keep no shard after them
             self._notes_progress = False
@@ -215,7 +219,7 @@ class _Pass:
             *self._written(), samples=samples, rejections=rejections, seen=seen, careful=self._partial.careful
         )
         write_record(self._target.folder, self._partial_name, note)
-        self._unfinished, self._noted_fragments = deque([positions[rows:]]), len(self._writer.fragments)
+        self._noted_fragments = len(self._writer.fragments)
 
     def _written(self) -> tuple[list[Fragment], list[str]]:
         partial, writer = self._partial, self._writer
