@@ -1,12 +1,13 @@
 """Cutting a source into units, so that a change to it moves only the cuts near that change."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
 import xxhash
 
-from dsio.features.columnar import Ints, Mask
+from dsio.features.columnar import Ints, Mask, offsets_of
 from dsio.sources.batch import spans
 
 T = TypeVar("T")
@@ -42,11 +43,11 @@ class Cutter:
         if not self.cuts_by_name:
             yield from spans(weights, self.target)
             return
-        before = np.concatenate([[0], np.cumsum(weights)])
+        before = offsets_of(weights).data  # the items of a memory view are quicker than those of numpy
         start = 0
         while start < len(weights):
-            stop = max(start + 1, int(before.searchsorted(before[start] + self.target, "right")) - 1)
-            earliest = max(start + 1, int(before.searchsorted(before[start] + _LEAST_FILL * self.target)))
+            stop = max(start + 1, bisect_right(before, before[start] + self.target) - 1)
+            earliest = max(start + 1, bisect_left(before, before[start] + _LEAST_FILL * self.target))
             if earliest < stop < len(weights):
                 stop = max(range(earliest, stop + 1), key=lambda item: xxhash.xxh3_64_intdigest(name_of(item).encode()))
             yield start, stop
