@@ -28,6 +28,10 @@ class MediaError(DsioError):
     """A picture, sound or video cannot be decoded or encoded."""
 
 
+class MissingDecoderError(MediaError):
+    """An optional package is needed for a file that may well be whole. It is never counted as a bad sample."""
+
+
 class DatasetError(DsioError):
     """A stored dataset is absent, damaged, in the way, or of a newer format."""
 

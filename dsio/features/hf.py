@@ -41,8 +41,11 @@ def hf_json(feature: Feature) -> Any:
             settings = {"shape": list(feature.shape), "dtype": feature.dtype}
         case Image() if feature.mode:
             settings = {"mode": feature.mode}
-        case Audio() if feature.sampling_rate:
-            settings = {"sampling_rate": feature.sampling_rate}
+        case Audio():
+            # Up to version 3 it reads `mono`, which is true by default; later ones read `num_channels`.
+            channels = 1 if feature.mono else feature.num_channels
+            given = {"sampling_rate": feature.sampling_rate, "mono": feature.mono, "num_channels": channels}
+            settings = {name: value for name, value in given.items() if value is not None}
     if not getattr(feature, "decode", True):
         settings["decode"] = False
     return {**settings, "_type": type(feature).__name__}

@@ -65,8 +65,6 @@ def _typed(kind: str, described: Mapping[str, Any]) -> Feature:
     settings = {
         field.name: described[field.name] for field in dataclasses.fields(_CLASSES[kind]) if field.name in described
     }
-    if kind == "Audio" and described.get("num_channels") == 1:
-        settings["mono"] = True
     return types.checked(_CLASSES[kind](**settings))
 
 

@@ -97,6 +97,16 @@ class Audio(File):
     sampling_rate: int | None = None
     mono: bool = False
     decode: bool = True
+    num_channels: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_channels not in (None, 1, 2):
+            raise OptionError(f"num_channels takes 1, 2 or None, not {self.num_channels!r}")
+        if self.num_channels == 2 and self.mono:
+            raise OptionError("sound cannot be mono and have num_channels=2")
+        if self.num_channels == 1:  # one form for one meaning, which earlier releases read too
+            object.__setattr__(self, "mono", True)
+            object.__setattr__(self, "num_channels", None)
 
 
 @dataclass(frozen=True)

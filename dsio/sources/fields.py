@@ -8,9 +8,11 @@ import pyarrow.compute as pc
 
 from dsio.errors import Misfit
 from dsio.features import columnar, types
+from dsio.features.media.containers import kinds_by_content
+from dsio.features.media.encoded import Encoded
 from dsio.features.media.kinds import KINDS
 from dsio.features.merge import family, is_number
-from dsio.features.types import ClassLabel, File, Value
+from dsio.features.types import ClassLabel, File, Value, Video
 from dsio.sources import binary_formats
 from dsio.sources.batch import Fault, Faults
 from dsio.sources.columns import ColumnBuilder
@@ -63,6 +65,19 @@ def _text(data: pa.Array, faults: Faults) -> pa.Array:
         return pa.array(values, pa.string())
 
 
+def _media_kind(columns: ColumnBuilder, name: str, data: pa.Array) -> File | None:
+    """Where the extension promises video, the column's first files decide."""
+    kind = KINDS.get(extension_of(name))
+    if kind != Video() or data.null_count == len(data):
+        return kind
+    known = columns.features.get(name, types.NULL)
+    if known != types.NULL:
+        return known if isinstance(known, File) else None
+    files = [Encoded(Video(), content, None) for content in data.drop_null().to_pylist()]
+    found = set(kinds_by_content(files, extension_of(name)))
+    return found.pop() if len(found) == 1 else kind
+
+
 def read_field(
     columns: ColumnBuilder, name: str, data: pa.Array, paths: Callable[[], pa.Array], faults: Faults
 ) -> pa.Array:
@@ -71,11 +86,11 @@ def read_field(
     declared_family = family(declared.dtype) if isinstance(declared, Value) else None
     if declared_family == "binary":
         return columns.from_arrow(name, data, Value("binary"), faults)
-    if isinstance(declared, File) or extension in KINDS:
-        return columns.from_arrow(name, columnar.make_media(data, paths()), KINDS.get(extension, File()), faults)
+    if kind := declared if isinstance(declared, File) else _media_kind(columns, name, data):
+        return columns.from_arrow(name, columnar.make_media(data, paths()), kind, faults)
     if extension in _PARSERS and declared_family != "string":
         return _parsed(columns, name, data, faults)
-    if not (declared or is_typed(extension)):
+    if not declared and extension not in (*_TEXT, *_INTEGER):
         return columns.from_arrow(name, data, Value("binary"), faults)
     text = _text(data, faults)
     if (

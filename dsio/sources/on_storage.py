@@ -15,7 +15,7 @@ from dsio.sizes import counted
 from dsio.sources.feed import Feed, Recognised
 from dsio.sources.files import SourceFile
 from dsio.sources.folder import FolderSource
-from dsio.sources.folder.layout import suffix
+from dsio.sources.folder.media_kinds import suffix
 from dsio.sources.interface import Plan, Request, Source, Tick
 from dsio.sources.listing import list_sources
 from dsio.sources.splits import check_split_name
@@ -186,9 +186,10 @@ class FileFeed(Feed):
 
 
 def _about_ignored(ignored: list[SourceFile], why_media: str) -> Iterator[str]:
-    if media := [file for file in ignored if suffix(file) in KINDS]:
+    media_suffixes = KINDS.keys() - {"ts"}  # which is more often TypeScript
+    if media := [file for file in ignored if suffix(file) in media_suffixes]:
         yield f"ignored {counted(len(media), 'media file')} {why_media}, such as {media[0].name}"
-    others = [file for file in ignored if suffix(file) not in KINDS]
+    others = [file for file in ignored if suffix(file) not in media_suffixes]
     if others := [it for it in others if not urls.base_name(it.name).upper().startswith(("README", "LICEN"))]:
         yield f"ignored {counted(len(others), 'file')} outside any sample, such as {others[0].name}"
 

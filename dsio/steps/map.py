@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from dsio import user_code
-from dsio.errors import MediaError, Misfit, StorageError
+from dsio.errors import MediaError, Misfit, MissingDecoderError, StorageError
 from dsio.features import types
 from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.encode import encode
@@ -88,6 +88,8 @@ def _decoded(batch: Batch, scope: Scope) -> Iterator[dict[str, Any] | Fault]:
     for row in range(len(batch)):
         try:
             yield decoded(row)
+        except MissingDecoderError:
+            raise
         except (MediaError, Misfit) as error:
             yield Fault("cannot be decoded", str(error))
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
-from dsio.errors import MediaError, Misfit
+from dsio.errors import MediaError, Misfit, MissingDecoderError
 from dsio.features import columnar, types
 from dsio.features.columnar import Ints
 from dsio.features.media import codecs
@@ -91,7 +91,8 @@ class _Placer:
         self._step, self._rule, self._scope = step, step.rule, scope
         self._decisions: dict[tuple[str, str], _Decision | Fault] = {}
         self._copies: dict[str, StoredFile | Misfit] = {}
-        self._verdicts: dict[tuple[str, File], Fault | None] = {}
+        self._whole: set[tuple[str, File]] = set()
+        self._faults: dict[tuple[str, str, File], Fault] = {}
 
     def place(self, batch: Batch) -> Iterator[Batch]:
         weights = np.zeros(len(batch), np.int64)
@@ -152,15 +153,19 @@ class _Placer:
         return column
 
     def _verdict(self, kind: File, data: bytes | None, path: str) -> Fault | None:
-        key = path if data is None else checksum(data), kind
-        if key not in self._verdicts:
+        content = path if data is None else checksum(data)
+        if (content, kind) in self._whole:
+            return None
+        if (content, path, kind) not in self._faults:  # by its path too, which the message names
             self._scope.check_stop()
             try:
                 codecs.check(Encoded(kind, data, path, self._scope.files))
-                self._verdicts[key] = None
+                self._whole.add((content, kind))
+            except MissingDecoderError:
+                raise
             except (MediaError, Misfit) as error:
-                self._verdicts[key] = Fault("cannot be decoded", str(error))
-        return self._verdicts[key]
+                self._faults[content, path, kind] = Fault("cannot be decoded", str(error))
+        return self._faults.get((content, path, kind))
 
     def _place(self, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> pa.Array:
         data, paths = column.flatten()

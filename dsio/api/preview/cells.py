@@ -2,6 +2,8 @@
 
 import base64
 import io
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ import soundfile
 
 from dsio.errors import DsioError
 from dsio.features import types
-from dsio.features.media import audio, image
+from dsio.features.media import audio, audio_blocks, image
+from dsio.features.media.audio_blocks import Block
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.summary import summarise
@@ -47,16 +50,29 @@ def _picture(value: Encoded) -> Item:
     return {"pictures": [_thumbnail(picture)], "caption": f"{picture.width}×{picture.height} {picture.mode}"}  # noqa: RUF001
 
 
+def _opening(value: Encoded) -> Iterator[Block]:
+    """The first seconds of a sound. The rest is never decoded."""
+    left: float = _AUDIO_SECONDS
+    with closing(audio_blocks.blocks(value)) as blocks:
+        for samples, rate in blocks:
+            yield Block(samples[: round(left * rate)], rate)
+            left -= len(samples) / rate
+            if left <= 0:
+                return
+
+
 def _sound(value: Encoded) -> Item:
-    samples = audio.decode(Encoded(Audio(_AUDIO_RATE, mono=True), value.data, value.path, value.storage))["array"]
+    samples = audio.joined(_opening(value), Audio(_AUDIO_RATE, mono=True)).samples[:, 0]
     peaks = np.array([np.abs(part).max(initial=0) for part in np.array_split(np.nan_to_num(samples), _WAVE_BARS)])
     file = io.BytesIO()
-    soundfile.write(file, samples[: _AUDIO_SECONDS * _AUDIO_RATE].clip(-1, 1), _AUDIO_RATE, format="MP3")
+    soundfile.write(file, samples.clip(-1, 1), _AUDIO_RATE, format="MP3")
     seconds = len(samples) / _AUDIO_RATE
+    if seconds > _AUDIO_SECONDS - 0.01:
+        seconds = max(seconds, audio_blocks.seconds(value))
     return {
         "sound": _data_url("audio/mpeg", file),
         "wave": (1 + 39 * peaks / (peaks.max() or 1)).round(1).tolist(),
-        "caption": f"{seconds:.1f} s" + f", playing the first {_AUDIO_SECONDS}" * (seconds > _AUDIO_SECONDS),
+        "caption": f"{seconds:.1f} s" + (f", showing the first {_AUDIO_SECONDS}" if seconds > _AUDIO_SECONDS else ""),
     }
 
 

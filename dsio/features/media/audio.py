@@ -1,15 +1,18 @@
-"""Sound, through soundfile, and PyAV for what soundfile cannot read."""
+"""Sound as arrays: read with a feature's settings, and written as WAV."""
 
 import io
-from collections.abc import Mapping
+import itertools
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import soundfile
 
-from dsio.errors import MediaError, Misfit
+from dsio.errors import Misfit
 from dsio.features.arrays import Numbers, cast_numbers
+from dsio.features.media.audio_blocks import Block, blocks
 from dsio.features.media.encoded import Encoded
 from dsio.features.types import Audio
 
@@ -22,44 +25,64 @@ class DecodedAudio(dict[str, Any]):
     origin: Encoded
 
 
-def _read_with_av(data: bytes) -> tuple[Numbers, int]:
+def _with_channels(samples: Numbers, rate: int, channels: int) -> Numbers:
+    if samples.shape[1] == channels:
+        return samples
+    if channels == 1:
+        mean: Numbers = samples.mean(axis=1, keepdims=True)
+        return mean
+    if samples.shape[1] == 1 or not len(samples):
+        return samples[:, :1].repeat(channels, axis=1)
     import av
 
-    with av.open(io.BytesIO(data), "r") as container:
-        stream = container.streams.audio[0]
-        to_floats = av.AudioResampler(format="fltp")
-        pieces = [part.to_ndarray() for frame in container.decode(stream) for part in to_floats.resample(frame)]
-        return np.concatenate(pieces, axis=1).T, stream.rate
+    # FFmpeg's mix for the usual layouts of these many channels, as in Hugging Face.
+    interleaved = np.ascontiguousarray(samples, np.float32).reshape(1, -1)
+    frame = av.AudioFrame.from_ndarray(interleaved, format="flt", layout=f"{samples.shape[1]}c")
+    frame.rate = rate
+    mixer = av.AudioResampler(format="flt", layout=f"{channels}c")
+    mixed = [part.to_ndarray() for part in (*mixer.resample(frame), *mixer.resample(None))]
+    return np.concatenate(mixed, axis=1).reshape(-1, channels)
 
 
-def _read(value: Encoded) -> tuple[Numbers, int]:
-    """Samples as (frames, channels)."""
-    data = value.read()
-    try:
-        with soundfile.SoundFile(io.BytesIO(data)) as sound:
-            dtype = "float64" if sound.subtype in ("DOUBLE", "PCM_32") else "float32"
-            return sound.read(dtype=dtype, always_2d=True), sound.samplerate
-    except (soundfile.SoundFileError, ValueError, MemoryError):
-        try:
-            return _read_with_av(data)
-        except Exception as error:  # FFmpeg's errors derive from all kinds
-            raise MediaError(f"{value} cannot be decoded as sound: {error}") from None
+def _with_rate(samples: Numbers, rate: int, wanted: int) -> Numbers:
+    if rate == wanted:
+        return samples
+    import soxr
+
+    resampled: Numbers = soxr.resample(samples, rate, wanted)
+    return resampled
+
+
+def _concatenated(arrays: list[Numbers]) -> Numbers:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def joined(pieces: Iterable[Block], feature: Audio) -> Block:
+    """Unless the feature says otherwise, with the first block's rate and the most channels that any has."""
+    runs = [
+        Block(_concatenated([block.samples for block in run]), rate)
+        for (rate, _), run in itertools.groupby(pieces, lambda block: (block.rate, block.samples.shape[1]))
+    ]
+    rate = feature.sampling_rate or runs[0].rate
+    channels = 1 if feature.mono else feature.num_channels or max(run.samples.shape[1] for run in runs)
+    alike = [_with_rate(_with_channels(run.samples, run.rate, channels), run.rate, rate) for run in runs]
+    return Block(_concatenated(alike), rate)
 
 
 def decode(value: Encoded) -> DecodedAudio:
-    feature = value.kind if isinstance(value.kind, Audio) else Audio()
-    samples, rate = _read(value)
-    if feature.mono:
-        samples = samples.mean(axis=1, keepdims=True)
-    if feature.sampling_rate not in (None, rate):
-        import soxr
-
-        samples, rate = soxr.resample(samples, rate, feature.sampling_rate), feature.sampling_rate
+    """All of it, with the settings of its feature."""
+    whole = replace(value, data=value.read())  # one request, where it lies on a store
+    samples, rate = joined(blocks(whole), value.kind if isinstance(value.kind, Audio) else Audio())
     decoded = DecodedAudio(
         array=samples[:, 0] if samples.shape[1] == 1 else samples.T, sampling_rate=rate, path=value.path
     )
     decoded.origin = value
     return decoded
+
+
+def check(value: Encoded) -> None:
+    """Decode all of it, and keep none."""
+    deque(blocks(value), 0)
 
 
 def encode(value: Mapping[str, Any]) -> Encoded:

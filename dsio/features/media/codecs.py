@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dsio import limits
-from dsio.errors import Misfit
-from dsio.features.media import kinds
+from dsio.errors import MediaError, Misfit
+from dsio.features.media import containers, framing, kinds
 from dsio.features.media.encoded import DISK, Encoded
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Audio, File, Image, Video
@@ -33,6 +33,15 @@ def recognise(value: Any, is_declared: bool = False) -> File | None:
         return kinds.kind_of(os.fsdecode(value))
     pillow = sys.modules.get("PIL.Image")
     return Image() if pillow and isinstance(value, pillow.Image) else None
+
+
+def kind_of_paths(paths: Sequence[os.PathLike[str]]) -> File | None:
+    """Of files whose names promise video. Sound alone if every one that is on this disk holds no more."""
+    by_extension: dict[str, list[Encoded]] = {}
+    for name in filter(os.path.isfile, dict.fromkeys(map(os.fsdecode, paths))):
+        by_extension.setdefault(urls.extension(name), []).append(Encoded(Video(), None, name))
+    found = {kind for name, values in by_extension.items() for kind in containers.kinds_by_content(values, name)}
+    return found.pop() if len(found) == 1 else Video()
 
 
 def _is_array(value: Any) -> bool:
@@ -112,12 +121,13 @@ def decode(value: Encoded) -> Any:
 
 
 def check(value: Encoded) -> None:
-    """Decode all of it. Raises `MediaError`."""
-    if isinstance(value.kind, Video):
-        from dsio.features.media import video
-
-        video.check(value)
-    elif isinstance(value.kind, Image):
+    """Decode all of it, and see that it is not cut. Raises `MediaError`."""
+    if isinstance(value.kind, Image):
         decode(value).load()
-    elif isinstance(value.kind, Audio):
-        decode(value)
+    elif isinstance(value.kind, Audio | Video):
+        from dsio.features.media import audio, video
+
+        with value.open() as file:
+            if framing.is_cut(file):
+                raise MediaError(f"{value} is cut: it ends before its container does")
+        (audio if isinstance(value.kind, Audio) else video).check(value)

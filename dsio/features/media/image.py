@@ -1,5 +1,6 @@
 """Pictures, through Pillow."""
 
+import importlib
 import io
 import os
 from collections.abc import Iterator
@@ -14,12 +15,15 @@ import PIL.Image
 import PIL.ImageOps
 
 from dsio import limits
-from dsio.errors import DsioError, MediaError, Misfit
+from dsio.errors import DsioError, MediaError, Misfit, MissingDecoderError
 from dsio.features.arrays import cast_numbers
+from dsio.features.media import image_depth
 from dsio.features.media.encoded import Encoded
 from dsio.features.types import Image
 
 _ORIGIN = "_dsio_origin"
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_JPEG_XL_STARTS = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
 _PIXEL_DTYPES = {"b": "bool", "u": "uint16", "i": "int32", "f": "float32"}
 
@@ -42,17 +46,47 @@ def _load(image: PIL.Image.Image, value: Encoded) -> Any:
         return image.load()
 
 
+def _install_decoder(value: Encoded, data: bytes) -> bool:
+    """Pillow learns HEIC and JPEG XL from optional packages. False if the file is neither."""
+    is_heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
+    if not is_heic and not data.startswith(_JPEG_XL_STARTS):
+        return False
+    try:
+        if is_heic:
+            importlib.import_module("pi_heif").register_heif_opener()
+        else:
+            importlib.import_module("pillow_jxl")
+    except ImportError:
+        name, package, extra = ("HEIC", "pi-heif", "heic") if is_heic else ("JPEG XL", "pillow-jxl-plugin", "jxl")
+        raise MissingDecoderError(
+            f"{value} is {name}, and decoding that needs the package {package}; install it, or dsio's [{extra}] extra"
+        ) from None
+    return True
+
+
+def _open(value: Encoded, data: bytes) -> PIL.Image.Image:
+    try:
+        return PIL.Image.open(io.BytesIO(data))
+    except PIL.UnidentifiedImageError:
+        if not _install_decoder(value, data):
+            raise
+    return PIL.Image.open(io.BytesIO(data))
+
+
 def decode(value: Encoded) -> PIL.Image.Image:
     """As with `PIL.Image.open`, pixels are decoded when they are first used. Damage found then still names the file."""
-    data = value.read()
+    data, mode = value.read(), value.kind.mode if isinstance(value.kind, Image) else None
     with _decoding(value):
-        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data))
+        image = _open(value, data)
         if image.width * image.height > limits.IMAGE_PIXELS:
             raise ValueError(f"it has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit")
+        loses_bits = mode is None and image_depth.loses_bits(image)
         if image.getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1:
             PIL.ImageOps.exif_transpose(image, in_place=True)
-        if isinstance(value.kind, Image) and value.kind.mode not in (None, image.mode):
-            image = image.convert(value.kind.mode)
+        if mode and mode != image.mode:
+            image = image_depth.with_mode(image, mode)
+    if loses_bits:
+        image_depth.warn_of_lost_bits(str(value))
     vars(image)[_ORIGIN] = value
     if getattr(image, "tile", None):
         vars(image)["load"] = partial(_load, image, value)

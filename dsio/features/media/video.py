@@ -10,9 +10,11 @@ import numpy as np
 
 from dsio.errors import MediaError, Misfit
 from dsio.features.arrays import cast_numbers
+from dsio.features.media.containers import decoding, open_container, picture_streams
 from dsio.features.media.encoded import Encoded
-from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Video
+
+_REORDERED_FRAMES = 4
 
 
 def encode(value: Mapping[str, Any]) -> Encoded:
@@ -39,7 +41,25 @@ def encode(value: Mapping[str, Any]) -> Encoded:
     return Encoded(Video(), file.getvalue(), None)
 
 
+def _lacks_last_frames(stamps: list[int]) -> bool:
+    """Frames are stored before those that are shown before them, so a cut leaves a gap near the end, and only there."""
+    steps = np.diff(stamps)
+    body, tail = steps[:-_REORDERED_FRAMES], steps[-_REORDERED_FRAMES:]
+    return bool(len(body) and tail.max() > 1.5 * body.max())
+
+
 def check(value: Encoded) -> None:
-    with VideoReader(value) as reader:
-        if not sum(1 for _ in reader):
-            raise MediaError(f"{value} has no frames")
+    """Decode every frame. A recording of a broadcast may start with frames that lack their keyframe."""
+    with value.open() as file, decoding(value, "video"), open_container(file) as container:
+        if not (streams := picture_streams(container)) or not streams[0].codec_context:
+            raise MediaError(f"{value} holds no video that FFmpeg knows")
+        stamps: list[int] = []
+        for frame in container.decode(streams[0]):
+            if stamps and frame.is_corrupt:
+                raise MediaError(f"{value} is cut or damaged: frame {len(stamps):,} is incomplete")
+            if not frame.is_corrupt:
+                stamps.append(frame.pts or 0)
+        if not stamps:
+            raise MediaError(f"{value} has no whole frames")
+        if container.format.name in ("mpegts", "mpeg") and _lacks_last_frames(stamps):  # they have no end mark
+            raise MediaError(f"{value} is cut: frames are missing before its last")

@@ -3,6 +3,7 @@
 from dsio.sizes import counted
 from dsio.sources.folder.bare import plan_media
 from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.media_kinds import SHARED_NAME
 from dsio.sources.folder.survey import Survey
 from dsio.sources.interface import Plan, Request, Source
 
@@ -20,6 +21,7 @@ class FolderSource(Source):
             plan = Survey(request, folder).unread_plan()
         else:
             plan = Survey(request, folder).plan()
+        plan.shared[SHARED_NAME] = folder.media_kinds
         plan.counts.ignored += len(folder.passed_over)
         if folder.passed_over:
             plan.warnings.append(

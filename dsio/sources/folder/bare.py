@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 from dsio import limits
 from dsio.errors import Misfit, OptionError
 from dsio.features import columnar
-from dsio.features.media.kinds import KINDS, column_name
+from dsio.features.media.kinds import column_name
 from dsio.features.types import NULL, ClassLabel
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
-from dsio.sources.columns import ColumnBuilder
 from dsio.sources.fields import read_field
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.layout import Layout, class_of, split_of, suffix
+from dsio.sources.folder.layout import Layout, class_of, split_of
+from dsio.sources.folder.media_kinds import SHARED_NAME, suffix
 from dsio.sources.folder.text import encoding_of, not_text
 from dsio.sources.interface import PATH_BYTES, Plan, Reading, Request, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
@@ -61,7 +61,7 @@ class MediaUnit(Unit, frozen=True, gc=False):
                 for row, file in enumerate(files)
                 if file.size < 0
             }
-            columns = self._media_columns(reading.columns, files, reading.shared.get(LABEL), faults)
+            columns = self._media_columns(reading, files, faults)
             for kind in kinds:
                 columns[kind] = _read_sidecars(reading, kind, beside[kind][start:stop], faults)
             yield reading.columns.batch(columns, np.arange(start, stop), origin, faults)
@@ -69,19 +69,14 @@ class MediaUnit(Unit, frozen=True, gc=False):
     def _place(self, row: int) -> tuple[str, str]:
         return self.files[row].input_url, self.files[row].name
 
-    def _media_columns(
-        self, builder: ColumnBuilder, files: list[SourceFile], labels: ClassLabel | None, faults: Faults
-    ) -> dict[str, pa.Array]:
-        extensions = [suffix(file) for file in files]
+    def _media_columns(self, reading: Reading, files: list[SourceFile], faults: Faults) -> dict[str, pa.Array]:
+        builder, labels = reading.columns, reading.shared.get(LABEL)
+        kinds = list(map(type, map(reading.shared[SHARED_NAME].of, files)))
         columns = {}
-        for kind in {KINDS[extension] for extension in set(extensions)}:
-            own = {extension for extension in set(extensions) if KINDS[extension] == kind}
-            paths = pa.array(
-                [file.url if its in own else None for file, its in zip(files, extensions, strict=True)], pa.string()
-            )
-            columns[column_name(kind)] = builder.from_arrow(
-                column_name(kind), columnar.make_media(None, paths), kind, faults
-            )
+        for kind in set(kinds):
+            paths = [file.url if its is kind else None for file, its in zip(files, kinds, strict=True)]
+            name, values = column_name(kind()), columnar.make_media(None, pa.array(paths, pa.string()))
+            columns[name] = builder.from_arrow(name, values, kind(), faults)
         if labels:
             names = pa.array([class_of(file.name, self.has_splits) for file in files], pa.string())
             if declared := builder.declared(LABEL):

@@ -15,8 +15,9 @@ from dsio.features.types import Feature, File
 from dsio.sources.batch import Batch, Faults
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.chunk import Chunk, Position
-from dsio.sources.folder.file_columns import FileColumns, kinds_among, no_file_column, one_kind
+from dsio.sources.folder.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
 from dsio.sources.folder.layout import split_of
+from dsio.sources.folder.media_kinds import SHARED_NAME, MediaKinds
 from dsio.sources.folder.paths import FileIndex, name_in_source, why_not_found
 from dsio.sources.folder.readers import open_metadata
 from dsio.sources.interface import Reading, Unit
@@ -56,6 +57,13 @@ class Named:
         return cls(
             path, rows[present], which, cells, [index.candidates(metadata, cell) for cell in cells], distinct.indices
         )
+
+    def kinds(self, media_kinds: MediaKinds) -> ColumnKinds:
+        """Of the files that the cells name."""
+        by_name = kinds_among({cell[cell.rfind(".") :] for cell in self.cells})
+        if media_kinds.go_by_name:
+            return ColumnKinds(by_name, by_name)
+        return ColumnKinds(by_name, {media_kinds.of(file) or File() for files in self.candidates for file in files})
 
 
 def named_in(batch: Batch, file_columns: FileColumns, index: FileIndex, metadata: SourceFile) -> list[Named]:
@@ -102,7 +110,7 @@ class MetadataUnit(Unit, frozen=True, gc=False):
         index, kinds = FileIndex(reading.files.known), schema.loads(self.kinds)
         file_columns = FileColumns(reading.columns, reading.options.file_column)
         for span in self.spans:
-            resolve = partial(_with_media, file_columns, index, span.file, kinds)
+            resolve = partial(_with_media, file_columns, index, span.file, kinds, reading.shared[SHARED_NAME])
             for chunk in open_metadata(reading, span.file, file_columns).chunks(span.position):
                 if reading.streaming:
                     check_has_file_column(chunk, file_columns, span.file)
@@ -122,6 +130,7 @@ def _with_media(
     index: FileIndex,
     metadata: SourceFile,
     kinds: dict[str, Feature],
+    media_kinds: MediaKinds,
     batch: Batch,
 ) -> Batch:
     """This waits for the filter, so a row that it drops may name a file that is missing."""
@@ -135,7 +144,7 @@ def _with_media(
             for row, cell in zip(named.rows[is_lost].tolist(), named.which[is_lost].tolist(), strict=True):
                 faults.setdefault(row, why_not_found(metadata, named.cells[cell], named.candidates[cell]))
         if path not in kinds and named.cells:  # only a stream meets a column that planning did not
-            kinds[path] = one_kind(kinds_among(named.cells), File())
+            kinds[path] = named.kinds(media_kinds).one(File())
         kind = kinds.get(path, kinds[ANY_COLUMN])
         assert isinstance(kind, File)
         return columnar.make_media(None, pa.array(found, pa.string()).take(named.indices)), kind

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from dsio.features import columnar
 from dsio.features.columnar import Ints
 from dsio.features.decode import UNDECODED, decoder
 from dsio.features.media.kinds import column_name, kind_of
-from dsio.features.types import NULL, STRING, Columns, Feature, File, List
+from dsio.features.types import NULL, STRING, Columns, Feature, File, List, Video
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder
 
@@ -39,10 +39,26 @@ def kinds_among(names: Iterable[str]) -> set[File]:
     return {kind_of(name.strip()) or File() for name in names}
 
 
-def one_kind(kinds: set[File], default: File) -> File:
-    """Names without a known extension go with the others. Files of several kinds are just files."""
-    known = kinds - {File()}
-    return next(iter(known)) if len(known) == 1 else File() if kinds else default
+@dataclass(frozen=True)
+class ColumnKinds:
+    """The kinds of the files that one column names."""
+
+    by_name: set[File] = field(default_factory=set)
+    by_content: set[File] = field(default_factory=set)
+
+    def __or__(self, other: "ColumnKinds") -> "ColumnKinds":
+        return ColumnKinds(self.by_name | other.by_name, self.by_content | other.by_content)
+
+    @property
+    def known(self) -> set[File]:
+        """A few files without a picture leave a column of videos as it is."""
+        return (self.by_name if Video() in self.by_content or not self.by_content else self.by_content) - {File()}
+
+    def one(self, default: File) -> File:
+        """Names without a known extension go with the others. Files of several kinds are just files."""
+        if len(self.known) == 1:
+            return next(iter(self.known))
+        return File() if self.by_name else default
 
 
 def _as_list(value: Any) -> list[str | None] | None:

@@ -1,19 +1,16 @@
 """What a folder's structure says: which files are media, their splits, and their classes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from dsio.errors import SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.features.types import File
 from dsio.sources.files import SourceFile, SourceFiles
+from dsio.sources.folder.media_kinds import MediaKinds, suffix
 from dsio.sources.folder.readers import METADATA_NAMES
 from dsio.sources.splits import DEFAULT, split_of_folder, split_of_tar
 from dsio.storage import urls
-
-
-def suffix(file: SourceFile) -> str:
-    return file.name[file.name.rfind(".") + 1 :].lower()
 
 
 def top_folder(name: str) -> str:
@@ -53,16 +50,20 @@ def _with_zips_unpacked(files: list[SourceFile], storage: SourceFiles) -> tuple[
 class Layout:
     def __init__(self, listed: list[SourceFile], storage: SourceFiles) -> None:
         self.files, self.passed_over = _with_zips_unpacked(listed, storage)
+        by_extension: defaultdict[str, list[SourceFile]] = defaultdict(list)
+        for file in self.files:
+            by_extension[suffix(file)].append(file)
+        self.media_kinds = MediaKinds.probe(by_extension, storage)
         self.media: list[SourceFile] = []
         self.others: list[SourceFile] = []
-        counts: Counter[str] = Counter()
+        counts: Counter[type[File]] = Counter()
         for file in self.files:
-            extension = suffix(file)
-            counts[extension] += 1
-            (self.media if extension in KINDS else self.others).append(file)
-        self.kinds: list[File] = list(
-            dict.fromkeys(KINDS[extension] for extension, _ in counts.most_common() if extension in KINDS)
-        )
+            if kind := self.media_kinds.of(file):
+                self.media.append(file)
+                counts[type(kind)] += 1
+            else:
+                self.others.append(file)
+        self.kinds = [kind() for kind, _ in counts.most_common()]
         self.metadata = [file for file in self.others if urls.base_name(file.name).lower() in METADATA_NAMES]
         self._folders = {file.name.rpartition("/")[0] for file in self.media}
         self._tops = {folder.partition("/")[0] for folder in self._folders} - {""}

@@ -22,7 +22,7 @@ from dsio.sources.folder.described import (
     named_in,
     row_splits,
 )
-from dsio.sources.folder.file_columns import FileColumns, kinds_among, one_kind
+from dsio.sources.folder.file_columns import ColumnKinds, FileColumns
 from dsio.sources.folder.layout import Layout, split_of
 from dsio.sources.folder.paths import FileIndex
 from dsio.sources.folder.readers import open_metadata
@@ -49,7 +49,7 @@ class Survey:
         self._packers: defaultdict[str, Packer[Run]] = defaultdict(lambda: Packer(target))
         self._last_file: dict[str, SourceFile] = {}  # that gave rows to each split
         self._groups: defaultdict[str, GroupNumbers] = defaultdict(GroupNumbers)
-        self._kinds: defaultdict[str, set[File]] = defaultdict(set)
+        self._kinds: defaultdict[str, ColumnKinds] = defaultdict(ColumnKinds)
         self._is_copied: dict[str, bool] = {}
         self._named: dict[str, SourceFile] = {}
         self._embedded: Counter[str] = Counter()
@@ -62,7 +62,7 @@ class Survey:
 
     def _kinds_as_text(self) -> str:
         default = self._layout.kinds[0] if self._layout.kinds else File()
-        kinds = {path: one_kind(kinds, default) for path, kinds in self._kinds.items()}
+        kinds = {path: kinds.one(default) for path, kinds in self._kinds.items()}
         return schema.dumps({ANY_COLUMN: default, **kinds})
 
     def unread_plan(self) -> Plan:
@@ -113,7 +113,7 @@ class Survey:
 
     def _warnings(self) -> Iterator[str]:
         for path, kinds in self._kinds.items():
-            if len(kinds - {File()}) > 1:
+            if len(kinds.known) > 1:
                 yield f"column {path!r} names files of several kinds, so they are stored as plain files"
         if self._embedded["all"] > 1.5 * self._embedded["distinct"]:
             yield (
@@ -124,10 +124,10 @@ class Survey:
     def _media_weights(self, named: Named) -> Ints:
         """For each cell of a file column. A file that is not embedded is read once, however many rows name it."""
         rule = self._request.media
-        self._kinds[named.path] |= kinds_among({cell[cell.rfind(".") :] for cell in named.cells})
+        self._kinds[named.path] |= named.kinds(self._layout.media_kinds)
         if named.path not in self._is_copied:
             self._is_copied[named.path] = rule.copies_column(len(named.which), len(named.cells))
-        is_shared, is_video = self._is_copied[named.path], Video() in self._kinds[named.path]
+        is_shared, is_video = self._is_copied[named.path], Video() in self._kinds[named.path].known
         every_time, first_time = np.zeros((2, len(named.cells)), np.int64)
         for cell, files in enumerate(named.candidates):
             for file in files:

@@ -1,0 +1,65 @@
+"""Opening sound and video with FFmpeg, and finding what a file holds. PyAV is imported when first needed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from dsio.errors import MediaError, Misfit
+from dsio.features.media.encoded import Encoded
+from dsio.features.media.framing import transport_packet_size
+from dsio.features.types import Audio, File, Video
+from dsio.storage.parallel import in_threads
+
+_FILES_PROBED = 8
+
+
+@contextmanager
+def decoding(value: Encoded, what: str) -> Iterator[None]:
+    """Turns FFmpeg's errors into one that names the file."""
+    import av
+
+    try:
+        yield
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise MediaError(f"{value} cannot be decoded as {what}: {error}") from None
+
+
+def open_container(file: BinaryIO) -> Any:
+    """FFmpeg gets no protocol, so a playlist cannot make it open the files and URLs that it names."""
+    import av
+
+    file.seek(0)
+    return av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="replace")
+
+
+def picture_streams(container: Any) -> list[Any]:
+    """The video streams, without cover art."""
+    from av.stream import Disposition
+
+    return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+
+
+def _content_kind(value: Encoded, is_unsure: bool) -> File | None:
+    try:
+        with value.open() as file, decoding(value, "video"):
+            if is_unsure and not transport_packet_size(file):
+                return None
+            with open_container(file) as container:
+                return Audio() if container.streams.audio and not picture_streams(container) else Video()
+    except (MediaError, Misfit):
+        return Video()  # damaged, so its name is all that there is to go by
+
+
+def kinds_by_content(values: Sequence[Encoded], extension: str) -> list[File | None]:
+    """Of files whose extension promises video. A few are looked into, and all only if those differ.
+
+    None is for a `.ts` that is no media, as TypeScript and time series share that extension.
+    """
+
+    def probed(some: Sequence[Encoded]) -> list[File | None]:
+        return list(in_threads(lambda value: _content_kind(value, is_unsure=extension == "ts"), some))
+
+    sample = probed(values[:: 1 + (len(values) - 1) // _FILES_PROBED])
+    if len(sample) == len(values):
+        return sample
+    return sample[:1] * len(values) if len(set(sample)) == 1 else probed(values)

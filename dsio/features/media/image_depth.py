@@ -1,0 +1,57 @@
+"""Pictures of more than 8 bits a channel, which Pillow would clip or narrow without a word."""
+
+import itertools
+import warnings
+
+import numpy as np
+import PIL.Image
+
+_BITS_PER_SAMPLE = 258  # a TIFF tag
+_FILES_NAMED = 3
+_warnings_given = itertools.count()
+
+
+def _is_deep(mode: str) -> bool:
+    return mode.startswith(("I", "F"))
+
+
+def _white(image: PIL.Image.Image, highest: float) -> float:
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        return 65535
+    return 1 if image.mode == "F" and highest <= 1 else 255
+
+
+def with_mode(image: PIL.Image.Image, mode: str) -> PIL.Image.Image:
+    """Like `convert`, but on the way to 8 bits it scales, as FFmpeg does."""
+    if not _is_deep(image.mode) or _is_deep(mode):
+        return image.convert(mode)
+    pixels = np.asarray(image, np.float32)
+    lowest, highest = pixels.min(), pixels.max()
+    white = _white(image, highest)
+    if not 0 <= lowest <= highest <= white:
+        raise ValueError(f"mode {mode!r} would clip its values, {lowest:g} to {highest:g}; read it without a mode")
+    return PIL.Image.fromarray((pixels * (255 / white)).round().astype(np.uint8)).convert(mode)
+
+
+def loses_bits(image: PIL.Image.Image) -> bool:
+    """Whether the file has more bits a channel than the 8 that Pillow gives. Ask before its pixels are loaded."""
+    if image.format == "JPEG" or _is_deep(image.mode):
+        return False
+    tiles = getattr(image, "tile", None)
+    if image.format == "PNG" and tiles:
+        return ";16" in tiles[0].args
+    if image.format == "PPM" and tiles:
+        return bool(tiles[0].codec_name != "raw" and image.mode == "RGB" and tiles[0].args[-1] > 255)
+    if image.format == "TIFF":
+        return bool(np.max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, 8)) > 8)
+    return bool(image.info.get("bit_depth", 8) > 8)
+
+
+def warn_of_lost_bits(name: str) -> None:
+    """Python shows each text once, so a dataset full of such files gives a few lines and not millions."""
+    what = name if next(_warnings_given) < _FILES_NAMED else "a further picture"
+    warnings.warn(
+        f"{what} has more than 8 bits a channel (such as 16), and Pillow reads only the upper 8. The stored file is "
+        "whole: read it with decode=False, or accept 8 bits with a mode such as Image(mode='RGB')",
+        stacklevel=2,
+    )
