@@ -56,6 +56,14 @@ class TransientError(StorageError):
     """A passing fault outlasted its retries. It is never counted as a bad sample."""
 
 
+class ThrottledError(TransientError):
+    """A store asks for fewer requests."""
+
+
+class AccessDeniedError(StorageError):
+    """A store does not accept the credentials, or they do not allow the request."""
+
+
 class Misfit(DsioError):
     """One value cannot be read or stored as its type. Callers turn it into a bad sample."""
 

@@ -16,11 +16,12 @@ from dsio.api.handover import optional
 from dsio.api.job_file import JobFile
 from dsio.errors import ClusterError, OptionError
 from dsio.options import Options
-from dsio.run.engines.ray_session import PACKAGE
+from dsio.run.engines.ray_session import PACKAGE, environment
 from dsio.storage import urls
 
 _JOB = "dsio-job.json"
 _FAILED_POLLS = 30
+_OVERRIDE_THE_ADDRESS = {"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}
 
 
 def _copy_user_code(job: JobFile, name: str, target: Path) -> None:
@@ -60,9 +61,10 @@ class Submission:
                 _copy_user_code(job, str(name), Path(folder))
             Path(folder, _JOB).write_text(job.to_json())  # a file, since Ray shows the entrypoint and its variables
             try:
-                self._client = jobs.JobSubmissionClient(address)
-                environment = {"working_dir": folder, "py_modules": [str(PACKAGE)]}
-                self.id: str = self._client.submit_job(entrypoint=_entrypoint(), runtime_env=environment)
+                with environment(_OVERRIDE_THE_ADDRESS):
+                    self._client = jobs.JobSubmissionClient(address)
+                shipped = {"working_dir": folder, "py_modules": [str(PACKAGE)]}
+                self.id: str = self._client.submit_job(entrypoint=_entrypoint(), runtime_env=shipped)
             except Exception as error:  # the client raises all kinds
                 raise ClusterError(f"cannot submit to {self._address}: {urls.public(str(error))}") from None
 

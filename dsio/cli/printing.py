@@ -155,5 +155,7 @@ def collected(done: GcReport) -> None:
     if done.aborted_uploads:
         summary += f" and {counted(len(done.aborted_uploads), 'abandoned upload')}"
     say(*done.removed, *done.aborted_uploads, summary)
+    for warning in done.warnings:
+        complain(f"warning: {warning}")
     if done.too_recent:
         say(f"Left {counted(done.too_recent, 'recent file')} that a running job may need; see --older-than")

@@ -137,7 +137,7 @@ class Assignment:
                 attempt.is_retry = True
                 raise
 
-        result = retrying(once, 1 if self.stage.is_one_pass else _ATTEMPTS)
+        result = retrying(once, 1 if self.stage.is_one_pass else _ATTEMPTS, patience=0)  # each request had its own
         return Done(self._first_result(task, result) if task.checkpoint else result, attempt.is_retry)
 
     def _first_result(self, task: Task[Any], result: Written) -> Written:

@@ -32,7 +32,7 @@ class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def input_url(self) -> str:
         """Of the file on storage that this is or lies in, as a dataset records it."""
-        return urls.public((self.archive or self).url)
+        return urls.identity((self.archive or self).url)
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:

@@ -51,10 +51,12 @@ class _Lister:
             yield info
 
     def _literal(self, url: str) -> _Found | None:
-        if info := self._storage.stat(url):
-            return _Found(urls.parent(url), [info], [])
-        files = [] if urls.is_web(url) else list(self._walk(url))
-        return _Found(url, files, [url]) if files or os.path.isdir(url) else None
+        info = self._storage.stat(url)
+        # On a store, an empty object may stand for the folder of its name.
+        files = [] if urls.is_web(url) or (info and info.size) else list(self._walk(url))
+        if files or os.path.isdir(url):
+            return _Found(url, files, [url])
+        return _Found(urls.parent(url), [info], []) if info else None
 
     def _glob(self, url: str) -> _Found | None:
         parts = url.split("/")
@@ -73,7 +75,7 @@ class _Lister:
     def _expanded(self, url: str) -> _Found:
         found = self._literal(url) or self._glob(url)
         if found is None:
-            what = "matches no file" if glob.has_magic(urls.public(url)) else "does not exist, or is empty"
+            what = "matches no file" if glob.has_magic(url) and not urls.is_web(url) else "does not exist, or is empty"
             raise SourceError(f"the source {urls.public(url)} {what}")
         return found
 
@@ -120,8 +122,8 @@ def list_sources(sources: Sequence[str], storage: Storage, tick: Callable[[int],
         named = []
         for found in finds:
             root = found.root if found.root == common or not common.strip("/") or _holds_splits(found) else common
-            skip = len(urls.join(urls.public(root), ""))
-            named += [SourceFile(info.url, info.size, info.stamp, urls.public(info.url)[skip:]) for info in found.files]
+            skip = len(urls.join(root, ""))
+            named += [SourceFile(it.url, it.size, it.stamp, urls.without_query(it.url)[skip:]) for it in found.files]
         for file in sorted(named, key=attrgetter("url")):
             files.setdefault(file.url, file)
     return Listing(list(files.values()), [folder for finds in by_source for found in finds for folder in found.folders])

@@ -1,7 +1,7 @@
 """What `convert` and `load_dataset` are fed from: files on a disk or a store, and the source that reads them."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -53,7 +53,7 @@ def plug_in(kind: Any) -> Source:
 
 def _input(file: SourceFile) -> Input:
     url = file.input_url
-    return Input(url, file.size, file.stamp, len(url) - len(file.name))
+    return Input(url, file.size, file.stamp, len(urls.without_query(url)) - len(file.name))
 
 
 def _tails(url: str) -> Iterator[str]:
@@ -104,7 +104,7 @@ class FileFeed(Feed):
         self._urls = [urls.absolute(location) for location in locations]
         self._storage, self._kind = Storage(storage_options), kind
         self._plug_in = None if kind in BUILT_IN else plug_in(kind)
-        names = [urls.public(url) for url in self._urls]
+        names = [urls.identity(url) for url in self._urls]
         super().__init__(
             names=names,
             identity=names,
@@ -125,12 +125,17 @@ class FileFeed(Feed):
         for file in listing.files:
             if not file.url.isascii() and file.url.encode(errors="replace").decode() != file.url:
                 raise SourceError(f"the name of {file.url!a} is not valid UTF-8; rename it")
-        return {found.url: found for found in map(_input, listing.files)}
+        inputs = {found.url: found for found in map(_input, listing.files)}
+        if len(inputs) < len(listing.files):
+            twice = Counter(file.input_url for file in listing.files).most_common(1)[0][0]
+            raise SourceError(f"{urls.public(twice)} is given twice, with URLs that differ only in a secret; keep one")
+        return inputs
 
     def recognise(self, inputs: dict[str, Input], recorded: Iterable[Input]) -> Recognised:
         by_url, known = {record.url: record for record in recorded}, Recognised()
         for url, found in inputs.items():
-            if (record := by_url.get(url)) and record.has_content_of(found):
+            record = by_url.get(url)
+            if record and (record.has_content_of(found) or (record.stamp in _NO_STAMP and record.size == found.size)):
                 known.same[url] = record
             elif record:
                 known.changed.append(url)
@@ -175,7 +180,7 @@ class FileFeed(Feed):
 
     def _checked(self, plan: Plan, request: Request) -> Plan:
         """A plug-in's mistake must not double rows, or name a folder outside the dataset."""
-        inputs = list(dict.fromkeys(map(urls.public, plan.inputs)))
+        inputs = list(dict.fromkeys(map(urls.identity, plan.inputs)))
         new = {file.input_url for file in self.files if request.is_new(file)}
         if wrong := next((url for url in inputs if url not in new), None):
             raise SourceError(f"--kind {self._kind} reads {wrong}, which is not listed or is in the dataset already")

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
-from dsio.errors import MediaError, Misfit, MissingDecoderError
+from dsio.errors import MediaError, Misfit, MissingDecoderError, SourceError
 from dsio.features import columnar, types
 from dsio.features.columnar import Ints
 from dsio.features.media import codecs
@@ -129,8 +129,13 @@ class _Placer:
         )
         if action is Action.EMBED and size > limits.VALUE_BYTES:
             return Fault("too large", f"{name} is over 2 GB, which no row can hold; use --media copy")
+        if action is Action.KEEP and self._rule.output and urls.identity(url) != url:
+            raise SourceError(
+                f"the URL of {urls.public(url)} holds a password, token or signature, which is never stored, so the "
+                "file could not be read later. Use --media embed or copy, or give the secret with --source-option"
+            )
         if action is Action.KEEP and not known:  # a listed file's size is on record with the inputs
-            self._scope.sizes[urls.public(url)] = size
+            self._scope.sizes[url] = size
         return _Decision(action, url, size, name, is_copy)
 
     def _survey(self, weights: Ints, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> pa.Array:
@@ -195,7 +200,7 @@ class _Placer:
         for decision, content in zip(decisions, contents, strict=True):
             if decision.is_copy and isinstance(content, bytes):
                 media.check_copy(decision.url, checksum(content))
-        paths = [it.name if it.action is Action.EMBED else urls.public(it.url) for it in decisions]
+        paths = [it.name if it.action is Action.EMBED else it.url for it in decisions]
         to_copy = {n: it for n, it in enumerate(decisions) if it.action is Action.COPY and self._scope.folder}
         for number, copy in zip(to_copy, self._overlapped(self._copy, list(to_copy.values())), strict=True):
             if isinstance(copy, Misfit):

@@ -1,21 +1,34 @@
 """Telling a store's passing faults from its refusals, and waiting out the former."""
 
+import logging
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from dsio.errors import MissingFileError, StorageError, TransientError
+from dsio.errors import AccessDeniedError, MissingFileError, StorageError, ThrottledError, TransientError
 
 T = TypeVar("T")
 
 ATTEMPTS = 8
-_PASSING_STATUSES = {408, 409, 429}
+THROTTLED_SECONDS = 600  # S3 takes minutes to spread a busy prefix over more servers
+_LONGEST_PAUSE, _LONGEST_THROTTLED_PAUSE = 4, 20
+_SECONDS_BEFORE_WARNING = 30
+
+_THROTTLING_STATUSES = {429, 503}
+_PASSING_STATUSES = {408, 409}
 _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "NoSuchUpload", "BadDigest", "XAmzContentSHA256Mismatch"}
-# By name, so that no HTTP client has to be imported to tell.
+_EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired"}
+_DENIED_CODES = {"InvalidToken", "InvalidTokenId"}  # which come with the status 400
+# By name, so that no client has to be imported to tell.
 _PASSING_CLASSES = {
     "ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError", "ResponseParserError",
     "ClientPayloadError", "ClientConnectionError", "FlexibleChecksumError", "TransientError",
+    "EOFError", "error_temp", "NoValidConnectionsError", "TransportError",
+}  # fmt: skip
+_DENIED_CLASSES = {
+    "PermissionError", "NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "ProfileNotFound",
+    "SSOError", "TokenRetrievalError", "AuthenticationException",
 }  # fmt: skip
 
 
@@ -25,42 +38,71 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_one_of(error: BaseException, classes: set[str]) -> bool:
+    return any(kind.__name__ in classes for kind in type(error).__mro__)
+
+
+def reply_of(error: BaseException) -> tuple[int, str]:
+    """The HTTP status behind an exception, and S3's code for it; 0 and "" where there is none."""
     for link in _chain(error):
-        response = getattr(link, "response", None)
+        response: Any = getattr(link, "response", None)
         if isinstance(response, dict):
-            if response.get("Error", {}).get("Code") in _PASSING_CODES:
-                return True
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        else:
-            status = getattr(link, "status", None) or getattr(link, "code", None)
-        if isinstance(status, int) and status >= 400:
-            return status in _PASSING_STATUSES or (status >= 500 and status != 501)
-        if any(kind.__name__ in _PASSING_CLASSES for kind in type(link).__mro__):
-            return True
-    return False
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return status, response.get("Error", {}).get("Code", "")
+        for status in (getattr(link, "status", 0), getattr(link, "code", 0), getattr(response, "status_code", 0)):
+            if isinstance(status, int) and status >= 400:
+                return status, ""
+    return 0, ""
+
+
+def _words(error: BaseException) -> str:
+    return getattr(error, "message", None) or str(error) or type(error).__name__
 
 
 def classify(error: BaseException) -> tuple[type[StorageError], str]:
     """The error to raise for a store's exception, and its cause in words."""
-    cause = str(error) or type(error).__name__
-    if _is_passing(error):
+    status, code = reply_of(error)
+    # fsspec wraps any failure to look at a web address in a FileNotFoundError, which holds only that address.
+    if isinstance(error, FileNotFoundError) and error.__cause__ and status != 404:
+        error = error.__cause__
+    cause = f"HTTP {status}: {_words(error)}" if status and not code else _words(error)
+    if code in _EXPIRED_CODES:
+        return AccessDeniedError, "the session token has expired. Renew it and run the command again"
+    if status in _THROTTLING_STATUSES or code == "SlowDown":
+        return ThrottledError, cause
+    if code in _PASSING_CODES or status in _PASSING_STATUSES or (status >= 500 and status != 501):
         return TransientError, cause
-    if isinstance(error, FileNotFoundError):
-        return MissingFileError, cause if "bucket does not exist" in cause else "no such file or bucket"
-    if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-        return StorageError, f"access denied ({cause}). Check the credentials and the endpoint"
+    if status in (401, 403) or code in _DENIED_CODES or _is_one_of(error, _DENIED_CLASSES):
+        return AccessDeniedError, f"access denied ({cause}). Check the credentials and the endpoint"
+    if not status and any(_is_one_of(link, _PASSING_CLASSES) for link in _chain(error)):
+        return TransientError, cause if isinstance(error, TransientError) else f"the connection failed ({cause})"
+    if isinstance(error, FileNotFoundError) or status == 404:
+        return MissingFileError, "the bucket does not exist" if code == "NoSuchBucket" else "no such file or bucket"
     return StorageError, cause
 
 
-def back_off(attempt: int) -> None:
-    time.sleep(min(0.1 * 2**attempt, 4) * random.uniform(0.5, 1))
+def back_off(seconds: float) -> None:
+    """At random, so that workers that were refused together do not come back together."""
+    time.sleep(seconds * random.uniform(0.5, 1.5))
 
 
-def retrying(request: Callable[[], T], attempts: int = ATTEMPTS) -> T:
-    for attempt in range(attempts - 1):
+def retrying(request: Callable[[], T], attempts: int = ATTEMPTS, patience: float = THROTTLED_SECONDS) -> T:
+    """Throttling is waited out for about `patience` seconds, and any other passing fault for `attempts` tries."""
+    pause, throttled_for = 0.1, 0.0
+    while True:
         try:
             return request()
+        except ThrottledError as error:
+            if throttled_for >= patience:
+                raise
+            pause = min(pause, _LONGEST_THROTTLED_PAUSE)
+            if throttled_for < _SECONDS_BEFORE_WARNING <= throttled_for + pause:
+                logging.getLogger("dsio").warning("%s. Trying again for up to %d minutes", error, patience // 60)
+            throttled_for += pause
         except TransientError:
-            back_off(attempt)
-    return request()
+            attempts -= 1
+            if not attempts:
+                raise
+            pause = min(pause, _LONGEST_PAUSE)
+        back_off(pause)
+        pause *= 2

@@ -16,6 +16,12 @@ from dsio.storage.backend import FileInfo, Range
 _UNFINISHED = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.dsio-tmp")
 
 
+def unfinished_name(path: str) -> str:
+    """A new, hidden name beside this one, for the file while it is written."""
+    folder, _, name = path.rpartition("/")
+    return f"{folder}/.{name}.{secrets.token_hex(4)}.dsio-tmp"
+
+
 def finished_name(name: str) -> str:
     """The name that an unfinished file was to get. Other names stay as they are."""
     match = _UNFINISHED.fullmatch(name)
@@ -50,11 +56,9 @@ def sync(path: str) -> None:
 
 class LocalUpload:
     def __init__(self, path: str) -> None:
-        folder, name = os.path.split(path)
-        self._path = path
-        self._unfinished = f"{folder}/.{name}.{secrets.token_hex(4)}.dsio-tmp"
+        self._path, self._unfinished = path, unfinished_name(path)
         with _doing("write", path):
-            os.makedirs(folder, exist_ok=True)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             self._file = open(self._unfinished, "xb")  # noqa: SIM115 - closed by commit or discard
 
     def write(self, data: Any) -> None:

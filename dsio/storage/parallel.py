@@ -1,24 +1,65 @@
-"""Overlapping blocking calls, in order and in bounded memory."""
+"""Overlapping blocking calls, in order and in bounded memory.
 
+The threads are daemons, unlike those of `concurrent.futures`: a call that waits for a store must not keep a stopped
+program alive.
+"""
+
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
+def _settle(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class Background(Future[R]):
+    """One call, on a thread of its own."""
+
+    def __init__(self, call: Callable[..., R], *arguments: Any) -> None:
+        super().__init__()
+        threading.Thread(target=_settle, args=(self, call, *arguments), daemon=True).start()
+
+
 def in_threads(call: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
     """Like `map`, with up to `threads` calls running ahead of the consumer."""
-    pool = ThreadPoolExecutor(threads)
+
+    def work() -> None:
+        while job := jobs.get():
+            _settle(job[0], call, job[1])
+
+    jobs: queue.SimpleQueue[tuple[Future[R], T] | None] = queue.SimpleQueue()
+    workers: list[threading.Thread] = []
     running: deque[Future[R]] = deque()
+    has_failed = False
     try:
         for item in items:
-            running.append(pool.submit(call, item))
+            running.append(Future())
+            jobs.put((running[-1], item))
+            if len(workers) < threads:
+                workers.append(threading.Thread(target=work, daemon=True))
+                workers[-1].start()
             if len(running) > threads:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    except Exception:
+        has_failed = True
+        raise
     finally:
-        pool.shutdown(cancel_futures=True)
+        for future in running:
+            future.cancel()
+        for _ in workers:
+            jobs.put(None)
+        for worker in workers if has_failed else ():  # so that nothing is still written while the caller tidies up
+            worker.join()

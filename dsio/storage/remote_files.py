@@ -3,15 +3,18 @@
 import io
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
+
+from dsio.errors import StorageError
+from dsio.storage.parallel import Background
 
 BLOCK = 8 * 2**20
 _FIRST_BLOCK = 2**20
 _SEEKING_BLOCK = 2**17
 _SEEKING_BLOCKS_KEPT = 64
 _MOST_PARTS = 9000
+_SECONDS_FOR_LAST_PART = 2
 
 Fetch = Callable[[int, int], bytes]
 
@@ -67,8 +70,7 @@ class SequentialFile(_RangeFile):
     def __init__(self, fetch: Fetch, size: int) -> None:
         super().__init__(fetch, size)
         self._start, self._block = 0, b""
-        self._ahead: Future[bytes] | None = None
-        self._fetcher = ThreadPoolExecutor(1)
+        self._ahead: Background[bytes] | None = None
 
     def _from_position(self, wanted: int) -> memoryview:
         end = self._start + len(self._block)
@@ -83,34 +85,27 @@ class SequentialFile(_RangeFile):
             end = self._start + len(self._block)
             if continues and end < self._size:
                 length = min(BLOCK, 2 * len(self._block))
-                self._ahead = self._fetcher.submit(self._fetch, end, min(end + length, self._size))
+                self._ahead = Background(self._fetch, end, min(end + length, self._size))
         return memoryview(self._block)[self._position - self._start :]
 
-    def close(self) -> None:
-        self._fetcher.shutdown(wait=False, cancel_futures=True)
-        super().close()
+
+class Parts(Protocol):
+    """A large file on its way to a store."""
+
+    def send(self, part: bytearray) -> None: ...
+    def commit(self) -> None: ...
+    def discard(self) -> None: ...
 
 
 class RemoteUpload:
-    """One request for a small file. A large one goes up in parts, each while the caller makes the next.
+    """One request for a small file. A large one goes up in parts, each while the caller makes the next."""
 
-    `attempt` runs a call once, with its errors translated: a part cannot be sent again through
-    fsspec's file, so a lasting fault fails the upload, and the unit is retried.
-    """
-
-    def __init__(
-        self,
-        put: Callable[[bytes], None],
-        begin: Callable[[int], Any],
-        attempt: Callable[[Callable[[], Any]], Any],
-        expected_size: int,
-    ) -> None:
-        self._put, self._begin, self._attempt = put, begin, attempt
+    def __init__(self, put: Callable[[bytes], None], begin: Callable[[int], Parts], expected_size: int) -> None:
+        self._put, self._begin = put, begin
         self._part_size = max(BLOCK, expected_size // _MOST_PARTS)
         self._pending = bytearray()
-        self._file: Any = None
-        self._sending: Future[Any] | None = None
-        self._sender = ThreadPoolExecutor(1)
+        self._parts: Parts | None = None
+        self._sending: Background[None] | None = None
 
     def write(self, data: Any) -> None:
         view = memoryview(data).cast("B")
@@ -119,30 +114,27 @@ class RemoteUpload:
             self._pending += view[:room]
             view = view[room:]
             if len(self._pending) == self._part_size:
-                self._send_pending()
+                self._wait()
+                self._parts = self._parts or self._begin(self._part_size)
+                self._sending, self._pending = Background(self._parts.send, self._pending), bytearray()
 
-    def _send_pending(self) -> None:
+    def _wait(self) -> None:
         if self._sending:
             self._sending.result()
-        if self._file is None:
-            self._file = self._attempt(lambda: self._begin(self._part_size))
-        part, self._pending = self._pending, bytearray()
-        self._sending = self._sender.submit(self._attempt, lambda: self._file.write(part))
 
     def commit(self) -> None:
-        if self._file is None:
+        if self._parts is None:
             self._put(bytes(self._pending))
             return
-        self._send_pending()
-        assert self._sending
-        self._sending.result()
-        self._sender.shutdown()
-        self._attempt(self._file.close)
-        self._attempt(self._file.commit)
+        self._wait()
+        if self._pending:
+            self._parts.send(self._pending)
+        self._parts.commit()
 
     def discard(self) -> None:
-        self._sender.shutdown()
-        if self._file is not None:
-            with suppress(Exception):  # what is left behind is for `gc`
-                self._file.discard()
-            self._file.closed = True  # or fsspec would flush it when it is collected
+        with suppress(StorageError, TimeoutError):
+            if self._sending:
+                self._sending.result(_SECONDS_FOR_LAST_PART)
+        with suppress(StorageError):  # what is left behind is for `gc`
+            if self._parts:
+                self._parts.discard()

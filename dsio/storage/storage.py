@@ -35,9 +35,9 @@ class Storage:
     def _remote(self, url: str) -> "RemoteBackend":
         key = os.getpid(), "/".join(url.split("/", 3)[:3])  # a connection does not survive a fork
         if key not in self._remotes:
-            from dsio.storage.remote import RemoteBackend
+            from dsio.storage.schemes import backend_for  # fsspec is slow to import
 
-            self._remotes[key] = RemoteBackend(url, self.options)
+            self._remotes[key] = backend_for(url, self.options)
         return self._remotes[key]
 
     def _backend(self, url: str) -> Backend:
@@ -89,7 +89,7 @@ class Storage:
         return self.read(url)
 
     def copy(self, url: str, target: str) -> None:
-        """Inside one store, to a name that is free. The content does not pass through this machine."""
+        """Inside one store, to a name that is free. Where the store can, it copies by itself."""
         self._backend(url).copy(url, target)
 
     def move(self, url: str, target: str) -> None:

@@ -3,9 +3,21 @@
 import os
 import re
 
+import xxhash
+
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_USER_INFO = re.compile(r"(?<=://)[^/@\s]*@")
+_USER_INFO = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/?\s]*)@")
 _WEB_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+_NAME_A_PLACE = ("github", "git")  # as in github://owner:repository@commit/
+_SECRET_PARAMETER = re.compile(
+    r".*(token|secret|signature|credential|passw(or)?d|hmac|(api|access|private)[-_]?key).*|auth(orization)?|sig|jwt|pwd",
+    re.IGNORECASE,
+)
+# What signing adds beside the signature at S3, Google, CloudFront and Azure. It differs each time.
+_SIGNING_PARAMETER = re.compile(
+    r"x-(amz|goog)-.*|expires|policy|key-pair-id|googleaccessid|s[eiprstv]|spr|srt|sip|sk[a-z]+", re.IGNORECASE
+)
+_SECRET_OR_NAME = "key"
 
 
 def is_local(url: str) -> bool:
@@ -20,13 +32,50 @@ def absolute(location: str | os.PathLike[str]) -> str:
     text = os.fspath(location).removeprefix("file://")
     if is_local(text):
         return os.path.abspath(os.path.expanduser(text))
+    if text != without_query(text):
+        return text
     scheme, _, rest = text.partition("://")
     return f"{scheme}://{rest.rstrip('/')}"
 
 
+def without_query(url: str) -> str:
+    """Only on the web does a question mark end a file's name."""
+    return url.partition("?")[0] if is_web(url) else url
+
+
+def _without_password(match: re.Match[str]) -> str:
+    scheme, user_info = match.groups()
+    if scheme in ("http", "https"):  # where a lone user name is a token
+        return f"{scheme}://"
+    return match[0] if scheme in _NAME_A_PLACE else f"{scheme}://{user_info.partition(':')[0]}@"
+
+
 def public(text: str) -> str:
-    """The text without the passwords and signatures that URLs in it may carry."""
-    return _WEB_QUERY.sub(r"\1", _USER_INFO.sub("", text)) if "://" in text else text
+    """For messages: the text without the passwords and the queries of the URLs in it."""
+    return _WEB_QUERY.sub(r"\1", _USER_INFO.sub(_without_password, text)) if "://" in text else text
+
+
+def _identifying(query: str) -> list[str]:
+    parameters = [(text.partition("=")[0], text) for text in query.split("&")]
+    is_signed = any(name.lower().endswith(("sig", "signature")) for name, _ in parameters)
+    return [
+        f"{name}=~{xxhash.xxh3_64_hexdigest(text)[:10]}" if name == _SECRET_OR_NAME and "=~" not in text else text
+        for name, text in parameters
+        if not (_SECRET_PARAMETER.fullmatch(name) or (is_signed and _SIGNING_PARAMETER.fullmatch(name)))
+    ]
+
+
+def identity(url: str) -> str:
+    """For records: all that tells one file from another, and no secret. A URL that holds none stays as it is."""
+    if is_local(url):
+        return url
+    if user_info := _USER_INFO.match(url):
+        url = _without_password(user_info) + url[user_info.end() :]
+    place, _, query = url.partition("?")
+    if not (query and is_web(url)):
+        return url
+    parameters = _identifying(query)
+    return f"{place}?{'&'.join(parameters)}" if parameters else place
 
 
 def join(folder: str, name: str) -> str:
@@ -34,11 +83,11 @@ def join(folder: str, name: str) -> str:
 
 
 def parent(url: str) -> str:
-    return url.rpartition("/")[0]
+    return without_query(url).rpartition("/")[0]
 
 
 def base_name(url: str) -> str:
-    return public(url).rpartition("/")[2]
+    return without_query(url).rpartition("/")[2]
 
 
 def extension(url: str) -> str:

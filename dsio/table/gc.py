@@ -1,8 +1,9 @@
 """Removing what killed runs, superseded versions and deleted tags left."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from dsio.errors import AccessDeniedError
 from dsio.storage import FileInfo, Folder
 from dsio.storage.checksums import hash_file
 from dsio.table import hf_files, layout, removal, versions
@@ -20,6 +21,7 @@ class GcReport:
     aborted_uploads: list[str]
     too_recent: int  # left, because a running job may need them
     dry_run: bool
+    warnings: list[str] = field(default_factory=list)
 
 
 def _is_older(info: FileInfo, seconds: float) -> bool:
@@ -74,12 +76,6 @@ def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
             else:
                 too_recent += 1
 
-    uploads = [
-        (info, upload_id)
-        for info, upload_id in folder.storage.unfinished_uploads(folder.url)
-        if layout.run_of(name := folder.name_of(info.url)) or layout.is_media(name)
-    ]
-    abandoned = [(info.url, upload_id) for info, upload_id in uploads if _is_older(info, older_than)]
     if not dry_run:
         if newest:
             versions.mend(newest)
@@ -87,16 +83,39 @@ def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
         _remove(folder, certain, uncommitted, [name for name in files if name in used.by_tags])
         if newest and not newest.is_settled:
             versions.mark_settled(newest)
-        for url, upload_id in abandoned:
-            folder.storage.abort_upload(url, upload_id)
+    aborted, recent_uploads, warnings = _abort_uploads(folder, older_than, dry_run)
     removed = sorted(certain + uncommitted)
     return GcReport(
         removed=removed,
         bytes=sum(max(0, files[name].size) for name in removed),
-        aborted_uploads=[folder.name_of(url) for url, _ in abandoned],
-        too_recent=too_recent + len(uploads) - len(abandoned),
+        aborted_uploads=aborted,
+        too_recent=too_recent + recent_uploads,
         dry_run=dry_run,
+        warnings=warnings,
     )
+
+
+def _abort_uploads(folder: Folder, older_than: float, dry_run: bool) -> tuple[list[str], int, list[str]]:
+    """The names of the abandoned uploads, how many are too recent to tell, and warnings."""
+    aborted, too_recent = [], 0
+    try:
+        for info, upload_id in folder.storage.unfinished_uploads(folder.url):
+            name = folder.name_of(info.url)
+            if not (layout.run_of(name) or layout.is_media(name)):
+                continue
+            if not _is_older(info, older_than):
+                too_recent += 1
+                continue
+            if not dry_run:
+                folder.storage.abort_upload(info.url, upload_id)
+            aborted.append(name)
+    except AccessDeniedError:
+        warning = (
+            "any uploads that killed jobs left are still there: removing them needs s3:ListBucketMultipartUploads and "
+            "s3:AbortMultipartUpload, or a lifecycle rule on the bucket"
+        )
+        return aborted, too_recent, [warning]
+    return aborted, too_recent, []
 
 
 def _remove(folder: Folder, certain: list[str], uncommitted: list[str], tagged: list[str]) -> None:

@@ -236,7 +236,7 @@ def check_writable(folder: Folder) -> None:
     """Refuse an output that holds anything but dsio's own files."""
     if is_claimed(folder):
         return
-    if folder.storage.stat(folder.url):
+    if (file := folder.storage.stat(folder.url)) and (file.size or folder.is_local):  # else a store's mark of a folder
         raise DatasetError(f"the output {folder} is a file; name a new or empty folder")
     other = next(folder.storage.walk(folder.url), None)
     if other and not is_claimed(folder) and not numbers(folder):  # another writer may have just begun

@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,17 +33,22 @@ _LONGEST_TEMP_FOLDER = 25  # Ray's socket paths must stay under 108 bytes
 
 
 @contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
+def environment(settings: Mapping[str, str | None]) -> Iterator[None]:
+    """Set these variables for a while; None unsets one. Ray takes many settings in no other way."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in settings}
+    apply(settings)
+    try:
+        yield
+    finally:
+        apply(before)
 
 
 def _init(stack: ExitStack, **settings: Any) -> None:
@@ -68,7 +73,7 @@ def _start_embedded(stack: ExitStack, workers: int | None, for_one_job: bool) ->
     # Without this file in its home, Ray asks three clouds' metadata services where it runs.
     Path(private, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     stack.callback(ray_private.reread_auth_settings)
-    stack.enter_context(_environment(_EMBEDDED | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
+    stack.enter_context(environment(_EMBEDDED | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
     ray_private.reread_auth_settings()
     stack.enter_context(ray_private.loopback_only())
     # Tasks need the real home, for ~/.aws. A runtime environment gives it to any task, but starts new workers for that.
@@ -77,7 +82,7 @@ def _start_embedded(stack: ExitStack, workers: int | None, for_one_job: bool) ->
     if not for_one_job:
         settings["runtime_env"] = {"env_vars": {"HOME": home}}
     inherited = {"HOME": private, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    with _environment(inherited | ({REAL_HOME: home} if for_one_job else {})):
+    with environment(inherited | ({REAL_HOME: home} if for_one_job else {})):
         _init(stack, address="local", num_cpus=workers, include_dashboard=False, **settings)
 
 
@@ -101,7 +106,7 @@ def connect(stack: ExitStack, address: str | None, workers: int | None, for_one_
     """Returns whether the Ray is an embedded one."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return False
-    stack.enter_context(_environment(_ANY_RAY))
+    stack.enter_context(environment(_ANY_RAY))
     if address and address != "local":
         _join(stack, address)
         return False

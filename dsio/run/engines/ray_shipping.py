@@ -10,33 +10,19 @@ import ray
 
 from dsio.errors import ClusterError
 from dsio.run.stage import Assignment
-from dsio.storage import Folder, Storage
+from dsio.storage import Folder, Storage, aws
 from dsio.user_code import own_package
 
 
 def _with_aws_settings(options: dict[str, Any], url: str) -> dict[str, Any]:
     """As task arguments, and not in `runtime_env`, which Ray shows to whoever looks at the job."""
-    if not url.startswith(("s3://", "s3a://")):
-        return options
-    client, environment = options.get("client_kwargs", {}), os.environ.get
-    added: dict[str, Any] = {}
-    if not ({"key", "username", "anon", "profile"} & options.keys() or "aws_access_key_id" in client):
-        added = {
-            "key": environment("AWS_ACCESS_KEY_ID"),
-            "secret": environment("AWS_SECRET_ACCESS_KEY"),
-            "token": environment("AWS_SESSION_TOKEN"),
-        }
-    if "endpoint_url" not in client:
-        added["endpoint_url"] = environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL")
-    if region := environment("AWS_REGION") or environment("AWS_DEFAULT_REGION"):
-        options = options | {"client_kwargs": {"region_name": region} | client}
-    return {name: value for name, value in added.items() if value} | options
+    return options | {aws.LENT: aws.lend(options)} if url.startswith(("s3://", "s3a://")) else options
 
 
 def ship(assignment: Assignment) -> Any:
     """Put it in Ray's object store, once for all its tasks."""
     site = assignment.site
-    remote_source = next((name for name in site.source_names if "://" in name), "")
+    remote_source = next((name for name in site.source_names if name.startswith("s3")), "")
     source = Storage(_with_aws_settings(site.source.options, remote_source))
     output = Folder(site.output.url, Storage(_with_aws_settings(site.output.storage.options, site.output.url)))
     shipped = Assignment(assignment.stage, replace(site, source=source, output=output))

@@ -29,4 +29,4 @@ class Chunk:
 
 def origin_in(file: SourceFile, noun: str) -> Origin:
     """For ids that number a metadata file's lines or rows."""
-    return Origin.within(urls.public(file.url), noun, file.input_url)
+    return Origin.within(urls.identity(file.url), noun, file.input_url)

@@ -13,7 +13,7 @@ from dsio.storage import urls
 
 
 def _folded(url: str) -> str:
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", url).casefold())
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", url).casefold()).replace("//", "/")
 
 
 class FileIndex:
@@ -30,7 +30,7 @@ class FileIndex:
         return index
 
     def candidates(self, metadata: SourceFile, cell: str) -> list[SourceFile]:
-        """The file spelt exactly so, or else all that differ only in case or Unicode form."""
+        """The file spelt exactly so, or else all that differ only in case, Unicode form or a doubled slash."""
         if file := self._files.get(f"{urls.parent(metadata.url)}/{cell}"):
             return [file]
         name = name_in_source(metadata, cell)

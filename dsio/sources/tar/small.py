@@ -55,7 +55,7 @@ def _together(reading: Reading, parts: Sequence[TarPart]) -> Iterator[Batch] | N
         return None
     firsts = np.flatnonzero(np.diff(samples.sample, prepend=-1))
     tar_of_sample = np.searchsorted(bounds, samples.members.headers[firsts], "right") - 1
-    names = [urls.public(file.url) for file in files]
+    names = [file.input_url for file in files]
     for name, (start, stop) in zip(
         names, pairwise(np.searchsorted(tar_of_sample, np.arange(len(bounds)))), strict=True
     ):

@@ -1,0 +1,125 @@
+"""FTP, through ftplib."""
+
+import ftplib
+import io
+import os
+import posixpath
+import secrets
+import stat
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import unquote
+
+from fsspec.utils import tokenize
+
+from dsio.errors import AccessDeniedError, MissingFileError, StorageError, TransientError
+from dsio.storage import faults, urls
+from dsio.storage.backend import Range
+from dsio.storage.checksums import HashingUpload
+from dsio.storage.local import unfinished_name
+from dsio.storage.parallel import in_threads
+from dsio.storage.remote import FileSystem, RemoteBackend
+from dsio.storage.remote_files import BLOCK, Parts
+
+from dsio.storage.file_server import FileServer
+
+
+@contextmanager
+def _absent_on_refusal(fs: FileSystem, path: str) -> Iterator[None]:
+    """FTP has one reply, 550, for what is absent and for what is forbidden. Only the latter is in its folder's list."""
+    try:
+        yield
+    except ftplib.error_perm as error:
+        folder, name = posixpath.split(path)
+        with suppress(ftplib.error_perm):
+            if name in map(posixpath.basename, fs.ftp.nlst(folder)):
+                raise PermissionError(str(error)) from None
+        raise FileNotFoundError(path) from None
+
+
+class FtpBackend(FileServer):
+    """`fs.ftp` is ftplib's client. FTP cannot refuse to replace a file, so two writers are not kept apart."""
+
+    def _connect(self) -> FileSystem:
+        try:
+            return self._kind(**self._settings, use_listings_cache=False, skip_instance_cache=True)
+        except ftplib.error_perm as error:
+            raise PermissionError(str(error)) from None
+
+    def _close(self, fs: FileSystem) -> None:
+        fs.ftp.close()
+
+    def _describe(self, fs: FileSystem, path: str) -> dict[str, Any]:
+        """These commands follow links."""
+        with suppress(ftplib.error_perm):
+            fs.ftp.cwd(path)
+            return {"name": path, "type": "directory"}
+        with _absent_on_refusal(fs, path):
+            fs.ftp.voidcmd("TYPE I")
+            details = {"name": path, "type": "file", "size": fs.ftp.size(path)}
+        with suppress(ftplib.error_perm):
+            details["mtime"] = _ftp_time(fs.ftp.voidcmd(f"MDTM {path}")[4:])
+        return details
+
+    def _details(self, fs: FileSystem, url: str) -> Mapping[str, Any]:
+        return self._describe(fs, self._path(url))
+
+    def _entries(self, fs: FileSystem, path: str) -> list[dict[str, Any]]:
+        with _absent_on_refusal(fs, path):
+            if self._describe(fs, path or "/")["type"] != "directory":  # which is then the working directory
+                return []
+            try:
+                listed = dict(fs.ftp.mlsd())
+            except ftplib.error_perm:  # vsftpd has no MLSD
+                listed = {name: {} for name in fs.ftp.nlst("-a") if name not in (".", "..")}
+        entries = []
+        for name, facts in listed.items():
+            entry = {"name": f"{path}/{name}", "type": facts.get("type")}
+            if entry["type"] == "file" and {"size", "modify"} <= facts.keys():
+                entries.append(entry | {"size": int(facts["size"]), "mtime": _ftp_time(facts["modify"])})
+            elif entry["type"] not in ("cdir", "pdir"):
+                try:
+                    entries.append(self._describe(fs, entry["name"]))
+                except (FileNotFoundError, PermissionError):  # a link that leads nowhere
+                    entries.append(entry | {"type": "file", "size": -1})
+        return entries
+
+    def read(self, url: str) -> bytes:
+        def request(fs: FileSystem) -> bytes:
+            with _absent_on_refusal(fs, self._path(url)):
+                fs.ftp.retrbinary(f"RETR {self._path(url)}", (content := io.BytesIO()).write)
+            return content.getvalue()
+
+        return self._request("read", url, request)
+
+    def _fetch(self, fs: FileSystem, path: str, start: int, stop: int) -> bytes:
+        fs.ftp.voidcmd("TYPE I")
+        with _absent_on_refusal(fs, path):
+            transfer = fs.ftp.transfercmd(f"RETR {path}", rest=start or None)
+        with transfer, transfer.makefile("rb") as stream:
+            data: bytes = stream.read(stop - start)
+        with suppress(ftplib.error_temp):  # the server says that it was cut off, unless the file had ended
+            fs.ftp.voidresp()
+        return data
+
+    def _write_at(self, fs: FileSystem, path: str, start: int, data: bytes | bytearray) -> None:
+        fs.ftp.storbinary(f"STOR {path}", io.BytesIO(data), rest=start or None)
+
+    def _make_folder(self, fs: FileSystem, path: str) -> None:
+        fs.ftp.mkd(path)
+
+    def _rename(self, fs: FileSystem, path: str, target: str, replaces: bool) -> None:
+        with _absent_on_refusal(fs, path):
+            fs.ftp.rename(path, target)
+
+    def _remove(self, fs: FileSystem, path: str) -> None:
+        with _absent_on_refusal(fs, path):
+            fs.ftp.delete(path)
+
+
+def _ftp_time(text: str) -> datetime:
+    return datetime.strptime(text[:14], "%Y%m%d%H%M%S").replace(tzinfo=UTC)

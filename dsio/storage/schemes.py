@@ -1,0 +1,26 @@
+"""Which backend serves which URLs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dsio.storage.ftp import FtpBackend
+from dsio.storage.remote import RemoteBackend
+from dsio.storage.s3 import S3Backend
+from dsio.storage.sftp import SftpBackend
+from dsio.storage.web import HubBackend, WebBackend
+
+_BACKENDS: dict[str, type[RemoteBackend]] = {
+    "s3": S3Backend,
+    "s3a": S3Backend,
+    "http": WebBackend,
+    "https": WebBackend,
+    "hf": HubBackend,
+    "sftp": SftpBackend,
+    "ssh": SftpBackend,
+    "ftp": FtpBackend,
+}
+
+
+def backend_for(url: str, options: Mapping[str, Any]) -> RemoteBackend:
+    """It connects at its first request."""
+    return _BACKENDS.get(url.partition("://")[0], RemoteBackend)(url, options)
