@@ -11,6 +11,7 @@ import secrets
 import sys
 import sysconfig
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -36,7 +37,15 @@ def load(given: Any, flag: str) -> Any:
             given = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         except (ImportError, AttributeError, SyntaxError) as error:
             raise OptionError(f"cannot load {given} for {flag}: {error}") from None
+        except SystemExit as error:
+            raise OptionError(f"cannot load {given} for {flag}: {about_exit(error)}") from None
     return given
+
+
+def about_exit(error: SystemExit) -> str:
+    """For a message: where the user's code called `sys.exit`."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{frame.filename}, line {frame.lineno}, called sys.exit({error.code!r}) before the job was done"
 
 
 def _module_of(function: Any) -> ModuleType | None:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dsio import limits
 from dsio.errors import Misfit
 from dsio.features import columnar, json_text, types
 from dsio.features.arrays import cast_numbers, encode_arrays
 from dsio.features.media import codecs
 from dsio.features.merge import family, is_number
+from dsio.features.sparse import leaf_count
 from dsio.features.types import Array, ClassLabel, Feature, File, Json, List, Tensor, Value
 
 Failures = dict[int, str]
@@ -99,6 +101,8 @@ def _lists(values: Sequence[Any], feature: List, rounding: bool) -> pa.Array:
         if getattr(value, "ndim", 1) == 0 or feature.length not in (-1, len(value)):
             raise _misfit(value, feature)
     inner = feature.feature
+    if isinstance(inner, dict | List) and max(map(len, present), default=0) * leaf_count(inner) > limits.VALUE_CELLS:
+        raise Misfit(f"its structs have more than {limits.VALUE_CELLS:,} fields in all, which is the limit")
     if isinstance(inner, Value) and is_number(inner.dtype) and present and all(_is_vector(value) for value in present):
         items = pa.array(np.concatenate([cast_numbers(value, inner.dtype, rounding) for value in present]))
     else:

@@ -4,7 +4,7 @@ import datetime
 import decimal
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsio import limits
-from dsio.features import json_text, types
+from dsio.features import json_text, sparse, types
 from dsio.features.media import codecs
 from dsio.features.merge import bits_needed, merge
 from dsio.features.types import NULL, Feature, Json, List, Value
@@ -93,4 +93,15 @@ def _of_mappings(values: Sequence[Mapping[Any, Any]], path: str, depth: int) -> 
         return Json()
     if len(names) > limits.STRUCT_FIELDS and any(len(value) < len(names) for value in values if value):
         return Json()
-    return {name: infer([value.get(name) for value in values], f"{path}.{name}", depth + 1) for name in names}
+    fields = {name: infer(found, f"{path}.{name}", depth + 1) for name, found in _by_key(values, names).items()}
+    return Json() if sparse.is_too_wide(values, fields) else fields
+
+
+def _by_key(values: Sequence[Mapping[str, Any]], names: Collection[str]) -> dict[str, list[Any]]:
+    if 2 * sum(map(len, values)) > len(values) * len(names):  # quicker where most values have most keys
+        return {name: [value.get(name) for value in values] for name in names}
+    found: dict[str, list[Any]] = {name: [] for name in names}
+    for value in values:
+        for name, inner in value.items():
+            found[name].append(inner)
+    return found

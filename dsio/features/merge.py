@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dsio import limits
 from dsio.errors import SchemaError
-from dsio.features import types
+from dsio.features import sparse, types
 from dsio.features.types import NULL, Array, ClassLabel, Columns, Feature, File, Json, List, Tensor, Value
 
 FLOAT_BITS = 53
@@ -106,7 +106,7 @@ def merge(a: Feature, b: Feature, path: str = "") -> Feature:
         case dict(), dict():
             fields = _union(a, b, f"{path}.")
             is_map = len(fields) > limits.STRUCT_FIELDS and a.keys() != b.keys()
-            return _as_json(a, b, path) if is_map else fields
+            return _as_json(a, b, path) if is_map or _is_map_of_maps(a, b, fields) else fields
         case Json(), Json():
             return Json(only_empty=a.only_empty and b.only_empty)
         case (Json(only_empty=True), dict() as struct) | (dict() as struct, Json(only_empty=True)):
@@ -118,6 +118,11 @@ def merge(a: Feature, b: Feature, path: str = "") -> Feature:
                 return min(a, b, key=lambda side: (side == type(side)(), repr(side)))
             return File()
     return _as_json(a, b, path)
+
+
+def _is_map_of_maps(a: Columns, b: Columns, both: Columns) -> bool:
+    leaves = sparse.leaf_count(both)
+    return leaves > max(limits.SPARSE_LEAVES, 2 * min(map(sparse.leaf_count, (a, b)))) and sparse.can_be_json(both)
 
 
 def _union(a: Columns, b: Columns, prefix: str) -> Columns:

@@ -1,6 +1,7 @@
 """The stage that turns a unit of a source into fragments."""
 
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,9 +15,10 @@ from dsio.features import schema
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns
 from dsio.run.checkpoints import Checkpoints
+from dsio.run.crashes import CRASHED
 from dsio.run.ledger import Budget, Ledger
 from dsio.run.pipeline import Findings, Flow, Pipeline
-from dsio.run.progress import Pulse
+from dsio.run.progress import Pulse, Waiting
 from dsio.run.stage import Attempt, Resources, Stage, Task, Written
 from dsio.sources.batch import Batch
 from dsio.sources.interface import Notes, Unit
@@ -73,7 +75,7 @@ class Partial(Written, frozen=True, gc=False):
 
 def _map_raised(rejections: list[tuple[int, Rejection]]) -> bool:
     """The cause may have passed, as with a service that was down."""
-    return any(rejection.cause.startswith(RAISED) for _, rejection in rejections)
+    return any(rejection.cause.startswith((RAISED, CRASHED)) for _, rejection in rejections)
 
 
 @dataclass
@@ -150,11 +152,14 @@ class _Pass:
         self._notes_progress = self._work.unit.is_repeatable
         self._noted_fragments = 0
         self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
+        self._trace = attempt.trace
         attempt.pulse = self._pulse
 
     def _pulse(self) -> Pulse:
         counts = self._ledger.counts
-        return Pulse(counts.written, self._bytes + self._flow.scope.copied_bytes, counts.rejected)
+        call = self._flow.scope.call
+        waiting = call and Waiting(time.monotonic() - call.began, call.origin.name(call.id))
+        return Pulse(counts.written, self._bytes + self._flow.scope.copied_bytes, counts.rejected, waiting)
 
     def run(self) -> Converted | None:
         """None if the source has found that it must be read again, with care."""
@@ -177,7 +182,8 @@ class _Pass:
 
     def _write_rows(self) -> None:
         last_group = -1
-        for batch in self._flow.finished(self._after_partial(self._flow.read(self._work.unit))):
+        batches = self._after_partial(self._flow.read(self._work.unit))
+        for batch in self._flow.finished(self._trace.follow(batches) if self._trace else batches):
             starts = None
             if batch.groups is not None:
                 starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]

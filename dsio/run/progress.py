@@ -1,6 +1,19 @@
 """How a running job tells where it is. The default tells no one."""
 
+import os
 from typing import NamedTuple
+
+
+def stall_seconds() -> float:
+    """How long a worker or a call may be silent before it is thought stuck."""
+    return float(os.environ.get("DSIO_STALL_SECONDS", 30))
+
+
+class Waiting(NamedTuple):
+    """For the map function to return."""
+
+    seconds: float
+    sample: str
 
 
 class Pulse(NamedTuple):
@@ -9,6 +22,7 @@ class Pulse(NamedTuple):
     rows: int = 0
     bytes: int = 0
     rejected: int = 0
+    waiting: Waiting | None = None
 
 
 class Progress:
@@ -31,6 +45,7 @@ class Meter:
     def __init__(self, progress: Progress, total: int) -> None:
         self._progress, self._total = progress, total
         self._done, self._weight = Pulse(), 0
+        self._patience = stall_seconds()
 
     def finish(self, weight: int, stored: Pulse) -> None:
         self._done = _sum([self._done, stored])
@@ -39,6 +54,10 @@ class Meter:
 
     def watch(self, running: list[tuple[int, Pulse]]) -> None:
         """Is shown the weight and the pulse of each task that runs."""
+        longest = max((pulse.waiting for _, pulse in running if pulse.waiting), default=None)
+        if longest and longest.seconds >= self._patience:
+            self._progress.warn(f"the map function has not returned for {longest.seconds:.0f} s on {longest.sample}")
+            self._patience = 2 * longest.seconds  # or a function that is merely slow would fill the log
         begun = sum(min(0.9 * weight, pulse.bytes) for weight, pulse in running)
         self._progress.update(
             _sum([self._done, *(pulse for _, pulse in running)]), (self._weight + begun) / self._total
@@ -46,4 +65,4 @@ class Meter:
 
 
 def _sum(pulses: list[Pulse]) -> Pulse:
-    return Pulse(*map(sum, zip(*pulses, strict=True)))
+    return Pulse(sum(it.rows for it in pulses), sum(it.bytes for it in pulses), sum(it.rejected for it in pulses))

@@ -8,6 +8,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 
+from dsio import user_code
+from dsio.errors import SourceError
+from dsio.run.crashes import Trace
 from dsio.run.progress import Pulse
 from dsio.storage import Folder, Storage
 from dsio.storage.faults import retrying
@@ -76,6 +79,7 @@ class Attempt:
     check_stop: Callable[[], None]
     is_retry: bool = False  # an earlier try of this run may have left files
     pulse: Callable[[], Pulse] = Pulse
+    trace: Trace | None = None  # where an earlier try crashed its worker
 
 
 class Resources(NamedTuple):
@@ -125,6 +129,12 @@ class Assignment:
 
     def perform(self, task: Task[Any], attempt: Attempt) -> Done:
         """Passing faults of a store are outlasted here."""
+        try:
+            return self._perform(task, attempt)
+        except SystemExit as error:  # which would end the job as if it had succeeded
+            raise SourceError(user_code.about_exit(error)) from None
+
+    def _perform(self, task: Task[Any], attempt: Attempt) -> Done:
         with self._lock:
             if not self._is_set_up:
                 self.stage.setup()

@@ -33,6 +33,10 @@ class Origin:
     place: Callable[[int], tuple[str, str]]  # a row's file, and its place in that
     rows_by_input: Callable[[Ints], Mapping[str, int]]
 
+    def name(self, number: Any) -> str:
+        """Of the row with this id, for a message."""
+        return ", ".join(self.place(int(number)))
+
     @staticmethod
     def within(name: str, noun: str, input_url: str) -> "Origin":
         """For ids that number the lines or rows of one input."""

@@ -11,11 +11,13 @@ import numpy as np
 
 from dsio import limits
 from dsio.errors import Misfit
+from dsio.sources import growth
 from dsio.sources.files import ZIP_ERRORS
 from dsio.sources.json_column import check_depth
 from dsio.sources.unpacking import TOO_LARGE
 
 _TEN_MAGIC = b"~TenBin~"
+_ARRAY_BYTES = 256  # what a small one weighs in Python
 
 
 def parse_npy(data: bytes) -> Any:
@@ -58,6 +60,7 @@ def parse_npz(data: bytes) -> dict[str, Any]:
 
 
 def parse_msgpack(data: bytes) -> Any:
+    growth.check_msgpack(data)
     try:
         return check_depth(msgspec.msgpack.decode(data))
     except (ValueError, TypeError, RecursionError, MemoryError) as error:
@@ -72,6 +75,8 @@ def parse_ten(data: bytes) -> list[Any]:
             magic, length = struct.unpack_from("<8sq", data, position)
             if magic != _TEN_MAGIC or not 0 <= length <= len(data) - position - 16:
                 raise ValueError("a chunk is damaged")
+            if len(chunks) > limits.PARSED_BYTES // _ARRAY_BYTES:
+                raise ValueError(f"it has more than {len(chunks) // 2:,} arrays")
             chunks.append(data[position + 16 : position + 16 + length])
             position += 16 + -(-length // 64) * 64
         arrays = []

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from dsio.features import types
+from dsio import limits
+from dsio.features import sparse, types
 from dsio.features.columnar import Ints
 from dsio.features.conform import conform_leniently
 from dsio.features.encode import Failures, encode_leniently
@@ -85,8 +86,17 @@ class ColumnBuilder:
             stored, found = self.output.get(self._output_name(name)), infer(values, name)
             is_plain = isinstance(found, types.Value)  # a path, or a label's number, for a column known to be such
             feature = self.widen(name, stored if is_plain and isinstance(stored, File | ClassLabel) else found)
+            if self._is_one_map_too_many(feature, values):
+                feature = types.Json()
         self.features[name] = feature
         return feature
+
+    def _is_one_map_too_many(self, feature: Feature, values: Sequence[object]) -> bool:
+        """The limit on sparse fields holds for all columns together."""
+        if sparse.leaf_count(feature) == 1:
+            return False
+        nested = sum(sparse.leaf_count(it) - 1 for it in self.features.values())
+        return nested > limits.SPARSE_LEAVES and sparse.is_sparse(values, feature)
 
     def encode(self, name: str, values: Sequence[object], faults: Faults) -> pa.Array:
         """Python values in the type that the column has."""

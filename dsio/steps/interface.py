@@ -2,14 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsio import user_code
 from dsio.errors import OptionError
 from dsio.features.types import Columns
-from dsio.sources.batch import Batch
+from dsio.sources.batch import Batch, Origin
 from dsio.sources.files import SourceFiles
 from dsio.storage import Folder
+
+
+class Call(NamedTuple):
+    """Of the user's function, on the row with this id."""
+
+    began: float
+    origin: Origin
+    id: int
 
 
 @dataclass
@@ -26,6 +34,7 @@ class Scope:
     filtered_on: set[str] = field(default_factory=set)  # the names that the filter found a column for
     sizes: dict[str, int] = field(default_factory=dict)  # of the media that rows hold only the path of
     copied_bytes: int = 0
+    call: Call | None = None  # that has not returned yet
 
 
 class Step:

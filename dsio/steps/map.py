@@ -1,5 +1,6 @@
 """Running the user's `map` function over rows."""
 
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,7 +20,7 @@ from dsio.features.types import NULL, Array, ClassLabel, Columns, Feature, File,
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.sources.columns import ColumnBuilder, Offer
 from dsio.sources.python_rows import RowBuffer
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Call, Scope, Step
 
 RAISED = "map raised"  # begins the cause of a sample on which the function did
 
@@ -62,7 +63,9 @@ class Map(Step):
             buffer, kept = RowBuffer(builder), []
             for number, row in enumerate(_decoded(batch, scope)):
                 scope.check_stop()
+                scope.call = Call(time.monotonic(), batch.origin, batch.ids[number])
                 result = row if isinstance(row, Fault) else self._call(row)
+                scope.call = None
                 if isinstance(result, Fault):  # at once, since it may be one too many
                     yield replace(batch.with_rows([number], {}, {0: result}), features={})
                 elif result is not None:
@@ -77,7 +80,7 @@ class Map(Step):
             return self.function(row)
         except StorageError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             own_frames = error.__traceback__ and error.__traceback__.tb_next
             shown = "".join(traceback.format_exception(type(error), error, own_frames)).rstrip()
             return Fault(f"{RAISED} {type(error).__name__}", f"the map function failed:\n{shown}\n")

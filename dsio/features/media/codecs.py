@@ -66,6 +66,8 @@ def _from_file(kind: File, data: Any, path: Any) -> Encoded:
     data, path = None if data is None else bytes(data), None if path is None else os.fsdecode(path)
     if path is not None and (data is None or holds_bytes(path, data)):
         path = urls.absolute(path)
+    elif path is not None:  # beside its bytes it is only a name
+        path = urls.identity(path)
     return Encoded(kind, data, path)
 
 

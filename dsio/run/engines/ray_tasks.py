@@ -1,33 +1,41 @@
 """Tasks on Ray: a bounded number in flight, and each run again if its worker is lost or falls silent."""
 
-import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dsio.errors import ClusterError, DsioError
+from dsio.run.crashes import Piece, Search
 from dsio.run.engines import ray_worker
+from dsio.run.engines.ray_nodes import Liveness, check_nodes, count_slots
 from dsio.run.engines.ray_shipping import ship
 from dsio.run.engines.threads import Results, Watch
-from dsio.run.progress import Progress, Pulse
+from dsio.run.progress import Progress, Pulse, stall_seconds
 from dsio.run.stage import Assignment, Done, Resources, Task
 
 _MOST_LOSSES = 6
 _CAPACITY_SECONDS = 5
+_CRASHES = (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError)
 
 
 @dataclass
 class _Flight:
     task: Task[Any]
+    is_retry: bool = False
     losses: int = 0
+    silences: int = 0
+    search: Search | None = None
+    number: int = 0
+    avoids: frozenset[str] = frozenset()  # nodes
     node: str | None = None  # until it has given a sign of life
     pulse: Pulse = field(default_factory=Pulse)
-    heard: float = field(default_factory=time.monotonic)
+    heard: float = 0
 
 
 class RayEngine:
@@ -38,55 +46,20 @@ class RayEngine:
     def __init__(self, workers: int | None, is_embedded: bool, progress: Progress) -> None:
         self._workers, self._progress, self._is_embedded = workers, progress, is_embedded
         self._is_checked = is_embedded
-        self._silence = float(os.environ.get("DSIO_STALL_SECONDS", 30))
+        self._silence = stall_seconds()
+        self._liveness = Liveness(self._silence)
         self._perform: Any = None
+        self._witness: Any = None
         self._needs = Resources()
         self._flights: dict[Any, _Flight] = {}
-        self._heard: dict[str, float] = {}  # when each node last gave a sign of life
+        self._numbers = count()
         self._slots, self._counted_at = 0, float("-inf")
         self._assignment: Any = None
         self.nodes: set[str] = set()
 
-    def _check_nodes(self) -> None:
-        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        if not nodes:
-            self._progress.warn("the Ray cluster has no CPUs; waiting for a worker node to join")
-        probe = ray.remote(num_cpus=0, max_retries=0)(ray_worker.probe)
-        asked = [
-            probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
-                [self._assignment]
-            )
-            for node in nodes
-        ]
-        for answer in ray.wait(asked, num_returns=len(asked), timeout=self._silence)[0] if asked else ():
-            try:
-                error = ray.get(answer)
-            except (
-                ray.exceptions.RayTaskError,
-                ray.exceptions.RuntimeEnvSetupError,
-                ray.exceptions.RaySystemError,
-            ) as failure:
-                cause = str(failure).strip().rpartition("\n")[2]
-                raise ClusterError(
-                    f"a node cannot run dsio: {cause}. Install dsio and its dependencies on every node"
-                ) from None
-            except ray.exceptions.RayError:  # it is gone, and will get no units
-                continue
-            if error:
-                raise error
-        self._is_checked = True
-
-    def _count_slots(self) -> int:
-        """How many of the stage's tasks the cluster's nodes can run at once."""
-        needs = {name: amount for name, amount in (("CPU", self._needs.cpus), ("GPU", self._needs.gpus)) if amount}
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return sum(
-            int(min((node.get(name, 0) / amount for name, amount in needs.items()), default=1)) for node in nodes
-        )
-
     def _check_resources(self) -> None:
         """Ray would wait in silence. A cluster may yet grow such a node; an embedded Ray cannot."""
-        if self._needs == Resources() or self._count_slots():
+        if self._needs == Resources() or count_slots(self._needs):
             return
         problem = f"no node has the {self._needs.cpus:g} CPUs and {self._needs.gpus:g} GPUs that a step asks for"
         if self._is_embedded:
@@ -96,12 +69,32 @@ class RayEngine:
     def _capacity(self) -> int:
         """More than can run at once, so that no worker waits for the driver and an autoscaler sees demand."""
         if time.monotonic() - self._counted_at > _CAPACITY_SECONDS:
-            self._slots, self._counted_at = self._count_slots(), time.monotonic()
+            self._slots, self._counted_at = count_slots(self._needs), time.monotonic()
         return self._workers or max(4, 2 * self._slots)
 
-    def _launch(self, task: Task[Any], losses: int = 0, is_retry: bool = False, **placement: Any) -> None:
+    def _launch(self, flight: _Flight, **placement: Any) -> None:
+        frozen = self._liveness.frozen
+        flight = replace(
+            flight, number=next(self._numbers), avoids=frozen, node=None, pulse=Pulse(), heard=time.monotonic()
+        )
+        if frozen and "scheduling_strategy" not in placement:
+            placement["label_selector"] = {"ray.io/node-id": f"!in({','.join(frozen)})"}
+        tracing = flight.search and ray_worker.Tracing(flight.search, self._started_witness(), flight.number)
         function = self._perform.options(**placement) if placement else self._perform
-        self._flights[function.remote([self._assignment], task, is_retry)] = _Flight(task, losses)
+        self._flights[function.remote([self._assignment], flight.task, flight.is_retry, tracing)] = flight
+
+    def _started_witness(self) -> Any:
+        if self._witness is None:
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+            self._witness = ray.remote(num_cpus=0, scheduling_strategy=here)(ray_worker.Witness).remote()
+        return self._witness
+
+    def _last_piece(self, flight: _Flight) -> Piece | None:
+        """What a lost worker was working on, if it was told to say."""
+        with suppress(ray.exceptions.RayError):
+            return ray.get(self._witness.last_told.remote(flight.number)) if flight.search else None
+        self._witness = None
+        return None
 
     def _relaunch(self, flight: _Flight, why: str, **placement: Any) -> None:
         if flight.losses >= _MOST_LOSSES:
@@ -109,25 +102,41 @@ class RayEngine:
                 f"a unit lost its worker {flight.losses + 1} times ({why}). If memory ran out, lower --workers. "
                 "Run the same command again to go on"
             )
-        self._launch(flight.task, flight.losses + 1, is_retry=True, **placement)
+        self._launch(replace(flight, is_retry=True, losses=flight.losses + 1), **placement)
+
+    def _after_crash(self, flight: _Flight, why: str) -> None:
+        piece = self._last_piece(flight)
+        search, is_nearer = (flight.search or Search()).after_crash(piece)
+        flight = replace(flight, search=search, losses=0 if is_nearer else flight.losses)
+        self._relaunch(flight, f"{why}, last on {piece}" if piece else why)
+
+    def _after_silence(self, flight: _Flight) -> None:
+        """Its worker is frozen, or is in a call that holds the interpreter's lock. That may end, so none is blamed."""
+        piece = self._last_piece(flight)
+        why = f"it fell silent on {piece}" if piece else "it fell silent"
+        if piece:
+            self._progress.warn(f"a worker has not answered for {time.monotonic() - flight.heard:.0f} s on {piece}")
+        other = self._liveness.last_heard(other_than=str(flight.node))
+        placement = {"scheduling_strategy": NodeAffinitySchedulingStrategy(other, soft=True)} if other else {}
+        search = replace(flight.search or Search(), suspect=piece)
+        # With no CPU, since the silent one still holds what may be the only one. So it never waits for `other` either.
+        self._relaunch(replace(flight, search=search, silences=flight.silences + 1), why, num_cpus=0, **placement)
 
     def _replace_silent(self) -> None:
         """Ray does not notice a frozen worker or node for minutes. Should it thaw, the first result wins."""
+        self._liveness.collect()
         now = time.monotonic()
-        started = sum(1 for flight in self._flights.values() if flight.node)
+        has_free_slots = sum(1 for flight in self._flights.values() if flight.node) < self._slots
         for handle, flight in list(self._flights.items()):
-            if flight.node is None and started >= self._slots:
-                flight.heard = now  # it is only waiting for its turn
-            if now - flight.heard < self._silence * 2**flight.losses:
-                continue
-            del self._flights[handle]
-            ray.cancel(handle)
-            others = sorted(self._heard.keys() - {flight.node}, key=self._heard.__getitem__)
-            placement = {"scheduling_strategy": NodeAffinitySchedulingStrategy(others[-1], soft=True)} if others else {}
-            if flight.node:  # it still holds its CPU, which may be the only one
-                self._relaunch(flight, "it fell silent", num_cpus=0, **placement)
-            else:
-                self._launch(flight.task, flight.losses, is_retry=True, **placement)
+            waited = now - flight.heard
+            if flight.node and waited > self._silence * 2**flight.silences:
+                ray.cancel(handle)
+                self._after_silence(self._flights.pop(handle))
+            elif not flight.node and flight.avoids != self._liveness.frozen:
+                ray.cancel(handle)
+                self._launch(replace(self._flights.pop(handle), is_retry=True))
+            elif not flight.node and has_free_slots and waited > self._silence:  # for another job, or on a frozen node
+                self._liveness.ask()
 
     def _receive(self, handle: Any) -> tuple[Task[Any], Done] | None:
         flight = self._flights[handle]
@@ -137,10 +146,10 @@ class RayEngine:
             if isinstance(error, ray.exceptions.RayTaskError):
                 raise
             del self._flights[handle]
-            self._relaunch(flight, type(error).__name__)
+            (self._after_crash if isinstance(error, _CRASHES) else self._relaunch)(flight, type(error).__name__)
             return None
         flight.node, flight.heard = node, time.monotonic()
-        self._heard[node] = flight.heard
+        self._liveness.hear(node)
         if isinstance(message, DsioError):
             raise message
         if isinstance(message, Pulse):
@@ -157,11 +166,12 @@ class RayEngine:
         remote = ray.remote(max_retries=0, max_calls=0, num_cpus=self._needs.cpus, num_gpus=self._needs.gpus)
         self._perform = remote(ray_worker.perform)
         if not self._is_checked:
-            self._check_nodes()
+            check_nodes(self._assignment, self._silence, self._progress)
+            self._is_checked = True
         try:
             while True:
                 for task in islice(tasks, max(0, self._capacity() - len(self._flights))):
-                    self._launch(task)
+                    self._launch(_Flight(task))
                 if not self._flights:
                     return
                 handles = list(self._flights)

@@ -3,11 +3,14 @@
 import os
 import queue
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from dsio.errors import ClusterError, DsioError, StorageError
+from dsio.run.crashes import Piece, Search, Trace
 from dsio.run.engines.ray_session import REAL_HOME
 from dsio.run.engines.threads import Finished, Running
 from dsio.run.stage import Assignment, Task
@@ -64,12 +67,43 @@ def probe(references: list[Any]) -> DsioError | None:
     return None
 
 
-def perform(references: list[Any], task: Task[Any], is_retry: bool) -> Iterator[tuple[str, Any]]:
+def ping() -> None:
+    """Only a node that is not frozen answers."""
+
+
+class Witness:
+    """An actor beside the driver. What a worker has told it outlives that worker's crash."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[int, Piece | None] = {}
+
+    def tell(self, flight: int, piece: Piece | None) -> None:
+        self._pieces[flight] = piece
+
+    def last_told(self, flight: int) -> Piece | None:
+        return self._pieces.pop(flight, None)
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """For a task that has lost a worker before."""
+
+    search: Search
+    witness: Any
+    flight: int
+
+    def tell(self, piece: Piece | None) -> None:
+        with suppress(ray.exceptions.RayActorError):  # the work goes on without it
+            ray.get(self.witness.tell.remote(self.flight, piece))
+
+
+def perform(references: list[Any], task: Task[Any], is_retry: bool, tracing: Tracing | None) -> Iterator[tuple[str, Any]]:
     """Yields a pulse every second, by which the driver tells a frozen worker, and last the result or the error."""
     node = ray.get_runtime_context().get_node_id()
     finished: Finished = queue.SimpleQueue()
+    trace = tracing and Trace(tracing.search, tracing.tell)
     try:
-        running = Running(_assignment(references[0]), task, finished, is_retry)
+        running = Running(_assignment(references[0]), task, finished, is_retry, trace)
     except DsioError as error:
         yield node, error
         return

@@ -1,17 +1,22 @@
 """Tasks on threads of this process."""
 
+import faulthandler
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from dsio.run.crashes import Trace
 from dsio.run.progress import Pulse
 from dsio.run.stage import Assignment, Attempt, Done, Stopped, Task
 
 _SECONDS_TO_TIDY_UP = 3
+_WATCH_SECONDS = 0.2
+_STANDARD_ERROR = 2
 
 Finished = queue.SimpleQueue[tuple["Running", Done | BaseException]]
 Watch = Callable[[list[tuple[int, Pulse]]], None]
@@ -21,10 +26,17 @@ Results = Generator[tuple[Task[Any], Done], None, None]
 class Running:
     """A task on a daemon thread: one that is stuck in a request must not keep a stopped job alive."""
 
-    def __init__(self, assignment: Assignment, task: Task[Any], finished: Finished, is_retry: bool = False) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        task: Task[Any],
+        finished: Finished,
+        is_retry: bool = False,
+        trace: Trace | None = None,
+    ) -> None:
         self._assignment, self.task, self._finished = assignment, task, finished
         self._must_stop = False
-        self.attempt = Attempt(assignment.site, self._check_stop, is_retry)
+        self.attempt = Attempt(assignment.site, self._check_stop, is_retry, trace=trace)
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -62,21 +74,28 @@ class ThreadEngine:
 
     def run(self, assignment: Assignment, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
         self.nodes.add("this machine")
-        if assignment.stage.is_one_pass:  # an iterator may be bound to the caller's thread, as a database cursor is
-            yield from ((task, _run_here(assignment, task, watch)) for task in tasks)
-            return
+        with _showing_crashes():
+            if assignment.stage.is_one_pass:  # an iterator may be bound to the caller's thread, as a database cursor is
+                yield from ((task, _run_here(assignment, task, watch)) for task in tasks)
+            else:
+                yield from self._run_on_threads(assignment, tasks, watch)
+
+    def _run_on_threads(self, assignment: Assignment, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
         finished: Finished = queue.SimpleQueue()
         running: set[Running] = set()
+        watched = time.monotonic()
         try:
             while True:
                 for task in islice(tasks, self._workers - len(running)):
                     running.add(Running(assignment, task, finished))
                 if not running:
                     return
-                try:
-                    done, result = finished.get(timeout=0.2)
-                except queue.Empty:
+                if time.monotonic() - watched > _WATCH_SECONDS:
                     watch([(it.task.weight, it.attempt.pulse()) for it in running])
+                    watched = time.monotonic()
+                try:
+                    done, result = finished.get(timeout=_WATCH_SECONDS)
+                except queue.Empty:
                     continue
                 running.remove(done)
                 if isinstance(result, BaseException):
@@ -86,6 +105,29 @@ class ThreadEngine:
             Running.stop(running)
 
 
+@contextmanager
+def _showing_crashes() -> Iterator[None]:
+    """A crash in a decoder or a map ends this whole process. It then prints where each thread was."""
+    if faulthandler.is_enabled():
+        yield
+        return
+    faulthandler.enable(_STANDARD_ERROR)
+    try:
+        yield
+    finally:
+        faulthandler.disable()
+
+
 def _run_here(assignment: Assignment, task: Task[Any], watch: Watch) -> Done:
-    attempt: Attempt = Attempt(assignment.site, lambda: watch([(task.weight, attempt.pulse())]))
-    return assignment.perform(task, attempt)
+    def keep_watch() -> None:
+        while not ended.wait(_WATCH_SECONDS):
+            watch([(task.weight, attempt.pulse())])
+
+    attempt, ended = Attempt(assignment.site, lambda: None), threading.Event()
+    watcher = threading.Thread(target=keep_watch, daemon=True)
+    watcher.start()
+    try:
+        return assignment.perform(task, attempt)
+    finally:
+        ended.set()
+        watcher.join()

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio import limits
 from dsio.errors import Misfit, SourceError
 from dsio.features import columnar, foreign, types
 from dsio.features.json_text import is_unicode
@@ -79,7 +80,7 @@ class CsvReader(MetadataReader):
             )
             self._types = csv_types = CsvTypes(reading, has_decimal_commas=dialect.separator == ";")
             text.seek(int(position.token))
-            while block := read_block(text, self._file):
+            while block := read_block(text, self._file, min(len(names), limits.COLUMNS)):
                 cells = split_cells(block, dialect, lambda: read_line(text, self._file))
                 if cells.has_short_rows:
                     reading.notes.warn("short rows", f"some rows of {self._url} have too few cells; the rest are null")

@@ -15,6 +15,7 @@ from dsio.storage import urls
 _CODECS = {"utf-8": "utf_8", "utf-16le": "utf_16", "utf-16be": "utf_16", "latin-1": "cp1252"}
 _SAMPLE_BYTES = 2**18
 _BLOCK_CHARACTERS = 2**19
+_CHARACTERS_A_COLUMN = 2**13
 
 
 def encoding_of(reading: Reading, file: SourceFile, sample: bytes) -> str:
@@ -71,5 +72,6 @@ def read_line(text: TextIO, file: SourceFile) -> str:
     return line
 
 
-def read_block(text: TextIO, file: SourceFile) -> str:
-    return text.read(_BLOCK_CHARACTERS) + read_line(text, file)
+def read_block(text: TextIO, file: SourceFile, columns: int = 1) -> str:
+    """Each column of a block has a fixed cost, so a wide table needs larger blocks to keep that in proportion."""
+    return text.read(max(_BLOCK_CHARACTERS, columns * _CHARACTERS_A_COLUMN)) + read_line(text, file)

@@ -12,6 +12,7 @@ from dsio.errors import Misfit
 from dsio.features import types
 from dsio.features.columnar import Ints, cut_ranges
 from dsio.features.merge import check_column_count
+from dsio.sizes import format_bytes
 from dsio.sources import binary_formats
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.sources.columns import ColumnBuilder
@@ -107,17 +108,32 @@ def _unpacked(
     start, size = 0, 0
     values: dict[str, list[bytes | None]] = {name: [] for name in growing}
     for row in range(count):
+        sample, sample_size = _unpacked_sample({name: raw[name][row] for name in growing})
+        if isinstance(sample, Fault):
+            faults.setdefault(row, sample._replace(key=member_name(str(sample.key), row)))
+            sample = {}
+        size += sample_size
         for name in growing:
-            data = raw[name][row].as_py()
-            try:
-                if data is not None:
-                    data = unpack(data, packed) if (packed := packing_of(name)) else data
-                    size += binary_formats.npz_size(data) if extension_of(name) == "npz" else len(data)
-            except Misfit as error:
-                data = None
-                faults.setdefault(row, Fault("cannot be unpacked", str(error), member_name(name, row)))
-            values[name].append(data)
+            values[name].append(sample.pop(name, None))
         if size > 2 * BATCH_BYTES or row + 1 == count:
             run = {name: column[start : row + 1] for name, column in raw.items()}
-            yield start, row + 1, run | {name: pa.array(unpacked, pa.binary()) for name, unpacked in values.items()}
+            yield start, row + 1, run | {name: pa.array(values.pop(name), pa.binary()) for name in growing}
             start, size, values = row + 1, 0, {name: [] for name in growing}
+
+
+def _unpacked_sample(members: dict[str, pa.BinaryScalar]) -> tuple[dict[str, bytes] | Fault, int]:
+    """The members by column, and the size that they will reach. A fault's `key` is its column."""
+    contents, size, added = {}, 0, 0
+    for name, member in members.items():
+        if (data := member.as_py()) is None:
+            continue
+        try:
+            contents[name] = unpack(data, packed) if (packed := packing_of(name)) else data
+            own = binary_formats.npz_size(contents[name]) if extension_of(name) == "npz" else len(contents[name])
+        except Misfit as error:
+            return Fault("cannot be unpacked", str(error), name), 0
+        size, added = size + own, added + own - len(data)
+        if added > limits.UNPACKED_SAMPLE_BYTES:
+            limit = format_bytes(limits.UNPACKED_SAMPLE_BYTES)
+            return Fault("too large", f"unpacking adds more than {limit} to its sample, which is the limit", name), 0
+    return contents, size

@@ -57,7 +57,7 @@ class TarSource(Source):
         tars = list(filter(is_tar, request.files)) or [file for file in request.files if file.url in self._named]
         for tar in tars:
             if tar.size < 0:
-                raise SourceError(f"{tar.url} is a link that leads nowhere")
+                raise SourceError(f"{urls.public(tar.url)} is a link that leads nowhere")
         splits, warnings = _splits(tars, reading.options.split)
         new = {tar: split for tar, split in zip(tars, splits, strict=True) if request.is_new(tar)}
         return Plan(

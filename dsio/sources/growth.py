@@ -1,0 +1,52 @@
+"""What a document would weigh as Python objects, told before it is parsed. Two bytes, `{}`, can become two hundred."""
+
+from dsio import limits
+from dsio.errors import Misfit
+from dsio.sizes import format_bytes
+
+_ITEM, _LIST, _DICT, _ENTRY = 32, 64, 184, 100  # bytes, in CPython
+SURELY_SMALL = limits.PARSED_BYTES // (_DICT + _ITEM)
+_TOO_LARGE = (
+    f"it would take more than {format_bytes(limits.PARSED_BYTES)} when parsed, which is the limit; "
+    "keep it unparsed by giving its column the type binary with --features"
+)
+
+# MessagePack's markers from 0xc0 on: the bytes of a length that follows, and the bytes that are there in any case.
+_SCALARS = {
+    0xC4: (1, 0), 0xC5: (2, 0), 0xC6: (4, 0), 0xC7: (1, 1), 0xC8: (2, 1), 0xC9: (4, 1), 0xCA: (0, 4), 0xCB: (0, 8),
+    0xCC: (0, 1), 0xCD: (0, 2), 0xCE: (0, 4), 0xCF: (0, 8), 0xD0: (0, 1), 0xD1: (0, 2), 0xD2: (0, 4), 0xD3: (0, 8),
+    0xD4: (0, 2), 0xD5: (0, 3), 0xD6: (0, 5), 0xD7: (0, 9), 0xD8: (0, 17), 0xD9: (1, 0), 0xDA: (2, 0), 0xDB: (4, 0),
+}  # fmt: skip
+_CONTAINERS = {0xDC: (2, False), 0xDD: (4, False), 0xDE: (2, True), 0xDF: (4, True)}  # bytes of the count; is a map
+
+
+def check_json(data: bytes) -> None:
+    """Raises `Misfit`. Marks inside strings count too, which errs only for a text with millions of them."""
+    if len(data) <= SURELY_SMALL:
+        return
+    weights = {b",": _ITEM, b"[": _LIST, b"{": _DICT, b":": _ENTRY}
+    if sum(data.count(mark) * weight for mark, weight in weights.items()) > limits.PARSED_BYTES:
+        raise Misfit(_TOO_LARGE)
+
+
+def check_msgpack(data: bytes) -> None:
+    """Raises `Misfit`. What is not valid is left to the parser."""
+    if len(data) <= SURELY_SMALL:
+        return
+    position, weight, values_left = 0, 0, 1
+    while values_left and position < len(data):
+        values_left -= 1
+        marker, position = data[position], position + 1
+        if marker in _SCALARS:
+            width, fixed = _SCALARS[marker]
+            position += width + fixed + int.from_bytes(data[position : position + width])
+        elif 0xA0 <= marker < 0xC0:  # a short string
+            position += marker - 0xA0
+        elif 0x80 <= marker < 0xA0 or marker in _CONTAINERS:
+            width, is_map = _CONTAINERS.get(marker, (0, marker < 0x90))
+            count = int.from_bytes(data[position : position + width]) if width else marker % 16
+            position += width
+            values_left += 2 * count if is_map else count
+            weight += _DICT + count * (_ENTRY + _ITEM) if is_map else _LIST + count * _ITEM
+            if weight > limits.PARSED_BYTES:
+                raise Misfit(_TOO_LARGE)
