@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +12,7 @@ from dsio.run.engines import ray_session
 from tests.support import s3 as s3_server
 from tests.support.build import rows_of, write
 from tests.support.environment import stay_on_this_machine
+from tests.support.ffmpeg import Ffmpeg
 
 stay_on_this_machine()
 settings.register_profile(
@@ -43,11 +45,23 @@ def s3(tmp_path_factory):
         yield server
 
 
+def lacking(what):
+    """CI sets the variable, so that a tool that was not installed cannot pass for a success."""
+    (pytest.fail if os.environ.get("DSIO_TEST_NO_SKIPS") else pytest.skip)(f"needs {what}; see scripts/install-tools")
+
+
 @pytest.fixture
 def minio(s3):
     if not s3.is_minio:
-        pytest.skip("needs MinIO: moto checks no credentials, and its create-if-absent is not atomic")
+        lacking("MinIO: moto checks no credentials, and its create-if-absent is not atomic")
     return s3
+
+
+@pytest.fixture
+def ffmpeg(tmp_path):
+    if not shutil.which("ffmpeg"):
+        lacking("the ffmpeg program")
+    return Ffmpeg(tmp_path / "made")
 
 
 @pytest.fixture(scope="module")

@@ -34,9 +34,8 @@ def sample(tmp_path_factory):
 def test_the_examples_run(page, sample, tmp_path, s3):
     shutil.copytree(sample, tmp_path / "sample")
     bucket = s3.bucket()
-    has_torch = importlib.util.find_spec("torch")
     shell = blocks(page, "bash")
-    code = [block for block in blocks(page, "python") if has_torch or "import torch" not in block]
+    code = blocks(page, "python")
     environment = os.environ | s3.environment | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for command, script in ((["bash", "-euc"], shell), ([sys.executable, "-c"], code)):
         text = "\n".join(script).replace("s3://my-datasets", bucket)

@@ -62,7 +62,8 @@ def test_a_resumed_loader_gives_exactly_the_remaining_batches(count, block, work
     [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"}],
 )
 def test_a_real_data_loader(out, options):
-    torch = pytest.importorskip("torch", reason="torch is an optional extra")
+    import torch
+
     dsio.save_to_disk([{"n": n} for n in range(101)], out)
 
     def loader(rank):
@@ -84,3 +85,18 @@ def test_a_real_data_loader(out, options):
     for each in (first, resumed):
         each.dataset.set_epoch(1)
     assert epoch_of(resumed) == epoch_of(first) != whole
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchdatas_loader_resumes(out, workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    dsio.save_to_disk([{"n": n} for n in range(101)], out)
+    first, resumed = (
+        StatefulDataLoader(dsio.torch.IterableDataset(dsio.load_from_disk(out)), 8, num_workers=workers)
+        for _ in range(2)
+    )
+    batches = iter(first)
+    begun = [n for _ in range(3) for n in next(batches)["n"].tolist()]
+    resumed.load_state_dict(first.state_dict())
+    assert sorted(begun + [n for batch in resumed for n in batch["n"].tolist()]) == list(range(101))

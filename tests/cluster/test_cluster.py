@@ -6,11 +6,14 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
 
 import dsio
+from tests.support import s3 as s3_server
+from tests.support.proxy import proxied
 from tests.support.build import DSIO, ROOT, UNIT, classes, numbered_tars, run, wait_until, write
 
 TRACING = """
@@ -71,7 +74,123 @@ def test_submit_returns_the_status_of_a_failed_job(cluster, tmp_path):
     assert (result.returncode, "nowhere does not exist" in result.stdout) == (1, True), result.stderr
 
 
+def test_an_address_where_nothing_listens(source, out):
+    with pytest.raises(dsio.DsioError, match=r"cannot reach Ray at 127\.0\.0\.1:9"):
+        dsio.convert(numbered_tars(source, 1), out, address="127.0.0.1:9")
+
+
+def test_submit_goes_to_the_address_that_it_is_given(cluster, tmp_path):
+    write(tmp_path, {"job.toml": 'source = "nowhere"\nout = "out"'})
+    elsewhere = {"RAY_ADDRESS": "http://127.0.0.1:9", "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:9"}
+    result = run("submit", tmp_path / "job.toml", "--address", cluster["url"], "--no-wait", env=cluster["environment"] | elsewhere)
+    assert (result.returncode, result.stdout.startswith("raysubmit")) == (0, True), result.stderr
+
+
+def with_only(cluster, **variables):
+    """The environment of a driver that has no other settings for S3."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | cluster["environment"] | {
+        "AWS_EC2_METADATA_DISABLED": "true", **{name: str(value) for name, value in variables.items()}
+    }
+
+
+def test_workers_get_the_drivers_profile_and_certificates(cluster, source, tmp_path):
+    with s3_server.running(tmp_path, "only-in-the-profile") as other, proxied(other, tls=tmp_path) as proxy:
+        profile = f"[profile work]\naws_access_key_id={s3_server.KEY}\naws_secret_access_key={other.secret}\n"
+        write(tmp_path, {"config": f"{profile}endpoint_url={proxy.options['endpoint_url']}\n"})
+        environment = with_only(cluster, AWS_PROFILE="work", AWS_CONFIG_FILE="config", AWS_CA_BUNDLE="certificate.pem")
+        target = f"{other.bucket()}/out"
+        command = [*DSIO, "convert", numbered_tars(source, 2), target, "--address", cluster["address"]]
+        subprocess.run(command, env=environment, cwd=tmp_path, check=True)
+        assert classes(target, storage_options=other.options) == list(range(10))
+
+
+@pytest.mark.parametrize("own_role_is_allowed", [True, False])
+def test_a_workers_own_role_comes_before_a_token_that_expires(cluster, minio, source, own_role_is_allowed):
+    def fault(request):
+        has_token = "X-Amz-Security-Token" in request.headers
+        if own_role_is_allowed:
+            return "expired" if has_token and request.command == "PUT" and "/data-" in request.path else None
+        return None if has_token else "denied"
+
+    lent = minio.limited_to('{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": ["s3:*"], "Resource": ["arn:aws:s3:::*"]}]}')
+    target = f"{minio.bucket()}/out"
+    with proxied(minio, fault) as proxy:
+        environment = with_only(
+            cluster,
+            AWS_ENDPOINT_URL=proxy.options["endpoint_url"],
+            AWS_ACCESS_KEY_ID=lent["key"],
+            AWS_SECRET_ACCESS_KEY=lent["secret"],
+            AWS_SESSION_TOKEN=lent["token"],
+        )
+        subprocess.run([*DSIO, "convert", numbered_tars(source, 2), target, "--address", cluster["address"]], env=environment, check=True)
+    assert classes(target, storage_options=minio.options) == list(range(10))
+    assert "expired" not in {fault for _, _, fault in proxy.requests}
+
+
+# Another job takes both CPUs once the first unit has run, and then frees only the node that dsio has not heard from.
+SHARING = """
+import sys, time, pathlib, threading, ray, dsio
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
+
+address, first, second, source, out, begun = sys.argv[1:]
+ray.init(address, runtime_env={"py_modules": [dsio]})
+
+@ray.remote(num_cpus=1)
+class Other:
+    def ready(self): pass
+
+def occupy(node):
+    other = Other.options(scheduling_strategy=On(node, soft=False)).remote()
+    ray.get(other.ready.remote())
+    return other
+
+def share():
+    while not pathlib.Path(begun).exists():
+        time.sleep(0.05)
+    others.append(occupy(first))
+    time.sleep(6)
+    ray.kill(others[0])
+
+def slow(row):
+    pathlib.Path(begun).touch()
+    time.sleep(0.1)
+    return row
+
+others = [occupy(second)]
+threading.Thread(target=share, daemon=True).start()
+dsio.convert(source, out, map=slow, shard_size=30_000, workers=1)
+"""
+
+
+def test_waiting_units_take_any_node_that_becomes_free(cluster, source, out, tmp_path):
+    nodes = [node["id"] for node in cluster["nodes"]]
+    command = [sys.executable, "-c", SHARING, cluster["address"], *nodes, numbered_tars(source, 8), out, tmp_path / "begun"]
+    subprocess.run(command, env=os.environ | cluster["environment"] | {"DSIO_STALL_SECONDS": "3"}, check=True, timeout=90)
+    assert classes(out) == list(range(40))
+
+
+def test_units_leave_a_frozen_node(cluster, source, out, tmp_path):
+    (traces := tmp_path / "traces").mkdir()
+    write(tmp_path, {"tracing.py": TRACING.replace("from helper import FOLDER", f"FOLDER = {str(traces)!r}").replace("0.3", "0.1")})
+    flags = ["--address", cluster["address"], "--map", "tracing:trace", "--shard-size", str(UNIT)]
+    environment, victim = os.environ | cluster["environment"] | {"DSIO_STALL_SECONDS": "3"}, cluster["nodes"][1]
+    with subprocess.Popen([*DSIO, "convert", numbered_tars(source, 12), out, *flags], env=environment, cwd=tmp_path) as job:
+        wait_until(lambda: list(traces.glob(f"{victim['id']}-*")))
+        frozen = [raylet := psutil.Process(victim["pid"]), *raylet.children(recursive=True)]
+        try:
+            for process in frozen:
+                process.suspend()
+            assert job.wait(60) == 0
+        finally:
+            job.kill()
+            for process in frozen:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
+    assert (classes(out), dsio.verify(out).ok) == (list(range(60)), True)
+
+
 def test_a_submitted_job_survives_a_killed_node(cluster, s3, source, tmp_path):
+    """Last, since the cluster is then one node short."""
     s3.upload(numbered_tars(source, 12), f"{s3.bucket('my-raw-data')}/shards")
     s3.bucket("my-datasets")
     job = (ROOT / "jobs/tars_to_s3.toml").read_text().replace('"500MB"', str(UNIT)) + 'map = "tracing:trace"\n'
@@ -94,6 +213,3 @@ def test_a_submitted_job_survives_a_killed_node(cluster, s3, source, tmp_path):
     assert dsio.verify("s3://my-datasets/web", storage_options=s3.options).ok
 
 
-def test_an_address_where_nothing_listens(source, out):
-    with pytest.raises(dsio.DsioError, match=r"cannot reach Ray at 127\.0\.0\.1:9"):
-        dsio.convert(numbered_tars(source, 1), out, address="127.0.0.1:9")

@@ -1,3 +1,4 @@
+import base64
 import io
 import pickle
 
@@ -7,7 +8,7 @@ import pytest
 from PIL import Image
 
 import dsio
-from tests.support.build import png, video, wav, write
+from tests.support.build import png, run, video, wav, write
 
 RANDOM = np.random.default_rng(0)
 
@@ -126,3 +127,27 @@ def test_a_cut_picture_names_its_file_when_its_pixels_are_used(out):
     assert np.asarray(pickle.loads(pickle.dumps(saved(out, file.getvalue(), dsio.Image())[0]))).shape == (64, 64, 3)
     with pytest.raises(dsio.DsioError, match=r"cut\.jpg cannot be decoded"):
         np.asarray(saved(out, {"bytes": file.getvalue()[:1000], "path": "cut.jpg"}, dsio.Image())[0])
+
+
+# A red picture of 16 by 16 pixels, from libheif's encoder.
+HEIC = base64.b64decode(
+    "HEICDATA"
+)
+
+
+def jpeg_xl():
+    import pillow_jxl  # noqa: F401 - it registers its format
+
+    Image.new("RGB", (16, 16), "red").save(file := io.BytesIO(), "JXL")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("name", "module", "package"), [("a.heic", "pi_heif", "pi-heif"), ("a.jxl", "pillow_jxl", "pillow-jxl")])
+def test_optional_decoders_are_used_or_named(source, out, tmp_path, name, module, package):
+    write(source, {name: HEIC if name == "a.heic" else jpeg_xl()})
+    write(tmp_path, {f"without/{module}.py": "raise ImportError"})
+    flags = ["--check-media", "--max-rejected", "1"]
+    result = run("convert", source, out, *flags, env={"PYTHONPATH": str(tmp_path / "without")})
+    assert (result.returncode, package in result.stderr) == (1, True), result.stderr
+    assert run("convert", source, out, *flags).returncode == 0
+    assert dsio.load_from_disk(out)["train"][0]["image"].getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=5)

@@ -1,4 +1,5 @@
 import random
+import re
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import pytest
 import dsio
 from dsio.storage import faults
 from tests.support import s3 as s3_server
-from tests.support.build import classes, numbered_tars, png, rows_of, run, samples, tar, video, write
+from tests.support.build import ROOT, classes, numbered_tars, png, rows_of, run, samples, tar, video, write
 from tests.support.proxy import proxied
 
 
@@ -19,7 +20,8 @@ def test_passing_faults_cost_no_sample(s3, source, monkeypatch, kind):
         write(source, {f"{n}.png": png(n) for n in range(40)})
     bucket, chance, lost = s3.bucket(), random.Random(1), set()
 
-    def fault(method, path):
+    def fault(request):
+        method, path = request.command, request.path
         if method == "PUT" and ("/commits/" in path or "/runs/" in path) and path not in lost:
             lost.add(path)
             return "lost reply"
@@ -129,3 +131,69 @@ def test_gc_aborts_only_its_own_abandoned_uploads(s3):
 def test_any_fsspec_store(source, out, scheme):
     dsio.convert(numbered_tars(source, 3, side=450), f"{scheme}://{out}")
     assert classes(f"{scheme}://{out}") == list(range(15))
+
+
+def test_keys_with_doubled_slashes_and_marks_of_folders(tmp_path, out):
+    keys = ["m/cat/0.png", "m/cat//1.png", "m//dog/2.png", "m/dog/./3.png"]
+    with s3_server.running(tmp_path, moto=True) as moto:  # MinIO refuses such keys
+        bucket = moto.bucket()
+        for key, data in (*((key, png(int(key[-5]))) for key in keys), ("m", b""), ("m/cat", b""), ("m/dog/", b""), ("out", b"")):
+            moto.fs.call_s3("put_object", Bucket=bucket[5:], Key=key, Body=data)
+        options = {"storage_options": moto.options}
+        report = dsio.convert(f"{bucket}/m", f"{bucket}/out", source_options=moto.options, **options)
+        data = dsio.load_from_disk(f"{bucket}/out", decode=False, **options)["train"]
+        labels = {row["image"]["bytes"]: data.features["label"].names[row["label"]] for row in data}
+    assert (labels, report.samples["ignored"]) == ({png(n): "cat" if n < 2 else "dog" for n in range(4)}, 0)
+
+
+def test_the_manuals_policy_is_enough(minio, source):
+    bucket = minio.bucket()
+    policy = re.search(r"```json\n(.*?)```", (ROOT / "docs/stores.md").read_text(), re.DOTALL)[1]
+    options = minio.limited_to(policy.replace("my-bucket", bucket[5:]))
+    minio.upload(write(numbered_tars(source, 2), {"002.tar": tar(samples(range(10, 20), side=600))}), f"{bucket}/raw")
+    out, limited = f"{bucket}/out", {"storage_options": options}
+    dsio.convert(f"{bucket}/raw/00{{0..1}}.tar", out, source_options=options, **limited)
+    dsio.tag(out, "small", **limited)
+    dsio.convert(f"{bucket}/raw", out, mode="overwrite", source_options=options, **limited)
+    assert (classes(out, **limited), classes(out, version="small", **limited)) == (list(range(20)), list(range(10)))
+    assert dsio.verify(out, **limited).ok
+    assert "s3:ListBucketMultipartUploads" in dsio.gc(out, **limited).warnings[0]
+    for raw, target in ((f"{bucket}/other", out), (f"{bucket}/raw", f"{bucket}/raw2")):
+        with pytest.raises(dsio.DsioError, match="access denied"):
+            dsio.convert(raw, target, source_options=options, **limited)
+
+
+def test_an_absent_key_that_is_answered_with_403(s3, source):
+    bucket = s3.bucket()
+
+    def fault(request):
+        is_key = request.command in ("GET", "HEAD") and "?" not in request.path
+        return "denied" if is_key and not s3.fs.isfile(request.path[1:]) else None
+
+    with proxied(s3, fault) as proxy:
+        dsio.convert(numbered_tars(source, 1), f"{bucket}/out", storage_options=proxy.options)
+    assert classes(f"{bucket}/out", storage_options=s3.options) == list(range(5))
+
+
+def test_throttling_of_parts_is_outlasted_for_minutes(s3, source, monkeypatch, caplog):
+    waited = []
+    monkeypatch.setattr(faults, "back_off", waited.append)
+    write(source, {"big.tar": tar(samples(range(10), side=600))})
+    target = f"{s3.bucket()}/out"
+    with proxied(s3, lambda it: "slow down" if "partNumber=1" in it.path and sum(waited) < 130 else None) as proxy:
+        dsio.convert(source, target, storage_options=proxy.options)
+    assert (classes(target, storage_options=s3.options), "Trying again" in caplog.text) == (list(range(10)), True)
+    assert sum(path.endswith("?uploads") for _, path, _ in proxy.requests) == 1
+
+
+def test_a_store_without_create_if_absent(s3, source, caplog):
+    target = f"{s3.bucket()}/out"
+    with proxied(s3, lambda request: "not implemented" if "If-None-Match" in request.headers else None) as proxy:
+        for first in (0, 1):
+            dsio.convert(numbered_tars(source, 1, first=first), target, mode="append", storage_options=proxy.options)
+    assert (classes(target, storage_options=s3.options), caplog.text.count("one job at a time")) == (list(range(10)), 1)
+
+
+def test_an_expired_token_is_named(s3, out):
+    with proxied(s3, lambda request: "expired") as proxy, pytest.raises(dsio.DsioError, match="token has expired"):
+        dsio.convert(f"{s3.bucket()}/raw", out, source_options=proxy.options)

@@ -2,12 +2,19 @@
 
 import http.client
 import socket
+import ssl
 import struct
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-UNAVAILABLE = b"<Error><Code>ServiceUnavailable</Code><Message>Try again</Message></Error>"
+REFUSALS = {
+    "503": (503, "ServiceUnavailable"),
+    "slow down": (503, "SlowDown"),
+    "not implemented": (501, "NotImplemented"),
+    "expired": (400, "ExpiredToken"),
+    "denied": (403, "AccessDenied"),
+}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -28,14 +35,26 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
 
+    def body(self):
+        """Over TLS, botocore sends chunks."""
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        framed, size = b"", None
+        while size != 0:
+            size = int(line := self.rfile.readline(), 16)
+            framed += line + self.rfile.read(size + 2)
+        return framed
+
     def forward(self):
         proxy = self.server
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.body()
         with proxy.lock:
-            fault = proxy.fault(self.command, self.path)
+            fault = proxy.fault(self)
             proxy.requests.append((self.command, self.path, fault))
-        if fault == "503":
-            return self.reply(503, {"Content-Length": len(UNAVAILABLE)}, UNAVAILABLE)
+        if fault in REFUSALS:
+            status, code = REFUSALS[fault]
+            error = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            return self.reply(status, {"Content-Length": len(error)}, error)
         if fault == "reset":
             return self.reset()
         upstream = http.client.HTTPConnection("127.0.0.1", proxy.upstream)
@@ -66,12 +85,24 @@ class Proxy(ThreadingHTTPServer):
         pass
 
 
+def _self_signed(folder):
+    import trustme
+
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.cert_pem.write_to_path(folder / "certificate.pem")
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    return context
+
+
 @contextmanager
-def proxied(s3, fault=lambda method, path: None):
+def proxied(s3, fault=lambda request: None, tls=None):
+    """`fault` is given each request, with its `command`, `path` and `headers`. `tls` is a folder for a certificate."""
     proxy = Proxy(("127.0.0.1", 0), Handler)
     proxy.upstream, proxy.fault, proxy.lock = s3.port, fault, threading.Lock()
     proxy.requests, proxy.downloaded = [], 0
-    proxy.options = s3.options | {"endpoint_url": f"http://127.0.0.1:{proxy.server_port}"}
+    if tls:
+        proxy.socket = _self_signed(tls).wrap_socket(proxy.socket, server_side=True)
+    proxy.options = s3.options | {"endpoint_url": f"{'https' if tls else 'http'}://127.0.0.1:{proxy.server_port}"}
     threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
     try:
         yield proxy

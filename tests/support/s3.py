@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import boto3
 import s3fs
 
 KEY, SECRET = "dsio-test-key", "dsio-test-secret-value"
@@ -47,6 +48,15 @@ class Server:
         self.fs.mkdir(name)
         return f"s3://{name}"
 
+    def limited_to(self, policy):
+        """Temporary credentials, from MinIO's token service, that allow only this."""
+        service = boto3.client(
+            "sts", "us-east-1", endpoint_url=self.options["endpoint_url"], aws_access_key_id=KEY, aws_secret_access_key=self.secret
+        )
+        role = {"RoleArn": "arn:aws:iam::000000000000:role/test", "RoleSessionName": "test"}
+        given = service.assume_role(**role, Policy=policy)["Credentials"]
+        return self.options | {"key": given["AccessKeyId"], "secret": given["SecretAccessKey"], "token": given["SessionToken"]}
+
     def upload(self, folder, url):
         for path in folder.rglob("*"):
             if path.is_file():
@@ -55,8 +65,8 @@ class Server:
 
 
 @contextmanager
-def running(folder, secret=SECRET):
-    port, minio = free_port(), shutil.which("minio")
+def running(folder, secret=SECRET, moto=False):
+    port, minio = free_port(), not moto and shutil.which("minio")
     if minio:
         command = [
             minio,

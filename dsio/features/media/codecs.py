@@ -1,5 +1,6 @@
 """Any media value to its stored form and back. Codecs are imported when first needed."""
 
+import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -24,24 +25,32 @@ def recognise(value: Any, is_declared: bool = False) -> File | None:
             return Audio()
         if keys == {"frames", "fps"} and (is_declared or _is_array(value["frames"])):
             return Video()
-        return kinds.kind_of(value["path"]) if keys == {"bytes"} and _is_stored_form(value) else None
+        return _kind_of_file(value["path"], value["bytes"]) if keys == {"bytes"} and _is_stored_form(value) else None
     if isinstance(value, Encoded):
         return value.kind
     if isinstance(value, VideoReader):
         return Video()
     if isinstance(value, os.PathLike):
-        return kinds.kind_of(os.fsdecode(value))
+        return _kind_of_file(os.fsdecode(value), None)
     pillow = sys.modules.get("PIL.Image")
     return Image() if pillow and isinstance(value, pillow.Image) else None
 
 
-def kind_of_paths(paths: Sequence[os.PathLike[str]]) -> File | None:
-    """Of files whose names promise video. Sound alone if every one that is on this disk holds no more."""
-    by_extension: dict[str, list[Encoded]] = {}
-    for name in filter(os.path.isfile, dict.fromkeys(map(os.fsdecode, paths))):
-        by_extension.setdefault(urls.extension(name), []).append(Encoded(Video(), None, name))
-    found = {kind for name, values in by_extension.items() for kind in containers.kinds_by_content(values, name)}
-    return found.pop() if len(found) == 1 else Video()
+def _kind_of_file(path: str, data: bytes | None) -> File | None:
+    """Where the name promises video, the content decides if it is at hand."""
+    kind = kinds.kind_of(path)
+    if kind != Video():
+        return kind
+    if data is not None:
+        return containers.content_kind(Encoded(Video(), data, path), urls.extension(path))
+    if os.path.isfile(path):
+        return _kind_on_disk(os.path.abspath(path), os.stat(path).st_mtime_ns)
+    return None if urls.extension(path) == "ts" else kind
+
+
+@functools.lru_cache(2**12)  # many rows may name one video
+def _kind_on_disk(path: str, modified: int) -> File | None:
+    return containers.content_kind(Encoded(Video(), None, path), urls.extension(path))
 
 
 def _is_array(value: Any) -> bool:

@@ -39,10 +39,11 @@ def picture_streams(container: Any) -> list[Any]:
     return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
 
 
-def _content_kind(value: Encoded, is_unsure: bool) -> File | None:
+def content_kind(value: Encoded, extension: str) -> File | None:
+    """Of a file whose extension promises video. None for a `.ts` that is no media, such as TypeScript."""
     try:
         with value.open() as file, decoding(value, "video"):
-            if is_unsure and not transport_packet_size(file):
+            if extension == "ts" and not transport_packet_size(file):
                 return None
             with open_container(file) as container:
                 return Audio() if container.streams.audio and not picture_streams(container) else Video()
@@ -51,13 +52,10 @@ def _content_kind(value: Encoded, is_unsure: bool) -> File | None:
 
 
 def kinds_by_content(values: Sequence[Encoded], extension: str) -> list[File | None]:
-    """Of files whose extension promises video. A few are looked into, and all only if those differ.
-
-    None is for a `.ts` that is no media, as TypeScript and time series share that extension.
-    """
+    """Like `content_kind`, for many. A few are looked into, and all only if those differ."""
 
     def probed(some: Sequence[Encoded]) -> list[File | None]:
-        return list(in_threads(lambda value: _content_kind(value, is_unsure=extension == "ts"), some))
+        return list(in_threads(lambda value: content_kind(value, extension), some))
 
     sample = probed(values[:: 1 + (len(values) - 1) // _FILES_PROBED])
     if len(sample) == len(values):

@@ -1,0 +1,56 @@
+"""The ffmpeg program, as a maker of real files and as an independent reader."""
+
+import json
+import shlex
+import subprocess
+
+import numpy as np
+
+WIDTH, HEIGHT = 64, 48
+
+
+def _run(program, *arguments):
+    result = subprocess.run([program, "-v", "error", *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL)
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout
+
+
+def pictures(seconds, rate=25):
+    """An input in which no two frames are alike."""
+    return f"-f lavfi -i testsrc2=size={WIDTH}x{HEIGHT}:rate={rate}:duration={seconds}"
+
+
+def tones(seconds, rate=48000, layout="mono", pitch=220):
+    """An input with another tone on each channel."""
+    count = {"mono": 1, "stereo": 2, "5.1": 6}[layout]
+    channels = "|".join(f"0.4*sin(2*PI*{60 if n == 3 else pitch * (n + 1)}*t)" for n in range(count))
+    return f"-f lavfi -i aevalsrc={channels}:c={layout}:s={rate}:d={seconds}"
+
+
+class Ffmpeg:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def make(self, name, arguments, piped_as=None):
+        """A file that is written to a pipe cannot have its header completed."""
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if piped_as:
+            path.write_bytes(_run("ffmpeg", *shlex.split(arguments), "-f", piped_as, "pipe:"))
+        else:
+            _run("ffmpeg", "-y", *shlex.split(arguments), path)
+        return path
+
+    def stream(self, path, kind):
+        return json.loads(_run("ffprobe", "-select_streams", kind, "-show_streams", "-of", "json", path))["streams"][0]
+
+    def samples(self, path, arguments=""):
+        """As (channels, frames)."""
+        data = _run("ffmpeg", "-i", path, *shlex.split(arguments), "-f", "f32le", "pipe:")
+        channels = int(arguments.split()[-1]) if "-ac" in arguments else self.stream(path, "a")["channels"]
+        return np.frombuffer(data, np.float32).reshape(-1, channels).T
+
+    def frames(self, path, size=(HEIGHT, WIDTH)):
+        """As (frames, 3, height, width), upright."""
+        data = _run("ffmpeg", "-i", path, "-an", "-fps_mode", "passthrough", "-pix_fmt", "rgb24", "-f", "rawvideo", "pipe:")
+        return np.frombuffer(data, np.uint8).reshape(-1, *size, 3).transpose(0, 3, 1, 2)
