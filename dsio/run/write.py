@@ -109,7 +109,7 @@ class _Run:
             except (DatasetError, MissingFileError):  # the winner removes what the loser is working on
                 if versions.head(self._output).number == self._head.number:
                     raise
-            back_off(min(attempt, 3))
+            back_off(0.1 * 2 ** min(attempt, 3))
             self._has_lost, self._head = True, self._read_head()
         raise DatasetError(f"other writers keep changing {self._output}; run the same command again")
 
