@@ -1,6 +1,5 @@
 """Each page's `bash` blocks run as one script and its `python` blocks as another, on the sample and on S3."""
 
-import importlib.util
 import os
 import re
 import shutil

@@ -1,4 +1,4 @@
-"""When structs stop paying. Every row has a place for every field, so maps with ever new keys grow as rows times keys."""
+"""When structs stop paying: every row has a place for every field, so ever new keys grow as rows times keys."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -80,4 +80,7 @@ class Trace:
         for known in filter(None, (self.search.suspect, *self.search.guilty)):
             cuts |= {cut for cut in _cuts(known.start, known.stop) if first < cut < end}
         for start, stop in pairwise(sorted(cuts)):
-            yield Piece(start, stop, batch.origin.name(batch.ids[start - first])), batch.slice(start - first, stop - first)
+            yield (
+                Piece(start, stop, batch.origin.name(batch.ids[start - first])),
+                batch.slice(start - first, stop - first),
+            )

@@ -69,7 +69,8 @@ def parse_msgpack(data: bytes) -> Any:
 
 def parse_ten(data: bytes) -> list[Any]:
     """WebDataset's tensor format: for each array a chunk with its dtype and shape, then a chunk with its numbers."""
-    chunks, position = [], 0
+    chunks: list[bytes] = []
+    position = 0
     try:
         while position < len(data):
             magic, length = struct.unpack_from("<8sq", data, position)

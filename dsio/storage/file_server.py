@@ -1,25 +1,19 @@
 """What SFTP and FTP share: real folders and links, and connections that only one thread can use at a time."""
 
 import ftplib
-import io
 import os
-import posixpath
-import secrets
-import stat
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote
 
 from fsspec.utils import tokenize
 
-from dsio.errors import AccessDeniedError, MissingFileError, StorageError, TransientError
-from dsio.storage import faults, urls
+from dsio.errors import MissingFileError, StorageError
+from dsio.storage import urls
 from dsio.storage.backend import Range
-from dsio.storage.checksums import HashingUpload
 from dsio.storage.local import unfinished_name
 from dsio.storage.parallel import in_threads
 from dsio.storage.remote import FileSystem, RemoteBackend
@@ -171,5 +165,3 @@ class _Renamed:
 
     def discard(self) -> None:
         self._remove()
-
-

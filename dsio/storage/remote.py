@@ -245,7 +245,7 @@ class RemoteBackend:
 
 
 class _FileParts:
-    """A part cannot be sent again through fsspec's file, so a lasting fault fails the upload and its unit is retried."""
+    """A part cannot be sent again through fsspec's file, so a fault fails the upload, and its unit is retried."""
 
     def __init__(self, file: Any, attempt: Callable[[Callable[[FileSystem], Any]], Any]) -> None:
         self._file, self._attempt = file, attempt

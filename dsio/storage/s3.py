@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from dsio.errors import AccessDeniedError, MissingFileError, StorageError
+from dsio.errors import AccessDeniedError
 from dsio.storage import aws, faults, urls
 from dsio.storage.backend import FileInfo
 from dsio.storage.remote import CONCURRENT_REQUESTS, FileSystem, Listed, RemoteBackend, file_info, seconds

@@ -1,31 +1,14 @@
 """SFTP, through paramiko."""
 
-import ftplib
 import io
-import os
-import posixpath
-import secrets
 import stat
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
-from fsspec.utils import tokenize
-
-from dsio.errors import AccessDeniedError, MissingFileError, StorageError, TransientError
-from dsio.storage import faults, urls
-from dsio.storage.backend import Range
-from dsio.storage.checksums import HashingUpload
-from dsio.storage.local import unfinished_name
-from dsio.storage.parallel import in_threads
-from dsio.storage.remote import FileSystem, RemoteBackend
-from dsio.storage.remote_files import BLOCK, Parts
-
+from dsio.errors import StorageError, TransientError
+from dsio.storage import faults
 from dsio.storage.file_server import FileServer
+from dsio.storage.remote import FileSystem
 
 
 def _sftp_details(path: str, status: Any) -> dict[str, Any]:
@@ -100,5 +83,3 @@ class SftpBackend(FileServer):
 
     def _remove(self, fs: FileSystem, path: str) -> None:
         fs.ftp.remove(path)
-
-

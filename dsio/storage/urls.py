@@ -59,7 +59,9 @@ def _identifying(query: str) -> list[str]:
     parameters = [(text.partition("=")[0], text) for text in query.split("&")]
     is_signed = any(name.lower().endswith(("sig", "signature")) for name, _ in parameters)
     return [
-        f"{name}=~{xxhash.xxh3_64_hexdigest(text)[:10]}" if name == _SECRET_OR_NAME and "=~" not in text else text
+        f"{name}=~{xxhash.xxh3_64_hexdigest(text.encode())[:10]}"
+        if name == _SECRET_OR_NAME and "=~" not in text
+        else text
         for name, text in parameters
         if not (_SECRET_PARAMETER.fullmatch(name) or (is_signed and _SIGNING_PARAMETER.fullmatch(name)))
     ]

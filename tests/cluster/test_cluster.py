@@ -13,8 +13,8 @@ import pytest
 
 import dsio
 from tests.support import s3 as s3_server
-from tests.support.proxy import proxied
 from tests.support.build import DSIO, ROOT, UNIT, classes, numbered_tars, run, wait_until, write
+from tests.support.proxy import proxied
 
 TRACING = """
 import os, pathlib, time, ray
@@ -82,15 +82,24 @@ def test_an_address_where_nothing_listens(source, out):
 def test_submit_goes_to_the_address_that_it_is_given(cluster, tmp_path):
     write(tmp_path, {"job.toml": 'source = "nowhere"\nout = "out"'})
     elsewhere = {"RAY_ADDRESS": "http://127.0.0.1:9", "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:9"}
-    result = run("submit", tmp_path / "job.toml", "--address", cluster["url"], "--no-wait", env=cluster["environment"] | elsewhere)
+    result = run(
+        "submit",
+        tmp_path / "job.toml",
+        "--address",
+        cluster["url"],
+        "--no-wait",
+        env=cluster["environment"] | elsewhere,
+    )
     assert (result.returncode, result.stdout.startswith("raysubmit")) == (0, True), result.stderr
 
 
 def with_only(cluster, **variables):
     """The environment of a driver that has no other settings for S3."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | cluster["environment"] | {
-        "AWS_EC2_METADATA_DISABLED": "true", **{name: str(value) for name, value in variables.items()}
-    }
+    return (
+        {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        | cluster["environment"]
+        | {"AWS_EC2_METADATA_DISABLED": "true", **{name: str(value) for name, value in variables.items()}}
+    )
 
 
 def test_workers_get_the_drivers_profile_and_certificates(cluster, source, tmp_path):
@@ -112,7 +121,10 @@ def test_a_workers_own_role_comes_before_a_token_that_expires(cluster, minio, so
             return "expired" if has_token and request.command == "PUT" and "/data-" in request.path else None
         return None if has_token else "denied"
 
-    lent = minio.limited_to('{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": ["s3:*"], "Resource": ["arn:aws:s3:::*"]}]}')
+    lent = minio.limited_to(
+        '{"Version": "2012-10-17", '
+        '"Statement": [{"Effect": "Allow", "Action": ["s3:*"], "Resource": ["arn:aws:s3:::*"]}]}'
+    )
     target = f"{minio.bucket()}/out"
     with proxied(minio, fault) as proxy:
         environment = with_only(
@@ -122,7 +134,11 @@ def test_a_workers_own_role_comes_before_a_token_that_expires(cluster, minio, so
             AWS_SECRET_ACCESS_KEY=lent["secret"],
             AWS_SESSION_TOKEN=lent["token"],
         )
-        subprocess.run([*DSIO, "convert", numbered_tars(source, 2), target, "--address", cluster["address"]], env=environment, check=True)
+        subprocess.run(
+            [*DSIO, "convert", numbered_tars(source, 2), target, "--address", cluster["address"]],
+            env=environment,
+            check=True,
+        )
     assert classes(target, storage_options=minio.options) == list(range(10))
     assert "expired" not in {fault for _, _, fault in proxy.requests}
 
@@ -164,17 +180,33 @@ dsio.convert(source, out, map=slow, shard_size=30_000, workers=1)
 
 def test_waiting_units_take_any_node_that_becomes_free(cluster, source, out, tmp_path):
     nodes = [node["id"] for node in cluster["nodes"]]
-    command = [sys.executable, "-c", SHARING, cluster["address"], *nodes, numbered_tars(source, 8), out, tmp_path / "begun"]
-    subprocess.run(command, env=os.environ | cluster["environment"] | {"DSIO_STALL_SECONDS": "3"}, check=True, timeout=90)
+    command = [
+        sys.executable,
+        "-c",
+        SHARING,
+        cluster["address"],
+        *nodes,
+        numbered_tars(source, 8),
+        out,
+        tmp_path / "begun",
+    ]
+    subprocess.run(
+        command, env=os.environ | cluster["environment"] | {"DSIO_STALL_SECONDS": "3"}, check=True, timeout=90
+    )
     assert classes(out) == list(range(40))
 
 
 def test_units_leave_a_frozen_node(cluster, source, out, tmp_path):
     (traces := tmp_path / "traces").mkdir()
-    write(tmp_path, {"tracing.py": TRACING.replace("from helper import FOLDER", f"FOLDER = {str(traces)!r}").replace("0.3", "0.1")})
+    write(
+        tmp_path,
+        {"tracing.py": TRACING.replace("from helper import FOLDER", f"FOLDER = {str(traces)!r}").replace("0.3", "0.1")},
+    )
     flags = ["--address", cluster["address"], "--map", "tracing:trace", "--shard-size", str(UNIT)]
     environment, victim = os.environ | cluster["environment"] | {"DSIO_STALL_SECONDS": "3"}, cluster["nodes"][1]
-    with subprocess.Popen([*DSIO, "convert", numbered_tars(source, 12), out, *flags], env=environment, cwd=tmp_path) as job:
+    with subprocess.Popen(
+        [*DSIO, "convert", numbered_tars(source, 12), out, *flags], env=environment, cwd=tmp_path
+    ) as job:
         wait_until(lambda: list(traces.glob(f"{victim['id']}-*")))
         frozen = [raylet := psutil.Process(victim["pid"]), *raylet.children(recursive=True)]
         try:
@@ -211,5 +243,3 @@ def test_a_submitted_job_survives_a_killed_node(cluster, s3, source, tmp_path):
     assert (submit.returncode, bool(re.search("12 converted.*2 nodes", log))) == (0, True), log
     assert classes("s3://my-datasets/web", storage_options=s3.options) == list(range(60))
     assert dsio.verify("s3://my-datasets/web", storage_options=s3.options).ok
-
-

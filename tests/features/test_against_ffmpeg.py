@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dsio
-from tests.support.build import tar, write
+from tests.support.build import rejected_keys, tar, write
 from tests.support.ffmpeg import HEIGHT, WIDTH, pictures, tones
 
 ROUNDS = range(int(os.environ.get("DSIO_TEST_EXAMPLES", 100)) // 50)
@@ -137,12 +137,14 @@ def test_frames_are_upright(ffmpeg, extension, turn):
     assert nearest(video.frames_at([0.2]), expected) == [5]
 
 
-@pytest.mark.parametrize("name", ["a.mkv", "a.webm", "a.ts", "a.avi", "a.flv", "a.mp4", "a.mp3", "a.ogg", "a.wav", "a.flac"])
+@pytest.mark.parametrize(
+    "name", ["a.mkv", "a.webm", "a.ts", "a.avi", "a.flv", "a.mp4", "a.mp3", "a.ogg", "a.wav", "a.flac"]
+)
 def test_a_file_that_is_cut_in_half_is_a_bad_sample(ffmpeg, convert, name):
     is_sound = name[2:] in ("mp3", "ogg", "wav", "flac")
     whole = ffmpeg.make(name, tones(4) if is_sound else f"{pictures(4)} -movflags faststart").read_bytes()
     result = convert({name: whole, f"cut{name}": whole[: len(whole) // 2 | 1]}, check_media=True, max_rejected=1)
-    assert (len(result.rows), [it.key for it in result.report.rejected]) == (1, [f"cut{name}"])
+    assert (len(result.rows), rejected_keys(result.out)) == (1, [f"cut{name}"])
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.pgm"])

@@ -131,7 +131,12 @@ def test_a_cut_picture_names_its_file_when_its_pixels_are_used(out):
 
 # A red picture of 16 by 16 pixels, from libheif's encoder.
 HEIC = base64.b64decode(
-    "HEICDATA"
+    "AAAAHGZ0eXBoZWljAAAAAG1pZjFoZWljbWlhZgAAAXxtZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAAAAAAAAAAACJpbG9jAAAA"
+    "AERAAAEAAQAAAAABoAABAAAAAAAAADQAAAAjaWluZgAAAAAAAQAAABVpbmZlAgAAAAABAABodmMxAAAAAA5waXRtAAAAAAABAAAA/GlwcnAAAADc"
+    "aXBjbwAAAHVodmNDAQNwAAAAkAAAAAAAHvAA/P34+AAADwNgAAEAGEABDAH//wNwAAADAJAAAAMAAAMAHroCQGEAAQApQgEBA3AAAAMAkAAAAwAA"
+    "AwAeoCCBBZbqrprm4CGgwIAAAAyAAAADAIRiAAEABkQBwXPBiQAAABNjb2xybmNseAABAA0ABoAAAAAUaXNwZQAAAAAAAABAAAAAQAAAAChjbGFw"
+    "AAAAEAAAAAEAAAAQAAAAAf///9AAAAAC////0AAAAAIAAAAQcGl4aQAAAAADCAgIAAAAGGlwbWEAAAAAAAAAAQABBYECAwWEAAAAPG1kYXQAAAAw"
+    "KAGvEyFmY0D4EPdn/+u8Ff+Vaz/zN7HpzshHQMDSIICbQEiTXVALFhCAh3alVtz4"
 )
 
 
@@ -142,7 +147,9 @@ def jpeg_xl():
     return file.getvalue()
 
 
-@pytest.mark.parametrize(("name", "module", "package"), [("a.heic", "pi_heif", "pi-heif"), ("a.jxl", "pillow_jxl", "pillow-jxl")])
+@pytest.mark.parametrize(
+    ("name", "module", "package"), [("a.heic", "pi_heif", "pi-heif"), ("a.jxl", "pillow_jxl", "pillow-jxl")]
+)
 def test_optional_decoders_are_used_or_named(source, out, tmp_path, name, module, package):
     write(source, {name: HEIC if name == "a.heic" else jpeg_xl()})
     write(tmp_path, {f"without/{module}.py": "raise ImportError"})

@@ -9,7 +9,7 @@ import pytest
 
 import dsio
 from dsio.run.crashes import Piece, Search
-from tests.support.build import UNIT, classes, numbered_tars, run, write
+from tests.support.build import UNIT, classes, numbered_tars, rejected_keys, run, write
 
 MAPS = """
 import ctypes, sys
@@ -33,8 +33,8 @@ def test_a_sample_that_crashes_its_worker_is_found_and_counted(running_ray, sour
     numbered_tars(source, 1, rows=200)
     with pytest.raises(dsio.DsioError, match=r"000\.tar.*00123.*crashed.*--max-rejected"):
         dsio.convert(source, out, map=crash)
-    report = dsio.convert(source, out, map=crash, max_rejected=1)
-    assert (classes(out), [it.key for it in report.rejected]) == ([n for n in range(200) if n != 123], ["00123"])
+    dsio.convert(source, out, map=crash, max_rejected=1)
+    assert (classes(out), rejected_keys(out)) == ([n for n in range(200) if n != 123], ["00123"])
 
 
 def test_crashes_that_follow_no_sample_blame_none():

@@ -52,7 +52,9 @@ def store(request, tmp_path):
                 s3 = request.getfixturevalue("s3")
                 yield Store(f"{s3.bucket()}/served", s3.options, None)
             case "sftp":
-                yield Store(stack.enter_context(servers.sftp(root)), {"allow_agent": False, "look_for_keys": False}, root)
+                yield Store(
+                    stack.enter_context(servers.sftp(root)), {"allow_agent": False, "look_for_keys": False}, root
+                )
             case "ftp":
                 yield Store(stack.enter_context(servers.ftp(root)), {}, root)
             case "http":
@@ -102,7 +104,9 @@ def test_listing(store):
     assert store.names() == {name: len(data) for name, data in files.items()}
     assert store.names(hidden=True, depth=2).keys() == {"top [1]*?.bin", "ü #%20.bin", ".hidden/a"}
     listed = list(store.storage.walk(store.url, depth=1))
-    assert [(it.size, it.stamp) for it in listed] == [(it.size, it.stamp) for it in map(store.storage.stat, [it.url for it in listed])]
+    assert [(it.size, it.stamp) for it in listed] == [
+        (it.size, it.stamp) for it in map(store.storage.stat, [it.url for it in listed])
+    ]
     assert sorted(store.storage.read(it.url) for it in listed) == [b"top", b"u"]
     assert list(store.storage.walk(f"{store.url}/absent")) == []
     store.fill({"d0/new.bin": b"new"})
@@ -154,7 +158,9 @@ def test_a_datasets_life(store, source):
     dsio.convert(numbered_tars(source, 1, first=2), out, mode="overwrite", **options)
     assert (classes(out, **options), classes(out, version="first", **options)) == (list(range(15)), list(range(10)))
     assert (dsio.gc(out, older_than=0, **options).removed, dsio.verify(out, **options).ok) == ([], True)
-    assert not any(servers.PASSWORD.encode() in store.storage.read(f"{store.url}/{name}") for name in store.names(hidden=True))
+    assert not any(
+        servers.PASSWORD.encode() in store.storage.read(f"{store.url}/{name}") for name in store.names(hidden=True)
+    )
 
 
 @on(["sftp", "ftp"])

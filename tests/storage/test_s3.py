@@ -137,7 +137,13 @@ def test_keys_with_doubled_slashes_and_marks_of_folders(tmp_path, out):
     keys = ["m/cat/0.png", "m/cat//1.png", "m//dog/2.png", "m/dog/./3.png"]
     with s3_server.running(tmp_path, moto=True) as moto:  # MinIO refuses such keys
         bucket = moto.bucket()
-        for key, data in (*((key, png(int(key[-5]))) for key in keys), ("m", b""), ("m/cat", b""), ("m/dog/", b""), ("out", b"")):
+        for key, data in (
+            *((key, png(int(key[-5]))) for key in keys),
+            ("m", b""),
+            ("m/cat", b""),
+            ("m/dog/", b""),
+            ("out", b""),
+        ):
             moto.fs.call_s3("put_object", Bucket=bucket[5:], Key=key, Body=data)
         options = {"storage_options": moto.options}
         report = dsio.convert(f"{bucket}/m", f"{bucket}/out", source_options=moto.options, **options)

@@ -58,7 +58,7 @@ def test_a_reference_keeps_its_query_and_never_a_secret(source, out):
         dsio.save_to_disk([{"x": f"{server.url}/img?id={n}"} for n in (1, 2)], out, media="reference", **options)
         assert [image.width for image in dsio.load_from_disk(out)["x"]] == [4, 6]
         for secret in (f"{server.url}/1?token=hush", server.url.replace("//", "//ada:hush@") + "/1"):
-            with pytest.raises(dsio.DsioError, match="holds a password.*--media embed") as caught:
+            with pytest.raises(dsio.DsioError, match=r"holds a password.*--media embed") as caught:
                 dsio.save_to_disk([{"x": secret}], out, media="reference", **options)
             dsio.save_to_disk([{"x": secret}, {"x": {"bytes": png(1), "path": secret}}], out, media="embed", **options)
             assert "hush" not in f"{caught.value} {list(dsio.load_from_disk(out, decode=False))}"
@@ -75,7 +75,12 @@ def test_a_source_without_an_etag_is_seen_to_change(source, out, gives):
 
 @pytest.mark.parametrize(
     ("refusal", "words"),
-    [(401, "access denied .HTTP 401"), (403, "access denied .HTTP 403"), (500, "HTTP 500"), ("drop", "connection failed")],
+    [
+        (401, "access denied .HTTP 401"),
+        (403, "access denied .HTTP 403"),
+        (500, "HTTP 500"),
+        ("drop", "connection failed"),
+    ],
 )
 def test_a_refusal_gives_its_cause(source, out, monkeypatch, refusal, words):
     monkeypatch.setattr(faults, "back_off", lambda seconds: None)

@@ -134,6 +134,11 @@ def classes(out, **options):
     return dsio.load_from_disk(out, **options)["train"]["cls"]
 
 
+def rejected_keys(out):
+    causes = json.loads(run("info", out, "--json").stdout)["rejected"]
+    return [sample["key"] for samples in causes.values() for sample in samples]
+
+
 def fragments_of(out, split="train"):
     return versions.newest(Folder.at(out)).fragments(split)
 

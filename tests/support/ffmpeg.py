@@ -10,7 +10,9 @@ WIDTH, HEIGHT = 64, 48
 
 
 def _run(program, *arguments):
-    result = subprocess.run([program, "-v", "error", *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL)
+    result = subprocess.run(
+        [program, "-v", "error", *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL
+    )
     assert result.returncode == 0, result.stderr.decode()
     return result.stdout
 
@@ -52,5 +54,7 @@ class Ffmpeg:
 
     def frames(self, path, size=(HEIGHT, WIDTH)):
         """As (frames, 3, height, width), upright."""
-        data = _run("ffmpeg", "-i", path, "-an", "-fps_mode", "passthrough", "-pix_fmt", "rgb24", "-f", "rawvideo", "pipe:")
+        data = _run(
+            "ffmpeg", "-i", path, "-an", "-fps_mode", "passthrough", "-pix_fmt", "rgb24", "-f", "rawvideo", "pipe:"
+        )
         return np.frombuffer(data, np.uint8).reshape(-1, *size, 3).transpose(0, 3, 1, 2)

@@ -51,11 +51,19 @@ class Server:
     def limited_to(self, policy):
         """Temporary credentials, from MinIO's token service, that allow only this."""
         service = boto3.client(
-            "sts", "us-east-1", endpoint_url=self.options["endpoint_url"], aws_access_key_id=KEY, aws_secret_access_key=self.secret
+            "sts",
+            "us-east-1",
+            endpoint_url=self.options["endpoint_url"],
+            aws_access_key_id=KEY,
+            aws_secret_access_key=self.secret,
         )
         role = {"RoleArn": "arn:aws:iam::000000000000:role/test", "RoleSessionName": "test"}
         given = service.assume_role(**role, Policy=policy)["Credentials"]
-        return self.options | {"key": given["AccessKeyId"], "secret": given["SecretAccessKey"], "token": given["SessionToken"]}
+        return self.options | {
+            "key": given["AccessKeyId"],
+            "secret": given["SecretAccessKey"],
+            "token": given["SessionToken"],
+        }
 
     def upload(self, folder, url):
         for path in folder.rglob("*"):

@@ -62,7 +62,12 @@ class HubHandler(WebHandler):
         name = str(path.relative_to(self.server.root))
         if path.is_dir():
             return {"type": "directory", "path": name, "oid": "0"}
-        return {"type": "file", "path": name, "size": path.stat().st_size, "oid": hashlib.sha1(path.read_bytes()).hexdigest()}
+        return {
+            "type": "file",
+            "path": name,
+            "size": path.stat().st_size,
+            "oid": hashlib.sha1(path.read_bytes()).hexdigest(),
+        }
 
     def answer(self):
         root, body = self.server.root, self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()

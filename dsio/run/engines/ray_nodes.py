@@ -23,9 +23,7 @@ def check_nodes(assignment: Any, seconds: float, progress: Progress) -> None:
         progress.warn("the Ray cluster has no CPUs; waiting for a worker node to join")
     probe = ray.remote(num_cpus=0, max_retries=0)(ray_worker.probe)
     asked = [
-        probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
-            [assignment]
-        )
+        probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote([assignment])
         for node in nodes
     ]
     for answer in ray.wait(asked, num_returns=len(asked), timeout=seconds)[0] if asked else ():
@@ -54,7 +52,7 @@ def count_slots(needs: Resources) -> int:
 
 
 class Liveness:
-    """Tells a frozen node from one that is busy with another job: only the busy one answers a task that needs no CPU."""
+    """Tells a frozen node from one that another job keeps busy, which still answers a task that needs no CPU."""
 
     def __init__(self, silence: float) -> None:
         self._silence = silence

@@ -1,6 +1,5 @@
 """Getting a stage to workers that have neither the driver's credentials nor the user's modules."""
 
-import os
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import replace

@@ -97,11 +97,13 @@ class Tracing:
             ray.get(self.witness.tell.remote(self.flight, piece))
 
 
-def perform(references: list[Any], task: Task[Any], is_retry: bool, tracing: Tracing | None) -> Iterator[tuple[str, Any]]:
+def perform(
+    references: list[Any], task: Task[Any], is_retry: bool, tracing: Tracing | None
+) -> Iterator[tuple[str, Any]]:
     """Yields a pulse every second, by which the driver tells a frozen worker, and last the result or the error."""
     node = ray.get_runtime_context().get_node_id()
     finished: Finished = queue.SimpleQueue()
-    trace = tracing and Trace(tracing.search, tracing.tell)
+    trace = Trace(tracing.search, tracing.tell) if tracing else None
     try:
         running = Running(_assignment(references[0]), task, finished, is_retry, trace)
     except DsioError as error:

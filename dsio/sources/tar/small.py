@@ -14,7 +14,6 @@ from dsio.sources.tar.headers import BLOCK, scan
 from dsio.sources.tar.names import inspect_names
 from dsio.sources.tar.reading import TarPart, read_tar
 from dsio.sources.tar.samples import group
-from dsio.storage import urls
 
 _TOGETHER_BYTES = 4 * BATCH_BYTES
 
