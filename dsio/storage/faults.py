@@ -26,6 +26,7 @@ _PASSING_CLASSES = {
     "ClientPayloadError", "ClientConnectionError", "FlexibleChecksumError", "TransientError",
     "EOFError", "error_temp", "NoValidConnectionsError", "TransportError",
 }  # fmt: skip
+_WEB_CLASSES = {"ClientError", "TimeoutError"}
 _DENIED_CLASSES = {
     "PermissionError", "NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "ProfileNotFound",
     "SSOError", "TokenRetrievalError", "AuthenticationException",
@@ -49,9 +50,9 @@ def reply_of(error: BaseException) -> tuple[int, str]:
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             return status, response.get("Error", {}).get("Code", "")
-        for status in (getattr(link, "status", 0), getattr(link, "code", 0), getattr(response, "status_code", 0)):
-            if isinstance(status, int) and status >= 400:
-                return status, ""
+        status = getattr(link, "status", 0) or getattr(response, "status_code", 0) or getattr(link, "code", 0)
+        if isinstance(status, int) and status >= 400:
+            return status, ""
     return 0, ""
 
 
@@ -63,8 +64,9 @@ def classify(error: BaseException) -> tuple[type[StorageError], str]:
     """The error to raise for a store's exception, and its cause in words."""
     status, code = reply_of(error)
     # fsspec wraps any failure to look at a web address in a FileNotFoundError, which holds only that address.
-    if isinstance(error, FileNotFoundError) and error.__cause__ and status != 404:
-        error = error.__cause__
+    wrapped = error.__cause__
+    if isinstance(error, FileNotFoundError) and wrapped and status != 404 and _is_one_of(wrapped, _WEB_CLASSES):
+        error = wrapped
     cause = f"HTTP {status}: {_words(error)}" if status and not code else _words(error)
     if code in _EXPIRED_CODES:
         return AccessDeniedError, "the session token has expired. Renew it and run the command again"

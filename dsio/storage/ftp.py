@@ -3,6 +3,7 @@
 import ftplib
 import io
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -27,6 +28,10 @@ def _absent_on_refusal(fs: FileSystem, path: str) -> Iterator[None]:
 
 class FtpBackend(FileServer):
     """`fs.ftp` is ftplib's client. FTP cannot refuse to replace a file, so two writers are not kept apart."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        super().__init__(url, options)
+        self._identities: dict[str, str] = {}  # of folders
 
     def _connect(self) -> FileSystem:
         try:
@@ -70,7 +75,23 @@ class FtpBackend(FileServer):
                     entries.append(self._describe(fs, entry["name"]))
                 except (FileNotFoundError, PermissionError):  # a link that leads nowhere
                     entries.append(entry | {"type": "file", "size": -1})
-        return entries
+        return [it for it in entries if it["type"] != "directory" or not self._leads_upwards(fs, it["name"])]
+
+    def _leads_upwards(self, fs: FileSystem, folder: str) -> bool:
+        """A link to a folder above it looks like any folder, and would be listed without end."""
+        above = (folder[:end] or "/" for end, letter in enumerate(folder) if letter == "/")
+        return self._identity(fs, folder) in {self._identity(fs, path) for path in above}
+
+    def _identity(self, fs: FileSystem, folder: str) -> str:
+        if folder not in self._identities:
+            identity = folder
+            with suppress(ftplib.error_perm):
+                fs.ftp.cwd(folder)
+                identity = fs.ftp.pwd()
+                if unique := re.search(r"(?i)unique=([^;]+)", fs.ftp.sendcmd(f"MLST {folder}/.")):
+                    identity = unique[1]
+            self._identities[folder] = identity
+        return self._identities[folder]
 
     def read(self, url: str) -> bytes:
         def request(fs: FileSystem) -> bytes:

@@ -34,8 +34,10 @@ def only_value(path, **options):
     return row
 
 
-def assert_same_sound(sound, expected, rate):
+def assert_same_sound(sound, expected, rate, padding):
     found = np.atleast_2d(sound["array"])
+    if 0 < found.shape[1] - expected.shape[1] < padding:
+        found = found[:, : expected.shape[1]]
     assert (found.shape, sound["sampling_rate"]) == (expected.shape, rate)
     assert np.abs(found - expected).mean() < 0.005
 
@@ -49,7 +51,8 @@ def test_sound(ffmpeg, extension, container, codec, round):
     quality = "-q:a 4" if extension == "mp3" else ""
     arguments = f"{tones(chance.uniform(1, 3), rate, layout)} -c:a {codec} {quality}"
     path = ffmpeg.make(f"one/a.{extension}", arguments, container if round % 2 else None)
-    assert_same_sound(only_value(path)["audio"], ffmpeg.samples(path), rate)
+    padding = 1024 if extension == "m4a" else 0  # FFmpeg drops the rest of the last AAC frame only from version 9 on
+    assert_same_sound(only_value(path)["audio"], ffmpeg.samples(path), rate, padding)
 
 
 @pytest.mark.parametrize("extension", ["mp3", "ogg", "opus", "flac", "aac"])
@@ -74,7 +77,7 @@ def test_channel_settings_mean_the_same_in_hugging_face(ffmpeg, out, hf, tmp_pat
     assert hf.load_from_disk(out).features["x"].num_channels == 1
     for channels, shape in ((1, (48000,)), (2, (2, 48000))):
         features = hf.Features({"x": hf.Audio(num_channels=channels)})
-        table = hf.Dataset.from_dict({"x": [{"bytes": path.read_bytes(), "path": None}]})
+        table = hf.Dataset.from_dict({"x": [{"bytes": path.read_bytes(), "path": "a.wav"}]})
         hf.Dataset(table.data, hf.DatasetInfo(features=features)).save_to_disk(tmp_path / f"hf{channels}")
         found = dsio.load_from_disk(tmp_path / f"hf{channels}")[0]["x"]["array"]
         assert found.shape == shape
@@ -110,7 +113,7 @@ def test_frames_and_times(ffmpeg, extension, container, codec, round):
     chance = random.Random(f"{extension} {codec} {round}")
     rate, name = chance.choice([(25, "25"), (30, "30"), (30000 / 1001, "30000/1001")])
     start = 0 if extension == "avi" else chance.choice([0, 1.5, 10])
-    sound = f"{tones(5)} -ar 44100" if extension != "webm" else tones(5)
+    sound = f"{tones(5)} {'-c:a pcm_s16le' if extension == 'avi' else ''}"  # MP3's delay would make AVI skip a frame
     inputs = f"{pictures(3, name)} {sound if chance.random() < 0.5 else ''}"
     arguments = f"{inputs} -c:v {codec} -g {chance.choice([12, 30])} -output_ts_offset {start}"
     path = ffmpeg.make(f"one/a.{extension}", arguments, container if round % 2 or "frag" in codec else None)

@@ -25,6 +25,9 @@ def test_passing_faults_cost_no_sample(s3, source, monkeypatch, kind):
         if method == "PUT" and ("/commits/" in path or "/runs/" in path) and path not in lost:
             lost.add(path)
             return "lost reply"
+        if method == "GET" and path.endswith("/7.png") and path not in lost:
+            lost.add(path)
+            return "cut"
         return chance.choice(["503", "reset", "cut" if method == "GET" else "lost reply", *[None] * 15])
 
     with proxied(s3, fault) as proxy:
@@ -149,7 +152,7 @@ def test_keys_with_doubled_slashes_and_marks_of_folders(tmp_path, out):
         report = dsio.convert(f"{bucket}/m", f"{bucket}/out", source_options=moto.options, **options)
         data = dsio.load_from_disk(f"{bucket}/out", decode=False, **options)["train"]
         labels = {row["image"]["bytes"]: data.features["label"].names[row["label"]] for row in data}
-    assert (labels, report.samples["ignored"]) == ({png(n): "cat" if n < 2 else "dog" for n in range(4)}, 0)
+    assert (labels, report.ignored) == ({png(n): "cat" if n < 2 else "dog" for n in range(4)}, 0)
 
 
 def test_the_manuals_policy_is_enough(minio, source):

@@ -19,7 +19,8 @@ def _run(program, *arguments):
 
 def pictures(seconds, rate=25):
     """An input in which no two frames are alike."""
-    return f"-f lavfi -i testsrc2=size={WIDTH}x{HEIGHT}:rate={rate}:duration={seconds}"
+    pattern = "geq=lum=100+80*sin(X/7+N*0.9)*cos(Y/5+N*0.37)+X/2:cb=100+Y:cr=128"
+    return f"-f lavfi -i color=size={WIDTH}x{HEIGHT}:rate={rate}:duration={seconds},{pattern}"
 
 
 def tones(seconds, rate=48000, layout="mono", pitch=220):

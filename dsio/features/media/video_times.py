@@ -35,6 +35,16 @@ def stated_start(container: Any, stream: Any) -> int | None:
     return stream.start_time if _is_mp4(container) or container.format.name.startswith("matroska") else None
 
 
+def _after_first_stamps(packets: Iterator[Any]) -> Iterator[Any]:
+    """An MPEG program stream stamps only some frames, and after a seek the first stamp may go to the wrong one."""
+    stamped = 0
+    for packet in packets:
+        stamped += packet.pos is not None
+        if stamped > 2 and packet.is_keyframe:
+            yield packet
+            yield from packets
+
+
 def stamped_frames(container: Any, stream: Any, is_at_start: bool) -> Iterator[tuple[Any, Fraction | None]]:
     """The frames from where the container stands, each with its stamp in ticks.
 
@@ -42,7 +52,10 @@ def stamped_frames(container: Any, stream: Any, is_at_start: bool) -> Iterator[t
     """
     is_avi, step = _is_avi(container), _frame_ticks(stream)
     expected = Fraction(0) if is_at_start else None
-    for frame in container.decode(stream):
+    packets = container.demux(stream)
+    if container.format.name == "mpeg" and not is_at_start:
+        packets = _after_first_stamps(packets)
+    for frame in (frame for packet in packets for frame in packet.decode()):
         given = frame.dts if is_avi else frame.pts
         stamp = expected if given is None else Fraction(given)
         yield frame, stamp

@@ -22,7 +22,7 @@ def split_of(name: str) -> str:
 
 
 def class_of(name: str, has_splits: bool) -> str | None:
-    folders = name.split("/")[:-1]
+    folders = [part for part in name.split("/")[:-1] if part not in ("", ".")]  # a store's keys may have those
     return folders[-1] if len(folders) > (1 if has_splits else 0) else None
 
 
