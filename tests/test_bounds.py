@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import dsio
-from tests.support.build import DSIO, jsonl, png, tar, wait_until, write
+from tests.support.build import DSIO, jsonl, png, rejected_keys, tar, wait_until, write
 from tests.support.ffmpeg import tones
 
 MB = 10**6
@@ -53,7 +53,7 @@ GROWING = {
 def test_a_sample_that_grows_too_much_is_a_bad_sample(source, out, kind):
     members = {f"big.{name}": data for name, data in GROWING[kind]().items()}
     write(source, {"0.tar": tar(members | {"fine.cls": "1"})})
-    capped("convert", source, out, "--max-rejected", 1, megabytes=1300)
+    capped("convert", source, out, "--max-rejected", 1, "--key-at", "first-dot", megabytes=1300)
     assert dsio.load_from_disk(out)["train"]["__key__"] == ["fine"]
 
 
@@ -90,13 +90,22 @@ def test_a_wide_csv(source, out):
     assert dsio.load_from_disk(out)["train"]["c1989"] == list(range(1989, 3989))
 
 
-@pytest.mark.parametrize("format", ["arrow", "parquet"])
-def test_a_large_member_costs_about_twice_its_size(source, out, format):
-    size, header = 400 * MB, tarfile.TarInfo("a.bin")
-    header.size = size
-    os.truncate(write(source, {"0.tar": header.tobuf()}) / "0.tar", size + 20 * 512)
-    capped("convert", source, out, "--format", format, megabytes=2.2 * 400 + 200)
+def one_large_member(source, megabytes):
+    header = tarfile.TarInfo("a.bin")
+    header.size = megabytes * MB
+    os.truncate(write(source, {"0.tar": header.tobuf()}) / "0.tar", header.size + 20 * 512)
+    return source
+
+
+@pytest.mark.parametrize(("format", "times"), [("arrow", 1), ("parquet", 4)])
+def test_what_a_large_member_costs(source, out, format, times):
+    capped("convert", one_large_member(source, 400), out, "--format", format, megabytes=400 * times + 300)
     assert dsio.verify(out).ok
+
+
+def test_a_row_past_parquets_limit_is_a_bad_sample(source, out):
+    capped("convert", one_large_member(source, 1100), out, "--format", "parquet", "--max-rejected", 1, megabytes=1500)
+    assert rejected_keys(out) == ["a"]
 
 
 def test_a_preview_of_long_sound_decodes_only_its_start(ffmpeg, out, tmp_path):

@@ -14,7 +14,7 @@ from dsio.features.types import Feature, List
 Ints: TypeAlias = npt.NDArray[Any]
 Mask: TypeAlias = npt.NDArray[np.bool_]
 
-_LARGE_VALUE = 4096
+_LARGE_VALUE, _HUGE_VALUE = 4096, 2**26
 
 
 def to_numpy(array: pa.Array) -> npt.NDArray[Any]:
@@ -80,12 +80,15 @@ def make_media(data: pa.Array | None, paths: pa.Array) -> pa.Array:
 
 
 def cut_ranges(data: Any, starts: Ints, stops: Ints, absent: Mask | None = None) -> pa.Array:
-    """These byte ranges of a buffer as a binary array, with one copy."""
+    """These byte ranges of a buffer as a binary array, with one copy. A lone huge one is not copied."""
     buffer = pa.py_buffer(data)
     sizes = stops - starts if absent is None else np.where(absent, 0, stops - starts)
     if sizes.sum() > _LARGE_VALUE * len(sizes):  # `take` would grow its buffer step by step; this allocates once
         whole = pa.Array.from_buffers(pa.uint8(), buffer.size, [None, buffer])
-        joined = pa.LargeListViewArray.from_arrays(starts, sizes, whole).flatten()
+        if sizes.sum() == sizes.max() > _HUGE_VALUE:
+            joined = whole.slice(starts[sizes.argmax()], sizes.max())
+        else:
+            joined = pa.LargeListViewArray.from_arrays(starts, sizes, whole).flatten()
         valid = None if absent is None else pa.array(~absent).buffers()[1]
         offsets = pa.py_buffer(offsets_of(sizes).astype(np.int32))
         return pa.Array.from_buffers(

@@ -138,6 +138,7 @@ class _Pass:
             output=schema.loads(partial.stored_features[-1] if partial.fragments else stage.features),
             labels=stage.labels,
             folder=self._target.folder,
+            format=self._target.format,
         )
         self._writer = FragmentWriter(
             self._target,

@@ -4,10 +4,11 @@ from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dsio import limits
 from dsio.errors import OptionError, did_you_mean
 from dsio.features.types import Columns
 from dsio.run.ledger import Ledger
-from dsio.sources.batch import Batch
+from dsio.sources.batch import Batch, Fault
 from dsio.sources.columns import ColumnBuilder, Offer
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Notes, Plan, Reading, SourceOptions, Unit
@@ -74,6 +75,17 @@ class Pipeline:
         return warnings
 
 
+def _within_parquets_limit(batch: Batch) -> Batch:
+    def size(rows: Batch) -> int:
+        return sum(column.nbytes for column in rows.columns.values())
+
+    if sum(column.get_total_buffer_size() for column in batch.columns.values()) <= limits.PARQUET_ROW_BYTES:
+        return batch
+    reason = "it is over 1 GB, which is the limit for a row of Parquet; use --format arrow, or --media copy"
+    large = [row for row in range(len(batch)) if size(batch.slice(row, row + 1)) > limits.PARQUET_ROW_BYTES]
+    return batch.with_faults(dict.fromkeys(large, Fault("too large", reason)))
+
+
 class Flow:
     """One pass of rows through a pipeline. `output` is the schema that they start from and widen."""
 
@@ -87,8 +99,10 @@ class Flow:
         output: Columns | None = None,
         labels: Columns | None = None,
         folder: Folder | None = None,
+        format: str = "arrow",
     ) -> None:
         self._pipeline, self.reading, self.ledger = pipeline, reading, ledger
+        self._format = format
         reading.columns.output |= output or {}
         self.scope = Scope(
             files=reading.files,
@@ -111,6 +125,8 @@ class Flow:
         batches = self.ledger.without_bad(batches)
         for step in self._pipeline.steps:
             batches = self.ledger.without_bad(self._counted(step, batches))
+        if self._format == "parquet":
+            batches = self.ledger.without_bad(map(_within_parquets_limit, batches))
         for batch in batches:
             if len(batch):
                 self.ledger.note_written(batch)
