@@ -65,7 +65,7 @@ class FtpBackend(FileServer):
                 listed = dict(fs.ftp.mlsd())
             except ftplib.error_perm:  # vsftpd has no MLSD
                 listed = {name: {} for name in fs.ftp.nlst("-a") if name not in (".", "..")}
-        entries = []
+        entries: list[dict[str, Any]] = []
         for name, facts in listed.items():
             entry = {"name": f"{path}/{name}", "type": facts.get("type")}
             if entry["type"] == "file" and {"size", "modify"} <= facts.keys():
