@@ -16,20 +16,19 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, 
 _RESPELLED = {"string_view": "string", "binary_view": "binary", "large_string": "string", "large_binary": "binary"}
 
 
+def described_in(arrow: pa.Schema) -> Columns:
+    """The features that dsio or Hugging Face has noted in a schema, if any."""
+    try:
+        notes = arrow.metadata or {}
+        noted = json.loads(notes[b"dsio"]) if b"dsio" in notes else json.loads(notes[b"huggingface"])["info"]["features"]
+        return {name: schema.from_json(feature) for name, feature in noted.items()}
+    except (KeyError, ValueError, TypeError, AttributeError, DsioError):
+        return {}
+
+
 def features_of(arrow: pa.Schema, described: Columns | None = None) -> Columns:
     """The schema decides names, order and layout. `described` adds meaning; by default, the schema's notes."""
-    if described is None:
-        try:
-            notes = arrow.metadata or {}
-            noted = (
-                json.loads(notes[b"dsio"])
-                if b"dsio" in notes
-                else json.loads(notes[b"huggingface"])["info"]["features"]
-            )
-            described = {name: schema.from_json(feature) for name, feature in noted.items()}
-        except (KeyError, ValueError, TypeError, AttributeError, DsioError):
-            described = {}
-    return _fields(list(arrow), described, "")
+    return _fields(list(arrow), described_in(arrow) if described is None else described, "")
 
 
 def _fields(fields: list[pa.Field], described: Columns, prefix: str) -> Columns:

@@ -10,7 +10,8 @@ from typing import TypeVar
 import msgspec
 
 from dsio.run.stage import Written
-from dsio.storage import Folder
+from dsio.sources import scratch
+from dsio.storage import FileInfo, Folder
 from dsio.table import layout
 from dsio.table.files import whole_groups
 
@@ -65,6 +66,11 @@ class Checkpoints:
     def earlier_partial(self, key: str) -> str | None:
         """The newest such note of an earlier run."""
         return next((name for name in self._found.get(key, ()) if name.endswith(_PARTIAL)), None)
+
+    def earlier_scratch(self, key: str) -> FileInfo | None:
+        """A scratch file that an earlier run left."""
+        name = next((name for name in self._found.get(key, ()) if name.endswith(scratch.SUFFIX)), None)
+        return self._folder.storage.stat(self._folder / name) if name else None
 
     def earlier_results(self, keys: Collection[str], kind: type[R]) -> dict[str, R]:
         """For each of these tasks, the newest result of an earlier run, if its files are whole."""

@@ -132,7 +132,7 @@ class _Pass:
         self._notes = Notes(attempt.check_stop, self._ledger.has_room)
         self._flow = Flow(
             stage.pipeline,
-            stage.pipeline.reading(attempt.site.source, self._notes, stage.findings, careful=partial.careful),
+            stage.pipeline.reading(attempt.site.source, self._notes, stage.findings, scratch=attempt.site.output.storage, careful=partial.careful),
             self._ledger,
             stage.findings,
             output=schema.loads(partial.stored_features[-1] if partial.fragments else stage.features),
@@ -235,6 +235,8 @@ class _Pass:
     def _result(self) -> Converted:
         ledger, counts = self._ledger, self._ledger.counts
         counts.ignored = self._notes.ignored
+        counts.read += self._notes.skipped
+        counts.filtered += self._notes.skipped
         assert counts.read == counts.written + counts.filtered + counts.rejected, counts
         rejected = None
         if ledger.rejections:

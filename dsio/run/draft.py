@@ -21,6 +21,7 @@ from dsio.run.units import Conversion, PlannedUnit, unit_ids
 from dsio.sources.cutting import Cutter
 from dsio.sources.feed import Recognised
 from dsio.sources.interface import Tick
+from dsio.sources.scratch import Scratch
 from dsio.table import layout, versions
 from dsio.table.files import not_whole
 from dsio.table.records import Fragment, Input, Intake, Shape, TakenUnit
@@ -48,13 +49,14 @@ class Draft:
         format: str,
         run: str,
         tick: Tick,
+        scratch: Scratch,
     ) -> None:
         self._job, self._inputs, self._head, self._writing = job, placer.inputs, head, writing
         self.placement, self._earlier = placement, placement.earlier
         self._own = self._earlier.own if self._earlier else None
         self._job_id = self._own.job if self._own else placer.ids[0]
         self._cutter = Cutter(job.shard_size, self._own.unit_bytes if self._own else None)
-        self.plan, self.units = job.plan(placement.skip, self._cutter, tick)
+        self.plan, self.units = job.plan(placement.skip, self._cutter, tick, scratch, placer.folder.storage)
         is_dict = job.feed.is_dict
         if kept := placement.kept:
             is_dict = kept.version.shape.is_dict or not set(self.plan.splits) <= set(kept.version.splits)
@@ -137,7 +139,8 @@ class Draft:
         if self._earlier is None or self._own is None:
             return units
         starts_afresh = not (self._keeps_history or self.placement.kept)
-        if starts_afresh and self._stored_labels() != self._planned_labels() and not self._is_as_first_made:
+        has_other_labels = self._stored_labels() != self._planned_labels()
+        if starts_afresh and has_other_labels and ("label" in self._planned_labels() or not self._is_as_first_made):
             return units  # their labels would keep numbers and names that the source no longer gives
         recorded = {unit.id for unit in self._own.units}
         results = self._earlier.whole_results(recorded if self._is_source_unchanged else set(self._ids))

@@ -44,7 +44,7 @@ def describe_plan(
         if batch:
             stored += sum(column.nbytes for column in batch.columns.values())
             paths = bare_paths(batch.columns, batch.features)
-            keeps_paths |= any(job.media.action(path, in_zip=False) is Action.KEEP for path in paths)
+            keeps_paths |= any(job.media.action(path, in_archive=False) is Action.KEEP for path in paths)
             decoded = RowDecoder(batch.features, UNDECODED).by_row(batch.columns)
             count = min(len(batch), _SAMPLE_ROWS - len(rows))
             rows += [summarise_row(decoded(row), batch.features) for row in range(count)]

@@ -9,6 +9,8 @@ from dsio.run.pipeline import Findings, Pipeline
 from dsio.sources.cutting import Cutter
 from dsio.sources.feed import Feed
 from dsio.sources.interface import Notes, Plan, Request, Tick, Unit
+from dsio.features.media.encoded import DISK
+from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.storage.checksums import digest
 from dsio.table.media_rule import MediaRule
@@ -44,13 +46,26 @@ class Job:
         """Two runs are one job if they differ only in the engine, the budgets or the mode."""
         return digest([self.feed.identity, self.pipeline.fingerprint(), format, self.shard_size])
 
-    def plan(self, skip: Collection[str], cutter: Cutter, tick: Tick) -> tuple[Plan, list[Unit]]:
-        """For what the feed has discovered, but for the inputs in `skip`."""
-        reading = self.pipeline.reading(self.source, Notes(), Findings(), streaming=self.media.output is None)
-        plan = self.feed.plan(Request(self.feed.files, skip, reading, cutter, self.media, self.opens_media, tick))
+    def plan(
+        self, skip: Collection[str], cutter: Cutter, tick: Tick, scratch: Scratch, output: Storage = DISK
+    ) -> tuple[Plan, list[Unit]]:
+        """For what the feed has discovered, but for the inputs in `skip`. `output` reaches the scratch files."""
+        is_stream, findings = self.media.output is None, Findings(made=scratch.made)
+        request = Request(
+            files=self.feed.files,
+            skip=skip,
+            reading=self.pipeline.reading(self.source, Notes(), findings, scratch=output, streaming=is_stream),
+            cutter=cutter,
+            media=self.media,
+            opens_media=self.opens_media,
+            tick=tick,
+            scratch=scratch,
+            beside=[],
+        )
+        plan = self.feed.plan(request)
         units = list(plan.units)
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
-        return replace(plan, units=units, splits=splits), units
+        return replace(plan, units=units, splits=splits, made=scratch.made), units
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,8 @@ from typing import Any
 
 from dsio import limits
 from dsio.errors import OptionError, did_you_mean
+from dsio.features.media.encoded import DISK
+from dsio.sources.scratch import Made
 from dsio.features.types import Columns
 from dsio.run.ledger import Ledger
 from dsio.sources.batch import Batch, Fault
@@ -29,10 +31,12 @@ class Findings:
     features: Columns = field(default_factory=dict)
     copied: frozenset[str] = frozenset()
     shared: Mapping[str, Any] = field(default_factory=dict)
+    made: Made = field(default_factory=dict)
+    trusted: tuple[str, ...] = ()
 
     @staticmethod
     def of(plan: Plan) -> "Findings":
-        return Findings(plan.features, plan.copied, plan.shared)
+        return Findings(plan.features, plan.copied, plan.shared, plan.made, plan.trusted)
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,19 @@ class Pipeline:
             step.setup()
 
     def reading(
-        self, source: Storage, notes: Notes, findings: Findings, *, streaming: bool = False, careful: bool = False
+        self,
+        source: Storage,
+        notes: Notes,
+        findings: Findings,
+        *,
+        scratch: Storage = DISK,
+        streaming: bool = False,
+        careful: bool = False,
     ) -> Reading:
         """For one unit, or one stream, whose types widen as it goes."""
         columns = ColumnBuilder(self.offer, dict(findings.features))
-        return Reading(self.options, SourceFiles(source.options), columns, notes, findings.shared, streaming, careful)
+        files = SourceFiles(source.options, findings.made, scratch)
+        return Reading(self.options, files, columns, notes, findings.shared, streaming, careful)
 
     def check_unseen(self, unseen: dict[str, str]) -> list[str]:
         """For columns that the options name and that no sample had. Returns warnings where that loses nothing."""
@@ -68,6 +80,8 @@ class Pipeline:
         for name, hint in unseen.items():
             if offer.filter and offer.filter.may_use(name):
                 raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
+            if name in offer.segment:
+                raise OptionError(f"--segment names {name!r}, which no sample has{hint}")
             if name in (offer.columns or ()):
                 raise OptionError(f"--columns names {name!r}, which no sample has{hint}")
             flag = "--rename" if name in offer.rename else "--features"
@@ -112,6 +126,7 @@ class Flow:
             labels=labels or {},
             shared_columns=frozenset(pipeline.offer.rename.get(name, name) for name in findings.copied),
             folder=folder,
+            trusted=findings.trusted,
         )
 
     def read(self, unit: Unit) -> Iterator[Batch]:
@@ -153,7 +168,7 @@ class Flow:
     def unseen_columns(self, expected: Collection[str] = ()) -> dict[str, str]:
         """Those that the options name or that are `expected`, each with what may have been meant."""
         offer, seen = self._pipeline.offer, self.scope.seen
-        missing = {*(offer.columns or ()), *offer.rename, *offer.declared, *expected} - seen
+        missing = {*(offer.columns or ()), *offer.rename, *offer.declared, *offer.segment, *expected} - seen
         if offer.filter:
             missing |= offer.filter.names - self.scope.filtered_on
         return {name: _RENAMED if name in seen else did_you_mean(name, seen) for name in sorted(missing)}

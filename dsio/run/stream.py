@@ -10,6 +10,7 @@ from dsio.run.pipeline import Findings, Flow, Pipeline
 from dsio.run.progress import Progress
 from dsio.sources.cutting import Cutter
 from dsio.sources.interface import Notes, Unit
+from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.table.rows import Arrays
 
@@ -56,7 +57,7 @@ class Stream:
 def open_streams(job: Job, progress: Progress) -> dict[str, Stream]:
     """By split."""
     job.feed.discover(None, progress.tick)
-    plan, units = job.plan((), Cutter(job.shard_size), progress.tick)
+    plan, units = job.plan((), Cutter(job.shard_size), progress.tick, Scratch())
     for message in plan.warnings:
         progress.warn(message)
     by_split = {split: [unit for unit in units if unit.split == split] for split in plan.splits}

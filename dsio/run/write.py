@@ -30,6 +30,7 @@ from dsio.run.runner import Runner
 from dsio.run.stage import Site
 from dsio.run.units import Conversion, PlannedUnit, unseen_by_all
 from dsio.sizes import counted
+from dsio.sources.scratch import Scratch
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.storage.faults import back_off
@@ -71,6 +72,12 @@ class _Run:
         mark = f"append-{digest(list(self._inputs))}" if self._shares_its_job else writing.mode
         checkpoints = Checkpoints(output, self._id, mark, only_alike=writing.mode == "overwrite" and not job.is_pure)
         self._runner = Runner(checkpoints, self._site, engine, stack, progress)
+        self._scratch = Scratch() if writing.dry_run else Scratch(self._scratch_folder, checkpoints.earlier_scratch)
+        stack.enter_context(self._scratch.cleared_after())
+
+    def _scratch_folder(self) -> Folder:
+        self._runner.start()
+        return replace(self._output, url=self._output / f"{layout.RUNS}/{self._runner.checkpoints.run}")
 
     def _read_head(self) -> versions.Head:
         return versions.head(self._output) if self._writing.dry_run else settling.settled_head(self._output)
@@ -154,6 +161,7 @@ class _Run:
             format=self._format,
             run=self._runner.checkpoints.run,
             tick=self._progress.tick,
+            scratch=self._scratch,
         )
         self._warn(draft.plan.warnings)
         self._warn(draft.forecast())
@@ -196,7 +204,7 @@ class _Run:
             counts,
             {"total": len(units), "converted": converted, "reused": len(units) - converted},
             splits=split_sizes(snapshot.version),
-            notes=media_notes(snapshot.version),
+            notes=draft.plan.notes + media_notes(snapshot.version),
         )
 
     def _convert(self, conversion: Conversion, draft: Draft, units: list[PlannedUnit]) -> str:
@@ -271,7 +279,7 @@ class _Run:
         splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in draft.plan.splits}
         units = {"total": len(draft.units), "converted": 0, "reused": 0}
         engine = self._engine.name_for(draft.stage, sum(unit.weight for unit in draft.units), len(draft.units))
-        report = self._report(Counts(ignored=draft.plan.counts.ignored), units, splits=splits, plan=described)
+        report = self._report(Counts(ignored=draft.plan.counts.ignored), units, splits=splits, plan=described, notes=draft.plan.notes)
         return replace(report, engine=engine)
 
     def _report(self, counts: Counts, units: dict[str, int], **more: Any) -> Report:

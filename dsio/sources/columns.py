@@ -33,6 +33,7 @@ class Offer:
     declared: Columns = field(default_factory=dict)  # by their new names
     filter: RowFilter | None = None
     keep_together: str | None = None
+    segment: tuple[str, ...] = ()  # the columns of a start and a duration
     is_stored_as_read: bool = True  # no code of the user's comes between the source and the shard
 
     def is_selected(self, name: str) -> bool:
@@ -40,7 +41,7 @@ class Offer:
 
     def needs(self, name: str) -> bool:
         is_filtered_on = self.filter is not None and self.filter.may_use(name)
-        return self.is_selected(name) or name == self.keep_together or is_filtered_on
+        return self.is_selected(name) or name in (self.keep_together, *self.segment) or is_filtered_on
 
 
 @dataclass
@@ -52,6 +53,7 @@ class ColumnBuilder:
     output: Columns = field(default_factory=dict)  # of the stored columns, so far; the steps keep it up to date
     seen: set[str] = field(default_factory=set)  # every column met, wanted or not
     fixed: Columns = field(default_factory=dict)  # types that the source itself states
+    needed: set[str] = field(default_factory=set)  # by the source itself, whatever is to be stored
 
     def _output_name(self, name: str) -> str:
         return self.offer.rename.get(name, name) if self.offer.is_stored_as_read else ""
@@ -59,7 +61,7 @@ class ColumnBuilder:
     def wants(self, name: str) -> bool:
         """Whether a column must be read at all."""
         self.seen.add(name)
-        return self.offer.needs(name)
+        return self.offer.needs(name) or name in self.needed
 
     def declared(self, name: str) -> Feature | None:
         return self.offer.declared.get(self._output_name(name)) or self.fixed.get(name)

@@ -1,9 +1,10 @@
-"""A source's files, with the members of its zips as if they were unpacked where the zip lies."""
+"""A source's files, with the members of its archives as if they were unpacked."""
 
 import io
 import lzma
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
@@ -12,27 +13,47 @@ import msgspec
 
 from dsio import limits
 from dsio.errors import Misfit, SourceError
+from dsio.sources.scratch import Made
+from dsio.sources.streams import Stretch, Unpacked
+from dsio.storage.backend import Range
 from dsio.storage import FileInfo, Storage, urls
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
 _UTF8_FLAG = 0x800
 _OPEN_ZIPS = 16
+_ZIPPED_BYTES_HELD = 2**24
 
 
 class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A listed file, or a member of a zip. `stamp` changes when its content does."""
+    """A listed file, or a member of an archive. `stamp` changes when its content does."""
 
     url: str
     size: int
     stamp: str
     name: str  # the path below its source, which gives splits and labels
-    archive: FileInfo | None = None  # the zip that it lies in
+    archive: FileInfo | None = None  # the listed file that it lies in
     member: int = 0
 
     @property
     def input_url(self) -> str:
         """Of the file on storage that this is or lies in, as a dataset records it."""
         return urls.identity((self.archive or self).url)
+
+
+class Part(SourceFile, frozen=True, array_like=True, gc=False):
+    """The bytes from the offset `member` on: of its archive, or of the scratch file that was `made` from that."""
+
+    made: str = ""
+
+
+def suffix(file: SourceFile) -> str:
+    """Its extension, in lower case."""
+    return file.name[file.name.rfind(".") + 1 :].lower()
+
+
+def is_hidden(name: str) -> bool:
+    """Of an archive's member, as of a listed file."""
+    return any((part.startswith(".") and part != "..") or part == "__MACOSX" for part in name.split("/"))
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
@@ -43,13 +64,26 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     return name.replace("\\", "/").removeprefix("./").lstrip("/")
 
 
-class SourceFiles(Storage):
-    """Storage that knows the sizes of listed files, and reads zip members by the paths that they would have."""
+@contextmanager
+def _unzipping(file: SourceFile) -> Iterator[None]:
+    try:
+        yield
+    except ZIP_ERRORS as error:
+        raise Misfit(f"{file.name} cannot be unpacked from {urls.public(file.input_url)}: {error}") from None
 
-    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+
+class SourceFiles(Storage):
+    """Storage that knows the sizes of listed files, and reads archives' members by the paths that they would have.
+
+    `scratch` reaches the files in `made`.
+    """
+
+    def __init__(self, options: Mapping[str, Any] | None, made: Made, scratch: Storage) -> None:
         super().__init__(options)
         self.known: dict[str, SourceFile] = {}
+        self.made, self._scratch = made, scratch
         self._zips: dict[str, zipfile.ZipFile] = {}
+        self._last_unpacked = "", b""  # many rows in a row may name one long recording
 
     def add(self, files: Iterable[SourceFile]) -> None:
         self.known.update((file.url, file) for file in files)
@@ -70,37 +104,59 @@ class SourceFiles(Storage):
         archive = FileInfo(file.url, file.size, file.stamp, 0)
         for number, member in enumerate(self._zip(archive).infolist()):
             name = _member_name(member)
-            parts = name.split("/")
-            if parts[-1] and not any((part.startswith(".") and part != "..") or part == "__MACOSX" for part in parts):
+            if name and not name.endswith("/") and not is_hidden(name):
                 below = file.name.removesuffix(urls.base_name(file.name)) + name
                 yield SourceFile(
                     urls.join(urls.parent(file.url), name), member.file_size, str(member.CRC), below, archive, number
                 )
 
-    def in_zip(self, url: str) -> bool:
+    def in_archive(self, url: str) -> bool:
         return url in self.known and self.known[url].archive is not None
 
-    @contextmanager
-    def _member(self, url: str) -> Iterator[BinaryIO]:
-        file = self.known[url]
+    def _open_member(self, file: SourceFile) -> BinaryIO:
         assert file.archive
         archive = self._zip(file.archive)
-        try:
-            yield cast(BinaryIO, archive.open(archive.infolist()[file.member]))
-        except ZIP_ERRORS as error:
-            raise Misfit(f"{file.name} cannot be unpacked from {urls.public(file.archive.url)}: {error}") from None
+        with _unzipping(file):
+            return cast(BinaryIO, archive.open(archive.infolist()[file.member]))
 
     def read(self, url: str) -> bytes:
-        if not self.in_zip(url):
+        if not self.in_archive(url):
             return super().read(url)
+        if isinstance(self.known[url], Part):
+            return self._read_plain([(url, self.known[url].size)])[0]
         size = self.known[url].size
-        with self._member(url) as member:
+        with self._open_member(self.known[url]) as member, _unzipping(self.known[url]):
             if size > limits.VALUE_BYTES:
                 raise ValueError("it unpacks to more than 2 GB, which is the limit")
             data = member.read(size + 1)
             if len(data) != size:
                 raise ValueError("it is shorter than the zip says")
             return data
+
+    def _place(self, url: str) -> tuple[Storage, bytes | str, int]:
+        """Of a file that is not in a zip: the content or the URL that holds its bytes, and where they start."""
+        file = self.known.get(url)
+        if not isinstance(file, Part):
+            return self, url, 0
+        assert file.archive
+        return (self._scratch, self.made[file.made], file.member) if file.made else (self, file.archive.url, file.member)
+
+    def _read_plain(self, files: Sequence[tuple[str, int]]) -> list[bytes]:
+        contents: list[bytes] = [b""] * len(files)
+        wanted: defaultdict[Storage, dict[int, Range]] = defaultdict(dict)
+        for number, (url, size) in enumerate(files):
+            storage, holder, start = self._place(url)
+            if isinstance(holder, bytes):
+                contents[number] = holder[start : start + size]
+            else:
+                wanted[storage][number] = holder, start, start + size
+        for storage, ranges in wanted.items():
+            for number, content in zip(ranges, storage.read_ranges(list(ranges.values())), strict=True):
+                contents[number] = content
+        return contents
+
+    def _is_zipped(self, url: str) -> bool:
+        return self.in_archive(url) and not isinstance(self.known[url], Part)
 
     def read_each(self, files: Sequence[tuple[str, int]]) -> list[bytes | Misfit]:
         """Whole files by URL and size, with the error in place of each zip member that is damaged."""
@@ -111,12 +167,27 @@ class SourceFiles(Storage):
             except Misfit as error:
                 return error
 
-        zipped = [self.in_zip(url) for url, _ in files]
-        ranges = [(url, 0, size) for (url, size), in_zip in zip(files, zipped, strict=True) if not in_zip]
-        standalone = iter(self.read_ranges(ranges))
-        return [unpack(url) if in_zip else next(standalone) for (url, _), in_zip in zip(files, zipped, strict=True)]
+        zipped = [self._is_zipped(url) for url, _ in files]
+        plain = iter(self._read_plain([file for file, is_zipped in zip(files, zipped, strict=True) if not is_zipped]))
+        return [unpack(url) if is_zipped else next(plain) for (url, _), is_zipped in zip(files, zipped, strict=True)]
 
     def open(self, url: str, size: int | None = None, *, sequential: bool = False) -> BinaryIO:
-        if self.in_zip(url):
-            return io.BytesIO(self.read(url))
-        return super().open(url, self.known[url].size if url in self.known else size, sequential=sequential)
+        file = self.known.get(url)
+        if file is None or file.archive is None:
+            return super().open(url, file.size if file else size, sequential=sequential)
+        if not isinstance(file, Part):
+            return self._open_zipped(file, sequential)
+        storage, holder, start = self._place(url)
+        if isinstance(holder, bytes):
+            whole: BinaryIO = io.BytesIO(holder)
+        else:  # as if it ended with the part, so that nothing after that is fetched
+            whole = Storage.open(storage, holder, start + file.size, sequential=sequential)
+        return io.BufferedReader(Stretch(whole, start, file.size))
+
+    def _open_zipped(self, file: SourceFile, sequential: bool) -> BinaryIO:
+        """Only a large table is unpacked as it is read, since seeking back then starts again."""
+        if sequential and file.size > _ZIPPED_BYTES_HELD:
+            return io.BufferedReader(Unpacked(lambda: self._open_member(file), None, file.name))
+        if (last := self._last_unpacked)[0] != file.url:
+            self._last_unpacked = last = file.url, self.read(file.url)
+        return io.BytesIO(last[1])

@@ -1,6 +1,6 @@
 """What a source provides, and what it is given. docs/extending.md shows a whole one."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,7 +12,9 @@ from dsio.features.types import Columns
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.cutting import Cutter
-from dsio.sources.files import SourceFile, SourceFiles
+from dsio.sources.files import SourceFile, SourceFiles, suffix
+from dsio.sources.scratch import Made, Scratch
+from dsio.features.media.kinds import KINDS
 from dsio.sources.python_rows import row_batches
 from dsio.table.media_rule import Action, MediaRule
 from dsio.table.records import Counts
@@ -30,8 +32,20 @@ class SourceOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     split: str | None = None
     drop_labels: bool = False
     key_at: str | None = None  # by default the first dot, with a check that this makes sense
-    file_column: str | None = None
+    file_column: str | tuple[str, ...] | None = None
     encoding: str | None = None
+    metadata: tuple[tuple[str, str], ...] = ()  # each table's split, or "", and its location
+    media_root: tuple[tuple[str, str], ...] = ()  # each prefix to replace, or "", and its folder
+    delimiter: str | None = None
+    header: tuple[str, ...] | None = None
+    quotes: str | None = None
+    pair: tuple[tuple[str, str], ...] = ()  # each column and its folder
+    label_depth: int | None = None
+    config: str | None = None
+
+    @property
+    def file_columns(self) -> tuple[str, ...]:
+        return (self.file_column,) if isinstance(self.file_column, str) else self.file_column or ()
 
 
 @dataclass
@@ -41,6 +55,7 @@ class Notes:
     check_stop: Callable[[], None] = lambda: None  # long loops call it
     tolerates_bad_samples: Callable[[], bool] = lambda: True
     ignored: int = 0  # files that are no sample
+    skipped: int = 0  # samples that the filter ruled out without reading them
     bytes_read: int = 0  # that the rows so far came from, where a source can tell
     warnings: dict[str, str] = field(default_factory=dict)
     must_start_over: bool = False  # the rows so far are void, and the unit is to be read with `Reading.careful`
@@ -98,6 +113,8 @@ class Request:
     media: MediaRule
     opens_media: bool  # a step reads the media files, whether or not they are stored
     tick: Tick
+    scratch: Scratch
+    beside: list[SourceFile]  # outside the source: the tables of `--metadata`, and what lies in media roots
 
     def is_new(self, file: SourceFile) -> bool:
         """False for a file that the dataset has already, which must be in no unit."""
@@ -105,7 +122,7 @@ class Request:
 
     def is_read(self, file: SourceFile) -> bool:
         """Whether a row that names this media file costs its content, and not only its path."""
-        return self.opens_media or self.media.action(file.url, in_zip=file.archive is not None) is not Action.KEEP
+        return self.opens_media or self.media.action(file.url, in_archive=file.archive is not None) is not Action.KEEP
 
     def pack(self, files: list[SourceFile]) -> Iterator[tuple[list[SourceFile], int]]:
         """Runs of these files that make a unit each, with their weights."""
@@ -113,6 +130,29 @@ class Request:
         self.cutter.aim(int(weights.sum()))
         for start, stop in self.cutter.cut(weights, lambda item: files[item].name):
             yield files[start:stop], int(weights[start:stop].sum())
+
+    def pack_groups(self, groups: Sequence[Sequence[SourceFile]]) -> Iterator[tuple[slice, int]]:
+        """Like `pack`, for groups of files that stay together. Media weighs only where its content is read."""
+
+        def weight(file: SourceFile) -> int:
+            return PATH_BYTES + (max(0, file.size) if suffix(file) not in KINDS or self.is_read(file) else 0)
+
+        weights = np.array([sum(map(weight, group)) for group in groups], np.int64)
+        if not self.cutter.target:
+            self.cutter.aim(sum(map(weight, self.files)))
+        for start, stop in self.cutter.cut(weights, lambda item: groups[item][0].name):
+            yield slice(start, stop), int(weights[start:stop].sum())
+
+    def plan_of(self, units: Iterable[Unit], used: Iterable[SourceFile], known: Iterable[SourceFile] = ()) -> "Plan":
+        """The rows come from the `used` files. Of the others, all but the `known` are warned of."""
+        by_url, known_urls = {file.url: file for file in used}, {file.url for file in known}
+        unused = [file for file in self.files if file.url not in by_url and self.is_new(file)]
+        return Plan(
+            units=list(units),
+            inputs=list(dict.fromkeys(file.input_url for file in by_url.values() if self.is_new(file))),
+            ignored=[file for file in unused if file.url not in known_urls],
+            counts=Counts(ignored=sum(file.url in known_urls for file in unused)),
+        )
 
 
 @dataclass
@@ -129,10 +169,16 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     ignored: list[SourceFile] | None = None  # by default, the new files that are no input
     why_media_is_ignored: str = "that no row names"
+    made: Made = field(default_factory=dict)  # in scratch
+    notes: list[str] = field(default_factory=list)  # for the summary
+    trusted: tuple[str, ...] = ()  # rows may name any file whose URL starts with one of these
 
 
 class Source:
     """A kind of input. The entry point group `dsio.sources` gives a subclass its name for `--kind`."""
+
+    opens_archives: ClassVar[bool] = False  # it is given the members of zips and tars, in place of those
+    uses: ClassVar[Collection[str] | None] = None  # the `SourceOptions` that it follows; any other is warned of
 
     def plan(self, request: Request) -> Plan:
         """Runs on the driver. It must depend on the files and the options alone, so that any run finds the same."""

@@ -31,13 +31,13 @@ class _Found:
     folders: list[str]
 
 
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     """Whether the pattern matches this path, or a folder above it."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
-        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts) + 1))
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+        return any(matches(parts[skip:], pattern[1:]) for skip in range(len(parts) + 1))
+    return fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])
 
 
 class _Lister:
@@ -68,7 +68,7 @@ class _Lister:
         root, pattern = "/".join(parts[:first]), parts[first:]
         names_files = "." in pattern[-1] and "**" not in pattern and not pattern[-1].endswith("*")
         below = self._walk(root or "/", len(pattern) if names_files else None)
-        files = [info for info in below if _matches(info.url[len(root) + 1 :].split("/"), pattern)]
+        files = [info for info in below if matches(info.url[len(root) + 1 :].split("/"), pattern)]
         matched = {"/".join(info.url.split("/")[: len(parts)]) for info in files} - {info.url for info in files}
         return _Found(root, files, [] if "**" in pattern else sorted(matched)) if files else None
 

@@ -31,6 +31,7 @@ class Scope:
     labels: Columns = field(default_factory=dict)  # the numbers that label columns start from
     shared_columns: frozenset[str] = frozenset()  # whose files are named by many rows
     folder: Folder | None = None  # the dataset, unless nothing is to be written
+    trusted: tuple[str, ...] = ()  # the starts of the URLs that rows may name
     filtered_on: set[str] = field(default_factory=set)  # the names that the filter found a column for
     sizes: dict[str, int] = field(default_factory=dict)  # of the media that rows hold only the path of
     copied_bytes: int = 0

@@ -122,7 +122,7 @@ class _Placer:
         is_copy = not known and layout.media_checksum(url) is not None
         action = self._rule.action(
             url,
-            in_zip=files.in_zip(url),
+            in_archive=files.in_archive(url),
             is_video=isinstance(kind, Video),
             is_shared=column in self._scope.shared_columns,
             is_copy=is_copy,

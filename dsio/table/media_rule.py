@@ -29,11 +29,11 @@ class MediaRule:
         return self.output is not None and urls.is_local(self.output)
 
     def action(
-        self, url: str, *, in_zip: bool, is_video: bool = False, is_shared: bool = False, is_copy: bool = False
+        self, url: str, *, in_archive: bool, is_video: bool = False, is_shared: bool = False, is_copy: bool = False
     ) -> Action:
         """`is_shared` is what `copies_column` said. `is_copy` is set for a file under some dataset's media/."""
         if self.output is None:
-            return Action.EMBED if in_zip else Action.KEEP
+            return Action.EMBED if in_archive else Action.KEEP
         if self.mode == "embed":
             return Action.EMBED
         if self.mode == "copy":
@@ -42,10 +42,10 @@ class MediaRule:
         if self.mode == "reference":
             if is_copy and urls.is_within(url, self.output):
                 return Action.COPY
-            return Action.EMBED if in_zip else Action.KEEP
-        if self._output_is_local and urls.is_local(url) and not in_zip and not is_copy:
+            return Action.EMBED if in_archive else Action.KEEP
+        if self._output_is_local and urls.is_local(url) and not in_archive and not is_copy:
             return Action.KEEP
-        if is_copy or is_shared or (is_video and not in_zip):
+        if is_copy or is_shared or (is_video and not in_archive):
             return Action.COPY
         return Action.EMBED
 

@@ -17,8 +17,9 @@ from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
 from dsio.sources.fields import read_field
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.layout import Layout, class_of, split_of
-from dsio.sources.folder.media_kinds import SHARED_NAME, suffix
-from dsio.sources.folder.text import encoding_of, not_text
+from dsio.sources.folder.media_kinds import SHARED_NAME
+from dsio.sources.files import suffix
+from dsio.sources.table.text import encoding_of, not_text
 from dsio.sources.interface import PATH_BYTES, Plan, Reading, Request, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
 from dsio.sources.text_values import as_declared

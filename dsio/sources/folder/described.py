@@ -14,12 +14,12 @@ from dsio.features.columnar import Ints
 from dsio.features.types import Feature, File
 from dsio.sources.batch import Batch, Faults
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.chunk import Chunk, Position
-from dsio.sources.folder.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
+from dsio.sources.table.reader import Chunk, Position
+from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
 from dsio.sources.folder.layout import split_of
 from dsio.sources.folder.media_kinds import SHARED_NAME, MediaKinds
 from dsio.sources.folder.paths import FileIndex, name_in_source, why_not_found
-from dsio.sources.folder.readers import open_metadata
+from dsio.sources.table.readers import open_metadata
 from dsio.sources.interface import Reading, Unit
 from dsio.sources.splits import DEFAULT
 from dsio.storage import urls

@@ -8,7 +8,7 @@ from dsio.features.media.kinds import KINDS
 from dsio.features.types import File
 from dsio.sources.files import SourceFile, SourceFiles
 from dsio.sources.folder.media_kinds import MediaKinds, suffix
-from dsio.sources.folder.readers import METADATA_NAMES
+from dsio.sources.table.readers import METADATA_NAMES
 from dsio.sources.splits import DEFAULT, split_of_folder, split_of_tar
 from dsio.storage import urls
 

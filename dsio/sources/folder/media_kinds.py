@@ -7,14 +7,9 @@ from dsio.features.media.containers import kinds_by_content
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.kinds import KINDS
 from dsio.features.types import File, Video
-from dsio.sources.files import SourceFile, SourceFiles
+from dsio.sources.files import SourceFile, SourceFiles, suffix
 
 SHARED_NAME = "media kinds"  # in a plan's `shared`
-
-
-def suffix(file: SourceFile) -> str:
-    """Its extension, in lower case."""
-    return file.name[file.name.rfind(".") + 1 :].lower()
 
 
 @dataclass(frozen=True)

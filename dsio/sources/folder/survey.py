@@ -12,7 +12,7 @@ from dsio.features.types import File, Video
 from dsio.sizes import format_bytes
 from dsio.sources.cutting import Packer
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.chunk import Chunk
+from dsio.sources.table.reader import Chunk
 from dsio.sources.folder.described import (
     ANY_COLUMN,
     MetadataUnit,
@@ -22,10 +22,10 @@ from dsio.sources.folder.described import (
     named_in,
     row_splits,
 )
-from dsio.sources.folder.file_columns import ColumnKinds, FileColumns
+from dsio.sources.table.file_columns import ColumnKinds, FileColumns
 from dsio.sources.folder.layout import Layout, split_of
 from dsio.sources.folder.paths import FileIndex
-from dsio.sources.folder.readers import open_metadata
+from dsio.sources.table.readers import open_metadata
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.sources.interface import PATH_BYTES, Plan, Request
 from dsio.sources.splits import DEFAULT, in_usual_order
@@ -133,7 +133,7 @@ class Survey:
             for file in files:
                 is_new = file.url not in self._named
                 self._named[file.url] = file
-                action = rule.action(file.url, in_zip=file.archive is not None, is_video=is_video, is_shared=is_shared)
+                action = rule.action(file.url, in_archive=file.archive is not None, is_video=is_video, is_shared=is_shared)
                 if action is Action.EMBED:
                     every_time[cell] = file.size
                     self._embedded["distinct"] += file.size if is_new else 0

@@ -1,5 +1,5 @@
 """WebDataset tars."""
 
-from dsio.sources.tar.planning import TarSource, is_tar
+from dsio.sources.tar.planning import TarSource, is_tar, tar_stem
 
-__all__ = ["TarSource", "is_tar"]
+__all__ = ["TarSource", "is_tar", "tar_stem"]

@@ -33,6 +33,11 @@ def is_tar(file: SourceFile) -> bool:
     return _TAR_NAME.search(file.name) is not None
 
 
+def tar_stem(file: SourceFile) -> str:
+    """Its base name without the extensions of a tar."""
+    return _TAR_NAME.sub("", urls.base_name(file.name))
+
+
 class TarUnit(Unit, frozen=True, gc=False):
     """Whole tars, or parts of a large one."""
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,19 +19,18 @@ from dsio.features.types import NULL, STRING, Columns, Feature, File, List, Vide
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder
 
-_FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s)?", re.IGNORECASE)
+_FILE_COLUMN = re.compile(r"(?:(.+)[_ ])?file[_ ]name(s)?", re.IGNORECASE)
 _QUOTED = re.compile("'([^']*)'|\"([^\"]*)\"")  # pandas writes a list as Python prints it
 
 # Takes a file column's path in the metadata, its names, and the row of each. Gives the media values and their kind.
 Locate = Callable[[str, pa.Array, Ints], tuple[pa.Array, File]]
 
 
-def no_file_column(url: str, what_it_has: str, own: str | None, looks_binary: bool = False) -> SourceError:
-    way_out = (
-        "Is it UTF-16? Give --encoding utf-16-le" if looks_binary else "Name the column of paths with --file-column"
-    )
+def no_file_column(url: str, what_it_has: str, file_columns: "FileColumns") -> SourceError:
+    wanted = " or ".join(file_columns.own) or "file_name, file_names or *_file_name(s)"
     return SourceError(
-        f"{url} has no column {own or 'file_name, file_names or *_file_name(s)'}: {what_it_has}. {way_out}"
+        f"{url} has no column {wanted}: {what_it_has}. Name the column of paths with --file-column; "
+        "if there is no header, name all columns with --header"
     )
 
 
@@ -81,17 +80,28 @@ def _as_names(column: pa.Array, feature: Feature, is_plural: bool) -> pa.Array:
 
 
 class FileColumns:
-    """`own` is the column that `--file-column` names."""
+    """`own` has the columns that are named as such, each with its new name, or "" for that of its kind of media.
 
-    def __init__(self, builder: ColumnBuilder, own: str | None) -> None:
-        self._builder, self.own = builder, own
+    With `by_name`, those that are called like `file_name` count too.
+    """
+
+    def __init__(self, builder: ColumnBuilder, own: Mapping[str, str], by_name: bool = True) -> None:
+        self._builder, self.own, self._by_name = builder, own, by_name
+        self._own_folded = {name.strip().lower(): new for name, new in own.items()}
+        self.are_expected = by_name or bool(own)
+
+    @staticmethod
+    def none(builder: ColumnBuilder) -> "FileColumns":
+        return FileColumns(builder, {}, by_name=False)
 
     def _parts(self, name: str) -> tuple[str | None, bool] | None:
-        """The prefix of a file column's name, and whether it is plural."""
-        if self.own and name.strip().lower() == self.own.strip().lower():
-            return None, False
-        match, declared = _FILE_COLUMN.fullmatch(name.strip()), self._builder.declared(name)
-        if not match or (self.own and not match[1]) or declared in (STRING, List(STRING)):
+        """The name that a file column gets, unless its kind gives that, and whether it is plural."""
+        if name.strip().lower() in self._own_folded:
+            return self._own_folded[name.strip().lower()] or None, False
+        match = _FILE_COLUMN.fullmatch(name.strip()) if self._by_name else None
+        if not match or (self.own and not match[1]) or self._builder.declared(name) in (STRING, List(STRING)):
+            return None
+        if match[1] and " " in name.strip()[match.end(1) :]:  # "Original File Name" is a text in words
             return None
         return match[1], bool(match[2])
 
@@ -100,9 +110,9 @@ class FileColumns:
 
     def spelling(self, name: str) -> str:
         """`File_Name` is `file_name`, so that files which spell it differently agree."""
-        match = _FILE_COLUMN.fullmatch(name)
+        match = _FILE_COLUMN.fullmatch(name) if self.names_files(name) and name.lower() not in self._own_folded else None
         kept = max(0, match.end(1)) if match else len(name)
-        return name[:kept] + name[kept:].lower()
+        return name[:kept] + name[kept:].lower().replace(" ", "_")
 
     def wanted(self, name: str) -> bool:
         """A bare file column is always read: it may give rows their splits."""
@@ -122,6 +132,11 @@ class FileColumns:
     def exist(self, features: Columns) -> bool:
         """As far as can be told: `--columns` may have left them unread."""
         return bool(self.among(features) or self._builder.offer.columns)
+
+    def missing(self, seen: set[str]) -> list[str]:
+        """Of several that are named, those that no row has."""
+        present = {name.strip().lower() for name in seen}
+        return [name for name in self.own if name.strip().lower() not in present and len(self.own) > 1]
 
     def may_become(self, path: str, kind: Any) -> set[str]:
         """The names that the column with this file column in it can get."""

@@ -1,13 +1,15 @@
-"""Text metadata, in blocks of whole lines that a unit can come back to."""
+"""Text tables, in blocks of whole lines that a unit can come back to."""
 
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from dsio import limits
 from dsio.errors import SourceError
-from dsio.sources.files import SourceFile
+from dsio.sources.files import SourceFile, suffix
+from dsio.sources.streams import Unpacked
+from dsio.sources.unpacking import UNPACKERS
 from dsio.sources.interface import Reading
 from dsio.storage import urls
 
@@ -44,8 +46,27 @@ def _whole_characters(sample: bytes) -> bytes:
     return sample[: next(ends, None)]
 
 
+def content_name(name: str) -> str:
+    """`a.csv` for `a.csv.gz`."""
+    content, _, last = name.rpartition(".")
+    return content if last.lower() in UNPACKERS else name
+
+
+def packing_of(file: SourceFile) -> str | None:
+    """None for a file that is not compressed, or has been unpacked to scratch."""
+    return suffix(file) if suffix(file) in UNPACKERS and not file.url.endswith("/unpacked") else None
+
+
+def open_bytes(reading: Reading, file: SourceFile) -> BinaryIO:
+    """Unpacked, if it is compressed."""
+    reading.files.add([file])
+    if packing := packing_of(file):
+        return io.BufferedReader(Unpacked(lambda: reading.files.open(file.url, sequential=True), packing, file.name))
+    return reading.files.open(file.url, sequential=True)
+
+
 def file_encoding(reading: Reading, file: SourceFile) -> str:
-    with reading.files.open(file.url) as raw:
+    with open_bytes(reading, file) as raw:
         return encoding_of(reading, file, _whole_characters(raw.read(_SAMPLE_BYTES)))
 
 
@@ -57,7 +78,7 @@ def not_text(encoding: str, error: UnicodeError) -> str:
 def open_text(reading: Reading, file: SourceFile, encoding: str) -> Iterator[TextIO]:
     codec = "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding
     try:
-        with io.TextIOWrapper(reading.files.open(file.url, sequential=True), codec, newline="") as text:
+        with io.TextIOWrapper(open_bytes(reading, file), codec, newline="") as text:
             yield text
     except UnicodeError as error:
         raise SourceError(f"cannot read {urls.public(file.url)}: {not_text(encoding, error)}") from None

@@ -3,7 +3,9 @@
 import importlib.util
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 from dataclasses import dataclass
 from itertools import islice
 from types import ModuleType
@@ -33,6 +35,8 @@ def _own_csv() -> ModuleType:
 
 
 _csv = _own_csv()
+_MOST_TITLES = 20
+_SELDOM_QUOTED = "\t|"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Dialect:
     separator: str
     skips_spaces: bool
     header: list[str]
+    has_quotes: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,20 +55,56 @@ class Cells:
     faults: Faults
     has_short_rows: bool = False
     swallowing: int | None = None  # the line of a quoted cell that holds what looks like other rows
+    joining: int | None = None  # the line of a quoted cell whose every line is a whole row, in a TSV
 
 
-def find_header(lines: list[str], is_file_column: Callable[[str], bool], usual: str) -> tuple[Dialect, int] | None:
+def _reader(lines: Iterable[str], separator: str, has_quotes: bool, **settings: Any) -> Any:
+    return _csv.reader(lines, delimiter=separator, quoting=_csv.QUOTE_MINIMAL if has_quotes else _csv.QUOTE_NONE, **settings)
+
+
+def _header_at(lines: list[str], start: int, separator: str, has_quotes: bool) -> tuple[Dialect, int]:
+    reader = _reader(islice(lines, start, None), separator, has_quotes, skipinitialspace=True)
+    header = [cell.strip() for cell in next(reader, [])]
+    return Dialect(separator, f"{separator} " in lines[start], header, has_quotes), start + reader.line_num
+
+
+def find_header(
+    lines: list[str], is_file_column: Callable[[str], bool], separators: str, has_quotes: bool
+) -> tuple[Dialect, int] | None:
     """The first line with a file column settles title rows and the separator. Also returns the lines up to its end."""
     for start in range(len(lines)):
-        found = []
-        for separator in dict.fromkeys(usual + ",;\t"):
-            reader = _csv.reader(islice(lines, start, None), delimiter=separator, skipinitialspace=True)
-            header = [cell.strip() for cell in next(reader, [])]
-            if any(map(is_file_column, header)):
-                found.append((Dialect(separator, f"{separator} " in lines[start], header), start + reader.line_num))
-        if found:
+        candidates = [_header_at(lines, start, separator, has_quotes) for separator in separators]
+        if found := [it for it in candidates if any(map(is_file_column, it[0].header))]:
             return max(found, key=lambda candidate: len(candidate[0].header))
     return None
+
+
+def _shape(lines: list[str], separator: str, has_quotes: bool) -> tuple[float, int, int]:
+    """The share of rows that have the usual number of cells, that number, and the line of the header."""
+    reader, rows, line = _reader(lines, separator, has_quotes, skipinitialspace=True), [], 0
+    for cells in reader:
+        if filled := sum(1 for cell in cells if cell.strip()):
+            rows.append((line, len(cells), filled))
+        line = reader.line_num
+    rows = [row for row in rows if not lines[row[0]].lstrip('"').startswith("sep=")]
+    if not rows:
+        return 0, 0, 0
+    width, count = Counter(cells for _, cells, _ in reversed(rows)).most_common(1)[0]
+    # A spreadsheet pads a title with separators. Of a header, only the first cell may be empty: pandas' index.
+    headers = (line for line, cells, filled in rows if cells >= width and (filled > 1 or width < 3))
+    return count / len(rows), width, next(headers, rows[0][0])
+
+
+def find_plain_header(lines: list[str], separators: str, has_quotes: bool) -> tuple[Dialect, int, int]:
+    """Where no column is known by name: the separator is the one that cuts most rows alike.
+
+    Also returns the header's first line, and the lines up to its end.
+    """
+    shapes = {separator: _shape(lines, separator, has_quotes) for separator in separators}
+    cutting = [it for it, (_, width, start) in shapes.items() if width > 1 and (start < _MOST_TITLES or it == separators)]
+    separator = max(cutting, key=lambda it: (round(shapes[it][0], 1), -shapes[it][2]), default=separators[0])
+    dialect, count = _header_at(lines, shapes[separator][2], separator, has_quotes)
+    return dialect, shapes[separator][2], count
 
 
 def _regular(block: str, dialect: Dialect) -> Cells | None:
@@ -73,14 +114,14 @@ def _regular(block: str, dialect: Dialect) -> Cells | None:
         return None
     cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"\r\n{separator}][^\r\n{separator}]*|)'
     data = pa.array([block if block.endswith("\n") else block + "\n"]).cast(pa.binary())
-    if '"' in block and not pc.match_substring_regex(data, rf"^(?:{cell}(?:{separator}{cell})*\r?\n)*$")[0].as_py():
+    if dialect.has_quotes and '"' in block and not pc.match_substring_regex(data, rf"^(?:{cell}(?:{separator}{cell})*\r?\n)*$")[0].as_py():
         return None
     names = [str(number) for number in range(width)]
     try:
         table = pa.csv.read_csv(
             pa.BufferReader(data[0].as_buffer()),
             pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=data.nbytes),
-            pa.csv.ParseOptions(delimiter=dialect.separator, ignore_empty_lines=False),
+            pa.csv.ParseOptions(dialect.separator, quote_char=dialect.has_quotes and '"', ignore_empty_lines=False),
             pa.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
             ),
@@ -114,8 +155,8 @@ def _records(lines: list[str], dialect: Dialect, more: Callable[[], str]) -> Ite
     reader = None
     while position < len(lines):
         start = position
-        reader = reader or _csv.reader(
-            feed(), delimiter=dialect.separator, skipinitialspace=dialect.skips_spaces, strict=True
+        reader = reader or _reader(
+            feed(), dialect.separator, dialect.has_quotes, skipinitialspace=dialect.skips_spaces, strict=True
         )
         try:
             yield start, next(reader)
@@ -123,7 +164,7 @@ def _records(lines: list[str], dialect: Dialect, more: Callable[[], str]) -> Ite
             position, reader = start + 1, None
             cells = lines[start].rstrip("\r\n").split(dialect.separator)
             is_clear = len(cells) == len(dialect.header) and (
-                lines[start].count('"') % 2 == 0 or dialect.separator == "\t"
+                lines[start].count('"') % 2 == 0 or dialect.separator in _SELDOM_QUOTED
             )
             yield start, [cell.lstrip(" ") if dialect.skips_spaces else cell for cell in cells] if is_clear else None
 
@@ -156,4 +197,13 @@ def split_cells(block: str, dialect: Dialect, more: Callable[[], str]) -> Cells:
     long_rows = np.flatnonzero(np.diff(starts, append=len(lines)) > 1).tolist()
     like_a_row = re.compile(rf"\n[^\n]*\.\w{{3,4}}{re.escape(dialect.separator)}")
     swallowing = next((numbers[row] for row in long_rows if any(map(like_a_row.search, rows[row]))), None)
-    return Cells(columns, starts, len(lines), faults, has_short_rows, swallowing)
+    joining = None
+    if dialect.separator in _SELDOM_QUOTED:
+        ends = [*numbers[1:], len(lines)]
+        joining = next((numbers[row] for row in long_rows if _are_rows(lines[numbers[row] : ends[row]], dialect)), None)
+    return Cells(columns, starts, len(lines), faults, has_short_rows, swallowing, joining)
+
+
+def _are_rows(lines: list[str], dialect: Dialect) -> bool:
+    """Whether two or more of these lines have the separators of a whole row."""
+    return sum(line.count(dialect.separator) >= max(1, len(dialect.header) - 1) for line in lines) > 1

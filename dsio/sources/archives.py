@@ -1,0 +1,164 @@
+"""A listing with its zips and tars replaced by their members."""
+
+import io
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from dsio.errors import SourceError
+from dsio.features.media.kinds import KINDS
+from dsio.sizes import counted
+from dsio.sources.files import Part, SourceFile, is_hidden, suffix
+from dsio.sources.interface import Request
+from dsio.sources.splits import split_of_folder, split_of_tar
+from dsio.sources.streams import Unpacked
+from dsio.sources.table.formats import is_metadata
+from dsio.sources.tar import is_tar, tar_stem
+from dsio.sources.tar.headers import BLOCK, Kind
+from dsio.sources.tar.index import read_index
+from dsio.sources.tar.samples import follow_links
+from dsio.sources.tar.stream import packing
+from dsio.storage import FileInfo, urls
+from dsio.storage.checksums import digest
+from dsio.storage.parallel import in_threads
+
+_MOST_GROWTH = 1000  # of a compressed file that is unpacked to scratch; media hardly grows, and text by twenty
+_FREE_BYTES = 2**30
+_MOST_NESTING = 3
+
+
+@dataclass
+class Contents:
+    """`passed_over` are the members whose names are taken already, or lead out of their archive's folder."""
+
+    files: list[SourceFile]
+    passed_over: list[SourceFile] = field(default_factory=list)
+
+    def warnings(self) -> list[str]:
+        if not self.passed_over:
+            return []
+        noun = "tar member" if isinstance(self.passed_over[0], Part) else "zip member"
+        return [
+            f"ignored {counted(len(self.passed_over), noun)} whose name another file has, or leaves the archive's "
+            f"folder, such as {self.passed_over[0].name}"
+        ]
+
+
+def _archive_of(file: SourceFile) -> FileInfo:
+    return file.archive or FileInfo(file.url, file.size, file.stamp, 0)
+
+
+def unpacked_to_scratch(request: Request, file: SourceFile, packed_as: str | None) -> Part:
+    """The file's content, where any unit can seek in it. It is read from its source this once."""
+    files, shown = request.reading.files, urls.public(file.url)
+
+    def blocks() -> Iterator[bytes]:
+        size = 0
+        with Unpacked(lambda: files.open(file.url, sequential=True), packed_as, shown) as stream:
+            while block := stream.read(2**22):
+                size += len(block)
+                if size > _FREE_BYTES + _MOST_GROWTH * file.size:
+                    raise SourceError(f"{shown} unpacks to more than {_MOST_GROWTH:,} times its size, which is the limit")
+                yield block
+
+    files.add([file])
+    key = digest([file.input_url, file.name, file.size, file.stamp])
+    size = request.scratch.take_over(key) or request.scratch.put(key, blocks(), 20 * file.size).size
+    return Part(f"{file.url}/unpacked", size, file.stamp, file.name, _archive_of(file), 0, key)
+
+
+def _plain_tar(request: Request, tar: SourceFile) -> Part:
+    files = request.reading.files
+    files.add([tar])
+    with files.open(tar.url, sequential=tar.archive is not None) as file:
+        packed_as = packing(file.read(BLOCK))
+    if packed_as or (tar.archive and not isinstance(tar, Part)):
+        return unpacked_to_scratch(request, tar, packed_as)
+    return tar if isinstance(tar, Part) else Part(f"{tar.url}/", tar.size, tar.stamp, tar.name, _archive_of(tar))
+
+
+def _members(request: Request, tar: Part) -> list[Part]:
+    """With their names in the tar, and no URLs yet."""
+    request.reading.files.add([tar])
+    with request.reading.files.open(tar.url, sequential=True) as file:
+        members, end = read_index(file, request.reading.notes.check_stop)
+    if end.damage:
+        raise SourceError(f"{tar.name} is damaged, so what it holds cannot be told: {end.damage}")
+    request.tick(len(members))
+    members = follow_links(members)
+    found = {}  # as in unpacking, the last member of a name is the one that stays
+    for name, kind, start, size in zip(
+        members.names.to_pylist(), members.kinds.tolist(), members.starts.tolist(), members.sizes.tolist(), strict=True
+    ):
+        name = posixpath.normpath(name).lstrip("/")
+        if kind == Kind.SPARSE:
+            raise SourceError(f"{tar.name} holds the sparse file {name}; make the tar without --sparse")
+        if kind not in (Kind.FOLDER, Kind.OTHER) and not is_hidden(name):
+            size = size if kind == Kind.FILE else -1
+            found[name] = Part("", size, tar.stamp, name, tar.archive, tar.member + start, tar.made)
+    return list(found.values())
+
+
+def _placed(members: list[Part], url: str, name: str) -> list[Part]:
+    """Below a folder, given as the start of the members' URLs and of their names."""
+    return [Part(url + it.name, it.size, it.stamp, name + it.name, it.archive, it.member, it.made) for it in members]
+
+
+def _folder_for(tar: SourceFile, members: list[Part], tars: list[SourceFile]) -> str:
+    """A tar is unpacked where it lies, unless that would lose a class or a split that only its name tells."""
+    own, other = tar_stem(tar), tar_stem(tars[0] if tar is not tars[0] else tars[-1])
+    if tar.archive:
+        return f"{own}/"
+    if len(tars) == 1 or not members:
+        return ""
+    first = members[0].name
+    split, folders = split_of_tar(own), first.split("/")[:-1]
+    if split and split_of_tar(other) and not any(split_of_tar(part) for part in (*folders, urls.parent(tar.name))):
+        return f"{split}/" if folders[:1] != [own] else ""
+    are_shards = re.sub(r"\d+", "", own) == re.sub(r"\d+", "", other) and not first.startswith(f"{own}_")
+    return "" if folders or are_shards or is_tar(members[0]) else f"{own}/"
+
+
+def _tar_members(request: Request, tars: list[SourceFile], keeps_apart: bool, nesting: int = 1) -> list[SourceFile]:
+    plain = [_plain_tar(request, tar) for tar in tars]
+    found: list[SourceFile] = []
+    for tar, members in zip(tars, in_threads(lambda tar: _members(request, tar), plain), strict=True):
+        folder = f"{urls.base_name(tar.name)}/" if keeps_apart else _folder_for(tar, members, tars)
+        above = tar.name.removesuffix(urls.base_name(tar.name))
+        found += _placed(members, f"{urls.parent(tar.url)}/{folder}", above + folder)
+    inner = [file for file in found if is_tar(file) and file.size >= 0] if nesting < _MOST_NESTING else []
+    if not inner:
+        return found
+    return [file for file in found if not is_tar(file)] + _tar_members(request, inner, keeps_apart, nesting + 1)
+
+
+def open_archives(request: Request, with_tars: bool, keeps_apart: bool = False) -> Contents:
+    """With `keeps_apart`, each tar is a folder of its whole name, so that members of one name may lie in several."""
+    files, storage = request.files, request.reading.files
+    zips = [file for file in files if suffix(file) == "zip" and file.size >= 0]
+    tars = [file for file in files if is_tar(file) and file.size >= 0] if with_tars else []
+    if not zips and not tars:
+        return Contents(files)
+    opened = {file.url for file in (*zips, *tars)}
+    found = {file.url: file for file in files if file.url not in opened}
+    members = [member for archive in zips for member in storage.unpacked(archive)]
+    members += _tar_members(request, list(filter(request.is_new, tars)), keeps_apart)
+    passed_over = []
+    for member in members:
+        if ".." in member.name.split("/"):
+            passed_over.append(member)
+        elif (other := found.setdefault(member.url, member)) is not member:
+            is_same = other.size == member.size and (other.archive is None or _have_one_checksum(other, member))
+            if not is_same and (suffix(member) in KINDS or is_metadata(member)):
+                raise SourceError(
+                    f"{other.input_url} and {member.input_url} give two different files the name {member.name}; "
+                    "rename one, or move each archive into a folder of its own"
+                )
+            passed_over.append(member)
+    return Contents(sorted(found.values(), key=lambda file: file.url), passed_over)
+
+
+def _have_one_checksum(first: SourceFile, second: SourceFile) -> bool:
+    """Only a zip has checksums of its members."""
+    return first.stamp == second.stamp and not isinstance(first, Part) and not isinstance(second, Part)

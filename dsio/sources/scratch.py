@@ -1,0 +1,98 @@
+"""Files that planning makes and units read: a compressed tar unpacked, or annotations put in order."""
+
+import atexit
+import itertools
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dsio.errors import StorageError
+from typing import NamedTuple
+
+from dsio.storage import FileInfo, Folder
+from dsio.storage.checksums import HashingUpload, checksum
+
+SUFFIX = ".scratch"
+_BYTES_IN_MEMORY = 2**24  # of all files together; those reach the workers with the job
+
+Made = dict[str, bytes | str]  # by key: the content, or its URL
+
+
+class Stored(NamedTuple):
+    """What was put."""
+
+    size: int
+    checksum: str
+
+
+def _temporary_folder() -> Folder:
+    path = tempfile.mkdtemp(prefix="dsio")
+    atexit.register(shutil.rmtree, path, ignore_errors=True)  # a stream may be read until then
+    return Folder.at(path)
+
+
+class Scratch:
+    """`place` gives a folder that the workers see, when one is first needed. `earlier` finds a killed run's file."""
+
+    def __init__(
+        self,
+        place: Callable[[], Folder] = _temporary_folder,
+        earlier: Callable[[str], FileInfo | None] = lambda key: None,
+    ) -> None:
+        self._place, self._earlier = place, earlier
+        self._folder: Folder | None = None
+        self._room = _BYTES_IN_MEMORY
+        self._stored: dict[str, Stored] = {}
+        self.made: Made = {}
+
+    def put(self, key: str, blocks: Iterable[bytes], expected_size: int = 0) -> Stored:
+        """Under a key that is new, or has this content already."""
+        if key in self._stored:
+            return self._stored[key]
+        blocks, held, size = iter(blocks), [], 0
+        for block in blocks:
+            held.append(block)
+            size += len(block)
+            if size > self._room:
+                self._stored[key] = self._upload(key, itertools.chain(held, blocks), expected_size)
+                return self._stored[key]
+        self._room -= size
+        self.made[key] = content = b"".join(held)
+        self._stored[key] = Stored(size, checksum(content))
+        return self._stored[key]
+
+    def take_over(self, key: str) -> int | None:
+        """The size of the file that a killed run of this job left under the key. It appeared whole or not at all."""
+        found = None if key in self._stored else self._earlier(key)
+        if found:
+            self.made[key] = found.url
+        return found.size if found else None
+
+    def _upload(self, key: str, blocks: Iterable[bytes], expected_size: int) -> Stored:
+        self._folder = self._folder or self._place()
+        url = self._folder / (key + SUFFIX)
+        upload = HashingUpload(self._folder.storage.upload(url, expected_size))
+        try:
+            for block in blocks:
+                upload.write(block)
+            upload.commit()
+        except BaseException:
+            upload.discard()
+            raise
+        self.made[key] = url
+        return Stored(upload.size, upload.checksum)
+
+    @contextmanager
+    def cleared_after(self) -> Iterator[None]:
+        """Delete the files that were put, unless the job is interrupted: it will be run again, and can use them."""
+        try:
+            yield
+        except Exception:
+            with suppress(StorageError):
+                self._clear()
+            raise
+        self._clear()
+
+    def _clear(self) -> None:
+        if self._folder:
+            self._folder.delete_all(key + SUFFIX for key in self._stored if isinstance(self.made[key], str))

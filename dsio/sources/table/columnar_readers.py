@@ -1,0 +1,188 @@
+"""Parquet and Arrow files that others wrote."""
+
+import itertools
+from dsio.storage import urls
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.errors import SourceError
+from dsio.features import foreign, types
+from dsio.features.types import Columns
+from dsio.sources.batch import BATCH_BYTES, Faults
+from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
+
+CARD_FEATURES = "features of the card"  # in a plan's `shared`: for files that do not state their own
+_END_OF_STREAM = bytes(4)
+_MOST_BATCH_ROWS = 2**15
+_NANOSECOND_MILLISECONDS = 2**63 // 10**6
+_YEAR_1, _YEAR_10000 = -62_135_596_800_000, 253_402_300_800_000  # in milliseconds
+
+
+def _batch_rows(row_bytes: float) -> int:
+    return int(min(_MOST_BATCH_ROWS, max(1, BATCH_BYTES / max(1, row_bytes))))
+
+
+class ColumnarReader(TableReader):
+    """Of a format that states its types, and can be cut without reading its rows."""
+
+    format_name: str
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        self._reading.files.add([self._file])
+        try:
+            with self._reading.files.open(self._file.url) as file:
+                yield file
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise SourceError(f"{self._url} is not {self.format_name} file, or is cut or damaged: {error}") from None
+
+    def _features(self, schema: pa.Schema, names_only: bool) -> Columns:
+        """Of the columns to read. A stream and an empty file learn of all wanted ones here."""
+        builder = self._reading.columns
+        schema = pa.schema([field for field in schema if self._file_columns.wanted(field.name)], schema.metadata)
+        described = foreign.described_in(schema) or self._reading.shared.get(CARD_FEATURES, {})
+        if self._file_columns.are_expected:  # a path in a media column was not checked, so it stays plain data
+            described = {name: it for name, it in described.items() if not types.holds(it, types.File)}
+        features = foreign.features_of(schema, described)
+        for name, feature in features.items():
+            builder.features[name] = builder.declared(name) or builder.widen(name, feature)
+        if not names_only:
+            return features
+        needed = {*self._file_columns.among(features), *builder.needed, builder.offer.keep_together}
+        return {name: feature for name, feature in features.items() if name in needed}
+
+    def _chunk(self, data: pa.RecordBatch, features: Columns, position: Position, row: int, row_bytes: float) -> Chunk:
+        builder = self._reading.columns
+        faults: Faults = {}
+        data.validate(full=True)
+        adopted = foreign.adopt_columns(data, features)
+        columns = {name: builder.from_arrow(name, column, features[name], faults) for name, column in adopted.items()}
+        batch = builder.batch(columns, np.arange(row, row + len(data)), origin_in(self._file, "row"), faults)
+        return Chunk(position, row, batch, row_bytes)
+
+    def pieces(self) -> list[tuple[Position, int]]:
+        """Each place where reading can start, with the bytes up to the next. No row is read."""
+        raise NotImplementedError
+
+    def chunks(self, start: Position | None = None, names_only: bool = False, stop: int | None = None) -> Iterator[Chunk]:
+        """No piece is read that begins at the row `stop` or later."""
+        raise NotImplementedError
+
+
+class ParquetReader(ColumnarReader):
+    """A position is a row group."""
+
+    format_name = "a Parquet"
+
+    def pieces(self) -> list[tuple[Position, int]]:
+        import pyarrow.parquet as pq
+
+        pieces, row = [], 0
+        with self._opened() as file:
+            footer = pq.read_metadata(file)
+        for number in range(footer.num_row_groups):
+            pieces.append((Position(str(number), 0, row), footer.row_group(number).total_byte_size))
+            row += footer.row_group(number).num_rows
+        return pieces
+
+    def _open_parquet(self, file: BinaryIO) -> Any:
+        """pyarrow wraps the INT96 times that Spark writes, where they lie outside the years 1678 to 2262."""
+        import pyarrow.parquet as pq
+
+        def opened(unit: str) -> Any:
+            return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit=unit)
+
+        parquet, unit = opened("ns"), "ns"
+        times = [leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"]
+        for path in (path for path in times if self._file_columns.wanted(path.partition(".")[0])):
+            for data in opened("ms").iter_batches(columns=[path], use_threads=False):
+                leaf = data.column(0)
+                while pa.types.is_nested(leaf.type):
+                    leaf = leaf.field(0) if pa.types.is_struct(leaf.type) else leaf.values
+                low, high = (bound or 0 for bound in pc.min_max(leaf.cast(pa.int64())).as_py().values())
+                if not _YEAR_1 <= low <= high < _YEAR_10000:
+                    raise SourceError(
+                        f"{self._url}: column {path!r} has a time outside the years 1 to 9999; leave it out with --columns"
+                    )
+                if max(-low, high) >= _NANOSECOND_MILLISECONDS:
+                    unit = "us"
+                    message = f"{self._url}: column {path!r} has times too far off for nanoseconds, so microseconds are kept"
+                    self._reading.notes.warn("INT96", message)
+        return parquet if unit == "ns" else opened(unit)
+
+    def chunks(self, start: Position | None = None, names_only: bool = False, stop: int | None = None) -> Iterator[Chunk]:
+        start, row_filter = start or Position(), self._reading.columns.offer.filter
+        with self._opened() as file:
+            parquet = self._open_parquet(file)
+            features = self._features(parquet.schema_arrow, names_only)
+            possible = row_filter.row_groups(file) if row_filter else None
+            row = start.row
+            for number in range(int(start.token), parquet.num_row_groups):
+                if stop is not None and row >= stop:
+                    return
+                group = parquet.metadata.row_group(number)
+                position, row_bytes = Position(str(number), 0, row), group.total_byte_size / max(1, group.num_rows)
+                if possible is not None and number not in possible:
+                    self.skipped_rows += group.num_rows
+                    row += group.num_rows
+                    continue
+                for data in parquet.iter_batches(_batch_rows(row_bytes), [number], list(features), use_threads=False):
+                    yield self._chunk(data, features, position, row, row_bytes)
+                    row += len(data)
+                if row != position.row + group.num_rows:
+                    raise pa.ArrowInvalid(f"row group {number} does not hold the rows that it claims")
+
+
+class ArrowReader(ColumnarReader):
+    """A stream, as Hugging Face writes it, or the file format, which is also Feather. A position is a batch."""
+
+    format_name = "an Arrow"
+
+    def _batches(self, file: BinaryIO, first: int) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+        is_file_format = file.read(6) == b"ARROW1"
+        file.seek(0)
+        # Mapped, a batch that is stepped over is not read.
+        source = pa.memory_map(self._file.url) if self._is_on_disk else file
+        if is_file_format:
+            reader = pa.ipc.open_file(source)
+            return reader.schema, map(reader.get_batch, range(first, reader.num_record_batches))
+        file.seek(max(0, self._file.size - len(_END_OF_STREAM)))
+        if file.read() != _END_OF_STREAM:
+            raise pa.ArrowInvalid("it has no end marker")
+        file.seek(0)
+        stream = pa.ipc.open_stream(source)
+        return stream.schema, itertools.islice(stream, first, None)
+
+    @property
+    def _is_on_disk(self) -> bool:
+        return self._file.archive is None and urls.is_local(self._file.url)
+
+    def pieces(self) -> list[tuple[Position, int]]:
+        """Finding the batches of a remote file would take reading it."""
+        if not self._is_on_disk:
+            return [(Position(), self._file.size)]
+        pieces, row = [], 0
+        with self._opened() as file:
+            for number, data in enumerate(self._batches(file, 0)[1]):
+                pieces.append((Position(str(number), 0, row), data.get_total_buffer_size()))
+                row += len(data)
+        return pieces
+
+    def chunks(self, start: Position | None = None, names_only: bool = False, stop: int | None = None) -> Iterator[Chunk]:
+        start = start or Position()
+        with self._opened() as file:
+            schema, batches = self._batches(file, int(start.token))
+            features, row = self._features(schema, names_only), start.row
+            for number, data in enumerate(batches, int(start.token)):
+                if stop is not None and row >= stop:
+                    return
+                position, row_bytes = Position(str(number), 0, row), data.get_total_buffer_size() / max(1, len(data))
+                for first in range(0, len(data), _batch_rows(row_bytes)):
+                    piece = data.select(list(features)).slice(first, _batch_rows(row_bytes))
+                    yield self._chunk(piece, features, position, row + first, row_bytes)
+                row += len(data)

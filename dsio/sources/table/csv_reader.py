@@ -1,0 +1,123 @@
+"""CSV and TSV."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio import limits
+from dsio.errors import Misfit, SourceError
+from dsio.features import columnar, foreign, types
+from dsio.features.json_text import is_unicode
+from dsio.features.merge import check_column_count
+from dsio.sources.batch import BATCH_BYTES, Fault, Faults
+from dsio.sources.files import SourceFile
+from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
+from dsio.sources.table.csv_rows import Dialect, find_header, split_cells
+from dsio.sources.table.csv_types import CsvTypes
+from dsio.sources.table.file_columns import FileColumns, no_file_column
+from dsio.sources.table.text import file_encoding, open_text, read_block, read_line
+from dsio.sources.interface import Reading
+from dsio.sources.json_column import parse_each, parse_json, read_objects
+from dsio.storage import urls
+
+from dsio.sources.table.csv_rows import find_plain_header
+from dsio.sources.table.text import content_name
+
+_MOST_TITLE_LINES = 100
+
+
+class CsvReader(TableReader):
+    _types: CsvTypes | None = None
+
+    def _header(self, text: Any) -> tuple[Dialect, Position]:
+        lines = [read_line(text, self._file) for _ in range(_MOST_TITLE_LINES)]
+        dialect, count = self._dialect(lines)
+        text.seek(0)
+        for _ in range(count):
+            text.readline()
+        return dialect, Position(str(text.tell()), count + 1)
+
+    def _dialect(self, lines: list[str]) -> tuple[Dialect, int]:
+        """Also returns the number of lines before the first row."""
+        options, file_columns = self._reading.options, self._file_columns
+        usual = "\t" if content_name(self._file.name).lower().endswith(".tsv") else ","
+        separators = options.delimiter or "".join(dict.fromkeys(usual + ",;\t|"))
+        quotes = options.quotes != "none"
+        if "\0" in lines[0]:
+            raise SourceError(f"{self._url} does not look like text. Is it UTF-16? Give --encoding utf-16-le")
+        if options.header:
+            header = list(options.header)
+            separator = max(separators, key=lambda it: sum(line.count(it) == len(header) - 1 for line in lines))
+            repeats_it = [cell.strip(' "\r\n') for cell in lines[0].split(separator)] == header
+            return Dialect(separator, False, header, quotes), int(repeats_it)
+        if file_columns.are_expected:
+            found = find_header(lines, file_columns.names_files, separators, quotes)
+            if found is None:
+                raise no_file_column(self._url, f"its first line is {lines[0].strip()[:100]!r}", file_columns)
+            return found
+        dialect, first, count = find_plain_header(lines, separators, quotes)
+        if title := next((line.strip() for line in lines[:first] if line.strip(separators + " \r\n")), None):
+            if not title.startswith("sep="):
+                self._reading.notes.warn("title", f"{self._url}: what is above the header is left out: {title[:60]!r}")
+        if any(re.fullmatch(r"-?\d+\.\d+|.+\.(jpe?g|png|wav|mp3|flac|mp4)", name) for name in dialect.header):
+            advice = "if it has none, name its columns with --header a,b,c"
+            self._reading.notes.warn("header", f"the header of {self._url} looks like a row; {advice}")
+        return dialect, count
+
+    def _names(self, dialect: Dialect) -> list[str]:
+        names = [
+            self._file_columns.spelling(name) or f"column_{number}" for number, name in enumerate(dialect.header, 1)
+        ]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise SourceError(f"{self._url} has two columns named {twice!r}; rename one")
+        return names
+
+    def chunks(self, start: Position | None = None, names_only: bool = False) -> Iterator[Chunk]:
+        reading, builder = self._reading, self._reading.columns
+        with open_text(reading, self._file, file_encoding(reading, self._file)) as text:
+            dialect, first = self._header(text)
+            names, position = self._names(dialect), start or first
+            check_column_count(
+                sum(1 for name, typed in zip(names, dialect.header, strict=True) if typed and builder.wants(name))
+            )
+            self._types = csv_types = CsvTypes(reading, has_decimal_commas=dialect.separator == ";")
+            text.seek(int(position.token))
+            while block := read_block(text, self._file, min(len(names), limits.COLUMNS)):
+                cells = split_cells(block, dialect, lambda: read_line(text, self._file))
+                if cells.has_short_rows:
+                    reading.notes.warn("short rows", f"some rows of {self._url} have too few cells; the rest are null")
+                if cells.joining is not None and not reading.options.quotes:
+                    raise SourceError(
+                        f"{self._url}, line {position.line + cells.joining}: a quote would join several rows into one. "
+                        "If its cells are not quoted, give --quotes none; if that cell has several lines, --quotes csv"
+                    )
+                if cells.swallowing is not None and not reading.options.quotes:
+                    place = f"{self._url}, line {position.line + cells.swallowing}"
+                    reading.notes.warn(
+                        "swallowed",
+                        f"{place}: a quoted cell holds what looks like other rows; if its quote is a stray one, give --quotes none",
+                    )
+                columns, faults = {}, cells.faults
+                for name, typed, column in zip(names, dialect.header, cells.columns, strict=True):
+                    if (typed or column.null_count < len(column)) and self._file_columns.wanted(name):
+                        is_path = self._file_columns.names_files(name)
+                        columns[name] = (
+                            builder.from_arrow(name, column, types.STRING, faults)
+                            if is_path
+                            else csv_types.column(name, column, faults)
+                        )
+                batch = builder.batch(columns, position.line + cells.lines, origin_in(self._file, "line"), faults)
+                yield Chunk(position, position.row, batch, len(block) / max(1, len(batch)))
+                position = Position(str(text.tell()), position.line + cells.line_count, position.row + len(batch))
+
+    def settle(self) -> None:
+        if self._types:
+            self._types.settle()
+
+

@@ -1,0 +1,81 @@
+"""Which files are tables, and which reader reads each."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+from itertools import islice
+from msgspec import structs
+from dsio.sources.files import suffix
+from dsio.errors import Misfit, SchemaError, SourceError
+from dsio.features.decode import UNDECODED, RowDecoder
+from dsio.sources.batch import Batch
+from dsio.sources.columns import ColumnBuilder, Offer
+from dsio.sources.files import SourceFile
+from dsio.sources.interface import Notes, Reading
+from dsio.sources.table.columnar_readers import ArrowReader, ParquetReader
+from dsio.sources.table.csv_reader import CsvReader
+from dsio.sources.table.file_columns import FileColumns
+from dsio.sources.table.json_readers import JsonArrayReader, JsonLinesReader, has_lines
+from dsio.sources.table.reader import TableReader
+from dsio.sources.table.text import content_name
+from dsio.storage import urls
+
+_TEXT = {"csv": "csv", "tsv": "csv", "jsonl": "json", "ndjson": "json", "json": "json"}
+_COLUMNAR = {"parquet": "parquet", "pq": "parquet", "arrow": "arrow", "feather": "arrow", "ipc": "arrow"}
+_METADATA_NAMES = {f"metadata.{extension}" for extension in ("csv", "tsv", "jsonl", "parquet")}
+
+
+def table_format(name: str) -> str | None:
+    """`csv`, `json`, `parquet` or `arrow`, by a file's name."""
+    return _TEXT.get(urls.extension(content_name(name))) or _COLUMNAR.get(urls.extension(name))
+
+
+def is_metadata(file: SourceFile) -> bool:
+    """Whether its name says that it describes the media beside it."""
+    return content_name(file.name.rpartition("/")[2].lower()) in _METADATA_NAMES and bool(table_format(file.name))
+
+
+def open_table(reading: Reading, file: SourceFile, file_columns: FileColumns | None = None) -> TableReader:
+    """A file of no known name is taken for delimited text. Without `file_columns`, no column names files."""
+    kind: type[TableReader] = CsvReader
+    match table_format(file.name):
+        case "parquet":
+            kind = ParquetReader
+        case "arrow":
+            kind = ArrowReader
+        case "json":
+            may_be_array = urls.extension(content_name(file.name)) == "json"
+            kind = JsonArrayReader if may_be_array and not has_lines(reading, file) else JsonLinesReader
+    return kind(reading, file, file_columns or FileColumns.none(reading.columns))
+
+
+def read_table(reading: Reading, file: SourceFile, needs: Any = ()) -> Iterator[Batch]:
+    """The rows of a table in any format. `needs` names columns to read even if they are not to be stored."""
+    reading.columns.needed.update(needs)
+    reader = open_table(reading, file)
+    yield from (chunk.batch for chunk in reader.chunks())
+    reading.notes.skipped += reader.skipped_rows
+
+
+def _apart(reading: Reading, columns: list[str] | None) -> Reading:
+    return replace(reading, columns=ColumnBuilder(Offer(columns)), notes=Notes(), shared={})
+
+
+def read_records(reading: Reading, file: SourceFile, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
+    """The rows of a table that describes the source and gives no samples itself. A bad row is an error."""
+    for batch in read_table(_apart(reading, columns), file):
+        for row, fault in batch.faults.items():
+            raise SourceError(f"{batch.origin.name(batch.ids[row])}: {fault.reason}")
+        yield from map(RowDecoder(batch.features, UNDECODED).by_row(batch.columns), range(len(batch)))
+
+
+def first_row(reading: Reading, file: SourceFile) -> dict[str, Any]:
+    """To tell what a table is. Empty if it cannot be read."""
+    unquoted = structs.replace(reading.options, quotes="none" if suffix(file) == "tsv" else "csv")
+    with suppress(SourceError, SchemaError, Misfit):
+        for batch in islice(read_table(_apart(replace(reading, options=unquoted), None), file), 1):
+            for row in islice((row for row in range(len(batch)) if row not in batch.faults), 1):
+                return RowDecoder(batch.features, UNDECODED).only_row(batch.slice(row, row + 1).columns)
+    return {}

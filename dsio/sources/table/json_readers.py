@@ -1,0 +1,136 @@
+"""JSON Lines, and JSON arrays of objects."""
+
+import json
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio import limits
+from dsio.errors import Misfit, SourceError
+from dsio.features import columnar, foreign, types
+from dsio.features.json_text import is_unicode
+from dsio.features.merge import check_column_count
+from dsio.sources.batch import BATCH_BYTES, Fault, Faults
+from dsio.sources.files import SourceFile
+from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
+from dsio.sources.table.csv_rows import Dialect, find_header, split_cells
+from dsio.sources.table.csv_types import CsvTypes
+from dsio.sources.table.file_columns import FileColumns, no_file_column
+from dsio.sources.table.text import file_encoding, open_text, read_block, read_line
+from dsio.sources.interface import Reading
+from dsio.sources.json_column import parse_each, parse_json, read_objects
+from dsio.storage import urls
+
+from dsio.sources.table.json_stream import JsonStream
+from dsio.sources.table.text import open_bytes
+
+_HOLD_ROWS = ("data", "rows", "items", "records", "samples", "examples", "annotations")
+_CHUNK_CHARACTERS = 2**19
+
+
+def _parse_row(line: bytes) -> dict[str, Any]:
+    row = parse_json(line)
+    if not isinstance(row, dict):
+        raise Misfit("it is not a JSON object; each row must be one")
+    if not all(map(is_unicode, row)):
+        raise Misfit("a key is not valid Unicode")
+    return row
+
+
+class JsonLinesReader(TableReader):
+    def _columns(self, lines: pa.Array, faults: Faults) -> dict[str, pa.Array]:
+        builder = self._reading.columns
+        known = {name: builder.current(name) for name in list(builder.features)}
+        if (structs := read_objects(lines, known)) is not None:
+            return {
+                name: builder.from_arrow(name, column, known[name], faults)
+                for name, column in columnar.fields_of(structs).items()
+            }
+        rows, failures = parse_each(lines, _parse_row)
+        faults |= {row: Fault("invalid JSON", reason) for row, reason in failures.items()}
+        names = [
+            name for name in dict.fromkeys(chain.from_iterable(filter(None, rows))) if self._file_columns.wanted(name)
+        ]
+        check_column_count(len(names))
+        return {
+            name: builder.from_values(name, [row.get(name) if row else None for row in rows], faults) for name in names
+        }
+
+    def chunks(self, start: Position | None = None, names_only: bool = False) -> Iterator[Chunk]:
+        position = start or Position()
+        with open_text(self._reading, self._file, file_encoding(self._reading, self._file)) as text:
+            text.seek(int(position.token))
+            while block := read_block(text, self._file):
+                block = block.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+                lines = pc.split_pattern(pa.array([block]), "\n").flatten()
+                is_row = columnar.to_mask(pc.not_equal(pc.ascii_trim(lines, " \t\x1a"), ""))
+                faults: Faults = {}
+                columns = self._columns(lines.filter(is_row).cast(pa.binary()), faults)
+                batch = self._reading.columns.batch(
+                    columns, position.line + np.flatnonzero(is_row), origin_in(self._file, "line"), faults
+                )
+                yield Chunk(position, position.row, batch, len(block) / max(1, len(batch)))
+                position = Position(str(text.tell()), position.line + len(lines), position.row + len(batch))
+
+
+class JsonArrayReader(JsonLinesReader):
+    """The array may also lie in an object, under one of a few usual keys. Any other object is one row."""
+
+    def _items(self, stream: JsonStream, position: Position) -> Iterator[str]:
+        if position.row:
+            stream.seek(position.token)
+            yield from (text for _, text in stream.items(is_begun=True))
+            return
+        if stream.peek() != "{":
+            yield from (text for _, text in stream.items())
+            stream.check_ended()
+            return
+        others, rows_key = {}, None
+        for key in stream.keys():  # noqa: SIM118 - it is no dict
+            if rows_key is None and key in _HOLD_ROWS and stream.peek() == "[":
+                rows_key = key
+                yield from (text for _, text in stream.items())
+            else:
+                others[key] = stream.value()[1]
+        stream.check_ended()
+        if rows_key is None:
+            yield "{" + ",".join(f"{json.dumps(key)}:{text}" for key, text in others.items()) + "}"
+        elif others:
+            message = f"the rows of {self._url} are those under {rows_key!r}; left out: {', '.join(list(others)[:10])}"
+            self._reading.notes.warn("beside the rows", message)
+
+    def chunks(self, start: Position | None = None, names_only: bool = False) -> Iterator[Chunk]:
+        position = start or Position()
+        with open_text(self._reading, self._file, file_encoding(self._reading, self._file)) as text:
+            stream = JsonStream(text, self._url)
+            items = self._items(stream, position)
+            while texts := _some(items):
+                faults: Faults = {}
+                documents = pa.array([text.encode(errors="surrogatepass") for text in texts], pa.binary())
+                numbers = np.arange(position.row, position.row + len(texts))
+                columns = self._columns(documents, faults)
+                batch = self._reading.columns.batch(columns, numbers, origin_in(self._file, "item"), faults)
+                yield Chunk(position, position.row, batch, documents.nbytes / len(texts))
+                position = Position(stream.tell(), 0, position.row + len(texts))
+
+
+def _some(texts: Iterator[str]) -> list[str]:
+    taken, characters = [], 0
+    for text in texts:
+        taken.append(text)
+        characters += len(text)
+        if characters > _CHUNK_CHARACTERS:
+            break
+    return taken
+
+
+def has_lines(reading: Reading, file: SourceFile) -> bool:
+    """Whether a .json file is JSON Lines, as NeMo's manifests are: an object that ends its line, and then another."""
+    with open_text(reading, file, file_encoding(reading, file)) as text:
+        start = text.read(_CHUNK_CHARACTERS).lstrip()
+    first, _, rest = start.replace("\r", "\n").partition("\n")
+    return not start or (first.startswith("{") and first.rstrip().endswith("}") and bool(rest.strip()))
