@@ -31,6 +31,9 @@ from dsio.features.types import (
 from dsio.run.report import Report
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
+from dsio.sources.folder.manifest import Manifest, write_table
+from dsio.sources.folder.survey import plan_manifests
+from dsio.sources.table.formats import read_records, read_table
 from dsio.sources.interface import Plan, Source, Unit
 from dsio.steps.interface import Step
 from dsio.version import __version__
@@ -56,6 +59,7 @@ __all__ = [
     "IterableDatasetDict",
     "Json",
     "List",
+    "Manifest",
     "Plan",
     "Report",
     "Sequence",
@@ -73,11 +77,15 @@ __all__ = [
     "generate",
     "load_dataset",
     "load_from_disk",
+    "plan_manifests",
+    "read_records",
+    "read_table",
     "restore",
     "save_to_disk",
     "tag",
     "verify",
     "versions",
+    "write_table",
 ]
 
 

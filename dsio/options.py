@@ -4,6 +4,8 @@ import codecs
 import dataclasses
 import json
 import os
+import re
+from dsio.storage import urls
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +15,14 @@ from dsio.errors import DsioError, OptionError, did_you_mean
 from dsio.features.schema import Features
 from dsio.run.ledger import Budget
 from dsio.sizes import parse_bytes
-from dsio.sources.on_storage import BUILT_IN, plug_in
+from dsio.sources.choosing import BUILT_IN, plug_in
 from dsio.sources.splits import check_split_name
 
 CHOICES = {
     "format": ("arrow", "parquet"),
     "media": ("auto", "embed", "copy", "reference"),
     "key_at": ("first-dot", "last-dot"),
+    "quotes": ("csv", "none"),
     "mode": ("create", "append", "overwrite"),
     "engine": ("auto", "ray", "local"),
 }
@@ -40,8 +43,17 @@ class Options:
     drop_labels: bool = False
     split: str | None = None
     key_at: str | None = None  # the first dot, and a check that this makes sense
-    file_column: str | None = None
+    file_column: str | tuple[str, ...] | None = None
     encoding: str | None = None
+    metadata: tuple[tuple[str, str], ...] = ()
+    media_root: tuple[tuple[str, str], ...] = ()
+    delimiter: str | None = None
+    header: tuple[str, ...] | None = None
+    quotes: str | None = None
+    pair: tuple[tuple[str, str], ...] = ()
+    label_depth: int | None = None
+    config: str | None = None
+    segment: tuple[str, ...] = ()
     keep_together: str | None = None
     map: Any = None
     steps: list[Any] = field(default_factory=list)
@@ -85,9 +97,9 @@ def _parsed(name: str, value: Any) -> Any:
             raise wrong(" or ".join(CHOICES[name]))
         case "drop_labels" | "check_media" | "keep_old" | "fsync" | "dry_run" if not isinstance(value, bool):
             raise wrong("true or false")
-        case "file_column" | "keep_together" | "address" if not isinstance(value, str):
+        case "config" | "keep_together" | "address" if not isinstance(value, str):
             raise wrong("text")
-        case "workers" if not (isinstance(value, int) and value > 0):
+        case "workers" | "label_depth" if not (isinstance(value, int) and value > 0):
             raise wrong("a positive number")
         case "rename" | "source_options" | "storage_options":
             if not isinstance(value, Mapping) or (
@@ -99,13 +111,26 @@ def _parsed(name: str, value: Any) -> Any:
             if size := parse_bytes(value):
                 return size
             raise wrong("a size such as 500MB")
-        case "columns":
+        case "columns" | "header" | "segment":
             names = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-            if not (
-                isinstance(names, list | tuple) and names and all(isinstance(part, str) and part for part in names)
-            ):
+            if not _are_texts(names) or (name == "segment" and len(names) > 2):
+                raise wrong("START or START,DURATION, as column names" if name == "segment" else "column names")
+            return list(names) if name == "columns" else tuple(names)
+        case "file_column":
+            if not _are_texts(names := _listed(value)):
                 raise wrong("column names")
-            return list(names)
+            return names[0] if len(names) == 1 else tuple(names)
+        case "delimiter":
+            character = {"\\t": "\t", "tab": "\t"}.get(str(value), value)
+            if not (isinstance(character, str) and len(character) == 1 and character.isascii()) or character in '"\r\n':
+                raise wrong("one character, or tab")
+            return character
+        case "metadata":
+            return tuple((split and check_split_name(split), file) for split, file in given_pairs(name, value))
+        case "media_root":
+            return tuple((old, urls.absolute(new)) for old, new in given_pairs(name, value))
+        case "pair":
+            return tuple(given_pairs(name, value))
         case "encoding":
             try:
                 "".encode(value)
@@ -123,6 +148,38 @@ def _parsed(name: str, value: Any) -> Any:
         case "steps":
             return list(value) if isinstance(value, list | tuple) else [value]
     return value
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _are_texts(names: Any) -> bool:
+    return isinstance(names, list | tuple) and bool(names) and all(isinstance(name, str) and name for name in names)
+
+
+def _split_pair(name: str, text: str) -> tuple[str, str]:
+    """`LEFT=RIGHT`, where LEFT may be absent and a path may hold `=` too."""
+    left, equals, right = text.partition("=")
+    is_one_path = not re.fullmatch(r"[\w.]+", left) if name == "metadata" else "?" in left
+    return ("", text) if not equals or is_one_path or (name != "pair" and os.path.exists(text)) else (left, right)
+
+
+def given_pairs(name: str, value: Any) -> list[tuple[str, str]]:
+    """Of an option that takes texts such as `LEFT=RIGHT`, or a dict."""
+    given = value.split(",") if name == "pair" and isinstance(value, str) else value
+    try:
+        if isinstance(given, Mapping):
+            pairs = [(os.fspath(left), os.fspath(it)) for left, right in given.items() for it in _listed(right)]
+        else:
+            pairs = [_split_pair(name, os.fspath(item).strip()) for item in _listed(given)]
+    except TypeError:
+        pairs = [("", "")]
+    wanted = {"metadata": "[SPLIT=]FILE", "media_root": "DIR or OLD=NEW", "pair": "COLUMN=FOLDER,COLUMN=FOLDER"}[name]
+    columns = {left for left, _ in pairs if left}
+    if not all(right for _, right in pairs) or (name == "pair" and len(columns) < len(pairs)):
+        raise OptionError(f"--{name.replace('_', '-')} takes {wanted}, not {value!r}")
+    return pairs
 
 
 def _features(given: Any) -> Features:

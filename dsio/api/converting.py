@@ -8,7 +8,7 @@ from typing import Any
 
 from dsio.api.display import Logged, progress_for
 from dsio.api.iterable import IterableDataset, IterableDatasetDict
-from dsio.api.jobs import make_job, run_job
+from dsio.api.jobs import make_job, run_job, source_options_of
 from dsio.api.stored import load_from_disk
 from dsio.errors import OptionError, no_such_split
 from dsio.features.decode import MediaAccess
@@ -16,9 +16,19 @@ from dsio.options import Options
 from dsio.run.progress import Progress
 from dsio.run.report import Report
 from dsio.run.stream import open_streams
-from dsio.sources.on_storage import FileFeed, Location
+from dsio.sources.on_storage import FileFeed, Location, source_urls
+from dsio.sources.feed import Feed
+from dsio.sources.stored import StoredFeed, is_stored_dataset
+from dsio.storage import Storage
 from dsio.storage import Folder, urls
 from dsio.table import versions
+
+
+def _feed(source: Location | Iterable[Location], options: Options) -> Feed:
+    places, reading = source_urls(source), source_options_of(options)
+    if options.kind == "dataset" or (options.kind == "auto" and is_stored_dataset(places[0], Storage(options.source_options))):
+        return StoredFeed(places, reading, options.source_options)
+    return FileFeed(places, reading, options.source_options)
 
 
 def run_conversion(
@@ -26,12 +36,12 @@ def run_conversion(
 ) -> Report:
     """`convert`, for options that are parsed already."""
     output = Folder.at(out, options.storage_options)
-    job = make_job(FileFeed(source, options.kind, options.source_options), options, output.url)
+    job = make_job(_feed(source, options), options, output.url)
     return run_job(job, output, options, progress)
 
 
 def convert(source: Location | Iterable[Location], out: Location, *, progress: bool = False, **options: Any) -> Report:
-    """Convert tars or media folders into a sharded dataset. To resume or repair it, call this again.
+    """Convert tars, media folders, tables or a published layout into a sharded dataset. To resume or repair it, call this again.
 
     The options are those of `dsio convert`; docs/options.md lists them. `progress` shows progress on stderr.
     """
@@ -49,7 +59,7 @@ def load_dataset(
     progress: bool = False,
     **options: Any,
 ) -> Any:
-    """Tars or a media folder as a `DatasetDict`, or as the `Dataset` of one `split`.
+    """Any source of `convert` as a `DatasetDict`, or as the `Dataset` of one `split`.
 
     It converts into `cache_dir`, and reuses that as far as the source is unchanged. With `streaming` it writes
     nothing, and gives an `IterableDatasetDict` or `IterableDataset`. The options are `convert`'s.
@@ -59,7 +69,7 @@ def load_dataset(
     parsed = Options.parse(options)
     if not parsed.source_options and not (cache_dir and not urls.is_local(os.fspath(cache_dir))):
         parsed = replace(parsed, source_options=parsed.storage_options)  # only one side is remote
-    feed = FileFeed(path, parsed.kind, parsed.source_options)
+    feed = _feed(path, parsed)
     if streaming:
         job = make_job(feed, parsed, None)
         media, streams = MediaAccess(job.source, decode=decode), open_streams(job, Logged())

@@ -24,8 +24,9 @@ from dsio.steps.filter import Filter
 from dsio.steps.interface import Step
 from dsio.steps.map import Map
 from dsio.steps.place_media import PlaceMedia
+from dsio.steps.segment import Segment
 from dsio.steps.select import Select
-from dsio.storage import Folder, Storage
+from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest
 from dsio.table.media_rule import MediaRule
 
@@ -33,6 +34,9 @@ from dsio.table.media_rule import MediaRule
 _FORMAT_1_OPTIONS = (
     "media", "shard_size", "columns", "rename", "kind", "drop_labels", "split", "key_at", "file_column", "encoding",
     "keep_together", "check_media",
+)  # fmt: skip
+_AFTER_FORMAT_1 = (
+    "metadata", "media_root", "delimiter", "header", "quotes", "pair", "label_depth", "config", "segment",
 )  # fmt: skip
 _NOT_RECORDED = ("address", "source_options", "storage_options")  # they may hold secrets
 _LONGEST_RECORDED = 200
@@ -64,12 +68,17 @@ def _described(options: Options) -> dict[str, str]:
     given = {name: getattr(options, name) for name in Options.names() if name not in _NOT_RECORDED}
     given |= {"map": options.map and _name(options.map), "steps": list(map(_name, options.steps))}
     changed = {name: value for name, value in given.items() if str(value) != str(getattr(defaults, name))}
-    return {name: printable(str(value)[:_LONGEST_RECORDED]) for name, value in changed.items()}
+    return {name: printable(urls.public(str(value))[:_LONGEST_RECORDED]) for name, value in changed.items()}
 
 
 def _format_1_id(feed: Feed, options: Options, code: list[Any], format: str) -> str:
     shaping = {name: getattr(options, name) for name in _FORMAT_1_OPTIONS}
     return digest([feed.identity, format, shaping, schema.dumps(options.features), code])
+
+
+def source_options_of(options: Options) -> SourceOptions:
+    """Those that say how to read files."""
+    return SourceOptions(**{name: getattr(options, name) for name in SourceOptions.__struct_fields__})
 
 
 def make_job(feed: Feed, options: Options, output: str | None) -> Job:
@@ -83,10 +92,11 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     first_column = options.columns[0] if options.columns else ""
     steps: list[Step] = [
         Filter(row_filter, options.keep_together),
+        *([Segment(*options.segment)] if options.segment else []),
         *([Select(options.columns, options.rename)] if options.columns or options.rename else []),
         *([Map(function, options.features, is_last=not own_steps)] if function else []),
         *own_steps,
-        Conform(options.features, stand_in=options.rename.get(first_column, first_column)),
+        Conform(options.features, stand_in=options.rename.get(first_column, first_column), cuts_segments=options.media == "embed" and output is not None),
         PlaceMedia(
             rule, options.check_media, looks_up_paths=from_python or bool(functions), looks_up_beside_bytes=from_python
         ),
@@ -97,15 +107,15 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         declared=options.features,
         filter=row_filter,
         keep_together=options.keep_together,
+        segment=options.segment,
         is_stored_as_read=not functions,
     )
-    source_options = SourceOptions(**{name: getattr(options, name) for name in SourceOptions.__struct_fields__})
     code = [row_filter and row_filter.identity, function and user_code.value_identity(function)]
-    if own_steps:  # format 1 had none, so no job of its is this one
+    if own_steps or any(getattr(options, name) for name in _AFTER_FORMAT_1):  # so no job of format 1 is this one
         code.append("steps")
     return Job(
         feed=feed,
-        pipeline=Pipeline(source_options, offer, steps),
+        pipeline=Pipeline(source_options_of(options), offer, steps),
         source=Storage(options.source_options),
         media=rule,
         opens_media=options.check_media or bool(functions),

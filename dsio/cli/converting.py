@@ -14,7 +14,7 @@ from dsio.errors import OptionError
 from dsio.options import Options
 from dsio.run.without_pandas import hide_pandas
 from dsio.sizes import printable
-from dsio.sources.on_storage import BUILT_IN
+from dsio.sources.choosing import BUILT_IN
 
 Text = str | None
 JobPath = Annotated[
@@ -44,7 +44,7 @@ def convert(
         list[str],
         typer.Argument(
             metavar="SOURCE... OUT",
-            help="Folders, tars, zips, globs or brace ranges, then the output; local or URLs.",
+            help="Folders, tars, zips, tables, globs or brace ranges, then the output; local or URLs.",
             show_default=False,
         ),
     ],
@@ -82,10 +82,27 @@ def convert(
     split: Annotated[Text, _option("Put all of the source in this split.", metavar="NAME")] = None,
     drop_labels: Annotated[bool, _option("No label column from folder names.", "--drop-labels")] = False,
     kind: Annotated[
-        Text, _option("Or a plug-in's. Default: from what the source holds.", metavar="auto|tar|folder")
+        Text, _option(f"{', '.join(BUILT_IN[1:])}, or a plug-in's. Default: from what the source holds.", metavar="KIND")
     ] = None,
     key_at: Annotated[Text, _option("Where a tar member's key ends.", metavar="first-dot|last-dot")] = None,
-    file_column: Annotated[Text, _option("The metadata's column of paths, if not file_name.", metavar="NAME")] = None,
+    metadata: Annotated[
+        list[str] | None, _option("The table that describes the media. Repeatable.", metavar="[SPLIT=]FILE")
+    ] = None,
+    file_column: Annotated[
+        list[str] | None, _option("The table's column of paths, if not file_name. Repeatable.", metavar="NAME")
+    ] = None,
+    media_root: Annotated[
+        list[str] | None, _option("Where a table's paths start, or a start to replace.", metavar="DIR|OLD=NEW")
+    ] = None,
+    segment: Annotated[
+        Text, _option("Columns of seconds: a row's audio or video is that stretch.", metavar="START[,DURATION]")
+    ] = None,
+    pair: Annotated[Text, _option("One row for each stem, one column for each folder.", metavar="COLUMN=FOLDER,…")] = None,
+    label_depth: Annotated[int | None, _option("The label is the Nth folder below the split.", metavar="N")] = None,
+    config: Annotated[Text, _option("Of a Hub repository that has several.", metavar="NAME")] = None,
+    delimiter: Annotated[Text, _option("Of a text table. Default: found among , ; tab |", metavar="C")] = None,
+    header: Annotated[Text, _option("The columns of a text table that has no header.", metavar="A,B")] = None,
+    quotes: Annotated[Text, _option("none: a quote in a text table is part of its cell.", metavar="csv|none")] = None,
     encoding: Annotated[Text, _option("Of text metadata and captions.", metavar="NAME")] = None,
     check_media: Annotated[bool, _option("Decode each file once; reject those that fail.", "--check-media")] = False,
     max_rejected: Annotated[Text, _option("Bad samples to record and pass over. Default: 0.", metavar="N|P%")] = None,
@@ -103,11 +120,11 @@ def convert(
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
 ) -> None:
-    """Convert tars or media folders into a sharded dataset. To resume or repair, run the same command again.
+    """Convert a source into a sharded dataset. To resume or repair, run the same command again.
 
     \b
     Examples:
-      dsio convert photos/ out --media embed
+      dsio convert coco/ out --media embed
       dsio convert 's3://raw/shard-{0000..0999}.tar' s3://sets/web --format parquet
       dsio convert robot/ out --filter 'next.reward > 0.5' --keep-together episode_index
     """
@@ -118,6 +135,9 @@ def convert(
     given = {name: value for name, value in context.params.items() if name in Options.names()} | {
         "mode": "append" if append else "overwrite" if overwrite else "create",
         "filters": filters or None,
+        "metadata": metadata or None,
+        "file_column": file_column or None,
+        "media_root": media_root or None,
         "rename": flags.pairs(
             "--rename", [part for item in rename or () for part in (item.split(",") if item.count("=") > 1 else [item])]
         ),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from dsio.errors import SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.sizes import counted
-from dsio.sources.files import Part, SourceFile, is_hidden, suffix
+from dsio.sources.files import UNPACKED, Part, SourceFile, archive_of, is_hidden, suffix
 from dsio.sources.interface import Request
 from dsio.sources.splits import split_of_folder, split_of_tar
 from dsio.sources.streams import Unpacked
@@ -45,10 +45,6 @@ class Contents:
         ]
 
 
-def _archive_of(file: SourceFile) -> FileInfo:
-    return file.archive or FileInfo(file.url, file.size, file.stamp, 0)
-
-
 def unpacked_to_scratch(request: Request, file: SourceFile, packed_as: str | None) -> Part:
     """The file's content, where any unit can seek in it. It is read from its source this once."""
     files, shown = request.reading.files, urls.public(file.url)
@@ -65,7 +61,7 @@ def unpacked_to_scratch(request: Request, file: SourceFile, packed_as: str | Non
     files.add([file])
     key = digest([file.input_url, file.name, file.size, file.stamp])
     size = request.scratch.take_over(key) or request.scratch.put(key, blocks(), 20 * file.size).size
-    return Part(f"{file.url}/unpacked", size, file.stamp, file.name, _archive_of(file), 0, key)
+    return Part(file.url + UNPACKED, size, file.stamp, file.name, archive_of(file), 0, key)
 
 
 def _plain_tar(request: Request, tar: SourceFile) -> Part:
@@ -75,7 +71,7 @@ def _plain_tar(request: Request, tar: SourceFile) -> Part:
         packed_as = packing(file.read(BLOCK))
     if packed_as or (tar.archive and not isinstance(tar, Part)):
         return unpacked_to_scratch(request, tar, packed_as)
-    return tar if isinstance(tar, Part) else Part(f"{tar.url}/", tar.size, tar.stamp, tar.name, _archive_of(tar))
+    return tar if isinstance(tar, Part) else Part(f"{tar.url}/", tar.size, tar.stamp, tar.name, archive_of(tar))
 
 
 def _members(request: Request, tar: Part) -> list[Part]:

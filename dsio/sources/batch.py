@@ -1,16 +1,20 @@
 """The one record that flows from a source, through every step, to a shard."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dsio.sources.files import SourceFile
+from dsio.features.media import segments
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dsio.errors import OptionError
 from dsio.features import columnar, foreign
 from dsio.features.columnar import Ints, Mask
-from dsio.features.types import Columns
+from dsio.features.types import ClassLabel, Columns, File, List
 
 BATCH_BYTES = 4 * 2**20
 
@@ -36,6 +40,14 @@ class Origin:
     def name(self, number: Any) -> str:
         """Of the row with this id, for a message."""
         return ", ".join(self.place(int(number)))
+
+    @staticmethod
+    def of_files(files: Sequence[SourceFile]) -> "Origin":
+        """For ids that number these files."""
+        return Origin(
+            lambda row: (files[row].input_url, files[row].name),
+            lambda ids: Counter(files[row].input_url for row in ids.tolist()),
+        )
 
     @staticmethod
     def within(name: str, noun: str, input_url: str) -> "Origin":
@@ -84,6 +96,32 @@ class Batch:
         feature = foreign.features_of(pa.schema([(name, column.type)]))[name]
         column = foreign.adopt(column, feature)
         features = self.features | {name: foreign.with_evidence(column, feature)}
+        return replace(self, columns=self.columns | {name: column}, features=features)
+
+    def with_media(self, name: str, kind: File, urls: Any) -> "Batch":
+        """Add or replace a column of media, given as the URLs of files that `reading.files` knows, or nulls."""
+        column = columnar.make_media(None, pa.array(urls, pa.string()))
+        return replace(self, columns=self.columns | {name: column}, features=self.features | {name: kind})
+
+    def with_segments(self, name: str, starts: Any, durations: Any = None) -> "Batch":
+        """Make each value of a column of audio or video a stretch of its file. A null is its start, or its end."""
+        column, failures = segments.with_stretches(self.columns[name], starts, durations)
+        feature: Any = self.features[name]
+        changed = replace(self, columns=self.columns | {name: column})
+        if segments.any_in(column.field("path")):
+            changed = replace(changed, features=self.features | {name: replace(feature, has_segments=True)})
+        return changed.with_faults({row: Fault("invalid segment", reason) for row, reason in failures.items()})
+
+    def with_labels(self, name: str, field: str, labels: ClassLabel) -> "Batch":
+        """In a column of lists of structs, turn one field's texts into the labels of those names."""
+        feature = self.features.get(name)
+        if not (isinstance(feature, List) and isinstance(feature.feature, dict) and field in feature.feature):
+            return self
+        items = self.columns[name].flatten()
+        fields = columnar.fields_of(items)
+        fields[field] = pc.index_in(fields[field].cast(pa.string()), pa.array(labels.names, pa.string())).cast(pa.int64())
+        column = columnar.with_items(self.columns[name], columnar.make_structs(fields, columnar.null_mask(items)))
+        features = self.features | {name: List(feature.feature | {field: labels})}
         return replace(self, columns=self.columns | {name: column}, features=features)
 
     def with_faults(self, faults: Faults) -> "Batch":

@@ -19,6 +19,7 @@ from dsio.storage.backend import Range
 from dsio.storage import FileInfo, Storage, urls
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
+UNPACKED = "/unpacked"  # ends the URL of a scratch file, after that of the file that it was made from
 _UTF8_FLAG = 0x800
 _OPEN_ZIPS = 16
 _ZIPPED_BYTES_HELD = 2**24
@@ -39,11 +40,21 @@ class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """Of the file on storage that this is or lies in, as a dataset records it."""
         return urls.identity((self.archive or self).url)
 
+    @property
+    def place(self) -> str:
+        """Its URL, as a rejected sample records it."""
+        return urls.identity(self.url).removesuffix(UNPACKED)
+
 
 class Part(SourceFile, frozen=True, array_like=True, gc=False):
     """The bytes from the offset `member` on: of its archive, or of the scratch file that was `made` from that."""
 
     made: str = ""
+
+
+def archive_of(file: SourceFile) -> FileInfo:
+    """The listed file that it is, or lies in."""
+    return file.archive or FileInfo(file.url, file.size, file.stamp, 0)
 
 
 def suffix(file: SourceFile) -> str:
@@ -101,7 +112,7 @@ class SourceFiles(Storage):
         return self._zips[archive.url]
 
     def unpacked(self, file: SourceFile) -> Iterator[SourceFile]:
-        archive = FileInfo(file.url, file.size, file.stamp, 0)
+        archive = archive_of(file)
         for number, member in enumerate(self._zip(archive).infolist()):
             name = _member_name(member)
             if name and not name.endswith("/") and not is_hidden(name):

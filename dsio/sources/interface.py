@@ -78,14 +78,15 @@ class Reading:
     streaming: bool = False  # nothing may be spooled or read twice
     careful: bool = False
 
-    def rows(self, items: Iterable[Any], file: SourceFile, features: Any = None) -> Iterator[Batch]:
+    def rows(self, items: Iterable[Any], file: SourceFile | list[SourceFile], features: Any = None) -> Iterator[Batch]:
         """What was parsed from one file, as batches. An item is a dict, an Arrow table, or a `Fault` for a bad sample.
 
-        `features` states the types of some columns; the others are inferred.
+        Where each row has a file of its own, give the list of those. `features` states the types of some columns.
         """
-        self.files.add([file])
+        files = file if isinstance(file, list) else [file]
+        self.files.add(files)
         self.columns.fixed |= Features(features or {})
-        origin = Origin.within(file.input_url, "row", file.input_url)
+        origin = Origin.of_files(file) if isinstance(file, list) else Origin.within(file.place, "row", file.input_url)
         return row_batches(self.columns, items, origin, self.notes.check_stop)
 
 
@@ -177,8 +178,13 @@ class Plan:
 class Source:
     """A kind of input. The entry point group `dsio.sources` gives a subclass its name for `--kind`."""
 
-    opens_archives: ClassVar[bool] = False  # it is given the members of zips and tars, in place of those
-    uses: ClassVar[Collection[str] | None] = None  # the `SourceOptions` that it follows; any other is warned of
+    title = ""  # for the summary, where it was chosen without --kind
+    opens_archives = False  # it is given the members of zips and tars, in place of those
+    uses: Collection[str] | None = None  # the `SourceOptions` that it follows; any other is warned of
+
+    def recognises(self, request: Request) -> bool:
+        """Whether the files have marks that nothing else has. Only dsio's own layouts are asked."""
+        return False
 
     def plan(self, request: Request) -> Plan:
         """Runs on the driver. It must depend on the files and the options alone, so that any run finds the same."""

@@ -14,8 +14,10 @@ from dsio.features.media.kinds import KINDS
 from dsio.sizes import counted
 from dsio.sources.feed import Feed, Recognised
 from dsio.sources.files import SourceFile
-from dsio.sources.folder import FolderSource
-from dsio.sources.folder.media_kinds import suffix
+from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
+from dsio.sources.given import list_beside
+from dsio.sources.hints import about_ignored, about_unused
+from dsio.sources.interface import SourceOptions
 from dsio.sources.interface import Plan, Request, Source, Tick
 from dsio.sources.listing import list_sources
 from dsio.sources.splits import check_split_name
@@ -26,29 +28,9 @@ from dsio.table.records import Input
 
 Location = str | os.PathLike[str]
 
-BUILT_IN = {
-    "auto": "tars, images, audio or video",
-    "tar": "tars",
-    "folder": "images, audio or video",
-}  # what each reads
+_READS = {"auto": "tars, tables, images, audio or video", "tar": "tars", "folder": "images, audio or video"}
 _NO_STAMP = ("", "0")
 _COMPARED_BYTES = 2**15
-
-
-def plug_in(kind: Any) -> Source:
-    """The source that an installed package has registered under this name."""
-    from importlib.metadata import entry_points
-
-    known = {entry.name: entry for entry in entry_points(group="dsio.sources")}
-    if not isinstance(kind, str) or kind not in known:
-        raise OptionError(f"--kind takes {' or '.join([*BUILT_IN, *sorted(known)])}, not {kind!r}")
-    try:
-        found = known[kind].load()
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise OptionError(f"cannot load {known[kind].value} for --kind {kind}: {error}") from None
-    if not (isinstance(found, type) and issubclass(found, Source)):
-        raise OptionError(f"{known[kind].value}, which --kind {kind} names, is no subclass of dsio.Source")
-    return found()
 
 
 def _input(file: SourceFile) -> Input:
@@ -94,23 +76,29 @@ def _find_moved(unknown: list[Input], absent: list[Input]) -> dict[str, Input]:
     return moved
 
 
+def source_urls(given: Location | Iterable[Location]) -> list[str]:
+    """Of what the user gave as the source."""
+    locations = [given] if isinstance(given, str | os.PathLike) else list(given)
+    if not locations or not all(isinstance(it, str | os.PathLike) and os.fspath(it) for it in locations):
+        raise OptionError("the source must be a path or URL, or a list of them")
+    return [urls.absolute(location) for location in locations]
+
+
 class FileFeed(Feed):
     """Folders, files, globs and brace ranges, as the user gave them."""
 
-    def __init__(self, given: Location | Iterable[Location], kind: str, storage_options: dict[str, Any]) -> None:
-        locations = [given] if isinstance(given, str | os.PathLike) else list(given)
-        if not locations or not all(isinstance(it, str | os.PathLike) and os.fspath(it) for it in locations):
-            raise OptionError("the source must be a path or URL, or a list of them")
-        self._urls = [urls.absolute(location) for location in locations]
-        self._storage, self._kind = Storage(storage_options), kind
-        self._plug_in = None if kind in BUILT_IN else plug_in(kind)
+    def __init__(self, places: list[str], options: SourceOptions, storage_options: dict[str, Any]) -> None:
+        self._urls = places
+        self._storage, self._options = Storage(storage_options), options
+        self._beside: list[SourceFile] = []
+        self._tables: list[SourceFile] = []
         names = [urls.identity(url) for url in self._urls]
         super().__init__(
             names=names,
             identity=names,
             operation="convert",
             input_noun="source file",
-            is_pure=self._plug_in is None,
+            is_pure=options.kind in BUILT_IN,
         )
 
     def discover(self, output: str | None, tick: Tick) -> dict[str, Input]:
@@ -122,6 +110,10 @@ class FileFeed(Feed):
             _check_apart(output, listing.folders)
             if inside := next((file for file in listing.files if file.url.startswith(output + "/")), None):
                 raise SourceError(f"the source file {inside.input_url} lies inside the output; name another output")
+        self._tables = tables_of_media(listing, self._options, self._storage)
+        folders = [] if self._options.media_root else [urls.parent(table.url) for table in self._tables]
+        self._beside = list_beside(self._options, folders, listing, output, self._storage, tick)
+        listing = replace(listing, files=listing.files + self._beside)
         for file in listing.files:
             if not file.url.isascii() and file.url.encode(errors="replace").decode() != file.url:
                 raise SourceError(f"the name of {file.url!a} is not valid UTF-8; rename it")
@@ -149,54 +141,57 @@ class FileFeed(Feed):
         spread = self.files[:: max(1, len(self.files) // 4)] + self.files[-1:]
         return [_input(file) for file in spread if file.size >= 0 and file.input_url == file.url]
 
-    def _source(self) -> Source:
-        if self._plug_in:
-            return self._plug_in
-        if self._kind == "tar" or (self._kind == "auto" and any(map(is_tar, self.files))):
-            return TarSource(named=self._urls)
-        return FolderSource()
-
     def plan(self, request: Request) -> Plan:
+        request = replace(request, beside=self._beside)
+        kind, chooser = self._options.kind, Chooser(request, self._urls, self._tables)
+        choice = chooser.automatic() if kind == "auto" else chooser.named(kind)
+        request = replace(request, files=choice.contents.files)
+        if choice.kind in ("tar", "folder") and not self._tables:
+            self._check_holds_no_dataset()
+        plan = choice.source.plan(request)
+        if choice.kind not in ("tar", "folder"):
+            plan = self._checked(plan, request)
+        if not (plan.inputs or request.skip):
+            raise SourceError(self._about_nothing(request))
+        if plan.ignored is None:
+            inputs = set(plan.inputs)
+            plan.ignored = [file for file in request.files if request.is_new(file) and file.input_url not in inputs]
+        reading, title = request.reading, choice.source.title or f"--kind {choice.kind}"
+        plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored
+        plan.warnings += [*choice.warnings, *choice.contents.warnings(), *reading.notes.warnings.values()]
+        plan.warnings += about_ignored(reading, plan.ignored, plan.why_media_is_ignored, choice.kind in ("tar", "folder"))
+        if choice.source.uses is not None:
+            plan.warnings += about_unused(self._options, choice.source.uses, title)
+        if kind == "auto" and choice.kind not in ("tar", "folder"):
+            plan.notes.insert(0, f"The source is read as {title} (--kind {choice.kind}).")
+        return plan
+
+    def _check_holds_no_dataset(self) -> None:
         shards = (it for it in self.files if it.name.endswith((".arrow", ".parquet")))
         if shard := next((it for it in shards if layout.is_shard(urls.base_name(it.name))), None):
             raise SourceError(
                 f"the source holds a dataset that dsio stored ({shard.name}); "
-                "open that with dsio.load_from_disk, or move it out of the source"
+                "give its folder alone as the source, or move it out of the source"
             )
-        plan = self._source().plan(request)
-        if self._plug_in:
-            plan = self._checked(plan, request)
-        if not (plan.inputs or request.skip):
-            wanted = BUILT_IN.get(self._kind, f"files for --kind {self._kind}")
-            what = f"holds no {wanted}, only files such as {self.files[0].name}" if self.files else "is empty"
-            raise SourceError(f"the source {', '.join(self.names[:3])} {what}")
-        if plan.ignored is None:
-            inputs = set(plan.inputs)
-            plan.ignored = [file for file in self.files if request.is_new(file) and file.input_url not in inputs]
-        plan.counts.ignored += len(plan.ignored) + request.reading.notes.ignored
-        plan.warnings += request.reading.notes.warnings.values()
-        plan.warnings += _about_ignored(plan.ignored, plan.why_media_is_ignored)
-        return plan
+
+    def _about_nothing(self, request: Request) -> str:
+        kind, source = self._options.kind, f"the source {', '.join(self.names[:3])}"
+        if not request.files:
+            return f"{source} is empty"
+        wanted = _READS.get(kind, f"files for --kind {kind}")
+        return f"{source} holds no {wanted}, only files such as {request.files[0].name}"
 
     def _checked(self, plan: Plan, request: Request) -> Plan:
         """A plug-in's mistake must not double rows, or name a folder outside the dataset."""
         inputs = list(dict.fromkeys(map(urls.identity, plan.inputs)))
-        new = {file.input_url for file in self.files if request.is_new(file)}
-        if wrong := next((url for url in inputs if url not in new), None):
-            raise SourceError(f"--kind {self._kind} reads {wrong}, which is not listed or is in the dataset already")
+        new = {file.input_url for file in self.files + self._beside if request.is_new(file)}
+        wrong = next((url for url in inputs if url not in new), None)
+        if wrong and self._options.kind not in BUILT_IN:
+            raise SourceError(f"--kind {self._options.kind} reads {wrong}, which is not listed or is in the dataset already")
         split = request.reading.options.split
         units = [msgspec.structs.replace(unit, split=check_split_name(split or unit.split)) for unit in plan.units]
         splits = [split] if split else list(map(check_split_name, plan.splits))
         return replace(plan, units=units, inputs=inputs, splits=splits)
-
-
-def _about_ignored(ignored: list[SourceFile], why_media: str) -> Iterator[str]:
-    media_suffixes = KINDS.keys() - {"ts"}  # which is more often TypeScript
-    if media := [file for file in ignored if suffix(file) in media_suffixes]:
-        yield f"ignored {counted(len(media), 'media file')} {why_media}, such as {media[0].name}"
-    others = [file for file in ignored if suffix(file) not in media_suffixes]
-    if others := [it for it in others if not urls.base_name(it.name).upper().startswith(("README", "LICEN"))]:
-        yield f"ignored {counted(len(others), 'file')} outside any sample, such as {others[0].name}"
 
 
 def _check_apart(output: str, sources: list[str]) -> None:

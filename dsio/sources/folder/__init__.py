@@ -1,33 +1,66 @@
-"""Folders of media, with or without metadata."""
+"""Folders of media, with or without tables that describe it."""
 
-from dsio.sizes import counted
+from dsio.errors import SourceError
+from dsio.sources.files import SourceFile
 from dsio.sources.folder.bare import plan_media
-from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.media_kinds import SHARED_NAME
-from dsio.sources.folder.survey import Survey
+from dsio.sources.folder.pairs import plan_pairs
+from dsio.sources.folder.survey import plan_described
+from dsio.sources.given import given_tables
 from dsio.sources.interface import Plan, Request, Source
+from dsio.sources.splits import DEFAULT, split_of_tar
+from dsio.sources.table.formats import is_metadata
+from dsio.storage import urls
+
+TEXT_OPTIONS = ("encoding", "delimiter", "header", "quotes")
+TABLE_OPTIONS = (*TEXT_OPTIONS, "metadata", "file_column", "media_root")
+
+
+def _manifests(request: Request, layout: Layout, tables: list[tuple[str, SourceFile]]) -> list[Manifest]:
+    """`tables` were given by name, each with its split if that was given too."""
+    split = request.reading.options.split
+
+    def by_place(file: SourceFile) -> str | None:
+        if not layout.has_splits:
+            return DEFAULT
+        return split_of(file.name) if "/" in file.name else None
+
+    if not tables:
+        layout.check_one_metadata_a_folder()
+        return [Manifest(file, split or by_place(file)) for file in layout.metadata]
+    return [
+        Manifest(file, split or its_split or split_of_tar(file.name) or (None if layout.has_splits else DEFAULT))
+        for its_split, file in tables
+    ]
 
 
 class FolderSource(Source):
-    """The rows are the metadata's where there is any, and otherwise the media files."""
+    """The rows are the tables' where there are any, and otherwise the media files. `tables` are the source itself."""
+
+    opens_archives = True
+
+    def __init__(self, tables: list[SourceFile] | None = None) -> None:
+        self._tables = [("", file) for file in tables or ()]
 
     def plan(self, request: Request) -> Plan:
-        folder = Layout(request.files, request.reading.files)
-        if len(folder.files) == len(folder.metadata) or not (folder.media or folder.metadata):
+        options, tables = request.reading.options, self._tables or given_tables(request)
+        folder = Layout(request.files + request.beside, request.reading.files)
+        if request.beside:  # metadata in a media root describes something else
+            folder.metadata = list(filter(is_metadata, request.files))
+        if not (folder.media or tables or options.pair or 0 < len(folder.metadata) < len(folder.files)):
             return Plan([], [])
-        if not folder.metadata:
-            plan = plan_media(request, folder)
-        elif request.reading.streaming:
-            plan = Survey(request, folder).unread_plan()
+        if options.pair:
+            self.uses = ("pair",)
+            return plan_pairs(request, folder)
+        if tables or folder.metadata:
+            self.uses = TABLE_OPTIONS
+            plan = plan_described(request, folder, _manifests(request, folder, tables), known=())
         else:
-            plan = Survey(request, folder).plan()
+            self.uses = ("encoding", "drop_labels", "label_depth")
+            plan = plan_media(request, Layout(request.files, request.reading.files) if request.beside else folder)
         plan.shared[SHARED_NAME] = folder.media_kinds
-        plan.counts.ignored += len(folder.passed_over)
-        if folder.passed_over:
-            plan.warnings.append(
-                f"ignored {counted(len(folder.passed_over), 'zip member')} whose name another file has, or leaves "
-                f"the zip's folder, such as {folder.passed_over[0].name}"
-            )
-        if not request.reading.options.split:
+        if not (options.split or tables):
             plan.warnings += folder.warnings()
         return plan

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,7 +17,10 @@ from dsio.features.types import NULL, ClassLabel
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
 from dsio.sources.fields import read_field
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.layout import Layout, class_of, split_of
+from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.folder.labels import Labels, choose_labels, last_folder
+from dsio.sources.folder.pairs import about_pairs
+from dsio.sources.hints import is_img2dataset_sidecar
 from dsio.sources.folder.media_kinds import SHARED_NAME
 from dsio.sources.files import suffix
 from dsio.sources.table.text import encoding_of, not_text
@@ -46,7 +50,7 @@ class MediaUnit(Unit, frozen=True, gc=False):
 
     def read(self, reading: Reading) -> Iterator[Batch]:
         reading.files.add(chain(self.files, self.sidecars))
-        origin = Origin(self._place, lambda ids: Counter(self.files[row].input_url for row in ids.tolist()))
+        origin = Origin.of_files(self.files)
         sidecars = {(_stem(file), suffix(file)): file for file in self.sidecars}
         kinds = [kind for kind in _SIDECARS if any(its == kind for _, its in sidecars) and reading.columns.wants(kind)]
         beside = {kind: [sidecars.get((_stem(file), kind)) for file in self.files] for kind in kinds}
@@ -67,8 +71,8 @@ class MediaUnit(Unit, frozen=True, gc=False):
                 columns[kind] = _read_sidecars(reading, kind, beside[kind][start:stop], faults)
             yield reading.columns.batch(columns, np.arange(start, stop), origin, faults)
 
-    def _place(self, row: int) -> tuple[str, str]:
-        return self.files[row].input_url, self.files[row].name
+    def class_of(self, folder: str) -> str | None:
+        return last_folder(folder, self.has_splits)
 
     def _media_columns(self, reading: Reading, files: list[SourceFile], faults: Faults) -> dict[str, pa.Array]:
         builder, labels = reading.columns, reading.shared.get(LABEL)
@@ -79,13 +83,38 @@ class MediaUnit(Unit, frozen=True, gc=False):
             name, values = column_name(kind()), columnar.make_media(None, pa.array(paths, pa.string()))
             columns[name] = builder.from_arrow(name, values, kind(), faults)
         if labels:
-            names = pa.array([class_of(file.name, self.has_splits) for file in files], pa.string())
+            names = pa.array([self.class_of(urls.parent(file.name)) for file in files], pa.string())
             if declared := builder.declared(LABEL):
                 columns[LABEL] = as_declared(builder, LABEL, names, declared, faults)
             else:
                 numbers = pc.index_in(names, pa.array(labels.names, pa.string())).cast(pa.int64())
                 columns[LABEL] = builder.from_arrow(LABEL, numbers, labels, faults)
         return columns
+
+
+class RelabelledUnit(MediaUnit, frozen=True, gc=False):
+    """Its classes are not simply the last folders, so they are part of its identity."""
+
+    classes: dict[str, str | None]
+
+    def class_of(self, folder: str) -> str | None:
+        return self.classes[folder]
+
+
+def _unit(unit: MediaUnit, labels: Labels) -> MediaUnit:
+    classes = {folder: labels.by_folder[folder] for folder in sorted({urls.parent(file.name) for file in unit.files})}
+    is_usual = all(unit.class_of(folder) == name for folder, name in classes.items())
+    return unit if is_usual else RelabelledUnit(*msgspec.structs.astuple(unit), classes)
+
+
+def _labels(request: Request, layout: Layout) -> Labels:
+    """Judged by all files, also those that the dataset has already."""
+    options, folders = request.reading.options, {urls.parent(file.name) for file in layout.media}
+    if options.drop_labels:
+        return Labels({folder: last_folder(folder, layout.has_splits) for folder in folders})
+    if not options.label_depth and any(map(is_img2dataset_sidecar, layout.others)):  # its folders are shards
+        return Labels(dict.fromkeys(folders))
+    return choose_labels(folders, layout.has_splits, options.label_depth)
 
 
 def _read_sidecars(reading: Reading, kind: str, files: list[SourceFile | None], faults: Faults) -> pa.Array:
@@ -131,7 +160,9 @@ def plan_media(request: Request, layout: Layout) -> Plan:
             f"the source mixes {' and '.join(plan.features)} files; each kind has its own column, null in other rows"
         )
     by_folder = {urls.parent(file.name): file.name for file in media}
-    classes = {class_of(name, layout.has_splits) for name in by_folder.values()} - {None}
+    labels = _labels(request, layout)
+    plan.warnings += about_pairs(layout.media) or labels.warnings
+    classes = {labels.by_folder[folder] for folder in by_folder} - {None}
     if classes and not options.drop_labels:
         plan.features[LABEL] = plan.shared[LABEL] = ClassLabel(sorted(map(str, classes)))
     plan.features |= {kind: NULL for kind in _SIDECARS if any(suffix(file) == kind for file in used)}
@@ -152,7 +183,8 @@ def plan_media(request: Request, layout: Layout) -> Plan:
         for start, stop in request.cutter.cut(its_weights, names.__getitem__):
             files = its_media[start:stop]
             beside = [sidecar for file in files for sidecar in sidecars.get(_stem(file), ())] if sidecars else []
-            units.append(MediaUnit(split, int(its_weights[start:stop].sum()), files, beside, layout.has_splits))
+            unit = MediaUnit(split, int(its_weights[start:stop].sum()), files, beside, layout.has_splits)
+            units.append(_unit(unit, labels))
     taken = set(used)
     plan.ignored = [file for file in layout.others if file not in taken and request.is_new(file)]
     return plan

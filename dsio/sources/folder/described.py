@@ -1,4 +1,4 @@
-"""A folder with metadata: its rows are the metadata's, with the files that they name."""
+"""Reading manifests: their rows, with the files that those name."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,12 +18,13 @@ from dsio.sources.table.reader import Chunk, Position
 from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
 from dsio.sources.folder.layout import split_of
 from dsio.sources.folder.media_kinds import SHARED_NAME, MediaKinds
-from dsio.sources.folder.paths import FileIndex, name_in_source, why_not_found
-from dsio.sources.table.readers import open_metadata
+from dsio.sources.folder.paths import FileIndex, name_in_source
+from dsio.sources.folder.manifest import SHARED_NAME, Manifest, file_columns_of, open_manifest
 from dsio.sources.interface import Reading, Unit
 from dsio.sources.splits import DEFAULT
 from dsio.storage import urls
 
+TOP = "top folder"  # in a plan's `shared`: the source's own URL
 ANY_COLUMN = ""  # in `kinds`: the kind of a file column that names no file
 
 
@@ -49,50 +50,55 @@ class Named:
     indices: pa.Array  # like `which`, with a null for each empty cell
 
     @classmethod
-    def look_up(cls, index: FileIndex, metadata: SourceFile, path: str, names: pa.Array, rows: Ints) -> "Named":
+    def look_up(cls, index: FileIndex, manifest: Manifest, path: str, names: pa.Array, rows: Ints) -> "Named":
         is_empty = pc.equal(pc.utf8_trim_whitespace(names), "")
         distinct = pc.dictionary_encode(pc.if_else(is_empty, pa.scalar(None, pa.string()), names))
         cells = distinct.dictionary.to_pylist()
         present, which = columnar.to_mask(distinct.is_valid()), columnar.to_numpy(distinct.indices.drop_null())
         return cls(
-            path, rows[present], which, cells, [index.candidates(metadata, cell) for cell in cells], distinct.indices
+            path, rows[present], which, cells, [index.candidates(manifest, cell) for cell in cells], distinct.indices
         )
 
     def kinds(self, media_kinds: MediaKinds) -> ColumnKinds:
         """Of the files that the cells name."""
-        by_name = kinds_among({cell[cell.rfind(".") :] for cell in self.cells})
+        names = [files[0].name if files else cell for cell, files in zip(self.cells, self.candidates, strict=True)]
+        by_name = kinds_among({name[name.rfind(".") :] for name in names})
         if media_kinds.go_by_name:
             return ColumnKinds(by_name, by_name)
         return ColumnKinds(by_name, {media_kinds.of(file) or File() for files in self.candidates for file in files})
 
 
-def named_in(batch: Batch, file_columns: FileColumns, index: FileIndex, metadata: SourceFile) -> list[Named]:
+def named_in(batch: Batch, file_columns: FileColumns, index: FileIndex, manifest: Manifest) -> list[Named]:
     found = []
 
     def note(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
-        found.append(Named.look_up(index, metadata, path, names, rows))
+        found.append(Named.look_up(index, manifest, path, names, rows))
         return names, File()
 
     file_columns.to_media(batch, note)
     return found
 
 
-def row_splits(named: list[Named], metadata: SourceFile, count: int) -> columnar.Ints:
+def row_splits(named: list[Named], manifest: Manifest, count: int) -> columnar.Ints:
     """Each row's split, which is that of the first file that it names."""
     splits = np.full(count, DEFAULT, "U16")
     for column in reversed(named):
         names = [
-            files[0].name if files else name_in_source(metadata, cell) or ""
+            files[0].name if files else name_in_source(manifest, cell)
             for cell, files in zip(column.cells, column.candidates, strict=True)
         ]
         splits[column.rows[::-1]] = np.array([*map(split_of, names)], "U16")[column.which[::-1]]
     return splits
 
 
-def check_has_file_column(chunk: Chunk, file_columns: FileColumns, metadata: SourceFile) -> None:
+def prepared(manifest: Manifest, chunk: Chunk) -> Chunk:
+    return replace(chunk, batch=manifest.prepare(chunk.batch))
+
+
+def check_has_file_column(chunk: Chunk, file_columns: FileColumns, manifest: Manifest) -> None:
     if len(chunk.batch.faults) < len(chunk.batch) and not file_columns.exist(chunk.batch.features):
         raise no_file_column(
-            urls.public(metadata.url), f"its columns are {', '.join(list(chunk.batch.features)[:20])}", file_columns.own
+            urls.public(manifest.file.url), f"its columns are {', '.join(list(chunk.batch.features)[:20])}", file_columns
         )
 
 
@@ -107,18 +113,21 @@ class MetadataUnit(Unit, frozen=True, gc=False):
 
     def read(self, reading: Reading) -> Iterator[Batch]:
         reading.files.add([*self.files, *(span.file for span in self.spans)])
-        index, kinds = FileIndex(reading.files.known), schema.loads(self.kinds)
-        file_columns = FileColumns(reading.columns, reading.options.file_column)
+        index = FileIndex(reading.files.known, reading.options.media_root, reading.shared[TOP])
+        kinds = schema.loads(self.kinds)
         for span in self.spans:
-            resolve = partial(_with_media, file_columns, index, span.file, kinds, reading.shared[SHARED_NAME])
-            for chunk in open_metadata(reading, span.file, file_columns).chunks(span.position):
+            manifest: Manifest = reading.shared[SHARED_NAME][span.file.url]
+            file_columns = file_columns_of(reading, manifest)
+            resolve = partial(_with_media, file_columns, index, manifest, kinds)
+            for chunk in open_manifest(reading, manifest, file_columns).chunks(span.position):
+                chunk = prepared(manifest, chunk)
                 if reading.streaming:
-                    check_has_file_column(chunk, file_columns, span.file)
+                    check_has_file_column(chunk, file_columns, manifest)
                 numbers = chunk.first_row + np.arange(len(chunk.batch))
                 is_own = (numbers >= span.start) & (numbers < (np.inf if span.stop is None else span.stop))
                 if span.splits_by_file and is_own.any():
-                    named = named_in(chunk.batch, file_columns, index, span.file)
-                    is_own &= row_splits(named, span.file, len(is_own)) == self.split
+                    named = named_in(chunk.batch, file_columns, index, manifest)
+                    is_own &= row_splits(named, manifest, len(is_own)) == self.split
                 if is_own.any():
                     yield replace(chunk.batch.filter(is_own), resolve=resolve)
                 if span.stop is not None and chunk.first_row + len(numbers) >= span.stop:
@@ -128,7 +137,7 @@ class MetadataUnit(Unit, frozen=True, gc=False):
 def _with_media(
     file_columns: FileColumns,
     index: FileIndex,
-    metadata: SourceFile,
+    manifest: Manifest,
     kinds: dict[str, Feature],
     media_kinds: MediaKinds,
     batch: Batch,
@@ -137,16 +146,16 @@ def _with_media(
     faults: Faults = {}
 
     def locate(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
-        named = Named.look_up(index, metadata, path, names, rows)
+        named = Named.look_up(index, manifest, path, names, rows)
         found = [files[0].url if len(files) == 1 and files[0].size >= 0 else None for files in named.candidates]
         if None in found:
             is_lost = np.array([url is None for url in found])[named.which]
             for row, cell in zip(named.rows[is_lost].tolist(), named.which[is_lost].tolist(), strict=True):
-                faults.setdefault(row, why_not_found(metadata, named.cells[cell], named.candidates[cell]))
+                faults.setdefault(row, index.why_not_found(manifest, named.cells[cell], named.candidates[cell]))
         if path not in kinds and named.cells:  # only a stream meets a column that planning did not
             kinds[path] = named.kinds(media_kinds).one(File())
         kind = kinds.get(path, kinds[ANY_COLUMN])
         assert isinstance(kind, File)
         return columnar.make_media(None, pa.array(found, pa.string()).take(named.indices)), kind
 
-    return file_columns.to_media(batch, locate).with_faults(faults)
+    return manifest.finish(file_columns.to_media(batch, locate).with_faults(faults))

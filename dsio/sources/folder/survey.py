@@ -1,4 +1,4 @@
-"""One pass over the metadata, which types its columns, finds the files that it names, and cuts it into units."""
+"""One pass over manifests, which types their columns, finds the files that they name, and cuts them into units."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -24,8 +24,14 @@ from dsio.sources.folder.described import (
 )
 from dsio.sources.table.file_columns import ColumnKinds, FileColumns
 from dsio.sources.folder.layout import Layout, split_of
-from dsio.sources.folder.paths import FileIndex
-from dsio.sources.table.readers import open_metadata
+from dsio.sources.folder.paths import FileIndex, source_root
+from dsio.sources.folder.manifest import SHARED_NAME, Manifest, file_columns_of, open_manifest, seekable
+from dsio.sources.folder.described import TOP, prepared
+from dsio.sources.table.reader import TableReader
+from dsio.errors import OptionError
+from functools import partial
+from dataclasses import replace
+from collections.abc import Iterable
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.sources.interface import PATH_BYTES, Plan, Request
 from dsio.sources.splits import DEFAULT, in_usual_order
@@ -34,16 +40,30 @@ from dsio.table.media_rule import Action
 Run = tuple[Span, list[SourceFile]]
 
 
-class Survey:
-    """Plans a folder that has metadata."""
+def plan_manifests(request: Request, manifests: Iterable[Manifest], known: Iterable[SourceFile] = ()) -> Plan:
+    """Units for tables whose rows name files of the request. Other files are warned of, but for the `known`."""
+    manifests = list(manifests)
+    if split := request.reading.options.split:
+        manifests = [replace(manifest, split=split) for manifest in manifests]
+    return plan_described(request, Layout(request.files + request.beside, request.reading.files), manifests, known)
 
-    def __init__(self, request: Request, layout: Layout) -> None:
-        self._request, self._reading, self._layout = request, request.reading, layout
-        self._options = request.reading.options
-        self._metadata = list(filter(request.is_new, layout.metadata))
+
+def plan_described(request: Request, layout: Layout, manifests: list[Manifest], known: Iterable[SourceFile]) -> Plan:
+    """`plan_manifests`, for files that are sorted out already."""
+    new = [seekable(request, manifest) for manifest in manifests if request.is_new(manifest.file)]
+    survey = _Survey(request, layout, new)
+    plan = survey.unread_plan() if request.reading.streaming else survey.plan([it.file for it in manifests], known)
+    plan.shared |= {SHARED_NAME: {manifest.file.url: manifest for manifest in new}, TOP: survey.top}
+    return plan
+
+
+class _Survey:
+    def __init__(self, request: Request, layout: Layout, manifests: list[Manifest]) -> None:
+        self._request, self._reading, self._layout, self._manifests = request, request.reading, layout, manifests
+        self._metadata = [manifest.file for manifest in manifests]
         self._reading.files.add(layout.files)
-        self._index = FileIndex(self._reading.files.known)
-        self._file_columns = FileColumns(self._reading.columns, self._options.file_column)
+        self.top = source_root(request.files[0]) if request.files else ""
+        self._index = FileIndex(self._reading.files.known, self._reading.options.media_root, self.top)
         read = [*self._metadata, *(file for file in layout.media if request.is_new(file) and request.is_read(file))]
         target = request.cutter.aim(sum(file.size for file in read))
         self._packers: defaultdict[str, Packer[Run]] = defaultdict(lambda: Packer(target))
@@ -54,12 +74,6 @@ class Survey:
         self._named: dict[str, SourceFile] = {}
         self._embedded: Counter[str] = Counter()
 
-    def _split_of(self, file: SourceFile) -> str | None:
-        """None where each row has its own."""
-        if self._options.split or not self._layout.has_splits:
-            return self._options.split or DEFAULT
-        return split_of(file.name) if "/" in file.name else None
-
     def _kinds_as_text(self) -> str:
         default = self._layout.kinds[0] if self._layout.kinds else File()
         kinds = {path: kinds.one(default) for path, kinds in self._kinds.items()}
@@ -69,46 +83,51 @@ class Survey:
         """For a stream, which must give its first row at once: each unit is a whole file."""
         of_media = {split_of(file.name) for file in self._layout.media}
         units = [
-            MetadataUnit(
-                split, file.size, [Span(file, self._split_of(file) is None)], self._layout.files, self._kinds_as_text()
-            )
-            for file in self._metadata
-            for split in in_usual_order({str(self._split_of(file))} if self._split_of(file) else of_media)
+            MetadataUnit(split, it.file.size, [Span(it.file, it.split is None)], self._layout.files, self._kinds_as_text())
+            for it in self._manifests
+            for split in ([it.split] if it.split else in_usual_order(of_media))
         ]
         inputs = [file.input_url for file in self._metadata]
         return Plan(units, inputs, splits=in_usual_order(unit.split for unit in units), ignored=[])
 
-    def plan(self) -> Plan:
-        readers = [open_metadata(self._reading, file, self._file_columns) for file in self._metadata]
-        for file, reader in zip(self._metadata, readers, strict=True):
-            for chunk in reader.chunks(names_only=True):
-                check_has_file_column(chunk, self._file_columns, file)
-                self._add(file, chunk)
-                self._request.tick(len(chunk.batch))
-        for reader in readers:
+    def _read(self, manifest: Manifest) -> tuple[TableReader, FileColumns]:
+        file_columns = file_columns_of(self._reading, manifest)
+        reader = open_manifest(self._reading, manifest, file_columns)
+        for chunk in map(partial(prepared, manifest), reader.chunks(names_only=True)):
+            check_has_file_column(chunk, file_columns, manifest)
+            self._add(manifest, file_columns, chunk)
+            self._request.tick(len(chunk.batch))
+        return reader, file_columns
+
+    def plan(self, tables: list[SourceFile], known: Iterable[SourceFile]) -> Plan:
+        """`tables` are all the manifests' files, also those that the dataset has already."""
+        read = list(map(self._read, self._manifests))
+        for reader, _ in read:
             reader.settle()
-        splits = in_usual_order([*self._packers, *filter(None, map(self._split_of, self._metadata))])
-        inputs = list(dict.fromkeys(file.input_url for file in (*self._metadata, *self._named.values())))
-        plan = Plan(
-            units=[unit for split in splits for unit in self._units(split)],
-            inputs=inputs,
-            splits=[DEFAULT] if readers and not splits else splits,
-            features=self._reading.columns.features,
-            why_media_is_ignored="that no metadata row names",
+        if read and not self._reading.columns.offer.columns:
+            for name in read[0][1].missing(self._reading.columns.seen):
+                raise OptionError(f"--file-column names {name!r}, which no table has")
+        splits = in_usual_order([*self._packers, *(it.split for it in self._manifests if it.split)])
+        skipped = sum(reader.skipped_rows for reader, _ in read)
+        unread = self._layout.media if skipped else []  # rows that were skipped unread may name any media file
+        plan = self._request.plan_of(
+            [unit for split in splits for unit in self._units(split)],
+            used=[*self._metadata, *tables, *self._named.values(), *unread],
+            known=known,
         )
+        plan.inputs = list(dict.fromkeys(file.input_url for file in (*self._metadata, *self._named.values())))
+        plan.splits = [DEFAULT] if read and not splits else splits
+        plan.features = self._reading.columns.features
+        plan.why_media_is_ignored = "that no metadata row names"
         kinds = schema.loads(self._kinds_as_text())
         plan.copied = frozenset(
             name
             for path, is_copied in self._is_copied.items()
             if is_copied
-            for name in self._file_columns.may_become(path, kinds[path])
+            for name in read[0][1].may_become(path, kinds[path])
         )
-        plan.counts.read = plan.counts.filtered = sum(reader.skipped_rows for reader in readers)
+        plan.counts.read = plan.counts.filtered = skipped
         plan.warnings += self._warnings()
-        used = self._named.keys() | {file.url for file in self._layout.metadata}
-        # Rows that were skipped unread may name any media file.
-        candidates = self._layout.others if plan.counts.filtered else self._layout.files
-        plan.ignored = [file for file in candidates if file.url not in used and self._request.is_new(file)]
         return plan
 
     def _warnings(self) -> Iterator[str]:
@@ -121,7 +140,7 @@ class Survey:
                 f"--media copy would store {format_bytes(self._embedded['distinct'])}"
             )
 
-    def _media_weights(self, named: Named) -> Ints:
+    def _media_weights(self, named: Named, has_segments: bool) -> Ints:
         """For each cell of a file column. A file that is not embedded is read once, however many rows name it."""
         rule = self._request.media
         self._kinds[named.path] |= named.kinds(self._layout.media_kinds)
@@ -134,7 +153,9 @@ class Survey:
                 is_new = file.url not in self._named
                 self._named[file.url] = file
                 action = rule.action(file.url, in_archive=file.archive is not None, is_video=is_video, is_shared=is_shared)
-                if action is Action.EMBED:
+                if has_segments and action is Action.EMBED:  # the stretches of a file come to about the file
+                    first_time[cell] = file.size if is_new else 0
+                elif action is Action.EMBED:
                     every_time[cell] = file.size
                     self._embedded["distinct"] += file.size if is_new else 0
                 elif is_new and (action is Action.COPY or self._request.opens_media):
@@ -154,16 +175,17 @@ class Survey:
             starts[is_good] = self._groups[split].starts(group_column(chunk.batch.columns, name).take(rows[is_good]))
         return starts
 
-    def _add(self, file: SourceFile, chunk: Chunk) -> None:
-        count = len(chunk.batch)
-        columns = [named for named in named_in(chunk.batch, self._file_columns, self._index, file) if named.cells]
+    def _add(self, manifest: Manifest, file_columns: FileColumns, chunk: Chunk) -> None:
+        file, count = manifest.file, len(chunk.batch)
+        has_segments = manifest.has_segments or bool(self._reading.columns.offer.segment)
+        columns = [named for named in named_in(chunk.batch, file_columns, self._index, manifest) if named.cells]
         weights = np.full(count, int(chunk.row_bytes) + 1)
         for named in columns:
-            weights += np.bincount(named.rows, self._media_weights(named), count).astype(np.int64)
-        if own := self._split_of(file):
+            weights += np.bincount(named.rows, self._media_weights(named, has_segments), count).astype(np.int64)
+        if own := manifest.split:
             rows_by_split = {own: np.arange(count)}
         else:
-            splits = row_splits(columns, file, count)
+            splits = row_splits(columns, manifest, count)
             rows_by_split = {str(split): np.flatnonzero(splits == split) for split in np.unique(splits)}
         for split, rows in rows_by_split.items():
 

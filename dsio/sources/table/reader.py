@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from dsio.sources.batch import Batch, Origin
-from dsio.sources.files import SourceFile
+from dsio.sources.files import UNPACKED, SourceFile
 from dsio.sources.interface import Reading
 from dsio.sources.table.file_columns import FileColumns
 from dsio.storage import urls
@@ -32,7 +32,7 @@ class Chunk:
 
 def origin_in(file: SourceFile, noun: str) -> Origin:
     """For ids that number a table's lines or rows."""
-    return Origin.within(urls.identity(file.url).removesuffix("/unpacked"), noun, file.input_url)
+    return Origin.within(file.place, noun, file.input_url)
 
 
 class TableReader:
@@ -40,7 +40,7 @@ class TableReader:
 
     def __init__(self, reading: Reading, file: SourceFile, file_columns: FileColumns) -> None:
         self._reading, self._file, self._file_columns = reading, file, file_columns
-        self._url = urls.public(file.url).removesuffix("/unpacked")
+        self._url = urls.public(file.place)
         self.skipped_rows = 0  # that the filter ruled out without reading them
 
     def chunks(self, start: Position | None = None, names_only: bool = False) -> Iterator[Chunk]:

@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 
 from dsio.errors import OptionError, SourceError
-from dsio.features import types
+from dsio.features import schema
+from dsio.storage.checksums import digest
 from dsio.features.decode import MediaAccess
 from dsio.features.media.kinds import KINDS
 from dsio.sizes import counted
@@ -44,6 +45,7 @@ class TableUnit(Unit, frozen=True, gc=False):
     is_repeatable = True
 
     parts: list[TablePart]
+    card: str  # a digest of the features that the dataset's card gives
 
     def read(self, reading: Reading) -> Iterator[Batch]:
         media = MediaAccess(reading.files, Folder(reading.shared[_ROOT], reading.files))
@@ -108,14 +110,14 @@ def _joined(parts: list[TablePart]) -> list[TablePart]:
     return joined
 
 
-def _units(request: Request, split: str, files: list[SourceFile]) -> Iterator[TableUnit]:
+def _units(request: Request, split: str, files: list[SourceFile], card: str) -> Iterator[TableUnit]:
     are_columnar = all(table_format(file.name) in ("parquet", "arrow") for file in files)
     cut = (in_threads if are_columnar else map)(lambda file: _cut(request, file), files)
     weighted = [piece for pieces in cut for piece in pieces]
     weights = np.array([weight for _, weight in weighted], np.int64)
     names = [f"{part.file.name} {part.stop}" for part, _ in weighted]
     for start, stop in request.cutter.cut(weights, names.__getitem__):
-        yield TableUnit(split, int(weights[start:stop].sum()), _joined([it for it, _ in weighted[start:stop]]))
+        yield TableUnit(split, int(weights[start:stop].sum()), _joined([it for it, _ in weighted[start:stop]]), card)
 
 
 class TableSource(Source):
@@ -145,7 +147,9 @@ class TableSource(Source):
                 raise SourceError(f"{file.name} is a link that leads nowhere")
         request.cutter.aim(sum(file.size for file in new))
         splits = in_usual_order(new.values())
-        units = [it for split in splits for it in _units(request, split, [f for f in new if new[f] == split])]
+        card, units = digest(schema.dumps(found.features)), list[Unit]()
+        for split in splits:
+            units += _units(request, split, [file for file in new if new[file] == split], card)
         known = [file for file in request.files if urls.base_name(file.name) in NEVER_DATA] + found.of_other_configs
         plan = request.plan_of(units, new, known)
         plan.splits, plan.notes, plan.features = splits, found.notes, reading.columns.features

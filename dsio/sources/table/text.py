@@ -7,7 +7,7 @@ from typing import BinaryIO, TextIO
 
 from dsio import limits
 from dsio.errors import SourceError
-from dsio.sources.files import SourceFile, suffix
+from dsio.sources.files import UNPACKED, SourceFile, suffix
 from dsio.sources.streams import Unpacked
 from dsio.sources.unpacking import UNPACKERS
 from dsio.sources.interface import Reading
@@ -54,7 +54,7 @@ def content_name(name: str) -> str:
 
 def packing_of(file: SourceFile) -> str | None:
     """None for a file that is not compressed, or has been unpacked to scratch."""
-    return suffix(file) if suffix(file) in UNPACKERS and not file.url.endswith("/unpacked") else None
+    return suffix(file) if suffix(file) in UNPACKERS and not file.url.endswith(UNPACKED) else None
 
 
 def open_bytes(reading: Reading, file: SourceFile) -> BinaryIO:

@@ -22,7 +22,8 @@ def _check_is_webdataset(samples: Samples, uses: dict[str, int], tar: str) -> No
     if shares_nothing or (members < 1.3 * len(samples) and len(kinds) >= 3 and untyped > members / 2):
         raise SourceError(
             f"{tar} is not a WebDataset: its members share neither keys nor types "
-            f"({', '.join(samples.members.names[:3].to_pylist())}, …). To read it all the same, give --key-at first-dot"
+            f"({', '.join(samples.members.names[:3].to_pylist())}, …). If it is a tarred folder, give --kind folder; "
+            "to read it as it is, --key-at first-dot"
         )
 
 
@@ -48,7 +49,8 @@ def inspect_names(samples: Samples, tar: str, key_at: str | None, notes: Notes, 
         if _dots_make_columns(samples, dotted, is_whole):
             raise SourceError(
                 f"the names in {tar} hold extra dots ({example}), so nearly every file would make a column of its own. "
-                "Give --key-at last-dot; or --key-at first-dot if that is meant"
+                "Give --key-at last-dot; or --key-at first-dot if that is meant. "
+                "If it is a tarred folder, give --kind folder"
             )
         if sum(column.partition(".")[0].isdigit() for column in dotted) >= 8 and samples.keys[0].as_py()[-1].isdigit():
             notes.warn("dots", f"if names like {example} hold one number, give --key-at last-dot")

@@ -52,6 +52,9 @@ class TarUnit(Unit, frozen=True, gc=False):
 class TarSource(Source):
     """Where no file is called like a tar, those that were `named` one by one are taken for tars."""
 
+    title = "WebDataset tars"
+    uses = ("key_at",)
+
     def __init__(self, named: Collection[str]) -> None:
         self._named = set(named)
 

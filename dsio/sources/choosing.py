@@ -1,0 +1,185 @@
+"""Choosing the source that reads the listed files: the one that `--kind` names, or the one whose marks they have."""
+
+import msgspec
+from contextlib import suppress
+from dsio.sources.layouts.nemo import is_tarred
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dsio.errors import OptionError, SourceError
+from dsio.features.media.kinds import KINDS, kind_of
+from dsio.sources.columns import ColumnBuilder
+from dsio.sources.listing import Listing
+from dsio.sources.interface import Notes, Reading, SourceOptions
+from dsio.sources.files import SourceFiles
+from dsio.sources.table.file_columns import FileColumns
+from dsio.sources.table.formats import first_row
+from dsio.storage import Storage
+from dsio.sources.archives import Contents, open_archives
+from dsio.sources.files import Part, SourceFile, suffix
+from dsio.sources.folder import FolderSource
+from dsio.sources.interface import Request, Source
+from dsio.sources.layouts import LAYOUTS, NAME_IN_A_TAR
+from dsio.sources.splits import split_of_folder
+from dsio.sources.table.formats import is_metadata, table_format
+from dsio.sources.table.hub import find_repository
+from dsio.sources.table.source import TableSource
+from dsio.sources.tar import TarSource, is_tar
+from dsio.sources.tar.glance import Glance
+from dsio.storage import urls
+
+BUILT_IN = ["auto", "tar", "folder", "table", "dataset", *LAYOUTS]
+_MOST_PICTURES_OF_A_CARD = 100
+_MOST_TARS_SEARCHED = 16
+_PACKED_BYTES_SEARCHED = 2**28
+
+
+def plug_in(kind: Any) -> Source:
+    """The source that an installed package has registered under this name."""
+    from importlib.metadata import entry_points
+
+    known = {entry.name: entry for entry in entry_points(group="dsio.sources")}
+    if not isinstance(kind, str) or kind not in known:
+        raise OptionError(f"--kind takes {' or '.join([*BUILT_IN, *sorted(known)])}, not {kind!r}")
+    try:
+        found = known[kind].load()
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise OptionError(f"cannot load {known[kind].value} for --kind {kind}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Source)):
+        raise OptionError(f"{known[kind].value}, which --kind {kind} names, is no subclass of dsio.Source")
+    return found()
+
+
+def tables_of_media(listing: Listing, options: SourceOptions, storage: Storage) -> list[SourceFile]:
+    """The source's files, if they are all tables that were given without their folder, and name media."""
+    files = listing.files
+    if listing.folders or options.kind in ("tar", "dataset") or options.kind not in BUILT_IN or options.metadata:
+        return []
+    if not all(table_format(file.name) or options.file_column for file in files) or any(map(_is_no_table, files)):
+        return []
+    if options.file_column or options.kind not in ("auto", "table"):
+        return files
+    if options.kind == "table" or urls.is_web(files[0].url):
+        return []
+    reading = Reading(options, SourceFiles(storage.options, {}, storage), ColumnBuilder(), Notes())
+    row, by_name = first_row(reading, files[0]), FileColumns(reading.columns, {})
+    cells = [value for name, value in row.items() if by_name.names_files(name) or name == "audio_filepath"]
+    if cells and (is_metadata(files[0]) or options.media_root or "audio_filepath" in row):
+        return files
+    paths = [cell[0] if isinstance(cell, list) and cell else cell for cell in cells]
+    beside = [urls.join(urls.parent(files[0].url), path) for path in paths if isinstance(path, str) and kind_of(path)]
+    return files if any(map(storage.stat, beside)) else []
+
+
+def _is_no_table(file: SourceFile) -> bool:
+    return is_tar(file) or suffix(file) in (*KINDS, "zip")
+
+
+@dataclass
+class Choice:
+    """A source, and the files that it is given."""
+
+    kind: str
+    source: Source
+    contents: Contents
+    warnings: list[str] = field(default_factory=list)
+
+
+def _has_media(files: list[SourceFile]) -> bool:
+    return any(suffix(file) in KINDS for file in files)
+
+
+def _without_top_folder(contents: Contents) -> Contents:
+    """An archive usually holds one folder, and the splits lie in that."""
+    members = [file for file in contents.files if isinstance(file, Part)]
+    while members and len(tops := {file.name.partition("/")[0] for file in members}) == 1:
+        skip = len(top := tops.pop()) + 1
+        if split_of_folder(top) or not all(file.name.count("/") for file in members):
+            break
+        if not any(file.name.count("/") > 1 for file in members if suffix(file) in KINDS):
+            break  # it is the class
+        members = [msgspec.structs.replace(file, name=file.name[skip:]) for file in members]
+    renamed = {file.url: file for file in members}
+    return replace(contents, files=[renamed.get(file.url, file) for file in contents.files])
+
+
+class Chooser:
+    """`named` are the URLs that were given. `tables` are those of them that are tables and name media."""
+
+    def __init__(self, request: Request, named: list[str], tables: list[SourceFile]) -> None:
+        self._request, self._named, self._tables = request, named, tables
+        self._options, self._tars = request.reading.options, list(filter(is_tar, request.files))
+
+    def _opened(self, with_tars: bool = True, keeps_apart: bool = False) -> Contents:
+        """Beside loose media, a tar is taken for the download that was unpacked, and stays closed."""
+        return open_archives(self._request, with_tars and not _has_media(self._request.files), keeps_apart)
+
+    def _folder(self, with_tars: bool) -> Choice:
+        if self._options.metadata and with_tars and self._tars:  # its rows name members
+            return Choice("folder", FolderSource(self._tables), self._opened(keeps_apart=True))
+        return Choice("folder", FolderSource(self._tables), _without_top_folder(self._opened(with_tars)))
+
+    def _layout(self, kind: str) -> Choice:
+        return Choice(kind, LAYOUTS[kind](), self._opened(keeps_apart=kind == "nemo" and self._is_tarred_nemo()))
+
+    def _is_tarred_nemo(self) -> bool:
+        return bool(self._tars) and is_tarred(self._request)
+
+    def _recognised(self, contents: Contents) -> str | None:
+        request = replace(self._request, files=contents.files)
+        return next((kind for kind, layout in LAYOUTS.items() if layout().recognises(request)), None)
+
+    def named(self, kind: str) -> Choice:
+        if kind == "tar":
+            return Choice(kind, TarSource(self._named), Contents(self._request.files))
+        if kind == "folder" or (kind == "table" and self._tables):
+            return self._folder(with_tars=True)
+        if kind == "table":
+            has_tables = any(table_format(file.name) for file in self._request.files)
+            return Choice(kind, TableSource(self._named), Contents(self._request.files) if has_tables else self._opened())
+        if kind in LAYOUTS:
+            return self._layout(kind)
+        source = plug_in(kind)
+        return Choice(kind, source, self._opened() if source.opens_archives else Contents(self._request.files))
+
+    def _among_tars(self) -> Choice:
+        """Only a tar that does not start like a WebDataset is searched for a layout, and only where that is cheap."""
+        request, first = self._request, next(filter(self._request.is_new, self._tars), self._tars[0])
+        if self._is_tarred_nemo():
+            return self._layout("nemo")
+        glance = Glance.at(first, request.reading.files)
+        is_hinted = any(map(NAME_IN_A_TAR.search, glance.names))
+        if is_hinted or glance.is_like_a_folder or self._options.metadata:
+            if kind := self._recognised(self._opened(with_tars=False)):
+                return self._layout(kind)
+            if self._options.metadata:
+                return self._folder(with_tars=True)
+            is_cheap = (urls.is_local(first.url) and not glance.is_packed) or sum(it.size for it in self._tars) < _PACKED_BYTES_SEARCHED
+            if is_hinted or (is_cheap and len(self._tars) <= _MOST_TARS_SEARCHED):
+                with suppress(SourceError):  # a damaged tar may still give most of its samples
+                    contents = self._opened()
+                    if kind := self._recognised(contents):
+                        return Choice(kind, LAYOUTS[kind](), contents)
+        if self._options.pair or self._options.label_depth:
+            return self._folder(with_tars=True)
+        return Choice("tar", TarSource(self._named), Contents(request.files), glance.about_folders(first.name))
+
+    def automatic(self) -> Choice:
+        if self._tars:
+            return self._among_tars()
+        contents = self._opened(with_tars=False)
+        request, files = replace(self._request, files=contents.files), contents.files
+        if not (self._options.pair or self._options.label_depth) and (kind := self._recognised(contents)):
+            return Choice(kind, LAYOUTS[kind](), contents)
+        is_described = self._tables or self._options.metadata or any(map(is_metadata, files))
+        if not is_described and any(table_format(file.name) for file in files):
+            if not _has_media(files) or self._is_repository(request):
+                return Choice("table", TableSource(self._named), contents)
+        return Choice("folder", FolderSource(self._tables), contents)
+
+    @staticmethod
+    def _is_repository(request: Request) -> bool:
+        """One of the Hub's, whose few pictures belong to its card."""
+        has_many_files = sum(suffix(file) in KINDS for file in request.files) > _MOST_PICTURES_OF_A_CARD
+        return not has_many_files and find_repository(request.files, request.reading).is_marked

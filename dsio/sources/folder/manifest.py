@@ -1,0 +1,91 @@
+"""A table whose rows name media files, and how it is to be read."""
+
+import json
+from dsio.storage import urls
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+
+from dsio.features.schema import Features
+from dsio.sources.archives import unpacked_to_scratch
+from dsio.sources.batch import Batch
+from dsio.sources.files import UNPACKED, Part, SourceFile, archive_of
+from dsio.sources.interface import Reading, Request
+from dsio.sources.table.file_columns import FileColumns
+from dsio.sources.table.formats import open_table
+from dsio.sources.table.reader import TableReader
+from dsio.sources.table.text import packing_of
+from dsio.storage.checksums import digest
+
+SHARED_NAME = "manifests"  # in a plan's `shared`, by their files' URLs
+_PACKED_BYTES_READ_AGAIN = 2**20  # a larger compressed table is unpacked once, so that each unit can seek in it
+_WRITTEN_BLOCK = 2**20
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A layout may subclass it, to change the rows. docs/extending.md explains the fields."""
+
+    file: SourceFile
+    split: str | None = "train"  # None gives each row the split of its file's top folder
+    root: str | None = None
+    file_columns: Mapping[str, str] = field(default_factory=dict)
+    features: Mapping[str, Any] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()
+    delimiter: str | None = None
+    header: tuple[str, ...] | None = None
+    quotes: str | None = None
+    has_segments: bool = False
+
+    def prepare(self, batch: Batch) -> Batch:
+        """The rows as they were read, before the filter sees them and their files are looked up."""
+        return batch
+
+    def finish(self, batch: Batch) -> Batch:
+        """The rows that the filter kept, with their media."""
+        return batch
+
+
+def file_columns_of(reading: Reading, manifest: Manifest) -> FileColumns:
+    """One column that the user names is called by its kind of media. Several keep their names."""
+    named = reading.options.file_columns
+    own = {name: name if len(named) > 1 or manifest.file_columns else "" for name in named}
+    return FileColumns(reading.columns, own | dict(manifest.file_columns), by_name=not manifest.file_columns)
+
+
+def open_manifest(reading: Reading, manifest: Manifest, file_columns: FileColumns) -> TableReader:
+    """The user's options come before the manifest's."""
+    own = {name: getattr(reading.options, name) or getattr(manifest, name) for name in ("delimiter", "header", "quotes")}
+    reading.columns.fixed |= Features(manifest.features)
+    reading.columns.needed.update(manifest.needs)
+    options = msgspec.structs.replace(reading.options, **own)
+    return open_table(replace(reading, options=options), manifest.file, file_columns)
+
+
+def seekable(request: Request, manifest: Manifest) -> Manifest:
+    """For a compressed table, the manifest of its unpacked content."""
+    file = manifest.file
+    if not packing_of(file) or file.size < _PACKED_BYTES_READ_AGAIN or request.reading.streaming:
+        return manifest
+    unpacked = unpacked_to_scratch(request, file, packing_of(file))
+    return replace(manifest, file=unpacked, root=manifest.root or urls.parent(file.url))
+
+
+def write_table(request: Request, rows: Iterable[Mapping[str, Any]], origin: SourceFile) -> SourceFile:
+    """Rows that planning has made from the file `origin`, as a table that any unit can read. They are JSON values."""
+
+    def blocks() -> Iterator[bytes]:
+        lines, size = [], 0
+        for row in rows:
+            lines.append(json.dumps(row, separators=(",", ":")) + "\n")
+            size += len(lines[-1])
+            if size > _WRITTEN_BLOCK:
+                yield "".join(lines).encode()
+                lines, size = [], 0
+        yield "".join(lines).encode()
+
+    key = digest([origin.url, "rows"])
+    size, checksum = request.scratch.put(key, blocks())
+    return Part(origin.url + UNPACKED, size, checksum, f"{origin.name}.jsonl", archive_of(origin), 0, key)

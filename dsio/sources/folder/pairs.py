@@ -1,0 +1,99 @@
+"""Folders that hold the parts of the same samples, such as images and their masks."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from dsio.errors import OptionError
+from dsio.features.types import Columns, File
+from dsio.sizes import counted
+from dsio.sources.batch import Batch, Fault
+from dsio.sources.files import SourceFile
+from dsio.sources.folder.layout import Layout
+from dsio.sources.interface import Plan, Reading, Request, Unit
+from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder
+
+_KINDS = "kinds of the pair"  # in a plan's `shared`
+_FILES_JUDGED = 20_000
+_PART_WORDS = ("mask", "label", "annot", "seg", "depth", "gt", "target", "clean", "nois", "image", "img", "rgb")
+
+Sample = dict[str, list[SourceFile]]  # by column
+
+
+class PairUnit(Unit, frozen=True, gc=False):
+    """A run of samples."""
+
+    is_repeatable = True
+
+    samples: list[Sample]
+
+    def read(self, reading: Reading) -> Iterator[Batch]:
+        origins = [next(iter(sample.values()))[0] for sample in self.samples]
+        reading.files.add(file for sample in self.samples for files in sample.values() for file in files)
+        return reading.rows(map(_row, self.samples), origins, reading.shared[_KINDS])
+
+
+def _row(sample: Sample) -> dict[str, Any] | Fault:
+    for files in sample.values():
+        if len(files) > 1:
+            return Fault("ambiguous path", f"{files[0].name} and {files[1].name} have one stem")
+        if files[0].size < 0:
+            return Fault("missing file", f"{files[0].name} is a link that leads nowhere")
+    return {column: files[0].url for column, files in sample.items()}
+
+
+def _key(file: SourceFile, folder: str) -> str | None:
+    """Its name without that folder and its extension. None if it lies in no such folder."""
+    above, found, below = f"/{file.name}".partition(f"/{folder.strip('/')}/")
+    return f"{above}/{posixpath.splitext(below)[0]}" if found else None
+
+
+def plan_pairs(request: Request, layout: Layout) -> Plan:
+    """One row for each stem. The folders may lie above the splits or below them."""
+    options, samples = request.reading.options, defaultdict[str, Sample](dict)
+    kinds: Columns = {}
+    for column, folder in options.pair:
+        found = [(key, file) for file in layout.media if (key := _key(file, folder))]
+        found = found or [(key, file) for file in layout.others if (key := _key(file, folder))]
+        if not found:
+            raise OptionError(f"--pair names the folder {folder!r}, and no file of the source lies in one")
+        its_kinds = {layout.media_kinds.of(file) or File() for _, file in found}
+        kinds[column] = its_kinds.pop() if len(its_kinds) == 1 else File()
+        for key, file in found:
+            samples[key].setdefault(column, []).append(file)
+    by_split, used = defaultdict[str, list[Sample]](list), []
+    for key, sample in sorted(samples.items()):
+        files = [file for files in sample.values() for file in files]
+        if all(map(request.is_new, files)):
+            named = next(filter(None, map(split_of_folder, key.split("/")[:-1])), DEFAULT)
+            by_split[options.split or named].append(sample)
+            used += files
+    units = []
+    for split in in_usual_order(by_split):
+        groups = [[file for files in sample.values() for file in files] for sample in by_split[split]]
+        units += [PairUnit(split, weight, by_split[split][run]) for run, weight in request.pack_groups(groups)]
+    plan = request.plan_of(units, used)
+    plan.shared[_KINDS], plan.features, plan.why_media_is_ignored = kinds, dict(kinds), "outside the folders of --pair"
+    for column in kinds:
+        if lacking := [key for key, sample in samples.items() if column not in sample]:
+            plan.warnings.append(f"{column!r} is null in {counted(len(lacking), 'row')}, such as {min(lacking)[1:]}")
+    return plan
+
+
+def about_pairs(media: list[SourceFile]) -> list[str]:
+    """A warning if two folders look like parts of the same samples. Classes often share names such as 1.jpg too."""
+    stems: defaultdict[str, set[str]] = defaultdict(set)
+    for file in media:
+        folders = file.name.split("/")[:-1]
+        part = next((folder for folder in folders if any(word in folder.lower() for word in _PART_WORDS)), None)
+        if part and len(stems[part]) < _FILES_JUDGED:
+            stems[part].add(str(_key(file, part)))
+        if len(stems) > len(_PART_WORDS):
+            return []
+    first, *others = sorted(stems, key=lambda name: not name.lower().startswith(("im", "rgb"))) or [""]
+    alike = [name for name in others if 2 * len(stems[name] & stems[first]) > len(stems[name])]
+    if not alike:
+        return []
+    flag = ",".join(f"{name.lower().removesuffix('s')}={name}" for name in (first, *alike))
+    return [f"{first} and {alike[0]} hold files of the same names, but each is a row. To join them, give --pair {flag}"]

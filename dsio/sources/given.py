@@ -1,0 +1,61 @@
+"""The files that options name beside the source: the tables of `--metadata`, and what lies in media roots."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from dsio.errors import OptionError, SourceError
+from dsio.sources.files import SourceFile
+from dsio.sources.interface import Request, SourceOptions
+from dsio.sources.listing import Listing, list_sources
+from dsio.storage import Storage, urls
+
+
+def _lies_in(location: str, files: Sequence[SourceFile]) -> list[SourceFile]:
+    """The files of the source that a relative location means: at its top, or else in a folder or an archive."""
+    if not urls.is_local(location) or os.path.isabs(location):
+        return []
+    name = os.path.normpath(location)
+    return [file for file in files if file.name == name] or [file for file in files if file.name.endswith(f"/{name}")]
+
+
+def list_beside(
+    options: SourceOptions,
+    folders: list[str],
+    listing: Listing,
+    output: str | None,
+    storage: Storage,
+    tick: Callable[[int], None],
+) -> list[SourceFile]:
+    """Those that are not in the `listing` already. `folders` hold the media of tables that are the source."""
+    found: list[SourceFile] = []
+    for _, location in options.metadata:
+        url = urls.absolute(location)
+        if not _lies_in(location, listing.files) and (info := storage.stat(url)):
+            found.append(SourceFile(url, info.size, info.stamp, urls.base_name(url)))
+    for root in dict.fromkeys([*(root for _, root in options.media_root), *folders]):
+        if urls.is_web(root):
+            raise OptionError(f"{urls.public(root)} cannot be listed; download web URLs first, with img2dataset")
+        if not any(root == whole or root.startswith(f"{whole}/") for whole in listing.folders):
+            try:
+                found += list_sources([root], storage, tick).files
+            except SourceError:
+                raise OptionError(f"the media root {urls.public(root)} does not exist, or is empty") from None
+    known = {file.url for file in listing.files}
+    by_url = {file.url: file for file in reversed(found) if file.url not in known}
+    return [file for file in reversed(by_url.values()) if not (output and file.url.startswith(f"{output}/"))]
+
+
+def given_tables(request: Request) -> list[tuple[str, SourceFile]]:
+    """Those of `--metadata`, each with its split or ""."""
+    tables = []
+    for split, location in request.reading.options.metadata:
+        url = urls.absolute(location)
+        found = _lies_in(location, request.files) or [it for it in request.files + request.beside if it.url == url]
+        if not found:
+            raise OptionError(f"--metadata names {urls.public(location)}, which is no file, in the source or outside it")
+        if len(found) > 1:
+            raise OptionError(f"--metadata {location} could be {found[0].name} or {found[1].name}; give more of its path")
+        tables.append((split, found[0]))
+    if len({file for _, file in tables}) < len(tables):
+        raise OptionError("--metadata names one table twice")
+    return tables

@@ -1,0 +1,81 @@
+"""Datasets that dsio or Hugging Face stored, as the source of a conversion."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from dsio.errors import DatasetError, SourceError, StorageError
+from dsio.sources.batch import Batch
+from dsio.sources.hints import about_unused
+from dsio.sources.interface import Plan, Reading, Request, SourceOptions, Tick
+from dsio.sources.python_data import Data, DataFeed, DataUnit, Loaded, Piece
+from dsio.storage import Folder, Storage, urls
+from dsio.storage.checksums import digest
+from dsio.storage.parallel import in_threads
+from dsio.table import hf_files, layout
+from dsio.table.opening import Split, open_dataset
+from dsio.table.records import Input
+
+_STORES = ("s3://", "s3a://", "gs://", "gcs://", "abfs://", "abfss://", "az://")
+
+
+def is_stored_dataset(url: str, storage: Storage) -> bool:
+    """Whether the folder has dsio's marker, or the files of Hugging Face's `save_to_disk`."""
+    if urls.is_web(url) or urls.extension(url) in ("tar", "gz", "tgz", "zip") or any(mark in url for mark in "*{"):
+        return False
+    folder = Folder(url, storage)
+    marks = {layout.MARKER: b"", hf_files.SPLITS: b'"splits"', hf_files.STATE: b'"_data_files"'}
+
+    def has(name: str) -> bool:
+        with suppress(StorageError):  # the listing will meet it too
+            return marks[name] in folder.read(name)
+        return False
+
+    return any(folder.overlapped(has, marks))
+
+
+class _Joined(Data):
+    """One split of several datasets."""
+
+    def __init__(self, splits: list[Split]) -> None:
+        self._parts = {part.stamp: part for part in map(Loaded, splits)}
+        super().__init__(digest(list(self._parts)))
+
+    def inputs(self) -> list[str]:
+        return list(self._parts)
+
+    def pieces(self, request: Request) -> Iterable[Piece]:
+        return [piece for part in self._parts.values() for piece in part.pieces(request)]
+
+    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+        return self._parts[piece.input].batches(reading, piece)
+
+
+class StoredFeed(DataFeed):
+    """The job is known by the datasets' places, so a rerun follows them as it follows any source."""
+
+    def __init__(self, places: list[str], options: SourceOptions, storage_options: dict[str, Any]) -> None:
+        self._places, self._options = places, options
+        by_split = defaultdict[str, list[Split]](list)
+        self._trusted = [urls.join(root, "") for root in (*places, *(root for _, root in options.media_root))]
+        for opened in (open_dataset(Folder.at(place, storage_options)) for place in places):
+            for name, split in opened.splits.items():
+                by_split[options.split or name].append(split)
+            if opened.snapshot:  # its paths were looked up when it was made. Web URLs are never fetched.
+                self._trusted += ["/", *_STORES]
+        stored = [split for splits in by_split.values() for split in splits]
+        super().__init__({name: _Joined(splits) for name, splits in by_split.items()}, True, stored[0].info if stored else {})
+        self.identity = self.names = [urls.identity(place) for place in places]
+        self.operation, self.stored = "convert", stored
+
+    def discover(self, output: str | None, tick: Tick) -> dict[str, Input]:
+        for place in self._places:
+            if output and urls.is_within(output, place):
+                raise SourceError(f"the output {urls.public(output)} lies inside the source; name a folder outside it")
+        return super().discover(output, tick)
+
+    def plan(self, request: Request) -> Plan:
+        warnings = list(about_unused(self._options, ["media_root"], "a stored dataset"))
+        return replace(super().plan(request), trusted=tuple(self._trusted), warnings=warnings)
