@@ -78,6 +78,7 @@ def report(done: Report) -> None:
         say(
             f"Would write about {format_bytes(plan['expected_bytes'])} of {done.format} to {done.output}, "
             f"on the {done.engine} engine",
+            *done.notes,
             *_aligned({split: counted(units, "unit") for split, units in plan["units"].items()}),
             *_features(plan["features"]),
             "First rows:",

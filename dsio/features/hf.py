@@ -46,7 +46,7 @@ def hf_json(feature: Feature) -> Any:
             channels = 1 if feature.mono else feature.num_channels
             given = {"sampling_rate": feature.sampling_rate, "mono": feature.mono, "num_channels": channels}
             settings = {name: value for name, value in given.items() if value is not None}
-    if not getattr(feature, "decode", True):
+    if not getattr(feature, "decode", True) or getattr(feature, "has_segments", False):  # it knows no segments
         settings["decode"] = False
     return {**settings, "_type": type(feature).__name__}
 

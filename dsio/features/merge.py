@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -115,9 +116,17 @@ def merge(a: Feature, b: Feature, path: str = "") -> Feature:
             return a if a == b else ClassLabel(dict.fromkeys([*a.names, *b.names]))
         case File(), File():
             if type(a) is type(b):  # settings that someone chose win over the defaults
-                return min(a, b, key=lambda side: (side == type(side)(), repr(side)))
+                chosen = min(a, b, key=lambda side: (side == type(side)(), repr(side)))
+                return with_segments_of(chosen, b if chosen is a else a)
             return File()
     return _as_json(a, b, path)
+
+
+def with_segments_of(feature: Feature, other: Feature) -> Feature:
+    """The feature, noting that some values are segments if the other does."""
+    if isinstance(feature, types.Audio | types.Video) and getattr(other, "has_segments", False):
+        return replace(feature, has_segments=True)
+    return feature
 
 
 def _is_map_of_maps(a: Columns, b: Columns, both: Columns) -> bool:

@@ -98,6 +98,7 @@ class Audio(File):
     mono: bool = False
     decode: bool = True
     num_channels: int | None = None
+    has_segments: bool = _evidence(False)
 
     def __post_init__(self) -> None:
         if self.num_channels not in (None, 1, 2):
@@ -112,6 +113,7 @@ class Audio(File):
 @dataclass(frozen=True)
 class Video(File):
     decode: bool = True
+    has_segments: bool = _evidence(False)
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,9 @@ class Offer:
         return self.columns is None or name in self.columns or self.rename.get(name) in self.columns
 
     def needs(self, name: str) -> bool:
+        is_a_time = any(f"{path}.".startswith(f"{name}.") for path in self.segment)
         is_filtered_on = self.filter is not None and self.filter.may_use(name)
-        return self.is_selected(name) or name in (self.keep_together, *self.segment) or is_filtered_on
+        return self.is_selected(name) or name == self.keep_together or is_a_time or is_filtered_on
 
 
 @dataclass

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from dsio.features import schema, types
 from dsio.features.conform import conform_leniently
-from dsio.features.merge import check_column_count, merge
-from dsio.features.types import NULL, ClassLabel, Columns, Feature
+from dsio.features.merge import check_column_count, merge, with_segments_of
+from dsio.features.types import NULL, Audio, ClassLabel, Columns, Feature, Video
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.sources.columns import note_misfits
 from dsio.steps.interface import Scope, Step
@@ -26,6 +26,7 @@ class Conform(Step):
 
     declared: Columns
     stand_in: str | None = None
+    cuts_segments: bool = False  # so that none is stored
 
     def fingerprint(self) -> Any:
         return {"features": schema.dumps(self.declared) if self.declared else None}
@@ -41,8 +42,14 @@ class Conform(Step):
         for name, feature in features.items():
             if output.get(name, NULL) == NULL:
                 feature = with_known_labels(feature, scope.labels.get(name))
-            output[name] = self.declared.get(name) or merge(output.get(name, NULL), feature, name)
-        output |= self.declared
+            if self.cuts_segments and isinstance(feature, Audio | Video):
+                feature = replace(feature, has_segments=False)
+            known = output.get(name, NULL)
+            if declared := self.declared.get(name):
+                output[name] = with_segments_of(with_segments_of(declared, known), feature)
+            else:
+                output[name] = merge(known, feature, name)
+        output |= {name: it for name, it in self.declared.items() if output.get(name) != it}
         if not output and self.stand_in:
             output[self.stand_in] = NULL
         check_column_count(len(output))

@@ -13,7 +13,8 @@ from dsio import limits
 from dsio.errors import MediaError, Misfit, MissingDecoderError, SourceError
 from dsio.features import columnar, types
 from dsio.features.columnar import Ints
-from dsio.features.media import codecs
+from dsio.features.media import codecs, segments
+from dsio.steps.place_segments import CUT_BYTES_A_SECOND, Segments, split_column
 from dsio.features.media.encoded import Encoded
 from dsio.features.types import Feature, File, Video
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
@@ -93,6 +94,8 @@ class _Placer:
         self._copies: dict[str, StoredFile | Misfit] = {}
         self._whole: set[tuple[str, File]] = set()
         self._faults: dict[tuple[str, str, File], Fault] = {}
+        self._segments = Segments(scope.files)
+        self._cuts_segments = self._rule.mode == "embed" and self._rule.output is not None
 
     def place(self, batch: Batch) -> Iterator[Batch]:
         weights = np.zeros(len(batch), np.int64)
@@ -108,12 +111,18 @@ class _Placer:
             faults = {}
             yield _each_leaf(batch.slice(start, stop), partial(self._place, faults)).with_faults(faults)
 
-    def _decide(self, column: str, kind: File, path: str) -> _Decision | Fault:
+    def _is_trusted(self, path: str) -> bool:
+        return path.startswith(self._scope.trusted) and ".." not in path.split("/")
+
+    def _decide(self, column: str, kind: File, has_segments: bool, path: str) -> _Decision | Fault:
         files = self._scope.files
         if known := files.known.get(path):
             url, size, name = path, known.size, known.name
-        elif not self._step.looks_up_paths:
-            reason = f"column {column!r}: {path} is not looked up; name a column of files *_file_name"
+        elif not (self._step.looks_up_paths or self._is_trusted(path)):
+            reason = (
+                f"column {column!r}: {urls.public(path)} is not looked up. Name a column of files *_file_name, or give "
+                "the folder with --media-root"
+            )
             return Fault("path leaves the source", reason)
         elif found := files.stat(url := urls.absolute(path)):
             size, name = found.size, urls.base_name(url)
@@ -126,8 +135,9 @@ class _Placer:
             is_video=isinstance(kind, Video),
             is_shared=column in self._scope.shared_columns,
             is_copy=is_copy,
+            has_segments=has_segments,
         )
-        if action is Action.EMBED and size > limits.VALUE_BYTES:
+        if action is Action.EMBED and size > limits.VALUE_BYTES and not has_segments:
             return Fault("too large", f"{name} is over 2 GB, which no row can hold; use --media copy")
         if action is Action.KEEP and self._rule.output and urls.identity(url) != url:
             raise SourceError(
@@ -140,22 +150,28 @@ class _Placer:
 
     def _survey(self, weights: Ints, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> pa.Array:
         """Decide about each path, and note what each row will weigh, before anything is read."""
+        given, (column, ends) = column, split_column(column, kind)
+        is_whole = np.ones(len(column), bool) if ends is None else columnar.to_mask(pc.equal(ends, ""))
         if column.field("bytes").null_count:
-            paths, decide = _Paths(column), partial(self._decide, name, kind)
+            paths, decide = _Paths(column), partial(self._decide, name, kind, ends is not None)
             asks_a_store = any(not urls.is_local(it) and it not in self._scope.files.known for it in paths.distinct[:1])
             decisions = list(in_threads(decide, paths.distinct) if asks_a_store else map(decide, paths.distinct))
             self._decisions.update(zip(((name, path) for path in paths.distinct), decisions, strict=True))
             paths.blame({number: it for number, it in enumerate(decisions) if isinstance(it, Fault)}, rows, faults)
             sizes = [it.size if isinstance(it, _Decision) and it.action is Action.EMBED else 0 for it in decisions]
-            np.add.at(weights, rows[paths.is_path], np.array(sizes, np.int64)[paths.which])
+            np.add.at(weights, rows[paths.is_path], np.array(sizes, np.int64)[paths.which] * is_whole[paths.is_path])
             too_large = Fault("too large", "its files come to over 2 GB, which no row can hold; use --media copy")
             for row in np.flatnonzero(weights > limits.VALUE_BYTES).tolist():
                 faults.setdefault(row, too_large)
+        if ends is not None and self._rule.output:
+            seconds = self._segments.check(kind, column, ends, rows, faults)
+            if self._cuts_segments:
+                np.add.at(weights, rows, (seconds * CUT_BYTES_A_SECOND).astype(np.int64))
         if self._step.check:
             for row, value in zip(rows.tolist(), column.to_pylist(), strict=True):
                 if value and row not in faults and (fault := self._verdict(kind, value["bytes"], value["path"])):
                     faults[row] = fault
-        return column
+        return given
 
     def _verdict(self, kind: File, data: bytes | None, path: str) -> Fault | None:
         content = path if data is None else checksum(data)
@@ -173,8 +189,18 @@ class _Placer:
         return self._faults.get((content, path, kind))
 
     def _place(self, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> pa.Array:
-        data, paths = column.flatten()
-        new_data, new_paths = self._with_bytes_placed(data, paths) if data.null_count < len(data) else (data, paths)
+        whole, ends = split_column(column, kind)
+        if ends is None:
+            return self._place_files(faults, name, column, rows, self._rule.copies_bytes)
+        if self._cuts_segments:
+            return self._place_files(faults, name, self._segments.cut(name, column, kind, rows, faults), rows, False)
+        data, paths = self._place_files(faults, name, whole, rows, copies_bytes=True).flatten()
+        return columnar.make_media(data, segments.join_all(paths, ends))
+
+    def _place_files(self, faults: Faults, name: str, column: pa.Array, rows: Ints, copies_bytes: bool) -> pa.Array:
+        new_data, new_paths = data, paths = column.flatten()
+        if data.null_count < len(data):
+            new_data, new_paths = self._with_bytes_placed(data, paths, copies_bytes)
         if data.null_count > column.null_count:
             bare = _Paths(column)
             decisions: list[Any] = [self._decisions[name, path] for path in bare.distinct]
@@ -230,9 +256,9 @@ class _Placer:
         self._scope.sizes[copy.name] = copy.size
         return copy
 
-    def _with_bytes_placed(self, data: pa.Array, paths: pa.Array) -> tuple[pa.Array, pa.Array]:
+    def _with_bytes_placed(self, data: pa.Array, paths: pa.Array, copies_bytes: bool) -> tuple[pa.Array, pa.Array]:
         """For the values that came with bytes."""
-        if self._rule.copies_bytes and (folder := self._scope.folder):
+        if copies_bytes and (folder := self._scope.folder):
 
             def copy(value: tuple[bytes | None, str | None]) -> str | None:
                 return None if value[0] is None else self._noted(media.copy_bytes(folder, value[0], value[1])).name

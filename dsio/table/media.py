@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from dsio.errors import DatasetError, SourceError
 from dsio.features import columnar, types
-from dsio.features.types import Columns, Feature, File
+from dsio.features.types import Audio, Columns, Feature, File, Video
+from dsio.features.media import segments
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import HashingUpload, checksum, hash_file
 from dsio.table import layout
@@ -26,7 +27,9 @@ def bare_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[st
     def collect(leaf: pa.Array, feature: Feature, rows: columnar.Ints) -> pa.Array:
         if isinstance(feature, File) and leaf.field("bytes").null_count:
             data, paths = leaf.flatten()
-            values, counts = pc.value_counts(paths.filter(data.is_null()).drop_null()).flatten()
+            bare = paths.filter(data.is_null()).drop_null()
+            files = segments.split_all(bare)[0] if isinstance(feature, Audio | Video) else bare
+            values, counts = pc.value_counts(files).flatten()
             found.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
         return leaf
 

@@ -29,14 +29,21 @@ class MediaRule:
         return self.output is not None and urls.is_local(self.output)
 
     def action(
-        self, url: str, *, in_archive: bool, is_video: bool = False, is_shared: bool = False, is_copy: bool = False
+        self,
+        url: str,
+        *,
+        in_archive: bool,
+        is_video: bool = False,
+        is_shared: bool = False,
+        is_copy: bool = False,
+        has_segments: bool = False,
     ) -> Action:
         """`is_shared` is what `copies_column` said. `is_copy` is set for a file under some dataset's media/."""
         if self.output is None:
             return Action.EMBED if in_archive else Action.KEEP
         if self.mode == "embed":
             return Action.EMBED
-        if self.mode == "copy":
+        if self.mode == "copy" or (has_segments and in_archive):
             return Action.COPY
         # A copy in another dataset may be deleted with it, and one in this dataset with the version that it replaces.
         if self.mode == "reference":
@@ -45,7 +52,7 @@ class MediaRule:
             return Action.EMBED if in_archive else Action.KEEP
         if self._output_is_local and urls.is_local(url) and not in_archive and not is_copy:
             return Action.KEEP
-        if is_copy or is_shared or (is_video and not in_archive):
+        if is_copy or is_shared or has_segments or (is_video and not in_archive):
             return Action.COPY
         return Action.EMBED
 

@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import posixpath
+from dsio.storage import urls
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -16,6 +18,7 @@ from dsio.features.media.audio_blocks import Block, blocks
 from dsio.features.media.encoded import Encoded
 from dsio.features.types import Audio
 
+_FLAC_CHANNELS, _FLAC_RATE = 8, 655_350
 _SUBTYPES = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64": "DOUBLE"}
 
 
@@ -71,13 +74,28 @@ def joined(pieces: Iterable[Block], feature: Audio) -> Block:
 
 def decode(value: Encoded) -> DecodedAudio:
     """All of it, with the settings of its feature."""
-    whole = replace(value, data=value.read())  # one request, where it lies on a store
+    whole = value if value.segment else replace(value, data=value.read())  # one request, where it lies on a store
     samples, rate = joined(blocks(whole), value.kind if isinstance(value.kind, Audio) else Audio())
     decoded = DecodedAudio(
         array=samples[:, 0] if samples.shape[1] == 1 else samples.T, sampling_rate=rate, path=value.path
     )
     decoded.origin = value
     return decoded
+
+
+def cut(value: Encoded) -> Encoded:
+    """A segment as a file of its own, which decodes to the same samples."""
+    samples, rate = joined(blocks(value), Audio())
+    file, name = io.BytesIO(), posixpath.splitext(urls.base_name(value.whole().path or ""))[0]
+    name += f"_{value.segment.start:g}" if value.segment else ""
+    for subtype, bits in (("PCM_16", 16), ("PCM_24", 24)):
+        scaled = samples * 2 ** (bits - 1)
+        fits = -(2 ** (bits - 1)) <= scaled.min() and scaled.max() < 2 ** (bits - 1) and samples.shape[1] <= _FLAC_CHANNELS
+        if fits and np.array_equal(scaled, scaled.round()) and rate <= _FLAC_RATE:
+            soundfile.write(file, scaled.astype(np.int32) << (32 - bits), rate, subtype, format="FLAC")
+            return Encoded(Audio(), file.getvalue(), f"{name}.flac")
+    soundfile.write(file, samples, rate, _SUBTYPES[samples.dtype.name], format="WAV")
+    return Encoded(Audio(), _without_clock(file.getvalue()), f"{name}.wav")
 
 
 def check(value: Encoded) -> None:

@@ -1,6 +1,11 @@
 """Decoding sound a block at a time: with libsndfile where that gives all of it, and otherwise with FFmpeg."""
 
 import io
+import itertools
+import math
+from collections.abc import Iterable
+from contextlib import contextmanager
+from dsio.features.media.segments import Segment
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
@@ -14,6 +19,7 @@ from dsio.features.media.containers import decoding, open_container
 from dsio.features.media.encoded import Encoded
 
 _BLOCK_SAMPLES = 2**20
+_LEAD_SECONDS = 0.5
 _UNKNOWN_LENGTH = 2**62
 
 
@@ -47,13 +53,15 @@ def _with_libsndfile(file: BinaryIO) -> Any:
     return None
 
 
-def _libsndfile_blocks(sound: Any) -> Iterator[Block]:
+def _libsndfile_blocks(sound: Any, count: float = math.inf) -> Iterator[Block]:
+    """At most `count` frames, from where it stands."""
     dtype = "float64" if sound.subtype in ("DOUBLE", "PCM_32") else "float32"
     frames = _BLOCK_SAMPLES // sound.channels
     with sound:
         while True:
-            samples = sound.read(frames, dtype, always_2d=True)
+            samples = sound.read(min(frames, count), dtype, always_2d=True)
             yield Block(samples, sound.samplerate)
+            count -= len(samples)
             if len(samples) < frames:
                 return
 
@@ -81,34 +89,103 @@ def _ffmpeg_frames(container: Any) -> Iterator[Any]:
         raise ValueError("it holds no samples")
 
 
-def _ffmpeg_blocks(file: BinaryIO) -> Iterator[Block]:
+def _as_blocks(frames: Iterable[Any]) -> Iterator[Block]:
     import av
 
     to_floats: dict[tuple[str, str, int], Any] = {}  # joined files may differ in all three
-    with open_container(file) as container:
-        for frame in _ffmpeg_frames(container):
-            form = frame.format.name, frame.layout.name, frame.rate
-            if form not in to_floats:
-                to_floats[form] = av.AudioResampler(format="flt")
-            for floats in to_floats[form].resample(frame):
-                yield Block(floats.to_ndarray().reshape(floats.samples, -1), frame.rate)
+    for frame in frames:
+        form = frame.format.name, frame.layout.name, frame.rate
+        if form not in to_floats:
+            to_floats[form] = av.AudioResampler(format="flt")
+        for floats in to_floats[form].resample(frame):
+            yield Block(floats.to_ndarray().reshape(floats.samples, -1), frame.rate)
+
+
+@contextmanager
+def _libsndfile_errors(value: Encoded) -> Iterator[None]:
+    try:
+        yield
+    except soundfile.SoundFileError as error:
+        raise MediaError(f"{value} cannot be decoded as sound: it is cut or damaged ({error})") from None
+
+
+def _whole_blocks(value: Encoded) -> Iterator[Block]:
+    for part in _parts(value):
+        if (sound := _with_libsndfile(part)) is not None:
+            with _libsndfile_errors(value):
+                yield from _libsndfile_blocks(sound)
+        else:
+            with decoding(value, "sound"), open_container(part) as container:
+                yield from _as_blocks(_ffmpeg_frames(container))
+
+
+def _within(pieces: Iterable[Block], segment: Segment, position: float) -> Iterator[Block]:
+    """Of blocks that begin at `position` seconds."""
+    for samples, rate in pieces:
+        first = round(position * rate)
+        stop = None if segment.end is None else round(segment.end * rate) - first
+        if len(kept := samples[max(0, round(segment.start * rate) - first) : stop]):
+            yield Block(kept, rate)
+        if stop is not None and stop <= len(samples):
+            return
+        position = (first + len(samples)) / rate
+
+
+def _ffmpeg_stretch(file: BinaryIO, segment: Segment) -> Iterator[Block]:
+    """Decoding begins a little early, since a frame of most codecs needs those before it."""
+    with open_container(file, seeks_by_size=framing.has_constant_bitrate(file)) as container:
+        frames = _ffmpeg_frames(container)
+        first, position = next(frames), 0.0
+        if segment.start > 2 * _LEAD_SECONDS and first.pts is not None:
+            origin, stream = first.pts, _sound_stream(container)
+            container.seek(origin + int((segment.start - _LEAD_SECONDS) / stream.time_base), stream=stream)
+            frames = _ffmpeg_frames(container)
+            first = next(frames)
+            position = float((first.pts - origin) * stream.time_base)
+        yield from _within(_as_blocks(itertools.chain([first], frames)), segment, position)
+
+
+def _stretch(value: Encoded, segment: Segment) -> Iterator[Block]:
+    with value.open() as file:
+        may_be_joined, sound = framing.may_be_joined(file), _with_libsndfile(file)
+        if sound is None and not may_be_joined:
+            with decoding(value, "sound"):
+                yield from _ffmpeg_stretch(file, segment)
+            return
+        if sound is not None:
+            with sound, _libsndfile_errors(value):
+                first = round(segment.start * sound.samplerate)
+                stop = math.inf if segment.end is None else round(segment.end * sound.samplerate)
+                if stop <= sound.frames or not (may_be_joined and _is_joined(value)):
+                    sound.seek(min(first, sound.frames))
+                    yield from (it for it in _libsndfile_blocks(sound, stop - first) if len(it.samples))
+                    return
+    yield from _within(_whole_blocks(value), segment, 0)
+
+
+def _is_joined(value: Encoded) -> bool:
+    """That takes reading all of it."""
+    with value.open() as file:
+        return len(framing.joined_parts(file)) > 1
 
 
 def blocks(value: Encoded) -> Generator[Block, None, None]:
     """At least one. The rate and the number of channels may change where files were joined."""
-    for part in _parts(value):
-        if (sound := _with_libsndfile(part)) is not None:
-            try:
-                yield from _libsndfile_blocks(sound)
-            except soundfile.SoundFileError as error:
-                raise MediaError(f"{value} cannot be decoded as sound: it is cut or damaged ({error})") from None
-        else:
-            with decoding(value, "sound"):
-                yield from _ffmpeg_blocks(part)
+    if (segment := value.segment) is None:
+        yield from _whole_blocks(value)
+        return
+    is_empty = True
+    for block in _stretch(value, segment):
+        is_empty = False
+        yield block
+    if is_empty:
+        raise MediaError(f"{value} starts at {segment.start:g} s, after the end of its file")
 
 
 def seconds(value: Encoded) -> float:
     """How long it lasts, by its headers or its packets. Nothing is decoded."""
+    if segment := value.segment:
+        return (seconds(value.whole()) if segment.end is None else segment.end) - segment.start
     total = 0.0
     for part in _parts(value):
         if (sound := _with_libsndfile(part)) is not None:

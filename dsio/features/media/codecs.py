@@ -10,7 +10,7 @@ import numpy as np
 
 from dsio import limits
 from dsio.errors import MediaError, Misfit
-from dsio.features.media import containers, framing, kinds
+from dsio.features.media import containers, framing, kinds, segments
 from dsio.features.media.encoded import DISK, Encoded
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Audio, File, Image, Video
@@ -38,6 +38,7 @@ def recognise(value: Any, is_declared: bool = False) -> File | None:
 
 def _kind_of_file(path: str, data: bytes | None) -> File | None:
     """Where the name promises video, the content decides if it is at hand."""
+    path = segments.split(path)[0]
     kind = kinds.kind_of(path)
     if kind != Video():
         return kind
@@ -129,6 +130,16 @@ def decode(value: Encoded) -> Any:
 
         return audio.decode(value)
     return VideoReader(value)
+
+
+def seconds(value: Encoded) -> float:
+    """How long a sound or a video lasts. Nothing is decoded."""
+    if isinstance(value.kind, Audio):
+        from dsio.features.media import audio_blocks
+
+        return audio_blocks.seconds(value)
+    with VideoReader(value) as reader:
+        return reader.get_metadata()["video"]["duration"][0]
 
 
 def check(value: Encoded) -> None:

@@ -24,12 +24,13 @@ def decoding(value: Encoded, what: str) -> Iterator[None]:
         raise MediaError(f"{value} cannot be decoded as {what}: {error}") from None
 
 
-def open_container(file: BinaryIO) -> Any:
+def open_container(file: BinaryIO, seeks_by_size: bool = False) -> Any:
     """FFmpeg gets no protocol, so a playlist cannot make it open the files and URLs that it names."""
     import av
 
     file.seek(0)
-    return av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="replace")
+    options = {"protocol_whitelist": "none"} | ({"fflags": "+fastseek"} if seeks_by_size else {})
+    return av.open(file, "r", container_options=options, metadata_errors="replace")
 
 
 def picture_streams(container: Any) -> list[Any]:

@@ -2,11 +2,12 @@
 
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO, TypeVar
 
 from dsio.errors import MissingFileError
-from dsio.features.types import File
+from dsio.features.types import Audio, File, Video
+from dsio.features.media import segments
 from dsio.storage import Storage, urls
 
 T = TypeVar("T")
@@ -15,7 +16,7 @@ DISK = Storage()
 
 @dataclass(frozen=True, repr=False)
 class Encoded:
-    """Bytes, a path or both. Where there are bytes, the path is only a name."""
+    """Bytes, a path or both. Where there are bytes, the path is only a name. It may end in a segment."""
 
     kind: File
     data: bytes | None
@@ -25,6 +26,14 @@ class Encoded:
     def __repr__(self) -> str:
         return urls.public(self.path or f"{len(self.data or b''):,} bytes in memory")
 
+    @property
+    def segment(self) -> segments.Segment | None:
+        return segments.split(self.path or "")[1] if isinstance(self.kind, Audio | Video) else None
+
+    def whole(self) -> "Encoded":
+        """The file that it is a segment of, or else itself."""
+        return replace(self, path=segments.split(self.path or "")[0]) if self.segment else self
+
     def open(self) -> BinaryIO:
         return io.BytesIO(self.data) if self.data is not None else self._from_path(self.storage.open)
 
@@ -33,9 +42,9 @@ class Encoded:
 
     def _from_path(self, reach: Callable[[str], T]) -> T:
         try:
-            return reach(self.path or "")
+            return reach(self.whole().path or "")
         except MissingFileError:
-            raise missing(self.path or "") from None
+            raise missing(self.whole().path or "") from None
 
 
 def missing(path: str) -> MissingFileError:

@@ -12,6 +12,7 @@ _BLOCK = 2**20
 _OGG_PAGE, _OGG_FIRST_PAGE, _OGG_LAST_FLAG, _LONGEST_OGG_PAGE = b"OggS\0", b"OggS\0\x02", 4, 65_307
 _FLAC_STARTS = (b"fLaC\0\0\0\x22", b"fLaC\x80\0\0\x22")
 _ASF_START, _ASF_PROPERTIES = bytes.fromhex("3026b2758e66cf11"), bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_ID3V1_BYTES = 128
 _PIPED_SIZE = 0x7F000000  # a writer that cannot go back puts a size of at least this into its header
 
 
@@ -45,6 +46,11 @@ def _places_of(marks: tuple[bytes, ...], file: BinaryIO, size: int) -> Iterator[
 def _ogg_page_size(page: bytes) -> int:
     segments = page[26] if len(page) > 26 else 0
     return 27 + segments + sum(page[27 : 27 + segments])
+
+
+def may_be_joined(file: BinaryIO) -> bool:
+    """Whether it is of a format that `joined_parts` looks into."""
+    return read_at(file, 0, 8).startswith((*_FLAC_STARTS, _OGG_FIRST_PAGE))
 
 
 def joined_parts(file: BinaryIO) -> list[range]:
@@ -104,11 +110,23 @@ def _asf_end(head: bytes) -> int:
     return 0 if is_broadcast else int.from_bytes(properties[24:32], "little")
 
 
+def _first_mp3_frame(head: bytes) -> int:
+    if not head.startswith(b"ID3"):
+        return 0
+    return 10 + sum(byte << shift for byte, shift in zip(head[6:10], (21, 14, 7, 0), strict=False))
+
+
+def has_constant_bitrate(file: BinaryIO) -> bool:
+    """Whether it is an MP3 whose header says so, and covers all of it. A time then has a known place."""
+    head = read_at(file, 0, 10)
+    if not is_mpeg_audio(file) or b"Info" not in read_at(file, _first_mp3_frame(head), 64):
+        return False
+    return abs(_mp3_end(file, head) - file.seek(0, io.SEEK_END)) <= _ID3V1_BYTES
+
+
 def _mp3_end(file: BinaryIO, head: bytes) -> int:
     """By the Xing header in the first frame, if there is one."""
-    start = 0
-    if head.startswith(b"ID3"):
-        start = 10 + sum(byte << shift for byte, shift in zip(head[6:10], (21, 14, 7, 0), strict=False))
+    start = _first_mp3_frame(head)
     _, _, xing = read_at(file, start, 64).replace(b"Info", b"Xing").partition(b"Xing")
     has_frames_and_bytes = len(xing) >= 12 and xing[3] & 3 == 3
     return start + int.from_bytes(xing[8:12]) if has_frames_and_bytes else 0

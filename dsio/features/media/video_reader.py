@@ -1,5 +1,6 @@
 """A lazy, seekable view of one video."""
 
+import math
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from dsio.features.arrays import Numbers
 from dsio.features.media import video_times
 from dsio.features.media.containers import decoding, open_container, picture_streams
 from dsio.features.media.encoded import Encoded
+from dsio.features.media.segments import Segment
 
 _DECODE_RATHER_THAN_SEEK = 0.5  # seconds
 
@@ -54,6 +56,7 @@ class VideoReader:
     """Opens nothing until it is used. On an object store it fetches ranges, never the whole file.
 
     Times are seconds from the first frame's timestamp. Frames are upright, as a player shows them.
+    A segment gives only its own frames, and its times count from its start.
     """
 
     def __init__(self, origin: Encoded) -> None:
@@ -65,6 +68,8 @@ class VideoReader:
         self._ahead: list[Timed] = []  # frames that are decoded and still to be given
         self._start = Fraction(0)
         self._turn: _Turn | None = None
+        self._segment = origin.segment or Segment(0, None)
+        self._is_placed = not self._segment.start  # at or after the start of the segment
 
     def __reduce__(self) -> tuple[Any, ...]:
         return VideoReader, (self._origin,)
@@ -113,9 +118,16 @@ class VideoReader:
         self._turn = self._turn or _Turn.of(frame)
         return self._turn.upright(frame)
 
+    def _of_segment(self, duration: float) -> float:
+        return max(0.0, min(duration, self._segment.end or math.inf) - self._segment.start)
+
     def _duration(self) -> float:
         with self._decoding() as stream:
-            return video_times.duration(self._origin, self._container, stream, self._start)
+            return self._of_segment(video_times.duration(self._origin, self._container, stream, self._start))
+
+    def _is_past_end(self, timed: Timed) -> bool:
+        end = self._segment.end
+        return end is not None and timed.seconds >= end - video_times.tolerance(self._stream, end)
 
     def get_metadata(self) -> dict[str, dict[str, list[float]]]:
         """The rate and the duration in seconds of each video stream and each sound stream."""
@@ -123,7 +135,7 @@ class VideoReader:
             videos, sounds = picture_streams(self._container), self._container.streams.audio
 
             def durations(streams: Iterable[Any]) -> list[float]:
-                return [video_times.duration(self._origin, self._container, stream) for stream in streams]
+                return [self._of_segment(video_times.duration(self._origin, self._container, it)) for it in streams]
 
             return {
                 "video": {
@@ -172,19 +184,22 @@ class VideoReader:
 
     def seek(self, seconds: float, keyframes_only: bool = False) -> "VideoReader":
         """Make the next frame the first at or after this time, or the last keyframe up to it."""
-        self._to_keyframe(float(seconds))
-        if not keyframes_only:
-            self._advance(float(seconds))
+        target = self._segment.start + max(0.0, float(seconds))
+        self._to_keyframe(target)
+        self._advance(self._segment.start if keyframes_only else target)
+        self._is_placed = True
         return self
 
     def __iter__(self) -> "VideoReader":
         return self
 
     def __next__(self) -> dict[str, Any]:
+        if not self._is_placed:
+            self.seek(0)
         timed = self._next_frame()
-        if timed is None:
+        if timed is None or self._is_past_end(timed):
             raise StopIteration
-        return {"data": self._pixels(timed.frame), "pts": timed.seconds}
+        return {"data": self._pixels(timed.frame), "pts": max(0.0, timed.seconds - self._segment.start)}
 
     def frames_at(self, times: Iterable[float]) -> Numbers:
         """For each time, the frame that `seek` would give, as one array (times, 3, height, width)."""
@@ -192,11 +207,14 @@ class VideoReader:
         if not times:
             return self.frames_at([0])[:0]
         found: dict[float, Numbers] = {}
+        last: Timed | None = None
         for seconds in sorted(set(times)):
-            if not found or not self._ahead or seconds - self._ahead[0].seconds > _DECODE_RATHER_THAN_SEEK:
-                self._to_keyframe(seconds)
-            last = self._advance(seconds)
-            if self._ahead:
+            target = self._segment.start + max(0.0, seconds)
+            if not found or not self._ahead or target - self._ahead[0].seconds > _DECODE_RATHER_THAN_SEEK:
+                self._to_keyframe(target)
+            last = self._advance(target) or last
+            self._is_placed = True
+            if self._ahead and not self._is_past_end(self._ahead[0]):
                 found[seconds] = self._pixels(self._ahead[0].frame)
             elif last and seconds <= self._duration() + video_times.tolerance(self._stream, seconds):
                 found[seconds] = self._pixels(last.frame)
@@ -207,6 +225,7 @@ class VideoReader:
     def close(self) -> None:
         """Let go of the file. Any later use opens it again, at its start."""
         self._container, self._stream, self._frames, self._ahead = None, None, iter(()), []
+        self._is_placed = not self._segment.start
         self._resources.close()
 
     __del__ = close

@@ -23,7 +23,7 @@ from dsio.sources.folder.pairs import about_pairs
 from dsio.sources.hints import is_img2dataset_sidecar
 from dsio.sources.folder.media_kinds import SHARED_NAME
 from dsio.sources.files import suffix
-from dsio.sources.table.text import encoding_of, not_text
+from dsio.sources.table.text import decoded
 from dsio.sources.interface import PATH_BYTES, Plan, Reading, Request, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
 from dsio.sources.text_values import as_declared
@@ -125,11 +125,10 @@ def _read_sidecars(reading: Reading, kind: str, files: list[SourceFile | None], 
     for row, file in enumerate(files):
         data = None if file is None else contents.get(file, Misfit("it is a broken link, or larger than the limit"))
         if file and isinstance(data, bytes) and kind == "txt":
-            encoding = encoding_of(reading, file, data)
             try:
-                data = data.decode(encoding).removeprefix("\ufeff").encode()
-            except UnicodeError as error:
-                data = Misfit(not_text(encoding, error))
+                data = decoded(reading, file, data).encode()
+            except Misfit as error:
+                data = error
         if isinstance(data, Misfit):
             own[row], data = Fault("unreadable sidecar", str(data)), None
         values.append(data)

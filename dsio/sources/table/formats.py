@@ -71,6 +71,15 @@ def read_records(reading: Reading, file: SourceFile, columns: list[str] | None =
         yield from map(RowDecoder(batch.features, UNDECODED).by_row(batch.columns), range(len(batch)))
 
 
+def read_distinct(reading: Reading, file: SourceFile, columns: list[str]) -> dict[str, list[Any]]:
+    """The distinct values of those of these columns that the table has, without null."""
+    found: dict[str, dict[Any, None]] = {}
+    for batch in read_table(_apart(reading, columns), file):
+        for name, column in batch.columns.items():
+            found.setdefault(name, {}).update(dict.fromkeys(column.drop_null().unique().to_pylist()))
+    return {name: list(values) for name, values in found.items()}
+
+
 def first_row(reading: Reading, file: SourceFile) -> dict[str, Any]:
     """To tell what a table is. Empty if it cannot be read."""
     unquoted = structs.replace(reading.options, quotes="none" if suffix(file) == "tsv" else "csv")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import BinaryIO, TextIO
 
 from dsio import limits
-from dsio.errors import SourceError
+from dsio.errors import Misfit, SourceError
 from dsio.sources.files import UNPACKED, SourceFile, suffix
 from dsio.sources.streams import Unpacked
 from dsio.sources.unpacking import UNPACKERS
@@ -72,6 +72,17 @@ def file_encoding(reading: Reading, file: SourceFile) -> str:
 
 def not_text(encoding: str, error: UnicodeError) -> str:
     return f"it is not {encoding} text ({error}); name its encoding with --encoding"
+
+
+def decoded(reading: Reading, file: SourceFile, data: bytes | Misfit) -> str:
+    """A small file's content as text. Raises `Misfit`, also the one that stands in for the content."""
+    if isinstance(data, Misfit):
+        raise data
+    encoding = encoding_of(reading, file, data)
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise Misfit(not_text(encoding, error)) from None
 
 
 @contextmanager

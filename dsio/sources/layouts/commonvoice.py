@@ -1,0 +1,58 @@
+"""Mozilla's Common Voice: `clips/`, and TSVs in which nothing is quoted."""
+
+from collections import defaultdict
+
+from dsio.sources.files import SourceFile
+from dsio.sources.folder.manifest import Manifest
+from dsio.sources.folder.survey import plan_manifests
+from dsio.sources.given import given_tables
+from dsio.sources.interface import Plan, Request, Source
+from dsio.sources.splits import split_of_tar
+from dsio.sources.table.formats import first_row
+from dsio.storage import urls
+
+_SPLITS = {"train.tsv": "train", "dev.tsv": "validation", "test.tsv": "test"}
+_ALL_CLIPS = "validated.tsv"
+_TEXTS = ("client_id", "sentence_id", "sentence", "sentence_domain", "age", "gender", "accent", "accents", "variant")
+
+
+def _tables(files: list[SourceFile]) -> list[tuple[str, SourceFile]]:
+    """Each locale's, with their splits. The splits are drawn from validated.tsv, so it is read only without them."""
+    by_locale = defaultdict[str, dict[str, SourceFile]](dict)
+    for file in files:
+        if (name := urls.base_name(file.name)) in (*_SPLITS, _ALL_CLIPS):
+            by_locale[urls.parent(file.url)][name] = file
+    tables = []
+    for found in by_locale.values():
+        splits = [(split, found[name]) for name, split in _SPLITS.items() if name in found]
+        tables += splits or [("train", found[_ALL_CLIPS])]
+    return tables
+
+
+class CommonVoice(Source):
+    """Several locales make one dataset."""
+
+    title = "Common Voice"
+    opens_archives = True
+    uses = ("encoding", "metadata", "media_root", "quotes")
+
+    def recognises(self, request: Request) -> bool:
+        tables = _tables(request.files)[:3]
+        return any({"client_id", "path", "sentence"} <= first_row(request.reading, it).keys() for _, it in tables)
+
+    def plan(self, request: Request) -> Plan:
+        manifests = [
+            Manifest(
+                table,
+                split=split or split_of_tar(urls.base_name(table.name)) or "train",
+                root=f"{urls.parent(table.url)}/clips",
+                file_columns={"path": "audio"},
+                features=dict.fromkeys(_TEXTS, "string"),
+                delimiter="\t",
+                quotes="none",
+            )
+            for split, table in given_tables(request) or _tables(request.files)
+        ]
+        plan = plan_manifests(request, manifests, known=[it for it in request.files if it.name.endswith(".tsv")])
+        plan.why_media_is_ignored = "in no split (--metadata validated.tsv takes all validated clips)"
+        return plan

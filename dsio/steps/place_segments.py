@@ -1,0 +1,91 @@
+"""What the step that places media does about segments: see that each lies in its file, and cut it where asked."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import MediaError, Misfit, OptionError
+from dsio.features import columnar
+from dsio.features.columnar import Ints
+from dsio.features.media import codecs, segments
+from dsio.features.media.encoded import Encoded
+from dsio.features.types import Audio, File, Video
+from dsio.sources.batch import Fault, Faults
+from dsio.storage import Storage, urls
+from dsio.storage.parallel import in_threads
+
+CUT_BYTES_A_SECOND = 200_000  # about what a segment weighs once it is cut
+_MOST_DURATIONS = 10_000
+
+
+def split_column(column: pa.Array, kind: File) -> tuple[pa.Array, pa.Array | None]:
+    """The column of whole files, and the ends of the paths. None where no value is a segment."""
+    if not isinstance(kind, Audio | Video):
+        return column, None
+    data, paths = column.flatten()
+    files, ends = segments.split_all(paths)
+    return (column, None) if ends is None else (columnar.make_media(data, files), ends)
+
+
+class Segments:
+    """For one unit."""
+
+    def __init__(self, files: Storage) -> None:
+        self._files = files
+        self._durations: dict[str, float] = {}
+
+    def _duration(self, value: Encoded) -> float:
+        """Infinite where it cannot be told; `--check-media` is for that."""
+        with suppress(MediaError, Misfit):
+            return codecs.seconds(value)
+        return np.inf
+
+    def check(self, kind: File, whole: pa.Array, ends: pa.Array, rows: Ints, faults: Faults) -> Ints:
+        """A segment that starts after its file's end is bad. Returns the seconds that each lasts."""
+        starts, stops = segments.bounds(ends)
+        wanted = ~np.isnan(starts) & ~np.isin(rows, list(faults))
+        data, paths = whole.filter(wanted).flatten()
+        durations = np.full(len(whole), np.inf)
+        if data.null_count < len(data):
+            values = (Encoded(kind, *it, self._files) for it in zip(data.to_pylist(), paths.to_pylist(), strict=True))
+            durations[wanted] = list(map(self._duration, values))
+        else:
+            distinct = paths.dictionary_encode()
+            names = distinct.dictionary.to_pylist()
+            if len(self._durations) > _MOST_DURATIONS:
+                self._durations.clear()
+            new = [name for name in names if name not in self._durations]
+            found = in_threads(self._duration, (Encoded(kind, None, name, self._files) for name in new))
+            self._durations.update(zip(new, found, strict=True))
+            durations[wanted] = np.array([self._durations[name] for name in names])[columnar.to_numpy(distinct.indices)]
+        for place in np.flatnonzero(wanted & (starts >= durations)).tolist():
+            name = urls.base_name(whole[place]["path"].as_py())
+            reason = f"it starts at {starts[place]:g} s, and {name} ends at {durations[place]:g} s"
+            faults.setdefault(int(rows[place]), Fault("invalid segment", reason))
+        seconds: Ints = np.nan_to_num(np.fmin(stops, durations) - starts, posinf=0)
+        return seconds
+
+    def cut(self, name: str, column: pa.Array, kind: File, rows: Ints, faults: Faults) -> pa.Array:
+        """The column with each segment as a file of its own."""
+        if isinstance(kind, Video):
+            raise OptionError(
+                f"column {name!r} holds segments of video, which cannot be cut without loss. "
+                "--media copy stores each file once, and is self-contained too"
+            )
+        from dsio.features.media import audio
+
+        def cut(value: Encoded) -> Encoded | Fault:
+            try:
+                return audio.cut(value) if value.segment else value
+            except (MediaError, Misfit) as error:
+                return Fault("cannot be decoded", str(error))
+
+        data, paths = (field.to_pylist() for field in column.flatten())
+        values = [Encoded(kind, *it, self._files) for it in zip(data, paths, strict=True)]
+        for place, result in enumerate(in_threads(cut, values, 4)):
+            if isinstance(result, Fault):
+                faults.setdefault(int(rows[place]), result)
+            data[place], paths[place] = (None, None) if isinstance(result, Fault) else (result.data, result.path)
+        return columnar.make_media(pa.array(data, pa.binary()), pa.array(paths, pa.string()))
