@@ -6,9 +6,17 @@ from typing import Any
 
 from dsio.errors import OptionError
 from dsio.features.types import Audio, Video
-from dsio.filters import find_column
+from dsio.features import columnar
+import pyarrow as pa
 from dsio.sources.batch import Batch
 from dsio.steps.interface import Scope, Step
+
+
+def _column(columns: dict[str, pa.Array], path: str) -> pa.Array | None:
+    if path in columns:
+        return columns[path]
+    name = next((it for it in columns if path.startswith(f"{it}.") and pa.types.is_struct(columns[it].type)), None)
+    return None if name is None else _column(columnar.fields_of(columns[name]), path[len(name) + 1 :])
 
 
 @dataclass
@@ -23,7 +31,7 @@ class Segment(Step):
 
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
         for batch in batches:
-            times = {name: find_column(batch.columns, batch.features, name)[0] for name in (self.start, self.duration) if name}
+            times = {name: _column(batch.columns, name) for name in (self.start, self.duration) if name}
             scope.seen.update(name for name, column in times.items() if column is not None)
             names = [name for name, feature in batch.features.items() if isinstance(feature, Audio | Video)]
             if len(batch) and not names and times[self.start] is not None:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dsio
 from dsio import limits
-from dsio.sources.folder import text
+from dsio.sources.table import text
 from dsio.sources.table.csv_rows import Dialect, find_header, split_cells
 from tests.support.build import png
 
@@ -186,7 +186,7 @@ def test_the_longest_cells_are_read_on_several_threads_under_the_users_own_limit
 
     before = csv.field_size_limit(5)
     try:
-        assert find_header(["file_name,x\n"], "file_name".__eq__, ",")
+        assert find_header(["file_name,x\n"], "file_name".__eq__, ",", True)
         with ThreadPoolExecutor(3) as pool:
             assert all(cells == [cell] for cells in pool.map(read, range(3)))
         assert csv.field_size_limit() == 5

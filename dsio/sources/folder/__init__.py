@@ -5,7 +5,7 @@ from dsio.sources.files import SourceFile
 from dsio.sources.folder.bare import plan_media
 from dsio.sources.folder.layout import Layout, split_of
 from dsio.sources.folder.manifest import Manifest
-from dsio.sources.folder.media_kinds import SHARED_NAME
+from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.pairs import plan_pairs
 from dsio.sources.folder.survey import plan_described
 from dsio.sources.given import given_tables
@@ -52,15 +52,15 @@ class FolderSource(Source):
         if not (folder.media or tables or options.pair or 0 < len(folder.metadata) < len(folder.files)):
             return Plan([], [])
         if options.pair:
-            self.uses = ("pair",)
+            self.uses, self.title = ("pair",), "paired folders"
             return plan_pairs(request, folder)
         if tables or folder.metadata:
-            self.uses = TABLE_OPTIONS
+            self.uses, self.title = TABLE_OPTIONS, "media that a table describes"
             plan = plan_described(request, folder, _manifests(request, folder, tables), known=())
         else:
-            self.uses = ("encoding", "drop_labels", "label_depth")
+            self.uses, self.title = ("encoding", "drop_labels", "label_depth"), "a folder of media, with no table"
             plan = plan_media(request, Layout(request.files, request.reading.files) if request.beside else folder)
-        plan.shared[SHARED_NAME] = folder.media_kinds
+        plan.shared[MEDIA_KINDS] = folder.media_kinds
         if not (options.split or tables):
             plan.warnings += folder.warnings()
         return plan

@@ -21,7 +21,7 @@ from dsio.sources.folder.layout import Layout, split_of
 from dsio.sources.folder.labels import Labels, choose_labels, last_folder
 from dsio.sources.folder.pairs import about_pairs
 from dsio.sources.hints import is_img2dataset_sidecar
-from dsio.sources.folder.media_kinds import SHARED_NAME
+from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.files import suffix
 from dsio.sources.table.text import decoded
 from dsio.sources.interface import PATH_BYTES, Plan, Reading, Request, Unit
@@ -76,7 +76,7 @@ class MediaUnit(Unit, frozen=True, gc=False):
 
     def _media_columns(self, reading: Reading, files: list[SourceFile], faults: Faults) -> dict[str, pa.Array]:
         builder, labels = reading.columns, reading.shared.get(LABEL)
-        kinds = list(map(type, map(reading.shared[SHARED_NAME].of, files)))
+        kinds = list(map(type, map(reading.shared[MEDIA_KINDS].of, files)))
         columns = {}
         for kind in set(kinds):
             paths = [file.url if its is kind else None for file, its in zip(files, kinds, strict=True)]

@@ -17,9 +17,9 @@ from dsio.sources.files import SourceFile
 from dsio.sources.table.reader import Chunk, Position
 from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
 from dsio.sources.folder.layout import split_of
-from dsio.sources.folder.media_kinds import SHARED_NAME, MediaKinds
+from dsio.sources.folder.media_kinds import MEDIA_KINDS, MediaKinds
 from dsio.sources.folder.paths import FileIndex, name_in_source
-from dsio.sources.folder.manifest import SHARED_NAME, Manifest, file_columns_of, open_manifest
+from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest
 from dsio.sources.interface import Reading, Unit
 from dsio.sources.splits import DEFAULT
 from dsio.storage import urls
@@ -116,9 +116,9 @@ class MetadataUnit(Unit, frozen=True, gc=False):
         index = FileIndex(reading.files.known, reading.options.media_root, reading.shared[TOP])
         kinds = schema.loads(self.kinds)
         for span in self.spans:
-            manifest: Manifest = reading.shared[SHARED_NAME][span.file.url]
+            manifest: Manifest = reading.shared[MANIFESTS][span.file.url]
             file_columns = file_columns_of(reading, manifest)
-            resolve = partial(_with_media, file_columns, index, manifest, kinds)
+            resolve = partial(_with_media, file_columns, index, manifest, kinds, reading.shared[MEDIA_KINDS])
             for chunk in open_manifest(reading, manifest, file_columns).chunks(span.position):
                 chunk = prepared(manifest, chunk)
                 if reading.streaming:

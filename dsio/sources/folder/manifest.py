@@ -19,7 +19,7 @@ from dsio.sources.table.reader import TableReader
 from dsio.sources.table.text import packing_of
 from dsio.storage.checksums import digest
 
-SHARED_NAME = "manifests"  # in a plan's `shared`, by their files' URLs
+MANIFESTS = "manifests"  # in a plan's `shared`, by their files' URLs
 _PACKED_BYTES_READ_AGAIN = 2**20  # a larger compressed table is unpacked once, so that each unit can seek in it
 _WRITTEN_BLOCK = 2**20
 

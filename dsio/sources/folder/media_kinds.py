@@ -9,7 +9,7 @@ from dsio.features.media.kinds import KINDS
 from dsio.features.types import File, Video
 from dsio.sources.files import SourceFile, SourceFiles, suffix
 
-SHARED_NAME = "media kinds"  # in a plan's `shared`
+MEDIA_KINDS = "media kinds"  # in a plan's `shared`
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,9 @@ from dsio.sources.folder.described import (
 )
 from dsio.sources.table.file_columns import ColumnKinds, FileColumns
 from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.paths import FileIndex, source_root
-from dsio.sources.folder.manifest import SHARED_NAME, Manifest, file_columns_of, open_manifest, seekable
+from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest, seekable
 from dsio.sources.folder.described import TOP, prepared
 from dsio.sources.table.reader import TableReader
 from dsio.errors import OptionError
@@ -53,7 +54,8 @@ def plan_described(request: Request, layout: Layout, manifests: list[Manifest], 
     new = [seekable(request, manifest) for manifest in manifests if request.is_new(manifest.file)]
     survey = _Survey(request, layout, new)
     plan = survey.unread_plan() if request.reading.streaming else survey.plan([it.file for it in manifests], known)
-    plan.shared |= {SHARED_NAME: {manifest.file.url: manifest for manifest in new}, TOP: survey.top}
+    plan.shared |= {MANIFESTS: {manifest.file.url: manifest for manifest in new}, TOP: survey.top}
+    plan.shared[MEDIA_KINDS] = layout.media_kinds
     return plan
 
 

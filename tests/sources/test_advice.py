@@ -1,0 +1,69 @@
+"""Labels that make sense, and warnings about what was not understood."""
+
+import pytest
+
+import dsio
+from tests.support.build import jsonl, png, samples, tar
+from tests.support.published import parquet
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels", "warning"),
+    [
+        ("cat/part1 dog/part1", "cat dog", None),
+        ("cat/part1 cat/part2 dog/part1", "cat cat dog", None),
+        ("train/n01/images train/n02/images", "n01 n02", None),
+        ("n01/images", "n01", None),
+        ("set/cat set/data", "cat data", None),
+        ("cat/left dog/left", "cat dog", None),
+        ("clips", "", None),
+        ("chunk-000 chunk-001", "", "--label-depth 1"),
+        ("cat/left cat/right dog/left", "left right left", "--label-depth"),
+    ],
+)
+def test_the_level_of_the_classes(convert, folders, labels, warning):
+    result = convert({f"{folder}/{n}.png": png(n) for n, folder in enumerate(folders.split())})
+    found = [result.features["label"].names[n] for n in result.column("label")] if "label" in result.features else []
+    assert (found, [warning in it for it in result.report.warnings]) == (labels.split(), [True] * bool(warning))
+
+
+def test_a_rerun_follows_a_change_of_level(convert):
+    result = convert({"cat/left/a.png": png(0), "cat/right/b.png": png(1)})
+    (result.source / "cat/right").rename(result.source / "left")
+    (result.source / "dog").mkdir()
+    (result.source / "left").rename(result.source / "dog/left")
+    dsio.convert(result.source, result.out)
+    train = dsio.load_from_disk(result.out)["train"]
+    assert [train.features["label"].names[n] for n in train["label"]] == ["cat", "dog"]
+
+
+def test_pairs_with_a_missing_or_doubled_part(convert):
+    files = {name: png(0) for name in ("val/images/a.jpg", "val/images/b.jpg", "val/masks/a.png", "val/images/c.jpg", "val/images/c.png")}
+    assert convert(files).warned("--pair image=images,mask=masks")
+    result = convert(files, pair={"image": "images", "mask": "masks"}, max_rejected=1)
+    assert ([it is None for it in result.column("mask", "validation")], result.warned("'mask' is null")) == ([False, True], True)
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "words"),
+    [
+        ({"a.png": png(0), "my list.jsonl": jsonl([{"img": "a.png"}])}, {}, "--metadata 'my list.jsonl' --file-column img"),
+        ({"0.tar": tar(samples([0])), "t.csv": "file_name\n00000.png\n"}, {}, "--metadata t.csv"),
+        ({"a.png": png(0), "Annotations/a.xml": "<a/>"}, {}, "Pascal VOC"),
+        ({"images/a.png": png(0), "labels/a.txt": "0 1 1 1 1"}, {}, "--kind yolo"),
+        ({"0.tar": tar({"x/train/0.png": png(0), "x/train/0.cls": "1"})}, {}, "--kind folder"),
+        ({"a.png": png(0)}, {"file_column": "x"}, "--file-column has no effect"),
+        ({"0.tar": tar(samples([0]))}, {"delimiter": "|"}, "--delimiter has no effect"),
+        ({"t.csv": "a\n1\n"}, {"drop_labels": True}, "--drop-labels has no effect"),
+    ],
+)
+def test_what_was_not_understood_is_named_with_its_flag(convert, files, options, words):
+    assert convert(files, **options).warned(words)
+
+
+@pytest.mark.parametrize("format", ["webdataset", "files"])
+def test_img2datasets_sidecars_are_counted_and_not_warned_of(convert, format):
+    members = {"000000001.png": png(0), "000000001.txt": "a cat"}
+    files = {"00000.tar": tar(members)} if format == "webdataset" else {f"00000/{name}": it for name, it in members.items()}
+    result = convert(files | {"00000.parquet": parquet([{"key": "000000001"}]), "00000_stats.json": {"count": 1}})
+    assert (result.report.warnings, result.report.ignored, "label" in result.features) == ([], 2, False)
