@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import re
-from dsio.storage import urls
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from dsio.run.ledger import Budget
 from dsio.sizes import parse_bytes
 from dsio.sources.choosing import BUILT_IN, plug_in
 from dsio.sources.splits import check_split_name
+from dsio.storage import urls
 
 CHOICES = {
     "format": ("arrow", "parquet"),

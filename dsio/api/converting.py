@@ -16,17 +16,18 @@ from dsio.options import Options
 from dsio.run.progress import Progress
 from dsio.run.report import Report
 from dsio.run.stream import open_streams
-from dsio.sources.on_storage import FileFeed, Location, source_urls
 from dsio.sources.feed import Feed
+from dsio.sources.on_storage import FileFeed, Location, source_urls
 from dsio.sources.stored import StoredFeed, is_stored_dataset
-from dsio.storage import Storage
-from dsio.storage import Folder, urls
+from dsio.storage import Folder, Storage, urls
 from dsio.table import versions
 
 
 def _feed(source: Location | Iterable[Location], options: Options) -> Feed:
     places, reading = source_urls(source), source_options_of(options)
-    if options.kind == "dataset" or (options.kind == "auto" and is_stored_dataset(places[0], Storage(options.source_options))):
+    if options.kind == "dataset" or (
+        options.kind == "auto" and is_stored_dataset(places[0], Storage(options.source_options))
+    ):
         return StoredFeed(places, reading, options.source_options)
     return FileFeed(places, reading, options.source_options)
 
@@ -41,7 +42,7 @@ def run_conversion(
 
 
 def convert(source: Location | Iterable[Location], out: Location, *, progress: bool = False, **options: Any) -> Report:
-    """Convert tars, media folders, tables or a published layout into a sharded dataset. To resume or repair it, call this again.
+    """Convert tars, folders, tables or a published layout into a dataset. To resume or repair it, call this again.
 
     The options are those of `dsio convert`; docs/options.md lists them. `progress` shows progress on stderr.
     """

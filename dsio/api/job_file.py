@@ -79,9 +79,15 @@ def _job(given: dict[str, Any], folder: Path) -> JobFile:
     if isinstance(options.get("features"), str):
         options["features"] = located(options["features"])
     if "media_root" in options:
-        options["media_root"] = [f"{old}={located(new)}" if old else located(new) for old, new in given_pairs("media_root", options["media_root"])]
+        options["media_root"] = [
+            f"{old}={located(new)}" if old else located(new)
+            for old, new in given_pairs("media_root", options["media_root"])
+        ]
     if "metadata" in options:  # one that does not lie beside the job file may lie in the source
-        tables = [(split, located(it) if (folder / it).exists() else it) for split, it in given_pairs("metadata", options["metadata"])]
+        tables = [
+            (split, located(it) if (folder / it).exists() else it)
+            for split, it in given_pairs("metadata", options["metadata"])
+        ]
         options["metadata"] = [f"{split}={table}" if split else table for split, table in tables]
     Options.parse(options)
     return job

@@ -96,7 +96,11 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         *([Select(options.columns, options.rename)] if options.columns or options.rename else []),
         *([Map(function, options.features, is_last=not own_steps)] if function else []),
         *own_steps,
-        Conform(options.features, stand_in=options.rename.get(first_column, first_column), cuts_segments=options.media == "embed" and output is not None),
+        Conform(
+            options.features,
+            stand_in=options.rename.get(first_column, first_column),
+            cuts_segments=options.media == "embed" and output is not None,
+        ),
         PlaceMedia(
             rule, options.check_media, looks_up_paths=from_python or bool(functions), looks_up_beside_bytes=from_python
         ),

@@ -82,7 +82,8 @@ def convert(
     split: Annotated[Text, _option("Put all of the source in this split.", metavar="NAME")] = None,
     drop_labels: Annotated[bool, _option("No label column from folder names.", "--drop-labels")] = False,
     kind: Annotated[
-        Text, _option(f"{', '.join(BUILT_IN[1:])}, or a plug-in's. Default: from what the source holds.", metavar="KIND")
+        Text,
+        _option(f"{', '.join(BUILT_IN[1:])}, or a plug-in's. Default: from what the source holds.", metavar="KIND"),
     ] = None,
     key_at: Annotated[Text, _option("Where a tar member's key ends.", metavar="first-dot|last-dot")] = None,
     metadata: Annotated[
@@ -97,7 +98,9 @@ def convert(
     segment: Annotated[
         Text, _option("Columns of seconds: a row's audio or video is that stretch.", metavar="START[,DURATION]")
     ] = None,
-    pair: Annotated[Text, _option("One row for each stem, one column for each folder.", metavar="COLUMN=FOLDER,…")] = None,
+    pair: Annotated[
+        Text, _option("One row for each stem, one column for each folder.", metavar="COLUMN=FOLDER,…")
+    ] = None,
     label_depth: Annotated[int | None, _option("The label is the Nth folder below the split.", metavar="N")] = None,
     config: Annotated[Text, _option("Of a Hub repository that has several.", metavar="NAME")] = None,
     delimiter: Annotated[Text, _option("Of a text table. Default: found among , ; tab |", metavar="C")] = None,

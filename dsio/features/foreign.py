@@ -20,7 +20,9 @@ def described_in(arrow: pa.Schema) -> Columns:
     """The features that dsio or Hugging Face has noted in a schema, if any."""
     try:
         notes = arrow.metadata or {}
-        noted = json.loads(notes[b"dsio"]) if b"dsio" in notes else json.loads(notes[b"huggingface"])["info"]["features"]
+        noted = (
+            json.loads(notes[b"dsio"]) if b"dsio" in notes else json.loads(notes[b"huggingface"])["info"]["features"]
+        )
         return {name: schema.from_json(feature) for name, feature in noted.items()}
     except (KeyError, ValueError, TypeError, AttributeError, DsioError):
         return {}

@@ -132,7 +132,13 @@ class _Pass:
         self._notes = Notes(attempt.check_stop, self._ledger.has_room)
         self._flow = Flow(
             stage.pipeline,
-            stage.pipeline.reading(attempt.site.source, self._notes, stage.findings, scratch=attempt.site.output.storage, careful=partial.careful),
+            stage.pipeline.reading(
+                attempt.site.source,
+                self._notes,
+                stage.findings,
+                scratch=attempt.site.output.storage,
+                careful=partial.careful,
+            ),
             self._ledger,
             stage.findings,
             output=schema.loads(partial.stored_features[-1] if partial.fragments else stage.features),

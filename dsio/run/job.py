@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dsio.features.media.encoded import DISK
 from dsio.run.ledger import Budget
 from dsio.run.pipeline import Findings, Pipeline
 from dsio.sources.cutting import Cutter
 from dsio.sources.feed import Feed
 from dsio.sources.interface import Notes, Plan, Request, Tick, Unit
-from dsio.features.media.encoded import DISK
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.storage.checksums import digest

@@ -7,13 +7,13 @@ from typing import Any
 from dsio import limits
 from dsio.errors import OptionError, did_you_mean
 from dsio.features.media.encoded import DISK
-from dsio.sources.scratch import Made
 from dsio.features.types import Columns
 from dsio.run.ledger import Ledger
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.columns import ColumnBuilder, Offer
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Notes, Plan, Reading, SourceOptions, Unit
+from dsio.sources.scratch import Made
 from dsio.steps.conform import Conform
 from dsio.steps.interface import Scope, Step
 from dsio.steps.place_media import PlaceMedia

@@ -279,7 +279,9 @@ class _Run:
         splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in draft.plan.splits}
         units = {"total": len(draft.units), "converted": 0, "reused": 0}
         engine = self._engine.name_for(draft.stage, sum(unit.weight for unit in draft.units), len(draft.units))
-        report = self._report(Counts(ignored=draft.plan.counts.ignored), units, splits=splits, plan=described, notes=draft.plan.notes)
+        report = self._report(
+            Counts(ignored=draft.plan.counts.ignored), units, splits=splits, plan=described, notes=draft.plan.notes
+        )
         return replace(report, engine=engine)
 
     def _report(self, counts: Counts, units: dict[str, int], **more: Any) -> Report:

@@ -1,9 +1,8 @@
 """A listing with its zips and tars replaced by their members."""
 
-import io
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dsio.errors import SourceError
@@ -11,7 +10,7 @@ from dsio.features.media.kinds import KINDS
 from dsio.sizes import counted
 from dsio.sources.files import UNPACKED, Part, SourceFile, archive_of, is_hidden, suffix
 from dsio.sources.interface import Request
-from dsio.sources.splits import split_of_folder, split_of_tar
+from dsio.sources.splits import split_of_tar
 from dsio.sources.streams import Unpacked
 from dsio.sources.table.formats import is_metadata
 from dsio.sources.tar import is_tar, tar_stem
@@ -19,7 +18,7 @@ from dsio.sources.tar.headers import BLOCK, Kind
 from dsio.sources.tar.index import read_index
 from dsio.sources.tar.samples import follow_links
 from dsio.sources.tar.stream import packing
-from dsio.storage import FileInfo, urls
+from dsio.storage import urls
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads
 
@@ -55,7 +54,9 @@ def unpacked_to_scratch(request: Request, file: SourceFile, packed_as: str | Non
             while block := stream.read(2**22):
                 size += len(block)
                 if size > _FREE_BYTES + _MOST_GROWTH * file.size:
-                    raise SourceError(f"{shown} unpacks to more than {_MOST_GROWTH:,} times its size, which is the limit")
+                    raise SourceError(
+                        f"{shown} unpacks to more than {_MOST_GROWTH:,} times its size, which is the limit"
+                    )
                 yield block
 
     files.add([file])

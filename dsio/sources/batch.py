@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dsio.sources.files import SourceFile
-from dsio.features.media import segments
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +12,9 @@ import pyarrow.compute as pc
 from dsio.errors import OptionError
 from dsio.features import columnar, foreign
 from dsio.features.columnar import Ints, Mask
+from dsio.features.media import segments
 from dsio.features.types import ClassLabel, Columns, File, List
+from dsio.sources.files import SourceFile
 
 BATCH_BYTES = 4 * 2**20
 
@@ -119,7 +119,9 @@ class Batch:
             return self
         items = self.columns[name].flatten()
         fields = columnar.fields_of(items)
-        fields[field] = pc.index_in(fields[field].cast(pa.string()), pa.array(labels.names, pa.string())).cast(pa.int64())
+        fields[field] = pc.index_in(fields[field].cast(pa.string()), pa.array(labels.names, pa.string())).cast(
+            pa.int64()
+        )
         column = columnar.with_items(self.columns[name], columnar.make_structs(fields, columnar.null_mask(items)))
         features = self.features | {name: List(feature.feature | {field: labels})}
         return replace(self, columns=self.columns | {name: column}, features=features)

@@ -1,33 +1,29 @@
 """Choosing the source that reads the listed files: the one that `--kind` names, or the one whose marks they have."""
 
-import msgspec
 from contextlib import suppress
-from dsio.sources.layouts.nemo import is_tarred
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS, kind_of
-from dsio.sources.columns import ColumnBuilder
-from dsio.sources.listing import Listing
-from dsio.sources.interface import Notes, Reading, SourceOptions
-from dsio.sources.files import SourceFiles
-from dsio.sources.table.file_columns import FileColumns
-from dsio.sources.table.formats import first_row
-from dsio.storage import Storage
 from dsio.sources.archives import Contents, open_archives
-from dsio.sources.files import Part, SourceFile, suffix
+from dsio.sources.columns import ColumnBuilder
+from dsio.sources.files import Part, SourceFile, SourceFiles, suffix
 from dsio.sources.folder import FolderSource
-from dsio.sources.interface import Request, Source
+from dsio.sources.interface import Notes, Reading, Request, Source, SourceOptions
 from dsio.sources.layouts import LAYOUTS, NAME_IN_A_TAR
+from dsio.sources.layouts.nemo import is_tarred
+from dsio.sources.listing import Listing
 from dsio.sources.splits import split_of_folder
-from dsio.sources.table.formats import is_metadata, table_format
+from dsio.sources.table.file_columns import FileColumns
+from dsio.sources.table.formats import first_row, is_metadata, table_format
 from dsio.sources.table.hub import find_repository
 from dsio.sources.table.source import TableSource
 from dsio.sources.tar import TarSource, is_tar
 from dsio.sources.tar.glance import Glance
-from dsio.storage import urls
+from dsio.storage import Storage, urls
 
 BUILT_IN = ["auto", "tar", "folder", "table", "dataset", *LAYOUTS]
 _MOST_PICTURES_OF_A_CARD = 100
@@ -137,7 +133,9 @@ class Chooser:
             return self._folder(with_tars=True)
         if kind == "table":
             has_tables = any(table_format(file.name) for file in self._request.files)
-            return Choice(kind, TableSource(self._named), Contents(self._request.files) if has_tables else self._opened())
+            return Choice(
+                kind, TableSource(self._named), Contents(self._request.files) if has_tables else self._opened()
+            )
         if kind in LAYOUTS:
             return self._layout(kind)
         source = plug_in(kind)
@@ -155,7 +153,9 @@ class Chooser:
                 return self._layout(kind)
             if self._options.metadata:
                 return self._folder(with_tars=True)
-            is_cheap = (urls.is_local(first.url) and not glance.is_packed) or sum(it.size for it in self._tars) < _PACKED_BYTES_SEARCHED
+            is_cheap = (urls.is_local(first.url) and not glance.is_packed) or sum(
+                it.size for it in self._tars
+            ) < _PACKED_BYTES_SEARCHED
             if is_hinted or (is_cheap and len(self._tars) <= _MOST_TARS_SEARCHED):
                 with suppress(SourceError):  # a damaged tar may still give most of its samples
                     contents = self._opened()
@@ -173,9 +173,9 @@ class Chooser:
         if not (self._options.pair or self._options.label_depth) and (kind := self._recognised(contents)):
             return Choice(kind, LAYOUTS[kind](), contents)
         is_described = self._tables or self._options.metadata or any(map(is_metadata, files))
-        if not is_described and any(table_format(file.name) for file in files):
-            if not _has_media(files) or self._is_repository(request):
-                return Choice("table", TableSource(self._named), contents)
+        has_tables = not is_described and any(table_format(file.name) for file in files)
+        if has_tables and (not _has_media(files) or self._is_repository(request)):
+            return Choice("table", TableSource(self._named), contents)
         return Choice("folder", FolderSource(self._tables), contents)
 
     @staticmethod

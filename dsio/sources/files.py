@@ -15,8 +15,8 @@ from dsio import limits
 from dsio.errors import Misfit, SourceError
 from dsio.sources.scratch import Made
 from dsio.sources.streams import Stretch, Unpacked
-from dsio.storage.backend import Range
 from dsio.storage import FileInfo, Storage, urls
+from dsio.storage.backend import Range
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
 UNPACKED = "/unpacked"  # ends the URL of a scratch file, after that of the file that it was made from
@@ -150,7 +150,9 @@ class SourceFiles(Storage):
         if not isinstance(file, Part):
             return self, url, 0
         assert file.archive
-        return (self._scratch, self.made[file.made], file.member) if file.made else (self, file.archive.url, file.member)
+        return (
+            (self._scratch, self.made[file.made], file.member) if file.made else (self, file.archive.url, file.member)
+        )
 
     def _read_plain(self, files: Sequence[tuple[str, int]]) -> list[bytes]:
         contents: list[bytes] = [b""] * len(files)

@@ -52,9 +52,13 @@ def given_tables(request: Request) -> list[tuple[str, SourceFile]]:
         url = urls.absolute(location)
         found = _lies_in(location, request.files) or [it for it in request.files + request.beside if it.url == url]
         if not found:
-            raise OptionError(f"--metadata names {urls.public(location)}, which is no file, in the source or outside it")
+            raise OptionError(
+                f"--metadata names {urls.public(location)}, which is no file, in the source or outside it"
+            )
         if len(found) > 1:
-            raise OptionError(f"--metadata {location} could be {found[0].name} or {found[1].name}; give more of its path")
+            raise OptionError(
+                f"--metadata {location} could be {found[0].name} or {found[1].name}; give more of its path"
+            )
         tables.append((split, found[0]))
     if len({file for _, file in tables}) < len(tables):
         raise OptionError("--metadata names one table twice")

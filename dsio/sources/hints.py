@@ -33,12 +33,16 @@ def is_img2dataset_sidecar(file: SourceFile) -> bool:
 def _without_known(files: list[SourceFile]) -> list[SourceFile]:
     sidecars = {file.url for file in files if is_img2dataset_sidecar(file)}
     sidecars |= {url.removesuffix("_stats.json") + ".parquet" for url in sidecars}
-    return [it for it in files if it.url not in sidecars and not urls.base_name(it.name).upper().startswith(_ABOUT_ITSELF)]
+    return [
+        it for it in files if it.url not in sidecars and not urls.base_name(it.name).upper().startswith(_ABOUT_ITSELF)
+    ]
 
 
 def column_of_files(row: dict[str, object]) -> str | None:
     """The first whose value looks like the path of a media file."""
-    paths = (name for name, value in row.items() if isinstance(value, str) and not urls.is_web(value) and kind_of(value))
+    paths = (
+        name for name, value in row.items() if isinstance(value, str) and not urls.is_web(value) and kind_of(value)
+    )
     return next(paths, None)
 
 

@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
+from dsio.features.media.kinds import KINDS
 from dsio.features.schema import Features
 from dsio.features.types import Columns
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.cutting import Cutter
 from dsio.sources.files import SourceFile, SourceFiles, suffix
-from dsio.sources.scratch import Made, Scratch
-from dsio.features.media.kinds import KINDS
 from dsio.sources.python_rows import row_batches
+from dsio.sources.scratch import Made, Scratch
 from dsio.table.media_rule import Action, MediaRule
 from dsio.table.records import Counts
 

@@ -10,18 +10,14 @@ import msgspec
 
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.encoded import DISK
-from dsio.features.media.kinds import KINDS
-from dsio.sizes import counted
+from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
 from dsio.sources.feed import Feed, Recognised
 from dsio.sources.files import SourceFile
-from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
 from dsio.sources.given import list_beside
 from dsio.sources.hints import about_ignored, about_unused
-from dsio.sources.interface import SourceOptions
-from dsio.sources.interface import Plan, Request, Source, Tick
+from dsio.sources.interface import Plan, Request, SourceOptions, Tick
 from dsio.sources.listing import list_sources
 from dsio.sources.splits import check_split_name
-from dsio.sources.tar import TarSource, is_tar
 from dsio.storage import Storage, urls
 from dsio.table import layout
 from dsio.table.records import Input
@@ -159,7 +155,9 @@ class FileFeed(Feed):
         reading, title = request.reading, choice.source.title or f"--kind {choice.kind}"
         plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored
         plan.warnings += [*choice.warnings, *choice.contents.warnings(), *reading.notes.warnings.values()]
-        plan.warnings += about_ignored(reading, plan.ignored, plan.why_media_is_ignored, choice.kind in ("tar", "folder"))
+        plan.warnings += about_ignored(
+            reading, plan.ignored, plan.why_media_is_ignored, choice.kind in ("tar", "folder")
+        )
         if choice.source.uses is not None:
             plan.warnings += about_unused(self._options, choice.source.uses, title)
         if kind == "auto" and choice.kind not in ("tar", "folder"):
@@ -187,7 +185,9 @@ class FileFeed(Feed):
         new = {file.input_url for file in self.files + self._beside if request.is_new(file)}
         wrong = next((url for url in inputs if url not in new), None)
         if wrong and self._options.kind not in BUILT_IN:
-            raise SourceError(f"--kind {self._options.kind} reads {wrong}, which is not listed or is in the dataset already")
+            raise SourceError(
+                f"--kind {self._options.kind} reads {wrong}, which is not listed or is in the dataset already"
+            )
         split = request.reading.options.split
         units = [msgspec.structs.replace(unit, split=check_split_name(split or unit.split)) for unit in plan.units]
         splits = [split] if split else list(map(check_split_name, plan.splits))

@@ -6,9 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dsio.errors import StorageError
 from typing import NamedTuple
 
+from dsio.errors import StorageError
 from dsio.storage import FileInfo, Folder
 from dsio.storage.checksums import HashingUpload, checksum
 

@@ -6,14 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from dsio.errors import DatasetError, SourceError, StorageError
+from dsio.errors import SourceError, StorageError
 from dsio.sources.batch import Batch
 from dsio.sources.hints import about_unused
 from dsio.sources.interface import Plan, Reading, Request, SourceOptions, Tick
 from dsio.sources.python_data import Data, DataFeed, DataUnit, Loaded, Piece
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest
-from dsio.storage.parallel import in_threads
 from dsio.table import hf_files, layout
 from dsio.table.opening import Split, open_dataset
 from dsio.table.records import Input
@@ -66,7 +65,9 @@ class StoredFeed(DataFeed):
             if opened.snapshot:  # its paths were looked up when it was made. Web URLs are never fetched.
                 self._trusted += ["/", *_STORES]
         stored = [split for splits in by_split.values() for split in splits]
-        super().__init__({name: _Joined(splits) for name, splits in by_split.items()}, True, stored[0].info if stored else {})
+        super().__init__(
+            {name: _Joined(splits) for name, splits in by_split.items()}, True, stored[0].info if stored else {}
+        )
         self.identity = self.names = [urls.identity(place) for place in places]
         self.operation, self.stored = "convert", stored
 

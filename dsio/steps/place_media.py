@@ -14,11 +14,11 @@ from dsio.errors import MediaError, Misfit, MissingDecoderError, SourceError
 from dsio.features import columnar, types
 from dsio.features.columnar import Ints
 from dsio.features.media import codecs, segments
-from dsio.steps.place_segments import CUT_BYTES_A_SECOND, Segments, split_column
 from dsio.features.media.encoded import Encoded
 from dsio.features.types import Feature, File, Video
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
 from dsio.steps.interface import Scope, Step
+from dsio.steps.place_segments import CUT_BYTES_A_SECOND, Segments, split_column
 from dsio.storage import urls
 from dsio.storage.checksums import checksum
 from dsio.storage.parallel import in_threads

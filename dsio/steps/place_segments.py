@@ -1,6 +1,5 @@
 """What the step that places media does about segments: see that each lies in its file, and cut it where asked."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dsio.errors import OptionError
-from dsio.features.types import Audio, Video
-from dsio.features import columnar
 import pyarrow as pa
+
+from dsio.errors import OptionError
+from dsio.features import columnar
+from dsio.features.types import Audio, Video
 from dsio.sources.batch import Batch
 from dsio.steps.interface import Scope, Step
 
@@ -35,7 +36,9 @@ class Segment(Step):
             scope.seen.update(name for name, column in times.items() if column is not None)
             names = [name for name, feature in batch.features.items() if isinstance(feature, Audio | Video)]
             if len(batch) and not names and times[self.start] is not None:
-                raise OptionError(f"--segment needs a column of audio or video, and there are only {', '.join(batch.columns)}")
+                raise OptionError(
+                    f"--segment needs a column of audio or video, and there are only {', '.join(batch.columns)}"
+                )
             for name in names:
                 batch = batch.with_segments(name, times[self.start], times.get(self.duration or ""))
             yield batch

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from dsio.errors import DatasetError, SourceError
 from dsio.features import columnar, types
-from dsio.features.types import Audio, Columns, Feature, File, Video
 from dsio.features.media import segments
+from dsio.features.types import Audio, Columns, Feature, File, Video
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import HashingUpload, checksum, hash_file
 from dsio.table import layout

@@ -19,11 +19,22 @@ def table(name, *spans):
 
 @pytest.mark.parametrize(
     ("name", "codec"),
-    [("a.wav", ""), ("a.flac", ""), ("a.ogg", ""), ("a.opus", ""), ("a.mp3", ""), ("a.mp3", "-q:a 4"), ("a.m4a", "-aac_pns 0"), ("a.mka", "-c:a flac")],
+    [
+        ("a.wav", ""),
+        ("a.flac", ""),
+        ("a.ogg", ""),
+        ("a.opus", ""),
+        ("a.mp3", ""),
+        ("a.mp3", "-q:a 4"),
+        ("a.m4a", "-aac_pns 0"),
+        ("a.mka", "-c:a flac"),
+    ],
 )
 def test_a_segment_is_those_samples_of_the_whole(ffmpeg, convert, name, codec):
     spans = [(0, 1), (0.25, 0.5), (7.125, 2), (19, ""), ("", "")]
-    result = convert({name: ffmpeg.make(name, f"{NOISE.format(20)} {codec}").read_bytes()} | table(name, *spans), segment="at,length")
+    result = convert(
+        {name: ffmpeg.make(name, f"{NOISE.format(20)} {codec}").read_bytes()} | table(name, *spans), segment="at,length"
+    )
     *pieces, whole = (it["array"] for it in dsio.load_from_disk(result.out)["train"]["audio"])
     for piece, (at, length) in zip(pieces, spans, strict=False):
         expected = whole[round(at * 48000) : round((at + length) * 48000) if length else None]
@@ -38,7 +49,10 @@ def test_the_file_is_stored_once_or_cut(convert, hf, tmp_path, media, packed):
     result = convert({"a.tar": tar(files)} if packed else files, segment="at,length", media=media, kind="folder")
     train = dsio.load_from_disk(result.out)["train"]
     assert [stretch(it) for it in train["audio"]] == [(n, 0.5) for n in range(12)]
-    assert (sum(path.stat().st_size for path in result.out.rglob("*.*")) < 1.2 * len(ramp(20)), dsio.verify(result.out).ok) == (True, True)
+    assert (
+        sum(path.stat().st_size for path in result.out.rglob("*.*")) < 1.2 * len(ramp(20)),
+        dsio.verify(result.out).ok,
+    ) == (True, True)
     assert hf.load_from_disk(result.out)["train"].features["audio"].decode == (media == "embed")
     train.save_to_disk(tmp_path / "again", media="embed", map=lambda row: row)
     again = dsio.load_from_disk(tmp_path / "again")

@@ -38,16 +38,26 @@ def test_a_rerun_follows_a_change_of_level(convert):
 
 
 def test_pairs_with_a_missing_or_doubled_part(convert):
-    files = {name: png(0) for name in ("val/images/a.jpg", "val/images/b.jpg", "val/masks/a.png", "val/images/c.jpg", "val/images/c.png")}
+    files = {
+        name: png(0)
+        for name in ("val/images/a.jpg", "val/images/b.jpg", "val/masks/a.png", "val/images/c.jpg", "val/images/c.png")
+    }
     assert convert(files).warned("--pair image=images,mask=masks")
     result = convert(files, pair={"image": "images", "mask": "masks"}, max_rejected=1)
-    assert ([it is None for it in result.column("mask", "validation")], result.warned("'mask' is null")) == ([False, True], True)
+    assert ([it is None for it in result.column("mask", "validation")], result.warned("'mask' is null")) == (
+        [False, True],
+        True,
+    )
 
 
 @pytest.mark.parametrize(
     ("files", "options", "words"),
     [
-        ({"a.png": png(0), "my list.jsonl": jsonl([{"img": "a.png"}])}, {}, "--metadata 'my list.jsonl' --file-column img"),
+        (
+            {"a.png": png(0), "my list.jsonl": jsonl([{"img": "a.png"}])},
+            {},
+            "--metadata 'my list.jsonl' --file-column img",
+        ),
         ({"0.tar": tar(samples([0])), "t.csv": "file_name\n00000.png\n"}, {}, "--metadata t.csv"),
         ({"a.png": png(0), "Annotations/a.xml": "<a/>"}, {}, "Pascal VOC"),
         ({"images/a.png": png(0), "labels/a.txt": "0 1 1 1 1"}, {}, "--kind yolo"),
@@ -64,6 +74,8 @@ def test_what_was_not_understood_is_named_with_its_flag(convert, files, options,
 @pytest.mark.parametrize("format", ["webdataset", "files"])
 def test_img2datasets_sidecars_are_counted_and_not_warned_of(convert, format):
     members = {"000000001.png": png(0), "000000001.txt": "a cat"}
-    files = {"00000.tar": tar(members)} if format == "webdataset" else {f"00000/{name}": it for name, it in members.items()}
+    files = (
+        {"00000.tar": tar(members)} if format == "webdataset" else {f"00000/{name}": it for name, it in members.items()}
+    )
     result = convert(files | {"00000.parquet": parquet([{"key": "000000001"}]), "00000_stats.json": {"count": 1}})
     assert (result.report.warnings, result.report.ignored, "label" in result.features) == ([], 2, False)

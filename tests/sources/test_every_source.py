@@ -40,7 +40,11 @@ def test_it_dry_runs_streams_and_resumes_on_ray_from_s3(running_ray, s3, source,
     options = published.options | {"source_options": s3.options, "shard_size": 8000}
 
     planned = dsio.convert(url, out, dry_run=True, **options)
-    assert (list(planned.plan["units"]), bool(planned.plan["rows"]), out.exists()) == (list(published.values), True, False)
+    assert (list(planned.plan["units"]), bool(planned.plan["rows"]), out.exists()) == (
+        list(published.values),
+        True,
+        False,
+    )
     streamed = dsio.load_dataset(url, streaming=True, decode=False, **options)
     assert with_content(streamed, published, s3.fs) == published.values
 

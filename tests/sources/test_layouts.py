@@ -27,15 +27,23 @@ def test_coco_joins_instances_keypoints_and_captions(convert):
         {
             "annotations/instances_val.json": coco_file([1, 2, 3], instances),
             "annotations/person_keypoints_val.json": coco_file([2], [instances[2] | {"keypoints": [1, 2, 2]}]),
-            "annotations/captions_val.json": coco_file([2], [{"id": 5, "image_id": 2, "caption": it} for it in "ab"], []),
+            "annotations/captions_val.json": coco_file(
+                [2], [{"id": 5, "image_id": 2, "caption": it} for it in "ab"], []
+            ),
             "annotations/stuff_val.json": coco_file([2], [instances[0]]),
             **{f"images/{split}/{n}.png": png(n + len(split)) for n in (1, 2, 3) for split in ("train", "val")},
         }
     )
     empty, full, odd = result.data["validation"]
     assert (empty["objects"], empty["captions"], full["captions"], full["width"]) == ([], [], ["a", "b"], 8)
-    assert [(it["category"], it["segmentation"], it["keypoints"]) for it in full["objects"]] == [(1, polygon, None), (0, runs, [1, 2, 2])]
-    assert (result.features["objects"].feature["category"].names, odd["objects"][0]["category"]) == (["cat", "dog"], None)
+    assert [(it["category"], it["segmentation"], it["keypoints"]) for it in full["objects"]] == [
+        (1, polygon, None),
+        (0, runs, [1, 2, 2]),
+    ]
+    assert (result.features["objects"].feature["category"].names, odd["objects"][0]["category"]) == (
+        ["cat", "dog"],
+        None,
+    )
     assert full["image"]["path"].endswith("images/val/2.png")
     assert all(map(result.warned, ["1 annotations are of an image", "1 annotations have a category", "stuff_val.json"]))
 
@@ -43,10 +51,15 @@ def test_coco_joins_instances_keypoints_and_captions(convert):
 def test_coco_sets_that_would_share_a_split_stay_apart(convert):
     files = {f"annotations/instances_val{year}.json": coco_file([1], []) for year in (2014, 2017)}
     result = convert(files | {f"val{year}/1.png": png(year) for year in (2014, 2017)}, media="embed")
-    assert {split: rows[0]["image"]["bytes"] for split, rows in result.data.items()} == {"val2014": png(2014), "val2017": png(2017)}
+    assert {split: rows[0]["image"]["bytes"] for split, rows in result.data.items()} == {
+        "val2014": png(2014),
+        "val2017": png(2017),
+    }
 
 
-@pytest.mark.parametrize(("name", "words"), [("../../etc/passwd", "outside the source"), ("gone.png", "does not exist")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("../../etc/passwd", "outside the source"), ("gone.png", "does not exist")]
+)
 def test_coco_reaches_only_the_sources_files(convert, name, words):
     with pytest.raises(dsio.BadSampleError, match=words):
         convert({"instances.json": coco_file([1], []).replace("1.png", name), "1.png": png(1)})
@@ -63,8 +76,16 @@ def test_the_plain_reading_is_still_there(convert):
 
 
 def test_yolo_lines(convert):
-    labels = {"box": "0 .5 .5 1 1\r\n\r\n", "outline": "1 0 0 1 0 1 1", "none": "", "short": "0 1 1", "unnamed": "2 0 0 1 1"}
-    files = {f"images/val/{name}.png": png(0) for name in labels} | {f"labels/val/{name}.txt": it for name, it in labels.items()}
+    labels = {
+        "box": "0 .5 .5 1 1\r\n\r\n",
+        "outline": "1 0 0 1 0 1 1",
+        "none": "",
+        "short": "0 1 1",
+        "unnamed": "2 0 0 1 1",
+    }
+    files = {f"images/val/{name}.png": png(0) for name in labels} | {
+        f"labels/val/{name}.txt": it for name, it in labels.items()
+    }
     result = convert(files | {"data.yaml": "names: [on, dog]"}, max_rejected=2)
     assert result.column("objects", "validation") == [
         [{"category": 0, "bbox": [0.5, 0.5, 1, 1], "polygon": None}],
@@ -75,7 +96,11 @@ def test_yolo_lines(convert):
 
 
 def test_yolo_splits_by_lists_of_images(convert):
-    files = {f"{folder}/{n}.{kind}": data for n in (0, 1) for folder, kind, data in (("images", "png", png(0)), ("labels", "txt", ""))}
+    files = {
+        f"{folder}/{n}.{kind}": data
+        for n in (0, 1)
+        for folder, kind, data in (("images", "png", png(0)), ("labels", "txt", ""))
+    }
     files |= {"data.yaml": "names: [a]\ntrain: a.txt\nval: b.txt", "a.txt": "./images/1.png", "b.txt": "images/0.png"}
     assert convert(files).column("image", "validation")[0]["path"].endswith("0.png")
 
@@ -101,30 +126,47 @@ def test_a_lerobot_camera_runs_from_the_rows_frame_to_its_episodes_end(convert, 
 
 def test_lerobot_deviations(convert):
     cameras = {name: {"dtype": "video"} for name in ("top.cam", "declared")}
-    files = published.lerobot(features=cameras, splits={"train": "0:1", "val": "1:50"}, video_path="{video_key.__class__}").files
+    files = published.lerobot(
+        features=cameras, splits={"train": "0:1", "val": "1:50"}, video_path="{video_key.__class__}"
+    ).files
     late = [{"timestamp": time, "episode_index": 0.0, "task_index": 0.0} for time in (0.14, 1.0, 1.5)]
     del files["videos/chunk-000/top.cam/episode_000001.mp4"]
     result = convert(files | {"data/chunk-000/episode_000000.parquet": parquet(late)})
     first, last, none = decoded(result)["top.cam"]
     assert np.array_equal([next(first)["data"], next(last)["data"]], frames_of(video(0))[1::8])
-    assert (none, result.column("top.cam", "val"), result.features["episode_index"]) == (None, [None] * 10, dsio.Value("int64"))
-    assert all(map(result.warned, ["'declared' is declared and has no files", "no video for 1 episode", "ends before its rows"]))
+    assert (none, result.column("top.cam", "val"), result.features["episode_index"]) == (
+        None,
+        [None] * 10,
+        dsio.Value("int64"),
+    )
+    assert all(
+        map(
+            result.warned, ["'declared' is declared and has no files", "no video for 1 episode", "ends before its rows"]
+        )
+    )
 
 
 def test_layouts_take_filters_and_columns(convert):
-    assert convert(published.lerobot().files, filters="task == drop", columns="index").rows == [{"index": n} for n in range(10, 20)]
+    assert convert(published.lerobot().files, filters="task == drop", columns="index").rows == [
+        {"index": n} for n in range(10, 20)
+    ]
     assert len(convert(published.coco().files, filters="image_id < 2", columns="image").rows) == 2
     assert list(convert(published.ljspeech().files, columns="audio").features) == ["audio"]
     assert stretch(decoded(convert(published.nemo().files, columns="audio"))[3]["audio"]) == (3, 0.5)
 
 
 def test_tarred_nemo_rows_are_stretches_of_their_members(convert):
-    assert [stretch(it) for it in decoded(convert(published.tarred_nemo().files))["audio"]] == [(n, 0.5) for n in range(6)]
+    assert [stretch(it) for it in decoded(convert(published.tarred_nemo().files))["audio"]] == [
+        (n, 0.5) for n in range(6)
+    ]
 
 
 def test_nemo_without_an_offset_is_the_whole_file(convert):
     lines = [{"audio_filepath": "a.wav", "duration": 1}, {"audio_filepath": "a.wav", "duration": 1, "offset": 2}]
-    assert [stretch(it) for it in decoded(convert({"a.wav": ramp(3), "m.json": jsonl(lines)}))["audio"]] == [(0, 3), (2, 1)]
+    assert [stretch(it) for it in decoded(convert({"a.wav": ramp(3), "m.json": jsonl(lines)}))["audio"]] == [
+        (0, 3),
+        (2, 1),
+    ]
 
 
 def test_nemo_manifests_without_split_words_do_not_double_rows(convert):
@@ -138,9 +180,17 @@ def test_another_machines_paths_name_the_way_out(convert):
 
 
 def test_common_voice_without_splits_reads_the_validated_clips(convert):
-    files = {name: data for name, data in published.common_voice().files.items() if not name.endswith(("train.tsv", "dev.tsv"))}
+    files = {
+        name: data
+        for name, data in published.common_voice().files.items()
+        if not name.endswith(("train.tsv", "dev.tsv"))
+    }
     result = convert(files)
-    assert (result.data.num_rows, result.column("client_id")[0], result.column("up_votes")[0]) == ({"train": 7}, "007", 2)
+    assert (result.data.num_rows, result.column("client_id")[0], result.column("up_votes")[0]) == (
+        {"train": 7},
+        "007",
+        2,
+    )
 
 
 def test_librispeech_accounts_for_lines_and_clips_that_do_not_match(convert):

@@ -19,7 +19,7 @@ from tests.support.build import jsonl, png, rows_of, run, tar, wav, write
 from tests.support.proxy import proxied
 from tests.support.published import hub, parquet
 
-ROWS = [{"n": n, "text": f"line {n}\n\"é\", more", "score": n / 2 + 0.25} for n in range(300)]
+ROWS = [{"n": n, "text": f'line {n}\n"é", more', "score": n / 2 + 0.25} for n in range(300)]
 
 
 def arrow(new):
@@ -30,7 +30,10 @@ def arrow(new):
 
 
 def csv(separator):
-    lines = [("n", "text", "score"), *((it["n"], '"' + it["text"].replace('"', '""') + '"', it["score"]) for it in ROWS)]
+    lines = [
+        ("n", "text", "score"),
+        *((it["n"], '"' + it["text"].replace('"', '""') + '"', it["score"]) for it in ROWS),
+    ]
     return "".join(separator.join(map(str, line)) + "\n" for line in lines).encode()
 
 
@@ -53,7 +56,11 @@ FILES = {
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module, name in ((text, "_BLOCK_CHARACTERS"), (json_stream, "_BLOCK_CHARACTERS"), (json_readers, "_CHUNK_CHARACTERS")):
+    for module, name in (
+        (text, "_BLOCK_CHARACTERS"),
+        (json_stream, "_BLOCK_CHARACTERS"),
+        (json_readers, "_CHUNK_CHARACTERS"),
+    ):
         monkeypatch.setattr(module, name, 500)
     monkeypatch.setattr(text, "_CHARACTERS_A_COLUMN", 1)
 
@@ -62,7 +69,9 @@ def small_blocks(monkeypatch):
 def test_every_format_gives_its_rows_and_a_large_file_is_split(convert, small_blocks, name):
     result = convert({name: FILES[name]}, shard_size=5000)
     assert (result.rows, result.report.units["total"] > 1) == (ROWS, name.count(".") == 1)
-    assert convert({name: FILES[name]}, filters="n >= 290", columns="score").rows == [{"score": it["score"]} for it in ROWS[290:]]
+    assert convert({name: FILES[name]}, filters="n >= 290", columns="score").rows == [
+        {"score": it["score"]} for it in ROWS[290:]
+    ]
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "stream.arrow", "file.feather", "array.json", "a.csv.gz", "a.jsonl.xz"])
@@ -71,9 +80,14 @@ def test_a_cut_file_is_an_error(convert, name):
         convert({name: FILES[name][:-40]}, max_rejected=999)
 
 
-@given(st.lists(st.recursive(st.none() | st.integers() | st.floats(allow_nan=False) | st.text(), st.lists)), st.integers(1, 9))
+@given(
+    st.lists(st.recursive(st.none() | st.integers() | st.floats(allow_nan=False) | st.text(), st.lists)),
+    st.integers(1, 9),
+)
 def test_a_json_array_in_pieces_is_what_json_loads_gives(values, block):
-    content = io.TextIOWrapper(io.BytesIO(json.dumps(values, indent=block % 2 or None, ensure_ascii=False).encode()), "utf-8")
+    content = io.TextIOWrapper(
+        io.BytesIO(json.dumps(values, indent=block % 2 or None, ensure_ascii=False).encode()), "utf-8"
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_stream, "_BLOCK_CHARACTERS", block)
         stream = json_stream.JsonStream(content, "")
@@ -95,7 +109,9 @@ def test_filters_and_columns_are_pushed_down(s3, source, out):
 
 def test_a_time_that_nanoseconds_cannot_hold_is_kept(convert):
     times = [{"at": datetime.datetime(9999, 12, 31)}, {"at": datetime.datetime(2020, 1, 1)}]
-    assert convert({"a.parquet": parquet(times, use_deprecated_int96_timestamps=True, store_schema=False)}).rows == times
+    assert (
+        convert({"a.parquet": parquet(times, use_deprecated_int96_timestamps=True, store_schema=False)}).rows == times
+    )
 
 
 CARD = """---
@@ -114,7 +130,9 @@ dataset_info:
 
 def test_a_hub_repository_is_read_by_its_card(convert):
     row = {"picture": {"bytes": png(0), "path": "a.png"}, "kind": 1, "boxes": {"kind": [0]}}
-    files = {"README.md": CARD, "logo.png": png(1), "de/x.jsonl": '{"a": 1}'} | {f"en/{it}-0.parquet": parquet([row]) for it in "ab"}
+    files = {"README.md": CARD, "logo.png": png(1), "de/x.jsonl": '{"a": 1}'} | {
+        f"en/{it}-0.parquet": parquet([row]) for it in "ab"
+    }
     with pytest.raises(dsio.DsioError, match="--config: en, de"):
         convert(files)
     result = convert(files, config="en")
@@ -124,10 +142,17 @@ def test_a_hub_repository_is_read_by_its_card(convert):
     assert convert(files, config="de").rows == [{"a": 1}]
 
 
-@pytest.mark.parametrize(("path", "is_found"), [("a.png", True), ("../a.png", False), ("/etc/passwd", False), ("http://127.0.0.1:9/a.png", False)])
+@pytest.mark.parametrize(
+    ("path", "is_found"),
+    [("a.png", True), ("../a.png", False), ("/etc/passwd", False), ("http://127.0.0.1:9/a.png", False)],
+)
 def test_a_tables_media_paths_stay_inside_its_source(convert, path, is_found):
-    table = pa.table({"x": pa.array([{"bytes": None, "path": path}], pa.struct({"bytes": pa.binary(), "path": pa.string()}))})
-    result = convert({"a.parquet": parquet(table, {"x": {"_type": "Image"}}), "a.png": png(0)}, kind="table", max_rejected=1)
+    table = pa.table(
+        {"x": pa.array([{"bytes": None, "path": path}], pa.struct({"bytes": pa.binary(), "path": pa.string()}))}
+    )
+    result = convert(
+        {"a.parquet": parquet(table, {"x": {"_type": "Image"}}), "a.png": png(0)}, kind="table", max_rejected=1
+    )
     assert result.rows == [{"x": png(0)}] * is_found
 
 
@@ -156,7 +181,10 @@ def test_tables_by_split_with_several_file_columns(source, out, tmp_path):
     flags = ["--metadata", "train=first.txt", "--metadata", "test=second.txt", "--header", "photo,voice,n"]
     result = run("convert", source, out, *flags, "--file-column", "photo", "--file-column", "voice", cwd=tmp_path)
     assert (result.returncode, "warning" in result.stderr) == (0, False), result.stderr
-    assert (rows_of(out), rows_of(out, "test")) == ([{"photo": png(0), "voice": wav(0), "n": 1}], [{"photo": png(0), "n": 2}])
+    assert (rows_of(out), rows_of(out, "test")) == (
+        [{"photo": png(0), "voice": wav(0), "n": 1}],
+        [{"photo": png(0), "n": 2}],
+    )
 
 
 def test_a_media_root_allows_paths_on_a_store(s3, source, out, tmp_path):

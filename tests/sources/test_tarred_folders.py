@@ -10,7 +10,9 @@ from tests.support.proxy import proxied
 
 def labelled(result):
     names = result.features["label"].names
-    return {split: [(names[row["label"]], row["image"]["bytes"]) for row in rows] for split, rows in result.data.items()}
+    return {
+        split: [(names[row["label"]], row["image"]["bytes"]) for row in rows] for split, rows in result.data.items()
+    }
 
 
 def class_tars(pack=lambda data: data):
@@ -23,7 +25,15 @@ def class_tars(pack=lambda data: data):
         {"train.tar": tar(class_tars())},
         {"all.tar.gz": gzip.compress(tar(class_tars(gzip.compress)))},
         class_tars(),
-        {"a.tar": tar({"./top/set/n01/images/x.png": png(1), "./top/set/n02/images/x.png": png(2), "./top/set/n02/._x.png": b""})},
+        {
+            "a.tar": tar(
+                {
+                    "./top/set/n01/images/x.png": png(1),
+                    "./top/set/n02/images/x.png": png(2),
+                    "./top/set/n02/._x.png": b"",
+                }
+            )
+        },
         {"a.tar": tar([("n01/x.png", png(1)), ("z.bin", png(2)), link("n02/x.png", "z.bin")])},
     ],
 )
@@ -32,7 +42,9 @@ def test_classes_come_from_folders_and_inner_tars(convert, files):
 
 
 def test_tars_that_are_named_for_splits(convert):
-    files = {f"pets_{split}.tar": tar({"cat/a.png": png(n), "dog/a.png": png(n)}) for n, split in enumerate(["train", "val"])}
+    files = {
+        f"pets_{split}.tar": tar({"cat/a.png": png(n), "dog/a.png": png(n)}) for n, split in enumerate(["train", "val"])
+    }
     assert labelled(convert(files, kind="folder"))["validation"] == [("cat", png(1)), ("dog", png(1))]
 
 

@@ -86,7 +86,10 @@ def lerobot(version="v2.1", **info):
         times = [{"from_timestamp": n, "to_timestamp": n + 1.0, "chunk_index": 0, "file_index": 3} for n in (0, 1)]
         episodes = [{"episode_index": n} | {f"videos/top.cam/{k}": v for k, v in times[n].items()} for n in (0, 1)]
         files |= {"meta/tasks.parquet": parquet(tasks), "meta/episodes/chunk-000/file-000.parquet": parquet(episodes)}
-        files |= {"data/chunk-000/file-000.parquet": parquet(rows), "videos/top.cam/chunk-000/file-003.mp4": video(0, 20)}
+        files |= {
+            "data/chunk-000/file-000.parquet": parquet(rows),
+            "videos/top.cam/chunk-000/file-003.mp4": video(0, 20),
+        }
     else:
         files["meta/tasks.jsonl"] = jsonl(tasks)
         for n in (0, 1):
@@ -121,7 +124,10 @@ def common_voice():
 
 def librispeech():
     files, values = {"LibriSpeech/SPEAKERS.TXT": "; none"}, {}
-    for subset, split, chapters in (("train-clean-100", "train.clean.100", range(3)), ("dev-other", "validation.other", [9])):
+    for subset, split, chapters in (
+        ("train-clean-100", "train.clean.100", range(3)),
+        ("dev-other", "validation.other", [9]),
+    ):
         values[split] = [f"19-{chapter}-{n:04d}" for chapter in chapters for n in range(2)]
         for chapter in chapters:
             ids, folder = [f"19-{chapter}-{n:04d}" for n in range(2)], f"LibriSpeech/{subset}/19/{chapter}"
@@ -169,7 +175,9 @@ def joined_to_tars():
 def pairs():
     files = {f"{folder}/train/{n}.png": png(n) for folder in ("images", "masks") for n in range(ROWS)}
     typed = {"image": "Image", "mask": "Image"}
-    return Published(files, "mask", {"train": [png(n) for n in range(ROWS)]}, typed, {"pair": "image=images,mask=masks"})
+    return Published(
+        files, "mask", {"train": [png(n) for n in range(ROWS)]}, typed, {"pair": "image=images,mask=masks"}
+    )
 
 
 LAYOUTS = {

@@ -3,7 +3,6 @@
 import io
 import itertools
 import posixpath
-from dsio.storage import urls
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -17,6 +16,7 @@ from dsio.features.arrays import Numbers, cast_numbers
 from dsio.features.media.audio_blocks import Block, blocks
 from dsio.features.media.encoded import Encoded
 from dsio.features.types import Audio
+from dsio.storage import urls
 
 _FLAC_CHANNELS, _FLAC_RATE = 8, 655_350
 _SUBTYPES = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64": "DOUBLE"}
@@ -90,7 +90,9 @@ def cut(value: Encoded) -> Encoded:
     name += f"_{value.segment.start:g}" if value.segment else ""
     for subtype, bits in (("PCM_16", 16), ("PCM_24", 24)):
         scaled = samples * 2 ** (bits - 1)
-        fits = -(2 ** (bits - 1)) <= scaled.min() and scaled.max() < 2 ** (bits - 1) and samples.shape[1] <= _FLAC_CHANNELS
+        fits = (
+            -(2 ** (bits - 1)) <= scaled.min() and scaled.max() < 2 ** (bits - 1) and samples.shape[1] <= _FLAC_CHANNELS
+        )
         if fits and np.array_equal(scaled, scaled.round()) and rate <= _FLAC_RATE:
             soundfile.write(file, scaled.astype(np.int32) << (32 - bits), rate, subtype, format="FLAC")
             return Encoded(Audio(), file.getvalue(), f"{name}.flac")

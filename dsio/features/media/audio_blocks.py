@@ -3,11 +3,8 @@
 import io
 import itertools
 import math
-from collections.abc import Iterable
-from contextlib import contextmanager
-from dsio.features.media.segments import Segment
-from collections.abc import Generator, Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import soundfile
@@ -17,6 +14,7 @@ from dsio.features.arrays import Numbers
 from dsio.features.media import framing
 from dsio.features.media.containers import decoding, open_container
 from dsio.features.media.encoded import Encoded
+from dsio.features.media.segments import Segment
 
 _BLOCK_SAMPLES = 2**20
 _LEAD_SECONDS = 0.5

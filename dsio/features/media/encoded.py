@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO, TypeVar
 
 from dsio.errors import MissingFileError
-from dsio.features.types import Audio, File, Video
 from dsio.features.media import segments
+from dsio.features.types import Audio, File, Video
 from dsio.storage import Storage, urls
 
 T = TypeVar("T")

@@ -91,7 +91,9 @@ def with_stretches(column: pa.Array, starts: Any, durations: Any) -> tuple[pa.Ar
         shift = np.nan_to_num(outer_start)
         start, end = start + shift, np.fmin(end + shift, outer_end)
     is_cut &= ~is_bad
-    start_text, end_text = (pa.array(it.round(_DIGITS) + 0.0, mask=np.isnan(it)).cast(pa.string()) for it in (start, end))
+    start_text, end_text = (
+        pa.array(it.round(_DIGITS) + 0.0, mask=np.isnan(it)).cast(pa.string()) for it in (start, end)
+    )
     times = pc.coalesce(pc.binary_join_element_wise(start_text, end_text, ","), start_text)
     cut = pc.binary_join_element_wise(files, times, "#t=")
     return columnar.make_media(data, pc.if_else(pa.array(is_cut), cut, paths)), failures

@@ -1,6 +1,5 @@
 """Folders of media, with or without tables that describe it."""
 
-from dsio.errors import SourceError
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.bare import plan_media
 from dsio.sources.folder.layout import Layout, split_of
@@ -12,7 +11,6 @@ from dsio.sources.given import given_tables
 from dsio.sources.interface import Plan, Request, Source
 from dsio.sources.splits import DEFAULT, split_of_tar
 from dsio.sources.table.formats import is_metadata
-from dsio.storage import urls
 
 TEXT_OPTIONS = ("encoding", "delimiter", "header", "quotes")
 TABLE_OPTIONS = (*TEXT_OPTIONS, "metadata", "file_column", "media_root")

@@ -1,6 +1,5 @@
 """A folder without metadata: each media file is a row, with its class and its sidecars."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
@@ -16,16 +15,15 @@ from dsio.features.media.kinds import column_name
 from dsio.features.types import NULL, ClassLabel
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
 from dsio.sources.fields import read_field
-from dsio.sources.files import SourceFile
-from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.files import SourceFile, suffix
 from dsio.sources.folder.labels import Labels, choose_labels, last_folder
+from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.pairs import about_pairs
 from dsio.sources.hints import is_img2dataset_sidecar
-from dsio.sources.folder.media_kinds import MEDIA_KINDS
-from dsio.sources.files import suffix
-from dsio.sources.table.text import decoded
 from dsio.sources.interface import PATH_BYTES, Plan, Reading, Request, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
+from dsio.sources.table.text import decoded
 from dsio.sources.text_values import as_declared
 from dsio.storage import urls
 
@@ -104,7 +102,7 @@ class RelabelledUnit(MediaUnit, frozen=True, gc=False):
 def _unit(unit: MediaUnit, labels: Labels) -> MediaUnit:
     classes = {folder: labels.by_folder[folder] for folder in sorted({urls.parent(file.name) for file in unit.files})}
     is_usual = all(unit.class_of(folder) == name for folder, name in classes.items())
-    return unit if is_usual else RelabelledUnit(*msgspec.structs.astuple(unit), classes)
+    return unit if is_usual else RelabelledUnit(**msgspec.structs.asdict(unit), classes=classes)
 
 
 def _labels(request: Request, layout: Layout) -> Labels:

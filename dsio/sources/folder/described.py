@@ -14,14 +14,14 @@ from dsio.features.columnar import Ints
 from dsio.features.types import Feature, File
 from dsio.sources.batch import Batch, Faults
 from dsio.sources.files import SourceFile
-from dsio.sources.table.reader import Chunk, Position
-from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
 from dsio.sources.folder.layout import split_of
+from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest
 from dsio.sources.folder.media_kinds import MEDIA_KINDS, MediaKinds
 from dsio.sources.folder.paths import FileIndex, name_in_source
-from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest
 from dsio.sources.interface import Reading, Unit
 from dsio.sources.splits import DEFAULT
+from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
+from dsio.sources.table.reader import Chunk, Position
 from dsio.storage import urls
 
 TOP = "top folder"  # in a plan's `shared`: the source's own URL
@@ -98,7 +98,9 @@ def prepared(manifest: Manifest, chunk: Chunk) -> Chunk:
 def check_has_file_column(chunk: Chunk, file_columns: FileColumns, manifest: Manifest) -> None:
     if len(chunk.batch.faults) < len(chunk.batch) and not file_columns.exist(chunk.batch.features):
         raise no_file_column(
-            urls.public(manifest.file.url), f"its columns are {', '.join(list(chunk.batch.features)[:20])}", file_columns
+            urls.public(manifest.file.url),
+            f"its columns are {', '.join(list(chunk.batch.features)[:20])}",
+            file_columns,
         )
 
 

@@ -37,7 +37,9 @@ def _at_depth(paths: dict[str, list[str]], depth: int) -> Labels:
     if len(shallow) == len(paths):
         raise OptionError(f"--label-depth is {depth}, and no media lies in so many folders below its split")
     warnings = [f"media that lies in fewer than {depth} folders, as in {shallow[0]!r}, has no label"] if shallow else []
-    return Labels({folder: parts[depth - 1] if len(parts) >= depth else None for folder, parts in paths.items()}, warnings)
+    return Labels(
+        {folder: parts[depth - 1] if len(parts) >= depth else None for folder, parts in paths.items()}, warnings
+    )
 
 
 def choose_labels(folders: Collection[str], has_splits: bool, depth: int | None) -> Labels:
@@ -64,5 +66,8 @@ def choose_labels(folders: Collection[str], has_splits: bool, depth: int | None)
     by_folder = {folder: parts[-1 - level] if parts else None for folder, parts in paths.items()}
     if len(varying) > 1 or level != (varying or telling)[0]:
         example = max(sorted(outer), key=lambda folder: len(outer[folder]))
-        return Labels(by_folder, [f"several levels of folders could be the classes, and {example} is {by_folder[example]!r}. {_ADVICE}"])
+        return Labels(
+            by_folder,
+            [f"several levels of folders could be the classes, and {example} is {by_folder[example]!r}. {_ADVICE}"],
+        )
     return Labels(by_folder)

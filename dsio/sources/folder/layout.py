@@ -4,13 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from dsio.errors import SourceError
-from dsio.features.media.kinds import KINDS
 from dsio.features.types import File
-from dsio.sources.files import Part, SourceFile, SourceFiles
+from dsio.sources.files import Part, SourceFile, SourceFiles, suffix
 from dsio.sources.folder.media_kinds import MediaKinds
-from dsio.sources.table.formats import is_metadata
-from dsio.sources.files import suffix
 from dsio.sources.splits import DEFAULT, split_of_folder, split_of_tar
+from dsio.sources.table.formats import is_metadata
 from dsio.storage import urls
 
 
@@ -60,7 +58,9 @@ class Layout:
         """Where splits that the user may have meant are mixed."""
         if not self.has_splits:
             sample = self.media[:: 1 + len(self.media) // 1000]
-            named_by_zips = {split_of_tar(urls.base_name(it.archive.url)) for it in sample if it.archive and not isinstance(it, Part)}
+            named_by_zips = {
+                split_of_tar(urls.base_name(it.archive.url)) for it in sample if it.archive and not isinstance(it, Part)
+            }
             if len(named_by_zips - {None}) > 1:
                 yield "a zip's name sets no split; to keep them apart, put the zips into train/, test/ and so on"
             words = {

@@ -1,7 +1,6 @@
 """A table whose rows name media files, and how it is to be read."""
 
 import json
-from dsio.storage import urls
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +16,7 @@ from dsio.sources.table.file_columns import FileColumns
 from dsio.sources.table.formats import open_table
 from dsio.sources.table.reader import TableReader
 from dsio.sources.table.text import packing_of
+from dsio.storage import urls
 from dsio.storage.checksums import digest
 
 MANIFESTS = "manifests"  # in a plan's `shared`, by their files' URLs
@@ -57,7 +57,9 @@ def file_columns_of(reading: Reading, manifest: Manifest) -> FileColumns:
 
 def open_manifest(reading: Reading, manifest: Manifest, file_columns: FileColumns) -> TableReader:
     """The user's options come before the manifest's."""
-    own = {name: getattr(reading.options, name) or getattr(manifest, name) for name in ("delimiter", "header", "quotes")}
+    own = {
+        name: getattr(reading.options, name) or getattr(manifest, name) for name in ("delimiter", "header", "quotes")
+    }
     reading.columns.fixed |= Features(manifest.features)
     reading.columns.needed.update(manifest.needs)
     options = msgspec.structs.replace(reading.options, **own)

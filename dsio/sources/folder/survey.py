@@ -1,41 +1,40 @@
 """One pass over manifests, which types their columns, finds the files that they name, and cuts them into units."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import msgspec
 import numpy as np
 
+from dsio.errors import OptionError
 from dsio.features import schema
 from dsio.features.columnar import Ints, Mask
 from dsio.features.types import File, Video
 from dsio.sizes import format_bytes
 from dsio.sources.cutting import Packer
 from dsio.sources.files import SourceFile
-from dsio.sources.table.reader import Chunk
 from dsio.sources.folder.described import (
     ANY_COLUMN,
+    TOP,
     MetadataUnit,
     Named,
     Span,
     check_has_file_column,
     named_in,
+    prepared,
     row_splits,
 )
-from dsio.sources.table.file_columns import ColumnKinds, FileColumns
 from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest, seekable
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.paths import FileIndex, source_root
-from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest, seekable
-from dsio.sources.folder.described import TOP, prepared
-from dsio.sources.table.reader import TableReader
-from dsio.errors import OptionError
-from functools import partial
-from dataclasses import replace
-from collections.abc import Iterable
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.sources.interface import PATH_BYTES, Plan, Request
 from dsio.sources.splits import DEFAULT, in_usual_order
+from dsio.sources.table.file_columns import ColumnKinds, FileColumns
+from dsio.sources.table.reader import Chunk, TableReader
 from dsio.table.media_rule import Action
 
 Run = tuple[Span, list[SourceFile]]
@@ -85,7 +84,9 @@ class _Survey:
         """For a stream, which must give its first row at once: each unit is a whole file."""
         of_media = {split_of(file.name) for file in self._layout.media}
         units = [
-            MetadataUnit(split, it.file.size, [Span(it.file, it.split is None)], self._layout.files, self._kinds_as_text())
+            MetadataUnit(
+                split, it.file.size, [Span(it.file, it.split is None)], self._layout.files, self._kinds_as_text()
+            )
             for it in self._manifests
             for split in ([it.split] if it.split else in_usual_order(of_media))
         ]
@@ -154,7 +155,9 @@ class _Survey:
             for file in files:
                 is_new = file.url not in self._named
                 self._named[file.url] = file
-                action = rule.action(file.url, in_archive=file.archive is not None, is_video=is_video, is_shared=is_shared)
+                action = rule.action(
+                    file.url, in_archive=file.archive is not None, is_video=is_video, is_shared=is_shared
+                )
                 if has_segments and action is Action.EMBED:  # the stretches of a file come to about the file
                     first_time[cell] = file.size if is_new else 0
                 elif action is Action.EMBED:

@@ -1,21 +1,19 @@
 """COCO: JSON files that list images, and apart from them their objects and captions."""
 
 import json
-import os
-from itertools import islice
 import re
 import tempfile
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 from typing import IO, Any
 
 import numpy as np
 
 from dsio.errors import SourceError
 from dsio.features.types import ClassLabel
-from dsio.sizes import counted
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.folder.manifest import Manifest, write_table
@@ -55,7 +53,9 @@ def _sets(tables: list[tuple[str, SourceFile]], are_given: bool) -> dict[tuple[s
         task, name = match.groups() if (match := _TASK.fullmatch(stem)) else ("", stem)
         by_set[split, urls.parent(file.url), name][task] = file
     return {
-        key: list(tasks.values()) if are_given else [tasks[it] for it in _JOINED if it in tasks] or [*tasks.values()][:1]
+        key: list(tasks.values())
+        if are_given
+        else [tasks[it] for it in _JOINED if it in tasks] or [*tasks.values()][:1]
         for key, tasks in by_set.items()
     }
 
@@ -83,7 +83,9 @@ class _Join:
                     try:
                         self._add(key, item, its_text)
                     except (KeyError, TypeError):
-                        raise SourceError(f"{file.name} has an entry of {key} without its id or name: {its_text:.80}") from None
+                        raise SourceError(
+                            f"{file.name} has an entry of {key} without its id or name: {its_text:.80}"
+                        ) from None
                     request.tick(key == "annotations")
             stream.check_ended()
 
@@ -94,7 +96,10 @@ class _Join:
         elif key == "categories":
             self.categories[-1][str(item["id"])] = str(item["name"])
         else:
-            data, number = text.encode(errors="surrogatepass"), self.numbers.setdefault(str(item["image_id"]), len(self.numbers))
+            data, number = (
+                text.encode(errors="surrogatepass"),
+                self.numbers.setdefault(str(item["image_id"]), len(self.numbers)),
+            )
             self.entries.extend((number, len(self.categories) - 1, self.spool.tell(), len(data)))
             self.spool.write(data)
 
@@ -109,7 +114,9 @@ class _Join:
                 captions.append(item["caption"])
                 continue
             item["category"] = self.categories[file].get(str(item.get("category_id")), item.get("category"))
-            self.faults["have a category that is not listed, which is null"] += "category_id" in item and not item["category"]
+            self.faults["have a category that is not listed, which is null"] += (
+                "category_id" in item and not item["category"]
+            )
             its_file, same = earlier.setdefault((str(item.get("id")), str(item["category"])), (file, item))
             if its_file == file:
                 objects.append(item)
@@ -139,14 +146,20 @@ class _Images(Manifest):
 
 def _root(files: list[SourceFile], near: str, name: str, images: dict[Any, str]) -> str:
     """Of the folders that hold the first images, the nearest to the annotations, or the one of the set's name."""
-    wanted = [json.loads(text)["file_name"].replace("\\", "/").removeprefix("./") for text in islice(images.values(), 20)]
+    wanted = [
+        json.loads(text)["file_name"].replace("\\", "/").removeprefix("./") for text in islice(images.values(), 20)
+    ]
     ends = tuple(f"/{it}" for it in wanted)
-    roots = Counter(file.url[: -len(end)] for file in files if file.url.endswith(ends) for end in ends if file.url.endswith(end))
+    roots = Counter(
+        file.url[: -len(end)] for file in files if file.url.endswith(ends) for end in ends if file.url.endswith(end)
+    )
     split = split_of_tar(name) or split_of_tar(urls.base_name(near))
 
     def fit(root: str) -> tuple[int, bool, bool, bool, int]:
-        shared = len(os.path.commonprefix([root, near]))
-        return roots[root], root == near, urls.base_name(root) == name, split == split_of_tar(root[shared - 1 :]), shared
+        pairs = zip(root.split("/"), near.split("/"), strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        own_split = split_of_tar("/".join(root.split("/")[shared:]))
+        return roots[root], root == near, urls.base_name(root) == name, split == own_split, shared
 
     return max(sorted(roots), key=fit, default=near)
 
@@ -166,7 +179,9 @@ class Coco(Source):
     def plan(self, request: Request) -> Plan:
         given = given_tables(request)
         sets = _sets(given or [("", file) for file in _found(request)], bool(given))
-        words = [split or split_of_tar(f"{urls.parent(files[0].name)}/{name}") for (split, _, name), files in sets.items()]
+        words = [
+            split or split_of_tar(f"{urls.parent(files[0].name)}/{name}") for (split, _, name), files in sets.items()
+        ]
         manifests, names, warnings, used = [], dict[str, None](), [], []
         for word, ((split, near, name), files) in zip(words, sets.items(), strict=True):
             if not request.is_new(files[0]):
@@ -180,7 +195,9 @@ class Coco(Source):
                 root = _root(request.files + request.beside, near, name, join.images)
                 manifests.append((write_table(request, join.rows(), files[0]), word or "train", root))
             names |= dict.fromkeys(name for categories in join.categories for name in categories.values())
-            warnings += [f"{files[0].name}: {count:,} annotations {what}" for what, count in join.faults.items() if count]
+            warnings += [
+                f"{files[0].name}: {count:,} annotations {what}" for what, count in join.faults.items() if count
+            ]
             used += files
         images = [_Images(*it, file_columns={"file_name": "image"}, categories=list(names)) for it in manifests]
         plan = plan_manifests(request, images, known=used)

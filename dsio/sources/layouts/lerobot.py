@@ -3,24 +3,22 @@
 import itertools
 import re
 from collections import defaultdict
-from dsio.sizes import counted
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import MediaError, SourceError
+from dsio.errors import SourceError
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Image, Value, Video
+from dsio.sizes import counted
 from dsio.sources.batch import Batch
 from dsio.sources.cards import read_json
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, Reading, Request, Source, Unit
 from dsio.sources.table.formats import read_distinct, read_records, read_table
-from dsio.storage import urls
 from dsio.storage.parallel import in_threads
 
 _INFO = "/meta/info.json"
@@ -78,11 +76,18 @@ class Frames(Unit, frozen=True, gc=False):
                 yield batch
 
     def _with_camera(
-        self, reading: Reading, batch: Batch, camera: str, clips: dict[int, Clip], videos: dict[str, tuple[float, float]]
+        self,
+        reading: Reading,
+        batch: Batch,
+        camera: str,
+        clips: dict[int, Clip],
+        videos: dict[str, tuple[float, float]],
     ) -> Batch:
         """As in LeRobot, a row's frame is the nearest to its time."""
         episodes = _numbers(batch, "episode_index")
-        times = _numbers(batch, "timestamp") if "timestamp" in batch.columns else _numbers(batch, "frame_index") / self.fps
+        times = (
+            _numbers(batch, "timestamp") if "timestamp" in batch.columns else _numbers(batch, "frame_index") / self.fps
+        )
         files, starts, ends = np.full(len(batch), None), np.full(len(batch), np.nan), np.full(len(batch), np.nan)
         for episode in set(np.unique(episodes).tolist()) & clips.keys():
             (file, first, end), rows = clips[episode], np.flatnonzero(episodes == episode)
@@ -114,7 +119,9 @@ class _Dataset:
         self.files = {it.url[len(self.root) + 1 :]: it for it in request.files if it.url.startswith(f"{self.root}/")}
         self.version = str(self.info.get("codebase_version")).lstrip("v")[:1]
         if self.version not in _VIDEO_PATHS or not isinstance(self.info.get("features"), dict):
-            raise SourceError(f"{file.name} is not of LeRobot 2.x or 3.0: it says {self.info.get('codebase_version')!r:.40}")
+            raise SourceError(
+                f"{file.name} is not of LeRobot 2.x or 3.0: it says {self.info.get('codebase_version')!r:.40}"
+            )
         self.meta = [file]
         self.cameras, self.pictures = self._columns("video"), self._columns("image")
         self.tasks = {
@@ -135,15 +142,19 @@ class _Dataset:
 
     def _clip(self, camera: str, episode: int, data: SourceFile) -> Clip | None:
         """Where the episodes table does not say which file it is, the video is numbered like the rows' file."""
-        told = {name: self.episodes.get(episode, {}).get(f"videos/{camera}/{name}") for name in _CLIP_COLUMNS}
+        told: dict[str, Any] = {
+            name: self.episodes.get(episode, {}).get(f"videos/{camera}/{name}") for name in _CLIP_COLUMNS
+        }
         own = [0, 0, *map(int, re.findall(r"\d+", data.url[len(self.root) :]))][-2:]
-        chunk, number = (own[it] if told[name] is None else int(told[name]) for it, name in enumerate(_CLIP_COLUMNS[:2]))
+        chunk, number = (
+            own[it] if told[name] is None else int(told[name]) for it, name in enumerate(_CLIP_COLUMNS[:2])
+        )
         values = {"video_key": camera, "episode_index": episode, "chunk_index": chunk, "file_index": number}
         values["episode_chunk"] = episode // int(self.info.get("chunks_size") or 1000) if self.version == "2" else chunk
         values["episode_file"] = number
         paths = (_filled(str(it), values) for it in (self.info.get("video_path"), _VIDEO_PATHS[self.version]))
         file = next((self.files[path] for path in paths if path in self.files), None)
-        return file and Clip(file, told["from_timestamp"] or 0, told["to_timestamp"])
+        return Clip(file, told["from_timestamp"] or 0, told["to_timestamp"]) if file else None
 
     def clips(self, camera: str, episodes: list[int], data: SourceFile) -> dict[int, Clip]:
         """Episodes that share a file and have no times follow each other in it."""
@@ -152,7 +163,9 @@ class _Dataset:
             if clips[episode].file == clips[before].file and not (clips[episode].start or clips[episode].end):
                 length = self.episodes.get(before, {}).get("length")
                 if not length:
-                    raise SourceError(f"meta/episodes does not say where episode {episode} starts in {clips[before].file.name}")
+                    raise SourceError(
+                        f"meta/episodes does not say where episode {episode} starts in {clips[before].file.name}"
+                    )
                 start = clips[before].start + length / float(self.info["fps"])
                 clips[before], clips[episode] = clips[before]._replace(end=start), clips[episode]._replace(start=start)
         return clips
@@ -160,7 +173,10 @@ class _Dataset:
     def split_of(self, episode: int) -> str:
         """One that no range holds is in the first split."""
         given = self.info.get("splits")
-        ranges = {name: re.fullmatch(r"(\d*):(\d*)", str(it)) for name, it in (given if isinstance(given, dict) else {}).items()}
+        ranges = {
+            name: re.fullmatch(r"(\d*):(\d*)", str(it))
+            for name, it in (given if isinstance(given, dict) else {}).items()
+        }
         holding = (name for name, it in ranges.items() if it and int(it[1] or 0) <= episode < int(it[2] or episode + 1))
         return re.sub(r"\W+", "_", next(holding, next(iter(ranges), "train")))
 
@@ -174,14 +190,16 @@ class LeRobot(Source):
 
     def recognises(self, request: Request) -> bool:
         infos = (file for file in request.files if file.url.endswith(_INFO))
-        return not request.reading.options.metadata and any("codebase_version" in read_json(request.reading, it) for it in infos)
+        return not request.reading.options.metadata and any(
+            "codebase_version" in read_json(request.reading, it) for it in infos
+        )
 
     def plan(self, request: Request) -> Plan:
         infos = [file for file in request.files if file.url.endswith(_INFO) and request.is_new(file)]
         if not infos:
             return request.plan_of([], [])
         if len(infos) > 1:
-            raise SourceError(f"the source holds several LeRobot datasets, whose episodes would mix: {infos[0].name} and {infos[1].name}")
+            raise SourceError(f"{infos[0].name} and {infos[1].name} are two LeRobot datasets, whose episodes would mix")
         dataset, by_split = _Dataset(request, infos[0]), defaultdict[str, list[Data]](list)
         files = [it for name, it in sorted(dataset.files.items()) if re.fullmatch(r"data/.*\.parquet", name)]
         indices = in_threads(lambda it: read_distinct(request.reading, it, ["episode_index", "task_index"]), files)
@@ -211,11 +229,15 @@ def _plan(request: Request, dataset: _Dataset, by_split: dict[str, list[Data]], 
         fps = float(dataset.info.get("fps") or 1)
         units += [Frames(split, weight, its[run], dataset.pictures, fps) for run, weight in request.pack_groups(groups)]
         used += itertools.chain.from_iterable(groups)
-    plan = request.plan_of(units, used if units else [], [it for name, it in dataset.files.items() if name.startswith("meta/")])
+    plan = request.plan_of(
+        units, used if units else [], [it for name, it in dataset.files.items() if name.startswith("meta/")]
+    )
     plan.why_media_is_ignored = "of no declared camera"
     for camera, episodes in lacking.items():
         if camera in absent:
             plan.warnings.append(f"the camera {camera!r} is declared and has no files, so it is left out")
         elif episodes:
-            plan.warnings.append(f"{camera!r} has no video for {counted(len(episodes), 'episode')}, such as {episodes[0]}; it is null there")
+            plan.warnings.append(
+                f"{camera!r} has no video for {counted(len(episodes), 'episode')}, such as {episodes[0]}: it is null"
+            )
     return plan

@@ -41,7 +41,9 @@ def _rows(reading: Reading, transcript: SourceFile, clips: list[SourceFile]) -> 
             yield row | {"speaker_id": speaker, "chapter_id": chapter}
     if unnamed:
         reading.notes.ignored += len(unnamed)
-        reading.notes.warn("untranscribed", f"ignored sound that has no transcript, such as {by_stem[min(unnamed)].name}")
+        reading.notes.warn(
+            "untranscribed", f"ignored sound that has no transcript, such as {by_stem[min(unnamed)].name}"
+        )
 
 
 class Chapters(Unit, frozen=True, gc=False):
@@ -82,6 +84,8 @@ class LibriSpeech(Source):
             for run, weight in request.pack_groups(by_split[split])
         ]
         used = [file for chapters in by_split.values() for chapter in chapters for file in chapter]
-        plan = request.plan_of(units, used, [it for it in request.files if urls.base_name(it.name) in _ABOUT_THE_CORPUS])
+        plan = request.plan_of(
+            units, used, [it for it in request.files if urls.base_name(it.name) in _ABOUT_THE_CORPUS]
+        )
         plan.why_media_is_ignored = "in folders without a transcript"
         return plan

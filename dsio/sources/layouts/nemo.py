@@ -1,9 +1,8 @@
 """NVIDIA NeMo's manifests: JSON Lines that name audio, which is loose or in tars."""
 
-import posixpath
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,7 +41,11 @@ class _Manifest(Manifest):
     def finish(self, batch: Batch) -> Batch:
         """Without an offset, `duration` is that of the whole file."""
         offsets, durations = batch.columns.get("offset"), batch.columns.get("duration")
-        if offsets is None or offsets.null_count == len(offsets) or not isinstance(batch.features.get("audio"), Audio | Video):
+        if (
+            offsets is None
+            or offsets.null_count == len(offsets)
+            or not isinstance(batch.features.get("audio"), Audio | Video)
+        ):
             return batch
         if durations is not None and durations.null_count < len(durations):
             durations = pc.if_else(offsets.is_valid(), durations, None)
@@ -60,7 +63,7 @@ def _found(request: Request) -> list[SourceFile]:
         return sorted(newest.values(), key=lambda file: file.url)
     likely = [table for table in tables if "manifest" in table.name.lower() or split_of_tar(urls.base_name(table.name))]
     candidates = tables if len(tables) <= _MOST_TABLES_OPENED else likely
-    found = []
+    found: list[SourceFile] = []
     for number, table in enumerate(candidates):
         if number >= _MOST_TABLES_OPENED and not found:
             break
@@ -120,5 +123,7 @@ class Nemo(Source):
                     tars=tars.get(root, {}),
                 )
             )
-        known = [it for it in request.files if _SHARDED in it.name or _TARRED.search(it.name) or it.name.endswith(".yaml")]
+        known = [
+            it for it in request.files if _SHARDED in it.name or _TARRED.search(it.name) or it.name.endswith(".yaml")
+        ]
         return plan_manifests(request, manifests, known)

@@ -1,7 +1,6 @@
 """Parquet and Arrow files that others wrote."""
 
 import itertools
-from dsio.storage import urls
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -15,6 +14,7 @@ from dsio.features import foreign, types
 from dsio.features.types import Columns
 from dsio.sources.batch import BATCH_BYTES, Faults
 from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
+from dsio.storage import urls
 
 CARD_FEATURES = "features of the card"  # in a plan's `shared`: for files that do not state their own
 _END_OF_STREAM = bytes(4)
@@ -69,7 +69,9 @@ class ColumnarReader(TableReader):
         """Each place where reading can start, with the bytes up to the next. No row is read."""
         raise NotImplementedError
 
-    def chunks(self, start: Position | None = None, names_only: bool = False, stop: int | None = None) -> Iterator[Chunk]:
+    def chunks(
+        self, start: Position | None = None, names_only: bool = False, stop: int | None = None
+    ) -> Iterator[Chunk]:
         """No piece is read that begins at the row `stop` or later."""
         raise NotImplementedError
 
@@ -107,15 +109,19 @@ class ParquetReader(ColumnarReader):
                 low, high = (bound or 0 for bound in pc.min_max(leaf.cast(pa.int64())).as_py().values())
                 if not _YEAR_1 <= low <= high < _YEAR_10000:
                     raise SourceError(
-                        f"{self._url}: column {path!r} has a time outside the years 1 to 9999; leave it out with --columns"
+                        f"{self._url}: {path!r} has a time outside the years 1 to 9999; leave it out with --columns"
                     )
                 if max(-low, high) >= _NANOSECOND_MILLISECONDS:
                     unit = "us"
-                    message = f"{self._url}: column {path!r} has times too far off for nanoseconds, so microseconds are kept"
+                    message = (
+                        f"{self._url}: column {path!r} has times too far off for nanoseconds, so microseconds are kept"
+                    )
                     self._reading.notes.warn("INT96", message)
         return parquet if unit == "ns" else opened(unit)
 
-    def chunks(self, start: Position | None = None, names_only: bool = False, stop: int | None = None) -> Iterator[Chunk]:
+    def chunks(
+        self, start: Position | None = None, names_only: bool = False, stop: int | None = None
+    ) -> Iterator[Chunk]:
         start, row_filter = start or Position(), self._reading.columns.offer.filter
         with self._opened() as file:
             parquet = self._open_parquet(file)
@@ -173,7 +179,9 @@ class ArrowReader(ColumnarReader):
                 row += len(data)
         return pieces
 
-    def chunks(self, start: Position | None = None, names_only: bool = False, stop: int | None = None) -> Iterator[Chunk]:
+    def chunks(
+        self, start: Position | None = None, names_only: bool = False, stop: int | None = None
+    ) -> Iterator[Chunk]:
         start = start or Position()
         with self._opened() as file:
             schema, batches = self._batches(file, int(start.token))

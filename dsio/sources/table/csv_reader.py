@@ -2,31 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from dsio import limits
-from dsio.errors import Misfit, SourceError
-from dsio.features import columnar, foreign, types
-from dsio.features.json_text import is_unicode
+from dsio.errors import SourceError
+from dsio.features import types
 from dsio.features.merge import check_column_count
-from dsio.sources.batch import BATCH_BYTES, Fault, Faults
-from dsio.sources.files import SourceFile
-from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
-from dsio.sources.table.csv_rows import Dialect, find_header, split_cells
+from dsio.sources.table.csv_rows import Dialect, find_header, find_plain_header, split_cells
 from dsio.sources.table.csv_types import CsvTypes
-from dsio.sources.table.file_columns import FileColumns, no_file_column
-from dsio.sources.table.text import file_encoding, open_text, read_block, read_line
-from dsio.sources.interface import Reading
-from dsio.sources.json_column import parse_each, parse_json, read_objects
-from dsio.storage import urls
-
-from dsio.sources.table.csv_rows import find_plain_header
-from dsio.sources.table.text import content_name
+from dsio.sources.table.file_columns import no_file_column
+from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
+from dsio.sources.table.text import content_name, file_encoding, open_text, read_block, read_line
 
 _MOST_TITLE_LINES = 100
 
@@ -61,9 +47,9 @@ class CsvReader(TableReader):
                 raise no_file_column(self._url, f"its first line is {lines[0].strip()[:100]!r}", file_columns)
             return found
         dialect, first, count = find_plain_header(lines, separators, quotes)
-        if title := next((line.strip() for line in lines[:first] if line.strip(separators + " \r\n")), None):
-            if not title.startswith("sep="):
-                self._reading.notes.warn("title", f"{self._url}: what is above the header is left out: {title[:60]!r}")
+        title = next((line.strip() for line in lines[:first] if line.strip(separators + " \r\n")), "")
+        if title and not title.startswith("sep="):
+            self._reading.notes.warn("title", f"{self._url}: what is above the header is left out: {title[:60]!r}")
         if any(re.fullmatch(r"-?\d+\.\d+|.+\.(jpe?g|png|wav|mp3|flac|mp4)", name) for name in dialect.header):
             advice = "if it has none, name its columns with --header a,b,c"
             self._reading.notes.warn("header", f"the header of {self._url} looks like a row; {advice}")
@@ -101,7 +87,8 @@ class CsvReader(TableReader):
                     place = f"{self._url}, line {position.line + cells.swallowing}"
                     reading.notes.warn(
                         "swallowed",
-                        f"{place}: a quoted cell holds what looks like other rows; if its quote is a stray one, give --quotes none",
+                        f"{place}: a quoted cell holds what looks like other rows; "
+                        "if its quote is a stray one, give --quotes none",
                     )
                 columns, faults = {}, cells.faults
                 for name, typed, column in zip(names, dialect.header, cells.columns, strict=True):
@@ -119,5 +106,3 @@ class CsvReader(TableReader):
     def settle(self) -> None:
         if self._types:
             self._types.settle()
-
-

@@ -5,10 +5,10 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 from dataclasses import dataclass
 from itertools import islice
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -59,7 +59,9 @@ class Cells:
 
 
 def _reader(lines: Iterable[str], separator: str, has_quotes: bool, **settings: Any) -> Any:
-    return _csv.reader(lines, delimiter=separator, quoting=_csv.QUOTE_MINIMAL if has_quotes else _csv.QUOTE_NONE, **settings)
+    return _csv.reader(
+        lines, delimiter=separator, quoting=_csv.QUOTE_MINIMAL if has_quotes else _csv.QUOTE_NONE, **settings
+    )
 
 
 def _header_at(lines: list[str], start: int, separator: str, has_quotes: bool) -> tuple[Dialect, int]:
@@ -101,7 +103,9 @@ def find_plain_header(lines: list[str], separators: str, has_quotes: bool) -> tu
     Also returns the header's first line, and the lines up to its end.
     """
     shapes = {separator: _shape(lines, separator, has_quotes) for separator in separators}
-    cutting = [it for it, (_, width, start) in shapes.items() if width > 1 and (start < _MOST_TITLES or it == separators)]
+    cutting = [
+        it for it, (_, width, start) in shapes.items() if width > 1 and (start < _MOST_TITLES or it == separators)
+    ]
     separator = max(cutting, key=lambda it: (round(shapes[it][0], 1), -shapes[it][2]), default=separators[0])
     dialect, count = _header_at(lines, shapes[separator][2], separator, has_quotes)
     return dialect, shapes[separator][2], count
@@ -114,7 +118,11 @@ def _regular(block: str, dialect: Dialect) -> Cells | None:
         return None
     cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"\r\n{separator}][^\r\n{separator}]*|)'
     data = pa.array([block if block.endswith("\n") else block + "\n"]).cast(pa.binary())
-    if dialect.has_quotes and '"' in block and not pc.match_substring_regex(data, rf"^(?:{cell}(?:{separator}{cell})*\r?\n)*$")[0].as_py():
+    if (
+        dialect.has_quotes
+        and '"' in block
+        and not pc.match_substring_regex(data, rf"^(?:{cell}(?:{separator}{cell})*\r?\n)*$")[0].as_py()
+    ):
         return None
     names = [str(number) for number in range(width)]
     try:

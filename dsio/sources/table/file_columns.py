@@ -110,7 +110,9 @@ class FileColumns:
 
     def spelling(self, name: str) -> str:
         """`File_Name` is `file_name`, so that files which spell it differently agree."""
-        match = _FILE_COLUMN.fullmatch(name) if self.names_files(name) and name.lower() not in self._own_folded else None
+        match = (
+            _FILE_COLUMN.fullmatch(name) if self.names_files(name) and name.lower() not in self._own_folded else None
+        )
         kept = max(0, match.end(1)) if match else len(name)
         return name[:kept] + name[kept:].lower().replace(" ", "_")
 

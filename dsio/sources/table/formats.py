@@ -1,18 +1,18 @@
 """Which files are tables, and which reader reads each."""
 
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from itertools import islice
 from msgspec import structs
-from dsio.sources.files import suffix
+
 from dsio.errors import Misfit, SchemaError, SourceError
 from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder, Offer
-from dsio.sources.files import SourceFile
+from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import Notes, Reading
 from dsio.sources.table.columnar_readers import ArrowReader, ParquetReader
 from dsio.sources.table.csv_reader import CsvReader

@@ -60,7 +60,7 @@ def _card_features(card: dict[str, Any], config: str) -> Columns:
     """As in Hugging Face, an entry that cannot be read is left to the files."""
     infos = card.get("dataset_info")
     infos = [it for it in (infos if isinstance(infos, list) else [infos]) if isinstance(it, dict)]
-    info = next((it for it in infos if it.get("config_name", config) == config), {})
+    info: dict[str, Any] = next((it for it in infos if it.get("config_name", config) == config), {})
     features = {}
     for entry in info.get("features") or ():
         try:
@@ -125,7 +125,9 @@ def find_repository(files: list[SourceFile], reading: Reading) -> Repository:
         if match := _FRONT_MATTER.match(reading.files.read(card.url)):
             front = read_yaml(match[1], card)
     listed = front.get("configs")
-    configs = {str(it.get("config_name")): it for it in listed if isinstance(it, dict)} if isinstance(listed, list) else {}
+    configs = (
+        {str(it.get("config_name")): it for it in listed if isinstance(it, dict)} if isinstance(listed, list) else {}
+    )
     if not (card and configs):
         if reading.options.config:
             raise OptionError("--config chooses among the configs of a README.md, and this source has none")

@@ -9,24 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio import limits
-from dsio.errors import Misfit, SourceError
-from dsio.features import columnar, foreign, types
+from dsio.errors import Misfit
+from dsio.features import columnar
 from dsio.features.json_text import is_unicode
 from dsio.features.merge import check_column_count
-from dsio.sources.batch import BATCH_BYTES, Fault, Faults
+from dsio.sources.batch import Fault, Faults
 from dsio.sources.files import SourceFile
-from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
-from dsio.sources.table.csv_rows import Dialect, find_header, split_cells
-from dsio.sources.table.csv_types import CsvTypes
-from dsio.sources.table.file_columns import FileColumns, no_file_column
-from dsio.sources.table.text import file_encoding, open_text, read_block, read_line
 from dsio.sources.interface import Reading
 from dsio.sources.json_column import parse_each, parse_json, read_objects
-from dsio.storage import urls
-
 from dsio.sources.table.json_stream import JsonStream
-from dsio.sources.table.text import open_bytes
+from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
+from dsio.sources.table.text import file_encoding, open_text, read_block
 
 _HOLD_ROWS = ("data", "rows", "items", "records", "samples", "examples", "annotations")
 _CHUNK_CHARACTERS = 2**19

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from dsio.sources.batch import Batch, Origin
-from dsio.sources.files import UNPACKED, SourceFile
+from dsio.sources.files import SourceFile
 from dsio.sources.interface import Reading
 from dsio.sources.table.file_columns import FileColumns
 from dsio.storage import urls

@@ -6,15 +6,11 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from dsio.errors import OptionError, SourceError
+from dsio.errors import SourceError
 from dsio.features import schema
-from dsio.storage.checksums import digest
 from dsio.features.decode import MediaAccess
-from dsio.features.media.kinds import KINDS
-from dsio.sizes import counted
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile
-from dsio.sources.groups import GroupNumbers, group_column
 from dsio.sources.interface import Plan, Reading, Request, Source, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_tar
 from dsio.sources.table.columnar_readers import CARD_FEATURES, ColumnarReader
@@ -23,6 +19,7 @@ from dsio.sources.table.hub import NEVER_DATA, Repository, find_repository
 from dsio.sources.table.reader import Position, origin_in
 from dsio.sources.table.text import packing_of
 from dsio.storage import Folder, urls
+from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads
 
 _ROOT = "root"  # in a plan's `shared`: where the relative paths of media start

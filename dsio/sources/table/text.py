@@ -8,9 +8,9 @@ from typing import BinaryIO, TextIO
 from dsio import limits
 from dsio.errors import Misfit, SourceError
 from dsio.sources.files import UNPACKED, SourceFile, suffix
+from dsio.sources.interface import Reading
 from dsio.sources.streams import Unpacked
 from dsio.sources.unpacking import UNPACKERS
-from dsio.sources.interface import Reading
 from dsio.storage import urls
 
 # The codec for each answer that UnicodeDammit can give. Latin-1 is read as cp1252, as browsers do.

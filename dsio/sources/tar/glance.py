@@ -1,12 +1,10 @@
 """What the first members of a tar tell of it."""
 
 import posixpath
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from dsio.errors import SourceError
 from dsio.features.media.kinds import kind_of
 from dsio.sources.files import SourceFile, SourceFiles, is_hidden
 from dsio.sources.splits import split_of_folder
