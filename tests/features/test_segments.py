@@ -31,7 +31,7 @@ def table(name, *spans):
     ],
 )
 def test_a_segment_is_those_samples_of_the_whole(ffmpeg, convert, name, codec):
-    spans = [(0, 1), (0.25, 0.5), (7.125, 2), (19, ""), ("", "")]
+    spans = [(0, 1), (0.25, 0.5), (7.125, 2), (16, 1), (19, ""), ("", "")]
     result = convert(
         {name: ffmpeg.make(name, f"{NOISE.format(20)} {codec}").read_bytes()} | table(name, *spans), segment="at,length"
     )

@@ -70,11 +70,11 @@ def _sound_stream(container: Any) -> Any:
     return container.streams.audio[0]
 
 
-def _ffmpeg_frames(container: Any) -> Iterator[Any]:
+def _ffmpeg_frames(container: Any, packets: Iterable[Any] | None = None) -> Iterator[Any]:
     import av
 
     has_frames = False
-    for packet in container.demux(_sound_stream(container)):
+    for packet in packets or container.demux(_sound_stream(container)):
         try:
             frames = packet.decode()
         except av.InvalidDataError:
@@ -129,15 +129,37 @@ def _within(pieces: Iterable[Block], segment: Segment, position: float) -> Itera
         position = (first + len(samples)) / rate
 
 
+def _stamped_by_place(packets: Iterable[Any], first: Any) -> Iterator[Any]:
+    """For an MP3 of constant bitrate. After a seek by size, FFmpeg's own stamps may be a frame off."""
+    frame_bytes = first.stream.codec_context.bit_rate * first.duration * first.time_base / 8
+    for packet in packets:
+        if packet.size:
+            packet.pts = packet.dts = first.pts + round((packet.pos - first.pos) / frame_bytes) * first.duration
+        yield packet
+
+
+def _can_seek_by_size(file: BinaryIO, segment: Segment) -> bool:
+    """Else FFmpeg reads an MP3's frames up to the place, undecoded. It needs that to trim the end of the file."""
+    if segment.end is None or not framing.has_constant_bitrate(file):
+        return False
+    with open_container(file) as container:
+        return bool(segment.end + _LEAD_SECONDS < (container.duration or 0) / 1e6)
+
+
 def _ffmpeg_stretch(file: BinaryIO, segment: Segment) -> Iterator[Block]:
     """Decoding begins a little early, since a frame of most codecs needs those before it."""
-    with open_container(file, seeks_by_size=framing.has_constant_bitrate(file)) as container:
-        frames = _ffmpeg_frames(container)
+    by_size = _can_seek_by_size(file, segment)
+    with open_container(file, seeks_by_size=by_size) as container:
+        stream = _sound_stream(container)
+        packets = container.demux(stream)
+        first_packet = next(packets)
+        frames = _ffmpeg_frames(container, itertools.chain([first_packet], packets))
         first, position = next(frames), 0.0
         if segment.start > 2 * _LEAD_SECONDS and first.pts is not None:
-            origin, stream = first.pts, _sound_stream(container)
+            origin = first.pts
             container.seek(origin + int((segment.start - _LEAD_SECONDS) / stream.time_base), stream=stream)
-            frames = _ffmpeg_frames(container)
+            packets = container.demux(stream)
+            frames = _ffmpeg_frames(container, _stamped_by_place(packets, first_packet) if by_size else packets)
             first = next(frames)
             position = float((first.pts - origin) * stream.time_base)
         yield from _within(_as_blocks(itertools.chain([first], frames)), segment, position)

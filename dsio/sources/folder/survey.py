@@ -107,9 +107,9 @@ class _Survey:
         read = list(map(self._read, self._manifests))
         for reader, _ in read:
             reader.settle()
-        if read and not self._reading.columns.offer.columns:
-            for name in read[0][1].missing(self._reading.columns.seen):
-                raise OptionError(f"--file-column names {name!r}, which no table has")
+        seen, named = {name.strip().lower() for name in self._reading.columns.seen}, self._reading.options.file_columns
+        if seen and (absent := [name for name in named if name.strip().lower() not in seen]):
+            raise OptionError(f"--file-column names {absent[0]!r}, which no table has")
         splits = in_usual_order([*self._packers, *(it.split for it in self._manifests if it.split)])
         skipped = sum(reader.skipped_rows for reader, _ in read)
         unread = self._layout.media if skipped else []  # rows that were skipped unread may name any media file

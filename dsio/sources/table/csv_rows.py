@@ -129,7 +129,9 @@ def _regular(block: str, dialect: Dialect) -> Cells | None:
         table = pa.csv.read_csv(
             pa.BufferReader(data[0].as_buffer()),
             pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=data.nbytes),
-            pa.csv.ParseOptions(dialect.separator, quote_char=dialect.has_quotes and '"', ignore_empty_lines=False),
+            pa.csv.ParseOptions(
+                delimiter=dialect.separator, quote_char=dialect.has_quotes and '"', ignore_empty_lines=False
+            ),
             pa.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
             ),

@@ -135,11 +135,6 @@ class FileColumns:
         """As far as can be told: `--columns` may have left them unread."""
         return bool(self.among(features) or self._builder.offer.columns)
 
-    def missing(self, seen: set[str]) -> list[str]:
-        """Of several that are named, those that no row has."""
-        present = {name.strip().lower() for name in seen}
-        return [name for name in self.own if name.strip().lower() not in present and len(self.own) > 1]
-
     def may_become(self, path: str, kind: Any) -> set[str]:
         """The names that the column with this file column in it can get."""
         prefix, _ = self._parts(path) or (None, False)
