@@ -72,8 +72,24 @@ def write_robot(folder: Path) -> None:
     (folder / "metadata.csv").write_text("\n".join(rows) + "\n")
 
 
+def write_coco(folder: Path) -> None:
+    (folder / "annotations").mkdir()
+    categories = [{"id": 3 * number + 1, "name": shape} for number, shape in enumerate(SHAPES)]
+    for name, count in (("train2017", 9), ("val2017", 3)):
+        (folder / name).mkdir()
+        images, objects = [], []
+        for number in range(count):
+            category, radius = categories[number % 3], 27.5 + number % 5 * 3
+            picture(category["name"], number).save(folder / name / f"{number:012d}.jpg")
+            images.append({"id": number, "file_name": f"{number:012d}.jpg", "width": 128, "height": 96})
+            box = [64 - radius, 48 - radius, 2 * radius, 2 * radius]
+            objects.append({"id": number, "image_id": number, "category_id": category["id"], "bbox": box})
+        described = {"images": images, "annotations": objects, "categories": categories}
+        (folder / "annotations" / f"instances_{name}.json").write_text(json.dumps(described))
+
+
 if __name__ == "__main__":
-    for name, write in (("tars", write_tars), ("photos", write_photos), ("robot", write_robot)):
+    for name, write in (("tars", write_tars), ("photos", write_photos), ("robot", write_robot), ("coco", write_coco)):
         if not (target := Path(sys.argv[1], name)).exists():
             target.mkdir(parents=True)
             write(target)

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from scripts.benchmark import conversions, metadata, reads, scaling
+from scripts.benchmark import conversions, metadata, published, reads, scaling
 from scripts.benchmark.measure import Bench
 from tests.support.environment import stay_on_this_machine
 
@@ -16,6 +16,7 @@ SECTIONS = {
     "shapes": scaling.shapes,
     "workers": scaling.workers,
     "growth": scaling.growth,
+    "tables": published.tables,
     "units": scaling.units,
     "shards": metadata.shards,
     "appends": metadata.appends,

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+import soundfile
 from PIL import Image
 
 WORDS = [
@@ -133,6 +134,44 @@ def long_video(folder: Path) -> None:
     write_video(folder / "long.mp4", frames, 256, g="30", qp="18", preset="ultrafast")
 
 
+def hub_parquet(folder: Path, count: int) -> None:
+    notes = {"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})}
+    (folder / "data").mkdir()
+    for shard in range(4):
+        numbers = range(shard * count // 4, (shard + 1) * count // 4)
+        rows = [{"image": {"bytes": jpeg(n), "path": f"{n}.jpg"}, "text": caption(n)} for n in numbers]
+        table = pa.Table.from_pylist(rows).replace_schema_metadata(notes)
+        path = folder / f"data/train-{shard:05d}-of-00004.parquet"
+        pq.write_table(table, path, 1000, compression="none", use_dictionary=False)
+
+
+def coco(folder: Path, count: int) -> None:
+    """Seven objects an image, in no order, with polygons and a few run lengths, as in the official files."""
+    random = np.random.default_rng(0)
+    (folder / "train2017").mkdir()
+    for number in range(count):
+        (folder / f"train2017/{number:012d}.jpg").write_bytes(jpeg(number)[:600])
+    images = [{"id": n, "file_name": f"{n:012d}.jpg", "width": 256, "height": 256} for n in range(count)]
+    with (folder / "instances_train2017.json").open("w") as file:
+        file.write(f'{{"images": {json.dumps(images)}, "annotations": [')
+        for number, image in enumerate(random.integers(0, count, 7 * count).tolist()):
+            points = (random.random(66) * 256).round(2).tolist()
+            outline = [points[4:]] if number % 100 else {"counts": [9] * 100, "size": [30, 30]}
+            entry = {"segmentation": outline, "image_id": image, "bbox": points[:4], "category_id": number % 80}
+            file.write("," * bool(number) + json.dumps(entry | {"id": number, "iscrowd": 0, "area": 1.5}))
+        file.write(f'], "categories": {json.dumps([{"id": n, "name": f"class {n}"} for n in range(80)])}}}')
+
+
+def nemo(folder: Path, count: int) -> None:
+    """Segments of 1,000 recordings."""
+    for number in range(1000):
+        soundfile.write(folder / f"{number}.flac", np.zeros(8000 * 60, np.int16), 8000)
+    with (folder / "train_manifest.json").open("w") as file:
+        for n in range(count):
+            line = {"audio_filepath": f"{n * 1000 // count}.flac", "offset": n % 5000 / 100, "duration": 2.5}
+            file.write(json.dumps(line | {"text": caption(n)}) + "\n")
+
+
 CORPORA: dict[str, Callable[[Path], None]] = {
     "tar_images": lambda folder: image_tars(folder, 16, 5000),
     "tar_small": lambda folder: text_tars(folder, 8, 50_000),
@@ -148,6 +187,12 @@ CORPORA: dict[str, Callable[[Path], None]] = {
     "5m_csv_rows": lambda folder: robot(folder, 5_000_000, as_csv=True),
     "2k_units": lambda folder: text_tars(folder, 2000, 1),
     "100k_units": lambda folder: text_tars(folder, 100_000, 1),
+    "small_hub_parquet": lambda folder: hub_parquet(folder, 8000),
+    "hub_parquet": lambda folder: hub_parquet(folder, 80_000),
+    "50mb_coco": lambda folder: coco(folder, 12_000),
+    "500mb_coco": lambda folder: coco(folder, 120_000),
+    "500k_nemo": lambda folder: nemo(folder, 500_000),
+    "5m_nemo": lambda folder: nemo(folder, 5_000_000),
     "captioned": captioned,
     "long_video": long_video,
 }
