@@ -9,12 +9,15 @@ import sys
 import tarfile
 import time
 
+import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 
 import dsio
-from tests.support.build import DSIO, jsonl, png, rejected_keys, tar, wait_until, write
+from tests.support.build import DSIO, jsonl, npy, png, rejected_keys, tar, wait_until, write
 from tests.support.ffmpeg import tones
+from tests.support.published import parquet
 
 MB = 10**6
 
@@ -45,6 +48,10 @@ GROWING = {
     "json numbers": lambda: {"json.gz": repeated(b"[", b"0.5,", 60 * MB, b"0]")},
     "msgpack": lambda: {"mp.gz": repeated(b"\xdd" + (200 * MB).to_bytes(4), b"\x80", 200 * MB, b"")},
     "nested msgpack": lambda: {"mp.gz": repeated(b"\xdd" + MB.to_bytes(4), b"\x91" * 50 + b"\x80", MB, b"")},
+    "an array without numbers": lambda: {"npy": npy(np.zeros((400 * MB, 0), np.float32))},
+    "many objects": lambda: dict.fromkeys(
+        (f"{n}.json.gz" for n in range(40)), repeated(b"[", b"{},", 1_500_000, b"0]")
+    ),
     "many members": lambda: dict.fromkeys((f"{n}.txt.gz" for n in range(30)), repeated(b"", b"a", 200 * MB, b"")),
 }
 
@@ -80,6 +87,14 @@ def test_maps_inside_maps_are_kept_as_json(source, out, where):
 def test_a_wide_struct_that_is_full_stays_a_struct(convert):
     value = {f"a{n}": {f"b{m}": m for m in range(50)} for n in range(50)}
     assert len(convert({"0.tar": tar({"0.json": value, "1.json": value})}).features["json"]) == 50
+
+
+def test_rows_that_share_one_long_value(source, out):
+    text = pa.DictionaryArray.from_arrays([0] * 4000, ["a" * 2 * MB])
+    table = parquet(
+        pa.table({"file_name": ["a.png"] * 4000, "text": text}), store_schema=False, dictionary_pagesize_limit=2**23
+    )
+    capped("convert", write(source, {"a.png": png(0), "metadata.parquet": table}), out, "--dry-run", megabytes=500)
 
 
 def test_a_wide_csv(source, out):

@@ -17,7 +17,14 @@ from dsio.sources.json_column import check_depth
 from dsio.sources.unpacking import TOO_LARGE
 
 _TEN_MAGIC = b"~TenBin~"
+_MOST_EMPTY_ROWS = 2**16
 _ARRAY_BYTES = 256  # what a small one weighs in Python
+
+
+def _check_shape(shape: tuple[int, ...], data: bytes) -> None:
+    """An array without numbers, such as (400000000, 0), still costs an offset for each row."""
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > max(len(data), _MOST_EMPTY_ROWS):
+        raise ValueError(f"its shape is {shape}")
 
 
 def parse_npy(data: bytes) -> Any:
@@ -29,8 +36,7 @@ def parse_npy(data: bytes) -> Any:
         shape, is_fortran, dtype = read_header(file)
         if dtype.hasobject:
             return data
-        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > 2**31:
-            raise ValueError(f"its shape is {shape}")
+        _check_shape(shape, data)
         return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if is_fortran else "C")
     except Exception as error:  # numpy's header parser raises all kinds
         raise Misfit(f"it is not a valid npy file: {error}") from None
@@ -84,6 +90,7 @@ def parse_ten(data: bytes) -> list[Any]:
         for header, numbers in zip(chunks[::2], chunks[1::2], strict=True):
             dtype, _, rank = struct.unpack_from("<8s8sq", header)
             shape = struct.unpack_from(f"<{rank}q", header, 24)
+            _check_shape(shape, numbers)
             arrays.append(np.frombuffer(numbers, dtype.rstrip(b"\0").decode()).reshape(shape))
     except (struct.error, ValueError, TypeError, SyntaxError) as error:
         raise Misfit(f"it is not a valid ten file: {error}") from None

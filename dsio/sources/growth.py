@@ -20,12 +20,15 @@ _SCALARS = {
 _CONTAINERS = {0xDC: (2, False), 0xDD: (4, False), 0xDE: (2, True), 0xDF: (4, True)}  # bytes of the count; is a map
 
 
-def check_json(data: bytes) -> None:
-    """Raises `Misfit`. Marks inside strings count too, which errs only for a text with millions of them."""
-    if len(data) <= SURELY_SMALL:
-        return
+def json_weight(data: bytes) -> int:
+    """Marks inside strings count too, which errs only for a text with millions of them."""
     weights = {b",": _ITEM, b"[": _LIST, b"{": _DICT, b":": _ENTRY}
-    if sum(data.count(mark) * weight for mark, weight in weights.items()) > limits.PARSED_BYTES:
+    return sum(data.count(mark) * weight for mark, weight in weights.items())
+
+
+def check_json(data: bytes) -> None:
+    """Raises `Misfit`."""
+    if len(data) > SURELY_SMALL and json_weight(data) > limits.PARSED_BYTES:
         raise Misfit(_TOO_LARGE)
 
 

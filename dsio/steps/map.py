@@ -78,9 +78,9 @@ class Map(Step):
     def _call(self, row: dict[str, Any]) -> Any:
         try:
             return self.function(row)
-        except StorageError:
+        except (StorageError, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             own_frames = error.__traceback__ and error.__traceback__.tb_next
             shown = "".join(traceback.format_exception(type(error), error, own_frames)).rstrip()
             return Fault(f"{RAISED} {type(error).__name__}", f"the map function failed:\n{shown}\n")

@@ -10,13 +10,13 @@ _USER_INFO = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/?\s]*)@")
 _WEB_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
 _NAME_A_PLACE = ("github", "git")  # as in github://owner:repository@commit/
 _SECRET_PARAMETER = re.compile(
-    r".*(token|secret|signature|credential|passw(or)?d|hmac|(api|access|private)[-_]?key).*|auth(orization)?|sig|jwt|pwd",
+    r"(?!.*page|next|continuation).*(token|secret|signature|credential|passw(or)?d|hmac|(api|access|private)[-_]?key(id)?)"
+    r"|auth(orization)?|sig|jwt|pwd",
     re.IGNORECASE,
 )
-# What signing adds beside the signature at S3, Google, CloudFront and Azure. It differs each time.
-_SIGNING_PARAMETER = re.compile(
-    r"x-(amz|goog)-.*|expires|policy|key-pair-id|googleaccessid|s[eiprstv]|spr|srt|sip|sk[a-z]+", re.IGNORECASE
-)
+# What signing adds beside the secret, and which differs each time: at any store; and at Azure, beside `sig`.
+_SIGNING_PARAMETER = re.compile(r"x-(amz|goog|oss)-.*|expires|policy|key-pair-id|googleaccessid", re.IGNORECASE)
+_AZURE_PARAMETER = re.compile(r"s[eiprstv]|spr|srt|sip|sk[a-z]+")
 _SECRET_OR_NAME = "key"
 
 
@@ -52,19 +52,25 @@ def _without_password(match: re.Match[str]) -> str:
 
 def public(text: str) -> str:
     """For messages: the text without the passwords and the queries of the URLs in it."""
-    return _WEB_QUERY.sub(r"\1", _USER_INFO.sub(_without_password, text)) if "://" in text else text
+    if "://" not in text:
+        return text
+    return _WEB_QUERY.sub(r"\1", _USER_INFO.sub(_without_password, without_query(text)))
 
 
-def _identifying(query: str) -> list[str]:
-    parameters = [(text.partition("=")[0], text) for text in query.split("&")]
-    is_signed = any(name.lower().endswith(("sig", "signature")) for name, _ in parameters)
-    return [
+def _identifying(query: str) -> str:
+    """A query that holds no secret stays as it is."""
+    parameters = [(text.partition("=")[0], text) for text in re.split("[&;#]", query)]
+    names = [name for name, _ in parameters]
+    if not any(name == _SECRET_OR_NAME or _SECRET_PARAMETER.fullmatch(name) for name in names):
+        return query
+    dropped = (_SECRET_PARAMETER, _SIGNING_PARAMETER, *([_AZURE_PARAMETER] if "sig" in names else []))
+    return "&".join(
         f"{name}=~{xxhash.xxh3_64_hexdigest(text.encode())[:10]}"
         if name == _SECRET_OR_NAME and "=~" not in text
         else text
         for name, text in parameters
-        if not (_SECRET_PARAMETER.fullmatch(name) or (is_signed and _SIGNING_PARAMETER.fullmatch(name)))
-    ]
+        if not any(pattern.fullmatch(name) for pattern in dropped)
+    )
 
 
 def identity(url: str) -> str:
@@ -76,8 +82,7 @@ def identity(url: str) -> str:
     place, _, query = url.partition("?")
     if not (query and is_web(url)):
         return url
-    parameters = _identifying(query)
-    return f"{place}?{'&'.join(parameters)}" if parameters else place
+    return f"{place}?{_identifying(query)}".removesuffix("?")
 
 
 def join(folder: str, name: str) -> str:

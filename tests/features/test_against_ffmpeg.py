@@ -95,6 +95,13 @@ def test_a_video_container_with_only_sound_is_audio(ffmpeg, convert, out, extens
     assert dsio.load_from_disk(out).features == {"file": dsio.Audio(), "bytes": dsio.Audio()}
 
 
+def test_the_default_stream_is_read(ffmpeg):
+    path = ffmpeg.make(
+        "one/a.mka", f"{tones(1, 8000)} {tones(2)} -map 0 -map 1 -c:a flac -disposition:0 0 -disposition:1 default"
+    )
+    assert only_value(path)["audio"]["array"].shape == (96000,)
+
+
 def test_typescript_is_no_video(ffmpeg, convert):
     result = convert({"a.ts": ffmpeg.make("a.ts", pictures(1)).read_bytes(), "tool.ts": "export const n = 1;\n" * 99})
     assert (result.features, len(result.rows)) == ({"video": dsio.Video()}, 1)
@@ -157,8 +164,8 @@ def test_sixteen_bits_are_scaled_to_eight(ffmpeg, name):
     assert np.abs(found.astype(int) - ffmpeg.frames(path)[0, 0]).max() <= 1
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.ppm"])
+@pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.ppm", "a.jp2"])
 def test_deep_colour_is_not_narrowed_in_silence(ffmpeg, name):
-    path = ffmpeg.make(f"one/{name}", f"{pictures(1)} -frames:v 1 -pix_fmt rgb48{'le' if 'tiff' in name else 'be'}")
+    path = ffmpeg.make(f"one/{name}", f"{pictures(1)} -frames:v 1 -pix_fmt rgb48{'be' if name[2] == 'p' else 'le'}")
     with pytest.warns(UserWarning, match="more than 8 bits a channel"):
         only_value(path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 
@@ -92,3 +93,21 @@ def test_an_exit_in_the_users_code_is_no_success(source, out, tmp_path):
         assert (result.returncode > 0, words in result.stderr) == (True, True), result.stderr
     result = run(*command, "--map=maps:leave", "--max-rejected=1", "--json", cwd=tmp_path)
     assert json.loads(result.stdout)["samples"]["written"] == 9
+
+
+def test_a_map_that_holds_the_interpreters_lock_is_named_on_ray(
+    running_ray, source, out, tmp_path, monkeypatch, caplog
+):
+    def hang(row):
+        if row["cls"] == 3 and not (tmp_path / "told").exists():
+            re.match(r"(a+)+$", "a" * 60 + "b")
+        return row
+
+    def tell(record):
+        (tmp_path / "told").touch()
+        return True
+
+    monkeypatch.setenv("DSIO_STALL_SECONDS", "3")
+    monkeypatch.setattr(caplog.handler, "filters", [tell])
+    dsio.convert(numbered_tars(source, 1), out, map=hang)
+    assert (classes(out), "000.tar, 00003" in caplog.text) == (list(range(5)), True)

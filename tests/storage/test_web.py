@@ -18,6 +18,8 @@ SIGNED = "X-Amz-Algorithm=AWS4&X-Amz-Credential=KEY/2026/s3&X-Amz-Date=1&X-Amz-S
         ("abfss://cats@account.example/data", None),
         ("github://org:repo@main/data", None),
         ("https://example.org/img?id=1&size=2", None),
+        ("https://example.org/a?tokenizer=x;max_tokens=1&page_token=2", None),
+        ("https://example.org/a?n=1;token=hush&expires=5", "https://example.org/a?n=1"),
         ("s3://bucket/what?token=1", None),
         ("/disk/https://a:b@c?token=1", None),
         ("sftp://ada:hush@example.org/a", "sftp://ada@example.org/a"),

@@ -12,7 +12,7 @@ import soundfile
 from dsio.errors import MediaError
 from dsio.features.arrays import Numbers
 from dsio.features.media import framing
-from dsio.features.media.containers import decoding, open_container
+from dsio.features.media.containers import decoding, open_container, sound_streams
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.segments import Segment
 
@@ -65,9 +65,10 @@ def _libsndfile_blocks(sound: Any, count: float = math.inf) -> Iterator[Block]:
 
 
 def _sound_stream(container: Any) -> Any:
-    if not container.streams.audio or not container.streams.audio[0].codec_context:
+    streams = sound_streams(container)
+    if not streams or not streams[0].codec_context:
         raise ValueError("it holds no sound that FFmpeg knows")
-    return container.streams.audio[0]
+    return streams[0]
 
 
 def _ffmpeg_frames(container: Any, packets: Iterable[Any] | None = None) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """Opening sound and video with FFmpeg, and finding what a file holds. PyAV is imported when first needed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -33,11 +33,22 @@ def open_container(file: BinaryIO, seeks_by_size: bool = False) -> Any:
     return av.open(file, "r", container_options=options, metadata_errors="replace")
 
 
-def picture_streams(container: Any) -> list[Any]:
-    """The video streams, without cover art."""
+def _default_first(streams: Iterable[Any]) -> list[Any]:
     from av.stream import Disposition
 
-    return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    return sorted(streams, key=lambda stream: not stream.disposition & Disposition.default)
+
+
+def picture_streams(container: Any) -> list[Any]:
+    """The video streams, without cover art. The first is the one that a player shows."""
+    from av.stream import Disposition
+
+    return _default_first(it for it in container.streams.video if not it.disposition & Disposition.attached_pic)
+
+
+def sound_streams(container: Any) -> list[Any]:
+    """The first is the one that a player plays."""
+    return _default_first(container.streams.audio)
 
 
 def content_kind(value: Encoded, extension: str) -> File | None:

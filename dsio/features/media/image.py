@@ -80,7 +80,7 @@ def decode(value: Encoded) -> PIL.Image.Image:
         image = _open(value, data)
         if image.width * image.height > limits.IMAGE_PIXELS:
             raise ValueError(f"it has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit")
-        loses_bits = mode is None and image_depth.loses_bits(image)
+        loses_bits = mode is None and image_depth.loses_bits(image, data)
         if image.getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1:
             PIL.ImageOps.exif_transpose(image, in_place=True)
         if mode and mode != image.mode:

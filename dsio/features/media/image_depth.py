@@ -7,6 +7,7 @@ import numpy as np
 import PIL.Image
 
 _BITS_PER_SAMPLE = 258  # a TIFF tag
+_HEADER_BYTES = 2**12
 _FILES_NAMED = 3
 _warnings_given = itertools.count()
 
@@ -33,7 +34,7 @@ def with_mode(image: PIL.Image.Image, mode: str) -> PIL.Image.Image:
     return PIL.Image.fromarray((pixels * (255 / white)).round().astype(np.uint8)).convert(mode)
 
 
-def loses_bits(image: PIL.Image.Image) -> bool:
+def loses_bits(image: PIL.Image.Image, data: bytes) -> bool:
     """Whether the file has more bits a channel than the 8 that Pillow gives. Ask before its pixels are loaded."""
     if image.format == "JPEG" or _is_deep(image.mode):
         return False
@@ -44,6 +45,10 @@ def loses_bits(image: PIL.Image.Image) -> bool:
         return bool(tiles[0].codec_name != "raw" and image.mode == "RGB" and tiles[0].args[-1] > 255)
     if image.format == "TIFF":
         return bool(np.max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, 8)) > 8)
+    if image.format == "AVIF" and (place := data.find(b"pixi", 0, _HEADER_BYTES)) >= 0:
+        return data[place + 9] > 8
+    if image.format == "JPEG2000" and (place := data.find(b"\xff\x4f\xff\x51")) >= 0:  # the segment of the sizes
+        return data[place + 42] & 0x7F > 7
     return bool(image.info.get("bit_depth", 8) > 8)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from dsio.errors import MediaError
 from dsio.features.arrays import Numbers
 from dsio.features.media import video_times
-from dsio.features.media.containers import decoding, open_container, picture_streams
+from dsio.features.media.containers import decoding, open_container, picture_streams, sound_streams
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.segments import Segment
 
@@ -132,7 +132,7 @@ class VideoReader:
     def get_metadata(self) -> dict[str, dict[str, list[float]]]:
         """The rate and the duration in seconds of each video stream and each sound stream."""
         with self._decoding():
-            videos, sounds = picture_streams(self._container), self._container.streams.audio
+            videos, sounds = picture_streams(self._container), sound_streams(self._container)
 
             def durations(streams: Iterable[Any]) -> list[float]:
                 return [self._of_segment(video_times.duration(self._origin, self._container, it)) for it in streams]
@@ -220,6 +220,8 @@ class VideoReader:
                 found[seconds] = self._pixels(last.frame)
             else:
                 raise MediaError(f"{self._origin} has no frame at {seconds} s")
+        if len({pixels.shape for pixels in found.values()}) > 1:
+            raise MediaError(f"the frames of {self._origin} change their size, so they make no one array; use seek")
         return np.stack([found[seconds] for seconds in times])
 
     def close(self) -> None:

@@ -52,6 +52,7 @@ def stamped_frames(container: Any, stream: Any, is_at_start: bool) -> Iterator[t
     """
     is_avi, step = _is_avi(container), _frame_ticks(stream)
     expected = Fraction(0) if is_at_start else None
+    previous: Fraction | None = None
     packets = container.demux(stream)
     if container.format.name == "mpeg" and not is_at_start:
         packets = _after_first_stamps(packets)
@@ -59,7 +60,9 @@ def stamped_frames(container: Any, stream: Any, is_at_start: bool) -> Iterator[t
         given = frame.dts if is_avi else frame.pts
         stamp = expected if given is None else Fraction(given)
         yield frame, stamp
-        expected = None if stamp is None else stamp + step
+        if is_avi and given is not None and previous is not None and given > previous:
+            step = given - previous  # for the last frames, which have no stamps
+        previous, expected = stamp, None if stamp is None else stamp + step
 
 
 def tolerance(stream: Any, seconds: float) -> float:

@@ -21,6 +21,7 @@ from dsio.run.stage import Assignment, Done, Resources, Task
 
 _MOST_LOSSES = 6
 _CAPACITY_SECONDS = 5
+_SECONDS_TO_ANSWER = 3
 _CRASHES = (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError)
 
 
@@ -130,7 +131,7 @@ class RayEngine:
         for handle, flight in list(self._flights.items()):
             waited = now - flight.heard
             if flight.node and waited > self._silence * 2**flight.silences:
-                ray.cancel(handle)
+                ray.cancel(handle, force=True)
                 self._after_silence(self._flights.pop(handle))
             elif not flight.node and flight.avoids != self._liveness.frozen:
                 ray.cancel(handle)
@@ -181,4 +182,5 @@ class RayEngine:
                 watch([(flight.task.weight, flight.pulse) for flight in self._flights.values()])
         finally:
             while self._flights:
-                ray.cancel(self._flights.popitem()[0])
+                handle, flight = self._flights.popitem()  # one that is silent would not hear a plain request
+                ray.cancel(handle, force=bool(flight.node) and time.monotonic() - flight.heard > _SECONDS_TO_ANSWER)

@@ -13,6 +13,7 @@ from dsio.errors import ClusterError, DsioError, StorageError
 from dsio.run.crashes import Piece, Search, Trace
 from dsio.run.engines.ray_session import REAL_HOME
 from dsio.run.engines.threads import Finished, Running
+from dsio.run.progress import Pulse
 from dsio.run.stage import Assignment, Task
 from dsio.run.without_pandas import hide_pandas
 from dsio.table import versions
@@ -105,10 +106,12 @@ def perform(
     finished: Finished = queue.SimpleQueue()
     trace = Trace(tracing.search, tracing.tell) if tracing else None
     try:
-        running = Running(_assignment(references[0]), task, finished, is_retry, trace)
+        assignment = _assignment(references[0])
     except DsioError as error:
         yield node, error
         return
+    yield node, Pulse()  # before any of the user's code can hold the interpreter's lock
+    running = Running(assignment, task, finished, is_retry, trace)
     try:
         while True:
             try:

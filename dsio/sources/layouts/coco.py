@@ -32,6 +32,11 @@ _MARKS = re.compile(r'"images"\s*:\s*\[\s*\{[^\]]*"file_name"|"annotations"\s*:\
 _MOST_FILES_OPENED = 50
 
 
+def _id(value: Any) -> str:
+    """Writers differ, even within a file, between 7, 7.0 and "7"."""
+    return str(value).removesuffix(".0")
+
+
 def _is_coco(request: Request, file: SourceFile) -> bool:
     with open_text(request.reading, file, file_encoding(request.reading, file)) as text:
         start = text.read(2**20)
@@ -39,10 +44,14 @@ def _is_coco(request: Request, file: SourceFile) -> bool:
 
 
 def _found(request: Request) -> list[SourceFile]:
-    files = [file for file in request.files if suffix(file) == "json" and file.size > 0]
+    files = [file for file in request.files if suffix(file) == "json" and file.size >= 0]
     if len(files) > _MOST_FILES_OPENED:  # most are sidecars then
         files = [it for it in files if re.search(r"annotations|coco|instances|captions", it.name)][:_MOST_FILES_OPENED]
-    return [file for file in files if _is_coco(request, file)]
+    marked = {file for file in files if _is_coco(request, file)}
+    # One that is named like the others and lacks the marks is damaged, which reading it will say.
+    return [
+        it for it in files if it in marked or (marked and re.match(r"instances_|_annotations", urls.base_name(it.name)))
+    ]
 
 
 def _sets(tables: list[tuple[str, SourceFile]], are_given: bool) -> dict[tuple[str, str, str], list[SourceFile]]:
@@ -84,21 +93,21 @@ class _Join:
                         self._add(key, item, its_text)
                     except (KeyError, TypeError):
                         raise SourceError(
-                            f"{file.name} has an entry of {key} without its id or name: {its_text:.80}"
+                            f"{file.name} has an entry of {key} without its id or name: {str(item):.80}"
                         ) from None
                     request.tick(key == "annotations")
             stream.check_ended()
 
     def _add(self, key: str, item: dict[str, Any], text: str) -> None:
         if key == "images":
-            if json.loads(self.images.setdefault(str(item["id"]), text))["file_name"] != item["file_name"]:
+            if json.loads(self.images.setdefault(_id(item["id"]), text))["file_name"] != item["file_name"]:
                 raise SourceError(f"two images have the id {item['id']}; one is {item['file_name']}")
         elif key == "categories":
-            self.categories[-1][str(item["id"])] = str(item["name"])
+            self.categories[-1][_id(item["id"])] = str(item["name"])
         else:
             data, number = (
                 text.encode(errors="surrogatepass"),
-                self.numbers.setdefault(str(item["image_id"]), len(self.numbers)),
+                self.numbers.setdefault(_id(item["image_id"]), len(self.numbers)),
             )
             self.entries.extend((number, len(self.categories) - 1, self.spool.tell(), len(data)))
             self.spool.write(data)
@@ -113,11 +122,11 @@ class _Join:
             if "caption" in item and "bbox" not in item:
                 captions.append(item["caption"])
                 continue
-            item["category"] = self.categories[file].get(str(item.get("category_id")), item.get("category"))
+            item["category"] = self.categories[file].get(_id(item.get("category_id")), item.get("category"))
             self.faults["have a category that is not listed, which is null"] += (
                 "category_id" in item and not item["category"]
             )
-            its_file, same = earlier.setdefault((str(item.get("id")), str(item["category"])), (file, item))
+            its_file, same = earlier.setdefault((_id(item.get("id")), str(item["category"])), (file, item))
             if its_file == file:
                 objects.append(item)
             else:

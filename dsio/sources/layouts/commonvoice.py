@@ -1,5 +1,6 @@
 """Mozilla's Common Voice: `clips/`, and TSVs in which nothing is quoted."""
 
+import re
 from collections import defaultdict
 
 from dsio.sources.files import SourceFile
@@ -9,6 +10,7 @@ from dsio.sources.given import given_tables
 from dsio.sources.interface import Plan, Request, Source
 from dsio.sources.splits import split_of_tar
 from dsio.sources.table.formats import first_row
+from dsio.sources.table.text import file_encoding, open_text
 from dsio.storage import urls
 
 _SPLITS = {"train.tsv": "train", "dev.tsv": "validation", "test.tsv": "test"}
@@ -29,6 +31,13 @@ def _tables(files: list[SourceFile]) -> list[tuple[str, SourceFile]]:
     return tables
 
 
+def _is_as_published(request: Request, table: SourceFile) -> bool:
+    """A program that has saved it with commas, or with its header in quotes, has quoted its cells too."""
+    with open_text(request.reading, table, file_encoding(request.reading, table)) as text:
+        start = text.read(2**12)
+    return "\tpath\t" in start.lower() or not re.search(r'[,;"]path[,;"]', start)
+
+
 class CommonVoice(Source):
     """Several locales make one dataset."""
 
@@ -38,7 +47,10 @@ class CommonVoice(Source):
 
     def recognises(self, request: Request) -> bool:
         tables = _tables(request.files)[:3]
-        return any({"client_id", "path", "sentence"} <= first_row(request.reading, it).keys() for _, it in tables)
+        return any(
+            {"client_id", "path", "sentence"} <= {name.strip('"').lower() for name in first_row(request.reading, it)}
+            for _, it in tables
+        )
 
     def plan(self, request: Request) -> Plan:
         manifests = [
@@ -48,8 +60,7 @@ class CommonVoice(Source):
                 root=f"{urls.parent(table.url)}/clips",
                 file_columns={"path": "audio"},
                 features=dict.fromkeys(_TEXTS, "string"),
-                delimiter="\t",
-                quotes="none",
+                quotes="none" if _is_as_published(request, table) else "csv",
             )
             for split, table in given_tables(request) or _tables(request.files)
         ]

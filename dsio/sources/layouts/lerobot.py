@@ -122,7 +122,11 @@ class _Dataset:
             raise SourceError(
                 f"{file.name} is not of LeRobot 2.x or 3.0: it says {self.info.get('codebase_version')!r:.40}"
             )
-        self.meta = [file]
+        if not (isinstance(fps := self.info.get("fps"), int | float) and fps > 0):
+            raise SourceError(f"the fps in {file.name} is {fps!r:.40}, and not a number above 0")
+        self.meta, self.fps = [file], float(fps)
+        size = self.info.get("chunks_size")
+        self.chunk_size = int(size) if isinstance(size, int | float) and size >= 1 else 1000
         self.cameras, self.pictures = self._columns("video"), self._columns("image")
         self.tasks = {
             int(row.get("task_index", number)): str(row.get("task", row.get("__index_level_0__")))
@@ -150,7 +154,7 @@ class _Dataset:
             own[it] if told[name] is None else int(told[name]) for it, name in enumerate(_CLIP_COLUMNS[:2])
         )
         values = {"video_key": camera, "episode_index": episode, "chunk_index": chunk, "file_index": number}
-        values["episode_chunk"] = episode // int(self.info.get("chunks_size") or 1000) if self.version == "2" else chunk
+        values["episode_chunk"] = episode // self.chunk_size if self.version == "2" else chunk
         values["episode_file"] = number
         paths = (_filled(str(it), values) for it in (self.info.get("video_path"), _VIDEO_PATHS[self.version]))
         file = next((self.files[path] for path in paths if path in self.files), None)
@@ -166,7 +170,7 @@ class _Dataset:
                     raise SourceError(
                         f"meta/episodes does not say where episode {episode} starts in {clips[before].file.name}"
                     )
-                start = clips[before].start + length / float(self.info["fps"])
+                start = clips[before].start + length / self.fps
                 clips[before], clips[episode] = clips[before]._replace(end=start), clips[episode]._replace(start=start)
         return clips
 
@@ -226,8 +230,10 @@ def _plan(request: Request, dataset: _Dataset, by_split: dict[str, list[Data]], 
     units, used = [], list(dataset.meta)
     for split, its in by_split.items():
         groups = [[it.file, *{clip.file: None for clips in it.clips.values() for clip in clips.values()}] for it in its]
-        fps = float(dataset.info.get("fps") or 1)
-        units += [Frames(split, weight, its[run], dataset.pictures, fps) for run, weight in request.pack_groups(groups)]
+        units += [
+            Frames(split, weight, its[run], dataset.pictures, dataset.fps)
+            for run, weight in request.pack_groups(groups)
+        ]
         used += itertools.chain.from_iterable(groups)
     plan = request.plan_of(
         units, used if units else [], [it for name, it in dataset.files.items() if name.startswith("meta/")]

@@ -18,6 +18,7 @@ from dsio.storage import urls
 
 CARD_FEATURES = "features of the card"  # in a plan's `shared`: for files that do not state their own
 _END_OF_STREAM = bytes(4)
+_GROUPS_JUDGED = 16
 _MOST_BATCH_ROWS = 2**15
 _NANOSECOND_MILLISECONDS = 2**63 // 10**6
 _YEAR_1, _YEAR_10000 = -62_135_596_800_000, 253_402_300_800_000  # in milliseconds
@@ -25,6 +26,39 @@ _YEAR_1, _YEAR_10000 = -62_135_596_800_000, 253_402_300_800_000  # in millisecon
 
 def _batch_rows(row_bytes: float) -> int:
     return int(min(_MOST_BATCH_ROWS, max(1, BATCH_BYTES / max(1, row_bytes))))
+
+
+def _decoded_bytes(column: pa.Array) -> int:
+    """Of the texts and bytes in it that are indices into a dictionary."""
+    kind = column.type
+    if pa.types.is_dictionary(kind) and (pa.types.is_string(kind.value_type) or pa.types.is_binary(kind.value_type)):
+        return int(pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0)
+    if pa.types.is_struct(kind):
+        return sum(map(_decoded_bytes, column.flatten()))
+    return _decoded_bytes(column.flatten()) if pa.types.is_list(kind) or pa.types.is_large_list(kind) else 0
+
+
+def _bounded(data: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Thousands of rows may share one long value, and take no room until they are decoded."""
+    if len(data) > 1 and sum(map(_decoded_bytes, data.columns)) > 4 * BATCH_BYTES:
+        yield from _bounded(data.slice(0, len(data) // 2))
+        yield from _bounded(data.slice(len(data) // 2))
+    else:
+        yield data
+
+
+def _with_large_dictionaries(footer: Any) -> list[str]:
+    """The columns that are better read as indices, since a few bytes of them may stand for gigabytes."""
+    groups = map(footer.row_group, range(0, footer.num_row_groups, 1 + footer.num_row_groups // _GROUPS_JUDGED))
+    chunks = (group.column(number) for group in groups for number in range(group.num_columns))
+    return sorted(
+        {
+            it.path_in_schema
+            for it in chunks
+            if it.physical_type == "BYTE_ARRAY" and it.has_dictionary_page and it.total_uncompressed_size > 2**14
+            if 2 * (it.data_page_offset - it.dictionary_page_offset) > it.total_compressed_size
+        }
+    )
 
 
 class ColumnarReader(TableReader):
@@ -96,8 +130,11 @@ class ParquetReader(ColumnarReader):
         """pyarrow wraps the INT96 times that Spark writes, where they lie outside the years 1678 to 2262."""
         import pyarrow.parquet as pq
 
+        footer = pq.read_metadata(file)
+        settings = {"buffer_size": 2**20, "pre_buffer": False, "read_dictionary": _with_large_dictionaries(footer)}
+
         def opened(unit: str) -> Any:
-            return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit=unit)
+            return pq.ParquetFile(file, metadata=footer, coerce_int96_timestamp_unit=unit, **settings)
 
         parquet, unit = opened("ns"), "ns"
         times = [leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"]
@@ -137,7 +174,8 @@ class ParquetReader(ColumnarReader):
                     self.skipped_rows += group.num_rows
                     row += group.num_rows
                     continue
-                for data in parquet.iter_batches(_batch_rows(row_bytes), [number], list(features), use_threads=False):
+                batches = parquet.iter_batches(_batch_rows(row_bytes), [number], list(features), use_threads=False)
+                for data in itertools.chain.from_iterable(map(_bounded, batches)):
                     yield self._chunk(data, features, position, row, row_bytes)
                     row += len(data)
                 if row != position.row + group.num_rows:
@@ -191,6 +229,6 @@ class ArrowReader(ColumnarReader):
                     return
                 position, row_bytes = Position(str(number), 0, row), data.get_total_buffer_size() / max(1, len(data))
                 for first in range(0, len(data), _batch_rows(row_bytes)):
-                    piece = data.select(list(features)).slice(first, _batch_rows(row_bytes))
-                    yield self._chunk(piece, features, position, row + first, row_bytes)
-                row += len(data)
+                    for piece in _bounded(data.select(list(features)).slice(first, _batch_rows(row_bytes))):
+                        yield self._chunk(piece, features, position, row, row_bytes)
+                        row += len(piece)

@@ -46,8 +46,7 @@ def open_table(reading: Reading, file: SourceFile, file_columns: FileColumns | N
         case "arrow":
             kind = ArrowReader
         case "json":
-            may_be_array = urls.extension(content_name(file.name)) == "json"
-            kind = JsonArrayReader if may_be_array and not has_lines(reading, file) else JsonLinesReader
+            kind = JsonLinesReader if has_lines(reading, file) else JsonArrayReader
     return kind(reading, file, file_columns or FileColumns.none(reading.columns))
 
 

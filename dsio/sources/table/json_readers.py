@@ -1,6 +1,7 @@
 """JSON Lines, and JSON arrays of objects."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -19,7 +20,8 @@ from dsio.sources.interface import Reading
 from dsio.sources.json_column import parse_each, parse_json, read_objects
 from dsio.sources.table.json_stream import JsonStream
 from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
-from dsio.sources.table.text import file_encoding, open_text, read_block
+from dsio.sources.table.text import content_name, file_encoding, open_text, read_block
+from dsio.storage import urls
 
 _HOLD_ROWS = ("data", "rows", "items", "records", "samples", "examples", "annotations")
 _CHUNK_CHARACTERS = 2**19
@@ -122,8 +124,11 @@ def _some(texts: Iterator[str]) -> list[str]:
 
 
 def has_lines(reading: Reading, file: SourceFile) -> bool:
-    """Whether a .json file is JSON Lines, as NeMo's manifests are: an object that ends its line, and then another."""
+    """A .json may hold lines, as NeMo's manifests do, and a .jsonl an array of objects."""
     with open_text(reading, file, file_encoding(reading, file)) as text:
         start = text.read(_CHUNK_CHARACTERS).lstrip()
     first, _, rest = start.replace("\r", "\n").partition("\n")
-    return not start or (first.startswith("{") and first.rstrip().endswith("}") and bool(rest.strip()))
+    has_more_lines = first.rstrip().endswith(("}", "]")) and bool(rest.strip())
+    if urls.extension(content_name(file.name)) != "json":
+        return has_more_lines or not re.match(r"\[\s*\{", start)
+    return not start or (first.startswith("{") and has_more_lines)

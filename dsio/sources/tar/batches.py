@@ -13,7 +13,7 @@ from dsio.features import types
 from dsio.features.columnar import Ints, cut_ranges
 from dsio.features.merge import check_column_count
 from dsio.sizes import format_bytes
-from dsio.sources import binary_formats
+from dsio.sources import binary_formats, growth
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.fields import extension_of, packing_of, read_field
@@ -21,6 +21,7 @@ from dsio.sources.tar.headers import Bytes, Kind
 from dsio.sources.tar.samples import Samples
 from dsio.sources.unpacking import unpack
 
+_LARGE_JSON = 2**16
 KEY, URL = "__key__", "__url__"
 
 
@@ -132,8 +133,11 @@ def _unpacked_sample(members: dict[str, pa.BinaryScalar]) -> tuple[dict[str, byt
             own = binary_formats.npz_size(contents[name]) if extension_of(name) == "npz" else len(contents[name])
         except Misfit as error:
             return Fault("cannot be unpacked", str(error), name), 0
-        size, added = size + own, added + own - len(data)
+        parsed = growth.json_weight(contents[name]) if extension_of(name) == "json" and own > _LARGE_JSON else 0
+        size, added = size + own, added + max(own, parsed) - len(data)
         if added > limits.UNPACKED_SAMPLE_BYTES:
             limit = format_bytes(limits.UNPACKED_SAMPLE_BYTES)
-            return Fault("too large", f"unpacking adds more than {limit} to its sample, which is the limit", name), 0
+            return Fault(
+                "too large", f"unpacking and parsing add more than {limit} to its sample, which is the limit", name
+            ), 0
     return contents, size
