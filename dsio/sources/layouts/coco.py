@@ -93,7 +93,7 @@ class _Join:
                         self._add(key, item, its_text)
                     except (KeyError, TypeError):
                         raise SourceError(
-                            f"{file.name} has an entry of {key} without its id or name: {str(item):.80}"
+                            f"{file.name} has an entry of {key} without its id or name: {item!s:.80}"
                         ) from None
                     request.tick(key == "annotations")
             stream.check_ended()
