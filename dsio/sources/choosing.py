@@ -37,7 +37,7 @@ def plug_in(kind: Any) -> Source:
 
     known = {entry.name: entry for entry in entry_points(group="dsio.sources")}
     if not isinstance(kind, str) or kind not in known:
-        raise OptionError(f"--kind takes {' or '.join([*BUILT_IN, *sorted(known)])}, not {kind!r}")
+        raise OptionError(f"--kind takes one of {', '.join([*BUILT_IN, *sorted(known)])}; not {kind!r}")
     try:
         found = known[kind].load()
     except (ImportError, AttributeError, SyntaxError) as error:

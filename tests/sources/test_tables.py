@@ -10,7 +10,7 @@ import lzma
 import pyarrow as pa
 import pyarrow.feather
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dsio
@@ -84,6 +84,9 @@ def test_a_cut_file_is_an_error(convert, name):
     st.lists(st.recursive(st.none() | st.integers() | st.floats(allow_nan=False) | st.text(), st.lists)),
     st.integers(1, 9),
 )
+@example([1e16] * 9, 2)
+@example([1.5e-16] * 9, 3)
+@example([1e16], 4)
 def test_a_json_array_in_pieces_is_what_json_loads_gives(values, block):
     content = io.TextIOWrapper(
         io.BytesIO(json.dumps(values, indent=block % 2 or None, ensure_ascii=False).encode()), "utf-8"

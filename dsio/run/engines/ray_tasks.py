@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -87,13 +87,16 @@ class RayEngine:
     def _started_witness(self) -> Any:
         if self._witness is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-            self._witness = ray.remote(num_cpus=0, scheduling_strategy=here)(ray_worker.Witness).remote()
+            # Ray has a random node place an actor that needs nothing at all, and that node may be frozen.
+            self._witness = ray.remote(num_cpus=0, memory=2**20, scheduling_strategy=here)(ray_worker.Witness).remote()
         return self._witness
 
     def _last_piece(self, flight: _Flight) -> Piece | None:
         """What a lost worker was working on, if it was told to say."""
+        if not (flight.search and self._witness):
+            return None
         with suppress(ray.exceptions.RayError):
-            return ray.get(self._witness.last_told.remote(flight.number)) if flight.search else None
+            return cast(Piece | None, ray.get(self._witness.last_told.remote(flight.number), timeout=self._silence))
         self._witness = None
         return None
 

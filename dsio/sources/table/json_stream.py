@@ -73,7 +73,7 @@ class JsonStream:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._held, self._at)
-                is_cut_number = isinstance(value, int | float) and end > len(self._held) - len("e+")
+                is_cut_number = isinstance(value, int | float) and len(self._held) - end <= len("e+")
                 if is_cut_number and self._read_more():
                     continue
                 value, end = _DECODER.raw_decode(self._held, self._at) if is_cut_number else (value, end)
