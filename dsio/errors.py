@@ -32,6 +32,10 @@ class MissingDecoderError(MediaError):
     """An optional package is needed for a file that may well be whole. It is never counted as a bad sample."""
 
 
+class EmptySegmentError(MediaError):
+    """A segment starts after the end of its sound."""
+
+
 class DatasetError(DsioError):
     """A stored dataset is absent, damaged, in the way, or of a newer format."""
 

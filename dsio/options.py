@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dsio.errors import DsioError, OptionError, did_you_mean
+from dsio.features.media.requests import Request
 from dsio.features.schema import Features
 from dsio.run.ledger import Budget
 from dsio.sizes import parse_bytes
@@ -56,6 +58,14 @@ class Options:
     segment: tuple[str, ...] = ()
     keep_together: str | None = None
     map: Any = None
+    batch_size: int | None = None
+    map_timeout: float | None = None
+    cpus: float | None = None
+    gpus: float | None = None
+    image: Request | None = None
+    audio: Request | None = None
+    video: Request | None = None
+    probe: bool = False
     steps: list[Any] = field(default_factory=list)
     check_media: bool = False
     max_rejected: Budget = field(default_factory=Budget)
@@ -82,6 +92,11 @@ class Options:
         options = cls(**{name: _parsed(name, value) for name, value in given.items() if value is not None})
         if options.address and options.engine == "local":
             raise OptionError("--address names a Ray cluster, which --engine local does not use; leave one out")
+        for name in ("batch_size", "map_timeout", "cpus", "gpus"):
+            if getattr(options, name) and options.map is None:
+                raise OptionError(f"--{name.replace('_', '-')} is about the map, and there is no --map")
+        if options.gpus and options.engine == "local":
+            raise OptionError("only Ray hands out GPUs, so --gpus does not go with --engine local")
         old_names = options.rename.keys() - options.rename.values()  # features may use a column's old name or its new
         declared = {options.rename[name] if name in old_names else name: it for name, it in options.features.items()}
         return dataclasses.replace(options, features=Features(declared))
@@ -95,11 +110,11 @@ def _parsed(name: str, value: Any) -> Any:
     match name:
         case _ if name in CHOICES and value not in CHOICES[name]:
             raise wrong(" or ".join(CHOICES[name]))
-        case "drop_labels" | "check_media" | "keep_old" | "fsync" | "dry_run" if not isinstance(value, bool):
+        case "drop_labels" | "probe" | "check_media" | "keep_old" | "fsync" | "dry_run" if not isinstance(value, bool):
             raise wrong("true or false")
         case "config" | "keep_together" | "address" if not isinstance(value, str):
             raise wrong("text")
-        case "workers" | "label_depth" if not (isinstance(value, int) and value > 0):
+        case "workers" | "label_depth" | "batch_size" if not (isinstance(value, int) and value > 0):
             raise wrong("a positive number")
         case "rename" | "source_options" | "storage_options":
             if not isinstance(value, Mapping) or (
@@ -116,6 +131,14 @@ def _parsed(name: str, value: Any) -> Any:
             if not _are_texts(names) or (name == "segment" and len(names) > 2):
                 raise wrong("START or START,DURATION, as column names" if name == "segment" else "column names")
             return list(names) if name == "columns" else tuple(names)
+        case "map_timeout" | "cpus" | "gpus":
+            is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+            if not (is_number and (value > 0 or (name == "gpus" and value == 0))) or (
+                name == "gpus" and value > 1 and value % 1
+            ):
+                raise wrong("a positive number" if name != "gpus" else "a whole number, or a share of one")
+        case "image" | "audio" | "video":
+            return Request.parse(name, value)
         case "file_column":
             if not _are_texts(names := _listed(value)):
                 raise wrong("column names")

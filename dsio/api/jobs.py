@@ -7,6 +7,8 @@ from typing import Any
 from dsio import user_code
 from dsio.errors import OptionError
 from dsio.features import schema
+from dsio.features.media.requests import Request
+from dsio.features.types import Audio, File, Image, Video
 from dsio.filters import RowFilter
 from dsio.options import Options
 from dsio.run.engines import EngineChoice
@@ -20,12 +22,15 @@ from dsio.sources.columns import Offer
 from dsio.sources.feed import Feed
 from dsio.sources.interface import SourceOptions
 from dsio.steps.conform import Conform
+from dsio.steps.fetch import Fetch
 from dsio.steps.filter import Filter
 from dsio.steps.interface import Step
 from dsio.steps.map import Map
 from dsio.steps.place_media import PlaceMedia
+from dsio.steps.probe import SUFFIX, Probe
 from dsio.steps.segment import Segment
 from dsio.steps.select import Select
+from dsio.steps.transcode import Transcode
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest
 from dsio.table.media_rule import MediaRule
@@ -37,6 +42,7 @@ _FORMAT_1_OPTIONS = (
 )  # fmt: skip
 _AFTER_FORMAT_1 = (
     "metadata", "media_root", "delimiter", "header", "quotes", "pair", "label_depth", "config", "segment",
+    "probe", "batch_size", "image", "audio", "video",
 )  # fmt: skip
 _NOT_RECORDED = ("address", "source_options", "storage_options")  # they may hold secrets
 _LONGEST_RECORDED = 200
@@ -47,6 +53,21 @@ def _load_map(given: Any) -> Any:
     if not callable(function):
         raise OptionError(f"{function!r} is not a function")
     return function
+
+
+def _map_step(function: Any, options: Options, encoded_later: tuple[type[File], ...], is_last: bool) -> Map:
+    """A class may say what it needs itself, as a step does."""
+    own = function if isinstance(function, type) else None
+    return Map(
+        function,
+        options.features,
+        is_last,
+        batch_size=options.batch_size,
+        timeout=options.map_timeout,
+        cpus=getattr(own, "cpus", 1) if options.cpus is None else options.cpus,
+        gpus=getattr(own, "gpus", 0) if options.gpus is None else options.gpus,
+        encoded_later=encoded_later,
+    )
 
 
 def _load_step(given: Any) -> Step:
@@ -90,20 +111,23 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     functions = [*([function] if function else []), *(step.apply for step in own_steps)]
     from_python, rule = feed.operation == "save", MediaRule(options.media, output)
     first_column = options.columns[0] if options.columns else ""
+    requests: dict[type[File], Request] = {
+        kind: it for kind, it in ((Image, options.image), (Audio, options.audio), (Video, options.video)) if it
+    }
+    embeds, opens_media = options.media == "embed" and output is not None, options.check_media or options.probe
+    opens_media |= bool(functions or requests)
+    asked_for = [*(row_filter.names if row_filter else ()), *(options.columns or ())]
+    probes_first = options.probe and any(SUFFIX in name for name in asked_for)
     steps: list[Step] = [
-        Filter(row_filter, options.keep_together),
-        *([Segment(*options.segment)] if options.segment else []),
+        Filter(row_filter, options.keep_together, Segment(*options.segment) if options.segment else None, probes_first),
         *([Select(options.columns, options.rename)] if options.columns or options.rename else []),
-        *([Map(function, options.features, is_last=not own_steps)] if function else []),
+        *([Fetch()] if opens_media else []),
+        *([_map_step(function, options, tuple(requests), is_last=not own_steps)] if function else []),
         *own_steps,
-        Conform(
-            options.features,
-            stand_in=options.rename.get(first_column, first_column),
-            cuts_segments=options.media == "embed" and output is not None,
-        ),
-        PlaceMedia(
-            rule, options.check_media, looks_up_paths=from_python or bool(functions), looks_up_beside_bytes=from_python
-        ),
+        *([Transcode(requests, embeds)] if requests else []),
+        *([Probe()] if options.probe else []),
+        Conform(options.features, stand_in=options.rename.get(first_column, first_column), cuts_segments=embeds),
+        PlaceMedia(rule, options.check_media, looks_up_beside_bytes=from_python),
     ]
     offer = Offer(
         columns=options.columns,
@@ -112,6 +136,7 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         filter=row_filter,
         keep_together=options.keep_together,
         segment=options.segment,
+        probes=options.probe,
         is_stored_as_read=not functions,
     )
     code = [row_filter and row_filter.identity, function and user_code.value_identity(function)]
@@ -119,10 +144,12 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         code.append("steps")
     return Job(
         feed=feed,
-        pipeline=Pipeline(source_options_of(options), offer, steps),
+        pipeline=Pipeline(source_options_of(options), offer, steps, looks_up_paths=from_python or bool(functions)),
         source=Storage(options.source_options),
         media=rule,
-        opens_media=options.check_media or bool(functions),
+        opens_media=opens_media,
+        changes_media=bool(function or requests),
+        holds_the_lock=options.check_media or bool(functions),
         functions=functions + feed.functions,
         format=options.format,
         shard_size=options.shard_size,

@@ -14,7 +14,21 @@ from dsio.sources.python_data import DataFeed, Generate
 from dsio.sources.splits import DEFAULT, check_split_name
 from dsio.storage import Folder
 
-_ONLY_FOR_FILES = ("kind", "drop_labels", "key_at", "file_column", "encoding")
+_ONLY_FOR_FILES = (
+    "kind",
+    "drop_labels",
+    "key_at",
+    "file_column",
+    "encoding",
+    "metadata",
+    "media_root",
+    "delimiter",
+    "header",
+    "quotes",
+    "pair",
+    "label_depth",
+    "config",
+)
 
 
 def generate(function: Callable[[Any], Iterable[Any]], shards: Iterable[Any] | int) -> Generate:

@@ -74,8 +74,16 @@ def convert(
     ] = None,
     features: Annotated[Text, _option("JSON with the types of some or all columns.", metavar="FILE")] = None,
     map: Annotated[
-        Text, _option("Runs on the workers: a row in; a row or None out.", metavar="MODULE:FUNCTION")
+        Text, _option("A function or a class for the workers: a row in; rows or None out.", metavar="MODULE:FUNCTION")
     ] = None,
+    batch_size: Annotated[int | None, _option("The map takes and returns a dict of lists.", metavar="N")] = None,
+    map_timeout: Annotated[float | None, _option("A longer call is a bad sample.", metavar="SECONDS")] = None,
+    cpus: Annotated[float | None, _option("That one worker of the map needs of Ray.", metavar="N")] = None,
+    gpus: Annotated[float | None, _option("That one worker of the map needs of Ray.", metavar="N")] = None,
+    image: Annotated[Text, _option("Transcode: jpeg, png or webp; quality=90, max_side=N.", metavar="FORMAT,…")] = None,
+    audio: Annotated[Text, _option("Transcode: flac, wav, opus or mp3; rate=N, mono.", metavar="FORMAT,…")] = None,
+    video: Annotated[Text, _option("Transcode: h264; crf=23, max_side=N.", metavar="FORMAT,…")] = None,
+    probe: Annotated[bool, _option("Add COLUMN_info: sizes, durations and rates of the media.", "--probe")] = False,
     steps: Annotated[
         list[str] | None, _option("A dsio.Step that runs after the map. Repeatable.", "--step", metavar="MODULE:NAME")
     ] = None,

@@ -70,7 +70,7 @@ def _features(described: dict[str, Any]) -> list[str]:
 
 
 def _samples(counts: dict[str, int]) -> str:
-    return "Samples: " + ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    return "Samples: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name != "added")
 
 
 def report(done: Report) -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import Misfit
-from dsio.features.types import Feature, List
+from dsio.features.types import Columns, Feature, List
 
 Ints: TypeAlias = npt.NDArray[Any]
 Mask: TypeAlias = npt.NDArray[np.bool_]
@@ -66,6 +66,16 @@ def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
 
 def fields_of(structs: pa.Array) -> dict[str, pa.Array]:
     return dict(zip(structs.type.names, structs.flatten(), strict=True))
+
+
+def find_field(columns: dict[str, pa.Array], features: Columns, path: str) -> tuple[pa.Array, Feature] | None:
+    """A column of this name, or else the field at this dotted path into a struct."""
+    if path in columns:
+        return columns[path], features[path]
+    for name, feature in features.items():
+        if isinstance(feature, dict) and path.startswith(f"{name}."):
+            return find_field(fields_of(columns[name]), feature, path[len(name) + 1 :])
+    return None
 
 
 def make_structs(fields: Mapping[str, pa.Array], nulls: pa.Array | None = None) -> pa.Array:

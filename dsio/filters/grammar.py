@@ -1,39 +1,57 @@
 """Filter text, parsed into a tree. Nothing in it is ever run."""
 
 import re
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import pyarrow as pa
 from lark import Lark, Token, Transformer, UnexpectedInput, v_args
+from lark.exceptions import VisitError
 
 from dsio.errors import OptionError
-from dsio.filters.tree import And, Column, Literal, Membership, Node, NullTest, Or, compare
+from dsio.filters.tree import LENGTH_OF, And, Arithmetic, Column, Like, Literal, Membership, Node, NullTest, Or, compare
+
+IsColumn = Callable[[str], bool]
 
 # The lexer tries only the terminals that may come next. So no word is reserved: `in in (and, or)` is a filter.
+_LETTER = r"""[^\s=!<>,()\[\]"'`]"""
+_QUOTED = r""""[^"]*"|'[^']*'|`[^`]*`"""
 _GRAMMAR = r"""
 ?any_of: all_of (_OR all_of)*
 ?all_of: condition (_AND condition)*
-?condition: column SIGN literal     -> comparison
-          | column [NOT] _IN values -> membership
-          | column _IS [NOT] _NULL  -> null_test
-values: "(" literal ("," literal)* ")"
-      | "[" literal ("," literal)* "]"
-column: WORD | QUOTED
-literal: WORD | QUOTED
+?condition: sum SIGN sum              -> comparison
+          | sum [NOT] _IN values      -> membership
+          | sum [NOT] _LIKE name      -> like
+          | sum _IS [NOT] _NULL       -> null_test
+          | "(" any_of ")"
+?sum: product | sum ADDS product      -> arithmetic
+?product: operand | product TIMES operand -> arithmetic
+?operand: name
+        | _LEN name ")"               -> length
+        | "(" sum ")"                 -> value
+values: "(" name ("," name)* ")"
+      | "[" name ("," name)* "]"
+?name: WORD | QUOTED
 
 SIGN: "==" | "!=" | "<=" | ">=" | "=" | "<" | ">"
-QUOTED: /"[^"]*"|'[^']*'|`[^`]*`/
+ADDS: "+" | "-"
+TIMES: "*" | "/"
+QUOTED: /<quoted>/
 WORD: /<letter>+/
+_LEN.2: /len\s*\(/i
 _OR: /or(?!<letter>)/i
 _AND: /and(?!<letter>)/i
 NOT: /not(?!<letter>)/i
 _IN: /in(?!<letter>)/i
 _IS: /is(?!<letter>)/i
+_LIKE: /like(?!<letter>)/i
 _NULL: /null(?!<letter>)/i
 
 %ignore /\s+/
-""".replace("<letter>", r"""[^\s=!<>,()\[\]"'`]""")
+""".replace("<letter>", _LETTER).replace("<quoted>", _QUOTED)
 
+_TOKEN = re.compile(f"{_QUOTED}|({_LETTER}+)")
+_OPERATOR = re.compile(r"([-+*/])")
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)")  # `007` is text, as it is in a CSV file
 _FLOAT = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
@@ -51,9 +69,17 @@ def _value(token: Token) -> Any:
     return _CONSTANTS.get(token.lower(), _text(token))
 
 
+def _is_number(word: str) -> bool:
+    return bool(_FLOAT.fullmatch(word))
+
+
 @v_args(inline=True)
 class _Builder(Transformer[Token, Node]):
-    """One method for each rule of the grammar."""
+    """One method for each rule of the grammar. A name stays a token until its place says what it is."""
+
+    def __init__(self, is_column: IsColumn) -> None:
+        super().__init__()
+        self._is_column = is_column
 
     def any_of(self, *conditions: Node) -> Node:
         return Or(conditions)
@@ -61,34 +87,62 @@ class _Builder(Transformer[Token, Node]):
     def all_of(self, *conditions: Node) -> Node:
         return And(conditions)
 
-    def comparison(self, left: Node, sign: Token, right: Node) -> Node:
-        return compare(left, str(sign), right)
+    def value(self, operand: Token | Node) -> Node:
+        """In a calculation, a name is a number or a column."""
+        if isinstance(operand, Node):
+            return operand
+        return Literal(_value(operand)) if _is_number(operand) else Column((_text(operand),))
 
-    def membership(self, operand: Node, negation: Token | None, values: pa.Array) -> Node:
-        return Membership(operand, values, negated=negation is not None)
+    def _subject(self, operand: Token | Node) -> Node:
+        return operand if isinstance(operand, Node) else Column((_text(operand),))
 
-    def null_test(self, operand: Node, negation: Token | None) -> Node:
-        return NullTest(operand, negated=negation is not None)
+    def comparison(self, left: Token | Node, sign: Token, right: Token | Node) -> Node:
+        if isinstance(right, Token):
+            is_text = isinstance(_value(right), str) and right[0] not in "'\""
+            right = Column((_text(right),)) if is_text and self._is_column(_text(right)) else Literal(_value(right))
+        if isinstance(left, Token) and _is_number(left) and not (isinstance(right, Literal) or self._is_column(left)):
+            left = Literal(_value(left))
+        return compare(self._subject(left), str(sign), right)
 
-    def values(self, *literals: Literal) -> pa.Array:
-        return pa.array([literal.value for literal in literals])
+    def arithmetic(self, left: Token | Node, sign: Token, right: Token | Node) -> Node:
+        return Arithmetic(self.value(left), str(sign), self.value(right))
 
-    def column(self, token: Token) -> Node:
-        return Column((_text(token),))
+    def length(self, name: Token) -> Node:
+        return Column((LENGTH_OF + _text(name),))
 
-    def literal(self, token: Token) -> Node:
-        return Literal(_value(token))
+    def membership(self, operand: Token | Node, negation: Token | None, values: pa.Array) -> Node:
+        return Membership(self._subject(operand), values, negated=negation is not None)
+
+    def like(self, operand: Token | Node, negation: Token | None, pattern: Token) -> Node:
+        return Like(self._subject(operand), _text(pattern), negated=negation is not None)
+
+    def null_test(self, operand: Token | Node, negation: Token | None) -> Node:
+        return NullTest(self._subject(operand), negated=negation is not None)
+
+    def values(self, *names: Token) -> pa.Array:
+        return pa.array(list(map(_value, names)))
 
 
-_PARSER = Lark(_GRAMMAR, start="any_of", parser="lalr", lexer="contextual", transformer=_Builder())
+_PARSER = Lark(_GRAMMAR, start="any_of", parser="lalr", lexer="contextual")
 
 
-def parse(text: str) -> Node:
-    """The tree of a filter such as `score > 0.5 and lang in (en, fr)`."""
+def _spaced(word: str, is_column: IsColumn) -> str:
+    """`width/height` is a calculation, unless it is a column or its parts are none."""
+    parts = [part for part in _OPERATOR.split(word)[::2] if part and not _is_number(part)]
+    if is_column(word) or not parts or not all(map(is_column, parts)):
+        return word
+    return _OPERATOR.sub(r" \1 ", word)
+
+
+def parse(text: str, is_column: IsColumn = lambda name: False) -> Node:
+    """The tree of a filter such as `score > 0.5 and lang in (en, fr)`. A word on the right is text, or a column."""
+    spaced = _TOKEN.sub(lambda it: _spaced(it[1], is_column) if it[1] else it[0], text)
     try:
-        return cast(Node, _PARSER.parse(text))
+        return _Builder(is_column).transform(_PARSER.parse(spaced))
+    except VisitError as error:
+        raise error.orig_exc from None
     except UnexpectedInput:
         raise OptionError(
-            f"cannot read the filter {text!r}; write it like 'score > 0.5', 'lang in (en, fr)' or "
-            "'note is not null', joined by 'and' or 'or'"
+            f"cannot read the filter {text!r}; write it like 'score > 0.5', 'width / height < 3', 'len(text) > 9', "
+            "'lang in (en, fr)', 'name like cat%' or 'note is not null', joined by 'and' or 'or'"
         ) from None

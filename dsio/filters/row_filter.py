@@ -1,7 +1,10 @@
 """Choosing rows, and Parquet row groups, by a filter in any of its forms."""
 
+import difflib
 import itertools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,7 +17,7 @@ from dsio.features import columnar
 from dsio.features.columnar import Mask
 from dsio.features.types import ClassLabel, Columns, Feature, Json
 from dsio.filters.arrow_expression import ArrowExpression, serialized
-from dsio.filters.tree import COMPARISONS, And, Column, Literal, Membership, Node, Or, Path, compare
+from dsio.filters.tree import COMPARISONS, LENGTH_OF, And, Column, Literal, Membership, Node, Or, Path, compare
 
 _ROW = "\0row"
 _SIGNS = {*COMPARISONS, "in", "not in"}
@@ -32,22 +35,56 @@ class RowFilter:
     names: frozenset[str]
     """The dotted names of the columns that it uses."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, columns: Collection[str] = ()) -> None:
+        """`columns` are those of the `words` that name one."""
+        asked: set[str] = set()
+
+        def is_column(word: str) -> bool:
+            asked.add(word)
+            return word in columns
+
         try:
-            tree = _tree(given)
+            tree = _tree(given, is_column)
             self._expression = tree.to_arrow()
             self.identity = xxhash.xxh3_128_hexdigest(serialized(self._expression))
             self._paths = sorted(tree.paths())
-            self.names = frozenset(".".join(path) for path in self._paths)
+            self.names = frozenset(_dotted(path) for path in self._paths)
         except OptionError:
             raise
         except (TypeError, ValueError, LookupError, OverflowError, pa.ArrowException) as error:
             raise OptionError(f"cannot use the filters {given!r} ({error}); one is like ('score', '>', 0.5)") from None
-        self._nan_names = {".".join(path) for path in tree.nan_paths()}
+        self._nan_names = set(map(_dotted, tree.nan_paths()))
+        self._tested_for_null = set(map(_dotted, tree.null_tested()))
+        self._given = given
+        self._words = {part for word in asked for part in (word, *re.split("[-+*/]", word))} - {""}
+        self._bound: dict[frozenset[str], RowFilter] = {}
 
     def may_use(self, column: str) -> bool:
         """Whether the filter names this column, or a path into it."""
-        return any(_is_within(name, column) for name in self.names)
+        return any(_is_within(name, column) for name in (*self.names, *self._words))
+
+    def for_columns(self, columns: Collection[str]) -> "RowFilter":
+        """What the filter means for rows with these columns: a bare word is one of them, or a path into one, or text."""
+        named = frozenset(word for word in self._words if any(_is_within(word, column) for column in columns))
+        if named not in self._bound:
+            self._bound[named] = RowFilter(self._given, named) if named else self
+        return self._bound[named]
+
+    def check_fields(self, features: Columns) -> None:
+        """Raise for a path into a struct that has no such field, but one that is spelt nearly so."""
+        for name in sorted(self.for_columns(features).names - self._tested_for_null):
+            paths = [
+                path for column in features if _is_within(name, column) for path in _paths_in(features[column], column)
+            ]
+            near = difflib.get_close_matches(
+                name.rpartition(".")[2], [it.rpartition(".")[2] for it in paths[1:]], 1, 0.75
+            )
+            if near and name not in paths:
+                meant = next(path for path in paths[1:] if path.endswith(f".{near[0]}"))
+                raise OptionError(
+                    f"the filter names {name!r}, which the first samples do not have; did you mean {meant!r}? "
+                    "If later ones have it, give its column's type with --features"
+                )
 
     def row_groups(self, file: BinaryIO) -> set[int] | None:
         """Those of a Parquet file whose statistics allow a match; None where they cannot tell."""
@@ -55,23 +92,34 @@ class RowFilter:
 
         try:
             fragment = ds.ParquetFileFormat().make_fragment(file)
-            floats = [leaf.path for leaf in fragment.metadata.schema if leaf.physical_type in ("FLOAT", "DOUBLE")]
-            if any(_is_within(leaf, name) for leaf in floats for name in self._nan_names):
-                return None
-            # Where none can match, one is read all the same: the empty result still needs its columns.
-            return {group.id for group in fragment.subset(self._expression).row_groups} or {0}
+            return self.for_columns(fragment.physical_schema.names)._possible_groups(fragment)
         except pa.ArrowException:
             return None
 
+    def _possible_groups(self, fragment: Any) -> set[int] | None:
+        floats = [leaf.path for leaf in fragment.metadata.schema if leaf.physical_type in ("FLOAT", "DOUBLE")]
+        if any(_is_within(leaf, name) for leaf in floats for name in self._nan_names):
+            return None
+        # Where none can match, one is read all the same: the empty result still needs its columns.
+        return {group.id for group in fragment.subset(self._expression).row_groups} or {0}
+
     def mask(self, columns: dict[str, pa.Array], features: Columns, count: int, seen: set[str]) -> Mask:
         """Which of `count` rows match. An absent column is null. The names that are present are added to `seen`."""
+        bound = self.for_columns(columns)
+        mask = bound._mask(columns, features, count, seen)
+        seen |= self.names - bound.names  # words that have turned out to be calculations or numbers
+        return mask
+
+    def _mask(self, columns: dict[str, pa.Array], features: Columns, count: int, seen: set[str]) -> Mask:
         typed = {}
         for path in self._paths:
-            column, feature = self._find(columns, features, ".".join(path))
+            column, feature = self._find(columns, features, _dotted(path))
             if column is not None:
-                seen.add(".".join(path))
+                seen.add(_dotted(path))
                 if not pa.types.is_null(column.type):
-                    typed[path] = column, feature
+                    typed[path] = (
+                        (_lengths(column, _dotted(path)), None) if path[0].startswith(LENGTH_OF) else (column, feature)
+                    )
         cause = ""
         for stand_in, respell in itertools.product(_STAND_INS, _SPELLINGS):
             try:
@@ -116,17 +164,34 @@ class RowFilter:
         return mask
 
 
-def _tree(given: Any) -> Node:
+def _dotted(path: Path) -> str:
+    return ".".join(path).removeprefix(LENGTH_OF)
+
+
+def _paths_in(feature: Feature, path: str) -> Iterator[str]:
+    yield path
+    for name, inner in feature.items() if isinstance(feature, dict) else ():
+        yield from _paths_in(inner, f"{path}.{name}")
+
+
+def _lengths(column: pa.Array, name: str) -> pa.Array:
+    for length in (pc.utf8_length, pc.binary_length, pc.list_value_length):
+        with suppress(pa.ArrowNotImplementedError):
+            return length(column)
+    raise OptionError(f"len takes text, bytes or a list, and {name!r} is none of these")
+
+
+def _tree(given: Any, is_column: Callable[[str], bool]) -> Node:
     if isinstance(given, pc.Expression):
         return ArrowExpression(given)
     if isinstance(given, str):
         from dsio.filters.grammar import parse  # lark is slow to import
 
-        return parse(given)
+        return parse(given, is_column)
     if len(given) == 3 and isinstance(given[1], str) and given[1] in _SIGNS:
         return _condition(*given)
     are_alternatives = all(isinstance(item, list | tuple) and isinstance(item[0], list | tuple) for item in given)
-    conditions = tuple(map(_tree, given))
+    conditions = tuple(_tree(item, is_column) for item in given)
     return Or(conditions) if are_alternatives else And(conditions)
 
 

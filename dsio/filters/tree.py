@@ -22,6 +22,9 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     ">=": operator.ge,
 }
 
+_ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
+LENGTH_OF = "\0len "  # begins the name of a column that holds the lengths of another's values
+
 
 class Node(ABC):
     """A value or a condition, for each row."""
@@ -37,6 +40,10 @@ class Node(ABC):
     def nan_paths(self) -> set[Path]:
         """The columns in which a NaN may match where the numbers beside it do not. Statistics leave NaN out."""
         return self.paths()
+
+    def null_tested(self) -> set[Path]:
+        """The columns of which it asks whether they are there."""
+        return set()
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,38 @@ class Comparison(Node):
 
 
 @dataclass(frozen=True)
+class Arithmetic(Node):
+    """`left sign right`, in float64, so that `/` is true division and nothing overflows."""
+
+    left: Node
+    sign: str
+    right: Node
+
+    def to_arrow(self) -> pc.Expression:
+        left, right = (side.to_arrow().cast(pa.float64(), safe=False) for side in (self.left, self.right))
+        return getattr(pc, _ARITHMETIC[self.sign])(left, right)
+
+    def paths(self) -> set[Path]:
+        return self.left.paths() | self.right.paths()
+
+
+@dataclass(frozen=True)
+class Like(Node):
+    """SQL's: `%` stands for any text, and `_` for one character."""
+
+    operand: Node
+    pattern: str
+    negated: bool
+
+    def to_arrow(self) -> pc.Expression:
+        matches = pc.match_like(self.operand.to_arrow(), self.pattern)
+        return ~matches if self.negated else matches
+
+    def paths(self) -> set[Path]:
+        return self.operand.paths()
+
+
+@dataclass(frozen=True)
 class Membership(Node):
     """`in`, or `not in`."""
 
@@ -121,6 +160,9 @@ class NullTest(Node):
     def nan_paths(self) -> set[Path]:
         return set()
 
+    def null_tested(self) -> set[Path]:
+        return self.paths()
+
 
 @dataclass(frozen=True)
 class _Junction(Node):
@@ -131,6 +173,9 @@ class _Junction(Node):
 
     def nan_paths(self) -> set[Path]:
         return {path for condition in self.conditions for path in condition.nan_paths()}
+
+    def null_tested(self) -> set[Path]:
+        return {path for condition in self.conditions for path in condition.null_tested()}
 
 
 class And(_Junction):

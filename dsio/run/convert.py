@@ -22,7 +22,9 @@ from dsio.run.progress import Pulse, Waiting
 from dsio.run.stage import Attempt, Resources, Stage, Task, Written
 from dsio.sources.batch import Batch
 from dsio.sources.interface import Notes, Unit
-from dsio.steps.map import RAISED
+from dsio.steps.interface import Step
+from dsio.steps.map import RAISED, Map
+from dsio.storage.parallel import read_ahead
 from dsio.table import layout
 from dsio.table.files import whole_groups, write_record
 from dsio.table.records import Counts, Fragment, Rejected, Rejection, StoredFile
@@ -78,6 +80,12 @@ def _map_raised(rejections: list[tuple[int, Rejection]]) -> bool:
     return any(rejection.cause.startswith((RAISED, CRASHED)) for _, rejection in rejections)
 
 
+def _cpus(steps: list[Step]) -> float:
+    """A map may ask for less than one, for work that mostly waits."""
+    asked = [step.cpus for step in steps if step.cpus != 1]
+    return max(asked, default=1)
+
+
 @dataclass
 class Convert(Stage[UnitWork, Converted]):
     """`features` is the schema that each unit starts from, and `labels` the numbers that labels have already."""
@@ -98,7 +106,10 @@ class Convert(Stage[UnitWork, Converted]):
 
     def __post_init__(self) -> None:
         steps = self.pipeline.steps
-        self.resources = Resources(max(step.cpus for step in steps), max(step.gpus for step in steps))
+        self.resources = Resources(_cpus(steps), max(step.gpus for step in steps))
+        maps = [step for step in steps if isinstance(step, Map)]
+        self.keeps_workers = bool(self.resources.gpus) or any(isinstance(step.function, type) for step in maps)
+        self.insists = any(Resources(step.cpus, step.gpus) != Resources() for step in maps)
 
     def setup(self) -> None:
         self.pipeline.setup()
@@ -160,13 +171,30 @@ class _Pass:
         self._noted_fragments = 0
         self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
         self._trace = attempt.trace
+        self._flow.scope.is_traced = attempt.trace is not None
+        self._reads_ahead = stage.keeps_workers and not (stage.is_one_pass or attempt.trace)
+        self._position = partial.samples  # after the last row that is written
         attempt.pulse = self._pulse
 
     def _pulse(self) -> Pulse:
         counts = self._ledger.counts
         call = self._flow.scope.call
         waiting = call and Waiting(time.monotonic() - call.began, call.origin.name(call.id))
-        return Pulse(counts.written, self._bytes + self._flow.scope.copied_bytes, counts.rejected, waiting)
+        return Pulse(
+            counts.written, self._bytes + self._flow.scope.copied_bytes, counts.rejected, waiting, self._share_done()
+        )
+
+    def _share_done(self) -> float | None:
+        """Of the unit's samples, those that have been through the steps. None where their number cannot be told."""
+        unit, read = self._work.unit, self._ledger.counts.read
+        done = max(self._position, self._flow.scope.reached)
+        if count := unit.sample_count():
+            return done / count
+        return (
+            done / read * self._notes.bytes_read / unit.weight
+            if read and self._notes.bytes_read and unit.weight
+            else None
+        )
 
     def run(self) -> Converted | None:
         """None if the source has found that it must be read again, with care."""
@@ -190,14 +218,19 @@ class _Pass:
     def _write_rows(self) -> None:
         last_group = -1
         batches = self._after_partial(self._flow.read(self._work.unit))
+        if self._reads_ahead:  # so that a model does not wait for the source
+            batches = read_ahead(batches)
         for batch in self._flow.finished(self._trace.follow(batches) if self._trace else batches):
             starts = None
             if batch.groups is not None:
                 starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]
+            if self._flow.scope.added or self._ledger.counts.added:  # a sample's rows may then lie in two shards
+                self._notes_progress = False
             if self._notes_progress:
                 assert batch.positions is not None
                 span = range(batch.positions[0], batch.positions[-1] + 1)
                 self._unfinished.append(span if len(span) == len(batch) else batch.positions)  # a shard has millions
+            self._position = self._position if batch.positions is None else int(batch.positions[-1]) + 1
             self._bytes += self._writer.write(batch.columns, batch.features, starts)
 
     def _after_partial(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -243,7 +276,7 @@ class _Pass:
         counts.ignored = self._notes.ignored
         counts.read += self._notes.skipped
         counts.filtered += self._notes.skipped
-        assert counts.read == counts.written + counts.filtered + counts.rejected, counts
+        assert counts.read + counts.added == counts.written + counts.filtered + counts.rejected, counts
         rejected = None
         if ledger.rejections:
             name = f"{layout.REJECTED}/{self._target.new_attempt()}-{self._work.number}.json"

@@ -68,7 +68,7 @@ class Draft:
         job, worth_ray = self._job, Stage.bytes_worth_ray
         if job.feed.functions:  # nothing tells how much a generator will make
             worth_ray = -1
-        elif job.opens_media:
+        elif job.holds_the_lock:
             worth_ray = _DECODED_BYTES_WORTH_RAY
         return Convert(
             pipeline=job.pipeline,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from dsio.features import schema
@@ -11,13 +12,40 @@ from dsio.run.job import Job
 from dsio.run.ledger import Ledger
 from dsio.run.pipeline import Findings, Flow
 from dsio.sources.batch import Batch
+from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Notes, Plan, Unit
+from dsio.steps.growth import media_bytes, media_columns
 from dsio.table.media import bare_paths
 from dsio.table.media_rule import Action
 from dsio.table.records import Input
 
 _SAMPLE_ROWS = 5
+_UNITS_TRIED, _ROWS_TRIED_IN_A_UNIT = 3, 32
 _MOST_ROWS_TRIED = 50_000
+
+
+def _bytes_of(batch: Batch, files: SourceFiles | None) -> int:
+    """With `files`, also of the listed files that it names."""
+    named = sum(
+        media_bytes(batch, name, files).sum() - media_bytes(batch, name, None).sum() for name in media_columns(batch)
+    )
+    return sum(column.nbytes for column in batch.columns.values()) + int(named)
+
+
+def _after_the_steps(job: Job, findings: Findings, units: list[Unit]) -> int:
+    """The first samples of a few units take all steps, and the rest are taken to grow or shrink as those do."""
+    weighed = stored = 0.0
+    for unit in units[:: 1 + (len(units) - 1) // _UNITS_TRIED]:
+        notes = Notes()
+        flow = Flow(job.pipeline, job.pipeline.reading(job.source, notes, findings), Ledger(), findings)
+        for batch in islice(filter(len, flow.read(unit)), 1):
+            some = batch.slice(0, min(len(batch), _ROWS_TRIED_IN_A_UNIT))
+            if count := unit.sample_count():
+                weighed += unit.weight * len(some) / count
+            else:
+                weighed += (notes.bytes_read or _bytes_of(batch, flow.scope.files)) * len(some) / len(batch)
+            stored += sum(_bytes_of(it, None) for it in flow.finished(iter([some])))
+    return int(sum(unit.weight for unit in units) * stored / max(1, weighed))
 
 
 def describe_plan(
@@ -49,7 +77,9 @@ def describe_plan(
             count = min(len(batch), _SAMPLE_ROWS - len(rows))
             rows += [summarise_row(decoded(row), batch.features) for row in range(count)]
     expected = sum(unit.weight for unit in units)
-    if notes.bytes_read:
+    if job.changes_media and units:
+        expected = _after_the_steps(job, findings, units)
+    elif notes.bytes_read:
         expected = expected * stored // notes.bytes_read
     else:
         if job.opens_media and keeps_paths:  # files that are only checked or mapped weigh on a unit, but are not stored

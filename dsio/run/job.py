@@ -25,6 +25,8 @@ class Job:
     source: Storage
     media: MediaRule
     opens_media: bool  # a step decodes media, whether or not it is stored
+    changes_media: bool  # so that the source's size tells nothing of the output's
+    holds_the_lock: bool  # of the interpreter, so that only processes can share its work
     functions: list[Any]  # all the user's code
     format: str | None  # by default Arrow, or on an append the dataset's own
     shard_size: int
@@ -63,6 +65,10 @@ class Job:
             beside=[],
         )
         plan = self.feed.plan(request)
+        if row_filter := self.pipeline.offer.filter:
+            row_filter.check_fields(
+                {name: it for name, it in plan.features.items() if name not in self.pipeline.offer.declared}
+            )
         units = list(plan.units)
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
         return replace(plan, units=units, splits=splits, made=scratch.made), units

@@ -6,6 +6,7 @@ from typing import Any
 
 from dsio import limits
 from dsio.errors import OptionError, did_you_mean
+from dsio.features import types
 from dsio.features.media.encoded import DISK
 from dsio.features.types import Columns
 from dsio.run.ledger import Ledger
@@ -16,6 +17,7 @@ from dsio.sources.interface import Notes, Plan, Reading, SourceOptions, Unit
 from dsio.sources.scratch import Made
 from dsio.steps.conform import Conform
 from dsio.steps.interface import Scope, Step
+from dsio.steps.map import Map
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.select import Select
 from dsio.storage import Folder, Storage
@@ -46,6 +48,7 @@ class Pipeline:
     options: SourceOptions
     offer: Offer
     steps: list[Step]
+    looks_up_paths: bool = False
 
     def fingerprint(self) -> Any:
         """Settings at their defaults are left out, so that a later release can add some and still know this job."""
@@ -79,6 +82,7 @@ class Pipeline:
         offer, warnings = self.offer, []
         for name, hint in unseen.items():
             if offer.filter and offer.filter.may_use(name):
+                hint = hint or ("; --probe adds that" if "_info." in name and not offer.probes else "")
                 raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
             if name in offer.segment:
                 raise OptionError(f"--segment names {name!r}, which no sample has{hint}")
@@ -126,6 +130,8 @@ class Flow:
             labels=labels or {},
             shared_columns=frozenset(pipeline.offer.rename.get(name, name) for name in findings.copied),
             folder=folder,
+            warn=reading.notes.warn,
+            looks_up_paths=pipeline.looks_up_paths,
             trusted=findings.trusted,
         )
 
@@ -159,10 +165,13 @@ class Flow:
 
         for batch in step.run(given(), self.scope):
             rows_out += len(batch)
-            if rows_out > rows_in:
+            if rows_out > rows_in and not isinstance(step, Map):
                 raise OptionError(f"the step {type(step).__name__} gave more rows than it took")
             yield batch
         assert rows_in == rows_out or not isinstance(step, _KEEP_EVERY_ROW), step
+        if isinstance(step, Map):
+            self.ledger.counts.added += self.scope.added
+            rows_in, self.scope.added = rows_in + self.scope.added, 0
         self.ledger.counts.filtered += rows_in - rows_out
 
     def unseen_columns(self, expected: Collection[str] = ()) -> dict[str, str]:
@@ -170,5 +179,6 @@ class Flow:
         offer, seen = self._pipeline.offer, self.scope.seen
         missing = {*(offer.columns or ()), *offer.rename, *offer.declared, *offer.segment, *expected} - seen
         if offer.filter:
-            missing |= offer.filter.names - self.scope.filtered_on
-        return {name: _RENAMED if name in seen else did_you_mean(name, seen) for name in sorted(missing)}
+            missing |= (offer.filter.names | (self.scope.compared or set())) - self.scope.filtered_on
+        fields = {path for path, _ in types.leaves(self.reading.columns.features)} if missing else set()
+        return {name: _RENAMED if name in seen else did_you_mean(name, seen | fields) for name in sorted(missing)}

@@ -23,6 +23,7 @@ class Pulse(NamedTuple):
     bytes: int = 0
     rejected: int = 0
     waiting: Waiting | None = None
+    share: float | None = None  # of its task that is done, where that is known better than from `bytes`
 
 
 class Progress:
@@ -58,7 +59,9 @@ class Meter:
         if longest and longest.seconds >= self._patience:
             self._progress.warn(f"the map function has not returned for {longest.seconds:.0f} s on {longest.sample}")
             self._patience = 2 * longest.seconds  # or a function that is merely slow would fill the log
-        begun = sum(min(0.9 * weight, pulse.bytes) for weight, pulse in running)
+        begun = sum(
+            min(0.9 * weight, it.bytes) if it.share is None else min(0.99, it.share) * weight for weight, it in running
+        )
         self._progress.update(
             _sum([self._done, *(pulse for _, pulse in running)]), (self._weight + begun) / self._total
         )

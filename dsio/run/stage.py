@@ -98,6 +98,8 @@ class Stage(Generic[W, R]):
     # An embedded Ray takes about 8 s to start and end. Up to this size, threads are done before it has paid for that.
     bytes_worth_ray = 8 * 10**9
     resources = Resources()
+    keeps_workers = False  # its set-up is costly or bound to a GPU, so on Ray its tasks go to actors
+    insists = False  # a cluster that cannot give its resources is an error, and is not waited for
     is_one_pass = False  # its input can be read only once, and only in the caller's thread
     needs_pandas = True
 

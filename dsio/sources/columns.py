@@ -34,15 +34,22 @@ class Offer:
     filter: RowFilter | None = None
     keep_together: str | None = None
     segment: tuple[str, ...] = ()  # the columns of a start and a duration
+    probes: bool = False
     is_stored_as_read: bool = True  # no code of the user's comes between the source and the shard
 
     def is_selected(self, name: str) -> bool:
         return self.columns is None or name in self.columns or self.rename.get(name) in self.columns
 
     def needs(self, name: str) -> bool:
-        is_a_time = any(f"{path}.".startswith(f"{name}.") for path in self.segment)
-        is_filtered_on = self.filter is not None and self.filter.may_use(name)
-        return self.is_selected(name) or name == self.keep_together or is_a_time or is_filtered_on
+        """Whether the column, a path into it or its description is wanted by any step."""
+        if self.is_selected(name) or name == self.keep_together:
+            return True
+        renamed = [old for old, new in self.rename.items() if new in (self.columns or ())]
+        paths = [f"{path}." for path in (*(self.columns or ()), *renamed, *self.segment)]
+        return any(
+            any(path.startswith(f"{it}.") for path in paths) or (self.filter is not None and self.filter.may_use(it))
+            for it in ([name, f"{name}_info"] if self.probes else [name])
+        )
 
 
 @dataclass

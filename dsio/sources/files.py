@@ -17,11 +17,13 @@ from dsio.sources.scratch import Made
 from dsio.sources.streams import Stretch, Unpacked
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.backend import Range
+from dsio.table.cache import Cache
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
 UNPACKED = "/unpacked"  # ends the URL of a scratch file, after that of the file that it was made from
 _UTF8_FLAG = 0x800
 _OPEN_ZIPS = 16
+_HELD_BYTES = 2**26
 _ZIPPED_BYTES_HELD = 2**24
 
 
@@ -93,6 +95,7 @@ class SourceFiles(Storage):
         super().__init__(options)
         self.known: dict[str, SourceFile] = {}
         self.made, self._scratch = made, scratch
+        self._held: Cache[bytes] = Cache(_HELD_BYTES)
         self._zips: dict[str, zipfile.ZipFile] = {}
         self._last_unpacked = "", b""  # many rows in a row may name one long recording
 
@@ -130,7 +133,24 @@ class SourceFiles(Storage):
         with _unzipping(file):
             return cast(BinaryIO, archive.open(archive.infolist()[file.member]))
 
+    def add_made(self, name: str, url: str, size: int) -> None:
+        """A file that a step has written to the output, by the name that rows hold."""
+        self.made = self.made | {name: url}
+        self.add([Part(name, size, "", name, FileInfo(url, size, "", 0), 0, name)])
+
+    def hold(self, url: str, data: bytes) -> None:
+        """Keep a file's content for a while, so that the next to read it need not fetch it."""
+        self._held.put(url, data, len(data))
+
+    def fetch(self, files: Sequence[SourceFile]) -> None:
+        """`hold` these. One that is damaged is left to whoever reads it."""
+        for file, data in zip(files, self.read_each([(it.url, it.size) for it in files]), strict=True):
+            if isinstance(data, bytes):
+                self.hold(file.url, data)
+
     def read(self, url: str) -> bytes:
+        if (held := self._held.get(url)) is not None:
+            return held
         if not self.in_archive(url):
             return super().read(url)
         if isinstance(self.known[url], Part):
@@ -180,11 +200,15 @@ class SourceFiles(Storage):
             except Misfit as error:
                 return error
 
-        zipped = [self._is_zipped(url) for url, _ in files]
-        plain = iter(self._read_plain([file for file, is_zipped in zip(files, zipped, strict=True) if not is_zipped]))
-        return [unpack(url) if is_zipped else next(plain) for (url, _), is_zipped in zip(files, zipped, strict=True)]
+        at_hand = [self._is_zipped(url) or self._held.get(url) is not None for url, _ in files]
+        plain = iter(
+            self._read_plain([file for file, is_at_hand in zip(files, at_hand, strict=True) if not is_at_hand])
+        )
+        return [unpack(url) if is_at_hand else next(plain) for (url, _), is_at_hand in zip(files, at_hand, strict=True)]
 
     def open(self, url: str, size: int | None = None, *, sequential: bool = False) -> BinaryIO:
+        if (held := self._held.get(url)) is not None:
+            return io.BytesIO(held)
         file = self.known.get(url)
         if file is None or file.archive is None:
             return super().open(url, file.size if file else size, sequential=sequential)

@@ -102,6 +102,10 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
         """Runs on a worker."""
         raise NotImplementedError
 
+    def sample_count(self) -> int | None:
+        """For the progress bar, where it is known."""
+        return None
+
 
 @dataclass(frozen=True)
 class Request:

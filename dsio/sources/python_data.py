@@ -64,6 +64,9 @@ class DataUnit(Unit, frozen=True, gc=False):
     def origin(self, name: str) -> Origin:
         return Origin.within(name, "row", f"{self.split}:{self.input}")
 
+    def sample_count(self) -> int:
+        return self.stop - self.start if self.stop else 0
+
     def read(self, reading: Reading) -> Iterator[Batch]:
         data: Data = reading.shared[self.split]
         return data.batches(reading, self)

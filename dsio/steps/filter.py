@@ -4,21 +4,41 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dsio.errors import OptionError
 from dsio.filters import RowFilter
 from dsio.sources.batch import Batch
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.steps.interface import Scope, Step
+from dsio.steps.probe import SUFFIX, probed
+from dsio.steps.segment import Segment
 
 
 @dataclass
 class Filter(Step):
-    """Then it has the source finish the rows that stay."""
+    """Then it has the source finish the rows that stay. If it `probes`, the filter needs them finished first."""
 
     filter: RowFilter | None
     keep_together: str | None
+    segment: Segment | None = None
+    probes: bool = False
 
     def fingerprint(self) -> Any:
-        return {"filter": self.filter.identity if self.filter else None, "keep_together": self.keep_together}
+        own = {"filter": self.filter.identity if self.filter else None, "keep_together": self.keep_together}
+        return own | {"segment": self.segment and [self.segment.start, self.segment.duration]}
+
+    def _finished(self, batch: Batch, scope: Scope) -> Batch:
+        if batch.resolve:
+            batch = batch.resolve(replace(batch, resolve=None))
+            scope.seen.update(batch.columns)
+        return self.segment.apply(batch, scope) if self.segment else batch
+
+    def _mask(self, batch: Batch, scope: Scope) -> Any:
+        assert self.filter
+        names = self.filter.for_columns(batch.columns).names - self.filter.names
+        if late := scope.compared is not None and len(batch) and sorted(names - scope.compared):
+            raise OptionError(about_late_column(late[0]))
+        scope.compared = names if len(batch) else scope.compared
+        return self.filter.mask(batch.columns, batch.features, len(batch), scope.filtered_on)
 
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
         groups = GroupNumbers()
@@ -26,9 +46,22 @@ class Filter(Step):
             scope.seen.update(batch.columns)
             if self.keep_together and len(batch):
                 batch = replace(batch, groups=groups.number(group_column(batch.columns, self.keep_together)))
+            if not self.probes:
+                yield self._finished(batch.filter(self._mask(batch, scope)) if self.filter else batch, scope)
+                continue
+            finished = probed(self._finished(batch, scope), scope)
             if self.filter:
-                batch = batch.filter(self.filter.mask(batch.columns, batch.features, len(batch), scope.filtered_on))
-            if batch.resolve:
-                batch = batch.resolve(replace(batch, resolve=None))
-                scope.seen.update(batch.columns)
-            yield batch
+                added = {name: it for name, it in finished.features.items() if name.endswith(SUFFIX)}
+                columns = batch.columns | {name: finished.columns[name] for name in added}
+                keep = self._mask(replace(batch, columns=columns, features=batch.features | added), scope)
+                keep[list(finished.faults)] = True  # a file that cannot be probed is a bad sample, and not a mismatch
+                finished = finished.filter(keep)
+            yield finished
+
+
+def about_late_column(name: str) -> str:
+    """For a word of the filter that is a column of only some samples."""
+    return (
+        f"the filter has the word {name}, which is a column of only some samples. "
+        f"Write ({name}) for the column, or put quotes around it for the text"
+    )

@@ -35,7 +35,21 @@ class Scope:
     filtered_on: set[str] = field(default_factory=set)  # the names that the filter found a column for
     sizes: dict[str, int] = field(default_factory=dict)  # of the media that rows hold only the path of
     copied_bytes: int = 0
+    warn: Callable[[str, str], None] = lambda topic, message: None
+    looks_up_paths: bool = False  # rows come from the user's code, so they may name any file
+    compared: frozenset[str] | None = None  # the bare words that the filter has taken for columns
+    described: dict[Any, Any] = field(default_factory=dict)  # what probing found, by path
+    added: int = 0  # rows that the map gave beyond one for a sample
+    reached: int = 0  # the samples that the map is done with
+    is_traced: bool = False  # each batch must be done with before the next is asked for
     call: Call | None = None  # that has not returned yet
+
+    def may_open(self, path: str | None) -> bool:
+        """Only listed files and Python's paths are looked up: one that a data file names could lead anywhere."""
+        if path is None:
+            return False
+        is_trusted = path.startswith(self.trusted) and ".." not in path.split("/")
+        return self.looks_up_paths or is_trusted or path in self.files.known or path in self.sizes
 
 
 class Step:

@@ -2,25 +2,29 @@
 
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from dsio import user_code
-from dsio.errors import MediaError, Misfit, MissingDecoderError, StorageError
+from dsio.errors import MediaError, Misfit, MissingDecoderError, OptionError, SourceError, StorageError
 from dsio.features import types
 from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.encode import encode
 from dsio.features.infer import infer
 from dsio.features.merge import family
+from dsio.features.snapshot import snapshot
 from dsio.features.types import NULL, Array, ClassLabel, Columns, Feature, File, Json, List, Tensor, Value
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.sources.columns import ColumnBuilder, Offer
 from dsio.sources.python_rows import RowBuffer
+from dsio.steps.growth import Growth
 from dsio.steps.interface import Call, Scope, Step
+from dsio.storage.parallel import Background
 
 RAISED = "map raised"  # begins the cause of a sample on which the function did
 
@@ -45,45 +49,195 @@ def _is_like(found: Feature, old: Feature) -> bool:
     return isinstance(old, Json) and not old.only_empty and not types.holds(found, File)
 
 
+class _Entry(NamedTuple):
+    """A decoded row, and its place."""
+
+    batch: Batch
+    number: int
+    row: dict[str, Any]
+
+
+Outcome = list[Any] | Fault  # of one sample: its rows, or why it is bad
+
+
 @dataclass
 class Map(Step):
-    """The function is a source of its own, whose values are typed by `declared` and by the output so far."""
+    """The function is a source of its own, whose values are typed by `declared` and by the output so far.
 
-    function: Callable[[dict[str, Any]], Any]
+    A class is made once for each unit that runs at a time in a process. `encoded_later` are the kinds of media that a
+    later step transcodes.
+    """
+
+    function: Any
     declared: Columns
     is_last: bool  # no step of the user's follows
+    batch_size: int | None = None
+    timeout: float | None = None
+    cpus: float = 1
+    gpus: float = 0
+    encoded_later: tuple[type[File], ...] = ()
+    _idle: list[Any] = field(default_factory=list, init=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": []}
 
     def fingerprint(self) -> Any:
-        return {"map": user_code.identify(self.function).code}
+        return {"map": user_code.identify(self.function).code, "batch_size": self.batch_size}
+
+    @contextmanager
+    def _callable(self) -> Iterator[Callable[[Any], Any]]:
+        if not isinstance(self.function, type):
+            yield self.function
+            return
+        try:
+            instance = self._idle.pop()
+        except IndexError:
+            instance = self._made()
+        try:
+            yield instance
+        finally:
+            self._idle.append(instance)
+
+    def _made(self) -> Any:
+        try:
+            return self.function()
+        except Exception as error:
+            raise SourceError(f"the map's class {self.function.__name__} cannot be made:\n{_shown(error)}") from None
 
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
         offer = Offer(declared=self.declared, is_stored_as_read=self.is_last)
-        builder = ColumnBuilder(offer, output=scope.output, seen=scope.seen)
-        for batch in batches:
-            buffer, kept = RowBuffer(builder), []
-            for number, row in enumerate(_decoded(batch, scope)):
-                scope.check_stop()
-                scope.call = Call(time.monotonic(), batch.origin, batch.ids[number])
-                result = row if isinstance(row, Fault) else self._call(row)
-                scope.call = None
-                if isinstance(result, Fault):  # at once, since it may be one too many
-                    yield replace(batch.with_rows([number], {}, {0: result}), features={})
-                elif result is not None:
-                    buffer.add(result)
-                    kept.append(number)
-                if kept and (buffer.is_full or number + 1 == len(batch)):
-                    yield _batch_of(builder, buffer, batch, kept)
-                    buffer, kept = RowBuffer(builder), []
+        output = _Output(
+            ColumnBuilder(offer, output=scope.output, seen=scope.seen), scope, Growth(scope, self.encoded_later)
+        )
+        with self._callable() as function:
+            waiting: list[_Entry] = []
 
-    def _call(self, row: dict[str, Any]) -> Any:
+            def call() -> Iterator[Batch]:
+                entries, waiting[:] = list(waiting), []
+                for entry, outcome in zip(entries, self._outcomes(function, entries, scope), strict=True):
+                    yield from output.add(entry, outcome)
+
+            for batch in batches:
+                for number, row in enumerate(_decoded(batch, scope)):
+                    scope.check_stop()
+                    if isinstance(row, Fault):
+                        yield _bad(batch, number, row)
+                        continue
+                    waiting.append(_Entry(batch, number, row))
+                    if len(waiting) == (self.batch_size or 1):
+                        yield from call()
+                if scope.is_traced:
+                    yield from call()
+                if not waiting:
+                    yield from output.flush()
+            yield from call()
+            yield from output.flush()
+
+    def _outcomes(self, function: Any, entries: list[_Entry], scope: Scope) -> list[Outcome]:
+        """A batch that fails is halved until its bad rows are alone."""
+        if not entries:
+            return []
+        first = entries[0]
+        scope.call = Call(time.monotonic(), first.batch.origin, first.batch.ids[first.number])
+        if self.batch_size is None:
+            result = self._guarded(lambda: [_rows_of(function(first.row), self.declared)])
+        else:
+            result = self._guarded(lambda: _shared_out(function(_columns_of(entries)), len(entries)))
+        scope.call = None
+        if not isinstance(result, Fault):
+            return result
+        if len(entries) == 1:
+            return [result]
+        halves = entries[: len(entries) // 2], entries[len(entries) // 2 :]
+        return [outcome for half in halves for outcome in self._outcomes(function, half, scope)]
+
+    def _guarded(self, call: Callable[[], list[Outcome]]) -> list[Outcome] | Fault:
         try:
-            return self.function(row)
-        except (StorageError, KeyboardInterrupt):
+            if self.timeout is None:
+                return call()
+            running = Background(call)  # a thread cannot be stopped, so one that is late is left to itself
+            if wait([running], self.timeout).done:
+                return running.result()
+            return Fault(f"{RAISED} a time-out", f"the map function took more than {self.timeout:g} s")
+        except (StorageError, OptionError, KeyboardInterrupt):
             raise
         except BaseException as error:
-            own_frames = error.__traceback__ and error.__traceback__.tb_next
-            shown = "".join(traceback.format_exception(type(error), error, own_frames)).rstrip()
-            return Fault(f"{RAISED} {type(error).__name__}", f"the map function failed:\n{shown}\n")
+            return Fault(f"{RAISED} {type(error).__name__}", f"the map function failed:\n{_shown(error)}\n")
+
+
+def _shown(error: BaseException) -> str:
+    """Its traceback, from where it enters the user's code."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("dsio.", "concurrent.")):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def _rows_of(result: Any, declared: Columns) -> list[Any]:
+    """A generator may reuse its row, and may make more frames than fit in memory, so each is copied as it comes."""
+    if not isinstance(result, Iterator):
+        return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
+    return [
+        {name: snapshot(value, declared.get(name))[0] for name, value in row.items()}
+        if isinstance(row, Mapping)
+        else row
+        for row in result
+    ]
+
+
+def _columns_of(entries: list[_Entry]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for entry in (entries[0], entries[-1]) for name in entry.row)
+    return {name: [entry.row.get(name) for entry in entries] for name in names}
+
+
+def _shared_out(result: Any, count: int) -> list[Outcome]:
+    """The rows of a dict of lists, one for each sample. Where their number differs, the last sample makes up for it."""
+    if result is None:
+        return [[]] * count
+    if not isinstance(result, Mapping) or not all(
+        hasattr(it, "__len__") and not isinstance(it, str | bytes | Mapping) for it in result.values()
+    ):
+        raise OptionError("with --batch-size, the map must return a dict of lists")
+    if len(set(lengths := list(map(len, result.values())))) > 1:
+        raise ValueError(f"its lists differ in length: {dict(zip(result, lengths, strict=True))}")
+    rows = [dict(zip(result, values, strict=True)) for values in zip(*result.values(), strict=True)]
+    return [rows[number : number + 1] for number in range(count - 1)] + [rows[count - 1 :]]
+
+
+def _bad(batch: Batch, number: int, fault: Fault) -> Batch:
+    return replace(batch.with_rows([number], {}, {0: fault}), features={})
+
+
+class _Output:
+    """Gathers the map's rows into batches, each from one batch of the source."""
+
+    def __init__(self, builder: ColumnBuilder, scope: Scope, growth: Growth) -> None:
+        self._builder, self._scope, self._growth = builder, scope, growth
+        self._buffer, self._numbers = RowBuffer(builder), list[int]()
+        self._batch: Batch | None = None
+
+    def add(self, entry: _Entry, outcome: Outcome) -> Iterator[Batch]:
+        if entry.batch is not self._batch:
+            yield from self.flush()
+            self._batch = entry.batch
+        if entry.batch.positions is not None:
+            self._scope.reached = int(entry.batch.positions[entry.number]) + 1
+        if isinstance(outcome, Fault):  # at once, since it may be one too many
+            yield _bad(entry.batch, entry.number, outcome)
+            return
+        for count, row in enumerate(row for row in outcome if row is not None):
+            self._scope.added += count > 0
+            self._buffer.add(row)
+            self._numbers.append(entry.number)
+            if self._buffer.is_full:
+                yield from self.flush()
+
+    def flush(self) -> Iterator[Batch]:
+        if self._batch is not None and self._numbers:
+            mapped = _batch_of(self._builder, self._buffer, self._batch, self._numbers)
+            self._growth.note(self._batch, self._numbers, mapped)
+            self._buffer, self._numbers = RowBuffer(self._builder), []
+            yield mapped
 
 
 def _decoded(batch: Batch, scope: Scope) -> Iterator[dict[str, Any] | Fault]:

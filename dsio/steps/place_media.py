@@ -31,11 +31,10 @@ _STREAMED_BYTES = 2**20
 
 @dataclass
 class PlaceMedia(Step):
-    """Only Python's paths are looked up: one that a data file names could lead anywhere."""
+    """The last step."""
 
     rule: MediaRule
     check: bool  # decode each distinct file of a unit once
-    looks_up_paths: bool  # that are not listed files of the source
     looks_up_beside_bytes: bool  # a tar member's name means nothing on this disk
 
     def fingerprint(self) -> Any:
@@ -111,14 +110,13 @@ class _Placer:
             faults = {}
             yield _each_leaf(batch.slice(start, stop), partial(self._place, faults)).with_faults(faults)
 
-    def _is_trusted(self, path: str) -> bool:
-        return path.startswith(self._scope.trusted) and ".." not in path.split("/")
-
     def _decide(self, column: str, kind: File, has_segments: bool, path: str) -> _Decision | Fault:
         files = self._scope.files
+        if layout.is_media(path) and path in self._scope.sizes:  # a transcoded file, which is stored already
+            return _Decision(Action.KEEP, path, self._scope.sizes[path], path, is_copy=False)
         if known := files.known.get(path):
             url, size, name = path, known.size, known.name
-        elif not (self._step.looks_up_paths or self._is_trusted(path)):
+        elif not self._scope.may_open(path):
             reason = (
                 f"column {column!r}: {urls.public(path)} is not looked up. Name a column of files *_file_name, or give "
                 "the folder with --media-root"

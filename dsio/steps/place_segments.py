@@ -71,7 +71,7 @@ class Segments:
         if isinstance(kind, Video):
             raise OptionError(
                 f"column {name!r} holds segments of video, which cannot be cut without loss. "
-                "--media copy stores each file once, and is self-contained too"
+                "Give --video h264 to encode them anew, or --media copy to store each file once"
             )
         from dsio.features.media import audio
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.features import columnar
 from dsio.features.columnar import to_mask
 from dsio.features.conform import conform
 from dsio.features.merge import merge
@@ -27,7 +28,9 @@ class Select(Step):
         return {"columns": self.columns, "rename": self.rename}
 
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
-        for batch in map(self.apply, batches):
+        for batch in map(self._with_fields, batches):
+            scope.seen.update(batch.columns)
+            batch = self.apply(batch)
             scope.seen.update(batch.columns)
             yield batch
 
@@ -39,6 +42,14 @@ class Select(Step):
         return sorted(
             (name for name in asked_as if asked_as[name] in chosen), key=lambda it: chosen.index(asked_as[it])
         )
+
+    def _with_fields(self, batch: Batch) -> Batch:
+        """A path into a struct becomes a column of that name."""
+        columns, features = dict(batch.columns), dict(batch.features)
+        for path in (*(self.columns or ()), *(old for old, new in self.rename.items() if new in (self.columns or ()))):
+            if path not in columns and (found := columnar.find_field(batch.columns, batch.features, path)):
+                columns[path], features[path] = found
+        return replace(batch, columns=columns, features=features)
 
     def apply(self, batch: Batch) -> Batch:
         columns: dict[str, pa.Array] = {}

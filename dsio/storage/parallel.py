@@ -4,6 +4,7 @@ The threads are daemons, unlike those of `concurrent.futures`: a call that waits
 program alive.
 """
 
+import itertools
 import queue
 import threading
 from collections import deque
@@ -63,3 +64,15 @@ def in_threads(call: Callable[[T], R], items: Iterable[T], threads: int = 8) -> 
             jobs.put(None)
         for worker in workers if has_failed else ():  # so that nothing is still written while the caller tidies up
             worker.join()
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items, each made on another thread while the consumer works on the one before."""
+
+    def following() -> list[T]:
+        return list(itertools.islice(items, 1))
+
+    coming = Background(following)
+    while found := coming.result():
+        coming = Background(following)
+        yield found.pop()

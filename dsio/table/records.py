@@ -25,13 +25,14 @@ class StoredFile(Struct, frozen=True, gc=False):
 
 
 class Counts(Struct, omit_defaults=True, gc=False):
-    """What became of the samples that were read. `ignored` counts files that are no sample."""
+    """What became of the samples that were read. `ignored` counts files that are no sample, `added` a map's extra rows."""
 
     read: int = 0
     written: int = 0
     filtered: int = 0
     rejected: int = 0
     ignored: int = 0
+    added: int = 0
 
     @staticmethod
     def total(parts: Iterable["Counts"]) -> "Counts":

@@ -28,7 +28,8 @@ class DecodedAudio(dict[str, Any]):
     origin: Encoded
 
 
-def _with_channels(samples: Numbers, rate: int, channels: int) -> Numbers:
+def with_channels(samples: Numbers, rate: int, channels: int) -> Numbers:
+    """Of samples as (frames, channels)."""
     if samples.shape[1] == channels:
         return samples
     if channels == 1:
@@ -68,7 +69,7 @@ def joined(pieces: Iterable[Block], feature: Audio) -> Block:
     ]
     rate = feature.sampling_rate or runs[0].rate
     channels = 1 if feature.mono else feature.num_channels or max(run.samples.shape[1] for run in runs)
-    alike = [_with_rate(_with_channels(run.samples, run.rate, channels), run.rate, rate) for run in runs]
+    alike = [_with_rate(with_channels(run.samples, run.rate, channels), run.rate, rate) for run in runs]
     return Block(_concatenated(alike), rate)
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import soundfile
 
-from dsio.errors import MediaError
+from dsio.errors import EmptySegmentError, MediaError
 from dsio.features.arrays import Numbers
 from dsio.features.media import framing
 from dsio.features.media.containers import decoding, open_container, sound_streams
@@ -200,7 +200,7 @@ def blocks(value: Encoded) -> Generator[Block, None, None]:
         is_empty = False
         yield block
     if is_empty:
-        raise MediaError(f"{value} starts at {segment.start:g} s, after the end of its file")
+        raise EmptySegmentError(f"{value} starts at {segment.start:g} s, after the end of its file")
 
 
 def seconds(value: Encoded) -> float:
@@ -218,3 +218,19 @@ def seconds(value: Encoded) -> float:
                 ticks = sum(packet.duration or 0 for packet in container.demux(stream))
                 total += float(ticks * stream.time_base) or (container.duration or 0) / 1e6
     return total
+
+
+def seconds_left(value: Encoded) -> float:
+    """From the start of a segment to the end of its file."""
+    return seconds(value.whole()) - value.segment.start if value.segment else math.inf
+
+
+def rate_and_channels(value: Encoded) -> tuple[int, int]:
+    """As they are decoded, at its start."""
+    with value.open() as file:
+        if (sound := _with_libsndfile(file)) is not None:
+            with sound:
+                return sound.samplerate, sound.channels
+        with decoding(value, "sound"), open_container(file) as container:
+            frame = next(_ffmpeg_frames(container))
+            return frame.rate, frame.layout.nb_channels

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import PIL.ExifTags
@@ -19,6 +19,7 @@ from dsio.errors import DsioError, MediaError, Misfit, MissingDecoderError
 from dsio.features.arrays import cast_numbers
 from dsio.features.media import image_depth
 from dsio.features.media.encoded import Encoded
+from dsio.features.media.framing import read_at
 from dsio.features.types import Image
 
 _ORIGIN = "_dsio_origin"
@@ -29,7 +30,8 @@ _PIXEL_DTYPES = {"b": "bool", "u": "uint16", "i": "int32", "f": "float32"}
 
 
 @contextmanager
-def _decoding(value: Encoded) -> Iterator[None]:
+def decoding(value: Encoded) -> Iterator[None]:
+    """Turns Pillow's errors into one that names the file."""
     try:
         yield
     except DsioError:
@@ -42,7 +44,7 @@ def _decoding(value: Encoded) -> Iterator[None]:
 
 def _load(image: PIL.Image.Image, value: Encoded) -> Any:
     vars(image).pop("load", None)  # a reference cycle, which must not keep the pixels alive
-    with _decoding(value):
+    with decoding(value):
         return image.load()
 
 
@@ -64,22 +66,39 @@ def _install_decoder(value: Encoded, data: bytes) -> bool:
     return True
 
 
-def _open(value: Encoded, data: bytes) -> PIL.Image.Image:
+def open_picture(value: Encoded, file: BinaryIO) -> PIL.Image.Image:
+    """As it is stored, with no pixel decoded. Call it inside `decoding`."""
     try:
-        return PIL.Image.open(io.BytesIO(data))
+        image = PIL.Image.open(file)
     except PIL.UnidentifiedImageError:
-        if not _install_decoder(value, data):
+        if not _install_decoder(value, read_at(file, 0, 16)):
             raise
-    return PIL.Image.open(io.BytesIO(data))
+        image = PIL.Image.open(file)
+    if image.width * image.height > limits.IMAGE_PIXELS:
+        raise ValueError(f"it has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit")
+    return image
+
+
+def orientation(image: PIL.Image.Image) -> int:
+    """EXIF's number. To find none in a PNG, Pillow would decode all of it."""
+    if image.format == "PNG" and "exif" not in image.info:
+        return 1
+    return int(image.getexif().get(PIL.ExifTags.Base.Orientation, 1))
+
+
+def upright_size(value: Encoded) -> tuple[int, int]:
+    """Its width and height."""
+    with value.open() as file, decoding(value):
+        image = open_picture(value, file)
+        is_turned = image.format != "TIFF" and orientation(image) > 4  # Pillow gives a TIFF's size upright already
+        return (image.height, image.width) if is_turned else image.size
 
 
 def decode(value: Encoded) -> PIL.Image.Image:
     """As with `PIL.Image.open`, pixels are decoded when they are first used. Damage found then still names the file."""
     data, mode = value.read(), value.kind.mode if isinstance(value.kind, Image) else None
-    with _decoding(value):
-        image = _open(value, data)
-        if image.width * image.height > limits.IMAGE_PIXELS:
-            raise ValueError(f"it has more than {limits.IMAGE_PIXELS:,} pixels, which is the limit")
+    with decoding(value):
+        image = open_picture(value, io.BytesIO(data))
         loses_bits = mode is None and image_depth.loses_bits(image, data)
         if image.getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1:
             PIL.ImageOps.exif_transpose(image, in_place=True)

@@ -32,6 +32,13 @@ def split(path: str) -> tuple[str, Segment | None]:
     return path, None
 
 
+def joined(file: str, segment: Segment | None) -> str:
+    """The reverse of `split`."""
+    if segment is None:
+        return file
+    return f"{file}#t=" + ",".join(str(round(time, _DIGITS)) for time in segment if time is not None)
+
+
 def any_in(paths: pa.Array) -> bool:
     return bool(pc.any(pc.match_substring(paths, "#t=")).as_py())
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from dsio.errors import MediaError, Misfit
 from dsio.features.arrays import cast_numbers
-from dsio.features.media.containers import decoding, open_container, picture_streams
+from dsio.features.media.containers import decoding, open_container, picture_streams, sound_streams
 from dsio.features.media.encoded import Encoded
+from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Video
 
 _REORDERED_FRAMES = 4
@@ -63,3 +64,23 @@ def check(value: Encoded) -> None:
             raise MediaError(f"{value} has no whole frames")
         if container.format.name in ("mpegts", "mpeg") and _lacks_last_frames(stamps):  # they have no end mark
             raise MediaError(f"{value} is cut: frames are missing before its last")
+
+
+def about(value: Encoded) -> dict[str, Any]:
+    """One frame is decoded, since only that tells how it is turned. Frames are counted by their packets."""
+    with VideoReader(value) as reader:
+        told, first = reader.get_metadata()["video"], next(reader, None)
+    fps, duration = told["fps"][0], told["duration"][0]
+    found: dict[str, Any] = {"fps": fps, "duration": duration, "frames": round(fps * duration)}
+    if first:
+        found["height"], found["width"] = first["data"].shape[1:]
+    with value.open() as file, decoding(value, "video"), open_container(file) as container:
+        for sound in [it for it in sound_streams(container) if it.codec_context][:1]:
+            found["sampling_rate"], found["channels"] = sound.rate, sound.layout.nb_channels
+        if not value.segment:
+            stream = picture_streams(container)[0]
+            if container.format.name.startswith("mov,") and stream.frames:  # an edit list may hide some
+                found["frames"] = min(stream.frames, found["frames"] or stream.frames)
+            else:
+                found["frames"] = sum(1 for packet in container.demux(stream) if packet.size)
+    return found

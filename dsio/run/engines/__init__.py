@@ -41,7 +41,7 @@ class EngineChoice:
         if self.engine == "local":
             return "local"
         is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        if self.engine == "ray" or is_connected or self._cluster:
+        if self.engine == "ray" or stage.insists or is_connected or self._cluster:
             return "ray"
         return "ray" if tasks > 1 and self.workers != 1 and weight > stage.bytes_worth_ray else "local"
 

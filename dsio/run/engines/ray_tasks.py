@@ -1,6 +1,7 @@
 """Tasks on Ray: a bounded number in flight, and each run again if its worker is lost or falls silent."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from dsio.errors import ClusterError, DsioError
 from dsio.run.crashes import Piece, Search
 from dsio.run.engines import ray_worker
+from dsio.run.engines.ray_actors import Actors
 from dsio.run.engines.ray_nodes import Liveness, check_nodes, count_slots
 from dsio.run.engines.ray_shipping import ship
 from dsio.run.engines.threads import Results, Watch
@@ -22,7 +24,7 @@ from dsio.run.stage import Assignment, Done, Resources, Task
 _MOST_LOSSES = 6
 _CAPACITY_SECONDS = 5
 _SECONDS_TO_ANSWER = 3
-_CRASHES = (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError)
+_CRASHES = (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, ray.exceptions.RayActorError)
 
 
 @dataclass
@@ -37,6 +39,7 @@ class _Flight:
     node: str | None = None  # until it has given a sign of life
     pulse: Pulse = field(default_factory=Pulse)
     heard: float = 0
+    actor: Any = None
 
 
 class RayEngine:
@@ -53,17 +56,21 @@ class RayEngine:
         self._witness: Any = None
         self._needs = Resources()
         self._flights: dict[Any, _Flight] = {}
+        self._actors: Actors | None = None
+        self._waiting: deque[_Flight] = deque()  # for an actor
         self._numbers = count()
         self._slots, self._counted_at = 0, float("-inf")
         self._assignment: Any = None
         self.nodes: set[str] = set()
 
-    def _check_resources(self) -> None:
+    def _check_resources(self, insists: bool) -> None:
         """Ray would wait in silence. A cluster may yet grow such a node; an embedded Ray cannot."""
         if self._needs == Resources() or count_slots(self._needs):
             return
-        problem = f"no node has the {self._needs.cpus:g} CPUs and {self._needs.gpus:g} GPUs that a step asks for"
-        if self._is_embedded:
+        problem = (
+            f"no node has the {self._needs.cpus:g} CPUs and {self._needs.gpus:g} GPUs that the map or a step asks for"
+        )
+        if self._is_embedded or insists:
             raise ClusterError(problem)
         self._progress.warn(f"{problem}; waiting for one to join")
 
@@ -73,16 +80,40 @@ class RayEngine:
             self._slots, self._counted_at = count_slots(self._needs), time.monotonic()
         return self._workers or max(4, 2 * self._slots)
 
-    def _launch(self, flight: _Flight, **placement: Any) -> None:
+    def _away_from_frozen(self) -> dict[str, Any]:
         frozen = self._liveness.frozen
-        flight = replace(
-            flight, number=next(self._numbers), avoids=frozen, node=None, pulse=Pulse(), heard=time.monotonic()
-        )
-        if frozen and "scheduling_strategy" not in placement:
-            placement["label_selector"] = {"ray.io/node-id": f"!in({','.join(frozen)})"}
+        return {"label_selector": {"ray.io/node-id": f"!in({','.join(frozen)})"}} if frozen else {}
+
+    def _launch(self, flight: _Flight, **placement: Any) -> None:
+        if self._actors:
+            self._waiting.append(flight)
+            return
+        if "scheduling_strategy" not in placement:
+            placement |= self._away_from_frozen()
+        self._send(flight, self._perform.options(**placement) if placement else self._perform)
+
+    def _send(self, flight: _Flight, function: Any, actor: Any = None) -> None:
+        flight = replace(flight, number=next(self._numbers), avoids=self._liveness.frozen, actor=actor)
+        flight = replace(flight, node=None, pulse=Pulse(), heard=time.monotonic())
         tracing = flight.search and ray_worker.Tracing(flight.search, self._started_witness(), flight.number)
-        function = self._perform.options(**placement) if placement else self._perform
         self._flights[function.remote([self._assignment], flight.task, flight.is_retry, tracing)] = flight
+
+    def _feed_actors(self, actors: Actors) -> None:
+        wanted = min(len(self._flights) + len(self._waiting), max(1, self._slots))
+        actors.grow_to(wanted, **self._away_from_frozen())
+        while self._waiting and (actor := actors.take()) is not None:
+            self._send(self._waiting.popleft(), actor.perform, actor)
+
+    def _land(self, handle: Any, is_sound: bool) -> _Flight:
+        flight = self._flights.pop(handle)
+        if self._actors:
+            self._actors.give_back(flight.actor, is_sound)
+        return flight
+
+    def _cancel(self, handle: Any, force: bool) -> _Flight:
+        if not self._actors:
+            ray.cancel(handle, force=force)
+        return self._land(handle, is_sound=False)
 
     def _started_witness(self) -> Any:
         if self._witness is None:
@@ -134,11 +165,9 @@ class RayEngine:
         for handle, flight in list(self._flights.items()):
             waited = now - flight.heard
             if flight.node and waited > self._silence * 2**flight.silences:
-                ray.cancel(handle, force=True)
-                self._after_silence(self._flights.pop(handle))
+                self._after_silence(self._cancel(handle, force=True))
             elif not flight.node and flight.avoids != self._liveness.frozen:
-                ray.cancel(handle)
-                self._launch(replace(self._flights.pop(handle), is_retry=True))
+                self._launch(replace(self._cancel(handle, force=False), is_retry=True))
             elif not flight.node and has_free_slots and waited > self._silence:  # for another job, or on a frozen node
                 self._liveness.ask()
 
@@ -149,7 +178,7 @@ class RayEngine:
         except (ray.exceptions.RayError, StopIteration) as error:
             if isinstance(error, ray.exceptions.RayTaskError):
                 raise
-            del self._flights[handle]
+            self._land(handle, is_sound=False)
             (self._after_crash if isinstance(error, _CRASHES) else self._relaunch)(flight, type(error).__name__)
             return None
         flight.node, flight.heard = node, time.monotonic()
@@ -159,31 +188,35 @@ class RayEngine:
         if isinstance(message, Pulse):
             flight.pulse = message
             return None
-        del self._flights[handle]
+        self._land(handle, is_sound=True)
         self.nodes.add(node)
         return flight.task, message
 
     def run(self, assignment: Assignment, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
         self._assignment, self._needs, self._counted_at = ship(assignment), assignment.stage.resources, float("-inf")
-        self._check_resources()
-        # Without max_calls, Ray ends a worker after each task that had a GPU, and with it what a step has set up.
-        remote = ray.remote(max_retries=0, max_calls=0, num_cpus=self._needs.cpus, num_gpus=self._needs.gpus)
-        self._perform = remote(ray_worker.perform)
+        self._check_resources(assignment.stage.insists)
+        self._actors = Actors(self._needs) if assignment.stage.keeps_workers else None
+        self._perform = ray.remote(max_retries=0, num_cpus=self._needs.cpus)(ray_worker.perform)
         if not self._is_checked:
             check_nodes(self._assignment, self._silence, self._progress)
             self._is_checked = True
         try:
             while True:
-                for task in islice(tasks, max(0, self._capacity() - len(self._flights))):
+                for task in islice(tasks, max(0, self._capacity() - len(self._flights) - len(self._waiting))):
                     self._launch(_Flight(task))
-                if not self._flights:
+                if not (self._flights or self._waiting):
                     return
+                if self._actors:
+                    self._feed_actors(self._actors)
                 handles = list(self._flights)
-                ray.wait(handles, timeout=0.5)
-                yield from filter(None, map(self._receive, ray.wait(handles, num_returns=len(handles), timeout=0)[0]))
+                ray.wait(handles + (self._actors.answers if self._actors and self._waiting else []), timeout=0.5)
+                ready = ray.wait(handles, num_returns=len(handles), timeout=0)[0] if handles else []
+                yield from filter(None, map(self._receive, ready))
                 self._replace_silent()
                 watch([(flight.task.weight, flight.pulse) for flight in self._flights.values()])
         finally:
-            while self._flights:
-                handle, flight = self._flights.popitem()  # one that is silent would not hear a plain request
-                ray.cancel(handle, force=bool(flight.node) and time.monotonic() - flight.heard > _SECONDS_TO_ANSWER)
+            for handle, flight in list(self._flights.items()):  # one that is silent would not hear a plain request
+                self._cancel(handle, force=bool(flight.node) and time.monotonic() - flight.heard > _SECONDS_TO_ANSWER)
+            self._waiting.clear()
+            if self._actors:
+                self._actors.end()

@@ -124,3 +124,12 @@ def perform(
     if isinstance(result, BaseException) and not isinstance(result, DsioError):
         raise result
     yield node, result
+
+
+class Actor:
+    """A worker that only one stage uses."""
+
+    def is_up(self) -> None: ...
+
+    def perform(self, *arguments: Any) -> Iterator[tuple[str, Any]]:
+        yield from perform(*arguments)

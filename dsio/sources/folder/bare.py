@@ -69,6 +69,9 @@ class MediaUnit(Unit, frozen=True, gc=False):
                 columns[kind] = _read_sidecars(reading, kind, beside[kind][start:stop], faults)
             yield reading.columns.batch(columns, np.arange(start, stop), origin, faults)
 
+    def sample_count(self) -> int:
+        return len(self.files)
+
     def class_of(self, folder: str) -> str | None:
         return last_folder(folder, self.has_splits)
 

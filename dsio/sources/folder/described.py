@@ -113,6 +113,9 @@ class MetadataUnit(Unit, frozen=True, gc=False):
     files: list[SourceFile]  # that its rows name
     kinds: str  # of each file column, as features
 
+    def sample_count(self) -> int:
+        return sum((span.stop or 0) - span.start for span in self.spans)
+
     def read(self, reading: Reading) -> Iterator[Batch]:
         reading.files.add([*self.files, *(span.file for span in self.spans)])
         index = FileIndex(reading.files.known, reading.options.media_root, reading.shared[TOP])

@@ -28,6 +28,9 @@ class PairUnit(Unit, frozen=True, gc=False):
 
     samples: list[Sample]
 
+    def sample_count(self) -> int:
+        return len(self.samples)
+
     def read(self, reading: Reading) -> Iterator[Batch]:
         origins = [next(iter(sample.values()))[0] for sample in self.samples]
         reading.files.add(file for sample in self.samples for files in sample.values() for file in files)

@@ -53,6 +53,9 @@ class Chapters(Unit, frozen=True, gc=False):
 
     chapters: list[list[SourceFile]]
 
+    def sample_count(self) -> int:
+        return sum(len(chapter) - 1 for chapter in self.chapters)
+
     def read(self, reading: Reading) -> Iterator[Batch]:
         for transcript, *clips in self.chapters:
             reading.files.add(clips)

@@ -62,6 +62,9 @@ class Pictures(Unit, frozen=True, gc=False):
                 except Misfit as error:
                     yield Fault("malformed labels", f"{its[0].name}: {error}")
 
+    def sample_count(self) -> int:
+        return len(self.pictures)
+
     def read(self, reading: Reading) -> Iterator[Batch]:
         batches = reading.rows(self._rows(reading), [image for image, *_ in self.pictures], {"image": Image()})
         return (batch.with_labels("objects", "category", ClassLabel(self.names)) for batch in batches)

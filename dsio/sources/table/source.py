@@ -58,12 +58,14 @@ def _batches(reading: Reading, part: TablePart) -> Iterator[Batch]:
         is_empty = True
         for chunk in reader.chunks(part.position, stop=part.stop):
             is_empty = False
+            reading.notes.bytes_read += int(chunk.row_bytes * len(chunk.batch))
             yield chunk.batch
         if is_empty:  # its columns still count
             yield reading.columns.batch({}, np.arange(0), origin_in(part.file, "row"), {})
         reading.notes.skipped += reader.skipped_rows
         return
     for chunk in reader.chunks(part.position):
+        reading.notes.bytes_read += int(chunk.row_bytes * len(chunk.batch))
         yield chunk.batch
         if part.stop is not None and chunk.first_row + len(chunk.batch) >= part.stop:
             return

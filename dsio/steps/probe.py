@@ -1,0 +1,81 @@
+"""Adding to each media column a struct that describes its files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import MediaError, Misfit, MissingDecoderError, OptionError
+from dsio.features import columnar, types
+from dsio.features.media.about import about, fields_of
+from dsio.features.media.encoded import Encoded
+from dsio.features.types import Feature, File, List
+from dsio.sources.batch import Batch, Fault, Faults
+from dsio.steps.interface import Scope, Step
+from dsio.storage.parallel import in_threads
+
+SUFFIX = "_info"
+_MOST_KEPT = 10_000
+
+
+def _described(feature: Feature) -> Feature | None:
+    if isinstance(feature, List):
+        inner = _described(feature.feature)
+        return inner and List(inner)
+    return fields_of(feature) if isinstance(feature, File) else None
+
+
+def _about(value: Encoded) -> dict[str, Any] | Fault:
+    try:
+        return about(value)
+    except MissingDecoderError:
+        raise
+    except (MediaError, Misfit) as error:
+        return Fault("cannot be decoded", str(error))
+
+
+def probed(batch: Batch, scope: Scope) -> Batch:
+    """With a description of each column of media, or of lists of it. A file that many rows name is opened once."""
+    faults: Faults = {}
+
+    def describe(column: pa.Array, feature: Feature, rows: Any) -> pa.Array:
+        if isinstance(feature, List):
+            items = describe(column.flatten(), feature.feature, rows.repeat(columnar.list_lengths(column)))
+            return columnar.make_lists(columnar.list_lengths(column), items, columnar.null_mask(column))
+        assert isinstance(feature, File)
+        values = [it and Encoded(feature, it["bytes"], it["path"], scope.files) for it in column.to_pylist()]
+        values = [it if it and (it.data is not None or scope.may_open(it.whole().path)) else None for it in values]
+        if len(scope.described) > _MOST_KEPT:
+            scope.described.clear()
+        new = {it.path: it for it in values if it and it.data is None and it.path not in scope.described}
+        scope.described.update(zip(new, in_threads(_about, new.values()), strict=True))
+        found = [it and (scope.described[it.path] if it.data is None else _about(it)) for it in values]
+        faults.update((int(row), it) for row, it in zip(rows, found, strict=True) if isinstance(it, Fault))
+        return pa.array([None if isinstance(it, Fault) else it for it in found], types.arrow_type(fields_of(feature)))
+
+    columns, features = dict(batch.columns), dict(batch.features)
+    for name, feature in batch.features.items():
+        if described := _described(feature):
+            own = features.get(name + SUFFIX)
+            if own is not None and "bytes" not in dict(types.leaves(own)):
+                raise OptionError(
+                    f"--probe would replace the column {name + SUFFIX!r}; give that another name with --rename"
+                )
+            columns[name + SUFFIX] = describe(batch.columns[name], feature, np.arange(len(batch)))
+            features[name + SUFFIX] = described
+    return replace(batch, columns=columns, features=features).with_faults(faults)
+
+
+@dataclass
+class Probe(Step):
+    """It describes the media as it is stored. The filter probes the source's files itself, where it must."""
+
+    def fingerprint(self) -> Any:
+        return {"probe": True}
+
+    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+        for batch in batches:
+            scope.check_stop()
+            yield probed(batch, scope)

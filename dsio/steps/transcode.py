@@ -1,0 +1,130 @@
+"""Encoding images, audio and video anew. A file that is as it was asked for keeps its bytes, or its path."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dsio import limits
+from dsio.errors import MediaError, Misfit, MissingDecoderError
+from dsio.features import columnar
+from dsio.features.columnar import Ints
+from dsio.features.media import segments
+from dsio.features.media.encoded import Encoded
+from dsio.features.media.requests import Request
+from dsio.features.types import Audio, Feature, File, Image
+from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
+from dsio.steps.growth import media_bytes, media_columns
+from dsio.steps.interface import Scope, Step
+from dsio.storage import urls
+from dsio.table import media
+
+_ROWS_AT_ONCE = 256
+
+
+@dataclass
+class Transcode(Step):
+    """With `embeds`, each row gets its own bytes, and a segment is cut. Else a file that rows share is stored once."""
+
+    requests: dict[type[File], Request]
+    embeds: bool
+
+    def fingerprint(self) -> Any:
+        return {kind.__name__: vars(request) for kind, request in self.requests.items()}
+
+    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+        transcoder = _Transcoder(self, scope)
+        for batch in batches:
+            names = media_columns(batch)
+            weights = np.full(len(batch), BATCH_BYTES // _ROWS_AT_ONCE)
+            weights += sum(media_bytes(batch, name, scope.files) for name in names)
+            for start, stop in spans(weights, BATCH_BYTES) if len(batch) else [(0, 0)]:
+                piece, faults = batch.slice(start, stop), dict[int, Fault]()
+                changed = {
+                    name: columnar.map_leaves(
+                        piece.columns[name], piece.features[name], partial(transcoder.leaf, name, faults)
+                    )
+                    for name in names
+                }
+                yield replace(piece, columns=piece.columns | changed).with_faults(faults)
+
+
+class _Transcoder:
+    """The step's state for one unit."""
+
+    def __init__(self, step: Transcode, scope: Scope) -> None:
+        self._step, self._scope = step, scope
+        self._stored: dict[str, str | Fault] = {}  # what became of each file that rows share
+        self._last: tuple[Encoded, Encoded | Fault] | None = None
+
+    def leaf(self, name: str, faults: Faults, column: pa.Array, kind: Feature, rows: Ints) -> pa.Array:
+        if not isinstance(kind, File) or type(kind) not in self._step.requests:
+            return column
+        data, paths = (field.to_pylist() for field in column.flatten())
+        for place, row in enumerate(rows.tolist()):
+            value = Encoded(kind, data[place], paths[place], self._scope.files)
+            if value.data is None and not self._scope.may_open(value.whole().path):
+                continue
+            self._scope.check_stop()
+            result = self._placed(name, value)
+            if isinstance(result, Fault):
+                faults.setdefault(row, result)
+            else:
+                data[place], paths[place] = result.data, result.path
+        return columnar.make_media(pa.array(data, pa.binary()), pa.array(paths, pa.string()))
+
+    def _placed(self, column: str, value: Encoded) -> Encoded | Fault:
+        scope = self._scope
+        is_shared = value.segment or column in scope.shared_columns or not isinstance(value.kind, Image | Audio)
+        if self._step.embeds or not (scope.folder and is_shared and value.data is None):
+            if self._last is None or self._last[0] != value:
+                self._last = value, self._transcoded(value)
+            return self._last[1]
+        path = str(value.whole().path)
+        if path not in self._stored:
+            self._stored[path] = self._store(value.whole())
+        stored = self._stored[path]
+        return stored if isinstance(stored, Fault) else replace(value, path=segments.joined(stored, value.segment))
+
+    def _store(self, value: Encoded) -> str | Fault:
+        result, scope = self._transcoded(value), self._scope
+        if isinstance(result, Fault) or result.data is None:
+            return result if isinstance(result, Fault) else str(value.path)
+        assert scope.folder
+        copy = media.copy_bytes(scope.folder, result.data, result.path)
+        scope.sizes[copy.name] = copy.size
+        scope.copied_bytes += copy.size
+        scope.files.add_made(copy.name, scope.folder / copy.name, copy.size)
+        return copy.name
+
+    def _transcoded(self, value: Encoded) -> Encoded | Fault:
+        request = self._step.requests[type(value.kind)]
+        try:
+            if isinstance(value.kind, Image):
+                from dsio.features.media import transcode_image
+
+                result = transcode_image.transcode(value, request, self._scope.warn)
+            elif isinstance(value.kind, Audio):
+                from dsio.features.media import transcode_audio
+
+                result = transcode_audio.transcode(value, request)
+            else:
+                from dsio.features.media import transcode_video
+
+                result = transcode_video.transcode(value, request)
+        except MissingDecoderError:
+            raise
+        except (MediaError, Misfit) as error:
+            return Fault("cannot be transcoded", str(error))
+        if result is None:
+            return value
+        if len(result[0]) > limits.VALUE_BYTES:
+            return Fault("too large", f"{value} comes to over 2 GB when it is transcoded")
+        stem = posixpath.splitext(value.whole().path or "")[0]
+        stem = urls.base_name(stem) if value.data is None else stem
+        start = f"_{value.segment.start:g}" if value.segment else ""
+        return replace(value, data=result[0], path=f"{stem or 'media'}{start}.{result[1]}")
