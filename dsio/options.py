@@ -14,6 +14,7 @@ from typing import Any
 from dsio.errors import DsioError, OptionError, did_you_mean
 from dsio.features.media.requests import Request
 from dsio.features.schema import Features
+from dsio.run.exchange.arrangement import Shares, parse_holdout
 from dsio.run.ledger import Budget
 from dsio.sizes import parse_bytes
 from dsio.sources.choosing import BUILT_IN, plug_in
@@ -66,6 +67,10 @@ class Options:
     audio: Request | None = None
     video: Request | None = None
     probe: bool = False
+    dedupe: str | None = None
+    holdout: Shares = ()
+    holdout_by: str | None = None
+    shuffle: int | None = None
     steps: list[Any] = field(default_factory=list)
     check_media: bool = False
     max_rejected: Budget = field(default_factory=Budget)
@@ -95,6 +100,8 @@ class Options:
         for name in ("batch_size", "map_timeout", "cpus", "gpus"):
             if getattr(options, name) and options.map is None:
                 raise OptionError(f"--{name.replace('_', '-')} is about the map, and there is no --map")
+        if options.holdout_by and not options.holdout:
+            raise OptionError("--holdout-by needs --holdout, such as --holdout validation=1%")
         if options.gpus and options.engine == "local":
             raise OptionError("only Ray hands out GPUs, so --gpus does not go with --engine local")
         old_names = options.rename.keys() - options.rename.values()  # features may use a column's old name or its new
@@ -112,7 +119,7 @@ def _parsed(name: str, value: Any) -> Any:
             raise wrong(" or ".join(CHOICES[name]))
         case "drop_labels" | "probe" | "check_media" | "keep_old" | "fsync" | "dry_run" if not isinstance(value, bool):
             raise wrong("true or false")
-        case "config" | "keep_together" | "address" if not isinstance(value, str):
+        case "config" | "keep_together" | "address" | "dedupe" | "holdout_by" if not isinstance(value, str):
             raise wrong("text")
         case "workers" | "label_depth" | "batch_size" if not (isinstance(value, int) and value > 0):
             raise wrong("a positive number")
@@ -139,6 +146,12 @@ def _parsed(name: str, value: Any) -> Any:
                 raise wrong("a positive number" if name != "gpus" else "a whole number, or a share of one")
         case "image" | "audio" | "video":
             return Request.parse(name, value)
+        case "holdout":
+            return parse_holdout(value)
+        case "shuffle":
+            if isinstance(value, bool) or not re.fullmatch(r"\d+", str(value)):
+                raise wrong("a seed, which is a whole number such as 0")
+            return int(value)
         case "file_column":
             if not _are_texts(names := _listed(value)):
                 raise wrong("column names")

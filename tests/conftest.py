@@ -93,7 +93,7 @@ def convert(tmp_path):
             self.data = dsio.load_from_disk(self.out, decode=False)
             self.features = next(iter(self.data.values())).features
             counts = self.report.samples
-            assert counts["read"] == counts["written"] + counts["filtered"] + counts["rejected"]
+            assert counts["read"] + counts["added"] == counts["written"] + counts["filtered"] + counts["rejected"]
             assert counts["written"] == sum(self.data.num_rows.values())
 
         @property

@@ -18,7 +18,8 @@ from dsio.features.types import Columns
 from dsio.run.engines import ray_private, ray_session
 from dsio.sources.batch import Batch, spans
 from dsio.sources.interface import Reading, Request
-from dsio.sources.python_data import Data, DataUnit, Generate, Generated, Items, Loaded, Piece
+from dsio.sources.loaded import Loaded
+from dsio.sources.python_data import Data, DataUnit, Generate, Generated, Items, Piece
 from dsio.sources.python_rows import arrow_batch, row_batches
 from dsio.storage import Folder
 from dsio.table import layout
@@ -69,7 +70,7 @@ class _RayBlocks(Data):
 
         blocks = self._blocks[piece.start : piece.stop]
         tables = (BlockAccessor.for_block(ray.get(block)).to_arrow() for block in blocks)
-        origin = piece.origin(f"block {piece.start} of {self.name}")
+        origin = piece.origin(f"block {piece.start} of {self.name}", str(piece.start))
         return row_batches(reading.columns, tables, origin, reading.notes.check_stop)
 
 

@@ -12,6 +12,7 @@ from dsio.features.types import Audio, File, Image, Video
 from dsio.filters import RowFilter
 from dsio.options import Options
 from dsio.run.engines import EngineChoice
+from dsio.run.exchange.arrangement import Arrangement
 from dsio.run.job import Job, Writing
 from dsio.run.pipeline import Pipeline
 from dsio.run.progress import Progress
@@ -28,6 +29,7 @@ from dsio.steps.interface import Step
 from dsio.steps.map import Map
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.probe import SUFFIX, Probe
+from dsio.steps.sample_keys import SampleKeys
 from dsio.steps.segment import Segment
 from dsio.steps.select import Select
 from dsio.steps.transcode import Transcode
@@ -118,8 +120,12 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     opens_media |= bool(functions or requests)
     asked_for = [*(row_filter.names if row_filter else ()), *(options.columns or ())]
     probes_first = options.probe and any(SUFFIX in name for name in asked_for)
+    arrangement = Arrangement(options.dedupe, options.holdout, options.holdout_by, options.shuffle, feed.scattered)
+    if arrangement and output is None:
+        raise OptionError("dedupe, holdout and shuffle need all rows at once, so they do not go with streaming=True")
     steps: list[Step] = [
         Filter(row_filter, options.keep_together, Segment(*options.segment) if options.segment else None, probes_first),
+        *([SampleKeys(options.keep_together)] if options.holdout else []),
         *([Select(options.columns, options.rename)] if options.columns or options.rename else []),
         *([Fetch()] if opens_media else []),
         *([_map_step(function, options, tuple(requests), is_last=not own_steps)] if function else []),
@@ -140,11 +146,13 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         is_stored_as_read=not functions,
     )
     code = [row_filter and row_filter.identity, function and user_code.value_identity(function)]
-    if own_steps or any(getattr(options, name) for name in _AFTER_FORMAT_1):  # so no job of format 1 is this one
+    if (
+        own_steps or arrangement.fingerprint() or any(getattr(options, name) for name in _AFTER_FORMAT_1)
+    ):  # so no job of format 1 is this one
         code.append("steps")
     return Job(
         feed=feed,
-        pipeline=Pipeline(source_options_of(options), offer, steps, looks_up_paths=from_python or bool(functions)),
+        pipeline=Pipeline(source_options_of(options), offer, steps, from_python or bool(functions), arrangement),
         source=Storage(options.source_options),
         media=rule,
         opens_media=opens_media,

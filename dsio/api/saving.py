@@ -53,8 +53,11 @@ def save_to_disk(data: Any, path: str | os.PathLike[str], *, progress: bool = Fa
         if any(isinstance(rows, list) and rows and not isinstance(rows[0], Mapping) for rows in data.values()):
             raise OptionError("a dict is saved as splits; for columns, use dsio.Dataset.from_dict(columns)")
     splits = data if isinstance(data, Mapping) else {parsed.split or DEFAULT: data}
+    by_split = {check_split_name(name): as_data(rows) for name, rows in splits.items()}
+    if not (parsed.dedupe or parsed.keep_together):  # which must see the rows in their own order
+        by_split = {name: rows.in_stored_order() for name, rows in by_split.items()}
     feed = DataFeed(
-        {check_split_name(name): as_data(rows) for name, rows in splits.items()},
+        by_split,
         is_dict=isinstance(data, Mapping) or bool(parsed.split),
         info={key: value for rows in reversed(list(splits.values())) for key, value in info_of(rows).items()},
     )

@@ -87,6 +87,10 @@ def convert(
     steps: Annotated[
         list[str] | None, _option("A dsio.Step that runs after the map. Repeatable.", "--step", metavar="MODULE:NAME")
     ] = None,
+    dedupe: Annotated[Text, _option("Keep the first row of each value; media by its bytes.", metavar="COLUMN")] = None,
+    holdout: Annotated[Text, _option("Move shares of train to other splits.", metavar="SPLIT=P%,…")] = None,
+    holdout_by: Annotated[Text, _option("Rows with one value stay in one split.", metavar="COLUMN")] = None,
+    shuffle: Annotated[Text, _option("Write each split in a random order.", metavar="SEED")] = None,
     split: Annotated[Text, _option("Put all of the source in this split.", metavar="NAME")] = None,
     drop_labels: Annotated[bool, _option("No label column from folder names.", "--drop-labels")] = False,
     kind: Annotated[

@@ -15,12 +15,19 @@ from dsio.table.opening import open_dataset
 def info(
     path: flags.DatasetPath,
     version: flags.Version = None,
+    duplicates: Annotated[
+        bool, typer.Option("--duplicates", help="List what --dedupe dropped instead; with --json, as JSON Lines.")
+    ] = False,
     as_json: flags.Json = False,
     storage_options: flags.StorageOptions = None,
 ) -> None:
     """Show a dataset's splits, rows, bytes, features, versions and rejected samples."""
     folder = Folder.at(path, flags.store_options(storage_options))
-    (printing.as_json if as_json else printing.info)(stored.describe(folder, open_dataset(folder, version)))
+    opened = open_dataset(folder, version)
+    if duplicates:
+        printing.duplicates(opened.snapshot.duplicates() if opened.snapshot else (), as_json)
+    else:
+        (printing.as_json if as_json else printing.info)(stored.describe(folder, opened))
 
 
 def head(

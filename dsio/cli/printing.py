@@ -10,7 +10,7 @@ from dsio.run.report import Report
 from dsio.sizes import counted, format_bytes, printable
 from dsio.table.gc import GcReport
 from dsio.table.history import VersionInfo
-from dsio.table.records import Rejection
+from dsio.table.records import Duplicate, Rejection
 from dsio.table.verify import VerifyReport
 
 _CELL_CHARACTERS = 120
@@ -70,7 +70,12 @@ def _features(described: dict[str, Any]) -> list[str]:
 
 
 def _samples(counts: dict[str, int]) -> str:
-    return "Samples: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count or name != "added")
+    shown = {
+        name: f"{count:,} {name}" for name, count in counts.items() if count or name not in ("added", "duplicates")
+    }
+    if "duplicates" in shown:
+        shown["filtered"] += f" ({counted(counts['duplicates'], 'duplicate')})"
+    return "Samples: " + ", ".join(text for name, text in shown.items() if name != "duplicates")
 
 
 def report(done: Report) -> None:
@@ -97,6 +102,8 @@ def report(done: Report) -> None:
     ]
     if done.samples["rejected"]:
         lines.append("dsio info lists the rejected samples.")
+    if done.samples["duplicates"]:
+        lines.append("dsio info --duplicates lists each duplicate, with the sample that stayed.")
     say(*lines, *done.notes, f"Load it with: dsio.load_from_disk({done.output!r})")
 
 
@@ -122,6 +129,14 @@ def info(about: dict[str, Any]) -> None:
         if len(samples) > _EXAMPLES:
             lines.append("  … --json lists them all")
     say(*lines, *about["notes"])
+
+
+def duplicates(found: Iterable[Duplicate], as_lines_of_json: bool) -> None:
+    for it in found:
+        if as_lines_of_json:
+            print(json.dumps({"sample": it.sample, "kept": it.kept}))
+        else:
+            say(f"{it.sample}: the same as {it.kept}")
 
 
 def versions(found: list[VersionInfo]) -> None:

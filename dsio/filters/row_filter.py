@@ -64,7 +64,7 @@ class RowFilter:
         return any(_is_within(name, column) for name in (*self.names, *self._words))
 
     def for_columns(self, columns: Collection[str]) -> "RowFilter":
-        """What the filter means for rows with these columns: a bare word is one of them, or a path into one, or text."""
+        """What the filter means for rows with these columns: a bare word is one of them, a path into one, or text."""
         named = frozenset(word for word in self._words if any(_is_within(word, column) for column in columns))
         if named not in self._bound:
             self._bound[named] = RowFilter(self._given, named) if named else self

@@ -8,6 +8,7 @@ from dsio.sources.python_data import Data
 from dsio.table.snapshot import Snapshot
 
 _SHAPING = {"filters": "--filter", "columns": "--columns", "rename": "--rename", "map": "--map", "steps": "--step"}
+_SHAPING |= {name: f"--{name}" for name in ("image", "audio", "video", "probe", "dedupe", "holdout", "shuffle")}
 
 
 def about_append(job: Job, base: Snapshot) -> list[str]:

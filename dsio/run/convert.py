@@ -16,6 +16,7 @@ from dsio.features.columnar import Ints
 from dsio.features.types import Columns
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.crashes import CRASHED
+from dsio.run.exchange.spreading import Spread, Spreader, Spreading
 from dsio.run.ledger import Budget, Ledger
 from dsio.run.pipeline import Findings, Flow, Pipeline
 from dsio.run.progress import Pulse, Waiting
@@ -52,9 +53,11 @@ class Converted(Written, frozen=True, gc=False):
     unseen: dict[str, str]
     rows_by_input: dict[str, int]
     map_raised: bool = False
+    spread: Spread | None = None  # where its rows are still to be arranged
 
     def other_files(self) -> list[StoredFile]:
-        return [self.rejected] if self.rejected else []
+        hashes = [it.file for it in self.spread.hashes] if self.spread else []
+        return [self.rejected, *hashes] if self.rejected else hashes
 
     def shared(self) -> "Converted":
         return msgspec.structs.replace(Written.shared(self), features=sys.intern(self.features))
@@ -100,6 +103,7 @@ class Convert(Stage[UnitWork, Converted]):
     labels: Columns
     dataset_columns: list[str]  # of the rows that stay
     budget: Budget
+    spreading: Spreading | None
     bytes_worth_ray: int
     is_one_pass: bool
     needs_pandas: bool
@@ -149,6 +153,7 @@ class _Pass:
                 stage.findings,
                 scratch=attempt.site.output.storage,
                 careful=partial.careful,
+                checks_shards=True,
             ),
             self._ledger,
             stage.findings,
@@ -166,8 +171,11 @@ class _Pass:
             first_part=len(partial.fragments),
             after_full=self._note_progress,
         )
+        self._spreader = stage.spreading and Spreader(
+            stage.spreading, self._target, self._work.unit.split, self._work.number, self._flow.scope
+        )
         self._unfinished: deque[Ints | range] = deque()  # the positions of the rows that are in no finished shard
-        self._notes_progress = self._work.unit.is_repeatable
+        self._notes_progress = self._work.unit.is_repeatable and not self._spreader
         self._noted_fragments = 0
         self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
         self._trace = attempt.trace
@@ -201,7 +209,7 @@ class _Pass:
         try:
             self._write_rows()
             if not self._notes.must_start_over:
-                self._writer.close()
+                (self._spreader or self._writer).close()
                 return self._result()
         except BaseException:
             with suppress(DsioError):  # the rerun or `gc` takes what is left
@@ -212,6 +220,8 @@ class _Pass:
         return None
 
     def _discard(self, kept: int) -> None:
+        if self._spreader:
+            self._target.folder.delete_all(file.name for file in self._spreader.abandon())
         self._writer.abandon()
         self._target.folder.delete_all(file.name for it in self._writer.fragments[kept:] for file in it.files())
 
@@ -231,7 +241,10 @@ class _Pass:
                 span = range(batch.positions[0], batch.positions[-1] + 1)
                 self._unfinished.append(span if len(span) == len(batch) else batch.positions)  # a shard has millions
             self._position = self._position if batch.positions is None else int(batch.positions[-1]) + 1
-            self._bytes += self._writer.write(batch.columns, batch.features, starts)
+            if self._spreader:
+                self._bytes += self._spreader.write(batch)
+            else:
+                self._bytes += self._writer.write(batch.columns, batch.features, starts)
 
     def _after_partial(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         partial, ledger = self._partial, self._ledger
@@ -268,6 +281,8 @@ class _Pass:
         self._noted_fragments = len(self._writer.fragments)
 
     def _written(self) -> tuple[list[Fragment], list[str]]:
+        if self._spreader:
+            return self._spreader.written()
         partial, writer = self._partial, self._writer
         return partial.fragments + writer.fragments, partial.stored_features + writer.stored_features
 
@@ -288,7 +303,9 @@ class _Pass:
             features=self._work.own_features or schema.dumps(self._flow.scope.output),
             rejected=rejected,
             warnings=self._notes.warnings,
-            unseen=self._flow.unseen_columns(self._dataset_columns),
+            unseen=self._flow.unseen_columns(self._dataset_columns)
+            | (self._spreader.unseen_columns() if self._spreader else {}),
+            spread=self._spreader.spread() if self._spreader else None,
             rows_by_input=ledger.rows_by_input if is_exact else {},
             map_raised=_map_raised(ledger.rejections),
         )

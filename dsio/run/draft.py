@@ -10,7 +10,10 @@ from dsio.errors import DatasetError
 from dsio.features import schema
 from dsio.features.merge import merge, same_storage
 from dsio.features.types import ClassLabel, Columns
+from dsio.run.arranging.arranger import Arranged, Arranger
 from dsio.run.convert import Convert
+from dsio.run.exchange.sorted_files import Sizing
+from dsio.run.exchange.spreading import Spreading
 from dsio.run.job import Job, Writing
 from dsio.run.losses import Losses, count_lost_rows
 from dsio.run.pipeline import Findings
@@ -22,6 +25,7 @@ from dsio.sources.cutting import Cutter
 from dsio.sources.feed import Recognised
 from dsio.sources.interface import Tick
 from dsio.sources.scratch import Scratch
+from dsio.storage import urls
 from dsio.table import layout, versions
 from dsio.table.files import not_whole
 from dsio.table.records import Fragment, Input, Intake, Shape, TakenUnit
@@ -57,7 +61,7 @@ class Draft:
         self._job_id = self._own.job if self._own else placer.ids[0]
         self._cutter = Cutter(job.shard_size, self._own.unit_bytes if self._own else None)
         self.plan, self.units = job.plan(placement.skip, self._cutter, tick, scratch, placer.folder.storage)
-        is_dict = job.feed.is_dict
+        is_dict = job.feed.is_dict or bool(job.pipeline.arrangement.holdout)
         if kept := placement.kept:
             is_dict = kept.version.shape.is_dict or not set(self.plan.splits) <= set(kept.version.splits)
         self._target = Target(placer.folder, format, is_dict, job.shard_size, run)
@@ -81,7 +85,21 @@ class Draft:
             is_one_pass=job.feed.one_pass,
             needs_pandas=job.may_need_pandas,
             dataset_columns=list(schema.loads(self.placement.floor)),
+            spreading=self._spreading() if job.pipeline.arrangement else None,
         )
+
+    def _spreading(self) -> Spreading:
+        sizing = Sizing.of(sum(unit.weight for unit in self.units), self._job.shard_size)
+        root = urls.common_folder(self._inputs)
+        return Spreading(self._job.pipeline.arrangement, sizing, root, self._first_shard)
+
+    def arranged(self, runner: Runner, units: list[PlannedUnit], features: str) -> Arranged:
+        """The units as they are, unless their rows are still to be deduped, held out or shuffled."""
+        if not (self.stage.spreading and any(unit.done.spread for unit in units)):
+            return Arranged(units)
+        is_grouped = bool(self._job.pipeline.offer.keep_together)
+        arranger = Arranger(runner, self.stage.spreading, self._target, self.placement, features, is_grouped)
+        return arranger.arrange(units, self.plan.splits)
 
     def _planned_labels(self) -> Columns:
         offer = self._job.pipeline.offer
@@ -144,8 +162,10 @@ class Draft:
             return units  # their labels would keep numbers and names that the source no longer gives
         recorded = {unit.id for unit in self._own.units}
         results = self._earlier.whole_results(recorded if self._is_source_unchanged else set(self._ids))
+        if self._own.deduped and not_whole(self._target.folder, self._own.deduped.files()):
+            return units
         if self._is_source_unchanged and len(results) == len(recorded) and recorded != set(self._ids):
-            # Another release cut the same source in another way.
+            # Its rows were arranged, or another release cut the same source in another way.
             numbered_records = enumerate(self._own.units, self._first_shard)
             units = [PlannedUnit(unit.id, number, unit.split, None) for number, unit in numbered_records]
         for unit in units:
@@ -206,7 +226,8 @@ class Draft:
     def sole_job(self) -> str:
         return "" if self.placement.kept or self.placement.carried else self._job_id
 
-    def _intake(self, units: list[PlannedUnit]) -> Intake:
+    def _intake(self, arranged: Arranged) -> Intake:
+        units = arranged.units
         rows: Counter[str] = Counter()
         for unit in units:
             rows.update(unit.done.rows_by_input)
@@ -231,13 +252,14 @@ class Draft:
             planned=self.plan.counts,
             first_shard=self._first_shard,
             unit_bytes=max(1, self._cutter.target) if self._cutter.cuts_by_name else 0,
+            deduped=arranged.deduped,
         )
 
     def transaction(
-        self, conversion: Conversion, runner: Runner, units: list[PlannedUnit], features: str
+        self, conversion: Conversion, runner: Runner, arranged: Arranged, features: str
     ) -> tuple[Transaction, Shape]:
         """With the units' results in it, and the rows that stay brought to their schema."""
-        kept, earlier = self.placement.kept, self._earlier
+        kept, earlier, units = self.placement.kept, self._earlier, arranged.units
         info = self._job.feed.info | (kept.version.shape.info if kept else {})
         shape = Shape(self._target.format, features, self._target.is_dict, info)
         transaction = Transaction(self._target.folder, self._head)
@@ -260,13 +282,13 @@ class Draft:
             intakes = list(earlier.intakes)
             on_record = [(unit.id, unit.counts, unit.rejected) for unit in earlier.own.units]
             found = [(unit.id, unit.done.counts, unit.done.rejected) for unit in units]
-            if not self._is_source_unchanged or found != on_record:
-                intakes[earlier.position] = self._intake(units)
+            if not self._is_source_unchanged or found != on_record or arranged.deduped:
+                intakes[earlier.position] = self._intake(arranged)
             transaction.replace_intakes(intakes)
         elif kept is None:
-            transaction.replace_intakes([*self.placement.carried, self._intake(units)])
+            transaction.replace_intakes([*self.placement.carried, self._intake(arranged)])
         elif units or self.plan.inputs:
-            transaction.record(self._intake(units))
+            transaction.record(self._intake(arranged))
         return transaction, shape
 
     def _others(

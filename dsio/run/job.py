@@ -71,6 +71,7 @@ class Job:
             )
         units = list(plan.units)
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
+        splits = self.pipeline.arrangement.with_held_out(splits) if units else splits
         return replace(plan, units=units, splits=splits, made=scratch.made), units
 
 

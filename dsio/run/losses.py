@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -11,11 +10,11 @@ from dsio.errors import DatasetError, SourceError
 from dsio.features import schema
 from dsio.features.columnar import Ints
 from dsio.features.decode import UNDECODED, RowDecoder
+from dsio.features.hashing import comparable
 from dsio.run.ledger import Budget
 from dsio.run.runner import Runner
 from dsio.run.stage import Attempt, Stage, Task
 from dsio.sizes import counted
-from dsio.storage.checksums import checksum
 from dsio.table import tags, versions
 from dsio.table.records import Fragment, Input
 from dsio.table.rows import row_count
@@ -105,22 +104,6 @@ class Losses:
         return [f"this save removes the splits that it was not given ({_some(names)}). {self._kept()}"]
 
 
-def _comparable(value: Any) -> Any:
-    """The same for a value before and after its column was widened."""
-    match value:
-        case dict():
-            return {name: _comparable(value[name]) for name in sorted(value, key=repr) if value[name] is not None}
-        case list():
-            return list(map(_comparable, value))
-        case np.ndarray():
-            return _comparable(value.tolist())
-        case bytes():
-            return checksum(value)
-        case float() if value.is_integer():
-            return int(value)
-    return value
-
-
 @dataclass
 class HashRows(Stage[tuple[Fragment, str], Ints]):
     """A hash of each row of a fragment, over the columns with these `names`. A damaged shard has no rows to lose."""
@@ -138,7 +121,7 @@ class HashRows(Stage[tuple[Fragment, str], Ints]):
             for chunk in rows.chunks():
                 attempt.check_stop()
                 for row in map(RowDecoder(rows.features, UNDECODED).by_row(chunk), range(row_count(chunk))):
-                    hashes.append(xxhash.xxh3_64_intdigest(ascii(_comparable(row)).encode()) >> 1)
+                    hashes.append(xxhash.xxh3_64_intdigest(ascii(comparable(row)).encode()) >> 1)
         except DatasetError:
             hashes = []
         return np.array(hashes, np.int64)

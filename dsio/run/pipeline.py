@@ -9,6 +9,7 @@ from dsio.errors import OptionError, did_you_mean
 from dsio.features import types
 from dsio.features.media.encoded import DISK
 from dsio.features.types import Columns
+from dsio.run.exchange.arrangement import Arrangement
 from dsio.run.ledger import Ledger
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.columns import ColumnBuilder, Offer
@@ -49,6 +50,7 @@ class Pipeline:
     offer: Offer
     steps: list[Step]
     looks_up_paths: bool = False
+    arrangement: Arrangement = field(default_factory=Arrangement)
 
     def fingerprint(self) -> Any:
         """Settings at their defaults are left out, so that a later release can add some and still know this job."""
@@ -56,6 +58,7 @@ class Pipeline:
         for step in self.steps:
             own = step.fingerprint()
             settings.append({name: value for name, value in own.items() if value} if isinstance(own, dict) else own)
+        settings.append(self.arrangement.fingerprint())
         return [self.options, [setting for setting in settings if setting != {}]]
 
     def setup(self) -> None:
@@ -71,11 +74,12 @@ class Pipeline:
         scratch: Storage = DISK,
         streaming: bool = False,
         careful: bool = False,
+        checks_shards: bool = False,
     ) -> Reading:
         """For one unit, or one stream, whose types widen as it goes."""
         columns = ColumnBuilder(self.offer, dict(findings.features))
         files = SourceFiles(source.options, findings.made, scratch)
-        return Reading(self.options, files, columns, notes, findings.shared, streaming, careful)
+        return Reading(self.options, files, columns, notes, findings.shared, streaming, careful, checks_shards)
 
     def check_unseen(self, unseen: dict[str, str]) -> list[str]:
         """For columns that the options name and that no sample had. Returns warnings where that loses nothing."""
@@ -84,6 +88,8 @@ class Pipeline:
             if offer.filter and offer.filter.may_use(name):
                 hint = hint or ("; --probe adds that" if "_info." in name and not offer.probes else "")
                 raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
+            if flag := self.arrangement.flag_naming(name):
+                raise OptionError(f"{flag} names {name!r}, which no row has{hint}")
             if name in offer.segment:
                 raise OptionError(f"--segment names {name!r}, which no sample has{hint}")
             if name in (offer.columns or ()):

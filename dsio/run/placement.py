@@ -16,7 +16,7 @@ from dsio.sources.feed import Recognised
 from dsio.storage import Folder, urls
 from dsio.table import history, layout, versions
 from dsio.table.files import not_whole, whole_groups
-from dsio.table.records import Counts, Fragment, Input, Intake, TakenUnit
+from dsio.table.records import Counts, Deduped, Fragment, Input, Intake, TakenUnit
 from dsio.table.snapshot import Snapshot
 
 
@@ -249,4 +249,7 @@ def _as_edited(intake: Intake) -> Intake:
         for unit in intake.units
         if unit.rejected
     ]
-    return msgspec.structs.replace(intake, units=units, schemas=[schema.dumps({})], planned=Counts(), is_edited=True)
+    deduped = Deduped("", [], intake.deduped.dropped) if intake.deduped else None
+    return msgspec.structs.replace(
+        intake, units=units, schemas=[schema.dumps({})], planned=Counts(), is_edited=True, deduped=deduped
+    )

@@ -34,7 +34,7 @@ class Report:
 
 def sample_counts(counts: Counts) -> dict[str, int]:
     """As a report has them."""
-    return {name: getattr(counts, name) for name in ("read", "written", "filtered", "rejected", "added")}
+    return {name: getattr(counts, name) for name in ("read", "written", "filtered", "rejected", "added", "duplicates")}
 
 
 def split_sizes(version: Version) -> dict[str, dict[str, int]]:

@@ -92,7 +92,7 @@ class Resources(NamedTuple):
 class Stage(Generic[W, R]):
     """It is sent to each worker once. One whose results are `Written` has checkpoints."""
 
-    phase: ClassVar[str]
+    phase: str
     checkpoint_type: ClassVar[type[Written] | None] = None
 
     # An embedded Ray takes about 8 s to start and end. Up to this size, threads are done before it has paid for that.

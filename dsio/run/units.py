@@ -119,6 +119,8 @@ class Conversion:
     def _redo(self, unit: PlannedUnit, reconciler: Reconciler) -> Redo:
         stage, result = self._stage, unit.done
         redo, folder = reconciler.needed(result.stored_features), stage.target.shard_folder(unit.split)
+        if result.spread and redo is not Redo.FROM_SOURCE:  # its rows are widened when they are arranged
+            return Redo.NOTHING
         if redo is Redo.NOTHING and all(it.shard.name.rpartition("data-")[0] == folder for it in result.fragments):
             return redo
         can_read_again = unit.unit is not None and not stage.is_one_pass
@@ -128,7 +130,7 @@ class Conversion:
         return Redo.FROM_SOURCE if redo is Redo.FROM_SOURCE or (is_grouped and can_read_again) else Redo.FROM_SHARDS
 
     def _from_source(self, stage: Convert, units: list[PlannedUnit]) -> None:
-        typing = digest([stage.features, stage.target.is_dict])[:8]
+        typing = digest([stage.features, stage.target.is_dict, stage.spreading and stage.spreading.root])[:8]
         # An iterator's result is kept whatever the dataset has become meanwhile: it could not be made again.
         by_key = {unit.id if stage.is_one_pass else f"{unit.id}-{typing}": unit for unit in units}
         for key, result in self._runner.finished(stage, list(by_key)).items():

@@ -173,13 +173,17 @@ class _Run:
         self._progress.phase("checking finished work")
         units = draft.planned_units()
         if any(unit.result is None for unit in units):
-            runner.complete(CheckShards(), CheckShards.tasks(job.feed.stored))
+            runner.complete(CheckShards(), CheckShards.tasks(job.feed.unchecked))
         conversion = Conversion(runner, draft.stage, units, self._converted)
         features = self._convert(conversion, draft, units)
+        total = len(draft.units) if job.pipeline.arrangement else len(units)
+        converted = sum(unit.id in self._converted for unit in units)
+        arranged = draft.arranged(runner, units, features)
+        units = arranged.units
         counts = Counts.total([draft.plan.counts, *(unit.done.counts for unit in units)])
         if not (counts.read or job.feed.operation == "save" or draft.placement.kept):
             raise SourceError(f"the source {', '.join(job.feed.names[:3])} holds no samples")
-        transaction, shape = draft.transaction(conversion, runner, units, features)
+        transaction, shape = draft.transaction(conversion, runner, arranged, features)
         try:
             self._warn(draft.guard_rows(runner, units, features))
         except SourceError:
@@ -199,10 +203,9 @@ class _Run:
             closing_warnings(snapshot.version, [unit.done.warnings for unit in units], job.pipeline.offer.declared)
         )
         self._warn(self._about_other_runs())
-        converted = sum(unit.id in self._converted for unit in units)
         return self._report(
             counts,
-            {"total": len(units), "converted": converted, "reused": len(units) - converted},
+            {"total": total, "converted": converted, "reused": total - converted},
             splits=split_sizes(snapshot.version),
             notes=draft.plan.notes + media_notes(snapshot.version),
         )

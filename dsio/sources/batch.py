@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from dsio.errors import OptionError
 from dsio.features import columnar, foreign
 from dsio.features.columnar import Ints, Mask
+from dsio.features.hashing import Hashes
 from dsio.features.media import segments
 from dsio.features.types import ClassLabel, Columns, File, List
 from dsio.sources.files import SourceFile
@@ -36,6 +37,9 @@ class Origin:
 
     place: Callable[[int], tuple[str, str]]  # a row's file, and its place in that
     rows_by_input: Callable[[Ints], Mapping[str, int]]
+    has_keys: bool = False  # a place is a sample's own key or path, and no mere number
+    may_repeat: bool = False  # other rows may have the same file and place
+    shuffled_as: str | None = None  # stands for the file in a shuffle, where its name says how the data was given
 
     def name(self, number: Any) -> str:
         """Of the row with this id, for a message."""
@@ -47,6 +51,7 @@ class Origin:
         return Origin(
             lambda row: (files[row].input_url, files[row].name),
             lambda ids: Counter(files[row].input_url for row in ids.tolist()),
+            has_keys=True,
         )
 
     @staticmethod
@@ -66,6 +71,7 @@ class Batch:
     faults: Faults = field(default_factory=dict)
     groups: Ints | None = None  # rows with one number share a shard
     positions: Ints | None = None  # of each row among those that its unit has read
+    keys: Hashes | None = None  # of what each row's sample is known by, where a holdout needs it
     resolve: Callable[["Batch"], "Batch"] | None = None  # work that the source leaves until the filter has run
 
     def __len__(self) -> int:
@@ -139,6 +145,7 @@ class Batch:
             ids=self.ids[rows],
             groups=None if self.groups is None else self.groups[rows],
             positions=None if self.positions is None else self.positions[rows],
+            keys=None if self.keys is None else self.keys[rows],
         )
 
 

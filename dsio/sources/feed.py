@@ -33,6 +33,8 @@ class Feed:
     functions: list[Any] = field(default_factory=list)  # the user's code that makes the rows
     is_pure: bool = True  # the same inputs are sure to give the same rows
     stored: list[Split] = field(default_factory=list)  # the stored rows that it reads
+    unchecked: list[Split] = field(default_factory=list)  # those of them whose shards it does not check as it reads
+    scattered: dict[str, int] = field(default_factory=dict)  # the rows of each split that it reads in another order
     files: list[SourceFile] = field(default_factory=list)
 
     def discover(self, output: str | None, tick: Tick) -> dict[str, Input]:

@@ -1,7 +1,7 @@
 """What a source provides, and what it is given. docs/extending.md shows a whole one."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import msgspec
@@ -77,16 +77,23 @@ class Reading:
     shared: Mapping[str, Any] = field(default_factory=dict)  # the plan's
     streaming: bool = False  # nothing may be spooled or read twice
     careful: bool = False
+    checks_shards: bool = False  # the rows are stored anew, which would give damage a fresh checksum
 
-    def rows(self, items: Iterable[Any], file: SourceFile | list[SourceFile], features: Any = None) -> Iterator[Batch]:
+    def rows(
+        self, items: Iterable[Any], file: SourceFile | list[SourceFile], features: Any = None, is_whole: bool = False
+    ) -> Iterator[Batch]:
         """What was parsed from one file, as batches. An item is a dict, an Arrow table, or a `Fault` for a bad sample.
 
         Where each row has a file of its own, give the list of those. `features` states the types of some columns.
+        `is_whole` says that these are all rows of the file, so that a shuffle can go by their numbers in it.
         """
         files = file if isinstance(file, list) else [file]
         self.files.add(files)
         self.columns.fixed |= Features(features or {})
-        origin = Origin.of_files(file) if isinstance(file, list) else Origin.within(file.place, "row", file.input_url)
+        if isinstance(file, list):
+            origin = Origin.of_files(file)
+        else:
+            origin = replace(Origin.within(file.place, "row", file.input_url), may_repeat=not is_whole)
         return row_batches(self.columns, items, origin, self.notes.check_stop)
 
 

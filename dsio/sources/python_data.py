@@ -4,24 +4,20 @@ import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dsio import user_code
 from dsio.errors import OptionError
-from dsio.features.decode import MediaAccess
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.feed import Feed, Recognised
-from dsio.sources.groups import GroupNumbers
 from dsio.sources.interface import Plan, Reading, Request, Tick, Unit
-from dsio.sources.python_rows import arrow_batch, row_batches
+from dsio.sources.python_rows import row_batches
 from dsio.storage.checksums import digest
 from dsio.table.opening import Split
 from dsio.table.records import Input
-from dsio.table.rows import row_count
 
 
 class Piece(NamedTuple):
@@ -39,6 +35,8 @@ class Data:
     name = "the given data"
     one_pass = False
     stored: Split | None = None  # the stored rows that it comes from
+    checks_shards = False  # as it reads them
+    scattered_rows = 0  # all its rows, if it gives them in another order than their own
 
     def __init__(self, stamp: str | None = None) -> None:
         self.is_known_again = stamp is not None  # else it is new data each time
@@ -46,6 +44,10 @@ class Data:
 
     def inputs(self) -> list[str]:
         return [self.stamp] if self.is_known_again else []
+
+    def in_stored_order(self) -> "Data":
+        """For a job that can put the rows back in order. Their ids then say where each belongs."""
+        return self
 
     def pieces(self, request: Request) -> Iterable[Piece]:
         return [Piece(self.stamp)]
@@ -61,8 +63,9 @@ class DataUnit(Unit, frozen=True, gc=False):
     start: int
     stop: int
 
-    def origin(self, name: str) -> Origin:
-        return Origin.within(name, "row", f"{self.split}:{self.input}")
+    def origin(self, name: str, shuffled_as: str = "") -> Origin:
+        """`shuffled_as` tells its rows from others of the split that have the same numbers."""
+        return replace(Origin.within(name, "row", f"{self.split}:{self.input}"), shuffled_as=shuffled_as)
 
     def sample_count(self) -> int:
         return self.stop - self.start if self.stop else 0
@@ -70,6 +73,12 @@ class DataUnit(Unit, frozen=True, gc=False):
     def read(self, reading: Reading) -> Iterator[Batch]:
         data: Data = reading.shared[self.split]
         return data.batches(reading, self)
+
+
+class _ScatteredUnit(DataUnit, frozen=True, gc=False):
+    """It has other rows than a plain unit with the same numbers, so it must have another id."""
+
+    in_stored_order: bool = True
 
 
 class Items(Data):
@@ -82,41 +91,6 @@ class Items(Data):
 
     def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
         return row_batches(reading.columns, self._items, piece.origin(self.name), reading.notes.check_stop)
-
-
-class Loaded(Data):
-    """A dsio dataset or an Arrow table."""
-
-    def __init__(self, split: Split, stored: Split | None = None) -> None:
-        super().__init__(split.stamp)
-        self._split, self.stored = split, stored or split
-        self.name = f"the dataset {split.folder}" if split.folder else Data.name
-
-    def pieces(self, request: Request) -> Iterable[Piece]:
-        rows, column = self._split.rows, request.reading.columns.offer.keep_together
-        step = max(1, int(request.cutter.aim(len(rows) * rows.row_bytes) / rows.row_bytes))
-        cuts = np.arange(step, len(rows), step)
-        if column in rows.names and len(rows):
-            groups = GroupNumbers()
-            starts = np.concatenate([groups.starts(chunk[column]) for chunk in rows.with_columns([column]).chunks()])
-            allowed = np.append(np.flatnonzero(starts), len(rows))
-            cuts = np.unique(allowed[np.searchsorted(allowed, cuts)])
-        bounds = [0, *cuts[cuts < len(rows)].tolist(), len(rows)]
-        return (
-            Piece(self.stamp, start, stop, int((stop - start) * rows.row_bytes)) for start, stop in pairwise(bounds)
-        )
-
-    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
-        rows, folder = self._split.rows.select(slice(piece.start, piece.stop)), self._split.folder
-        rows = rows.with_columns([name for name in rows.names if reading.columns.wants(name)] or rows.names[:1])
-        if folder:
-            reading.files.options = reading.files.options or folder.storage.options  # its copied media lies with it
-        media, features, start = MediaAccess(reading.files, folder), rows.features, piece.start
-        for chunk in rows.chunks() if len(rows) else [rows.no_rows()]:
-            stop = start + row_count(chunk)
-            located = {name: media.locate(column, features[name]) for name, column in chunk.items()}
-            yield arrow_batch(reading.columns, located, features, range(start, stop), piece.origin(self.name))
-            start = stop
 
 
 @dataclass(frozen=True)
@@ -170,7 +144,7 @@ class Generated(Data):
 
     def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
         shard = self._shards[piece.input]
-        origin = piece.origin(f"shard {shard!r:.80} of {self.name}")
+        origin = piece.origin(f"shard {shard!r:.80} of {self.name}", f"{piece.input.rpartition('/')[2]} {piece.start}")
         return row_batches(reading.columns, self.function(shard), origin, reading.notes.check_stop)
 
 
@@ -194,6 +168,8 @@ class DataFeed(Feed):
             functions=functions,
             is_pure=not functions,
             stored=[data.stored for data in splits.values() if data.stored and data.stored.folder],
+            unchecked=[data.stored for data in splits.values() if data.stored and not data.checks_shards],
+            scattered={split: data.scattered_rows for split, data in splits.items() if data.scattered_rows},
         )
 
     def discover(self, output: str | None, tick: Tick) -> dict[str, Input]:
@@ -214,7 +190,9 @@ class DataFeed(Feed):
 
     def plan(self, request: Request) -> Plan:
         units = [
-            DataUnit(split, piece.weight, piece.input, piece.start, piece.stop)
+            (_ScatteredUnit if data.scattered_rows else DataUnit)(
+                split, piece.weight, piece.input, piece.start, piece.stop
+            )
             for split, data in self._splits.items()
             for piece in data.pieces(request)
             if f"{split}:{piece.input}" not in request.skip

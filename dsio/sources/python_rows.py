@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dsio.errors import Misfit
 from dsio.features import foreign
+from dsio.features.columnar import Ints
 from dsio.features.json_text import is_unicode
 from dsio.features.merge import check_column_count
 from dsio.features.snapshot import snapshot
@@ -61,7 +62,7 @@ class RowBuffer:
 
 
 def arrow_batch(
-    columns: ColumnBuilder, arrays: dict[str, pa.Array], features: Columns, rows: range, origin: Origin
+    columns: ColumnBuilder, arrays: dict[str, pa.Array], features: Columns, rows: range | Ints, origin: Origin
 ) -> Batch:
     """From arrays that are in the form of their features. `rows` numbers them."""
     faults: Faults = {}

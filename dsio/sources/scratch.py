@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dsio.errors import StorageError
 from dsio.storage import FileInfo, Folder
-from dsio.storage.checksums import HashingUpload, checksum
+from dsio.storage.checksums import checksum, uploading
 
 SUFFIX = ".scratch"
 _BYTES_IN_MEMORY = 2**24  # of all files together; those reach the workers with the job
@@ -71,14 +71,9 @@ class Scratch:
     def _upload(self, key: str, blocks: Iterable[bytes], expected_size: int) -> Stored:
         self._folder = self._folder or self._place()
         url = self._folder / (key + SUFFIX)
-        upload = HashingUpload(self._folder.storage.upload(url, expected_size))
-        try:
+        with uploading(self._folder.storage, url, expected_size) as upload:
             for block in blocks:
                 upload.write(block)
-            upload.commit()
-        except BaseException:
-            upload.discard()
-            raise
         self.made[key] = url
         return Stored(upload.size, upload.checksum)
 

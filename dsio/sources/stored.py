@@ -10,7 +10,8 @@ from dsio.errors import SourceError, StorageError
 from dsio.sources.batch import Batch
 from dsio.sources.hints import about_unused
 from dsio.sources.interface import Plan, Reading, Request, SourceOptions, Tick
-from dsio.sources.python_data import Data, DataFeed, DataUnit, Loaded, Piece
+from dsio.sources.loaded import Loaded
+from dsio.sources.python_data import Data, DataFeed, DataUnit, Piece
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest
 from dsio.table import hf_files, layout
@@ -39,8 +40,10 @@ class _Joined(Data):
     """One split of several datasets."""
 
     def __init__(self, splits: list[Split]) -> None:
-        self._parts = {part.stamp: part for part in map(Loaded, splits)}
+        parts = [Loaded(split, shuffled_as=str(number or "")) for number, split in enumerate(splits)]
+        self._parts = {part.stamp: part for part in parts}
         super().__init__(digest(list(self._parts)))
+        self.unchecked = [split for split, part in zip(splits, parts, strict=True) if not part.checks_shards]
 
     def inputs(self) -> list[str]:
         return list(self._parts)
@@ -65,9 +68,9 @@ class StoredFeed(DataFeed):
             if opened.snapshot:  # its paths were looked up when it was made. Web URLs are never fetched.
                 self._trusted += ["/", *_STORES]
         stored = [split for splits in by_split.values() for split in splits]
-        super().__init__(
-            {name: _Joined(splits) for name, splits in by_split.items()}, True, stored[0].info if stored else {}
-        )
+        joined = {name: _Joined(splits) for name, splits in by_split.items()}
+        super().__init__(dict(joined), True, stored[0].info if stored else {})
+        self.unchecked = [split for data in joined.values() for split in data.unchecked]
         self.identity = self.names = [urls.identity(place) for place in places]
         self.operation, self.stored = "convert", stored
 

@@ -201,7 +201,7 @@ def _shared_out(result: Any, count: int) -> list[Outcome]:
     if len(set(lengths := list(map(len, result.values())))) > 1:
         raise ValueError(f"its lists differ in length: {dict(zip(result, lengths, strict=True))}")
     rows = [dict(zip(result, values, strict=True)) for values in zip(*result.values(), strict=True)]
-    return [rows[number : number + 1] for number in range(count - 1)] + [rows[count - 1 :]]
+    return [*(rows[number : number + 1] for number in range(count - 1)), rows[count - 1 :]]
 
 
 def _bad(batch: Batch, number: int, fault: Fault) -> Batch:

@@ -1,5 +1,7 @@
 """Checksums of bytes, of files, and of uploads as they are written. All are XXH3."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -52,6 +54,18 @@ class HashingUpload:
         upload, self._upload = self._upload, None  # pyarrow's writers still flush when they are collected
         if upload:
             upload.discard()
+
+
+@contextmanager
+def uploading(storage: Storage, url: str, expected_size: int = 0) -> Iterator[HashingUpload]:
+    """The file appears when the block ends, unless that raises."""
+    upload = HashingUpload(storage.upload(url, expected_size))
+    try:
+        yield upload
+        upload.commit()
+    except BaseException:
+        upload.discard()
+        raise
 
 
 def hash_file(storage: Storage, url: str, size: int | None) -> str:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Collection
+from itertools import takewhile
 
 import xxhash
 
@@ -106,3 +108,10 @@ def is_within(url: str, folder: str) -> bool:
     if is_local(url) and is_local(folder):
         url, folder = os.path.realpath(url), os.path.realpath(folder)
     return url == folder or url.startswith(join(folder, ""))
+
+
+def common_folder(files: Collection[str]) -> str:
+    """The longest start, up to a slash, that all these URLs share."""
+    lowest, highest = (choose(files, default="").split("/")[:-1] for choose in (min, max))
+    shared = takewhile(lambda parts: parts[0] == parts[1], zip(lowest, highest, strict=False))
+    return "".join(f"{part}/" for part, _ in shared)

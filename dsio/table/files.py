@@ -7,7 +7,7 @@ import msgspec
 
 from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import FileInfo, Folder, urls
-from dsio.storage.checksums import checksum, hash_file
+from dsio.storage.checksums import checksum, hash_file, uploading
 from dsio.storage.parallel import in_threads
 from dsio.table import layout
 from dsio.table.records import Fragment, Links, StoredFile
@@ -91,13 +91,27 @@ def check_shard(folder: Folder, shard: StoredFile) -> None:
         raise DatasetError(f"{folder}/{shard.name} is {problem}. {REPAIR}")
 
 
+def fetch_shard(folder: Folder, shard: StoredFile, target: Folder) -> None:
+    """Like `check_shard`, and leaves a copy under its name in `target`, so that it need not be fetched again."""
+    found = find_shard(folder, check_inside(folder, "a manifest", shard.name))
+    if found is None:
+        raise gone(folder, shard.name)
+    if problem := fault(folder, shard, found, hashed=False):
+        raise DatasetError(f"{folder}/{shard.name} is {problem}. {REPAIR}")
+    with uploading(target.storage, target / shard.name, shard.size) as copy:
+        copy.take_file(folder.storage, found.url, found.size)
+        if copy.checksum != shard.checksum:
+            raise DatasetError(f"{folder}/{shard.name} is damaged: its checksum differs. {REPAIR}")
+
+
 def not_whole(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
     """The names of those that cannot be reused. Nothing waited for a disk to sync, so there the content is checked."""
     by_name = {file.name: file for file in files}
     present = folder.stat_all(by_name)
 
     def check(file: StoredFile) -> str | None:
-        is_hashed = folder.is_local or file.name.startswith(layout.STATE)
+        is_record = file.name.startswith(layout.STATE) and not file.name.startswith(layout.RUNS)
+        is_hashed = folder.is_local or is_record
         return file.name if fault(folder, file, present.get(file.name), is_hashed) else None
 
     large = [file for file in by_name.values() if file.size >= _BYTES_WORTH_A_THREAD]

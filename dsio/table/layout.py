@@ -13,6 +13,7 @@ INPUTS = f"{STATE}/inputs"
 SUPERSEDED = f"{STATE}/superseded"
 LINKS = f"{STATE}/links"
 REJECTED = f"{STATE}/rejected"
+DEDUPE = f"{STATE}/dedupe"
 TAGS = f"{STATE}/tags"
 KEPT = f"{STATE}/kept"
 ASIDE = f"{STATE}/aside"
@@ -24,10 +25,11 @@ FORMAT_1 = "format 1"  # stands for the run of every file that format 1 named
 # A run's id is 8 digits for its job and 6 of its own. Each attempt at a task adds 6 more.
 _RUN = r"(?P<run>[0-9a-f]{14})"
 _SHARD = re.compile(
-    rf"(?:[\w.]+/)?data-(?P<number>\d{{6,}})-\d{{4,}}-(?:{_RUN}[0-9a-f]{{6}}|[0-9a-f]{{16}})\.(?:arrow|parquet)"
+    rf"(?:[\w.]+/)?data-(?P<number>\d{{6,}})-(?P<part>\d{{4,}})-(?:{_RUN}[0-9a-f]{{6}}|[0-9a-f]{{16}})\.(?:arrow|parquet)"
 )
 _OF_A_RUN = re.compile(
-    rf"\.dsio/(?:(?:links|rejected)/{_RUN}[0-9a-f]{{6}}-[\d-]+\.json|runs/(?P<own>[0-9a-f]{{14}})/.+)"
+    rf"\.dsio/(?:(?:links|rejected|dedupe)/{_RUN}[0-9a-f]{{6}}-[\d-]+\.(?:jsonl?|sorted)"
+    r"|runs/(?P<own>[0-9a-f]{14})/.+)"
 )
 _OF_FORMAT_1 = re.compile(r"\.dsio/(?:receipts|inputs)/[0-9a-f]{8}-[0-9a-f-]+(?:\.\d+)?\.json")
 _OF_A_VERSION = re.compile(r"\.dsio/(?:manifests|inputs|superseded)/v(\d{8,})-[0-9a-f]{8}-\d+\.json")
@@ -54,6 +56,12 @@ def shard_number(name: str) -> int:
     """The `number` that `shard_name` was given."""
     match = _SHARD.fullmatch(name)
     return int(match["number"]) if match else 0
+
+
+def shard_part(name: str) -> int:
+    """The `part` that `shard_name` was given."""
+    match = _SHARD.fullmatch(name)
+    return int(match["part"]) if match else 0
 
 
 def with_attempt(shard: str, attempt: str) -> str:

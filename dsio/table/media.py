@@ -1,7 +1,7 @@
 """Media that rows hold only the path of: finding those paths, and storing files once under media/."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,10 +11,10 @@ from dsio.features import columnar, types
 from dsio.features.media import segments
 from dsio.features.types import Audio, Columns, Feature, File, Video
 from dsio.storage import Folder, Storage, urls
-from dsio.storage.checksums import HashingUpload, checksum, hash_file
+from dsio.storage.checksums import checksum, hash_file, uploading
 from dsio.table import layout
 from dsio.table.files import REPAIR, fault
-from dsio.table.records import StoredFile
+from dsio.table.records import Links, StoredFile
 
 _HELD_IN_MEMORY = 8 * 2**20
 _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpg", b"II*\0": "tiff", b"WAVE": "wav", b"ftyp": "mp4"}
@@ -37,6 +37,15 @@ def bare_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[st
         if types.holds(features[name], File):
             columnar.map_leaves(column, features[name], collect)
     return found
+
+
+def links_of(paths: Collection[str], sizes: Mapping[str, int]) -> Links:
+    """For rows with these bare paths. `sizes` has every copied file, and the outside ones that are to be recorded."""
+    copies = filter(layout.is_media, paths)
+    return Links(
+        media=[StoredFile(name, sizes[name], str(layout.media_checksum(name))) for name in copies],
+        referenced={path: sizes[path] for path in paths if path in sizes and not layout.is_media(path)},
+    )
 
 
 def check_copy(url: str, content: str) -> None:
@@ -73,13 +82,8 @@ def copy_file(folder: Folder, source: Storage, url: str, size: int, is_copy: boo
         check_copy(url, content)
     file = StoredFile(layout.media_name(content, urls.extension(url)), size, content)
     if not _is_there(folder, file):
-        upload = HashingUpload(folder.storage.upload(folder / file.name, size))
-        try:
+        with uploading(folder.storage, folder / file.name, size) as upload:
             upload.take_file(source, url, size)
             if upload.checksum != content:
                 raise SourceError(f"{urls.public(url)} changed while it was being copied; run the command again")
-            upload.commit()
-        except BaseException:
-            upload.discard()
-            raise
     return file

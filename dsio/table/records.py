@@ -25,14 +25,15 @@ class StoredFile(Struct, frozen=True, gc=False):
 
 
 class Counts(Struct, omit_defaults=True, gc=False):
-    """What became of the samples that were read. `ignored` counts files that are no sample, `added` a map's extra rows."""
+    """What became of the samples that were read."""
 
     read: int = 0
     written: int = 0
     filtered: int = 0
     rejected: int = 0
-    ignored: int = 0
-    added: int = 0
+    ignored: int = 0  # files that are no sample
+    added: int = 0  # a map's extra rows
+    duplicates: int = 0  # a share of `filtered`
 
     @staticmethod
     def total(parts: Iterable["Counts"]) -> "Counts":
@@ -56,6 +57,34 @@ class Rejected(Struct, frozen=True):
     """The file with the rejected samples of one unit."""
 
     rejections: list[Rejection]
+
+
+class SortedFile(Struct, frozen=True, gc=False):
+    """Records in the order of their keys, in cells of equal width. `run/exchange/sorted_files.py` has the layout."""
+
+    file: StoredFile
+    rows: int
+    cells: int
+    lowest: int
+    highest: int
+
+
+class Duplicate(Struct, frozen=True, gc=False):
+    """A line about a dropped sample, and the one with the same value that stayed."""
+
+    sample: str
+    kept: str
+
+
+class Deduped(Struct, frozen=True):
+    """What `--dedupe` found in one intake."""
+
+    column: str  # empty once the rows were edited, since `hashes` then no longer holds
+    hashes: list[SortedFile]  # of the rows that stayed, for later appends
+    dropped: list[StoredFile]  # JSON Lines of `Duplicate`
+
+    def files(self) -> list[StoredFile]:
+        return [it.file for it in self.hashes] + self.dropped
 
 
 class Links(Struct, frozen=True):
@@ -170,21 +199,26 @@ class Intake(Struct, frozen=True, omit_defaults=True):
     first_shard: int = 0  # the number in the name of its first unit's shards
     unit_bytes: int = 0  # the size that its units were cut to; 0 for the cuts of format 1
     is_edited: bool = False  # its rows were changed afterwards, so no rerun may make them again
+    deduped: Deduped | None = None
 
     def counts(self) -> Counts:
         return Counts.total([self.planned, *(unit.counts for unit in self.units)])
 
-    def files(self) -> list[StoredFile]:
+    def rejected_files(self) -> list[StoredFile]:
         return [unit.rejected for unit in self.units if unit.rejected]
 
+    def files(self) -> list[StoredFile]:
+        return self.rejected_files() + (self.deduped.files() if self.deduped else [])
 
-class InputsRef(Struct, frozen=True):
+
+class InputsRef(Struct, frozen=True, omit_defaults=True):
     """A version's line about one inputs file, which is a list of intakes."""
 
     file: StoredFile
     entries: int
     counts: Counts
     names: tuple[str, str] | None  # the lowest and highest base name of its inputs, so that most appends can skip it
+    has_deduped: bool = False
 
 
 class Operation(Struct, frozen=True, omit_defaults=True):

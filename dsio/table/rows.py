@@ -128,34 +128,38 @@ class Rows:
         arrays = self.shards.read(span.shard, span.batch, self.names, keep=span.is_partial)
         return {name: array.slice(span.offset, span.length) for name, array in arrays.items()}
 
+    @property
+    def is_ascending(self) -> bool:
+        """Whether they are in the order in which they are stored."""
+        if isinstance(self.positions, range):
+            return self.positions.step > 0 or len(self.positions) < 2
+        return bool((np.diff(self.positions) >= 0).all())
+
+    def by_shard(self) -> Iterator[tuple[int, range | Ints]]:
+        """Of ascending rows: each shard that holds any, and their positions within it."""
+        left = self.positions
+        while len(left):
+            shard, first, stop = self.shards.locate(int(left[0]))
+            count = bisect_left(left, stop)
+            own, left = left[:count], left[count:]
+            yield shard, range(own.start - first, own.stop - first, own.step) if isinstance(own, range) else own - first
+
     def shards_used(self) -> list[int]:
         """The numbers of those that hold any of these rows."""
-        if not isinstance(self.positions, range):
-            return [shard for shard, _ in self._by_shard(np.sort(self.positions))]
-        ascending = self.positions if self.positions.step > 0 else self.positions[::-1]
-        used = []
-        while ascending:
-            shard, _, stop = self.shards.locate(ascending[0])
-            used.append(shard)
-            ascending = ascending[bisect_left(ascending, stop) :]
-        return used
-
-    def _by_shard(self, ascending: Ints) -> Iterator[tuple[int, Ints]]:
-        """Positions by the shard that they lie in, each relative to the start of its shard."""
-        while len(ascending):
-            shard, first, stop = self.shards.locate(int(ascending[0]))
-            count = int(ascending.searchsorted(stop))
-            yield shard, ascending[:count] - first
-            ascending = ascending[count:]
+        if isinstance(self.positions, range):
+            ascending: range | Ints = self.positions if self.positions.step > 0 else self.positions[::-1]
+        else:
+            ascending = np.sort(self.positions)
+        return [shard for shard, _ in replace(self, positions=ascending).by_shard()]
 
     def _gather(self, positions: Ints) -> Iterator[Arrays]:
         """Read each batch that these rows lie in once, several at a time."""
         order = np.argsort(positions, kind="stable")
         wanted = []
-        by_shard = list(self._by_shard(positions[order]))
+        by_shard = list(replace(self, positions=positions[order]).by_shard())
         layouts = self._overlapped(self.shards.batch_starts, [shard for shard, _ in by_shard], 8)
         for (shard, rows), starts in zip(by_shard, layouts, strict=True):
-            wanted += [(shard, batch, offsets) for batch, offsets in _by_batch(rows, starts)]
+            wanted += [(shard, batch, offsets) for batch, offsets in _by_batch(np.asarray(rows), starts)]
 
         def take(place: tuple[int, int, Ints]) -> pa.RecordBatch:
             return pa.record_batch(self.shards.read(place[0], place[1], self.names)).take(place[2])

@@ -1,5 +1,6 @@
 """The shards of one split. Manifests and shards are opened when they are first needed."""
 
+import tempfile
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -143,3 +144,24 @@ def rows_of(folder: Folder, fragments: list[Fragment], features: Columns) -> Row
     """All rows of these fragments, which share their features and format."""
     format = format_of(fragments[0].shard.name) if fragments else "arrow"
     return Rows.all(StoredShards(folder, [ManifestRef.of(fragments, None)], features, format))
+
+
+@contextmanager
+def checked_rows(folder: Folder, fragment: Fragment, features: Columns) -> Iterator[Rows]:
+    """Of a shard whose checksum holds. One in a store is fetched once, into the folder for temporary files."""
+    if folder.is_local:
+        files.check_shard(folder, fragment.shard)
+        yield rows_of(folder, [fragment], features)
+        return
+    with tempfile.TemporaryDirectory(prefix="dsio") as path:
+        files.fetch_shard(folder, fragment.shard, Folder.at(path))
+        yield rows_of(Folder.at(path), [msgspec.structs.replace(fragment, receipt=None)], features)
+
+
+def checked_chunks(rows: Rows) -> Iterator[Arrays]:
+    """Like `chunks`, for ascending rows of a dsio dataset. Each shard is checked before any of its rows is given."""
+    shards = rows.shards
+    assert isinstance(shards, StoredShards)
+    for shard, positions in rows.by_shard():
+        with checked_rows(shards.folder, shards.fragment(shard), shards.features) as whole:
+            yield from Rows(whole.shards, rows.names, positions).chunks()

@@ -8,9 +8,11 @@ import msgspec
 
 from dsio.errors import DatasetError
 from dsio.storage import Folder
-from dsio.table.files import read_record, with_media
+from dsio.table.files import check_shard, read_record, with_media
 from dsio.table.records import (
     FORMAT_VERSION,
+    Deduped,
+    Duplicate,
     Fragment,
     InputsRef,
     Intake,
@@ -69,7 +71,22 @@ class Snapshot:
 
     def rejected_files(self) -> list[StoredFile]:
         intakes = self.intakes([ref for ref in self.version.inputs if ref.counts.rejected])
-        return [file for intake in intakes for file in intake.files()]
+        return [file for intake in intakes for file in intake.rejected_files()]
+
+    def _deduped(self) -> list[Deduped]:
+        intakes = self.intakes([ref for ref in self.version.inputs if ref.has_deduped])
+        return [intake.deduped for intake in intakes if intake.deduped]
+
+    def intake_files(self) -> list[StoredFile]:
+        """Those about rejected samples and duplicates."""
+        return self.rejected_files() + [file for deduped in self._deduped() for file in deduped.files()]
+
+    def duplicates(self) -> Iterator[Duplicate]:
+        """Oldest intake first, and in no order within one."""
+        for file in (file for deduped in self._deduped() for file in deduped.dropped):
+            check_shard(self.folder, file)
+            with self.folder.storage.open(self.folder / file.name, file.size, sequential=True) as lines:
+                yield from map(msgspec.json.Decoder(Duplicate).decode, lines)
 
     def rejections(self, most_files: int | None = None) -> Iterator[Rejection]:
         files = self.rejected_files()[:most_files]
@@ -84,7 +101,7 @@ class Snapshot:
     def files(self) -> dict[str, StoredFile]:
         """Every file that it needs, but for its commit and what is derived from it."""
         fragments = [fragment for split in self.version.splits for fragment in self.fragments(split)]
-        files = self.records() + self.rejected_files() + with_media(self.folder, fragments)
+        files = self.records() + self.intake_files() + with_media(self.folder, fragments)
         return {file.name: file for file in files}
 
     def superseded(self) -> list[str]:

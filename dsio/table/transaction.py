@@ -187,7 +187,7 @@ class Transaction:
         leaving = [fragment for name, fragment in before.items() if name not in after]
         going = {file.name for fragment in leaving for file in _files_if_readable(folder, fragment)}
         if base and not all(ref in self._inputs for ref in base.version.inputs):
-            going |= _rejected_if_readable(base)
+            going |= _intake_files_if_readable(base)
         new_files = {file.name: file for file in coming if file.name not in going}
         is_unknown = None in listed or self._head.damage is not None
         if is_unknown:
@@ -264,6 +264,7 @@ class Transaction:
                 entries=sum(map(_entries, intakes)),
                 counts=Counts.total(intake.counts() for intake in intakes),
                 names=(min(names), max(names)) if names else None,
+                has_deduped=any(intake.deduped for intake in intakes),
             )
 
         packing = Packing[Intake, InputsRef](
@@ -288,8 +289,8 @@ def _files_if_readable(folder: Folder, fragment: Fragment) -> list[StoredFile]:
         return fragment.files()
 
 
-def _rejected_if_readable(snapshot: Snapshot) -> set[str]:
+def _intake_files_if_readable(snapshot: Snapshot) -> set[str]:
     try:
-        return {file.name for file in snapshot.rejected_files()}
+        return {file.name for file in snapshot.intake_files()}
     except DatasetError:
         return set()

@@ -99,7 +99,7 @@ def _readable(snapshot: Snapshot, is_newest: bool) -> tuple[list[Fragment], dict
             is_complete = False
     used += [file for fragment in fragments for file in fragment.files()]
     with suppress(DatasetError):
-        used += snapshot.rejected_files()
+        used += snapshot.intake_files()
 
     def copies(fragment: Fragment) -> list[StoredFile]:
         with suppress(DatasetError):

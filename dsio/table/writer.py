@@ -17,8 +17,8 @@ from dsio.storage import Folder
 from dsio.storage.checksums import HashingUpload
 from dsio.table import layout
 from dsio.table.files import write_record
-from dsio.table.media import bare_paths
-from dsio.table.records import Fragment, Links, StoredFile
+from dsio.table.media import bare_paths, links_of
+from dsio.table.records import Fragment, StoredFile
 from dsio.table.rows import Arrays
 
 STORED_BATCH_BYTES = 4 * 2**20  # what one remote row costs, at most
@@ -157,11 +157,7 @@ class FragmentWriter:
         return self._open
 
     def _links(self, paths: Counter[str]) -> StoredFile | None:
-        copies = [path for path in paths if layout.is_media(path)]
-        links = Links(
-            media=[StoredFile(name, self._sizes[name], str(layout.media_checksum(name))) for name in copies],
-            referenced={path: self._sizes[path] for path in paths if path in self._sizes and not layout.is_media(path)},
-        )
+        links = links_of(paths, self._sizes)
         if not (links.media or links.referenced):
             return None
         name = f"{layout.LINKS}/{self._attempt}-{self._number}-{len(self.fragments)}.json"

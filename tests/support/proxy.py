@@ -72,6 +72,7 @@ class Handler(BaseHTTPRequestHandler):
         headers.setdefault("Content-Length", len(data))
         with proxy.lock:
             proxy.downloaded += len(data)
+            proxy.uploaded += len(body)
         self.close_connection = fault == "cut"
         return self.reply(response.status, headers, data[: len(data) // 2] if fault == "cut" else data)
 
@@ -99,7 +100,7 @@ def proxied(s3, fault=lambda request: None, tls=None):
     """`fault` is given each request, with its `command`, `path` and `headers`. `tls` is a folder for a certificate."""
     proxy = Proxy(("127.0.0.1", 0), Handler)
     proxy.upstream, proxy.fault, proxy.lock = s3.port, fault, threading.Lock()
-    proxy.requests, proxy.downloaded = [], 0
+    proxy.requests, proxy.downloaded, proxy.uploaded = [], 0, 0
     if tls:
         proxy.socket = _self_signed(tls).wrap_socket(proxy.socket, server_side=True)
     proxy.options = s3.options | {"endpoint_url": f"{'https' if tls else 'http'}://127.0.0.1:{proxy.server_port}"}

@@ -98,6 +98,6 @@ def transcode(value: Encoded, request: Request) -> tuple[bytes, str] | None:
                 tracks.append((audio, frame) for frame in as_frames(_samples(value, sound), sound.rate, layout))
             for stream, frame in heapq.merge(*tracks, key=lambda it: it[1].time):
                 container.mux(stream.encode(frame))
-            for stream in container.streams:
+            for stream in list[Any](container.streams):
                 container.mux(stream.encode())
     return file.getvalue(), "mp4"

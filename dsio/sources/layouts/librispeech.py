@@ -59,7 +59,7 @@ class Chapters(Unit, frozen=True, gc=False):
     def read(self, reading: Reading) -> Iterator[Batch]:
         for transcript, *clips in self.chapters:
             reading.files.add(clips)
-            yield from reading.rows(_rows(reading, transcript, clips), transcript, _FEATURES)
+            yield from reading.rows(_rows(reading, transcript, clips), transcript, _FEATURES, is_whole=True)
 
 
 class LibriSpeech(Source):

@@ -67,7 +67,9 @@ def to_batches(
     def member_name(column: str, row: int) -> str:
         return str(samples.members.names[member_of[column][row].as_py()])
 
-    origin = Origin(lambda row: (tars[row].as_py(), samples.keys[row].as_py()), partial(_rows_by_tar, tars))
+    origin = Origin(
+        lambda row: (tars[row].as_py(), samples.keys[row].as_py()), partial(_rows_by_tar, tars), has_keys=True
+    )
     for start, stop, contents in _unpacked(raw, len(samples), faults, member_name):
         found = {row - start: fault for row, fault in faults.items() if start <= row < stop}
         keys = samples.keys[start:stop]

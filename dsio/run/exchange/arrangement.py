@@ -1,0 +1,67 @@
+"""What the options ask for beyond single rows."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dsio.errors import OptionError
+from dsio.sources.splits import DEFAULT, check_split_name
+
+Shares = tuple[tuple[str, float], ...]
+
+
+def parse_holdout(given: Any) -> Shares:
+    """From `validation=1%,test=0.02`, or a dict."""
+    wrong = OptionError(f"--holdout takes splits and shares, such as validation=1%,test=1%, not {given!r}")
+    if not isinstance(given, str | Mapping) or not given:
+        raise wrong
+    pairs = given.items() if isinstance(given, Mapping) else [part.partition("=")[::2] for part in given.split(",")]
+    shares: dict[str, float] = {}
+    for name, share in pairs:
+        number = re.fullmatch(r" *(\d*\.?\d+(?:e-\d+)?) *(%?) *", str(share))
+        split = str(name).strip()
+        if not number or not float(number[1]) or split in shares:
+            raise wrong
+        shares[check_split_name(split)] = float(number[1]) / 100 if number[2] else float(number[1])
+    if DEFAULT in shares:
+        raise OptionError(f"--holdout moves rows out of {DEFAULT}, which keeps the rest; name only the other splits")
+    if round(sum(shares.values()), 9) >= 1:
+        raise OptionError(f"--holdout {given} leaves nothing in {DEFAULT}; it takes shares such as 1%, and no counts")
+    return tuple(shares.items())
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """`scattered` has the rows of each split that is read in its stored order, and must be put back in its own."""
+
+    dedupe: str | None = None
+    holdout: Shares = ()
+    holdout_by: str | None = None
+    seed: int | None = None
+    scattered: Mapping[str, int] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return self != Arrangement()
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Of what changes the dataset."""
+        given = {"dedupe": self.dedupe, "holdout": self.holdout or None, "by": self.holdout_by, "shuffle": self.seed}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def exchanges(self, split: str) -> bool:
+        """Whether the rows that are read for this split go through the exchange."""
+        return self.seed is not None or split in self.scattered
+
+    def targets(self, split: str) -> list[str]:
+        """The splits that those rows may go to."""
+        return [*(name for name, _ in self.holdout if split == DEFAULT), split]
+
+    def with_held_out(self, splits: list[str]) -> list[str]:
+        """The splits of the dataset, for those of a source."""
+        if self.holdout and DEFAULT not in splits:
+            raise OptionError(f"--holdout moves rows out of {DEFAULT}, and the source has only {', '.join(splits)}")
+        return list(dict.fromkeys([*splits, *(name for name, _ in self.holdout)]))
+
+    def flag_naming(self, column: str) -> str | None:
+        return "--dedupe" if column == self.dedupe else "--holdout-by" if column == self.holdout_by else None

@@ -1,0 +1,75 @@
+"""Rows that can be reached by their numbers, as data to save: a dsio or Hugging Face dataset, or an Arrow table."""
+
+import copy
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from dsio.features.columnar import Ints
+from dsio.features.decode import MediaAccess
+from dsio.sources.batch import Batch
+from dsio.sources.groups import GroupNumbers
+from dsio.sources.interface import Reading, Request
+from dsio.sources.python_data import Data, DataUnit, Piece
+from dsio.sources.python_rows import arrow_batch
+from dsio.table.opening import Split
+from dsio.table.rows import row_count
+from dsio.table.scan import checked_chunks
+
+_BYTES_THAT_STAY_CACHED = 2**30
+
+
+class Loaded(Data):
+    """`stored` is the dsio split that Hugging Face has mapped. `shuffled_as` tells it from other parts of its split."""
+
+    def __init__(self, split: Split, stored: Split | None = None, shuffled_as: str = "") -> None:
+        super().__init__(split.stamp)
+        self._rows, self._folder, self._shuffled_as = split.rows, split.folder, shuffled_as
+        self._ids: range | Ints = range(len(split.rows))
+        self._is_remote = bool(split.version and split.folder and not split.folder.is_local)
+        self.stored = stored or split
+        self.checks_shards = self._is_remote and split.rows.is_ascending
+        self.name = f"the dataset {split.folder}" if split.folder else Data.name
+
+    def in_stored_order(self) -> Data:
+        rows = self._rows
+        is_quick = rows.shards.is_mapped and len(rows) * rows.row_bytes <= _BYTES_THAT_STAY_CACHED
+        if self._folder is None or is_quick or rows.is_ascending:
+            return self
+        other = copy.copy(self)
+        other._ids = np.argsort(rows.positions, kind="stable")
+        other._rows, other.scattered_rows, other.checks_shards = rows.select(other._ids), len(rows), self._is_remote
+        return other
+
+    def pieces(self, request: Request) -> Iterable[Piece]:
+        rows, column = self._rows, request.reading.columns.offer.keep_together
+        step = max(1, int(request.cutter.aim(len(rows) * rows.row_bytes) / rows.row_bytes))
+        cuts = np.arange(step, len(rows), step)
+        if self.checks_shards:  # a unit fetches whole shards
+            firsts = (rows.shards.locate(int(rows.positions[cut]))[1] for cut in cuts)
+            cuts = np.array(sorted({bisect_left(rows.positions, first) for first in firsts} - {0}), np.int64)
+        if column in rows.names and len(rows):
+            groups = GroupNumbers()
+            starts = np.concatenate([groups.starts(chunk[column]) for chunk in rows.with_columns([column]).chunks()])
+            allowed = np.append(np.flatnonzero(starts), len(rows))
+            cuts = np.unique(allowed[np.searchsorted(allowed, cuts)])
+        bounds = [0, *cuts[cuts < len(rows)].tolist(), len(rows)]
+        return (
+            Piece(self.stamp, start, stop, int((stop - start) * rows.row_bytes)) for start, stop in pairwise(bounds)
+        )
+
+    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+        rows, folder = self._rows.select(slice(piece.start, piece.stop)), self._folder
+        rows = rows.with_columns([name for name in rows.names if reading.columns.wants(name)] or rows.names[:1])
+        if folder:
+            reading.files.options = reading.files.options or folder.storage.options  # its copied media lies with it
+        media, features, start = MediaAccess(reading.files, folder), rows.features, piece.start
+        origin = piece.origin(self.name, self._shuffled_as)
+        chunks = checked_chunks(rows) if self.checks_shards and reading.checks_shards else rows.chunks()
+        for chunk in chunks if len(rows) else [rows.no_rows()]:
+            stop = start + row_count(chunk)
+            located = {name: media.locate(column, features[name]) for name, column in chunk.items()}
+            yield arrow_batch(reading.columns, located, features, self._ids[start:stop], origin)
+            start = stop

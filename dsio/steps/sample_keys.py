@@ -1,0 +1,48 @@
+"""Noting what each sample is known by, before later steps drop or change that. A holdout goes by it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dsio.features import hashing
+from dsio.features.types import File
+from dsio.sources.batch import Batch
+from dsio.steps.interface import Scope, Step
+from dsio.storage import urls
+
+_KEY_COLUMN = "__key__"
+
+
+@dataclass
+class SampleKeys(Step):
+    """That is its group, else its key or path, else its first media by path or bytes, else all its values."""
+
+    keep_together: str | None
+
+    def fingerprint(self) -> Any:
+        return {}
+
+    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+        for batch in batches:
+            yield replace(batch, keys=hashing.hashes_of(self._keys(batch, scope))[:, 0])
+
+    def _keys(self, batch: Batch, scope: Scope) -> list[Any]:
+        def below_source(url: str) -> str:
+            return scope.files.known[url].name if url in scope.files.known else urls.base_name(url)
+
+        def values(name: str) -> list[Any]:
+            return hashing.plain_values(batch.columns[name], batch.features[name], below_source)
+
+        if self.keep_together in batch.columns:
+            return values(self.keep_together)
+        if batch.origin.has_keys:
+            return [batch.origin.place(number)[1] for number in batch.ids.tolist()]
+        media = [name for name, feature in batch.features.items() if isinstance(feature, File)]
+        keys: list[Any] = [None] * len(batch)
+        for name in (_KEY_COLUMN, *media):
+            if name in batch.columns and None in keys:
+                keys = [other if key is None else key for key, other in zip(keys, values(name), strict=True)]
+        if None not in keys:
+            return keys
+        columns = {name: values(name) for name in batch.columns}
+        return [{name: it[row] for name, it in columns.items()} if key is None else key for row, key in enumerate(keys)]
