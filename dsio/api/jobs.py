@@ -119,14 +119,15 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     embeds, opens_media = options.media == "embed" and output is not None, options.check_media or options.probe
     opens_media |= bool(functions or requests)
     asked_for = [*(row_filter.names if row_filter else ()), *(options.columns or ())]
-    probes_first = options.probe and any(SUFFIX in name for name in asked_for)
+    probes_first = options.probe and (bool(functions) or any(SUFFIX in name for name in asked_for))
+    rename = {old + SUFFIX: new + SUFFIX for old, new in options.rename.items() if probes_first} | options.rename
     arrangement = Arrangement(options.dedupe, options.holdout, options.holdout_by, options.shuffle, feed.scattered)
     if arrangement and output is None:
         raise OptionError("dedupe, holdout and shuffle need all rows at once, so they do not go with streaming=True")
     steps: list[Step] = [
         Filter(row_filter, options.keep_together, Segment(*options.segment) if options.segment else None, probes_first),
         *([SampleKeys(options.keep_together)] if options.holdout else []),
-        *([Select(options.columns, options.rename)] if options.columns or options.rename else []),
+        *([Select(options.columns, rename)] if options.columns or options.rename else []),
         *([Fetch()] if opens_media else []),
         *([_map_step(function, options, tuple(requests), is_last=not own_steps)] if function else []),
         *own_steps,

@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -15,11 +15,12 @@ import xxhash
 from dsio.errors import OptionError
 from dsio.features import columnar
 from dsio.features.columnar import Mask
-from dsio.features.types import ClassLabel, Columns, Feature, Json
+from dsio.features.types import ClassLabel, Columns, Feature, Json, arrow_type
 from dsio.filters.arrow_expression import ArrowExpression, serialized
 from dsio.filters.tree import COMPARISONS, LENGTH_OF, And, Column, Literal, Membership, Node, Or, Path, compare
 
 _ROW = "\0row"
+_OPERATOR = re.compile("[-+*/]")
 _SIGNS = {*COMPARISONS, "in", "not in"}
 _STAND_INS = (pa.null(), pa.string(), pa.int64(), pa.bool_())  # types to try for a column that has no values
 
@@ -56,26 +57,25 @@ class RowFilter:
         self._nan_names = set(map(_dotted, tree.nan_paths()))
         self._tested_for_null = set(map(_dotted, tree.null_tested()))
         self._given = given
-        self._words = {part for word in asked for part in (word, *re.split("[-+*/]", word))} - {""}
+        self._words = {part for word in asked for part in (word, *_OPERATOR.split(word))} - {""}
         self._bound: dict[frozenset[str], RowFilter] = {}
 
     def may_use(self, column: str) -> bool:
         """Whether the filter names this column, or a path into it."""
         return any(_is_within(name, column) for name in (*self.names, *self._words))
 
-    def for_columns(self, columns: Collection[str]) -> "RowFilter":
+    def for_columns(self, columns: Mapping[str, pa.DataType]) -> "RowFilter":
         """What the filter means for rows with these columns: a bare word is one of them, a path into one, or text."""
-        named = frozenset(word for word in self._words if any(_is_within(word, column) for column in columns))
+        named = frozenset(word for word in self._words if _names_a_column(word, columns))
         if named not in self._bound:
             self._bound[named] = RowFilter(self._given, named) if named else self
         return self._bound[named]
 
     def check_fields(self, features: Columns) -> None:
         """Raise for a path into a struct that has no such field, but one that is spelt nearly so."""
-        for name in sorted(self.for_columns(features).names - self._tested_for_null):
-            paths = [
-                path for column in features if _is_within(name, column) for path in _paths_in(features[column], column)
-            ]
+        columns = {name: arrow_type(feature) for name, feature in features.items()}
+        for name in sorted(self.for_columns(columns).names - self._tested_for_null):
+            paths = _paths_near(name, columns)
             near = difflib.get_close_matches(
                 name.rpartition(".")[2], [it.rpartition(".")[2] for it in paths[1:]], 1, 0.75
             )
@@ -92,7 +92,7 @@ class RowFilter:
 
         try:
             fragment = ds.ParquetFileFormat().make_fragment(file)
-            return self.for_columns(fragment.physical_schema.names)._possible_groups(fragment)
+            return self.for_columns({it.name: it.type for it in fragment.physical_schema})._possible_groups(fragment)
         except pa.ArrowException:
             return None
 
@@ -105,7 +105,7 @@ class RowFilter:
 
     def mask(self, columns: dict[str, pa.Array], features: Columns, count: int, seen: set[str]) -> Mask:
         """Which of `count` rows match. An absent column is null. The names that are present are added to `seen`."""
-        bound = self.for_columns(columns)
+        bound = self.for_columns({name: column.type for name, column in columns.items()})
         mask = bound._mask(columns, features, count, seen)
         seen |= self.names - bound.names  # words that have turned out to be calculations or numbers
         return mask
@@ -129,7 +129,10 @@ class RowFilter:
                 return self._evaluate(inputs, count)
             except pa.ArrowException as error:
                 cause = cause or str(error).partition("\n")[0]
-        raise OptionError(f"the filter {self._expression} does not suit the columns' types: {cause}")
+        is_text = isinstance(self._given, str) or (isinstance(self._given, list) and isinstance(self._given[0], str))
+        raise OptionError(
+            f"the filter {self._given if is_text else self._expression} does not suit the columns' types: {cause}"
+        )
 
     def _find(
         self, columns: dict[str, pa.Array], features: Columns, dotted: str
@@ -168,10 +171,21 @@ def _dotted(path: Path) -> str:
     return ".".join(path).removeprefix(LENGTH_OF)
 
 
-def _paths_in(feature: Feature, path: str) -> Iterator[str]:
+def _paths_in(kind: pa.DataType, path: str) -> Iterator[str]:
     yield path
-    for name, inner in feature.items() if isinstance(feature, dict) else ():
-        yield from _paths_in(inner, f"{path}.{name}")
+    for field in kind if pa.types.is_struct(kind) else ():
+        yield from _paths_in(field.type, f"{path}.{field.name}")
+
+
+def _paths_near(name: str, columns: Mapping[str, pa.DataType]) -> list[str]:
+    """The column that it is or leads into, and then all of that one's fields."""
+    return [path for column, kind in columns.items() if _is_within(name, column) for path in _paths_in(kind, column)]
+
+
+def _names_a_column(word: str, columns: Mapping[str, pa.DataType]) -> bool:
+    """`json.a/json.b` may be a field that these rows lack, unless `json.a` is one that they have."""
+    paths = _paths_near(word, columns)
+    return word in paths or (bool(paths) and _OPERATOR.split(word)[0] not in paths)
 
 
 def _lengths(column: pa.Array, name: str) -> pa.Array:

@@ -72,6 +72,10 @@ class Literal(Node):
         return set()
 
 
+def _as_float(node: Node) -> pc.Expression:
+    return node.to_arrow().cast(pa.float64(), safe=False)
+
+
 @dataclass(frozen=True)
 class Comparison(Node):
     """`left sign right`, with a sign from `COMPARISONS`. It is null where either side is."""
@@ -81,7 +85,10 @@ class Comparison(Node):
     right: Node
 
     def to_arrow(self) -> pc.Expression:
-        return COMPARISONS[self.sign](self.left.to_arrow(), self.right.to_arrow())
+        sides = self.left, self.right
+        if any(isinstance(side, Arithmetic) for side in sides):
+            return COMPARISONS[self.sign](*map(_as_float, sides))
+        return COMPARISONS[self.sign](*(side.to_arrow() for side in sides))
 
     def paths(self) -> set[Path]:
         return self.left.paths() | self.right.paths()
@@ -100,8 +107,7 @@ class Arithmetic(Node):
     right: Node
 
     def to_arrow(self) -> pc.Expression:
-        left, right = (side.to_arrow().cast(pa.float64(), safe=False) for side in (self.left, self.right))
-        return getattr(pc, _ARITHMETIC[self.sign])(left, right)
+        return getattr(pc, _ARITHMETIC[self.sign])(_as_float(self.left), _as_float(self.right))
 
     def paths(self) -> set[Path]:
         return self.left.paths() | self.right.paths()

@@ -34,7 +34,7 @@ class Filter(Step):
 
     def _mask(self, batch: Batch, scope: Scope) -> Any:
         assert self.filter
-        names = self.filter.for_columns(batch.columns).names - self.filter.names
+        names = self.filter.for_columns({name: it.type for name, it in batch.columns.items()}).names - self.filter.names
         if late := scope.compared is not None and len(batch) and sorted(names - scope.compared):
             raise OptionError(about_late_column(late[0]))
         scope.compared = names if len(batch) else scope.compared

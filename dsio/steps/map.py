@@ -56,6 +56,11 @@ class _Entry(NamedTuple):
     number: int
     row: dict[str, Any]
 
+    def afresh(self, scope: Scope) -> "_Entry":
+        """Without what a failed call did to its values."""
+        alone = self.batch.slice(self.number, self.number + 1)
+        return self._replace(row=RowDecoder(alone.features, MediaAccess(scope.files)).only_row(alone.columns))
+
 
 Outcome = list[Any] | Fault  # of one sample: its rows, or why it is bad
 
@@ -133,10 +138,10 @@ class Map(Step):
             yield from call()
             yield from output.flush()
 
-    def _outcomes(self, function: Any, entries: list[_Entry], scope: Scope) -> list[Outcome]:
+    def _outcomes(self, function: Any, entries: list[_Entry], scope: Scope) -> Iterator[Outcome]:
         """A batch that fails is halved until its bad rows are alone."""
         if not entries:
-            return []
+            return
         first = entries[0]
         scope.call = Call(time.monotonic(), first.batch.origin, first.batch.ids[first.number])
         if self.batch_size is None:
@@ -145,11 +150,12 @@ class Map(Step):
             result = self._guarded(lambda: _shared_out(function(_columns_of(entries)), len(entries)))
         scope.call = None
         if not isinstance(result, Fault):
-            return result
-        if len(entries) == 1:
-            return [result]
-        halves = entries[: len(entries) // 2], entries[len(entries) // 2 :]
-        return [outcome for half in halves for outcome in self._outcomes(function, half, scope)]
+            yield from result
+        elif len(entries) == 1:
+            yield result
+        else:
+            for half in entries[: len(entries) // 2], entries[len(entries) // 2 :]:
+                yield from self._outcomes(function, [entry.afresh(scope) for entry in half], scope)
 
     def _guarded(self, call: Callable[[], list[Outcome]]) -> list[Outcome] | Fault:
         try:

@@ -78,7 +78,7 @@ def test_names_are_known_from_the_start_and_exactly():
     row_filter, seen = RowFilter(["score = label", pc.field("s", "t", "u") == "x"]), set()
     assert row_filter.names == {"score", "s.t.u"}
     candidates = ["score", "core", "sc", "label", "x", "s", "s.t", "s.t.u", "s.t.u.v", "t", "s.u"]
-    assert list(filter(row_filter.may_use, candidates)) == ["score", "s", "s.t", "s.t.u"]
+    assert list(filter(row_filter.may_use, candidates)) == ["score", "label", "s", "s.t", "s.t.u"]
     kept(row_filter, seen)
     assert seen == {"s.t.u"}
 

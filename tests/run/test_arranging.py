@@ -252,7 +252,12 @@ class TestDedupe:
         assert (sorted(kept) if more else kept) == firsts
         gone = 400 - len(firsts)
         assert report.samples == {
-            "read": 400, "written": len(firsts), "filtered": gone, "rejected": 0, "added": 0, "duplicates": gone
+            "read": 400,
+            "written": len(firsts),
+            "filtered": gone,
+            "rejected": 0,
+            "added": 0,
+            "duplicates": gone,
         }
         names = [f"{source}/{n // 40}.tar, {n}" for n in range(400)]
         expected = {names[n]: names[pictures.index(pictures[n])] for n in range(400) if n not in firsts}
@@ -335,7 +340,9 @@ class TestHoldout:
         write(source, {"all/0.tar": tar(samples(range(60)))})
         dsio.convert(source / "all", tmp_path / "once", holdout={"test": 0.3}, columns="cls")
         dsio.convert(numbered_tars(source / "parts", 2, rows=20), tmp_path / "twice", holdout="test=30%")
-        dsio.convert(numbered_tars(source / "parts", 1, 20, first=2), tmp_path / "twice", holdout="test=30%", mode="append")
+        dsio.convert(
+            numbered_tars(source / "parts", 1, 20, first=2), tmp_path / "twice", holdout="test=30%", mode="append"
+        )
         dsio.convert(source / "all", tmp_path / "raw")
         dsio.convert(tmp_path / "raw", tmp_path / "later", holdout="test=30%", map=lambda row: {"cls": row["cls"]})
         assert (
@@ -369,7 +376,11 @@ def test_a_rerun_keeps_all_or_makes_all_again(source, out, tmp_path):
     write(numbered_tars(source, 4), {"again.tar": tar([*samples([0, 1]), ("bad.json", "{")])})
     first, before = dsio.convert(source, out, max_rejected=1, **ALL), snapshot(out)
     again = dsio.convert(source, out, max_rejected=1, **ALL)
-    assert (again.samples, again.units, snapshot(out)) == (first.samples, {"total": 5, "converted": 0, "reused": 5}, before)
+    assert (again.samples, again.units, snapshot(out)) == (
+        first.samples,
+        {"total": 5, "converted": 0, "reused": 5},
+        before,
+    )
     expected = column(out, "cls")
     for pattern in ("train/*.arrow", ".dsio/dedupe/*.jsonl", ".dsio/dedupe/*.sorted"):
         next(out.glob(pattern)).unlink()

@@ -64,6 +64,30 @@ def test_a_killed_conversion_leaves_the_old_dataset_whole_and_the_rerun_is_right
     assert moment > 50
 
 
+@pytest.mark.parametrize("options", [{"shuffle": 0, "holdout": "test=50%"}, {"mode": "append"}])
+def test_a_job_that_is_killed_at_any_stage_resumes(tmp_path, source, start, out, options):
+    def stored():
+        return {split: list(its["cls"]) for split, its in dsio.load_from_disk(out).items()}
+
+    if "mode" in options:
+        dsio.convert(tars(tmp_path / "old", 2), start)
+    options = options | {"shard_size": 11_000, "workers": 1, "dedupe": "png"}
+    write(source, {"a.tar": tar(samples([0, 1, 2])), "b.tar": tar(samples([1, 3]))})
+    next(each_moment(start, out))
+    dsio.convert(source, out, **options)
+    expected, converted = stored(), []
+    for moment in each_moment(start, out):
+        if not is_killed_at(moment, lambda: dsio.convert(source, out, **options)):
+            break
+        report = dsio.convert(source, out, **options)
+        converted.append(report.units["converted"])
+        assert (stored(), dsio.verify(out).problems) == (expected, []), moment
+        assert len(list(out.glob("*/data-*"))) == sum(it["shards"] for it in report.splits.values()), moment
+        assert not list(out.glob(".dsio/runs/*/*")), moment
+    assert converted == sorted(converted, reverse=True)
+    assert converted.count(0) > len(converted) / 2
+
+
 def test_a_killed_rerun_that_drops_rows_never_loses_them(source, start, out):
     dsio.convert(tars(source, 0, 1), start, **OPTIONS)
     (source / "0.tar").unlink()

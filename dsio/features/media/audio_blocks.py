@@ -19,6 +19,7 @@ from dsio.features.media.segments import Segment
 _BLOCK_SAMPLES = 2**20
 _LEAD_SECONDS = 0.5
 _UNKNOWN_LENGTH = 2**62
+_MOST_MP3_PADDING = 2304  # samples, at both ends together
 
 
 class Block(NamedTuple):
@@ -216,7 +217,10 @@ def seconds(value: Encoded) -> float:
             with decoding(value, "sound"), open_container(part) as container:
                 stream = _sound_stream(container)
                 ticks = sum(packet.duration or 0 for packet in container.demux(stream))
-                total += float(ticks * stream.time_base) or (container.duration or 0) / 1e6
+                length = float(ticks * stream.time_base) or (container.duration or 0) / 1e6
+                if container.format.name == "mp3" and stream.start_time:  # a header tells the encoder's padding
+                    length = min(length, max(length - _MOST_MP3_PADDING / stream.rate, container.duration / 1e6))
+                total += length
     return total
 
 

@@ -79,8 +79,7 @@ def about(value: Encoded) -> dict[str, Any]:
             found["sampling_rate"], found["channels"] = sound.rate, sound.layout.nb_channels
         if not value.segment:
             stream = picture_streams(container)[0]
-            if container.format.name.startswith("mov,") and stream.frames:  # an edit list may hide some
-                found["frames"] = min(stream.frames, found["frames"] or stream.frames)
-            else:
-                found["frames"] = sum(1 for packet in container.demux(stream) if packet.size)
+            is_counted = container.format.name.startswith("mov,") and stream.frames == found["frames"]
+            if not is_counted:  # an edit list may hide some of those that an MP4 states
+                found["frames"] = sum(1 for it in container.demux(stream) if it.size and not it.is_discard)
     return found
