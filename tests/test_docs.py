@@ -11,7 +11,8 @@ import pytest
 
 import dsio
 from dsio.options import Options
-from tests.support.build import ROOT, run
+from tests.support.build import ROOT, run, write
+from tests.support.published import ramp
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -49,6 +50,23 @@ def test_the_ready_jobs_run(sample, tmp_path):
     assert dsio.load_from_disk(tmp_path / "sample/out/photos-parquet").num_rows == {"train": 30, "test": 12}
     subprocess.run([sys.executable, tmp_path / "jobs/generated_save.py", tmp_path / "made", "2"], check=True)
     assert dsio.load_from_disk(tmp_path / "made")["id"] == list(range(2000))
+
+
+def test_the_speech_job_runs(s3, source):
+    files = {}
+    for speaker in range(40):
+        lengths = {f"{speaker}-1-{n}": seconds for n, seconds in enumerate([1, 1, 21 if speaker == 3 else 1])}
+        files |= {f"{speaker}/1/{name}.flac": ramp(seconds, "FLAC") for name, seconds in lengths.items()}
+        files[f"{speaker}/1/{speaker}-1.trans.txt"] = "".join(f"{name} WORDS\n" for name in lengths)
+    raw, sets = s3.bucket(), s3.bucket()
+    s3.upload(write(source / "data", files), f"{raw}/LibriSpeech/train-clean-100")
+    job = (ROOT / "jobs/speech.toml").read_text().replace("s3://my-raw-data", raw).replace("s3://my-datasets", sets)
+    result = run("run", write(source, {"job.toml": job}) / "job.toml", env=s3.environment)
+    assert result.returncode == 0, result.stderr
+    data = dsio.load_from_disk(f"{sets}/speech", storage_options=s3.options)
+    assert sum(data.num_rows.values()) == 119
+    assert set(data["validation"]["speaker_id"]).isdisjoint(data["train"]["speaker_id"])
+    assert {(it["sampling_rate"], it["array"].shape) for it in data["validation"]["audio"]} == {(16000, (16000,))}
 
 
 def test_links_lead_somewhere_and_every_option_is_listed():

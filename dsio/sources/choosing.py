@@ -1,5 +1,6 @@
 """Choosing the source that reads the listed files: the one that `--kind` names, or the one whose marks they have."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,8 @@ from dsio.sources.archives import Contents, open_archives
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import Part, SourceFile, SourceFiles, suffix
 from dsio.sources.folder import FolderSource
+from dsio.sources.given import are_given_tables_listed
+from dsio.sources.hints import column_of_files
 from dsio.sources.interface import Notes, Reading, Request, Source, SourceOptions
 from dsio.sources.layouts import LAYOUTS, NAME_IN_A_TAR
 from dsio.sources.layouts.nemo import is_tarred
@@ -19,7 +22,7 @@ from dsio.sources.listing import Listing
 from dsio.sources.splits import split_of_folder
 from dsio.sources.table.file_columns import FileColumns
 from dsio.sources.table.formats import first_row, is_metadata, table_format
-from dsio.sources.table.hub import find_repository
+from dsio.sources.table.hub import find_repository, read_card
 from dsio.sources.table.source import TableSource
 from dsio.sources.tar import TarSource, is_tar
 from dsio.sources.tar.glance import Glance
@@ -27,6 +30,7 @@ from dsio.storage import Storage, urls
 
 BUILT_IN = ["auto", "tar", "folder", "table", "dataset", *LAYOUTS]
 _MOST_PICTURES_OF_A_CARD = 100
+_OF_A_CARD = re.compile(r"(^|/)(assets|docs?|figures?|figs)/|banner|logo|teaser|overview", re.IGNORECASE)
 _MOST_TARS_SEARCHED = 16
 _PACKED_BYTES_SEARCHED = 2**28
 
@@ -100,6 +104,20 @@ def _without_top_folder(contents: Contents) -> Contents:
     return replace(contents, files=[renamed.get(file.url, file) for file in contents.files])
 
 
+def _without_wrapper(contents: Contents) -> Contents:
+    """A zip often has all its split folders in one other, which cannot be given as the source."""
+    if not all(file.archive for file in contents.files):
+        return contents
+    folders = {file.name.rpartition("/")[0] for file in contents.files if suffix(file) in KINDS}
+    wrapper = urls.common_folder([f"{folder}/" for folder in folders])
+    splits = {split_of_folder(folder[len(wrapper) :].partition("/")[0]) for folder in folders}
+    if not wrapper or None in splits or len(splits) < 2:
+        return contents
+    return replace(
+        contents, files=[msgspec.structs.replace(it, name=it.name.removeprefix(wrapper)) for it in contents.files]
+    )
+
+
 class Chooser:
     """`named` are the URLs that were given. `tables` are those of them that are tables and name media."""
 
@@ -146,6 +164,10 @@ class Chooser:
         request, first = self._request, next(filter(self._request.is_new, self._tars), self._tars[0])
         if self._is_tarred_nemo():
             return self._layout("nemo")
+        if not are_given_tables_listed(request):  # so they lie in a tar
+            contents = self._opened()
+            kind = self._recognised(contents)
+            return Choice(kind, LAYOUTS[kind](), contents) if kind else self._folder(with_tars=True)
         glance = Glance.at(first, request.reading.files)
         is_hinted = any(map(NAME_IN_A_TAR.search, glance.names))
         if is_hinted or glance.is_like_a_folder or self._options.metadata:
@@ -176,10 +198,28 @@ class Chooser:
         has_tables = not is_described and any(table_format(file.name) for file in files)
         if has_tables and (not _has_media(files) or self._is_repository(request)):
             return Choice("table", TableSource(self._named), contents)
-        return Choice("folder", FolderSource(self._tables), contents)
+        if is_described or self._options.label_depth:
+            return Choice("folder", FolderSource(self._tables), contents, self._about_configs(request))
+        return Choice("folder", FolderSource(), _without_wrapper(contents), self._about_configs(request))
+
+    @staticmethod
+    def _about_configs(request: Request) -> list[str]:
+        with suppress(SourceError):  # a README that is no card
+            card, _, configs = read_card(request.files, request.reading)
+            if card and len(configs) > 1:
+                return [
+                    f"{card.name} has the configs {', '.join(list(configs)[:5])}, whose media is all taken together. "
+                    "For one of them, give its folder as the source"
+                ]
+        return []
 
     @staticmethod
     def _is_repository(request: Request) -> bool:
         """One of the Hub's, whose few pictures belong to its card."""
-        has_many_files = sum(suffix(file) in KINDS for file in request.files) > _MOST_PICTURES_OF_A_CARD
-        return not has_many_files and find_repository(request.files, request.reading).is_marked
+        pictures = [file for file in request.files if suffix(file) in KINDS]
+        if len(pictures) > _MOST_PICTURES_OF_A_CARD:
+            return False
+        found = find_repository(request.files, request.reading)
+        if found.is_marked or not all(_OF_A_CARD.search(file.name) for file in pictures):
+            return found.is_marked
+        return not any(column_of_files(first_row(request.reading, table)) for table in list(found.splits)[:1])

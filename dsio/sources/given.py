@@ -45,12 +45,21 @@ def list_beside(
     return [file for file in reversed(by_url.values()) if not (output and file.url.startswith(f"{output}/"))]
 
 
+def _meant_by(location: str, request: Request) -> list[SourceFile]:
+    url = urls.absolute(location)
+    return _lies_in(location, request.files) or [it for it in request.files + request.beside if it.url == url]
+
+
+def are_given_tables_listed(request: Request) -> bool:
+    """False also for one that lies in an archive which is still closed."""
+    return all(_meant_by(location, request) for _, location in request.reading.options.metadata)
+
+
 def given_tables(request: Request) -> list[tuple[str, SourceFile]]:
     """Those of `--metadata`, each with its split or ""."""
     tables = []
     for split, location in request.reading.options.metadata:
-        url = urls.absolute(location)
-        found = _lies_in(location, request.files) or [it for it in request.files + request.beside if it.url == url]
+        found = _meant_by(location, request)
         if not found:
             raise OptionError(
                 f"--metadata names {urls.public(location)}, which is no file, in the source or outside it"

@@ -4,20 +4,24 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import msgspec
 
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.encoded import DISK
+from dsio.features.media.kinds import KINDS
 from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
 from dsio.sources.feed import Feed, Recognised
-from dsio.sources.files import SourceFile
+from dsio.sources.files import SourceFile, suffix
 from dsio.sources.given import list_beside
 from dsio.sources.hints import about_ignored, about_unused
 from dsio.sources.interface import Plan, Request, SourceOptions, Tick
 from dsio.sources.listing import list_sources
+from dsio.sources.pointers import check_are_fetched
 from dsio.sources.splits import check_split_name
+from dsio.sources.tar import is_tar
 from dsio.storage import Storage, urls
 from dsio.table import layout
 from dsio.table.records import Input
@@ -149,8 +153,13 @@ class FileFeed(Feed):
             plan = self._checked(plan, request)
         if not (plan.inputs or request.skip):
             raise SourceError(self._about_nothing(request))
+        inputs = set(plan.inputs)
+        check_are_fetched(
+            request.reading.files,
+            chain(request.files, request.beside),
+            lambda file: file.input_url in inputs and (suffix(file) in KINDS or is_tar(file)),
+        )
         if plan.ignored is None:
-            inputs = set(plan.inputs)
             plan.ignored = [file for file in request.files if request.is_new(file) and file.input_url not in inputs]
         reading, title = request.reading, choice.source.title or f"--kind {choice.kind}"
         plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored

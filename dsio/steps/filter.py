@@ -8,6 +8,7 @@ from dsio.errors import OptionError
 from dsio.filters import RowFilter
 from dsio.sources.batch import Batch
 from dsio.sources.groups import GroupNumbers, group_column
+from dsio.steps.fetch import Fetch
 from dsio.steps.interface import Scope, Step
 from dsio.steps.probe import SUFFIX, probed
 from dsio.steps.segment import Segment
@@ -49,14 +50,21 @@ class Filter(Step):
             if not self.probes:
                 yield self._finished(batch.filter(self._mask(batch, scope)) if self.filter else batch, scope)
                 continue
-            finished = probed(self._finished(batch, scope), scope)
-            if self.filter:
-                added = {name: it for name, it in finished.features.items() if name.endswith(SUFFIX)}
-                columns = batch.columns | {name: finished.columns[name] for name in added}
-                keep = self._mask(replace(batch, columns=columns, features=batch.features | added), scope)
-                keep[list(finished.faults)] = True  # a file that cannot be probed is a bad sample, and not a mismatch
-                finished = finished.filter(keep)
-            yield finished
+            start = 0
+            for piece in Fetch().run(iter([self._finished(batch, scope)]), scope):
+                yield self._probed(batch.slice(start, start + len(piece)), piece, scope)
+                start += len(piece)
+
+    def _probed(self, as_read: Batch, finished: Batch, scope: Scope) -> Batch:
+        """The filter sees the rows as they were read, with the descriptions of their media."""
+        finished = probed(finished, scope)
+        if not self.filter:
+            return finished
+        added = {name: it for name, it in finished.features.items() if name.endswith(SUFFIX)}
+        columns = as_read.columns | {name: finished.columns[name] for name in added}
+        keep = self._mask(replace(as_read, columns=columns, features=as_read.features | added), scope)
+        keep[list(finished.faults)] = True  # a file that cannot be probed is a bad sample, and not a mismatch
+        return finished.filter(keep)
 
 
 def about_late_column(name: str) -> str:

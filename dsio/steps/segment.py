@@ -1,8 +1,10 @@
 """Making a row's audio or video a stretch of its file."""
 
+import re
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dsio.errors import OptionError
 from dsio.features import columnar
@@ -10,10 +12,19 @@ from dsio.features.types import Audio, Video
 from dsio.sources.batch import Batch
 from dsio.steps.interface import Scope
 
+_ENDS = re.compile(r"(^|[._ ])(end|stop)(time)?($|[_ ])", re.IGNORECASE)  # a name that no duration has
+
 
 def _column(batch: Batch, path: str) -> pa.Array | None:
     found = columnar.find_field(batch.columns, batch.features, path)
     return found[0] if found else None
+
+
+def _between(starts: pa.Array | None, ends: pa.Array) -> pa.Array:
+    try:
+        return pc.subtract(ends.cast(pa.float64()), 0 if starts is None else starts.cast(pa.float64()).fill_null(0))
+    except pa.ArrowException:
+        raise OptionError("--segment takes columns of seconds, as numbers") from None
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,9 @@ class Segment:
             raise OptionError(
                 f"--segment needs a column of audio or video, and there are only {', '.join(batch.columns)}"
             )
+        starts, durations = times[self.start], times.get(self.duration or "")
+        if durations is not None and _ENDS.search(str(self.duration)):
+            durations = _between(starts, durations)
         for name in names:
-            batch = batch.with_segments(name, times[self.start], times.get(self.duration or ""))
+            batch = batch.with_segments(name, starts, durations)
         return batch

@@ -6,14 +6,15 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
 import dsio
 from tests.support import s3 as s3_server
-from tests.support.build import DSIO, ROOT, UNIT, classes, numbered_tars, run, wait_until, write
+from tests.support.build import DSIO, ROOT, UNIT, classes, jpeg, numbered_tars, rows_of, run, tar, wait_until, write
 from tests.support.proxy import proxied
 
 TRACING = """
@@ -27,8 +28,8 @@ def trace(row):
 """
 
 
-@pytest.fixture(scope="module")
-def cluster(s3):
+@contextmanager
+def two_nodes(s3):
     command = [sys.executable, ROOT / "cluster/local_cluster.py", "--port", "0"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | s3.environment, cwd="/"
@@ -46,6 +47,63 @@ def cluster(s3):
         ),
         60,
     )
+
+
+@pytest.fixture(scope="module")
+def cluster(s3):
+    with two_nodes(s3) as about:
+        yield about
+
+
+def kill(node):
+    for process in (raylet := psutil.Process(node["pid"]), *raylet.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGKILL)
+
+
+def test_the_web_job_survives_a_node_that_is_killed_in_the_shuffle(s3, source, tmp_path):
+    """First, since it needs a cluster of its own."""
+    for t in range(6):
+        members = {}
+        for n in range(50 * t, 50 * t + 50):
+            width = 400 if n % 20 == 7 else 300
+            members |= {f"{n}.jpg": jpeg(n % 270, (width, 120)), f"{n}.json": {"width": width, "height": 120}}
+        write(source, {f"{t}.tar": tar(members)})
+    raw, sets = s3.bucket(), s3.bucket()
+    s3.upload(source, f"{raw}/web")
+    job = (ROOT / "jobs/web_images.toml").read_text().replace("s3://my-raw-data", raw) + 'shard_size = "500kB"\n'
+    write(tmp_path, {f"{name}.toml": job.replace("s3://my-datasets", f"{sets}/{name}") for name in ("ray", "local")})
+    gathering, is_killed = [], threading.Event()
+
+    def hold_the_first_shards(request):
+        if request.command == "PUT" and "/data-" in request.path and not is_killed.is_set():
+            gathering.append(request.path)
+            return "slow down"
+        return None
+
+    with two_nodes(s3) as cluster, proxied(s3, hold_the_first_shards) as proxy:
+        environment = os.environ | cluster["environment"] | s3.environment | {"RAY_ADDRESS": cluster["address"]}
+        environment["AWS_ENDPOINT_URL"] = proxy.options["endpoint_url"]
+        command = [*DSIO, "run", tmp_path / "ray.toml", "--json"]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as job:
+            try:
+                wait_until(lambda: len(set(gathering)) >= 2)  # so both nodes are in the middle of a task
+                kill(cluster["nodes"][0])
+                is_killed.set()
+                report = json.loads(job.communicate(timeout=200)[0])
+            finally:
+                job.kill()
+    local = json.loads(run("run", tmp_path / "local.toml", "--json", env=s3.environment).stdout)
+    assert (report["engine"], report["nodes"], local["engine"]) == ("ray", 2, "local")
+    counts = {"read": 300, "added": 0, "written": 258, "filtered": 42, "duplicates": 27, "rejected": 0}
+    assert report["samples"] == local["samples"] == counts
+    for split in ("train", "validation"):
+        on_ray, here = (
+            rows_of(f"{sets}/{name}/web-images", split, keys=True, storage_options=s3.options)
+            for name in ("ray", "local")
+        )
+        assert on_ray == here != []
+    assert dsio.gc(f"{sets}/ray/web-images", older_than=0, dry_run=True, storage_options=s3.options).removed == []
 
 
 def test_address_ships_the_users_function_and_credentials(cluster, s3, source, tmp_path):
@@ -235,8 +293,7 @@ def test_a_submitted_job_survives_a_killed_node(cluster, s3, source, tmp_path):
         try:
             victim = cluster["nodes"][0]
             wait_until(lambda: len(list(traces.glob(f"{victim['id']}-*"))) >= 7)  # in the middle of its second unit
-            for process in (raylet := psutil.Process(victim["pid"]), *raylet.children(recursive=True)):
-                process.send_signal(signal.SIGKILL)
+            kill(victim)
             log, _ = submit.communicate(timeout=200)
         finally:
             submit.kill()

@@ -1,6 +1,5 @@
 """Maps that give several rows, take batches, or are classes."""
 
-import io
 import json
 import os
 import subprocess
@@ -10,22 +9,15 @@ import time
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import dsio
 from dsio.api.converting import run_conversion
 from dsio.options import Options
 from dsio.run.progress import Progress
-from tests.support.build import ROOT, UNIT, classes, numbered_tars, png, rejected_keys, samples, tar, video, write
+from tests.support.build import ROOT, UNIT, classes, jpeg, numbered_tars, png, rejected_keys, samples, tar, video, write
 from tests.support.proxy import proxied
 
 TEN = {"0.tar": tar(samples(range(10)))}
-
-
-def photo(seed, size=(200, 150)):
-    small = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (12, 16, 3), np.uint8))
-    small.resize(size, Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG")
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("as_given", [list, iter, tuple])
@@ -148,7 +140,7 @@ def test_lossless_growth_is_warned_of_and_a_flag_ends_it(convert):
     def resize(row):
         return {"image": row["image"].resize((190, 140))}
 
-    files = {f"{n}.jpg": photo(n) for n in range(10)}
+    files = {f"{n}.jpg": jpeg(n) for n in range(10)}
     assert convert(files, map=resize).warned("give --image jpeg")
     result = convert(files, map=resize, image="jpeg,quality=80")
     assert (result.report.warnings, {row["image"][:2] for row in result.rows}) == ([], {b"\xff\xd8"})
@@ -157,7 +149,7 @@ def test_lossless_growth_is_warned_of_and_a_flag_ends_it(convert):
 @pytest.mark.parametrize("in_tars", [False, True])
 @pytest.mark.parametrize("options", [{"image": "jpeg,max_side=64"}, {"image": "png"}, {"map": lambda row: [row, row]}])
 def test_a_dry_run_predicts_the_size_after_the_steps(source, out, in_tars, options):
-    files = {f"{n}.jpg": photo(n) for n in range(60)}
+    files = {f"{n}.jpg": jpeg(n) for n in range(60)}
     write(source, {"0.tar": tar(files)} if in_tars else files)
     expected = dsio.convert(source, out, dry_run=True, media="embed", **options).plan["expected_bytes"]
     assert expected == pytest.approx(dsio.convert(source, out, media="embed", **options).splits["train"]["bytes"], 0.2)

@@ -28,6 +28,13 @@ def png(seed, side=8):
     return file.getvalue()
 
 
+def jpeg(seed, size=(200, 150)):
+    """Smooth, as a photo is."""
+    small = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (12, 16, 3), np.uint8))
+    small.resize(size, Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
 def wav(seed, frames=800):
     file = io.BytesIO()
     soundfile.write(file, np.random.default_rng(seed).integers(-9999, 9999, frames, np.int16), 8000, format="WAV")

@@ -42,6 +42,10 @@ def _at_depth(paths: dict[str, list[str]], depth: int) -> Labels:
     )
 
 
+def _last_telling(parts: list[str]) -> str | None:
+    return next((part for part in reversed(parts) if not _HOLDS_ANYTHING.fullmatch(part)), None)
+
+
 def choose_labels(folders: Collection[str], has_splits: bool, depth: int | None) -> Labels:
     """The last level of folders that tells files apart and is more than a container, such as `images` or `part1`."""
     paths = {folder: folders_of(folder, has_splits) for folder in folders}
@@ -61,10 +65,12 @@ def choose_labels(folders: Collection[str], has_splits: bool, depth: int | None)
         return Labels(dict.fromkeys(paths), warnings if len(names(0)) > 1 else [])
     varying = [level for level in telling if len(names(level)) > 1]
     level = (varying or telling)[0]
-    if any(len(parts) <= level for parts in outer.values()):  # folders of several depths
-        level = 0
-    by_folder = {folder: parts[-1 - level] if parts else None for folder, parts in paths.items()}
-    if len(varying) > 1 or level != (varying or telling)[0]:
+    has_other_depths = any(len(parts) <= level for parts in outer.values())
+    by_folder = {
+        folder: _last_telling(parts) if has_other_depths or not parts else parts[-1 - level]
+        for folder, parts in paths.items()
+    }
+    if len(varying) > 1 or has_other_depths:
         example = max(sorted(outer), key=lambda folder: len(outer[folder]))
         return Labels(
             by_folder,

@@ -71,7 +71,14 @@ class Layout:
             }
             if len(words) > 1:
                 names = " and ".join(words.values())
-                yield f"the folders {names} are not taken as splits: all top folders would have to be split words"
+                wrapper = urls.common_folder([f"{folder}/" for folder in self._folders])
+                advice = f"; give {wrapper} as the source" if wrapper else ""
+                yield f"the folders {names} are not taken as splits: all top folders must be split words{advice}"
+            elif len(set(map(split_of_tar, self._tops))) > 1 and all(map(split_of_tar, self._tops)):
+                yield (
+                    f"the folders {' and '.join(sorted(self._tops)[:3])} are not taken as splits. Rename them to "
+                    "train, test and so on, or convert each with its own --split, and --append"
+                )
             return
         if "" in self._folders and not self.metadata:
             yield f"media that lies beside the split folders is put in {DEFAULT!r}"

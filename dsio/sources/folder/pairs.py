@@ -1,6 +1,7 @@
 """Folders that hold the parts of the same samples, such as images and their masks."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -98,5 +99,5 @@ def about_pairs(media: list[SourceFile]) -> list[str]:
     alike = [name for name in others if 2 * len(stems[name] & stems[first]) > len(stems[name])]
     if not alike:
         return []
-    flag = ",".join(f"{name.lower().removesuffix('s')}={name}" for name in (first, *alike))
+    flag = ",".join(f"{re.sub('(?<!s)s$', '', name.lower())}={name}" for name in (first, *alike))
     return [f"{first} and {alike[0]} hold files of the same names, but each is a row. To join them, give --pair {flag}"]

@@ -11,6 +11,8 @@ from dsio.features.media.kinds import kind_of
 from dsio.sources.batch import Fault
 from dsio.sources.files import UNPACKED, SourceFile
 from dsio.sources.folder.manifest import Manifest
+from dsio.sources.splits import split_of_tar
+from dsio.sources.table.formats import is_metadata
 from dsio.storage import urls
 
 _ABSOLUTE = re.compile(r"/|~/|[A-Za-z][A-Za-z0-9+.-]*:/")
@@ -47,6 +49,7 @@ class FileIndex:
         self._files, self._top = files, top
         self._folders = [folder for old, folder in media_roots if not old]
         self._replaced = [(old.replace("\\", "/").rstrip("/") + "/", new) for old, new in media_roots if old]
+        self.searched_for: tuple[str, SourceFile] | None = None  # the first cell that led nowhere, and what was found
 
     def _by(self, key: Callable[[str], str]) -> dict[str, list[SourceFile]]:
         index = defaultdict(list)
@@ -73,6 +76,35 @@ class FileIndex:
                     index[name].append(file)
         return index
 
+    @cached_property
+    def _by_base_name(self) -> dict[str, list[SourceFile]]:
+        """The media, with and without its extension."""
+        index = defaultdict(list)
+        for file in (file for file in self._files.values() if kind_of(file.name)):
+            for name in {urls.base_name(file.name), _stem(urls.base_name(file.name))}:
+                index[name].append(file)
+        return index
+
+    def _anywhere(self, manifest: Manifest, path: str) -> list[SourceFile]:
+        """The files whose paths end so, for a table that the user named, which may lie anywhere."""
+        if manifest.root or manifest.file_columns or is_metadata(manifest.file) or _ABSOLUTE.match(path):
+            return []
+        alike = self._by_base_name.get(urls.base_name(path), [])
+        end = "/" + path.removeprefix("./")
+        found = [it for it in alike if it.url.endswith(end) or _stem(it.url).endswith(end)]
+        if len(found) > 1:
+            found = [it for it in found if split_of_tar(urls.parent(it.name)) == manifest.split] or found
+        if len(found) == 1:
+            self.searched_for = self.searched_for or (path, found[0])
+        return found
+
+    def _roots(self, manifest: Manifest) -> list[str]:
+        """Of several media roots, those named for a split are only for that split's tables."""
+        splits = {folder: split_of_tar(urls.base_name(folder)) for folder in self._folders}
+        if manifest.split not in splits.values():
+            return self._folders
+        return [folder for folder, split in splits.items() if split in (manifest.split, None)]
+
     def _urls(self, manifest: Manifest, path: str) -> Iterator[str]:
         """That the path may mean, the likeliest first."""
         for old, new in self._replaced:
@@ -81,7 +113,7 @@ class FileIndex:
         if _ABSOLUTE.match(path):
             yield _below("", path.lstrip("/")) if path.startswith("/") else path.removeprefix("file://")
         else:
-            folders = (*self._folders, manifest.root or urls.parent(manifest.file.url), self._top)
+            folders = (*self._roots(manifest), manifest.root or urls.parent(manifest.file.url), self._top)
             yield from (_below(folder, path) for folder in folders)
 
     def candidates(self, manifest: Manifest, cell: str) -> list[SourceFile]:
@@ -90,16 +122,20 @@ class FileIndex:
         if is_plain and (file := self._files.get(f"{manifest.root or urls.parent(manifest.file.url)}/{cell}")):
             return [file]
         path = cell.strip().replace("\\", "/")
+        if len(self._folders) > 1:
+            in_roots = dict.fromkeys(self._files.get(_below(root, path)) for root in self._roots(manifest))
+            if len(found := list(filter(None, in_roots))) > 1:
+                return found
         for url in self._urls(manifest, path):
             if url in self._files:
                 return [self._files[url]]
             if found := self._by_folded_url.get(_folded(url)) or _media_first(self._by_stem.get(url, [])):
                 return found
-        return _media_first(self._by_member.get(path.removeprefix("./"), []))
+        return _media_first(self._by_member.get(path.removeprefix("./"), [])) or self._anywhere(manifest, path)
 
     def why_not_found(self, manifest: Manifest, cell: str, candidates: list[SourceFile]) -> Fault:
         if len(candidates) > 1:
-            return Fault("ambiguous path", f"{cell} could be {' or '.join(file.name for file in candidates[:5])}")
+            return Fault("ambiguous path", f"{cell} could be {' or '.join(_names_apart(candidates[:5]))}")
         path = cell.strip().replace("\\", "/")
         if urls.is_web(path):
             advice = "dsio fetches no URL that a table names; download them first, with img2dataset"
@@ -109,6 +145,12 @@ class FileIndex:
             return Fault("path leaves the source", f"{cell} lies outside the source. {_ROOT_ADVICE}")
         advice = " (dot files are skipped)" if re.search(r"(^|/)\.[^./]", path) else f". {_ROOT_ADVICE}"
         return Fault("missing file", f"the file {cell} does not exist{advice}")
+
+
+def _names_apart(files: list[SourceFile]) -> list[str]:
+    """Each media root's files are named from that root."""
+    names = [file.name for file in files]
+    return names if len(set(names)) == len(names) else [urls.public(file.url) for file in files]
 
 
 def _media_first(files: list[SourceFile]) -> list[SourceFile]:

@@ -134,6 +134,11 @@ class _Survey:
         return plan
 
     def _warnings(self) -> Iterator[str]:
+        if searched := self._index.searched_for:
+            yield (
+                "a path that leads nowhere from its table means the one file whose path ends so: "
+                f"{searched[0]} is {searched[1].name}"
+            )
         for path, kinds in self._kinds.items():
             if len(kinds.known) > 1:
                 yield f"column {path!r} names files of several kinds, so they are stored as plain files"

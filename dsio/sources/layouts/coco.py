@@ -1,12 +1,13 @@
 """COCO: JSON files that list images, and apart from them their objects and captions."""
 
 import json
+import posixpath
 import re
 import tempfile
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
 from typing import IO, Any
 
@@ -79,6 +80,7 @@ class _Join:
     numbers: dict[Any, int] = field(default_factory=dict)  # of the image ids that annotations name
     entries: "array[int]" = field(default_factory=lambda: array("q"))  # for each: that number, its file, start and size
     faults: Counter[str] = field(default_factory=Counter)
+    mask_folder: str = ""  # from that of the images
 
     def add(self, request: Request, file: SourceFile) -> None:
         self.categories.append({})
@@ -91,15 +93,18 @@ class _Join:
                 for item, its_text in stream.items():
                     try:
                         self._add(key, item, its_text)
-                    except (KeyError, TypeError):
+                    except (KeyError, TypeError, AttributeError):
                         raise SourceError(
-                            f"{file.name} has an entry of {key} without its id or name: {item!s:.80}"
+                            f"{file.name} has an entry of {key} that lacks its id, name or file_name: {item!s:.80}"
                         ) from None
                     request.tick(key == "annotations")
             stream.check_ended()
 
     def _add(self, key: str, item: dict[str, Any], text: str) -> None:
         if key == "images":
+            if "file_name" not in item:  # LVIS has only the URL, which ends in the folder and the name
+                item["file_name"] = "/".join(item["coco_url"].split("/")[-2:])
+                text = json.dumps(item)
             if json.loads(self.images.setdefault(_id(item["id"]), text))["file_name"] != item["file_name"]:
                 raise SourceError(f"two images have the id {item['id']}; one is {item['file_name']}")
         elif key == "categories":
@@ -112,15 +117,27 @@ class _Join:
             self.entries.extend((number, len(self.categories) - 1, self.spool.tell(), len(data)))
             self.spool.write(data)
 
-    def _annotations(self, entries: Any) -> dict[str, list[Any]]:
-        """An instance gets what a later file says of the same id, such as its keypoints."""
-        captions, objects, earlier = [], [], dict[tuple[str, str], tuple[int, dict[str, Any]]]()
+    def _items(self, entries: Any) -> Iterator[tuple[int, dict[str, Any]]]:
         for _, file, start, size in entries.tolist():
             self.spool.seek(start)
             item = json.loads(self.spool.read(size))
             del item["image_id"]
+            yield file, item
+            yield from ((file, segment) for segment in item.get("segments_info") or ())
+
+    def _annotations(self, entries: Any) -> dict[str, Any]:
+        """An instance gets what a later file says of the same id, such as its keypoints."""
+        found: dict[str, Any] = {"captions": [], "objects": []}
+        earlier: dict[tuple[str, str], tuple[int, dict[str, Any]]] = {}
+        for file, item in self._items(entries):
+            if "segments_info" in item:  # panoptic, whose segments follow
+                found["mask_name"] = f"{self.mask_folder}{item.get('file_name')}"
+                continue
             if "caption" in item and "bbox" not in item:
-                captions.append(item["caption"])
+                found["captions"].append(item["caption"])
+                self.faults["are captions with further keys, which are left out"] += bool(
+                    item.keys() - {"id", "caption"}
+                )
                 continue
             item["category"] = self.categories[file].get(_id(item.get("category_id")), item.get("category"))
             self.faults["have a category that is not listed, which is null"] += (
@@ -128,10 +145,10 @@ class _Join:
             )
             its_file, same = earlier.setdefault((_id(item.get("id")), str(item["category"])), (file, item))
             if its_file == file:
-                objects.append(item)
+                found["objects"].append(item)
             else:
                 same |= {key: value for key, value in item.items() if key not in same}
-        return {"captions": captions, "objects": objects}
+        return found
 
     def rows(self) -> Iterator[dict[str, Any]]:
         entries = np.frombuffer(self.entries, np.int64).reshape(-1, 4)
@@ -153,7 +170,7 @@ class _Images(Manifest):
         return batch.with_labels("objects", "category", ClassLabel(self.categories))
 
 
-def _root(files: list[SourceFile], near: str, name: str, images: dict[Any, str]) -> str:
+def _root(files: list[SourceFile], near: str, name: str, images: dict[Any, str]) -> str | None:
     """Of the folders that hold the first images, the nearest to the annotations, or the one of the set's name."""
     wanted = [
         json.loads(text)["file_name"].replace("\\", "/").removeprefix("./") for text in islice(images.values(), 20)
@@ -170,7 +187,7 @@ def _root(files: list[SourceFile], near: str, name: str, images: dict[Any, str])
         own_split = split_of_tar("/".join(root.split("/")[shared:]))
         return roots[root], root == near, urls.base_name(root) == name, split == own_split, shared
 
-    return max(sorted(roots), key=fit, default=near)
+    return max(sorted(roots), key=fit, default=None)
 
 
 class Coco(Source):
@@ -191,7 +208,7 @@ class Coco(Source):
         words = [
             split or split_of_tar(f"{urls.parent(files[0].name)}/{name}") for (split, _, name), files in sets.items()
         ]
-        manifests, names, warnings, used = [], dict[str, None](), [], []
+        manifests, names, warnings, used, passed_over = [], dict[str, None](), [], [], list[SourceFile]()
         for word, ((split, near, name), files) in zip(words, sets.items(), strict=True):
             if not request.is_new(files[0]):
                 continue
@@ -202,14 +219,24 @@ class Coco(Source):
                 for file in files:
                     join.add(request, file)
                 root = _root(request.files + request.beside, near, name, join.images)
-                manifests.append((write_table(request, join.rows(), files[0]), word or "train", root))
+                if root is None and join.images and len(sets) > 1 and not given:
+                    warnings.append(f"{files[0].name} is left out: the source does not have its first images")
+                    passed_over += files
+                    continue
+                masks = files[-1].url.removesuffix(".json") + "/"
+                columns = {"file_name": "image"}
+                if any(file.url.startswith(masks) for file in request.files):
+                    join.mask_folder, columns["mask_name"] = posixpath.relpath(masks, root or near) + "/", "mask"
+                table = write_table(request, join.rows(), files[0])
+                manifests.append(_Images(table, word or "train", root or near, file_columns=columns))
             names |= dict.fromkeys(name for categories in join.categories for name in categories.values())
             warnings += [
                 f"{files[0].name}: {count:,} annotations {what}" for what, count in join.faults.items() if count
             ]
             used += files
-        images = [_Images(*it, file_columns={"file_name": "image"}, categories=list(names)) for it in manifests]
-        plan = plan_manifests(request, images, known=used)
+        if passed_over and not (manifests or request.skip):
+            raise SourceError(f"the source does not have the images of {passed_over[0].name}; give --media-root DIR")
+        plan = plan_manifests(request, [replace(it, categories=list(names)) for it in manifests], used + passed_over)
         plan.inputs = list(dict.fromkeys([*(file.input_url for file in used if request.is_new(file)), *plan.inputs]))
         plan.counts.ignored -= len(used)
         plan.warnings += warnings

@@ -18,16 +18,17 @@ _ALL_CLIPS = "validated.tsv"
 _TEXTS = ("client_id", "sentence_id", "sentence", "sentence_domain", "age", "gender", "accent", "accents", "variant")
 
 
-def _tables(files: list[SourceFile]) -> list[tuple[str, SourceFile]]:
+def _tables(request: Request) -> list[tuple[str, SourceFile]]:
     """Each locale's, with their splits. The splits are drawn from validated.tsv, so it is read only without them."""
     by_locale = defaultdict[str, dict[str, SourceFile]](dict)
-    for file in files:
+    for file in request.files:
         if (name := urls.base_name(file.name)) in (*_SPLITS, _ALL_CLIPS):
             by_locale[urls.parent(file.url)][name] = file
     tables = []
     for found in by_locale.values():
         splits = [(split, found[name]) for name, split in _SPLITS.items() if name in found]
-        tables += splits or [("train", found[_ALL_CLIPS])]
+        is_split = _ALL_CLIPS not in found or any(first_row(request.reading, table) for _, table in splits)
+        tables += splits if is_split else [("train", found[_ALL_CLIPS])]  # a delta has only their headers
     return tables
 
 
@@ -46,7 +47,7 @@ class CommonVoice(Source):
     uses = ("encoding", "metadata", "media_root", "quotes")
 
     def recognises(self, request: Request) -> bool:
-        tables = _tables(request.files)[:3]
+        tables = _tables(request)[:3]
         return any(
             {"client_id", "path", "sentence"} <= {name.strip('"').lower() for name in first_row(request.reading, it)}
             for _, it in tables
@@ -62,7 +63,7 @@ class CommonVoice(Source):
                 features=dict.fromkeys(_TEXTS, "string"),
                 quotes="none" if _is_as_published(request, table) else "csv",
             )
-            for split, table in given_tables(request) or _tables(request.files)
+            for split, table in given_tables(request) or _tables(request)
         ]
         plan = plan_manifests(request, manifests, known=[it for it in request.files if it.name.endswith(".tsv")])
         plan.why_media_is_ignored = "in no split (--metadata validated.tsv takes all validated clips)"

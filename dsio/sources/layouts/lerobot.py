@@ -174,15 +174,25 @@ class _Dataset:
                 clips[before], clips[episode] = clips[before]._replace(end=start), clips[episode]._replace(start=start)
         return clips
 
+    def declared_split(self, episode: int) -> str | None:
+        """By the ranges in info.json. Without any, all is one split."""
+        given = self.info.get("splits")
+        if not (given and isinstance(given, dict)):
+            return "train"
+        ranges = {name: re.fullmatch(r"(\d*):(\d*)", str(it)) for name, it in given.items()}
+        holding = (name for name, it in ranges.items() if it and int(it[1] or 0) <= episode < int(it[2] or episode + 1))
+        return next(holding, None)
+
     def split_of(self, episode: int) -> str:
         """One that no range holds is in the first split."""
-        given = self.info.get("splits")
-        ranges = {
-            name: re.fullmatch(r"(\d*):(\d*)", str(it))
-            for name, it in (given if isinstance(given, dict) else {}).items()
-        }
-        holding = (name for name, it in ranges.items() if it and int(it[1] or 0) <= episode < int(it[2] or episode + 1))
-        return re.sub(r"\W+", "_", next(holding, next(iter(ranges), "train")))
+        return re.sub(r"\W+", "_", self.declared_split(episode) or next(iter(self.info["splits"])))
+
+    def about_episodes(self, found: set[int]) -> Iterator[str]:
+        """Warnings where info.json has other episodes in mind."""
+        if strays := [episode for episode in sorted(found) if not self.declared_split(episode)]:
+            yield f"{counted(len(strays), 'episode')} in no split of info.json went into {self.split_of(strays[0])!r}"
+        if isinstance(total := self.info.get("total_episodes"), int) and len(found) < total:
+            yield f"info.json counts {counted(total, 'episode')}, and data/ has only {len(found):,}"
 
 
 class LeRobot(Source):
@@ -238,7 +248,8 @@ def _plan(request: Request, dataset: _Dataset, by_split: dict[str, list[Data]], 
     plan = request.plan_of(
         units, used if units else [], [it for name, it in dataset.files.items() if name.startswith("meta/")]
     )
-    plan.why_media_is_ignored = "of no declared camera"
+    plan.why_media_is_ignored = "of no declared camera or no episode in data/"
+    plan.warnings += dataset.about_episodes({episode for data in everything for episode in data.episodes})
     for camera, episodes in lacking.items():
         if camera in absent:
             plan.warnings.append(f"the camera {camera!r} is declared and has no files, so it is left out")

@@ -15,6 +15,7 @@ from dsio.sources.folder.survey import plan_manifests
 from dsio.sources.given import given_tables
 from dsio.sources.interface import Plan, Request, Source
 from dsio.sources.splits import split_of_tar
+from dsio.sources.table.doubts import about_joined
 from dsio.sources.table.formats import first_row, is_metadata, table_format
 from dsio.storage import urls
 
@@ -126,4 +127,7 @@ class Nemo(Source):
         known = [
             it for it in request.files if _SHARDED in it.name or _TARRED.search(it.name) or it.name.endswith(".yaml")
         ]
-        return plan_manifests(request, manifests, known)
+        plan = plan_manifests(request, manifests, known)
+        for split in plan.splits:
+            plan.warnings += about_joined(split, [it.file for it in manifests if it.split == split])
+        return plan

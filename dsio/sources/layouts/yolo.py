@@ -33,7 +33,8 @@ def _object(line: str, names: list[str], has_keypoints: bool) -> dict[str, Any]:
     if not (index.is_integer() and 0 <= index < len(names)):
         raise Misfit(f"it has the class {index:g}, and only {len(names)} are named")
     found: dict[str, Any] = {"category": names[int(index)], "bbox": numbers[:4]}
-    if has_keypoints:
+    is_no_polygon = len(numbers) > 5 and (len(numbers) % 2 or 2 in numbers)  # 2 marks a keypoint that is seen
+    if has_keypoints or is_no_polygon:
         return found | {"keypoints": numbers[4:]}
     if len(numbers) > 5:
         return found | {"bbox": None, "polygon": numbers}
@@ -71,9 +72,10 @@ class Pictures(Unit, frozen=True, gc=False):
 
 
 def _settings(request: Request) -> tuple[SourceFile | None, dict[str, Any]]:
-    """The first YAML that names classes; or else Darknet's list of them."""
+    """A YAML that names classes, by preference data.yaml; or else Darknet's list of them."""
     files = request.reading.files
-    yamls = sorted((it for it in request.files if suffix(it) in ("yaml", "yml")), key=lambda it: it.name.count("/"))
+    yamls = [it for it in request.files if suffix(it) in ("yaml", "yml")]
+    yamls.sort(key=lambda it: (not urls.base_name(it.name).startswith("data"), it.name.count("/")))
     for file in yamls[:_MOST_SETTINGS_FILES]:
         files.add([file])
         if isinstance((settings := read_yaml(files.read(file.url), file)).get("names"), list | dict):
@@ -120,7 +122,10 @@ class Yolo(Source):
     uses = ("encoding",)
 
     def recognises(self, request: Request) -> bool:
-        has_labels = any("/labels/" in file.url and suffix(file) == "txt" for file in request.files)
+        has_labels = any(
+            ("/labels/" in file.url and suffix(file) == "txt") or file.name.endswith("obj.names")
+            for file in request.files
+        )
         is_described = request.reading.options.metadata or any(map(is_metadata, request.files))
         return has_labels and not is_described and _settings(request)[0] is not None
 
@@ -142,5 +147,12 @@ class Yolo(Source):
         used = [it for pictures in by_split.values() for picture in pictures for it in picture]
         lists = [texts[url] for url in listed if url in texts]
         plan = request.plan_of(units, [*used, file, *lists] if used else [])
+        declared = [key for key, given in settings.items() if split_of_folder(str(key)) and given]
+        if used and not (request.skip or request.reading.options.split):
+            plan.warnings += [
+                f"{file.name} declares {key}, which has no images, or only those of another split; it is left out"
+                for key in declared
+                if split_of_folder(key) not in by_split
+            ]
         plan.why_media_is_ignored = "outside the folders called images"
         return plan

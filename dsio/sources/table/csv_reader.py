@@ -8,7 +8,7 @@ from dsio import limits
 from dsio.errors import SourceError
 from dsio.features import types
 from dsio.features.merge import check_column_count
-from dsio.sources.table.csv_rows import Dialect, find_header, find_plain_header, split_cells
+from dsio.sources.table.csv_rows import Dialect, find_header, find_plain_header, recurs_below, split_cells
 from dsio.sources.table.csv_types import CsvTypes
 from dsio.sources.table.file_columns import no_file_column
 from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
@@ -50,7 +50,8 @@ class CsvReader(TableReader):
         title = next((line.strip() for line in lines[:first] if line.strip(separators + " \r\n")), "")
         if title and not title.startswith("sep="):
             self._reading.notes.warn("title", f"{self._url}: what is above the header is left out: {title[:60]!r}")
-        if any(re.fullmatch(r"-?\d+\.\d+|.+\.(jpe?g|png|wav|mp3|flac|mp4)", name) for name in dialect.header):
+        has_values = any(re.fullmatch(r"-?\d+\.\d+|.+\.(jpe?g|png|wav|mp3|flac|mp4)", it) for it in dialect.header)
+        if has_values or recurs_below(dialect, lines[count:]):
             advice = "if it has none, name its columns with --header a,b,c"
             self._reading.notes.warn("header", f"the header of {self._url} looks like a row; {advice}")
         return dialect, count

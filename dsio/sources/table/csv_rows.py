@@ -111,6 +111,15 @@ def find_plain_header(lines: list[str], separators: str, has_quotes: bool) -> tu
     return dialect, shapes[separator][2], count
 
 
+def recurs_below(dialect: Dialect, lines: list[str]) -> bool:
+    """Whether a cell of the header is a value of its column too, as a label in a file without a header is."""
+    rows = _reader(lines, dialect.separator, dialect.has_quotes, skipinitialspace=True)
+    alike = Counter(
+        name for row in rows for name, cell in zip(dialect.header, row, strict=False) if name == cell.strip()
+    )
+    return any(name and count > 1 for name, count in alike.items())
+
+
 def _regular(block: str, dialect: Dialect) -> Cells | None:
     """In bulk, for a block in which each line is one well-formed row."""
     separator, width = re.escape(dialect.separator), len(dialect.header)

@@ -14,6 +14,7 @@ from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder, Offer
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import Notes, Reading
+from dsio.sources.pointers import check_are_fetched
 from dsio.sources.table.columnar_readers import ArrowReader, ParquetReader
 from dsio.sources.table.csv_reader import CsvReader
 from dsio.sources.table.file_columns import FileColumns
@@ -39,6 +40,7 @@ def is_metadata(file: SourceFile) -> bool:
 
 def open_table(reading: Reading, file: SourceFile, file_columns: FileColumns | None = None) -> TableReader:
     """A file of no known name is taken for delimited text. Without `file_columns`, no column names files."""
+    check_are_fetched(reading.files, [file])
     kind: type[TableReader] = CsvReader
     match table_format(file.name):
         case "parquet":

@@ -19,6 +19,7 @@ from dsio.storage import urls
 NEVER_DATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _SHARD = re.compile(r"(?:^|/)data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*$")
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---\s*?\n(.*?)\n---", re.DOTALL)
+_READER_SETTINGS = {"column_names": "header", "names": "header", "quoting": "quotes", "encoding": "encoding"}
 _LARGEST_CARD = 2**22
 
 
@@ -32,6 +33,7 @@ class Repository:
     card: SourceFile | None = None
     notes: list[str] = field(default_factory=list)
     of_other_configs: list[SourceFile] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     is_marked: bool = False  # by a card, or by the names that the Hub gives shards
 
 
@@ -113,11 +115,8 @@ def _by_config(config: dict[str, Any], root: str, tables: list[SourceFile]) -> d
     return splits or (_by_names(list(below)) if below and not config.get("data_files") else {})
 
 
-def find_repository(files: list[SourceFile], reading: Reading) -> Repository:
-    """Without a card that has `configs`, names decide."""
-    tables = [file for file in files if table_format(file.name) and urls.base_name(file.name) not in NEVER_DATA]
-    if not tables:
-        return Repository({})
+def read_card(files: list[SourceFile], reading: Reading) -> tuple[SourceFile | None, dict[str, Any], dict[str, Any]]:
+    """The topmost README.md, its front matter, and the configs in that by name."""
     cards = [file for file in files if urls.base_name(file.name) == "README.md" and 0 < file.size < _LARGEST_CARD]
     card, front = min(cards, key=lambda file: file.name.count("/"), default=None), {}
     if card:
@@ -125,9 +124,16 @@ def find_repository(files: list[SourceFile], reading: Reading) -> Repository:
         if match := _FRONT_MATTER.match(reading.files.read(card.url)):
             front = read_yaml(match[1], card)
     listed = front.get("configs")
-    configs = (
-        {str(it.get("config_name")): it for it in listed if isinstance(it, dict)} if isinstance(listed, list) else {}
-    )
+    entries = [it for it in listed if isinstance(it, dict)] if isinstance(listed, list) else []
+    return card, front, {str(it.get("config_name")): it for it in entries}
+
+
+def find_repository(files: list[SourceFile], reading: Reading) -> Repository:
+    """Without a card that has `configs`, names decide."""
+    tables = [file for file in files if table_format(file.name) and urls.base_name(file.name) not in NEVER_DATA]
+    if not tables:
+        return Repository({})
+    card, front, configs = read_card(files, reading)
     if not (card and configs):
         if reading.options.config:
             raise OptionError("--config chooses among the configs of a README.md, and this source has none")
@@ -141,6 +147,9 @@ def find_repository(files: list[SourceFile], reading: Reading) -> Repository:
     except (KeyError, TypeError) as error:
         raise SourceError(f"the config {name!r} of {card.name} cannot be read ({error!r})") from None
     found = Repository(splits, root, _card_features(front, name), card, is_marked=bool(splits))
+    for key, option in _READER_SETTINGS.items():
+        if key in configs[name] and not getattr(reading.options, option):
+            found.warnings.append(f"{card.name} sets {key}, which dsio does not follow; give --{option} if it matters")
     if others := [it for it in configs if it != name]:
         found.notes.append(f"It is the config {name!r}; --config chooses another: {', '.join(others[:10])}.")
         found.of_other_configs = tables

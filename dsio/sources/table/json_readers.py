@@ -24,6 +24,8 @@ from dsio.sources.table.text import content_name, file_encoding, open_text, read
 from dsio.storage import urls
 
 _HOLD_ROWS = ("data", "rows", "items", "records", "samples", "examples", "annotations")
+_MAY_HOLD_ROWS = ("images", "videos", "questions", "documents", "entries", "results")  # or one row's own list
+_ENTRIES_OF_A_TABLE = 20
 _CHUNK_CHARACTERS = 2**19
 
 
@@ -84,15 +86,20 @@ class JsonArrayReader(JsonLinesReader):
             yield from (text for _, text in stream.items())
             stream.check_ended()
             return
-        others, rows_key = {}, None
+        others, rows_key, entries = {}, None, 0
         for key in stream.keys():  # noqa: SIM118 - it is no dict
-            if rows_key is None and key in _HOLD_ROWS and stream.peek() == "[":
+            holds_rows = stream.peek() == "[" if key in _HOLD_ROWS else key in _MAY_HOLD_ROWS and stream.is_at_objects()
+            if rows_key is None and holds_rows:
                 rows_key = key
                 yield from (text for _, text in stream.items())
             else:
-                others[key] = stream.value()[1]
+                value, others[key] = stream.value()
+                entries = max(entries, _entries_in(value))
         stream.check_ended()
         if rows_key is None:
+            if max(entries, len(others)) >= _ENTRIES_OF_A_TABLE:
+                message = f"{self._url} is one object, and so one row. If it holds many, write those as JSON Lines"
+                self._reading.notes.warn("one object", message)
             yield "{" + ",".join(f"{json.dumps(key)}:{text}" for key, text in others.items()) + "}"
         elif others:
             message = f"the rows of {self._url} are those under {rows_key!r}; left out: {', '.join(list(others)[:10])}"
@@ -111,6 +118,12 @@ class JsonArrayReader(JsonLinesReader):
                 batch = self._reading.columns.batch(columns, numbers, origin_in(self._file, "item"), faults)
                 yield Chunk(position, position.row, batch, documents.nbytes / len(texts))
                 position = Position(stream.tell(), 0, position.row + len(texts))
+
+
+def _entries_in(value: Any) -> int:
+    """Of a value that could be a table: a list of objects, or an object, as pandas writes a column."""
+    could_be_rows = isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict))
+    return len(value) if could_be_rows else 0
 
 
 def _some(texts: Iterator[str]) -> list[str]:

@@ -12,6 +12,7 @@ from dsio import limits
 from dsio.errors import SourceError
 
 _BLOCK_CHARACTERS = 2**19
+_FIRST_ITEM = re.compile(r"\[\s*(\S)")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()
 
@@ -58,6 +59,15 @@ class JsonStream:
             self._at = space.end()
             if self._at < len(self._held) or not self._read_more():
                 return self._held[self._at : self._at + 1]
+
+    def is_at_objects(self) -> bool:
+        """Whether an array comes next, whose first item is an object."""
+        if self.peek() != "[":
+            return False
+        while not (first := _FIRST_ITEM.match(self._held, self._at)):
+            if not self._read_more():
+                return False
+        return first[1] == "{"
 
     def take(self, wanted: str) -> str:
         """One of these characters."""

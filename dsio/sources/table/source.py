@@ -14,6 +14,7 @@ from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, Reading, Request, Source, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_tar
 from dsio.sources.table.columnar_readers import CARD_FEATURES, ColumnarReader
+from dsio.sources.table.doubts import doubts
 from dsio.sources.table.formats import open_table, table_format
 from dsio.sources.table.hub import NEVER_DATA, Repository, find_repository
 from dsio.sources.table.reader import Position, origin_in
@@ -152,6 +153,8 @@ class TableSource(Source):
         known = [file for file in request.files if urls.base_name(file.name) in NEVER_DATA] + found.of_other_configs
         plan = request.plan_of(units, new, known)
         plan.splits, plan.notes, plan.features = splits, found.notes, reading.columns.features
+        plan.warnings += found.warnings
+        plan.warnings += doubts(reading, {it: reading.options.split or split for it, split in found.splits.items()})
         roots = [root for _, root in reading.options.media_root]
         plan.shared = {_ROOT: (roots or [found.root])[0], CARD_FEATURES: found.features}
         plan.trusted = tuple(urls.join(root, "") for root in (found.root, *roots) if root and not urls.is_web(root))

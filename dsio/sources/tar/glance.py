@@ -42,6 +42,8 @@ class Glance:
         advice = "to read it as if it were unpacked, give --kind folder"
         if inner := next((name for name in self.names if name.endswith(".tar")), None):
             return [f"{tar} holds tars, such as {inner}; {advice}"]
+        if self.names and all(name.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet")) for name in self.names):
+            return [f"{tar} holds tables, each of which is one value here; to read their rows, give --kind table"]
         media = [name for name in self.names if kind_of(name)]
         if split := next((part for name in media for part in name.split("/")[:-1] if split_of_folder(part)), None):
             return [f"{tar} holds the folder {split}, which sets no split in a WebDataset; {advice}"]
