@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from scripts.benchmark import conversions, metadata, published, reads, scaling
+from scripts.benchmark import conversions, metadata, preparing, published, reads, scaling
 from scripts.benchmark.measure import Bench
 from tests.support.environment import stay_on_this_machine
 
@@ -17,6 +17,9 @@ SECTIONS = {
     "workers": scaling.workers,
     "growth": scaling.growth,
     "tables": published.tables,
+    "shuffle": preparing.shuffle,
+    "dedupe": preparing.dedupe,
+    "resize": preparing.resize,
     "units": scaling.units,
     "shards": metadata.shards,
     "appends": metadata.appends,

@@ -10,6 +10,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 import soundfile
@@ -172,6 +173,13 @@ def nemo(folder: Path, count: int) -> None:
             file.write(json.dumps(line | {"text": caption(n)}) + "\n")
 
 
+def keys(folder: Path, count: int) -> None:
+    """URLs, of which about a fifth repeat an earlier one."""
+    numbers = pa.array(np.random.default_rng(0).integers(0, 2 * count, count)).cast(pa.string())
+    urls = pc.binary_join_element_wise("https://example.org/images/", numbers, ".jpg", "")
+    pq.write_table(pa.table({"url": urls, "n": np.arange(count)}), folder / "keys.parquet", row_group_size=100_000)
+
+
 CORPORA: dict[str, Callable[[Path], None]] = {
     "tar_images": lambda folder: image_tars(folder, 16, 5000),
     "tar_small": lambda folder: text_tars(folder, 8, 50_000),
@@ -193,6 +201,9 @@ CORPORA: dict[str, Callable[[Path], None]] = {
     "500mb_coco": lambda folder: coco(folder, 120_000),
     "500k_nemo": lambda folder: nemo(folder, 500_000),
     "5m_nemo": lambda folder: nemo(folder, 5_000_000),
+    "small_tar_images": lambda folder: image_tars(folder, 16, 500),
+    "1m_keys": lambda folder: keys(folder, 1_000_000),
+    "10m_keys": lambda folder: keys(folder, 10_000_000),
     "captioned": captioned,
     "long_video": long_video,
 }

@@ -1,9 +1,12 @@
 """One peer doing one whole job, for timing as a process. usage: peer.py PEER KIND SOURCE OUT"""
 
 import glob
+import io
+import multiprocessing
 import os
 import shutil
 import sys
+import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -58,5 +61,40 @@ def s3fs(kind: str, source: str, out: str) -> None:
         list(pool.map(copy, store.ls(source)))
 
 
+def _small(data: bytes) -> bytes:
+    from PIL import Image, ImageOps
+
+    image = Image.open(io.BytesIO(data))
+    image.thumbnail((128, 128))
+    ImageOps.exif_transpose(image, in_place=True)
+    image.save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
+def _resize_tar(path: Path, out: str) -> None:
+    with tarfile.open(path) as source, tarfile.open(Path(out, path.name), "w") as target:
+        for member in source:
+            data = source.extractfile(member).read()
+            data = _small(data) if member.name.endswith(".jpg") else data
+            member.size = len(data)
+            target.addfile(member, io.BytesIO(data))
+
+
+def pillow_pool(kind: str, source: str, out: str) -> None:
+    Path(out).mkdir()
+    with multiprocessing.Pool(2) as pool:
+        pool.starmap(_resize_tar, [(path, out) for path in sorted(Path(source).glob("*.tar"))], 1)
+
+
+def hf_map(kind: str, source: str, out: str) -> None:
+    import datasets
+
+    files = sorted(glob.glob(f"{source}/*.tar"))
+    data = datasets.load_dataset("webdataset", data_files=files, num_proc=2, cache_dir=f"{out}.cache")
+    data = data.cast_column("jpg", datasets.Image(decode=False))
+    data.map(lambda row: {"jpg": row["jpg"] | {"bytes": _small(row["jpg"]["bytes"])}}, num_proc=2).save_to_disk(out)
+
+
 if __name__ == "__main__":
-    {"HF": hf, "Ray Data": ray_data, "Daft": daft, "s3fs": s3fs}[sys.argv[1]](*sys.argv[2:])
+    peers = {"HF": hf, "Ray Data": ray_data, "Daft": daft, "s3fs": s3fs, "Pillow": pillow_pool, "HF map": hf_map}
+    peers[sys.argv[1]](*sys.argv[2:])

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsio
+from dsio.features import hashing
 from dsio.run.arranging.shuffle import Gather
 from dsio.run.exchange import sorted_files
 from dsio.run.exchange.sorted_files import KEYS, Sizing, SortedReader, SortedWriter, equal_spans
@@ -367,6 +368,21 @@ class TestHoldout:
 
     def test_a_split_that_gets_no_rows_is_warned_of(self, convert):
         assert convert({"a.png": png(1)}, holdout="test=0.001%").warned("split 'test' has no rows")
+
+
+def test_hashes_are_those_that_stored_datasets_rely_on(out):
+    """A later release must hold out the same samples, and find the duplicates of rows that this one hashed."""
+    assert hashing.hashes_of(["a", 1, {"b": [1.5]}, b"c"])[:, 0].tolist() == [
+        12209170011921672244,
+        1884369304242112528,
+        7965958918160013712,
+        108046942926162096,
+    ]
+    data = saved([{"n": n} for n in range(12)], out, holdout="test=50%", shuffle=0)
+    assert {split: list(rows["n"]) for split, rows in data.items()} == {
+        "train": [5, 2, 6, 3],
+        "test": [4, 11, 7, 1, 0, 8, 10, 9],
+    }
 
 
 ALL = {"dedupe": "cls", "holdout": "test=30%", "shuffle": 0, "shard_size": UNIT}
