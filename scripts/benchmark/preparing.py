@@ -42,11 +42,11 @@ def dedupe(bench: Bench) -> None:
 
 def resize(bench: Bench) -> None:
     header("`--image jpeg,max_side=128`", "dsio", "Peer", "Ratio")
-    for name, rows in (("small_tar_images", 8000), ("tar_images", 80_000)):
-        source, ours = bench.corpus(name), bench.convert(name, "--image", "jpeg,max_side=128", runs=2)
+    for name, rows, runs in (("small_tar_images", 8000, 3), ("tar_images", 80_000, 1)):
+        source, ours = bench.corpus(name), bench.convert(name, "--image", "jpeg,max_side=128", runs=runs)
         train = dsio.load_from_disk(bench.out)["train"]
         if (len(train), train[-1]["jpg"].size) != (rows, (128, 128)):
             raise SystemExit(f"{name} does not give {rows:,} small pictures")
         for peer in ("Pillow", "HF map"):
-            theirs = bench.best(source, [*PEER, peer, "", source, bench.out], runs=2)
+            theirs = bench.best(source, [*PEER, peer, "", source, bench.out], runs=runs)
             row(f"{rows:,} pictures", ours, f"{peer} {theirs}", f"{theirs.seconds / ours.seconds:.2f}x")

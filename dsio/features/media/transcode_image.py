@@ -12,7 +12,7 @@ from dsio.features.media.encoded import Encoded
 from dsio.features.media.requests import Request
 
 _EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
-_REDUCING_GAP = 2.0
+_REDUCING_GAP = 2  # a JPEG is decoded at a smaller size, which is quicker, but at no less than twice the wanted one
 
 
 def _as_srgb(image: PIL.Image.Image, profile: bytes) -> PIL.Image.Image:
@@ -51,11 +51,10 @@ def transcode(value: Encoded, request: Request, warn: Callable[[str, str], None]
         if image.format != "MPO" and getattr(image, "is_animated", False):
             warn("animated", f"--image keeps only the first frame of a picture that has several, such as {value}")
         profile = image.info.get("icc_profile")
-        image.draft(
-            None, (int(size[0] * _REDUCING_GAP), int(size[1] * _REDUCING_GAP))
-        )  # JPEG decodes a smaller one sooner
-        is_turned = image.format != "TIFF" and pictures.orientation(image) > 4
-        if pictures.orientation(image) != 1:
+        image.draft(None, (size[0] * _REDUCING_GAP, size[1] * _REDUCING_GAP))
+        orientation = pictures.orientation(image)
+        is_turned = image.format != "TIFF" and orientation > 4
+        if orientation != 1:
             PIL.ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "CMYK" and profile:
             image, profile = _as_srgb(image, profile), None
