@@ -150,8 +150,23 @@ def _owner(function: Any) -> Any:
     return function.__self__ if inspect.ismethod(function) else function
 
 
+def class_of(function: Any) -> type | None:
+    """The class that it is, or that it is a `functools.partial` of."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if inspect.isclass(function) else None
+
+
+def _with_methods(function: Any) -> Any:
+    """As a value, a class counts only by its name."""
+    if not (kind := class_of(function)):
+        return function
+    members = (value for base in kind.__mro__ if _is_own_class(base) for value in vars(base).values())
+    return [function, [it for it in members if inspect.isfunction(it) or isinstance(it, _PLAIN)]]
+
+
 def _state(function: Any) -> str:
-    return digest(value_identity(function, id))
+    return digest(value_identity(_with_methods(function), id))
 
 
 def identify(function: Any) -> Identity:
@@ -159,7 +174,7 @@ def identify(function: Any) -> Identity:
     state, before = _as_first_seen.get(id(_owner(function)), ("", None))
     if before and state == _state(function):
         return before
-    return Identity(digest(value_identity(function)), _signature(function))
+    return Identity(digest(value_identity(_with_methods(function))), _signature(function))
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def test_both_run_on_ray(site, source, out):
     result = run("convert", source, out, *flags, "--json", env={"PYTHONPATH": str(site)})
     report = json.loads(result.stdout or result.stderr)
     assert (report["engine"], report["units"]["total"], report["ignored"]) == ("ray", 3, 1)
-    assert report["samples"] == {"read": 5, "written": 2, "filtered": 1, "rejected": 2}
+    assert report["samples"] == {"read": 5, "written": 2, "filtered": 1, "rejected": 2, "added": 0, "duplicates": 0}
     assert [(row["film"], row["text"], row["words"]) for row in rows_of(out)] == [
         ("a.srt", "Hello there", 2),
         ("d.srt", "One two three", 3),

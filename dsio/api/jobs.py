@@ -57,9 +57,17 @@ def _load_map(given: Any) -> Any:
     return function
 
 
+def _why_rows_must_align(options: Options) -> str:
+    if options.keep_together:
+        return "--keep-together must know the sample of each. Leave out --batch-size"
+    if options.holdout and not options.holdout_by:
+        return "--holdout must know the sample of each. Return a column that tells it, and name that with --holdout-by"
+    return ""
+
+
 def _map_step(function: Any, options: Options, encoded_later: tuple[type[File], ...], is_last: bool) -> Map:
     """A class may say what it needs itself, as a step does."""
-    own = function if isinstance(function, type) else None
+    own = user_code.class_of(function)
     return Map(
         function,
         options.features,
@@ -69,6 +77,7 @@ def _map_step(function: Any, options: Options, encoded_later: tuple[type[File], 
         cpus=getattr(own, "cpus", 1) if options.cpus is None else options.cpus,
         gpus=getattr(own, "gpus", 0) if options.gpus is None else options.gpus,
         encoded_later=encoded_later,
+        why_rows_must_align=_why_rows_must_align(options),
     )
 
 
@@ -132,7 +141,7 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         *([_map_step(function, options, tuple(requests), is_last=not own_steps)] if function else []),
         *own_steps,
         *([Transcode(requests, embeds)] if requests else []),
-        *([Probe()] if options.probe else []),
+        *([Probe(only_again=not options.probe)] if options.probe or requests else []),
         Conform(options.features, stand_in=options.rename.get(first_column, first_column), cuts_segments=embeds),
         PlaceMedia(rule, options.check_media, looks_up_beside_bytes=from_python),
     ]
@@ -157,6 +166,7 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         source=Storage(options.source_options),
         media=rule,
         opens_media=opens_media,
+        transcodes=tuple(requests),
         changes_media=bool(function or requests),
         holds_the_lock=options.check_media or bool(functions),
         functions=functions + feed.functions,

@@ -30,7 +30,7 @@ def _option(help: str, *names: str, metavar: str | None = None) -> Any:
 def _execute(sources: list[str], out: str, options: Options, as_json: bool, quiet: bool) -> None:
     if not (options.map or options.steps or options.dry_run or options.filters) and options.kind in BUILT_IN:
         hide_pandas()
-    with progress_for(not quiet, Lines()) as progress:
+    with progress_for(not quiet, Lines()) as progress, printing.stdout_kept_clear(as_json):
         report = run_conversion(sources, out, options, progress)
     if as_json:
         printing.as_json(report.to_dict())
@@ -87,8 +87,10 @@ def convert(
     steps: Annotated[
         list[str] | None, _option("A dsio.Step that runs after the map. Repeatable.", "--step", metavar="MODULE:NAME")
     ] = None,
-    dedupe: Annotated[Text, _option("Keep the first row of each value; media by its bytes.", metavar="COLUMN")] = None,
-    holdout: Annotated[Text, _option("Move shares of train to other splits.", metavar="SPLIT=P%,…")] = None,
+    dedupe: Annotated[
+        list[str] | None, _option("Keep the first row of each value; media by its bytes.", metavar="COLUMN")
+    ] = None,
+    holdout: Annotated[list[str] | None, _option("Move shares of train to other splits.", metavar="SPLIT=P%,…")] = None,
     holdout_by: Annotated[Text, _option("Rows with one value stay in one split.", metavar="COLUMN")] = None,
     shuffle: Annotated[Text, _option("Write each split in a random order.", metavar="SEED")] = None,
     split: Annotated[Text, _option("Put all of the source in this split.", metavar="NAME")] = None,
@@ -147,9 +149,13 @@ def convert(
         raise OptionError("convert takes at least one SOURCE, and then OUT")
     if append and overwrite:
         raise OptionError("give --append or --overwrite, not both")
+    if dedupe and len(dedupe) > 1:
+        raise OptionError("--dedupe takes one column; for another, convert the result again")
     given = {name: value for name, value in context.params.items() if name in Options.names()} | {
         "mode": "append" if append else "overwrite" if overwrite else "create",
         "filters": filters or None,
+        "dedupe": dedupe[0] if dedupe else None,
+        "holdout": holdout or None,
         "metadata": metadata or None,
         "file_column": file_column or None,
         "media_root": media_root or None,

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any
 
 from dsio.features import schema, types
@@ -23,6 +24,11 @@ def say(*lines: str) -> None:
 
 def complain(message: str) -> None:
     print(printable(message, keep="\n"), file=sys.stderr)
+
+
+def stdout_kept_clear(is_wanted: bool) -> AbstractContextManager[Any]:
+    """For JSON. A map may print, and so does Ray when a node is lost."""
+    return redirect_stdout(sys.stderr) if is_wanted else nullcontext()
 
 
 def as_json(value: Any) -> None:

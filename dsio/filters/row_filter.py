@@ -86,6 +86,16 @@ class RowFilter:
                     "If later ones have it, give its column's type with --features"
                 )
 
+    def about_near_names(self, features: Columns) -> list[str]:
+        """Warnings for bare words that are taken as text, and are nearly the names of columns."""
+        used = self.for_columns({name: arrow_type(feature) for name, feature in features.items()}).names
+        near = {word: difflib.get_close_matches(word, features, 1, 0.8) for word in sorted(self._words - used)}
+        return [
+            f"the filter takes {word} as text; did you mean the column {found[0]!r}? If not, put quotes around it"
+            for word, found in near.items()
+            if found and word not in features and not _OPERATOR.search(word)
+        ]
+
     def row_groups(self, file: BinaryIO) -> set[int] | None:
         """Those of a Parquet file whose statistics allow a match; None where they cannot tell."""
         import pyarrow.dataset as ds

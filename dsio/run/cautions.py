@@ -3,8 +3,11 @@
 from contextlib import suppress
 
 from dsio.errors import DatasetError
+from dsio.features import types
+from dsio.features.types import Columns
 from dsio.run.job import Job
 from dsio.sources.python_data import Data
+from dsio.table.records import Intake
 from dsio.table.snapshot import Snapshot
 
 _SHAPING = {"filters": "--filter", "columns": "--columns", "rename": "--rename", "map": "--map", "steps": "--step"}
@@ -38,6 +41,22 @@ def about_overwrite(job: Job, base: Snapshot) -> list[str]:
                 "To edit the rows and keep it, save the loaded dataset itself, with select, filters= or map="
             ]
     return []
+
+
+def about_idle_flags(job: Job, features: Columns) -> list[str]:
+    """For the dataset's final columns."""
+    idle = [kind.__name__.lower() for kind in job.transcodes if not types.holds(features, kind)]
+    return [f"--{name} has no effect: no column is typed as {name}. --features can make one so" for name in idle]
+
+
+def about_lost_firsts(later: list[Intake]) -> list[str]:
+    """For a rerun that removes rows, and the intakes after its own."""
+    if not any(intake.deduped and intake.deduped.dropped for intake in later):
+        return []
+    return [
+        "later appends dropped duplicates, perhaps of rows that are now gone, and those do not come back. "
+        "To have them, convert all sources again with --overwrite"
+    ]
 
 
 def about_missing_columns(names: list[str]) -> list[str]:

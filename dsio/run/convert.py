@@ -112,7 +112,7 @@ class Convert(Stage[UnitWork, Converted]):
         steps = self.pipeline.steps
         self.resources = Resources(_cpus(steps), max(step.gpus for step in steps))
         maps = [step for step in steps if isinstance(step, Map)]
-        self.keeps_workers = bool(self.resources.gpus) or any(isinstance(step.function, type) for step in maps)
+        self.keeps_workers = bool(self.resources.gpus) or any(step.is_class for step in maps)
         self.insists = any(Resources(step.cpus, step.gpus) != Resources() for step in maps)
 
     def setup(self) -> None:

@@ -11,6 +11,7 @@ from dsio.features import schema
 from dsio.features.merge import merge, same_storage
 from dsio.features.types import ClassLabel, Columns
 from dsio.run.arranging.arranger import Arranged, Arranger
+from dsio.run.cautions import about_lost_firsts
 from dsio.run.convert import Convert
 from dsio.run.exchange.sorted_files import Sizing
 from dsio.run.exchange.spreading import Spreading
@@ -215,7 +216,8 @@ class Draft:
         losses.check(lost)
         if self.placement.carried and len(self.plan.splits) < len(losses.base.version.splits):
             return losses.keep_splits([name for name in losses.base.version.splits if name not in self.plan.splits])
-        return losses.keep(lost) if self._keeps_history else []
+        later = self._earlier.intakes[self._earlier.position + 1 :] if self._earlier and lost else []
+        return losses.keep(lost) + about_lost_firsts(later) if self._keeps_history else []
 
     def closing_warnings(self) -> list[str]:
         if self._own is None or self._is_source_unchanged:

@@ -39,12 +39,14 @@ def _after_the_steps(job: Job, findings: Findings, units: list[Unit]) -> int:
         notes = Notes()
         flow = Flow(job.pipeline, job.pipeline.reading(job.source, notes, findings), Ledger(), findings)
         for batch in islice(filter(len, flow.read(unit)), 1):
-            some = batch.slice(0, min(len(batch), _ROWS_TRIED_IN_A_UNIT))
+            tried = 0
+            while tried < len(batch) and flow.ledger.counts.written < _ROWS_TRIED_IN_A_UNIT // 4:  # few may pass
+                some = batch.slice(tried, tried := min(len(batch), tried + _ROWS_TRIED_IN_A_UNIT))
+                stored += sum(_bytes_of(it, None) for it in flow.finished(iter([some])))
             if count := unit.sample_count():
-                weighed += unit.weight * len(some) / count
+                weighed += unit.weight * tried / count
             else:
-                weighed += (notes.bytes_read or _bytes_of(batch, flow.scope.files)) * len(some) / len(batch)
-            stored += sum(_bytes_of(it, None) for it in flow.finished(iter([some])))
+                weighed += (notes.bytes_read or _bytes_of(batch, flow.scope.files)) * tried / len(batch)
     return int(sum(unit.weight for unit in units) * stored / max(1, weighed))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsio.features.media.encoded import DISK
+from dsio.features.types import File
 from dsio.run.ledger import Budget
 from dsio.run.pipeline import Findings, Pipeline
 from dsio.sources.cutting import Cutter
@@ -25,6 +26,7 @@ class Job:
     source: Storage
     media: MediaRule
     opens_media: bool  # a step decodes media, whether or not it is stored
+    transcodes: tuple[type[File], ...]
     changes_media: bool  # so that the source's size tells nothing of the output's
     holds_the_lock: bool  # of the interpreter, so that only processes can share its work
     functions: list[Any]  # all the user's code
@@ -69,6 +71,7 @@ class Job:
             row_filter.check_fields(
                 {name: it for name, it in plan.features.items() if name not in self.pipeline.offer.declared}
             )
+            plan.warnings += row_filter.about_near_names(plan.features)
         units = list(plan.units)
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
         splits = self.pipeline.arrangement.with_held_out(splits) if units else splits

@@ -163,7 +163,9 @@ class Conversion:
                 planned.result = result
                 is_first_of_many = not self._converted and len(by_key) > 1
                 self._converted.add(planned.id)
-                if is_first_of_many:  # a typo shows now, and not hours later
+                if is_first_of_many and (
+                    result.counts.written or not stage.spreading
+                ):  # a typo shows now, and not hours later
                     for name, hint in result.unseen.items():
                         if name not in stage.dataset_columns:
                             self._runner.progress.warn(f"no sample so far has a column {name!r}{hint}")

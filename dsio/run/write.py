@@ -16,7 +16,8 @@ from dsio.errors import (
     StorageError,
     TransientError,
 )
-from dsio.run.cautions import about_missing_columns
+from dsio.features import schema
+from dsio.run.cautions import about_idle_flags, about_missing_columns
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.draft import Draft
 from dsio.run.dry_run import describe_plan
@@ -198,7 +199,7 @@ class _Run:
         if isinstance(snapshot, Lost):
             runner.forget(snapshot.files, self._output)
             return None
-        self._warn(draft.closing_warnings())
+        self._warn(draft.closing_warnings() + about_idle_flags(job, schema.loads(features)))
         self._warn(
             closing_warnings(snapshot.version, [unit.done.warnings for unit in units], job.pipeline.offer.declared)
         )

@@ -81,6 +81,9 @@ class Map(Step):
     cpus: float = 1
     gpus: float = 0
     encoded_later: tuple[type[File], ...] = ()
+    why_rows_must_align: str = (
+        ""  # set where a batch may not change its length, since its rows would lose their samples
+    )
     _idle: list[Any] = field(default_factory=list, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,15 +92,19 @@ class Map(Step):
     def fingerprint(self) -> Any:
         return {"map": user_code.identify(self.function).code, "batch_size": self.batch_size}
 
+    @property
+    def is_class(self) -> bool:
+        return user_code.class_of(self.function) is not None
+
     @contextmanager
     def _callable(self) -> Iterator[Callable[[Any], Any]]:
-        if not isinstance(self.function, type):
+        if not self.is_class:
             yield self.function
             return
-        try:
+        instance = None
+        with suppress(IndexError):
             instance = self._idle.pop()
-        except IndexError:
-            instance = self._made()
+        instance = self._made() if instance is None else instance
         try:
             yield instance
         finally:
@@ -107,7 +114,7 @@ class Map(Step):
         try:
             return self.function()
         except Exception as error:
-            raise SourceError(f"the map's class {self.function.__name__} cannot be made:\n{_shown(error)}") from None
+            raise SourceError(f"the map's class cannot be made:\n{_shown(error)}") from None
 
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
         offer = Offer(declared=self.declared, is_stored_as_read=self.is_last)
@@ -147,15 +154,22 @@ class Map(Step):
         if self.batch_size is None:
             result = self._guarded(lambda: [_rows_of(function(first.row), self.declared)])
         else:
-            result = self._guarded(lambda: _shared_out(function(_columns_of(entries)), len(entries)))
+            why = self.why_rows_must_align
+            result = self._guarded(lambda: _shared_out(function(_columns_of(entries)), len(entries), why))
         scope.call = None
         if not isinstance(result, Fault):
             yield from result
         elif len(entries) == 1:
             yield result
         else:
+            has_bad_row = False
             for half in entries[: len(entries) // 2], entries[len(entries) // 2 :]:
-                yield from self._outcomes(function, [entry.afresh(scope) for entry in half], scope)
+                for outcome in self._outcomes(function, [entry.afresh(scope) for entry in half], scope):
+                    has_bad_row |= isinstance(outcome, Fault)
+                    yield outcome
+            if not has_bad_row:
+                cause = result.reason.strip().rpartition("\n")[2]
+                scope.warn("halved", f"the map failed on a batch, and worked on its rows in smaller ones: {cause}")
 
     def _guarded(self, call: Callable[[], list[Outcome]]) -> list[Outcome] | Fault:
         try:
@@ -196,7 +210,7 @@ def _columns_of(entries: list[_Entry]) -> dict[str, list[Any]]:
     return {name: [entry.row.get(name) for entry in entries] for name in names}
 
 
-def _shared_out(result: Any, count: int) -> list[Outcome]:
+def _shared_out(result: Any, count: int, why_rows_must_align: str) -> list[Outcome]:
     """The rows of a dict of lists, one for each sample. Where their number differs, the last sample makes up for it."""
     if result is None:
         return [[]] * count
@@ -207,6 +221,8 @@ def _shared_out(result: Any, count: int) -> list[Outcome]:
     if len(set(lengths := list(map(len, result.values())))) > 1:
         raise ValueError(f"its lists differ in length: {dict(zip(result, lengths, strict=True))}")
     rows = [dict(zip(result, values, strict=True)) for values in zip(*result.values(), strict=True)]
+    if why_rows_must_align and rows and len(rows) != count:
+        raise OptionError(f"the map gave {len(rows):,} rows for a batch of {count:,}, and {why_rows_must_align}")
     return [*(rows[number : number + 1] for number in range(count - 1)), rows[count - 1 :]]
 
 

@@ -36,7 +36,7 @@ def _about(value: Encoded) -> dict[str, Any] | Fault:
         return Fault("cannot be decoded", str(error))
 
 
-def probed(batch: Batch, scope: Scope) -> Batch:
+def probed(batch: Batch, scope: Scope, only_again: bool = False) -> Batch:
     """With a description of each column of media, or of lists of it. A file that many rows name is opened once."""
     faults: Faults = {}
 
@@ -59,7 +59,11 @@ def probed(batch: Batch, scope: Scope) -> Batch:
     for name, feature in batch.features.items():
         if described := _described(feature):
             own = features.get(name + SUFFIX)
-            if own is not None and "bytes" not in dict(types.leaves(own)):
+            paths = dict(types.leaves(own)).keys() if own else set[str]()
+            is_probed = "bytes" in paths and paths <= dict(types.leaves(described)).keys()
+            if only_again and not is_probed:
+                continue
+            if own is not None and not is_probed:
                 raise OptionError(
                     f"--probe would replace the column {name + SUFFIX!r}; give that another name with --rename"
                 )
@@ -72,10 +76,12 @@ def probed(batch: Batch, scope: Scope) -> Batch:
 class Probe(Step):
     """It describes the media as it is stored. The filter probes the source's files itself, where it must."""
 
+    only_again: bool = False  # for transcoded media, whose old description would be wrong
+
     def fingerprint(self) -> Any:
-        return {"probe": True}
+        return {"probe": not self.only_again}
 
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
         for batch in batches:
             scope.check_stop()
-            yield probed(batch, scope)
+            yield probed(batch, scope, self.only_again)

@@ -7,10 +7,17 @@ from typing import Any
 from dsio.features import hashing
 from dsio.features.types import File
 from dsio.sources.batch import Batch
+from dsio.sources.splits import split_of_folder
 from dsio.steps.interface import Scope, Step
 from dsio.storage import urls
 
 _KEY_COLUMN = "__key__"
+
+
+def _below_split(path: str) -> str:
+    """So that it is the same whether `data` or `data/train` is given as the source."""
+    top, slash, rest = path.partition("/")
+    return rest if slash and split_of_folder(top) else path
 
 
 @dataclass
@@ -28,7 +35,7 @@ class SampleKeys(Step):
 
     def _keys(self, batch: Batch, scope: Scope) -> list[Any]:
         def below_source(url: str) -> str:
-            return scope.files.known[url].name if url in scope.files.known else urls.base_name(url)
+            return _below_split(scope.files.known[url].name) if url in scope.files.known else urls.base_name(url)
 
         def values(name: str) -> list[Any]:
             return hashing.plain_values(batch.columns[name], batch.features[name], below_source)
@@ -36,12 +43,14 @@ class SampleKeys(Step):
         if self.keep_together in batch.columns:
             return values(self.keep_together)
         if batch.origin.has_keys:
-            return [batch.origin.place(number)[1] for number in batch.ids.tolist()]
+            return [_below_split(batch.origin.place(number)[1]) for number in batch.ids.tolist()]
         media = [name for name, feature in batch.features.items() if isinstance(feature, File)]
         keys: list[Any] = [None] * len(batch)
         for name in (_KEY_COLUMN, *media):
             if name in batch.columns and None in keys:
                 keys = [other if key is None else key for key, other in zip(keys, values(name), strict=True)]
+            if name == _KEY_COLUMN:
+                keys = [_below_split(key) if isinstance(key, str) else key for key in keys]
         if None not in keys:
             return keys
         columns = {name: values(name) for name in batch.columns}

@@ -1,6 +1,7 @@
 """Encoding images, audio and video anew. A file that is as it was asked for keeps its bytes, or its path."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from dsio import limits
 from dsio.errors import MediaError, Misfit, MissingDecoderError
-from dsio.features import columnar
+from dsio.features import columnar, types
 from dsio.features.columnar import Ints
 from dsio.features.media import segments
 from dsio.features.media.encoded import Encoded
@@ -24,6 +25,10 @@ from dsio.storage import urls
 from dsio.table import media
 
 _ROWS_AT_ONCE = 256
+_MASKS = re.compile(
+    r"mask|(?<![a-z])(seg(mentation\w*|map)?|labels?|labelmap|annotations?|depth|trimap)(?![a-z])", re.I
+)
+_PLACES = {"bbox", "bboxes", "box", "boxes", "segmentation", "keypoints"}
 
 
 @dataclass
@@ -36,10 +41,20 @@ class Transcode(Step):
     def fingerprint(self) -> Any:
         return {kind.__name__: vars(request) for kind, request in self.requests.items()}
 
+    def _warn_of_places(self, batch: Batch, scope: Scope) -> None:
+        if not any(request.max_side and types.holds(batch.features, kind) for kind, request in self.requests.items()):
+            return
+        paths = (path for path, leaf in types.leaves(batch.features) if not isinstance(leaf, File))
+        if path := next((path for path in paths if _PLACES.intersection(path.split("."))), None):
+            scope.warn(
+                "places", f"max_side does not scale {path!r}: if that is in pixels, they are those of the source"
+            )
+
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
         transcoder = _Transcoder(self, scope)
         for batch in batches:
             names = media_columns(batch)
+            self._warn_of_places(batch, scope)
             weights = np.full(len(batch), BATCH_BYTES // _ROWS_AT_ONCE)
             weights += sum(media_bytes(batch, name, scope.files) for name in names)
             for start, stop in spans(weights, BATCH_BYTES) if len(batch) else [(0, 0)]:
@@ -59,7 +74,7 @@ class _Transcoder:
     def __init__(self, step: Transcode, scope: Scope) -> None:
         self._step, self._scope = step, scope
         self._stored: dict[str, str | Fault] = {}  # what became of each file that rows share
-        self._last: tuple[Encoded, Encoded | Fault] | None = None
+        self._last: tuple[tuple[str, Encoded], Encoded | Fault] | None = None
 
     def leaf(self, name: str, faults: Faults, column: pa.Array, kind: Feature, rows: Ints) -> pa.Array:
         if not isinstance(kind, File) or type(kind) not in self._step.requests:
@@ -81,17 +96,17 @@ class _Transcoder:
         scope = self._scope
         is_shared = value.segment or column in scope.shared_columns or not isinstance(value.kind, Image | Audio)
         if self._step.embeds or not (scope.folder and is_shared and value.data is None):
-            if self._last is None or self._last[0] != value:
-                self._last = value, self._transcoded(value)
+            if self._last is None or self._last[0] != (column, value):
+                self._last = (column, value), self._transcoded(column, value)
             return self._last[1]
         path = str(value.whole().path)
         if path not in self._stored:
-            self._stored[path] = self._store(value.whole())
+            self._stored[path] = self._store(column, value.whole())
         stored = self._stored[path]
         return stored if isinstance(stored, Fault) else replace(value, path=segments.joined(stored, value.segment))
 
-    def _store(self, value: Encoded) -> str | Fault:
-        result, scope = self._transcoded(value), self._scope
+    def _store(self, column: str, value: Encoded) -> str | Fault:
+        result, scope = self._transcoded(column, value), self._scope
         if isinstance(result, Fault) or result.data is None:
             return result if isinstance(result, Fault) else str(value.path)
         assert scope.folder
@@ -101,17 +116,21 @@ class _Transcoder:
         scope.files.add_made(copy.name, scope.folder / copy.name, copy.size)
         return copy.name
 
-    def _transcoded(self, value: Encoded) -> Encoded | Fault:
+    def _transcoded(self, column: str, value: Encoded) -> Encoded | Fault:
         request = self._step.requests[type(value.kind)]
         try:
             if isinstance(value.kind, Image):
                 from dsio.features.media import transcode_image
 
-                result = transcode_image.transcode(value, request, self._scope.warn)
+                is_mask = bool(_MASKS.search(column))
+                result = transcode_image.transcode(value, request, self._scope.warn, is_mask)
+                if result and is_mask:
+                    message = f"column {column!r} is taken for masks by its name, so its values are kept exactly"
+                    self._scope.warn(f"masks {column}", message)
             elif isinstance(value.kind, Audio):
                 from dsio.features.media import transcode_audio
 
-                result = transcode_audio.transcode(value, request)
+                result = transcode_audio.transcode(value, request, self._scope.warn)
             else:
                 from dsio.features.media import transcode_video
 

@@ -55,7 +55,10 @@ def test_the_report_is_alone_on_stdout(source, out):
         "image,cls",
     )
     report = json.loads(result.stdout)
-    assert (report["samples"], report["ignored"]) == ({"read": 10, "written": 7, "filtered": 3, "rejected": 0}, 1)
+    assert (report["samples"], report["ignored"]) == (
+        {"read": 10, "written": 7, "filtered": 3, "rejected": 0, "added": 0, "duplicates": 0},
+        1,
+    )
     assert {"splits", "units", "engine", "nodes", "seconds", "warnings"} <= report.keys()
     assert "warning: ignored 1 file" in result.stderr
 

@@ -67,3 +67,9 @@ def test_a_mistyped_field_fails_before_any_work(source, out, text):
 def test_columns_takes_a_path_into_a_struct(convert):
     result = convert({"a.jsonl": jsonl(ROWS)}, columns="n,json.width", rename={"json.width": "width"})
     assert result.rows == [{"n": row["n"], "width": row["json"]["width"]} for row in ROWS]
+
+
+def test_a_word_that_is_nearly_a_column_is_warned_of(convert):
+    assert convert({"a.csv": "txt,caption\na,a\n"}, filters="txt != captoin").warned(
+        "did you mean the column 'caption'"
+    )

@@ -306,6 +306,12 @@ class TestDedupe:
         assert "--dedupe" in dsio.convert(source / "c", out, mode="append").warnings[0]
         assert classes(out) == [*range(5), *range(5)]
 
+    def test_a_rerun_that_removes_kept_rows_says_that_their_duplicates_stay_out(self, source, out):
+        dsio.convert(numbered_tars(source / "a", 2), out, dedupe="png")
+        dsio.convert(write(source / "b", {"more.tar": tar(samples([0, 50]))}), out, dedupe="png", mode="append")
+        (source / "a/000.tar").unlink()
+        assert any("do not come back" in it for it in dsio.convert(source / "a", out, dedupe="png").warnings)
+
     def test_labels_count_by_name_and_segments_by_stretch(self, convert, out):
         rows = [{"file_name": "a.mp4", "start": start, "length": 0.2} for start in (0, 0.5, 0)]
         files = {"a.mp4": video(1), "metadata.jsonl": jsonl(rows)}
@@ -361,6 +367,23 @@ class TestHoldout:
         data = saved(rows, out, holdout="test=25%", **options)
         assert set(Counter(data["test"]["speaker"]).values()) == {5}
 
+    def test_a_group_follows_its_first_row(self, out):
+        rows = [{"episode": n // 5, "n": n} for n in range(300)]
+        data = saved(rows, out, holdout="test=25%", holdout_by="n", keep_together="episode")
+        assert set(Counter(data["test"]["episode"]).values()) == {5}
+
+    def test_a_later_holdout_gets_its_share(self, out, tmp_path):
+        saved(pa.table({"__key__": list(map(str, range(3000)))}), tmp_path / "first", holdout="validation=20%")
+        result = run("convert", tmp_path / "first", out, "--holdout", "test=20%", "--holdout", "extra=10%")
+        rows = dsio.load_from_disk(out).num_rows
+        assert [rows["validation"], rows["test"], rows["extra"]] == pytest.approx([600, 480, 240], 0.15), result.stderr
+
+    def test_the_split_folder_is_no_part_of_a_path(self, source, tmp_path):
+        write(source, {f"train/{n}.png": png(n) for n in range(30)})
+        for name, place in (("above", source), ("inside", source / "train")):
+            dsio.convert(place, tmp_path / name, holdout="test=30%")
+        assert rows_of(tmp_path / "above", "test") == rows_of(tmp_path / "inside", "test") != []
+
     def test_other_splits_are_left_alone(self, convert):
         files = {f"{split}/{n}.png": png(n) for split in ("train", "test") for n in range(20)}
         rows = convert(files, holdout="validation=50%").data.num_rows
@@ -380,8 +403,8 @@ def test_hashes_are_those_that_stored_datasets_rely_on(out):
     ]
     data = saved([{"n": n} for n in range(12)], out, holdout="test=50%", shuffle=0)
     assert {split: list(rows["n"]) for split, rows in data.items()} == {
-        "train": [5, 2, 6, 3],
-        "test": [4, 11, 7, 1, 0, 8, 10, 9],
+        "train": [11, 7, 5, 2, 0, 6, 8, 3, 9],
+        "test": [4, 1, 10],
     }
 
 

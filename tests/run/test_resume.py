@@ -99,7 +99,7 @@ def test_a_long_unit_keeps_its_finished_shards(source, out, tmp_path, monkeypatc
     expected = [n for n in range(60) if n % 7 and n not in (3, 5)]
     assert rows_of(out) == [{"png": png(n, 300), "cls": n} for n in expected]
     assert (report.samples, dsio.verify(out).problems) == (
-        {"read": 60, "written": 49, "filtered": 10, "rejected": 1},
+        {"read": 60, "written": 49, "filtered": 10, "rejected": 1, "added": 0, "duplicates": 0},
         [],
     )
     if not apart:

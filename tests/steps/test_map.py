@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,20 @@ import dsio
 from dsio.api.converting import run_conversion
 from dsio.options import Options
 from dsio.run.progress import Progress
-from tests.support.build import ROOT, UNIT, classes, jpeg, numbered_tars, png, rejected_keys, samples, tar, video, write
+from tests.support.build import (
+    ROOT,
+    UNIT,
+    classes,
+    jpeg,
+    numbered_tars,
+    png,
+    rejected_keys,
+    run,
+    samples,
+    tar,
+    video,
+    write,
+)
 from tests.support.proxy import proxied
 
 TEN = {"0.tar": tar(samples(range(10)))}
@@ -117,8 +131,40 @@ def test_a_class_that_cannot_be_made_is_no_bad_sample(convert):
         def __init__(self):
             raise FileNotFoundError("weights.pt")
 
-    with pytest.raises(dsio.DsioError, match=r"(?s)Broken cannot be made.*weights\.pt"):
+    with pytest.raises(dsio.DsioError, match=r"(?s)class cannot be made.*weights\.pt"):
         convert(TEN, map=Broken, max_rejected="100%")
+
+
+def test_a_class_takes_arguments_by_partial(convert):
+    class Add:
+        def __init__(self, amount):
+            self.amount = amount
+
+        def __call__(self, row):
+            return {"cls": row["cls"] + self.amount}
+
+    assert list(convert(TEN, map=partial(Add, 5)).column("cls")) == list(range(5, 15))
+
+
+def test_an_edited_class_is_another_job_and_may_print(source, out, tmp_path):
+    code = "class Map:\n    def __call__(self, row):\n        print(row['cls'])\n        return {'n': %d}\n"
+    command = ["convert", numbered_tars(source, 1), out, "--map", "mine:Map", "--json"]
+    assert json.loads(run(*command, cwd=write(tmp_path, {"mine.py": code % 1})).stdout)["samples"]["written"] == 5
+    assert run(*command, cwd=tmp_path).returncode == 0
+    assert "another job" in run(*command, cwd=write(tmp_path, {"mine.py": code % 22})).stderr
+
+
+def test_a_map_that_works_only_on_small_batches_is_warned_of(convert):
+    result = convert(TEN, map=lambda batch: {"cls": batch["cls"], "one": [1]}, batch_size=4)
+    assert (len(result.rows), result.warned("its lists differ in length")) == (10, True)
+
+
+def test_rows_that_lose_their_samples_are_not_held_out_by_them(convert):
+    options = {"map": lambda batch: {"cls": batch["cls"] * 2}, "batch_size": 4, "holdout": "test=50%"}
+    with pytest.raises(dsio.DsioError, match="--holdout-by"):
+        convert(TEN, **options)
+    data = convert(TEN, holdout_by="cls", **options).data
+    assert set(data["train"]["cls"]).isdisjoint(data["test"]["cls"])
 
 
 def test_a_call_that_takes_too_long_is_a_bad_sample(convert):

@@ -4,11 +4,13 @@ import io
 
 import numpy as np
 import pytest
+import soundfile
 from PIL import Image, ImageCms, ImageOps
 
 import dsio
 from tests.support.build import jsonl, png, rejected_keys, tar, wav, write
 from tests.support.ffmpeg import pictures, tones
+from tests.support.published import coco
 
 RED, BLUE = (220, 30, 30), (30, 30, 220)
 
@@ -79,6 +81,22 @@ class TestImages:
         assert max(distance(opened(result, row), flag()) for row in range(3)) < 8
         assert (opened(result, 2).info["icc_profile"], opened(result, 3).getpixel((0, 0))) == (profile, 128)
 
+    @pytest.mark.parametrize("mode", ["L", "P"])
+    def test_masks_keep_their_values(self, convert, mode):
+        mask = Image.fromarray(np.random.default_rng(0).choice([0, 7, 20], (40, 80)).astype(np.uint8)).convert(mode)
+        files = {"images/a.png": encoded(flag(), "png"), "masks/a.png": encoded(mask, "png")}
+        result = convert(files, pair="image=images,mask=masks", image="jpeg,max_side=30")
+        small = Image.open(io.BytesIO(result.rows[0]["mask"]))
+        assert (small.mode, small.size, set(np.unique(small))) == (mode, opened(result).size, {0, 7, 20})
+
+    def test_boxes_and_idle_flags_are_warned_of(self, convert):
+        result = convert(coco().files, image="jpeg,max_side=4", audio="flac")
+        assert (result.warned("does not scale 'objects.bbox'"), result.warned("--audio has no effect")) == (True, True)
+
+    def test_an_earlier_description_is_made_anew(self, convert, out):
+        dsio.convert(convert({"a.png": png(1, 64)}, probe=True).out, out, image="jpeg,max_side=8")
+        assert dsio.load_from_disk(out)["train"][0]["image_info"]["width"] == 8
+
     def test_a_file_that_cannot_be_decoded_is_a_bad_sample(self, convert):
         files = {"0.tar": tar({"a.png": png(1), "b.png": png(2, 64)[:500], "c.png": b"<html>"})}
         assert rejected_keys(convert(files, image="jpeg", max_rejected=2).out) == ["b", "c"]
@@ -134,6 +152,18 @@ class TestSound:
         first, second = convert({"a.wav": wav(1), "b.wav": wav(1)}, audio=format).rows
         assert first == second
 
+    @pytest.mark.parametrize("format", ["flac", "opus", "mp3"])
+    def test_a_file_without_sound_is_a_bad_sample(self, convert, format):
+        assert rejected_keys(convert({"a.wav": wav(1, 0), "b.wav": wav(1)}, audio=format, max_rejected=1).out) == [
+            "a.wav"
+        ]
+
+    @pytest.mark.parametrize("channels", [3, 4, 5, 7])
+    def test_opus_takes_any_usual_channels(self, convert, channels):
+        soundfile.write(file := io.BytesIO(), np.zeros((4800, channels)), 48000, format="WAV")
+        result = convert({"a.wav": file.getvalue()}, audio="opus,bitrate=64k", probe=True)
+        assert result.rows[0]["audio_info"]["channels"] == channels
+
     def test_a_file_that_meets_the_request_keeps_its_bytes(self, convert):
         assert convert({"a.wav": wav(1)}, audio="wav,rate=8000,mono").rows == [{"audio": wav(1)}]
 
@@ -185,6 +215,12 @@ class TestVideo:
         expected = ffmpeg.make("expected.mp4", f"-i {original} -vf scale=24:32 -crf 10")
         assert distance(ffmpeg.frames(path, (32, 24)), ffmpeg.frames(expected, (32, 24))) < 6
         assert self.transcoded(convert, tmp_path, original, "h264")[0].read_bytes() == original.read_bytes()
+
+    def test_sparse_frames_keep_their_times_to_the_end(self, convert, ffmpeg, tmp_path):
+        original = ffmpeg.make("a.webm", f"{pictures(6)} -vf \"select='lt(n,50)+not(mod(n,25))'\" -fps_mode vfr")
+        path, result = self.transcoded(convert, tmp_path, original, "h264", probe=True)
+        assert result.rows[0]["video_info"]["duration"] == pytest.approx(5.04, abs=0.1)
+        assert len(ffmpeg.frames(path)) == 54
 
     def test_colours_of_another_matrix(self, convert, ffmpeg, tmp_path):
         tagged = "-vf scale=out_color_matrix=bt709 -colorspace bt709 -crf 5"

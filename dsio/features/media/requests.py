@@ -42,6 +42,7 @@ class Request:
             if name not in _SETTINGS[kind]:
                 raise OptionError(f"--{kind} has no setting {name!r}, only {' and '.join(_SETTINGS[kind])}")
             low, high = _SETTINGS[kind][name]
+            text = f"{text[:-1]}000" if text.endswith("k") else text
             settings[name] = int(text) if text.isdecimal() else int(name == "mono" and not equals) or -1
             if not low <= settings[name] <= high:
                 wanted = "no value" if name == "mono" else f"a number from {low} to {high}"

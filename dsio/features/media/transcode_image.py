@@ -6,6 +6,7 @@ from collections.abc import Callable
 import PIL.Image
 import PIL.ImageOps
 
+from dsio.errors import MediaError
 from dsio.features.media import image as pictures
 from dsio.features.media import image_depth
 from dsio.features.media.encoded import Encoded
@@ -30,7 +31,10 @@ def _as_srgb(image: PIL.Image.Image, profile: bytes) -> PIL.Image.Image:
 def _in_storable_mode(image: PIL.Image.Image, format: str) -> PIL.Image.Image:
     """Also one in which resizing blends colours, and not palette numbers."""
     if image.mode.startswith(("I", "F")):
-        return image if format == "png" and image.mode == "I;16" else image_depth.with_mode(image, "L")
+        try:
+            return image if format == "png" and image.mode == "I;16" else image_depth.with_mode(image, "L")
+        except (MediaError, ValueError):
+            raise MediaError(f"its pixels ({image.mode}) have a range that {format} cannot hold") from None
     is_grey = image.mode in ("1", "L", "LA", "La")
     if not image.has_transparency_data:
         wanted = "L" if is_grey else "RGB"
@@ -41,10 +45,24 @@ def _in_storable_mode(image: PIL.Image.Image, format: str) -> PIL.Image.Image:
     return PIL.Image.alpha_composite(white, image.convert("RGBA")).convert("L" if is_grey else "RGB")
 
 
-def transcode(value: Encoded, request: Request, warn: Callable[[str, str], None]) -> tuple[bytes, str] | None:
+def _smaller_mask(image: PIL.Image.Image, request: Request) -> tuple[bytes, str] | None:
+    """Its pixels are numbers of classes or distances, so each that stays keeps its value."""
+    if request.fitted(*image.size) == image.size:
+        return None
+    PIL.ImageOps.exif_transpose(image, in_place=True)
+    format, file = "tiff" if image.mode in ("I", "F", "CMYK") else "png", io.BytesIO()
+    image.resize(request.fitted(*image.size), PIL.Image.Resampling.NEAREST).save(file, format)
+    return file.getvalue(), format
+
+
+def transcode(
+    value: Encoded, request: Request, warn: Callable[[str, str], None], is_mask: bool
+) -> tuple[bytes, str] | None:
     """The bytes and their extension. None for a file that is as it was asked for."""
     with pictures.decoding(value):
         image = pictures.open_picture(value, io.BytesIO(value.read()))
+        if is_mask:
+            return _smaller_mask(image, request)
         size = request.fitted(*image.size)
         if size == image.size and str(image.format).lower() == request.format and image.mode != "CMYK":
             return None

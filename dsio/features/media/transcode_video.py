@@ -17,7 +17,7 @@ from dsio.features.media.containers import decoding, open_container, picture_str
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.requests import Request
 from dsio.features.media.segments import Segment, joined
-from dsio.features.media.transcode_audio import BITEXACT, as_frames, uniform_blocks
+from dsio.features.media.transcode_audio import BITEXACT, as_frames, layout_of, uniform_blocks
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Audio, Video
 
@@ -60,6 +60,17 @@ def _samples(value: Encoded, sound: _Sound) -> Iterator[Numbers]:
             return
 
 
+def _lasting_to_the_end(packets: list[Any], delay: int) -> list[Any]:
+    """MP4 states its length by the times of decoding, which lag far behind where the last frames are sparse.
+
+    `delay` is how far they lag at the start.
+    """
+    if packets:
+        end, last = max(it.pts + it.duration for it in packets), packets[-1]
+        last.duration = max(last.duration, end - last.dts - delay)
+    return packets
+
+
 def transcode(value: Encoded, request: Request) -> tuple[bytes, str] | None:
     """The bytes and their extension. None for a file that is as it was asked for."""
     is_as_asked, sound, pixel_shape = _looked_at(value, request)
@@ -93,11 +104,16 @@ def transcode(value: Encoded, request: Request) -> tuple[bytes, str] | None:
 
             tracks = [pictures()]
             if sound:
-                layout = f"{sound.channels}c"
+                layout = layout_of(sound.channels)
                 audio = container.add_stream("aac", rate=sound.rate, layout=layout)
                 tracks.append((audio, frame) for frame in as_frames(_samples(value, sound), sound.rate, layout))
+            delay = 0
             for stream, frame in heapq.merge(*tracks, key=lambda it: it[1].time):
-                container.mux(stream.encode(frame))
-            for stream in list[Any](container.streams):
-                container.mux(stream.encode())
+                packets = stream.encode(frame)
+                delay = max([delay, *(-it.dts for it in packets if stream is video)])
+                container.mux(packets)
+            packets = video.encode()
+            container.mux(_lasting_to_the_end(packets, max([delay, *(-it.dts for it in packets)])))
+            if sound:
+                container.mux(audio.encode())
     return file.getvalue(), "mp4"

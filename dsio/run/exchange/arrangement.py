@@ -5,7 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import xxhash
+
 from dsio.errors import OptionError
+from dsio.features.columnar import Ints
+from dsio.features.hashing import Hashes
 from dsio.sources.splits import DEFAULT, check_split_name
 
 Shares = tuple[tuple[str, float], ...]
@@ -14,6 +19,7 @@ Shares = tuple[tuple[str, float], ...]
 def parse_holdout(given: Any) -> Shares:
     """From `validation=1%,test=0.02`, or a dict."""
     wrong = OptionError(f"--holdout takes splits and shares, such as validation=1%,test=1%, not {given!r}")
+    given = ",".join(map(str, given)) if isinstance(given, list | tuple) else given
     if not isinstance(given, str | Mapping) or not given:
         raise wrong
     pairs = given.items() if isinstance(given, Mapping) else [part.partition("=")[::2] for part in given.split(",")]
@@ -56,6 +62,18 @@ class Arrangement:
     def targets(self, split: str) -> list[str]:
         """The splits that those rows may go to."""
         return [*(name for name, _ in self.holdout if split == DEFAULT), split]
+
+    def held_out(self, keys: Hashes) -> Ints:
+        """For each key, the number of its split among `targets`.
+
+        Each split draws by a hash of its own, so a later holdout takes its full share of what an earlier one left.
+        """
+        targets, left = np.full(len(keys), len(self.holdout)), 1.0
+        for number, (split, share) in enumerate(self.holdout):
+            draws = np.array([xxhash.xxh3_64_intdigest(split.encode(), key) for key in keys.tolist()], np.uint64)
+            targets[(targets > number) & (draws / 2**64 < share / left)] = number
+            left -= share
+        return targets
 
     def with_held_out(self, splits: list[str]) -> list[str]:
         """The splits of the dataset, for those of a source."""

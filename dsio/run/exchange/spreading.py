@@ -115,6 +115,20 @@ class _Exchanged:
         """No file is open between calls."""
 
 
+class _Groups:
+    """Follows groups from batch to batch."""
+
+    def __init__(self) -> None:
+        self._last_group, self._last_value = -1, 0
+
+    def of_first(self, groups: Ints, values: Ints) -> Ints:
+        """For each row, the value of its group's first."""
+        starts = np.diff(groups, prepend=self._last_group) != 0
+        values = np.append(self._last_value, values[starts]).take(np.cumsum(starts))
+        self._last_group, self._last_value = groups[-1], values[-1]
+        return values
+
+
 class Spreader:
     """Takes the place of a unit's `FragmentWriter`."""
 
@@ -133,7 +147,7 @@ class Spreader:
         self._of_file = lru_cache(_FILES_REMEMBERED)(lambda path: hashes.file_checksum(scope.files, path))
         self._found: set[str] = set()
         self._last_sample, self._repeats = -1, 0
-        self._last_group, self._group_key = -1, 0
+        self._group_targets, self._group_keys = _Groups(), _Groups()
 
     def _values(self, batch: Batch, column: str) -> list[object]:
         found = columnar.find_field(batch.columns, batch.features, column)
@@ -151,7 +165,8 @@ class Spreader:
         if self._asked.holdout_by:
             values = self._values(batch, self._asked.holdout_by)
             keys = np.where(hashing.are_present(values), hashing.hashes_of(values)[:, 0], keys)
-        return np.searchsorted(np.cumsum([share for _, share in self._asked.holdout]), keys / 2**64, "right")
+        targets = self._asked.held_out(keys)
+        return targets if batch.groups is None else self._group_targets.of_first(batch.groups, targets)
 
     def _random_keys(self, batch: Batch) -> Ints:
         """From the seed and each sample's name, so that no cut into units matters."""
@@ -173,12 +188,7 @@ class Spreader:
         if self._asked.seed is None:
             return batch.ids * (KEYS // self._asked.scattered.get(self._split, KEYS))
         keys = self._random_keys(batch)
-        if batch.groups is None:
-            return keys
-        starts = np.diff(batch.groups, prepend=self._last_group) != 0
-        keys = np.append(self._group_key, keys[starts]).take(np.cumsum(starts))
-        self._last_group, self._group_key = batch.groups[-1], keys[-1]
-        return keys
+        return keys if batch.groups is None else self._group_keys.of_first(batch.groups, keys)
 
     def write(self, batch: Batch) -> int:
         """Returns the rows' bytes."""
