@@ -1,5 +1,6 @@
 import base64
 import io
+import os
 import pickle
 
 import av
@@ -97,6 +98,17 @@ def test_frames_are_encoded_without_loss(out):
         "audio": {"framerate": [], "duration": []},
     }
     assert np.array_equal([frame["data"] for frame in reader], frames.transpose(0, 3, 1, 2))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux, to take cores away")
+def test_frames_give_the_same_bytes_on_a_node_with_fewer_cores(out):
+    value, cores = {"frames": RANDOM.integers(0, 256, (6, 160, 16, 3), np.uint8), "fps": 5}, os.sched_getaffinity(0)
+    on_all = saved(out, value, dsio.Video(), media="embed")[1]
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        assert saved(out, value, dsio.Video(), media="embed")[1] == on_all
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])

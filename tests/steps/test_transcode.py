@@ -8,7 +8,7 @@ import soundfile
 from PIL import Image, ImageCms, ImageOps
 
 import dsio
-from tests.support.build import jsonl, png, rejected_keys, tar, wav, write
+from tests.support.build import jsonl, png, rejected_keys, rows_of, run, tar, wav, write
 from tests.support.ffmpeg import pictures, tones
 from tests.support.published import coco
 
@@ -220,6 +220,17 @@ class TestVideo:
         expected = ffmpeg.make("expected.mp4", f"-i {original} -vf scale=24:32 -crf 10")
         assert distance(ffmpeg.frames(path, (32, 24)), ffmpeg.frames(expected, (32, 24))) < 6
         assert self.transcoded(convert, tmp_path, original, "h264")[0].read_bytes() == original.read_bytes()
+
+    def test_the_bytes_do_not_depend_on_what_the_heap_held(self, ffmpeg, source, tmp_path):
+        write(source, {"a.webm": ffmpeg.make("a.webm", pictures(2)).read_bytes()})
+
+        def stored(filler):
+            out, filled = tmp_path / filler, {"MALLOC_PERTURB_": filler}  # glibc fills new memory by this
+            result = run("convert", source, out, "--video", "h264", "--media", "embed", env=filled)
+            assert result.returncode == 0, result.stderr
+            return rows_of(out)
+
+        assert stored("1") == stored("255")
 
     def test_sparse_frames_keep_their_times_to_the_end(self, convert, ffmpeg, tmp_path):
         original = ffmpeg.make("a.webm", f"{pictures(6)} -vf \"select='lt(n,50)+not(mod(n,25))'\" -fps_mode vfr")

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tarfile
 import time
-from functools import cache
 from pathlib import Path
 
 import av
@@ -42,12 +41,12 @@ def wav(seed, frames=800):
     return file.getvalue()
 
 
-@cache  # tests compare two calls, and x264 does not promise the same bytes twice
 def video(seed, frames=10, format="mp4"):
     """At 10 fps, with a keyframe every 10 frames, and B-frames."""
     file = io.BytesIO()
     with av.open(file, "w", format=format) as container:
-        stream = container.add_stream("libx264", rate=10, options={"g": "10", "sc_threshold": "0", "bf": "2"})
+        repeatable = {"x264-params": "cpu-independent=1"}  # tests compare two calls
+        stream = container.add_stream("libx264", 10, {"g": "10", "sc_threshold": "0", "bf": "2", **repeatable})
         stream.width, stream.height = 32, 24
         for number in range(frames):
             pixels = np.full((24, 32, 3), (seed % 256, 5 * number % 256, seed // 256), np.uint8)

@@ -18,6 +18,7 @@ from dsio.features.media.encoded import Encoded
 from dsio.features.media.requests import Request
 from dsio.features.media.segments import Segment, joined
 from dsio.features.media.transcode_audio import BITEXACT, as_frames, layout_of, uniform_blocks
+from dsio.features.media.video import REPEATABLE_X264
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Audio, Video
 
@@ -84,8 +85,7 @@ def transcode(value: Encoded, request: Request) -> tuple[bytes, str] | None:
             raise MediaError(f"{value} has no frames")
         width, height = (max(2, side - side % 2) for side in request.fitted(*first["data"].shape[:0:-1]))
         with av.open(file, "w", format="mp4", container_options=BITEXACT) as container:
-            # One thread, since the result depends on their number.
-            options = {"crf": str(request.crf), "preset": "veryfast", "threads": "1"}
+            options = {"crf": str(request.crf), "preset": "veryfast", **REPEATABLE_X264}
             video: Any = container.add_stream("libx264", rate=fps, options=options, width=width, height=height)
             video.pix_fmt, video.codec_context.time_base, video.codec_context.colorspace = "yuv420p", _TICK, _BT601
             if pixel_shape and pixel_shape != 1:

@@ -15,6 +15,9 @@ from dsio.features.media.encoded import Encoded
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Video
 
+# Else x264's bytes depend on the number of cores, on the processor, and with AVX-512 on what the heap held before.
+# `--dedupe` would then miss copies.
+REPEATABLE_X264 = {"threads": "1", "x264-params": "cpu-independent=1"}
 _REORDERED_FRAMES = 4
 
 
@@ -31,7 +34,8 @@ def encode(value: Mapping[str, Any]) -> Encoded:
             )
         with av.open(file, "w", format="mp4") as container:
             rate = Fraction(float(value["fps"])).limit_denominator(1001)
-            stream: Any = container.add_stream("libx264rgb", rate=rate, options={"qp": "0", "preset": "veryfast"})
+            options = {"qp": "0", "preset": "veryfast", **REPEATABLE_X264}
+            stream: Any = container.add_stream("libx264rgb", rate=rate, options=options)
             stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "rgb24"
             for pixels in frames:
                 exact = np.ascontiguousarray(cast_numbers(pixels, "uint8", rounding=False))
