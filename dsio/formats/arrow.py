@@ -156,7 +156,7 @@ class ArrowReader:
 
     def _joint(self, number: int) -> Future[Piece]:
         """The end of one batch and the start of the next, where the header and the small columns lie."""
-        rows = [0, *self.index.rows, 0][number : number + 2]
+        rows = (self.index.rows[it] if 0 <= it < len(self.index.rows) else 0 for it in (number - 1, number))
         before, after = (count if count <= _MOST_ROWS_WITH_SMALL_COLUMNS else 0 for count in rows)
         start = max(0, self.index.offsets[number] - _BYTES_A_ROW_AFTER * before)
         stop = (
