@@ -58,6 +58,15 @@ def minio(s3):
 
 
 @pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that dsio would wait before each retry. Neither it nor botocore, whose retries nest, does wait."""
+    asked = []
+    monkeypatch.setattr("dsio.storage.faults.back_off", asked.append)
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    return asked
+
+
+@pytest.fixture
 def ffmpeg(tmp_path):
     if not shutil.which("ffmpeg"):
         lacking("the ffmpeg program")

@@ -10,7 +10,7 @@ import pytest
 
 import dsio
 from dsio.errors import MissingFileError, StorageError
-from dsio.storage import Storage, faults
+from dsio.storage import Storage
 from dsio.storage.parallel import in_threads
 from tests.support import servers
 from tests.support.build import classes, numbered_tars, png, rows_of, write
@@ -171,8 +171,7 @@ def test_a_wrong_password_is_named_and_not_shown(store):
 
 
 @on(["sftp", "ftp"])
-def test_a_dropped_connection_is_made_again(store, monkeypatch):
-    monkeypatch.setattr(faults, "back_off", lambda seconds: None)
+def test_a_dropped_connection_is_made_again(store, pauses):
     store.fill({"a.bin": b"data"})
     assert store.storage.read(f"{store.url}/a.bin") == b"data"
     for fs in store.storage._remote(store.url)._pool.idle:

@@ -5,15 +5,13 @@ import numpy as np
 import pytest
 
 import dsio
-from dsio.storage import faults
 from tests.support import s3 as s3_server
 from tests.support.build import ROOT, classes, numbered_tars, png, rows_of, run, samples, tar, video, write
 from tests.support.proxy import proxied
 
 
 @pytest.mark.parametrize("kind", ["tars", "folder"])
-def test_passing_faults_cost_no_sample(s3, source, monkeypatch, kind):
-    monkeypatch.setattr(faults, "back_off", lambda attempt: None)
+def test_passing_faults_cost_no_sample(s3, source, pauses, kind):
     if kind == "tars":
         write(numbered_tars(source, 2), {"big.tar": tar(samples(range(10, 20), side=600))})
     else:
@@ -184,12 +182,10 @@ def test_an_absent_key_that_is_answered_with_403(s3, source):
     assert classes(f"{bucket}/out", storage_options=s3.options) == list(range(5))
 
 
-def test_throttling_of_parts_is_outlasted_for_minutes(s3, source, monkeypatch, caplog):
-    waited = []
-    monkeypatch.setattr(faults, "back_off", waited.append)
+def test_throttling_of_parts_is_outlasted_for_minutes(s3, source, pauses, caplog):
     write(source, {"big.tar": tar(samples(range(10), side=600))})
     target = f"{s3.bucket()}/out"
-    with proxied(s3, lambda it: "slow down" if "partNumber=1" in it.path and sum(waited) < 130 else None) as proxy:
+    with proxied(s3, lambda it: "slow down" if "partNumber=1" in it.path and sum(pauses) < 130 else None) as proxy:
         dsio.convert(source, target, storage_options=proxy.options)
     assert (classes(target, storage_options=s3.options), "Trying again" in caplog.text) == (list(range(10)), True)
     assert sum(path.endswith("?uploads") for _, path, _ in proxy.requests) == 1

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import dsio
-from dsio.storage import faults, urls
+from dsio.storage import urls
 from tests.support import servers
 from tests.support.build import classes, png, samples, tar, write
 
@@ -84,8 +84,7 @@ def test_a_source_without_an_etag_is_seen_to_change(source, out, gives):
         ("drop", "connection failed"),
     ],
 )
-def test_a_refusal_gives_its_cause(source, out, monkeypatch, refusal, words):
-    monkeypatch.setattr(faults, "back_off", lambda seconds: None)
+def test_a_refusal_gives_its_cause(source, out, pauses, refusal, words):
     with servers.web(source) as server:
         server.refusal = refusal
         with pytest.raises(dsio.DsioError, match=rf"cannot read {server.url}/0\.tar: .*{words}") as caught:

@@ -62,6 +62,7 @@ def interleaved(moment, command, other):
         if is_now:
             other()
 
-    with before_each_operation(step_in):
+    with before_each_operation(step_in), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dsio.table.transaction.back_off", lambda seconds: None)  # the winner of the race has ended
         command()
     return bool(has_run)
