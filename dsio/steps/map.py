@@ -14,13 +14,13 @@ from dsio import user_code
 from dsio.errors import MediaError, Misfit, MissingDecoderError, OptionError, SourceError, StorageError
 from dsio.features import types
 from dsio.features.decode import MediaAccess, RowDecoder
-from dsio.features.encode import encode
+from dsio.features.encode import encode, encode_leniently
 from dsio.features.infer import infer
-from dsio.features.merge import family
+from dsio.features.keeping import is_like, with_fields_kept
 from dsio.features.snapshot import snapshot
-from dsio.features.types import NULL, Array, ClassLabel, Columns, Feature, File, Json, List, Tensor, Value
+from dsio.features.types import NULL, Columns, Feature, File
 from dsio.sources.batch import Batch, Fault, Faults
-from dsio.sources.columns import ColumnBuilder, Offer
+from dsio.sources.columns import ColumnBuilder, Offer, note_misfits
 from dsio.sources.python_rows import RowBuffer
 from dsio.steps.growth import Growth
 from dsio.steps.interface import Call, Scope, Step
@@ -28,26 +28,6 @@ from dsio.storage.parallel import Background
 
 RAISED = "map raised"  # begins the cause of a sample on which the function did
 RETURNED = "\0returned"  # an update must tell a key that a row lacks from one that is None
-
-
-def is_like(found: Feature, old: Feature) -> bool:
-    """Whether Python values of this kind are what a column of type `old` gives or takes."""
-    match found, old:
-        case Value("null"), _:
-            return True
-        case Value(), Value():
-            return family(found.dtype).removeprefix("u") == family(old.dtype).removeprefix("u")
-        case Value(), ClassLabel():
-            return "int" in found.dtype
-        case Value("string" | "binary") | File() | dict(), File():
-            return not isinstance(found, File) or isinstance(found, type(old))
-        case ((Array() | Tensor()), (Array() | Tensor())):
-            return found.dtype == old.dtype
-        case List(), List():
-            return is_like(found.feature, old.feature)
-        case dict(), dict():
-            return found.keys() == old.keys() and all(is_like(inner, old[name]) for name, inner in found.items())
-    return isinstance(old, Json) and not old.only_empty and not types.holds(found, File)
 
 
 class _Entry(NamedTuple):
@@ -307,8 +287,16 @@ def _batch_of(builder: ColumnBuilder, buffer: RowBuffer, batch: Batch, rows: lis
 
 
 def _column(builder: ColumnBuilder, name: str, values: list[Any], old: Feature, faults: Faults) -> pa.Array:
-    """A column keeps its type (float32, its labels) as long as the values fit it exactly."""
-    if not builder.declared(name) and is_like(infer(values, name), old):
+    """`old` is the type that the map was given under this name."""
+    if builder.declared(name):
+        return builder.from_values(name, values, faults)
+    found = infer(values, name)
+    if is_like(found, old):
         with suppress(Misfit):
             return builder.from_arrow(name, encode(values, old, rounding=False), old, faults)
-    return builder.from_values(name, values, faults)
+    kept = with_fields_kept(values, found, old)
+    if kept == found:
+        return builder.from_values(name, values, faults)
+    column, failures = encode_leniently(values, kept)
+    note_misfits(faults, failures, name)
+    return builder.from_arrow(name, column, kept, faults)

@@ -270,3 +270,38 @@ def test_a_model_runs_on_actors_with_their_own_gpus(source, out, tmp_path):
     assert sorted(gpus for _, gpus in gpus_by_pid) == ["0", "1"]
     assert sorted((tmp_path / "set-ups").read_text().split()) == sorted(pid for pid, _ in gpus_by_pid)
     assert {it["batch"] for it in about} == {4, 1}
+
+
+def halved(objects):
+    return [it | {"bbox": [side / 2 for side in it["bbox"]]} for it in objects]
+
+
+@pytest.mark.parametrize("command", ["convert", "update", "update from a table"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        halved,
+        lambda objects: [it | {"is_checked": True} for it in objects],
+        lambda objects: [{"category": it["category"], "score": it["score"]} for it in objects],
+    ],
+    ids=["a field widens", "a field is added", "a field is dropped"],
+)
+def test_the_other_fields_of_a_struct_keep_their_types(out, tmp_path, command, change):
+    kept = {"category": dsio.ClassLabel(["cat", "dog"]), "score": dsio.Value("float32")}
+    features = {"n": dsio.Value("int64"), "objects": dsio.List(kept | {"bbox": dsio.List(dsio.Value("int64"))})}
+    rows = [{"n": n, "objects": [{"category": n % 2, "score": 0.5, "bbox": [n, 3]}] * n} for n in range(4)]
+    expected = [row | {"objects": change(row["objects"])} for row in rows]
+
+    def mapped(row):
+        return row | {"objects": change(row["objects"])}
+
+    dsio.save_to_disk({"train": rows}, tmp_path / "old" if command == "convert" else out, features=features)
+    if command == "convert":
+        dsio.convert(tmp_path / "old", out, map=mapped)
+    elif command == "update":
+        dsio.update(out, map=mapped)
+    else:
+        dsio.update(out, table=expected, on="n")
+    data = dsio.load_from_disk(out)["train"]
+    assert {name: data.features["objects"].feature[name] for name in kept} == kept
+    assert list(data) == expected

@@ -16,9 +16,9 @@ from dsio.features.columnar import Ints, Mask
 from dsio.features.conform import conform
 from dsio.features.decode import UNDECODED, decoder
 from dsio.features.encode import encode
+from dsio.features.keeping import is_like, with_fields_kept
 from dsio.features.merge import merge, same_storage
-from dsio.features.types import NULL, STRING, ClassLabel, Columns, Feature, File, Json, Value
-from dsio.steps.map import is_like
+from dsio.features.types import NULL, STRING, ClassLabel, Columns, Feature, File, Json, List, Value
 
 _BYTES_IN_MEMORY = 2**25
 
@@ -37,6 +37,11 @@ def fitted(column: pa.Array, found: Feature, old: Feature) -> tuple[pa.Array, Fe
         is_whole_number = isinstance(found, Value) and isinstance(old, Value) and "int" in found.dtype
         if is_like(found, old) or (is_whole_number and "float" in types.describe(old)):
             return encode(decoder(found, UNDECODED)(column), old, rounding=False), old
+    if isinstance(found, dict | List):
+        with suppress(Misfit):
+            values = decoder(found, UNDECODED)(column)
+            if (kept := with_fields_kept(values, found, old)) != found:
+                return encode(values, kept, rounding=False), kept
     return column, found
 
 

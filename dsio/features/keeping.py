@@ -1,0 +1,52 @@
+"""New values for a column keep its type, such as float32 or its labels, as far as they fit that exactly."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from dsio.errors import Misfit
+from dsio.features import types
+from dsio.features.encode import encode
+from dsio.features.merge import family
+from dsio.features.types import Array, ClassLabel, Feature, File, Json, List, Tensor, Value
+
+
+def is_like(found: Feature, old: Feature) -> bool:
+    """Whether Python values of this kind are what a column of type `old` gives or takes."""
+    match found, old:
+        case Value("null"), _:
+            return True
+        case Value(), Value():
+            return family(found.dtype).removeprefix("u") == family(old.dtype).removeprefix("u")
+        case Value(), ClassLabel():
+            return "int" in found.dtype
+        case Value("string" | "binary") | File() | dict(), File():
+            return not isinstance(found, File) or isinstance(found, type(old))
+        case ((Array() | Tensor()), (Array() | Tensor())):
+            return found.dtype == old.dtype
+        case List(), List():
+            return is_like(found.feature, old.feature)
+        case dict(), dict():
+            return found.keys() == old.keys() and all(is_like(inner, old[name]) for name, inner in found.items())
+    return isinstance(old, Json) and not old.only_empty and not types.holds(found, File)
+
+
+def with_fields_kept(values: Sequence[Any], found: Feature, old: Feature) -> Feature:
+    """For values of the type `found` that do not fit `old` as a whole. Each field of a struct is judged by itself."""
+    match found, old:
+        case List(), List():
+            return List(_kept([item for value in values for item in value or ()], found.feature, old.feature))
+        case dict(), dict():
+            return {
+                name: _kept([value.get(name) for value in values if value], inner, old[name]) if name in old else inner
+                for name, inner in found.items()
+            }
+    return found
+
+
+def _kept(values: Sequence[Any], found: Feature, old: Feature) -> Feature:
+    if is_like(found, old):
+        with suppress(Misfit):
+            encode(values, old, rounding=False)
+            return old
+    return with_fields_kept(values, found, old)
