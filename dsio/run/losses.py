@@ -33,6 +33,26 @@ def _some(first: Sequence[str], count: int) -> str:
 
 
 @dataclass(frozen=True)
+class AutoTag:
+    """Keeps a version whose values the user may not expect to lose."""
+
+    base: Snapshot
+
+    @property
+    def _name(self) -> str:
+        return f"auto-{self.base.number}"
+
+    def create(self) -> None:
+        """Just before the commit."""
+        tags.create(self.base.folder, self._name, self.base.number)
+
+    def advice(self) -> str:
+        """The end of the warning."""
+        free = versions.command("tag", self.base.folder, self._name, "--delete")
+        return f"The tag {self._name} keeps the dataset as it was; to free its files: {free}"
+
+
+@dataclass(frozen=True)
 class Losses:
     """What a rerun does to the rows of `base`, as far as its inputs tell."""
 
@@ -44,8 +64,8 @@ class Losses:
     at_most: int = 0  # the rows of the units that the plan no longer has
 
     @property
-    def tag(self) -> str:
-        return f"auto-{self.base.number}"
+    def _tag(self) -> AutoTag:
+        return AutoTag(self.base)
 
     @cached_property
     def certain(self) -> int:
@@ -68,10 +88,6 @@ class Losses:
             causes.append(f"{counted(len(self.changed), self.noun)} changed ({_some(self.changed, len(self.changed))})")
         return f", because {', and '.join(causes)}" if causes else ""
 
-    def _kept(self) -> str:
-        free = versions.command("tag", self.base.folder, self.tag, "--delete")
-        return f"The tag {self.tag} keeps the dataset as it was; to free its files: {free}"
-
     def check(self, rows: int) -> None:
         """Refuse to remove more than `max_removed` allows."""
         total = self.base.version.rows
@@ -86,7 +102,7 @@ class Losses:
         self.check(self.certain)
         if self.is_certain:
             what = f"removes {counted(self.certain, 'row')}"
-            return [f"this rerun {what}{self._causes()}. {self._kept()}"] if self.certain else []
+            return [f"this rerun {what}{self._causes()}. {self._tag.advice()}"] if self.certain else []
         what = f"may remove or change up to {counted(self.at_most, 'row')}"
         if self.certain:
             what = f"will remove {counted(self.certain, 'row')}, and {what} in all"
@@ -96,15 +112,17 @@ class Losses:
         """Just before the commit that removes or changes this many rows. Returns warnings."""
         if not (rows or self.certain):
             return []
-        tags.create(self.base.folder, self.tag, self.base.number)
+        self._tag.create()
         if self.is_certain and rows <= self.certain:
             return []
-        return [f"this rerun removes or changes {counted(rows, 'row')}{self._causes()}. {self._kept()}"]
+        return [f"this rerun removes or changes {counted(rows, 'row')}{self._causes()}. {self._tag.advice()}"]
 
     def keep_splits(self, names: list[str]) -> list[str]:
         """Like `keep`, for a dataset that is saved onto its own path without these splits."""
-        tags.create(self.base.folder, self.tag, self.base.number)
-        return [f"this save removes the splits that it was not given ({_some(names, len(names))}). {self._kept()}"]
+        self._tag.create()
+        return [
+            f"this save removes the splits that it was not given ({_some(names, len(names))}). {self._tag.advice()}"
+        ]
 
 
 @dataclass

@@ -350,3 +350,21 @@ def test_every_edit_runs_on_ray_from_a_store(s3, source, running_ray):
     told = dsio.stats(url, **options)["splits"]["train"]
     assert (told["rows"], told["columns"]["width"]["common"], told["columns"]["png"]["files"]) == (14, [[8, 14]], 14)
     assert dsio.verify(url, storage_options=s3.options).ok
+
+
+def test_a_label_that_becomes_a_number_is_warned_of(out):
+    dsio.save_to_disk([{"box": {"label": 1}}], out, features={"box": {"label": dsio.ClassLabel(["cat", "dog"])}})
+    report = dsio.update(out, map=lambda row: {"box": {"label": 17}})
+    assert report.warnings == ["'box.label' has lost the names of its classes, and is now int64"]
+
+
+def test_a_map_that_runs_again_since_its_module_changed_loses_nothing(plain, tmp_path):
+    def update(module, *flags):
+        write(tmp_path, {"mine.py": f"def scale(row): return {{'cls': 2 * row['cls']}}\n{module}"})
+        return json.loads(run("update", plain, "--map", "mine:scale", "--json", *flags, cwd=tmp_path).stdout)
+
+    assert update("")["warnings"] == []
+    assert "mapped twice" in update("OTHER = 1", "--dry-run")["warnings"][0]
+    assert "The tag auto-2 keeps" in update("OTHER = 1")["warnings"][0]
+    assert (train(plain)["cls"][3], train(plain, version="auto-2")["cls"][3]) == (12, 6)
+    assert update("OTHER = 12", "--overwrite")["warnings"] == []

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio import user_code
 from dsio.errors import OptionError, did_you_mean
 from dsio.features import columnar, types
 from dsio.features.types import Columns, Feature
@@ -32,6 +33,11 @@ class Mapped:
     def identity(self) -> Any:
         """The batch size is no part of it, so rows that have had the map in other batches are left alone."""
         return [self.step.fingerprint()["map"], self.reads]
+
+    @property
+    def signature(self) -> str:
+        """Unlike the identity, it survives an edit to the function's module."""
+        return user_code.identify(self.step.function).signature
 
     def columns(self, features: Columns, whose: str) -> list[str]:
         """That it needs of the dataset."""

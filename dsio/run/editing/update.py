@@ -17,6 +17,7 @@ from dsio.run.editing.new_values import Joined, Mapped
 from dsio.run.editing.patch import check_stays_typed
 from dsio.run.editing.patching import REJECTIONS_KEPT, Patched, PatchFragments, UpdateWork
 from dsio.run.ledger import Budget, over_budget
+from dsio.run.losses import AutoTag
 from dsio.run.reconcile import Reconciler, Redo, final_features
 from dsio.run.report import about_json_columns
 from dsio.run.rewrite import Rewrite
@@ -66,6 +67,7 @@ class Update(Edit):
         self._split = split
         self.identity = [values.identity, schema.dumps(declared), [step.fingerprint() for step in media_steps]]
         self.functions = (values.step.function,) if isinstance(values, Mapped) else ()
+        self._in_any_form = digest([values.signature]) if isinstance(values, Mapped) else ""
 
     def _tasks(self, bench: Bench) -> Iterator[Task[UpdateWork]]:
         """For the rows that have not had this map, or that may have a key of the table."""
@@ -104,6 +106,11 @@ class Update(Edit):
             raise over_budget(next(it for result in results for it in result.rejections), self._budget)
         changed = list(dict.fromkeys(name for result in results for name in result.changed))
         told, warnings = self._account(bench, tasks, results, changed, is_tried)
+        if twice := self._mapped_twice(bench, tasks, results, reads):
+            warnings.append(
+                f"rows have had this map before its code or options changed, and it replaces {twice[0]!r} there again. "
+                f"If it builds on the old values, those are mapped twice. {AutoTag(bench.base).advice()}"
+            )
         if is_dry:
             return Change(bench.fragments, shape, counts, len(tasks), told, warnings=warnings)
         by_shard = {task.work.fragment.shard.name: result for task, result in zip(tasks, results, strict=True)}
@@ -119,11 +126,27 @@ class Update(Edit):
         updated = dict(shape.updated)
         if isinstance(self._values, Mapped) and any(schema.loads(result.features) for result in results):
             rows = {split: bench.base.version.splits[split].rows for split in bench.splits(self._split)}
-            updated[digest(self.identity)] = updated.get(digest(self.identity), {}) | rows
+            updated |= {key: updated.get(key, {}) | rows for key in (digest(self.identity), self._in_any_form)}
         shape = msgspec.structs.replace(shape, features=schema.dumps(final), apart=apart, updated=updated)
         warnings += about_json_columns({name: final[name] for name in changed if final[name] != stored.get(name)})
         warnings += _about_types(stored, final)
-        return Change(self._reconciled(bench, typed, final, apart), shape, counts, len(tasks), told, changed, warnings)
+        fragments = self._reconciled(bench, typed, final, apart)
+        if twice:
+            AutoTag(bench.base).create()
+        return Change(fragments, shape, counts, len(tasks), told, changed, warnings)
+
+    def _mapped_twice(
+        self, bench: Bench, tasks: list[Task[UpdateWork]], results: list[Patched], reads: list[str]
+    ) -> list[str]:
+        """The columns that the map reads and has changed, in rows that an earlier form of it has had."""
+        had = {} if bench.writing.mode == "overwrite" else bench.shape.updated.get(self._in_any_form, {})
+        works = (task.work for task in tasks)
+        again = (
+            result
+            for work, result in zip(works, results, strict=False)  # a dry run tries only the first
+            if work.first + work.rows[0] < had.get(work.split, 0)
+        )
+        return [name for result in again for name in result.changed if name in reads]
 
     def _account(
         self, bench: Bench, tasks: list[Task[UpdateWork]], results: list[Patched], changed: list[str], is_tried: bool
@@ -213,6 +236,8 @@ def _about_types(stored: Columns, final: Columns) -> Iterator[str]:
         new = after.get(path)
         if new is None:
             yield f"the field {path!r} is gone: a new struct replaces the old one whole"
+        elif isinstance(old, ClassLabel) and not isinstance(new, ClassLabel):
+            yield f"{path!r} has lost the names of its classes, and is now {types.describe(new)}"
         elif isinstance(old, ClassLabel) and isinstance(new, ClassLabel) and len(new.names) > len(old.names):
             yield f"{path!r} has new classes: {', '.join(new.names[len(old.names) :][:_CLASSES_NAMED])}"
 
