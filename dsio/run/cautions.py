@@ -1,5 +1,6 @@
-"""Warnings for appends and overwrites that are allowed, but often not what was meant."""
+"""Warnings for jobs that are allowed, but often not what was meant."""
 
+from collections.abc import Collection
 from contextlib import suppress
 
 from dsio.errors import DatasetError
@@ -48,6 +49,19 @@ def about_idle_flags(job: Job, features: Columns) -> list[str]:
     """For the dataset's final columns."""
     idle = [kind.__name__.lower() for kind in job.transcodes if not types.holds(features, kind)]
     return [f"--{name} has no effect: no column is typed as {name}. --features can make one so" for name in idle]
+
+
+def about_broken_episodes(job: Job, columns: Collection[str]) -> list[str]:
+    """For frames with LeRobot's column. Neighbours are nearly equal, so they would leak from one split into another."""
+    arrangement = job.pipeline.arrangement
+    if "episode_index" not in columns or job.pipeline.offer.keep_together:
+        return []
+    harms = []
+    if arrangement.holdout and not arrangement.holdout_by:
+        harms.append("--holdout puts frames of one episode into several splits")
+    if arrangement.seed is not None:
+        harms.append("--shuffle parts each frame from its neighbours, which windows need")
+    return [f"{', and '.join(harms)}. --keep-together episode_index moves whole episodes"] if harms else []
 
 
 def about_lost_firsts(later: list[Intake]) -> list[str]:

@@ -18,7 +18,7 @@ from dsio.errors import (
     WrongCutError,
 )
 from dsio.features import schema
-from dsio.run.cautions import about_idle_flags, about_missing_columns
+from dsio.run.cautions import about_broken_episodes, about_idle_flags, about_missing_columns
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.draft import Draft
 from dsio.run.dry_run import describe_plan
@@ -220,7 +220,8 @@ class _Run:
         if isinstance(snapshot, Lost):
             runner.forget(snapshot.files, self._output)
             return None
-        self._warn(draft.closing_warnings() + about_idle_flags(job, schema.loads(features)))
+        columns = schema.loads(features)
+        self._warn(draft.closing_warnings() + about_idle_flags(job, columns) + about_broken_episodes(job, columns))
         self._warn(
             closing_warnings(snapshot.version, [unit.done.warnings for unit in units], job.pipeline.offer.declared)
         )
@@ -307,7 +308,7 @@ class _Run:
 
     def _dry_run(self, draft: Draft) -> Report:
         described, warnings = describe_plan(self._job, draft.plan, draft.units, draft.taken)
-        self._warn(warnings)
+        self._warn(warnings + about_broken_episodes(self._job, described["features"]))
         splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in draft.plan.splits}
         units = {"total": len(draft.units), "converted": 0, "reused": 0}
         engine = self._engine.name_for(draft.stage, sum(unit.weight for unit in draft.units), len(draft.units))
