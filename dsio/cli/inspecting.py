@@ -56,12 +56,14 @@ def head(
     from dsio.table.opening import open_dataset
 
     splits = open_dataset(Folder.at(path, flags.store_options(storage_options)), version).splits
-    chosen = splits.get(split or next(iter(splits), ""))
+    chosen = splits.get(name := split or next(iter(splits), ""))
     if chosen is None:
         raise no_such_split(split, splits)
     rows = chosen.rows.select(views.matching(chosen.rows, filters, count)) if filters else chosen.rows
     paths = Options.parse({"columns": flags.joined(columns)}).columns
     printing.table(paths or rows.names, reprs.first_rows(rows, count, paths))
+    if not split and len(splits) > 1:
+        printing.complain(f"This is {name}. For {' or '.join(list(splits)[1:])}, give --split.")
 
 
 def stats(

@@ -171,7 +171,7 @@ class RowFilter:
                 return self._evaluate(inputs, count)
             except pa.ArrowException as error:
                 cause = cause or str(error).partition("\n")[0]
-        hint = "Put quotes around text that looks like a number"
+        hint = "Compare numbers with numbers, and put quotes around text that looks like one"
         if named:
             hint += f", and compare {_dotted(named[0])!r} with names only or with numbers only"
         for path, (_, feature) in typed.items():
@@ -179,7 +179,8 @@ class RowFilter:
                 raise _inside_list(_dotted(path))
         is_text = isinstance(self._given, str) or (isinstance(self._given, list) and isinstance(self._given[0], str))
         shown = self._given if is_text else self._expression
-        raise OptionError(f"the filter {shown} does not suit the columns' types: {cause}. {hint}")
+        kinds = ", ".join(f"{_dotted(path)} is {types.describe(it)}" for path, (_, it) in typed.items() if it)
+        raise OptionError(f"the filter {shown} does not suit the columns' types: {kinds or cause}. {hint}")
 
     def _find(
         self, columns: dict[str, pa.Array], features: Columns, dotted: str

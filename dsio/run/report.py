@@ -52,7 +52,7 @@ def storage_notes(version: Version) -> list[str]:
         )
     if referenced := sum(manifest.referenced for manifest in version.manifests()):
         notes.append(
-            f"It depends on files outside it ({counted(referenced, 'path')}); "
+            f"It depends on files outside it ({counted(referenced, 'reference')}); "
             "--media embed or --media copy makes it self-contained."
         )
     if any(manifest.copied for manifest in version.manifests()):

@@ -109,6 +109,12 @@ def test_head_and_the_rejected_samples(scored):
     assert json.loads(run("info", scored, "--rejected", "--json").stdout)["key"] == "bad.json"
 
 
+def test_head_says_which_split_it_chose(out):
+    dsio.save_to_disk({"train": [{"n": 1}], "test": [{"n": 2}]}, out)
+    assert "This is train. For test, give --split" in run("head", out, "--filter", "n == 2").stderr
+    assert run("head", out, "--split", "test").stderr == ""
+
+
 def test_stats_of_many_tasks_agree_with_numpy(out, monkeypatch):
     monkeypatch.setattr(stats_stage, "_BYTES_A_TASK", 100_000)
     random = np.random.default_rng(0)

@@ -57,7 +57,7 @@ def test_a_filter_takes_a_label_by_name_and_an_absent_column_as_null(convert):
         ({"filters": "clss > 1"}, "did you mean 'cls'"),
         ({"filters": "__import__('os').system('x')"}, "cannot read the filter"),
         ({"filters": "label > 1", "rename": {"cls": "label"}}, "own column names"),
-        ({"filters": "cls > 'one'"}, "does not suit"),
+        ({"filters": "cls > 'one'"}, "does not suit.*cls is int64"),
         ({"columns": ["pgn"]}, "did you mean 'png'"),
         ({"rename": {"json": "cls"}}, "has already"),
         ({"shardsize": 1}, "did you mean 'shard_size'"),

@@ -78,7 +78,10 @@ class Arrangement:
     def with_held_out(self, splits: list[str]) -> list[str]:
         """The splits of the dataset, for those of a source."""
         if self.holdout and DEFAULT not in splits:
-            raise OptionError(f"--holdout moves rows out of {DEFAULT}, and the source has only {', '.join(splits)}")
+            raise OptionError(
+                f"--holdout moves rows out of {DEFAULT}, and the source has only {', '.join(splits)}. "
+                f"Give only the part for training as the source, with --split {DEFAULT}"
+            )
         return list(dict.fromkeys([*splits, *(name for name, _ in self.holdout)]))
 
     def flag_naming(self, column: str) -> str | None:
