@@ -61,7 +61,9 @@ class Draft:
         self._own = self._earlier.own if self._earlier else None
         self._job_id = self._own.job if self._own else placer.ids[0]
         self._cutter = Cutter(job.shard_size, self._own.unit_bytes if self._own else None, may_guess)
-        self.plan, self.units = job.plan(placement.skip, self._cutter, tick, scratch, placer.folder.storage)
+        self.plan, self.units = job.plan(
+            placement.skip, self._cutter, tick, scratch, placer.folder.storage, placement.stored_rows
+        )
         is_dict = job.feed.is_dict or bool(job.pipeline.arrangement.holdout)
         if kept := placement.kept:
             is_dict = kept.version.shape.is_dict or not set(self.plan.splits) <= set(kept.version.splits)

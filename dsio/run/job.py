@@ -16,6 +16,7 @@ from dsio.storage import Storage
 from dsio.storage.checksums import digest
 from dsio.storage.spilled import Spilled
 from dsio.table.media_rule import MediaRule
+from dsio.table.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,13 @@ class Job:
         return digest([self.feed.identity, self.pipeline.fingerprint(), format, self.shard_size])
 
     def plan(
-        self, skip: Spilled[str], cutter: Cutter, tick: Tick, scratch: Scratch, output: Storage = DISK
+        self,
+        skip: Spilled[str],
+        cutter: Cutter,
+        tick: Tick,
+        scratch: Scratch,
+        output: Storage = DISK,
+        stored_rows: Callable[[], list[Rows]] = list,
     ) -> tuple[Plan, list[Unit]]:
         """For what the feed has discovered, but for the inputs in `skip`. `output` reaches the scratch files."""
         is_stream, findings = self.media.output is None, Findings(made=scratch.made)
@@ -66,6 +73,7 @@ class Job:
             tick=tick,
             scratch=scratch,
             beside=[],
+            stored_rows=stored_rows,
         )
         plan = self.feed.plan(request)
         if row_filter := self.pipeline.offer.filter:

@@ -21,6 +21,8 @@ from dsio.table import history, layout, versions
 from dsio.table.files import not_whole, whole_groups
 from dsio.table.inputs import read_inputs, url_of, urls_of
 from dsio.table.records import Counts, Deduped, Fragment, Input, Intake, TakenUnit
+from dsio.table.rows import Rows
+from dsio.table.scan import rows_of
 from dsio.table.snapshot import Snapshot
 
 
@@ -94,6 +96,16 @@ class Placement:
     def floor(self) -> str:
         """The schema that the new rows must widen."""
         return self.kept.version.shape.features if self.kept else "{}"
+
+    def stored_rows(self) -> list[Rows]:
+        """Open the rows that come before this job's own, one `Rows` for each split."""
+        if (kept := self.kept) is None:
+            return []
+        features = schema.loads(self.floor)
+        return [
+            rows_of(kept.folder, self.earlier.around(split)[0] if self.earlier else kept.fragments(split), features)
+            for split in kept.version.splits
+        ]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from dsio.sources.scratch import Made, Scratch
 from dsio.storage.spilled import Spilled
 from dsio.table.media_rule import Action, MediaRule
 from dsio.table.records import Counts
+from dsio.table.rows import Rows
 
 Tick = Callable[[int], None]
 
@@ -131,6 +132,7 @@ class Request:
     tick: Tick
     scratch: Scratch
     beside: list[SourceFile]  # outside the source: the tables of `--metadata`, and what lies in media roots
+    stored_rows: Callable[[], list[Rows]] = list  # opens the dataset's rows that the new ones are added to
 
     @cached_property
     def without_media(self) -> Spilled[SourceFile]:

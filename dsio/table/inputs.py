@@ -7,6 +7,7 @@ from operator import attrgetter
 import msgspec
 
 from dsio.storage import Folder
+from dsio.storage.checksums import digest
 from dsio.storage.spilled import Spilled, batched, pack, unpack
 from dsio.table import layout
 from dsio.table.files import read_checked, write_checked
@@ -14,6 +15,7 @@ from dsio.table.records import Input, InputList, Intake
 
 _MOST_INLINE = 4096
 _A_LIST = 2**15
+ERASED = "erased:"
 
 url_of = attrgetter("url")
 
@@ -21,6 +23,16 @@ url_of = attrgetter("url")
 def urls_of(inputs: Spilled[Input]) -> Spilled[str]:
     """In their order."""
     return inputs.map(url_of, str)
+
+
+def erased_url(url: str) -> str:
+    """Return what a record holds in place of the URL of a file whose rows were deleted."""
+    return url if url.startswith(ERASED) else ERASED + digest(url)
+
+
+def erased(record: Input) -> Input:
+    """Return the record without the file's name. An append still knows the file by it, so its rows stay out."""
+    return msgspec.structs.replace(record, url=erased_url(record.url), root=0)
 
 
 def with_inputs(

@@ -200,6 +200,7 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
     stamp: str = ""
     root: int = 0  # how much of the URL lies above the source's folder; 0 where that is not known
     rows: int | None = None  # that it gave; None where it only adds to the rows of another file, or is not known
+    checksum: str = ""  # of its content, where that is known; `sources/contents.py` describes the forms
 
     @property
     def base_name(self) -> str:
@@ -243,6 +244,7 @@ class Intake(Struct, frozen=True, omit_defaults=True):
     is_edited: bool = False  # its rows were changed afterwards, so no rerun may make them again
     deduped: Deduped | None = None
     input_lists: list[InputList] = []  # otherwise
+    recipe: dict[str, Any] | None = None  # the options of its job; None where dsio 0.1 stored it
 
     def counts(self) -> Counts:
         return Counts.total([self.planned, *(unit.counts for unit in self.units)])
@@ -286,6 +288,7 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     updated: dict[
         str, dict[str, int]
     ] = {}  # for each map of an update, how many of each split's first rows have had it
+    recipe: dict[str, Any] | None = None  # the options that prepared the rows; read it with `recipes.recipe_of`
 
 
 class Version(Struct, frozen=True, omit_defaults=True, kw_only=True):
