@@ -17,6 +17,9 @@ FORMAT_VERSION = 2
 COLUMN_FILES = "column files"
 INPUT_LISTS = "input lists"
 UNDERSTOOD = frozenset([COLUMN_FILES, INPUT_LISTS])  # the names in `Version.requires` that this release can honour
+# dsio 0.1 stored the range of the source files' names, and its appends skip a record whose range lacks a name. Commits
+# are never deleted, so they must not name a file. This range holds every name, so 0.1 still reads each record.
+ANY_NAME = ("", "\U0010ffff")
 
 
 class StoredFile(Struct, frozen=True, gc=False):
@@ -215,7 +218,7 @@ class InputList(Struct, frozen=True, gc=False):
 
     file: StoredFile
     count: int
-    names: tuple[str, str]  # their lowest and highest base name
+    names: tuple[str, str]  # `ANY_NAME`
 
 
 class TakenUnit(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -263,7 +266,7 @@ class InputsRef(Struct, frozen=True, omit_defaults=True):
     file: StoredFile
     entries: int
     counts: Counts
-    names: tuple[str, str] | None  # the lowest and highest base name of its inputs, so that most appends can skip it
+    names: tuple[str, str] | None  # `ANY_NAME`, or None if it has no inputs
     has_deduped: bool = False
     has_input_lists: bool = False
 

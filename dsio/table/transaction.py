@@ -14,6 +14,7 @@ from dsio.table import hf_files, layout, removal, settling, versions
 from dsio.table.files import with_media, write_record
 from dsio.table.packing import Item, Packing
 from dsio.table.records import (
+    ANY_NAME,
     COLUMN_FILES,
     FORMAT_VERSION,
     INPUT_LISTS,
@@ -284,13 +285,12 @@ class Transaction:
 
     def _stored_inputs(self) -> list[InputsRef]:
         def write(intakes: list[Intake]) -> InputsRef:
-            names = [found.base_name for intake in intakes for found in intake.inputs]
-            names += [name for intake in intakes for it in intake.input_lists for name in it.names]
+            has_inputs = any(intake.inputs or intake.input_lists for intake in intakes)
             return InputsRef(
                 file=self._write(layout.INPUTS, intakes),
                 entries=sum(map(_entries, intakes)),
                 counts=Counts.total(intake.counts() for intake in intakes),
-                names=(min(names), max(names)) if names else None,
+                names=ANY_NAME if has_inputs else None,
                 has_deduped=any(intake.deduped for intake in intakes),
                 has_input_lists=any(intake.input_lists for intake in intakes),
             )
