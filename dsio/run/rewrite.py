@@ -53,7 +53,8 @@ def conformed(chunk: Arrays, stored: Columns, wanted: Columns, whose: str) -> Ar
 def placeholder(runner: Runner, target: Target, base: Snapshot | None, split: str, shape: Shape) -> Fragment:
     """The shard of a split without rows, which holds only the schema. That of `base` is kept where it fits."""
     if base and split in base.version.splits and not base.version.splits[split].rows:
-        is_alike = msgspec.structs.replace(base.version.shape, info=shape.info, updated=shape.updated) == shape
+        unrelated = {"info": shape.info, "updated": shape.updated, "maps": shape.maps}
+        is_alike = msgspec.structs.replace(base.version.shape, **unrelated) == shape
         with suppress(DatasetError):
             (old,) = base.fragments(split)
             if is_alike and not files.not_whole(base.folder, [old.shard]):

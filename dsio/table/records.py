@@ -16,7 +16,9 @@ from dsio.storage.checksums import digest
 FORMAT_VERSION = 2
 COLUMN_FILES = "column files"
 INPUT_LISTS = "input lists"
-UNDERSTOOD = frozenset([COLUMN_FILES, INPUT_LISTS])  # the names in `Version.requires` that this release can honour
+SCATTERED_ROWS = "scattered mapped rows"
+# The names in `Version.requires` that this release can honour.
+UNDERSTOOD = frozenset([COLUMN_FILES, INPUT_LISTS, SCATTERED_ROWS])
 # dsio 0.1 stored the range of the source files' names, and its appends skip a record whose range lacks a name. Commits
 # are never deleted, so they must not name a file. This range holds every name, so 0.1 still reads each record.
 ANY_NAME = ("", "\U0010ffff")
@@ -280,6 +282,24 @@ class Operation(Struct, frozen=True, omit_defaults=True):
     counts: Counts = msgspec.field(default_factory=Counts)
 
 
+class MapRecord(Struct, frozen=True, omit_defaults=True):
+    """What one function has done as the map of updates. Its own key and those of `commands` name sets of rows."""
+
+    aliases: list[str] = []  # digests of its name and of its code, either of which tells it after a change
+    commands: dict[str, str] = {}  # for each command that ran it, a digest of the modules that it imported
+    wrote: list[str] = []  # the columns in which it changed values
+    added: list[str] = []  # those of them that the dataset did not have before
+    is_complete: bool = True  # false if dsio 0.1 ran it too, which did not record the columns
+
+
+class MapHistory(Struct, frozen=True, omit_defaults=True):
+    """What is known of the updates' maps beside `Shape.updated`. `mapped_rows.py` reads and changes the rows."""
+
+    functions: dict[str, MapRecord] = {}
+    scattered: StoredFile | None = None  # holds the sets of rows that have gaps
+    unstored: dict[str, dict[str, bytes]] = {}  # never stored: that file's content, until the commit writes it
+
+
 class Shape(Struct, frozen=True, omit_defaults=True):
     """What all splits of a version share."""
 
@@ -292,6 +312,7 @@ class Shape(Struct, frozen=True, omit_defaults=True):
         str, dict[str, int]
     ] = {}  # for each map of an update, how many of each split's first rows have had it
     recipe: dict[str, Any] | None = None  # the options that prepared the rows; read it with `recipes.recipe_of`
+    maps: MapHistory | None = None
 
 
 class Version(Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -97,7 +97,9 @@ class Snapshot:
     def records(self) -> list[StoredFile]:
         """The files that the version itself names."""
         manifests = [manifest.file for manifest in self.version.manifests() if manifest.file]
-        return manifests + [ref.file for ref in self.version.inputs]
+        maps = self.version.shape.maps
+        mapped = [maps.scattered] if maps and maps.scattered else []
+        return manifests + [ref.file for ref in self.version.inputs] + mapped
 
     def files(self) -> dict[str, StoredFile]:
         """Every file that it needs, but for its commit and what is derived from it."""

@@ -10,7 +10,7 @@ from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.storage.faults import back_off
-from dsio.table import hf_files, layout, removal, settling, versions
+from dsio.table import hf_files, layout, mapped_rows, removal, settling, versions
 from dsio.table.files import with_media, write_record
 from dsio.table.packing import Item, Packing
 from dsio.table.records import (
@@ -18,6 +18,7 @@ from dsio.table.records import (
     COLUMN_FILES,
     FORMAT_VERSION,
     INPUT_LISTS,
+    SCATTERED_ROWS,
     Counts,
     Fragment,
     InputsRef,
@@ -152,6 +153,9 @@ class Transaction:
         superseded = dropped | self._abandoned(new_files.keys(), ends_base)
         appended, inputs = self._appended(shape), self._stored_inputs()
         needs = {COLUMN_FILES: bool(shape.apart), INPUT_LISTS: any(ref.has_input_lists for ref in inputs)}
+        before = base.version.shape if base else None
+        shape = mapped_rows.stored(folder, shape, before, lambda rows: self._write(layout.INPUTS, rows))
+        needs[SCATTERED_ROWS] = bool(shape.maps and shape.maps.scattered)
         version = Version(
             number=number,
             id=self._id,

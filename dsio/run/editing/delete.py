@@ -19,8 +19,9 @@ from dsio.run.rewrite import group_starts, writer_in_place_of, writing
 from dsio.run.stage import Attempt, Stage, Task, Written
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.table import files, layout, tags, versions
+from dsio.table import files, layout, mapped_rows, tags, versions
 from dsio.table.records import Counts, Fragment
+from dsio.table.row_sets import RowSet
 from dsio.table.rows import row_count
 from dsio.table.scan import checked_rows, rows_of
 from dsio.table.statistics import ranges_of
@@ -28,18 +29,18 @@ from dsio.table.writer import Target
 
 
 class DeleteWork(msgspec.Struct, frozen=True, gc=False):
-    """`marks` are rows of the fragment, before each of which the deleted ones are counted."""
+    """One fragment to delete from. `first` is the number of its first row in the split."""
 
     split: str
     fragment: Fragment
-    marks: list[int]
+    first: int
 
 
 class Deleted(Written, frozen=True, gc=False):
     """It has a fragment only where some rows went and some stayed."""
 
     count: int = 0
-    before_marks: list[int] = msgspec.field(default_factory=list)
+    rows: bytes = b""  # those of the fragment that went, as an encoded `RowSet`
     matched: list[int] = msgspec.field(default_factory=list)  # rows of the table
 
 
@@ -71,7 +72,7 @@ class DeleteRows(Stage[DeleteWork, Deleted]):
     def __call__(self, task: Task[DeleteWork], attempt: Attempt) -> Deleted:
         output, fragment, features = attempt.site.output, task.work.fragment, schema.loads(self.features)
         goes, matched = self._find(fragment, features, attempt)
-        found = Deleted([], [], int(goes.sum()), [int(goes[:mark].sum()) for mark in task.work.marks], matched)
+        found = Deleted([], [], int(goes.sum()), RowSet.of_mask(goes).encode(), matched)
         if not self.checkpoint_type or found.count in (0, fragment.rows):
             return found
         sizes, starts = files.read_links(output, fragment).sizes(), group_starts(fragment, output)
@@ -109,22 +110,23 @@ class Delete(Edit):
         for split in bench.splits(self._split):
             first = 0
             for fragment in bench.fragments[split]:
-                marks = [min(max(0, done.get(split, 0) - first), fragment.rows) for done in shape.updated.values()]
                 if may_match(ranges_of(fragment)):
-                    key = digest([fragment.files(), marks, settings])
-                    tasks.append(Task(key, fragment.size, DeleteWork(split, fragment, marks)))
+                    key = digest([fragment.files(), settings])
+                    tasks.append(Task(key, fragment.size, DeleteWork(split, fragment, first)))
                 first += fragment.rows
         return tasks
 
     def change(self, bench: Bench) -> Change:
-        tasks, updated = self._tasks(bench), {name: dict(done) for name, done in bench.shape.updated.items()}
+        tasks = self._tasks(bench)
         stage = DeleteRows(bench.target, bench.shape.features, self._chosen, None if bench.writing.dry_run else Deleted)
         results = bench.runner.complete(stage, tasks)
         touched = [(task.work, result) for task, result in zip(tasks, results, strict=True) if result.count]
-        for work, result in touched:
-            for done, count in zip(updated.values(), result.before_marks, strict=True):
-                if count:
-                    done[work.split] -= count
+        gone = {
+            split: RowSet.joined(
+                (work.first, RowSet.decode(result.rows)) for work, result in touched if work.split == split
+            )
+            for split in bench.fragments
+        }
         new = {work.fragment.shard.name: result.fragments for work, result in touched}
         deleted = sum(result.count for result in results)
         read = sum(bench.base.version.splits[split].rows for split in bench.splits(self._split))
@@ -142,7 +144,7 @@ class Delete(Edit):
                 split: [it for old in listed for it in new.get(old.shard.name, [old])]
                 for split, listed in bench.fragments.items()
             },
-            msgspec.structs.replace(bench.shape, updated=updated),
+            mapped_rows.after_deleting(bench.base.folder, bench.shape, gone),
             Counts(read=read, written=read - deleted, filtered=deleted),
             len(tasks),
             told,
