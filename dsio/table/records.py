@@ -84,15 +84,24 @@ class Duplicate(Struct, frozen=True, gc=False):
     kept: str
 
 
-class Deduped(Struct, frozen=True):
-    """What `--dedupe` found in one intake."""
+class Deduped(Struct, frozen=True, omit_defaults=True):
+    """What `--dedupe` found in one intake, and the hashes that later appends compare their rows with."""
 
-    column: str  # empty once the rows were edited, since `hashes` then no longer holds
-    hashes: list[SortedFile]  # of the rows that stayed, for later appends
+    column: str  # empty once the column's values have changed, since the hashes then no longer hold
+    hashes: list[SortedFile]  # of the intake's rows that stayed
     dropped: list[StoredFile]  # JSON Lines of `Duplicate`
+    other_hashes: list[SortedFile] = []  # of earlier rows that had no hashes on record, so that this intake read them
+    other_units: list[str] = []  # the `Fragment.unit` of those rows
+    deleted: dict[str, list[SortedFile]] = {}  # by column, the hashes of deleted rows, which must not come back
 
     def files(self) -> list[StoredFile]:
-        return [it.file for it in self.hashes] + self.dropped
+        of_deleted = [hashes for listed in self.deleted.values() for hashes in listed]
+        return [hashes.file for hashes in (*self.hashes, *self.other_hashes, *of_deleted)] + self.dropped
+
+    def without_hashes(self) -> "Deduped":
+        """Return the record for rows whose values may have changed. The hashes of deleted rows still hold."""
+        column_in_use: dict[str, list[SortedFile]] = {self.column: []} if self.column else {}
+        return Deduped("", [], self.dropped, deleted=column_in_use | self.deleted)
 
 
 class Links(Struct, frozen=True):
@@ -331,6 +340,8 @@ class Version(Struct, frozen=True, omit_defaults=True, kw_only=True):
     sole_job: str = ""  # the job that made all rows in one intake, if there is one
     superseded: StoredFile | None = None  # lists the files that this commit removes
     keeps_old: bool = False  # those files stay for running readers, until gc
+    keeps_replaced: bool = False  # those files stay for a day, outside the splits' folders; see `replaced.py`
+    last_delete: int = 0  # the number of the newest version that a delete made, which may be this one
     ended_runs: list[str] = []  # whose checkpoints and unused files this commit removes
     requires: list[str] = []
 
