@@ -13,6 +13,7 @@ from dsio.features.columnar import Ints, Mask
 from dsio.features.merge import same_storage
 from dsio.features.types import Columns
 from dsio.formats import FORMATS
+from dsio.formats.scrubbing import scrubbed
 from dsio.storage import Folder
 from dsio.storage.checksums import HashingUpload
 from dsio.table import layout
@@ -32,7 +33,7 @@ def _stored_batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
         yield from _stored_batches(table.slice(0, len(table) // 2))
         yield from _stored_batches(table.slice(len(table) // 2))
     else:
-        yield from table.combine_chunks().to_batches()
+        yield from map(scrubbed, table.combine_chunks().to_batches())
 
 
 @dataclass(frozen=True)
