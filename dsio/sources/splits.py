@@ -17,10 +17,20 @@ _WORDS = {
 }
 
 
+# A split is a folder at the top of a dataset or an export, where these lie too. Some disks ignore letter case.
+_RESERVED = (
+    "readme.md", "state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "media",
+)  # fmt: skip
+
+
 def check_split_name(name: object) -> str:
-    """Hugging Face allows no others."""
+    """Return the name as text, if Hugging Face allows it for a split and no file of a dataset has it."""
     if not re.fullmatch(r"\w+(\.\w+)*", str(name)):
         raise OptionError(f"{name!r} cannot name a split: use letters, digits, underscores and dots")
+    if str(name).casefold() in _RESERVED:
+        raise OptionError(
+            f"{name!r} cannot name a split, since a dataset keeps a file or folder of that name; give another --split"
+        )
     return str(name)
 
 
