@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, TextIO
 
+import chardetng_py
+
 from dsio import limits
 from dsio.errors import Misfit, SourceError
 from dsio.sources.files import UNPACKED, SourceFile, suffix
@@ -13,29 +15,29 @@ from dsio.sources.streams import Unpacked
 from dsio.sources.unpacking import UNPACKERS
 from dsio.storage import urls
 
-# The codec for each answer that UnicodeDammit can give. Latin-1 is read as cp1252, as browsers do.
-_CODECS = {"utf-8": "utf_8", "utf-16le": "utf_16", "utf-16be": "utf_16", "latin-1": "cp1252"}
+# The encodings that are taken without --encoding. No detector tells the other legacy ones apart reliably.
+_CODECS = {"utf-8": "utf_8", "utf-16le": "utf_16", "utf-16be": "utf_16", "windows-1252": "cp1252"}
 _SAMPLE_BYTES = 2**18
 _BLOCK_CHARACTERS = 2**19
 _CHARACTERS_A_COLUMN = 2**13
 
 
 def encoding_of(reading: Reading, file: SourceFile, sample: bytes) -> str:
-    """The one that the user gave, or else that of the sample."""
+    """Return the encoding that the user gave, or else that of the sample. Raises `Misfit` if that is in doubt."""
     if reading.options.encoding:
         return reading.options.encoding
-    from bs4 import UnicodeDammit  # slow to import
+    from bs4.dammit import EncodingDetector  # slow to import
 
-    # It tries the byte-order mark's encoding, then these in order. Latin-1 fits any bytes, so it never comes to guess.
-    # The padding is valid in all of them. Without it, an empty text is logged as damaged, or its mark is missed.
-    found = UnicodeDammit(
-        sample + b"\n\n", user_encodings=["utf-8", "latin-1"], exclude_encodings=["utf-32le", "utf-32be"]
-    )
-    encoding = _CODECS[str(found.original_encoding)]
-    if encoding == "cp1252":  # almost any bytes are valid in it
+    # The first candidate is the byte-order mark's encoding, or else that of chardetng, the detector in Firefox.
+    # The padding is valid in every encoding. Without it, the mark of an empty text is missed.
+    text = sample + b"\n\n"
+    found = next(EncodingDetector(text, user_encodings=[chardetng_py.detect(text, allow_utf8=True)]).encodings).lower()
+    if found not in _CODECS:
+        raise Misfit(f"it is not UTF-8, and may be {found}; name its encoding with --encoding")
+    if _CODECS[found] == "cp1252":
         message = f"{urls.public(file.url)} is not valid UTF-8 and is read as cp1252; if that is wrong, give --encoding"
         reading.notes.warn("cp1252", message)
-    return encoding
+    return _CODECS[found]
 
 
 def _whole_characters(sample: bytes) -> bytes:
@@ -66,8 +68,13 @@ def open_bytes(reading: Reading, file: SourceFile) -> BinaryIO:
 
 
 def file_encoding(reading: Reading, file: SourceFile) -> str:
+    """Return the encoding of a text file, judged from its start."""
     with open_bytes(reading, file) as raw:
-        return encoding_of(reading, file, _whole_characters(raw.read(_SAMPLE_BYTES)))
+        sample = _whole_characters(raw.read(_SAMPLE_BYTES))
+    try:
+        return encoding_of(reading, file, sample)
+    except Misfit as error:
+        raise SourceError(f"cannot read {urls.public(file.url)}: {error}") from None
 
 
 def not_text(encoding: str, error: UnicodeError) -> str:
