@@ -148,6 +148,9 @@ class FileServer(RemoteBackend):
         with suppress(MissingFileError):
             self._request("delete", url, lambda fs: self._remove(fs, self._path(url)))
 
+    def keeps_deleted_files(self, url: str) -> bool:
+        return False
+
 
 class _Renamed:
     def __init__(

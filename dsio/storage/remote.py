@@ -240,6 +240,10 @@ class RemoteBackend:
         with suppress(MissingFileError):
             self._request("delete", url, lambda fs: fs.rm_file(self._path(url)))
 
+    def keeps_deleted_files(self, url: str) -> bool | None:
+        """Return whether deleting this file would leave its bytes in the store, or None if that is not known."""
+        return None
+
     def unfinished_uploads(self, url: str) -> Iterator[tuple[FileInfo, str]]:
         """The open uploads under a folder, with their ids. Only S3 keeps them for ever."""
         return iter(())

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from aiobotocore.session import AioSession
 
-from dsio.errors import AccessDeniedError
+from dsio.errors import AccessDeniedError, MissingFileError
 from dsio.storage import aws, faults, urls
 from dsio.storage.backend import FileInfo, Range
 from dsio.storage.parallel import in_threads
@@ -64,6 +64,7 @@ class S3Backend(RemoteBackend):
         super().__init__(url, options)
         self._settings["config_kwargs"] = _CONFIG | self._settings.get("config_kwargs", {})
         self._choices = aws.borrowed(self._settings, options.get(aws.LENT, {}))
+        self._keeps_versions = False
 
     def _file_system(self, settings: dict[str, Any]) -> FileSystem:
         fs = self._shared(settings)
@@ -204,6 +205,21 @@ class S3Backend(RemoteBackend):
 
         if not self._request("write", url, request) and self.stat(url) is None:
             self._put(url, data)
+
+    def delete(self, url: str) -> None:
+        with suppress(MissingFileError):
+            reply = self._request("delete", url, lambda fs: fs.call_s3("delete_object", **_object(fs, url)))
+            if reply.get("DeleteMarker"):
+                self._keeps_versions = True
+
+    def keeps_deleted_files(self, url: str) -> bool:
+        """A version id or a delete marker tells. Asking for the bucket's settings would need another permission."""
+        with suppress(MissingFileError, AccessDeniedError):  # S3 may answer 403 for a file that is gone
+            if not self._keeps_versions and "VersionId" in self._request(
+                "read", url, lambda fs: self._details(fs, url)
+            ):
+                self._keeps_versions = True
+        return self._keeps_versions
 
     def unfinished_uploads(self, url: str) -> Iterator[tuple[FileInfo, str]]:
         bucket, _, prefix = urls.join(url, "").partition("://")[2].partition("/")

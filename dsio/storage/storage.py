@@ -101,6 +101,9 @@ class Storage:
     def delete(self, url: str) -> None:
         self._backend(url).delete(url)
 
+    def keeps_deleted_files(self, url: str) -> bool | None:
+        return False if urls.is_local(url) else self._remote(url).keeps_deleted_files(url)
+
     def unfinished_uploads(self, url: str) -> list[tuple[FileInfo, str]]:
         return [] if urls.is_local(url) else list(self._remote(url).unfinished_uploads(url))
 
@@ -160,6 +163,14 @@ class Folder:
 
     def delete_all(self, names: Iterable[str]) -> None:
         list(self.overlapped(lambda name: self.storage.delete(self / name), names, _DELETING_THREADS))
+
+    def keeps_deleted_files(self, name: str) -> bool | None:
+        """Return whether the store keeps the bytes of files that are deleted here, as a versioned bucket does.
+
+        Ask before deleting the file `name`, and again afterwards, since the store's replies to deletes count too.
+        None means that the store does not tell.
+        """
+        return self.storage.keeps_deleted_files(self / name)
 
     def overlapped(self, request: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
         """Like `map`, for small requests: several at once on a store, and in turn on a disk, where that is quicker."""
