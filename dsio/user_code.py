@@ -10,7 +10,6 @@ import os
 import pickle
 import secrets
 import sys
-import sysconfig
 import threading
 import traceback
 import weakref
@@ -20,6 +19,10 @@ from dataclasses import dataclass, field
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
+from dsio.code_tracking.dependencies import dependencies as dependencies
+from dsio.code_tracking.dependencies import ignoring_own_changes
+from dsio.code_tracking.modules import is_installed
+from dsio.code_tracking.values import closure_values, without_address
 from dsio.errors import OptionError
 from dsio.storage.checksums import checksum, digest
 
@@ -121,14 +124,14 @@ class _Walk:
                 return [
                     value.__qualname__,
                     self._source(value),
-                    each([value.__code__, value.__defaults__, value.__kwdefaults__, _closure(value)]),
+                    each([value.__code__, value.__defaults__, value.__kwdefaults__, closure_values(value)]),
                 ]
             case _ if callable(value) and hasattr(value, "__dict__") and inspect.isfunction(type(value).__call__):
                 return each([type(value).__call__, vars(value)])
             case _ if isinstance(value, _LOCKS):
                 return "a lock"
         try:
-            return checksum(pickle.dumps(_without_address(value), 5))
+            return checksum(pickle.dumps(without_address(value), 5))
         except Exception:  # objects refuse to be pickled in all kinds of ways
             is_the_users_own = hasattr(value, "__dict__") and _is_own_class(type(value))
             return each([type(value).__qualname__, vars(value)]) if is_the_users_own else self.opaque(value)
@@ -150,15 +153,6 @@ class _Walk:
         return found + [self.identity(part, _SPELLED_OUT_DEPTH + 1) for part in behind]
 
 
-def _without_address(value: Any) -> Any:
-    """A tensor's pickle holds its place in memory."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-        return str(value.dtype), tuple(value.shape), checksum(data)
-    return value
-
-
 def _is_own_class(kind: type) -> bool:
     """Such a class keeps its state in its attributes, and not in an extension module."""
     return kind.__module__ == "__main__" or own_package(kind) is not None
@@ -170,14 +164,6 @@ def _module_checksum(function: Any) -> str | None:
             return checksum(file.read())
     except (OSError, TypeError, AttributeError):
         return None
-
-
-def _closure(function: Any) -> list[Any]:
-    values = []
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # its variable has no value yet
-            values.append(cell.cell_contents)
-    return values
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -221,7 +207,7 @@ def signature(function: Any, *, shallow: bool = False) -> str:
         if not inspect.isclass(owner) and not hasattr(owner, "__wrapped__"):
             bound += getattr(owner, "__dict__", {}).values()
     elif "<" in function.__qualname__:  # a lambda, or one defined inside a function
-        values = [*_closure(function), *(function.__defaults__ or ())]
+        values = [*closure_values(function), *(function.__defaults__ or ())]
         bound += [value for value in values if isinstance(value, _PLAIN)]  # a list or a dict is more often its state
         bound += [function.__code__] if name == "<lambda>" else []
     identity = value_identity(bound, lambda value: type(value).__name__, shallow=shallow)
@@ -271,10 +257,11 @@ def identify(function: Any) -> Identity:
 
 @contextmanager
 def running(functions: Iterable[Any]) -> Iterator[None]:
-    """Around any call of these functions in this process, so that `identify` still knows them afterwards."""
+    """Wrap any call of these functions here, so that `identify` and `dependencies` give the same afterwards."""
     identified = [(function, identify(function)) for function in functions]
     try:
-        yield
+        with ignoring_own_changes(function for function, _ in identified):
+            yield
     finally:
         for function, identity in identified:
             owner = _owner(function)
@@ -300,7 +287,7 @@ def own_package(function: Any) -> str | None:
     path = getattr(module, "__file__", None)
     if module is None or path is None or module.__name__ == "__main__":
         return None
-    if "site-packages" in path or "dist-packages" in path or path.startswith(sysconfig.get_path("stdlib")):
+    if is_installed(path):
         return None
     top = module.__name__.partition(".")[0]
     return top if top in sys.modules else module.__name__

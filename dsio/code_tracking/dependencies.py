@@ -1,0 +1,182 @@
+"""Following a function to the user's modules that it imports, and to the global variables that it reads."""
+
+import dis
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from dsio.code_tracking import modules
+from dsio.code_tracking.values import is_own_class, value_digest
+
+_CREDENTIAL = re.compile(r"secret|passw(or)?d|(api|access)_?key|(hf|auth|access|api|session)_?token", re.IGNORECASE)
+
+# For each variable that changed while dsio ran the user's code: its digest after that, and the one before.
+_changed_by_runs: dict[str, tuple[str, str | None]] = {}
+
+
+def dependencies(function: Any) -> dict[str, str]:
+    """Return a digest of each thing of the user's that a function, a class or a callable object depends on.
+
+    A key is the name of a module, or `module:name` for a global variable. The function's own module is among them, and
+    installed libraries are not. The digests do not change with comments, with formatting, or with the folder that the
+    code lies in. Nor do they with what the function has changed itself while dsio ran it, such as a cache.
+    """
+    found = _Search(function)
+    result = dict(found.modules)
+    for name, present in found.variables.items():
+        after, before = _changed_by_runs.get(name, (None, None))
+        if original := before if present == after else present:
+            result[name] = original
+    return dict(sorted(result.items()))
+
+
+@contextmanager
+def ignoring_own_changes(functions: Iterable[Any]) -> Iterator[None]:
+    """Keep `dependencies` from counting what these functions do to global variables inside the block."""
+    started = [(function, dependencies(function)) for function in functions]
+    try:
+        yield
+    finally:
+        for function, before in started:
+            for name, after in _Search(function).variables.items():
+                if after != before.get(name):
+                    _changed_by_runs[name] = after, before.get(name)
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [found for found in dis.get_instructions(code) if found.opname != "EXTENDED_ARG"]
+
+
+def _reads(code: CodeType) -> Iterator[list[Any]]:
+    """Yield each global name that the code reads, with the attributes and constant keys that follow it."""
+    instructions = _instructions(code)
+    for position, instruction in enumerate(instructions):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            path, rest = [instruction.argval], iter(instructions[position + 1 : position + 16])
+            for following in rest:
+                is_key = following.opname == "LOAD_CONST" and next(rest, following).opname == "BINARY_SUBSCR"
+                if not (following.opname in ("LOAD_ATTR", "LOAD_METHOD") or is_key):
+                    break
+                path.append(following.argval)
+            yield path
+
+
+def _members(value: Any) -> Mapping[Any, Any]:
+    """Return what code can read from a value one by one, so that `args.size` does not depend on `args.workers`."""
+    if isinstance(value, ModuleType):
+        return vars(value) if modules.is_own(vars(value)) else {}
+    if isinstance(value, type | FunctionType):
+        return {}
+    return value if type(value) is dict else getattr(value, "__dict__", {})
+
+
+class _Search:
+    """Finds the dependencies of one function when it is made."""
+
+    def __init__(self, function: Any) -> None:
+        self.modules: dict[str, str] = {}
+        self.variables: dict[str, str] = {}
+        self._sources: dict[str, modules.Source] = {}  # by file
+        self._tried_imports: set[str] = set()
+        self._assigned: set[str] = set()
+        self._waiting: list[FunctionType | type | ModuleType] = []
+        visited: dict[int, Any] = {}
+        value_digest(function, self._waiting.append)  # its own settings are part of its identity already
+        while self._waiting:
+            found = self._waiting.pop()
+            if id(found) not in visited:
+                visited[id(found)] = found
+                self._visit(found)
+        state = tuple(f"{name}." for name in self._assigned)  # the code sets it itself, as when it loads a model once
+        self.variables = {name: value for name, value in self.variables.items() if not f"{name}.".startswith(state)}
+
+    def _visit(self, found: FunctionType | type | ModuleType) -> None:
+        if isinstance(found, FunctionType):
+            if modules.is_own(found.__globals__):
+                self._add_function(found)
+        elif isinstance(found, ModuleType):
+            if modules.is_own(vars(found)):
+                self._add_namespace(vars(found))
+        elif is_own_class(found):
+            self._add_class(found)
+
+    def _add_namespace(self, namespace: Mapping[str, Any]) -> modules.Source:
+        """Add a module that is loaded. A notebook has no source, and adds nothing."""
+        if not (path := namespace.get("__file__")):
+            return modules.Source("")
+        return self._add_file(str(namespace.get("__name__")), path, namespace.get("__package__") or "")
+
+    def _add_file(self, name: str, path: str, package: str) -> modules.Source:
+        if path not in self._sources:
+            self._sources[path] = modules.read_source(path, package)
+            self._add_imports([*self._sources[path].imports, *modules.imported_names(package, (), "")])
+        self.modules[name] = self._sources[path].digest
+        return self._sources[path]
+
+    def _add_imports(self, names: Iterable[str]) -> None:
+        new = set(names) - self._tried_imports
+        self._tried_imports |= new
+        for name in new:
+            if path := modules.own_file(name):
+                is_package = os.path.basename(path).startswith("__init__.")
+                self._add_file(name, path, name if is_package else name.rpartition(".")[0])
+
+    def _add_variable(self, namespace: Mapping[str, Any], name: str, value: Any) -> None:
+        key = f"{namespace.get('__name__')}:{name}"
+        if key in self.variables or (isinstance(value, str) and _CREDENTIAL.search(name)):  # those get renewed
+            return
+        folder = os.path.dirname(namespace["__file__"]) if self._add_namespace(namespace).uses_own_path else None
+        self.variables[key] = value_digest(value, self._waiting.append, folder)
+
+    def _add_class(self, kind: type) -> None:
+        namespace = vars(sys.modules[kind.__module__])
+        self._add_namespace(namespace)
+        self._waiting += kind.__bases__
+        for name, member in list(vars(kind).items()):
+            if isinstance(member, property):
+                member = member.fget
+            elif isinstance(member, functools.cached_property):
+                member = member.func
+            elif isinstance(member, staticmethod | classmethod):
+                member = member.__func__
+            if isinstance(member, FunctionType) or not (name.startswith("_") and name.endswith(("_", "_impl"))):
+                self._add_variable(namespace, f"{kind.__qualname__}.{name}", member)
+
+    def _add_function(self, function: FunctionType) -> None:
+        namespace, module = function.__globals__, function.__globals__.get("__name__")
+        loaded = modules.bytecode_digest(function.__code__)
+        if loaded not in self._add_namespace(namespace).bytecode:  # in a notebook, or its file was edited after import
+            self.modules[f"{module}:{function.__qualname__}()"] = loaded
+        for code in modules.nested_code(function.__code__):
+            self._add_statements(code, namespace)
+            for name, *steps in _reads(code):
+                if name in namespace and not name.startswith("__"):
+                    self._add_read(namespace, name, steps)
+
+    def _add_statements(self, code: CodeType, namespace: Mapping[str, Any]) -> None:
+        """Note the code's imports, and the globals that it assigns."""
+        instructions = _instructions(code)
+        for position, instruction in enumerate(instructions):
+            if instruction.opname == "STORE_GLOBAL":
+                self._assigned.add(f"{namespace.get('__name__')}:{instruction.argval}")
+            elif instruction.opname == "IMPORT_NAME":
+                level, attributes = (earlier.argval for earlier in instructions[position - 2 : position])
+                package = namespace.get("__package__") or ""
+                self._add_imports(modules.imported_names("." * level + instruction.argval, attributes, package))
+
+    def _add_read(self, namespace: Mapping[str, Any], name: str, steps: list[Any]) -> None:
+        value = namespace[name]
+        for step in steps:
+            if step not in (members := _members(value)):
+                break
+            if isinstance(value, ModuleType):
+                namespace, name = members, step
+            else:
+                name = f"{name}.{step}"
+            value = members[step]
+        self._add_variable(namespace, name, value)

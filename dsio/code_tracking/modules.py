@@ -1,0 +1,141 @@
+"""The user's own modules: finding them without importing them, and a digest of each that ignores its formatting."""
+
+import ast
+import functools
+import importlib.machinery
+import importlib.util
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType
+from typing import Any, NamedTuple
+
+from dsio.storage.checksums import checksum, digest
+
+
+class Source(NamedTuple):
+    """What the file of one module holds."""
+
+    digest: str
+    imports: frozenset[str] = frozenset()  # absolute names, also of attributes that may turn out not to be modules
+    bytecode: frozenset[str] = frozenset()  # the `bytecode_digest` of each function that it compiles to
+    uses_own_path: bool = False
+
+
+def is_installed(path: str) -> bool:
+    """Return whether a file belongs to Python or to an installed library."""
+    return "site-packages" in path or "dist-packages" in path or path.startswith(sysconfig.get_path("stdlib"))
+
+
+def is_own(namespace: Mapping[str, Any]) -> bool:
+    """Return whether these are the globals of one of the user's modules, scripts or notebooks."""
+    name, path = str(namespace.get("__name__")), namespace.get("__file__")
+    if name.partition(".")[0] == "dsio":
+        return False
+    if isinstance(path, str):
+        return not is_installed(path)
+    if "__path__" in namespace:  # a package without an __init__.py
+        return not all(map(is_installed, namespace["__path__"]))
+    return namespace.get("__spec__") is None and "." not in name
+
+
+def _find(name: str) -> tuple[str | None, list[str]]:
+    """Return a module's file and the folders of its submodules, as far as they exist."""
+    if module := sys.modules.get(name):
+        namespace = getattr(module, "__dict__", {})
+        return namespace.get("__file__"), list(namespace.get("__path__", ()))
+    parent, _, last = name.rpartition(".")
+    # For a submodule, `importlib.util.find_spec` would import the parent.
+    spec = (
+        importlib.machinery.PathFinder.find_spec(last, _find(parent)[1]) if parent else importlib.util.find_spec(name)
+    )
+    if spec is None:
+        return None, []
+    return spec.origin if spec.has_location else None, list(spec.submodule_search_locations or ())
+
+
+def own_file(name: str) -> str | None:
+    """Return the file of the module with this name, if it is one of the user's own."""
+    top = name.partition(".")[0]
+    if top in ("", "dsio", "__main__"):
+        return None
+    top_file = _find(top)[0]
+    if top_file and is_installed(top_file):
+        return None
+    path = _find(name)[0]
+    return path if path and not is_installed(path) else None
+
+
+def imported_names(module: str, attributes: Any, package: str) -> Iterator[str]:
+    """Yield every module that `from module import attributes` may load. `module` may be relative to `package`."""
+    with suppress(ImportError):  # a relative import outside a package
+        parts = importlib.util.resolve_name(module, package).split(".")
+        yield from (".".join(parts[: count + 1]) for count in range(len(parts)))
+        yield from (".".join([*parts, attribute]) for attribute in attributes or ())
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield this code, and that of the functions, classes and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def bytecode_digest(code: CodeType) -> str:
+    """Return a digest of compiled code that leaves out its file and its line numbers."""
+
+    def spelled(constant: Any) -> Any:
+        if isinstance(constant, CodeType):
+            return bytecode_digest(constant)
+        return sorted(map(ascii, constant)) if isinstance(constant, frozenset) else ascii(constant)
+
+    return digest([code.co_code, code.co_names, list(map(spelled, code.co_consts))])
+
+
+def read_source(path: str, package: str) -> Source:
+    """Read a module's file. One that is no Python source, such as an extension module, counts by its bytes."""
+    try:
+        return _parse(Path(path).read_bytes(), package)
+    except OSError:
+        return Source("")
+
+
+@functools.lru_cache(1024)
+def _parse(content: bytes, package: str) -> Source:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # importing the module has shown them, or will
+            tree = ast.parse(content)
+            compiled = compile(tree, "", "exec", dont_inherit=True)
+        imports = frozenset(name for node in ast.walk(tree) for name in _imports(node, package))
+        if b"__doc__" not in content:
+            _remove_docstrings(tree)
+        text = ast.unparse(tree)
+    except (SyntaxError, ValueError, RecursionError):
+        return Source(checksum(content))
+    return Source(digest(text), imports, frozenset(map(bytecode_digest, nested_code(compiled))), "__file__" in text)
+
+
+def _imports(node: ast.AST, package: str) -> Iterator[str]:
+    match node:
+        case ast.Import():
+            for alias in node.names:
+                yield from imported_names(alias.name, (), package)
+        case ast.ImportFrom():
+            module = "." * node.level + (node.module or "")
+            yield from imported_names(module, [alias.name for alias in node.names], package)
+        case ast.Call(
+            func=ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module"),
+            args=[ast.Constant(str(name)), *_],
+        ):
+            yield from imported_names(name, (), package)
+
+
+def _remove_docstrings(tree: ast.Module) -> None:
+    for node in ast.walk(tree):
+        can_have_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+        if can_have_one and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
+            del node.body[0]  # type: ignore[attr-defined]
