@@ -44,7 +44,7 @@ def with_sets(shape: Shape, sets: MappedRows) -> Shape:
     for name, splits in sets.items():
         if with_gaps := {split: rows.encode() for split, rows in splits.items() if len(rows) > rows.leading}:
             unstored[name] = with_gaps
-    maps = MapHistory(shape.maps.functions, unstored=unstored) if shape.maps else None
+    maps = MapHistory(shape.maps.commands, unstored=unstored) if shape.maps else None
     return replace(shape, updated=updated, maps=maps)
 
 
@@ -64,4 +64,4 @@ def stored(folder: Folder, shape: Shape, base: Shape | None, write: Callable[[_E
     if shape.maps is None or (base and base.maps == shape.maps):
         return shape
     scattered = _scattered(folder, shape)
-    return replace(shape, maps=MapHistory(shape.maps.functions, write(scattered) if scattered else None))
+    return replace(shape, maps=MapHistory(shape.maps.commands, write(scattered) if scattered else None))

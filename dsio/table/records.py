@@ -292,19 +292,20 @@ class Operation(Struct, frozen=True, omit_defaults=True):
 
 
 class MapRecord(Struct, frozen=True, omit_defaults=True):
-    """What one function has done as the map of updates. Its own key and those of `commands` name sets of rows."""
+    """What one update with a map has done. Its key names the set of the rows that need not be mapped again."""
 
-    aliases: list[str] = []  # digests of its name and of its code, either of which tells it after a change
-    commands: dict[str, str] = {}  # for each command that ran it, a digest of the modules that it imported
+    function: str  # names the set of the rows that hold results of this function, from any version of its code
+    aliases: list[str] = []  # digests of the function's name and of its code, either of which tells it after a change
+    dependencies: str = ""  # a digest of the user's modules that it imported
     wrote: list[str] = []  # the columns in which it changed values
     added: list[str] = []  # those of them that the dataset did not have before
-    is_complete: bool = True  # false if dsio 0.1 ran it too, which did not record the columns
+    is_complete: bool = True  # false where it stands for runs of dsio 0.1, which did not record the columns
 
 
 class MapHistory(Struct, frozen=True, omit_defaults=True):
     """What is known of the updates' maps beside `Shape.updated`. `mapped_rows.py` reads and changes the rows."""
 
-    functions: dict[str, MapRecord] = {}
+    commands: dict[str, MapRecord] = {}
     scattered: StoredFile | None = None  # holds the sets of rows that have gaps
     unstored: dict[str, dict[str, bytes]] = {}  # never stored: that file's content, until the commit writes it
 
