@@ -77,7 +77,15 @@ def _identifying(query: str) -> str:
 
 
 def identity(url: str) -> str:
-    """For records: all that tells one file from another, and no secret. A URL that holds none stays as it is."""
+    """Return the URL as a dataset records it."""
+    return without_secrets(url)
+
+
+def without_secrets(url: str) -> str:
+    """Return the URL without its password, its signature and its tokens. A URL that has none stays as it is.
+
+    dsio 0.1 recorded this form, and the ids of jobs and units are digests of it, so it must not change.
+    """
     if not ("@" in url or "?" in url) or is_local(url):
         return url
     if user_info := _USER_INFO.match(url):
