@@ -18,6 +18,7 @@ import xxhash
 from dsio.errors import DatasetError, MissingFileError
 from dsio.features import columnar
 from dsio.features.columnar import Ints
+from dsio.formats.scrubbing import scrubbed
 from dsio.sources.batch import spans
 from dsio.storage import Folder
 from dsio.storage.checksums import uploading
@@ -109,7 +110,7 @@ class SortedWriter:
         self.files.append(SortedFile(StoredFile(name, upload.size, upload.checksum), len(keys), cells, lowest, highest))
 
     def _cell(self, records: pa.RecordBatch) -> list[bytes | memoryview]:
-        message, note = memoryview(records.serialize()).cast("B"), self._note(records)
+        message, note = memoryview(scrubbed(records).serialize()).cast("B"), self._note(records)
         note += b" " * (-len(note) % 8)  # Arrow wants the next message aligned
         content = xxhash.xxh3_64(message)
         content.update(note)
