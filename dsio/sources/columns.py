@@ -36,6 +36,8 @@ class Offer:
     segment: tuple[str, ...] = ()  # the columns of a start and a duration
     probes: bool = False
     is_stored_as_read: bool = True  # no code of the user's comes between the source and the shard
+    lists_nulls: bool = False  # tables of text add the column that `table/explicit_nulls.py` describes
+    null_text: str = ""  # how a CSV cell spells null
 
     def is_selected(self, name: str) -> bool:
         return self.columns is None or name in self.columns or self.rename.get(name) in self.columns

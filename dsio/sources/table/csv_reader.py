@@ -10,6 +10,7 @@ from dsio.features import types
 from dsio.features.merge import check_column_count
 from dsio.sources.table.csv_rows import Dialect, find_header, find_plain_header, recurs_below, split_cells
 from dsio.sources.table.csv_types import CsvTypes
+from dsio.sources.table.explicit_nulls import NULLS, NULLS_TYPE, nulls_of_cells, without_null_text
 from dsio.sources.table.file_columns import no_file_column
 from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
 from dsio.sources.table.text import content_name, file_encoding, open_text, read_block, read_line
@@ -94,12 +95,17 @@ class CsvReader(TableReader):
                 columns, faults = {}, cells.faults
                 for name, typed, column in zip(names, dialect.header, cells.columns, strict=True):
                     if (typed or column.null_count < len(column)) and self._file_columns.wanted(name):
+                        column = without_null_text(column, builder.offer.null_text)
                         is_path = self._file_columns.names_files(name)
                         columns[name] = (
                             builder.from_arrow(name, column, types.STRING, faults)
                             if is_path
                             else csv_types.column(name, column, faults)
                         )
+                if builder.offer.lists_nulls:
+                    texts = dict(zip(names, cells.columns, strict=True))
+                    nulls = nulls_of_cells(texts, columns, builder.offer.null_text, len(cells.lines))
+                    columns[NULLS] = builder.from_arrow(NULLS, nulls, NULLS_TYPE, faults)
                 batch = builder.batch(columns, position.line + cells.lines, origin_in(self._file, "line"), faults)
                 yield Chunk(position, position.row, batch, len(block) / max(1, len(batch)))
                 position = Position(str(text.tell()), position.line + cells.line_count, position.row + len(batch))

@@ -18,6 +18,7 @@ from dsio.sources.batch import Fault, Faults
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Reading
 from dsio.sources.json_column import parse_each, parse_json, read_objects
+from dsio.sources.table.explicit_nulls import NULLS, NULLS_TYPE, nulls_of_objects
 from dsio.sources.table.json_stream import JsonStream
 from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
 from dsio.sources.table.text import content_name, file_encoding, open_text, read_block
@@ -42,7 +43,7 @@ class JsonLinesReader(TableReader):
     def _columns(self, lines: pa.Array, faults: Faults) -> dict[str, pa.Array]:
         builder = self._reading.columns
         known = {name: builder.current(name) for name in list(builder.features)}
-        if (structs := read_objects(lines, known)) is not None:
+        if not builder.offer.lists_nulls and (structs := read_objects(lines, known)) is not None:
             return {
                 name: builder.from_arrow(name, column, known[name], faults)
                 for name, column in columnar.fields_of(structs).items()
@@ -53,9 +54,12 @@ class JsonLinesReader(TableReader):
             name for name in dict.fromkeys(chain.from_iterable(filter(None, rows))) if self._file_columns.wanted(name)
         ]
         check_column_count(len(names))
-        return {
+        columns = {
             name: builder.from_values(name, [row.get(name) if row else None for row in rows], faults) for name in names
         }
+        if builder.offer.lists_nulls:
+            columns[NULLS] = builder.from_arrow(NULLS, nulls_of_objects(rows), NULLS_TYPE, faults)
+        return columns
 
     def chunks(self, start: Position | None = None, names_only: bool = False) -> Iterator[Chunk]:
         position = start or Position()
