@@ -61,7 +61,7 @@ def unpacked_to_scratch(request: Request, file: SourceFile, packed_as: str | Non
                 yield block
 
     files.add([file])
-    key = digest([file.input_url, file.name, file.size, file.stamp])
+    key = digest([urls.without_secrets(archive_of(file).url), file.name, file.size, file.stamp])
     size = request.scratch.take_over(key) or request.scratch.put(key, blocks(), 20 * file.size).size
     return Part(file.url + UNPACKED, size, file.stamp, file.name, archive_of(file), 0, key)
 

@@ -53,7 +53,7 @@ class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def place(self) -> str:
         """Its URL, as a rejected sample records it."""
-        return urls.identity(self.url).removesuffix(UNPACKED)
+        return urls.identity(self.url.removesuffix(UNPACKED))
 
 
 class Part(SourceFile, frozen=True, array_like=True, gc=False):

@@ -59,7 +59,7 @@ class FileFeed(Feed):
         names = [urls.identity(url) for url in self._urls]
         super().__init__(
             names=names,
-            identity=names,
+            identity=[urls.without_secrets(url) for url in self._urls],
             operation="convert",
             input_noun="source file",
             is_pure=options.kind in BUILT_IN,
