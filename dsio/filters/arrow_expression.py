@@ -1,21 +1,21 @@
-"""Looking inside a `pyarrow.compute.Expression`.
+"""Turning a `pyarrow.compute.Expression` into the nodes of a filter.
 
 NOT PUBLIC IN PYARROW: an expression cannot be walked, so this file reads the form in which it is pickled. That is an
 Arrow file whose schema metadata lists the nodes in prefix order. tests/filters/test_arrow_expression.py pins it.
 """
 
-import itertools
+import math
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.filters.tree import Node, Path
+from dsio.filters.tree import And, Column, Comparison, Like, Literal, Membership, Node, Not, NullTest, Or, Path
 
-_JUNCTIONS = {"and", "and_kleene", "or", "or_kleene"}
-_SAFE_WITH_NAN = {"equal", "less", "less_equal", "greater", "greater_equal", "is_valid"}
+_SIGNS = {"equal": "=", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+_JUNCTIONS = {"and_kleene": And, "or_kleene": Or}
 
 # Field numbers in Arrow's Message.fbs and Schema.fbs.
 _MESSAGE_HEADER = 2
@@ -26,61 +26,128 @@ _VALUE = 1
 
 @dataclass(frozen=True, eq=False)
 class ArrowExpression(Node):
-    """An expression that the user built with pyarrow. It may call any function."""
+    """An expression that Arrow computes, since the filter language lacks one of its functions."""
 
     expression: pc.Expression
+    columns: frozenset[Path]
 
     def to_arrow(self) -> pc.Expression:
         return self.expression
 
     def paths(self) -> set[Path]:
-        return {path for path, _ in _references(self.expression)}
+        return set(self.columns)
 
-    def nan_paths(self) -> set[Path]:
-        return {path for path, calls in _references(self.expression) if not _is_safe_with_nan(calls)}
 
-    def text_paths(self) -> set[Path]:
-        """Those looked up in a list of texts, which Arrow would turn into numbers. Elsewhere it refuses to."""
-        file = pa.ipc.open_file(serialized(self.expression))
-        constants, found = file.get_batch(0), set[Path]()
-        for (key, path), (next_key, value) in itertools.pairwise(_nodes(file.schema)):
-            if key == "field_ref" and next_key == "options":
-                listed = constants.column(int(value[0]))[0].as_py().get("value_set", ())
-                if any(isinstance(it, str) for it in listed):
-                    found.add(path)
-        return found
+@dataclass(frozen=True, eq=False)
+class Translation(Node):
+    """A user's expression, which identifies the filter, with the nodes that it means."""
+
+    expression: pc.Expression
+    meaning: Node
+
+    def to_arrow(self) -> pc.Expression:
+        return self.expression
 
 
 def serialized(expression: pc.Expression) -> pa.Buffer:
-    """All of an expression, as bytes. Its text would leave out parts of long lists."""
+    """Return all of an expression as bytes. Its text would leave out parts of long lists."""
     _, (data,) = expression.__reduce__()
     return data
 
 
-def _is_safe_with_nan(calls: list[str]) -> bool:
-    return bool(calls) and calls[-1] in _SAFE_WITH_NAN and _JUNCTIONS.issuperset(calls[:-1])
+@dataclass
+class _Part:
+    """A field, a literal or a call. `start` and `stop` are its place among the entries of the pickled form."""
+
+    start: int
+    stop: int = 0
+    function: str = ""
+    arguments: list["_Part"] = field(default_factory=list)
+    path: Path = ()
+    value: pa.Scalar | None = None  # a literal, or a call's options
 
 
-def _references(expression: pc.Expression) -> Iterator[tuple[Path, list[str]]]:
-    """Each use of a column, with the functions that it lies in, outermost first."""
-    calls: list[str] = []
-    for key, value in _nodes(pa.ipc.open_file(serialized(expression)).schema):
-        if key == "call":
-            calls = [*calls, *value]
-        elif key == "end":
-            calls = calls[:-1]
-        elif key == "field_ref":
-            yield value, calls
+def translate(expression: pc.Expression) -> Translation:
+    """Return the nodes that an expression means, so that it chooses the same rows as the same filter in text."""
+    return Translation(expression, _Translator(expression).meaning())
 
 
-def _nodes(schema: pa.Schema) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each one's kind and value. Only a path into a struct has several values."""
-    entries = _metadata(schema)
-    for key, value in entries:
-        if key == "nested_field_ref":
-            yield "field_ref", tuple(next(entries)[1] for _ in range(int(value)))
+class _Translator:
+    def __init__(self, expression: pc.Expression) -> None:
+        self._deserialize, (data,) = expression.__reduce__()
+        file = pa.ipc.open_file(data)
+        self._constants, self._entries = file.get_batch(0), list(_metadata(file.schema))
+
+    def meaning(self) -> Node:
+        return self._node(self._parse(0, len(self._entries))[0])
+
+    def _parse(self, start: int, stop: int) -> list[_Part]:
+        """Return the outermost part of these entries, and then all the others."""
+        parts: list[_Part] = []
+        open_calls = [_Part(start)]
+        entries = enumerate(self._entries[start:stop], start)
+        for place, (key, value) in entries:
+            if key == "options":
+                open_calls[-1].value = self._constants.column(int(value))[0]
+                continue
+            if key == "end":
+                open_calls.pop().stop = place + 1
+                continue
+            part = _Part(place)
+            parts.append(part)
+            open_calls[-1].arguments.append(part)
+            if key == "call":
+                part.function = value
+                open_calls.append(part)
+            elif key == "literal":
+                part.value = self._constants.column(int(value))[0]
+            else:
+                part.path = (value,) if key == "field_ref" else tuple(next(entries)[1][1] for _ in range(int(value)))
+        return parts
+
+    def _node(self, part: _Part) -> Node:
+        if not part.function:
+            return Column(part.path) if part.path else Literal(part.value)
+        if part.function in _JUNCTIONS:
+            return _JUNCTIONS[part.function](tuple(map(self._node, _joined(part))))
+        if part.function in _SIGNS:
+            return Comparison(self._node(part.arguments[0]), _SIGNS[part.function], self._node(part.arguments[1]))
+        options = part.value
+        match part.function:
+            case "invert":
+                return Not(self._node(part.arguments[0]))
+            case "is_valid":
+                return NullTest(self._node(part.arguments[0]), negated=True)
+            case "is_null" if options is None or not options["nan_is_null"].as_py():
+                return NullTest(self._node(part.arguments[0]), negated=False)
+            case "is_nan":
+                return Comparison(self._node(part.arguments[0]), "=", Literal(math.nan))
+            case "is_in" if options is not None:
+                listed = options["value_set"].values
+                values = listed if pa.types.is_temporal(listed.type) else listed.to_pylist()
+                return Membership(self._node(part.arguments[0]), tuple(values), negated=False)
+            case "match_like" if options is not None and not options["ignore_case"].as_py():
+                return Like(self._node(part.arguments[0]), options["pattern"].as_py(), negated=False)
+        return self._left_to_arrow(part)
+
+    def _left_to_arrow(self, part: _Part) -> ArrowExpression:
+        entries = pa.KeyValueMetadata(self._entries[part.start : part.stop])
+        schema, sink = pa.schema(list(self._constants.schema), entries), pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, schema) as writer:
+            writer.write_batch(self._constants)
+        paths = frozenset(inner.path for inner in self._parse(part.start, part.stop) if inner.path)
+        return ArrowExpression(self._deserialize(sink.getvalue()), paths)
+
+
+def _joined(junction: _Part) -> Iterator[_Part]:
+    """Yield the conditions of `a | b | c`, which is nested as deeply as it is long."""
+    waiting = [junction]
+    while waiting:
+        part = waiting.pop()
+        if part.function == junction.function:
+            waiting += reversed(part.arguments)
         else:
-            yield key, (value,)
+            yield part
 
 
 def _metadata(schema: pa.Schema) -> Iterator[tuple[str, str]]:

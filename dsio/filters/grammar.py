@@ -1,43 +1,65 @@
 """Filter text, parsed into a tree. Nothing in it is ever run."""
 
+import datetime
 import re
 from collections.abc import Callable
 from typing import Any
 
-import pyarrow as pa
 from lark import Lark, Token, Transformer, UnexpectedInput, v_args
 from lark.exceptions import VisitError
 
 from dsio.errors import OptionError
-from dsio.filters.tree import LENGTH_OF, And, Arithmetic, Column, Like, Literal, Membership, Node, NullTest, Or, compare
+from dsio.filters.constants import NUMBER, WrittenNumber, parse_time, spell_time
+from dsio.filters.tree import (
+    And,
+    Arithmetic,
+    Column,
+    Comparison,
+    Length,
+    Like,
+    Literal,
+    Membership,
+    Node,
+    Not,
+    NullTest,
+    Or,
+)
 
 IsColumn = Callable[[str], bool]
 
 # The lexer tries only the terminals that may come next. So no word is reserved: `in in (and, or)` is a filter.
 _LETTER = r"""[^\s=!<>,()\[\]"'`]"""
-_QUOTED = r""""[^"]*"|'[^']*'|`[^`]*`"""
+_QUOTED = r"""(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+"""  # a doubled quote stands for one
+# A list is one token, since the parser would take far longer over each of its values.
+_NAME = f"(?:{_QUOTED}|{_LETTER}+)"
+_LIST = rf"\(\s*{_NAME}\s*(?:,\s*{_NAME}\s*)*\)|\[\s*{_NAME}\s*(?:,\s*{_NAME}\s*)*\]"
+_AFTER_A_COLUMN = rf"\s*(?:[=!<>)]|[-+*\/]\s|(?:is|(?:not\s+)?(?:in|like))(?!{_LETTER}))"
 _GRAMMAR = r"""
 ?any_of: all_of (_OR all_of)*
 ?all_of: condition (_AND condition)*
 ?condition: sum SIGN sum              -> comparison
-          | sum [NOT] _IN values      -> membership
-          | sum [NOT] _LIKE name      -> like
+          | sum [NOT] _IN LIST        -> membership
+          | sum [NOT] _LIKE name [_ESCAPE QUOTED] -> like
           | sum _IS [NOT] _NULL       -> null_test
+          | _NEGATE condition         -> negation
           | "(" any_of ")"
 ?sum: product | sum ADDS product      -> arithmetic
 ?product: operand | product TIMES operand -> arithmetic
 ?operand: name
         | _LEN name ")"               -> length
         | "(" sum ")"                 -> value
-values: "(" name ("," name)* ")"
-      | "[" name ("," name)* "]"
+        | TIME                        -> time
 ?name: WORD | QUOTED
 
 SIGN: "==" | "!=" | "<=" | ">=" | "=" | "<" | ">"
 ADDS: "+" | "-"
 TIMES: "*" | "/"
 QUOTED: /<quoted>/
+LIST: /<list>/
 WORD: /<letter>+/
+TIME.2: /(date|timestamp)\s*'[^']*'/i
+_NEGATE.2: /not(?!<letter>)(?!<after a column>)/i
+_ESCAPE: /escape(?!<letter>)/i
 _LEN.2: /len\s*\(/i
 _OR: /or(?!<letter>)/i
 _AND: /and(?!<letter>)/i
@@ -48,29 +70,50 @@ _LIKE: /like(?!<letter>)/i
 _NULL: /null(?!<letter>)/i
 
 %ignore /\s+/
-""".replace("<letter>", _LETTER).replace("<quoted>", _QUOTED)
+"""
+_PIECES = {"letter": _LETTER, "quoted": _QUOTED, "list": _LIST, "after a column": _AFTER_A_COLUMN}
 
-_TOKEN = re.compile(f"{_QUOTED}|({_LETTER}+)")
+_TOKEN = re.compile(rf"{_QUOTED}|(?i:in)\s*(?:{_LIST})|({_LETTER}+)")
 _OPERATOR = re.compile(r"([-+*/])")
-_INTEGER = re.compile(r"-?(0|[1-9]\d*)")  # `007` is text, as it is in a CSV file
-_FLOAT = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+_INTEGER = re.compile(r"-?(0|[1-9]\d*)")
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
-def _text(token: Token) -> str:
-    return token[1:-1] if token.type == "QUOTED" else str(token)
+def _text(word: str) -> str:
+    return word[1:-1].replace(word[0] * 2, word[0]) if word[0] in "'\"`" else str(word)
 
 
-def _value(token: Token) -> Any:
-    if _INTEGER.fullmatch(token):
-        return int(token)
-    if _FLOAT.fullmatch(token):
-        return float(token)
-    return _CONSTANTS.get(token.lower(), _text(token))
+def _value(word: str) -> Any:
+    if _INTEGER.fullmatch(word):
+        return int(word)
+    if _is_number(word):
+        return WrittenNumber(str(word))
+    return _CONSTANTS.get(word.lower(), _text(word))
 
 
 def _is_number(word: str) -> bool:
-    return bool(_FLOAT.fullmatch(word))
+    return bool(NUMBER.fullmatch(word))
+
+
+def _with_backslashes(pattern: str, escape: str | None) -> str:
+    """Return a pattern of `like` in the form whose escape character is the backslash."""
+    if escape is None:
+        if "\\" in pattern:
+            raise OptionError(
+                f"the pattern '{pattern}' has a backslash, which may be an escape or an ordinary character. "
+                "Add escape '\\' after the pattern for the first meaning, or escape '' for the second"
+            )
+        return pattern
+    if len(escape) > 1:
+        raise OptionError(f"escape takes one character, not {escape!r}")
+    result, characters = [], iter(pattern)
+    for character in characters:
+        is_escaped = character == escape
+        meant = next(characters, None) if is_escaped else character
+        if meant is None:
+            raise OptionError(f"the pattern '{pattern}' ends with its escape character")
+        result.append(f"\\{meant}" if is_escaped or meant == "\\" else meant)
+    return "".join(result)
 
 
 @v_args(inline=True)
@@ -96,34 +139,52 @@ class _Builder(Transformer[Token, Node]):
     def _subject(self, operand: Token | Node) -> Node:
         return operand if isinstance(operand, Node) else Column((_text(operand),))
 
+    def negation(self, condition: Node) -> Node:
+        return Not(condition)
+
+    def _compared(self, word: Token) -> Node:
+        value = _value(word)
+        if not isinstance(value, str) or word[0] == "'":
+            return Literal(value)
+        return Column((value,)) if word[0] != '"' and self._is_column(value) else Literal(value, str(word))
+
     def comparison(self, left: Token | Node, sign: Token, right: Token | Node) -> Node:
-        if isinstance(right, Token):
-            is_text = isinstance(_value(right), str) and right[0] not in "'\""
-            right = Column((_text(right),)) if is_text and self._is_column(_text(right)) else Literal(_value(right))
+        right = self._compared(right) if isinstance(right, Token) else right
         if isinstance(left, Token) and _is_number(left) and not (isinstance(right, Literal) or self._is_column(left)):
             left = Literal(_value(left))
-        return compare(self._subject(left), str(sign), right)
+        return Comparison(self._subject(left), str(sign), right)
+
+    def time(self, token: Token) -> Node:
+        kind, text, _ = token.split("'")
+        time = parse_time(text, "timestamp")
+        if time is None or time.nanoseconds % 1000:
+            raise OptionError(f"cannot read {token}; write it like date '2024-01-31' or timestamp '2024-01-31 12:00'")
+        value = datetime.datetime.fromisoformat(spell_time(time))
+        return Literal(datetime.date(*map(int, re.findall(r"\d+", text)[:3])) if kind[0] in "dD" else value)
 
     def arithmetic(self, left: Token | Node, sign: Token, right: Token | Node) -> Node:
         return Arithmetic(self.value(left), str(sign), self.value(right))
 
     def length(self, name: Token) -> Node:
-        return Column((LENGTH_OF + _text(name),))
+        return Length(Column((_text(name),)))
 
-    def membership(self, operand: Token | Node, negation: Token | None, values: pa.Array) -> Node:
-        return Membership(self._subject(operand), values, negated=negation is not None)
+    def membership(self, operand: Token | Node, negation: Token | None, listed: Token) -> Node:
+        names = re.findall(_NAME, listed)
+        values = tuple(map(_value, names))
+        words = (value for name, value in zip(names, values, strict=True) if isinstance(value, str) and name[0] != "'")
+        return Membership(self._subject(operand), values, negation is not None, frozenset(words))
 
-    def like(self, operand: Token | Node, negation: Token | None, pattern: Token) -> Node:
-        return Like(self._subject(operand), _text(pattern), negated=negation is not None)
+    def like(self, operand: Token | Node, negation: Token | None, pattern: Token, escape: Token | None) -> Node:
+        escaped = _with_backslashes(_text(pattern), escape and _text(escape))
+        return Like(self._subject(operand), escaped, negated=negation is not None)
 
     def null_test(self, operand: Token | Node, negation: Token | None) -> Node:
         return NullTest(self._subject(operand), negated=negation is not None)
 
-    def values(self, *names: Token) -> pa.Array:
-        return pa.array(list(map(_value, names)))
 
-
-_PARSER = Lark(_GRAMMAR, start="any_of", parser="lalr", lexer="contextual")
+_PARSER = Lark(
+    re.sub("<([a-z ]+)>", lambda piece: _PIECES[piece[1]], _GRAMMAR), start="any_of", parser="lalr", lexer="contextual"
+)
 
 
 def _spaced(word: str, is_column: IsColumn) -> str:
@@ -136,13 +197,14 @@ def _spaced(word: str, is_column: IsColumn) -> str:
 
 def parse(text: str, is_column: IsColumn = lambda name: False) -> Node:
     """The tree of a filter such as `score > 0.5 and lang in (en, fr)`. A word on the right is text, or a column."""
-    spaced = _TOKEN.sub(lambda it: _spaced(it[1], is_column) if it[1] else it[0], text)
+    spaced = _TOKEN.sub(lambda token: _spaced(token[1], is_column) if token[1] else token[0], text)
     try:
         return _Builder(is_column).transform(_PARSER.parse(spaced))
     except VisitError as error:
         raise error.orig_exc from None
     except UnexpectedInput:
         raise OptionError(
-            f"cannot read the filter {text!r}; write it like 'score > 0.5', 'width / height < 3', 'len(text) > 9', "
-            "'lang in (en, fr)', 'name like cat%' or 'note is not null', joined by 'and' or 'or'"
+            f"cannot read the filter {text!r:.300}; write it like 'score > 0.5', 'width / height < 3', "
+            "'len(text) > 9', 'lang in (en, fr)', 'name like cat%' or 'note is not null', "
+            "joined by 'and', 'or' and 'not'"
         ) from None

@@ -1,14 +1,19 @@
-"""A parsed filter. A new kind of node needs only `to_arrow` and `paths`."""
+"""The nodes of a parsed filter. `evaluation.py` gives them their meaning."""
 
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from dsio.errors import OptionError
+from dsio.filters.constants import Constant, constant
 
 Path: TypeAlias = tuple[str, ...]  # a column's name, then those of fields inside it
 Ranges: TypeAlias = Mapping[str, tuple[Any, Any]]  # the lowest and highest value, by dotted path
@@ -22,9 +27,8 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-
-_ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
-LENGTH_OF = "\0len "  # begins the name of a column that holds the lengths of another's values
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}  # the sign that means the same once the sides are swapped
+ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 
 
 class Node(ABC):
@@ -32,43 +36,24 @@ class Node(ABC):
 
     @abstractmethod
     def to_arrow(self) -> pc.Expression:
-        """Stored datasets hold a hash of the result, so a node must keep building it in the same way."""
+        """Return the expression whose hash identifies the node. It is never run.
 
-    @abstractmethod
+        Stored datasets hold that hash, so a node must keep building the expression in the same way.
+        """
+
+    def children(self) -> tuple["Node", ...]:
+        """Return the nodes directly below this one."""
+        return tuple(value for value in vars(self).values() if isinstance(value, Node))
+
+    def walk(self) -> Iterator["Node"]:
+        """Yield this node and all that lie below it."""
+        yield self
+        for child in self.children():
+            yield from child.walk()
+
     def paths(self) -> set[Path]:
-        """The columns that it reads."""
-
-    def nan_paths(self) -> set[Path]:
-        """The columns in which a NaN may match where the numbers beside it do not. Statistics leave NaN out."""
-        return self.paths()
-
-    def null_tested(self) -> set[Path]:
-        """The columns of which it asks whether they are there."""
-        return set()
-
-    def may_hold(self, ranges: Ranges) -> bool:
-        """False only if no row can match whose columns lie in these ranges."""
-        return True
-
-    def compared_values(self) -> list[tuple[Path, Any]]:
-        """The columns that it compares with a fixed value, each with that value."""
-        return []
-
-    def text_paths(self) -> set[Path]:
-        """The columns that it is known to compare with text."""
-        return {path for path, value in self.compared_values() if isinstance(value, str)}
-
-
-def _may_compare(operand: Node, sign: str, value: Any, ranges: Ranges) -> bool:
-    bounds = ranges.get(".".join(operand.path)) if isinstance(operand, Column) else None
-    if bounds is None or sign == "!=" or type(value) not in (int, float, str):
-        return True
-    lowest, highest = bounds
-    if isinstance(value, str) != isinstance(lowest, str):  # such as a label's name
-        return True
-    if float in (type(value), type(lowest)):  # Arrow may compare them as float32
-        lowest, highest = lowest - abs(lowest) * 1e-6, highest + abs(highest) * 1e-6
-    return bool((sign[0] == ">" or lowest <= value) and (sign[0] == "<" or value <= highest))
+        """Return the columns and fields that it reads."""
+        return {path for child in self.children() for path in child.paths()}
 
 
 @dataclass(frozen=True)
@@ -76,6 +61,10 @@ class Column(Node):
     """A column, or a field inside one."""
 
     path: Path
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
 
     def to_arrow(self) -> pc.Expression:
         return pc.field(self.path)
@@ -85,16 +74,34 @@ class Column(Node):
 
 
 @dataclass(frozen=True)
-class Literal(Node):
-    """One value for all rows."""
+class Length(Node):
+    """The characters of a text, the bytes of a binary value, or the items of a list."""
 
-    value: Any
+    column: Column
 
     def to_arrow(self) -> pc.Expression:
-        return pc.scalar(self.value)
+        return pc.field((f"\0len {self.column.name}",))
 
-    def paths(self) -> set[Path]:
-        return set()
+
+@dataclass(frozen=True)
+class Literal(Node):
+    """One value for all rows. `word` is how the filter's text spelt it, unless that was in single quotes."""
+
+    value: Any
+    word: str | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        constant(self.value)  # which refuses null
+
+    @cached_property
+    def constant(self) -> Constant:
+        return constant(self.value)
+
+    def to_arrow(self) -> pc.Expression:
+        try:
+            return pc.scalar(self.value)
+        except (OverflowError, TypeError, pa.ArrowException):  # such as an integer beyond int64
+            return pc.scalar(f"\0{self.constant!r}")
 
 
 def _as_float(node: Node) -> pc.Expression:
@@ -115,39 +122,28 @@ class Comparison(Node):
             return COMPARISONS[self.sign](*map(_as_float, sides))
         return COMPARISONS[self.sign](*(side.to_arrow() for side in sides))
 
-    def paths(self) -> set[Path]:
-        return self.left.paths() | self.right.paths()
-
-    def nan_paths(self) -> set[Path]:
-        is_plain = isinstance(self.left, Column) and isinstance(self.right, Literal)
-        return set() if is_plain and self.sign != "!=" else self.paths()
-
-    def may_hold(self, ranges: Ranges) -> bool:
-        return not isinstance(self.right, Literal) or _may_compare(self.left, self.sign, self.right.value, ranges)
-
-    def compared_values(self) -> list[tuple[Path, Any]]:
-        pairs = (self.left, self.right), (self.right, self.left)
-        return [(a.path, b.value) for a, b in pairs if isinstance(a, Column) and isinstance(b, Literal)]
+    def with_literal_last(self) -> "Comparison":
+        """Return `x > 1` for `1 < x`."""
+        if isinstance(self.left, Literal):
+            return Comparison(self.right, MIRRORED.get(self.sign, self.sign), self.left)
+        return self
 
 
 @dataclass(frozen=True)
 class Arithmetic(Node):
-    """`left sign right`, in float64, so that `/` is true division and nothing overflows."""
+    """`left sign right`, with a sign from `ARITHMETIC`."""
 
     left: Node
     sign: str
     right: Node
 
     def to_arrow(self) -> pc.Expression:
-        return getattr(pc, _ARITHMETIC[self.sign])(_as_float(self.left), _as_float(self.right))
-
-    def paths(self) -> set[Path]:
-        return self.left.paths() | self.right.paths()
+        return getattr(pc, ARITHMETIC[self.sign])(_as_float(self.left), _as_float(self.right))
 
 
 @dataclass(frozen=True)
 class Like(Node):
-    """SQL's: `%` stands for any text, and `_` for one character."""
+    """SQL's `like`: `%` stands for any text and `_` for one character, unless a backslash comes before it."""
 
     operand: Node
     pattern: str
@@ -157,38 +153,53 @@ class Like(Node):
         matches = pc.match_like(self.operand.to_arrow(), self.pattern)
         return ~matches if self.negated else matches
 
-    def paths(self) -> set[Path]:
-        return self.operand.paths()
-
-    def text_paths(self) -> set[Path]:
-        return self.paths()
-
 
 @dataclass(frozen=True)
 class Membership(Node):
-    """`in`, or `not in`."""
+    """`in`, or `not in`. `words` are the values that the filter's text spelt without single quotes.
+
+    The list may be long, so whatever is derived from it is kept, and is not derived again for each batch or fragment.
+    """
 
     operand: Node
-    values: pa.Array
+    values: tuple[Any, ...]
     negated: bool
+    words: frozenset[str] = field(default=frozenset(), compare=False)
+    prepared: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)  # for each type of column
+
+    def __post_init__(self) -> None:
+        kinds = {
+            Decimal if type(value) is int else str if isinstance(value, str) else type(value)
+            for value in self.constants
+        }
+        if len(kinds) > 1:
+            raise OptionError(
+                "cannot use the filter: the values after 'in' must be all numbers or all text. "
+                "Put quotes around text that looks like a number"
+            )
+
+    @cached_property
+    def constants(self) -> list[Constant]:
+        return list(map(constant, self.values))
+
+    @cached_property
+    def in_order(self) -> list[Any]:
+        """The texts or the numbers of the list, sorted. It is empty if the list has NaN or anything else."""
+        values: list[Any] = self.constants
+        is_sortable = all(isinstance(value, str | int | Decimal) and value == value for value in values)
+        return sorted(values) if is_sortable else []
+
+    @cached_property
+    def has_only_integers(self) -> bool:
+        return all(isinstance(value, int) for value in self.constants)
 
     def to_arrow(self) -> pc.Expression:
-        is_member = self.operand.to_arrow().isin(self.values)
+        try:
+            values = pa.array(self.values)
+        except (OverflowError, TypeError, pa.ArrowException):  # such as integers beyond int64
+            values = pa.array([f"\0{value!r}" for value in self.constants])
+        is_member = self.operand.to_arrow().isin(values)
         return ~is_member if self.negated else is_member
-
-    def paths(self) -> set[Path]:
-        return self.operand.paths()
-
-    def nan_paths(self) -> set[Path]:
-        lists_nan = pa.types.is_floating(self.values.type) and pc.any(pc.is_nan(self.values)).as_py()
-        return self.paths() if self.negated or lists_nan else set()
-
-    def may_hold(self, ranges: Ranges) -> bool:
-        values = self.values.to_pylist()
-        return self.negated or any(it != it or _may_compare(self.operand, "=", it, ranges) for it in values)
-
-    def compared_values(self) -> list[tuple[Path, Any]]:
-        return [(self.operand.path, it) for it in self.values.to_pylist()] if isinstance(self.operand, Column) else []
 
 
 @dataclass(frozen=True)
@@ -202,34 +213,23 @@ class NullTest(Node):
         operand = self.operand.to_arrow()
         return operand.is_valid() if self.negated else operand.is_null()
 
-    def paths(self) -> set[Path]:
-        return self.operand.paths()
 
-    def nan_paths(self) -> set[Path]:
-        return set()
+@dataclass(frozen=True)
+class Not(Node):
+    """The condition is false. It is null where the condition is."""
 
-    def null_tested(self) -> set[Path]:
-        return self.paths()
+    condition: Node
+
+    def to_arrow(self) -> pc.Expression:
+        return ~self.condition.to_arrow()
 
 
 @dataclass(frozen=True)
 class _Junction(Node):
     conditions: tuple[Node, ...]
 
-    def paths(self) -> set[Path]:
-        return {path for condition in self.conditions for path in condition.paths()}
-
-    def nan_paths(self) -> set[Path]:
-        return {path for condition in self.conditions for path in condition.nan_paths()}
-
-    def null_tested(self) -> set[Path]:
-        return {path for condition in self.conditions for path in condition.null_tested()}
-
-    def compared_values(self) -> list[tuple[Path, Any]]:
-        return [pair for condition in self.conditions for pair in condition.compared_values()]
-
-    def text_paths(self) -> set[Path]:
-        return {path for condition in self.conditions for path in condition.text_paths()}
+    def children(self) -> tuple[Node, ...]:
+        return self.conditions
 
 
 class And(_Junction):
@@ -238,22 +238,9 @@ class And(_Junction):
     def to_arrow(self) -> pc.Expression:
         return functools.reduce(operator.and_, (condition.to_arrow() for condition in self.conditions))
 
-    def may_hold(self, ranges: Ranges) -> bool:
-        return all(condition.may_hold(ranges) for condition in self.conditions)
-
 
 class Or(_Junction):
     """At least one of the conditions holds."""
 
     def to_arrow(self) -> pc.Expression:
         return functools.reduce(operator.or_, (condition.to_arrow() for condition in self.conditions))
-
-    def may_hold(self, ranges: Ranges) -> bool:
-        return any(condition.may_hold(ranges) for condition in self.conditions)
-
-
-def compare(left: Node, sign: str, right: Node) -> Node:
-    """A comparison, except that `= null` and `!= null` test for null."""
-    if isinstance(right, Literal) and right.value is None and sign in ("=", "==", "!="):
-        return NullTest(left, negated=sign == "!=")
-    return Comparison(left, sign, right)

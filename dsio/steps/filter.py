@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dsio.errors import OptionError
+from dsio.features import columnar
+from dsio.features.types import File
 from dsio.filters import RowFilter
 from dsio.sources.batch import Batch
 from dsio.sources.groups import GroupNumbers, group_column
@@ -16,7 +18,11 @@ from dsio.steps.segment import Segment
 
 @dataclass
 class Filter(Step):
-    """Then it has the source finish the rows that stay. If it `probes`, the filter needs them finished first."""
+    """Drop the rows that fail the filter, before any media is read.
+
+    The source then finds the media of the rows that stay. With `probes` it does so first, since the filter reads
+    descriptions of the media.
+    """
 
     filter: RowFilter | None
     keep_together: str | None
@@ -35,16 +41,22 @@ class Filter(Step):
 
     def _mask(self, batch: Batch, scope: Scope) -> Any:
         assert self.filter
-        names = self.filter.for_columns({name: it.type for name, it in batch.columns.items()}).names - self.filter.names
+        used = self.filter.for_columns({name: column.type for name, column in batch.columns.items()}).names
+        _check_media_fields(used, batch)
+        names = used - self.filter.names
         if late := scope.compared is not None and len(batch) and sorted(names - scope.compared):
             raise OptionError(about_late_column(late[0]))
         scope.compared = names if len(batch) else scope.compared
         return self.filter.mask(batch.columns, batch.features, len(batch), scope.filtered_on)
 
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
-        groups = GroupNumbers()
+        groups, checked = GroupNumbers(), None
         for batch in batches:
             scope.seen.update(batch.columns)
+            if self.filter and checked != batch.features:
+                # At first `seen` has only the source's columns, also those not read. Later steps add their own.
+                self.filter.check_words(batch.features, scope.seen if checked is None else ())
+                checked = batch.features
             if self.keep_together and len(batch):
                 batch = replace(batch, groups=groups.number(group_column(batch.columns, self.keep_together)))
             if not self.probes:
@@ -65,6 +77,20 @@ class Filter(Step):
         keep = self._mask(replace(as_read, columns=columns, features=as_read.features | added), scope)
         keep[list(finished.faults)] = True  # a file that cannot be probed is a bad sample, and not a mismatch
         return finished.filter(keep)
+
+
+def _check_media_fields(used: frozenset[str], batch: Batch) -> None:
+    """Raise if the filter reads a field of media that is still only a path, and so not what will be stored."""
+    for name in sorted(used):
+        outer = name.rpartition(".")[0]
+        found = None if name in batch.columns else columnar.find_field(batch.columns, batch.features, outer)
+        if found and isinstance(found[1], File) and name.endswith((".bytes", ".path")):
+            media = found[0]
+            if columnar.fields_of(media)["bytes"].null_count > media.null_count:
+                raise OptionError(
+                    f"the filter names {name!r}, but it runs before these files are read. For their size, give --probe "
+                    f"and filter on {outer}{SUFFIX}.bytes. Otherwise convert first, and then filter the dataset"
+                )
 
 
 def about_late_column(name: str) -> str:

@@ -1,9 +1,14 @@
 """These pin the form in which pyarrow pickles an expression, which is no public interface."""
 
+import functools
+import operator
+
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from dsio.filters.arrow_expression import ArrowExpression
+from dsio.filters.arrow_expression import translate
+from dsio.filters.tree import Column, Comparison, Literal, Or
 
 X, Y = pc.field("x"), pc.field("y")
 ODD_NAMES = ["", "é 猫", "a) FieldRef.Name(b", "two\nfield_ref: 'lines'", "end", "n" * 70_000]
@@ -22,18 +27,17 @@ ODD_NAMES = ["", "é 猫", "a) FieldRef.Name(b", "two\nfield_ref: 'lines'", "end
     ],
 )
 def test_the_columns_of_any_expression_are_found(expression, paths):
-    assert ArrowExpression(expression).paths() == paths
+    assert translate(expression).paths() == paths
 
 
-@pytest.mark.parametrize(
-    ("expression", "paths"),
-    [
-        ((X > 1) & (Y == "nan != invert") | X.is_valid(), set()),
-        ((X > 1) & (Y != 1), {("y",)}),
-        (~(X > 1) & (Y > 1), {("x",)}),
-        ((X > 1) == pc.scalar(False), {("x",)}),
-        (X.is_nan() | Y.is_null(nan_is_null=True), {("x",), ("y",)}),
-    ],
-)
-def test_the_columns_in_which_nan_may_match_are_found(expression, paths):
-    assert ArrowExpression(expression).nan_paths() == paths
+def test_a_function_that_the_language_lacks_is_cut_out_whole():
+    inner = pc.utf8_slice_codeunits(pc.field("a", "b"), 1, 3)
+    comparison = translate((X > 1) & (inner == "z")).meaning.conditions[1]
+    assert comparison.left.expression.equals(inner)
+    assert (comparison.sign, comparison.right) == ("=", Literal(pa.scalar("z")))
+
+
+def test_a_long_chain_of_alternatives_becomes_flat():
+    chain = functools.reduce(operator.or_, (number == X for number in range(1100)))
+    wanted = Or(tuple(Comparison(Column(("x",)), "=", Literal(pa.scalar(number))) for number in range(1100)))
+    assert translate(chain).meaning == wanted

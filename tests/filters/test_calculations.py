@@ -43,7 +43,9 @@ def as_parquet(rows):
         ("len(json.caption) < len(txt)", [1]),
         ("txt like '%cat'", [0]),
         ("txt not like _", [0, 1]),
-        (r"txt like '%\%'", [1]),
+        (r"txt like '%\%' escape '\'", [1]),
+        ("txt like '%!%' escape '!'", [1]),
+        ("not (w > 5 or txt = 'w')", [1]),
     ],
 )
 def test_rows_that_match(convert, files, text, kept):
@@ -69,7 +71,6 @@ def test_columns_takes_a_path_into_a_struct(convert):
     assert result.rows == [{"n": row["n"], "width": row["json"]["width"]} for row in ROWS]
 
 
-def test_a_word_that_is_nearly_a_column_is_warned_of(convert):
-    assert convert({"a.csv": "txt,caption\na,a\n"}, filters="txt != captoin").warned(
-        "did you mean the column 'caption'"
-    )
+def test_a_word_that_is_nearly_a_column_is_refused(convert):
+    with pytest.raises(dsio.DsioError, match="did you mean the column 'caption'"):
+        convert({"a.csv": "txt,caption\na,a\n"}, filters="txt != captoin")

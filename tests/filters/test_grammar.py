@@ -1,12 +1,12 @@
+import datetime
 import subprocess
 import sys
 
-import pyarrow as pa
 import pytest
 
 from dsio.errors import OptionError
 from dsio.filters.grammar import parse
-from dsio.filters.tree import And, Column, Comparison, Literal, Membership, NullTest, Or
+from dsio.filters.tree import And, Column, Comparison, Literal, Membership, Not, NullTest, Or
 
 X = Column(("x",))
 
@@ -19,10 +19,14 @@ X = Column(("x",))
         ("next.is-done/2 = a-b", Comparison(Column(("next.is-done/2",)), "=", Literal("a-b"))),
         ("x IS Null", NullTest(X, negated=False)),
         ("x is not null", NullTest(X, negated=True)),
-        ("x == None", NullTest(X, negated=False)),
-        ("x != null", NullTest(X, negated=True)),
-        ("x not in[1,2]", Membership(X, pa.array([1, 2]), negated=True)),
-        ("in in (and, or)", Membership(Column(("in",)), pa.array(["and", "or"]), negated=False)),
+        ("x = 'it''s'", Comparison(X, "=", Literal("it's"))),
+        ("NOT x is null", Not(NullTest(X, negated=False))),
+        ("not(x is null)", Not(NullTest(X, negated=False))),
+        ("not is null", NullTest(Column(("not",)), negated=False)),
+        ("not not in (1)", Membership(Column(("not",)), (1,), negated=True)),
+        ("x < date '2024-1-31'", Comparison(X, "<", Literal(datetime.date(2024, 1, 31)))),
+        ("x not in[1,2]", Membership(X, (1, 2), negated=True)),
+        ("in in (and, or)", Membership(Column(("in",)), ("and", "or"), negated=False)),
     ],
 )
 def test_conditions(text, tree):
@@ -40,7 +44,8 @@ def test_and_binds_tighter_than_or():
 )
 def test_values(text, value):
     found = parse(f"x = {text}").right.value
-    assert (found, type(found)) == (value, type(value))
+    assert found == value
+    assert isinstance(found, type(value))
 
 
 @pytest.mark.parametrize(

@@ -37,9 +37,10 @@ def kept(row_filter, seen=None):
         ("x > 0.5", X > 0.5),
         ("x = en", X == "en"),
         ("x <= true", X <= True),
-        ("x < null", X < None),
-        ("x is null or y != null", X.is_null() | Y.is_valid()),
-        ("x in (1, 2.5) and y not in [a, null]", X.isin([1, 2.5]) & ~Y.isin(["a", None])),
+        ("len(x) > 1", pc.field("\0len x") > 1),
+        ("x not like 'a%'", ~pc.match_like(X, "a%")),
+        ("x is null or y is not null", X.is_null() | Y.is_valid()),
+        ("x in (1, 2.5) and y not in [a, b]", X.isin([1, 2.5]) & ~Y.isin(["a", "b"])),
         ("x = 1 and y = 2 and z = 3 or x = 4 or y = 5", (X == 1) & (Y == 2) & (Z == 3) | (X == 4) | (Y == 5)),
         (["x = 1", "y = 2 and z = 3"], (X == 1) & ((Y == 2) & (Z == 3))),
         ("s.w != 1", pc.field("s.w") != 1),
@@ -58,7 +59,7 @@ def test_the_identity_is_the_one_that_stored_datasets_hold(given, expression):
     ("given", "rows"),
     [
         ("x != 1", [1]),
-        ("x not in (1)", [1, 2]),
+        ("x not in (1)", [1]),
         ("s.t.u = b or s.w2 = 7", [0, 2]),
         ("absent is null and s.absent is null", [0, 1, 2]),
         ("absent = text", []),
@@ -94,11 +95,17 @@ def test_what_is_no_filter_is_refused(given):
 @pytest.mark.parametrize(
     ("given", "groups"),
     [
-        ("x > 2", {1}),
+        ("x > 2", {0, 1}),
         ("x > 9", {0}),
+        ("s.w > 9", {0}),
+        ("x < 2", {0}),
+        ("x < 0", {0}),
+        ("x = 5", {1}),
+        ("not x < 2 and x < 9", {0, 1}),
+        ("not (x < 5 or x > 5) and x = 5", {1}),
         ("x in (5.0, 6.0)", {1}),
-        ("x > 2 and finance != nan", {1}),
-        ((X > 2) & pc.field("finance").isin(["a"]), {1}),
+        ("x = 6 and finance != nan", {1}),
+        ((X == 6) & pc.field("finance").isin(["a"]), {1}),
         ("x != 1", None),
         ("x not in (1.0)", None),
         ("s.w != 1", None),
@@ -113,7 +120,7 @@ def test_row_groups_are_skipped_unless_a_nan_may_match(given, groups):
     numbers, file = [1.0, math.nan, 5.0, 6.0], io.BytesIO()
     table = pa.table({"x": numbers, "s": [{"w": number} for number in numbers], "finance": ["a"] * 4})
     pq.write_table(table, file, row_group_size=2)
-    assert RowFilter(given).row_groups(file) == groups
+    assert {number for number in (0, 1) if number in RowFilter(given).row_groups(file)} == (groups or {0, 1})
 
 
 def labelled():
@@ -126,7 +133,7 @@ def labelled():
     ("given", "places"),
     [
         ("label in ('1')", [0]),
-        ("label not in ('1', '2')", [2, 3]),
+        ("label not in ('1', '2')", [2]),
         (("label", "in", ["2"]), [1]),
         (pc.field("label").isin(["1"]), [0]),
         (pc.field("label").isin([1]), [1]),
@@ -134,6 +141,7 @@ def labelled():
         ((pc.field("label") == "cat") & (pc.field("n") > 0.5), [2]),
         ("label like 'c%' and other > -1", [2]),
         ("label == other", [1]),
+        ("label in ('1') or label < 0", [0, 3]),
     ],
 )
 def test_a_label_that_is_compared_with_text_is_its_name(out, given, places):
@@ -148,14 +156,7 @@ def test_a_label_that_is_compared_with_text_is_its_name(out, given, places):
 def test_the_numbers_of_labels_rule_out_no_row_group_for_a_name(given):
     file = io.BytesIO()
     pq.write_table(pa.table({"label": [1, 0]}), file, row_group_size=1)
-    assert RowFilter(given).row_groups(file) is None
-
-
-def test_a_label_is_not_both_a_name_and_a_number(out):
-    rows, features = labelled()
-    dsio.save_to_disk(rows, out, features=features)
-    with pytest.raises(OptionError, match="'label' with names only"):
-        dsio.load_from_disk(out).filter("label in ('1') or label < 0")
+    assert all(number in RowFilter(given).row_groups(file) for number in (0, 1))
 
 
 @pytest.mark.parametrize("values", ["en", b"en"])

@@ -1,0 +1,142 @@
+"""The fixed values of a filter, in one form for each meaning, however they were written."""
+
+import datetime
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import OptionError
+
+NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # `007` is text, as it is in a CSV file
+_NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
+_DAY = 86_400 * 10**9
+_EPOCH = datetime.datetime(1970, 1, 1)
+_SPANS = {
+    "nanosecond": 1,
+    "microsecond": 10**3,
+    "millisecond": 10**6,
+    "second": 10**9,
+    "minute": 60 * 10**9,
+    "hour": 3600 * 10**9,
+    "day": _DAY,
+}
+_CLOCK = r"(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(:(?P<second>[0-5]\d)(\.(?P<fraction>\d{1,9}))?)?"
+_ZONE = r"(?P<zone>Z|(?P<sign>[-+])(?P<zone_hour>[01]\d|2[0-3])(:?(?P<zone_minute>[0-5]\d))?)"
+_TIME_FORMS = {
+    "timestamp": re.compile(rf"(?P<year>\d{{4}})-(?P<month>\d\d?)-(?P<day>\d\d?)([ T]{_CLOCK}{_ZONE}?)?"),
+    "time": re.compile(_CLOCK),
+    "duration": re.compile(rf"(?P<count>-?\d+(\.\d+)?) ?(?P<span>{'|'.join(_SPANS)})s?"),
+}
+
+
+class WrittenNumber(float):
+    """A number from a filter's text. It keeps its digits, since a decimal column can hold more than a float."""
+
+    digits: str
+
+    def __new__(cls, digits: str) -> "WrittenNumber":
+        number = super().__new__(cls, digits)
+        number.digits = digits
+        return number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WrittenNumber, (self.digits,)
+
+
+@dataclass(frozen=True)
+class Time:
+    """A `timestamp` (which may be a date), a `time` of day or a `duration`. A timestamp with a zone is in UTC."""
+
+    kind: str
+    nanoseconds: int
+    has_zone: bool = False
+
+
+Constant: TypeAlias = bool | int | Decimal | str | bytes | Time
+
+
+def time_kind(kind: pa.DataType) -> str | None:
+    """Return the kind of `Time` that a column of this type holds, or None for any other column."""
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return "timestamp"
+    return "time" if pa.types.is_time(kind) else "duration" if pa.types.is_duration(kind) else None
+
+
+def tick_length(kind: pa.DataType) -> int:
+    """Return the nanoseconds that one step of a date, time, timestamp or duration type stands for."""
+    return _DAY if kind == pa.date32() else _NANOSECONDS[getattr(kind, "unit", "ms")]
+
+
+def constant(value: Any) -> Constant:
+    """Return a Python, numpy or Arrow value as a constant. A float becomes the decimal number that it shows."""
+    match value:
+        case bool() | int() | str() | bytes() | Decimal():
+            return value
+        case WrittenNumber():
+            return Decimal(value.digits)
+        case float():
+            return Decimal(value) if value.is_integer() else Decimal(repr(float(value)))
+        case np.datetime64() | np.timedelta64():
+            return constant(pa.array(np.array([value]))[0])
+        case np.generic():
+            return constant(value.item())
+        case pa.Scalar() if value.is_valid and (kind := time_kind(value.type)):
+            return Time(kind, value.value * tick_length(value.type), bool(getattr(value.type, "tz", None)))
+        case pa.Scalar():
+            return constant(value.as_py())
+        case datetime.date() | datetime.time() | datetime.timedelta() if value == value:
+            time = constant(pa.scalar(value))
+            assert isinstance(time, Time)
+            # pandas' values have nanoseconds, which Arrow's constructor drops.
+            finer = getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
+            return Time(time.kind, time.nanoseconds // 1000 * 1000 + finer, time.has_zone)
+        case None:
+            raise OptionError(
+                "a filter cannot compare with null, since nothing equals or differs from it. Write 'x is null' or "
+                "'x is not null'. For the text null or none, put quotes around it"
+            )
+    raise OptionError(f"a filter cannot compare with {value!r}; give a number, text, bytes, a date or a time")
+
+
+def parse_time(text: str, kind: str) -> Time | None:
+    """Return the time that the text spells, such as `2024-01-31 12:00+01:00`, `12:00` or `90 seconds`, or None."""
+    match = _TIME_FORMS[kind].fullmatch(text)
+    if match is None:
+        return None
+    if kind == "duration":
+        numerator, denominator = Decimal(match["count"]).as_integer_ratio()
+        nanoseconds, rest = divmod(numerator * _SPANS[match["span"]], denominator)
+        return None if rest else Time(kind, nanoseconds)
+    nanoseconds = sum(int(match[span] or 0) * _SPANS[span] for span in ("hour", "minute", "second"))
+    nanoseconds += int((match["fraction"] or "").ljust(9, "0"))
+    if kind == "time":
+        return Time(kind, nanoseconds)
+    try:
+        day = datetime.datetime(int(match["year"]), int(match["month"]), int(match["day"]))
+    except ValueError:
+        return None
+    offset = sum(int(match[f"zone_{span}"] or 0) * _SPANS[span] for span in ("hour", "minute"))
+    nanoseconds += (day - _EPOCH).days * _DAY + (offset if match["sign"] == "-" else -offset)
+    return Time(kind, nanoseconds, has_zone=bool(match["zone"]))
+
+
+def spell_time(time: Time) -> str:
+    """Return the text that `parse_time` reads as this time."""
+    if time.kind == "duration":
+        return f"{time.nanoseconds} nanoseconds"
+    seconds, fraction = divmod(time.nanoseconds, 10**9)
+    whole = _EPOCH + datetime.timedelta(seconds=seconds)
+    text = whole.time().isoformat() if time.kind == "time" else whole.isoformat(" ")
+    return text + f".{fraction:09}".rstrip("0").rstrip(".") + "Z" * time.has_zone
+
+
+def parse_bytes(text: str) -> bytes | None:
+    r"""Return the bytes that the text spells, with `\xff` for any byte. Return None if it has another backslash."""
+    parts = re.split(r"\\x([0-9a-fA-F]{2})", text)
+    if any("\\" in part for part in parts):
+        return None
+    return b"".join(bytes.fromhex(part) if place % 2 else part.encode() for place, part in enumerate(parts))

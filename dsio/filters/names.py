@@ -1,0 +1,123 @@
+"""Finding the columns and fields that a filter names, and refusing names that are likely slips."""
+
+import difflib
+from collections.abc import Collection, Iterator, Mapping
+
+import pyarrow as pa
+
+from dsio.errors import OptionError, did_you_mean
+from dsio.features import columnar, types
+from dsio.features.types import ClassLabel, Columns, Feature, File, Json, List
+from dsio.filters.arrow_expression import Translation
+from dsio.filters.evaluation import Values, inside_list, mixed_types
+from dsio.filters.tree import Column, Comparison, Literal, Membership, Node
+
+_MEDIA_FIELDS: Columns = {"bytes": types.Value("binary"), "path": types.STRING}
+
+
+def is_within(name: str, outer: str) -> bool:
+    """Return whether a dotted name is `outer`, or a path into it."""
+    return name == outer or name.startswith(f"{outer}.")
+
+
+def _paths_in(kind: pa.DataType, path: str) -> Iterator[str]:
+    yield path
+    for field in kind if pa.types.is_struct(kind) else ():
+        yield from _paths_in(field.type, f"{path}.{field.name}")
+
+
+def all_paths(columns: Mapping[str, pa.DataType]) -> list[str]:
+    """Return the dotted name of every column, and of every field at any depth of structs."""
+    return [path for column, kind in columns.items() for path in _paths_in(kind, column)]
+
+
+def paths_near(name: str, columns: Mapping[str, pa.DataType]) -> list[str]:
+    """Return the column that a name is or leads into, and then all of that one's fields."""
+    return all_paths({column: kind for column, kind in columns.items() if is_within(name, column)})
+
+
+def find(columns: dict[str, pa.Array], features: Columns, dotted: str) -> Values | None:
+    """Return the column of exactly this name, or else the field at this path into a struct or into media."""
+    rest = dotted
+    while True:
+        name = max((name for name in columns if is_within(rest, name)), key=len, default=None)
+        if name is None:
+            return None
+        column, feature = columns[name], features.get(name)
+        if rest == name:
+            return Values(column, feature)
+        outer, field = dotted.removesuffix(rest) + name, rest[len(name) + 1 :]
+        if isinstance(feature, Json) and not feature.only_empty:
+            raise mixed_types(dotted, outer)
+        if isinstance(feature, List) and any(is_within(path, rest) for path, _ in types.leaves(feature, name)):
+            raise inside_list(outer)
+        if isinstance(feature, File) and field not in _MEDIA_FIELDS:
+            raise OptionError(
+                f"the filter names {dotted!r}, but media has only the fields path and bytes. "
+                f"--probe adds {outer}_info, which has fields such as width and duration"
+            )
+        if not pa.types.is_struct(column.type):
+            return None
+        features = feature if isinstance(feature, dict) else _MEDIA_FIELDS if isinstance(feature, File) else {}
+        columns, rest = columnar.fields_of(column), field
+
+
+def _is_close(word: str, name: str) -> bool:
+    """Return whether a word is a name in another case, with a slip, or without the struct that holds it."""
+    word, name = word.lower(), name.lower()
+    is_anagram = len(word) > 3 and sorted(word) == sorted(name)
+    return name.endswith(f".{word}") or bool(difflib.get_close_matches(word, [name], 1, 0.7 if is_anagram else 0.8))
+
+
+def check_words(condition: Node, paths: Collection[str], features: Columns) -> None:
+    """Raise for a word that the filter takes as text, where a column was likely meant."""
+    by_path: dict[str, Feature] = dict(types.fields(features))
+    for node in condition.walk():
+        if isinstance(node, Membership):
+            for name in sorted(node.words.intersection(paths)):
+                raise OptionError(
+                    f"the list after 'in' has {name}, which is also a column. Write '{name}' in single quotes for "
+                    "the text, or compare with the column by ="
+                )
+        if not (isinstance(node, Comparison) and isinstance(node.right, Literal) and node.right.word):
+            continue
+        word, text = node.right.word, node.right.value
+        compared = by_path.get(node.left.name) if isinstance(node.left, Column) else None
+        if word[0] == '"' and text in paths:
+            raise OptionError(
+                f"{word} is a column in SQL, and text in Python. Write `{text}` for the column, or '{text}' for text"
+            )
+        if word[0] == '"' or (isinstance(compared, ClassLabel) and text in compared.names):
+            continue
+        if close := [path for path in paths if _is_close(text, path)]:
+            meant = difflib.get_close_matches(text, close, 1, 0)[0]
+            raise OptionError(
+                f"the filter has the word {word}, which is no column; did you mean the column {meant!r}? "
+                f"If it is text, put quotes around it: '{text}'"
+            )
+
+
+def check_classes(condition: Node, features: Columns) -> None:
+    """Raise for a label that is compared with a name that it lacks, or with a number that is also a name."""
+    labels = {path: feature for path, feature in types.fields(features) if isinstance(feature, ClassLabel)}
+    # Whoever builds a pyarrow expression works with the stored numbers, and means them.
+    of_arrow = {id(inner) for node in condition.walk() if isinstance(node, Translation) for inner in node.walk()}
+    for node in condition.walk():
+        match node.with_literal_last() if isinstance(node, Comparison) else node:
+            case Comparison(left=Column() as column, right=Literal() as literal):
+                values = [literal.constant]
+            case Membership(operand=Column() as column) as membership:
+                values = membership.constants
+            case _:
+                continue
+        if column.name not in labels:
+            continue
+        places = {name: place for place, name in enumerate(labels[column.name].names)}
+        for value in values:
+            if isinstance(value, str) and value not in places:
+                raise OptionError(f"{column.name!r} has no class {value!r}{did_you_mean(value, places)}")
+            if type(value) is int and places.get(str(value), value) != value and id(node) not in of_arrow:
+                raise OptionError(
+                    f"the classes of {column.name!r} are named by numbers, and {value} would count as a place among "
+                    f"them; write '{value}' in quotes for the class of that name"
+                )

@@ -1,0 +1,149 @@
+"""Ruling out fragments and Parquet row groups by the lowest and highest values of their columns."""
+
+import json
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Collection
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.filters import comparing
+from dsio.filters.arrow_expression import Translation
+from dsio.filters.constants import Constant
+from dsio.filters.tree import And, Column, Comparison, Literal, Membership, Node, Not, Or, Ranges
+
+_OPPOSITE = {"=": "!=", "==": "!=", "!=": "=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+_FLOAT32_ERROR, _FLOAT32_SMALLEST = 1e-6, 1e-44
+_PARQUET_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
+
+
+def may_hold(node: Node, ranges: Ranges, may_have_nan: Callable[[str], bool], negated: bool = False) -> bool:
+    """Return False only if the condition, or with `negated` its opposite, is true of no row in these ranges.
+
+    Ranges leave out NaN, which is above all numbers. `may_have_nan` is asked about a column only where that decides.
+    """
+    match node:
+        case Translation():
+            return may_hold(node.meaning, ranges, may_have_nan, negated)
+        case Not():
+            return may_hold(node.condition, ranges, may_have_nan, not negated)
+        case And() | Or():
+            combine = all if isinstance(node, And) != negated else any
+            return combine(may_hold(inner, ranges, may_have_nan, negated) for inner in node.conditions)
+        case Membership(operand=Column() as column) if node.negated == negated and column.name in ranges:
+            return _may_be_listed(node, *ranges[column.name])
+        case Comparison():
+            node = node.with_literal_last()
+            if isinstance(node.left, Column) and isinstance(node.right, Literal) and node.left.name in ranges:
+                sign, (lowest, highest) = _OPPOSITE[node.sign] if negated else node.sign, ranges[node.left.name]
+                return _may_compare(lowest, highest, sign, node.right.constant) or (
+                    sign[0] == ">" and isinstance(lowest, float) and may_have_nan(node.left.name)
+                )
+    return True
+
+
+def _are_alike(bound: Any, value: Constant) -> bool:
+    """They are not for a label and its name, for example."""
+    if isinstance(value, str):
+        return isinstance(bound, str)
+    is_number = isinstance(value, int | Decimal) and not isinstance(value, bool) and value == value
+    return is_number and isinstance(bound, int | float | Decimal)
+
+
+def _widened(lowest: Any, highest: Any, is_whole: bool) -> tuple[Any, Any]:
+    """Return bounds with room for a number that is rounded to float32. Integers may be read as floats too."""
+    if isinstance(lowest, str | Decimal) or (isinstance(lowest, int) and is_whole):
+        return lowest, highest
+    room = [
+        abs(bound) * _FLOAT32_ERROR + _FLOAT32_SMALLEST if math.isfinite(bound) else 0 for bound in (lowest, highest)
+    ]
+    return Decimal(lowest - room[0]), Decimal(highest + room[1])
+
+
+def _may_compare(lowest: Any, highest: Any, sign: str, value: Constant) -> bool:
+    if sign == "!=":
+        return True
+    if isinstance(lowest, pa.Scalar):  # a date or a timestamp
+        try:
+            from_below = comparing.compare_with_constant(pa.repeat(lowest, 1), "<=", value)[0].as_py()
+            from_above = comparing.compare_with_constant(pa.repeat(highest, 1), ">=", value)[0].as_py()
+        except comparing.Unsuited:
+            return True
+    elif _are_alike(lowest, value):
+        lowest, highest = _widened(lowest, highest, isinstance(value, int))
+        from_below, from_above = lowest <= value, value <= highest
+    else:
+        return True
+    return bool((sign[0] == ">" or from_below) and (sign[0] == "<" or from_above))
+
+
+def _may_be_listed(node: Membership, lowest: Any, highest: Any) -> bool:
+    values = node.in_order
+    if not values or not _are_alike(lowest, values[0]):
+        return True
+    lowest, highest = _widened(lowest, highest, node.has_only_integers)
+    place = bisect_left(values, lowest)
+    return place < len(values) and bool(values[place] <= highest)
+
+
+class RowGroups:
+    """The row groups of a Parquet file that may hold a match. Each is judged when it is asked about.
+
+    `parquet` is a `pyarrow.parquet.ParquetFile`, and only the statistics of the columns in `names` are used.
+    """
+
+    def __init__(self, condition: Node, parquet: Any, names: Collection[str]) -> None:
+        self._condition, self._parquet = condition, parquet
+        leaves = list(parquet.schema)
+        uses = Counter(leaf.path for leaf in leaves)  # a column `a.b` and a field `b` of `a` have one path
+        self._leaves = {
+            number: leaf for number, leaf in enumerate(leaves) if leaf.path in names and uses[leaf.path] == 1
+        }
+        self._judged: dict[int, bool] = {}
+
+    def __contains__(self, number: int) -> bool:
+        """Where none can match, the first is read all the same: the empty result still needs its columns."""
+        all_groups = range(self._parquet.num_row_groups)
+        return self._may_match(number) or (number == 0 and not any(map(self._may_match, all_groups)))
+
+    def _may_match(self, number: int) -> bool:
+        if number not in self._judged:
+            group = self._parquet.metadata.row_group(number)
+            found = {leaf.path: _bounds(leaf, group.column(place).statistics) for place, leaf in self._leaves.items()}
+            ranges = {path: bounds for path, bounds in found.items() if bounds}
+            self._judged[number] = may_hold(self._condition, ranges, lambda path: self._has_nan(number, path))
+        return self._judged[number]
+
+    def _has_nan(self, number: int, path: str) -> bool:
+        """Read this one column of the row group, since Parquet's statistics do not tell."""
+        table = self._parquet.read_row_group(number, [path], use_threads=False)
+        while any(pa.types.is_struct(kind) for kind in table.schema.types):
+            table = table.flatten()
+        return path not in table.column_names or bool(pc.any(pc.is_nan(table[path])).as_py())
+
+
+def _bounds(leaf: Any, statistics: Any) -> tuple[Any, Any] | None:
+    """Return the lowest and highest value of a Parquet column in one row group, if they are known and of use."""
+    if statistics is None or not statistics.has_min_max:
+        return None
+    logical, ends = json.loads(leaf.logical_type.to_json()), (statistics.min_raw, statistics.max_raw)
+    match leaf.logical_type.type:
+        case "DATE":
+            return pa.scalar(ends[0], pa.date32()), pa.scalar(ends[1], pa.date32())
+        case "TIMESTAMP":
+            kind = pa.timestamp(_PARQUET_UNITS[logical["timeUnit"]], "UTC" if logical["isAdjustedToUTC"] else None)
+            return pa.scalar(ends[0], kind), pa.scalar(ends[1], kind)
+        case "STRING":
+            try:
+                return ends[0].decode(), ends[1].decode()
+            except UnicodeDecodeError:  # a writer may shorten a long text in the middle of a character
+                return None
+        case "INT" | "DECIMAL":
+            return statistics.min, statistics.max
+        case "NONE" if leaf.physical_type in ("INT32", "INT64", "FLOAT", "DOUBLE"):
+            return None if any(map(math.isnan, ends)) else ends
+    return None
