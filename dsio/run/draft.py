@@ -62,7 +62,13 @@ class Draft:
         self._job_id = self._own.job if self._own else placer.ids[0]
         self._cutter = Cutter(job.shard_size, self._own.unit_bytes if self._own else None, may_guess)
         self.plan, self.units = job.plan(
-            placement.skip, self._cutter, tick, scratch, placer.folder.storage, placement.stored_rows
+            placement.skip,
+            self._cutter,
+            tick,
+            scratch,
+            placer.folder.storage,
+            placement.stored_rows,
+            placement.later_rows,
         )
         is_dict = job.feed.is_dict or bool(job.pipeline.arrangement.holdout)
         if kept := placement.kept:

@@ -60,6 +60,7 @@ class Job:
         scratch: Scratch,
         output: Storage = DISK,
         stored_rows: Callable[[], list[Rows]] = list,
+        later_rows: Callable[[], list[Rows]] = list,
     ) -> tuple[Plan, list[Unit]]:
         """For what the feed has discovered, but for the inputs in `skip`. `output` reaches the scratch files."""
         is_stream, findings = self.media.output is None, Findings(made=scratch.made)
@@ -74,6 +75,7 @@ class Job:
             scratch=scratch,
             beside=[],
             stored_rows=stored_rows,
+            later_rows=later_rows,
         )
         plan = self.feed.plan(request)
         if row_filter := self.pipeline.offer.filter:

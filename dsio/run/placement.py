@@ -107,6 +107,13 @@ class Placement:
             for split in kept.version.splits
         ]
 
+    def later_rows(self) -> list[Rows]:
+        """Open the rows that were appended after this job's own, one `Rows` for each split. Only a rerun has any."""
+        if (kept := self.kept) is None or self.earlier is None:
+            return []
+        features = schema.loads(self.floor)
+        return [rows_of(kept.folder, self.earlier.around(split)[1], features) for split in kept.version.splits]
+
 
 @dataclass(frozen=True)
 class Placer:

@@ -133,6 +133,7 @@ class Request:
     scratch: Scratch
     beside: list[SourceFile]  # outside the source: the tables of `--metadata`, and what lies in media roots
     stored_rows: Callable[[], list[Rows]] = list  # opens the dataset's rows that the new ones are added to
+    later_rows: Callable[[], list[Rows]] = list  # on a rerun, opens the rows that were appended after the job's own
 
     @cached_property
     def without_media(self) -> Spilled[SourceFile]:
