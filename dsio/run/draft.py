@@ -285,8 +285,8 @@ class Draft:
         """With the units' results in it, and the rows that stay brought to their schema."""
         kept, earlier, units = self.placement.kept, self._earlier, arranged.units
         info = self._job.feed.info | (kept.version.shape.info if kept else {})
-        updated = kept.version.shape.updated if kept else {}
-        shape = Shape(self._target.format, features, self._target.is_dict, info, self._target.apart, updated)
+        updated, maps = (kept.version.shape.updated, kept.version.shape.maps) if kept else ({}, None)
+        shape = Shape(self._target.format, features, self._target.is_dict, info, self._target.apart, updated, maps=maps)
         transaction = Transaction(self._target.folder, self._head)
         if kept is None:
             transaction.clear()
