@@ -23,7 +23,8 @@ from dsio.storage import Folder, Storage, urls
 from dsio.table import versions
 
 
-def _feed(source: Location | Iterable[Location], options: Options) -> Feed:
+def feed_of(source: Location | Iterable[Location], options: Options) -> Feed:
+    """Return the feed that reads this source, which is a stored dataset or files."""
     places, reading = source_urls(source), source_options_of(options)
     if options.kind == "dataset" or (
         options.kind == "auto" and is_stored_dataset(places[0], Storage(options.source_options))
@@ -37,7 +38,7 @@ def run_conversion(
 ) -> Report:
     """`convert`, for options that are parsed already."""
     output = Folder.at(out, options.storage_options)
-    job = make_job(_feed(source, options), options, output.url)
+    job = make_job(feed_of(source, options), options, output.url)
     return run_job(job, output, options, progress)
 
 
@@ -79,7 +80,7 @@ def load_dataset(
         raise OptionError("load_dataset cannot append; give it all the sources, or use convert")
     if not parsed.source_options and not (cache_dir and not urls.is_local(os.fspath(cache_dir))):
         parsed = replace(parsed, source_options=parsed.storage_options)  # only one side is remote
-    feed = _feed(path, parsed)
+    feed = feed_of(path, parsed)
     if streaming:
         job = make_job(feed, parsed, None)
         media, streams = MediaAccess(job.source, decode=decode), open_streams(job, Logged())
