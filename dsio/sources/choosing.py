@@ -1,14 +1,14 @@
 """Choosing the source that reads the listed files: the one that `--kind` names, or the one whose marks they have."""
 
-import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS, kind_of
+from dsio.sources.annotations import check_no_annotations
 from dsio.sources.archives import Contents, open_archives
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import Part, SourceFile, SourceFiles, folder_of, suffix
@@ -19,6 +19,7 @@ from dsio.sources.interface import Notes, Reading, Request, Source, SourceOption
 from dsio.sources.layouts import LAYOUTS, NAME_IN_A_TAR
 from dsio.sources.layouts.nemo import is_tarred
 from dsio.sources.listing import Listing
+from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
 from dsio.sources.splits import split_of_folder
 from dsio.sources.table.file_columns import FileColumns
 from dsio.sources.table.formats import first_row, is_metadata, table_format
@@ -30,8 +31,7 @@ from dsio.storage import Storage, urls
 from dsio.storage.spilled import Spilled
 
 BUILT_IN = ["auto", "tar", "folder", "table", "dataset", *LAYOUTS]
-_MOST_PICTURES_OF_A_CARD = 100
-_OF_A_CARD = re.compile(r"(^|/)(assets|docs?|figures?|figs)/|banner|logo|teaser|overview", re.IGNORECASE)
+_MOST_PREVIEWS = 10  # beside tars
 _MOST_TARS_SEARCHED = 16
 _PACKED_BYTES_SEARCHED = 2**28
 
@@ -84,7 +84,6 @@ class Choice:
     kind: str
     source: Source
     contents: Contents
-    warnings: list[str] = field(default_factory=list)
 
 
 def _media_count(request: Request) -> int:
@@ -189,7 +188,31 @@ class Chooser:
                         return Choice(kind, LAYOUTS[kind](), contents)
         if self._options.pair or self._options.label_depth:
             return self._folder(with_tars=True)
-        return Choice("tar", TarSource(self._named), Contents(request.files), glance.about_folders(first.name))
+        if not self._options.key_at:
+            glance.check_is_no_tarred_folder(first, len(self._tars))
+        if not request.is_plain:
+            self._check_beside_tars(glance)
+        return Choice("tar", TarSource(self._named), Contents(request.files))
+
+    def _check_beside_tars(self, glance: Glance) -> None:
+        """Refuse annotations, media and zips that lie beside WebDataset tars."""
+        request = self._request
+        others = request.files.where(lambda file: not is_tar(file))
+        loose = others.where(lambda file: suffix(file) in (*KINDS, "zip") and not is_illustration(file))
+        if len(loose) > _MOST_PREVIEWS or sum(file.size for file in loose) > sum(tar.size for tar in self._tars):
+            raise SourceError(
+                f"{loose[0].name} and other files beside {self._tars[0].name} would be left out. "
+                "To read them, give --kind folder; to read only the tars, --kind tar"
+            )
+        stems = {tar.url.rpartition(".tar")[0] for tar in self._tars}
+        has_own_metadata = any(name.endswith(".json") for name in glance.names)
+
+        def repeats_a_tar(file: SourceFile) -> bool:
+            return has_own_metadata and file.url.rpartition(".")[0] in stems
+
+        unread = others.where(lambda file: suffix(file) not in KINDS and not repeats_a_tar(file))
+        has_only_media = all(map(kind_of, glance.names))
+        check_no_annotations(request.reading, unread, glance.names, "--kind tar", tables_are_data=has_only_media)
 
     def automatic(self) -> Choice:
         if LAYOUTS["export"]().recognises(self._request):
@@ -204,28 +227,30 @@ class Chooser:
         has_tables = not is_described and any(table_format(file.name) for file in request.without_media)
         if has_tables and (not _media_count(request) or self._is_repository(request)):
             return Choice("table", TableSource(self._named), contents)
+        self._check_has_one_config(request)
         if is_described or self._options.label_depth:
-            return Choice("folder", FolderSource(self._tables), contents, self._about_configs(request))
-        return Choice("folder", FolderSource(), _without_wrapper(contents), self._about_configs(request))
+            return Choice("folder", FolderSource(self._tables), contents)
+        return Choice("folder", FolderSource(), _without_wrapper(contents))
 
     @staticmethod
-    def _about_configs(request: Request) -> list[str]:
-        with suppress(SourceError):  # a README that is no card
+    def _check_has_one_config(request: Request) -> None:
+        try:
             card, _, configs = read_card(request.without_media, request.reading)
-            if card and len(configs) > 1:
-                return [
-                    f"{card.name} has the configs {', '.join(list(configs)[:5])}, whose media is all taken together. "
-                    "For one of them, give its folder as the source"
-                ]
-        return []
+        except SourceError:  # a README that is no card
+            return
+        if card and len(configs) > 1 and not request.reading.options.metadata:
+            request.refuse_unless_plain(
+                f"{card.name} has the configs {', '.join(list(configs)[:5])}, whose media is all taken together",
+                "For one of them, give its folder as the source; for all, --kind folder",
+            )
 
     @staticmethod
     def _is_repository(request: Request) -> bool:
         """One of the Hub's, whose few pictures belong to its card."""
-        if _media_count(request) > _MOST_PICTURES_OF_A_CARD:
+        if _media_count(request) > MOST_ILLUSTRATIONS:
             return False
         pictures = [file for file in request.files if suffix(file) in KINDS]
         found = find_repository(request.files, request.reading)
-        if found.is_marked or not all(_OF_A_CARD.search(file.name) for file in pictures):
+        if found.is_marked or not all(map(is_illustration, pictures)):
             return found.is_marked
         return not any(column_of_files(first_row(request.reading, table)) for table in list(found.splits)[:1])

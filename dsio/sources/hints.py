@@ -3,12 +3,15 @@
 import heapq
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
+from dsio.errors import OptionError
 from dsio.features.media.kinds import KINDS, kind_of
 from dsio.sizes import counted
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import Reading, SourceOptions
+from dsio.sources.side_files import is_harmless, unreadable_format
+from dsio.sources.splits import split_of_tar
 from dsio.sources.table.formats import first_row, table_format
 from dsio.sources.tar import is_tar
 from dsio.storage import urls
@@ -16,15 +19,9 @@ from dsio.storage.spilled import Spilled
 
 _MEDIA = KINDS.keys() - {"ts"}  # which is more often TypeScript
 _IMG2DATASET_STATS = re.compile(r"\d{4,}_stats\.json")
-_ABOUT_ITSELF = ("README", "LICEN", "CITATION", "CHANGELOG")
-_OWN_TABLE = "dsio has no reader for them: write a table of them for --metadata, or a source of your own"
-_ANNOTATIONS = {
-    "xml": "Pascal VOC or CVAT annotations", "textgrid": "Praat alignments", "scp": "a Kaldi folder",
-    "rttm": "speaker turns", "srt": "subtitles", "vtt": "subtitles", "mat": "MATLAB annotations",
-    "xlsx": "a spreadsheet", "xls": "a spreadsheet", "lab": "transcripts", "pkl": "pickles", "npy": "arrays",
-}  # fmt: skip
 _TABLES_OPENED = 3
 _ALWAYS_USED = ("kind", "split")
+_NAME_ANNOTATIONS = ("metadata", "pair")
 
 
 def is_img2dataset_sidecar(file: SourceFile) -> bool:
@@ -32,12 +29,11 @@ def is_img2dataset_sidecar(file: SourceFile) -> bool:
     return file.name.endswith("_stats.json") and bool(_IMG2DATASET_STATS.fullmatch(urls.base_name(file.name)))
 
 
-def _without_known(files: Spilled[SourceFile]) -> Spilled[SourceFile]:
+def without_img2dataset_sidecars(files: Spilled[SourceFile]) -> Spilled[SourceFile]:
+    """Leave out the statistics and the Parquet file of each shard, which only repeat what its samples hold."""
     sidecars = {file.url for file in files if is_img2dataset_sidecar(file)}
     sidecars |= {url.removesuffix("_stats.json") + ".parquet" for url in sidecars}
-    return files.where(
-        lambda it: it.url not in sidecars and not urls.base_name(it.name).upper().startswith(_ABOUT_ITSELF)
-    )
+    return files.where(lambda file: file.url not in sidecars) if sidecars else files
 
 
 def column_of_files(row: dict[str, object]) -> str | None:
@@ -48,14 +44,33 @@ def column_of_files(row: dict[str, object]) -> str | None:
     return next(paths, None)
 
 
+def _flags_for(reading: Reading, table: SourceFile, stems: Collection[str]) -> str | None:
+    """Return the flags, other than --metadata, that make a table describe the media. None if it names no files."""
+    row = first_row(reading, table) if table_format(table.name) else {}
+    if {"images", "annotations"} <= row.keys() or {"image_id", "bbox"} <= row.keys():
+        return " --kind coco"
+    column = column_of_files(row) or next((name for name, value in row.items() if str(value) in stems), None)
+    return column and ("" if column == "file_name" else f" --file-column {shlex.quote(column)}")
+
+
+def table_flags(reading: Reading, files: Sequence[SourceFile], table: SourceFile, stems: Collection[str]) -> str | None:
+    """Return the flags that read this table, and those of other splits among `files`, as metadata.
+
+    A column names the media if it holds a media file's path, or one of these `stems`.
+    """
+    flags = _flags_for(reading, table, stems)
+    if flags is None:
+        return None
+    by_split = {split_of_tar(file.name): file for file in reversed(files) if suffix(file) == suffix(table)}
+    others = [file for split, file in by_split.items() if split not in (None, split_of_tar(table.name))]
+    tables = [table, *(file for file in others if _flags_for(reading, file, stems) == flags)]
+    return " ".join(f"--metadata {shlex.quote(file.name)}" for file in tables) + flags
+
+
 def _about_table(reading: Reading, tables: Spilled[SourceFile]) -> str:
     for table in heapq.nsmallest(_TABLES_OPENED, tables, key=lambda file: (file.name.count("/"), -file.size)):
-        row, name = first_row(reading, table), shlex.quote(table.name)
-        if {"images", "annotations"} <= row.keys() or {"image_id", "bbox"} <= row.keys():
-            return f"{table.name} looks like COCO's annotations: to use it, give --kind coco --metadata {name}"
-        if column := column_of_files(row):
-            flag = "" if column == "file_name" else f" --file-column {shlex.quote(column)}"
-            return f"{table.name} looks like a table of the media: to use it, give --metadata {name}{flag}"
+        if flags := table_flags(reading, [], table, ()):
+            return f"{table.name} looks like a table of the media: to use it, give {flags}"
     return (
         "they look like tables: if one describes the media, give --metadata FILE --file-column NAME; "
         "if they are the data, --kind table"
@@ -71,21 +86,30 @@ def _advice(reading: Reading, files: Spilled[SourceFile]) -> Iterator[str]:
         yield f"{labels.name} looks like YOLO's labels: to use them, give --kind yolo"
     elif text := next((file for file in files if suffix(file) == "txt"), None):
         yield f"if {text.name} is a table of the media, give --metadata, with --delimiter and --header as needed"
-    if other := next((file for file in files if suffix(file) in _ANNOTATIONS), None):
-        yield f"{other.name} looks like {_ANNOTATIONS[suffix(other)]}, and {_OWN_TABLE}"
+    if other := next(filter(unreadable_format, files), None):
+        yield f"{other.name} looks like {unreadable_format(other)}, for which dsio has no reader"
 
 
 def about_ignored(reading: Reading, ignored: Spilled[SourceFile], why_media: str, advises: bool) -> Iterator[str]:
     """A sidecar that a known tool writes is counted, and not warned of."""
     if media := ignored.where(lambda file: suffix(file) in _MEDIA):
         yield f"ignored {counted(len(media), 'media file')} {why_media}, such as {media[0].name}"
-    if others := _without_known(ignored.where(lambda file: suffix(file) not in _MEDIA)):
+    others = without_img2dataset_sidecars(ignored.where(lambda file: suffix(file) not in _MEDIA))
+    if others := others.where(lambda file: not is_harmless(file)):
         counts = f"ignored {counted(len(others), 'file')} outside any sample, such as {others[0].name}"
         yield "; ".join([counts, *(_advice(reading, others) if advises else ())])
 
 
 def about_unused(options: SourceOptions, uses: Collection[str], what: str) -> Iterator[str]:
-    """For the options that were given, and that a source of this kind does not follow."""
+    """For the options that were given, and that a source of this kind does not follow.
+
+    One that names annotations is refused, since the rows would lack them.
+    """
     for name in options.__struct_fields__:
         if getattr(options, name) and name not in (*uses, *_ALWAYS_USED):
-            yield f"--{name.replace('_', '-')} has no effect: the source is read as {what}"
+            message = f"--{name.replace('_', '-')} has no effect: the source is read as {what}"
+            if name in _NAME_ANNOTATIONS:
+                raise OptionError(
+                    f"{message}. Leave it out, or give --kind folder with only one of --metadata and --pair"
+                )
+            yield message

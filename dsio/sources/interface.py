@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
+from dsio.errors import SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.features.schema import Features
 from dsio.features.types import Columns
@@ -84,6 +85,12 @@ class Reading:
     careful: bool = False
     checks_shards: bool = False  # the rows are stored anew, which would give damage a fresh checksum
 
+    def refuse_unless_kind(self, topic: str, problem: str, advice: str) -> None:
+        """Refuse a file that seems to be misread, or only warn if the user has said with --kind what it is."""
+        if self.options.kind == "auto":
+            raise SourceError(f"{problem}. {advice}")
+        self.notes.warn(topic, f"{problem}. {advice}")
+
     def rows(
         self, items: Iterable[Any], file: SourceFile | list[SourceFile], features: Any = None, is_whole: bool = False
     ) -> Iterator[Batch]:
@@ -134,6 +141,13 @@ class Request:
     beside: list[SourceFile]  # outside the source: the tables of `--metadata`, and what lies in media roots
     stored_rows: Callable[[], list[Rows]] = list  # opens the dataset's rows that the new ones are added to
     later_rows: Callable[[], list[Rows]] = list  # on a rerun, opens the rows that were appended after the job's own
+    is_plain: bool = False  # the user gave --kind or named the files, and so asked for what a plain reading gives
+
+    def refuse_unless_plain(self, problem: str, advice: str) -> None:
+        """Refuse a source that would lose or merge something, or only warn if the user asked for the plain reading."""
+        if not self.is_plain:
+            raise SourceError(f"{problem}. {advice}")
+        self.reading.notes.warn(problem, f"{problem}. {advice}")
 
     @cached_property
     def without_media(self) -> Spilled[SourceFile]:

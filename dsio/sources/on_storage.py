@@ -1,6 +1,7 @@
 """What `convert` and `load_dataset` are fed from: files on a disk or a store, and the source that reads them."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
@@ -11,16 +12,18 @@ import msgspec
 
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
+from dsio.sources.annotations import check_no_unreadable_format
 from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
 from dsio.sources.feed import Feed, Recognised
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.given import list_beside
 from dsio.sources.hints import about_ignored, about_unused
 from dsio.sources.interface import Plan, Request, SourceOptions, Tick
-from dsio.sources.listing import list_sources
+from dsio.sources.listing import Listing, list_sources
 from dsio.sources.pointers import POINTER_SIZES, check_are_fetched
 from dsio.sources.recognising import recognise_files
 from dsio.sources.splits import check_split_name
+from dsio.sources.table.doubts import check_is_no_managed_table
 from dsio.sources.tar import is_tar
 from dsio.storage import Storage, urls
 from dsio.storage.spilled import Spilled, as_spilled
@@ -55,6 +58,7 @@ class FileFeed(Feed):
         self._storage, self._options = Storage(storage_options), options
         self._beside: list[SourceFile] = []
         self._tables: list[SourceFile] = []
+        self._names_files = False
         self._given = [*places, *(place for _, place in (*options.metadata, *options.media_root))]
         names = [urls.identity(url) for url in self._urls]
         super().__init__(
@@ -76,6 +80,7 @@ class FileFeed(Feed):
             _check_apart(output, listing.folders)
             if inside := next((file for file in listing.files if file.url.startswith(output + "/")), None):
                 raise SourceError(f"the source file {inside.input_url} lies inside the output; name another output")
+        self._names_files = _names_files(self._urls, listing)
         self._tables = tables_of_media(listing, self._options, self._storage)
         folders = [] if self._options.media_root else [urls.parent(table.url) for table in self._tables]
         self._beside = list_beside(self._options, folders, listing, output, self._storage, tick)
@@ -92,10 +97,14 @@ class FileFeed(Feed):
         return [_input(file) for file in spread if file.size >= 0 and file.input_url == file.url]
 
     def plan(self, request: Request) -> Plan:
-        request = listed = replace(request, beside=self._beside)
+        request = listed = replace(
+            request, beside=self._beside, is_plain=self._options.kind != "auto" or self._names_files
+        )
         kind, chooser = self._options.kind, Chooser(request, self._urls, self._tables)
         choice = chooser.automatic() if kind == "auto" else chooser.named(kind)
         request = request.with_files(choice.contents.files)
+        if choice.kind == "table" or not request.is_plain:
+            check_is_no_managed_table(request)
         if choice.kind in ("tar", "folder"):
             if not self._tables:
                 _check_holds_no_dataset(listed)
@@ -106,6 +115,8 @@ class FileFeed(Feed):
             given = request if choice.kind in BUILT_IN else request.with_files(cast(Any, list(request.files)))
             plan = self._checked(choice.source.plan(given), request)
         if not (plan.inputs or request.skip):
+            if kind == "auto":
+                check_no_unreadable_format(request.without_media, None)
             raise SourceError(self._about_nothing(request))
         inputs = as_spilled(plan.inputs)
         small = request.within_reach.where(lambda file: file.size in POINTER_SIZES)
@@ -115,7 +126,7 @@ class FileFeed(Feed):
             plan.ignored = request.only_new(request.files).without(inputs, _input_url)
         reading, title = request.reading, choice.source.title or f"--kind {choice.kind}"
         plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored
-        plan.warnings += [*choice.warnings, *choice.contents.warnings(), *reading.notes.warnings.values()]
+        plan.warnings += [*choice.contents.warnings(), *reading.notes.warnings.values()]
         plan.warnings += about_ignored(
             reading, as_spilled(plan.ignored), plan.why_media_is_ignored, choice.kind in ("tar", "folder")
         )
@@ -145,6 +156,12 @@ class FileFeed(Feed):
         units = [msgspec.structs.replace(unit, split=check_split_name(split or unit.split)) for unit in plan.units]
         splits = [split] if split else list(map(check_split_name, plan.splits))
         return replace(plan, units=units, inputs=inputs, splits=splits)
+
+
+def _names_files(sources: list[str], listing: Listing) -> bool:
+    """Tell whether the user chose the files one by one. A folder, a zip and `*.tar` choose none, but `00*.tar` does."""
+    takes_all = any("*" in source and not re.search(r"[\d\[]", urls.base_name(source)) for source in sources)
+    return not (listing.folders or takes_all or any(suffix(file) == "zip" for file in listing.files))
 
 
 def _check_apart(output: str, sources: list[str]) -> None:

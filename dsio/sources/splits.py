@@ -16,7 +16,11 @@ _WORDS = {
     for word in words.split()
 }
 
-
+_CONTAINER = re.compile(
+    r"(images?|imgs?|jpe?gimages|pictures|photos|audios?|clips|wavs?|videos?|frames|media|files|data|raw)"
+    r"|(part|chunk|shard|batch|bucket)[-_ ]?\d+",
+    re.IGNORECASE,
+)
 # A split is a folder at the top of a dataset or an export, where these lie too. Some disks ignore letter case.
 _RESERVED = (
     "readme.md", "state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "media",
@@ -32,6 +36,16 @@ def check_split_name(name: object) -> str:
             f"{name!r} cannot name a split, since a dataset keeps a file or folder of that name; give another --split"
         )
     return str(name)
+
+
+def is_container(folder: str) -> bool:
+    """Tell whether a folder's name says nothing of its files' split or class, as `images` and `part1` do."""
+    return bool(_CONTAINER.fullmatch(folder))
+
+
+def words_in(name: str) -> list[str]:
+    """Return the words of a name in lower case, without numbers: `gt` and `fine` for `gtFine_2`."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def top_folder(name: str) -> str:

@@ -18,13 +18,20 @@ from tests.support.published import parquet
         ("cat/left dog/left", "cat dog", None),
         ("clips", "", None),
         ("chunk-000 chunk-001", "", "--label-depth 1"),
-        ("cat/left cat/right dog/left", "left right left", "--label-depth"),
     ],
 )
 def test_the_level_of_the_classes(convert, folders, labels, warning):
     result = convert({f"{folder}/{n}.png": png(n) for n, folder in enumerate(folders.split())})
     found = [result.features["label"].names[n] for n in result.column("label")] if "label" in result.features else []
     assert (found, [warning in it for it in result.report.warnings]) == (labels.split(), [True] * bool(warning))
+
+
+def test_two_levels_of_classes_need_a_choice(convert):
+    files = {"cat/left/a.png": png(0), "cat/right/b.png": png(1), "dog/left/c.png": png(2)}
+    with pytest.raises(dsio.DsioError, match="--label-depth"):
+        convert(files)
+    assert convert(files, label_depth=1).features["label"].names == ["cat", "dog"]
+    assert convert(files, kind="folder").features["label"].names == ["left", "right"]
 
 
 def test_a_rerun_follows_a_change_of_level(convert):
@@ -42,7 +49,8 @@ def test_pairs_with_a_missing_or_doubled_part(convert):
         name: png(0)
         for name in ("val/images/a.jpg", "val/images/b.jpg", "val/masks/a.png", "val/images/c.jpg", "val/images/c.png")
     }
-    assert convert(files).warned("--pair image=images,mask=masks")
+    with pytest.raises(dsio.DsioError, match="--pair image=images,mask=masks"):
+        convert(files)
     result = convert(files, pair={"image": "images", "mask": "masks"}, max_rejected=1)
     assert ([it is None for it in result.column("mask", "validation")], result.warned("'mask' is null")) == (
         [False, True],
@@ -55,13 +63,11 @@ def test_pairs_with_a_missing_or_doubled_part(convert):
     [
         (
             {"a.png": png(0), "my list.jsonl": jsonl([{"img": "a.png"}])},
-            {},
+            {"kind": "folder"},
             "--metadata 'my list.jsonl' --file-column img",
         ),
-        ({"0.tar": tar(samples([0])), "t.csv": "file_name\n00000.png\n"}, {}, "--metadata t.csv"),
-        ({"a.png": png(0), "Annotations/a.xml": "<a/>"}, {}, "Pascal VOC"),
-        ({"images/a.png": png(0), "labels/a.txt": "0 1 1 1 1"}, {}, "--kind yolo"),
-        ({"0.tar": tar({"x/train/0.png": png(0), "x/train/0.cls": "1"})}, {}, "--kind folder"),
+        ({"0.tar": tar(samples([0])), "t.csv": "file_name\n00000.png\n"}, {"kind": "tar"}, "--metadata t.csv"),
+        ({"images/a.png": png(0), "labels/a.txt": "0 1 1 1 1"}, {"kind": "folder"}, "--kind yolo"),
         ({"a.png": png(0)}, {"file_column": "x"}, "--file-column has no effect"),
         ({"0.tar": tar(samples([0]))}, {"delimiter": "|"}, "--delimiter has no effect"),
         ({"t.csv": "a\n1\n"}, {"drop_labels": True}, "--drop-labels has no effect"),

@@ -64,7 +64,7 @@ def test_rows_under_another_key(convert):
 
 def test_a_lone_folder_around_the_splits(convert):
     files = {f"xray/{split}/{label}/1.png": png(1) for split in ("train", "test") for label in "ab"}
-    assert convert(files).warned("give xray/ as the source")
+    assert convert(files).data.num_rows == {"train": 2, "test": 2}
     with zipfile.ZipFile(zipped := io.BytesIO(), "w") as archive:
         for name, data in files.items():
             archive.writestr(name, data)
@@ -111,12 +111,21 @@ ROW = [{"n": 1}]
             "has the configs en, fr",
         ),
         ({"dev_matched.csv": "n\n1\n", "dev_mismatched.csv": "n\n2\n"}, "are both put in 'validation'"),
-        ({"a.wav": wav(1), "dev_clean.json": LINE, "dev_other.json": LINE}, "are both put in 'validation'"),
-        ({"seg_train/a/1.png": png(1), "seg_test/a/1.png": png(2)}, "seg_test and seg_train are not taken as splits"),
-        ({"lang=en/part-0.parquet": parquet(ROW)}, "lang=en give no column"),
         ({"data/train-00000-of-00003.parquet": parquet(ROW)}, "only 1 of the 3 files"),
         ({"movies.csv": "id,title\n1,a\n", "ratings.csv": "id,stars\n1,2\n"}, "stacked, not joined"),
         ({"tables.tgz": gzip.compress(tar({"a.csv": "n\n1\n"}))}, "--kind table"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_what_would_be_misread_is_refused(convert, files, words):
+    with pytest.raises(dsio.DsioError, match=words):
+        convert(files)
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"a.wav": wav(1), "dev_clean.json": LINE, "dev_other.json": LINE}, "are both put in 'validation'"),
         (
             published.yolo().files | {"data.yaml": "train: train/images\ntest: train/images\nnames: [a, b]"},
             "declares test",

@@ -136,9 +136,14 @@ def test_the_encoding_sample_never_ends_inside_a_surrogate_pair(convert, encodin
 
 def test_what_may_be_misread_is_warned_of(convert):
     assert convert({"a.png": A, "metadata.csv": SHEET.encode() + b"a.png,caf\xe9,1\n"}).warned("read as cp1252")
-    assert convert({"a.png": A, "metadata.csv": 'file_name,x\na.png,"oops\na.png,a 5"\n'}).warned(
-        "line 2: a quoted cell"
-    )
+
+
+def test_a_quote_that_swallows_rows_needs_a_choice(convert):
+    files = {"a.png": A, "metadata.csv": 'file_name,x\na.png,"oops\na.png,a 5"\n'}
+    with pytest.raises(dsio.DsioError, match="line 2: a quoted cell"):
+        convert(files)
+    assert convert(files, quotes="none").column("x") == ['"oops', 'a 5"']
+    assert convert(files, quotes="csv").column("x") == ["oops\na.png,a 5"]
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,9 @@ def test_splits_and_labels_come_from_folders(convert):
 
 def test_names_that_collide_are_settled_aloud(convert):
     assert convert({"bus/a.png": A, "train/b.png": B}).features["label"].names == ["bus", "train"]
-    assert convert({"test/a.png": A, "eval/b.png": B}).warned("eval and test are all put in 'test'")
-    assert convert({"set/train/a.png": A, "set/test/b.png": B}).warned("not taken as splits")
+    assert convert({"test/a.png": A, "eval/b.png": B}).data.num_rows == {"test": 1, "eval": 1}
+    assert convert({"test/a.png": A, "eval/b.png": B}, kind="folder").warned("eval and test are all put in 'test'")
+    assert convert({"set/train/a.png": A, "set/test/b.png": B}, kind="folder").warned("not taken as splits")
 
 
 def test_several_sources_are_named_from_their_common_folder(source, out):

@@ -11,7 +11,7 @@ def test_no_split_is_named_like_a_file_of_the_dataset(convert, source, out, form
     stored = convert({"a.png": png(0)}, format=format, media="copy").out
     names = {path.name for path in stored.iterdir()} - {"train"}
     assert "media" in names
-    for name in (spelling for name in {*names, "README.md"} for spelling in (name, name.swapcase())):
+    for name in {*names, *map(str.swapcase, names), "README.md"}:
         with pytest.raises(dsio.DsioError, match="cannot name a split"):
             dsio.convert(write(source, {"a.png": png(0)}), out, split=name)
     assert not out.exists()

@@ -191,7 +191,7 @@ def test_limits_on_size_reject_only_the_sample(convert, monkeypatch, small_windo
     [
         (["train/0.tar", "Dev/0.tar"], ["train", "validation"]),
         (["x-test-0.tar"], ["test"]),
-        (["val-0.tar", "latest.tar"], ["train"]),
+        (["train-0.tar", "latest.tar"], ["train"]),
     ],
 )
 def test_splits_come_from_names_only_when_every_tar_has_one(convert, names, splits):
@@ -222,7 +222,10 @@ def test_a_later_compressed_stream_is_never_passed_over(convert, packing):
 
 def test_a_hole_of_zeros_is_told_from_joined_tars(convert):
     data = tar(samples(range(9)))
-    assert convert({"0.tar": data[:4096] + bytes(4096) + data[8192:]}).warned("4,096 zero bytes before 00004.png")
+    with_hole = {"0.tar": data[:4096] + bytes(4096) + data[8192:]}
+    with pytest.raises(dsio.DsioError, match=r"4,096 zero bytes before 00004\.png"):
+        convert(with_hole)
+    assert convert(with_hole, kind="tar").warned("4,096 zero bytes before 00004.png")
     assert convert({"0.tar": data + tar(samples([9]))}).report.warnings == []
 
 

@@ -14,16 +14,18 @@ from dsio.errors import Misfit, OptionError
 from dsio.features import columnar
 from dsio.features.media.kinds import column_name
 from dsio.features.types import NULL, ClassLabel
+from dsio.sources.annotations import check_no_annotations
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
 from dsio.sources.fields import read_field
 from dsio.sources.files import SourceFile, folder_of, suffix
-from dsio.sources.folder.labels import Labels, choose_labels, last_folder
-from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.folder.labels import Labels, choose_labels, folders_of, last_folder
+from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
-from dsio.sources.folder.pairs import about_pairs
 from dsio.sources.hints import is_img2dataset_sidecar
 from dsio.sources.interface import PATH_BYTES, Plan, Reading, Request, Unit
-from dsio.sources.splits import DEFAULT, in_usual_order
+from dsio.sources.splits import in_usual_order
+from dsio.sources.table.formats import table_format
 from dsio.sources.table.text import decoded
 from dsio.sources.text_values import as_declared
 from dsio.storage.spilled import Index, Spilled
@@ -116,7 +118,26 @@ def _labels(request: Request, layout: Layout) -> Labels:
         return Labels({folder: last_folder(folder, layout.has_splits) for folder in folders})
     if not options.label_depth and any(map(is_img2dataset_sidecar, layout.others)):  # its folders are shards
         return Labels(dict.fromkeys(folders))
-    return choose_labels(folders, layout.has_splits, options.label_depth)
+    if layout.split_folders and not (options.label_depth and layout.has_splits):
+        return choose_labels(layout.split_folders.class_paths(folders), options.label_depth)
+    return choose_labels({folder: folders_of(folder, layout.has_splits) for folder in folders}, options.label_depth)
+
+
+def _check_is_understood(request: Request, layout: Layout, unread: Spilled[SourceFile], labels: Labels) -> None:
+    """Refuse annotations that would be left out, masks that would be rows, and classes that are in doubt."""
+    options = request.reading.options
+    if not request.is_plain:
+        if request.skip and request.only_new(layout.media):  # an earlier run may have read a table through --metadata
+            tables = layout.others.where(lambda file: table_format(file.name) and not file.archive)
+            tables = tables.without(layout.media.map(_stem, str), _stem).among(request.skip, attrgetter("input_url"))
+            unread = Spilled.joined([unread, tables])
+        check_no_annotations(request.reading, unread, map(attrgetter("name"), layout.media), "--kind folder")
+    if not options.label_depth:
+        check_no_masks(request, layout)
+    if labels.doubt:
+        request.refuse_unless_plain(
+            labels.doubt, "--label-depth N takes the Nth folder below the split, and --drop-labels none"
+        )
 
 
 def _read_sidecars(reading: Reading, kind: str, files: list[SourceFile | None], faults: Faults) -> pa.Array:
@@ -170,7 +191,7 @@ class _Split:
 
 def _splits(request: Request, layout: Layout, media: Spilled[SourceFile], folders: set[str]) -> list[_Split]:
     given = request.reading.options.split
-    by_folder = {folder: given or (split_of(f"{folder}/") if layout.has_splits else DEFAULT) for folder in folders}
+    by_folder = {folder: given or layout.split_of_folder(folder) for folder in folders}
     names = in_usual_order(by_folder.values())
     sidecars = Index(layout.others.where(lambda file: suffix(file) in _SIDECARS), _stem)
 
@@ -196,12 +217,13 @@ def plan_media(request: Request, layout: Layout) -> Plan:
     plan = Plan(units, Spilled.joined([media, sidecars]).map(attrgetter("input_url"), str))
     plan.splits = [split.name for split in splits]
     plan.ignored = request.only_new(layout.others).without(sidecars.map(attrgetter("url"), str), attrgetter("url"))
+    _check_is_understood(request, layout, plan.ignored, labels)
     plan.features = {column_name(kind): kind for kind in sorted(layout.kinds, key=column_name)}
     if len(layout.kinds) > 1:
         plan.warnings.append(
             f"the source mixes {' and '.join(plan.features)} files; each kind has its own column, null in other rows"
         )
-    plan.warnings += about_pairs(layout) or labels.warnings
+    plan.warnings += labels.warnings
     classes = {labels.by_folder[folder] for folder in folders} - {None}
     if classes and not options.drop_labels:
         plan.features[LABEL] = plan.shared[LABEL] = ClassLabel(sorted(map(str, classes)))

@@ -14,7 +14,6 @@ from dsio.features.columnar import Ints
 from dsio.features.types import Feature, File
 from dsio.sources.batch import Batch, Faults
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.layout import split_of
 from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest
 from dsio.sources.folder.media_kinds import MEDIA_KINDS, MediaKinds
 from dsio.sources.folder.paths import FileIndex, name_in_source
@@ -81,13 +80,13 @@ def named_in(batch: Batch, file_columns: FileColumns, index: FileIndex, manifest
 
 def row_splits(named: list[Named], manifest: Manifest, count: int) -> columnar.Ints:
     """Each row's split, which is that of the first file that it names."""
-    splits = np.full(count, DEFAULT, "U16")
+    splits = np.full(count, DEFAULT, object)
     for column in reversed(named):
         names = [
             files[0].name if files else name_in_source(manifest, cell)
             for cell, files in zip(column.cells, column.candidates, strict=True)
         ]
-        splits[column.rows[::-1]] = np.array([*map(split_of, names)], "U16")[column.which[::-1]]
+        splits[column.rows[::-1]] = np.array([*map(manifest.split_of_file, names)], object)[column.which[::-1]]
     return splits
 
 

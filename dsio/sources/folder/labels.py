@@ -1,17 +1,9 @@
 """Which of the folders above a file is its class."""
 
-import re
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from dsio.errors import OptionError
-
-_HOLDS_ANYTHING = re.compile(
-    r"(images?|imgs?|jpe?gimages|pictures|photos|audios?|clips|wavs?|videos?|frames|media|files|data|raw)"
-    r"|(part|chunk|shard|batch|bucket)[-_ ]?\d+",
-    re.IGNORECASE,
-)
-_ADVICE = "--label-depth N takes the Nth folder below the split, and --drop-labels none"
+from dsio.sources.splits import is_container
 
 
 def folders_of(folder: str, has_splits: bool) -> list[str]:
@@ -30,6 +22,7 @@ class Labels:
 
     by_folder: dict[str, str | None]
     warnings: list[str] = field(default_factory=list)
+    doubt: str | None = None  # why another level could be meant
 
 
 def _at_depth(paths: dict[str, list[str]], depth: int) -> Labels:
@@ -43,12 +36,14 @@ def _at_depth(paths: dict[str, list[str]], depth: int) -> Labels:
 
 
 def _last_telling(parts: list[str]) -> str | None:
-    return next((part for part in reversed(parts) if not _HOLDS_ANYTHING.fullmatch(part)), None)
+    return next((part for part in reversed(parts) if not is_container(part)), None)
 
 
-def choose_labels(folders: Collection[str], has_splits: bool, depth: int | None) -> Labels:
-    """The last level of folders that tells files apart and is more than a container, such as `images` or `part1`."""
-    paths = {folder: folders_of(folder, has_splits) for folder in folders}
+def choose_labels(paths: dict[str, list[str]], depth: int | None) -> Labels:
+    """Take the last level that tells files apart and is more than a container, such as `images` or `part1`.
+
+    `paths` has the parts of each folder that lie below its split.
+    """
     if depth:
         return _at_depth(paths, depth)
     outer = {folder: parts for folder, parts in paths.items() if parts}
@@ -58,7 +53,7 @@ def choose_labels(folders: Collection[str], has_splits: bool, depth: int | None)
         return {parts[-1 - level] for parts in outer.values() if level < len(parts)}
 
     levels = range(max(map(len, outer.values()), default=0))
-    telling = [level for level in levels if not all(map(_HOLDS_ANYTHING.fullmatch, names(level)))]
+    telling = [level for level in levels if not all(map(is_container, names(level)))]
     if not telling:
         shown = " and ".join(sorted(names(0))[:2])
         warnings = [f"folders such as {shown} are not taken for classes; --label-depth {len(levels)} makes them so"]
@@ -70,10 +65,9 @@ def choose_labels(folders: Collection[str], has_splits: bool, depth: int | None)
         folder: _last_telling(parts) if has_other_depths or not parts else parts[-1 - level]
         for folder, parts in paths.items()
     }
-    if len(varying) > 1 or has_other_depths:
+    are_uneven = len(set(map(len, outer.values()))) > 1
+    depths = {sum(not is_container(part) for part in parts) for parts in outer.values()} - {0}
+    if len(depths) > 1 if are_uneven else len(varying) > 1:
         example = max(sorted(outer), key=lambda folder: len(outer[folder]))
-        return Labels(
-            by_folder,
-            [f"several levels of folders could be the classes, and {example} is {by_folder[example]!r}. {_ADVICE}"],
-        )
+        return Labels(by_folder, doubt=f"several levels of folders could be the classes, as in {example}")
     return Labels(by_folder)

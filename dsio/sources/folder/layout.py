@@ -7,6 +7,7 @@ from itertools import islice
 from dsio.errors import SourceError
 from dsio.sources.files import Part, SourceFile, SourceFiles, folder_of, suffix
 from dsio.sources.folder.media_kinds import MediaKinds
+from dsio.sources.folder.split_folders import SplitFolders, split_in
 from dsio.sources.splits import DEFAULT, split_of_folder, split_of_tar, top_folder
 from dsio.sources.table.formats import is_metadata
 from dsio.storage import urls
@@ -30,10 +31,23 @@ class Layout:
         self.others = files.where(lambda file: not self.media_kinds.of(file)) if counts[None] else files[:0]
         self.metadata = list(filter(is_metadata, self.others))
         self.folders = set(map(folder_of, self.media))
+        self.split_folders: SplitFolders | None = None  # where they are more than top folders named by split words
         self._tops = {folder.lstrip("/").partition("/")[0] for folder in self.folders} - {""}
         self.has_splits = bool(self._tops) and all(map(split_of_folder, self._tops))
         if self.metadata and all(split_of_folder(top_folder(file.name)) for file in self.metadata):
             self.has_splits = self.has_splits or not any(map(split_of_folder, self._tops)) or len(self.metadata) > 1
+
+    def split_of_folder(self, folder: str) -> str:
+        """Return the split of the media in a folder."""
+        if self.split_folders:
+            return split_in(self.split_folders.splits, folder) or DEFAULT
+        return split_of(f"{folder}/") if self.has_splits else DEFAULT
+
+    def zips_named_for_splits(self) -> list[str]:
+        """Return a zip for each split that the zips' names give."""
+        sample = islice(self.media, 0, None, 1 + len(self.media) // 1000)
+        zips = {urls.base_name(file.archive.url) for file in sample if file.archive and not isinstance(file, Part)}
+        return list({split: name for name in sorted(zips) if (split := split_of_tar(name))}.values())
 
     def check_one_metadata_a_folder(self) -> None:
         by_folder: dict[str, SourceFile] = {}
@@ -44,14 +58,8 @@ class Layout:
                 )
 
     def warnings(self) -> Iterable[str]:
-        """Where splits that the user may have meant are mixed."""
+        """Yield a warning for splits that the plain reading merges."""
         if not self.has_splits:
-            sample = islice(self.media, 0, None, 1 + len(self.media) // 1000)
-            named_by_zips = {
-                split_of_tar(urls.base_name(it.archive.url)) for it in sample if it.archive and not isinstance(it, Part)
-            }
-            if len(named_by_zips - {None}) > 1:
-                yield "a zip's name sets no split; to keep them apart, put the zips into train/, test/ and so on"
             words = {
                 split_of_folder(part): part
                 for folder in sorted(self.folders)

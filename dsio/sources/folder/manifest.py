@@ -11,7 +11,10 @@ from dsio.features.schema import Features
 from dsio.sources.archives import unpacked_to_scratch
 from dsio.sources.batch import Batch
 from dsio.sources.files import UNPACKED, Part, SourceFile, archive_of
+from dsio.sources.folder.layout import split_of
+from dsio.sources.folder.split_folders import split_in
 from dsio.sources.interface import Reading, Request
+from dsio.sources.splits import DEFAULT
 from dsio.sources.table.file_columns import FileColumns
 from dsio.sources.table.formats import open_table
 from dsio.sources.table.reader import TableReader
@@ -38,6 +41,11 @@ class Manifest:
     header: tuple[str, ...] | None = None
     quotes: str | None = None
     has_segments: bool = False
+    split_folders: Mapping[str, str] = field(default_factory=dict)  # with no `split`: these stand for the top folders
+
+    def split_of_file(self, name: str) -> str:
+        """Return the split of a row that names this file, for a table that has no split of its own."""
+        return (split_in(self.split_folders, name) or DEFAULT) if self.split_folders else split_of(name)
 
     def prepare(self, batch: Batch) -> Batch:
         """The rows as they were read, before the filter sees them and their files are looked up."""

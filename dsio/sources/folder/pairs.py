@@ -1,23 +1,21 @@
 """Folders that hold the parts of the same samples, such as images and their masks."""
 
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from dsio.errors import OptionError
+from dsio.errors import OptionError, SourceError
 from dsio.features.types import Columns, File
 from dsio.sizes import counted
 from dsio.sources.batch import Batch, Fault
-from dsio.sources.files import SourceFile, folder_of
+from dsio.sources.files import SourceFile
 from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.split_folders import find_split_folders, split_in
 from dsio.sources.interface import Plan, Reading, Request, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder
 
 _KINDS = "kinds of the pair"  # in a plan's `shared`
-_FILES_JUDGED = 20_000
-_PART_WORDS = ("mask", "label", "annot", "seg", "depth", "gt", "target", "clean", "nois", "image", "img", "rgb")
 
 Sample = dict[str, list[SourceFile]]  # by column
 
@@ -66,11 +64,20 @@ def plan_pairs(request: Request, layout: Layout) -> Plan:
         kinds[column] = its_kinds.pop() if len(its_kinds) == 1 else File()
         for key, file in found:
             samples[key].setdefault(column, []).append(file)
+    if len(kinds) > 1 and all(len(sample) == 1 for sample in samples.values()):
+        examples = {column: files[0].name for sample in samples.values() for column, files in sample.items()}
+        raise SourceError(
+            f"--pair joins files of one name, and no two have one: {', '.join(examples.values())}. "
+            "Give a table with the paths of each sample as --metadata instead"
+        )
     by_split, used = defaultdict[str, list[Sample]](list), []
+    split_folders = find_split_folders({posixpath.dirname(key).strip("/") for key in samples})
     for key, sample in sorted(samples.items()):
         files = [file for files in sample.values() for file in files]
         if all(map(request.is_new, files)):
-            named = next(filter(None, map(split_of_folder, key.split("/")[:-1])), DEFAULT)
+            folder = posixpath.dirname(key).strip("/")
+            named = next(filter(None, map(split_of_folder, folder.split("/"))), None)
+            named = named or split_in(split_folders.splits if split_folders else {}, folder) or DEFAULT
             by_split[options.split or named].append(sample)
             used += files
     units = []
@@ -83,24 +90,3 @@ def plan_pairs(request: Request, layout: Layout) -> Plan:
         if lacking := [key for key, sample in samples.items() if column not in sample]:
             plan.warnings.append(f"{column!r} is null in {counted(len(lacking), 'row')}, such as {min(lacking)[1:]}")
     return plan
-
-
-def about_pairs(layout: Layout) -> list[str]:
-    """A warning if two folders look like parts of the same samples. Classes often share names such as 1.jpg too."""
-    stems: defaultdict[str, set[str]] = defaultdict(set)
-    parts = {
-        folder: next((name for name in folder.split("/") if any(word in name.lower() for word in _PART_WORDS)), None)
-        for folder in layout.folders
-    }
-    for file in layout.media if len(set(parts.values()) - {None}) > 1 else ():
-        part = parts[folder_of(file)]
-        if part and len(stems[part]) < _FILES_JUDGED:
-            stems[part].add(str(_key(file, part)))
-        if len(stems) > len(_PART_WORDS):
-            return []
-    first, *others = sorted(stems, key=lambda name: not name.lower().startswith(("im", "rgb"))) or [""]
-    alike = [name for name in others if 2 * len(stems[name] & stems[first]) > len(stems[name])]
-    if not alike:
-        return []
-    flag = ",".join(f"{re.sub('(?<!s)s$', '', name.lower())}={name}" for name in (first, *alike))
-    return [f"{first} and {alike[0]} hold files of the same names, but each is a row. To join them, give --pair {flag}"]

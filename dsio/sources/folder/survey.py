@@ -26,7 +26,7 @@ from dsio.sources.folder.described import (
     prepared,
     row_splits,
 )
-from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.folder.layout import Layout
 from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest, seekable
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.paths import FileIndex, source_root
@@ -82,13 +82,16 @@ class _Survey:
 
     def unread_plan(self) -> Plan:
         """For a stream, which must give its first row at once: each unit is a whole file."""
-        of_media = {split_of(file.name) for file in self._layout.media}
         units = [
             MetadataUnit(
                 split, it.file.size, [Span(it.file, it.split is None)], self._layout.files, self._kinds_as_text()
             )
             for it in self._manifests
-            for split in ([it.split] if it.split else in_usual_order(of_media))
+            for split in (
+                [it.split]
+                if it.split
+                else in_usual_order(it.split_of_file(f"{folder}/") for folder in self._layout.folders)
+            )
         ]
         inputs = [file.input_url for file in self._metadata]
         return Plan(units, inputs, splits=in_usual_order(unit.split for unit in units), ignored=[])

@@ -65,6 +65,7 @@ class ColumnarReader(TableReader):
     """Of a format that states its types, and can be cut without reading its rows."""
 
     format_name: str
+    skips_row_groups = True  # false where the filter also uses columns that the file lacks
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
@@ -138,22 +139,31 @@ class ParquetReader(ColumnarReader):
 
         parquet, unit = opened("ns"), "ns"
         times = [leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"]
-        for path in (path for path in times if self._file_columns.wanted(path.partition(".")[0])):
-            for data in opened("ms").iter_batches(columns=[path], use_threads=False):
+        times = [path for path in times if self._file_columns.wanted(path.partition(".")[0])]
+
+        def ticks(path: str, unit: str) -> Iterator[pa.Array]:
+            for data in opened(unit).iter_batches(columns=[path], use_threads=False):
                 leaf = data.column(0)
                 while pa.types.is_nested(leaf.type):
                     leaf = leaf.field(0) if pa.types.is_struct(leaf.type) else leaf.values
-                low, high = (bound or 0 for bound in pc.min_max(leaf.cast(pa.int64())).as_py().values())
+                yield leaf.cast(pa.int64())
+
+        for path in times:
+            for milliseconds in ticks(path, "ms"):
+                low, high = (bound or 0 for bound in pc.min_max(milliseconds).as_py().values())
                 if not _YEAR_1 <= low <= high < _YEAR_10000:
                     raise SourceError(
                         f"{self._url}: {path!r} has a time outside the years 1 to 9999; leave it out with --columns"
                     )
                 if max(-low, high) >= _NANOSECOND_MILLISECONDS:
                     unit = "us"
-                    message = (
-                        f"{self._url}: column {path!r} has times too far off for nanoseconds, so microseconds are kept"
+        for path in times if unit == "us" else ():
+            for nanoseconds, microseconds in zip(ticks(path, "ns"), ticks(path, "us"), strict=True):
+                if pc.any(pc.not_equal(nanoseconds, pc.multiply(microseconds, 1000))).as_py():  # both wrap alike
+                    raise SourceError(
+                        f"{self._url}: {path!r} has nanoseconds, which no type holds beside times outside the years "
+                        "1678 to 2262; leave it out with --columns"
                     )
-                    self._reading.notes.warn("INT96", message)
         return parquet if unit == "ns" else opened(unit)
 
     def chunks(
@@ -163,7 +173,7 @@ class ParquetReader(ColumnarReader):
         with self._opened() as file:
             parquet = self._open_parquet(file)
             features = self._features(parquet.schema_arrow, names_only)
-            possible = row_filter.row_groups(file) if row_filter else None
+            possible = row_filter.row_groups(file) if row_filter and self.skips_row_groups else None
             row = start.row
             for number in range(int(start.token), parquet.num_row_groups):
                 if stop is not None and row >= stop:

@@ -17,6 +17,16 @@ from dsio.sources.table.text import content_name, file_encoding, open_text, read
 
 _MOST_TITLE_LINES = 100
 
+_VALUE = re.compile(r"-?\d+\.\d+|.+\.(jpe?g|png|wav|mp3|flac|mp4)")
+
+
+def _looks_like_a_row(dialect: Dialect, below: list[str]) -> bool:
+    """Tell whether the line that was taken for the header is data. pandas numbers unnamed columns from 0."""
+    header = dialect.header
+    is_numbered = header == list(map(str, range(len(header))))
+    has_an_id = header[:1] != [] and header[0].isdecimal() and not is_numbered
+    return has_an_id or any(map(_VALUE.fullmatch, header)) or recurs_below(dialect, below)
+
 
 class CsvReader(TableReader):
     _types: CsvTypes | None = None
@@ -51,10 +61,12 @@ class CsvReader(TableReader):
         title = next((line.strip() for line in lines[:first] if line.strip(separators + " \r\n")), "")
         if title and not title.startswith("sep="):
             self._reading.notes.warn("title", f"{self._url}: what is above the header is left out: {title[:60]!r}")
-        has_values = any(re.fullmatch(r"-?\d+\.\d+|.+\.(jpe?g|png|wav|mp3|flac|mp4)", it) for it in dialect.header)
-        if has_values or recurs_below(dialect, lines[count:]):
-            advice = "if it has none, name its columns with --header a,b,c"
-            self._reading.notes.warn("header", f"the header of {self._url} looks like a row; {advice}")
+        if _looks_like_a_row(dialect, lines[count:]):
+            self._reading.refuse_unless_kind(
+                "header",
+                f"the header of {self._url} looks like a row: {lines[first].strip()[:60]!r}",
+                "Name its columns with --header a,b,c; a first line that repeats those names is the header",
+            )
         return dialect, count
 
     def _names(self, dialect: Dialect) -> list[str]:
@@ -86,11 +98,9 @@ class CsvReader(TableReader):
                         "If its cells are not quoted, give --quotes none; if that cell has several lines, --quotes csv"
                     )
                 if cells.swallowing is not None and not reading.options.quotes:
-                    place = f"{self._url}, line {position.line + cells.swallowing}"
-                    reading.notes.warn(
-                        "swallowed",
-                        f"{place}: a quoted cell holds what looks like other rows; "
-                        "if its quote is a stray one, give --quotes none",
+                    raise SourceError(
+                        f"{self._url}, line {position.line + cells.swallowing}: a quoted cell holds what looks like "
+                        "other rows. If its quote is a stray one, give --quotes none; if not, --quotes csv"
                     )
                 columns, faults = {}, cells.faults
                 for name, typed, column in zip(names, dialect.header, cells.columns, strict=True):

@@ -17,6 +17,7 @@ import pyarrow.csv
 
 from dsio import limits
 from dsio.features.columnar import Ints, one_array, to_mask
+from dsio.features.media.kinds import KINDS
 from dsio.sources.batch import Fault, Faults
 
 
@@ -214,7 +215,7 @@ def split_cells(block: str, dialect: Dialect, more: Callable[[], str]) -> Cells:
     ]
     starts = np.array(numbers, np.int64)
     long_rows = np.flatnonzero(np.diff(starts, append=len(lines)) > 1).tolist()
-    like_a_row = re.compile(rf"\n[^\n]*\.\w{{3,4}}{re.escape(dialect.separator)}")
+    like_a_row = re.compile(rf"\n[^\n]*\.(?i:{'|'.join(KINDS)}){re.escape(dialect.separator)}")
     swallowing = next((numbers[row] for row in long_rows if any(map(like_a_row.search, rows[row]))), None)
     joining = None
     if dialect.separator in _SELDOM_QUOTED:

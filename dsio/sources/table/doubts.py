@@ -1,56 +1,117 @@
-"""Signs that a folder's tables are not one whole dataset, as their rows are taken to be."""
+"""Refusing tables that are not one whole dataset, as their rows would be taken to be."""
 
+import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.annotations import check_no_annotations
+from dsio.sources.files import SourceFile, suffix
+from dsio.sources.interface import Request
+from dsio.sources.shards import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT
-from dsio.sources.table.formats import first_row
+from dsio.sources.table.formats import first_row, table_format
+from dsio.sources.table.hub import Repository
 from dsio.storage import urls
 
-_NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})[^/]*")
-_PARTITION = re.compile(r"(?:^|/)(\w+)=[^/]*/")
-_TABLES_OPENED = 4
+_PLAIN = "--kind table"
+_TABLES_OPENED = 8
+# These keep replaced files beside the current ones, and only their logs tell which are which.
+_MANAGED = {
+    "a Delta Lake table": re.compile(r"(^|/)_delta_log/"),
+    "an Apache Iceberg table": re.compile(r"(^|/)metadata/[^/]*(\.metadata\.json(\.gz)?|version-hint\.text)$"),
+    "an Apache Hudi table": re.compile(r"-\d+_\d+-\d+-\d+_\d{14,17}\.parquet$"),
+    "a Lance dataset": re.compile(r"(^|/)_versions/\d+\.manifest$"),
+}
 
 
 def _series(files: list[SourceFile]) -> list[SourceFile]:
-    """One of each run of files whose names differ only in their numbers."""
-    stems = (urls.base_name(file.name).partition(".")[0] for file in files)
-    return list({re.sub(r"[0-9a-f]*\d[0-9a-f]*", "", stem): it for stem, it in zip(stems, files, strict=True)}.values())
+    """Return one of each run of files whose names differ only in their numbers."""
+    stems = (re.sub(r"[0-9a-f]*\d[0-9a-f]*", "", urls.base_name(file.name).partition(".")[0]) for file in files)
+    without_ids = (re.sub(r"-(?:[a-f]{4,})?(?=-|$)", "", stem) for stem in stems)  # parts of a UUID may have no digit
+    return list(dict(zip(without_ids, files, strict=True)).values())
 
 
-def about_joined(split: str, files: list[SourceFile]) -> Iterator[str]:
-    """Parts of a training set belong together. Two sets for testing seldom do."""
-    if split != DEFAULT and len(series := _series(files)) > 1:
-        yield (
-            f"{series[0].name} and {series[1].name} are both put in {split!r}. "
-            "To keep them apart, convert each with its own --split, and --append"
+def about_joined(split: str, files: list[SourceFile]) -> list[str]:
+    """Describe two sets for testing that would share a split. The parts of a training set belong together."""
+    if split == DEFAULT or len(series := _series(files)) < 2:
+        return []
+    return [f"{series[0].name} and {series[1].name} are both put in {split!r}"]
+
+
+def check_sets_stay_apart(request: Request, split: str, files: list[SourceFile]) -> None:
+    """Refuse two sets for testing that would share a split, unless `--split` asks for that."""
+    for problem in () if request.reading.options.split else about_joined(split, files):
+        advice = f"To keep them apart, convert each with its own --split, and --append; to merge them, give {_PLAIN}"
+        request.refuse_unless_plain(problem, advice)
+
+
+def _check_same_columns(request: Request, files: list[SourceFile]) -> None:
+    if len(series := _series(files)[:_TABLES_OPENED]) < 2:
+        return
+    first, *others = (first_row(request.reading, file).keys() for file in series)
+    for file, names in zip(series[1:], others, strict=True):
+        if names - first and first - names:
+            request.refuse_unless_plain(
+                f"{series[0].name} and {file.name} have other columns, and their rows are stacked, not joined",
+                f"Give one of them as the source; to stack them, give {_PLAIN}",
+            )
+            return
+
+
+def _hudi_folder(file: SourceFile) -> str | None:
+    """Return the `.hoodie` folder above a local table. The listing lacks it, since dot folders are skipped."""
+    if file.archive or not urls.is_local(file.url):
+        return None
+    above = (file.url.rsplit("/", level + 1)[0] for level in range(file.name.count("/") + 1))
+    return next(filter(os.path.isdir, (f"{folder}/.hoodie" for folder in above)), None)
+
+
+def check_is_no_managed_table(request: Request) -> None:
+    """Refuse a table of Delta Lake or the like, whose files hold deleted rows, and one that Spark has not finished."""
+    data = request.without_media.where(lambda file: suffix(file) in ("parquet", "lance"))
+    if not data:
+        return
+    marks = (
+        (file.name, name) for file in request.without_media for name in _MANAGED if _MANAGED[name].search(file.name)
+    )
+    hudi = _hudi_folder(data[0])
+    if found := (hudi, "an Apache Hudi table") if hudi else next(marks, None):
+        request.refuse_unless_plain(
+            f"{found[0]} belongs to {found[1]}, whose files also hold deleted and replaced rows",
+            f"Export its current version as plain Parquet first. To read every file as it is, give {_PLAIN}",
+        )
+    if unfinished := next((file for file in data if "/_temporary/" in f"/{file.name}"), None):
+        request.refuse_unless_plain(
+            f"{unfinished.name} is from a Spark or Hadoop job that has not finished",
+            f"Let it finish, or remove _temporary. To read every file as it is, give {_PLAIN}",
         )
 
 
-def _about_missing_shards(files: list[SourceFile]) -> Iterator[str]:
-    found = defaultdict[tuple[str, str], set[int]](set)
-    for match in filter(None, (_NUMBERED.fullmatch(file.name) for file in files)):
-        found[match[1], match[3]].add(int(match[2]))
-    for (stem, count), numbers in found.items():
-        if len(numbers) < int(count):
-            yield f"the source has only {len(numbers):,} of the {int(count):,} files {stem}-…-of-{count}"
+def _without_format(file: SourceFile) -> str:
+    return urls.base_name(file.name).partition(".")[0]
 
 
-def doubts(reading: Reading, splits: Mapping[SourceFile, str]) -> Iterator[str]:
-    """For all tables that are data, each with its split."""
-    yield from _about_missing_shards(list(splits))
-    match = next(filter(None, (_PARTITION.search(file.name) for file in splits)), None)
-    if match and match[1] != "split":
-        yield f"folders such as {match[0].strip('/')} give no column; {match[1]!r} is kept only if the files hold it"
-    for split in dict.fromkeys(splits.values()):
+def _check_nothing_is_left_out(request: Request, found: Repository) -> None:
+    """Refuse files that are not read, but for copies of the data in another format."""
+    formats = {table_format(file.name) for file in found.splits}
+    stems = set(map(_without_format, found.splits))
+    stems |= {stem.partition("-0")[0] for stem in stems}  # train.csv beside train-00000-of-00002.parquet
+
+    def is_left_out(file: SourceFile) -> bool:
+        is_copy = table_format(file.name) not in formats and _without_format(file) in stems
+        return file not in found.splits and not (is_copy and table_format(file.name))
+
+    check_no_annotations(request.reading, request.without_media.where(is_left_out), (), _PLAIN)
+
+
+def check_tables(request: Request, found: Repository, splits: Mapping[SourceFile, str]) -> None:
+    """Refuse tables that would lose or merge something. `splits` has all of them, also those that are not new."""
+    if not (request.is_plain or found.has_configs):
+        _check_nothing_is_left_out(request, found)
+    for problem, advice in found.doubts:
+        request.refuse_unless_plain(problem, f"{advice}; to go on without that, give {_PLAIN}")
+    check_no_shard_is_missing(request, splits, _PLAIN)
+    for split in () if found.has_configs else dict.fromkeys(splits.values()):
         files = [file for file in splits if splits[file] == split]
-        yield from about_joined(split, files)
-        if 1 < len(series := _series(files)) <= _TABLES_OPENED:
-            first, *others = (first_row(reading, file).keys() for file in series)
-            for file, names in zip(series[1:], others, strict=True):
-                if names - first and first - names:
-                    yield f"{series[0].name} and {file.name} have other columns, and their rows are stacked, not joined"
-                    break
+        check_sets_stay_apart(request, split, files)
+        _check_same_columns(request, files)

@@ -88,7 +88,7 @@ def read_distinct(reading: Reading, file: SourceFile, columns: list[str]) -> dic
 
 def first_row(reading: Reading, file: SourceFile) -> dict[str, Any]:
     """To tell what a table is. Empty if it cannot be read."""
-    unquoted = structs.replace(reading.options, quotes="none" if suffix(file) == "tsv" else "csv")
+    unquoted = structs.replace(reading.options, kind="table", quotes="none" if suffix(file) == "tsv" else "csv")
     with suppress(SourceError, SchemaError, Misfit):
         for batch in islice(read_table(_apart(replace(reading, options=unquoted), None), file), 1):
             for row in islice((row for row in range(len(batch)) if row not in batch.faults), 1):

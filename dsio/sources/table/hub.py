@@ -13,14 +13,16 @@ from dsio.sources.cards import read_yaml
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Reading
 from dsio.sources.listing import matches
-from dsio.sources.splits import DEFAULT, split_of_tar
+from dsio.sources.splits import DEFAULT
 from dsio.sources.table.formats import table_format
+from dsio.sources.table.partitions import split_of_table
 from dsio.storage import urls
 
 NEVER_DATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _SHARD = re.compile(r"(?:^|/)data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*$")
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---\s*?\n(.*?)\n---", re.DOTALL)
 _READER_SETTINGS = {"column_names": "header", "names": "header", "quoting": "quotes", "encoding": "encoding"}
+_FOLLOWED_ANYWAY = ("utf-8", "utf8", "0", "1", "none")
 _LARGEST_CARD = 2**22
 
 
@@ -34,7 +36,8 @@ class Repository:
     card: SourceFile | None = None
     notes: list[str] = field(default_factory=list)
     of_other_configs: list[SourceFile] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    doubts: list[tuple[str, str]] = field(default_factory=list)  # where the card is not followed, each with advice
+    has_configs: bool = False  # the card says which tables are data
     is_marked: bool = False  # by a card, or by the names that the Hub gives shards
 
 
@@ -102,7 +105,7 @@ def _by_names(tables: list[SourceFile]) -> dict[SourceFile, str]:
     format = next((name for name in ("parquet", "arrow") if name in sizes), None) or max(sizes, key=sizes.__getitem__)
     tables = [table for table in tables if table_format(table.name) == format]
     sharded = {table: match[1] for table in tables if (match := _SHARD.search(table.url))}
-    worded = {table: split for table in tables if (split := split_of_tar(table.name))}
+    worded = {table: split for table in tables if (split := split_of_table(table))}
     return sharded or worded or dict.fromkeys(tables, DEFAULT)
 
 
@@ -149,10 +152,12 @@ def find_repository(files: Sequence[SourceFile], reading: Reading) -> Repository
         splits = _by_config(configs[name], root, tables)
     except (KeyError, TypeError) as error:
         raise SourceError(f"the config {name!r} of {card.name} cannot be read ({error!r})") from None
-    found = Repository(splits, root, _card_features(front, name), card, is_marked=bool(splits))
+    found = Repository(splits, root, _card_features(front, name), card, is_marked=bool(splits), has_configs=True)
     for key, option in _READER_SETTINGS.items():
-        if key in configs[name] and not getattr(reading.options, option):
-            found.warnings.append(f"{card.name} sets {key}, which dsio does not follow; give --{option} if it matters")
+        if str(configs[name].get(key)).lower() not in _FOLLOWED_ANYWAY and not getattr(reading.options, option):
+            found.doubts.append((f"{card.name} sets {key}, which dsio does not follow", f"Say it with --{option}"))
+    if absent := [split for split, _ in _patterns(configs[name]) if splits and split not in splits.values()]:
+        found.doubts.append((f"{card.name} declares the split {absent[0]!r}, which has no file", "Finish the download"))
     if others := [it for it in configs if it != name]:
         found.notes.append(f"It is the config {name!r}; --config chooses another: {', '.join(others[:10])}.")
         found.of_other_configs = tables

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from dsio.sources.batch import Fault, Faults
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Reading
 from dsio.sources.json_column import parse_each, parse_json, read_objects
+from dsio.sources.splits import split_of_folder
 from dsio.sources.table.explicit_nulls import NULLS, NULLS_TYPE, nulls_of_objects
 from dsio.sources.table.json_stream import JsonStream
 from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
@@ -90,21 +91,33 @@ class JsonArrayReader(JsonLinesReader):
             yield from (text for _, text in stream.items())
             stream.check_ended()
             return
-        others, rows_key, entries = {}, None, 0
+        others, rows_key, count = {}, None, 0
+        shapes: dict[str, _Shape] = {}
         for key in stream.keys():  # noqa: SIM118 - it is no dict
             holds_rows = stream.peek() == "[" if key in _HOLD_ROWS else key in _MAY_HOLD_ROWS and stream.is_at_objects()
             if rows_key is None and holds_rows:
                 rows_key = key
-                yield from (text for _, text in stream.items())
+                for _, text in stream.items():
+                    count += 1
+                    yield text
             else:
                 value, others[key] = stream.value()
-                entries = max(entries, _entries_in(value))
+                shapes[key] = _Shape.of(value)
         stream.check_ended()
         if rows_key is None:
-            if max(entries, len(others)) >= _ENTRIES_OF_A_TABLE:
-                message = f"{self._url} is one object, and so one row. If it holds many, write those as JSON Lines"
-                self._reading.notes.warn("one object", message)
+            if _could_be_many_rows(shapes):
+                self._reading.refuse_unless_kind(
+                    "one object",
+                    f"{self._url} is one object, and so one row, but seems to hold many",
+                    "Write those as JSON Lines; to take it as one row, give --kind table",
+                )
             yield "{" + ",".join(f"{json.dumps(key)}:{text}" for key, text in others.items()) + "}"
+        elif lost := [key for key, shape in shapes.items() if key != "licenses" and shape.could_describe(count)]:
+            self._reading.refuse_unless_kind(
+                "beside the rows",
+                f"the rows of {self._url} are those under {rows_key!r}, so {lost[0]!r} is left out",
+                "Join them into JSON Lines; to go without it, give --kind table",
+            )
         elif others:
             message = f"the rows of {self._url} are those under {rows_key!r}; left out: {', '.join(list(others)[:10])}"
             self._reading.notes.warn("beside the rows", message)
@@ -124,10 +137,34 @@ class JsonArrayReader(JsonLinesReader):
                 position = Position(stream.tell(), 0, position.row + len(texts))
 
 
-def _entries_in(value: Any) -> int:
-    """Of a value that could be a table: a list of objects, or an object, as pandas writes a column."""
-    could_be_rows = isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict))
-    return len(value) if could_be_rows else 0
+class _Shape(NamedTuple):
+    """The form of one value of a JSON object, as far as it shows whether that object holds a table."""
+
+    is_object: bool
+    holds_objects: bool
+    length: int  # of an object or a list, else 0
+
+    @staticmethod
+    def of(value: Any) -> "_Shape":
+        holds_objects = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+        return _Shape(isinstance(value, dict), holds_objects, len(value) if isinstance(value, dict | list) else 0)
+
+    def could_describe(self, rows: int) -> bool:
+        """Tell whether it could be further rows, or a column for so many rows."""
+        return self.holds_objects or (self.length == rows > 1 and not self.is_object)
+
+
+def _could_be_many_rows(shapes: dict[str, _Shape]) -> bool:
+    """Tell whether an object holds rows by their ids, columns by their names, or lists of rows and little else."""
+    values = list(shapes.values())
+    are_all_nested = all(shape.length for shape in values)
+    if are_all_nested and len(values) >= _ENTRIES_OF_A_TABLE:
+        return True
+    if are_all_nested and len(set(values)) == 1 and values[0].length >= _ENTRIES_OF_A_TABLE:
+        return True
+    with_rows = [key for key, shape in shapes.items() if shape.holds_objects]
+    is_long = any(shapes[key].length >= _ENTRIES_OF_A_TABLE for key in with_rows)
+    return (is_long and are_all_nested) or any(map(split_of_folder, with_rows))
 
 
 def _some(texts: Iterator[str]) -> list[str]:

@@ -12,11 +12,12 @@ from dsio.features.decode import MediaAccess
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, Reading, Request, Source, Unit
-from dsio.sources.splits import DEFAULT, in_usual_order, split_of_tar
+from dsio.sources.splits import DEFAULT, in_usual_order
 from dsio.sources.table.columnar_readers import CARD_FEATURES, ColumnarReader
-from dsio.sources.table.doubts import doubts
+from dsio.sources.table.doubts import check_tables
 from dsio.sources.table.formats import open_table, table_format
 from dsio.sources.table.hub import NEVER_DATA, Repository, find_repository
+from dsio.sources.table.partitions import partition_types, split_of_table, with_partitions
 from dsio.sources.table.reader import Position, origin_in
 from dsio.sources.table.text import packing_of
 from dsio.storage import Folder, urls
@@ -48,14 +49,30 @@ class TableUnit(Unit, frozen=True, gc=False):
     def read(self, reading: Reading) -> Iterator[Batch]:
         media = MediaAccess(reading.files, Folder(reading.shared[_ROOT], reading.files))
         for part in self.parts:
-            for batch in _batches(reading, part):
+            for batch in self._batches(reading, part):
                 columns = {name: media.locate(column, batch.features[name]) for name, column in batch.columns.items()}
                 yield replace(batch, columns=columns)
 
+    def _batches(self, reading: Reading, part: TablePart) -> Iterator[Batch]:
+        return _batches(reading, part)
 
-def _batches(reading: Reading, part: TablePart) -> Iterator[Batch]:
+
+class PartitionedUnit(TableUnit, frozen=True, gc=False):
+    """Tables that lie in folders such as `lang=en`, which give their rows further columns."""
+
+    is_integer: dict[str, bool]  # for each of those columns
+
+    def _batches(self, reading: Reading, part: TablePart) -> Iterator[Batch]:
+        row_filter = reading.columns.offer.filter
+        filters_folders = bool(row_filter and any(map(row_filter.may_use, self.is_integer)))
+        for batch in _batches(reading, part, skips_row_groups=not filters_folders):
+            yield with_partitions(reading.columns, batch, part.file, self.is_integer)
+
+
+def _batches(reading: Reading, part: TablePart, skips_row_groups: bool = True) -> Iterator[Batch]:
     reader = open_table(reading, part.file)
     if isinstance(reader, ColumnarReader):
+        reader.skips_row_groups = skips_row_groups
         is_empty = True
         for chunk in reader.chunks(part.position, stop=part.stop):
             is_empty = False
@@ -134,7 +151,7 @@ class TableSource(Source):
         found = find_repository(request.files, request.reading)
         named = [file for file in request.files if file.url in self._named]
         if left_out := [file for file in named if file not in found.splits]:
-            found.splits |= {file: split_of_tar(file.name) or DEFAULT for file in left_out}
+            found.splits |= {file: split_of_table(file) or DEFAULT for file in left_out}
             found.splits = {file: found.splits[file] for file in request.files if file in found.splits}
             found.root = found.root or urls.parent(named[0].url)
         return found
@@ -145,16 +162,17 @@ class TableSource(Source):
         for file in new:
             if file.size < 0:
                 raise SourceError(f"{file.name} is a link that leads nowhere")
+        check_tables(request, found, {file: reading.options.split or split for file, split in found.splits.items()})
         request.cutter.aim(sum(file.size for file in new))
         splits = in_usual_order(new.values())
-        card, units = digest(schema.dumps(found.features)), list[Unit]()
+        card, units = digest(schema.dumps(found.features)), list[TableUnit]()
         for split in splits:
             units += _units(request, split, [file for file in new if new[file] == split], card)
+        if is_integer := partition_types(found.splits):
+            units = [PartitionedUnit(**msgspec.structs.asdict(unit), is_integer=is_integer) for unit in units]
         known = [file for file in request.files if urls.base_name(file.name) in NEVER_DATA] + found.of_other_configs
         plan = request.plan_of(units, new, known)
         plan.splits, plan.notes, plan.features = splits, found.notes, reading.columns.features
-        plan.warnings += found.warnings
-        plan.warnings += doubts(reading, {it: reading.options.split or split for it, split in found.splits.items()})
         roots = [root for _, root in reading.options.media_root]
         plan.shared = {_ROOT: (roots or [found.root])[0], CARD_FEATURES: found.features}
         plan.trusted = tuple(urls.join(root, "") for root in (found.root, *roots) if root and not urls.is_web(root))

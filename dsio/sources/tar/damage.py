@@ -7,7 +7,7 @@ import numpy as np
 from dsio.sizes import format_bytes
 from dsio.sources.batch import Batch, Fault, bad_sample
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Notes
+from dsio.sources.interface import Reading
 from dsio.sources.tar.headers import BLOCK, Members
 from dsio.sources.tar.index import Ending
 from dsio.sources.tar.samples import Samples
@@ -19,8 +19,8 @@ _RECORD = 20 * BLOCK
 class DamageCheck:
     """Is shown the members of a tar in order, and then its end."""
 
-    def __init__(self, notes: Notes, file: SourceFile, start: int = 0) -> None:
-        self._notes, self._size, self._reached = notes, file.size, start
+    def __init__(self, reading: Reading, file: SourceFile, start: int = 0) -> None:
+        self._reading, self._notes, self._size, self._reached = reading, reading.notes, file.size, start
         self.url = file.input_url
 
     def note(self, members: Members, samples: Samples) -> None:
@@ -29,10 +29,10 @@ class DamageCheck:
         gaps, self._reached = members.headers - ends[:-1], int(ends[-1])
         is_marker = (gaps == 2 * BLOCK) | ((members.headers % _RECORD == 0) & (gaps < _RECORD + 2 * BLOCK))
         for row in np.flatnonzero((gaps > 0) & ~is_marker)[:1]:
-            self._notes.warn(
+            self._reading.refuse_unless_kind(
                 f"gap in {self.url}",
-                f"{self.url} has {gaps[row]:,} zero bytes before {members.names[row]}. Unless it was joined from "
-                "several tars, members were lost there",
+                f"{self.url} has {gaps[row]:,} zero bytes before {members.names[row]}, so members were lost there",
+                "If it was only joined from several tars, or to read what is left, give --kind tar",
             )
         if samples.repeated:
             self._notes.warn("repeated", f"{self.url} holds {samples.repeated} twice; each repeat starts a new sample")

@@ -1,14 +1,17 @@
 """What the first members of a tar tell of it."""
 
 import posixpath
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
+from dsio.errors import SourceError
 from dsio.features.media.kinds import kind_of
 from dsio.sources.files import SourceFile, SourceFiles, is_hidden
-from dsio.sources.splits import split_of_folder
+from dsio.sources.splits import is_container, split_of_folder
 from dsio.sources.tar.headers import Kind, scan
+from dsio.sources.tar.planning import tar_stem
 from dsio.sources.tar.stream import open_tar
 
 _BYTES = 2**20
@@ -37,16 +40,29 @@ class Glance:
         keys = {(folder, base.partition(".")[0]) for folder, base in map(posixpath.split, self.names)}
         return any(folder for folder, _ in keys) and len(self.names) < 1.5 * len(keys)
 
-    def about_folders(self, tar: str) -> list[str]:
-        """A warning if reading it as a WebDataset loses the splits or the classes that its folders give."""
-        advice = "to read it as if it were unpacked, give --kind folder"
-        if inner := next((name for name in self.names if name.endswith(".tar")), None):
-            return [f"{tar} holds tars, such as {inner}; {advice}"]
-        if self.names and all(name.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet")) for name in self.names):
-            return [f"{tar} holds tables, each of which is one value here; to read their rows, give --kind table"]
-        media = [name for name in self.names if kind_of(name)]
-        if split := next((part for name in media for part in name.split("/")[:-1] if split_of_folder(part)), None):
-            return [f"{tar} holds the folder {split}, which sets no split in a WebDataset; {advice}"]
-        if self.is_like_a_folder and any("/" in name for name in media):
-            return [f"{tar} looks like a tarred folder ({media[0]}), whose folders give no labels here; {advice}"]
-        return []
+    def _class_in(self, tar: SourceFile, tar_count: int) -> str | None:
+        """Return a member whose folder, or whose tar, may be its class. A shard's own folder is none."""
+        media, stem = [name for name in self.names if kind_of(name)], tar_stem(tar)
+        if tar_count > 1 and re.fullmatch(r"n\d{8}", stem) and media == self.names:  # ImageNet has a tar for each class
+            return next(iter(media), None)
+
+        def is_class(folder: str) -> bool:
+            is_of_shard = tar_count > 1 and folder == stem and re.search(r"\d", stem)
+            return not (is_of_shard or is_container(folder) or split_of_folder(folder))
+
+        in_classes = (name for name in media if any(map(is_class, name.split("/")[:-1])))
+        return next(in_classes, None) if self.is_like_a_folder else None
+
+    def check_is_no_tarred_folder(self, tar: SourceFile, tar_count: int) -> None:
+        """Refuse a tar whose labels or rows would be lost if it were read as a WebDataset."""
+        plain = "to read it as a WebDataset, --kind tar"
+        advice = f"To read it as if it were unpacked, give --kind folder; {plain}"
+        if self.names and all(name.endswith(".tar") for name in self.names):
+            raise SourceError(f"{tar.name} holds tars, such as {self.names[0]}. {advice}")
+        data = [name for name in self.names if not posixpath.basename(name).upper().startswith(("README", "LICEN"))]
+        if data and all(name.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet")) for name in data):
+            raise SourceError(f"{tar.name} holds tables. To read their rows, give --kind table; {plain}")
+        if example := self._class_in(tar, tar_count):
+            raise SourceError(
+                f"{tar.name} looks like a tarred folder ({example}), whose labels and splits would be lost. {advice}"
+            )

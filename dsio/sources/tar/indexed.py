@@ -14,7 +14,7 @@ from dsio.sources.tar.batches import member_faults, to_batches
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.headers import BLOCK, Bytes
 from dsio.sources.tar.index import Ending, read_index
-from dsio.sources.tar.names import inspect_names
+from dsio.sources.tar.names import check_holds_no_split, inspect_names
 from dsio.sources.tar.samples import Samples, follow_links, group
 
 _GAP_WORTH_A_SEEK = 2**14
@@ -24,7 +24,8 @@ def index_samples(reading: Reading, file: IO[bytes], damage: DamageCheck) -> tup
     members, end = read_index(file, reading.notes.check_stop)
     samples = group(follow_links(members), reading.options.key_at)
     damage.note(members, samples)
-    inspect_names(samples, damage.url, reading.options.key_at, reading.notes, is_whole=True)
+    inspect_names(samples, damage.url, reading, is_whole=True)
+    check_holds_no_split(reading, samples, damage.url)
     return samples, end
 
 

@@ -3,12 +3,17 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow.compute as pc
 
 from dsio.errors import SourceError
+from dsio.features.columnar import raw_bytes
 from dsio.features.media.kinds import KINDS, column_name
 from dsio.sources.fields import extension_of, is_typed
-from dsio.sources.interface import Notes
+from dsio.sources.interface import Reading
+from dsio.sources.splits import split_of_tar
 from dsio.sources.tar.samples import Samples
+
+_HELD_OUT_FOLDER = r"(?i)(^|/)(test|testing|val|valid|validation|dev|eval|evaluation)/"
 
 
 def _check_is_webdataset(samples: Samples, uses: dict[str, int], tar: str) -> None:
@@ -36,9 +41,22 @@ def _dots_make_columns(samples: Samples, dotted: dict[str, int], is_whole: bool)
     return len(samples) > 1 and len(dotted) >= 8 and max(dotted.values()) <= max(1, len(samples) // 4)
 
 
-def inspect_names(samples: Samples, tar: str, key_at: str | None, notes: Notes, is_whole: bool) -> None:
+def check_holds_no_split(reading: Reading, samples: Samples, tar: str) -> None:
+    """Refuse a tar whose name gives no split, if it has a folder such as `test/`, whose rows would go into `train`."""
+    options = reading.options
+    if options.kind != "auto" or options.split or ord("/") not in raw_bytes(samples.keys)[0]:
+        return
+    held_out = samples.keys.filter(pc.match_substring_regex(samples.keys, _HELD_OUT_FOLDER))
+    if len(held_out) and not split_of_tar("/".join(tar.split("/")[-3:])):
+        raise SourceError(
+            f"{tar} holds {held_out[0]}, but a folder inside a WebDataset sets no split. To read it as if it were "
+            "unpacked, give --kind folder; to put all of it in one split, --split NAME"
+        )
+
+
+def inspect_names(samples: Samples, tar: str, reading: Reading, is_whole: bool) -> None:
     """Judged from the start of a tar, and only where the user has not said where keys end."""
-    if key_at:
+    if reading.options.key_at:
         return
     uses = {
         samples.columns[column]: count for column, count in enumerate(np.bincount(samples.column).tolist()) if count
@@ -52,5 +70,11 @@ def inspect_names(samples: Samples, tar: str, key_at: str | None, notes: Notes, 
                 "Give --key-at last-dot; or --key-at first-dot if that is meant. "
                 "If it is a tarred folder, give --kind folder"
             )
-        if sum(column.partition(".")[0].isdigit() for column in dotted) >= 8 and samples.keys[0].as_py()[-1].isdigit():
-            notes.warn("dots", f"if names like {example} hold one number, give --key-at last-dot")
+        numbers = {int(first) for column in dotted if (first := column.partition(".")[0]).isdecimal()}
+        are_frames = max(numbers, default=0) <= len(numbers)  # counted from 0 or 1, without gaps
+        if len(numbers) >= 8 and not are_frames and samples.keys[0].as_py()[-1].isdigit():
+            reading.refuse_unless_kind(
+                "dots",
+                f"names in {tar} such as {example} may hold one number with a dot, which is cut in two",
+                "If so, give --key-at last-dot; if not, --key-at first-dot",
+            )

@@ -14,7 +14,7 @@ from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.guessing import claims_of, wrong_cut
 from dsio.sources.tar.headers import Kind, Scan, scan
 from dsio.sources.tar.index import Ending, ending, whole_samples
-from dsio.sources.tar.names import inspect_names
+from dsio.sources.tar.names import check_holds_no_split, inspect_names
 from dsio.sources.tar.samples import Samples, group
 from dsio.sources.tar.stream import TarStream, Window
 from dsio.storage import urls
@@ -27,7 +27,7 @@ class OnePass:
 
     def __init__(self, reading: Reading, stream: TarStream, file: SourceFile, start: int, stop: int | None) -> None:
         self._reading, self._notes, self._stream = reading, reading.notes, stream
-        self._damage, self._window = DamageCheck(reading.notes, file, start), Window(stream, start, stop)
+        self._damage, self._window = DamageCheck(reading, file, start), Window(stream, start, stop)
         self._is_whole_tar, self._is_last_range = not (start or stop), stop is None
         self._is_guessed = not (self._is_whole_tar or urls.is_local(file.url))
         self._judges_names = self._is_whole_tar or (self._is_guessed and not start)  # else planning has
@@ -57,7 +57,8 @@ class OnePass:
                 return why
             self._damage.note(found.members, samples)
             if self._judges_names and not self._earlier_keys:
-                inspect_names(samples, url, key_at, self._notes, is_whole=bool(end) and self._is_whole_tar)
+                inspect_names(samples, url, self._reading, is_whole=bool(end) and self._is_whole_tar)
+            check_holds_no_split(self._reading, samples, url)
             if end:
                 whole, resume = whole_samples(samples, end, usual_members), found.end
             else:

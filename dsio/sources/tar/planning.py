@@ -15,6 +15,7 @@ from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Notes, Plan, Reading, Request, Source, Unit
+from dsio.sources.shards import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_tar
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.guessing import guess_cuts
@@ -69,32 +70,35 @@ class TarSource(Source):
         for tar in tars:
             if tar.size < 0:
                 raise SourceError(f"{urls.public(tar.url)} is a link that leads nowhere")
-        splits, warnings = _splits(tars, reading.options.split)
+        check_no_shard_is_missing(request, tars, "--kind tar")
+        splits = _splits(request, tars)
         new = {tar: split for tar, split in zip(tars, splits, strict=True) if request.is_new(tar)}
         return Plan(
             units=list(_units(request, new)),
             inputs=[tar.input_url for tar in new],
             splits=in_usual_order(new.values()),
             features=_sampled_features(reading, next(iter(new))) if new and not reading.streaming else {},
-            warnings=warnings,
             ignored=request.files.where(lambda file: not is_tar(file) and file.url not in self._named),
             why_media_is_ignored="beside the tars (--kind folder reads them)",
         )
 
 
-def _splits(tars: list[SourceFile], given: str | None) -> tuple[list[str], list[str]]:
-    """Each tar's split, and warnings."""
-    found = [given or split_of_tar(tar.name) for tar in tars]
-    if None in found:
-        nameless = tars[found.index(None)].name
-        warning = f"{nameless} names no split, though other tars do; all are in {DEFAULT!r}"
-        return [DEFAULT] * len(tars), [warning] if set(found) - {None, DEFAULT} else []
-    splits = list(map(str, found))
-    tops = {top for tar in tars if split_of_folder(top := tar.name.partition("/")[0])}
-    if len(set(splits)) > 1 and len(tops) > len(set(splits)):
-        names = ", ".join(in_usual_order(splits))
-        return splits, [f"the folders {', '.join(sorted(tops))} make only the splits {names}"]
-    return splits, []
+def _splits(request: Request, tars: list[SourceFile]) -> list[str]:
+    """Return each tar's split, and refuse names that show more splits than the tars would get."""
+    if given := request.reading.options.split:
+        return [given] * len(tars)
+    found = {tar: split_of_tar(tar.name) for tar in tars}
+    advice = "To keep them apart, convert each with its own --split, and --append; to merge them, give --kind tar"
+    if nameless := next((tar for tar in tars if not found[tar]), None):
+        if held_out := next((tar for tar in tars if found[tar] not in (None, DEFAULT)), None):
+            problem = f"{nameless.name} names no split, though {held_out.name} does, so all are put in {DEFAULT!r}"
+            request.refuse_unless_plain(problem, advice)
+        return [DEFAULT] * len(tars)
+    folders: dict[str | None, str] = {}
+    for top in sorted({tar.name.partition("/")[0] for tar in tars}):
+        if (split := split_of_folder(top)) not in (None, DEFAULT) and folders.setdefault(split, top) != top:
+            request.refuse_unless_plain(f"the folders {folders[split]} and {top} are both put in {split!r}", advice)
+    return [str(found[tar]) for tar in tars]
 
 
 def _units(request: Request, splits: dict[SourceFile, str]) -> Iterator[TarUnit]:
@@ -126,7 +130,7 @@ def _cut(request: Request, tar: SourceFile, target: int) -> list[tuple[TarPart, 
     with open_tar(reading.files, tar) as stream:
         if stream.is_packed:
             return []
-        samples, end = index_samples(reading, stream.file, DamageCheck(reading.notes, tar))
+        samples, end = index_samples(reading, stream.file, DamageCheck(reading, tar))
     request.tick(len(samples.members))
     members = samples.members
     in_order = samples.are_adjacent and members.links.null_count == len(members) and not samples.repeated

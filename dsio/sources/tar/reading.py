@@ -56,7 +56,7 @@ def _check_can_start_again(reading: Reading, part: TarPart, obstacle: str, has_c
 
 
 def _through_an_index(reading: Reading, tar: SourceFile) -> Iterator[Batch]:
-    damage = DamageCheck(reading.notes, tar)
+    damage = DamageCheck(reading, tar)
     with open_tar(reading.files, tar) as stream, seekable(stream, tar, reading.notes.check_stop) as file:
         if stream.corruption:
             yield from damage.finish(Ending(stream.corruption, 0, False), stream)

@@ -11,7 +11,7 @@ from dsio.sources.batch import BATCH_BYTES, Batch, spans
 from dsio.sources.interface import Reading
 from dsio.sources.tar.batches import to_batches
 from dsio.sources.tar.headers import BLOCK, scan
-from dsio.sources.tar.names import inspect_names
+from dsio.sources.tar.names import check_holds_no_split, inspect_names
 from dsio.sources.tar.reading import TarPart, read_tar
 from dsio.sources.tar.samples import group
 
@@ -58,7 +58,9 @@ def _together(reading: Reading, parts: Sequence[TarPart]) -> Iterator[Batch] | N
     for name, (start, stop) in zip(
         names, pairwise(np.searchsorted(tar_of_sample, np.arange(len(bounds)))), strict=True
     ):
-        inspect_names(samples.slice(start, stop), name, reading.options.key_at, reading.notes, is_whole=True)
+        its_samples = samples.slice(start, stop)
+        inspect_names(its_samples, name, reading, is_whole=True)
+        check_holds_no_split(reading, its_samples, name)
     reading.notes.ignored += len(samples.strays)
     reading.notes.bytes_read += len(data)
     return to_batches(reading.columns, pa.array(names).take(tar_of_sample), samples, data, samples.members.starts, {})

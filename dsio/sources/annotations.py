@@ -1,0 +1,182 @@
+"""Refusing a source whose annotations would be left behind, since dsio has no reader for them."""
+
+import posixpath
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from dsio.errors import Misfit, SourceError
+from dsio.sources.files import SourceFile, suffix
+from dsio.sources.hints import table_flags, without_img2dataset_sidecars
+from dsio.sources.interface import Reading
+from dsio.sources.side_files import is_harmless, unreadable_format
+from dsio.sources.splits import split_of_folder, words_in
+from dsio.sources.table.formats import table_format
+from dsio.sources.table.text import open_bytes
+from dsio.storage.spilled import Spilled
+
+_OPENED_OF_A_KIND = 8
+_MOST_OPENED = 64
+_SAMPLE_BYTES = 2**15
+_LINES_JUDGED = 100
+_LARGEST_SETTINGS = 2**16  # a larger JSON file is data
+_TEXT_SUFFIXES = ("txt", "json", "lst", "list", "text", "dat")
+_ANNOTATION_WORD = re.compile(
+    r"(train|test|val)(val|list|ing)?|valid(ation)?|splits?|labels?|anno\w*|captions?|transcri\w+|gt|(ground)?truth"
+    r"|b?box(es)?|landmarks?|keypoints?"
+)
+_LIST_OF_CLASSES = re.compile(r"class|categor|synset|label_?(map|name|list)|id2label|label2id|^labels\.", re.IGNORECASE)
+_SEPARATORS = re.compile(r"""[\s,;|"'\\/#:=<>\[\]{}]+""")
+_CHECKSUM_LINE = re.compile(r"[0-9a-fA-F]{32,128} [ *]\S|(MD5|SHA\d+) \(")
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """The start of a file that would be left out."""
+
+    file: SourceFile
+    text: str
+    lines: list[set[str]]  # the words of each
+
+    @staticmethod
+    def of(reading: Reading, file: SourceFile) -> "_Sample":
+        try:
+            with open_bytes(reading, file) as content:
+                data = content.read(_SAMPLE_BYTES)
+        except (Misfit, SourceError):  # a damaged file is judged by its name
+            data = b""
+        text = data.replace(b"\0", b"").decode(errors="replace")  # only names are sought in it, also in UTF-16
+        lines = [set(_SEPARATORS.split(line)) - {""} for line in text.splitlines()[:_LINES_JUDGED] if line.strip()]
+        return _Sample(file, text, lines)
+
+    @property
+    def base_name(self) -> str:
+        return posixpath.basename(self.file.name)
+
+    @property
+    def stems(self) -> set[str]:
+        """Return the names that its media file could have: `a.jpg` and `a` for `a.jpg.json`."""
+        return {_last_word(self.base_name.rpartition(".")[0]), _last_word(self.base_name.partition(".")[0])}
+
+
+def _last_word(name: str) -> str:
+    return name.rpartition(" ")[2]
+
+
+class _Mentions:
+    """The media files that some samples name. It takes one pass over the media, and holds only what is named."""
+
+    def __init__(self, samples: list[_Sample], media: Iterable[str]) -> None:
+        words = {word for sample in samples for line in (*sample.lines, sample.stems) for word in line}
+        self.names, self.stems, self.folders = set[str](), set[str](), set[str]()
+        for path in media:
+            folder, _, name = path.rpartition("/")
+            self.folders.add(folder)
+            if (name := _last_word(name)) in words:
+                self.names.add(name)
+            if (stem := name.rpartition(".")[0]) in words:
+                self.stems.add(stem)
+
+    def are_in(self, sample: _Sample) -> bool:
+        """Tell whether the file lists media. A stem may be any word or number, so half of the lines must have one."""
+        with_stems = sum(not self.stems.isdisjoint(line) for line in sample.lines)
+        return any(self.names & line for line in sample.lines) or 2 * with_stems >= max(1, len(sample.lines))
+
+    def share_a_stem_with(self, sample: _Sample) -> bool:
+        return any(stem in self.stems or stem in self.names for stem in sample.stems)
+
+    def is_list_of_classes(self, sample: _Sample) -> bool:
+        """Tell whether the file only names the classes, and says nothing of single samples."""
+        if not _LIST_OF_CLASSES.search(sample.base_name):
+            return False
+        classes = {posixpath.basename(folder) for folder in self.folders}
+        if len(classes) > 1 and 2 * sum(name in sample.text for name in classes) > min(len(classes), _LINES_JUDGED):
+            return True
+        are_distinct = len(set(map(frozenset, sample.lines))) == len(sample.lines)
+        has_no_numbers = not any(word.isdigit() for line in sample.lines for word in line)
+        is_plainly_named = not sample.base_name.lower().startswith("labels.")
+        return are_distinct and table_format(sample.file.name) != "csv" and (has_no_numbers or is_plainly_named)
+
+
+def _some_of_each_kind(files: Iterable[SourceFile]) -> Iterator[SourceFile]:
+    """Yield a few files of each extension and top folder, so that the number of reads does not grow with the source."""
+    counts = Counter[tuple[str, str]]()
+    for file in files:
+        kind = (suffix(file) if "." in file.name else "", posixpath.dirname(file.name).partition("/")[0])
+        if counts[kind] < _OPENED_OF_A_KIND:
+            counts[kind] += 1
+            yield file
+            if counts.total() == _MOST_OPENED:
+                return
+
+
+def _what_it_is(sample: _Sample, mentions: _Mentions, tables_are_data: bool) -> str | None:
+    """Describe the annotations in a file, or return None if it holds none."""
+    file = sample.file
+    words = words_in(file.name.rpartition(".")[0] or file.name)
+    if _CHECKSUM_LINE.match(sample.text):
+        return None
+    if suffix(file) == "xml" and re.search(r"<annotations?\b", sample.text):
+        return "Pascal VOC or CVAT annotations in XML"
+    if '"supervisions"' in sample.text or '"recording_id"' in sample.text:
+        return "a Lhotse manifest"
+    if mentions.share_a_stem_with(sample):
+        is_yolo = suffix(file) == "txt" and "labels" in words
+        return "YOLO's labels (--kind yolo reads them, given a classes.txt)" if is_yolo else "a media file's annotation"
+    is_table = table_format(file.name) and (suffix(file) != "json" or file.size > _LARGEST_SETTINGS)
+    if mentions.are_in(sample):
+        if table_format(file.name):
+            return "a table of the media"
+        is_split = any(split_of_folder(word.removesuffix("list")) for word in words)
+        return "a list of the files in a split" if is_split else "a list of the media's labels or other annotations"
+    if mentions.is_list_of_classes(sample):
+        return None
+    if is_table and tables_are_data:
+        return "a table"
+    is_text = is_table or suffix(file) in _TEXT_SUFFIXES
+    return "labels or a split" if is_text and any(map(_ANNOTATION_WORD.fullmatch, words)) else None
+
+
+def _refusal(file: SourceFile, what: str, advice: str, plain: str | None) -> SourceError:
+    without = f" To go without it, give {plain}" if plain else ""
+    return SourceError(f"{file.name} looks like {what}, and would be left out. {advice.strip()}{without}")
+
+
+def check_no_unreadable_format(files: Iterable[SourceFile], plain: str | None) -> None:
+    """Refuse the first file whose name shows a format of data or annotations that dsio cannot read."""
+    for file in files:
+        if (what := unreadable_format(file)) and not is_harmless(file):
+            advice = "dsio has no reader for that: write it as a table, or write a source of your own. "
+            raise _refusal(file, what, advice, plain)
+
+
+def check_no_annotations(
+    reading: Reading, unread: Spilled[SourceFile], media: Iterable[str], plain: str, tables_are_data: bool = True
+) -> None:
+    """Refuse if one of the `unread` files holds annotations, labels or splits.
+
+    `media` are the names of the files that they could describe, and `plain` is the flag that goes without them.
+    With `tables_are_data`, a table is refused even if it names no media.
+    """
+    suspects = without_img2dataset_sidecars(unread).where(lambda file: not is_harmless(file))
+    check_no_unreadable_format(suspects, plain)
+    samples = [_Sample.of(reading, file) for file in _some_of_each_kind(suspects)]
+    mentions = _Mentions(samples, media if samples else ())
+    found = [(sample.file, what) for sample in samples if (what := _what_it_is(sample, mentions, tables_are_data))]
+    if not found:
+        return
+    file, what = found[0]
+    if not mentions.folders:
+        advice = "To take it in, name the tables as the source, or convert it with its own --split and --append. "
+    elif flags := table_flags(reading, [table for table, _ in found], file, mentions.stems):
+        advice = f"To use it, give {flags}. "
+    elif table_format(file.name):
+        advice = (
+            f"If it describes the media, give --metadata {shlex.quote(file.name)} --file-column NAME; "
+            "if it is the data, --kind table. "
+        )
+    else:
+        advice = "To use it, give a table with a row for each file as --metadata, with --header if it has none. "
+    raise _refusal(file, what, advice, plain)

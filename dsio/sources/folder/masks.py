@@ -1,0 +1,87 @@
+"""Telling when some media files are the masks or targets of others, and so no samples of their own."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from itertools import islice
+
+from dsio.sources.files import SourceFile, folder_of
+from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.split_folders import is_split_name
+from dsio.sources.interface import Request
+from dsio.sources.splits import words_in
+from dsio.storage import urls
+
+_TARGET = re.compile(r"masks?|labels?|\w*annot\w*|seg|segmentations?|depths?|gts?|(ground)?truths?|trimaps?|mattes?")
+_INPUT = re.compile(r"(jpeg)?images?|imgs?|rgb|photos?|frames|inputs?")
+# These also name classes, so their folders are pairs only if they hold files of the same names.
+_PAIRS = (("noisy", "clean"), ("input", "target"), ("inputs", "targets"), ("lr", "hr"), ("blur", "sharp"))
+_MASK_SUFFIX = re.compile(r"(.+?)[-_.](mask|gt|seg|segmentation|label)s?(_\d+)?", re.IGNORECASE)
+_FILES_JUDGED = 1000
+
+
+def _first_with(pattern: re.Pattern[str], parts: list[str]) -> str | None:
+    return next((part for part in parts if any(map(pattern.fullmatch, words_in(part)))), None)
+
+
+def _mask_folders(paths: list[list[str]]) -> tuple[str, str] | None:
+    """Return a folder of inputs and one of masks. Classes such as `mask` and `no_mask` have no folder of inputs."""
+    with_target = [(parts, _first_with(_TARGET, parts)) for parts in paths]
+    masks = [(parts, name) for parts, name in with_target if name]
+    for mask_parts, mask in masks[:20]:
+        for parts in (parts for parts, name in with_target if not name):
+            own = [part for part in parts if part not in mask_parts]
+            if image := _first_with(_INPUT, own):
+                return image, mask
+            if len(own) == 1 and is_split_name(own[0]) and mask.startswith(own[0]):  # train and train_masks
+                return own[0], mask
+    return None
+
+
+def _stem(file: SourceFile) -> str:
+    return posixpath.basename(file.name).rpartition(".")[0]
+
+
+def _most_are_among(stems: set[str], files: Iterable[SourceFile]) -> bool:
+    return bool(stems) and 2 * len({stem for stem in map(_stem, files) if stem in stems}) > len(stems)
+
+
+def _paired_folders(layout: Layout, paths: list[list[str]]) -> tuple[str, str] | None:
+    """Return two folders such as `noisy` and `clean`, if they hold files of the same names."""
+    by_word = {word: part for parts in paths for part in parts for word in words_in(part)}
+
+    def files_in(word: str) -> Iterable[SourceFile]:
+        folders = {folder for folder in layout.folders if word in words_in(folder)}
+        return (file for file in layout.media if folder_of(file) in folders)
+
+    for first, second in _PAIRS:
+        are_present = first in by_word and second in by_word and by_word[first] != by_word[second]
+        if are_present and _most_are_among(set(map(_stem, islice(files_in(first), _FILES_JUDGED))), files_in(second)):
+            return by_word[first], by_word[second]
+    return None
+
+
+def _named_as_a_mask(layout: Layout) -> SourceFile | None:
+    """Return a file such as `7_mask.png`, if most of those have a `7.png`."""
+    spread = islice(layout.media, 0, None, len(layout.media) // (20 * _FILES_JUDGED) * 2 + 1)
+    masks = {match[1]: file for file in spread if (match := _MASK_SUFFIX.fullmatch(_stem(file)))}
+    return next(iter(masks.values())) if _most_are_among(set(masks), layout.media) else None
+
+
+def check_no_masks(request: Request, layout: Layout) -> None:
+    """Refuse media in which images and their masks would become separate rows."""
+    around = urls.common_folder([f"{folder}/" for folder in layout.folders])
+    paths = [folder[len(around) :].split("/") for folder in sorted(layout.folders)]
+    plain = "for a row for each file, --kind folder"
+    if pair := _mask_folders(paths) or _paired_folders(layout, paths):
+        columns = (re.sub(r"\W+", "_", re.sub("(?<!s)s$", "", name.lower())) for name in pair)
+        flag = ",".join(f"{column}={name}" for column, name in zip(columns, pair, strict=True))
+        request.refuse_unless_plain(
+            f"{pair[1]} looks like a folder of masks or targets for {pair[0]}, but each file is a row of its own",
+            f"To join the files of one name, give --pair {flag}; {plain}",
+        )
+    elif mask := _named_as_a_mask(layout):
+        request.refuse_unless_plain(
+            f"{mask.name} looks like the mask of another file, but is a row of its own",
+            f"To join them, give a table with both paths as --metadata, or folders for --pair; {plain}",
+        )

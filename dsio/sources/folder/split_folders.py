@@ -1,0 +1,115 @@
+"""Finding the folders that are splits: `train`, but also `data/train`, `seg_train` and `cat/train`."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dsio.sources.splits import DEFAULT, is_container, split_of_folder, words_in
+
+_NEVER_A_CLASS = ("test", "testing", "val", "validation")  # unlike train, dev and valid
+_JOINED = re.compile(r"(train|training|test|testing|val|valid|validation)(set|data|images|imgs)")
+
+
+class _SplitName(NamedTuple):
+    """A folder's name that holds a split word. `rest` is its other words, without numbers."""
+
+    split: str
+    word: str
+    rest: tuple[str, ...]
+
+    @property
+    def is_held_out(self) -> bool:
+        """Tell whether this name alone shows a split that must stay out of `train`."""
+        return self.word in _NEVER_A_CLASS and all(is_container(word) or word == "set" for word in self.rest)
+
+
+def _parse(name: str) -> _SplitName | None:
+    words: list[str] = []
+    for word in words_in(name):
+        words += joined.groups() if (joined := _JOINED.fullmatch(word)) else [word]
+    found = {split: word for word in words if (split := split_of_folder(word))}
+    if len(found) != 1:
+        return None
+    ((split, split_word),) = found.items()
+    return _SplitName(split, split_word, tuple(word for word in words if word != split_word))
+
+
+def is_split_name(name: str) -> bool:
+    """Tell whether a folder's name holds exactly one split word."""
+    return _parse(name) is not None
+
+
+def split_in(folders: Mapping[str, str], path: str) -> str | None:
+    """Return the split of a path, given the splits of the folders that it may lie in."""
+    while path and path not in folders:
+        path = path.rpartition("/")[0]
+    return folders.get(path)
+
+
+@dataclass(frozen=True)
+class SplitFolders:
+    """The folders that are splits, which all lie at one depth."""
+
+    splits: dict[str, str]  # by the path of each
+    depth: int
+    unplaced: list[str]  # the folders of media that lie in none of them
+
+    def class_paths(self, folders: Collection[str]) -> dict[str, list[str]]:
+        """Return each folder's path without its split, and without the folders that surround all splits."""
+        paths = {folder: folder.split("/") for folder in folders}
+        below = self.depth + 1
+        # An archive that is unpacked into a folder of its own name gives `train/train/`.
+        is_doubled = all(parts[below : below + 1] == [parts[self.depth]] for parts in paths.values())
+        varying = [level for level in range(self.depth) if len({parts[level] for parts in paths.values()}) > 1]
+        return {
+            folder: [*(parts[level] for level in varying), *parts[below + is_doubled :]]
+            for folder, parts in paths.items()
+        }
+
+
+def _own_name(name: str) -> str:
+    return re.sub(r"\W+", "_", name)
+
+
+def _splits_among(names: set[str]) -> dict[str, str]:
+    """Return the split of each of these sibling folders that is one.
+
+    A class may be called `train`, `bullet_train` or `Val_Kilmer`, so one such name is not enough.
+    """
+    parsed = {name: found for name in sorted(names) if (found := _parse(name))}
+    by_pattern = defaultdict[tuple[str, ...], set[str]](set)
+    for found in parsed.values():
+        by_pattern[found.rest].add(found.split)
+    patterns = {rest for rest, splits in by_pattern.items() if len(splits) > 1}
+    are_all_splits = len(parsed) == len(names) and len({found.split for found in parsed.values()}) > 1
+    if not (patterns or are_all_splits or (len(names) > 1 and any(found.is_held_out for found in parsed.values()))):
+        return {}
+    # Two sets for testing keep their own names, and so does `seg_pred` beside `seg_train` and `seg_test`.
+    counts = Counter(found.split for found in parsed.values())
+    splits = {
+        name: found.split if found.split == DEFAULT or counts[found.split] == 1 else _own_name(name)
+        for name, found in parsed.items()
+    }
+    for name in sorted(names - parsed.keys()):
+        if any(rest and set(rest) < set(words_in(name)) for rest in patterns):
+            splits[name] = _own_name(name)
+    if len({found.rest for found in parsed.values() if found.split == DEFAULT}) > 1:  # train_cats and train_dogs
+        return {name: split for name, split in splits.items() if split != DEFAULT}
+    return splits
+
+
+def find_split_folders(folders: Collection[str]) -> SplitFolders | None:
+    """Return the topmost level of folders that are splits, or None if no level is."""
+    paths = {folder: folder.split("/") for folder in folders if folder}
+    for depth in range(max(map(len, paths.values()), default=0)):
+        names = {parts[depth] for parts in paths.values() if depth < len(parts)}
+        by_name = _splits_among(names)
+        if not by_name and depth == 0 and all(map(split_of_folder, names)):
+            by_name = {name: str(split_of_folder(name)) for name in names}
+        if by_name:
+            placed = (parts[: depth + 1] for parts in paths.values() if depth < len(parts) and parts[depth] in by_name)
+            splits = {"/".join(parts): by_name[parts[-1]] for parts in placed}
+            return SplitFolders(splits, depth, sorted(folder for folder in folders if not split_in(splits, folder)))
+    return None

@@ -1,0 +1,64 @@
+"""Folders such as `lang=en`, in which Hive, Spark and pyarrow keep a column's value for all rows below them."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from dsio.features.foreign import with_evidence
+from dsio.features.types import STRING, Value
+from dsio.sources.batch import Batch
+from dsio.sources.columns import ColumnBuilder
+from dsio.sources.files import SourceFile
+from dsio.sources.splits import split_of_folder, split_of_tar
+from dsio.sources.text_values import as_declared, as_integers
+
+_PARTITION = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)/")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_SPLIT = "split"
+
+
+def _pairs(file: SourceFile) -> dict[str, str]:
+    return {unquote(key): unquote(value) for key, value in _PARTITION.findall(file.name)}
+
+
+def partition_values(file: SourceFile) -> dict[str, str | None]:
+    """Return the columns that the file's folders give. `split=test` gives the split instead."""
+    return {key: None if value == _NULL else value for key, value in _pairs(file).items() if key != _SPLIT}
+
+
+def split_of_table(file: SourceFile) -> str | None:
+    """Return the split that a table's path names. The value in `env=dev` is a column's, and names none."""
+    if value := _pairs(file).get(_SPLIT):
+        return split_of_folder(value) or re.sub(r"\W+", "_", value)
+    return split_of_tar(_PARTITION.sub("", file.name))
+
+
+def partition_types(files: Collection[SourceFile]) -> dict[str, bool]:
+    """Return for each partition column whether all of its values are plain integers."""
+    values: dict[str, set[str | None]] = {}
+    for file in files:
+        for key, value in partition_values(file).items():
+            values.setdefault(key, set()).add(value)
+    return {key: as_integers(pa.array(list(texts), pa.string())) is not None for key, texts in values.items()}
+
+
+def with_partitions(builder: ColumnBuilder, batch: Batch, file: SourceFile, is_integer: dict[str, bool]) -> Batch:
+    """Add the columns that the file's folders give. A column that the file holds itself is kept."""
+    columns, faults = dict(batch.columns), dict(batch.faults)
+    for name, value in partition_values(file).items():
+        if not builder.wants(name) or (name in columns and columns[name].null_count < len(batch)):
+            continue
+        text = pa.repeat(pa.scalar(value, pa.string()), len(batch))
+        if declared := builder.declared(name):
+            columns[name] = as_declared(builder, name, text, declared, faults)
+        elif is_integer[name] and builder.current(name) != STRING:
+            numbers = text.cast(pa.int64())
+            found = with_evidence(numbers, Value("int64", from_text=True))
+            columns[name] = builder.from_arrow(name, numbers, found, faults)
+        else:
+            columns[name] = builder.from_arrow(name, text, STRING, faults)
+    features = {name: builder.features[name] for name in columns}
+    return replace(batch, columns=columns, features=features, faults=faults)
