@@ -33,7 +33,7 @@ _pools: defaultdict[tuple[int, str], _Pool] = defaultdict(_Pool)
 
 
 class FileServer(RemoteBackend):
-    """fsspec connects. Files are written under another name and then renamed, so that none is ever seen in part."""
+    """Files are written under another name and then renamed, so that none is ever seen in part."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__("/".join(url.split("/")[:3]), options)

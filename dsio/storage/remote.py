@@ -26,7 +26,7 @@ Listed = tuple[list[FileInfo], list[str]]  # a folder's files, and the URLs of i
 
 CONCURRENT_REQUESTS = 32
 _DEADLINE_SECONDS = 120
-_SECRET_OPTION = re.compile("key|secret|token|password|credential|auth|connection_string", re.IGNORECASE)
+_SECRET_OPTION = re.compile("(?<!host_)key|secret|token|password|credential|auth|connection_string", re.IGNORECASE)
 _file_systems: dict[tuple[int, str], FileSystem] = {}
 if not hasattr(fsspec.asyn, "reset_after_fork"):  # as in the fsspec that datasets 3.6 pins: a child would hang
     os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Mapping
 from typing import Any
 
-from dsio.errors import StorageError, TransientError
+from dsio.errors import AccessDeniedError, StorageError, TransientError
 from dsio.storage import faults
 from dsio.storage.file_server import FileServer
 from dsio.storage.remote import FileSystem
@@ -17,17 +17,19 @@ def _sftp_details(path: str, status: Any) -> dict[str, Any]:
 
 
 class SftpBackend(FileServer):
-    """`fs.ftp` is paramiko's client."""
+    """`fs.ftp` is paramiko's client. dsio connects by itself, since fsspec reads no known_hosts file."""
 
     def _connect(self) -> FileSystem:
-        fs = self._kind(**self._settings, skip_instance_cache=True)
-        fs.ftp.get_channel().settimeout(self._settings["timeout"])
-        return fs
+        from dsio.storage.ssh import Connection  # paramiko is optional
+
+        return Connection(**self._settings)
 
     def _close(self, fs: FileSystem) -> None:
         fs.client.close()
 
     def _classify(self, error: Exception) -> tuple[type[StorageError], str]:
+        if isinstance(error, AccessDeniedError):
+            return AccessDeniedError, str(error)
         is_closed = type(error).__name__ == "SSHException" or error.args == ("Socket is closed",)
         return (TransientError, f"the connection failed ({error})") if is_closed else faults.classify(error)
 

@@ -52,9 +52,8 @@ def store(request, tmp_path):
                 s3 = request.getfixturevalue("s3")
                 yield Store(f"{s3.bucket()}/served", s3.options, None)
             case "sftp":
-                yield Store(
-                    stack.enter_context(servers.sftp(root)), {"allow_agent": False, "look_for_keys": False}, root
-                )
+                options = {"allow_agent": False, "look_for_keys": False, "known_hosts": str(tmp_path / "known_hosts")}
+                yield Store(stack.enter_context(servers.sftp(root, tmp_path / "known_hosts")), options, root)
             case "ftp":
                 yield Store(stack.enter_context(servers.ftp(root)), {}, root)
             case "http":

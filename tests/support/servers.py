@@ -96,23 +96,29 @@ def web(root, gives=("ETag",), handler=WebHandler):
 
 
 @contextmanager
-def sftp(root):
-    """Yields the URL of `root`."""
+def sftp(root, known_hosts, logins=None):
+    """Yields the URL of `root`. The server's key goes into the file `known_hosts`, and user names into `logins`."""
     import asyncssh
+
+    keys = [asyncssh.generate_private_key(kind) for kind in ("ssh-ed25519", "ecdsa-sha2-nistp256")]
 
     class Door(asyncssh.SSHServer):
         def password_auth_supported(self):
             return True
 
         def validate_password(self, username, password):
+            if logins is not None:
+                logins.append(username)
             return (username, password) == (USER, PASSWORD)
 
     async def listen():
-        key = asyncssh.generate_private_key("ssh-ed25519")
-        return await asyncssh.listen("127.0.0.1", 0, server_factory=Door, server_host_keys=[key], sftp_factory=True)
+        return await asyncssh.listen("127.0.0.1", 0, server_factory=Door, server_host_keys=keys, sftp_factory=True)
 
     loop = asyncio.new_event_loop()
     server = loop.run_until_complete(listen())
+    known_hosts.parent.mkdir(exist_ok=True)
+    # Not the kind of key that a client prefers, as in a file that an older ssh wrote.
+    known_hosts.write_bytes(b"[127.0.0.1]:%d %s" % (server.get_port(), keys[1].export_public_key()))
     threading.Thread(target=loop.run_forever, daemon=True).start()
     try:
         yield f"sftp://{USER}:{PASSWORD}@127.0.0.1:{server.get_port()}{root}"
