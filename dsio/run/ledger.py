@@ -10,6 +10,7 @@ import numpy as np
 
 from dsio.errors import BadSampleError, OptionError
 from dsio.sources.batch import Batch
+from dsio.storage import urls
 from dsio.table.records import Counts, Rejection
 
 
@@ -82,9 +83,8 @@ class Ledger:
                 keep = np.ones(len(batch), bool)
                 for row, fault in sorted(batch.faults.items()):
                     source, key = batch.origin.place(int(batch.ids[row]))
-                    self.reject(
-                        int(batch.positions[row]), Rejection(source, fault.key or key, fault.cause, fault.reason)
-                    )
+                    key, reason = urls.for_record(fault.key or key), urls.for_record(fault.reason)
+                    self.reject(int(batch.positions[row]), Rejection(source, key, fault.cause, reason))
                     keep[row] = False
                 batch = batch.filter(keep)
             if len(batch) or batch.columns:

@@ -73,6 +73,14 @@ class _Paths:
             faults.setdefault(int(rows[self.is_path][place]), found[self.which[place]])
 
 
+def _without_secrets(paths: pa.Array, has_bytes: pa.Array) -> pa.Array:
+    """Hide the passwords and queries of URLs that lie beside their file's bytes, where they are only names."""
+    if not pc.any(pc.match_substring(paths, "://")).as_py():
+        return paths
+    hidden = pa.array([path and urls.identity(path) for path in paths.to_pylist()], paths.type)
+    return pc.if_else(has_bytes, hidden, paths)
+
+
 def _each_leaf(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Array]) -> Batch:
     def at_leaf(name: str, column: pa.Array, feature: Feature, rows: Ints) -> pa.Array:
         return change(name, column, feature, rows) if isinstance(feature, File) else column
@@ -138,7 +146,7 @@ class _Placer:
         )
         if action is Action.EMBED and size > limits.VALUE_BYTES and not has_segments:
             return Fault("too large", f"{name} is over 2 GB, which no row can hold; use --media copy")
-        if action is Action.KEEP and self._rule.output and urls.identity(url) != url:
+        if action is Action.KEEP and self._rule.output and urls.without_secrets(url) != url:
             raise SourceError(
                 f"the URL of {urls.public(url)} holds a password, token or signature, which is never stored, so the "
                 "file could not be read later. Use --media embed or copy, or give the secret with --source-option"
@@ -286,5 +294,5 @@ class _Placer:
                 if is_on_disk[row]:
                     self._scope.sizes[path] = data[row].as_buffer().size
             if is_on_disk.any():
-                return pc.if_else(is_on_disk, None, data), paths
-        return data, paths
+                data = pc.if_else(is_on_disk, None, data)
+        return data, _without_secrets(paths, data.is_valid())

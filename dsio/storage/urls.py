@@ -1,5 +1,6 @@
 """Locations are strings: an absolute path on this machine, or a URL."""
 
+import hashlib
 import os
 import re
 from collections.abc import Collection
@@ -20,6 +21,8 @@ _SECRET_PARAMETER = re.compile(
 _SIGNING_PARAMETER = re.compile(r"x-(amz|goog|oss)-.*|expires|policy|key-pair-id|googleaccessid", re.IGNORECASE)
 _AZURE_PARAMETER = re.compile(r"s[eiprstv]|spr|srt|sip|sk[a-z]+")
 _SECRET_OR_NAME = "key"
+_HASH_DIGITS = 20
+_HASHED_QUERY = re.compile(f"~[0-9a-f]{{{_HASH_DIGITS}}}")
 OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "abfs://", "abfss://", "az://")
 
 
@@ -77,8 +80,28 @@ def _identifying(query: str) -> str:
 
 
 def identity(url: str) -> str:
-    """Return the URL as a dataset records it."""
-    return without_secrets(url)
+    """Return the URL as a dataset records it: without its secrets, and with a hash in place of the rest of its query.
+
+    A parameter of any name may be a secret, but may also be all that tells two files apart. A URL that is in this form
+    already stays as it is, and one that dsio 0.1 recorded gives the same result as the URL that it came from.
+    """
+    if "?" not in url and "@" not in url:
+        return url
+    url = without_secrets(url)
+    place, _, query = url.partition("?")
+    if not (query and is_web(url)) or _HASHED_QUERY.fullmatch(query):
+        return url
+    return f"{place}?~{hashlib.sha256(query.encode(errors='surrogatepass')).hexdigest()[:_HASH_DIGITS]}"
+
+
+def for_record(text: str) -> str:
+    """Return a text that is to be stored, such as an error message, with each URL in it as its `identity`."""
+
+    def hidden(match: re.Match[str]) -> str:
+        is_hashed = _HASHED_QUERY.fullmatch(match[0].partition("?")[2].rstrip(".,:;)"))
+        return match[0] if is_hashed else identity(match[0])
+
+    return _WEB_QUERY.sub(hidden, _USER_INFO.sub(_without_password, text)) if "://" in text else text
 
 
 def without_secrets(url: str) -> str:

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import msgspec
 
-from dsio.storage import Folder
+from dsio.storage import Folder, urls
 from dsio.storage.checksums import digest
 from dsio.storage.spilled import Spilled, batched, pack, unpack
 from dsio.table import layout
@@ -27,7 +27,7 @@ def urls_of(inputs: Spilled[Input]) -> Spilled[str]:
 
 def erased_url(url: str) -> str:
     """Return what a record holds in place of the URL of a file whose rows were deleted."""
-    return url if url.startswith(ERASED) else ERASED + digest(url)
+    return url if url.startswith(ERASED) else ERASED + digest(urls.identity(url))
 
 
 def erased(record: Input) -> Input:
@@ -59,8 +59,14 @@ def _each_input(folder: Folder, intake: Intake) -> Iterator[Input]:
         yield from unpack(data, list[Input])
 
 
+def _with_hashed_query(record: Input) -> Input:
+    """dsio 0.1 recorded a URL's query in the clear. Hashing it here lets the record match today's form of the URL."""
+    return msgspec.structs.replace(record, url=urls.identity(record.url)) if "?" in record.url else record
+
+
 def read_inputs(folder: Folder, intakes: Sequence[Intake]) -> list[Spilled[Input]]:
     """Those of each intake."""
-    every = Spilled.of(chain.from_iterable(_each_input(folder, intake) for intake in intakes), Input)
+    records = chain.from_iterable(_each_input(folder, intake) for intake in intakes)
+    every = Spilled.of(map(_with_hashed_query, records), Input)
     counts = (len(intake.inputs) + sum(it.count for it in intake.input_lists) for intake in intakes)
     return [every[start:stop] for start, stop in pairwise([0, *accumulate(counts)])]

@@ -7,7 +7,7 @@ from typing import ClassVar
 import msgspec
 
 from dsio.errors import DatasetError
-from dsio.storage import Folder
+from dsio.storage import Folder, urls
 from dsio.table.files import check_shard, read_record, with_media
 from dsio.table.records import (
     FORMAT_VERSION,
@@ -67,7 +67,9 @@ class Snapshot:
         listed = self.folder.overlapped(
             lambda ref: read_record(self.folder, ref.file, list[_Named]), self.version.inputs
         )
-        return list(dict.fromkeys(source for intakes in listed for intake in intakes for source in intake.sources))
+        return list(
+            dict.fromkeys(urls.identity(it) for intakes in listed for intake in intakes for it in intake.sources)
+        )
 
     def rejected_files(self) -> list[StoredFile]:
         intakes = self.intakes([ref for ref in self.version.inputs if ref.counts.rejected])

@@ -154,7 +154,8 @@ def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Watcher
     with suppress(DatasetError):  # reported as a damaged file
         if paths:
             recorded = read_inputs(folder, snapshot.intakes())
-            sizes |= {it.url: it.size for inputs in recorded for it in inputs if it.url in paths}
+            by_identity = {urls.identity(path): path for path in paths}
+            sizes |= {by_identity[it.url]: it.size for inputs in recorded for it in inputs if it.url in by_identity}
         for fragment in fragments:
             sizes |= files.read_links(folder, fragment).referenced
     return {path: sizes.get(path) for path in sorted(paths)}

@@ -1,19 +1,23 @@
 """Sources behind URLs: what identifies a file is kept, and secrets are not."""
 
+import gzip
 import os
+import zipfile
+from hashlib import sha256
 
+import pyarrow as pa
 import pytest
 
 import dsio
 from dsio.storage import urls
 from tests.support import servers
-from tests.support.build import classes, png, samples, tar, write
+from tests.support.build import UNIT, classes, png, samples, tar, write
 
 SIGNED = "X-Amz-Algorithm=AWS4&X-Amz-Credential=KEY/2026/s3&X-Amz-Date=1&X-Amz-Signature=hush"
 
 
 @pytest.mark.parametrize(
-    ("url", "identity"),
+    ("url", "without_secrets"),
     [
         ("abfss://cats@account.example/data", None),
         ("github://org:repo@main/data", None),
@@ -29,14 +33,61 @@ SIGNED = "X-Amz-Algorithm=AWS4&X-Amz-Credential=KEY/2026/s3&X-Amz-Date=1&X-Amz-S
         ("https://example.org/a?se=2&access_token=hush", "https://example.org/a?se=2"),
     ],
 )
-def test_identity(url, identity):
-    assert urls.identity(url) == (identity or url)
-    assert "hush" not in urls.public(f"cannot read {url}")
+def test_secrets_are_no_part_of_what_a_url_names(url, without_secrets):
+    assert urls.without_secrets(url) == (without_secrets or url)
+    assert urls.identity(url) == urls.identity(without_secrets or url) == urls.identity(urls.identity(url))
+    assert "hush" not in urls.public(f"cannot read {url}") + urls.for_record(f"cannot read {url}")
 
 
-def test_a_key_may_be_a_secret_or_a_name():
-    first, second = (urls.identity(f"https://example.org/get?key={value}") for value in ("hush", "other"))
-    assert (first != second, "hush" in first, urls.identity(first)) == (True, False, first)
+@pytest.mark.parametrize("query", ["key={}", "id=1&t={}", "{}", "{}==", "a=1;b={}#c", "a=~{}", "a=x {}", "to=/b?c={}"])
+def test_any_value_of_a_query_may_be_a_secret_or_a_name(query):
+    url, other = (f"https://example.org/get.tar?{query.format(value)}" for value in ("hush", "other"))
+    recorded = urls.identity(url)
+    assert ("hush" in recorded, urls.extension(recorded)) == (False, "tar")
+    assert urls.identity(recorded) == recorded == urls.identity(urls.without_secrets(url)) != urls.identity(other)
+    assert urls.for_record(f"{recorded}: it is cut") == f"{recorded}: it is cut"
+
+
+def test_the_recorded_form_of_a_query_never_changes():
+    assert urls.identity("https://example.org/a?id=1") == f"https://example.org/a?~{sha256(b'id=1').hexdigest()[:20]}"
+    assert urls.identity("s3://bucket/what?id=1") == "s3://bucket/what?id=1"
+
+
+def holders(folder, text):
+    return [path.name for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
+def test_no_file_and_no_message_holds_a_value_of_a_query(source, tmp_path, caplog):
+    whole = tar([*samples([0, 1]), ("copy.png", png(0)), ("bad.png", "no picture"), *samples([2])])
+    files = {"0.tar": whole, "cut.tar": tar(samples([3, 4]))[:3700], "0.tgz": gzip.compress(whole), "1.png": png(1)}
+    with zipfile.ZipFile(write(source, files | {"0.jsonl": '{"png": null}\n{\n'}) / "0.zip", "w") as archive:
+        archive.writestr("a.png", png(5))
+    stored, options = tmp_path / "stored", {"max_rejected": 9, "check_media": True}
+
+    def fails(row):
+        raise ValueError(f"no answer from {url('1.png')}")
+
+    with servers.web(source) as server:
+
+        def url(name):
+            return f"{server.url}/{name}?ticket=hush"
+
+        with pytest.raises(dsio.DsioError) as caught:  # which leaves its checkpoints
+            dsio.convert([url("0.tar"), url("cut.tar")], stored / "failed", shard_size=UNIT, workers=1)
+        reports = [
+            dsio.convert([url("0.tar"), url("cut.tar")], stored / "tars", dedupe="png", shuffle=1, **options),
+            dsio.convert(url("0.tar"), stored / "mapped", map=fails, **options),
+            *(dsio.convert(url(name), stored / name, **options) for name in ("0.tgz", "0.zip", "0.jsonl", "1.png")),
+        ]
+        named = pa.array([{"bytes": png(1), "path": url("1.png")}])
+        for name, rows in {
+            "rows": [{"x": url("1.png")}, {"x": url("gone.png")}],
+            "arrow": pa.table([named], ["x"]),
+        }.items():
+            reports.append(dsio.save_to_disk(rows, stored / name, features={"x": "image"}, **options))
+        assert len(dsio.load_dataset(url("0.tar"), split="train", cache_dir=stored / "cache")) == 5
+    assert [report.samples["rejected"] for report in reports] == [2, 5, 1, 0, 1, 0, 1, 0]
+    assert (holders(stored, "hush"), "hush" in f"{reports} {caught.value} {caplog.text}") == ([], False)
 
 
 def test_sources_that_differ_in_their_query_are_different_jobs(source, out):
@@ -49,8 +100,9 @@ def test_sources_that_differ_in_their_query_are_different_jobs(source, out):
         with pytest.raises(dsio.DsioError, match="--overwrite"):
             dsio.convert(dogs, out)
         dsio.convert([cats, dogs], out, mode="append")
-    assert (classes(out), dsio.load_from_disk(out)["train"]["__url__"]) == ([0, 1], [cats, dogs])
-    assert not [path for path in out.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
+    recorded = [urls.identity(cats), urls.identity(dogs)]
+    assert (classes(out), dsio.load_from_disk(out)["train"]["__url__"]) == ([0, 1], recorded)
+    assert holders(out, "hush") + holders(out, "cats") == []
 
 
 def test_a_reference_keeps_its_query_and_never_a_secret(source, out):

@@ -77,7 +77,8 @@ def _from_file(kind: File, data: Any, path: Any) -> Encoded:
     if path is not None and (data is None or holds_bytes(path, data)):
         path = urls.absolute(path)
     elif path is not None:  # beside its bytes it is only a name
-        path = urls.identity(path)
+        file = segments.split(path)[0]
+        path = urls.identity(file) + path.removeprefix(file)
     return Encoded(kind, data, path)
 
 
