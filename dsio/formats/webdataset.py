@@ -174,17 +174,23 @@ class Fields:
                 members[self._media_field(name, _extension(value["bytes"], value["path"]))] = value["bytes"]
         return members, rest
 
-    def sample(self, row: dict[str, Any], number: int, last_key: str) -> tuple[str, Members]:
-        """A key that some reader would not take, or would join with the last, gives way to the row's number."""
+    def sample(
+        self, row: dict[str, Any], spare_key: str, is_repeat: bool = False, saves_key: bool = False
+    ) -> tuple[str, Members]:
+        """Return a row's key and members.
+
+        The row gets `spare_key` if some reader would not take its own key, or if that `is_repeat` of an earlier row's.
+        Its own key then goes into the JSON member. `saves_key` puts it there in any case.
+        """
         members, rest = self._members(row)
         key = row[KEY] if self._has_keys else None
         room = _LONGEST_NAME - 1 - max(map(len, [*members, self.rest]))
-        if not (key and _PLAIN_KEY.fullmatch(key) and len(key.encode()) <= room and key != last_key):
-            rest |= {KEY: key} if self._has_keys else {}
-            key = f"{number:09d}" if f"{number:09d}" != last_key else f"{number:09d}_"
+        keeps_key = key and not is_repeat and _PLAIN_KEY.fullmatch(key) and len(key.encode()) <= room
+        if self._has_keys and (saves_key or not keeps_key):
+            rest[KEY] = key
         if rest or not members:
             members[self.rest] = json_text.dump(rest).encode()
-        return key, members
+        return str(key) if keeps_key else spare_key, members
 
     def row(self, key: str, members: Members) -> dict[str, Any]:
         """The reverse of `sample`. Raises `ValueError` or `KeyError` for members that it did not make."""

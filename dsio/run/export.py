@@ -19,6 +19,7 @@ from dsio.features.types import Video
 from dsio.formats.webdataset import END_OF_TAR, RECORD, Export, ExportedTar, Fields, tar_blocks
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.engines import EngineChoice
+from dsio.run.export_keys import KeyPlan, SplitKeys
 from dsio.run.job import Writing
 from dsio.run.ledger import Ledger
 from dsio.run.progress import Progress, Pulse
@@ -53,6 +54,7 @@ class TarWork(msgspec.Struct, frozen=True, gc=False):
     start: int
     stop: int
     name: str
+    keys: KeyPlan
 
 
 class WrittenTar(Written, frozen=True, gc=False):
@@ -80,9 +82,11 @@ class WriteTars(Stage[TarWork, WrittenTar]):
     source: Storage
     checks_shards: bool
 
-    def samples(self, split: str, rows: Rows, first: int, checks: bool) -> Iterator[tuple[list[str], list[bytes]]]:
+    def samples(
+        self, split: str, rows: Rows, first: int, keys: KeyPlan, checks: bool
+    ) -> Iterator[tuple[list[str], list[bytes]]]:
         """The fields and the blocks of each. Media that is only a path is fetched, and a segment of sound is cut."""
-        folder, features, key = self.splits[split].folder, rows.features, ""
+        folder, features = self.splits[split].folder, rows.features
         assert folder
         files = SourceFiles(self.source.options, {}, DISK)
         scope = Scope(files, lambda: None, {}, set(), trusted=("/", *urls.OBJECT_STORES, folder / ""))
@@ -102,8 +106,9 @@ class WriteTars(Stage[TarWork, WrittenTar]):
                 raise DatasetError(f"{origin.name(batch.ids[row])} cannot be exported: {fault.reason}")
             row_at = decoder.by_row(batch.columns)
             for row, number in enumerate(batch.ids.tolist()):
-                try:
-                    key, members = fields.sample(row_at(row), number, key)
+                spare_key, is_repeat = keys.spare_key(number), keys.is_repeat(number)
+                try:  # if some samples must save their keys, all do, since readers want the same fields in each
+                    key, members = fields.sample(row_at(row), spare_key, is_repeat, keys.split_has_repeats)
                 except Misfit as error:
                     raise DatasetError(f"{origin.name(number)} cannot be exported: {error}") from None
                 yield sorted(members), list(tar_blocks(key, members))
@@ -114,7 +119,7 @@ class WriteTars(Stage[TarWork, WrittenTar]):
         md5, offsets, field_sets = hashlib.md5(usedforsecurity=False), [0], list[list[str]]()
         attempt.pulse = lambda: Pulse(len(offsets) - 1, offsets[-1], share=len(offsets) / len(rows))
         with uploading(output.storage, output / work.name, task.weight) as tar:
-            for fields, blocks in self.samples(work.split, rows, work.start, self.checks_shards):
+            for fields, blocks in self.samples(work.split, rows, work.start, work.keys, self.checks_shards):
                 attempt.check_stop()
                 tar.write(data := b"".join(blocks))
                 md5.update(data)
@@ -130,17 +135,22 @@ class WriteTars(Stage[TarWork, WrittenTar]):
         ]
         return WrittenTar([], [], ExportedTar(work.name, len(rows), tar.size, md5.hexdigest()), written, field_sets)
 
-    def tasks(self, split: str, tar_size: int) -> list[Task[TarWork]]:
+    def tasks(self, split: str, keys: SplitKeys, tar_size: int) -> list[Task[TarWork]]:
         """Tars of equal numbers of rows. All names must be known beforehand, so the sizes are a guess."""
         rows = self.splits[split].rows
         if not len(rows):
             return []
         some = rows.select(np.unique(np.linspace(0, len(rows) - 1, _ROWS_WEIGHED).astype(np.int64)))
-        sizes = [sum(map(len, blocks)) for _, blocks in self.samples(split, some, 0, checks=False)]
+        sizes = [
+            sum(map(len, blocks)) for _, blocks in self.samples(split, some, 0, keys.plan(0, len(some)), checks=False)
+        ]
         size = int(len(rows) * max(rows.row_bytes, sum(sizes) / len(sizes)))
         count = min(len(rows), math.ceil(size / (_FILL * tar_size)))
         shares = [even_share(len(rows), count, number) for number in range(count)]
-        works = [TarWork(split, it.start, it.stop, f"{split}/{number:06d}.tar") for number, it in enumerate(shares)]
+        works = [
+            TarWork(split, share.start, share.stop, f"{split}/{number:06d}.tar", keys.plan(share.start, share.stop))
+            for number, share in enumerate(shares)
+        ]
         return [Task(digest(work), size // count, work) for work in works]
 
 
@@ -227,7 +237,7 @@ def export(
     job = digest([{name: it.fingerprint for name, it in splits.items()}, tar_size])
     _make_room(output, job, writing)
     stage = WriteTars(splits, source, checks_shards=bool(opened.snapshot) and not folder.is_local)
-    tasks = [task for name in splits for task in stage.tasks(name, tar_size)]
+    tasks = [task for name, it in splits.items() for task in stage.tasks(name, SplitKeys(it.rows, progress), tar_size)]
     checkpoints = Checkpoints(output, job, "export")
     with ExitStack() as stack:
         runner = Runner(

@@ -113,6 +113,18 @@ def test_odd_rows_get_names_that_every_reader_takes_and_come_back(tmp_path, out)
     assert rows_of(tmp_path / "back", keys=True) == rows_of(tmp_path / "odd", keys=True)
 
 
+def test_keys_are_unique_across_the_tars_of_a_split(tmp_path, out):
+    keys = ["a", "b", "000000004", "000000005_", "a", "b", *(f"k{n % 7}" for n in range(20)), "000000004"]
+    dsio.save_to_disk({"train": [{"__key__": key, "txt": str(n)} for n, key in enumerate(keys)]}, tmp_path / "first")
+    report = dsio.export(tmp_path / "first", out, shard_size=25_000)
+    assert (report.splits["train"]["shards"] > 2, report.warnings) == (True, [])
+    assert [sample["__key__"] for sample in read(out / "train")] == [
+        key if keys.index(key) == n else f"{n:09d}" + "__" * (n in (4, 5)) for n, key in enumerate(keys)
+    ]
+    dsio.convert(out, tmp_path / "back")
+    assert rows_of(tmp_path / "back", keys=True) == rows_of(tmp_path / "first", keys=True)
+
+
 @pytest.mark.parametrize("layout", [published.coco, published.librispeech, published.hub, published.pairs])
 def test_converting_an_export_gives_the_rows_back(convert, out, tmp_path, layout):
     first = convert(layout().files, **layout().options)
