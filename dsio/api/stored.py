@@ -122,7 +122,7 @@ def describe(folder: Folder, opened: Opened, most_units: int | None = None) -> d
         for rejection in snapshot.rejections(most_units):
             causes.setdefault(rejection.cause, []).append(msgspec.to_builtins(rejection))
         described |= {
-            "splits": split_sizes(version),
+            "splits": split_sizes(snapshot),
             "format": version.shape.format,
             "format_version": snapshot.format_version,
             "dsio_version": version.dsio_version,

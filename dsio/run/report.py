@@ -6,7 +6,9 @@ from typing import Any
 
 from dsio.features import schema, types
 from dsio.sizes import counted
+from dsio.table.copied_sizes import copied_bytes
 from dsio.table.records import Counts, Version
+from dsio.table.snapshot import Snapshot
 
 _MOST_UNIT_WARNINGS = 20
 
@@ -38,9 +40,12 @@ def sample_counts(counts: Counts) -> dict[str, int]:
     return {name: getattr(counts, name) for name in ("read", "written", "filtered", "rejected", "added", "duplicates")}
 
 
-def split_sizes(version: Version) -> dict[str, dict[str, int]]:
-    """As a report has them."""
-    return {name: {"rows": it.rows, "shards": it.shards, "bytes": it.bytes} for name, it in version.splits.items()}
+def split_sizes(snapshot: Snapshot) -> dict[str, dict[str, int]]:
+    """Return the rows, shards and bytes of each split. The bytes include the split's files under media/."""
+    return {
+        name: {"rows": split.rows, "shards": split.shards, "bytes": split.bytes + copied_bytes(snapshot, name)}
+        for name, split in snapshot.version.splits.items()
+    }
 
 
 def storage_notes(version: Version) -> list[str]:

@@ -229,7 +229,7 @@ class _Run:
         return self._report(
             counts,
             {"total": total, "converted": converted, "reused": total - converted},
-            splits=split_sizes(snapshot.version),
+            splits=split_sizes(snapshot),
             notes=draft.plan.notes + storage_notes(snapshot.version),
         )
 

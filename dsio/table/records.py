@@ -132,7 +132,6 @@ class Fragment(Struct, frozen=True, omit_defaults=True, gc=False):
     grouped: bool = False  # it holds groups that must stay in one shard
     referenced: int = 0  # values that are paths outside the dataset
     copied: int = 0  # values that are paths into media/
-    copied_bytes: int = 0  # the size of the files under media/ that it names; 0 where dsio 0.1 stored it
     links: StoredFile | None = None
     receipt: StoredFile | None = None  # of a shard from format 1: it has the batches, `grouped` and the links
     lacks: list[str] = []  # the columns that its shard does not have; null where no column file has them
@@ -167,7 +166,6 @@ class ManifestRef(Struct, frozen=True, omit_defaults=True, gc=False):
     content: str  # a digest of the shards' checksums
     referenced: int = 0
     copied: int = 0
-    copied_bytes: int = 0  # the sum over its fragments; 0 unless all that have copies know theirs
     seconds: dict[str, float] = {}
     inline: list[Fragment] = []  # never stored: the fragments of a dataset that has no manifests
 
@@ -176,7 +174,6 @@ class ManifestRef(Struct, frozen=True, omit_defaults=True, gc=False):
         parts, seconds = [part for fragment in fragments for part in fragment.parts()], Counter[str]()
         for part in parts:
             seconds.update(part.seconds)
-        are_sizes_known = all(part.copied_bytes or not part.copied for part in parts)
         return ManifestRef(
             file=file,
             fragments=len(fragments),
@@ -185,7 +182,6 @@ class ManifestRef(Struct, frozen=True, omit_defaults=True, gc=False):
             content=digest([part.shard.checksum for part in parts]),
             referenced=sum(part.referenced for part in parts),
             copied=sum(part.copied for part in parts),
-            copied_bytes=sum(part.copied_bytes for part in parts) if are_sizes_known else 0,
             seconds=dict(seconds),
             inline=[] if file else fragments,
         )

@@ -137,7 +137,7 @@ class Editor:
         return Report(
             output=str(self.folder),
             format=shape.format,
-            splits=split_sizes(made.version),
+            splits=split_sizes(made),
             samples=sample_counts(change.counts),
             units={"total": change.tasks, "converted": done, "reused": change.tasks - done},
             ignored=0,
