@@ -100,6 +100,19 @@ def with_receipt(folder: Folder, fragment: Fragment) -> Fragment:
     )
 
 
+def without_channels(described: Any) -> Any:
+    """Return Hugging Face's description of features as format 1 wrote it, with nothing about audio's channels."""
+    if isinstance(described, list):
+        return list(map(without_channels, described))
+    if not isinstance(described, dict):
+        return described
+    return {
+        key: without_channels(value)
+        for key, value in described.items()
+        if not (key in ("mono", "num_channels") and isinstance(value, int))  # a column of that name is no number
+    }
+
+
 def _share(count: int, shards: int, index: int) -> int:
     """Format 1 counts paths by unit. Any shard of the unit may hold some, so none of them gets zero."""
     if not count:

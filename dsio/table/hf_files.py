@@ -13,7 +13,7 @@ from dsio.features.hf import hf_json, hf_yaml
 from dsio.features.types import Columns
 from dsio.formats import FORMATS
 from dsio.storage.checksums import digest
-from dsio.table import layout, versions
+from dsio.table import format1, layout, versions
 from dsio.table.records import StoredSplit, Version
 from dsio.table.snapshot import Snapshot
 
@@ -25,6 +25,7 @@ _CARD_KEYS = ("configs", "dataset_info")
 
 Appended = dict[str, tuple[StoredSplit, list[str]]]  # each split as it was before, and the shards added to it
 _Read = Callable[[str], bytes | None]
+_Respell = Callable[[Any], Any]  # changes Hugging Face's description of the features
 
 
 def _json(value: Any) -> bytes:
@@ -58,7 +59,7 @@ def _shard_names(snapshot: Snapshot, split: str, appended: Appended | None, read
     return [fragment.shard.name for fragment in snapshot.fragments(split)]
 
 
-def _split_files(snapshot: Snapshot, name: str, shards: list[str]) -> dict[str, bytes]:
+def _split_files(snapshot: Snapshot, name: str, shards: list[str], respell: _Respell) -> dict[str, bytes]:
     version = snapshot.version
     split, prefix = version.splits[name], _prefix(version, name)
     sizes = {"name": name, "num_bytes": split.bytes, "num_examples": split.rows}
@@ -76,12 +77,12 @@ def _split_files(snapshot: Snapshot, name: str, shards: list[str]) -> dict[str, 
     if snapshot.format_version > 1:
         state[_MANIFESTS_KEY] = _manifests_digest(split)
     return {
-        prefix + INFO: _json(info | {"features": hf_json(_features(version)), "splits": {name: sizes}}),
+        prefix + INFO: _json(info | {"features": respell(hf_json(_features(version))), "splits": {name: sizes}}),
         prefix + STATE: _json(state),
     }
 
 
-def _card(version: Version, shards: dict[str, list[str]], present: bytes | None) -> bytes | None:
+def _card(version: Version, shards: dict[str, list[str]], present: bytes | None, respell: _Respell) -> bytes | None:
     """The dataset card, with whatever a person added to the present one. None where there should be none."""
     if present is None and version.shape.format != "parquet":
         return None
@@ -100,7 +101,7 @@ def _card(version: Version, shards: dict[str, list[str]], present: bytes | None)
             for name, split in version.splits.items()
             if split.rows  # an empty one would keep Hugging Face from loading any
         ]
-        features = hf_yaml(_features(version))
+        features = respell(hf_yaml(_features(version)))
         ours = {"configs": [{"config_name": "default", "data_files": files}], "dataset_info": {"features": features}}
         if front | ours == front:
             return present
@@ -119,11 +120,18 @@ def stale(snapshot: Snapshot, appended: Appended | None = None) -> dict[str, byt
     """The derived files that are not as they should be, with their right content: None for one that should go."""
     version, read = snapshot.version, functools.cache(snapshot.folder.read_if_present)
     shards = {split: _shard_names(snapshot, split, appended, read) for split in version.splits}
-    wanted: dict[str, bytes | None] = {}
-    for split in version.splits:
-        wanted |= _split_files(snapshot, split, shards[split])
-    wanted[SPLITS] = _json({"splits": list(version.splits)}) if version.shape.is_dict else None
-    wanted[CARD] = _card(version, shards, read(CARD))
+
+    def derived(respell: _Respell) -> dict[str, bytes | None]:
+        files: dict[str, bytes | None] = {}
+        for split in version.splits:
+            files |= _split_files(snapshot, split, shards[split], respell)
+        files[SPLITS] = _json({"splits": list(version.splits)}) if version.shape.is_dict else None
+        files[CARD] = _card(version, shards, read(CARD), respell)
+        return files
+
+    wanted = derived(lambda described: described)
+    if snapshot.format_version == 1:  # a file that is still as that release wrote it is right too
+        wanted |= {name: data for name, data in derived(format1.without_channels).items() if read(name) == data}
     for name in snapshot.folder.files(depth=2) if appended is None else ():  # a split may have gone, or moved
         is_old_state = name.rpartition("/")[2] == STATE and name not in wanted
         if is_old_state and OWN_KEY.encode() in (read(name) or b""):
