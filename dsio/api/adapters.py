@@ -93,9 +93,8 @@ def _from_hf(dataset: Any) -> Data:
         return Items(
             table.replace_schema_metadata(notes) for table in dataset.with_format("arrow").iter(_HF_ROWS_A_BATCH)
         )
-    rows = Rows.all(
-        _HfShards(dataset.data, foreign.features_of(dataset.data.schema, schema.Features(dataset.features)))
-    )
+    described = schema.of_existing_data(dataset.features.to_dict())
+    rows = Rows.all(_HfShards(dataset.data, foreign.features_of(dataset.data.schema, described)))
     if dataset._indices is not None:
         rows = rows.select(dataset._indices.column(0).to_numpy().astype(np.int64))
     return Loaded(Split(rows, dataset._fingerprint), _stored_by_dsio(dataset))

@@ -23,7 +23,7 @@ def described_in(arrow: pa.Schema) -> Columns:
         noted = (
             json.loads(notes[b"dsio"]) if b"dsio" in notes else json.loads(notes[b"huggingface"])["info"]["features"]
         )
-        return {name: schema.from_json(feature) for name, feature in noted.items()}
+        return schema.of_existing_data(noted)
     except (KeyError, ValueError, TypeError, AttributeError, DsioError):
         return {}
 

@@ -7,14 +7,24 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from dsio.errors import SchemaError
+from dsio.errors import DsioError, SchemaError
 from dsio.features import types
 from dsio.features.types import Audio, ClassLabel, Columns, Feature, File, Image, Json, List, Tensor, Value, Video
 
+# Hugging Face's kinds of file that dsio does not decode, by their names in JSON and in a card's YAML.
+_OTHER_FILES = {
+    "Pdf": "pdf",
+    "Nifti": "nifti",
+    "Mesh": "mesh",
+    "BioSequence": "bio_sequence",
+    "BioStructure": "bio_structure",
+}
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind for kind in (Value, ClassLabel, File, Image, Audio, Video, Json, Tensor, *types.ARRAYS.values())
-} | {"Pdf": File, "Nifti": File, "Mesh": File}
+} | dict.fromkeys(_OTHER_FILES, File)
 _SHORTHAND: dict[str, Feature] = {"image": Image(), "audio": Audio(), "video": Video(), "file": File(), "json": Json()}
+_SHORTHAND |= dict.fromkeys(_OTHER_FILES.values(), File())
+_COMPOSITES = ("List", "LargeList", "Sequence", "Translation", "TranslationVariableLanguages")
 
 
 def to_json(feature: Feature, evidence: bool) -> Any:
@@ -45,6 +55,33 @@ def from_json(described: Any) -> Feature:
         raise SchemaError(f"cannot read the feature {dict(described)}") from None
 
 
+def of_existing_data(described: Mapping[str, Any]) -> Columns:
+    """Read the features that another program noted beside its data, for `foreign.features_of`.
+
+    A type that dsio does not know counts as a `File`, as each new one of Hugging Face has been. Where the data is no
+    file, its Arrow type decides.
+    """
+
+    def known(feature: Any) -> Any:
+        if isinstance(feature, list):
+            return list(map(known, feature))
+        if not isinstance(feature, Mapping):
+            return feature
+        kind = feature.get("_type")
+        if not isinstance(kind, str):
+            return {name: known(inner) for name, inner in feature.items()}
+        if "feature" in feature and kind in _COMPOSITES:
+            return {**feature, "feature": known(feature["feature"])}
+        if kind == "Value":
+            try:
+                from_json(feature)
+            except DsioError:
+                return "file"
+        return feature if kind in _CLASSES or kind in _COMPOSITES else "file"
+
+    return {name: from_json(known(feature)) for name, feature in described.items()}
+
+
 def _typed(kind: str, described: Mapping[str, Any]) -> Feature:
     if kind in ("List", "LargeList", "Sequence"):
         inner, length = from_json(described["feature"]), described.get("length", -1)
@@ -55,6 +92,8 @@ def _typed(kind: str, described: Mapping[str, Any]) -> Feature:
         return dict.fromkeys(sorted(described["languages"]), types.STRING)
     if kind == "TranslationVariableLanguages":
         return dict.fromkeys(("language", "translation"), List(types.STRING))
+    if kind == "Value" and str(described["dtype"]).startswith("fixed_size_binary"):
+        return Value("binary")
     if kind == "ClassLabel":
         return ClassLabel(described.get("names"), described.get("num_classes"))
     if kind.startswith("Array") and "string" in described["dtype"]:

@@ -119,7 +119,7 @@ def _open_hf_split(folder: Folder, prefix: str) -> Split:
     info = _read_json(folder, prefix + hf_files.INFO) or {}
     described = None
     if info.get("features") and hf_files.OWN_KEY not in state:
-        described = {name: schema.from_json(feature) for name, feature in info["features"].items()}
+        described = schema.of_existing_data(info["features"])
     rows, stamps = _listed_rows(folder, prefix, state["_data_files"], described)
     if indices_files := state.get("_indices_data_files"):
         mapping = _listed_rows(folder, prefix, indices_files, None)[0].table().column("indices")
