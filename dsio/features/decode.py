@@ -9,12 +9,12 @@ from typing import Any, cast
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features import columnar, json_text, types
+from dsio.features import columnar, json_text, nanoseconds, types
 from dsio.features.arrays import decode_arrays
 from dsio.features.media import codecs
 from dsio.features.media.encoded import DISK, Encoded
 from dsio.features.single_values import Getter, plain_getter, with_nulls
-from dsio.features.types import Array, Columns, Feature, File, Json, List, Tensor
+from dsio.features.types import Array, Columns, Feature, File, Json, List, Tensor, Value
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.parallel import in_threads
 
@@ -93,19 +93,25 @@ def _as_stored(column: pa.Array) -> list[Any]:
     return values
 
 
-def decoder(feature: Feature, media: MediaAccess) -> Decoder:
-    """Built once for a column, so that reading a row walks no types."""
-    if not types.holds(feature, File | Json | Array | Tensor):
+def decoder(feature: Feature, media: MediaAccess, use_pandas: bool = True) -> Decoder:
+    """Return the function that decodes a column. It is built once, so that reading a row walks no types.
+
+    Without `use_pandas`, times in nanoseconds have the same classes whether or not pandas is installed.
+    """
+    has_nanoseconds = any(isinstance(leaf, Value) and "[ns" in leaf.dtype for _, leaf in types.leaves(feature))
+    if not (has_nanoseconds or types.holds(feature, File | Json | Array | Tensor)):
         return _as_stored
     match feature:
+        case Value():
+            return partial(nanoseconds.to_python, use_pandas=use_pandas)
         case File():
             return lambda column: media.values(column, feature)
         case Array() | Tensor():
             return lambda column: decode_arrays(column, feature)
         case List():
-            return _list_decoder(decoder(feature.feature, media))
+            return _list_decoder(decoder(feature.feature, media, use_pandas))
         case dict():
-            return _struct_decoder({name: decoder(inner, media) for name, inner in feature.items()})
+            return _struct_decoder({name: decoder(inner, media, use_pandas) for name, inner in feature.items()})
     return lambda column: [None if text is None else json_text.load(text) for text in column.to_pylist()]
 
 

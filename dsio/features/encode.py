@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dsio import limits
 from dsio.errors import Misfit
-from dsio.features import columnar, json_text, types
+from dsio.features import columnar, json_text, nanoseconds, types
 from dsio.features.arrays import cast_numbers, encode_arrays
 from dsio.features.media import codecs
 from dsio.features.merge import family, is_number
@@ -76,6 +77,11 @@ def _scalars(values: Sequence[Any], feature: Value, rounding: bool) -> pa.Array:
             return pa.concat_arrays([_scalars([value], feature, rounding) for value in values])
         if pa.types.is_decimal(kind):
             values = [Decimal(str(value)) if isinstance(value, float) else value for value in values]
+        coarse, rests = zip(*map(nanoseconds.split, values), strict=True) if values else ((), ())
+        if any(rests):  # which Arrow's constructor would drop
+            if getattr(kind, "unit", None) != "ns":
+                raise _misfit(next(value for value, rest in zip(values, rests, strict=True) if rest), feature)
+            return pc.add_checked(_scalars(coarse, feature, rounding).view(pa.int64()), pa.array(rests)).view(kind)
         # Times and decimals: Arrow's checked cast refuses what its constructor would cut.
         own = pa.array(values, kind if getattr(kind, "unit", "") == "ns" and str not in map(type, values) else None)
         if pa.types.is_timestamp(own.type) and (not pa.types.is_timestamp(kind) or bool(own.type.tz) != bool(kind.tz)):

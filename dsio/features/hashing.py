@@ -1,6 +1,8 @@
-"""Hashes of values, which stay the same when a column's type is widened."""
+"""Hashes of values, for `--dedupe` and `--holdout`, and which changes of a column's type leave them as they are."""
 
+import datetime
 from collections.abc import Callable
+from decimal import Context, Decimal
 from typing import Any
 
 import numpy as np
@@ -8,30 +10,42 @@ import numpy.typing as npt
 import pyarrow as pa
 import xxhash
 
-from dsio.features import columnar, types
+from dsio.features import columnar, nanoseconds, types
 from dsio.features.columnar import Mask
 from dsio.features.decode import MediaAccess, decoder
 from dsio.features.media import segments
 from dsio.features.media.encoded import DISK
-from dsio.features.types import Audio, ClassLabel, Feature, File, Video
+from dsio.features.merge import family, widens_exactly
+from dsio.features.types import NULL, Audio, ClassLabel, Columns, Feature, File, Json, List, Value, Video
 from dsio.storage.checksums import checksum
 
 Hashes = npt.NDArray[np.uint64]
 
+_ALL_DIGITS = Context(prec=1000)
 
-def comparable(value: Any) -> Any:
-    """The same for a value before and after its column was widened."""
+
+def comparable(value: Any, normalize: bool = False) -> Any:
+    """Return a form of the value that stays the same when its column gains fields or gets wider numbers.
+
+    With `normalize`, it depends on neither a decimal's trailing zeros nor a timestamp's time zone.
+    """
     match value:
         case dict():
-            return {name: comparable(value[name]) for name in sorted(value, key=repr) if value[name] is not None}
+            names = sorted(value, key=repr)
+            return {name: comparable(value[name], normalize) for name in names if value[name] is not None}
         case list():
-            return list(map(comparable, value))
+            return [comparable(item, normalize) for item in value]
         case np.ndarray():
             return comparable(value.tolist())
         case bytes():
             return checksum(value)
         case float() if value.is_integer():
             return int(value)
+        case Decimal() if normalize and value.is_finite():
+            return int(value) if value == value.to_integral_value() else value.normalize(_ALL_DIGITS)
+        case datetime.datetime() if normalize and value.tzinfo:
+            coarse, rest = nanoseconds.split(value)
+            return coarse - datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC), rest
     return value
 
 
@@ -55,20 +69,80 @@ def plain_values(column: pa.Array, feature: Feature, of_file: Callable[[str], st
     """With labels as their names, and media as its checksum. `of_file` gives that for a value that is only a path."""
     if types.holds(feature, ClassLabel):
         column = columnar.map_leaves(column, feature, lambda leaf, kind, _: columnar.label_names(leaf, kind))
-    return decoder(feature, _MediaByContent(of_file))(column)
+    return decoder(feature, _MediaByContent(of_file), use_pandas=False)(column)
 
 
-def _digest(value: Any) -> bytes:
+def _digest(value: Any, normalize: bool) -> bytes:
     if isinstance(value, str):
         return xxhash.xxh3_128_digest(value.encode(errors="surrogatepass"))
     if isinstance(value, bytes):  # so that it equals media with this content
         return xxhash.xxh3_128_digest(checksum(value).encode())
-    return xxhash.xxh3_128_digest(ascii(value if type(value) is int else comparable(value)).encode(), seed=1)
+    return xxhash.xxh3_128_digest(ascii(value if type(value) is int else comparable(value, normalize)).encode(), seed=1)
+
+
+def _hashes(values: list[Any], normalize: bool) -> Hashes:
+    digests = b"".join([_digest(value, normalize) for value in values])
+    return np.frombuffer(digests, ">u8").astype(np.uint64).reshape(-1, 2)
 
 
 def hashes_of(values: list[Any]) -> Hashes:
-    """Two numbers of 64 bits for each. Datasets store these, so they must never change."""
-    return np.frombuffer(b"".join(map(_digest, values)), ">u8").astype(np.uint64).reshape(-1, 2)
+    """Return two numbers of 64 bits for each value, for `--dedupe`. Datasets store these, so they must never change."""
+    return _hashes(values, normalize=True)
+
+
+def holdout_keys(values: list[Any]) -> Hashes:
+    """Return the number that decides each value's split. A change to these would move test rows into train."""
+    return _hashes(values, normalize=False)[:, 0]
+
+
+def with_later_forms(column: pa.Array, feature: Feature, of_file: Callable[[str], str]) -> list[Any]:
+    """Return `plain_values`, and after them what those become if an append turns a CSV file's numbers into text.
+
+    This is for deleted rows, which cannot be hashed again when that happens.
+    """
+    is_parsed = isinstance(feature, Value) and feature.from_text and family(feature.dtype) != "string"
+    return plain_values(column, feature, of_file) + (column.cast(pa.string()).to_pylist() if is_parsed else [])
+
+
+def type_at(features: Columns, path: str) -> Feature:
+    """Return the type of a column, or of the field at a dotted path. It is null if there is none."""
+    return features.get(path) or dict(types.fields(features)).get(path, NULL)
+
+
+def keeps_hashes(old: Feature, new: Feature) -> bool:
+    """Return whether `hashes_of` gives the same for each value after its column's type changes from `old` to `new`."""
+    match old, new:
+        case dict(), dict():
+            return all(name in new and keeps_hashes(inner, new[name]) for name, inner in old.items())
+        case List(), List():
+            return keeps_hashes(old.feature, new.feature)
+        case File(), File():
+            return type(old) is type(new) or not getattr(old, "has_segments", False)
+        case Value(), Value() if old != NULL and family(new.dtype) == "string":
+            return family(old.dtype) == "string"
+    return widens_exactly(old, new)
+
+
+def keeps_holdout_keys(old: Feature, new: Feature) -> bool:
+    """Return whether `holdout_keys` gives the same for each value after such a change."""
+
+    def spellings(feature: Feature) -> set[tuple[str, Any]]:
+        kinds = ((path, types.arrow_type(leaf)) for path, leaf in types.leaves(feature))
+        return {(path, getattr(kind, "scale", getattr(kind, "tz", None))) for path, kind in kinds}
+
+    return keeps_hashes(old, new) and {pair for pair in spellings(old) if pair[1] is not None} <= spellings(new)
+
+
+def hashes_hold_for_any_history(feature: Feature) -> bool:
+    """Return whether hashes that version 0.1 stored can be trusted for a column that now has this type.
+
+    It did not record the type that it hashed, and it hashed decimals and times as they were spelt.
+    """
+    doubtful = ("string", "decimal", "timestamp", "time", "duration")
+    return not any(
+        isinstance(leaf, Json) or (isinstance(leaf, Value) and family(leaf.dtype) in doubtful)
+        for _, leaf in types.leaves(feature)
+    )
 
 
 def are_present(values: list[Any]) -> Mask:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsio import limits
-from dsio.features import json_text, sparse, types
+from dsio.features import json_text, nanoseconds, sparse, types
 from dsio.features.media import codecs
 from dsio.features.merge import bits_needed, merge
 from dsio.features.types import NULL, Feature, Json, List, Value
@@ -78,8 +78,8 @@ def _of_arrow_scalars(values: Sequence[Any], path: str) -> Feature:
         kinds = {pa.array([value]).type for value in values}
     except (pa.ArrowException, ValueError, TypeError):
         return Json()
-    if any(getattr(value, "nanosecond", 0) for value in values):  # pandas' timestamps
-        kinds = {pa.timestamp("ns", kind.tz) for kind in kinds}
+    if any(nanoseconds.split(value)[1] for value in values):
+        kinds = {nanoseconds.with_unit(kind, "ns") for kind in kinds}
     if isinstance(values[0], datetime.time) and any(value.tzinfo for value in values):
         return Json()
     return _merged([Value(types.dtype_name(kind)) for kind in kinds], path)

@@ -10,9 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dsio import limits
 from dsio.errors import Misfit
+from dsio.features import nanoseconds
 
 _TAG = "$dsio"
 _RESTORE: dict[str, Callable[[Any], Any]] = {
@@ -23,6 +25,7 @@ _RESTORE: dict[str, Callable[[Any], Any]] = {
     "date": datetime.date.fromisoformat,
     "time": datetime.time.fromisoformat,
     "timedelta": lambda parts: datetime.timedelta(*parts),
+    "nanoseconds": lambda parts: nanoseconds.join(*parts),
     "decimal": decimal.Decimal,
 }
 TOO_DEEP = f"it is nested more than {limits.JSON_DEPTH} deep, which is the limit"
@@ -46,6 +49,8 @@ def _plain(value: Any, depth: int) -> Any:
             return _tagged("pairs", [[_plain(key, depth), _plain(item, depth + 1)] for key, item in value.items()])
         case bytes() | bytearray() | memoryview():
             return _tagged("bytes", base64.b64encode(value).decode())
+        case np.datetime64() | np.timedelta64() if np.datetime_data(value.dtype)[0] == "ns":  # its item is an integer
+            return _plain(nanoseconds.to_python(pa.array(np.array([value])))[0], depth)
         case np.generic():
             return _plain(value.item(), depth + 1)
         case np.ndarray() if value.dtype.hasobject:
@@ -54,6 +59,8 @@ def _plain(value: Any, depth: int) -> Any:
             saved = io.BytesIO()
             np.save(saved, value, allow_pickle=False)
             return _tagged("array", base64.b64encode(saved.getvalue()).decode())
+        case datetime.datetime() | datetime.time() | datetime.timedelta() if nanoseconds.split(value)[1]:
+            return _tagged("nanoseconds", _plain(nanoseconds.split(value), depth))
         case datetime.datetime():
             return _tagged("datetime", value.isoformat())
         case datetime.date() | datetime.time():

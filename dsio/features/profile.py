@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
-from dsio.features import columnar, types
+from dsio.features import columnar, nanoseconds, types
 from dsio.features.arrays import Numbers
 from dsio.features.types import ClassLabel, Feature, List, Value
 
@@ -60,6 +61,17 @@ class Spread:
         }
 
 
+def _shortened(value: Any) -> Any:
+    """Return the key under which a value is counted. For a long text, that is its beginning and a hash of all of it."""
+    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+        return value[:_LONGEST_TEXT] + xxhash.xxh3_128_hexdigest(value.encode())
+    return value
+
+
+def _shown(key: Any) -> Any:
+    return f"{key[:_LONGEST_TEXT]}…" if isinstance(key, str) and len(key) > _LONGEST_TEXT else key
+
+
 @dataclass
 class Profile:
     """Of one column, or one field. `spread` is of its numbers, or of the lengths of its texts, bytes or lists."""
@@ -80,8 +92,9 @@ class Profile:
         if isinstance(self.feature, List):
             self.spread.add(columnar.list_lengths(values), random)
         elif pa.types.is_temporal(kind):
-            if not pa.types.is_duration(kind):
-                self._note_times(list(pc.min_max(values).as_py().values()))
+            ticks = values.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+            ends = pa.array(pc.min_max(ticks).as_py().values(), ticks.type).view(kind)
+            self._note_times(nanoseconds.to_python(ends, use_pandas=False))
         elif pa.types.is_floating(kind) or pa.types.is_decimal(kind):
             self.spread.add(columnar.to_numpy(values.cast(pa.float64())), random)
         elif "binary" in str(kind):
@@ -92,12 +105,12 @@ class Profile:
     def _add_countable(self, values: pa.Array, random: "np.random.Generator") -> None:
         if "string" in str(values.type):
             self.spread.add(columnar.to_numpy(pc.utf8_length(values)), random)
-            values = pc.utf8_slice_codeunits(values, 0, _LONGEST_TEXT)
         elif pa.types.is_integer(values.type) and isinstance(self.feature, Value):
             self.spread.add(columnar.to_numpy(values), random)
         distinct, counts = pc.value_counts(values).flatten()
         most = np.argsort(-columnar.to_numpy(counts), kind="stable")[: self._most_counted + 1]
-        self._count(Counter(dict(zip(distinct.take(most).to_pylist(), counts.take(most).to_pylist(), strict=True))))
+        keys = map(_shortened, distinct.take(most).to_pylist())
+        self._count(Counter(dict(zip(keys, counts.take(most).to_pylist(), strict=True))))
 
     @property
     def _most_counted(self) -> int:
@@ -131,6 +144,6 @@ class Profile:
         if self.common:
             names = dict(enumerate(feature.names)) if isinstance(feature, ClassLabel) else {}
             most = sorted(self.common.items(), key=lambda it: (-it[1], it[0]))[:_SHOWN]
-            told["common"] = [[names.get(value, value), count] for value, count in most]
+            told["common"] = [[names.get(value, _shown(value)), count] for value, count in most]
             told["distinct"] = len(self.common) if self.is_counted_exactly else None
         return told

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.errors import OptionError
+from dsio.features.nanoseconds import split as split_nanoseconds
 
 NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # `007` is text, as it is in a CSV file
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
@@ -89,11 +90,10 @@ def constant(value: Any) -> Constant:
         case pa.Scalar():
             return constant(value.as_py())
         case datetime.date() | datetime.time() | datetime.timedelta() if value == value:
-            time = constant(pa.scalar(value))
+            coarse, rest = split_nanoseconds(value)  # Arrow's constructor would drop the rest
+            time = constant(pa.scalar(coarse))
             assert isinstance(time, Time)
-            # pandas' values have nanoseconds, which Arrow's constructor drops.
-            finer = getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
-            return Time(time.kind, time.nanoseconds // 1000 * 1000 + finer, time.has_zone)
+            return Time(time.kind, time.nanoseconds + rest, time.has_zone)
         case None:
             raise OptionError(
                 "a filter cannot compare with null, since nothing equals or differs from it. Write 'x is null' or "

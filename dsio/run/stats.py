@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from dsio.errors import MediaError, Misfit, MissingFileError
 from dsio.features import columnar
+from dsio.features.arrays import Numbers
 from dsio.features.decode import MediaAccess
 from dsio.features.media import codecs
 from dsio.features.media.encoded import Encoded
@@ -24,6 +26,7 @@ from dsio.storage.parallel import in_threads
 from dsio.table.rows import Rows, even_share
 
 _BYTES_A_TASK = 2**27
+_FILE = np.dtype([("key", np.uint64), ("size", np.int64), ("seconds", np.float64)])
 
 Stretches = list[tuple[float, float]]
 
@@ -35,6 +38,14 @@ def _joined(stretches: Stretches) -> Stretches:
             start, end = joined[-1][0], max(end, joined.pop()[1])
         joined.append((start, end))
     return joined
+
+
+def _length(stretches: Stretches) -> float:
+    return sum(max(0, end - start) for start, end in stretches)
+
+
+def _key(path: str) -> int:
+    return xxhash.xxh3_64_intdigest(path.encode())
 
 
 def _measured(value: Encoded) -> tuple[int, float] | None:
@@ -49,51 +60,83 @@ def _measured(value: Encoded) -> tuple[int, float] | None:
 
 
 @dataclass
-class MediaProfile:
-    """A file that many rows or segments name counts once, with the time that they cover."""
+class _WholeFiles:
+    """The distinct files that rows name by their paths. There may be many millions, so each takes only 24 bytes."""
 
-    sizes: Spread = field(default_factory=Spread)
-    seconds: float = 0
+    parts: list[Numbers] = field(default_factory=list)  # of `_FILE`; only the first is sure to have no repeats
+    unchecked: int = 0  # the files in the other parts
+
+    def add(self, files: Numbers) -> None:
+        self.parts.append(files)
+        self.unchecked += len(files)
+        if self.unchecked > len(self.parts[0]):
+            self.distinct()
+
+    def distinct(self) -> Numbers:
+        """Drop the repeats, and return the files in the order of their keys."""
+        files = np.concatenate([np.zeros(0, _FILE), *self.parts])
+        self.parts, self.unchecked = [files[np.unique(files["key"], return_index=True)[1]]], 0
+        return self.parts[0]
+
+
+@dataclass
+class MediaProfile:
+    """The sizes and durations of one column's media. A file counts once, in however many rows and shards it is named.
+
+    Of a file that rows name only segments of, the time that those cover counts.
+    """
+
+    embedded: Spread = field(default_factory=Spread)  # the sizes of values that have their own bytes
+    embedded_seconds: float = 0
+    whole: _WholeFiles = field(default_factory=_WholeFiles)
+    segmented: dict[int, tuple[int, Stretches]] = field(default_factory=dict)  # the size and the segments, by key
     unreadable: int = 0
-    shared: dict[str, tuple[int, Stretches]] = field(default_factory=dict)
 
     def add(self, values: list[Encoded], random: "np.random.Generator") -> None:
         by_file = defaultdict[Any, list[Encoded]](list)
         for number, value in enumerate(values):
             by_file[value.whole().path if value.data is None else number].append(value)
-        wholes = [its[0].whole() for its in by_file.values()]
-        measure = map if all(it.data is not None for it in wholes) else in_threads
-        sizes = []
-        for (path, its), found in zip(by_file.items(), measure(_measured, wholes), strict=True):
+        files = [named[0].whole() for named in by_file.values()]
+        measure = map if all(file.data is not None for file in files) else in_threads
+        sizes, whole = [], []
+        for (path, named), found in zip(by_file.items(), measure(_measured, files), strict=True):
             if found is None:
-                self.unreadable += len(its)
+                self.unreadable += len(named)
                 continue
-            stretches = [
-                (it.start, min(found[1], it.end or math.inf)) if (it := value.segment) else (0, found[1])
-                for value in its
-            ]
-            if isinstance(path, str) and (len(its) > 1 or its[0].segment or path in self.shared):
-                self._share(path, found[0], stretches)
+            size, seconds = found
+            segments = [value.segment for value in named if value.segment]
+            stretches = [(segment.start, min(seconds, segment.end or math.inf)) for segment in segments]
+            if not isinstance(path, str):
+                sizes.append(size)
+                self.embedded_seconds += _length(stretches) if segments else seconds
+            elif len(segments) < len(named):
+                whole.append((_key(path), size, seconds))
             else:
-                sizes.append(found[0])
-                self.seconds += max(0, stretches[0][1] - stretches[0][0])
-        self.sizes.add(np.array(sizes, np.int64), random)
+                self._add_segments(_key(path), size, stretches)
+        self.embedded.add(np.array(sizes, np.int64), random)
+        if whole:
+            self.whole.add(np.array(whole, _FILE))
 
-    def _share(self, path: str, size: int, stretches: Stretches) -> None:
-        self.shared[path] = size, _joined(stretches + self.shared.get(path, (0, []))[1])
+    def _add_segments(self, key: int, size: int, stretches: Stretches) -> None:
+        self.segmented[key] = size, _joined(stretches + self.segmented.get(key, (0, []))[1])
 
     def merge(self, other: "MediaProfile") -> None:
-        self.sizes.merge(other.sizes)
-        self.seconds, self.unreadable = self.seconds + other.seconds, self.unreadable + other.unreadable
-        for path, (size, stretches) in other.shared.items():
-            self._share(path, size, stretches)
+        self.embedded.merge(other.embedded)
+        self.embedded_seconds += other.embedded_seconds
+        self.unreadable += other.unreadable
+        self.whole.add(other.whole.distinct())
+        for key, (size, stretches) in other.segmented.items():
+            self._add_segments(key, size, stretches)
 
     def to_dict(self, kind: Feature) -> dict[str, Any]:
-        sizes = replace(self.sizes)
-        sizes.add(np.array([self.shared[path][0] for path in sorted(self.shared)], np.int64), np.random.default_rng(0))
+        whole, keys = self.whole.distinct(), np.array(sorted(self.segmented), np.uint64)
+        segmented = [self.segmented[key] for key in keys[~np.isin(keys, whole["key"])].tolist()]
+        sizes, random = replace(self.embedded), np.random.default_rng(0)
+        sizes.add(whole["size"], random)
+        sizes.add(np.array([size for size, _ in segmented], np.int64), random)
         told = {"files": sizes.count, "bytes": int(sizes.total), "size": sizes.to_dict(), "unreadable": self.unreadable}
-        covered = sum(max(0, end - start) for _, stretches in self.shared.values() for start, end in stretches)
-        return told | {"hours": (self.seconds + covered) / 3600} if isinstance(kind, Audio | Video) else told
+        seconds = self.embedded_seconds + float(whole["seconds"].sum()) + sum(_length(parts) for _, parts in segmented)
+        return told | {"hours": seconds / 3600} if isinstance(kind, Audio | Video) else told
 
 
 def _with_fields(path: str, column: pa.Array, feature: Feature) -> Iterator[tuple[str, pa.Array, Feature]]:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import OptionError, did_you_mean
+from dsio.features import nanoseconds
 from dsio.features.columnar import Ints, Mask, to_mask
 
 
@@ -22,11 +23,11 @@ class GroupNumbers:
             raise OptionError("--keep-together needs a column of plain values, such as an episode's number")
         starts = np.zeros(len(column), bool)
         if len(column):
-            starts[0] = self._last != [column[0].as_py()]
+            starts[0] = self._last != nanoseconds.to_python(column[:1])
             if column.null_count < len(column):
                 before, after = column[:-1], column[1:]
                 starts[1:] = to_mask(pc.not_equal(before, after)) | to_mask(pc.xor(before.is_null(), after.is_null()))
-            self._last = [column[-1].as_py()]
+            self._last = nanoseconds.to_python(column[-1:])
         return starts
 
     def number(self, column: pa.Array) -> Ints:

@@ -31,7 +31,7 @@ class SampleKeys(Step):
 
     def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
         for batch in batches:
-            yield replace(batch, keys=hashing.hashes_of(self._keys(batch, scope))[:, 0])
+            yield replace(batch, keys=hashing.holdout_keys(self._keys(batch, scope)))
 
     def _keys(self, batch: Batch, scope: Scope) -> list[Any]:
         def below_source(url: str) -> str:

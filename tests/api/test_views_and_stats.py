@@ -11,7 +11,7 @@ import pytest
 import dsio
 from dsio.run import stats as stats_stage
 from tests.support import published
-from tests.support.build import jsonl, numbered_tars, png, rows_of, run, snapshot, tar, video, wav
+from tests.support.build import jsonl, numbered_tars, png, rows_of, run, snapshot, tar, video, wav, write
 from tests.support.proxy import proxied
 
 
@@ -167,3 +167,23 @@ def test_preview_plots_numbers(convert, tmp_path):
     run("preview", out, "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert ("from 0 to 8; median 4" in page, "Balance of label" in page, "<h3>&lt;b&gt;" in page) == (True, True, True)
+
+
+def test_a_file_counts_once_in_however_many_shards_and_tasks(source, out, monkeypatch):
+    monkeypatch.setattr(stats_stage, "_BYTES_A_TASK", 1)
+    sounds = {f"{number}.wav": wav(number, 8000 * number) for number in (1, 2, 3)}
+    write(source, sounds)
+    for names in (["1.wav", "2.wav"], ["2.wav", "3.wav#t=0,1"], ["1.wav#t=0,0.5", "3.wav#t=0.5,2", "2.wav"]):
+        rows = [{"audio": f"{source}/{name}"} for name in names]
+        dsio.save_to_disk({"train": rows}, out, features={"audio": "audio"}, media="reference", mode="append")
+    told = dsio.stats(out, engine="local")["splits"]["train"]["columns"]["audio"]
+    assert (told["count"], told["files"], told["bytes"]) == (7, 3, sum(map(len, sounds.values())))
+    assert told["hours"] == pytest.approx((1 + 2 + 2) / 3600)
+
+
+def test_long_texts_with_one_beginning_are_told_apart(out):
+    prompt = "You are a helpful assistant. " * 20
+    for endings in ("aab", "ac"):
+        dsio.save_to_disk({"train": [{"text": prompt + ending} for ending in endings]}, out, mode="append")
+    told = dsio.stats(out, engine="local")["splits"]["train"]["columns"]["text"]
+    assert (told["distinct"], told["common"]) == (3, [[f"{prompt[:200]}…", count] for count in (3, 1, 1)])

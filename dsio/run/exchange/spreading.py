@@ -164,7 +164,7 @@ class Spreader:
         assert keys is not None
         if self._asked.holdout_by:
             values = self._values(batch, self._asked.holdout_by)
-            keys = np.where(hashing.are_present(values), hashing.hashes_of(values)[:, 0], keys)
+            keys = np.where(hashing.are_present(values), hashing.holdout_keys(values), keys)
         targets = self._asked.held_out(keys)
         return targets if batch.groups is None else self._group_targets.of_first(batch.groups, targets)
 
