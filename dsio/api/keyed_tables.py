@@ -1,108 +1,209 @@
-"""Reading the table of an update or a delete. It is typed as any source is, and then held in memory."""
+"""Fitting the table of an update or a delete to the dataset: its column names, its types, its key and its nulls."""
 
 import os
-import tempfile
-from collections.abc import Mapping
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from dsio.api.converting import run_conversion
-from dsio.api.dataset import Dataset
-from dsio.api.saving import save_to_disk
-from dsio.api.stored import load_from_disk
-from dsio.errors import OptionError
-from dsio.features import types
-from dsio.features.merge import is_number
-from dsio.features.schema import Features
+from dsio.api.table_reading import ReadTable, format_of, in_memory, is_data_frame, is_file, read_table
+from dsio.errors import BadSampleError, OptionError, SourceError, did_you_mean
+from dsio.features import columnar, types
+from dsio.features.columnar import Mask
+from dsio.features.merge import family, is_number
 from dsio.features.types import NULL, STRING, ClassLabel, Columns, Feature, File, Json, Value
 from dsio.options import Options
-from dsio.run.editing.keys import KeyedTable, find_key
-from dsio.run.progress import Progress
+from dsio.run.editing.keys import ExplicitNulls, KeyedTable, find_key
 from dsio.sizes import counted
-from dsio.sources.table.formats import table_format
+from dsio.sources.table.explicit_nulls import NULLS, UNCLEAR
 from dsio.storage import Folder, urls
 from dsio.table.memory import MemoryShards
 from dsio.table.opening import open_dataset
 from dsio.table.rows import Rows
-
-OPTIONS = ("encoding", "delimiter", "header", "quotes", "file_column", "media_root")
 
 
 def _is_number(feature: Feature) -> bool:
     return isinstance(feature, Value) and is_number(feature.dtype)
 
 
+def _is_integer(feature: Feature) -> bool:
+    return isinstance(feature, Value) and "int" in feature.dtype
+
+
 def _type_of_cells(found: Feature, stored: Feature) -> Feature:
-    """For text that looks like `found`, and goes into a column of the type `stored`."""
+    """Return the type to read CSV cells as that look like `found`, and go into a column of the type `stored`."""
     if isinstance(stored, ClassLabel):
         return STRING if any(name.isdigit() for name in stored.names) else found
-    may_widen = _is_number(found) and _is_number(stored) and "int" in types.describe(stored)
+    may_widen = _is_number(found) and _is_integer(stored)
     return found if may_widen or stored == NULL or types.holds(stored, File | Json) else stored
 
 
-def _is_named_by_kind(name: str, feature: Feature) -> bool:
-    return isinstance(feature, File) and name == type(feature).__name__.lower()
+def _type_of_key_cells(found: Feature, stored: Feature) -> Feature:
+    """Like `_type_of_cells`, for a key. One that cannot be a whole number is no bad row: it just matches nothing."""
+    return found if _is_integer(stored) else _type_of_cells(found, stored)
 
 
-def _in_memory(table: Any) -> Any:
-    if isinstance(table, Mapping):
-        return Dataset.from_dict(table)
-    if type(table).__name__ == "DataFrame" and hasattr(table, "iloc"):
-        return pa.Table.from_pandas(table, preserve_index=any(table.index.names))
-    return table
+def _type_of_json_values(found: Feature, stored: Feature) -> Feature:
+    """Return the type to read JSON values as. JSON has no times, so it writes them as text."""
+    is_time = isinstance(stored, Value) and family(stored.dtype) in ("date", "timestamp", "decimal")
+    return stored if is_time and found == STRING else found
 
 
-def _read(table: Any, options: Options, shaping: dict[str, Any]) -> tuple[pa.Table, Columns, list[str]]:
-    """Its values, their features, and warnings."""
-    with tempfile.TemporaryDirectory(prefix="dsio") as path:
-        if isinstance(table, str | os.PathLike):
-            reading = {name: getattr(options, name) for name in OPTIONS}
-            reading["source_options"] = options.source_options or options.storage_options
-            reading["max_rejected"] = options.max_rejected
-            report = run_conversion(table, path, replace(Options.parse(shaping), **reading), Progress())
-        else:
-            report = save_to_disk(_in_memory(table), path, **shaping)
-        stored = load_from_disk(path)["all"]
-        whole, features = stored.to_arrow(), stored.features  # the mapping outlives the files
-    if isinstance(options.file_column, str):  # a conversion names a lone one by its kind
-        names = [options.file_column if _is_named_by_kind(*it) else it[0] for it in features.items()]
-        whole, features = whole.rename_columns(names), Features(dict(zip(names, features.values(), strict=True)))
-    warnings = report.warnings
-    if skipped := report.samples["rejected"]:
-        warnings = [*warnings, f"the table has {counted(skipped, 'bad row')}, which changed nothing"]
-    return whole, features, warnings
+def _with_integers(values: pa.Table, features: Columns, stored: Columns) -> tuple[pa.Table, Columns]:
+    """Turn back into integers the columns of a DataFrame that pandas has made floats of, because they have gaps."""
+    columns, features = dict(zip(values.column_names, values.columns, strict=True)), dict(features)
+    for name, column in columns.items():
+        takes_integers = _is_integer(old := stored.get(name, NULL)) or isinstance(old, ClassLabel)
+        if takes_integers and column.null_count and pa.types.is_floating(column.type):
+            with suppress(pa.ArrowInvalid):  # it has fractions
+                columns[name], features[name] = column.cast(pa.int64()), Value("int64")
+    return pa.table(columns), features
 
 
-def keyed_table(table: Any, on: Any, folder: Folder, options: Options, gives_values: bool) -> KeyedTable:
-    """Cells of text are read as the types of the dataset's columns, so that `1.50` stays as it is in one of text."""
-    if not isinstance(on, str):
+def _spellings(names: Iterable[str], paths: Collection[str], whose: str) -> dict[str, str]:
+    """Return the dataset's spelling of those of these names that differ from it only in case or surrounding space."""
+    names, alike, found = dict.fromkeys(names), defaultdict(list), dict[str, str]()
+    for path in paths:
+        if path not in names:
+            alike[path.strip().casefold()].append(path)
+    for name in names:
+        meant = [] if name in paths else alike.get(name.strip().casefold(), [])
+        if len(meant) > 1:
+            raise OptionError(f"{name!r} of {whose} may mean {meant[0]!r} or {meant[1]!r}; say which with --rename")
+        if meant and meant[0] in found:
+            raise OptionError(
+                f"both {found[meant[0]]!r} and {name!r} of {whose} may mean {meant[0]!r}; say which with --rename"
+            )
+        found |= dict.fromkeys(meant, name)
+    return {name: path for path, name in found.items()}
+
+
+def _key_names(on: Any, paths: Collection[str]) -> tuple[str, ...]:
+    """Return the columns that --on names, as the dataset spells them."""
+    if isinstance(on, str):
+        on = [on] if on in paths else [name.strip() for name in on.split(",")]
+    names = list(on) if isinstance(on, Iterable) else []
+    if not names or not all(isinstance(name, str) for name in names):
         raise OptionError("a table needs --on, the name of the column of keys that it shares with the dataset")
+    spellings = _spellings(names, paths, "--on")
+    return tuple(dict.fromkeys(spellings.get(name, name) for name in names))
+
+
+def _renamed(path: str, names: Mapping[str, str]) -> str:
+    """Return a dotted path with the new name of the column that it is or leads into."""
+    column = path
+    while column and column not in names:
+        column = column.rpartition(".")[0]
+    return names[column] + path[len(column) :] if column else path
+
+
+def _explicit_nulls(
+    read: ReadTable, renames: list[Mapping[str, str]], paths: Collection[str], whose: str
+) -> ExplicitNulls:
+    """Return which nulls the table spells out. Refuse a word such as NA in a column that the dataset has."""
+    if NULLS not in read.features:
+        return ExplicitNulls(np.ones(len(read.values), bool))
+    lists = columnar.one_array(read.values[NULLS]).cast(pa.list_(pa.string()))
+    entries, rows = lists.flatten().dictionary_encode(), columnar.to_numpy(pc.list_parent_indices(lists))
+    order = np.argsort(numbers := columnar.to_numpy(entries.indices), kind="stable")
+    groups = np.split(rows[order], numbers[order].searchsorted(np.arange(1, len(entries.dictionary))))
+    by_path: dict[str, Mask] = {}
+    for entry, group in zip(entries.dictionary.to_pylist(), groups, strict=False):
+        path, _, word = entry.partition(UNCLEAR)
+        for names in renames:
+            path = _renamed(path, names)
+        if not word:
+            by_path.setdefault(path, np.zeros(len(lists), bool))[group] = True
+        elif path in paths:
+            raise SourceError(
+                f"{whose} has {word!r} in the column {path!r}, which may mean null or no change. "
+                f"To set null there, give --null {word}. To leave the value as it is, leave the cell empty"
+            )
+    return ExplicitNulls(columnar.to_mask(lists.is_null()), by_path)
+
+
+def _check_has_keys(table: KeyedTable, options: Options, rejected: int) -> None:
+    """Count the rows that have values and no key as bad rows, since those values can go nowhere."""
+    rows = table.rows_without_key()
+    if len(rows) and not options.max_rejected.allows(rejected + len(rows), rejected + len(table.rows)):
+        raise BadSampleError(
+            f"{counted(len(rows), 'row')} of {table.name} had values but no {','.join(table.on)!r}; the first is row "
+            f"{rows[0] + 1}. Give each its key, or pass over such rows with --max-rejected N or P%"
+        )
+
+
+class _Reader:
+    """Reads one table as often as it takes to learn its names and types."""
+
+    def __init__(self, table: Any, options: Options, gives_values: bool, null: str | None) -> None:
+        self.name = urls.public(os.fspath(table)) if is_file(table) else "the table"
+        if null and (format_of(table) or ("csv" if is_file(table) else "")) != "csv":
+            raise OptionError(f"--null spells null in a CSV, and {self.name} has nulls of its own")
+        self._options, self._null_text = options, (null or "") if gives_values and null != "" else None
+        self._table, self._has_nulls = table, False
+        if not is_file(table):
+            self._table, self._has_nulls = in_memory(table, lists_nulls=self._null_text is not None)
+
+    def read(self, key: Iterable[str] | None, declared: Columns) -> ReadTable:
+        """Read the columns that --columns names, and those of `key`. With no `key`, read all."""
+        columns = None
+        if self._options.columns and key is not None:
+            columns = list(dict.fromkeys([*key, *self._options.columns, *[NULLS] * self._has_nulls]))
+        return read_table(self._table, self._options, columns, declared, self._null_text)
+
+    def first(self, on: tuple[str, ...]) -> tuple[ReadTable, list[str]]:
+        """Return the table with its inferred types, and its own spelling of the key's columns."""
+        try:
+            read = self.read(on, {})
+        except OptionError:  # --columns needs the key by its name, which the table may spell in another way
+            if not self._options.columns:
+                raise
+            read = self.read(self._own_names(on, self.read(None, {})), {})
+        return read, self._own_names(on, read)
+
+    def _own_names(self, on: tuple[str, ...], read: ReadTable) -> list[str]:
+        own = {path: name for name, path in _spellings(read.features, on, self.name).items()}
+        return [own.get(path, path) for path in on]
+
+
+def keyed_table(
+    table: Any, on: Any, folder: Folder, options: Options, gives_values: bool, null: str | None = None
+) -> KeyedTable:
+    """Read a table in the types of this dataset's columns, so that `1.50` stays as it is in a column of text."""
     stored = next((split.rows.features for split in open_dataset(folder).splits.values()), {})
-    key = find_key(stored, on, str(folder))
-    is_named = isinstance(table, str | os.PathLike)
-    name = urls.public(os.fspath(table)) if is_named else "the table"
-    is_text = is_named and (table_format(name) == "csv" or name.endswith(".txt"))
+    paths = dict(types.fields(stored))
+    key = find_key(stored, on := _key_names(on, paths), str(folder))
+    reader, format = _Reader(table, options, gives_values, null), format_of(table)
+    read, own_key = reader.first(on)
+    for old, new in options.rename.items() if not options.columns else ():
+        if new not in read.features:
+            hint = did_you_mean(old, read.features)
+            raise OptionError(f"--rename names {old!r}, which is no column of {reader.name}{hint}")
+    chosen = {*options.rename.values(), *options.features} - paths.keys()  # names that the user has asked for
+    spellings = _spellings(
+        (name for name in read.features if name not in chosen), paths if gives_values else on, reader.name
+    )
+    wanted = paths | options.features if gives_values else key
     declared: Columns = {}
-    if is_text and STRING in (key, _type_of_cells(NULL, key)):
-        declared[on] = STRING
-    shaping: dict[str, Any] = {
-        "rename": options.rename,
-        "columns": options.columns and list(dict.fromkeys([on, *options.columns])),
-        "engine": "local",
-        "media": "embed",
-        "split": "all",
-        "features": declared,
-    }
-    if is_named and (is_text or table_format(name)):
-        shaping["kind"] = "table"
-    whole, found, warnings = _read(table, options, shaping)
-    if is_text and gives_values:
-        wanted = dict(types.fields(stored)) | options.features
-        typed = {it: _type_of_cells(found[it], wanted[it]) for it in found if it in wanted and it != on}
-        if differing := {it: feature for it, feature in typed.items() if feature != found[it]}:
-            whole, found, warnings = _read(table, options, shaping | {"features": declared | differing})
-    is_only_declared = on in found and whole[on].null_count == len(whole) > 0
-    names = [column for column in found if column != on or not is_only_declared]
-    return KeyedTable(name, Rows.all(MemoryShards(whole, found)).with_columns(names), on, warnings)
+    for name, found in read.features.items():
+        if (path := spellings.get(name, name)) in wanted and format in ("csv", "json"):
+            rule = _type_of_json_values if format == "json" else _type_of_key_cells if path in on else _type_of_cells
+            if (feature := rule(found, wanted[path])) != found:
+                declared[name] = feature
+    if declared:
+        read = reader.read(own_key, declared)
+    features = {spellings.get(name, name): feature for name, feature in read.features.items() if name != NULLS}
+    nulls = ExplicitNulls(np.zeros(len(read.values), bool))
+    if gives_values:
+        nulls = _explicit_nulls(read, [options.rename, spellings], paths.keys() - set(on), reader.name)
+    values = read.values.select([name for name in read.features if name != NULLS]).rename_columns(list(features))
+    if is_data_frame(table):
+        values, features = _with_integers(values, features, paths)
+    keyed = KeyedTable(reader.name, Rows.all(MemoryShards(values, features)), on, nulls, read.warnings)
+    if gives_values:
+        _check_has_keys(keyed, options, read.rejected)
+    return keyed

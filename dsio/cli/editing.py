@@ -10,7 +10,7 @@ from dsio.cli import flags, printing
 from dsio.cli.flags import Text, Texts, option
 
 Table = Annotated[Texts, option("A table of any format, with the column of --on.", "--from", metavar="TABLE")]
-On = Annotated[Texts, option("The column of keys, in the dataset and in the table.", metavar="KEY")]
+On = Annotated[Texts, option("The column of keys, in the dataset and in the table; A,B for several.", metavar="KEY")]
 OneSplit = Annotated[Text, option("Only this one. Default: all.", metavar="NAME")]
 DryRun = Annotated[bool, option("Say what would change; write nothing.", "--dry-run")]
 
@@ -39,13 +39,20 @@ def update(
     path: flags.DatasetPath,
     map: Annotated[Texts, option("A row in; the columns to set out.", metavar="MODULE:FUNCTION")] = None,
     reads: Annotated[Texts, option("The columns that the map is given. Default: all.", metavar="A,B")] = None,
-    overwrite: Annotated[bool, option("Also map the rows that have had this map.", "--overwrite")] = False,
+    overwrite: Annotated[
+        bool, option("Also map the rows that have had this map, even if it reads its own results.", "--overwrite")
+    ] = False,
     batch_size: flags.BatchSize = None,
     map_timeout: flags.MapTimeout = None,
     cpus: flags.Cpus = None,
     gpus: flags.Gpus = None,
     table: Table = None,
     on: On = None,
+    all_matches: Annotated[bool, option("Let one key update several rows.", "--all-matches")] = False,
+    null: Annotated[
+        Text, option("The text that sets null in a CSV. An empty cell changes nothing.", metavar="TEXT")
+    ] = None,
+    where: Annotated[list[str] | None, option("Update only such rows. Repeat it for AND.", metavar="FILTER")] = None,
     columns: Annotated[Texts, option("Take only these of the table.", metavar="A,B")] = None,
     rename: flags.Rename = None,
     delimiter: flags.Delimiter = None,
@@ -96,7 +103,9 @@ def delete(
     quotes: flags.Quotes = None,
     encoding: flags.Encoding = None,
     split: OneSplit = None,
-    max_removed: Annotated[Text, option("Refuse to delete more rows. Default: no limit.", metavar="N|P%")] = None,
+    max_removed: Annotated[
+        Text, option("Refuse to delete more rows. Deleting every row needs 100%.", metavar="N|P%")
+    ] = None,
     fsync: flags.Fsync = False,
     engine: flags.Engine = None,
     address: flags.Address = None,

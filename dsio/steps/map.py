@@ -6,19 +6,23 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from dsio import user_code
+from dsio import limits, user_code
 from dsio.errors import MediaError, Misfit, MissingDecoderError, OptionError, SourceError, StorageError
 from dsio.features import types
+from dsio.features.columnar import Ints
 from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.encode import encode, encode_leniently
 from dsio.features.infer import infer
+from dsio.features.json_text import is_unicode
 from dsio.features.keeping import is_like, with_fields_kept
 from dsio.features.snapshot import snapshot
-from dsio.features.types import NULL, Columns, Feature, File
+from dsio.features.types import NULL, Columns, Feature, File, Json, List, Value
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.sources.columns import ColumnBuilder, Offer, note_misfits
 from dsio.sources.python_rows import RowBuffer
@@ -28,6 +32,7 @@ from dsio.storage.parallel import Background
 
 RAISED = "map raised"  # begins the cause of a sample on which the function did
 RETURNED = "\0returned"  # an update must tell a key that a row lacks from one that is None
+INSIDE = "\x1f"  # follows the key of a dict there, alone and before each of that dict's own keys
 
 
 class _Entry(NamedTuple):
@@ -44,6 +49,7 @@ class _Entry(NamedTuple):
 
 
 Outcome = list[Any] | Fault  # of one sample: its rows, or why it is bad
+Caller = Callable[[Callable[[Any], Any], Ints, dict[str, Any]], Any]  # takes a function, the rows' ids and its argument
 
 
 @dataclass
@@ -96,7 +102,8 @@ class Map(Step):
         except Exception as error:
             raise SourceError(f"the map's class cannot be made:\n{_shown(error)}") from None
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+    def run(self, batches: Iterator[Batch], scope: Scope, caller: Caller | None = None) -> Iterator[Batch]:
+        """Yield the mapped rows. An update may give a `caller`, which then makes each call of the function."""
         offer = Offer(declared=self.declared, is_stored_as_read=self.is_last)
         output = _Output(
             ColumnBuilder(offer, output=scope.output, seen=scope.seen), scope, Growth(scope, self.encoded_later)
@@ -106,7 +113,7 @@ class Map(Step):
 
             def call() -> Iterator[Batch]:
                 entries, waiting[:] = list(waiting), []
-                for entry, outcome in zip(entries, self._outcomes(function, entries, scope), strict=True):
+                for entry, outcome in zip(entries, self._outcomes(function, caller, entries, scope), strict=True):
                     yield from output.add(entry, _with_keys(outcome) if self.is_for_update else outcome)
 
             for batch in batches:
@@ -125,17 +132,20 @@ class Map(Step):
             yield from call()
             yield from output.flush()
 
-    def _outcomes(self, function: Any, entries: list[_Entry], scope: Scope) -> Iterator[Outcome]:
+    def _outcomes(self, function: Any, caller: Caller | None, entries: list[_Entry], scope: Scope) -> Iterator[Outcome]:
         """A batch that fails is halved until its bad rows are alone."""
         if not entries:
             return
         first = entries[0]
         scope.call = Call(time.monotonic(), first.batch.origin, first.batch.ids[first.number])
+        call = function
+        if caller:
+            call = partial(caller, function, np.array([entry.batch.ids[entry.number] for entry in entries]))
         if self.batch_size is None:
-            result = self._guarded(lambda: [_rows_of(function(first.row), self.declared, first.batch.features)])
+            result = self._guarded(lambda: [_rows_of(call(first.row), self.declared, first.batch.features)])
         else:
             why = self.why_rows_must_align
-            result = self._guarded(lambda: _shared_out(function(_columns_of(entries)), len(entries), why))
+            result = self._guarded(lambda: _shared_out(call(_columns_of(entries)), len(entries), why))
         scope.call = None
         if not isinstance(result, Fault):
             yield from result
@@ -144,7 +154,7 @@ class Map(Step):
         else:
             has_bad_row = False
             for half in entries[: len(entries) // 2], entries[len(entries) // 2 :]:
-                for outcome in self._outcomes(function, [entry.afresh(scope) for entry in half], scope):
+                for outcome in self._outcomes(function, caller, [entry.afresh(scope) for entry in half], scope):
                     has_bad_row |= isinstance(outcome, Fault)
                     yield outcome
             if not has_bad_row:
@@ -211,7 +221,17 @@ def _with_keys(outcome: Outcome) -> Outcome:
         return outcome
     if len(outcome) > 1:
         raise OptionError("the map of an update gives one row for each; to add rows, use dsio convert with --map")
-    return [{**row, RETURNED: "\0".join(map(str, row))} if isinstance(row, Mapping) else row for row in outcome]
+    return [{**row, RETURNED: "\0".join(_keys_in(row))} if isinstance(row, Mapping) else row for row in outcome]
+
+
+def _keys_in(row: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[str]:
+    """Yield the keys of a row, and those of the dicts in it as `INSIDE` describes."""
+    for name, value in row.items():
+        if is_unicode(key := f"{prefix}{name}"):
+            yield key
+            if isinstance(value, Mapping) and depth < limits.NESTING:
+                yield key + INSIDE
+                yield from _keys_in(value, key + INSIDE, depth + 1)
 
 
 def _bad(batch: Batch, number: int, fault: Fault) -> Batch:
@@ -286,16 +306,35 @@ def _batch_of(builder: ColumnBuilder, buffer: RowBuffer, batch: Batch, rows: lis
     return replace(batch.with_rows(rows, mapped.columns, mapped.faults), features=mapped.features)
 
 
+def _with_unsigned(values: list[Any], found: Feature, old: Feature) -> Feature:
+    """Return the inferred type with uint64 where the column had that. Integers from 2**63 on are inferred as JSON."""
+    match found, old:
+        case Json(), Value("uint64"):
+            with suppress(Misfit):
+                encode(values, old, rounding=False)
+                return old
+        case List(), List() if types.holds(found, Json):
+            items = [item for value in values for item in value or ()]
+            return List(_with_unsigned(items, found.feature, old.feature))
+        case dict(), dict() if types.holds(found, Json):
+            return {
+                name: _with_unsigned([value.get(name) for value in values if value], inner, old.get(name, NULL))
+                for name, inner in found.items()
+            }
+    return found
+
+
 def _column(builder: ColumnBuilder, name: str, values: list[Any], old: Feature, faults: Faults) -> pa.Array:
     """`old` is the type that the map was given under this name."""
     if builder.declared(name):
         return builder.from_values(name, values, faults)
-    found = infer(values, name)
+    inferred = infer(values, name)
+    found = _with_unsigned(values, inferred, old)
     if is_like(found, old):
         with suppress(Misfit):
             return builder.from_arrow(name, encode(values, old, rounding=False), old, faults)
     kept = with_fields_kept(values, found, old)
-    if kept == found:
+    if kept == inferred:
         return builder.from_values(name, values, faults)
     column, failures = encode_leniently(values, kept)
     note_misfits(faults, failures, name)

@@ -2,7 +2,10 @@
 
 import datetime
 import io
+import itertools
 import json
+import sys
+import threading
 
 import duckdb
 import numpy as np
@@ -240,8 +243,8 @@ def test_a_table_gives_labels_by_name_and_keys_in_a_struct(out, tmp_path):
     rows = [{"about": {"id": n}, "label": 0, "score": 0.5, "name": "x"} for n in (1, 2, 2)]
     dsio.save_to_disk({"train": rows}, out, features={"label": dsio.ClassLabel(["cat", "dog"]), "score": "float32"})
     write(tmp_path, {"t.csv": "id,label,score,name\n2,eel,1,7\n"})
-    result = run("update", out, "--from", tmp_path / "t.csv", "--on", "about.id", "--rename", "id=about.id")
-    assert ("Keys: 1 of 1 matched" in result.stdout, "matched several rows" in result.stderr) == (True, True)
+    flags = ["--on", "about.id", "--rename", "id=about.id", "--all-matches"]
+    assert "Keys: 1 of 1 matched" in run("update", out, "--from", tmp_path / "t.csv", *flags).stdout
     assert list(train(out))[:2] == [rows[0], {"about": {"id": 2}, "label": 2, "score": 1, "name": "7"}]
     assert (train(out).features["label"].names, train(out).features["score"].dtype) == (
         ["cat", "dog", "eel"],
@@ -272,16 +275,21 @@ def test_a_stray_value_does_not_change_a_columns_type(plain, tmp_path):
     assert train(plain)["cls"] == before
 
 
-def test_a_table_sets_fields_and_says_what_it_erases(out):
+def test_a_table_sets_fields_by_their_paths(out):
     rows = [{"id": n, "txt": "a", "json": {"url": "u", "more": {"score": 0.5, "n": 1}}} for n in (1, 2)]
     dsio.save_to_disk({"train": rows}, out)
     dsio.update(out, table=[{"id": 2, "json.more.score": 1, "json.url": "v"}], on="id")
     assert list(train(out)) == [rows[0], rows[1] | {"json": {"url": "v", "more": {"score": 1, "n": 1}}}]
     with pytest.raises(dsio.DsioError, match="would hide the field"):
         dsio.update(out, map=lambda row: {"json.url": row["json"]["url"]}, reads="json.url")
-    (erased,) = dsio.update(out, table=[{"id": 1, "txt": "b"}, {"id": 2, "new": 1}], on="id").warnings
-    assert "'txt' become null" in erased
-    assert "'json.url' is gone" in dsio.update(out, map=lambda row: {"json": {"n": 1}}).warnings[0]
+
+
+def test_a_map_may_not_drop_a_field_unless_its_type_is_given(out):
+    dsio.save_to_disk({"train": [{"json": {"url": "u", "n": 0}}]}, out)
+    with pytest.raises(dsio.DsioError, match=r"without its field 'url'.*--features"):
+        dsio.update(out, map=lambda row: {"json": {"n": 1}})
+    dsio.update(out, map=lambda row: {"json": {"n": 1}}, features={"json": {"n": "int64"}})
+    assert list(train(out)) == [{"json": {"n": 1}}]
 
 
 def test_a_table_gives_media_by_its_paths(plain, tmp_path):
@@ -352,19 +360,74 @@ def test_every_edit_runs_on_ray_from_a_store(s3, source, running_ray):
     assert dsio.verify(url, storage_options=s3.options).ok
 
 
-def test_a_label_that_becomes_a_number_is_warned_of(out):
+def test_a_label_becomes_a_number_only_if_that_type_is_given(out):
     dsio.save_to_disk([{"box": {"label": 1}}], out, features={"box": {"label": dsio.ClassLabel(["cat", "dog"])}})
-    report = dsio.update(out, map=lambda row: {"box": {"label": 17}})
-    assert report.warnings == ["'box.label' has lost the names of its classes, and is now int64"]
+    with pytest.raises(dsio.DsioError, match=r"'box.label' would lose the names of its classes"):
+        dsio.update(out, map=lambda row: {"box": {"label": 17}})
+    dsio.update(out, map=lambda row: {"box": {"label": 17}}, features={"box": {"label": "int64"}})
+    assert list(dsio.load_from_disk(out)) == [{"box": {"label": 17}}]
 
 
-def test_a_map_that_runs_again_since_its_module_changed_loses_nothing(plain, tmp_path):
-    def update(module, *flags):
-        write(tmp_path, {"mine.py": f"def scale(row): return {{'cls': 2 * row['cls']}}\n{module}"})
-        return json.loads(run("update", plain, "--map", "mine:scale", "--json", *flags, cwd=tmp_path).stdout)
+@pytest.mark.parametrize("from_table", [False, True])
+@pytest.mark.parametrize(("given", "number"), [("car", 1), (1, 1), ("bus", 2)])
+def test_labels_inside_lists_and_structs_stay_labels(out, from_table, given, number):
+    label = dsio.ClassLabel(["person", "car"])
+    features = {"objects": dsio.List({"kind": label}), "tags": dsio.List(label), "best": {"kind": label}}
+    rows = [{"id": n, "objects": [{"kind": 0}], "tags": [0], "best": {"kind": 0}} for n in range(2)]
+    dsio.save_to_disk({"train": rows}, out, features=features)
+    new = {"id": 1, "objects": [{"kind": given}], "tags": [given], "best": {"kind": given}}
+    dsio.update(out, **({"table": [new], "on": "id"} if from_table else {"map": lambda row: new, "where": "id = 1"}))
+    expected = {"id": 1, "objects": [{"kind": number}], "tags": [number], "best": {"kind": number}}
+    assert list(train(out)) == [rows[0], expected]
+    stored = train(out).features
+    labels = [stored["objects"].feature["kind"], stored["tags"].feature, stored["best"]["kind"]]
+    assert [list(label.names) for label in labels] == [["person", "car", "bus"][: max(2, number + 1)]] * 3
 
-    assert update("")["warnings"] == []
-    assert "mapped twice" in update("OTHER = 1", "--dry-run")["warnings"][0]
-    assert "The tag auto-2 keeps" in update("OTHER = 1")["warnings"][0]
-    assert (train(plain)["cls"][3], train(plain, version="auto-2")["cls"][3]) == (12, 6)
-    assert update("OTHER = 12", "--overwrite")["warnings"] == []
+
+def test_large_unsigned_numbers_keep_their_type(out, tmp_path):
+    top, kind = 2**64 - 1, pa.uint64()
+    columns = {
+        "hash": pa.array([1, top], kind),
+        "list": pa.array([[1], [top]], pa.list_(kind)),
+        "struct": pa.array([{"hash": 1}, {"hash": top}], pa.struct({"hash": kind})),
+    }
+    dsio.save_to_disk({"train": pa.table(columns)}, out)
+    features = dict(train(out).features)
+    assert dsio.update(out, map=lambda row: row | {"n": 1}).edit["columns"] == ["n"]
+    dsio.update(out, map=lambda row: {"copy": row["hash"], "list": [row["hash"], top]})
+    write(tmp_path, {"t.csv": f"hash,struct.hash\n{top},{top - 1}\n1,2\n"})
+    dsio.update(out, table=tmp_path / "t.csv", on="hash")
+    assert {name: train(out).features[name] for name in features} == features
+    assert (train(out)["copy"], train(out)["list"]) == ([1, top], [[1, top], [top, top]])
+    assert train(out)["struct"] == [{"hash": 2}, {"hash": top - 1}]
+
+
+def count_calls(action):
+    """Return how many Python functions run during the action, in this thread and those that it starts."""
+    calls = itertools.count()
+
+    def note(frame, event, argument):
+        next(calls)
+
+    threading.setprofile(note)
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    return next(calls)
+
+
+@pytest.mark.parametrize("from_table", [False, True])
+def test_the_work_of_an_update_grows_in_step_with_its_columns(tmp_path, from_table):
+    def work(width):
+        out, new = tmp_path / str(width), {f"c{number}": 1 for number in range(width)}
+        dsio.save_to_disk({"train": [dict.fromkeys(["id", *new], 0)]}, out)
+        options = {"table": [{"id": 0, **new}], "on": "id"} if from_table else {"map": lambda row: new}
+        calls = count_calls(lambda: dsio.update(out, engine="local", **options))
+        assert list(train(out)) == [{"id": 0, **new}]
+        return calls
+
+    work(1)  # imports
+    assert work(160) < 8 * work(20)

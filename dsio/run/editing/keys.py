@@ -1,10 +1,11 @@
 """A table whose rows are matched to the dataset's by a key. Each worker holds all of it."""
 
+import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +13,17 @@ import pyarrow.compute as pc
 
 from dsio.errors import OptionError, SourceError, did_you_mean
 from dsio.features import columnar, hashing, types
-from dsio.features.columnar import Ints
+from dsio.features.columnar import Ints, Mask
 from dsio.features.types import ClassLabel, Columns, Feature, File, Value
 from dsio.filters.tree import Ranges
 from dsio.sizes import counted
 from dsio.storage.checksums import HashingUpload, digest
 from dsio.table.rows import Arrays, Rows
 
+Key: TypeAlias = str | tuple[str, ...]  # a compound key has one text for each of its columns
+
 _EXAMPLES = 3
+_PADDED_NUMBER = re.compile(r"0*(\d+)(?:\.0+)?")
 
 
 def _as_texts(column: pa.Array, feature: Feature) -> list[str | None]:
@@ -34,33 +38,55 @@ def _some(keys: Iterable[Any]) -> str:
     return ", ".join(f"{key!r:.80}" for key, _ in zip(keys, range(_EXAMPLES), strict=False))
 
 
-def columns_holding(path: str, names: Iterable[str]) -> list[str]:
-    """The column of this name, or else the one that the path leads into."""
-    names = list(names)
-    return [path] if path in names else [name for name in names if path.startswith(f"{name}.")]
+def without_padding(key: Key) -> Key:
+    """Return the key without the spaces around it, and a whole number without its leading zeros and its `.0`."""
+    if isinstance(key, tuple):
+        return tuple(str(without_padding(part)) for part in key)
+    number = _PADDED_NUMBER.fullmatch(key := key.strip())
+    return number[1] if number else key
 
 
-def find_key(features: Columns, on: str, whose: str, otherwise: str = "") -> Feature:
-    """`on` names a column, or a path into a struct."""
-    found = columnar.find_field(
-        {name: pa.nulls(0, types.arrow_type(it)) for name, it in features.items()}, features, on
-    )
-    if found is None:
-        paths = [*features, *(path for path, _ in types.leaves(features))]
-        advice = did_you_mean(on, paths) or f"; it has {', '.join(list(features)[:10])}{otherwise}"
-        raise OptionError(f"--on names {on!r}, which is no column of {whose}{advice}")
-    if not isinstance(found[1], Value | ClassLabel | File | types.Json):
-        raise OptionError(f"--on needs a column of plain values, and {on!r} of {whose} is {types.describe(found[1])}")
-    return found[1]
+def columns_holding(path: str, names: Collection[str]) -> list[str]:
+    """Return the column of this name, or else those that the dotted path leads into."""
+    if path in names:
+        return [path]
+    return [path[: dot.start()] for dot in re.finditer(r"\.", path) if path[: dot.start()] in names]
+
+
+def find_key(features: Columns, on: Sequence[str], whose: str, otherwise: str = "") -> Columns:
+    """Return the type of each part of a key. Each name in `on` is a column, or a path into a struct."""
+    paths = dict(types.fields(features)) | features
+    for name in on:
+        if name not in paths:
+            advice = did_you_mean(name, paths) or f"; it has {', '.join(list(features)[:10])}{otherwise}"
+            raise OptionError(f"--on names {name!r}, which is no column of {whose}{advice}")
+        if not isinstance(paths[name], Value | ClassLabel | File | types.Json):
+            found = types.describe(paths[name])
+            raise OptionError(f"--on needs a column of plain values, and {name!r} of {whose} is {found}")
+    return {name: paths[name] for name in on}
+
+
+@dataclass(frozen=True)
+class ExplicitNulls:
+    """Which nulls of a table stand for null, and not for a value that it lacks. Each mask is over its rows."""
+
+    everywhere: Mask  # the rows of a format that cannot lack a value, such as Parquet
+    by_path: dict[str, Mask] = field(default_factory=dict)
+
+    def at(self, path: str, rows: Ints) -> Mask:
+        """Tell for each of these rows whether a null at this dotted path is explicit."""
+        found: Mask = self.everywhere[rows]
+        return found | self.by_path[path][rows] if path in self.by_path else found
 
 
 @dataclass(frozen=True)
 class KeyedTable:
-    """Its key has the name `on`, as in the dataset."""
+    """The columns of its key have the names in `on`, as in the dataset."""
 
     name: str
     rows: Rows
-    on: str
+    on: tuple[str, ...]
+    nulls: ExplicitNulls
     warnings: list[str]  # of reading it
 
     def __post_init__(self) -> None:
@@ -69,24 +95,28 @@ class KeyedTable:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"name": self.name, "rows": self.rows, "on": self.on, "warnings": []}
+        return {"name": self.name, "rows": self.rows, "on": self.on, "nulls": self.nulls, "warnings": []}
 
-    def key_columns(self, names: Iterable[str]) -> list[str]:
-        """The one that is the key, or holds it."""
-        return columns_holding(self.on, names)
+    def key_columns(self, names: Collection[str]) -> list[str]:
+        """Return those of these columns that are the key, or hold it."""
+        return list(dict.fromkeys(name for path in self.on for name in columns_holding(path, names)))
 
-    def _keys_of(self, chunk: Arrays, features: Columns) -> list[str | None]:
-        found = columnar.find_field(chunk, features, self.on)
-        assert found
-        return _as_texts(*found)
+    def keys_of(self, chunk: Arrays, features: Columns) -> Sequence[Key | None]:
+        """Return each row's key. A row has none if any part of it is null."""
+        parts = []
+        for path in self.on:
+            found = columnar.find_field(chunk, features, path)
+            assert found
+            parts.append(_as_texts(*found))
+        return parts[0] if len(parts) == 1 else [None if None in key else key for key in zip(*parts, strict=True)]
 
     @cached_property
-    def _keys(self) -> list[str | None]:
+    def _keys(self) -> list[Key | None]:
         rows = self.rows.with_columns(self.key_columns(self.rows.names))
-        return [key for chunk in rows.chunks() for key in self._keys_of(chunk, rows.features)]
+        return [key for chunk in rows.chunks() for key in self.keys_of(chunk, rows.features)]
 
     @cached_property
-    def _first_rows(self) -> dict[str | None, int]:
+    def _first_rows(self) -> dict[Key | None, int]:
         numbers = range(len(self._keys))
         return {key: row for key, row in zip(reversed(self._keys), reversed(numbers), strict=True) if key is not None}
 
@@ -95,44 +125,95 @@ class KeyedTable:
         sink = HashingUpload(None)
         for chunk in self.rows.chunks():
             sink.write(memoryview(pa.record_batch(chunk).serialize()))
-        return digest([sink.checksum, self.on, self.rows.names])
+        for path, mask in self.nulls.by_path.items():
+            sink.write(memoryview(path.encode() + mask.tobytes()))
+        if self.nulls.everywhere.any():
+            sink.write(memoryview(self.nulls.everywhere.tobytes()))
+        return digest([sink.checksum, ",".join(self.on), self.rows.names])
+
+    def has(self, key: Key) -> bool:
+        """Tell whether any row of the table has this key."""
+        return key in self._first_rows
 
     def match(self, chunk: Arrays, features: Columns) -> Ints:
-        """For each of the dataset's rows, the first of the table with its key; -1 where there is none."""
-        return np.array([self._first_rows.get(key, -1) for key in self._keys_of(chunk, features)], np.int64)
+        """Return, for each of the dataset's rows, the first row of the table with its key; -1 where there is none."""
+        return np.array([self._first_rows.get(key, -1) for key in self.keys_of(chunk, features)], np.int64)
+
+    def is_given(self, rows: Ints, path: str, values: pa.Array) -> Mask:
+        """Tell which of these values, which these rows have at a dotted path, are to be set. A key is never set."""
+        if path in self.on:
+            return np.zeros(len(rows), bool)
+        return columnar.to_mask(values.is_valid()) | self.nulls.at(path, rows)
 
     @cached_property
-    def _sorted_keys(self) -> dict[type, Any]:
-        texts = sorted(map(str, self._first_rows))
-        whole = pa.array(texts, pa.string())
-        integers = whole.filter(pc.match_substring_regex(whole, r"^-?\d+$")).to_pylist()
-        return {str: texts, int: sorted(map(int, integers))}
+    def _sorted_keys(self) -> dict[tuple[str, type], Any]:
+        found: dict[tuple[str, type], Any] = {}
+        for number, path in enumerate(self.on):
+            texts = sorted(key[number] if isinstance(key, tuple) else str(key) for key in self._first_rows)
+            whole = pa.array(texts, pa.string())
+            integers = whole.filter(pc.match_substring_regex(whole, r"^-?\d+$")).to_pylist()
+            found |= {(path, str): texts, (path, int): sorted(map(int, integers))}
+        return found
 
-    def may_match(self, ranges: Ranges, feature: Feature) -> bool:
-        """Whether a fragment with these ranges may hold any of the keys."""
-        if self.on not in ranges or isinstance(feature, ClassLabel):
-            return True
-        lowest, highest = ranges[self.on]
-        keys = self._sorted_keys.get(type(lowest))
-        return keys is None or bisect_left(keys, lowest) < bisect_right(keys, highest)
+    def may_match(self, ranges: Ranges, feature: Columns) -> bool:
+        """Tell whether a fragment with these ranges may hold any of the keys. `feature` is what `find_key` returns."""
+        for path in self.on:
+            if path in ranges and not isinstance(feature[path], ClassLabel):
+                lowest, highest = ranges[path]
+                keys = self._sorted_keys.get((path, type(lowest)))
+                if keys is not None and bisect_left(keys, lowest) >= bisect_right(keys, highest):
+                    return False
+        return True
 
     def check_is_unambiguous(self) -> None:
-        """For an update. A row that merely repeats another says nothing new."""
-        again = [row for row, key in enumerate(self._keys) if key is not None and self._first_rows[key] != row]
-        firsts = [self._first_rows[self._keys[row]] for row in again]
-        later, earlier = (self.rows.select(np.array(it, np.int64)).table().to_pylist() for it in (again, firsts))
-        if keys := [self._keys[row] for row, a, b in zip(again, later, earlier, strict=True) if repr(a) != repr(b)]:
+        """Refuse a key that the table has twice with other values. A row that merely repeats another is harmless."""
+        repeats = [row for row, key in enumerate(self._keys) if key is not None and self._first_rows[key] != row]
+        again = np.array(repeats, np.int64)
+        firsts = np.array([self._first_rows[self._keys[row]] for row in repeats], np.int64)
+        later, earlier = (map(repr, self.rows.select(rows).table().to_pylist()) for rows in (again, firsts))
+        differs = np.array([a != b for a, b in zip(later, earlier, strict=True)], bool)
+        for mask in self.nulls.by_path.values():
+            differs |= mask[again] != mask[firsts]
+        if keys := dict.fromkeys(self._keys[row] for row in again[differs]):
             raise SourceError(
-                f"{self.name} has {counted(len(set(keys)), 'key')} more than once with other values, such as "
-                f"{_some(dict.fromkeys(keys))}. Keep one row for each"
+                f"{self.name} has {counted(len(keys), 'key')} more than once with other values, such as "
+                f"{_some(keys)}. Keep one row for each, or name more columns in --on"
             )
 
-    def account(self, matched: Iterable[int], examples: Rows) -> tuple[dict[str, int], list[str]]:
-        """Counts and warnings, from the table's row for each of the dataset's that matched."""
-        uses = np.bincount(np.fromiter(matched, np.int64), minlength=len(self._keys))
-        unmatched = [key for key, row in self._first_rows.items() if not uses[row]][::-1]
+    def rows_without_key(self) -> Ints:
+        """Return the rows that have values and no key."""
+        rows = np.array([row for row, key in enumerate(self._keys) if key is None], np.int64)
+        has_value = np.zeros(len(rows), bool)
+        for column in self.rows.select(rows).table().columns if len(rows) else ():
+            has_value |= columnar.to_mask(column.is_valid())
+        with_values: Ints = rows[has_value]
+        return with_values
+
+    def _uses(self, matched: Iterable[int]) -> Ints:
+        return np.bincount(np.fromiter(matched, np.int64), minlength=len(self._keys))
+
+    def unmatched(self, matched: Iterable[int]) -> list[Key]:
+        """Return the keys that no row has. `matched` has the table's row for each of the dataset's that matched."""
+        uses = self._uses(matched)
+        return [key for key, row in self._first_rows.items() if key is not None and not uses[row]][::-1]
+
+    def check_matches_once(self, matched: Iterable[int]) -> None:
+        """Refuse a key that several rows of the dataset have."""
+        if shared := [self._keys[row] for row in np.flatnonzero(self._uses(matched) > 1).tolist()]:
+            raise SourceError(
+                f"{counted(len(shared), 'key')} of {self.name} matched several rows each, such as {_some(shared)}, so "
+                "nothing is changed. To update all of those rows, give --all-matches. To tell them apart, name more "
+                "columns in --on, or give --where or --split"
+            )
+
+    def account(
+        self, matched: Iterable[int], examples: Rows, expects_several: bool = False
+    ) -> tuple[dict[str, int], list[str]]:
+        """Return counts and warnings, from the table's row for each of the dataset's that matched."""
+        matched = list(matched)
+        uses, unmatched = self._uses(matched), self.unmatched(matched)
         repeated = [key for row, key in enumerate(self._keys) if key is not None and self._first_rows[key] != row]
-        shared = [self._keys[row] for row in np.flatnonzero(uses > 1).tolist()]
+        shared = [] if expects_several else [self._keys[row] for row in np.flatnonzero(uses > 1).tolist()]
 
         def warnings() -> Iterator[str]:
             for keys, what in (
@@ -144,7 +225,7 @@ class KeyedTable:
                     yield f"{counted(len(keys), 'key')} of {self.name} {what}, such as {_some(keys)}"
             if len(examples) and not uses.any():
                 first = examples.with_columns(self.key_columns(examples.names)).row(0)
-                yield f"the dataset's keys are like {_some(self._keys_of(first, examples.features))}"
+                yield f"the dataset's keys are like {_some(self.keys_of(first, examples.features))}"
             if empty := self._keys.count(None):
                 yield f"{counted(empty, 'row')} of {self.name} had no key"
 

@@ -1,30 +1,52 @@
 """Where an update's values come from: the user's map, or a table that is joined by key."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from dsio import user_code
-from dsio.errors import OptionError, did_you_mean
+from dsio.errors import OptionError, SchemaError, did_you_mean
 from dsio.features import columnar, types
+from dsio.features.columnar import Ints, Mask
 from dsio.features.types import Columns, Feature
 from dsio.run.editing.keys import KeyedTable, columns_holding, find_key
-from dsio.run.editing.patch import fitted
+from dsio.run.editing.merging import Typed, column_set_by, merged, merged_at
+from dsio.run.editing.read_guard import ReadGuard
 from dsio.run.ledger import Ledger
 from dsio.sources.batch import Batch
 from dsio.steps.fetch import Fetch
 from dsio.steps.interface import Scope
-from dsio.steps.map import RETURNED, Map
-from dsio.table.rows import row_count
+from dsio.steps.map import INSIDE, RETURNED, Map
+from dsio.table.rows import Arrays, row_count
+
+StoredValues: TypeAlias = Callable[[Iterable[str], Ints], Arrays]  # gives these columns of these rows, if they exist
+
+
+class NewValues(NamedTuple):
+    """New values for some rows. Each column counts only in the rows that `given` marks."""
+
+    batch: Batch
+    given: dict[str, Mask]
+    old: Arrays  # of the same rows, for the columns that the dataset has
+
+
+class FragmentContext(NamedTuple):
+    """What a source of values works with on one fragment."""
+
+    stored: Columns
+    old: StoredValues
+    scope: Scope
+    ledger: Ledger
+    guard: ReadGuard | None
 
 
 @dataclass(frozen=True)
 class Mapped:
-    """`reads` are the columns that the function is given; None is all."""
+    """The values that a function returns. `reads` are the columns that it is given; None is all."""
 
     step: Map
     reads: list[str] | None
@@ -34,40 +56,61 @@ class Mapped:
         """The batch size is no part of it, so rows that have had the map in other batches are left alone."""
         return [self.step.fingerprint()["map"], self.reads]
 
-    @property
-    def signature(self) -> str:
-        """Unlike the identity, it survives an edit to the function's module."""
-        return user_code.identify(self.step.function).signature
-
     def columns(self, features: Columns, whose: str) -> list[str]:
-        """That it needs of the dataset."""
+        """Return the columns that it needs of the dataset."""
+        paths = dict(types.fields(features))
         for name in self.reads or ():
-            if name not in dict(types.fields(features)):
+            if name not in paths:
                 raise OptionError(
                     f"--reads names {name!r}, which is no column of {whose}{did_you_mean(name, features)}"
                 )
         return _columns_holding(self.reads or features, features)
 
-    def values(self, batches: Iterator[Batch], scope: Scope, ledger: Ledger, matched: list[int]) -> Iterator[Batch]:
-        """Each has one column, and the rows that were given a value for it."""
-        for batch in ledger.without_bad(self.step.run(Fetch().run(batches, scope), scope)):
-            if len(batch):
-                returned = batch.columns[RETURNED].dictionary_encode()
-                keys = [set(it.split("\0")) for it in returned.dictionary.to_pylist()]
-                for name in (name for name in batch.columns if name != RETURNED):
-                    has_it = np.array([name in its for its in keys])[columnar.to_numpy(returned.indices)]
-                    yield _only(batch, name).filter(has_it)
+    def values(self, batches: Iterator[Batch], context: FragmentContext) -> Iterator[NewValues]:
+        """Yield what the function returns for these rows."""
+        scope, call = context.scope, context.guard.call if context.guard else None
+        for batch in filter(len, context.ledger.without_bad(self.step.run(Fetch().run(batches, scope), scope, call))):
+            was_returned = _was_returned(batch.columns[RETURNED])
+            given = {name: was_returned(name) for name in batch.columns if name != RETURNED}
+            old = context.old(given, batch.ids)
+            for name, values in old.items():
+                if name not in self.step.declared:
+                    _check_keeps_fields(values, context.stored[name], name, was_returned)
+            yield NewValues(batch, given, old)
+
+
+def _was_returned(keys: pa.Array) -> Callable[[str], Mask]:
+    """Return a function that tells which rows have a key, from the map's column `RETURNED`."""
+    encoded = keys.dictionary_encode()
+    key_sets, numbers = [set(text.split("\0")) for text in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
+    return lambda key: np.array([key in key_set for key_set in key_sets])[numbers]
+
+
+def _check_keeps_fields(old: pa.Array, feature: Feature, key: str, was_returned: Callable[[str], Mask]) -> None:
+    """Refuse a returned dict that lacks a field with a value: the map may mean to drop that, or to leave it."""
+    if not isinstance(feature, dict) or not (is_dict := was_returned(key + INSIDE)).any():
+        return
+    for name, values in columnar.fields_of(old).items():
+        inner = f"{key}{INSIDE}{name}"
+        if (is_dict & ~was_returned(inner) & columnar.to_mask(values.is_valid())).any():
+            raise SchemaError(
+                f"the map returns {key.replace(INSIDE, '.')!r} without its field {name!r}, whose values would be lost. "
+                "Return all of its fields, with None for a value to erase. To drop the field, give the column's new "
+                "type with --features"
+            )
+        _check_keeps_fields(values, feature[name], inner, was_returned)
 
 
 @dataclass(frozen=True)
 class Joined:
-    """Every column of the table but its key."""
+    """The values in every column of a table but its key."""
 
     table: KeyedTable
 
     def check(self) -> None:
         if not self.names:
-            raise OptionError(f"{self.table.name} has only the key {self.table.on!r}, and no column to update")
+            key = ",".join(self.table.on)
+            raise OptionError(f"{self.table.name} has only the key {key!r}, and no column to update")
         self.table.check_is_unambiguous()
 
     @property
@@ -76,53 +119,51 @@ class Joined:
 
     @property
     def names(self) -> list[str]:
-        """Of the columns that it gives."""
-        return [name for name in self.table.rows.names if name != self.table.on]
+        """The names of the columns that it gives."""
+        return [name for name in self.table.rows.names if name not in self.table.on]
 
     def columns(self, features: Columns, whose: str) -> list[str]:
-        """That it needs of the dataset."""
+        """Return the columns that it needs of the dataset to find its rows."""
         find_key(features, self.table.on, whose)
-        return _columns_holding([self.table.on, *self._fields(features)], features)
+        return self.table.key_columns(features)
 
-    def _fields(self, features: Columns) -> list[str]:
-        """Those of its columns whose names are paths into the dataset's structs."""
-        return [path for path, _ in types.fields(features) if path in self.names and path not in features]
+    def _by_column(self, stored: Columns) -> dict[str, list[str]]:
+        """Return, for each column that it sets, the table's columns that are that one or are named as its fields."""
+        found = defaultdict(list)
+        for path in self.names:
+            found[column_set_by(path, stored)].append(path)
+        return {name: sorted(paths, key=len) for name, paths in found.items()}
 
-    def values(self, batches: Iterator[Batch], scope: Scope, ledger: Ledger, matched: list[int]) -> Iterator[Batch]:
-        """Like `Mapped.values`. The table's row for each that matches is added to `matched`."""
+    def values(self, batches: Iterator[Batch], context: FragmentContext) -> Iterator[NewValues]:
+        """Yield the table's values for these rows, each of which has a key of the table."""
+        by_column = self._by_column(context.stored)
         for batch in batches:
             found = self.table.match(batch.columns, batch.features)
-            batch, found = batch.filter(found >= 0), found[found >= 0]
-            matched += found.tolist()
             rows, start = self.table.rows.with_columns(self.names).select(found), 0
             for chunk in rows.chunks():
-                some = batch.slice(start, start := start + row_count(chunk))
-                columns, features = dict(chunk), rows.features
-                for path in self._fields(batch.features):
-                    (name,) = columns_holding(path, batch.features)
-                    whole = columns.get(name, some.columns[name]), features.get(name, batch.features[name])
-                    new = _with_field(*whole, path[len(name) + 1 :], columns.pop(path), features.pop(path))
-                    columns[name], features[name] = new
-                for name, feature in features.items():
-                    yield replace(some, columns={name: columns[name]}, features={name: feature})
+                stop = start + row_count(chunk)
+                some, is_given = batch.slice(start, stop), partial(self.table.is_given, found[start:stop])
+                old, features = context.old(by_column, some.ids), rows.features
+                columns, given = {}, {}
+                for name, paths in by_column.items():
+                    column = Typed(old[name], context.stored[name]) if name in old else None
+                    given[name] = np.zeros(len(some), bool)
+                    for path in paths:
+                        new, has_value = Typed(chunk[path], features[path]), is_given(path, chunk[path])
+                        given[name] |= has_value
+                        if column and path != name:
+                            column = merged_at(column, path[len(name) + 1 :], new, has_value, path, is_given)
+                        elif column and isinstance(column.feature, dict | types.Json):
+                            column = merged(column, new, has_value, path, is_given)
+                        else:
+                            column = new
+                    assert column
+                    columns[name] = column
+                arrays = {name: column.values for name, column in columns.items()}
+                typed = {name: column.feature for name, column in columns.items()}
+                yield NewValues(replace(some, columns=arrays, features=typed), given, old)
+                start = stop
 
 
 def _columns_holding(paths: Iterable[str], features: Columns) -> list[str]:
     return list(dict.fromkeys(name for path in paths for name in columns_holding(path, features)))
-
-
-def _with_field(
-    structs: pa.Array, feature: Feature, path: str, values: pa.Array, found: Feature
-) -> tuple[pa.Array, Feature]:
-    assert isinstance(feature, dict)
-    fields, (name,) = columnar.fields_of(structs), columns_holding(path, feature)
-    if name == path:
-        fields[name], inner = fitted(values, found, feature[name])
-    else:
-        fields[name], inner = _with_field(fields[name], feature[name], path[len(name) + 1 :], values, found)
-    stays_null = pc.and_(structs.is_null(), values.is_null())
-    return columnar.make_structs(fields, stays_null), feature | {name: inner}
-
-
-def _only(batch: Batch, name: str) -> Batch:
-    return replace(batch, columns={name: batch.columns[name]}, features={name: batch.features[name]})

@@ -2,22 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import msgspec
 
-from dsio.errors import SourceError
+from dsio.errors import OptionError, SchemaError, SourceError
 from dsio.features import schema, types
 from dsio.features.merge import same_storage
 from dsio.features.types import NULL, ClassLabel, Columns
+from dsio.filters import RowFilter
+from dsio.run.editing.choosing import Part, check_unmatched_keys, choose, whole_fragments
 from dsio.run.editing.edit import Bench, Change, Edit
-from dsio.run.editing.keys import find_key
+from dsio.run.editing.map_history import MapIdentity, MapProgress
 from dsio.run.editing.new_values import Joined, Mapped
-from dsio.run.editing.patch import check_stays_typed
 from dsio.run.editing.patching import REJECTIONS_KEPT, Patched, PatchFragments, UpdateWork
+from dsio.run.editing.read_guard import reads_own_results
+from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed
 from dsio.run.ledger import Budget, over_budget
-from dsio.run.losses import AutoTag
 from dsio.run.reconcile import Reconciler, Redo, final_features
 from dsio.run.report import about_json_columns
 from dsio.run.rewrite import Rewrite
@@ -25,8 +27,9 @@ from dsio.run.stage import Task, Written
 from dsio.sizes import counted
 from dsio.steps.interface import Step
 from dsio.storage.checksums import digest
+from dsio.table import settling
 from dsio.table.records import ColumnFile, Counts, Fragment
-from dsio.table.statistics import ranges_of
+from dsio.table.row_sets import RowSet
 
 _ROWS_TRIED = 32
 _CLASSES_NAMED = 10
@@ -44,9 +47,12 @@ def _as_stored(fragment: Fragment, features: Columns) -> _Typed:
     return _Typed(fragment, features | dict.fromkeys(empty, NULL))
 
 
-def _after(old: Fragment, features: Columns, result: Patched) -> _Typed:
-    if not result.fragments:
+def _after(old: Fragment, features: Columns, result: Patched | None) -> _Typed:
+    if result is None or not result.changed:
         return _as_stored(old, features)
+    if not result.fragments:  # a dry run
+        given = schema.loads(result.features)
+        return _Typed(old, _as_stored(old, features).features | {name: given[name] for name in result.changed})
     (new,), written = result.fragments, schema.loads(result.stored_features[0])
     if not result.is_column_file:
         return _as_stored(new, written)
@@ -55,130 +61,159 @@ def _after(old: Fragment, features: Columns, result: Patched) -> _Typed:
     return _as_stored(msgspec.structs.replace(old, columns=columns, lacks=lacks), features | written)
 
 
+@dataclass(frozen=True)
+class Selection:
+    """Which rows an update is limited to. With `all_matches`, a key of its table may match several."""
+
+    split: str | None = None
+    where: RowFilter | None = None
+    all_matches: bool = False
+
+
+class _Plan(NamedTuple):
+    """The tasks of an update, and what choosing their rows has to tell."""
+
+    tasks: list[Task[UpdateWork]]
+    told: dict[str, Any]
+    warnings: list[str]
+    skipped: int = 0  # the rows that have had the map already
+
+
 class Update(Edit):
-    """`media_steps` transcode and place the media among the new values."""
+    """Sets columns from a map or a table. `media_steps` transcode the media among the new values, and then place it."""
 
     operation = "update"
 
     def __init__(
-        self, values: Mapped | Joined, declared: Columns, media_steps: list[Step], budget: Budget, split: str | None
+        self, values: Mapped | Joined, declared: Columns, media_steps: list[Step], budget: Budget, selection: Selection
     ) -> None:
         self._values, self._declared, self._media_steps, self._budget = values, declared, media_steps, budget
-        self._split = split
+        self._selection = selection
         self.identity = [values.identity, schema.dumps(declared), [step.fingerprint() for step in media_steps]]
         self.functions = (values.step.function,) if isinstance(values, Mapped) else ()
-        self._in_any_form = digest([values.signature]) if isinstance(values, Mapped) else ""
+        self._map = MapIdentity.of(values.step.function) if isinstance(values, Mapped) else None
 
-    def _tasks(self, bench: Bench) -> Iterator[Task[UpdateWork]]:
-        """For the rows that have not had this map, or that may have a key of the table."""
-        values, shape = self._values, bench.shape
-        done = {} if bench.writing.mode == "overwrite" else shape.updated.get(digest(self.identity), {})
-        settings = digest([shape.features, shape.apart, shape.is_dict])
-        key = find_key(schema.loads(shape.features), values.table.on, "") if isinstance(values, Joined) else NULL
-        for split in bench.splits(self._split):
-            first = 0
-            for fragment in bench.fragments[split]:
-                start = max(0, done.get(split, 0) - first)
-                may_match = isinstance(values, Mapped) or values.table.may_match(ranges_of(fragment), key)
-                if start < fragment.rows and may_match:
-                    work = UpdateWork(split, fragment, first, (start, fragment.rows))
-                    yield Task(digest([fragment.files(), start, settings]), fragment.size, work)
-                first += fragment.rows
+    def _tasks(self, bench: Bench, parts: list[Part], history: MapProgress | None) -> Iterator[Task[UpdateWork]]:
+        shape = bench.shape
+        settings = digest([shape.features, shape.apart, shape.is_dict, self._map and self._map.dependencies])
+        for split, fragment, first, rows in parts:
+            earlier = history.earlier_results(split, first, rows) if history else []
+            work = UpdateWork(split, fragment, first, rows.encode(), earlier)
+            yield Task(digest([fragment.files(), work.rows, earlier, settings]), fragment.size, work)
+
+    def _plan_map(self, bench: Bench, history: MapProgress, reads: list[str] | None) -> _Plan:
+        """Plan for the rows that have not had the map. `reads` are the columns that --reads names, if it is given."""
+        overwrites, parts = bench.writing.mode == "overwrite", list(whole_fragments(bench, self._selection.split))
+        total = sum(len(part.rows) for part in parts)
+        if not overwrites:
+            done = {split: history.done(split) for split in bench.fragments}
+            parts = [
+                part._replace(rows=part.rows - done[part.split].window(part.first, part.fragment.rows))
+                for part in parts
+            ]
+        skipped = total - sum(len(part.rows) for part in parts)
+        chosen = choose(bench, parts, self._selection.where, None).parts
+        tasks = list(self._tasks(bench, chosen, None if overwrites else history))
+        own = {name for task in tasks for found in task.work.earlier if found.is_own for name in found.wrote or ()}
+        for name in (name for name in reads or () if name in own):
+            raise reads_own_results(name)
+        if tasks:
+            return _Plan(tasks, {}, [], skipped)
+        if self._selection.where and not skipped:
+            return _Plan([], {}, ["no row matches --where, so nothing is changed"])
+        rows = "rows that match --where" if self._selection.where else "rows"
+        return _Plan([], {}, [f"all {rows} have had this map already; --overwrite runs it on them again"])
+
+    def _plan_join(self, bench: Bench, values: Joined) -> _Plan:
+        """Plan for the rows that have a key of the table."""
+        selection, table = self._selection, values.table
+        choice = choose(bench, list(whole_fragments(bench, selection.split)), selection.where, table)
+        matched = choice.matched + choice.filtered_out
+        counts, warnings = table.account(matched, bench.example_rows(), expects_several=True)
+        if not matched:
+            why = "; ".join(warnings) or f"{table.name} has no rows"
+            raise SourceError(f"{why}. With no match at all, nothing is changed")
+        check_unmatched_keys(bench, selection.split, table, matched)
+        if not selection.all_matches:
+            table.check_matches_once(choice.matched)
+        if not choice.matched:
+            warnings.append("no row with a key of the table matches --where, so nothing is changed")
+        return _Plan(list(self._tasks(bench, choice.parts, None)), counts, warnings)
 
     def change(self, bench: Bench) -> Change:
+        try:
+            return self._change(bench)
+        except (OptionError, SchemaError):
+            # The same command would be refused again, so no run can use the shards that this one has written.
+            if bench.runner.checkpoints.is_started:
+                settling.end_runs(bench.base.folder, [bench.runner.checkpoints.run], may_have_leftovers=True)
+            raise
+
+    def _change(self, bench: Bench) -> Change:
         shape, stored, is_dry = bench.shape, schema.loads(bench.shape.features), bench.writing.dry_run
-        reads = self._values.columns(stored, str(bench.base.folder))
-        stage = PatchFragments(
-            bench.target,
-            shape.features,
-            self._values,
-            reads,
-            self._declared,
-            self._media_steps,
-            self._budget,
-            None if is_dry else Patched,
-        )
-        tasks = list(self._tasks(bench))
-        is_tried = is_dry and isinstance(self._values, Mapped)
-        results = bench.runner.complete(stage, list(map(_first_rows, tasks[:1])) if is_tried else tasks)
+        values, history = self._values, None
+        reads = values.columns(stored, str(bench.base.folder))
+        if isinstance(values, Mapped):
+            assert self._map
+            history = MapProgress(bench.base.folder, shape, digest(self.identity), self._map)
+            plan = self._plan_map(bench, history, reads if values.reads else None)
+        else:
+            plan = self._plan_join(bench, values)
+        tasks, is_trial = plan.tasks, is_dry and isinstance(values, Mapped)
+        settings = (values, reads, self._declared, self._media_steps, self._budget)
+        stage = PatchFragments(bench.target, shape.features, *settings, None if is_dry else Patched)
+        results = bench.runner.complete(stage, _trial(tasks) if is_trial else tasks)
         counts = Counts.total(result.counts for result in results)
-        if not self._budget.allows(counts.rejected, counts.read):
-            raise over_budget(next(it for result in results for it in result.rejections), self._budget)
+        # Skipped rows count too, or else a rerun in which only the failed rows are left would always be at 100%.
+        if not self._budget.allows(counts.rejected, counts.read + plan.skipped):
+            raise over_budget(next(found for result in results for found in result.rejections), self._budget)
         changed = list(dict.fromkeys(name for result in results for name in result.changed))
-        told, warnings = self._account(bench, tasks, results, changed, is_tried)
-        if twice := self._mapped_twice(bench, tasks, results, reads):
-            warnings.append(
-                f"rows have had this map before its code or options changed, and it replaces {twice[0]!r} there again. "
-                f"If it builds on the old values, those are mapped twice. {AutoTag(bench.base).advice()}"
-            )
-        if is_dry:
+        told, warnings = self._account(plan, results, changed, is_trial)
+        if is_trial:
             return Change(bench.fragments, shape, counts, len(tasks), told, warnings=warnings)
         by_shard = {task.work.fragment.shard.name: result for task, result in zip(tasks, results, strict=True)}
         typed = {
-            split: [
-                _after(it, stored, by_shard[it.shard.name]) if it.shard.name in by_shard else _as_stored(it, stored)
-                for it in listed
-            ]
+            split: [_after(fragment, stored, by_shard.get(fragment.shard.name)) for fragment in listed]
             for split, listed in bench.fragments.items()
         }
         final = self._final_features(stored, typed, results)
-        apart = shape.apart + [name for name in final if name not in stored]
-        updated = dict(shape.updated)
-        if isinstance(self._values, Mapped) and any(schema.loads(result.features) for result in results):
-            rows = {split: bench.base.version.splits[split].rows for split in bench.splits(self._split)}
-            updated |= {key: updated.get(key, {}) | rows for key in (digest(self.identity), self._in_any_form)}
-        shape = msgspec.structs.replace(shape, features=schema.dumps(final), apart=apart, updated=updated)
         warnings += about_json_columns({name: final[name] for name in changed if final[name] != stored.get(name)})
-        warnings += _about_types(stored, final)
-        fragments = self._reconciled(bench, typed, final, apart)
-        if twice:
-            AutoTag(bench.base).create()
+        warnings += _about_new_classes(stored, final)
+        if is_dry:
+            return Change(bench.fragments, shape, counts, len(tasks), told, warnings=warnings)
+        added = [name for name in final if name not in stored]
+        shape = msgspec.structs.replace(shape, features=schema.dumps(final), apart=shape.apart + added)
+        if history and tasks and (history.has_run or any(schema.loads(result.features) for result in results)):
+            works = [task.work for task in tasks]
+            tried = _by_split(works, [work.rows for work in works])
+            failed = _by_split(works, [result.failed for result in results])
+            shape = history.recorded(shape, tried, failed, changed, added)
+        fragments = self._reconciled(bench, typed, final, shape.apart)
         return Change(fragments, shape, counts, len(tasks), told, changed, warnings)
 
-    def _mapped_twice(
-        self, bench: Bench, tasks: list[Task[UpdateWork]], results: list[Patched], reads: list[str]
-    ) -> list[str]:
-        """The columns that the map reads and has changed, in rows that an earlier form of it has had."""
-        had = {} if bench.writing.mode == "overwrite" else bench.shape.updated.get(self._in_any_form, {})
-        works = (task.work for task in tasks)
-        again = (
-            result
-            for work, result in zip(works, results, strict=False)  # a dry run tries only the first
-            if work.first + work.rows[0] < had.get(work.split, 0)
-        )
-        return [name for result in again for name in result.changed if name in reads]
-
     def _account(
-        self, bench: Bench, tasks: list[Task[UpdateWork]], results: list[Patched], changed: list[str], is_tried: bool
+        self, plan: _Plan, results: list[Patched], changed: list[str], is_trial: bool
     ) -> tuple[dict[str, Any], list[str]]:
+        """Return what the report tells of the update, and its warnings."""
         rewritten = sum(1 for result in results if not result.is_column_file)
         told: dict[str, Any] = {
-            "rows": sum(it.changed_rows for it in results),
+            "rows": sum(result.changed_rows for result in results),
             "fragments": rewritten,
             "columns": changed,
         }
-        if is_tried:  # so all that is known is how many it would be run on
-            rows = sum(task.work.rows[1] - task.work.rows[0] for task in tasks)
-            told |= {"rows": rows, "fragments": len(tasks) if rewritten else 0}
+        if is_trial:  # so all that is known is how many it would be run on
+            rows = sum(len(RowSet.decode(task.work.rows)) for task in plan.tasks)
+            told |= {"rows": rows, "fragments": len(plan.tasks) if rewritten else 0}
         warnings = list({topic: text for result in results for topic, text in result.warnings.items()}.values())
-        if rejections := [it for result in results for it in result.rejections]:
+        if rejections := [found for result in results for found in result.rejections]:
             count = counted(sum(result.counts.rejected for result in results), "row")
             told["rejected"] = list(map(str, rejections[:REJECTIONS_KEPT]))
             warnings.append(
-                f"{count} kept their old values, and only --overwrite tries them again; one is {rejections[0]}"
+                f"{count} kept their old values, and the same command tries them again; one is {rejections[0]}"
             )
-        if isinstance(self._values, Joined):
-            matched = (row for result in results for row in result.matched)
-            counts, about_keys = self._values.table.account(matched, bench.example_rows())
-            if not counts["matched"]:
-                why = "; ".join(about_keys) or f"{self._values.table.name} has no rows"
-                raise SourceError(f"{why}. With no match at all, nothing is changed")
-            return told | counts, warnings + about_keys
-        if not tasks:
-            warnings.append("all rows have had this map already; --overwrite runs it on them again")
-        elif not changed:
+        if isinstance(self._values, Mapped) and plan.tasks and not changed:
             warnings.append("the map changed no value")
-        return told, warnings
+        return told | plan.told, warnings + plan.warnings
 
     def _final_features(self, stored: Columns, typed: dict[str, list[_Typed]], results: list[Patched]) -> Columns:
         """In the dataset's order, and then the new columns'."""
@@ -190,26 +225,31 @@ class Update(Edit):
         declared = {name: it for name, it in self._declared.items() if name in names}
         merged = schema.loads(final_features(texts, declared, labels))
         for name in stored.keys() - declared.keys():
+            check_keeps_meaning(name, stored[name], merged[name])
             if any(it.features[name] == stored[name] for listed in typed.values() for it in listed):
                 check_stays_typed(name, stored[name], merged[name])
-        return {name: stored.get(name, NULL) if it == NULL else it for name, it in merged.items()}
+        final = {name: stored.get(name, NULL) if feature == NULL else feature for name, feature in merged.items()}
+        reconciler = Reconciler(schema.dumps(final), self._declared)
+        for text in dict.fromkeys(texts[1:]):
+            if reconciler.needed([text]) is Redo.FROM_SOURCE:
+                raise reconciler.refusal([text], "not all of its values are replaced")
+        return final
 
     def _reconciled(
         self, bench: Bench, typed: dict[str, list[_Typed]], final: Columns, apart: list[str]
     ) -> dict[str, list[Fragment]]:
         """A shard is written again only if one of its own columns has another type now."""
         target, text = replace(bench.target.unlimited(), apart=apart), schema.dumps(final)
-        reconciler, rewrite = Reconciler(text, self._declared), Rewrite(target, text)
+        rewrite = Rewrite(target, text)
+        order = {name: number for number, name in enumerate(final)}
         wholes, parts = {}, defaultdict[tuple[str, ...], dict[str, Task[Any]]](dict)
         for split, (fragment, features) in ((split, it) for split, listed in typed.items() for it in listed):
             differ = {name for name, it in features.items() if not same_storage(it, final[name])}
-            if differ and reconciler.needed([schema.dumps(features)]) is Redo.FROM_SOURCE:
-                raise reconciler.refusal([schema.dumps(features)], "not all of its values are replaced")
             if differ - set(fragment.lacks):
                 wholes[fragment.shard.name] = rewrite.task(split, Written([fragment], [schema.dumps(features)]))
                 continue
             for file in fragment.columns:
-                names = tuple(name for name in final if name in file.names)
+                names = tuple(sorted(file.names, key=order.__getitem__))
                 if differ.intersection(names):
                     written = Written([file.part], [schema.dumps({name: features[name] for name in file.names})])
                     parts[names][file.part.shard.name] = rewrite.task("", written)
@@ -229,21 +269,30 @@ class Update(Edit):
         return {split: [finished(it.fragment) for it in listed] for split, listed in typed.items()}
 
 
-def _about_types(stored: Columns, final: Columns) -> Iterator[str]:
-    """Warnings of what a slip in the new values may have caused."""
-    after = dict(types.fields(final))
-    for path, old in types.fields(stored):
+def _about_new_classes(stored: Columns, final: Columns) -> Iterator[str]:
+    """Yield a warning for each label that has gained classes."""
+    after = dict(types.leaves(final))
+    for path, old in types.leaves(stored):
         new = after.get(path)
-        if new is None:
-            yield f"the field {path!r} is gone: a new struct replaces the old one whole"
-        elif isinstance(old, ClassLabel) and not isinstance(new, ClassLabel):
-            yield f"{path!r} has lost the names of its classes, and is now {types.describe(new)}"
-        elif isinstance(old, ClassLabel) and isinstance(new, ClassLabel) and len(new.names) > len(old.names):
+        if isinstance(old, ClassLabel) and isinstance(new, ClassLabel) and len(new.names) > len(old.names):
             yield f"{path!r} has new classes: {', '.join(new.names[len(old.names) :][:_CLASSES_NAMED])}"
 
 
-def _first_rows(task: Task[UpdateWork]) -> Task[UpdateWork]:
-    start, stop = task.work.rows
-    return msgspec.structs.replace(
-        task, work=msgspec.structs.replace(task.work, rows=(start, min(stop, start + _ROWS_TRIED)))
-    )
+def _by_split(works: list[UpdateWork], encoded: list[bytes]) -> dict[str, RowSet]:
+    """Return sets of rows that are given for these fragments as one set for each split."""
+    parts = defaultdict(list)
+    for work, rows in zip(works, encoded, strict=True):
+        parts[work.split].append((work.first, RowSet.decode(rows)))
+    return {split: RowSet.joined(listed) for split, listed in parts.items()}
+
+
+def _trial(tasks: list[Task[UpdateWork]]) -> list[Task[UpdateWork]]:
+    """Return a task for the few rows that a dry run maps. Rows with earlier results come first, as they may refuse."""
+    if not tasks:
+        return []
+    task = next((task for task in tasks if task.work.earlier), tasks[0])
+    chosen = RowSet.decode(task.work.rows)
+    first = RowSet.decode(task.work.earlier[0].rows) if task.work.earlier else chosen
+    tried = RowSet.of_numbers(first.numbers()[:_ROWS_TRIED])
+    work = msgspec.structs.replace(task.work, rows=tried.encode(), untried=len(chosen) - len(tried))
+    return [msgspec.structs.replace(task, work=work)]

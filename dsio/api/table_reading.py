@@ -1,0 +1,138 @@
+"""Reading the table of an update or a delete into memory. It is converted as any source is, in a temporary folder."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.api import jobs
+from dsio.api.converting import feed_of
+from dsio.api.dataset import Dataset
+from dsio.api.iterable import IterableDataset
+from dsio.api.saving import save_to_disk
+from dsio.api.stored import load_from_disk
+from dsio.features.types import Columns, Feature, File
+from dsio.options import Options
+from dsio.run.progress import Progress
+from dsio.run.report import Report
+from dsio.sizes import counted
+from dsio.sources.table.explicit_nulls import NULLS, null_paths
+from dsio.sources.table.formats import table_format
+from dsio.storage import Folder, urls
+
+OPTIONS = ("encoding", "delimiter", "header", "quotes", "file_column", "media_root")
+
+
+class ReadTable(NamedTuple):
+    """A table's values and their types. Where it can lack values, it has the column `NULLS` too."""
+
+    values: pa.Table
+    features: Columns
+    warnings: list[str]
+    rejected: int
+
+
+def is_file(table: Any) -> bool:
+    """Tell whether the table is given by its location, and not as Python data."""
+    return isinstance(table, str | os.PathLike)
+
+
+def format_of(table: Any) -> str | None:
+    """Return `csv`, `json`, `parquet` or `arrow` for a file with such a name."""
+    name = urls.public(os.fspath(table)) if is_file(table) else ""
+    return "csv" if name.endswith(".txt") else table_format(name)
+
+
+def is_data_frame(table: Any) -> bool:
+    """Tell whether the table is one of pandas, without importing that."""
+    return type(table).__name__ == "DataFrame" and hasattr(table, "iloc")
+
+
+def _is_plain_rows(table: Any) -> bool:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(table).__mro__}
+    is_typed = isinstance(table, Dataset | IterableDataset) or "datasets" in libraries
+    return isinstance(table, Iterable) and not (is_typed or hasattr(table, "__arrow_c_stream__"))
+
+
+def _nulls_of_columns(columns: Mapping[Any, list[Any]], count: int) -> pa.Array:
+    paths: list[list[str]] = [[] for _ in range(count)]
+    for name, values in columns.items():
+        for row, value in zip(paths, values, strict=False):
+            if value is None or isinstance(value, Mapping):
+                row += null_paths({name: value})
+    return pa.array(paths, pa.list_(pa.string()))
+
+
+def _of_columns(table: Mapping[str, Any]) -> tuple[Dataset, bool]:
+    """Only the dicts in a dict of lists can lack anything."""
+    lists = {name: values for name, values in table.items() if isinstance(values, list | tuple)}
+    if not any(isinstance(value, Mapping) for values in lists.values() for value in values):
+        return Dataset.from_dict(table), False
+    arrays = {name: values for name, values in table.items() if isinstance(values, pa.Array | pa.ChunkedArray)}
+    columns = {name: list(values) for name, values in lists.items()} | pa.table(arrays).to_pydict()
+    return Dataset.from_dict({**table, NULLS: _nulls_of_columns(columns, max(map(len, lists.values())))}), True
+
+
+def in_memory(table: Any, lists_nulls: bool) -> tuple[Any, bool]:
+    """Return Python data in a form that can be saved more than once, and whether it has gained the column `NULLS`."""
+    if isinstance(table, Mapping):
+        return _of_columns(table) if lists_nulls else (Dataset.from_dict(table), False)
+    if is_data_frame(table):
+        values = pa.Table.from_pandas(table, preserve_index=any(table.index.names))
+        if not lists_nulls:
+            return values, False
+        # pandas marks a missing value with NaN, NA or NaT, so only None is an explicit null.
+        objects = {name: list(column) for name, column in table.items() if column.dtype == np.dtype(object)}
+        return values.append_column(NULLS, _nulls_of_columns(objects, len(table))), True
+    if isinstance(table, pa.RecordBatchReader):
+        return table.read_all(), False
+    if not _is_plain_rows(table) or isinstance(table, bytes):
+        return table, False
+    rows = [
+        {**row, **({NULLS: null_paths(row)} if lists_nulls else {})} if isinstance(row, Mapping) else row
+        for row in table
+    ]
+    return rows, lists_nulls and any(isinstance(row, Mapping) for row in rows)
+
+
+def _convert(table: Any, path: str, options: Options, shaping: dict[str, Any], null_text: str | None) -> Report:
+    reading = {name: getattr(options, name) for name in OPTIONS}
+    reading["source_options"] = options.source_options or options.storage_options
+    reading["max_rejected"] = options.max_rejected
+    kind = {"kind": "table"} if format_of(table) else {}
+    columns = shaping["columns"]
+    parsed = replace(Options.parse(shaping | kind | {"columns": columns and [*columns, NULLS]}), **reading)
+    job = jobs.make_job(feed_of(table, parsed), parsed, path)
+    # `NULLS` is selected but not demanded, since only the readers of text add it.
+    offer = replace(job.pipeline.offer, columns=columns, lists_nulls=null_text is not None, null_text=null_text or "")
+    return jobs.run_job(replace(job, pipeline=replace(job.pipeline, offer=offer)), Folder.at(path), parsed, Progress())
+
+
+def _is_named_by_kind(name: str, feature: Feature) -> bool:
+    return isinstance(feature, File) and name == type(feature).__name__.lower()
+
+
+def read_table(
+    table: Any, options: Options, columns: list[str] | None, declared: Columns, null_text: str | None
+) -> ReadTable:
+    """Read a file, or what `in_memory` returned. With a `null_text`, also an empty one, a file lists its nulls."""
+    shaping = {"rename": options.rename, "columns": columns, "features": declared}
+    shaping |= {"engine": "local", "media": "embed", "split": "all"}
+    with tempfile.TemporaryDirectory(prefix="dsio") as path:
+        if is_file(table):
+            report = _convert(table, path, options, shaping, null_text)
+        else:
+            report = save_to_disk(table, path, **shaping)
+        stored = load_from_disk(path)["all"]
+        whole, features = stored.to_arrow(), dict(stored.features)  # the mapping outlives the files
+    if isinstance(options.file_column, str):  # a conversion names a lone one by its kind
+        names = [options.file_column if _is_named_by_kind(*column) else column[0] for column in features.items()]
+        whole, features = whole.rename_columns(names), dict(zip(names, features.values(), strict=True))
+    warnings, rejected = report.warnings, report.samples["rejected"]
+    if rejected:
+        warnings = [*warnings, f"the table has {counted(rejected, 'bad row')}, which changed nothing"]
+    return ReadTable(whole, features, warnings, rejected)

@@ -1,0 +1,156 @@
+"""What earlier updates mean for a map: which rows it can skip, and which hold results that it must not read."""
+
+import dis
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from msgspec.structs import replace
+
+from dsio import user_code
+from dsio.run.editing.read_guard import EarlierResults
+from dsio.storage import Folder
+from dsio.storage.checksums import digest
+from dsio.table import mapped_rows
+from dsio.table.records import MapHistory, MapRecord, Shape
+from dsio.table.row_sets import RowSet
+
+
+def _functions_in(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield the plain functions that a callable consists of: its methods, and those that it wraps."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    inner: list[Any] = []
+    if inspect.ismethod(value):
+        inner = [value.__func__]
+    elif inspect.isfunction(value):
+        yield value
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # its variable has no value yet
+                inner += [cell.cell_contents] if inspect.isfunction(cell.cell_contents) else []
+    else:
+        kind = value if inspect.isclass(value) else type(value)
+        inner = [method for name in ("__init__", "__call__") if inspect.isfunction(method := getattr(kind, name, None))]
+    for function in inner:
+        yield from _functions_in(function, seen)
+
+
+def _instructions(code: CodeType) -> list[Any]:
+    """Return what the code does, without its name, its docstring and its place in the file."""
+    return [
+        [step.opname, _instructions(step.argval) if isinstance(step.argval, CodeType) else step.argval]
+        for step in dis.get_instructions(code)
+    ]
+
+
+@dataclass(frozen=True)
+class MapIdentity:
+    """The digests by which a dataset knows a map again. `MapRecord` stores them."""
+
+    function: str
+    dependencies: str
+    same: list[str]  # a map that shares one of these is this function, after an edit or under another name
+    similar: list[str]  # a map that shares one of these may be this function, or one like it with other arguments
+
+    @staticmethod
+    def of(function: Any) -> "MapIdentity":
+        signature, dependencies = user_code.identify(function).signature, digest(user_code.dependencies(function))
+        while isinstance(function, functools.partial):
+            function = function.func
+        name, _, arguments = signature.partition("(")
+        parts = list(_functions_in(function, set()))
+        module = getattr(function, "__module__", None) or type(function).__module__
+        if module == "__main__":
+            module = os.path.basename(getattr(sys.modules[module], "__file__", ""))
+        same = [digest(["place", module, signature, [part.__name__ for part in parts if part.__name__ != "__init__"]])]
+        similar = [] if name == "<lambda>" else [digest(["name", name])]
+        if parts:
+            code = user_code.value_identity([_instructions(part.__code__) for part in parts], repr)
+            same.append(digest(["code", code, arguments]))
+            similar.append(digest(["code", code]))
+        return MapIdentity(digest([signature]), dependencies, same, similar)
+
+
+class MapProgress:
+    """The history of one version, as it bears on one update. `command` is a digest of the map and its options."""
+
+    def __init__(self, folder: Folder, shape: Shape, command: str, identity: MapIdentity) -> None:
+        self._command, self._identity = command, identity
+        self._sets = mapped_rows.read(folder, shape)
+        self._records = dict(shape.maps.commands) if shape.maps else {}
+        function = identity.function
+        if function in self._sets and all(record.function != function for record in self._records.values()):
+            self._records[function] = MapRecord(function, is_complete=False)
+        aliases = {*identity.same, *identity.similar}
+        self._related = {
+            key: record
+            for key, record in self._records.items()
+            if key in (command, function) or not aliases.isdisjoint(record.aliases)
+        }
+
+    def _rows(self, name: str, split: str) -> RowSet:
+        return self._sets.get(name, {}).get(split, RowSet())
+
+    @property
+    def has_run(self) -> bool:
+        """Whether the dataset has a record of this command."""
+        return self._command in self._sets
+
+    def done(self, split: str) -> RowSet:
+        """Return the rows that have had this very command, and still hold its results."""
+        rows, own = self._rows(self._command, split), self._records.get(self._command)
+        if own:
+            return rows if own.dependencies == self._identity.dependencies else RowSet()
+        for key, record in self._related.items():  # dsio 0.1 ran the command, so any that has a record came later
+            if record.wrote and record.function == self._identity.function:
+                rows -= self._rows(key, split)
+        return rows
+
+    def earlier_results(self, split: str, first: int, chosen: RowSet) -> list[EarlierResults]:
+        """Return what this map, or one like it, has left in the `chosen` rows, which are numbered from `first`."""
+        found = []
+        for key, record in self._related.items():
+            rows = self._rows(record.function, split).window(first, int(chosen.edges[-1])) & chosen
+            if rows and (record.wrote or not record.is_complete):
+                is_own = key == self._command or not set(self._identity.same).isdisjoint(record.aliases)
+                wrote = record.wrote if record.is_complete else None
+                found.append(EarlierResults(rows.encode(), wrote, record.added, is_own))
+        return found
+
+    def recorded(
+        self,
+        shape: Shape,
+        tried: Mapping[str, RowSet],
+        failed: Mapping[str, RowSet],
+        changed: Collection[str],
+        added: Collection[str],
+    ) -> Shape:
+        """Return the shape with this run in its record. The rows are given by split."""
+        command, identity = self._command, self._identity
+        sets = {name: dict(splits) for name, splits in self._sets.items()}
+        sets[command] = {split: self.done(split) for split in sets.get(command, {})}
+        replaced = [key for key, record in self._related.items() if not set(record.wrote).isdisjoint(changed)]
+        for split, rows in tried.items():
+            mapped = rows - failed[split]
+            for key in replaced:  # going back to that command has to map these rows again
+                sets[key][split] = self._rows(key, split) - mapped
+            sets[command][split] = (self.done(split) - failed[split]) | mapped
+            sets.setdefault(identity.function, {})[split] = self._rows(identity.function, split) | mapped
+        before = self._records.get(command, MapRecord(identity.function))
+        record = MapRecord(
+            identity.function,
+            [*identity.same, *identity.similar],
+            identity.dependencies,
+            wrote=list(dict.fromkeys([*before.wrote, *changed])),
+            added=list(dict.fromkeys([*before.added, *added])),
+        )
+        if (sets, record) == (self._sets, before):  # only failed rows were tried, and they failed again
+            return shape
+        return mapped_rows.with_sets(replace(shape, maps=MapHistory(self._records | {command: record})), sets)

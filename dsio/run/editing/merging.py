@@ -1,0 +1,119 @@
+"""Laying a table's values over the stored ones. What the table lacks stays, at any depth of structs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.features import columnar, types
+from dsio.features.columnar import Mask
+from dsio.features.conform import conform
+from dsio.features.decode import UNDECODED, decoder
+from dsio.features.encode import encode
+from dsio.features.infer import infer
+from dsio.features.merge import merge
+from dsio.features.types import NULL, Columns, Feature, File, Json
+from dsio.run.editing.keys import columns_holding
+from dsio.run.editing.typing_rules import fitted
+
+
+class Typed(NamedTuple):
+    """An array and its feature."""
+
+    values: pa.Array
+    feature: Feature
+
+
+# Takes a dotted path of the table and the values there. Tells which of them are given: not null, or explicitly null.
+IsGiven: TypeAlias = Callable[[str, pa.Array], Mask]
+
+
+def _fields(struct: Typed) -> dict[str, Typed]:
+    assert isinstance(struct.feature, dict)
+    return {name: Typed(values, struct.feature[name]) for name, values in columnar.fields_of(struct.values).items()}
+
+
+def _struct(fields: dict[str, Typed], is_null: Mask) -> Typed:
+    values = columnar.make_structs({name: field.values for name, field in fields.items()})
+    if is_null.any():  # `take` also empties the fields, so that no erased value lies under a null
+        values = values.take(pa.array(np.arange(len(is_null)), mask=is_null))
+    return Typed(values, {name: field.feature for name, field in fields.items()})
+
+
+def _is_null(column: Typed) -> Mask:
+    return columnar.to_mask(column.values.is_null())
+
+
+def _as_given(new: Typed, path: str, is_given: IsGiven) -> list[Any]:
+    """Return the values as Python's, with only those keys in each dict that the table gave."""
+    if not isinstance(new.feature, dict):
+        return decoder(new.feature, UNDECODED)(new.values)
+    fields = {
+        name: (_as_given(field, f"{path}.{name}", is_given), is_given(f"{path}.{name}", field.values))
+        for name, field in _fields(new).items()
+    }
+    return [
+        None if is_null else {name: values[row] for name, (values, given) in fields.items() if given[row]}
+        for row, is_null in enumerate(_is_null(new))
+    ]
+
+
+def _overlaid(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {name: _overlaid(old.get(name), value) for name, value in new.items()}
+    return new
+
+
+def _merged_as_json(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) -> Typed:
+    """Merge value by value, where either side has dicts that share no struct type."""
+    triples = zip(decoder(old.feature, UNDECODED)(old.values), _as_given(new, path, is_given), given, strict=True)
+    values = [_overlaid(before, after) if has_value else before for before, after, has_value in triples]
+    found = old.feature if isinstance(old.feature, Json) and not old.feature.only_empty else infer(values, path)
+    return Typed(*fitted(encode(values, found), found, old.feature))
+
+
+def merged(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) -> Typed:
+    """Return the old values with the new ones in the `given` rows. `path` is their name in the table."""
+    if not given.any():
+        return old
+    if isinstance(old.feature, dict) and isinstance(new.feature, dict):
+        fields, has_struct = _fields(old), given & ~_is_null(new)
+        for name, field in _fields(new).items():
+            before, inner = fields.get(name, Typed(pa.nulls(len(given)), NULL)), f"{path}.{name}"
+            fields[name] = merged(before, field, has_struct & is_given(inner, field.values), inner, is_given)
+        return _struct(fields, np.where(given, _is_null(new), _is_null(old)))
+    are_dicts = isinstance(old.feature, dict | Json) and isinstance(new.feature, dict | Json)
+    if are_dicts and not types.holds(new.feature, File):
+        return _merged_as_json(old, new, given, path, is_given)
+    new = Typed(*fitted(new.values, new.feature, old.feature))
+    if given.all():
+        return new
+    feature = merge(old.feature, new.feature, path)
+    both = pa.concat_arrays([conform(side.values, side.feature, feature) for side in (old, new)])
+    return Typed(both.take(np.arange(len(given)) + given * len(given)), feature)
+
+
+def column_set_by(path: str, stored: Columns) -> str:
+    """Return the column that a table's column sets: the struct or JSON that its dotted name leads into, or itself."""
+    if path not in stored:
+        for name in columns_holding(path, stored):
+            if isinstance(stored[name], dict | Json):
+                return name
+    return path
+
+
+def merged_at(old: Typed, inner_path: str, new: Typed, given: Mask, path: str, is_given: IsGiven) -> Typed:
+    """Return the old structs with the new values merged into the field at the dotted `inner_path`."""
+    fields = _fields(old) if isinstance(old.feature, dict) else {}
+    name = column_set_by(inner_path, {name: field.feature for name, field in fields.items()})
+    if name not in fields:  # a new field, or one inside JSON
+        given = given & ~(_is_null(old) & _is_null(new))
+        for name in reversed(inner_path.split(".")):
+            new = _struct({name: new}, ~given)
+        return merged(old, new, given, path.removesuffix(f".{inner_path}"), is_given)
+    if name == inner_path:
+        fields[name] = merged(fields[name], new, given, path, is_given)
+    else:
+        fields[name] = merged_at(fields[name], inner_path[len(name) + 1 :], new, given, path, is_given)
+    return _struct(fields, _is_null(old) & _is_null(new))

@@ -1,0 +1,131 @@
+"""Stopping a map that reads its own earlier results, and so would be applied twice.
+
+Without `--reads` a map is given every column, but most use only a few. So on rows that hold earlier results, the map
+gets a dict that notes which keys are looked at.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from dsio.errors import OptionError
+from dsio.features.columnar import Ints
+from dsio.table.row_sets import RowSet
+
+
+class EarlierResults(msgspec.Struct, frozen=True, gc=False):
+    """What one earlier update has left in a fragment."""
+
+    rows: bytes  # an encoded `RowSet`
+    wrote: list[str] | None  # the columns; None where they were not recorded
+    added: list[str]
+    is_own: bool  # it surely ran this function. Otherwise it counts only where this one changes a column that it reads.
+
+
+def reads_own_results(column: str) -> OptionError:
+    """Return the refusal of a map that reads this column."""
+    return OptionError(
+        f"the map reads {column!r}, in rows where that holds its own earlier results, so it would be applied twice. "
+        "Those rows count as not mapped, as happens when its code, a module that it imports or its options change. "
+        "To map them again as they are now, give --overwrite. To map only other rows, give --where. "
+        f"If it does not need {column!r}, name the columns that it needs with --reads"
+    )
+
+
+class _WatchedRow(dict[str, Any]):
+    """A row, or a batch, that tells `note` of each key that is read before the map has set it."""
+
+    def __init__(self, values: dict[str, Any], note: Callable[[str], None], assigned: Iterable[str] = ()) -> None:
+        super().__init__(values)
+        self._note, self._assigned = note, set(assigned)
+
+    def _read(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._assigned:
+                self._note(name)
+
+    def plain(self) -> dict[str, Any]:
+        """Return a copy, without reading anything."""
+        return dict(super().items())
+
+    def __getitem__(self, name: str) -> Any:
+        self._read([name])
+        return super().__getitem__(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._assigned.add(name)
+        super().__setitem__(name, value)
+
+    def __iter__(self) -> Iterator[str]:  # with this overridden, `dict(row)` and `**row` go through `__getitem__`
+        return super().__iter__()
+
+    def __or__(self, other: Any) -> Any:
+        return _WatchedRow(self.plain() | other, self._note, [*self._assigned, *other])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def copy(self) -> Any:
+        return self | {}
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read([name])
+        return super().get(name, default)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self._read([name])
+        return super().pop(name, *default)
+
+    def setdefault(self, name: str, default: Any = None) -> Any:
+        self._read([name])
+        return super().setdefault(name, default)
+
+    def items(self) -> Any:
+        self._read(self)
+        return super().items()
+
+    def values(self) -> Any:
+        self._read(self)
+        return super().values()
+
+
+class ReadGuard:
+    """Watches the calls of a map on one fragment, whose rows are known by their numbers in it."""
+
+    def __init__(self, earlier: list[EarlierResults]) -> None:
+        self._earlier = [(RowSet.decode(results.rows), results) for results in earlier]
+        self._read: set[str] = set()
+
+    def _in_rows(self, rows: Ints) -> list[EarlierResults]:
+        return [results for held, results in self._earlier if held.contains(rows).any()]
+
+    def call(self, function: Callable[[Any], Any], rows: Ints, given: dict[str, Any]) -> Any:
+        """Return `function(given)`, unless it reads a column that it has written in these rows."""
+        if not (earlier := self._in_rows(rows)):
+            return function(given)
+        own = [results for results in earlier if results.is_own]
+        # The columns that it added are left out, as on its first run, so that copying the whole row reads none.
+        hidden = {name for results in own for name in results.added}
+        read: set[str] = set()
+        try:
+            result = function(_WatchedRow({name: given[name] for name in given if name not in hidden}, read.add))
+            return result.plain() if isinstance(result, _WatchedRow) else result
+        finally:
+            self._read |= read
+            for name in (name for results in own for name in results.wrote or () if name in read):
+                raise reads_own_results(name) from None
+
+    def check_change(self, name: str, rows: Ints) -> None:
+        """Refuse new values in a column that the map has read, in rows where a map like it has written that."""
+        if name in self._read and any(
+            results.wrote is None or name in results.wrote for results in self._in_rows(rows)
+        ):
+            raise OptionError(
+                f"the map reads and changes {name!r} in rows that a map with the same name or the same code has had, "
+                "so it may be applied twice. To map those rows as they are now, give --overwrite. To map only other "
+                "rows, give --where"
+            )

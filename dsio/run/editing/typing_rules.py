@@ -1,0 +1,74 @@
+"""The types of updated columns: keeping the stored type where new values fit it, and refusing a type that loses."""
+
+from contextlib import suppress
+
+import pyarrow as pa
+
+from dsio.errors import Misfit, SchemaError
+from dsio.features import columnar, types
+from dsio.features.conform import conform
+from dsio.features.decode import UNDECODED, decoder
+from dsio.features.encode import encode
+from dsio.features.keeping import is_like
+from dsio.features.merge import merge, same_storage
+from dsio.features.types import NULL, STRING, ClassLabel, Feature, File, Json, List, Value
+
+_ADVICE = "so nothing is changed. Correct the new values, or give the column's new type with --features"
+
+
+def fitted(column: pa.Array, found: Feature, old: Feature) -> tuple[pa.Array, Feature]:
+    """Return new values in the `old` type as far as they fit it exactly, and the type that they then have."""
+    if old == NULL or same_storage(found, old) or isinstance(found, File):
+        return column, found
+    with suppress(Misfit):
+        if isinstance(found, Value) and found.from_text and old == STRING:
+            return conform(column, found, old), old
+        if isinstance(old, ClassLabel) and (found == STRING or isinstance(found, ClassLabel)):
+            names = found.names if isinstance(found, ClassLabel) else column.drop_null().unique().to_pylist()
+            wider = merge(old, ClassLabel(names))
+            return conform(column, found, wider), wider
+        is_whole_number = isinstance(found, Value) and isinstance(old, Value) and "int" in found.dtype
+        # Integers of 64 bits without a sign are inferred as JSON, and so are labels given by name and by number.
+        may_fit = isinstance(found, Json) and (old == Value("uint64") or isinstance(old, ClassLabel))
+        if is_like(found, old) or may_fit or (is_whole_number and "float" in types.describe(old)):
+            return encode(decoder(found, UNDECODED)(column), old, rounding=False), old
+    if isinstance(found, dict) and isinstance(old, dict):
+        fields = {
+            name: fitted(values, found[name], old.get(name, NULL))
+            for name, values in columnar.fields_of(column).items()
+        }
+        structs = columnar.make_structs({name: field[0] for name, field in fields.items()}, columnar.null_mask(column))
+        return structs, {name: field[1] for name, field in fields.items()}
+    if isinstance(found, List) and isinstance(old, List):
+        items, inner = fitted(column.flatten(), found.feature, old.feature)
+        return columnar.with_items(column, items), List(inner, found.length)
+    return column, found
+
+
+def check_stays_typed(name: str, old: Feature, merged: Feature) -> None:
+    """Refuse a stray value that would turn the values that a column keeps into text."""
+    before = dict(types.leaves(old, name))
+    for path, leaf in types.leaves(merged, name):
+        kept = before.get(path, NULL)
+        if (isinstance(leaf, Json) or leaf == STRING) and kept not in (NULL, leaf) and not isinstance(kept, Json):
+            raise SchemaError(f"{path!r} is {types.describe(kept)}, and new values are of another type, {_ADVICE}")
+
+
+def check_keeps_meaning(path: str, old: Feature, new: Feature) -> None:
+    """Refuse a new type that loses the names of classes or is JSON text, even where all values are replaced."""
+    if NULL in (old, new) or isinstance(old, Json):
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old.keys() & new.keys():
+            check_keeps_meaning(f"{path}.{name}", old[name], new[name])
+    elif isinstance(old, List) and isinstance(new, List):
+        check_keeps_meaning(path, old.feature, new.feature)
+    elif isinstance(old, ClassLabel) and isinstance(new, ClassLabel):
+        known = {name.strip().casefold(): name for name in old.names}
+        for name in sorted(set(new.names) - set(old.names)):
+            if twin := known.get(name.strip().casefold()):
+                raise SchemaError(f"{path!r} would get the class {name!r} beside {twin!r}, {_ADVICE}")
+    elif isinstance(old, ClassLabel):
+        raise SchemaError(f"{path!r} would lose the names of its classes and become {types.describe(new)}, {_ADVICE}")
+    elif isinstance(new, Json) and not new.only_empty:
+        raise SchemaError(f"{path!r} is {types.describe(old)}, and new values are of another type, {_ADVICE}")
