@@ -100,7 +100,9 @@ class WriteTars(Stage[TarWork, WrittenTar]):
                     Batch(located, features, np.arange(start, start := start + row_count(chunk)), origin)
                 )
 
-        embed = PlaceMedia(MediaRule("embed", folder.url), check=False, looks_up_beside_bytes=False)
+        embed = PlaceMedia(
+            MediaRule("embed", folder.url), check=False, looks_up_beside_bytes=False, rejects_empty_files=False
+        )
         for batch in embed.run(batches(first), scope):
             for row, fault in batch.faults.items():
                 raise DatasetError(f"{origin.name(batch.ids[row])} cannot be exported: {fault.reason}")

@@ -15,7 +15,7 @@ from dsio.features import columnar, types
 from dsio.features.columnar import Ints
 from dsio.features.media import codecs, segments
 from dsio.features.media.encoded import Encoded
-from dsio.features.types import Feature, File, Video
+from dsio.features.types import Audio, Feature, File, Image, Video
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
 from dsio.sources.files import SourceFile
 from dsio.steps.interface import Scope, Step
@@ -37,6 +37,7 @@ class PlaceMedia(Step):
     rule: MediaRule
     check: bool  # decode each distinct file of a unit once
     looks_up_beside_bytes: bool  # a tar member's name means nothing on this disk
+    rejects_empty_files: bool = True  # off for rows that are stored already and only passed on
 
     def fingerprint(self) -> Any:
         return {"media": None if self.rule.mode == "auto" else self.rule.mode, "check_media": self.check}
@@ -81,6 +82,10 @@ def _without_secrets(paths: pa.Array, has_bytes: pa.Array) -> pa.Array:
     return pc.if_else(has_bytes, hidden, paths)
 
 
+def _empty_file(column: str, path: str | None) -> Fault:
+    return Fault("empty file", f"column {column!r}: {urls.public(path) if path else 'the file'} has no bytes")
+
+
 def _each_leaf(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Array]) -> Batch:
     def at_leaf(name: str, column: pa.Array, feature: Feature, rows: Ints) -> pa.Array:
         return change(name, column, feature, rows) if isinstance(feature, File) else column
@@ -102,7 +107,7 @@ class _Placer:
         self._copies: dict[str, StoredFile | Misfit] = {}
         self._whole: set[tuple[str, File]] = set()
         self._faults: dict[tuple[str, str, File], Fault] = {}
-        self._segments = Segments(scope.files)
+        self._segments = Segments(scope.files, checks_ends=step.check)
         self._cuts_segments = self._rule.mode == "embed" and self._rule.output is not None
 
     def place(self, batch: Batch) -> Iterator[Batch]:
@@ -118,6 +123,10 @@ class _Placer:
             self._scope.check_stop()
             faults = {}
             yield _each_leaf(batch.slice(start, stop), partial(self._place, faults)).with_faults(faults)
+
+    def _needs_content(self, kind: File) -> bool:
+        """Tell whether a file of no bytes is a bad sample. A plain file may well be empty."""
+        return self._step.rejects_empty_files and isinstance(kind, Image | Audio | Video)
 
     def _decide(self, column: str, kind: File, has_segments: bool, path: str) -> _Decision | Fault:
         files = self._scope.files
@@ -135,6 +144,8 @@ class _Placer:
             size, name = found.size, urls.base_name(url)
         else:
             return Fault("missing file", f"column {column!r}: the file {urls.public(url)} does not exist")
+        if size == 0 and self._needs_content(kind):
+            return _empty_file(column, url)
         is_copy = not known and layout.media_checksum(url) is not None
         action = self._rule.action(
             url,
@@ -159,6 +170,10 @@ class _Placer:
         """Decide about each path, and note what each row will weigh, before anything is read."""
         given, (column, ends) = column, split_column(column, kind)
         is_whole = np.ones(len(column), bool) if ends is None else columnar.to_mask(pc.equal(ends, ""))
+        if self._needs_content(kind):
+            data, names = column.flatten()
+            for place in np.flatnonzero(columnar.to_mask(pc.equal(pc.binary_length(data), 0))).tolist():
+                faults.setdefault(int(rows[place]), _empty_file(name, names[place].as_py()))
         if column.field("bytes").null_count:
             paths, decide = _Paths(column), partial(self._decide, name, kind, ends is not None)
             asks_a_store = any(not urls.is_local(it) and it not in self._scope.files.known for it in paths.distinct[:1])

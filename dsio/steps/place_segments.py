@@ -17,6 +17,7 @@ from dsio.storage.parallel import in_threads
 
 CUT_BYTES_A_SECOND = 200_000  # about what a segment weighs once it is cut
 _MOST_DURATIONS = 10_000
+_MOST_SECONDS_PAST_THE_END = 0.25  # tables round their times, and a codec pads or trims a little
 
 
 def split_column(column: pa.Array, kind: File) -> tuple[pa.Array, pa.Array | None]:
@@ -29,10 +30,10 @@ def split_column(column: pa.Array, kind: File) -> tuple[pa.Array, pa.Array | Non
 
 
 class Segments:
-    """For one unit."""
+    """Checks and cuts the segments of one unit. With `checks_ends`, a file must hold all of each segment."""
 
-    def __init__(self, files: Storage) -> None:
-        self._files = files
+    def __init__(self, files: Storage, checks_ends: bool) -> None:
+        self._files, self._checks_ends = files, checks_ends
         self._durations: dict[str, float] = {}
 
     def _duration(self, value: Encoded) -> float:
@@ -59,9 +60,12 @@ class Segments:
             found = in_threads(self._duration, (Encoded(kind, None, name, self._files) for name in new))
             self._durations.update(zip(new, found, strict=True))
             durations[wanted] = np.array([self._durations[name] for name in names])[columnar.to_numpy(distinct.indices)]
-        for place in np.flatnonzero(wanted & (starts >= durations)).tolist():
+        starts_late = starts >= durations
+        ends_late = self._checks_ends & (stops > durations + _MOST_SECONDS_PAST_THE_END)
+        for place in np.flatnonzero(wanted & (starts_late | ends_late)).tolist():
             name = urls.base_name(whole[place]["path"].as_py())
-            reason = f"it starts at {starts[place]:g} s, and {name} ends at {durations[place]:g} s"
+            event = f"starts at {starts[place]:g}" if starts_late[place] else f"ends at {stops[place]:g}"
+            reason = f"it {event} s, and {name} ends at {durations[place]:g} s"
             faults.setdefault(int(rows[place]), Fault("invalid segment", reason))
         seconds: Ints = np.nan_to_num(np.fmin(stops, durations) - starts, posinf=0)
         return seconds
