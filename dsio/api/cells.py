@@ -81,7 +81,9 @@ def _video(value: Encoded) -> Item:
         about = reader.get_metadata()["video"]
         times = np.arange(_FRAMES) * about["duration"][0] / _FRAMES
         frames = [frame["data"] for seconds in times if (frame := next(reader.seek(seconds), None))]
-    pictures = [_thumbnail(PIL.Image.fromarray(frame.transpose(1, 2, 0))) for frame in frames]
+    pictures = [
+        _thumbnail(PIL.Image.fromarray(frame[0] if len(frame) == 1 else frame.transpose(1, 2, 0))) for frame in frames
+    ]
     return {"pictures": pictures, "caption": f"{about['duration'][0]:.1f} s, {about['fps'][0]:.4g} fps"}
 
 

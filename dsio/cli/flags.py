@@ -39,9 +39,11 @@ BatchSize = Annotated[int | None, option("The map takes and returns a dict of li
 MapTimeout = Annotated[float | None, option("A longer call is a bad sample.", metavar="SECONDS")]
 Cpus = Annotated[float | None, option("That one worker of the map needs of Ray.", metavar="N")]
 Gpus = Annotated[float | None, option("That one worker of the map needs of Ray.", metavar="N")]
-Image = Annotated[Text, option("Transcode: jpeg, png or webp; quality=90, max_side=N.", metavar="FORMAT,…")]
-Audio = Annotated[Text, option("Transcode: flac, wav, opus or mp3; rate=N, mono.", metavar="FORMAT,…")]
-Video = Annotated[Text, option("Transcode: h264; crf=23, max_side=N.", metavar="FORMAT,…")]
+Image = Annotated[
+    Text, option("Transcode: jpeg, png or webp; quality=90, max_side=N, first_frame.", metavar="FORMAT,…")
+]
+Audio = Annotated[Text, option("Transcode: flac, wav, opus or mp3; rate=N, mono, stereo.", metavar="FORMAT,…")]
+Video = Annotated[Text, option("Transcode: h264; crf=23, max_side=N, mono, stereo.", metavar="FORMAT,…")]
 Features = Annotated[Text, option("JSON with the types of some or all columns.", metavar="FILE")]
 MaxRejected = Annotated[Text, option("Bad samples to record and pass over. Default: 0.", metavar="N|P%")]
 KeepOld = Annotated[bool, option("Leave replaced shards for running readers, until gc.", "--keep-old")]

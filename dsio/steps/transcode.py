@@ -27,7 +27,7 @@ from dsio.table import media
 _ROWS_AT_ONCE = 256
 _PLACES_NAMED = 5
 _MASKS = re.compile(
-    r"mask|(?<![a-z])(seg(mentation\w*|map)?|labels?|labelmap|annotations?|depth|trimap)(?![a-z])", re.I
+    r"mask|(?<![a-z])(seg(mentation\w*|map)?|labels?|labelmap|annotations?|depths?|depthmaps?|trimap)(?![a-z])", re.I
 )
 _PLACES = {"bbox", "bboxes", "box", "boxes", "segmentation", "keypoints", "landmarks", "polygon", "polygons", "points"}
 
@@ -40,7 +40,7 @@ class Transcode(Step):
     embeds: bool
 
     def fingerprint(self) -> Any:
-        return {kind.__name__: vars(request) for kind, request in self.requests.items()}
+        return {kind.__name__: request.fingerprint() for kind, request in self.requests.items()}
 
     def _warn_of_places(self, batch: Batch, scope: Scope) -> None:
         if not any(request.max_side and types.holds(batch.features, kind) for kind, request in self.requests.items()):
@@ -120,28 +120,27 @@ class _Transcoder:
         return copy.name
 
     def _transcoded(self, column: str, value: Encoded) -> Encoded | Fault:
-        request = self._step.requests[type(value.kind)]
+        request, warn = self._step.requests[type(value.kind)], self._scope.warn
+        is_mask = bool(_MASKS.search(column)) and not isinstance(value.kind, Audio)
         try:
             if isinstance(value.kind, Image):
                 from dsio.features.media import transcode_image
 
-                is_mask = bool(_MASKS.search(column))
-                result = transcode_image.transcode(value, request, self._scope.warn, is_mask)
-                if result and is_mask:
-                    message = f"column {column!r} is taken for masks by its name, so its values are kept exactly"
-                    self._scope.warn(f"masks {column}", message)
+                result = transcode_image.transcode(value, request, is_mask)
             elif isinstance(value.kind, Audio):
                 from dsio.features.media import transcode_audio
 
-                result = transcode_audio.transcode(value, request, self._scope.warn)
+                result = transcode_audio.transcode(value, request, warn)
             else:
                 from dsio.features.media import transcode_video
 
-                result = transcode_video.transcode(value, request)
+                result = transcode_video.transcode(value, request, warn, is_mask)
         except MissingDecoderError:
             raise
         except (MediaError, Misfit) as error:
             return Fault("cannot be transcoded", str(error))
+        if is_mask and (result or not isinstance(value.kind, Image)):
+            warn(f"masks {column}", f"column {column!r} is taken for masks by its name, so its values are kept exactly")
         if result is None:
             return value
         if len(result[0]) > limits.VALUE_BYTES:

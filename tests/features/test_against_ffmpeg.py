@@ -65,6 +65,22 @@ def test_joined_files_give_all_their_sound(ffmpeg, source, extension):
     assert pitches == [220, 440]
 
 
+@pytest.mark.parametrize("codec", ["libopus", "libvorbis"])
+def test_an_ogg_without_an_end_mark_gives_all_its_sound(ffmpeg, convert, codec):
+    data = ffmpeg.make("a.ogg", f"{tones(2.5)} -c:a {codec}").read_bytes()
+    result = convert({"a.ogg": data[: data.rindex(b"OggS")]})
+    assert_same_sound(
+        dsio.load_from_disk(result.out)["train"][0]["audio"], ffmpeg.samples(result.source / "a.ogg"), 48000, 0
+    )
+
+
+def test_frames_of_joined_videos_are_found_by_their_numbers(ffmpeg, convert):
+    parts = [ffmpeg.make("part.ts", f"{pictures(1)} -vf {effect}").read_bytes() for effect in ("null", "negate")]
+    result, numbers = convert({"a.ts": b"".join(parts)}), [30, 5, -1]
+    found = dsio.load_from_disk(result.out)["train"][0]["video"].frames(numbers)
+    assert np.abs(found.astype(int) - ffmpeg.frames(result.source / "a.ts")[numbers]).mean() < 2
+
+
 @pytest.mark.parametrize("extension", ["wav", "ogg", "opus", "flac", "m4a"])
 def test_surround_channels_come_in_one_order(ffmpeg, extension):
     found = only_value(ffmpeg.make(f"one/a.{extension}", tones(1.2, layout="5.1")))["audio"]["array"]

@@ -146,7 +146,7 @@ class TestSound:
         path = written(tmp_path, convert({"a.wav": original.read_bytes()}, audio="flac").rows[0]["audio"])
         assert np.array_equal(ffmpeg.samples(path), ffmpeg.samples(original))
 
-    def test_loud_sound_is_clipped_and_does_not_wrap(self, convert, ffmpeg, tmp_path):
+    def test_loud_sound_does_not_wrap(self, convert, ffmpeg, tmp_path):
         original = ffmpeg.make("a.wav", f"{tones(1)} -af volume=9")
         result = convert({"a.wav": original.read_bytes()}, audio="wav,rate=16000")
         ours = ffmpeg.samples(written(tmp_path, result.rows[0]["audio"]))

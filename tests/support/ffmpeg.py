@@ -6,6 +6,8 @@ import subprocess
 
 import numpy as np
 
+from tests.support.build import write
+
 WIDTH, HEIGHT = 64, 48
 
 
@@ -59,3 +61,11 @@ class Ffmpeg:
             "ffmpeg", "-i", path, "-an", "-fps_mode", "passthrough", "-pix_fmt", "rgb24", "-f", "rawvideo", "pipe:"
         )
         return np.frombuffer(data, np.uint8).reshape(-1, *size, 3).transpose(0, 3, 1, 2)
+
+
+def depth_video(ffmpeg, bits=12, codec="libx265 -x265-params lossless=1:log-level=none", name="depth.mp4"):
+    """Return the path of five frames of random codes, and those codes."""
+    codes = np.random.default_rng(bits).integers(0, 2**bits, (5, HEIGHT, WIDTH)).astype("<u2")
+    source = write(ffmpeg.folder, {"codes": codes.tobytes()}) / "codes"
+    arguments = f"-f rawvideo -pix_fmt gray{bits}le -s {WIDTH}x{HEIGHT} -r 10 -i {source} -c:v {codec}"
+    return ffmpeg.make(name, arguments), codes

@@ -13,12 +13,14 @@ import soundfile
 
 from dsio.errors import Misfit
 from dsio.features.arrays import Numbers, cast_numbers
+from dsio.features.media import audio_blocks
 from dsio.features.media.audio_blocks import Block, blocks
+from dsio.features.media.audio_writing import FLAC_CHANNELS, FLAC_RATE, without_clock, write_lossless
+from dsio.features.media.channels import count_of, names_speakers, unnamed
 from dsio.features.media.encoded import Encoded
 from dsio.features.types import Audio, File
 from dsio.storage import urls
 
-_FLAC_CHANNELS, _FLAC_RATE = 8, 655_350
 _SUBTYPES = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64": "DOUBLE"}
 
 
@@ -28,8 +30,8 @@ class DecodedAudio(dict[str, Any]):
     origin: Encoded
 
 
-def with_channels(samples: Numbers, rate: int, channels: int) -> Numbers:
-    """Of samples as (frames, channels)."""
+def with_channels(samples: Numbers, rate: int, channels: int, layout: str | None = None) -> Numbers:
+    """Mix samples of the shape (frames, channels) to this many channels. `layout` is their own, where it is known."""
     if samples.shape[1] == channels:
         return samples
     if channels == 1:
@@ -39,9 +41,10 @@ def with_channels(samples: Numbers, rate: int, channels: int) -> Numbers:
         return samples[:, :1].repeat(channels, axis=1)
     import av
 
-    # FFmpeg's mix for the usual layouts of these many channels, as in Hugging Face.
+    if not (layout and names_speakers(layout) and count_of(layout) == samples.shape[1]):
+        layout = f"{samples.shape[1]}c"  # the usual layout of this many channels, as in Hugging Face
     interleaved = np.ascontiguousarray(samples, np.float32).reshape(1, -1)
-    frame = av.AudioFrame.from_ndarray(interleaved, format="flt", layout=f"{samples.shape[1]}c")
+    frame = av.AudioFrame.from_ndarray(interleaved, format="flt", layout=layout)
     frame.rate = rate
     mixer = av.AudioResampler(format="flt", layout=f"{channels}c")
     mixed = [part.to_ndarray() for part in (*mixer.resample(frame), *mixer.resample(None))]
@@ -87,18 +90,18 @@ def decode(value: Encoded) -> DecodedAudio:
 def cut(value: Encoded) -> Encoded:
     """A segment as a file of its own, which decodes to the same samples."""
     samples, rate = joined(blocks(value), Audio())
-    file, name = io.BytesIO(), posixpath.splitext(urls.base_name(value.whole().path or ""))[0]
+    name = posixpath.splitext(urls.base_name(value.whole().path or ""))[0]
     name += f"_{value.segment.start:g}" if value.segment else ""
+    layout = audio_blocks.layout(value) if samples.shape[1] > 2 else None
+    if layout is None or count_of(layout) != samples.shape[1]:
+        layout = unnamed(samples.shape[1])
     for subtype, bits in (("PCM_16", 16), ("PCM_24", 24)):
         scaled = samples * 2 ** (bits - 1)
-        fits = (
-            -(2 ** (bits - 1)) <= scaled.min() and scaled.max() < 2 ** (bits - 1) and samples.shape[1] <= _FLAC_CHANNELS
-        )
-        if fits and np.array_equal(scaled, scaled.round()) and rate <= _FLAC_RATE:
-            soundfile.write(file, scaled.astype(np.int32) << (32 - bits), rate, subtype, format="FLAC")
-            return Encoded(Audio(), file.getvalue(), f"{name}.flac")
-    soundfile.write(file, samples, rate, _SUBTYPES[samples.dtype.name], format="WAV")
-    return Encoded(Audio(), _without_clock(file.getvalue()), f"{name}.wav")
+        fits = -(2 ** (bits - 1)) <= scaled.min() and scaled.max() < 2 ** (bits - 1)
+        if fits and np.array_equal(scaled, scaled.round()) and rate <= FLAC_RATE and samples.shape[1] <= FLAC_CHANNELS:
+            return Encoded(Audio(), write_lossless([samples], rate, layout, "flac", subtype), f"{name}.flac")
+    data = write_lossless([samples], rate, layout, "wav", _SUBTYPES[samples.dtype.name])
+    return Encoded(Audio(), data, f"{name}.wav")
 
 
 def check(value: Encoded) -> None:
@@ -133,10 +136,4 @@ def encode(value: Mapping[str, Any], kind: File) -> Encoded:
         soundfile.write(file, samples, int(rate), _SUBTYPES[samples.dtype.name], format="WAV")
     except soundfile.SoundFileError as error:
         raise Misfit(f"the sound cannot be encoded: {error}") from None
-    return Encoded(Audio(), _without_clock(file.getvalue()), None)
-
-
-def _without_clock(wav: bytes) -> bytes:
-    """libsndfile stamps float files with the time, so that equal sound would give unequal bytes."""
-    peak = wav.find(b"PEAK", 0, wav.find(b"data"))
-    return wav if peak < 0 else wav[: peak + 12] + bytes(4) + wav[peak + 16 :]
+    return Encoded(Audio(), without_clock(file.getvalue()), None)

@@ -11,7 +11,7 @@ import soundfile
 
 from dsio.errors import EmptySegmentError, MediaError
 from dsio.features.arrays import Numbers
-from dsio.features.media import framing
+from dsio.features.media import channels, framing
 from dsio.features.media.containers import decoding, open_container, sound_streams
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.segments import Segment
@@ -20,6 +20,7 @@ _BLOCK_SAMPLES = 2**20
 _LEAD_SECONDS = 0.5
 _UNKNOWN_LENGTH = 2**62
 _MOST_MP3_PADDING = 2304  # samples, at both ends together
+_NAME_SPEAKERS = ("WAVEX", "RF64", "W64", "FLAC")  # of the formats that libsndfile decodes here
 
 
 class Block(NamedTuple):
@@ -37,14 +38,17 @@ def _parts(value: Encoded) -> Iterator[BinaryIO]:
 
 
 def _with_libsndfile(file: BinaryIO) -> Any:
-    """None where it would fail or be wrong: it guesses an MP3's length, and keeps Vorbis' order of channels."""
-    if framing.is_mpeg_audio(file):
+    """Open the file with libsndfile, or return None where that would fail or be wrong.
+
+    It guesses an MP3's length, fails at the end of an unfinished Ogg, and keeps a format's own order of channels.
+    """
+    if framing.is_mpeg_audio(file) or framing.is_unfinished_ogg(file):
         return None
     file.seek(0)
     with suppress(soundfile.SoundFileError):
         sound = soundfile.SoundFile(file)
-        is_surround_ogg = sound.format == "OGG" and sound.channels > 2
-        if 0 < sound.frames < _UNKNOWN_LENGTH and not is_surround_ogg and not sound.subtype.startswith("MPEG"):
+        has_own_order = sound.format in ("OGG", "CAF", "AIFF") and sound.channels > 2
+        if 0 < sound.frames < _UNKNOWN_LENGTH and not has_own_order and not sound.subtype.startswith("MPEG"):
             return sound
         if not sound.frames and sound.format != "OGG" and file.seek(0, io.SEEK_END) < 2**8:
             return sound  # it is empty indeed, and not written to a pipe
@@ -65,18 +69,18 @@ def _libsndfile_blocks(sound: Any, count: float = math.inf) -> Iterator[Block]:
                 return
 
 
-def _sound_stream(container: Any) -> Any:
-    streams = sound_streams(container)
+def _sound_stream(container: Any, track: int = 0) -> Any:
+    streams = sound_streams(container)[track:]
     if not streams or not streams[0].codec_context:
         raise ValueError("it holds no sound that FFmpeg knows")
     return streams[0]
 
 
-def _ffmpeg_frames(container: Any, packets: Iterable[Any] | None = None) -> Iterator[Any]:
+def _ffmpeg_frames(container: Any, packets: Iterable[Any] | None = None, track: int = 0) -> Iterator[Any]:
     import av
 
     has_frames = False
-    for packet in packets or container.demux(_sound_stream(container)):
+    for packet in packets or container.demux(_sound_stream(container, track)):
         try:
             frames = packet.decode()
         except av.InvalidDataError:
@@ -96,9 +100,11 @@ def _as_blocks(frames: Iterable[Any]) -> Iterator[Block]:
     for frame in frames:
         form = frame.format.name, frame.layout.name, frame.rate
         if form not in to_floats:
-            to_floats[form] = av.AudioResampler(format="flt")
-        for floats in to_floats[form].resample(frame):
-            yield Block(floats.to_ndarray().reshape(floats.samples, -1), frame.rate)
+            to_floats[form] = av.AudioResampler(format="flt"), channels.in_wav_order(frame.layout)[1]
+        converter, order = to_floats[form]
+        for floats in converter.resample(frame):
+            samples = floats.to_ndarray().reshape(floats.samples, -1)
+            yield Block(samples if order is None else samples[:, order], frame.rate)
 
 
 @contextmanager
@@ -109,14 +115,14 @@ def _libsndfile_errors(value: Encoded) -> Iterator[None]:
         raise MediaError(f"{value} cannot be decoded as sound: it is cut or damaged ({error})") from None
 
 
-def _whole_blocks(value: Encoded) -> Iterator[Block]:
+def _whole_blocks(value: Encoded, track: int) -> Iterator[Block]:
     for part in _parts(value):
-        if (sound := _with_libsndfile(part)) is not None:
+        if not track and (sound := _with_libsndfile(part)) is not None:
             with _libsndfile_errors(value):
                 yield from _libsndfile_blocks(sound)
         else:
             with decoding(value, "sound"), open_container(part) as container:
-                yield from _as_blocks(_ffmpeg_frames(container))
+                yield from _as_blocks(_ffmpeg_frames(container, track=track))
 
 
 def _within(pieces: Iterable[Block], segment: Segment, position: float) -> Iterator[Block]:
@@ -148,11 +154,11 @@ def _can_seek_by_size(file: BinaryIO, segment: Segment) -> bool:
         return bool(segment.end + _LEAD_SECONDS < (container.duration or 0) / 1e6)
 
 
-def _ffmpeg_stretch(file: BinaryIO, segment: Segment) -> Iterator[Block]:
+def _ffmpeg_stretch(file: BinaryIO, segment: Segment, track: int) -> Iterator[Block]:
     """Decoding begins a little early, since a frame of most codecs needs those before it."""
     by_size = _can_seek_by_size(file, segment)
     with open_container(file, seeks_by_size=by_size) as container:
-        stream = _sound_stream(container)
+        stream = _sound_stream(container, track)
         packets = container.demux(stream)
         first_packet = next(packets)
         frames = _ffmpeg_frames(container, itertools.chain([first_packet], packets))
@@ -167,12 +173,12 @@ def _ffmpeg_stretch(file: BinaryIO, segment: Segment) -> Iterator[Block]:
         yield from _within(_as_blocks(itertools.chain([first], frames)), segment, position)
 
 
-def _stretch(value: Encoded, segment: Segment) -> Iterator[Block]:
+def _stretch(value: Encoded, segment: Segment, track: int) -> Iterator[Block]:
     with value.open() as file:
-        may_be_joined, sound = framing.may_be_joined(file), _with_libsndfile(file)
+        may_be_joined, sound = framing.may_be_joined(file), None if track else _with_libsndfile(file)
         if sound is None and not may_be_joined:
             with decoding(value, "sound"):
-                yield from _ffmpeg_stretch(file, segment)
+                yield from _ffmpeg_stretch(file, segment, track)
             return
         if sound is not None:
             with sound, _libsndfile_errors(value):
@@ -182,7 +188,7 @@ def _stretch(value: Encoded, segment: Segment) -> Iterator[Block]:
                     sound.seek(min(first, sound.frames))
                     yield from (it for it in _libsndfile_blocks(sound, stop - first) if len(it.samples))
                     return
-    yield from _within(_whole_blocks(value), segment, 0)
+    yield from _within(_whole_blocks(value, track), segment, 0)
 
 
 def _is_joined(value: Encoded) -> bool:
@@ -191,13 +197,16 @@ def _is_joined(value: Encoded) -> bool:
         return len(framing.joined_parts(file)) > 1
 
 
-def blocks(value: Encoded) -> Generator[Block, None, None]:
-    """At least one. The rate and the number of channels may change where files were joined."""
+def blocks(value: Encoded, track: int = 0) -> Generator[Block, None, None]:
+    """Yield at least one block. The rate and the number of channels may change where files were joined.
+
+    `track` chooses among several sound streams, of which 0 is the one that a player plays.
+    """
     if (segment := value.segment) is None:
-        yield from _whole_blocks(value)
+        yield from _whole_blocks(value, track)
         return
     is_empty = True
-    for block in _stretch(value, segment):
+    for block in _stretch(value, segment, track):
         is_empty = False
         yield block
     if is_empty:
@@ -238,3 +247,38 @@ def rate_and_channels(value: Encoded) -> tuple[int, int]:
         with decoding(value, "sound"), open_container(file) as container:
             frame = next(_ffmpeg_frames(container))
             return frame.rate, frame.layout.nb_channels
+
+
+def layout(value: Encoded, track: int = 0) -> str:
+    """Return the layout of the decoded channels at the start of the sound."""
+    with value.open() as file:
+        if not track and (sound := _with_libsndfile(file)) is not None:
+            with sound:
+                if sound.channels <= 2 or sound.format not in _NAME_SPEAKERS:
+                    return channels.unnamed(sound.channels)
+        with decoding(value, "sound"), open_container(file) as container:
+            return channels.in_wav_order(next(_ffmpeg_frames(container, track=track)).layout)[0]
+
+
+def track_count(value: Encoded) -> int:
+    """Return the number of sound streams in the file, such as a song's stems or a film's languages."""
+    with value.open() as file:
+        if (sound := _with_libsndfile(file)) is not None:
+            with sound:
+                if sound.format != "OGG":  # of libsndfile's formats, only Ogg holds several streams
+                    return 1
+        with decoding(value, "sound"), open_container(file) as container:
+            return sum(1 for stream in sound_streams(container) if stream.codec_context and stream.rate)
+
+
+def has_over_16_bits(value: Encoded) -> bool:
+    """Tell whether the file stores its samples with more than 16 bits. A lossy codec has no such number."""
+    with value.open() as file:
+        if (sound := _with_libsndfile(file)) is not None:
+            with sound:
+                return bool(sound.subtype.endswith(("_20", "_24", "_32", "FLOAT", "DOUBLE")))
+        with decoding(value, "sound"), open_container(file) as container:
+            codec, samples = _sound_stream(container).codec_context.codec, next(_ffmpeg_frames(container)).format
+            return bool(
+                samples.bits > 16 and (not codec.lossy or codec.name == "wavpack" or not samples.name.startswith("flt"))
+            )

@@ -98,6 +98,11 @@ def _ogg_is_cut(file: BinaryIO, size: int) -> bool:
     return len(page) < _ogg_page_size(page) or not page[5] & _OGG_LAST_FLAG
 
 
+def is_unfinished_ogg(file: BinaryIO) -> bool:
+    """Tell whether it is an Ogg file without an end mark, as a recorder leaves it when it is stopped."""
+    return read_at(file, 0, len(_OGG_PAGE)) == _OGG_PAGE and _ogg_is_cut(file, file.seek(0, io.SEEK_END))
+
+
 def _flv_is_cut(file: BinaryIO, size: int) -> bool:
     """Each tag is followed by its length."""
     length = int.from_bytes(read_at(file, size - 4, 4))

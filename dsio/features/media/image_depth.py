@@ -8,6 +8,7 @@ import PIL.Image
 
 _BITS_PER_SAMPLE = 258  # a TIFF tag
 _HEADER_BYTES = 2**12
+_HDR_TRANSFERS = (16, 18)  # PQ and HLG, in ITU-T H.273
 _FILES_NAMED = 3
 _warnings_given = itertools.count()
 
@@ -50,6 +51,18 @@ def loses_bits(image: PIL.Image.Image, data: bytes) -> bool:
     if image.format == "JPEG2000" and (place := data.find(b"\xff\x4f\xff\x51")) >= 0:  # the segment of the sizes
         return data[place + 42] & 0x7F > 7
     return bool(image.info.get("bit_depth", 8) > 8)
+
+
+def is_hdr(image: PIL.Image.Image, data: bytes) -> bool:
+    """Tell whether the file says that its values follow the PQ or the HLG curve. Pillow ignores that."""
+    if image.format == "PNG":
+        mark, offset, end = b"\0\0\0\x04cICP", 9, data.find(b"IDAT")
+    elif image.format in ("AVIF", "HEIF"):
+        mark, offset, end = b"colrnclx", 11, data.find(b"mdat")
+    else:
+        return False
+    place = data.find(mark, 0, end)
+    return place >= 0 and data[place + offset] in _HDR_TRANSFERS
 
 
 def warn_of_lost_bits(name: str) -> None:

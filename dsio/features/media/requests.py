@@ -6,11 +6,14 @@ from typing import Any
 from dsio.errors import OptionError
 
 _FORMATS = {"image": ("jpeg", "png", "webp"), "audio": ("flac", "wav", "opus", "mp3"), "video": ("h264",)}
+_SWITCH = (1, 1)  # a setting that takes no value
+_SOUND_AND_VIDEO = {"mono": _SWITCH, "stereo": _SWITCH, "first_stream": _SWITCH}
 _SETTINGS = {
-    "image": {"quality": (1, 100), "max_side": (1, 2**16)},
-    "audio": {"rate": (1000, 384_000), "bitrate": (6000, 512_000), "mono": (1, 1)},
-    "video": {"crf": (0, 51), "max_side": (2, 2**14)},
+    "image": {"quality": (1, 100), "max_side": (1, 2**16), "first_frame": _SWITCH},
+    "audio": {"rate": (1000, 384_000), "bitrate": (6000, 512_000), **_SOUND_AND_VIDEO},
+    "video": {"crf": (0, 51), "max_side": (2, 2**14), **_SOUND_AND_VIDEO},
 }
+_NEWER_SWITCHES = ("stereo", "first_frame", "first_stream")
 RATES = {
     "opus": (48000, 24000, 16000, 12000, 8000),
     "mp3": (48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000),
@@ -28,6 +31,18 @@ class Request:
     bitrate: int | None = None
     mono: int = 0
     crf: int = 23
+    stereo: int = 0
+    first_frame: int = 0
+    first_stream: int = 0
+
+    @property
+    def channels(self) -> int | None:
+        """The number of channels that sound is mixed to, or None if it keeps its own."""
+        return 1 if self.mono else 2 if self.stereo else None
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Return the settings as a part of a job's id. The switches that dsio 0.1 lacked count only if they are on."""
+        return {name: value for name, value in vars(self).items() if value or name not in _NEWER_SWITCHES}
 
     @staticmethod
     def parse(kind: str, given: Any) -> "Request":
@@ -40,13 +55,16 @@ class Request:
         for name, equals, text in (part.partition("=") for part in parts):
             name = name.replace("-", "_")
             if name not in _SETTINGS[kind]:
-                raise OptionError(f"--{kind} has no setting {name!r}, only {' and '.join(_SETTINGS[kind])}")
+                raise OptionError(f"--{kind} has no setting {name!r}, only {', '.join(_SETTINGS[kind])}")
             low, high = _SETTINGS[kind][name]
+            is_switch = (low, high) == _SWITCH
             text = f"{text[:-1]}000" if text.endswith("k") else text
-            settings[name] = int(text) if text.isdecimal() else int(name == "mono" and not equals) or -1
+            settings[name] = int(text) if text.isdecimal() else int(is_switch and not equals) or -1
             if not low <= settings[name] <= high:
-                wanted = "no value" if name == "mono" else f"a number from {low} to {high}"
+                wanted = "no value" if is_switch else f"a number from {low} to {high}"
                 raise OptionError(f"{name} in --{kind} takes {wanted}, not {text!r}")
+        if "mono" in settings and "stereo" in settings:
+            raise OptionError(f"--{kind} takes mono or stereo, not both")
         if "rate" in settings and settings["rate"] not in RATES.get(format, [settings["rate"]]):
             raise OptionError(f"{format} has only the rates {', '.join(map(str, RATES[format]))}")
         if ("quality" in settings and format == "png") or ("bitrate" in settings and format not in RATES):

@@ -1,27 +1,24 @@
 """Sound in another format, rate or number of channels, a block at a time."""
 
-import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from fractions import Fraction
-from typing import Any
+from functools import partial
 
 import numpy as np
 import soundfile
 
 from dsio.errors import MediaError
 from dsio.features.arrays import Numbers
-from dsio.features.media import audio, audio_blocks
+from dsio.features.media import audio, audio_blocks, audio_writing, channels, headroom
 from dsio.features.media.containers import decoding
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.requests import RATES, Request
 
-_ENCODERS = {"opus": ("ogg", "libopus"), "mp3": ("mp3", "libmp3lame")}
-_MOST_CHANNELS = {"mp3": 2, "opus": 8, "flac": 8}
+Warn = Callable[[str, str], None]
+
 _BITS_A_CHANNEL = {"opus": 48_000, "mp3": 80_000}
-_LOUDEST = 1.25  # resampling and lossy decoders overshoot a little
-BITEXACT = {"fflags": "+bitexact"}  # or each file gets a random serial number, and equal sound unequal bytes
+_FLOATS = ("FLOAT", "DOUBLE")
 
 
 def _stored_as(value: Encoded) -> tuple[str, str]:
@@ -29,75 +26,90 @@ def _stored_as(value: Encoded) -> tuple[str, str]:
     with value.open() as file, suppress(soundfile.SoundFileError), soundfile.SoundFile(file) as sound:
         formats = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "MP3": "mp3"}
         format = "opus" if sound.subtype == "OPUS" else formats.get(sound.format, "")
-        is_plain = format != "wav" or sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE"))
+        is_plain = format != "wav" or sound.subtype.startswith(("PCM", *_FLOATS))
         return format if is_plain else "", sound.subtype
     return "", ""
 
 
-def uniform_blocks(value: Encoded, rate: int, channels: int) -> Iterator[Numbers]:
-    """As (frames, channels), at one rate."""
+def uniform_blocks(value: Encoded, rate: int, layout: str, mix_to: int | None, track: int = 0) -> Iterator[Numbers]:
+    """Yield the samples as (frames, channels) at one rate. `layout` is the sound's own, and `mix_to` 1, 2 or None."""
     import soxr
 
-    for own_rate, run in itertools.groupby(audio_blocks.blocks(value), lambda block: block.rate):
-        mixed = (audio.with_channels(block.samples, own_rate, channels) for block in run)
+    count = mix_to or channels.count_of(layout)
+
+    def mixed(block: audio_blocks.Block) -> Numbers:
+        if not mix_to and block.samples.shape[1] > count:
+            raise MediaError(
+                f"{value} goes from {count} to {block.samples.shape[1]} channels, and a transcoded file has one number "
+                "of them. To mix them, add the setting stereo or mono"
+            )
+        return audio.with_channels(block.samples, block.rate, count, layout)
+
+    for own_rate, run in itertools.groupby(audio_blocks.blocks(value, track), lambda block: block.rate):
         if own_rate == rate:
-            yield from mixed
+            yield from map(mixed, run)
             continue
-        resampler = soxr.ResampleStream(own_rate, rate, channels)
-        yield from (resampler.resample_chunk(np.ascontiguousarray(samples, np.float32)) for samples in mixed)
-        yield resampler.resample_chunk(np.zeros((0, channels), np.float32), last=True)
+        resampler = soxr.ResampleStream(own_rate, rate, count)
+        yield from (resampler.resample_chunk(np.ascontiguousarray(mixed(block), np.float32)) for block in run)
+        yield resampler.resample_chunk(np.zeros((0, count), np.float32), last=True)
 
 
-def layout_of(channels: int) -> str:
-    """FFmpeg's own choice for 3 or 4 channels is one that Opus does not have."""
-    return {3: "3.0", 4: "quad"}.get(channels, f"{channels}c")
+def loudest_after_mixing(layout: str, mix_to: int | None) -> float:
+    """Return the highest peak that is only an overshoot. A mix to stereo adds channels up, and mono is their mean."""
+    return headroom.LOUDEST * (max(1, channels.count_of(layout) / 2) if mix_to == 2 else 1)
 
 
-def as_frames(blocks: Iterator[Numbers], rate: int, layout: str) -> Iterator[Any]:
-    """For FFmpeg's encoders."""
-    import av
-
-    position = 0
-    for samples in filter(len, blocks):
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32).reshape(1, -1), "flt", layout)
-        frame.rate, frame.pts, frame.time_base = rate, position, Fraction(1, rate)
-        position += len(samples)
-        yield frame
+def warn_if_turned_down(value: Encoded, decibels: float, warn: Warn) -> None:
+    """Tell the user once that some sound is now quieter."""
+    if decibels:
+        warn(
+            "turned down",
+            f"sound that would clip when it is transcoded is turned down, such as {value} by {decibels:.1f} dB",
+        )
 
 
-def _checked(blocks: Iterator[Numbers], value: Encoded, warn: Callable[[str, str], None]) -> Iterator[Numbers]:
-    count = 0
-    for samples in blocks:
-        if samples.dtype.kind == "f" and np.abs(samples).max(initial=0) > _LOUDEST:
-            warn("clipped", f"--audio clips sound that is louder than full scale, such as {value}")
-        count += len(samples)
-        yield samples
-    if not count:  # the encoders would write no file at all
-        raise MediaError(f"{value} has no sound, or less than one sample of it")
+def _layout_in(format: str, layout: str, value: Encoded) -> str:
+    if stored := audio_writing.stored_layout(format, layout):
+        return stored
+    described = f"the channel layout {layout}" if channels.names_speakers(layout) else layout
+    raise MediaError(
+        f"{value} has {described}, which {format} cannot hold. Give --audio wav to keep every channel, "
+        f"or --audio {format},stereo or {format},mono to mix them"
+    )
 
 
-def transcode(value: Encoded, request: Request, warn: Callable[[str, str], None]) -> tuple[bytes, str] | None:
-    """The bytes and their extension. None for a file that is as it was asked for."""
-    import av
-
-    (own_rate, own_channels), (own_format, subtype) = audio_blocks.rate_and_channels(value), _stored_as(value)
+def transcode(value: Encoded, request: Request, warn: Warn) -> tuple[bytes, str] | None:
+    """Return the new file's bytes and extension, or None for a file that is already as it was asked for."""
+    (own_rate, own_count), (own_format, subtype) = audio_blocks.rate_and_channels(value), _stored_as(value)
     format, rate = request.format, request.rate or own_rate
-    channels = 1 if request.mono else min(own_channels, _MOST_CHANNELS.get(format, own_channels))
-    if (own_format, own_rate, own_channels) == (format, rate, channels) and not value.segment:
+    if (own_format, own_rate, own_count) == (format, rate, request.channels or own_count) and not value.segment:
         return None
-    file = io.BytesIO()
-    if format not in _ENCODERS:
-        depth = "PCM_24" if subtype in ("PCM_24", "PCM_32", "FLOAT", "DOUBLE") else "PCM_16"
-        with decoding(value, "sound"), soundfile.SoundFile(file, "w", rate, channels, depth, format=format) as sound:
-            for samples in _checked(uniform_blocks(value, rate, channels), value, warn):
-                sound.write(samples)
-        return file.getvalue(), format
-    rate = min((allowed for allowed in RATES[format] if allowed >= rate), default=RATES[format][0])
-    name, codec = _ENCODERS[format]
-    with decoding(value, "sound"), av.open(file, "w", format=name, container_options=BITEXACT) as container:
-        layout, blocks = layout_of(channels), _checked(uniform_blocks(value, rate, channels), value, warn)
-        stream: Any = container.add_stream(codec, rate=rate, layout=layout)
-        stream.bit_rate = request.bitrate or min(_BITS_A_CHANNEL[format], 4 * rate) * channels
-        for frame in itertools.chain(as_frames(blocks, rate, layout), [None]):
-            container.mux(stream.encode(frame))
-    return file.getvalue(), format
+    if not request.first_stream and (tracks := audio_blocks.track_count(value)) > 1:
+        raise MediaError(
+            f"{value} holds {tracks} sound streams, of which only one would stay. Leave out --audio to keep all, "
+            f"or give --audio {format},first_stream if the default one is enough"
+        )
+    own_layout = audio_blocks.layout(value)
+    layout = _layout_in(format, channels.unnamed(request.channels) if request.channels else own_layout, value)
+    write: Callable[[Iterable[Numbers]], bytes]
+    if is_lossy := format in RATES:
+        rate = min((allowed for allowed in RATES[format] if allowed >= rate), default=RATES[format][0])
+        bitrate = request.bitrate or min(_BITS_A_CHANNEL[format], 4 * rate) * channels.count_of(layout)
+        write = partial(audio_writing.write_lossy, rate=rate, layout=layout, format=format, bitrate=bitrate)
+    else:
+        depth = "PCM_24" if audio_blocks.has_over_16_bits(value) else "PCM_16"
+        write = partial(audio_writing.write_lossless, rate=rate, layout=layout, format=format, subtype=depth)
+    read = partial(uniform_blocks, value, rate, own_layout, request.channels)
+    stays_float = format == "wav" and subtype in _FLOATS  # if it is above full scale at all
+    with decoding(value, "sound"):
+        try:
+            loudest = 1 if stays_float else loudest_after_mixing(own_layout, request.channels)
+            data, decibels = headroom.write_unclipped(read, write, is_lossy=is_lossy, loudest=loudest)
+        except headroom.TooLoudError as error:
+            if format != "wav":
+                raise MediaError(f"{value} {error}, so {format} would clip it. --audio wav keeps it") from None
+            data, decibels = audio_writing.write_lossless(read(), rate, layout, "wav", "FLOAT"), 0
+    if data is None:
+        raise MediaError(f"{value} has no sound, or less than one sample of it")
+    warn_if_turned_down(value, decibels, warn)
+    return data, format

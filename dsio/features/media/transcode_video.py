@@ -3,117 +3,158 @@
 import heapq
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
-import numpy as np
+from av.stream import Disposition
 
-from dsio.errors import EmptySegmentError, MediaError
-from dsio.features.arrays import Numbers
-from dsio.features.media.containers import decoding, is_mp4, open_container, picture_streams, sound_streams
+from dsio.errors import MediaError
+from dsio.features.media import video_sound
+from dsio.features.media.audio_writing import BITEXACT
+from dsio.features.media.containers import decoding, is_mp4, open_container, picture_streams
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.requests import Request
-from dsio.features.media.segments import Segment, joined
-from dsio.features.media.transcode_audio import BITEXACT, as_frames, layout_of, uniform_blocks
-from dsio.features.media.video import REPEATABLE_X264
-from dsio.features.media.video_reader import VideoReader
-from dsio.features.types import Audio, Video
+from dsio.features.media.transcode_audio import Warn
+from dsio.features.media.video_decoder import Timed, Turn, is_deep_grey
+from dsio.features.media.video_pictures import ExactPictures, LossyPictures, states_its_curve
+from dsio.features.media.video_reader import VideoReader, decoded_frames
+from dsio.features.types import Video
 
 _TICK = Fraction(1, 90_000)
-_BT601 = 6  # FFmpeg's number for the matrix by which it turns RGB into YUV
-_AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
+_LONGEST_STEP_BACK = 0.2  # seconds; after a longer one, another video has been joined to the first
+_DOLBY_VISION_TAGS = ("dvh1", "dvhe", "dva1", "dvav", "dav1")
 
 
-class _Sound(NamedTuple):
-    rate: int
-    channels: int
-    delay: float  # from the first frame to the first sample
+class _Source(NamedTuple):
+    """What the header of a video says."""
+
+    is_as_asked: bool
+    is_exact: bool  # its values are depths or classes, and no colours
+    pixel_shape: Fraction | None
+    tracks: list[video_sound.Track]
+    is_tagged_dolby_vision: bool
 
 
-def _looked_at(value: Encoded, request: Request) -> tuple[bool, _Sound | None, Any]:
-    """Whether it is as it was asked for, its sound, and the shape of its pixels."""
+def _inspect(value: Encoded, request: Request, is_mask: bool) -> _Source:
     with value.open() as file, decoding(value, "video"), open_container(file) as container:
         if not (streams := picture_streams(container)) or not streams[0].codec_context:
             raise MediaError(f"{value} holds no video that FFmpeg knows")
-        video, sound = streams[0], None
+        video, tracks = streams[0], video_sound.tracks_of(container, streams[0])
         size, context = (video.width, video.height), video.codec_context
-        is_h264 = (context.name, context.pix_fmt) == ("h264", "yuv420p") and is_mp4(container)
-        for stream in [it for it in sound_streams(container) if it.codec_context][:1]:
-            delay = (stream.start_time or 0) * stream.time_base - (video.start_time or 0) * video.time_base
-            sound = _Sound(stream.rate if stream.rate in _AAC_RATES else 48000, stream.layout.nb_channels, float(delay))
-        return is_h264 and request.fitted(*size) == size and not value.segment, sound, video.sample_aspect_ratio
+        if not all(size):
+            raise MediaError(f"{value} has no frames")
+        is_exact = is_mask or bool(context.format and is_deep_grey(context.format))
+        is_h264 = context.name == "h264" and context.pix_fmt in ("yuv420p", "yuv420p10le") and is_mp4(container)
+        is_as_asked = (
+            (is_h264 or is_exact)
+            and request.fitted(*size) == size
+            and all(request.channels in (None, track.channels) for track in tracks)
+            and not value.segment
+        )
+        if len(streams) > 1 and not (is_as_asked or request.first_stream):
+            raise MediaError(
+                f"{value} holds {len(streams)} video streams, of which only one would stay. Leave out --video to keep "
+                "all, or give --video h264,first_stream if the default one is enough"
+            )
+        is_dolby_vision = is_mp4(container) and context.codec_tag in _DOLBY_VISION_TAGS
+        return _Source(is_as_asked, is_exact, video.sample_aspect_ratio, tracks, is_dolby_vision)
 
 
-def _samples(value: Encoded, sound: _Sound) -> Iterator[Numbers]:
-    """From the time of the first frame on."""
-    start, end = value.segment or Segment(0, None)
-    start, end = start - sound.delay, end and end - sound.delay
-    if start < 0:
-        yield np.zeros((round(-start * sound.rate), sound.channels), np.float32)
-    if end is None or end > 0:
-        path = joined(value.whole().path or "", Segment(max(0, start), end) if start > 0 or end else None)
-        try:
-            yield from uniform_blocks(replace(value, kind=Audio(), path=path), sound.rate, sound.channels)
-        except EmptySegmentError:  # the sound ends before the pictures do
-            return
+def _ticks(frames: Iterable[Timed], frame_ticks: int) -> Iterator[tuple[Any, int]]:
+    """Yield each frame with its time from the first. Where the times start again, the frames follow on."""
+    tick, origin = -1, None
+    for frame, seconds in frames:
+        if origin is None:
+            origin = seconds
+        elif seconds - origin < tick * _TICK - _LONGEST_STEP_BACK:
+            origin = seconds - float((tick + frame_ticks) * _TICK)
+        tick = max(tick + 1, round((seconds - origin) / _TICK))
+        yield frame, tick
 
 
-def _lasting_to_the_end(packets: list[Any], delay: int) -> list[Any]:
-    """MP4 states its length by the times of decoding, which lag far behind where the last frames are sparse.
+def _video_packets(
+    stream: Any, pictures: LossyPictures | ExactPictures, frames: Iterable[Timed], fps: Fraction
+) -> Iterator[Any]:
+    """Encode the frames.
 
-    `delay` is how far they lag at the start.
+    MP4 states its length by the times of decoding, which lag far behind where the last frames are sparse. So the last
+    packet is made to last until the end of the last frame.
     """
-    if packets:
-        end, last = max(it.pts + it.duration for it in packets), packets[-1]
+    frame_ticks, delay = round(1 / fps / _TICK), 0
+    for source, tick in _ticks(frames, frame_ticks):
+        frame = pictures.convert(source)
+        frame.pts, frame.time_base, frame.duration = tick, _TICK, frame_ticks
+        packets = stream.encode(frame)
+        delay = max([delay, *(-packet.dts for packet in packets)])
+        yield from packets
+    if packets := stream.encode():
+        delay = max([delay, *(-packet.dts for packet in packets)])
+        end, last = max(packet.pts + packet.duration for packet in packets), packets[-1]
         last.duration = max(last.duration, end - last.dts - delay)
+    yield from packets
+
+
+def _copied_packets(source: Any, stream: Any) -> Iterator[Any]:
+    for packet in source.demux(audio=0):
+        if packet.size:
+            packet.stream = stream
+            yield packet
+
+
+def _add_sound(container: Any, sounds: list[tuple[video_sound.Track, bytes]], stack: ExitStack) -> list[Iterator[Any]]:
+    """Add a stream for each encoded track, and return the packets of each. The first is the default."""
+    packets: list[Iterator[Any]] = []
+    for track, data in sounds:
+        source = stack.enter_context(open_container(io.BytesIO(data)))
+        stream = container.add_stream_from_template(source.streams.audio[0])
+        stream.disposition = 0 if packets else Disposition.default.value
+        if track.language:
+            stream.metadata["language"] = track.language
+        packets.append(_copied_packets(source, stream))
     return packets
 
 
-def transcode(value: Encoded, request: Request) -> tuple[bytes, str] | None:
-    """The bytes and their extension. None for a file that is as it was asked for."""
-    is_as_asked, sound, pixel_shape = _looked_at(value, request)
-    if is_as_asked:
+def _pictures(value: Encoded, first: Any, request: Request, source: _Source) -> LossyPictures | ExactPictures:
+    if (source.is_tagged_dolby_vision or "DOVI_RPU_BUFFER" in first.side_data) and not states_its_curve(first):
+        raise MediaError(
+            f"{value} is Dolby Vision without an HDR10 or HLG picture beneath it, so its colours would come out wrong. "
+            "Leave out --video to keep it"
+        )
+    if not source.is_exact:
+        return LossyPictures(first, request)
+    if not ExactPictures.can_store(first.format):
+        raise MediaError(
+            f"{value} holds depths or classes as {first.format.name}, which cannot be resized or cut without loss. "
+            "Leave out max_side and --media embed to keep the file as it is"
+        )
+    return ExactPictures(first, request)
+
+
+def transcode(value: Encoded, request: Request, warn: Warn, is_mask: bool) -> tuple[bytes, str] | None:
+    """Return the new file's bytes and extension, or None for a file that is to stay as it is."""
+    source = _inspect(value, request, is_mask)
+    if source.is_as_asked:
         return None
     file = io.BytesIO()
-    with VideoReader(replace(value, kind=Video())) as reader, decoding(value, "video"):
+    with VideoReader(replace(value, kind=Video())) as reader, decoding(value, "video"), ExitStack() as stack:
         fps = Fraction(reader.get_metadata()["video"]["fps"][0] or 25).limit_denominator(1001)
-        first = next(reader, None)
-        if first is None:
+        frames = decoded_frames(reader)
+        if (first := next(frames, None)) is None:
             raise MediaError(f"{value} has no frames")
-        width, height = (max(2, side - side % 2) for side in request.fitted(*first["data"].shape[:0:-1]))
-        with av.open(file, "w", format="mp4", container_options=BITEXACT) as container:
-            options = {"crf": str(request.crf), "preset": "veryfast", **REPEATABLE_X264}
-            video: Any = container.add_stream("libx264", rate=fps, options=options, width=width, height=height)
-            video.pix_fmt, video.codec_context.time_base, video.codec_context.colorspace = "yuv420p", _TICK, _BT601
-            if pixel_shape and pixel_shape != 1:
-                video.codec_context.sample_aspect_ratio = pixel_shape
-
-            def pictures() -> Iterator[tuple[Any, Any]]:
-                tick = -1
-                for picture in itertools.chain([first], reader):
-                    frame = av.VideoFrame.from_ndarray(
-                        np.ascontiguousarray(picture["data"].transpose(1, 2, 0)), "rgb24"
-                    )
-                    frame = frame.reformat(width, height, "yuv420p", dst_colorspace="ITU601", interpolation="BICUBIC")
-                    tick = max(tick + 1, round((picture["pts"] - first["pts"]) / _TICK))
-                    frame.pts, frame.time_base, frame.duration = tick, _TICK, round(1 / fps / _TICK)
-                    yield video, frame
-
-            tracks = [pictures()]
-            if sound:
-                layout = layout_of(sound.channels)
-                audio = container.add_stream("aac", rate=sound.rate, layout=layout)
-                tracks.append((audio, frame) for frame in as_frames(_samples(value, sound), sound.rate, layout))
-            delay = 0
-            for stream, frame in heapq.merge(*tracks, key=lambda it: it[1].time):
-                packets = stream.encode(frame)
-                delay = max([delay, *(-it.dts for it in packets if stream is video)])
-                container.mux(packets)
-            packets = video.encode()
-            container.mux(_lasting_to_the_end(packets, max([delay, *(-it.dts for it in packets)])))
-            if sound:
-                container.mux(audio.encode())
+        pictures = _pictures(value, first.frame, request, source)
+        encoded = ((track, video_sound.as_aac(value, track, request.channels, warn)) for track in source.tracks)
+        sounds = [(track, data) for track, data in encoded if data]
+        container = stack.enter_context(av.open(file, "w", format="mp4", container_options=BITEXACT))
+        video = pictures.add_stream(container, fps)
+        video.codec_context.time_base = _TICK
+        if (shape := source.pixel_shape) and shape != 1:
+            video.codec_context.sample_aspect_ratio = 1 / shape if Turn.of(first.frame).swaps_axes else shape
+        streams = [_video_packets(video, pictures, itertools.chain([first], frames), fps)]
+        streams += _add_sound(container, sounds, stack)
+        for packet in heapq.merge(*streams, key=lambda packet: packet.dts * packet.time_base):
+            container.mux(packet)
     return file.getvalue(), "mp4"

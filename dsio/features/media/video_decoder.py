@@ -28,7 +28,7 @@ class Timed(NamedTuple):
     seconds: float
 
 
-class _Turn(NamedTuple):
+class Turn(NamedTuple):
     """What makes the stored picture upright."""
 
     swaps_axes: bool = False
@@ -36,21 +36,45 @@ class _Turn(NamedTuple):
     column_step: int = 1
 
     @staticmethod
-    def of(frame: Any) -> "_Turn":
+    def of(frame: Any) -> "Turn":
         matrix = frame.side_data.get("DISPLAYMATRIX")
         if matrix is None:
-            return _Turn()
+            return Turn()
         # It shows the stored pixel (x, y) at (a x + c y, b x + d y).
         a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
         swaps_axes = abs(b) > abs(a)
         down, across = (b, c) if swaps_axes else (d, a)
-        return _Turn(swaps_axes, -1 if down < 0 else 1, -1 if across < 0 else 1)
+        return Turn(swaps_axes, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        """Return the width and the height after the turn, or before it."""
+        return (height, width) if self.swaps_axes else (width, height)
 
     def upright(self, pixels: Numbers) -> Numbers:
-        if self != _Turn():  # a copy, since torch takes no array with negative strides
-            swapped = pixels.swapaxes(0, 1) if self.swaps_axes else pixels
-            pixels = swapped[:: self.row_step, :: self.column_step].copy()
-        return pixels.transpose(2, 0, 1)
+        """Turn an array whose first two axes are the rows and the columns."""
+        if self == Turn():
+            return pixels
+        swapped = pixels.swapaxes(0, 1) if self.swaps_axes else pixels
+        return swapped[:: self.row_step, :: self.column_step].copy()  # torch takes no array with negative strides
+
+
+def bits_of(pixel_format: Any) -> int:
+    """Return the bits of one channel in one of PyAV's pixel formats."""
+    return int(max(component.bits for component in pixel_format.components))
+
+
+def is_deep_grey(pixel_format: Any) -> bool:
+    """Tell whether a pixel is one number of more than 8 bits, as from a depth or a thermal camera."""
+    return bool(pixel_format.name.startswith("gray") and bits_of(pixel_format) > 8)
+
+
+def pixels_of(frame: Any, converter: Any) -> Numbers:
+    """Return a frame as (height, width, channels): the stored numbers of deep grey, and else RGB of 8 bits."""
+    if not is_deep_grey(frame.format):
+        rgb: Numbers = converter.reformat(frame, format="rgb24").to_ndarray()
+        return rgb
+    grey: Numbers = frame.to_ndarray()[:, :, None].copy()  # the decoder still needs the frame's own memory
+    return grey
 
 
 class Decoder:
@@ -58,7 +82,7 @@ class Decoder:
 
     def __init__(self, file: Encoded) -> None:
         self._file, self._resources = file, ExitStack()
-        self._turn: _Turn | None = None
+        self._turn: Turn | None = None
         self._longest_group = 0.0  # the most seconds that have been seen to pass without a keyframe
         self._open()
 
@@ -117,8 +141,8 @@ class Decoder:
         return VideoReformatter()
 
     def pixels(self, timed: Timed) -> Numbers:
-        self._turn = self._turn or _Turn.of(timed.frame)
-        return self._turn.upright(self._converter.reformat(timed.frame, format="rgb24").to_ndarray())
+        self._turn = self._turn or Turn.of(timed.frame)
+        return self._turn.upright(pixels_of(timed.frame, self._converter)).transpose(2, 0, 1)
 
     def _keyframe_after_seek(self, target: float, latest: float) -> Timed | None:
         """None unless there is one up to `latest`. What comes before it may be decoded from frames that are missing."""

@@ -23,6 +23,9 @@ class VideoReader:
 
     Times are seconds from the first frame's timestamp. Frames are upright, as a player shows them.
     A segment gives only its own frames, and its times count from its start.
+
+    A frame is uint8 RGB of the shape (3, height, width). Grey of more than 8 bits, such as a depth camera's, keeps its
+    stored numbers, as uint16 of the shape (1, height, width).
     """
 
     def __init__(self, origin: Encoded) -> None:
@@ -129,7 +132,7 @@ class VideoReader:
             return decoder.pixels(after)
 
     def frames_at(self, times: Iterable[float], mode: str = "next") -> Numbers:
-        """For each time, the frame that `seek` would give, or the "nearest"; as one array (times, 3, height, width)."""
+        """For each time, the frame that `seek` would give, or the "nearest"; as one array of such frames."""
         if mode not in ("next", "nearest"):
             raise OptionError(f"mode takes 'next' or 'nearest', not {mode!r}")
         times = list(map(float, times))
@@ -138,9 +141,12 @@ class VideoReader:
         if not times:
             return self.frames_at([0])[:0]
         found = {seconds: self._frame_at(seconds, mode == "nearest") for seconds in sorted(set(times))}
-        if len({pixels.shape for pixels in found.values()}) > 1:
+        return self._stacked([found[seconds] for seconds in times])
+
+    def _stacked(self, frames: list[Numbers]) -> Numbers:
+        if len({pixels.shape for pixels in frames}) > 1:
             raise MediaError(f"the frames of {self._origin} change their size, so they make no one array; use seek")
-        return np.stack([found[seconds] for seconds in times])
+        return np.stack(frames)
 
     def _frame_times(self) -> Numbers:
         if self._times is not None:
@@ -171,7 +177,19 @@ class VideoReader:
             raise OptionError(f"frames takes whole numbers, not {numbers.dtype} values; frames_at takes times")
         for number in (it for it in numbers if not -len(times) <= it < len(times)):
             raise NoSuchRow(f"{self._origin} has no frame {number}: it has {len(times):,}")
+        if numbers.size and (np.diff(times) <= 0).any():
+            return self._counted_frames((numbers.astype(np.int64) % len(times)).tolist())
         return self.frames_at(times[numbers.astype(np.int64)])
+
+    def _counted_frames(self, numbers: list[int]) -> Numbers:
+        """Find frames by counting from the start. In videos that were joined, one time can mean several frames."""
+        wanted, found = set(numbers), {}
+        self.close()
+        with self._decoding() as decoder:
+            for number in range(max(wanted) + 1):
+                if (timed := self._next_frame(decoder)) and number in wanted:
+                    found[number] = decoder.pixels(timed)
+        return self._stacked([found[number] for number in numbers])
 
     def audio(self, sampling_rate: int | None = None, mono: bool = False) -> dict[str, Any]:
         """Its sound, as an `Audio` with these settings gives it."""
@@ -197,6 +215,12 @@ class VideoReader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def decoded_frames(video: VideoReader) -> Iterator[Timed]:
+    """Yield the reader's next frames as PyAV decodes them: not turned, not converted, and timed within their file."""
+    with video._decoding() as decoder:
+        yield from iter(lambda: video._next_frame(decoder), None)
 
 
 def first_frames(videos: Sequence[VideoReader]) -> Numbers:

@@ -1,0 +1,41 @@
+"""Channel layouts: which speaker each channel of a sound is meant for.
+
+A layout is written as FFmpeg writes it: "5.1(side)", or "6 channels" for a file that names no speakers, such as
+the recording of a microphone array.
+"""
+
+from typing import Any
+
+_WAV_ORDER = "FL FR FC LFE BL BR FLC FRC BC SL SR TC TFL TFC TFR TBL TBC TBR".split()  # noqa: SIM905
+
+
+def unnamed(count: int) -> str:
+    """Return the layout of this many channels where the file names no speakers."""
+    return {1: "mono", 2: "stereo"}.get(count, f"{count} channels")
+
+
+def names_speakers(layout: str) -> bool:
+    """Tell whether the layout says which speaker each channel is for."""
+    return not layout.endswith(" channels")
+
+
+def count_of(layout: str) -> int:
+    """Return the number of channels in a layout."""
+    import av
+
+    return av.AudioLayout(layout).nb_channels
+
+
+def in_wav_order(frame_layout: Any) -> tuple[str, list[int] | None]:
+    """Return the layout of a decoded frame once it is in WAV's order, and the channels in that order.
+
+    The second value is None where the channels need not move. QuickTime and CAF may store them in any order.
+    """
+    import av
+
+    speakers = [channel.name for channel in frame_layout.channels]
+    if len(speakers) <= 2 or len(set(speakers).intersection(_WAV_ORDER)) < len(speakers):
+        return unnamed(len(speakers)), None
+    ordered = sorted(speakers, key=_WAV_ORDER.index)
+    order = None if ordered == speakers else [speakers.index(speaker) for speaker in ordered]
+    return av.AudioLayout("+".join(ordered)).name, order
