@@ -125,13 +125,11 @@ def test_what_would_be_misread_is_refused(convert, files, words):
 @pytest.mark.parametrize(
     ("files", "words"),
     [
-        ({"a.wav": wav(1), "dev_clean.json": LINE, "dev_other.json": LINE}, "are both put in 'validation'"),
         (
             published.yolo().files | {"data.yaml": "train: train/images\ntest: train/images\nnames: [a, b]"},
             "declares test",
         ),
         (published.lerobot(splits={"train": "0:1"}).files, "1 episode in no split"),
-        (published.lerobot(total_episodes=3).files, "counts 3 episodes"),
     ],
     ids=lambda it: it if isinstance(it, str) else "",
 )

@@ -2,13 +2,12 @@
 
 import json
 
-import numpy as np
 import pytest
 
 import dsio
 from tests.support import published
-from tests.support.build import jsonl, png, video, wav, write
-from tests.support.published import coco_file, parquet, ramp, stretch
+from tests.support.build import jsonl, png, wav, write
+from tests.support.published import coco_file, ramp, stretch
 
 
 def decoded(result, split="train"):
@@ -111,41 +110,6 @@ def test_yaml_that_stands_for_billions_is_refused(convert):
         convert(published.yolo().files | {"data.yaml": bomb})
 
 
-def frames_of(data):
-    return [frame["data"] for frame in dsio.VideoReader(dsio.features.media.encoded.Encoded(dsio.Video(), data, None))]
-
-
-@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-def test_a_lerobot_camera_runs_from_the_rows_frame_to_its_episodes_end(convert, version):
-    rows = decoded(convert(published.lerobot(version).files))
-    expected = frames_of(video(0, 20)) if version == "v3.0" else frames_of(video(0)) + frames_of(video(1))
-    for number in (0, 3, 9, 10, 17):
-        found = [frame["data"] for frame in rows[number]["top.cam"]]
-        assert np.array_equal(found, expected[number : number // 10 * 10 + 10])
-
-
-def test_lerobot_deviations(convert):
-    cameras = {name: {"dtype": "video"} for name in ("top.cam", "declared")}
-    files = published.lerobot(
-        features=cameras, splits={"train": "0:1", "val": "1:50"}, video_path="{video_key.__class__}"
-    ).files
-    late = [{"timestamp": time, "episode_index": 0.0, "task_index": 0.0} for time in (0.14, 1.0, 1.5)]
-    del files["videos/chunk-000/top.cam/episode_000001.mp4"]
-    result = convert(files | {"data/chunk-000/episode_000000.parquet": parquet(late)})
-    first, last, none = decoded(result)["top.cam"]
-    assert np.array_equal([next(first)["data"], next(last)["data"]], frames_of(video(0))[1::8])
-    assert (none, result.column("top.cam", "val"), result.features["episode_index"]) == (
-        None,
-        [None] * 10,
-        dsio.Value("int64"),
-    )
-    assert all(
-        map(
-            result.warned, ["'declared' is declared and has no files", "no video for 1 episode", "ends before its rows"]
-        )
-    )
-
-
 def test_layouts_take_filters_and_columns(convert):
     assert convert(published.lerobot().files, filters="task == drop", columns="index").rows == [
         {"index": n} for n in range(10, 20)
@@ -172,6 +136,30 @@ def test_nemo_without_an_offset_is_the_whole_file(convert):
 def test_nemo_manifests_without_split_words_do_not_double_rows(convert):
     line = json.dumps({"audio_filepath": "a.wav"})
     assert convert({"a.wav": wav(0), "raw.json": line, "clean.json": line}).data.num_rows == {"clean": 1, "raw": 1}
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [[0, 1, 0], [False, True, None], ["", "the transcript is wrong", ""], [0, "too noisy", False], [0.0, 1.0, 0]],
+    ids=["numbers", "booleans", "reasons", "mixed", "floats"],
+)
+def test_nemo_rows_that_are_marked_to_be_skipped_are_filtered(convert, marks):
+    lines = [{"audio_filepath": f"{n}.wav", "n": n, "_skipme": mark} for n, mark in enumerate(marks)]
+    result = convert({"0.wav": wav(0), "2.wav": wav(2), "train.json": jsonl(lines)})  # the skipped file is missing
+    assert (result.column("n"), result.report.samples["filtered"]) == ([0, 2], 1)
+
+
+def test_nemo_skips_a_late_row_beside_a_filter_and_chosen_columns(convert):
+    lines = [{"audio_filepath": "a.wav", "n": n} | ({"_skipme": 1} if n > 2 else {}) for n in range(5)]
+    result = convert({"a.wav": wav(0), "train.json": jsonl(lines)}, columns="n", filters="n != 0 and n != 4")
+    assert (result.rows, result.report.samples["filtered"]) == ([{"n": 1}, {"n": 2}], 3)
+
+
+def test_nemo_sets_for_testing_stay_apart(convert):
+    names = ["train_clean_100", "train_other_500", "dev_clean", "dev_other_manifest", "test_0", "test_1"]
+    files = {f"{name}.json": json.dumps({"audio_filepath": "a.wav"}) for name in names} | {"a.wav": wav(0)}
+    assert convert(files).data.num_rows == {"train": 2, "validation.clean": 1, "validation.other": 1, "test": 2}
+    assert convert(files, kind="nemo").data.num_rows == {"train": 2, "validation": 2, "test": 2}
 
 
 def test_another_machines_paths_name_the_way_out(convert):

@@ -4,39 +4,33 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dsio.errors import SourceError
+from dsio.features import columnar
 from dsio.features.media.encoded import Encoded
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Image, Value, Video
 from dsio.sizes import counted
-from dsio.sources.batch import Batch
+from dsio.sources.batch import Batch, Fault
 from dsio.sources.cards import read_json
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, Reading, Request, Source, Unit
-from dsio.sources.table.formats import read_distinct, read_records, read_table
+from dsio.sources.layouts.lerobot_meta import INFO, Clip, Meta
+from dsio.sources.layouts.lerobot_numbers import COLUMNS, Numbers, Renumbering, check_are_free, continuing
+from dsio.sources.splits import split_of_tar
+from dsio.sources.table.formats import read_distinct, read_table
+from dsio.storage import urls
 from dsio.storage.parallel import in_threads
 
-_INFO = "/meta/info.json"
-_INDICES = ("frame_index", "episode_index", "index", "task_index")
-_CLIP_COLUMNS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
-_PLACEHOLDER = re.compile(r"\{(\w+)(?::0?(\d)d)?\}")
-_VIDEO_PATHS = {
-    "2": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
-    "3": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
-}
-
-
-class Clip(NamedTuple):
-    """One episode of one camera: the seconds of its file."""
-
-    file: SourceFile
-    start: float
-    end: float | None
+_INDICES = ("frame_index", *COLUMNS)
+_LATER = "later numbers"  # in a plan's `shared`: those of the sets that were appended after this job
+_ANYWAY = "--kind lerobot"
 
 
 class Data(NamedTuple):
@@ -52,28 +46,47 @@ def _numbers(batch: Batch, name: str) -> Any:
     return batch.columns[name].cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-class Frames(Unit, frozen=True, gc=False):
-    """Some Parquet files."""
+class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
+    """Some Parquet files of one set."""
 
     is_repeatable = True
 
     data: list[Data]
     pictures: list[str]  # the columns of embedded images
     fps: float
+    renumbering: Renumbering | None = None
+    depth: dict[str, dict[str, float | bool]] = {}  # the settings of each depth camera  # noqa: RUF012
 
     def read(self, reading: Reading) -> Iterator[Batch]:
         reading.columns.fixed |= dict.fromkeys(self.pictures, Image()) | dict.fromkeys(_INDICES, Value("int64"))
         for data in self.data:
             videos: dict[str, tuple[float, float]] = {}
             for batch in read_table(reading, data.file, needs=(*_INDICES, "timestamp")):
-                batch = batch.filter(np.isin(_numbers(batch, "episode_index"), data.episodes))
+                episodes = _numbers(batch, "episode_index")
+                for row in np.flatnonzero(np.isnan(episodes))[:1]:
+                    raise SourceError(f"{batch.origin.name(batch.ids[row])} has no whole number as its episode_index")
+                batch = batch.filter(np.isin(episodes, data.episodes))
                 if "task_index" in batch.columns and data.tasks:
                     tasks = map(data.tasks.get, batch.columns["task_index"].to_pylist())
                     batch = batch.with_column("task", pa.array(tasks, pa.string()))
                 for camera, clips in data.clips.items():
                     if reading.columns.wants(camera):
                         batch = self._with_camera(reading, batch, camera, clips, videos)
-                yield batch
+                        if camera in self.depth:
+                            batch = batch.with_column(f"{camera}_quantization", _repeated(self.depth[camera], batch))
+                yield replace(batch, resolve=partial(self._finished, reading, data))
+
+    def _finished(self, reading: Reading, data: Data, batch: Batch) -> Batch:
+        """Finish the rows that the filter kept. It saw the set's own numbers, as Parquet's statistics state them."""
+        for camera in data.clips if reading.options.kind == "auto" else ():
+            if camera in batch.columns:
+                reason = f"the video of {camera!r} has no frame at this row's time; {_ANYWAY} stores a null for it"
+                rows = np.flatnonzero(columnar.to_mask(batch.columns[camera].is_null())).tolist()
+                batch = batch.with_faults(dict.fromkeys(rows, Fault("past the last frame", reason)))
+        batch = self.renumbering.apply(batch) if self.renumbering else batch
+        if later := reading.shared.get(_LATER):
+            check_are_free(Numbers.of_columns(batch.columns), later)
+        return batch
 
     def _with_camera(
         self,
@@ -94,11 +107,16 @@ class Frames(Unit, frozen=True, gc=False):
             fps, duration = videos[file.url] = videos.get(file.url) or _rate_and_duration(reading, file)
             frames, last = np.round((first + times[rows]) * fps), round(min(duration, end or duration) * fps) - 1
             if (frames > last).any():
-                message = f"{file.name} ends before its rows do: one frame late gets the last frame, and later is null"
+                message = f"{file.name} ends before its rows do. A row that is one frame late gets the last frame"
+                message += "" if reading.options.kind == "auto" else ", and a later one null"
                 reading.notes.warn("past the last frame", message)
             rows, frames = rows[frames <= last + 1], frames[frames <= last + 1]
             files[rows], starts[rows], ends[rows] = file.url, frames.clip(0, last) / fps, end or np.nan
         return batch.with_media(camera, Video(), files).with_segments(camera, starts, ends - starts)
+
+
+def _repeated(settings: dict[str, float | bool], batch: Batch) -> pa.Array:
+    return pa.repeat(pa.scalar(settings), len(batch))
 
 
 def _rate_and_duration(reading: Reading, file: SourceFile) -> tuple[float, float]:
@@ -108,91 +126,123 @@ def _rate_and_duration(reading: Reading, file: SourceFile) -> tuple[float, float
     return about["fps"][0], about["duration"][0]
 
 
-def _filled(template: str, values: dict[str, Any]) -> str:
-    """Not `str.format`, which would let the template reach attributes."""
-    return _PLACEHOLDER.sub(lambda it: str(values.get(it[1], it[0])).zfill(int(it[2] or 0)), template)
+class _Set:
+    """One LeRobot set of the source, and the numbers in each of its Parquet files."""
 
+    def __init__(
+        self, request: Request, info: SourceFile, files: list[SourceFile], is_alone: bool, is_first: bool
+    ) -> None:
+        self._request, self.meta = request, Meta(request, info)
+        # `index` has a value for every row, and only sets that are joined need its range.
+        self._columns = [name for name in COLUMNS if name != "index" or not (is_alone and is_first)]
+        self._numbers = dict(zip(files, in_threads(self._read_numbers, files), strict=True))
+        self._new = [file for file in files if request.is_new(file)]
+        self._folder_split = None if is_alone else split_of_tar(self.meta.name)
+        self.numbers = Numbers.total(self._numbers[file] for file in self._new)  # of the rows that are to be added
 
-class _Dataset:
-    def __init__(self, request: Request, file: SourceFile) -> None:
-        self.request, self.root, self.info = request, file.url.removesuffix(_INFO), read_json(request.reading, file)
-        self.files = {it.url[len(self.root) + 1 :]: it for it in request.files if it.url.startswith(f"{self.root}/")}
-        self.version = str(self.info.get("codebase_version")).lstrip("v")[:1]
-        if self.version not in _VIDEO_PATHS or not isinstance(self.info.get("features"), dict):
-            raise SourceError(
-                f"{file.name} is not of LeRobot 2.x or 3.0: it says {self.info.get('codebase_version')!r:.40}"
-            )
-        if not (isinstance(fps := self.info.get("fps"), int | float) and fps > 0):
-            raise SourceError(f"the fps in {file.name} is {fps!r:.40}, and not a number above 0")
-        self.meta, self.fps = [file], float(fps)
-        size = self.info.get("chunks_size")
-        self.chunk_size = int(size) if isinstance(size, int | float) and size >= 1 else 1000
-        self.cameras, self.pictures = self._columns("video"), self._columns("image")
-        self.tasks = {
-            int(row.get("task_index", number)): str(row.get("task", row.get("__index_level_0__")))
-            for number, row in enumerate(self._records(r"meta/tasks\.(jsonl|parquet)"))
+    def _read_numbers(self, file: SourceFile) -> Numbers:
+        found = read_distinct(self._request.reading, file, self._columns)
+        if "episode_index" not in found:
+            raise SourceError(f"{file.name} has no column episode_index")
+        episodes, frames, tasks = (list(map(int, found.get(name, ()))) for name in COLUMNS)
+        ends = {min(frames), max(frames)} if frames else set()
+        return Numbers(set(episodes), ends, {number: self.meta.tasks.get(number) for number in tasks})
+
+    def _refuse(self, problem: str, advice: str) -> None:
+        where = self.meta.name or f"{urls.public(self.meta.root)}/"
+        self._request.reading.refuse_unless_kind(problem, f"in {where}, {problem}", advice)
+
+    def renumbering(self, used: Numbers) -> Renumbering:
+        """Return the change that keeps the new rows apart from those before them, which have the `used` numbers."""
+        old = Numbers.total(numbers for file, numbers in self._numbers.items() if not self._request.is_new(file))
+        is_only_set = bool(old.episodes) and used.lie_within(old)  # so the dataset has this set's own numbers
+        if None in used.tasks.values() and self.meta.tasks:
+            if is_only_set or (not self.meta.has_new_tasks() and used.tasks.keys() <= self.meta.tasks.keys()):
+                used.tasks = {number: text or self.meta.tasks.get(number) for number, text in used.tasks.items()}
+            else:
+                self._refuse(
+                    "the tasks cannot be matched to the dataset's task_index, since its rows lack the column task",
+                    f"Convert all sets in one command with --overwrite, or give {_ANYWAY} to number these tasks anew",
+                )
+        change = continuing(used, self.numbers)
+        if is_only_set and old.episodes.isdisjoint(self.numbers.episodes):
+            return Renumbering(tasks=change.tasks if self.meta.tasks else {})
+        return change
+
+    def _split_of(self, episode: int) -> str:
+        """A folder's name counts only among several sets, where each calls all its episodes `train`."""
+        declared = self.meta.split_of(episode)
+        return self._folder_split if self._folder_split and declared == "train" else declared
+
+    def _check_episodes(self) -> Iterator[str]:
+        """Refuse a set that lacks episodes, or does not say which split one is in. Yields warnings."""
+        meta = self.meta
+        if missing := meta.missing_episodes(Numbers.total(self._numbers.values()).episodes):
+            self._refuse(missing, f"Finish the download, or give {_ANYWAY} to convert the episodes that are there")
+        strays = [episode for episode in sorted(self.numbers.episodes) if not meta.declared_split(episode)]
+        if strays and not self._request.reading.options.split:
+            what, split = f"{counted(len(strays), 'episode')} in no split of info.json", self._split_of(strays[0])
+            if len(meta.info["splits"]) > 1:
+                advice = (
+                    f"Correct its ranges, give --split for all episodes, or give {_ANYWAY} to put these in {split!r}"
+                )
+                self._refuse(f"data/ has {what}, such as {strays[0]}", advice)
+            else:
+                yield f"{what} went into {split!r}, which is its only one"
+
+    def _check_cameras(self, clips: dict[SourceFile, dict[str, dict[int, Clip]]], absent: list[str]) -> Iterator[str]:
+        """Refuse a set whose videos are missing. Yields a warning for a camera that seems never to have had any."""
+        meta = self.meta
+        for camera in filter(self._request.reading.columns.offer.needs, meta.cameras):
+            advice = f"Finish the download, leave the camera out with --columns, or give {_ANYWAY} to go on without"
+            lacking = self.numbers.episodes.difference(*(by_camera[camera] for by_camera in clips.values()))
+            if camera not in absent:
+                if lacking:
+                    count = counted(len(lacking), "episode")
+                    self._refuse(f"{camera!r} has no video for {count}, such as {min(lacking)}", advice)
+            elif absent == meta.cameras or meta.has_listed_videos(camera):
+                self._refuse(f"the camera {camera!r} is declared and has no files", advice)
+            else:
+                yield f"the camera {camera!r} is declared and has no files, so it is left out"
+
+    def plan(self, renumbering: Renumbering) -> tuple[list[Frames], list[SourceFile], list[str]]:
+        """Return the units of the new Parquet files, all files that they use, and warnings."""
+        meta, by_split = self.meta, defaultdict[str, list[Data]](list)
+        episodes = {file: sorted(numbers.episodes) for file, numbers in self._numbers.items()}
+        clips = {
+            file: {camera: meta.clips(camera, episodes[file], file) for camera in meta.cameras} for file in episodes
         }
-        wanted = [f"videos/{camera}/{name}" for camera in self.cameras for name in _CLIP_COLUMNS]
-        rows = self._records(r"meta/episodes/.*\.parquet", ["episode_index", "length", *wanted])
-        self.episodes = {int(row["episode_index"]): row for row in rows}
+        absent = [camera for camera in meta.cameras if not any(by_camera[camera] for by_camera in clips.values())]
+        warnings = [*self._check_episodes(), *self._check_cameras(clips, absent)]
+        for file in self._new:
+            tasks = {number: text for number, text in self._numbers[file].tasks.items() if text is not None}
+            present = {camera: found for camera, found in clips[file].items() if camera not in absent}
+            for split in dict.fromkeys(map(self._split_of, episodes[file])):
+                own = [episode for episode in episodes[file] if self._split_of(episode) == split]
+                by_split[split].append(Data(file, own, tasks, present))
+        units, used = [], list(meta.used_files)
+        settings = meta.pictures, meta.fps, None if renumbering == Renumbering() else renumbering, meta.depth_settings()
+        for split, listed in by_split.items():
+            groups = [[data.file, *_videos_of(data)] for data in listed]
+            units += [
+                Frames(split, weight, listed[run], *settings) for run, weight in self._request.pack_groups(groups)
+            ]
+            used += itertools.chain.from_iterable(groups)
+        return units, used if units else [], warnings
 
-    def _columns(self, dtype: str) -> list[str]:
-        return [name for name, it in self.info["features"].items() if isinstance(it, dict) and it.get("dtype") == dtype]
 
-    def _records(self, pattern: str, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
-        for file in (file for name, file in self.files.items() if re.fullmatch(pattern, name)):
-            self.meta.append(file)
-            yield from read_records(self.request.reading, file, columns)
+def _videos_of(data: Data) -> list[SourceFile]:
+    return list({clip.file: None for clips in data.clips.values() for clip in clips.values()})
 
-    def _clip(self, camera: str, episode: int, data: SourceFile) -> Clip | None:
-        """Where the episodes table does not say which file it is, the video is numbered like the rows' file."""
-        told: dict[str, Any] = {
-            name: self.episodes.get(episode, {}).get(f"videos/{camera}/{name}") for name in _CLIP_COLUMNS
-        }
-        own = [0, 0, *map(int, re.findall(r"\d+", data.url[len(self.root) :]))][-2:]
-        chunk, number = (
-            own[it] if told[name] is None else int(told[name]) for it, name in enumerate(_CLIP_COLUMNS[:2])
-        )
-        values = {"video_key": camera, "episode_index": episode, "chunk_index": chunk, "file_index": number}
-        values["episode_chunk"] = episode // self.chunk_size if self.version == "2" else chunk
-        values["episode_file"] = number
-        paths = (_filled(str(it), values) for it in (self.info.get("video_path"), _VIDEO_PATHS[self.version]))
-        file = next((self.files[path] for path in paths if path in self.files), None)
-        return Clip(file, told["from_timestamp"] or 0, told["to_timestamp"]) if file else None
 
-    def clips(self, camera: str, episodes: list[int], data: SourceFile) -> dict[int, Clip]:
-        """Episodes that share a file and have no times follow each other in it."""
-        clips = {episode: clip for episode in episodes if (clip := self._clip(camera, episode, data))}
-        for before, episode in itertools.pairwise(clips):
-            if clips[episode].file == clips[before].file and not (clips[episode].start or clips[episode].end):
-                length = self.episodes.get(before, {}).get("length")
-                if not length:
-                    raise SourceError(
-                        f"meta/episodes does not say where episode {episode} starts in {clips[before].file.name}"
-                    )
-                start = clips[before].start + length / self.fps
-                clips[before], clips[episode] = clips[before]._replace(end=start), clips[episode]._replace(start=start)
-        return clips
-
-    def declared_split(self, episode: int) -> str | None:
-        """By the ranges in info.json. Without any, all is one split."""
-        given = self.info.get("splits")
-        if not (given and isinstance(given, dict)):
-            return "train"
-        ranges = {name: re.fullmatch(r"(\d*):(\d*)", str(it)) for name, it in given.items()}
-        holding = (name for name, it in ranges.items() if it and int(it[1] or 0) <= episode < int(it[2] or episode + 1))
-        return next(holding, None)
-
-    def split_of(self, episode: int) -> str:
-        """One that no range holds is in the first split."""
-        return re.sub(r"\W+", "_", self.declared_split(episode) or next(iter(self.info["splits"])))
-
-    def about_episodes(self, found: set[int]) -> Iterator[str]:
-        """Warnings where info.json has other episodes in mind."""
-        if strays := [episode for episode in sorted(found) if not self.declared_split(episode)]:
-            yield f"{counted(len(strays), 'episode')} in no split of info.json went into {self.split_of(strays[0])!r}"
-        if isinstance(total := self.info.get("total_episodes"), int) and len(found) < total:
-            yield f"info.json counts {counted(total, 'episode')}, and data/ has only {len(found):,}"
+def _sets_with_new_rows(request: Request, is_first: bool) -> Iterator[_Set]:
+    """Yield the sets in the order of the source. Their other files are used even if the dataset has them already."""
+    infos = [file for file in request.files if file.url.endswith(INFO)]
+    for info in infos:
+        pattern = re.compile(re.escape(info.url.removesuffix(INFO)) + r"/data/.*\.parquet")
+        files = sorted((file for file in request.files if pattern.fullmatch(file.url)), key=lambda file: file.url)
+        if any(map(request.is_new, files or [info])):
+            yield _Set(request, info, files, is_alone=len(infos) == 1, is_first=is_first)
 
 
 class LeRobot(Source):
@@ -203,58 +253,27 @@ class LeRobot(Source):
     uses = ()
 
     def recognises(self, request: Request) -> bool:
-        infos = (file for file in request.without_media if file.url.endswith(_INFO))
+        infos = (file for file in request.without_media if file.url.endswith(INFO))
         return not request.reading.options.metadata and any(
             "codebase_version" in read_json(request.reading, it) for it in infos
         )
 
     def plan(self, request: Request) -> Plan:
-        infos = [file for file in request.files if file.url.endswith(_INFO) and request.is_new(file)]
-        if not infos:
-            return request.plan_of([], [])
-        if len(infos) > 1:
-            raise SourceError(f"{infos[0].name} and {infos[1].name} are two LeRobot datasets, whose episodes would mix")
-        dataset, by_split = _Dataset(request, infos[0]), defaultdict[str, list[Data]](list)
-        files = [it for name, it in sorted(dataset.files.items()) if re.fullmatch(r"data/.*\.parquet", name)]
-        indices = in_threads(lambda it: read_distinct(request.reading, it, ["episode_index", "task_index"]), files)
-        lacking = defaultdict[str, list[int]](list)
-        for file, found in zip(files, indices, strict=True):
-            if "episode_index" not in found:
-                raise SourceError(f"{file.name} has no column episode_index")
-            episodes = sorted(map(int, found["episode_index"]))
-            tasks = {int(it): dataset.tasks[int(it)] for it in found.get("task_index", ()) if int(it) in dataset.tasks}
-            clips = {camera: dataset.clips(camera, episodes, file) for camera in dataset.cameras}
-            for camera, its in clips.items():
-                lacking[camera] += [episode for episode in episodes if episode not in its]
-            for split in dict.fromkeys(map(dataset.split_of, episodes)):
-                own = [episode for episode in episodes if dataset.split_of(episode) == split]
-                by_split[split].append(Data(file, own, tasks, clips))
-        return _plan(request, dataset, by_split, lacking)
-
-
-def _plan(request: Request, dataset: _Dataset, by_split: dict[str, list[Data]], lacking: dict[str, list[int]]) -> Plan:
-    everything = [data for its in by_split.values() for data in its]
-    absent = [camera for camera in dataset.cameras if not any(data.clips[camera] for data in everything)]
-    for data, camera in itertools.product(everything, absent):
-        data.clips.pop(camera, None)
-    units, used = [], list(dataset.meta)
-    for split, its in by_split.items():
-        groups = [[it.file, *{clip.file: None for clips in it.clips.values() for clip in clips.values()}] for it in its]
-        units += [
-            Frames(split, weight, its[run], dataset.pictures, dataset.fps)
-            for run, weight in request.pack_groups(groups)
-        ]
-        used += itertools.chain.from_iterable(groups)
-    plan = request.plan_of(
-        units, used if units else [], [it for name, it in dataset.files.items() if name.startswith("meta/")]
-    )
-    plan.why_media_is_ignored = "of no declared camera or no episode in data/"
-    plan.warnings += dataset.about_episodes({episode for data in everything for episode in data.episodes})
-    for camera, episodes in lacking.items():
-        if camera in absent:
-            plan.warnings.append(f"the camera {camera!r} is declared and has no files, so it is left out")
-        elif episodes:
-            plan.warnings.append(
-                f"{camera!r} has no video for {counted(len(episodes), 'episode')}, such as {episodes[0]}: it is null"
-            )
-    return plan
+        stored, rename = request.stored_rows(), request.reading.columns.offer.rename
+        sets = list(_sets_with_new_rows(request, is_first=not stored))
+        before = Numbers.stored(stored if sets else [], rename)
+        units, used, warnings, own = list[Frames](), list[SourceFile](), list[str](), Numbers()
+        for one in sets:
+            renumbering = one.renumbering(before)
+            new_units, new_files, new_warnings = one.plan(renumbering)
+            units, used, warnings = units + new_units, used + new_files, warnings + new_warnings
+            before.add(renumbered := renumbering.of_numbers(one.numbers))
+            own.add(renumbered)
+        meta_folders = tuple(file.url.removesuffix("info.json") for file in request.files if file.url.endswith(INFO))
+        plan = request.plan_of(units, used, [file for file in request.files if file.url.startswith(meta_folders)])
+        plan.why_media_is_ignored = "of no declared camera or no episode in data/"
+        plan.warnings += warnings
+        later = Numbers.stored(request.later_rows() if own.episodes else [], rename)
+        if later.episodes and min(own.episodes) < min(later.episodes):  # dsio 0.1 let a later set start from 0 again
+            plan.shared[_LATER] = later
+        return plan

@@ -2,20 +2,24 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.features.types import STRING, Audio, Video
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile
+from dsio.sources.folder.described import MetadataUnit
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.survey import plan_manifests
 from dsio.sources.given import given_tables
-from dsio.sources.interface import Plan, Request, Source
+from dsio.sources.interface import Plan, Reading, Request, Source
 from dsio.sources.splits import split_of_tar
-from dsio.sources.table.doubts import about_joined
 from dsio.sources.table.formats import first_row, is_metadata, table_format
 from dsio.storage import urls
 
@@ -23,6 +27,7 @@ _PATH_KEYS = ("audio_filepath", "audio_filename")
 _TARRED = re.compile(r"tarred_audio_manifest(?:_version_(\d+))?\.jsonl?$")
 _TAR_OF_MEMBER = re.compile(r"(.*)/([^/]*?(\d+)\.tar)/[^/]+$")
 _SHARDED = "sharded_manifests/"
+_SKIP = "_skipme"
 _MOST_TABLES_OPENED = 50
 
 
@@ -51,6 +56,21 @@ class _Manifest(Manifest):
         if durations is not None and durations.null_count < len(durations):
             durations = pc.if_else(offsets.is_valid(), durations, None)
         return batch.with_segments("audio", offsets, durations)
+
+
+class _Rows(MetadataUnit, frozen=True, gc=False):
+    """The rows of manifests without those that NeMo skips, which count as filtered."""
+
+    def read(self, reading: Reading) -> Iterator[Batch]:
+        for batch in super().read(reading):
+            if _SKIP not in batch.columns:
+                yield batch
+                continue
+            # NeMo skips a row for any value that Python takes for true: 1, true, or a text that gives the reason.
+            row_at = RowDecoder({_SKIP: batch.features[_SKIP]}, UNDECODED).by_row({_SKIP: batch.columns[_SKIP]})
+            is_skipped = np.array([bool(row_at(row)[_SKIP]) for row in range(len(batch))], bool)
+            reading.notes.skipped += int(is_skipped.sum())
+            yield batch.filter(~is_skipped)
 
 
 def _found(request: Request) -> list[SourceFile]:
@@ -84,12 +104,28 @@ def is_tarred(request: Request) -> bool:
     return any("shard_id" in row and row.keys() & _PATH_KEYS for row in rows)
 
 
-def _splits(tables: list[tuple[str, SourceFile]]) -> list[str]:
-    """Manifests whose names give no split may list the same recordings, so each is then a split of its own."""
+def _subset(table: SourceFile) -> tuple[str, ...]:
+    """Return the words that tell a manifest from the others of its split, such as `clean` in `dev_clean.json`."""
+    words = re.findall(r"[^\W_]+", urls.base_name(table.name).lower().rpartition(".json")[0])
+    return tuple(word for word in words if not (word.isdecimal() or split_of_tar(word) or word.startswith("manifest")))
+
+
+def _splits(tables: list[tuple[str, SourceFile]], merges_subsets: bool) -> list[str]:
+    """Return each manifest's split.
+
+    Manifests whose names give no split may list the same recordings, so each is then a split of its own. Several sets
+    for testing stay apart too, as `validation.clean` and `validation.other`.
+    """
     named = [split or split_of_tar(table.name) for split, table in tables]
     stems = [re.sub(r"\W+", "_", urls.base_name(table.name).partition(".")[0]) for _, table in tables]
     are_parts_of_one = not any(named) and len({re.sub(r"\d+", "", stem) for stem in stems}) == 1
-    return [split or ("train" if are_parts_of_one else stem) for split, stem in zip(named, stems, strict=True)]
+    splits = [split or ("train" if are_parts_of_one else stem) for split, stem in zip(named, stems, strict=True)]
+    for split in () if merges_subsets else set(named) - {None, "train"}:
+        subsets = {n: _subset(table) for n, (given, table) in enumerate(tables) if named[n] == split and not given}
+        if len({re.sub(r"\d+", "", ".".join(words)) for words in subsets.values()}) > 1:
+            for number, words in subsets.items():
+                splits[number] = ".".join([splits[number], *words])
+    return splits
 
 
 class Nemo(Source):
@@ -110,7 +146,7 @@ class Nemo(Source):
             if file.archive and (match := _TAR_OF_MEMBER.match(file.url)):
                 tars[match[1]][int(match[3])] = match[2]
         manifests = []
-        for (_, table), split in zip(tables, _splits(tables), strict=True):
+        for (_, table), split in zip(tables, _splits(tables, merges_subsets=request.is_plain), strict=True):
             root = urls.parent(table.url).removesuffix("/" + _SHARDED[:-1])
             root = next(iter(tars)) if len(tars) == 1 else root
             manifests.append(
@@ -119,7 +155,7 @@ class Nemo(Source):
                     split=split,
                     root=root,
                     file_columns=dict.fromkeys(_PATH_KEYS, "audio"),
-                    needs=("offset", "duration", "shard_id"),
+                    needs=("offset", "duration", "shard_id", _SKIP),
                     has_segments="offset" in first_row(request.reading, table),
                     tars=tars.get(root, {}),
                 )
@@ -128,6 +164,5 @@ class Nemo(Source):
             it for it in request.files if _SHARDED in it.name or _TARRED.search(it.name) or it.name.endswith(".yaml")
         ]
         plan = plan_manifests(request, manifests, known)
-        for split in plan.splits:
-            plan.warnings += about_joined(split, [it.file for it in manifests if it.split == split])
+        plan.units = [_Rows(*msgspec.structs.astuple(unit)) for unit in plan.units]
         return plan

@@ -1,0 +1,148 @@
+"""What the `meta/` folder of a LeRobot set says: its cameras, tasks and splits, and where each episode's video is."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dsio.errors import SourceError
+from dsio.sizes import counted
+from dsio.sources.cards import read_json
+from dsio.sources.files import SourceFile
+from dsio.sources.interface import Request
+from dsio.sources.table.formats import read_records
+
+INFO = "/meta/info.json"
+_TASKS = r"meta/tasks\.(jsonl|parquet)"
+_EPISODES = r"meta/episodes/.*\.parquet"
+_DEPTH_SETTINGS = ("depth_min", "depth_max", "shift", "use_log")
+_CLIP_COLUMNS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+_PLACEHOLDER = re.compile(r"\{(\w+)(?::0?(\d)d)?\}")
+_VIDEO_PATHS = {
+    "2": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    "3": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+}
+
+
+class Clip(NamedTuple):
+    """One episode of one camera: the seconds of its file."""
+
+    file: SourceFile
+    start: float
+    end: float | None
+
+
+def _filled(template: str, values: dict[str, Any]) -> str:
+    """Not `str.format`, which would let the template reach attributes."""
+    return _PLACEHOLDER.sub(lambda it: str(values.get(it[1], it[0])).zfill(int(it[2] or 0)), template)
+
+
+class Meta:
+    """Describes the set whose `meta/info.json` is `file`."""
+
+    def __init__(self, request: Request, file: SourceFile) -> None:
+        self.request, self.root, self.info = request, file.url.removesuffix(INFO), read_json(request.reading, file)
+        self.files = {it.url[len(self.root) + 1 :]: it for it in request.files if it.url.startswith(f"{self.root}/")}
+        self.version = str(self.info.get("codebase_version")).lstrip("v")[:1]
+        if self.version not in _VIDEO_PATHS or not isinstance(self.info.get("features"), dict):
+            raise SourceError(
+                f"{file.name} is not of LeRobot 2.x or 3.0: it says {self.info.get('codebase_version')!r:.40}"
+            )
+        if not (isinstance(fps := self.info.get("fps"), int | float) and fps > 0):
+            raise SourceError(f"the fps in {file.name} is {fps!r:.40}, and not a number above 0")
+        self.name, self.fps = file.name.removesuffix(INFO[1:]), float(fps)
+        size = self.info.get("chunks_size")
+        self.chunk_size = int(size) if isinstance(size, int | float) and size >= 1 else 1000
+        self.cameras, self.pictures = self._columns("video"), self._columns("image")
+        self.used_files = [file, *self._named(_TASKS), *self._named(_EPISODES)]
+        self.tasks = {
+            int(row.get("task_index", number)): str(row.get("task", row.get("__index_level_0__")))
+            for number, row in enumerate(self._records(_TASKS))
+        }
+        wanted = [f"videos/{camera}/{name}" for camera in self.cameras for name in _CLIP_COLUMNS]
+        rows = self._records(_EPISODES, ["episode_index", "length", *wanted])
+        self.episodes = {int(row["episode_index"]): row for row in rows}
+
+    def _columns(self, dtype: str) -> list[str]:
+        return [name for name, it in self.info["features"].items() if isinstance(it, dict) and it.get("dtype") == dtype]
+
+    def _named(self, pattern: str) -> list[SourceFile]:
+        return [file for name, file in self.files.items() if re.fullmatch(pattern, name)]
+
+    def _records(self, pattern: str, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
+        for file in self._named(pattern):
+            yield from read_records(self.request.reading, file, columns)
+
+    def _clip(self, camera: str, episode: int, data: SourceFile) -> Clip | None:
+        """Where the episodes table does not say which file it is, the video is numbered like the rows' file."""
+        told: dict[str, Any] = {
+            name: self.episodes.get(episode, {}).get(f"videos/{camera}/{name}") for name in _CLIP_COLUMNS
+        }
+        own = [0, 0, *map(int, re.findall(r"\d+", data.url[len(self.root) :]))][-2:]
+        chunk, number = (
+            own[it] if told[name] is None else int(told[name]) for it, name in enumerate(_CLIP_COLUMNS[:2])
+        )
+        values = {"video_key": camera, "episode_index": episode, "chunk_index": chunk, "file_index": number}
+        values["episode_chunk"] = episode // self.chunk_size if self.version == "2" else chunk
+        values["episode_file"] = number
+        paths = (_filled(str(it), values) for it in (self.info.get("video_path"), _VIDEO_PATHS[self.version]))
+        file = next((self.files[path] for path in paths if path in self.files), None)
+        return Clip(file, told["from_timestamp"] or 0, told["to_timestamp"]) if file else None
+
+    def clips(self, camera: str, episodes: list[int], data: SourceFile) -> dict[int, Clip]:
+        """Episodes that share a file and have no times follow each other in it."""
+        clips = {episode: clip for episode in episodes if (clip := self._clip(camera, episode, data))}
+        for before, episode in itertools.pairwise(clips):
+            if clips[episode].file == clips[before].file and not (clips[episode].start or clips[episode].end):
+                length = self.episodes.get(before, {}).get("length")
+                if not length:
+                    raise SourceError(
+                        f"meta/episodes does not say where episode {episode} starts in {clips[before].file.name}"
+                    )
+                start = clips[before].start + length / self.fps
+                clips[before], clips[episode] = clips[before]._replace(end=start), clips[episode]._replace(start=start)
+        return clips
+
+    def declared_split(self, episode: int) -> str | None:
+        """By the ranges in info.json. Without any, all is one split."""
+        given = self.info.get("splits")
+        if not (given and isinstance(given, dict)):
+            return "train"
+        ranges = {name: re.fullmatch(r"(\d*):(\d*)", str(it)) for name, it in given.items()}
+        holding = (name for name, it in ranges.items() if it and int(it[1] or 0) <= episode < int(it[2] or episode + 1))
+        return next(holding, None)
+
+    def split_of(self, episode: int) -> str:
+        """One that no range holds is in the first split."""
+        return re.sub(r"\W+", "_", self.declared_split(episode) or next(iter(self.info["splits"])))
+
+    def missing_episodes(self, found: set[int]) -> str | None:
+        """Say which episodes the set should have beside those `found`. Its list of them counts before its total."""
+        total, listed = self.info.get("total_episodes"), set(self.episodes)
+        if not listed and (file := self.files.get("meta/episodes.jsonl")):
+            rows = read_records(self.request.reading, file, ["episode_index"])
+            listed = {int(row["episode_index"]) for row in rows if row.get("episode_index") is not None}
+        if missing := listed - found:
+            return f"meta/episodes lists {counted(len(missing), 'episode')} that data/ lacks, such as {min(missing)}"
+        if not listed and isinstance(total, int) and len(found) < total:
+            return f"info.json counts {counted(total, 'episode')}, and data/ has only {len(found):,}"
+        return None
+
+    def has_listed_videos(self, camera: str) -> bool:
+        """Tell whether the table of episodes names files of this camera, as that of LeRobot 3.0 does."""
+        return any(row.get(f"videos/{camera}/file_index") is not None for row in self.episodes.values())
+
+    def has_new_tasks(self) -> bool:
+        """Tell whether the table of tasks is one that the dataset has not taken in yet."""
+        return any(map(self.request.is_new, self._named(_TASKS)))
+
+    def depth_settings(self) -> dict[str, dict[str, float | bool]]:
+        """Return, for each depth camera that states them, the settings that turn its codes into distances."""
+        found: dict[str, dict[str, float | bool]] = {}
+        for camera in self.cameras:
+            info = self.info["features"][camera].get("info")
+            told = {name: info.get(f"video.{name}") for name in _DEPTH_SETTINGS} if isinstance(info, dict) else {}
+            numbers = {name: value for name, value in told.items() if isinstance(value, int | float)}
+            if numbers:
+                found[camera] = {name: (bool if name == "use_log" else float)(numbers[name]) for name in numbers}
+        return found

@@ -1,0 +1,152 @@
+"""Numbering the episodes, frames and tasks of several LeRobot sets as one.
+
+Every set counts from 0. So a set that follows other rows, on an append or as a second source, has its
+`episode_index` and `index` moved past theirs, and its `task_index` matched to theirs by the tasks' texts. The new
+numbers depend only on the set and on the rows before it, so a rerun finds them again.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.errors import SourceError
+from dsio.sources.batch import Batch
+from dsio.table.rows import Rows
+
+COLUMNS = ("episode_index", "index", "task_index")
+
+
+def _integers(column: pa.Array, name: str) -> pa.Array:
+    try:
+        return column.cast(pa.int64())
+    except pa.ArrowException:
+        raise SourceError(
+            f"the values of {name} are not whole numbers, so a second LeRobot set cannot continue them. "
+            "Convert it into a dataset of its own"
+        ) from None
+
+
+@dataclass
+class Numbers:
+    """The numbers that some rows have."""
+
+    episodes: set[int] = field(default_factory=set)
+    frames: set[int] = field(default_factory=set)  # the lowest and the highest `index`
+    tasks: dict[int, str | None] = field(default_factory=dict)  # with each one's text, where it is known
+
+    def add(self, other: "Numbers") -> None:
+        """Take in the numbers of further rows."""
+        self.episodes |= other.episodes
+        frames = self.frames | other.frames
+        self.frames = {min(frames), max(frames)} if frames else frames
+        self.tasks |= {number: text or self.tasks.get(number) for number, text in other.tasks.items()}
+
+    @staticmethod
+    def total(parts: Iterable["Numbers"]) -> "Numbers":
+        """Return the numbers of all these rows together."""
+        total = Numbers()
+        for part in parts:
+            total.add(part)
+        return total
+
+    @staticmethod
+    def of_columns(columns: Mapping[str, pa.Array]) -> "Numbers":
+        """Return the numbers in these columns, which have LeRobot's names. Any of them may be absent."""
+        episodes, frames, tasks = (_integers(columns.get(name, pa.nulls(0)), name) for name in COLUMNS)
+        numbers = tasks.drop_null().unique()
+        texts = [None] * len(numbers)
+        if "task" in columns and pa.types.is_string(columns["task"].type):
+            texts = columns["task"].take(pc.index_in(numbers, tasks)).to_pylist()
+        return Numbers(
+            set(episodes.drop_null().unique().to_pylist()),
+            set(pc.min_max(frames).as_py().values()) - {None},
+            dict(zip(numbers.to_pylist(), texts, strict=True)),
+        )
+
+    @staticmethod
+    def stored(splits: list[Rows], rename: Mapping[str, str]) -> "Numbers":
+        """Read the numbers of a dataset's rows, whose columns were renamed as `rename` says."""
+        total = Numbers()
+        for rows in splits:
+            names = {rename.get(name, name): name for name in (*COLUMNS, "task")}
+            present = [name for name in names if name in rows.features]
+            for chunk in rows.with_columns(present).chunks() if present else ():
+                total.add(Numbers.of_columns({names[name]: column for name, column in chunk.items()}))
+        return total
+
+    def lie_within(self, other: "Numbers") -> bool:
+        """Tell whether the other rows have all these episodes, frames and task numbers."""
+        has_frames = max(self.frames, default=-1) <= max(other.frames, default=-1)
+        return has_frames and self.episodes <= other.episodes and self.tasks.keys() <= other.tasks.keys()
+
+
+class Renumbering(msgspec.Struct, frozen=True, gc=False):
+    """What is added to a set's `episode_index` and `index`, and the task numbers that change."""
+
+    episodes: int = 0
+    frames: int = 0
+    tasks: dict[int, int] = {}
+
+    def of_numbers(self, own: Numbers) -> Numbers:
+        """Return the numbers that rows with these will be stored with."""
+        return Numbers(
+            {episode + self.episodes for episode in own.episodes},
+            {frame + self.frames for frame in own.frames},
+            {self.tasks.get(number, number): text for number, text in own.tasks.items()},
+        )
+
+    def apply(self, batch: Batch) -> Batch:
+        """Return the rows with their new numbers, in the types that their columns have."""
+        changed = {}
+        for name, step in (("episode_index", self.episodes), ("index", self.frames)):
+            if step and name in batch.columns:
+                changed[name] = pc.add(_integers(batch.columns[name], name), step)
+        if self.tasks and "task_index" in batch.columns:
+            own = _integers(batch.columns["task_index"], "task_index")
+            places = pc.index_in(own, pa.array(list(self.tasks), pa.int64()))
+            changed["task_index"] = pc.coalesce(pa.array(list(self.tasks.values()), pa.int64()).take(places), own)
+        for name, column in changed.items():
+            try:
+                changed[name] = column.cast(kind := batch.columns[name].type)
+            except pa.ArrowInvalid:
+                raise SourceError(f"{name} outgrows {kind} in this set; give it a wider type with --features") from None
+        return replace(batch, columns=batch.columns | changed)
+
+
+def _step_past(used: set[int], new: set[int]) -> int:
+    return max(0, max(used) + 1 - min(new)) if used and new else 0
+
+
+def _task_numbers(used: dict[int, str | None], new: dict[int, str | None]) -> dict[int, int]:
+    """Give a known text its number, and any other task its own number if that is free, or else the next one."""
+    by_text = {text: number for number, text in sorted(used.items(), reverse=True) if text is not None}
+    taken, changes = set(used), {}
+    for number, text in sorted(new.items()):
+        if text in by_text:
+            final = number if used.get(number) == text else by_text[text]
+        else:
+            final = max(taken) + 1 if number in taken else number
+        taken.add(final)
+        if final != number:
+            changes[number] = final
+    return changes
+
+
+def continuing(used: Numbers, new: Numbers) -> Renumbering:
+    """Return the change that puts a set's new rows after those that have the `used` numbers."""
+    episodes, frames = _step_past(used.episodes, new.episodes), _step_past(used.frames, new.frames)
+    return Renumbering(episodes, frames, _task_numbers(used.tasks, new.tasks))
+
+
+def check_are_free(own: Numbers, later: Numbers) -> None:
+    """Refuse a rerun whose rows would take numbers that a later append has given to others."""
+    tasks = (number for number, text in own.tasks.items() if text and later.tasks.get(number) not in (None, text))
+    for name, taken in (("episode", own.episodes & later.episodes), ("task", set(tasks))):
+        if taken:
+            raise SourceError(
+                f"the source has a new {name} {min(taken)}, and a set that was appended since has that number. "
+                "Give --append to add what is new after that set, or --overwrite to convert this source alone"
+            )
