@@ -33,12 +33,13 @@ _QUOTED = r"""(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+"""  # a doubled quote stand
 # A list is one token, since the parser would take far longer over each of its values.
 _NAME = f"(?:{_QUOTED}|{_LETTER}+)"
 _LIST = rf"\(\s*{_NAME}\s*(?:,\s*{_NAME}\s*)*\)|\[\s*{_NAME}\s*(?:,\s*{_NAME}\s*)*\]"
-_AFTER_A_COLUMN = rf"\s*(?:[=!<>)]|[-+*\/]\s|(?:is|(?:not\s+)?(?:in|like))(?!{_LETTER}))"
+_AFTER_A_COLUMN = rf"\s*(?:[=!<>)]|[-+*\/]\s|(?:is|(?:not\s+)?(?:in|like|between))(?!{_LETTER}))"
 _GRAMMAR = r"""
 ?any_of: all_of (_OR all_of)*
 ?all_of: condition (_AND condition)*
 ?condition: sum SIGN sum              -> comparison
           | sum [NOT] _IN LIST        -> membership
+          | sum [NOT] _BETWEEN sum _AND sum -> between
           | sum [NOT] _LIKE name [_ESCAPE QUOTED] -> like
           | sum _IS [NOT] _NULL       -> null_test
           | _NEGATE condition         -> negation
@@ -51,7 +52,7 @@ _GRAMMAR = r"""
         | TIME                        -> time
 ?name: WORD | QUOTED
 
-SIGN: "==" | "!=" | "<=" | ">=" | "=" | "<" | ">"
+SIGN: "==" | "!=" | "<>" | "<=" | ">=" | "=" | "<" | ">"
 ADDS: "+" | "-"
 TIMES: "*" | "/"
 QUOTED: /<quoted>/
@@ -65,6 +66,7 @@ _OR: /or(?!<letter>)/i
 _AND: /and(?!<letter>)/i
 NOT: /not(?!<letter>)/i
 _IN: /in(?!<letter>)/i
+_BETWEEN: /between(?!<letter>)/i
 _IS: /is(?!<letter>)/i
 _LIKE: /like(?!<letter>)/i
 _NULL: /null(?!<letter>)/i
@@ -148,11 +150,20 @@ class _Builder(Transformer[Token, Node]):
             return Literal(value)
         return Column((value,)) if word[0] != '"' and self._is_column(value) else Literal(value, str(word))
 
-    def comparison(self, left: Token | Node, sign: Token, right: Token | Node) -> Node:
+    def comparison(self, left: Token | Node, sign: str, right: Token | Node) -> Node:
         right = self._compared(right) if isinstance(right, Token) else right
         if isinstance(left, Token) and _is_number(left) and not (isinstance(right, Literal) or self._is_column(left)):
             left = Literal(_value(left))
-        return Comparison(self._subject(left), str(sign), right)
+        if isinstance(left, Token) and left[0] == "'" and right.paths():
+            raise OptionError(
+                f"the filter begins a comparison with {left}, which may be text or a column. "
+                f"Put the text on the right, or write `{_text(left)}` for the column"
+            )
+        return Comparison(self._subject(left), "!=" if sign == "<>" else str(sign), right)
+
+    def between(self, operand: Token | Node, negation: Token | None, low: Token | Node, high: Token | Node) -> Node:
+        within = And((self.comparison(operand, ">=", low), self.comparison(operand, "<=", high)))
+        return within if negation is None else Not(within)
 
     def time(self, token: Token) -> Node:
         kind, text, _ = token.split("'")
@@ -175,6 +186,11 @@ class _Builder(Transformer[Token, Node]):
         return Membership(self._subject(operand), values, negation is not None, frozenset(words))
 
     def like(self, operand: Token | Node, negation: Token | None, pattern: Token, escape: Token | None) -> Node:
+        if pattern[0] != "'" and self._is_column(_text(pattern)):
+            raise OptionError(
+                f"the pattern {pattern} is also a column, and like takes only a fixed pattern. "
+                f"Write '{_text(pattern)}' in single quotes for the text, or compare with the column by ="
+            )
         escaped = _with_backslashes(_text(pattern), escape and _text(escape))
         return Like(self._subject(operand), escaped, negated=negation is not None)
 

@@ -87,6 +87,8 @@ def check_words(condition: Node, paths: Collection[str], features: Columns) -> N
             raise OptionError(
                 f"{word} is a column in SQL, and text in Python. Write `{text}` for the column, or '{text}' for text"
             )
+        if word[0] == "`" and text not in paths:
+            raise OptionError(f"the filter names {text!r}, which is no column{did_you_mean(text, paths)}")
         if word[0] == '"' or (isinstance(compared, ClassLabel) and text in compared.names):
             continue
         if close := [path for path in paths if _is_close(text, path)]:

@@ -116,15 +116,22 @@ def chosen_by_duckdb():
     database.close()
 
 
+def alike_literals(chance, literals, count):
+    """Return literals that are all quoted or all bare, since DuckDB gives them one type."""
+    plain = [literal for literal in literals if literal[0] not in "dt" and "e-" not in literal] or literals
+    quoted = chance.choice(plain)[0] == "'"
+    return chance.choices([literal for literal in plain if (literal[0] == "'") == quoted], k=count)
+
+
 def random_condition(chance):
-    name, sign, negation = chance.choice(list(COLUMNS)), chance.choice(list(COMPARISONS)), chance.choice(["", "not "])
+    name, sign = chance.choice(list(COLUMNS)), chance.choice([*COMPARISONS, "<>"])
+    negation = chance.choice(["", "not "])
     literals = COLUMNS[name][2]
-    match chance.choice(["literal"] * 4 + ["in", "in", "null", "columns", "like", "calculation"]):
+    match chance.choice(["literal"] * 4 + ["in", "in", "null", "columns", "like", "calculation", "between"]):
+        case "between":
+            return "{} {}between {} and {}".format(name, negation, *alike_literals(chance, literals, 2))
         case "in":
-            plain = [literal for literal in literals if literal[0] not in "dt" and "e-" not in literal] or literals
-            quoted = chance.choice(plain)[0] == "'"
-            listed = chance.choices([literal for literal in plain if (literal[0] == "'") == quoted], k=3)
-            return f"{name} {negation}in ({', '.join(listed)})"
+            return f"{name} {negation}in ({', '.join(alike_literals(chance, literals, 3))})"
         case "null":
             return f"{chance.choice([name, 'jpg', 'json'])} is {negation}null"
         case "columns":
@@ -282,6 +289,9 @@ def test_a_float16_equals_the_number_that_it_shows():
         ("txt != path", r"did you mean the column 'jpg\.path'"),
         ('txt != "label"', "`label` for the column"),
         ("txt not in (a, label)", "also a column"),
+        ("txt not like label", "also a column"),
+        ("'label' = txt", "Put the text on the right"),
+        ("txt != `old name`", "'old name', which is no column"),
     ],
 )
 def test_a_filter_with_no_sure_meaning_is_refused_before_any_row_is_read(given, advice):
