@@ -20,6 +20,10 @@ class WrongCutError(SourceError):
     """A file was cut into units by a guess, and that did not hold."""
 
 
+class SplitEpisodesError(SourceError):
+    """The rows are frames of episodes, and the job would hold out or shuffle them one by one."""
+
+
 class BadSampleError(SourceError):
     """More samples are bad than `max_rejected` allows."""
 

@@ -27,15 +27,17 @@ CHOICES = {
     "key_at": ("first-dot", "last-dot"),
     "quotes": ("csv", "none"),
     "mode": ("create", "append", "overwrite"),
+    "if_changed": ("refuse", "replace", "add", "skip"),
     "engine": ("auto", "ray", "local"),
 }
+_SWITCHES = ("drop_labels", "probe", "check_media", "recipe", "discard_edits", "keep_old", "fsync", "dry_run")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """docs/options.md explains each. Only the API and the command line read this; `make_job` hands out its parts."""
 
-    format: str | None = None  # Arrow, or on an append the dataset's own
+    format: str | None = None  # the dataset's own, or Arrow for a new one
     media: str = "auto"
     shard_size: int = 500_000_000
     filters: Any = None
@@ -76,6 +78,9 @@ class Options:
     max_rejected: Budget = field(default_factory=Budget)
     max_removed: Budget | None = None
     mode: str = "create"
+    recipe: bool = True
+    discard_edits: bool = False
+    if_changed: str = "refuse"
     keep_old: bool = False
     fsync: bool = False
     dry_run: bool = False
@@ -84,10 +89,11 @@ class Options:
     workers: int | None = None
     source_options: dict[str, Any] = field(default_factory=dict, repr=False)
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    given: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # what `parse` was called with
 
     @classmethod
     def names(cls) -> list[str]:
-        return [option.name for option in dataclasses.fields(cls)]
+        return [option.name for option in dataclasses.fields(cls) if option.name != "given"]
 
     @classmethod
     def parse_among(cls, given: Mapping[str, Any], names: Collection[str], command: str) -> "Options":
@@ -102,7 +108,8 @@ class Options:
         """From keyword arguments, flags or a job file. None stands for the default."""
         for name in given.keys() - cls.names():
             raise OptionError(f"unknown option {name!r}{did_you_mean(name, cls.names())}")
-        options = cls(**{name: _parsed(name, value) for name, value in given.items() if value is not None})
+        given = {name: value for name, value in given.items() if value is not None}
+        options = cls(**{name: _parsed(name, value) for name, value in given.items()}, given=given)
         if options.address and options.engine == "local":
             raise OptionError("--address names a Ray cluster, which --engine local does not use; leave one out")
         for name in ("batch_size", "map_timeout", "cpus", "gpus"):
@@ -110,6 +117,8 @@ class Options:
                 raise OptionError(f"--{name.replace('_', '-')} is about the map, and there is no --map")
         if options.holdout_by and not options.holdout:
             raise OptionError("--holdout-by needs --holdout, such as --holdout validation=1%")
+        if options.discard_edits and options.mode != "overwrite":
+            raise OptionError("--discard-edits goes only with --overwrite")
         if options.gpus and options.engine == "local":
             raise OptionError("only Ray hands out GPUs, so --gpus does not go with --engine local")
         old_names = options.rename.keys() - options.rename.values()  # features may use a column's old name or its new
@@ -125,7 +134,7 @@ def _parsed(name: str, value: Any) -> Any:
     match name:
         case _ if name in CHOICES and value not in CHOICES[name]:
             raise wrong(" or ".join(CHOICES[name]))
-        case "drop_labels" | "probe" | "check_media" | "keep_old" | "fsync" | "dry_run" if not isinstance(value, bool):
+        case _ if name in _SWITCHES and not isinstance(value, bool):
             raise wrong("true or false")
         case "config" | "keep_together" | "address" | "dedupe" | "holdout_by" if not isinstance(value, str):
             raise wrong("text")

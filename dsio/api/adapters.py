@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from dsio.table import layout
 from dsio.table.memory import MemoryShards
 from dsio.table.opening import Split, kept_info, open_dataset
 from dsio.table.rows import Rows, row_count
+from dsio.table.snapshot import Snapshot
 
 _HF_ROWS_A_BATCH = 256
 
@@ -107,8 +109,16 @@ def _stored_by_dsio(dataset: Any) -> Split | None:
         with suppress(DsioError):
             opened = open_dataset(Folder.at(parent))
             if opened.snapshot:
-                return opened.splits.get(shard.parent.name) if opened.is_dict else next(iter(opened.splits.values()))
+                split = opened.splits.get(shard.parent.name) if opened.is_dict else next(iter(opened.splits.values()))
+                return split and _with_mapped_version(split, opened.snapshot, dataset)
     return None
+
+
+def _with_mapped_version(split: Split, newest: Snapshot, dataset: Any) -> Split:
+    """Hugging Face knows no versions, so its shards tell whether it has the newest. If not, the version is 0."""
+    mapped = {name for file in dataset.cache_files if layout.is_shard(name := Path(file["filename"]).name)}
+    stored = {Path(fragment.shard.name).name for fragment in newest.fragments(split.name)}
+    return split if mapped == stored and not newest.version.shape.apart else replace(split, version=0)
 
 
 def _library_of(data: Any) -> set[str]:

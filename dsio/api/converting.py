@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dsio.api.display import Logged, progress_for
+from dsio.api.inheriting import job_for, with_standard_holdout
 from dsio.api.iterable import IterableDataset, IterableDatasetDict
 from dsio.api.jobs import make_job, run_job, source_options_of
 from dsio.api.stored import load_from_disk
@@ -38,7 +40,7 @@ def run_conversion(
 ) -> Report:
     """`convert`, for options that are parsed already."""
     output = Folder.at(out, options.storage_options)
-    job = make_job(feed_of(source, options), options, output.url)
+    job = job_for(partial(feed_of, source_urls(source)), options, output)
     return run_job(job, output, options, progress)
 
 
@@ -73,9 +75,9 @@ def load_dataset(
     again. With `streaming` it writes nothing, and gives an `IterableDatasetDict` or `IterableDataset`. The options
     are `convert`'s.
     """
-    for name in options.keys() & {"dry_run", "max_removed"}:
+    for name in options.keys() & {"dry_run", "max_removed", "recipe", "discard_edits", "if_changed"}:
         raise OptionError(f"load_dataset does not take {name}")
-    parsed = Options.parse(options)
+    parsed = with_standard_holdout(Options.parse(options))
     if parsed.mode == "append":
         raise OptionError("load_dataset cannot append; give it all the sources, or use convert")
     if not parsed.source_options and not (cache_dir and not urls.is_local(os.fspath(cache_dir))):

@@ -31,9 +31,10 @@ class JobFile:
 
     def to_json(self) -> str:
         """The same job, for a machine that has none of the files beside it."""
-        features = Options.parse(self.options).features.to_dict()
         options = {name: value for name, value in self.options.items() if name != "address"}
-        return json.dumps(options | {"source": self.sources, "out": self.out, "features": features})
+        if "features" in options:
+            options["features"] = Options.parse(self.options).features.to_dict()
+        return json.dumps(options | {"source": self.sources, "out": self.out})
 
 
 def read_job(path: Path) -> JobFile:
@@ -49,7 +50,7 @@ def read_job(path: Path) -> JobFile:
 
 
 def _job(given: dict[str, Any], folder: Path) -> JobFile:
-    known = [*Options.names(), "source", "out", *_MODES]
+    known = [*Options.names(), "source", "out", *_MODES, "no_recipe"]
     options: dict[str, Any] = {}
     for key, value in given.items():
         name = key.replace("-", "_")
@@ -60,6 +61,8 @@ def _job(given: dict[str, Any], folder: Path) -> JobFile:
             if value is False:
                 continue
             name, value = "mode", name if value is True else value
+        if name == "no_recipe":
+            name, value = "recipe", not value if isinstance(value, bool) else value
         if name in options:
             raise OptionError(f"{key!r} says again what another key has said")
         options[name] = value

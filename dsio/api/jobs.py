@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from dsio import user_code
+from dsio.api.recipes import name_of, recipe_from
 from dsio.errors import OptionError
 from dsio.features import schema
 from dsio.features.media.requests import Request
@@ -48,6 +49,7 @@ _AFTER_FORMAT_1 = (
 )  # fmt: skip
 _NOT_RECORDED = ("address", "source_options", "storage_options")  # they may hold secrets
 _LONGEST_RECORDED = 200
+_EPISODE = "episode_index"  # LeRobot's column
 
 
 def load_map(given: Any) -> Any:
@@ -91,15 +93,11 @@ def _load_step(given: Any) -> Step:
     return step
 
 
-def _name(code: Any) -> str:
-    return code if isinstance(code, str) else getattr(code, "__qualname__", type(code).__qualname__)
-
-
 def described(options: Options) -> dict[str, str]:
     """The options that were given, as short texts."""
     defaults = Options()
     given = {name: getattr(options, name) for name in Options.names() if name not in _NOT_RECORDED}
-    given |= {"map": options.map and _name(options.map), "steps": list(map(_name, options.steps))}
+    given |= {"map": options.map and name_of(options.map), "steps": list(map(name_of, options.steps))}
     changed = {name: value for name, value in given.items() if str(value) != str(getattr(defaults, name))}
     return {name: printable(urls.public(str(value))[:_LONGEST_RECORDED]) for name, value in changed.items()}
 
@@ -128,6 +126,21 @@ def writing_of(options: Options, is_cache: bool = False) -> Writing:
     """How the stored dataset is treated."""
     given = {it.name: getattr(options, it.name) for it in dataclasses.fields(Writing) if it.name != "is_cache"}
     return Writing(**given, is_cache=is_cache)
+
+
+def _episode_column(options: Options) -> str | None:
+    """Return the source's column of episodes, if these options would tear episodes apart should it have one."""
+    moves_single_rows = options.shuffle is not None or (options.holdout and not options.holdout_by)
+    if options.keep_together or not moves_single_rows:
+        return None
+    return next((old for old, new in options.rename.items() if new == _EPISODE), _EPISODE)
+
+
+def _with_whole_episodes(job: Job, options: Options, output: str | None) -> Job:
+    grouped = make_job(job.feed, dataclasses.replace(options, keep_together=job.pipeline.episode_column), output)
+    return dataclasses.replace(
+        job, pipeline=grouped.pipeline, functions=grouped.functions, with_whole_episodes=None, same_as=job
+    )
 
 
 def make_job(feed: Feed, options: Options, output: str | None) -> Job:
@@ -175,9 +188,12 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         own_steps or arrangement.fingerprint() or any(getattr(options, name) for name in _AFTER_FORMAT_1)
     ):  # so no job of format 1 is this one
         code.append("steps")
+    looks_up_paths = from_python or bool(functions)
     return Job(
         feed=feed,
-        pipeline=Pipeline(source_options_of(options), offer, steps, from_python or bool(functions), arrangement),
+        pipeline=Pipeline(
+            source_options_of(options), offer, steps, looks_up_paths, arrangement, _episode_column(options)
+        ),
         source=Storage(options.source_options),
         media=rule,
         opens_media=opens_media,
@@ -190,6 +206,9 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         max_rejected=options.max_rejected,
         described=described(options),
         format_1_id=partial(_format_1_id, feed, options, code),
+        recipe=recipe_from(options, row_filter, functions + feed.functions),
+        given=frozenset(options.given),
+        with_whole_episodes=partial(_with_whole_episodes, options=options, output=output),
     )
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from dsio.api.adapters import as_data, info_of
 from dsio.api.display import progress_for
-from dsio.api.jobs import make_job, run_job
+from dsio.api.inheriting import job_for
+from dsio.api.jobs import run_job
 from dsio.errors import OptionError
 from dsio.options import Options
 from dsio.run.report import Report
@@ -54,13 +55,13 @@ def save_to_disk(data: Any, path: str | os.PathLike[str], *, progress: bool = Fa
             raise OptionError("a dict is saved as splits; for columns, use dsio.Dataset.from_dict(columns)")
     splits = data if isinstance(data, Mapping) else {parsed.split or DEFAULT: data}
     by_split = {check_split_name(name): as_data(rows) for name, rows in splits.items()}
-    if not (parsed.dedupe or parsed.keep_together):  # which must see the rows in their own order
-        by_split = {name: rows.in_stored_order() for name, rows in by_split.items()}
-    feed = DataFeed(
-        by_split,
-        is_dict=isinstance(data, Mapping) or bool(parsed.split),
-        info={key: value for rows in reversed(list(splits.values())) for key, value in info_of(rows).items()},
-    )
+    info = {key: value for rows in reversed(list(splits.values())) for key, value in info_of(rows).items()}
+
+    def make_feed(final: Options) -> DataFeed:
+        needs_own_order = final.dedupe or final.keep_together
+        ordered = by_split if needs_own_order else {name: rows.in_stored_order() for name, rows in by_split.items()}
+        return DataFeed(ordered, is_dict=isinstance(data, Mapping) or bool(parsed.split), info=info)
+
     output = Folder.at(path, parsed.storage_options)
     with progress_for(progress) as shown:
-        return run_job(make_job(feed, parsed, output.url), output, parsed, shown)
+        return run_job(job_for(make_feed, parsed, output), output, parsed, shown)

@@ -22,6 +22,7 @@ from dsio.table import verify as verifying
 from dsio.table.gc import GcReport, collect
 from dsio.table.history import VersionInfo
 from dsio.table.opening import Opened, open_dataset
+from dsio.table.recipes import recipe_of
 from dsio.table.records import Version
 from dsio.table.scan import StoredShards
 
@@ -130,6 +131,7 @@ def describe(folder: Folder, opened: Opened, most_units: int | None = None) -> d
             "created": version.created,
             "operation": version.operation.name,
             "options": version.operation.options,
+            "recipe": recipe_of(snapshot),
             "tags": history.describe(snapshot, tags.read_all(folder)).tags,
             "sources": snapshot.sources(),
             "samples": sample_counts(version.counts()),

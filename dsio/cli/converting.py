@@ -48,7 +48,7 @@ def convert(
             show_default=False,
         ),
     ],
-    format: Annotated[Text, option("Default: arrow.", metavar="arrow|parquet")] = None,
+    format: Annotated[Text, option("Default: that of the dataset in OUT, or arrow.", metavar="arrow|parquet")] = None,
     media: Annotated[
         Text,
         option(
@@ -62,7 +62,21 @@ def convert(
         Text, option("Adjacent metadata rows with one value share a shard.", metavar="COLUMN")
     ] = None,
     append: Annotated[bool, option("Add new sources to the dataset in OUT.", "--append")] = False,
+    no_recipe: Annotated[
+        bool, option("Append with only the options given, and not with those that made the dataset.", "--no-recipe")
+    ] = False,
+    if_changed: Annotated[
+        Text,
+        option(
+            "What an append does with a source file that has changed since it went in: "
+            "refuse (default), replace its rows, add its rows beside the old ones, or skip it.",
+            metavar="ACTION",
+        ),
+    ] = None,
     overwrite: Annotated[bool, option("Replace the dataset in OUT.", "--overwrite")] = False,
+    discard_edits: Annotated[
+        bool, option("Let --overwrite undo the dataset's updates and deletes.", "--discard-edits")
+    ] = False,
     keep_old: flags.KeepOld = False,
     fsync: flags.Fsync = False,
     filters: Annotated[
@@ -122,7 +136,7 @@ def convert(
     check_media: Annotated[bool, option("Decode each file once; reject those that fail.", "--check-media")] = False,
     max_rejected: flags.MaxRejected = None,
     max_removed: Annotated[
-        Text, option("Refuse a rerun that would drop more committed rows. Default: no limit.", metavar="N|P%")
+        Text, option("The rows that a rerun may remove. Default: none, if source files are gone.", metavar="N|P%")
     ] = None,
     engine: flags.Engine = None,
     address: flags.Address = None,
@@ -149,8 +163,11 @@ def convert(
         raise OptionError("give --append or --overwrite, not both")
     if dedupe and len(dedupe) > 1:
         raise OptionError("--dedupe takes one column; for another, convert the result again")
-    given = {name: value for name, value in context.params.items() if name in Options.names()} | {
+    # A switch that is off was not given, so the dataset's recipe may turn it on.
+    given = {name: value for name, value in context.params.items() if name in Options.names() and value is not False}
+    given |= {
         "mode": "append" if append else "overwrite" if overwrite else "create",
+        "recipe": not no_recipe,
         "filters": filters or None,
         "columns": flags.joined(columns),
         "header": flags.joined(header),
@@ -160,7 +177,8 @@ def convert(
         "metadata": metadata or None,
         "file_column": file_column or None,
         "media_root": media_root or None,
-        "rename": flags.renames(rename),
+        "rename": flags.renames(rename) or None,
+        "steps": steps or None,
         "source_options": flags.store_options(source_options),
         "storage_options": flags.store_options(storage_options),
     }

@@ -181,6 +181,7 @@ def stats(found: dict[str, Any]) -> None:
 
 
 def info(about: dict[str, Any]) -> None:
+    from dsio.table.recipes import as_flags
     from dsio.table.records import Rejection
 
     lines = [about["path"], *_splits(about["splits"]), *_features(about["features"])]
@@ -194,6 +195,7 @@ def info(about: dict[str, Any]) -> None:
         f"Version: {about['commit']} ({about['operation']}), "
         f"by dsio {about['dsio_version']} at {about['created']}{tagged}",
         f"Sources: {', '.join(about['sources'][:5])}{', …' if len(about['sources']) > 5 else ''}",
+        f"Recipe: {as_flags(about['recipe']) or 'no options'}",
         _samples(about["samples"]),
     ]
     lines += [f"Duration of {name}: {_duration(hours)}" for name, hours in about["hours"].items()]

@@ -1,34 +1,47 @@
-"""Warnings for jobs that are allowed, but often not what was meant."""
+"""Warnings for jobs whose result is right, but may not be what was meant."""
 
-from collections.abc import Collection
 from contextlib import suppress
+from operator import itemgetter
 
-from dsio.errors import DatasetError
+from dsio.errors import DatasetError, OptionError, SourceError
 from dsio.features import types
-from dsio.features.types import Columns
+from dsio.features.media.kinds import KINDS
+from dsio.features.types import ClassLabel, Columns, File, Value
 from dsio.run.job import Job
-from dsio.sources.python_data import Data
-from dsio.table.inputs import read_inputs
-from dsio.table.records import Intake
+from dsio.sizes import counted
+from dsio.sources.feed import Recognised
+from dsio.storage import urls
+from dsio.storage.spilled import Spilled
+from dsio.table.inputs import ERASED, read_inputs, url_of
+from dsio.table.records import Input, Intake
 from dsio.table.snapshot import Snapshot
 
-_SHAPING = {"filters": "--filter", "columns": "--columns", "rename": "--rename", "map": "--map", "steps": "--step"}
-_SHAPING |= {name: f"--{name}" for name in ("image", "audio", "video", "probe", "dedupe", "holdout", "shuffle")}
 
-
-def about_append(job: Job, base: Snapshot) -> list[str]:
-    """For an append that has something new."""
-    warnings, last = [], base.version.operation
-    left_out = [flag for name, flag in _SHAPING.items() if name in last.options and name not in job.described]
-    if left_out and job.feed.operation == "convert":
-        warnings.append(f"the last command gave {' and '.join(left_out)}, and an append does not take that over")
-    if job.feed.stored:
-        taken = {name for intake in base.intakes() for name in intake.sources}
-        warnings += [
-            f"rows of {name} have gone in before, and any of them that are given again are now there twice"
-            for name in job.feed.names
-            if name in taken and name != Data.name
-        ]
+def about_skipped(
+    job: Job, base: Snapshot, known: Recognised, intakes: list[Intake], recorded: list[Spilled[Input]]
+) -> list[str]:
+    """Tell what an append leaves out because the dataset has it. `recorded` has the inputs of each intake."""
+    warnings = []
+    if known.urls:
+        warnings.append(f"skipped {counted(len(known.urls), job.feed.input_noun)} that the dataset has already")
+    if moved := known.moved.where(lambda match: match[1].size and not match[1].url.startswith((ERASED, match[0]))):
+        url, record = min(moved, key=itemgetter(0))
+        warnings.append(f"{len(moved):,} of them went in from another place: {url} as {record.url}")
+        is_referenced = any(manifest.referenced for manifest in base.version.manifests())
+        if is_referenced and job.source.stat(record.url) is None:
+            warnings.append(
+                "the dataset's rows still hold the old paths. Leave a link at the old place, "
+                "or convert everything again with --overwrite"
+            )
+    with_bad = [
+        (it.counts().rejected, inputs) for it, inputs in zip(intakes, recorded, strict=True) if it.rejected_files()
+    ]
+    skipped = known.recorded_urls.sorted() if with_bad else Spilled()
+    if rejected := sum(count for count, inputs in with_bad if inputs.among(skipped, url_of)):
+        warnings.append(
+            f"{counted(rejected, 'sample')} of the skipped sources had been rejected, and an append does not try "
+            "them again; dsio info lists them. If they are mended, run the first conversion again"
+        )
     return warnings
 
 
@@ -46,37 +59,27 @@ def about_overwrite(job: Job, base: Snapshot) -> list[str]:
 
 
 def about_idle_flags(job: Job, features: Columns) -> list[str]:
-    """For the dataset's final columns."""
-    idle = [kind.__name__.lower() for kind in job.transcodes if not types.holds(features, kind)]
-    return [f"--{name} has no effect: no column is typed as {name}. --features can make one so" for name in idle]
+    """Warn of a transcoding flag that no column needs. Raises if a column of untyped bytes may have been meant."""
+    untyped = [path for path, leaf in types.leaves(features) if leaf == Value("binary") or type(leaf) is File]
+    warnings = []
+    for name in (kind.__name__.lower() for kind in job.transcodes if not types.holds(features, kind)):
+        if untyped and name in job.given:
+            raise OptionError(
+                f"--{name} would have no effect: no column is typed as {name}. If {untyped[0]!r} holds such files, "
+                f"say so with --features. Otherwise leave out --{name}"
+            )
+        warnings.append(f"--{name} has no effect: no column is typed as {name}. --features can make one so")
+    return warnings
 
 
-def about_broken_episodes(job: Job, columns: Collection[str]) -> list[str]:
-    """For frames with LeRobot's column. Neighbours are nearly equal, so they would leak from one split into another."""
-    arrangement = job.pipeline.arrangement
-    if "episode_index" not in columns or job.pipeline.offer.keep_together:
-        return []
-    harms = []
-    if arrangement.holdout and not arrangement.holdout_by:
-        harms.append("--holdout puts frames of one episode into several splits")
-    if arrangement.seed is not None:
-        harms.append("--shuffle parts each frame from its neighbours, which windows need")
-    return [f"{', and '.join(harms)}. --keep-together episode_index moves whole episodes"] if harms else []
-
-
-def about_lost_firsts(later: list[Intake]) -> list[str]:
-    """For a rerun that removes rows, and the intakes after its own."""
-    if not any(intake.deduped and intake.deduped.dropped for intake in later):
-        return []
-    return [
-        "later appends dropped duplicates, perhaps of rows that are now gone, and those do not come back. "
-        "To have them, convert all sources again with --overwrite"
-    ]
-
-
-def about_missing_columns(names: list[str]) -> list[str]:
-    """For the dataset's columns that none of the new rows has."""
-    if not names:
-        return []
-    advice = ". To get labels from folders, give the folder above the classes" if "label" in names else ""
-    return [f"the new rows have no {', '.join(map(repr, names[:10]))}, which the dataset has; it is null there{advice}"]
+def about_missing_columns(job: Job, missing: Columns, taken: Spilled[Input]) -> list[str]:
+    """Warn of the dataset's columns that no new row has. Raises if that is because a class folder was given alone."""
+    options = job.pipeline.options
+    lacks_labels = isinstance(missing.get("label"), ClassLabel) and not (options.drop_labels or options.split)
+    if lacks_labels and taken and all(urls.extension(found.url) in KINDS for found in taken):
+        raise SourceError(
+            "the dataset has labels, and the new rows would have none. To get labels from folders, give the folder "
+            "above the classes as the source. To add rows without labels, give --drop-labels"
+        )
+    names = ", ".join(map(repr, list(missing)[:10]))
+    return [f"the new rows have no {names}, which the dataset has; it is null there"] if missing else []

@@ -3,9 +3,10 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ from dsio.features import schema
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns
 from dsio.run.checkpoints import Checkpoints
+from dsio.run.checksumming import Checksumming, Checksums, NotingFiles
 from dsio.run.crashes import CRASHED
 from dsio.run.exchange.spreading import Spread, Spreader, Spreading
 from dsio.run.ledger import Budget, Ledger
@@ -22,6 +24,7 @@ from dsio.run.pipeline import Findings, Flow, Pipeline
 from dsio.run.progress import Pulse, Waiting
 from dsio.run.stage import Attempt, Resources, Stage, Task, Written
 from dsio.sources.batch import Batch
+from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Notes, Unit
 from dsio.steps.interface import Step
 from dsio.steps.map import RAISED, Map
@@ -56,11 +59,15 @@ class Converted(Written, frozen=True, gc=False):
     map_raised: bool = False
     spread: Spread | None = None  # where its rows are still to be arranged
     claims: bytes = b""  # see `Notes`
+    checksums: bytes = b""  # of its source files, by URL; packed, since the driver keeps it
 
     def rows_by_input(self) -> Iterator[tuple[str, int]]:
         """An input may come more than once."""
         for packed in self.input_rows:
             yield from unpack(packed, dict[str, int]).items()
+
+    def checksums_by_input(self) -> Iterable[tuple[str, str]]:
+        return unpack(self.checksums, Checksums).items() if self.checksums else ()
 
     def other_files(self) -> list[StoredFile]:
         hashes = [it.file for it in self.spread.hashes] if self.spread else []
@@ -96,7 +103,7 @@ def _cpus(steps: list[Step]) -> float:
     return max(asked, default=1)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Convert(Stage[UnitWork, Converted]):
     """`features` is the schema that each unit starts from, and `labels` the numbers that labels have already."""
 
@@ -114,6 +121,8 @@ class Convert(Stage[UnitWork, Converted]):
     bytes_worth_processes: float
     is_one_pass: bool
     needs_pandas: bool
+    variant: list[Any]  # see `Job.variant`
+    checksumming: Checksumming | None
 
     def __post_init__(self) -> None:
         steps = self.pipeline.steps
@@ -161,6 +170,7 @@ class _Pass:
                 scratch=attempt.site.output.storage,
                 careful=partial.careful,
                 checks_shards=True,
+                files_type=NotingFiles if stage.checksumming else SourceFiles,
             ),
             self._ledger,
             stage.findings,
@@ -169,6 +179,9 @@ class _Pass:
             folder=self._target.folder,
             format=self._target.format,
         )
+        self._checksumming = stage.checksumming
+        if stage.checksumming and stage.pipeline.offer.filter and not partial.samples:
+            self._flow.used_media = set()
         self._writer = FragmentWriter(
             self._target,
             self._work.unit.split,
@@ -316,4 +329,12 @@ class _Pass:
             input_rows=[pack(ledger.rows_by_input)] if is_exact and counts.written else [],
             claims=b"".join(self._notes.claims),
             map_raised=_map_raised(ledger.rejections),
+            checksums=self._checksums(),
         )
+
+    def _checksums(self) -> bytes:
+        files = self._flow.reading.files
+        if not (self._checksumming and isinstance(files, NotingFiles)):
+            return b""
+        found = self._checksumming.of_unit(self._work.unit, files.checksums, self._flow.used_media)
+        return pack(found) if found else b""

@@ -5,24 +5,27 @@ from functools import cached_property
 from itertools import chain
 from operator import itemgetter
 
+import msgspec
+
 from dsio.features import schema
 from dsio.features.merge import merge, same_storage
 from dsio.features.types import ClassLabel, Columns
 from dsio.run.arranging.arranger import Arranged, Arranger
-from dsio.run.cautions import about_lost_firsts
+from dsio.run.checksumming import Checksumming
 from dsio.run.convert import Convert
 from dsio.run.exchange.sorted_files import Sizing
 from dsio.run.exchange.spreading import Spreading
 from dsio.run.job import Job, Writing
 from dsio.run.losses import Losses, count_lost_rows
 from dsio.run.pipeline import Findings
-from dsio.run.placement import Placement, Placer
+from dsio.run.placement import Placement
+from dsio.run.placer import Placer
 from dsio.run.rewrite import placeholder
 from dsio.run.runner import Runner
 from dsio.run.stage import DECODED_BYTES_WORTH_PROCESSES, Stage
 from dsio.run.units import Conversion, PlannedUnit, unit_ids
 from dsio.sources.cutting import Cutter
-from dsio.sources.feed import Recognised
+from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.interface import Tick
 from dsio.sources.scratch import Scratch
 from dsio.storage import urls
@@ -59,7 +62,7 @@ class Draft:
         self._job, self._inputs, self._head, self._writing = job, placer.inputs, head, writing
         self.placement, self._earlier = placement, placement.earlier
         self._own = self._earlier.own if self._earlier else None
-        self._job_id = self._own.job if self._own else placer.ids[0]
+        self._job_id = self._own.job if self._own else placer.job_id
         self._cutter = Cutter(job.shard_size, self._own.unit_bytes if self._own else None, may_guess)
         self.plan, self.units = job.plan(
             placement.skip,
@@ -69,6 +72,7 @@ class Draft:
             placer.folder.storage,
             placement.stored_rows,
             placement.later_rows,
+            placement.first_new_rows,
         )
         is_dict = job.feed.is_dict or bool(job.pipeline.arrangement.holdout)
         if kept := placement.kept:
@@ -77,6 +81,7 @@ class Draft:
             placer.folder, format, is_dict, job.shard_size, run, kept.version.shape.apart if kept else []
         )
         self._keeps_history = placement.operation == "rerun" and not writing.is_cache
+        self._checksums: Spilled[tuple[str, str]] = Spilled()
 
     @cached_property
     def stage(self) -> Convert:
@@ -97,7 +102,15 @@ class Draft:
             needs_pandas=job.may_need_pandas,
             dataset_columns=list(schema.loads(self.placement.floor)),
             spreading=self._spreading() if job.pipeline.arrangement else None,
+            variant=job.variant,
+            checksumming=self._checksumming,
         )
+
+    @cached_property
+    def _checksumming(self) -> Checksumming | None:
+        """A cache is never appended to, so it needs no checksums."""
+        is_wanted = self._job.feed.files and not self._writing.is_cache
+        return Checksumming(self._job.media, self._job.opens_media) if is_wanted else None
 
     def _spreading(self) -> Spreading:
         sizing = Sizing.of(sum(unit.weight for unit in self.units), self._job.shard_size)
@@ -106,6 +119,8 @@ class Draft:
 
     def arranged(self, runner: Runner, units: list[PlannedUnit], features: str) -> Arranged:
         """The units as they are, unless their rows are still to be deduped, held out or shuffled."""
+        checksums = chain.from_iterable(unit.done.checksums_by_input() for unit in units)
+        self._checksums = Spilled.of(checksums, tuple[str, str])  # the arranged units no longer have them
         if not (self.stage.spreading and any(unit.done.spread for unit in units)):
             return Arranged(units)
         is_grouped = bool(self._job.pipeline.offer.keep_together)
@@ -130,15 +145,18 @@ class Draft:
     def taken(self) -> Spilled[Input]:
         """The plan's inputs, in the feed's order."""
         planned = as_spilled(self.plan.inputs)
-        return self._inputs if planned == urls_of(self._inputs) else self._inputs.among(planned, url_of)
+        if planned == urls_of(self._inputs):
+            return self._inputs
+        taken = self._inputs.among(planned, url_of)
+        return taken.without(self.placement.skip, url_of) if self.placement.first_new_rows else taken
 
     @cached_property
     def _recognised(self) -> Recognised:
         """Those, against the ones that this job took in before. A moved file has new rows, since they hold its path."""
         if self._earlier is None:
             return Recognised()
-        known = self._job.feed.recognise(self.taken, self._earlier.own_inputs)
-        return Recognised(same=known.same, changed=known.changed)
+        known, taken = self._earlier.known, urls_of(self.taken)
+        return Recognised(same=known.same.among(taken, itemgetter(0)), changed=known.changed)
 
     @cached_property
     def _is_source_unchanged(self) -> bool:
@@ -198,19 +216,21 @@ class Draft:
         if self._earlier is None or not self._keeps_history:
             return Losses(base, limit)
         known, planned = self._recognised, set(self._ids)
-        present = Spilled.joined([known.changed, known.recorded_urls])
+        later, counts = self._earlier.intakes[self._earlier.position + 1 :], self._earlier.own.counts()
         return Losses(
             base,
             limit,
             noun=self._job.feed.input_noun,
-            gone=() if self._is_source_unchanged else self._earlier.own_inputs.without(present, url_of),
-            changed=known.changed,
+            gone=() if self._job.feed.stored else self._earlier.gone,  # a stored dataset is never half there
+            changed=present_urls(known.changed),
+            has_later_duplicates=any(intake.deduped and intake.deduped.dropped for intake in later),
+            used_every_file=not (counts.filtered or counts.rejected),
             at_most=sum(unit.counts.written for unit in self._earlier.own.units if unit.id not in planned),
         )
 
     def forecast(self) -> list[str]:
         """Warnings of the rows that will go. Raises if they are more than `max_removed`."""
-        return self._losses.forecast() if self._losses else []
+        return self._losses.forecast(self._writing.dry_run) if self._losses else []
 
     def guard_rows(self, runner: Runner, units: list[PlannedUnit], features: str) -> list[str]:
         """Count the committed rows that go, and tag the version that has them. Returns warnings."""
@@ -221,15 +241,28 @@ class Draft:
             lost = max(0, losses.base.version.rows - written)
         else:
             lost = max(losses.certain, self._earlier.own.counts().written - written)
-            if not (losses.is_certain and self._job.is_pure and lost == losses.certain):
+            if not (losses.is_certain and self._is_explained and lost == losses.certain):
                 old = [it for fragments in self._earlier.own_fragments().values() for it in fragments]
                 new = [it for unit in units for it in unit.done.fragments]
                 lost = max(lost, count_lost_rows(runner, old, losses.base.version.shape.features, new, features))
         losses.check(lost)
-        if self.placement.carried and len(self.plan.splits) < len(losses.base.version.splits):
+        if (
+            self.placement.carried
+            and not self.placement.kept
+            and len(self.plan.splits) < len(losses.base.version.splits)
+        ):
             return losses.keep_splits([name for name in losses.base.version.splits if name not in self.plan.splits])
-        later = self._earlier.intakes[self._earlier.position + 1 :] if self._earlier and lost else []
-        return losses.keep(lost) + about_lost_firsts(later) if self._keeps_history else []
+        return losses.keep(lost) if self._keeps_history else []
+
+    @property
+    def _is_explained(self) -> bool:
+        """Whether the lost files are the only reason why a row can differ from the last run's."""
+        if not (self._job.is_pure and self._earlier):
+            return False
+        return (
+            len(self._recognised.same) + len(self._earlier.gone) == len(self._earlier.own_inputs)
+            and not self._job.feed.stored
+        )
 
     def closing_warnings(self) -> list[str]:
         if self._own is None or self._is_source_unchanged:
@@ -252,7 +285,21 @@ class Draft:
         same = Index(self._recognised.same, itemgetter(0))
         for (found, counts), records in same.matches(rows, lambda pair: pair[0].url):
             count = sum(map(itemgetter(1), counts)) if counts else None
-            yield records[0][1] if records else Input(found.url, found.size, found.stamp, found.root, count)
+            if records:
+                yield msgspec.structs.replace(records[0][1], stamp=found.stamp)
+            else:
+                yield Input(found.url, found.size, found.stamp, found.root, count)
+
+    def _records_with_checksums(self, runner: Runner, units: list[PlannedUnit]) -> Iterator[Input]:
+        records = Spilled.of(self._records(units), Input)
+        if self._writing.is_cache:
+            return iter(records)
+        more = self._job.feed.describe(records.where(lambda record: not record.checksum))
+        complete = self._checksumming.complete(runner, records, self._checksums) if self._checksumming else records
+        return (
+            msgspec.structs.replace(it, checksum=f"{it.checksum} {more[it.url]}".strip()) if it.url in more else it
+            for it in complete
+        )
 
     def _intake(self, runner: Runner, arranged: Arranged) -> Intake:
         units = arranged.units
@@ -271,13 +318,16 @@ class Draft:
             first_shard=self._first_shard,
             unit_bytes=max(1, self._cutter.target) if self._cutter.cuts_by_name else 0,
             deduped=arranged.deduped,
+            recipe=self._job.recipe,
         )
 
         def begin() -> str:
             runner.start()
             return self._target.new_attempt()
 
-        return with_inputs(intake, self._records(units), len(self.taken), self._target.folder, begin)
+        return with_inputs(
+            intake, self._records_with_checksums(runner, units), len(self.taken), self._target.folder, begin
+        )
 
     def transaction(
         self, conversion: Conversion, runner: Runner, arranged: Arranged, features: str
@@ -286,7 +336,8 @@ class Draft:
         kept, earlier, units = self.placement.kept, self._earlier, arranged.units
         info = self._job.feed.info | (kept.version.shape.info if kept else {})
         updated, maps = (kept.version.shape.updated, kept.version.shape.maps) if kept else ({}, None)
-        shape = Shape(self._target.format, features, self._target.is_dict, info, self._target.apart, updated, maps=maps)
+        target, recipe = self._target, self.placement.recipe
+        shape = Shape(target.format, features, target.is_dict, info, target.apart, updated, recipe, maps)
         transaction = Transaction(self._target.folder, self._head)
         if kept is None:
             transaction.clear()
@@ -310,7 +361,7 @@ class Draft:
             if not self._is_source_unchanged or found != on_record or arranged.deduped:
                 intakes[earlier.position] = self._intake(runner, arranged)
             transaction.replace_intakes(intakes)
-        elif kept is None:
+        elif kept is None or self.placement.carried:
             transaction.replace_intakes([*self.placement.carried, self._intake(runner, arranged)])
         elif units or self.plan.inputs:
             transaction.record(self._intake(runner, arranged))

@@ -1,6 +1,6 @@
 """A job: what is to be read, what is done to it, and how it is stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from dsio.storage import Storage
 from dsio.storage.checksums import digest
 from dsio.storage.spilled import Spilled
 from dsio.table.media_rule import MediaRule
+from dsio.table.recipes import DEPENDENCIES, Recipe
 from dsio.table.rows import Rows
 
 
@@ -32,11 +33,17 @@ class Job:
     changes_media: bool  # so that the source's size tells nothing of the output's
     holds_the_lock: bool  # of the interpreter, so that only processes can share its work
     functions: list[Any]  # all the user's code
-    format: str | None  # by default Arrow, or on an append the dataset's own
+    format: str | None  # by default the dataset's own, or Arrow for a new one
     shard_size: int
     max_rejected: Budget
     described: dict[str, Any] = field(default_factory=dict)  # its options, for a version's record
     format_1_id: Callable[[str], str]  # by which a dataset of format 1 knows this job, for each format of shard
+    recipe: Recipe = field(default_factory=dict)  # its options, those that it took over from the dataset included
+    given: frozenset[str] = frozenset()  # the names of the options that the user gave
+    inherited: tuple[str, ...] = ()  # the names of the options that it took over from the dataset
+    needs_train: bool = True  # false where a holdout only repeats the dataset's, so that other splits can be appended
+    with_whole_episodes: Callable[["Job"], "Job"] | None = None  # changes the job if its rows turn out to be frames
+    same_as: "Job | None" = None  # the job whose id it has, since the user gave the same command
 
     @property
     def is_pure(self) -> bool:
@@ -50,7 +57,14 @@ class Job:
 
     def id(self, format: str) -> str:
         """Two runs are one job if they differ only in the engine, the budgets or the mode."""
+        if self.same_as:
+            return self.same_as.id(format)
         return digest([self.feed.identity, self.pipeline.fingerprint(), format, self.shard_size])
+
+    @property
+    def variant(self) -> list[Any]:
+        """What changes the rows without changing the job's id. Unfinished work is reused only if this is the same."""
+        return [it for it in (self.recipe.get(DEPENDENCIES), self.same_as is not None) if it]
 
     def plan(
         self,
@@ -61,6 +75,7 @@ class Job:
         output: Storage = DISK,
         stored_rows: Callable[[], list[Rows]] = list,
         later_rows: Callable[[], list[Rows]] = list,
+        first_new_rows: Mapping[str, int] | None = None,
     ) -> tuple[Plan, list[Unit]]:
         """For what the feed has discovered, but for the inputs in `skip`. `output` reaches the scratch files."""
         is_stream, findings = self.media.output is None, Findings(made=scratch.made)
@@ -76,8 +91,10 @@ class Job:
             beside=[],
             stored_rows=stored_rows,
             later_rows=later_rows,
+            first_new_rows=first_new_rows or {},
         )
         plan = self.feed.plan(request)
+        self.pipeline.check_keeps_episodes(plan.features)
         if row_filter := self.pipeline.offer.filter:
             row_filter.check_fields(
                 {name: it for name, it in plan.features.items() if name not in self.pipeline.offer.declared}
@@ -85,7 +102,7 @@ class Job:
             plan.warnings += row_filter.about_near_names(plan.features)
         units = list(plan.units)
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
-        splits = self.pipeline.arrangement.with_held_out(splits) if units else splits
+        splits = self.pipeline.arrangement.with_held_out(splits, self.needs_train) if units else splits
         return replace(plan, units=units, splits=splits, made=scratch.made), units
 
 
@@ -94,6 +111,9 @@ class Writing:
     """How a job treats the dataset that is in its output already."""
 
     mode: str = "create"
+    recipe: bool = True  # an append follows the dataset's recipe
+    discard_edits: bool = False
+    if_changed: str = "refuse"
     max_removed: Budget | None = None
     keep_old: bool = False
     fsync: bool = False

@@ -54,7 +54,10 @@ class AutoTag:
 
 @dataclass(frozen=True)
 class Losses:
-    """What a rerun does to the rows of `base`, as far as its inputs tell."""
+    """What a rerun does to the rows of `base`, as far as its inputs tell.
+
+    Without a `limit`, it may remove no row if files are `gone`, or if later appends dropped duplicates of its rows.
+    """
 
     base: Snapshot
     limit: Budget | None
@@ -62,6 +65,8 @@ class Losses:
     gone: Sequence[Input] = ()
     changed: Sequence[str] = ()
     at_most: int = 0  # the rows of the units that the plan no longer has
+    has_later_duplicates: bool = False
+    used_every_file: bool = False  # no sample was filtered or rejected, so each file that is gone was in a row
 
     @property
     def _tag(self) -> AutoTag:
@@ -88,25 +93,39 @@ class Losses:
             causes.append(f"{counted(len(self.changed), self.noun)} changed ({_some(self.changed, len(self.changed))})")
         return f", because {', and '.join(causes)}" if causes else ""
 
-    def check(self, rows: int) -> None:
+    def check(self, rows: int, is_upper_bound: bool = False) -> None:
         """Refuse to remove more than `max_removed` allows."""
         total = self.base.version.rows
+        count = f"up to {rows:,}" if is_upper_bound else f"{rows:,}"
+        what = f"this would remove {count} of the {counted(total, 'row')} in {self.base.folder}{self._causes()}"
         if self.limit and not self.limit.allows(rows, total):
             raise SourceError(
-                f"this would remove {rows:,} of the {counted(total, 'row')} in {self.base.folder}{self._causes()}. "
-                f"That is more than --max-removed {self.limit} allows, so the dataset is unchanged"
+                f"{what}. That is more than --max-removed {self.limit} allows, so the dataset is unchanged"
+            )
+        if self.limit is None and rows and self.gone:
+            raise SourceError(
+                f"{what}. The dataset is unchanged. If the files are meant to be gone, give --max-removed {rows}; "
+                "to add what is new and remove nothing, give --append"
+            )
+        if self.limit is None and rows and self.has_later_duplicates:
+            raise SourceError(
+                f"{what}. Later appends dropped duplicates, perhaps of these rows, and those would not come back. "
+                f"Convert all sources again with --overwrite, or accept that with --max-removed {rows}"
             )
 
-    def forecast(self) -> list[str]:
-        """Warnings for before any work is done, and for a dry run."""
+    def forecast(self, is_dry_run: bool) -> list[str]:
+        """Return warnings for before any work is done. A dry run cannot count the rows later, so it refuses now."""
         self.check(self.certain)
+        if is_dry_run and self.limit is None and self.gone and self.used_every_file:
+            self.check(self.at_most, is_upper_bound=True)
         if self.is_certain:
             what = f"removes {counted(self.certain, 'row')}"
             return [f"this rerun {what}{self._causes()}. {self._tag.advice()}"] if self.certain else []
         what = f"may remove or change up to {counted(self.at_most, 'row')}"
         if self.certain:
             what = f"will remove {counted(self.certain, 'row')}, and {what} in all"
-        return [f"this rerun {what}{self._causes()}. If it does, a tag keeps the dataset as it was"]
+        outcome = "it is refused" if self.gone and self.limit is None else "a tag keeps the dataset as it was"
+        return [f"this rerun {what}{self._causes()}. If it does, {outcome}"]
 
     def keep(self, rows: int) -> list[str]:
         """Just before the commit that removes or changes this many rows. Returns warnings."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsio import limits
-from dsio.errors import OptionError, did_you_mean
+from dsio.errors import OptionError, SourceError, SplitEpisodesError, did_you_mean
 from dsio.features import types
 from dsio.features.media.encoded import DISK
 from dsio.features.types import Columns
@@ -17,11 +17,13 @@ from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Notes, Plan, Reading, SourceOptions, Unit
 from dsio.sources.scratch import Made
 from dsio.steps.conform import Conform
+from dsio.steps.filter import Filter
 from dsio.steps.interface import Scope, Step
 from dsio.steps.map import Map
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.select import Select
 from dsio.storage import Folder, Storage
+from dsio.table.media import bare_paths
 
 _RENAMED = "; a filter sees the source's own column names, before any is renamed or becomes media"
 _KEEP_EVERY_ROW = (Select, Conform, PlaceMedia)
@@ -36,10 +38,11 @@ class Findings:
     shared: Mapping[str, Any] = field(default_factory=dict)
     made: Made = field(default_factory=dict)
     trusted: tuple[str, ...] = ()
+    first_new_rows: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(plan: Plan) -> "Findings":
-        return Findings(plan.features, plan.copied, plan.shared, plan.made, plan.trusted)
+        return Findings(plan.features, plan.copied, plan.shared, plan.made, plan.trusted, plan.first_new_rows)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Pipeline:
     steps: list[Step]
     looks_up_paths: bool = False
     arrangement: Arrangement = field(default_factory=Arrangement)
+    episode_column: str | None = None  # if the source has this column, the arrangement would tear its episodes apart
 
     def fingerprint(self) -> Any:
         """Settings at their defaults are left out, so that a later release can add some and still know this job."""
@@ -75,15 +79,28 @@ class Pipeline:
         streaming: bool = False,
         careful: bool = False,
         checks_shards: bool = False,
+        files_type: type[SourceFiles] = SourceFiles,
     ) -> Reading:
         """For one unit, or one stream, whose types widen as it goes."""
         columns = ColumnBuilder(self.offer, dict(findings.features))
-        files = SourceFiles(source.options, findings.made, scratch)
+        files = files_type(source.options, findings.made, scratch)
         return Reading(self.options, files, columns, notes, findings.shared, streaming, careful, checks_shards)
 
+    def check_keeps_episodes(self, columns: Collection[str]) -> None:
+        """Raise if the source has these columns and is about to be torn apart. The job then starts again, grouped."""
+        if self.episode_column in columns:
+            raise SplitEpisodesError(
+                f"the rows have a column {self.episode_column!r}, so they are frames of episodes, which a holdout or a "
+                f"shuffle must keep whole. Give --keep-together {self.episode_column}"
+            )
+
     def check_unseen(self, unseen: dict[str, str]) -> list[str]:
-        """For columns that the options name and that no sample had. Returns warnings where that loses nothing."""
+        """For columns that the options name and that no sample had. Returns warnings where that loses nothing.
+
+        A hint that suggests another column shows a misspelt name, and that is always refused.
+        """
         offer, warnings = self.offer, []
+        named = {*offer.rename, *offer.rename.values(), *offer.declared}
         for name, hint in unseen.items():
             if offer.filter and offer.filter.may_use(name):
                 hint = hint or ("; --probe adds that" if "_info." in name and not offer.probes else "")
@@ -95,7 +112,9 @@ class Pipeline:
             if name in (offer.columns or ()):
                 raise OptionError(f"--columns names {name!r}, which no sample has{hint}")
             flag = "--rename" if name in offer.rename else "--features"
-            warnings.append(f"{flag} names {name!r}, which no sample has{hint}")
+            if hint.startswith("; did you mean") and not any(repr(other) in hint for other in named):
+                raise OptionError(f"{flag} names {name!r}, which no sample has{hint}")
+            warnings.append(f"{flag} names {name!r}, which no sample has")
         return warnings
 
 
@@ -126,7 +145,8 @@ class Flow:
         format: str = "arrow",
     ) -> None:
         self._pipeline, self.reading, self.ledger = pipeline, reading, ledger
-        self._format = format
+        self._format, self._first_new_rows = format, findings.first_new_rows
+        self.used_media: set[str] | None = None  # if it is set, it gathers the files of the rows that pass the filter
         reading.columns.output |= output or {}
         self.scope = Scope(
             files=reading.files,
@@ -145,13 +165,33 @@ class Flow:
         """The source's own batches, counted. They end early if it must start over."""
         for batch in unit.read(self.reading):
             self.scope.check_stop()
-            yield self.ledger.numbered(batch)
+            if self._pipeline.episode_column:
+                self._pipeline.check_keeps_episodes(self.scope.seen | batch.columns.keys())
+            yield self.ledger.numbered(self._only_new(batch) if self._first_new_rows else batch)
+
+    def _only_new(self, batch: Batch) -> Batch:
+        """Leave out the rows that a grown table had when it last went in."""
+        if batch.origin.table:
+            return batch.filter(batch.ids >= self._first_new_rows.get(batch.origin.table, 0))
+        for url in self._first_new_rows.keys() & batch.origin.rows_by_input(batch.ids).keys():
+            raise SourceError(
+                f"{url} has grown since it went in, but this kind of source cannot give only its new rows. "
+                "Put those in a file of their own, or convert everything again with --overwrite"
+            )
+        return batch
+
+    def _noting_media(self, batches: Iterator[Batch], used: set[str]) -> Iterator[Batch]:
+        for batch in batches:
+            used.update(bare_paths(batch.columns, batch.features))
+            yield batch
 
     def finished(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
         """After all steps. None is empty, and each has the output's schema as it then stands."""
         batches = self.ledger.without_bad(batches)
         for step in self._pipeline.steps:
             batches = self.ledger.without_bad(self._counted(step, batches))
+            if isinstance(step, Filter) and self.used_media is not None:
+                batches = self._noting_media(batches, self.used_media)
         if self._format == "parquet":
             batches = self.ledger.without_bad(map(_within_parquets_limit, batches))
         for batch in batches:

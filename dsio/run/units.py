@@ -54,7 +54,8 @@ def unit_ids(job: str, findings: Findings, units: list[Unit], with_labels: bool 
         name: ClassLabel(["label"]) if isinstance(feature, ClassLabel) and not with_labels else feature
         for name, feature in findings.features.items()
     }
-    shared = digest([job, schema.dumps(features), sorted(findings.copied)]).encode()
+    skipped_rows = [dict(findings.first_new_rows)] if findings.first_new_rows else []
+    shared = digest([job, schema.dumps(features), sorted(findings.copied), *skipped_rows]).encode()
     return (checksum(shared + msgspec.msgpack.encode(unit, enc_hook=_as_list))[:20] for unit in units)
 
 
@@ -143,7 +144,9 @@ class Conversion:
         return Redo.FROM_SOURCE if redo is Redo.FROM_SOURCE or (is_grouped and can_read_again) else Redo.FROM_SHARDS
 
     def _from_source(self, stage: Convert, units: list[PlannedUnit]) -> None:
-        typing = digest([stage.features, stage.target.is_dict, stage.spreading and stage.spreading.root])[:8]
+        typing = digest(
+            [stage.features, stage.target.is_dict, stage.spreading and stage.spreading.root, *stage.variant]
+        )[:8]
         # An iterator's result is kept whatever the dataset has become meanwhile: it could not be made again.
         by_key = {unit.id if stage.is_one_pass else f"{unit.id}-{typing}": unit for unit in units}
         for key, result in self._runner.finished(stage, list(by_key)).items():

@@ -1,30 +1,35 @@
 """A job from start to end: discover, place, plan, convert, reconcile, commit."""
 
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import Any
+
+import msgspec
 
 from dsio import user_code
 from dsio.errors import (
     BadSampleError,
     DatasetError,
     OptionError,
+    SchemaError,
     SourceError,
+    SplitEpisodesError,
     StorageError,
     TransientError,
     WrongCutError,
 )
 from dsio.features import schema
-from dsio.run.cautions import about_broken_episodes, about_idle_flags, about_missing_columns
+from dsio.run.cautions import about_idle_flags, about_missing_columns
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.draft import Draft
 from dsio.run.dry_run import describe_plan
 from dsio.run.engines import Engine, EngineChoice
 from dsio.run.job import Job, Writing
-from dsio.run.placement import Placement, Placer
+from dsio.run.placement import Placement
+from dsio.run.placer import Placer, command_of
 from dsio.run.progress import Progress, during
 from dsio.run.report import Report, closing_warnings, sample_counts, split_sizes, storage_notes
 from dsio.run.rewrite import CheckShards
@@ -37,7 +42,7 @@ from dsio.sources.scratch import Scratch
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.storage.spilled import Index, Spilled
-from dsio.table import hf_files, layout, settling, versions
+from dsio.table import hf_files, layout, recipes, settling, versions
 from dsio.table.inputs import url_of, urls_of
 from dsio.table.records import Counts, Input, Operation
 from dsio.table.snapshot import Snapshot
@@ -54,8 +59,17 @@ def write(job: Job, output: Folder, writing: Writing, engine: EngineChoice, prog
         engine = replace(engine, engine="local")
     versions.check_writable(output)
     with ExitStack() as stack, user_code.running(job.functions):
-        report = _Run(job, output, writing, engine, stack, progress).finish()
+        try:
+            report = _Run(job, output, writing, engine, stack, progress).finish()
+        except (OptionError, SchemaError) as error:
+            if not job.inherited or "--no-recipe" in str(error):
+                raise
+            raise type(error)(f"{error}. {_about_recipe(job)}; --no-recipe leaves it out") from None
     return replace(report, seconds=round(time.monotonic() - started, 3))
+
+
+def _about_recipe(job: Job) -> str:
+    return f"The dataset's recipe gave {recipes.as_flags(job.recipe, job.inherited)}"
 
 
 class _Run:
@@ -70,7 +84,8 @@ class _Run:
         self._format = self._choose_format()
         self._id = job.id(self._format)
         self._inputs, started = self._list(stack)
-        self._placer = Placer(job, (self._id, job.format_1_id(self._format)), self._inputs, output)
+        self._command = command_of(job, writing, output, (self._id, job.format_1_id(self._format)))
+        self._repaired: set[int] = set()
         # Several machines may append different shards of one generator at once, and each is a run of its own.
         self._shares_its_job = writing.mode == "append" and bool(job.feed.functions)
         mark = f"append-{digest(list(urls_of(self._inputs)))}" if self._shares_its_job else writing.mode
@@ -98,9 +113,7 @@ class _Run:
             if given not in (None, stored):
                 raise OptionError(f"{self._output} is stored as {stored}, so {given} cannot be appended to it")
             return stored
-        if mode == "overwrite" and given is None and stored not in (None, "arrow"):
-            self._warn([f"{self._output} was {stored} and becomes arrow, the default; --format {stored} keeps it"])
-        return given or "arrow"
+        return given or stored or "arrow"
 
     def _list(self, stack: ExitStack) -> tuple[Spilled[Input], Engine | None]:
         """Where there is sure to be work for Ray, that starts meanwhile.
@@ -138,44 +151,64 @@ class _Run:
                 self._warn([f"{error}. It is read again as a whole"])
                 self._may_guess = False
                 return None
+            except SplitEpisodesError:
+                if self._job.feed.one_pass or self._job.feed.scattered or not self._job.with_whole_episodes:
+                    raise
+                self._job = self._job.with_whole_episodes(self._job)
+                return None
 
         return until_committed(self._output, lambda folder: next(heads, None) or self._read_head(), attempt)
 
     def _attempt(self) -> Report | None:
-        base = self._head.snapshot
+        """Repairs are committed one by one, and the command is then decided anew. None if it must start again."""
+        while True:
+            base = self._head.snapshot
+            placer = Placer(self._job, self._command, self._inputs, self._output, self._head)
+            with self._withdrawing():
+                if base and self._writing.mode == "append" and base.version.shape.format != self._format:
+                    raise DatasetError(
+                        f"another writer has stored {self._output} in another format; run the command again"
+                    )
+                placement = placer.place()
+            self._warn(placement.warnings)
+            draft = self._draft(placer, placement)
+            if self._writing.dry_run:
+                return self._dry_run(draft)
+            is_repeated = self._writing.mode == "append" and placement.skip and not draft.plan.inputs
+            if is_repeated and not placement.is_repair and (repair := placer.repair()):
+                draft = self._draft(placer, repair)
+            if not draft.placement.is_repair:
+                return self._carry_out(draft)
+            if not self._repair(draft):
+                return None
+
+    def _repair(self, draft: Draft) -> bool:
+        """Convert one intake again. Returns whether that was committed."""
+        assert draft.placement.earlier
+        position = draft.placement.earlier.position
+        if position in self._repaired:
+            raise DatasetError(f"{self._output} or its source keeps changing; run the command again")
+        if not self._carry_out(draft):
+            return False
+        self._repaired.add(position)
+        self._head, self._has_lost = self._read_head(), True
+        return True
+
+    @contextmanager
+    def _withdrawing(self) -> Iterator[None]:
+        """After a refusal, remove this run's shards, which would show in a user's train/*.parquet."""
         try:
-            if base and self._writing.mode == "append" and base.version.shape.format != self._format:
-                raise DatasetError(f"another writer has stored {self._output} in another format; run the command again")
-            placement = self._placer.place(self._head, self._writing.mode)
-        except (DatasetError, SourceError):
-            self._withdraw()
+            yield
+        except (DatasetError, SourceError, OptionError):
+            if self._runner.checkpoints.is_started:
+                settling.end_runs(self._output, [self._runner.checkpoints.run], may_have_leftovers=True)
             raise
-        self._warn(placement.warnings)
-        draft = self._draft(placement)
-        if self._writing.dry_run:
-            return self._dry_run(draft)
-        is_repeated_append = self._writing.mode == "append" and placement.skip and not draft.plan.inputs
-        if base and is_repeated_append and self._repair(base):
-            return None
-        return self._carry_out(draft)
 
-    def _repair(self, base: Snapshot) -> bool:
-        """Make the damaged rows of this job's earlier appends again. Returns whether there were any."""
-        repaired: set[int] = set()
-        while placement := next(self._placer.repairs(base), None):
-            assert placement.earlier
-            if placement.earlier.position in repaired or not self._carry_out(self._draft(placement)):
-                return True
-            repaired.add(placement.earlier.position)
-            self._head = self._read_head()
-            base = self._head.readable() or base
-        return bool(repaired)
-
-    def _draft(self, placement: Placement) -> Draft:
+    def _draft(self, placer: Placer, placement: Placement) -> Draft:
         self._progress.phase("planning", "samples")
         draft = Draft(
             self._job,
-            self._placer,
+            placer,
             placement,
             self._head,
             self._writing,
@@ -206,13 +239,11 @@ class _Run:
         if not (counts.read or job.feed.operation == "save" or draft.placement.kept):
             raise SourceError(f"the source {', '.join(job.feed.names[:3])} holds no samples")
         transaction, shape = draft.transaction(conversion, runner, arranged, features)
-        try:
+        with self._withdrawing():
             self._warn(draft.guard_rows(runner, units, features))
-        except SourceError:
-            self._withdraw()
-            raise
         self._progress.phase("committing")
-        if transaction.changes(shape):
+        stored_recipe = self._head.snapshot.version.shape.recipe if self._head.snapshot else None
+        if transaction.changes(msgspec.structs.replace(shape, recipe=stored_recipe)):  # a recipe alone is no change
             operation = Operation(draft.placement.operation, job.feed.names[:10], job.described, counts)
             snapshot = transaction.commit(shape, operation, self._ending(), draft.sole_job)
         else:
@@ -220,8 +251,7 @@ class _Run:
         if isinstance(snapshot, Lost):
             runner.forget(snapshot.files, self._output)
             return None
-        columns = schema.loads(features)
-        self._warn(draft.closing_warnings() + about_idle_flags(job, columns) + about_broken_episodes(job, columns))
+        self._warn(draft.closing_warnings())
         self._warn(
             closing_warnings(snapshot.version, [unit.done.warnings for unit in units], job.pipeline.offer.declared)
         )
@@ -230,7 +260,7 @@ class _Run:
             counts,
             {"total": total, "converted": converted, "reused": total - converted},
             splits=split_sizes(snapshot),
-            notes=draft.plan.notes + storage_notes(snapshot.version),
+            notes=self._notes(draft) + storage_notes(snapshot.version),
         )
 
     def _convert(self, conversion: Conversion, draft: Draft, units: list[PlannedUnit]) -> str:
@@ -238,11 +268,11 @@ class _Run:
         try:
             conversion.convert()
             conversion.check_budget(draft.plan.counts.read)
-            unseen, stored = unseen_by_all(units), draft.stage.dataset_columns
-            self._warn(self._job.pipeline.check_unseen({name: unseen[name] for name in unseen if name not in stored}))
-            if draft.placement.operation == "append":
-                self._warn(about_missing_columns([name for name in stored if name in unseen]))
+            with self._withdrawing():
+                self._check_columns(draft, units)
             features = conversion.reconcile()
+            with self._withdrawing():
+                self._warn(about_idle_flags(self._job, schema.loads(features)))
             conversion.check_budget(draft.plan.counts.read)
         except (BadSampleError, StorageError) as error:
             if not isinstance(error, TransientError):
@@ -255,6 +285,26 @@ class _Run:
         if self._converted:
             self._check_source_unchanged(draft)
         return features
+
+    def _check_columns(self, draft: Draft, units: list[PlannedUnit]) -> None:
+        """Look at the columns that the options name or the dataset has, and that no new row has."""
+        job, unseen, stored = self._job, unseen_by_all(units), schema.loads(draft.placement.floor)
+        # Rows that lack a column pass no filter on it. Only the user's own filter may have meant that.
+        drops_all = "filters" in job.inherited and not any(unit.done.counts.written for unit in units)
+        row_filter = job.pipeline.offer.filter if drops_all else None
+        unexpected = [name for name in unseen if name not in stored or (row_filter and row_filter.may_use(name))]
+        self._warn(job.pipeline.check_unseen({name: unseen[name] for name in unexpected}))
+        if draft.placement.operation == "append":
+            missing = {name: feature for name, feature in stored.items() if name in unseen}
+            self._warn(about_missing_columns(job, missing, draft.taken))
+
+    def _notes(self, draft: Draft) -> list[str]:
+        job, notes = self._job, list(draft.plan.notes)
+        if job.inherited and draft.units:
+            notes.append(f"{_about_recipe(job)}.")
+        if job.same_as:
+            notes.append(f"Episodes stay whole, as with --keep-together {job.pipeline.offer.keep_together}.")
+        return notes
 
     def _check_source_unchanged(self, draft: Draft) -> None:
         # Through a copy, so that a second attempt at the commit plans the files that the first did.
@@ -288,13 +338,8 @@ class _Run:
         hf_files.publish(snapshot)
         settling.end_runs(self._output, self._runs_to_end(), may_have_leftovers=True)
         if snapshot.format_version == 1:
-            settling.tidy_format_1(snapshot, self._placer.ids[1])
+            settling.tidy_format_1(snapshot, self._command.job_ids[1])
         return snapshot
-
-    def _withdraw(self) -> None:
-        """After a refusal: this run's shards would show in a user's train/*.parquet."""
-        if self._runner.checkpoints.is_started:
-            settling.end_runs(self._output, [self._runner.checkpoints.run], may_have_leftovers=True)
 
     def _about_other_runs(self) -> list[str]:
         runs = self._runner.checkpoints.other_runs(_SECONDS_UNTIL_STALE if self._writing.mode == "append" else 0)
@@ -308,12 +353,12 @@ class _Run:
 
     def _dry_run(self, draft: Draft) -> Report:
         described, warnings = describe_plan(self._job, draft.plan, draft.units, draft.taken)
-        self._warn(warnings + about_broken_episodes(self._job, described["features"]))
+        self._warn(warnings)
         splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in draft.plan.splits}
         units = {"total": len(draft.units), "converted": 0, "reused": 0}
         engine = self._engine.name_for(draft.stage, sum(unit.weight for unit in draft.units), len(draft.units))
         report = self._report(
-            Counts(ignored=draft.plan.counts.ignored), units, splits=splits, plan=described, notes=draft.plan.notes
+            Counts(ignored=draft.plan.counts.ignored), units, splits=splits, plan=described, notes=self._notes(draft)
         )
         return replace(report, engine=engine)
 

@@ -40,6 +40,7 @@ class Origin:
     has_keys: bool = False  # a place is a sample's own key or path, and no mere number
     may_repeat: bool = False  # other rows may have the same file and place
     shuffled_as: str | None = None  # stands for the file in a shuffle, where its name says how the data was given
+    table: str = ""  # the input whose own lines or rows the ids number, if it is a table
 
     def name(self, number: Any) -> str:
         """Of the row with this id, for a message."""

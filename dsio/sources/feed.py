@@ -1,6 +1,7 @@
 """What a run is fed from: files on storage, or data that Python holds."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -13,23 +14,39 @@ from dsio.table.records import Input
 Match = tuple[str, Input]  # an input's present URL, and its record
 
 
+def present_urls(matches: Spilled[Match]) -> Spilled[str]:
+    """Return the URLs that the matched inputs have now."""
+    return matches.map(itemgetter(0), str)
+
+
 @dataclass
 class Recognised:
     """A feed's inputs that a dataset has on record."""
 
     same: Spilled[Match] = field(default_factory=Spilled)  # in the order of the inputs
-    moved: Spilled[Match] = field(default_factory=Spilled)  # the same too, but on record under another root
-    changed: Spilled[str] = field(default_factory=Spilled)
+    moved: Spilled[Match] = field(default_factory=Spilled)  # the same content, but on record under another URL
+    changed: Spilled[Match] = field(default_factory=Spilled)
+    grown: list[Match] = field(default_factory=list)  # tables and datasets that have only gained rows at their end
+    first_new_rows: dict[str, int] = field(default_factory=dict)  # for each of those, the id of its first new row
 
     @property
     def urls(self) -> Spilled[str]:
-        """The present ones, of the inputs that are the same or have moved."""
-        return Spilled.joined([self.same, self.moved]).map(itemgetter(0), str)
+        """The present URLs of the inputs that are the same or have moved."""
+        return present_urls(Spilled.joined([self.same, self.moved]))
 
     @property
     def recorded_urls(self) -> Spilled[str]:
-        """Of those inputs."""
-        return Spilled.joined([self.same, self.moved]).map(itemgetter(1)).map(attrgetter("url"), str)
+        """The URLs in all the records that were matched."""
+        matches = Spilled.joined([self.same, self.moved, self.changed, Spilled.of(self.grown, Match)])
+        return matches.map(itemgetter(1)).map(attrgetter("url"), str)
+
+
+class Comparison(Enum):
+    """Why inputs are compared with records, which decides how closely."""
+
+    CACHE = 1  # only URLs and stamps count
+    RERUN = 2  # the records are the job's own, and whatever differs is converted again
+    APPEND = 3
 
 
 @dataclass(kw_only=True)
@@ -56,13 +73,17 @@ class Feed:
         """Look at the source as it is now. Returns its inputs."""
         raise NotImplementedError
 
-    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input]) -> Recognised:
+    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input], purpose: Comparison) -> Recognised:
         """Find which of these inputs are on record."""
         raise NotImplementedError
 
-    def base_names(self, inputs: Spilled[Input]) -> Spilled[str]:
-        """Those that the records of these inputs could have."""
-        return inputs.map(attrgetter("base_name"))
+    def describe(self, inputs: Spilled[Input]) -> dict[str, str]:
+        """Return more fields for the checksums of some of these inputs, by which growth can be told later."""
+        raise NotImplementedError
+
+    def label(self, url: str) -> str:
+        """Return what a message calls one of its inputs."""
+        return url
 
     def landmarks(self) -> list[Input]:
         """A few files by which a worker can tell that it sees this source."""

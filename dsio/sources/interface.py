@@ -141,6 +141,7 @@ class Request:
     beside: list[SourceFile]  # outside the source: the tables of `--metadata`, and what lies in media roots
     stored_rows: Callable[[], list[Rows]] = list  # opens the dataset's rows that the new ones are added to
     later_rows: Callable[[], list[Rows]] = list  # on a rerun, opens the rows that were appended after the job's own
+    first_new_rows: Mapping[str, int] = field(default_factory=dict)  # for inputs that have grown since they went in
     is_plain: bool = False  # the user gave --kind or named the files, and so asked for what a plain reading gives
 
     def refuse_unless_plain(self, problem: str, advice: str) -> None:
@@ -227,6 +228,7 @@ class Plan:
     made: Made = field(default_factory=dict)  # in scratch
     notes: list[str] = field(default_factory=list)  # for the summary
     trusted: tuple[str, ...] = ()  # rows may name any file whose URL starts with one of these
+    first_new_rows: Mapping[str, int] = field(default_factory=dict)  # dsio leaves out these tables' earlier rows
 
 
 class Source:

@@ -26,12 +26,16 @@ class Loaded(Data):
 
     def __init__(self, split: Split, stored: Split | None = None, shuffled_as: str = "") -> None:
         super().__init__(split.stamp)
+        self._split = split
         self._rows, self._folder, self._shuffled_as = split.rows, split.folder, shuffled_as
         self._ids: range | Ints = range(len(split.rows))
         self._is_remote = bool(split.version and split.folder and not split.folder.is_local)
         self.stored = stored or split
         self.checks_shards = self._is_remote and split.rows.is_ascending
         self.name = f"the dataset {split.folder}" if split.folder else Data.name
+
+    def stored_rows(self, name: str) -> Split | None:
+        return self._split if self._folder else None
 
     def in_stored_order(self) -> Data:
         rows = self._rows

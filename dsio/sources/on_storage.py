@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import attrgetter
 from typing import Any, cast
 
@@ -12,11 +12,14 @@ import msgspec
 
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
+from dsio.sources import row_digests
 from dsio.sources.annotations import check_no_unreadable_format
 from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
-from dsio.sources.feed import Feed, Recognised
+from dsio.sources.contents import Contents
+from dsio.sources.feed import Comparison, Feed, Recognised
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.given import list_beside
+from dsio.sources.grown_tables import describe_table, first_new_row, needs_description
 from dsio.sources.hints import about_ignored, about_unused
 from dsio.sources.interface import Plan, Request, SourceOptions, Tick
 from dsio.sources.listing import Listing, list_sources
@@ -24,16 +27,19 @@ from dsio.sources.pointers import POINTER_SIZES, check_are_fetched
 from dsio.sources.recognising import recognise_files
 from dsio.sources.splits import check_split_name
 from dsio.sources.table.doubts import check_is_no_managed_table
+from dsio.sources.table.formats import table_format
 from dsio.sources.tar import is_tar
 from dsio.storage import Storage, urls
+from dsio.storage.parallel import in_threads
 from dsio.storage.spilled import Spilled, as_spilled
 from dsio.table import layout
-from dsio.table.inputs import urls_of
+from dsio.table.inputs import url_of, urls_of
 from dsio.table.records import Input
 
 Location = str | os.PathLike[str]
 
 _READS = {"auto": "tars, tables, images, audio or video", "tar": "tars", "folder": "images, audio or video"}
+_MOST_DESCRIBED = 1000
 _input_url = attrgetter("input_url")
 
 
@@ -59,6 +65,8 @@ class FileFeed(Feed):
         self._beside: list[SourceFile] = []
         self._tables: list[SourceFile] = []
         self._names_files = False
+        self._with_secrets: dict[str, str] = {}  # the URLs that files are read by, for those that records have
+        self._contents = Contents(self._storage, self._real_url)
         self._given = [*places, *(place for _, place in (*options.metadata, *options.media_root))]
         names = [urls.identity(url) for url in self._urls]
         super().__init__(
@@ -87,10 +95,40 @@ class FileFeed(Feed):
         inputs = Spilled.joined([self.files, Spilled.of(self._beside, SourceFile)]).map(_input, Input)
         if any(urls.identity(url) != url for url in self._given):
             _check_are_distinct(inputs)
+            self._with_secrets = {file.input_url: file.url for file in (*self.files, *self._beside)}
         return inputs
 
-    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input]) -> Recognised:
-        return recognise_files(inputs, recorded)
+    def _real_url(self, url: str) -> str:
+        return self._with_secrets.get(url, url)
+
+    def _file_of(self, found: Input) -> SourceFile:
+        return SourceFile(self._real_url(found.url), found.size, found.stamp, urls.base_name(found.url))
+
+    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input], purpose: Comparison) -> Recognised:
+        def new_rows_from(found: Input, record: Input) -> int | None:
+            if purpose is not Comparison.APPEND:
+                return None
+            return first_new_row(self._storage, self._options, self._file_of(found), record)
+
+        contents = None if purpose is Comparison.CACHE else self._contents
+        known = recognise_files(inputs, recorded, contents, new_rows_from)
+        if purpose is Comparison.APPEND and known.changed:
+            _overlook_lerobot_meta(known, inputs)
+        return known
+
+    def describe(self, inputs: Spilled[Input]) -> dict[str, str]:
+        def is_wanted(found: Input) -> bool:
+            name, is_remote = urls.base_name(found.url), not urls.is_local(found.url)
+            is_table = needs_description(name) or (is_remote and table_format(name))
+            return bool(is_table) and (found.rows is not None or urls.extension(name) != "json")
+
+        tables = list(islice(filter(is_wanted, inputs), _MOST_DESCRIBED + 1))
+        if len(tables) > _MOST_DESCRIBED or sum(found.size for found in tables) > row_digests.MOST_BYTES:
+            return {}
+        return dict(zip(map(url_of, tables), in_threads(self._described, tables), strict=True))
+
+    def _described(self, found: Input) -> str:
+        return describe_table(self._storage, self._options, self._file_of(found))
 
     def landmarks(self) -> list[Input]:
         spread = [*self.files[:: max(1, len(self.files) // 4)], *self.files[-1:]]
@@ -118,7 +156,7 @@ class FileFeed(Feed):
             if kind == "auto":
                 check_no_unreadable_format(request.without_media, None)
             raise SourceError(self._about_nothing(request))
-        inputs = as_spilled(plan.inputs)
+        inputs, plan.first_new_rows = as_spilled(plan.inputs), request.first_new_rows
         small = request.within_reach.where(lambda file: file.size in POINTER_SIZES)
         suspects = small.where(lambda file: suffix(file) in KINDS or is_tar(file))
         check_are_fetched(request.reading.files, suspects.among(inputs, _input_url))
@@ -162,6 +200,13 @@ def _names_files(sources: list[str], listing: Listing) -> bool:
     """Tell whether the user chose the files one by one. A folder, a zip and `*.tar` choose none, but `00*.tar` does."""
     takes_all = any("*" in source and not re.search(r"[\d\[]", urls.base_name(source)) for source in sources)
     return not (listing.folders or takes_all or any(suffix(file) == "zip" for file in listing.files))
+
+
+def _overlook_lerobot_meta(known: Recognised, inputs: Spilled[Input]) -> None:
+    """LeRobot rewrites the totals in `meta/` for each episode that is recorded, which changes no earlier frame."""
+    roots = tuple(it.url.removesuffix("info.json") for it in inputs if it.url.endswith("/meta/info.json"))
+    known.moved = Spilled.joined([known.moved, known.changed.where(lambda match: match[0].startswith(roots))])
+    known.changed = known.changed.where(lambda match: not match[0].startswith(roots))
 
 
 def _check_apart(output: str, sources: list[str]) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 from dsio import user_code
 from dsio.errors import OptionError
 from dsio.sources.batch import Batch, Origin
-from dsio.sources.feed import Feed, Recognised
+from dsio.sources.feed import Comparison, Feed, Recognised
+from dsio.sources.grown_datasets import checksum_of_rows, find_earlier
 from dsio.sources.interface import Plan, Reading, Request, Tick, Unit
 from dsio.sources.python_rows import row_batches
 from dsio.storage.checksums import digest
@@ -45,6 +46,10 @@ class Data:
 
     def inputs(self) -> list[str]:
         return [self.stamp] if self.is_known_again else []
+
+    def stored_rows(self, name: str) -> Split | None:
+        """Return the rows of one of its inputs, if they are those of a dataset on storage."""
+        return None
 
     def in_stored_order(self) -> "Data":
         """For a job that can put the rows back in order. Their ids then say where each belongs."""
@@ -184,14 +189,16 @@ class DataFeed(Feed):
         names = dict.fromkeys(f"{split}:{name}" for split, data in self._splits.items() for name in data.inputs())
         return Spilled.of(map(Input, names))
 
-    def base_names(self, inputs: Spilled[Input]) -> Spilled[str]:
-        generated = [data for data in self._splits.values() if isinstance(data, Generated)]
-        shallow = [Input(data.shallow_name(name)) for data in generated for name in data.inputs()]
-        return super().base_names(Spilled.of([*inputs, *shallow]))
+    def _stored_rows(self, url: str) -> Split | None:
+        split, _, name = url.partition(":")
+        return self._splits[split].stored_rows(name)
 
-    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input]) -> Recognised:
+    def describe(self, inputs: Spilled[Input]) -> dict[str, str]:
+        return {found.url: checksum_of_rows(rows) for found in inputs if (rows := self._stored_rows(found.url))}
+
+    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input], purpose: Comparison) -> Recognised:
         by_url = {(record.url, record.stamp): record for record in recorded}
-        by_name, same = {record.url: record for record in by_url.values()}, []
+        by_name, same, others = {record.url: record for record in by_url.values()}, [], []
         for url in (found.url for found in inputs):
             split, _, name = url.partition(":")
             data, record = self._splits[split], by_name.get(url)
@@ -201,16 +208,40 @@ class DataFeed(Feed):
                 record = of_format_1 or by_name.get(f"{split}:{data.shallow_name(name)}")
             if record:
                 same.append((url, record))
-        return Recognised(Spilled.of(same))
+            else:
+                others.append(url)
+        known = self._recognise_stored(others, list(by_name.values())) if purpose is Comparison.APPEND else Recognised()
+        return replace(known, same=Spilled.of(same))
+
+    def _recognise_stored(self, unknown: list[str], records: list[Input]) -> Recognised:
+        """Find the stored datasets that went in from another folder, or before they grew or changed."""
+        known, moved, changed = Recognised(), [], []
+        for url in unknown:
+            split, rows = url.partition(":")[0], self._stored_rows(url)
+            earlier = rows and find_earlier(rows, [it for it in records if it.url.startswith(f"{split}:")])
+            if not (rows and earlier):
+                continue
+            record, count = earlier
+            if count == len(rows.rows):
+                moved.append((url, record))
+            elif count is None or self._splits[split].scattered_rows:
+                changed.append((url, record))
+            else:
+                known.grown.append((url, record))
+                known.first_new_rows[url] = count
+        return replace(known, moved=Spilled.of(moved), changed=Spilled.of(changed))
+
+    def label(self, url: str) -> str:
+        rows = self._stored_rows(url) if url.partition(":")[0] in self._splits else None
+        return f"the split {rows.name or 'train'} of {rows.folder}" if rows else url
 
     def plan(self, request: Request) -> Plan:
-        units = [
-            (_ScatteredUnit if data.scattered_rows else DataUnit)(
-                split, piece.weight, piece.input, piece.start, piece.stop
-            )
-            for split, data in self._splits.items()
-            for piece in data.pieces(request)
-            if f"{split}:{piece.input}" not in request.skip.as_set
-        ]
+        units = []
+        for split, data in self._splits.items():
+            for piece in data.pieces(request):
+                url, kind = f"{split}:{piece.input}", _ScatteredUnit if data.scattered_rows else DataUnit
+                first = request.first_new_rows.get(url, 0)
+                if url not in request.skip.as_set and not (first and piece.stop <= first):
+                    units.append(kind(split, piece.weight, piece.input, max(piece.start, first), piece.stop))
         inputs = [found.url for found in self.discover(None, request.tick) if found.url not in request.skip.as_set]
         return Plan(units, inputs, splits=list(self._splits), shared=dict(self._splits))

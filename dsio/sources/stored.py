@@ -47,6 +47,9 @@ class _Joined(Data):
     def inputs(self) -> list[str]:
         return list(self._parts)
 
+    def stored_rows(self, name: str) -> Split | None:
+        return self._parts[name].stored_rows(name) if name in self._parts else None
+
     def pieces(self, request: Request) -> Iterable[Piece]:
         return [piece for part in self._parts.values() for piece in part.pieces(request)]
 

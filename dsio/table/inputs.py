@@ -11,7 +11,7 @@ from dsio.storage.checksums import digest
 from dsio.storage.spilled import Spilled, batched, pack, unpack
 from dsio.table import layout
 from dsio.table.files import read_checked, write_checked
-from dsio.table.records import Input, InputList, Intake
+from dsio.table.records import ANY_NAME, Input, InputList, Intake
 
 _MOST_INLINE = 4096
 _A_LIST = 2**15
@@ -26,8 +26,11 @@ def urls_of(inputs: Spilled[Input]) -> Spilled[str]:
 
 
 def erased_url(url: str) -> str:
-    """Return what a record holds in place of the URL of a file whose rows were deleted."""
-    return url if url.startswith(ERASED) else ERASED + digest(urls.identity(url))
+    """Return what a record holds in place of the URL of a file whose rows were deleted.
+
+    It has a digest of the URL, and one of the file's own name, by which a copy in another folder is found.
+    """
+    return url if url.startswith(ERASED) else f"{ERASED}{digest(urls.identity(url))}/{digest(urls.base_name(url))}"
 
 
 def erased(record: Input) -> Input:
@@ -42,9 +45,8 @@ def with_inputs(
 
     def write(numbered: tuple[int, list[Input]]) -> InputList:
         number, some = numbered
-        names = [found.base_name for found in some]
         file = write_checked(folder, layout.input_list_name(attempt, number), pack(some))
-        return InputList(file, len(some), (min(names), max(names)))
+        return InputList(file, len(some), ANY_NAME)
 
     if count <= _MOST_INLINE:
         return msgspec.structs.replace(intake, inputs=list(inputs))

@@ -49,6 +49,7 @@ class Split:
     folder: Folder | None = None  # where relative media paths lie
     version: int | None = None  # of the dsio dataset in `folder`
     bases: list["Split"] = field(default_factory=list)  # that it was combined from
+    name: str = ""  # of the split in `folder`
 
     def stored(self) -> list["Split"]:
         """The splits whose own shards hold its rows."""
@@ -97,6 +98,7 @@ def _open_snapshot(snapshot: Snapshot) -> Opened:
             info=shape.info,
             folder=folder,
             version=snapshot.number,
+            name=name,
         )
         for name, split in snapshot.version.splits.items()
     }
@@ -127,7 +129,7 @@ def _open_hf_split(folder: Folder, prefix: str) -> Split:
         if len(indices) and not 0 <= indices.min() <= indices.max() < len(rows):
             raise DatasetError(f"the indices of {folder}/{prefix} name rows that it does not have")
         rows = rows.select(indices)
-    return Split(rows, digest([state, stamps]), kept_info(info), folder)
+    return Split(rows, digest([state, stamps]), kept_info(info), folder, name=prefix.removesuffix("/"))
 
 
 def _listed_rows(folder: Folder, prefix: str, listed: list[Any], described: Columns | None) -> tuple[Rows, list[str]]:

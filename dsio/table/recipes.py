@@ -1,10 +1,138 @@
-"""A dataset's recipe: the options that prepared its rows, as plain data."""
+"""A recipe is the options that prepared a dataset's rows, as plain data.
 
+Its keys are the options' Python names, and its values are what `dsio.convert` takes for them. An option at its default
+is absent. Code appears only by its name, which is never imported.
+"""
+
+import shlex
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from dsio.table.lineage import is_save_in_place, lineage
+from dsio.table.recorded_commands import UNKNOWN, recipe_from_command
 from dsio.table.snapshot import Snapshot
 
+Recipe = dict[str, Any]
 
-def recipe_of(snapshot: Snapshot) -> dict[str, Any]:
-    """Return the recipe, keyed by the options' Python names. An option that was not given is absent."""
-    return snapshot.version.shape.recipe or {}
+# These say how the files of one particular source are read.
+READING = (
+    "kind", "drop_labels", "key_at", "file_column", "encoding", "metadata", "media_root", "delimiter", "header",
+    "quotes", "pair", "label_depth", "config",
+)  # fmt: skip
+# An append takes these over from the dataset.
+PREPARING = (
+    "filters", "columns", "rename", "features", "segment", "keep_together", "image", "audio", "video", "probe",
+    "check_media", "dedupe", "holdout", "holdout_by", "shuffle", "media", "shard_size",
+)  # fmt: skip
+USER_CODE = ("map", "batch_size", "steps")
+OPTIONS = (*READING, "split", *PREPARING, *USER_CODE)
+# Only a job's own recipe has this key. It holds a digest of each module and variable that the user's code depends on.
+DEPENDENCIES = "dependencies"
+
+# These hold for all rows from the moment that one command gives them.
+_LASTING = ("dedupe", "holdout", "holdout_by")
+_SET_BY_SAVE_IN_PLACE = ("image", "audio", "video", "probe", "shuffle", "media", "shard_size", *_LASTING)
+_FLAGS = {"filters": "--filter", "steps": "--step"}
+_REPEATED = ("filters", "steps", "metadata", "media_root", "file_column")
+
+
+def recipe_of(snapshot: Snapshot) -> Recipe:
+    """Return the dataset's recipe. Where dsio 0.1 stored the version, it is derived from the recorded commands."""
+    if (stored := snapshot.version.shape.recipe) is not None:
+        return stored
+    ancestors = []
+    for version in lineage(snapshot.folder, snapshot.number):
+        ancestors.append(version)
+        if version.shape.recipe is not None:
+            break
+    recipe: Recipe = {}
+    for version in reversed(ancestors):
+        if version.shape.recipe is not None:
+            recipe = version.shape.recipe
+        elif version.sole_job:
+            recipe = recipe_from_command(version, OPTIONS)
+        elif is_save_in_place(version):
+            recipe = after_save_in_place(recipe, recipe_from_command(version, OPTIONS))
+        elif version.operation.name == "append":
+            recipe = after_append(recipe, recipe_from_command(version, OPTIONS))
+    return recipe
+
+
+def after_append(recipe: Recipe, appended: Recipe) -> Recipe:
+    """Return the dataset's recipe after an append. Only a first dedupe or holdout outlasts its command."""
+    added = [name for name in _LASTING if name in appended and name not in recipe]
+    return recipe | {name: appended[name] for name in added if name != "holdout_by" or "holdout" in added}
+
+
+def after_save_in_place(recipe: Recipe, saved: Recipe) -> Recipe:
+    """Return the dataset's recipe after it was saved onto its own path.
+
+    The filter, the columns and the map of such a save see stored rows, and not those of a source, so they stay out.
+    """
+    if "holdout" in saved:
+        recipe = {name: value for name, value in recipe.items() if name != "holdout_by"}
+    changed = recipe | {name: saved[name] for name in _SET_BY_SAVE_IN_PLACE if name in saved}
+    if "features" in saved:
+        changed["features"] = recipe.get("features", {}) | saved["features"]
+    return changed
+
+
+def unknown_options(recipe: Recipe) -> list[str]:
+    """Return the options that were given, but whose values are not on record."""
+    return list(recipe.get(UNKNOWN, ()))
+
+
+def short_name(code: str) -> str:
+    """Return the last part of a map's or a step's name, which is the same for `module:name` and for the object."""
+    return code.replace(":", ".").rpartition(".")[2]
+
+
+def flag_of(name: str) -> str:
+    """Return the command line's flag for an option."""
+    return _FLAGS.get(name) or f"--{name.replace('_', '-')}"
+
+
+def spelled(name: str, value: Any) -> str:
+    """Return an option's value as the command line takes it. Of `features`, only the columns are named."""
+    if name == "holdout":
+        return ",".join(f"{split}={100 * share:g}%" for split, share in value.items())
+    if name == "features":
+        return f"for {', '.join(value)}"
+    if isinstance(value, Mapping):
+        return ",".join(f"{left}={right}" for left, right in value.items())
+    if isinstance(value, list):
+        return (" and " if name in _REPEATED else ",").join(map(str, value))
+    return "given" if value is True else str(value)
+
+
+def as_flags(recipe: Recipe, names: Iterable[str] = OPTIONS) -> str:
+    """Return these options of the recipe as words of a command line."""
+    words: list[str] = []
+    for name in names:
+        value, flag = recipe.get(name), flag_of(name)
+        if name in unknown_options(recipe):
+            words.append(f"{flag} (its value is not on record)")
+        elif value is True:
+            words.append(flag)
+        elif name == "features" and value:
+            words.append(f"{flag} ({spelled(name, value)})")
+        elif value is not None:
+            each = value if name in _REPEATED else [spelled(name, value)]
+            words += [f"{flag} {shlex.quote(text)}" for text in each]
+    return " ".join(words)
+
+
+def differences(before: Recipe, now: Recipe) -> list[str]:
+    """Describe each option in which two recipes differ, such as `--image was jpeg,max_side=256`."""
+    unknown = {*unknown_options(before), *unknown_options(now)}
+    return [
+        f"{flag_of(name)} was {spelled(name, before[name]) if name in before else 'not given'}"
+        for name in OPTIONS
+        if name not in unknown and before.get(name) != now.get(name)
+    ]
+
+
+def changed_dependencies(before: Recipe | None, now: Recipe) -> list[str]:
+    """Return the user's modules and variables that have changed between two runs of one job."""
+    old, new = (before or {}).get(DEPENDENCIES, {}), now.get(DEPENDENCIES, {})
+    return [name for name in new if old.get(name, new[name]) != new[name]]

@@ -11,7 +11,20 @@ import numpy as np
 import pytest
 
 import dsio
-from tests.support.build import UNIT, classes, numbered_tars, png, rows_of, run, samples, snapshot, tar, write
+from tests.support.build import (
+    UNIT,
+    classes,
+    jsonl,
+    numbered_tars,
+    png,
+    rejected_keys,
+    rows_of,
+    run,
+    samples,
+    snapshot,
+    tar,
+    write,
+)
 
 LOCAL = {"engine": "local"}
 
@@ -25,12 +38,16 @@ def tags(out):
 
 
 @pytest.mark.parametrize("shard_size", [UNIT, "500MB"])
-def test_a_rerun_that_drops_rows_says_so_first_and_tags_them(source, out, shard_size):
+def test_a_rerun_drops_rows_only_if_allowed_and_tags_them(source, out, shard_size):
     options = {"shard_size": shard_size, "filters": "cls != 6", "columns": ["cls"]}
     dsio.convert(numbered_tars(source, 3), out, **options)
     (source / "001.tar").unlink()
     numbered_tars(source, 1, first=3)
     before = snapshot(out)
+    for dry_run in (True, False):
+        with pytest.raises(dsio.SourceError, match=r"remove 4 of the 14 rows.*001\.tar.*--max-removed 4"):
+            dsio.convert(source, out, dry_run=dry_run, **options)
+    options["max_removed"] = 4
     words = said(dsio.convert(source, out, dry_run=True, **options))
     assert ("removes 4 rows" in words, "001.tar" in words, "auto-1" in words, snapshot(out)) == (
         True,
@@ -67,7 +84,7 @@ def test_a_changed_source_is_tagged_only_where_rows_go(source, out, name):
     )
     dsio.convert(source, out)
     change(source)
-    assert "up to 3 rows" in said(dsio.convert(source, out, dry_run=True))
+    assert ("up to 3 rows" in said(dsio.convert(source, out, dry_run=True, max_removed=3))) == (name != "touched")
     if lost:
         with pytest.raises(dsio.DsioError, match=f"would remove {lost} of the 3 rows"):
             dsio.convert(source, out, max_rejected=1, max_removed=lost - 1)
@@ -99,7 +116,7 @@ def test_labels_keep_their_numbers_but_not_in_a_cache_or_an_overwrite(source, ou
     dsio.convert(write(source, {f"{name}/0.png": png(0) for name in "bcd"}), out)
     cached()
     shutil.rmtree(source / "b")
-    dsio.convert(write(source, {"a/0.png": png(0)}), out)
+    dsio.convert(write(source, {"a/0.png": png(0)}), out, max_removed=1)
     assert labels(dsio.load_from_disk(out)["train"]) == (["b", "c", "d", "a"], [3, 1, 2])
     assert (labels(cached()), tags(next((tmp_path / "cache").iterdir()))) == ((["a", "c", "d"], [0, 1, 2]), [])
     dsio.convert(source, out, mode="overwrite")
@@ -151,14 +168,16 @@ def test_no_rerun_or_append_undoes_a_save_in_place(source, out, hf, way):
         report = dsio.convert(numbered_tars(source, 1, first=count - 1), out, mode=mode, max_rejected=1)
         assert classes(out) == list(range(3, 5 * count))
     assert (
-        "have been edited" in said(report),
+        "were edited" in said(report),
         "1 sample of the skipped sources had been rejected" in said(report),
     ) == (
         True,
         True,
     )
     assert "Samples: 18 read, 17 written, 0 filtered, 1 rejected" in run("info", out).stdout
-    dsio.convert(source, out, mode="overwrite", max_rejected=1)
+    with pytest.raises(dsio.DatasetError, match="save in place of version 2.*--discard-edits"):
+        dsio.convert(source, out, mode="overwrite", max_rejected=1)
+    dsio.convert(source, out, mode="overwrite", max_rejected=1, discard_edits=True)
     assert classes(out) == list(range(20))
 
 
@@ -202,7 +221,9 @@ def test_a_generator_with_a_shard_less_keeps_the_others_and_tags_that_one(out):
         yield from [{"n": shard}] * 2
 
     dsio.save_to_disk(dsio.generate(rows, [1, 2, 3]), out, **LOCAL)
-    report = dsio.save_to_disk(dsio.generate(rows, [2, 3]), out, **LOCAL)
+    with pytest.raises(dsio.SourceError, match="--max-removed 2"):
+        dsio.save_to_disk(dsio.generate(rows, [2, 3]), out, **LOCAL)
+    report = dsio.save_to_disk(dsio.generate(rows, [2, 3]), out, max_removed=2, **LOCAL)
     assert (report.units["reused"], "removes 2 rows" in said(report), tags(out)) == (2, True, ["auto-1"])
 
 
@@ -237,10 +258,10 @@ def test_a_rerun_of_an_unfinished_run_tries_again_what_the_map_raised_on(source,
     assert (report.units["converted"], rows_of(out)) == (1, [{"png": png(n), "cls": n} for n in range(15)])
 
 
-def test_an_overwrite_that_changes_the_format_by_default_says_so(out):
+def test_an_overwrite_keeps_the_format_unless_it_is_given(out):
     dsio.save_to_disk([{"n": 1}], out, format="parquet")
-    assert said(dsio.save_to_disk([{"n": 1}], out, format="parquet", mode="overwrite")) == ""
-    assert "was parquet and becomes arrow" in said(dsio.save_to_disk([{"n": 1}], out, mode="overwrite"))
+    assert dsio.save_to_disk([{"n": 2}], out, mode="overwrite").format == "parquet"
+    assert dsio.save_to_disk([{"n": 3}], out, mode="overwrite", format="arrow").format == "arrow"
 
 
 def test_an_overwrite_with_plain_rows_says_that_the_record_ends(source, out):
@@ -250,12 +271,16 @@ def test_an_overwrite_with_plain_rows_says_that_the_record_ends(source, out):
     assert said(dsio.save_to_disk(rows, out, mode="overwrite")) == ""
 
 
-def test_an_append_says_what_it_lacks(source, out):
-    dsio.convert(write(source, {"cat/0.png": png(0), "dog/1.png": png(1)}), out, filters="label >= 0")
-    words = said(dsio.convert(write(source, {"cat/2.png": png(2)}) / "cat", out, mode="append"))
-    assert ("no 'label'" in words, "folder above the classes" in words, "gave --filter" in words) == (True,) * 3
+def test_an_append_of_one_class_folder_is_refused_since_it_would_lose_the_label(source, out):
+    dsio.convert(write(source, {"cat/0.png": png(0), "dog/1.png": png(1)}), out)
+    before = snapshot(out)
+    with pytest.raises(dsio.SourceError, match="folder above the classes.*--drop-labels"):
+        dsio.convert(write(source, {"cat/2.png": png(2)}) / "cat", out, mode="append")
+    assert snapshot(out) == before
+    assert "no 'label'" in said(dsio.convert(source / "cat", out, mode="append", drop_labels=True))
     words = said(dsio.convert(write(source, {"cat/3.png": png(3)}), out, mode="append"))
     assert words == "skipped 3 source files that the dataset has already"
+    assert dsio.load_from_disk(out)["train"]["label"] == [0, 1, None, 0]
 
 
 def test_a_shard_is_the_same_as_a_numpy_number_or_a_path(out):
@@ -265,13 +290,6 @@ def test_a_shard_is_the_same_as_a_numpy_number_or_a_path(out):
     for shards in ([0, 1, "a/b"], [*np.arange(3), Path("a/b")]):
         dsio.save_to_disk(dsio.generate(rows, shards), out, mode="append", **LOCAL)
     assert dsio.load_from_disk(out)["shard"] == ["0", "1", "a/b", "2"]
-
-
-def test_appending_a_dataset_that_has_grown_warns(out, tmp_path):
-    for number in range(2):
-        dsio.save_to_disk([{"n": number}], tmp_path / "growing", mode="append")
-        report = dsio.load_from_disk(tmp_path / "growing").save_to_disk(out, mode="append")
-        assert ("now there twice" in said(report)) == bool(number)
 
 
 def test_another_file_with_the_same_name_size_and_time_is_taken_in(tmp_path, out):
@@ -310,3 +328,73 @@ def test_a_rerun_names_a_file_that_is_gone_and_whose_rows_it_leaves(source, out,
     assert "no longer" not in " ".join(dsio.convert(source, out).warnings)
     (source / "c.png").unlink()
     assert f"no longer has 1 file, such as {source}/c.png" in " ".join(dsio.convert(source, out).warnings)
+
+
+def test_a_rerun_may_lose_a_file_that_gave_no_row(source, out):
+    dsio.convert(write(numbered_tars(source, 1), {"bad.tar": tar({"a.json": "{"})}), out, max_rejected=1)
+    (source / "bad.tar").unlink()
+    dsio.convert(source, out)
+    assert (classes(out), tags(out), rejected_keys(out)) == (list(range(5)), [], [])
+
+
+def test_a_rerun_that_lost_a_caption_is_refused(source, out):
+    dsio.convert(write(source, {"a.png": png(0), "a.txt": "one", "b.png": png(1), "b.txt": "two"}), out)
+    (source / "b.txt").unlink()
+    before = snapshot(out)
+    for dry_run in (True, False):
+        with pytest.raises(dsio.SourceError, match=r"b\.txt.*--max-removed"):
+            dsio.convert(source, out, dry_run=dry_run)
+    assert snapshot(out) == before
+
+
+def test_a_rerun_keeps_the_only_copy_of_what_a_later_append_dropped(source, out, tmp_path):
+    dsio.convert(write(source, {"a.jsonl": jsonl([{"n": 1}, {"n": 2}])}), out, dedupe="n")
+    dsio.save_to_disk([{"n": 2}, {"n": 3}], out, mode="append")
+    with pytest.raises(dsio.SourceError, match="dropped duplicates.*--max-removed 1"):
+        dsio.convert(write(source, {"a.jsonl": jsonl([{"n": 1}])}), out, dedupe="n")
+    assert dsio.load_from_disk(out)["train"]["n"] == [1, 2, 3]
+
+
+EDITS = {
+    "update": lambda out: dsio.update(out, table={"cls": [1], "note": ["x"]}, on="cls"),
+    "delete": lambda out: dsio.delete(out, where="cls == 1"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_overwrite_undoes_an_edit_only_if_told_to(source, out, edit):
+    dsio.convert(numbered_tars(source, 1), out)
+    EDITS[edit](out)
+    dsio.convert(numbered_tars(source, 1, first=1), out, mode="append")
+    dsio.compact(out)
+    before = snapshot(out)
+    for flags in ([], ["--dry-run"]):
+        result = run("convert", source, out, "--overwrite", *flags)
+        assert (result.returncode, f"the {edit} of version 2" in result.stderr) == (1, True)
+    assert snapshot(out) == before
+    assert run("convert", source, out, "--overwrite", "--discard-edits").returncode == 0
+    dsio.convert(source, out, mode="overwrite", columns=["cls"])
+    assert rows_of(out) == [{"cls": n} for n in range(10)]
+
+
+def test_an_overwrite_needs_no_flag_where_it_undoes_nothing(source, out):
+    dsio.convert(numbered_tars(source, 2), out, shard_size=UNIT)
+    dsio.tag(out, "clean")
+    EDITS["update"](out)
+    dsio.restore(out, "clean")
+    dsio.compact(out)
+    dsio.load_from_disk(out).save_to_disk(out, mode="overwrite", format="parquet")
+    dsio.convert(source, out, mode="overwrite", filters="cls < 2")
+    assert classes(out) == [0, 1]
+
+
+@pytest.mark.parametrize("library", ["dsio", "hugging face"])
+@pytest.mark.parametrize("change", [*EDITS, "append"])
+def test_a_stale_save_in_place_is_refused(out, hf, library, change):
+    dsio.save_to_disk([{"cls": n} for n in range(3)], out)
+    loaded = (dsio if library == "dsio" else hf).load_from_disk(str(out)).select([0, 1])
+    EDITS.get(change, lambda out: dsio.save_to_disk([{"cls": 9}], out, mode="append"))(out)
+    before = snapshot(out)
+    with pytest.raises(dsio.DatasetError, match="has changed since"):
+        dsio.save_to_disk(loaded, out, mode="overwrite")
+    assert snapshot(out) == before

@@ -75,3 +75,10 @@ class Request:
         """The size within `max_side`. Nothing is enlarged."""
         scale = min(1, (self.max_side or max(width, height)) / max(width, height))
         return max(1, round(width * scale)), max(1, round(height * scale))
+
+    def as_text(self) -> str:
+        """Return the shortest text that `parse` reads as this request."""
+        defaults = vars(Request(self.format))
+        given = {name: value for name, value in vars(self).items() if value != defaults[name]}
+        switches = ("mono", "stereo", "first_frame")
+        return ",".join([self.format, *(name if name in switches else f"{name}={given[name]}" for name in given)])

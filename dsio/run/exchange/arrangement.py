@@ -1,5 +1,6 @@
 """What the options ask for beyond single rows."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -35,6 +36,16 @@ def parse_holdout(given: Any) -> Shares:
     if round(sum(shares.values()), 9) >= 1:
         raise OptionError(f"--holdout {given} leaves nothing in {DEFAULT}; it takes shares such as 1%, and no counts")
     return tuple(shares.items())
+
+
+def in_standard_order(shares: Shares) -> Shares:
+    """Put validation first, then test, then the others by name. The order decides which rows each split draws."""
+    return tuple(sorted(shares, key=lambda share: (share[0] != "validation", share[0] != "test", share[0])))
+
+
+def are_same_shares(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
+    """Return whether two holdouts give each split the same share, in whatever order and spelling."""
+    return first.keys() == second.keys() and all(math.isclose(first[split], second[split]) for split in first)
 
 
 @dataclass(frozen=True)
@@ -75,9 +86,9 @@ class Arrangement:
             left -= share
         return targets
 
-    def with_held_out(self, splits: list[str]) -> list[str]:
-        """The splits of the dataset, for those of a source."""
-        if self.holdout and DEFAULT not in splits:
+    def with_held_out(self, splits: list[str], needs_train: bool) -> list[str]:
+        """Return the splits of the dataset, for those of a source."""
+        if self.holdout and DEFAULT not in splits and needs_train:
             raise OptionError(
                 f"--holdout moves rows out of {DEFAULT}, and the source has only {', '.join(splits)}. "
                 f"Give only the part for training as the source, with --split {DEFAULT}"

@@ -1,7 +1,7 @@
 """What the readers of tables have in common."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -32,7 +32,7 @@ class Chunk:
 
 def origin_in(file: SourceFile, noun: str) -> Origin:
     """For ids that number a table's lines or rows."""
-    return Origin.within(file.place, noun, file.input_url)
+    return replace(Origin.within(file.place, noun, file.input_url), table=file.input_url)
 
 
 class TableReader:

@@ -32,7 +32,12 @@ _LARGE_SHARE = 1 / 6  # the driver looks into larger tars, so into five at most
 
 def is_tar(file: SourceFile) -> bool:
     """By its name."""
-    return _TAR_NAME.search(file.name) is not None
+    return is_tar_name(file.name)
+
+
+def is_tar_name(name: str) -> bool:
+    """Return whether a file of this name is a tar, compressed or not."""
+    return _TAR_NAME.search(name) is not None
 
 
 def tar_stem(file: SourceFile) -> str:

@@ -1,0 +1,115 @@
+"""Reading what `decide` needs to know about a dataset, and about the source's files."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+from dsio.errors import DatasetError
+from dsio.run.decision import (
+    DamagedRecordsError,
+)
+from dsio.sources.feed import Comparison, Feed, Recognised
+from dsio.storage.spilled import Spilled
+from dsio.table import recipes, versions
+from dsio.table.files import not_whole, whole_groups
+from dsio.table.inputs import ERASED, read_inputs, url_of, urls_of
+from dsio.table.lineage import edits_in
+from dsio.table.recipes import Recipe
+from dsio.table.records import Fragment, Input, Intake
+from dsio.table.snapshot import Snapshot
+
+
+class StoredDataset:
+    """The facts about a dataset that `decide` asks for. Each is read when it is first needed."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.folder = snapshot, snapshot.folder
+        self.name, self.number, self.sole_job = str(snapshot.folder), snapshot.number, snapshot.version.sole_job
+
+    @contextmanager
+    def _reading_records(self) -> Iterator[None]:
+        try:
+            yield
+        except DatasetError as error:
+            damaged = DamagedRecordsError(str(error).partition(". ")[0])  # the first sentence names the file
+            damaged.way_out = versions.way_out(self.folder, self.number)
+            raise damaged from None
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return recipes.recipe_of(self.snapshot)
+
+    @cached_property
+    def edits(self) -> list[str]:
+        return edits_in(self.folder, self.number)
+
+    @cached_property
+    def intakes(self) -> list[Intake]:
+        with self._reading_records():
+            return self.snapshot.intakes()
+
+    @cached_property
+    def inputs(self) -> list[Spilled[Input]]:
+        intakes = self.intakes
+        with self._reading_records():
+            return read_inputs(self.folder, intakes)
+
+    @cached_property
+    def fragments(self) -> dict[str, list[Fragment]]:
+        with self._reading_records():
+            return {split: self.snapshot.fragments(split) for split in self.snapshot.version.splits}
+
+    def check_records(self) -> None:
+        _ = self.fragments, self.inputs
+
+    def damaged_shard(self) -> str | None:
+        shards = (part.shard for listed in self.fragments.values() for it in listed for part in it.parts())
+        return min(not_whole(self.folder, shards), default=None)
+
+    def damaged_intakes(self, positions: Sequence[int]) -> list[int]:
+        by_unit = defaultdict(list)
+        for fragment in (fragment for listed in self.fragments.values() for fragment in listed):
+            by_unit[fragment.unit].append(fragment)
+        intakes = [self.intakes[position] for position in positions]
+        groups = [([it for unit in intake.units for it in by_unit[unit.id]], intake.files()) for intake in intakes]
+        return [n for n, is_whole in zip(positions, whole_groups(self.folder, groups), strict=True) if not is_whole]
+
+
+class ListedInputs:
+    """The feed's inputs, which `decide` has compared with a dataset's records."""
+
+    def __init__(self, feed: Feed, inputs: Spilled[Input], dataset: StoredDataset, is_cache: bool) -> None:
+        self._feed, self._inputs, self._dataset, self._is_cache = feed, inputs, dataset, is_cache
+        self._own: dict[int, Recognised] = {}
+
+    def label(self, url: str) -> str:
+        return self._feed.label(url)
+
+    def compared_with(self, positions: Sequence[int]) -> Recognised:
+        """A file that belongs to one of the other intakes is no copy of what these have."""
+        every, wanted = self._dataset.inputs, set(positions)
+        recorded = Spilled.joined([every[position] for position in positions])
+        if not recorded:
+            return Recognised()
+        elsewhere = Spilled.joined([inputs for position, inputs in enumerate(every) if position not in wanted])
+        inputs = self._inputs.without(urls_of(elsewhere).without(urls_of(recorded)), url_of)
+        return self._feed.recognise(inputs, recorded, Comparison.APPEND)
+
+    def compared_with_own(self, position: int) -> Recognised:
+        if position not in self._own:
+            purpose = Comparison.CACHE if self._is_cache else Comparison.RERUN
+            self._own[position] = self._feed.recognise(self._inputs, self._dataset.inputs[position], purpose)
+        return self._own[position]
+
+    def intakes_with(self, recorded_urls: Sequence[str]) -> list[int]:
+        wanted = Spilled.of(recorded_urls, str)
+        return [position for position, inputs in enumerate(self._dataset.inputs) if inputs.among(wanted, url_of)]
+
+    def gone_from(self, position: int) -> Spilled[Input]:
+        """Return the records of an intake's files that the source no longer has, under any name."""
+        recorded = self._dataset.inputs[position].where(lambda record: not record.url.startswith(ERASED))
+        return recorded.without(self.compared_with_own(position).recorded_urls, url_of)
+
+    def lacking_from(self, position: int) -> str | None:
+        return min(urls_of(self.gone_from(position)), default=None)

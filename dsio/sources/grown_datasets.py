@@ -1,0 +1,114 @@
+"""Knowing the rows of a stored dataset again: the same ones, those that it had before it grew, or changed ones."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dsio.errors import DatasetError
+from dsio.features import schema
+from dsio.sources import row_digests
+from dsio.sources.contents import fields_of
+from dsio.storage.checksums import digest
+from dsio.table import versions
+from dsio.table.opening import Split
+from dsio.table.records import Input, Version
+
+_KEEP_ROWS_IN_PLACE = ("append", "compact")
+
+
+def _is_whole(split: Split) -> bool:
+    positions = split.rows.positions
+    return isinstance(positions, range) and positions == range(split.rows.shards.count)
+
+
+def _content(split: Split) -> str:
+    """Name these rows in whichever folder they lie."""
+    return replace(split, folder=None).stamp or ""
+
+
+def _origin(split: Split) -> str:
+    return digest([str(split.folder), split.name])
+
+
+def _is_small(split: Split) -> bool:
+    return len(split.rows) * split.rows.row_bytes <= row_digests.MOST_BYTES
+
+
+def checksum_of_rows(split: Split) -> str:
+    """Return what a dataset records about stored rows that it takes in."""
+    if split.folder is None:
+        return ""
+    fields = [f"shards:{_content(split)}", *([f"from:{_origin(split)}"] if _is_whole(split) else [])]
+    if _is_small(split):
+        fields.append(f"rows:{row_digests.row_digest(split.rows.chunks())}")
+    return " ".join(fields)
+
+
+def _as_of(split: Split, version: Version, newest: Version) -> Split | None:
+    """Return these rows and columns as an older version had them, if the rows that it lacked all come last."""
+    if (stored := version.splits.get(split.name)) is None:
+        return None
+    positions, names = split.rows.positions, split.rows.names
+    if isinstance(positions, range) and positions.step > 0:
+        positions = range(positions.start, min(positions.stop, stored.rows), positions.step)
+    else:
+        positions = positions[: np.count_nonzero(np.asarray(positions) < stored.rows)]
+        if len(positions) and np.max(positions) >= stored.rows:
+            return None
+    if names == tuple(schema.loads(newest.shape.features)):
+        names = tuple(schema.loads(version.shape.features))
+    return replace(split, fingerprint=stored.fingerprint, rows=replace(split.rows, positions=positions, names=names))
+
+
+def _earlier_states(split: Split) -> Iterator[tuple[Split, bool]]:
+    """Yield the split as each older version had it, newest first, and whether it has only grown since."""
+    folder, has_only_grown = split.folder, True
+    if folder is None or not split.version:
+        return
+    snapshots = folder.overlapped(lambda number: versions.read(folder, number), range(split.version, 0, -1))
+    newest = None
+    for snapshot in snapshots:
+        if snapshot is None:
+            return
+        if newest and (earlier := _as_of(split, snapshot.version, newest)):
+            yield earlier, has_only_grown
+        newest = newest or snapshot.version
+        has_only_grown &= snapshot.version.operation.name in _KEEP_ROWS_IN_PLACE
+
+
+def find_earlier(split: Split, records: Sequence[Input]) -> tuple[Input, int | None] | None:
+    """Find the record of these rows, or of an earlier state of them, among the records of one split.
+
+    Returns it with the number of rows that it accounts for, which is None if they have changed.
+    """
+    if split.folder is None or not records:
+        return None
+    by_content = {record.url.partition(":")[2]: record for record in records}
+    by_content |= {fields_of(record)["shards"]: record for record in records if "shards" in fields_of(record)}
+    if record := by_content.get(_content(split)):
+        return record, len(split.rows)
+    earlier = None
+    for state, has_only_grown in _earlier_states(split):
+        earlier = by_content.get(state.stamp or "") or by_content.get(_content(state))
+        if earlier and has_only_grown:
+            return earlier, len(state.rows)
+        if earlier:
+            break
+    if _is_whole(split):
+        earlier = next((it for it in reversed(records) if fields_of(it).get("from") == _origin(split)), earlier)
+    if (count := _rows_in_common(split, latest := earlier or records[-1])) is not None:
+        return latest, count
+    return (earlier, None) if earlier else None
+
+
+def _rows_in_common(split: Split, record: Input) -> int | None:
+    """Return the record's number of rows, if those are the split's first rows."""
+    if not (expected := fields_of(record).get("rows")):
+        return None
+    count = int(expected.partition(":")[0])
+    try:
+        is_start = 0 < count <= len(split.rows) and row_digests.row_digest(split.rows.chunks(), count) == expected
+    except DatasetError:  # the conversion reports the damage
+        return None
+    return count if is_start else None

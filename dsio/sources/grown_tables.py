@@ -1,0 +1,129 @@
+"""Telling whether a table has only gained rows at its end since it went into a dataset, and where those begin."""
+
+import io
+import re
+from contextlib import suppress
+from itertools import islice
+
+import xxhash
+
+from dsio.errors import DsioError
+from dsio.features.media.encoded import DISK
+from dsio.sources import row_digests
+from dsio.sources.columns import ColumnBuilder, Offer
+from dsio.sources.contents import checksum_of_bytes, fields_of, hash_start
+from dsio.sources.files import SourceFile, SourceFiles
+from dsio.sources.interface import Notes, Reading, SourceOptions
+from dsio.sources.streams import Stretch
+from dsio.sources.table.formats import read_table, table_format
+from dsio.sources.table.json_readers import has_lines
+from dsio.sources.table.text import content_name, file_encoding, open_bytes, open_text, packing_of
+from dsio.storage import Storage, urls
+from dsio.table.records import Input
+
+_COLUMNAR = ("parquet", "arrow")
+_TAIL_BYTES = 256
+_END_OF_ARRAY = re.compile(rb"\s*\]\s*\}?\s*\Z")  # the array may be the last value of an object
+_MOST_UNPACKED = 8 * row_digests.MOST_BYTES
+
+
+def needs_description(name: str) -> bool:
+    """Return whether rows can be added to such a table without its old bytes staying at its start."""
+    is_packed, format = content_name(name) != name, table_format(name)
+    return format is not None and (format in _COLUMNAR or is_packed or urls.extension(name) == "json")
+
+
+def _reading(storage: Storage, options: SourceOptions) -> Reading:
+    return Reading(options, SourceFiles(storage.options, {}, DISK), ColumnBuilder(Offer()), Notes())
+
+
+def _is_json_array(reading: Reading, file: SourceFile) -> bool:
+    return table_format(file.name) == "json" and not has_lines(reading, file)
+
+
+def _row_digest(reading: Reading, file: SourceFile, most_rows: int | None = None) -> str:
+    return row_digests.row_digest((batch.columns for batch in read_table(reading, file)), most_rows)
+
+
+def _content(reading: Reading, file: SourceFile) -> bytes:
+    with open_bytes(reading, file) as stream:
+        return stream.read(_MOST_UNPACKED)
+
+
+def _closing_bytes(content: bytes) -> bytes:
+    found = _END_OF_ARRAY.search(content[-_TAIL_BYTES:])
+    return found[0] if found else b""
+
+
+def describe_table(storage: Storage, options: SourceOptions, file: SourceFile) -> str:
+    """Return the fields of a checksum by which `first_new_row` will know the table's present rows.
+
+    A table on a store has no checksum of its bytes yet, so that is among them.
+    """
+    reading = _reading(storage, options)
+    with suppress(DsioError):  # its job has rejected what cannot be read, and a later change is then no growth
+        if urls.is_local(file.url):
+            return _description(reading, file)
+        content = storage.read(file.url)
+        reading.files.hold(file.url, content)
+        return f"{checksum_of_bytes(memoryview(content))} {_description(reading, file)}".strip()
+    return ""
+
+
+def _description(reading: Reading, file: SourceFile) -> str:
+    if needs_description(file.name):
+        if table_format(file.name) in _COLUMNAR:
+            return f"rows:{_row_digest(reading, file)}"
+        is_array = _is_json_array(reading, file)
+        if (is_array or packing_of(file)) and len(content := _content(reading, file)) < _MOST_UNPACKED:
+            start = content.removesuffix(_closing_bytes(content)) if is_array else content
+            return f"text:{len(start)}:{xxhash.xxh3_64_hexdigest(start)}"
+    return ""
+
+
+def first_new_row(storage: Storage, options: SourceOptions, file: SourceFile, record: Input) -> int | None:
+    """Return the number of the first line or row that the record lacks, or None if the old rows have changed."""
+    fields, reading = fields_of(record), _reading(storage, options)
+    with suppress(DsioError):
+        if "rows" in fields:
+            count = int(fields["rows"].partition(":")[0])
+            return count if _row_digest(reading, file, count) == fields["rows"] else None
+        if "text" in fields:
+            length, _, expected = fields["text"].partition(":")
+            return _after_text(reading, file, int(length), expected)
+        if "all" in fields and file.size > record.size and table_format(file.name) not in (None, *_COLUMNAR):
+            return _after_text(reading, file, record.size, fields["all"])
+    return None
+
+
+def _after_text(reading: Reading, file: SourceFile, length: int, expected: str) -> int | None:
+    with open_bytes(reading, file) as stream:
+        if hash_start(stream, length) != expected:
+            return None
+    return _after_items(reading, file, length) if _is_json_array(reading, file) else _after_lines(reading, file, length)
+
+
+def _after_items(reading: Reading, file: SourceFile, length: int) -> int | None:
+    """Count the items of the array as it was. They are numbered from 0."""
+    content = _content(reading, file)
+    start, rest = content[:length], content[length:].lstrip()
+    if not (start.endswith(b"[") or rest.startswith((b",", b"]"))):
+        return None
+    old = start + _closing_bytes(content)
+    as_it_was = SourceFile(f"{file.url}/as it was", len(old), "", content_name(file.name))
+    reading.files.hold(as_it_was.url, old)
+    return sum(map(len, read_table(reading, as_it_was)))
+
+
+def _after_lines(reading: Reading, file: SourceFile, length: int) -> int | None:
+    """Count the lines of the text as it was. They are numbered from 1."""
+    encoding, count, last = file_encoding(reading, file), 0, "\n"
+    start = io.BufferedReader(Stretch(open_bytes(reading, file), 0, length))
+    with io.TextIOWrapper(start, encoding, errors="replace", newline="") as lines:
+        for line in lines:
+            count, last = count + 1, line
+    if not last.endswith(("\n", "\r")):  # so the new text might have made the last line longer
+        with open_text(reading, file, encoding) as lines:
+            if next(islice(lines, count - 1, None), "").rstrip("\r\n") != last.removeprefix("\ufeff"):
+                return None
+    return count + 1

@@ -1,0 +1,61 @@
+"""A digest of a table's first rows, which does not depend on how they are cut into batches or files."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from dsio.features import columnar
+from dsio.storage.checksums import digest
+
+MOST_BYTES = 2**26  # of the tables and datasets that one job reads a second time to take such digests
+
+_Hashers = defaultdict[tuple[str, ...], "xxhash.xxh3_64"]
+
+
+def row_digest(chunks: Iterable[Mapping[str, pa.Array]], most_rows: int | None = None) -> str:
+    """Return `COUNT:DIGEST` for all rows of these chunks of columns, or for the first `most_rows`."""
+    hashers: _Hashers = defaultdict(xxhash.xxh3_64)
+    count = 0
+    for chunk in chunks:
+        rows = min(map(len, chunk.values()), default=0)
+        rows = rows if most_rows is None else min(rows, most_rows - count)
+        for name, column in chunk.items() if rows else ():
+            _update(hashers, (name,), column.slice(0, rows))
+        count += rows
+        if count == most_rows:
+            break
+    return f"{count}:{digest(sorted((path, hasher.hexdigest()) for path, hasher in hashers.items()))}"
+
+
+def _update(hashers: _Hashers, path: tuple[str, ...], array: pa.Array) -> None:
+    """Each part of a column has a hasher of its own, so that it does not matter where a chunk ends."""
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    hashers[*path, "valid"].update(columnar.to_mask(array.is_valid()).tobytes())
+    array, kind = array.drop_null(), array.type
+    if pa.types.is_null(kind):
+        return
+    if pa.types.is_struct(kind):
+        for name, field in columnar.fields_of(array).items():
+            _update(hashers, (*path, "field", name), field)
+    elif pa.types.is_nested(kind):
+        _update(hashers, (*path, "lengths"), pc.list_value_length(array).cast(pa.int64()))
+        _update(hashers, (*path, "items"), array.flatten())
+    elif pa.types.is_boolean(kind):
+        _update(hashers, (*path, "bits"), array.cast(pa.uint8()))
+    elif pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
+        width = kind.byte_width
+        values = array.buffers()[1].slice(array.offset * width, len(array) * width) if len(array) else b""
+        hashers[*path, "values"].update(values)
+    else:
+        array = array.cast(pa.large_binary())
+        lengths = pc.binary_length(array)
+        _update(hashers, (*path, "lengths"), lengths)
+        size = pc.sum(lengths).as_py()
+        start = memoryview(array.buffers()[1]).cast("q")[array.offset] if size else 0
+        hashers[*path, "values"].update(array.buffers()[2].slice(start, size) if size else b"")

@@ -1,0 +1,48 @@
+"""Finding the versions that a dataset's present rows descend from."""
+
+from collections.abc import Iterator
+
+from dsio.storage import Folder
+from dsio.table import versions
+from dsio.table.records import Version
+
+_EDITS = ("update", "delete")
+_CHANGE_ROWS = ("filters", "map", "steps")
+
+
+def is_save_in_place(version: Version) -> bool:
+    """Return whether a loaded dataset was saved onto its own path. Any other overwrite has a `sole_job`."""
+    return version.operation.name == "overwrite" and not version.sole_job
+
+
+def lineage(folder: Folder, number: int) -> Iterator[Version]:
+    """Yield this version and its ancestors, newest first, up to the one whose job made all rows from its source.
+
+    A restore is replaced by the version that it brought back. Commits that cannot be read are left out.
+    """
+    wanted = number
+    for snapshot in folder.overlapped(lambda it: versions.read(folder, it), range(number, 0, -1)):
+        if snapshot is None or snapshot.number > wanted:
+            continue
+        version = snapshot.version
+        if version.operation.name == "restore":
+            wanted = int(version.operation.options["version"])
+            continue
+        yield version
+        if version.sole_job:
+            return
+
+
+def edits_in(folder: Folder, number: int) -> list[str]:
+    """Describe each edit that this version holds and that its sources lack, newest first."""
+    edits = []
+    later: Version | None = None
+    for version in lineage(folder, number):
+        if later and is_save_in_place(later):
+            has_steps = any(name in later.operation.options for name in _CHANGE_ROWS)
+            if has_steps or later.rows < version.rows:
+                edits.append(f"the save in place of version {later.number}")
+        if version.operation.name in _EDITS:
+            edits.append(f"the {version.operation.name} of version {version.number}")
+        later = version
+    return edits
