@@ -11,8 +11,8 @@ from dsio.errors import Misfit, SourceError
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.hints import table_flags, without_img2dataset_sidecars
 from dsio.sources.interface import Reading
-from dsio.sources.side_files import is_harmless, unreadable_format
-from dsio.sources.splits import split_of_folder, words_in
+from dsio.sources.side_files import is_harmless, is_unfinished_download, unreadable_format
+from dsio.sources.splits import split_of_folder, split_of_tar, words_in
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.text import open_bytes
 from dsio.storage.spilled import Spilled
@@ -22,12 +22,16 @@ _MOST_OPENED = 64
 _SAMPLE_BYTES = 2**15
 _LINES_JUDGED = 100
 _LARGEST_SETTINGS = 2**16  # a larger JSON file is data
+_SMALLEST_DATA = 2**20  # of files in an unknown format
+_CLOSED_ARCHIVES = ("7z", "rar")
+_TRANSCRIPTION_SUFFIXES = ("md", "tex", "html")  # documents, unless they lie beside media of the same names
 _TEXT_SUFFIXES = ("txt", "json", "lst", "list", "text", "dat")
 _ANNOTATION_WORD = re.compile(
     r"(train|test|val)(val|list|ing)?|valid(ation)?|splits?|labels?|anno\w*|captions?|transcri\w+|gt|(ground)?truth"
     r"|b?box(es)?|landmarks?|keypoints?"
 )
 _LIST_OF_CLASSES = re.compile(r"class|categor|synset|label_?(map|name|list)|id2label|label2id|^labels\.", re.IGNORECASE)
+_PACKED_SPLIT = "a split that is not unpacked"
 _SEPARATORS = re.compile(r"""[\s,;|"'\\/#:=<>\[\]{}]+""")
 _CHECKSUM_LINE = re.compile(r"[0-9a-fA-F]{32,128} [ *]\S|(MD5|SHA\d+) \(")
 
@@ -118,6 +122,9 @@ def _what_it_is(sample: _Sample, mentions: _Mentions, tables_are_data: bool) -> 
     words = words_in(file.name.rpartition(".")[0] or file.name)
     if _CHECKSUM_LINE.match(sample.text):
         return None
+    if suffix(file) in _CLOSED_ARCHIVES:
+        is_lacking = mentions.folders and split_of_tar(file.name) not in {None, *map(split_of_tar, mentions.folders)}
+        return _PACKED_SPLIT if is_lacking else None
     if suffix(file) == "xml" and re.search(r"<annotations?\b", sample.text):
         return "Pascal VOC or CVAT annotations in XML"
     if '"supervisions"' in sample.text or '"recording_id"' in sample.text:
@@ -147,9 +154,22 @@ def _refusal(file: SourceFile, what: str, advice: str, plain: str | None) -> Sou
 def check_no_unreadable_format(files: Iterable[SourceFile], plain: str | None) -> None:
     """Refuse the first file whose name shows a format of data or annotations that dsio cannot read."""
     for file in files:
+        if is_unfinished_download(file):
+            raise _refusal(file, "an unfinished download", "Let the download finish.", plain)
         if (what := unreadable_format(file)) and not is_harmless(file):
             advice = "dsio has no reader for that: write it as a table, or write a source of your own. "
             raise _refusal(file, what, advice, plain)
+
+
+def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], plain: str) -> None:
+    """Refuse if the files that are read are tiny beside those of an unknown format, and so only describe them."""
+    size, largest = 0, None
+    for file in unread:
+        if not (is_harmless(file) or table_format(file.name) or suffix(file) in _CLOSED_ARCHIVES):
+            size, largest = size + file.size, file if largest is None or file.size > largest.size else largest
+    if largest and size > _SMALLEST_DATA and size > 10 * sum(file.size for file in read):
+        advice = "If a table names such files, give it as --metadata, with --file-column NAME."
+        raise _refusal(largest, "the data, in a format that dsio cannot read", advice, plain)
 
 
 def check_no_annotations(
@@ -163,12 +183,18 @@ def check_no_annotations(
     suspects = without_img2dataset_sidecars(unread).where(lambda file: not is_harmless(file))
     check_no_unreadable_format(suspects, plain)
     samples = [_Sample.of(reading, file) for file in _some_of_each_kind(suspects)]
-    mentions = _Mentions(samples, media if samples else ())
+    named_only = _some_of_each_kind(file for file in unread if suffix(file) in _TRANSCRIPTION_SUFFIXES)
+    documents = [_Sample(file, "", []) for file in named_only]
+    mentions = _Mentions(samples + documents, media if samples or len(documents) > 1 else ())
     found = [(sample.file, what) for sample in samples if (what := _what_it_is(sample, mentions, tables_are_data))]
+    if len(transcriptions := list(filter(mentions.share_a_stem_with, documents))) > 1:
+        found.append((transcriptions[0].file, "a media file's annotation"))
     if not found:
         return
     file, what = found[0]
-    if not mentions.folders:
+    if what == _PACKED_SPLIT:
+        advice = "Unpack it first."
+    elif not mentions.folders:
         advice = "To take it in, name the tables as the source, or convert it with its own --split and --append. "
     elif flags := table_flags(reading, [table for table, _ in found], file, mentions.stems):
         advice = f"To use it, give {flags}. "

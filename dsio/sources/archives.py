@@ -13,7 +13,7 @@ from dsio.sources.interface import Request
 from dsio.sources.side_files import is_harmless
 from dsio.sources.splits import split_of_tar
 from dsio.sources.streams import Unpacked
-from dsio.sources.table.formats import is_metadata, table_format
+from dsio.sources.table.formats import is_metadata
 from dsio.sources.tar import is_tar, tar_stem
 from dsio.sources.tar.headers import BLOCK, Kind
 from dsio.sources.tar.index import read_index
@@ -149,7 +149,7 @@ def open_archives(request: Request, with_tars: bool, keeps_apart: bool = False) 
             passed_over.append(member)
         elif (other := found.setdefault(member.url, member)) is not member:
             is_same = other.size == member.size and (other.archive is None or _have_one_checksum(other, member))
-            is_other_annotation = other.size != member.size and table_format(member.name) and not is_harmless(member)
+            is_other_annotation = other.size != member.size and not is_harmless(member)
             if is_other_annotation or (not is_same and (suffix(member) in KINDS or is_metadata(member))):
                 raise SourceError(
                     f"{other.input_url} and {member.input_url} give two different files the name {member.name}; "

@@ -19,6 +19,7 @@ from dsio.sources.columns import ColumnBuilder
 from dsio.sources.json_column import parse_each, parse_json, read_objects
 from dsio.sources.text_values import as_declared, as_integers
 from dsio.sources.unpacking import UNPACKERS
+from dsio.sources.unusable import EMPTY_MEDIA
 
 _TEXT = ("txt", "text", "transcript")
 _INTEGER = ("cls", "cls2", "index", "inx", "id")
@@ -87,6 +88,9 @@ def read_field(
     if declared_family == "binary":
         return columns.from_arrow(name, data, Value("binary"), faults)
     if kind := declared if isinstance(declared, File) else _media_kind(columns, name, data):
+        if extension in KINDS:
+            empty = pc.indices_nonzero(pc.equal(pc.binary_length(data), 0))
+            faults |= dict.fromkeys(empty.to_pylist(), Fault(EMPTY_MEDIA, "it is empty"))
         return columns.from_arrow(name, columnar.make_media(data, paths()), kind, faults)
     if extension in _PARSERS and declared_family != "string":
         return _parsed(columns, name, data, faults)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Request
 
-_NUMBERED = re.compile(r"(.*[-_./]|)(\d{2,})[-_]of[-_](\d{2,})[^/]*")
+_NUMBERED = re.compile(r"(.*[-_./]|)(\d+)[-_]of[-_](\d+)[^/]*")
 
 
 def check_no_shard_is_missing(request: Request, files: Iterable[SourceFile], plain: str) -> None:

@@ -38,21 +38,37 @@ _HARMLESS_SUFFIXES = frozenset(
     "md rst pdf doc docx rtf tex bib cff html htm url "  # noqa: SIM905
     "py pyc ipynb sh bat ps1 pl r m js ts c cpp h java lua css toml ini cfg conf lock log "
     "md5 sha1 sha256 sha512 sfv crc sig asc torrent idx index "
-    "xmp aae thm bak tmp cache ckpt safetensors onnx".split()
+    "xmp aae thm arw cr2 cr3 dng nef orf raf rw2 bak tmp cache ckpt safetensors onnx".split()
 )
-_HARMLESS_NAME = re.compile(
-    r"read_?me|licen[cs]|copying|copyright|citation|change_?log|checksum|(md5|sha\d*)(sums?)?\b|sample_?submission"
-    r"|^(notice|authors|contributors|credits|attribution|acknowledg|terms|requirements|makefile|dockerfile|thumbs\.db"
-    r"|dataset[-_](infos?|dict|metadata)\.json|(config|state|sizes|shardindex|_info|package)\.json|.*croissant"
-    r"|(model|weights|checkpoint)\b|_(success|committed|started|(common_)?metadata$))",
+# A text whose name holds one of these words is about the download. A table has to have no other word in its name.
+_ABOUT_THE_DOWNLOAD = re.compile(
+    r"read_?me|licen[cs](es?|ing)(?!.?plate)|copying|copyright|citation|change_?log|checksums?|(md5|sha\d*)(sums?)?\b"
+    r"|^(notice|authors|contributors|credits|attributions?|acknowledge?ments?|terms|requirements|makefile|dockerfile)",
     re.IGNORECASE,
 )
+_STRUCTURED_SUFFIXES = ("csv", "tsv", "json", "jsonl", "parquet", "xml")
+_MADE_BY_A_TOOL = re.compile(
+    r"sample_?submission|croissant|^(thumbs\.db|dataset[-_](infos?|dict|metadata)\.json"
+    r"|(config|state|sizes|shardindex|_info|package)\.json|(model|weights|checkpoint)\b"
+    r"|_(success|committed|started|(common_)?metadata$))",
+    re.IGNORECASE,
+)
+_UNFINISHED_SUFFIXES = ("part", "partial", "crdownload", "incomplete", "aria2")
 
 
 def is_harmless(file: SourceFile) -> bool:
     """Tell whether the file cannot hold annotations: a README, a licence, a script, a checksum list and the like."""
     name = posixpath.basename(file.name)
-    return file.size <= 0 or suffix(file) in _HARMLESS_SUFFIXES or bool(_HARMLESS_NAME.search(name))
+    if file.size <= 0 or suffix(file) in _HARMLESS_SUFFIXES or _MADE_BY_A_TOOL.search(name):
+        return True
+    if suffix(file) in _STRUCTURED_SUFFIXES:
+        return bool(_ABOUT_THE_DOWNLOAD.fullmatch(name.partition(".")[0]))
+    return bool(_ABOUT_THE_DOWNLOAD.search(name))
+
+
+def is_unfinished_download(file: SourceFile) -> bool:
+    """Tell whether the file has the extension that a browser or a download tool gives it until it is whole."""
+    return suffix(file) in _UNFINISHED_SUFFIXES
 
 
 def is_illustration(file: SourceFile) -> bool:

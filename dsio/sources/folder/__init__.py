@@ -9,7 +9,7 @@ from dsio.sources.folder.layout import Layout, split_of
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.pairs import plan_pairs
-from dsio.sources.folder.placing import finds_splits, with_split_folders
+from dsio.sources.folder.placing import check_each_split_has_rows, finds_splits, with_split_folders
 from dsio.sources.folder.split_folders import split_in
 from dsio.sources.folder.survey import plan_described
 from dsio.sources.given import given_tables
@@ -86,6 +86,8 @@ class FolderSource(Source):
             if not (tables or request.is_plain):
                 _check_metadata_is_all(request, folder)
             plan = plan_described(request, folder, _manifests(request, folder, tables), known=())
+            if not (tables or request.skip or request.reading.streaming or plan.counts.filtered):
+                check_each_split_has_rows(request, folder, plan.splits)
         else:
             self.uses, self.title = ("encoding", "drop_labels", "label_depth"), "a folder of media, with no table"
             plan = plan_media(request, folder)

@@ -14,7 +14,7 @@ from dsio.errors import Misfit, OptionError
 from dsio.features import columnar
 from dsio.features.media.kinds import column_name
 from dsio.features.types import NULL, ClassLabel
-from dsio.sources.annotations import check_no_annotations
+from dsio.sources.annotations import check_is_the_data, check_no_annotations
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
 from dsio.sources.fields import read_field
 from dsio.sources.files import SourceFile, folder_of, suffix
@@ -28,6 +28,7 @@ from dsio.sources.splits import in_usual_order
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.text import decoded
 from dsio.sources.text_values import as_declared
+from dsio.sources.unusable import fault_of_file
 from dsio.storage.spilled import Index, Spilled
 
 LABEL = "label"
@@ -62,11 +63,7 @@ class MediaUnit(Unit, frozen=True, gc=False):
             weights += [file.size if file else 0 for file in column]
         for start, stop in spans(weights, BATCH_BYTES):
             files = media[start:stop]
-            faults = {
-                row: Fault("missing file", "it is a link that leads nowhere")
-                for row, file in enumerate(files)
-                if file.size < 0
-            }
+            faults = {row: fault for row, file in enumerate(files) if (fault := fault_of_file(file))}
             columns = self._media_columns(reading, files, faults)
             for kind in kinds:
                 columns[kind] = _read_sidecars(reading, kind, beside[kind][start:stop], faults)
@@ -132,6 +129,7 @@ def _check_is_understood(request: Request, layout: Layout, unread: Spilled[Sourc
             tables = tables.without(layout.media.map(_stem, str), _stem).among(request.skip, attrgetter("input_url"))
             unread = Spilled.joined([unread, tables])
         check_no_annotations(request.reading, unread, map(attrgetter("name"), layout.media), "--kind folder")
+        check_is_the_data(layout.media, unread, "--kind folder")
     if not options.label_depth:
         check_no_masks(request, layout)
     if labels.doubt:

@@ -21,6 +21,7 @@ from dsio.sources.interface import Reading, Unit
 from dsio.sources.splits import DEFAULT
 from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
 from dsio.sources.table.reader import Chunk, Position
+from dsio.sources.unusable import fault_of_file
 from dsio.storage import urls
 
 TOP = "top folder"  # in a plan's `shared`: the source's own URL
@@ -151,7 +152,9 @@ def _with_media(
 
     def locate(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
         named = Named.look_up(index, manifest, path, names, rows)
-        found = [files[0].url if len(files) == 1 and files[0].size >= 0 else None for files in named.candidates]
+        found = [
+            files[0].url if len(files) == 1 and not fault_of_file(files[0]) else None for files in named.candidates
+        ]
         if None in found:
             is_lost = np.array([url is None for url in found])[named.which]
             for row, cell in zip(named.rows[is_lost].tolist(), named.which[is_lost].tolist(), strict=True):

@@ -14,6 +14,7 @@ from dsio.sources.folder.layout import Layout
 from dsio.sources.folder.split_folders import find_split_folders, split_in
 from dsio.sources.interface import Plan, Reading, Request, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder
+from dsio.sources.unusable import fault_of_file
 
 _KINDS = "kinds of the pair"  # in a plan's `shared`
 
@@ -40,8 +41,8 @@ def _row(sample: Sample) -> dict[str, Any] | Fault:
     for files in sample.values():
         if len(files) > 1:
             return Fault("ambiguous path", f"{files[0].name} and {files[1].name} have one stem")
-        if files[0].size < 0:
-            return Fault("missing file", f"{files[0].name} is a link that leads nowhere")
+        if fault := fault_of_file(files[0]):
+            return fault
     return {column: files[0].url for column, files in sample.items()}
 
 

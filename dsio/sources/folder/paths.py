@@ -13,6 +13,7 @@ from dsio.sources.files import UNPACKED, SourceFile
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.splits import split_of_tar
 from dsio.sources.table.formats import is_metadata
+from dsio.sources.unusable import fault_of_file
 from dsio.storage import urls
 
 _ABSOLUTE = re.compile(r"/|~/|[A-Za-z][A-Za-z0-9+.-]*:/")
@@ -136,6 +137,8 @@ class FileIndex:
     def why_not_found(self, manifest: Manifest, cell: str, candidates: list[SourceFile]) -> Fault:
         if len(candidates) > 1:
             return Fault("ambiguous path", f"{cell} could be {' or '.join(_names_apart(candidates[:5]))}")
+        if candidates and (fault := fault_of_file(candidates[0])):
+            return fault
         path = cell.strip().replace("\\", "/")
         if urls.is_web(path):
             advice = "dsio fetches no URL that a table names; download them first, with img2dataset"

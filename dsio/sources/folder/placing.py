@@ -1,8 +1,11 @@
 """Putting each folder of media into its split, and refusing where that would merge splits or lose one."""
 
+from collections.abc import Collection
+
 from dsio.errors import SourceError
 from dsio.sources.files import Part, SourceFile, folder_of
 from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.split_folders import SplitFolders, find_split_folders, split_in
 from dsio.sources.interface import Request
 from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
@@ -41,6 +44,16 @@ def _check_each_split_is_described(request: Request, layout: Layout, found: Spli
         )
 
 
+def check_each_split_has_rows(request: Request, layout: Layout, with_rows: Collection[str]) -> None:
+    """Refuse a split folder of which the metadata files name no media."""
+    for folder, split in layout.split_folders.splits.items() if layout.split_folders else ():
+        if split not in with_rows:
+            request.refuse_unless_plain(
+                f"no row of {layout.metadata[0].name} names a file in {folder}, so that split is left out",
+                "Convert it alone with its own --split and --append; to go without it, give --kind folder",
+            )
+
+
 def _of_described(request: Request, layout: Layout) -> SplitFolders | None:
     """Return the split folders of media that tables describe. Media that no row names does not matter there."""
     found = find_split_folders(layout.folders)
@@ -75,6 +88,7 @@ def with_split_folders(request: Request, layout: Layout, is_described: bool) -> 
             layout = Layout(layout.files.where(lambda file: file not in illustrations.as_set), request.reading.files)
             found = find_split_folders(layout.folders)
         if found and found.unplaced:
+            check_no_masks(request, layout)  # which would be the better explanation
             _refuse_unplaced(request, found, is_described=False)
             found = None
     if not (found or is_described) and len(zips := layout.zips_named_for_splits()) > 1:

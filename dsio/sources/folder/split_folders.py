@@ -73,10 +73,11 @@ def _own_name(name: str) -> str:
     return re.sub(r"\W+", "_", name)
 
 
-def _splits_among(names: set[str]) -> dict[str, str]:
+def _splits_among(names: set[str], are_all_folders: bool) -> dict[str, str]:
     """Return the split of each of these sibling folders that is one.
 
-    A class may be called `train`, `bullet_train` or `Val_Kilmer`, so one such name is not enough.
+    A class may be called `train`, `bullet_train` or `Val_Kilmer`, so one such name is not enough. `are_all_folders`
+    says that these folders hold all media and have one parent, so that a lone `test` among them is no class.
     """
     parsed = {name: found for name in sorted(names) if (found := _parse(name))}
     by_pattern = defaultdict[tuple[str, ...], set[str]](set)
@@ -84,7 +85,8 @@ def _splits_among(names: set[str]) -> dict[str, str]:
         by_pattern[found.rest].add(found.split)
     patterns = {rest for rest, splits in by_pattern.items() if len(splits) > 1}
     are_all_splits = len(parsed) == len(names) and len({found.split for found in parsed.values()}) > 1
-    if not (patterns or are_all_splits or (len(names) > 1 and any(found.is_held_out for found in parsed.values()))):
+    has_held_out = (len(names) > 1 or are_all_folders) and any(found.is_held_out for found in parsed.values())
+    if not (patterns or are_all_splits or has_held_out):
         return {}
     # Two sets for testing keep their own names, and so does `seg_pred` beside `seg_train` and `seg_test`.
     counts = Counter(found.split for found in parsed.values())
@@ -105,7 +107,9 @@ def find_split_folders(folders: Collection[str]) -> SplitFolders | None:
     paths = {folder: folder.split("/") for folder in folders if folder}
     for depth in range(max(map(len, paths.values()), default=0)):
         names = {parts[depth] for parts in paths.values() if depth < len(parts)}
-        by_name = _splits_among(names)
+        parents = {tuple(parts[:depth]) for parts in paths.values()}
+        are_all_folders = len(parents) == 1 and all(depth < len(parts) for parts in paths.values())
+        by_name = _splits_among(names, are_all_folders and "" not in folders)
         if not by_name and depth == 0 and all(map(split_of_folder, names)):
             by_name = {name: str(split_of_folder(name)) for name in names}
         if by_name:

@@ -129,15 +129,14 @@ class _Join:
         """An instance gets what a later file says of the same id, such as its keypoints."""
         found: dict[str, Any] = {"captions": [], "objects": []}
         earlier: dict[tuple[str, str], tuple[int, dict[str, Any]]] = {}
+        details: list[dict[str, Any] | None] = []  # the further keys of each caption
         for file, item in self._items(entries):
             if "segments_info" in item:  # panoptic, whose segments follow
                 found["mask_name"] = f"{self.mask_folder}{item.get('file_name')}"
                 continue
             if "caption" in item and "bbox" not in item:
                 found["captions"].append(item["caption"])
-                self.faults["are captions with further keys, which are left out"] += bool(
-                    item.keys() - {"id", "caption"}
-                )
+                details.append({key: value for key, value in item.items() if key not in ("id", "caption")} or None)
                 continue
             item["category"] = self.categories[file].get(_id(item.get("category_id")), item.get("category"))
             self.faults["have a category that is not listed, which is null"] += (
@@ -148,7 +147,7 @@ class _Join:
                 found["objects"].append(item)
             else:
                 same |= {key: value for key, value in item.items() if key not in same}
-        return found
+        return found | {"caption_details": details} if any(details) else found
 
     def rows(self) -> Iterator[dict[str, Any]]:
         entries = np.frombuffer(self.entries, np.int64).reshape(-1, 4)

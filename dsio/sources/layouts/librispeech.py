@@ -12,6 +12,7 @@ from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, Reading, Request, Source, Unit
 from dsio.sources.table.text import file_encoding, open_text
+from dsio.sources.unusable import fault_of_file
 from dsio.storage import urls
 
 _TRANSCRIPT = re.compile(r"(?:^|/)(\d+)-(\d+)\.trans\.txt$")
@@ -38,7 +39,7 @@ def _rows(reading: Reading, transcript: SourceFile, clips: list[SourceFile]) -> 
                 yield Fault("missing file", f"there is no sound for {stem!r:.80}")
                 continue
             row = {"audio": by_stem[stem].url, "id": stem, "text": "".join(text)}
-            yield row | {"speaker_id": speaker, "chapter_id": chapter}
+            yield fault_of_file(by_stem[stem]) or row | {"speaker_id": speaker, "chapter_id": chapter}
     if unnamed:
         reading.notes.ignored += len(unnamed)
         reading.notes.warn(

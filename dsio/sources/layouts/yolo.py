@@ -3,7 +3,7 @@
 import math
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from dsio.errors import Misfit, SourceError
@@ -12,10 +12,12 @@ from dsio.features.types import ClassLabel, Image
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.cards import read_yaml
 from dsio.sources.files import SourceFile, suffix
+from dsio.sources.folder.split_folders import split_in
 from dsio.sources.interface import Plan, Reading, Request, Source, Unit
 from dsio.sources.splits import in_usual_order, split_of_folder, split_of_tar
 from dsio.sources.table.formats import is_metadata
 from dsio.sources.table.text import decoded
+from dsio.sources.unusable import fault_of_file
 from dsio.storage import urls
 
 _NAME_LISTS = ("classes.txt", "obj.names")
@@ -59,7 +61,7 @@ class Pictures(Unit, frozen=True, gc=False):
                 try:
                     lines = decoded(reading, its[0], contents[its[0]]).splitlines() if its else []
                     objects = [_object(line, self.names, self.has_keypoints) for line in lines if line.strip(" \t\x1a")]
-                    yield {"image": image.url, "objects": objects}
+                    yield fault_of_file(image) or {"image": image.url, "objects": objects}
                 except Misfit as error:
                     yield Fault("malformed labels", f"{its[0].name}: {error}")
 
@@ -97,16 +99,60 @@ def _listed(request: Request, file: SourceFile, settings: dict[str, Any]) -> dic
     """The split of each folder that data.yaml names, and of each image in a list that it names; by their URLs."""
     splits: dict[str, str] = {}
     by_url, root = {it.url: it for it in request.files if suffix(it) == "txt"}, urls.parent(file.url)
+    below_root = str(settings.get("path") or "").lstrip("./")
     for key, given in settings.items():
         for path in (given if isinstance(given, list) else [given]) if split_of_folder(str(key)) and given else ():
-            url = f"{root}/{posixpath.normpath(str(path)).lstrip('./')}"
-            entries = [url]
+            relative = posixpath.normpath(str(path)).lstrip("./")
+            url = f"{root}/{relative}"
+            entries = [url, f"{root}/{posixpath.normpath(posixpath.join(below_root, relative))}"]
             if url in by_url:
                 request.reading.files.add([by_url[url]])
                 text = decoded(request.reading, by_url[url], request.reading.files.read(url))
                 entries += [f"{root}/{line.strip().lstrip('./')}" for line in text.splitlines()]
             splits = dict.fromkeys(entries, str(split_of_folder(key))) | splits
     return splits
+
+
+def _split_of(image: SourceFile, listed: dict[str, str]) -> str | None:
+    """Return the split that data.yaml gives the image or a folder above it, or else that its folders name."""
+    return split_in(listed, image.url) or split_of_tar(urls.parent(image.name))
+
+
+def _check_declared_splits(
+    request: Request, file: SourceFile, settings: dict[str, Any], found: Collection[str | None]
+) -> None:
+    """Refuse a declared split that has no images, if other images got no split. `found` has None for those."""
+    for key, given in settings.items():
+        if split_of_folder(str(key)) in (None, *found) or not given:
+            continue
+        if None in found and key != "train" and given != settings.get("train"):
+            request.refuse_unless_plain(
+                f"{file.name} declares {key} as {given}, which is not in the source, and some images are in no split",
+                "Correct its paths; to put those images in train, give --kind yolo",
+            )
+        elif key != "train" or None not in found:
+            message = f"{file.name} declares {key}, which has no images, or only those of another split; it is left out"
+            request.reading.notes.warn(f"declared {key}", message)
+
+
+def _check_all_are_listed(request: Request, file: SourceFile, listed: dict[str, str], train: list[SourceFile]) -> None:
+    """Refuse images that would join `train`, although data.yaml lists that split and leaves them out."""
+    unlisted = [image for image in train if not _split_of(image, listed)]
+    if unlisted and any(split_in(listed, image.url) for image in train):
+        request.refuse_unless_plain(
+            f"{unlisted[0].name} is in none of the splits that {file.name} declares",
+            "Add it to one; to put such images in train, give --kind yolo",
+        )
+
+
+def _check_labels_are_used(request: Request, texts: Iterable[SourceFile], used: Iterable[SourceFile]) -> None:
+    """Refuse if there are files of labels, and none belongs to an image."""
+    labels = [file for file in texts if "/labels/" in file.url and urls.base_name(file.name) not in _NAME_LISTS]
+    if labels and not any(suffix(file) == "txt" for file in used):
+        request.refuse_unless_plain(
+            f"no image has labels: {labels[0].name} needs an image of its stem in a folder called images",
+            "Rename the folder of images; to go without the labels, give --kind yolo",
+        )
 
 
 def _label_urls(image: SourceFile) -> list[str]:
@@ -135,9 +181,9 @@ class Yolo(Source):
             raise SourceError("YOLO's classes are named by a data.yaml or a classes.txt, and the source has neither")
         listed, texts = _listed(request, file, settings), {it.url: it for it in request.files if suffix(it) == "txt"}
         images = [it for it in request.files if kind_of(it.name) == Image()]
-        by_split = defaultdict[str, list[list[SourceFile]]](list)
+        by_split, found = defaultdict[str, list[list[SourceFile]]](list), set[str | None]()
         for image in filter(request.is_new, [it for it in images if "/images/" in it.url] or images):
-            split = listed.get(image.url) or listed.get(urls.parent(image.url)) or split_of_tar(urls.parent(image.name))
+            found.add(split := _split_of(image, listed))
             by_split[split or "train"].append([image, *[texts[url] for url in _label_urls(image) if url in texts][:1]])
         units = [
             Pictures(split, weight, by_split[split][run], _names(settings["names"]), "kpt_shape" in settings)
@@ -147,12 +193,10 @@ class Yolo(Source):
         used = [it for pictures in by_split.values() for picture in pictures for it in picture]
         lists = [texts[url] for url in listed if url in texts]
         plan = request.plan_of(units, [*used, file, *lists] if used else [])
-        declared = [key for key, given in settings.items() if split_of_folder(str(key)) and given]
-        if used and not (request.skip or request.reading.options.split):
-            plan.warnings += [
-                f"{file.name} declares {key}, which has no images, or only those of another split; it is left out"
-                for key in declared
-                if split_of_folder(key) not in by_split
-            ]
+        if used and not request.skip:
+            _check_labels_are_used(request, texts.values(), used)
+            if not request.reading.options.split:
+                _check_declared_splits(request, file, settings, found)
+                _check_all_are_listed(request, file, listed, [image for image, *_ in by_split.get("train", ())])
         plan.why_media_is_ignored = "outside the folders called images"
         return plan

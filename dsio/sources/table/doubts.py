@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from dsio.sources.annotations import check_no_annotations
+from dsio.sources.annotations import check_is_the_data, check_no_annotations
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import Request
 from dsio.sources.shards import check_no_shard_is_missing
@@ -101,7 +101,9 @@ def _check_nothing_is_left_out(request: Request, found: Repository) -> None:
         is_copy = table_format(file.name) not in formats and _without_format(file) in stems
         return file not in found.splits and not (is_copy and table_format(file.name))
 
-    check_no_annotations(request.reading, request.without_media.where(is_left_out), (), _PLAIN)
+    unread = request.without_media.where(is_left_out)
+    check_no_annotations(request.reading, unread, (), _PLAIN)
+    check_is_the_data(found.splits, unread, _PLAIN)
 
 
 def check_tables(request: Request, found: Repository, splits: Mapping[SourceFile, str]) -> None:

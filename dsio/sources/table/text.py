@@ -22,30 +22,23 @@ _BLOCK_CHARACTERS = 2**19
 _CHARACTERS_A_COLUMN = 2**13
 
 
-def encoding_of(reading: Reading, file: SourceFile, sample: bytes) -> str:
+def _encoding_of(reading: Reading, file: SourceFile, sample: bytes, is_whole: bool) -> str:
     """Return the encoding that the user gave, or else that of the sample. Raises `Misfit` if that is in doubt."""
     if reading.options.encoding:
         return reading.options.encoding
     from bs4.dammit import EncodingDetector  # slow to import
 
-    # The first candidate is the byte-order mark's encoding, or else that of chardetng, the detector in Firefox.
-    # The padding is valid in every encoding. Without it, the mark of an empty text is missed.
-    text = sample + b"\n\n"
-    found = next(EncodingDetector(text, user_encodings=[chardetng_py.detect(text, allow_utf8=True)]).encodings).lower()
+    # As in Firefox, a byte-order mark decides, or else chardetng. The padding lets the mark of an empty text be seen.
+    detector = chardetng_py.EncodingDetector()
+    detector.feed(sample, last=is_whole)
+    guess = detector.guess(tld=None, allow_utf8=True)
+    found = next(EncodingDetector(sample[:4] + b"\n\n", user_encodings=[guess]).encodings).lower()
     if found not in _CODECS:
         raise Misfit(f"it is not UTF-8, and may be {found}; name its encoding with --encoding")
     if _CODECS[found] == "cp1252":
         message = f"{urls.public(file.url)} is not valid UTF-8 and is read as cp1252; if that is wrong, give --encoding"
         reading.notes.warn("cp1252", message)
     return _CODECS[found]
-
-
-def _whole_characters(sample: bytes) -> bytes:
-    """Cut after a pair of ASCII bytes, where no character is cut in UTF-8 and UTF-16 alike."""
-    if len(sample) < _SAMPLE_BYTES:
-        return sample
-    ends = (end for end in range(len(sample), 0, -2) if sample[end - 2 : end].isascii())
-    return sample[: next(ends, None)]
 
 
 def content_name(name: str) -> str:
@@ -70,9 +63,9 @@ def open_bytes(reading: Reading, file: SourceFile) -> BinaryIO:
 def file_encoding(reading: Reading, file: SourceFile) -> str:
     """Return the encoding of a text file, judged from its start."""
     with open_bytes(reading, file) as raw:
-        sample = _whole_characters(raw.read(_SAMPLE_BYTES))
+        sample = raw.read(_SAMPLE_BYTES)
     try:
-        return encoding_of(reading, file, sample)
+        return _encoding_of(reading, file, sample, is_whole=len(sample) < _SAMPLE_BYTES)
     except Misfit as error:
         raise SourceError(f"cannot read {urls.public(file.url)}: {error}") from None
 
@@ -85,7 +78,7 @@ def decoded(reading: Reading, file: SourceFile, data: bytes | Misfit) -> str:
     """A small file's content as text. Raises `Misfit`, also the one that stands in for the content."""
     if isinstance(data, Misfit):
         raise data
-    encoding = encoding_of(reading, file, data)
+    encoding = _encoding_of(reading, file, data, is_whole=True)
     try:
         return data.decode(encoding).removeprefix("\ufeff")
     except UnicodeError as error:

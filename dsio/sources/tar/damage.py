@@ -21,7 +21,7 @@ class DamageCheck:
 
     def __init__(self, reading: Reading, file: SourceFile, start: int = 0) -> None:
         self._reading, self._notes, self._size, self._reached = reading, reading.notes, file.size, start
-        self.url = file.input_url
+        self.file, self.url = file, file.input_url
 
     def note(self, members: Members, samples: Samples) -> None:
         """Zeros between members are the end of one tar in `cat a.tar b.tar`, or else a hole where members were."""

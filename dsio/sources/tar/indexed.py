@@ -25,7 +25,7 @@ def index_samples(reading: Reading, file: IO[bytes], damage: DamageCheck) -> tup
     samples = group(follow_links(members), reading.options.key_at)
     damage.note(members, samples)
     inspect_names(samples, damage.url, reading, is_whole=True)
-    check_holds_no_split(reading, samples, damage.url)
+    check_holds_no_split(reading, samples, damage.file)
     return samples, end
 
 

@@ -9,6 +9,7 @@ from dsio.errors import SourceError
 from dsio.features.columnar import raw_bytes
 from dsio.features.media.kinds import KINDS, column_name
 from dsio.sources.fields import extension_of, is_typed
+from dsio.sources.files import SourceFile
 from dsio.sources.interface import Reading
 from dsio.sources.splits import split_of_tar
 from dsio.sources.tar.samples import Samples
@@ -41,16 +42,16 @@ def _dots_make_columns(samples: Samples, dotted: dict[str, int], is_whole: bool)
     return len(samples) > 1 and len(dotted) >= 8 and max(dotted.values()) <= max(1, len(samples) // 4)
 
 
-def check_holds_no_split(reading: Reading, samples: Samples, tar: str) -> None:
+def check_holds_no_split(reading: Reading, samples: Samples, tar: SourceFile) -> None:
     """Refuse a tar whose name gives no split, if it has a folder such as `test/`, whose rows would go into `train`."""
     options = reading.options
     if options.kind != "auto" or options.split or ord("/") not in raw_bytes(samples.keys)[0]:
         return
     held_out = samples.keys.filter(pc.match_substring_regex(samples.keys, _HELD_OUT_FOLDER))
-    if len(held_out) and not split_of_tar("/".join(tar.split("/")[-3:])):
+    if len(held_out) and not split_of_tar(tar.name):
         raise SourceError(
-            f"{tar} holds {held_out[0]}, but a folder inside a WebDataset sets no split. To read it as if it were "
-            "unpacked, give --kind folder; to put all of it in one split, --split NAME"
+            f"{tar.name} holds {held_out[0]}, but a folder inside a WebDataset sets no split. To read it as if it "
+            "were unpacked, give --kind folder; to put all of it in one split, --split NAME"
         )
 
 

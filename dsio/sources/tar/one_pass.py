@@ -58,7 +58,7 @@ class OnePass:
             self._damage.note(found.members, samples)
             if self._judges_names and not self._earlier_keys:
                 inspect_names(samples, url, self._reading, is_whole=bool(end) and self._is_whole_tar)
-            check_holds_no_split(self._reading, samples, url)
+            check_holds_no_split(self._reading, samples, self._damage.file)
             if end:
                 whole, resume = whole_samples(samples, end, usual_members), found.end
             else:

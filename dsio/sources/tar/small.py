@@ -55,12 +55,12 @@ def _together(reading: Reading, parts: Sequence[TarPart]) -> Iterator[Batch] | N
     firsts = np.flatnonzero(np.diff(samples.sample, prepend=-1))
     tar_of_sample = np.searchsorted(bounds, samples.members.headers[firsts], "right") - 1
     names = [file.input_url for file in files]
-    for name, (start, stop) in zip(
-        names, pairwise(np.searchsorted(tar_of_sample, np.arange(len(bounds)))), strict=True
+    for file, (start, stop) in zip(
+        files, pairwise(np.searchsorted(tar_of_sample, np.arange(len(bounds)))), strict=True
     ):
         its_samples = samples.slice(start, stop)
-        inspect_names(its_samples, name, reading, is_whole=True)
-        check_holds_no_split(reading, its_samples, name)
+        inspect_names(its_samples, file.input_url, reading, is_whole=True)
+        check_holds_no_split(reading, its_samples, file)
     reading.notes.ignored += len(samples.strays)
     reading.notes.bytes_read += len(data)
     return to_batches(reading.columns, pa.array(names).take(tar_of_sample), samples, data, samples.members.starts, {})
