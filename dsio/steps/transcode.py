@@ -145,7 +145,7 @@ class _Transcoder:
             return value
         if len(result[0]) > limits.VALUE_BYTES:
             return Fault("too large", f"{value} comes to over 2 GB when it is transcoded")
-        stem = posixpath.splitext(value.whole().path or "")[0]
+        stem = posixpath.splitext(urls.without_query(value.whole().path or ""))[0]
         stem = urls.base_name(stem) if value.data is None else stem
         start = f"_{value.segment.start:g}" if value.segment else ""
         return replace(value, data=result[0], path=f"{stem or 'media'}{start}.{result[1]}")

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 import dsio
-from tests.support.build import write
+from tests.support.build import png, write
 from tests.support.ffmpeg import HEIGHT, WIDTH, depth_video, pictures
 
 COLOUR_TAGS = ("pix_fmt", "color_range", "color_space", "color_transfer", "color_primaries")
@@ -152,6 +152,11 @@ class TestPictures:
         with Image.open(stored(name, data, image=f"{target},max_side=16,first_frame", rename=rename)) as image:
             assert (getattr(image, "n_frames", 1), image.convert("L").getpixel((8, 8))) == (1, 0)
 
+    def test_the_new_name_holds_nothing_of_a_urls_query(self, out):
+        value = {"bytes": png(1), "path": "https://example.org/a.png?key=secret.part"}
+        dsio.save_to_disk([{"image": value}], out, features={"image": dsio.Image()}, image="jpeg")
+        assert dsio.load_from_disk(out, decode=False)[0]["image"]["path"] == "https://example.org/a.jpg"
+
     def test_a_cameras_preview_is_no_page(self, stored):
         photo = Image.new("L", (32, 32), 200)
         photo.save(file := io.BytesIO(), "mpo", save_all=True, append_images=[Image.new("L", (8, 8))])
@@ -179,9 +184,9 @@ class TestPictures:
 
     def test_an_hdr_picture_is_not_passed_off_as_an_ordinary_one(self, stored, ffmpeg):
         plain, chunk = frames_file("png"), b"cICP" + bytes([9, 16, 0, 1])
-        png = plain[:33] + struct.pack(">I", 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + plain[33:]
+        tagged = plain[:33] + struct.pack(">I", 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + plain[33:]
         tags = "setparams=color_primaries=bt2020:color_trc=arib-std-b67:colorspace=bt2020nc"
         avif = ffmpeg.make("a.avif", f"{pictures(1)} -frames:v 1 -vf {tags} -cpu-used 8").read_bytes()
-        for name, data in (("a.png", png), ("a.avif", avif)):
+        for name, data in (("a.png", tagged), ("a.avif", avif)):
             with pytest.raises(dsio.DsioError, match=f"{name}: it is HDR"):
                 stored(name, data, image="jpeg")
