@@ -1,9 +1,8 @@
-"""Fitting the table of an update or a delete to the dataset: its column names, its types, its key and its nulls."""
+"""Fitting the table of an update or a delete to the dataset: its column names, its key and its nulls."""
 
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.api.table_reading import ReadTable, format_of, in_memory, is_data_frame, is_file, read_table
+from dsio.api.table_types import check_class_cells, types_to_read, with_integers
 from dsio.errors import BadSampleError, OptionError, SourceError, did_you_mean
 from dsio.features import columnar, types
 from dsio.features.columnar import Mask
-from dsio.features.merge import family, is_number
-from dsio.features.types import NULL, STRING, ClassLabel, Columns, Feature, File, Json, Value
+from dsio.features.types import Columns
 from dsio.options import Options
 from dsio.run.editing.keys import ExplicitNulls, KeyedTable, find_key
 from dsio.sizes import counted
@@ -24,44 +23,6 @@ from dsio.storage import Folder, urls
 from dsio.table.memory import MemoryShards
 from dsio.table.opening import open_dataset
 from dsio.table.rows import Rows
-
-
-def _is_number(feature: Feature) -> bool:
-    return isinstance(feature, Value) and is_number(feature.dtype)
-
-
-def _is_integer(feature: Feature) -> bool:
-    return isinstance(feature, Value) and "int" in feature.dtype
-
-
-def _type_of_cells(found: Feature, stored: Feature) -> Feature:
-    """Return the type to read CSV cells as that look like `found`, and go into a column of the type `stored`."""
-    if isinstance(stored, ClassLabel):
-        return STRING if any(name.isdigit() for name in stored.names) else found
-    may_widen = _is_number(found) and _is_integer(stored)
-    return found if may_widen or stored == NULL or types.holds(stored, File | Json) else stored
-
-
-def _type_of_key_cells(found: Feature, stored: Feature) -> Feature:
-    """Like `_type_of_cells`, for a key. One that cannot be a whole number is no bad row: it just matches nothing."""
-    return found if _is_integer(stored) else _type_of_cells(found, stored)
-
-
-def _type_of_json_values(found: Feature, stored: Feature) -> Feature:
-    """Return the type to read JSON values as. JSON has no times, so it writes them as text."""
-    is_time = isinstance(stored, Value) and family(stored.dtype) in ("date", "timestamp", "decimal")
-    return stored if is_time and found == STRING else found
-
-
-def _with_integers(values: pa.Table, features: Columns, stored: Columns) -> tuple[pa.Table, Columns]:
-    """Turn back into integers the columns of a DataFrame that pandas has made floats of, because they have gaps."""
-    columns, features = dict(zip(values.column_names, values.columns, strict=True)), dict(features)
-    for name, column in columns.items():
-        takes_integers = _is_integer(old := stored.get(name, NULL)) or isinstance(old, ClassLabel)
-        if takes_integers and column.null_count and pa.types.is_floating(column.type):
-            with suppress(pa.ArrowInvalid):  # it has fractions
-                columns[name], features[name] = column.cast(pa.int64()), Value("int64")
-    return pa.table(columns), features
 
 
 def _spellings(names: Iterable[str], paths: Collection[str], whose: str) -> dict[str, str]:
@@ -170,6 +131,12 @@ class _Reader:
         return [own.get(path, path) for path in on]
 
 
+def _respelled(read: ReadTable, paths: Columns, options: Options, whose: str) -> dict[str, str]:
+    """Return the dataset's spelling of the table's names, leaving out those that the user has asked for."""
+    chosen = {*options.rename.values(), *options.features} - paths.keys()
+    return _spellings((name for name in read.features if name not in chosen), paths, whose)
+
+
 def keyed_table(
     table: Any, on: Any, folder: Folder, options: Options, gives_values: bool, null: str | None = None
 ) -> KeyedTable:
@@ -183,27 +150,25 @@ def keyed_table(
         if new not in read.features:
             hint = did_you_mean(old, read.features)
             raise OptionError(f"--rename names {old!r}, which is no column of {reader.name}{hint}")
-    chosen = {*options.rename.values(), *options.features} - paths.keys()  # names that the user has asked for
-    spellings = _spellings(
-        (name for name in read.features if name not in chosen), paths if gives_values else on, reader.name
-    )
+    # A CSV's header is often typed by hand. Other tables have exact names, unless their key shows that they do not.
+    is_loose = gives_values and (format == "csv" or own_key != list(on))
+    spellings = _respelled(read, paths if is_loose else key, options, reader.name)
+    names = {name: spellings.get(name, name) for name in read.features if name != NULLS}
     wanted = paths | options.features if gives_values else key
-    declared: Columns = {}
-    for name, found in read.features.items():
-        if (path := spellings.get(name, name)) in wanted and format in ("csv", "json"):
-            rule = _type_of_json_values if format == "json" else _type_of_key_cells if path in on else _type_of_cells
-            if (feature := rule(found, wanted[path])) != found:
-                declared[name] = feature
-    if declared:
+    by_own_name = {name: wanted[path] for name, path in names.items() if path in wanted}
+    if declared := types_to_read(read.features, by_own_name, own_key, format):
         read = reader.read(own_key, declared)
-    features = {spellings.get(name, name): feature for name, feature in read.features.items() if name != NULLS}
-    nulls = ExplicitNulls(np.zeros(len(read.values), bool))
+    names = {name: spellings.get(name, name) for name in read.features if name != NULLS}
+    values = read.values.select(list(names)).rename_columns(list(names.values()))
+    features = {path: read.features[name] for name, path in names.items()}
+    if format in ("csv", "json") or is_data_frame(table):
+        values, features = with_integers(values, features, wanted)
+    nulls = ExplicitNulls(np.zeros(len(values), bool))
     if gives_values:
         nulls = _explicit_nulls(read, [options.rename, spellings], paths.keys() - set(on), reader.name)
-    values = read.values.select([name for name in read.features if name != NULLS]).rename_columns(list(features))
-    if is_data_frame(table):
-        values, features = _with_integers(values, features, paths)
     keyed = KeyedTable(reader.name, Rows.all(MemoryShards(values, features)), on, nulls, read.warnings)
     if gives_values:
         _check_has_keys(keyed, options, read.rejected)
+        if format == "csv":
+            check_class_cells(values.drop_columns(keyed.key_columns(features)), wanted, reader.name)
     return keyed

@@ -174,6 +174,13 @@ def test_new_media(source, out, media):
     assert_tidy(out)
 
 
+def test_new_media_gets_a_new_description(source, out):
+    dsio.convert(numbered_tars(source, 1), out, probe=True)
+    dsio.update(out, map=lambda row: row | {"png": row["png"].resize((4, 2))}, where="cls = 1")
+    dsio.update(out, table=[{"cls": 2, "png": None}, {"cls": 3, "png": png(0, side=6)}], on="cls")
+    assert [info and info["width"] for info in train(out)["png_info"]] == [8, 4, None, 6, 8]
+
+
 def test_bad_rows_keep_their_values(plain):
     def invert(row):
         return {"inverse": 1 / (row["cls"] - 6)}

@@ -1,6 +1,7 @@
 """What a table means to `dsio update --from`: gaps and nulls, structs, keys and headers."""
 
 import datetime
+import json
 
 import pandas as pd
 import pyarrow as pa
@@ -43,12 +44,13 @@ WITH_GAPS = [{"id": 0, "text": "new"}, {"id": 1, "score": 9}]
     [
         ("t.csv", "id,text,score\n0,new,\n1,,9\n"),
         ("t.tsv", 'id\ttext\tscore\r\n0\tnew\t \r\n1\t""\t9\r\n\t\t\r\n'),
+        ("t.csv", pd.DataFrame(WITH_GAPS).to_csv(index=False)),
         ("t.jsonl", jsonl(WITH_GAPS)),
         ("t.json", '[{"id": 0, "text": "new"}, {"id": 1, "score": 9}]'),
         WITH_GAPS,
         pd.DataFrame(WITH_GAPS),
     ],
-    ids=["csv", "tsv", "jsonl", "json", "rows", "pandas"],
+    ids=["csv", "tsv", "csv with 9.0", "jsonl", "json", "rows", "pandas"],
 )
 def test_what_a_table_lacks_stays_as_it_is(out, tmp_path, table):
     dsio.update(store(out, ROWS), table=given(tmp_path, table), on="id")
@@ -94,14 +96,16 @@ def test_nulls_follow_a_renamed_column(out, tmp_path):
     assert rows_in(out) == [ROWS[0] | {"text": None}, ROWS[1], ROWS[2] | {"text": "z"}]
 
 
-@pytest.mark.parametrize("as_file", [False, True])
+@pytest.mark.parametrize("form", ["rows", "jsonl", "csv"])
 @pytest.mark.parametrize("features", [{}, {"json": dsio.Json()}], ids=["struct", "json"])
-def test_structs_merge_field_by_field(out, tmp_path, features, as_file):
+def test_structs_merge_field_by_field(out, tmp_path, features, form):
     old = {"url": "u", "size": {"w": 1, "h": 2}, "tags": ["a", "b"]}
     store(out, [{"id": n, "json": old} for n in range(6)], features=features)
     changes = [{"size": {"w": 5}}, {"url": None, "tags": ["c"]}, {"size": None}, {}, None]
     table = [{"id": n, "json": change} for n, change in enumerate(changes)]
-    dsio.update(out, table=given(tmp_path, ("t.jsonl", jsonl(table))) if as_file else table, on="id")
+    cells = pd.DataFrame({"id": range(len(changes)), "json": map(json.dumps, changes)})
+    forms = {"rows": table, "jsonl": ("t.jsonl", jsonl(table)), "csv": ("t.csv", cells.to_csv(index=False))}
+    dsio.update(out, table=given(tmp_path, forms[form]), on="id", null="null" if form == "csv" else None)
     assert [row["json"] for row in rows_in(out)] == [
         old | {"size": {"w": 5, "h": 2}},
         old | {"url": None, "tags": ["c"]},
@@ -166,6 +170,24 @@ def test_a_header_may_differ_in_case_and_spaces(out, tmp_path, header, on):
     assert rows_in(out) == [{"id": "000", "text": "old"}, {"id": "001", "text": "1.50"}]
     dsio.delete(out, table=given(tmp_path, ("t.csv", "ID\n000\n")), on="id")
     assert rows_in(out) == [{"id": "001", "text": "1.50"}]
+
+
+def test_a_name_in_another_case_can_still_be_a_new_column(out, tmp_path):
+    store(out, [{"id": 0, "x": 1, "y": 1}])
+    dsio.update(out, table={"id": [0], "X": [2]}, on="id")
+    dsio.update(out, table=given(tmp_path, ("t.csv", "id,Y\n0,3\n")), on="id", rename={"Y": "Y"})
+    assert rows_in(out) == [{"id": 0, "x": 1, "y": 1, "X": 2, "Y": 3}]
+    dsio.update(store(tmp_path / "other", ROWS[:1]), table=[{"ID": 0, "TEXT": None}], on="id")
+    assert rows_in(tmp_path / "other") == [ROWS[0] | {"text": None}]
+
+
+def test_cells_of_labels(out, tmp_path):
+    features = {"pet": dsio.ClassLabel(["cat", "dog"]), "ok": dsio.ClassLabel(["True", "False"])}
+    store(out, [{"id": n, "pet": 0, "ok": 0} for n in range(2)], features=features)
+    for cell, message in (("NA", "--null NA"), ("1", "all classes by name")):
+        assert_refused(out, message, table=given(tmp_path, ("t.csv", f"id,pet\n0,{cell}\n1,dog\n")), on="id")
+    dsio.update(out, table=given(tmp_path, ("t.csv", "id,pet,ok\n0,1.0,\n1,,False\n")), on="id")
+    assert rows_in(out) == [{"id": 0, "pet": 1, "ok": 0}, {"id": 1, "pet": 0, "ok": 1}]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from dsio.sources.batch import Fault, Faults
 from dsio.sources.interface import Reading
 from dsio.sources.text_values import as_booleans, as_declared, as_floats, as_integers
 
-_NO_VALUE = ["NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
+NO_VALUE = ["NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 _THOUSANDS = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
 _PLAIN_DIGITS = r"^[-+]?[0-9]+(\.[0-9]+)?$"
 _LIKE_A_NUMBER = r"^[-(\x{2212}]?\p{Nd}[\p{Nd}.,'\x{a0}\x{202f}\x{ff0e}]*[-)%]?$"
@@ -48,7 +48,7 @@ class CsvTypes:
         return pc.replace_substring(text, ",", ".")
 
     def _parsed(self, name: str, text: pa.Array) -> pa.Array | None:
-        values = _without(pc.utf8_trim_whitespace(text), ["", *_NO_VALUE])
+        values = _without(pc.utf8_trim_whitespace(text), ["", *NO_VALUE])
         if values.null_count == len(values):
             self._marks[name] |= {"no value"} if text.null_count < len(text) else set()
             return pa.nulls(len(text))
@@ -70,7 +70,7 @@ class CsvTypes:
         columns = self._columns
         if declared := columns.declared(name):
             if isinstance(declared, Value) and is_number(declared.dtype):
-                text = _without(pc.utf8_trim_whitespace(text), ["", *_NO_VALUE])
+                text = _without(pc.utf8_trim_whitespace(text), ["", *NO_VALUE])
                 if self._has_decimal_commas and "int" in declared.dtype:
                     for row in np.flatnonzero(to_mask(pc.match_substring_regex(text, _THOUSANDS))).tolist():
                         faults.setdefault(

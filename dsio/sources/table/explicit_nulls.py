@@ -5,15 +5,18 @@ dotted paths of its explicit nulls.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.errors import Misfit
 from dsio.features.columnar import to_mask
 from dsio.features.json_text import is_unicode
 from dsio.features.types import STRING, List
+from dsio.sources.json_column import parse_json
 
 NULLS = "__dsio_nulls__"
 NULLS_TYPE = List(STRING)
@@ -52,4 +55,9 @@ def nulls_of_cells(cells: Mapping[str, pa.Array], typed: Mapping[str, pa.Array],
             found = np.flatnonzero(to_mask(pc.and_(values.is_null(), pc.not_equal(words, ""))))
             for row, word in zip(found.tolist(), words.take(found).to_pylist(), strict=True):
                 paths[row].append(name if word == null_text else f"{name}{UNCLEAR}{word}")
+        if pa.types.is_struct(values.type):  # its cells are JSON objects
+            found = np.flatnonzero(to_mask(values.is_valid()))
+            for row, text in zip(found.tolist(), cells[name].take(found).to_pylist(), strict=True):
+                with suppress(Misfit):  # the path of a media file, which is a struct too
+                    paths[row] += null_paths({name: parse_json(text.encode())})
     return pa.array(paths, pa.list_(pa.string()))
