@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from dsio.errors import SchemaError
-from dsio.features import schema, types
+from dsio.features import hashing, schema, types
 from dsio.features.merge import merge_columns, same_storage, widens_exactly
 from dsio.features.types import NULL, Columns
+from dsio.run.exchange.arrangement import Arrangement
 from dsio.steps.conform import with_known_labels
 
 
@@ -48,6 +49,16 @@ class Reconciler:
             redo = Redo.FROM_SOURCE if self._inexact(stored) else Redo.FROM_SHARDS
             self._verdicts[text] = Redo.NOTHING if same_storage(stored, self._final) else redo
         return max((self._verdicts[text] for text in stored_features), default=Redo.NOTHING)
+
+    def changed_key(self, stored_features: Iterable[str], asked: Arrangement) -> str | None:
+        """Return the column of `--dedupe` or `--holdout-by` if its values hash differently in their final type."""
+        schemas = [schema.loads(text) for text in set(stored_features)]
+        for path, keeps in ((asked.dedupe, hashing.keeps_hashes), (asked.holdout_by, hashing.keeps_holdout_keys)):
+            if path and not all(
+                keeps(hashing.type_at(old, path), hashing.type_at(self._final, path)) for old in schemas
+            ):
+                return path
+        return None
 
     def refusal(self, stored_features: Iterable[str], why: str) -> SchemaError:
         name, old = next(

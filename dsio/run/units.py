@@ -132,12 +132,18 @@ class Conversion:
     def _redo(self, unit: PlannedUnit, reconciler: Reconciler) -> Redo:
         stage, result = self._stage, unit.done
         redo, folder = reconciler.needed(result.stored_features), stage.target.shard_folder(unit.split)
-        if result.spread and redo is not Redo.FROM_SOURCE:  # its rows are widened when they are arranged
-            return Redo.NOTHING
+        can_read_again = unit.unit is not None and not stage.is_one_pass
+        if result.spread and stage.spreading and redo is not Redo.FROM_SOURCE:
+            key = reconciler.changed_key(result.stored_features, stage.spreading.arrangement) if redo else None
+            if key and not can_read_again:
+                raise SchemaError(
+                    f"column {key!r} changed its type after some rows were hashed by it, and an iterator cannot be "
+                    "read again. Give its type with --features"
+                )
+            return Redo.FROM_SOURCE if key else Redo.NOTHING  # other columns are widened when the rows are arranged
         are_in_place = (it.shard.name.rpartition("data-")[0] == folder for it in result.fragments)
         if redo is Redo.NOTHING and all(are_in_place) and all(map(stage.target.has_layout_of, result.fragments)):
             return redo
-        can_read_again = unit.unit is not None and not stage.is_one_pass
         if redo is Redo.FROM_SOURCE and not can_read_again:
             raise reconciler.refusal(result.stored_features, "an iterator cannot be read again")
         is_grouped = bool(stage.pipeline.offer.keep_together)  # only the source knows where the groups begin
