@@ -99,7 +99,6 @@ class Job:
             row_filter.check_fields(
                 {name: it for name, it in plan.features.items() if name not in self.pipeline.offer.declared}
             )
-            plan.warnings += row_filter.about_near_names(plan.features)
         units = list(plan.units)
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
         splits = self.pipeline.arrangement.with_held_out(splits, self.needs_train) if units else splits
