@@ -141,7 +141,7 @@ def test_a_table_that_has_only_grown_gives_its_new_rows(source, out, name):
     grow(range(8))
     grow(range(8), mode="append")
     assert numbers(out) == [0, 2, 4, 5, 6, 7]
-    with pytest.raises(dsio.SourceError, match=f"{name} has changed.*--if-changed add"):
+    with pytest.raises(dsio.DsioError, match=f"{name} has changed.*--if-changed add"):
         grow([9, *range(1, 9)], mode="append")
 
 
@@ -153,7 +153,7 @@ def test_a_rerun_keeps_the_first_rows_of_a_table_that_an_append_continued(source
 
 def test_a_last_line_that_became_longer_is_a_change(source, out):
     append(write(source, {"a.csv": "n\n1"}), out)
-    with pytest.raises(dsio.SourceError, match="has changed"):
+    with pytest.raises(dsio.DsioError, match="has changed"):
         append(write(source, {"a.csv": "n\n12\n3\n"}), out)
 
 
@@ -176,7 +176,7 @@ def test_a_changed_file_has_ways_in(source, out, action, expected):
     write(source, {"0.tar": tar(samples([7])), "z.tar": tar(samples([10]))})
     before = snapshot(out)
     for dry_run in (True, False):
-        with pytest.raises(dsio.SourceError, match=r"0\.tar has changed.*--if-changed replace"):
+        with pytest.raises(dsio.DsioError, match=r"0\.tar has changed.*--if-changed replace"):
             append(source, out, dry_run=dry_run)
     assert snapshot(out) == before
     for _ in range(2):
@@ -188,14 +188,14 @@ def test_a_changed_file_has_ways_in(source, out, action, expected):
 def test_a_changed_file_does_not_replace_edited_rows(source, out):
     append(numbered_tars(source, 1), out)
     dsio.delete(out, where="cls == 1")
-    with pytest.raises(dsio.SourceError, match="cannot be replaced, because they were edited"):
+    with pytest.raises(dsio.DsioError, match="cannot be replaced, because they were edited"):
         append(write(source, {"000.tar": tar(samples(range(6)))}), out, if_changed="replace")
 
 
 def test_a_copy_with_a_mended_manifest_is_not_taken_in_twice(source, out, tmp_path):
     append(write(source, described(range(3))), out)
     copy = write(plain_copy(source, tmp_path / "copy"), {"metadata.csv": "file_name,n\n0.wav,9\n1.wav,1\n2.wav,2\n"})
-    with pytest.raises(dsio.SourceError, match="may be a changed copy"):
+    with pytest.raises(dsio.DsioError, match="may be a changed copy"):
         append(copy, out)
 
 
@@ -221,7 +221,7 @@ def test_a_dataset_that_has_grown_gives_its_new_rows(tmp_path, out, way, is_larg
     WAYS[way](plain_copy(raw, tmp_path / "copy"), out)
     assert numbers(out) == [0, 1, 2, 3]
     dsio.delete(raw, where="n == 0")
-    with pytest.raises(dsio.SourceError, match=f"the split train of {raw} has changed"):
+    with pytest.raises(dsio.DsioError, match=f"the split train of {raw} has changed"):
         WAYS[way](raw, out)
 
 
@@ -234,8 +234,8 @@ def test_a_hugging_face_dataset_that_was_saved_again_with_more_rows(tmp_path, ou
 
 def test_files_on_a_store_are_known_by_their_etags_and_a_table_there_may_grow(s3, out):
     bucket = s3.bucket()
-    options = {"source_options": s3.options}
     for folder, count in (("first", 2), ("copy", 2), ("copy", 3)):
-        s3.put(bucket, {f"{folder}/a.jsonl": jsonl(rows(range(count))), f"{folder}/{folder}.csv": "n\n9\n"})
-        append(f"s3://{bucket}/{folder}", out, **options)
+        s3.fs.pipe(f"{bucket}/{folder}/a.jsonl", jsonl(rows(range(count))).encode())
+        s3.fs.pipe(f"{bucket}/{folder}/{folder}.jsonl", jsonl(rows([9])).encode())
+        append(f"{bucket}/{folder}", out, source_options=s3.options)
     assert numbers(out) == [0, 1, 9, 2]

@@ -100,9 +100,7 @@ def test_a_holdout_is_the_same_in_any_order_and_no_other_is_taken(source, out, t
     table(source, range(40, 80), "b.jsonl")
     before = snapshot(out)
     for wrong in ({"holdout": "test=30%"}, {"holdout": "test=30%,validation=30%", "holdout_by": "n"}):
-        with pytest.raises(
-            dsio.OptionError, match="was made with --holdout validation=30%,test=30% --holdout-by speak"
-        ):
+        with pytest.raises(dsio.DsioError, match="was made with --holdout validation=30%,test=30% --holdout-by speak"):
             dsio.convert(source, out, mode="append", **wrong)
     assert snapshot(out) == before
     dsio.convert(source, out, mode="append", holdout="validation=30%,test=30%")
@@ -113,7 +111,7 @@ def test_a_holdout_is_the_same_in_any_order_and_no_other_is_taken(source, out, t
 
 def test_a_holdout_by_value_cannot_begin_with_an_append(source, out):
     dsio.convert(table(source, range(40)), out)
-    with pytest.raises(dsio.OptionError, match="were not held out"):
+    with pytest.raises(dsio.DsioError, match="were not held out"):
         dsio.convert(table(source, [50], "b.jsonl"), out, mode="append", holdout="test=50%", holdout_by="speaker")
 
 
@@ -153,13 +151,13 @@ def test_a_change_in_a_module_that_the_map_imports_is_seen(source, out, tmp_path
     assert set_rule("n + 1  # a comment") == [2]
     assert dsio.convert(source, out, **options).units["converted"] == 0
     assert set_rule("n + 10") == [11]
-    with pytest.raises(dsio.DatasetError, match="code has changed.*own_rules.*--overwrite"):
+    with pytest.raises(dsio.DsioError, match=r"code has changed.*own_rules.*--overwrite"):
         dsio.convert(source, out, **options)
 
 
 def test_a_rerun_with_other_options_says_which(source, out):
     dsio.convert(write(source, {"0.tar": captioned([0])}), out, image="jpg,max_side=8")
-    with pytest.raises(dsio.DatasetError, match="--image was jpeg,max_side=8; --dedupe was not given"):
+    with pytest.raises(dsio.DsioError, match="--image was jpeg,max_side=8; --dedupe was not given"):
         dsio.convert(source, out, dedupe="txt")
 
 
@@ -179,7 +177,7 @@ def test_options_for_reading_hold_only_for_the_same_source(source, out, tmp_path
 
 def test_an_inherited_filter_does_not_drop_rows_that_lack_its_column(source, out):
     dsio.convert(table(source, [1]), out, filters="speaker > 0")
-    with pytest.raises(dsio.OptionError, match="'speaker'.*recipe gave --filter.*--no-recipe"):
+    with pytest.raises(dsio.DsioError, match=r"'speaker'.*recipe gave --filter.*--no-recipe"):
         dsio.convert(write(source, {"b.jsonl": jsonl([{"n": 2}])}), out, mode="append")
 
 
@@ -187,7 +185,7 @@ def test_a_filter_with_a_urls_query_is_not_stored_and_must_be_given_again(out):
     secret = {"filters": "url != 'https://example.com/a?token=hunter2'"}
     dsio.save_to_disk([{"url": "a"}], out, **secret)
     assert not any(b"hunter2" in path.read_bytes() for path in out.rglob("*") if path.is_file())
-    with pytest.raises(dsio.OptionError, match="--filter, but the value is not on record"):
+    with pytest.raises(dsio.DsioError, match="--filter, but the value is not on record"):
         dsio.save_to_disk([{"url": "b"}], out, mode="append")
     dsio.save_to_disk([{"url": "b"}], out, mode="append", **secret)
     assert dsio.load_from_disk(out)["url"] == ["a", "b"]
@@ -212,14 +210,14 @@ def test_episodes_stay_whole_through_a_holdout_and_a_shuffle(source, out, given)
 
 
 def test_frames_from_an_iterator_are_not_shuffled_apart(out):
-    with pytest.raises(dsio.SourceError, match="--keep-together episode_index"):
+    with pytest.raises(dsio.DsioError, match="--keep-together episode_index"):
         dsio.save_to_disk(({"episode_index": n // 5} for n in range(20)), out, shuffle=0)
 
 
 def test_an_option_that_misses_its_column_is_refused(source, out):
     write(source, {"a.parquet": published.parquet([{"caption": "a", "photo": png(0)}])})
-    with pytest.raises(dsio.OptionError, match="--rename names 'captoin'.*did you mean 'caption'"):
+    with pytest.raises(dsio.DsioError, match=r"--rename names 'captoin'.*did you mean 'caption'"):
         dsio.convert(source, out, rename={"captoin": "text"})
     write(source, {"a.parquet": published.parquet([{"photo": b"no picture"}])})
-    with pytest.raises(dsio.OptionError, match="--image would have no effect.*'photo'.*--features"):
+    with pytest.raises(dsio.DsioError, match=r"--image would have no effect.*'photo'.*--features"):
         dsio.convert(source, out, image="jpeg")

@@ -45,7 +45,7 @@ def test_a_rerun_drops_rows_only_if_allowed_and_tags_them(source, out, shard_siz
     numbered_tars(source, 1, first=3)
     before = snapshot(out)
     for dry_run in (True, False):
-        with pytest.raises(dsio.SourceError, match=r"remove 4 of the 14 rows.*001\.tar.*--max-removed 4"):
+        with pytest.raises(dsio.DsioError, match=r"remove 4 of the 14 rows.*001\.tar.*--max-removed 4"):
             dsio.convert(source, out, dry_run=dry_run, **options)
     options["max_removed"] = 4
     words = said(dsio.convert(source, out, dry_run=True, **options))
@@ -175,7 +175,7 @@ def test_no_rerun_or_append_undoes_a_save_in_place(source, out, hf, way):
         True,
     )
     assert "Samples: 18 read, 17 written, 0 filtered, 1 rejected" in run("info", out).stdout
-    with pytest.raises(dsio.DatasetError, match="save in place of version 2.*--discard-edits"):
+    with pytest.raises(dsio.DsioError, match=r"save in place of version 2.*--discard-edits"):
         dsio.convert(source, out, mode="overwrite", max_rejected=1)
     dsio.convert(source, out, mode="overwrite", max_rejected=1, discard_edits=True)
     assert classes(out) == list(range(20))
@@ -221,7 +221,7 @@ def test_a_generator_with_a_shard_less_keeps_the_others_and_tags_that_one(out):
         yield from [{"n": shard}] * 2
 
     dsio.save_to_disk(dsio.generate(rows, [1, 2, 3]), out, **LOCAL)
-    with pytest.raises(dsio.SourceError, match="--max-removed 2"):
+    with pytest.raises(dsio.DsioError, match="--max-removed 2"):
         dsio.save_to_disk(dsio.generate(rows, [2, 3]), out, **LOCAL)
     report = dsio.save_to_disk(dsio.generate(rows, [2, 3]), out, max_removed=2, **LOCAL)
     assert (report.units["reused"], "removes 2 rows" in said(report), tags(out)) == (2, True, ["auto-1"])
@@ -274,7 +274,7 @@ def test_an_overwrite_with_plain_rows_says_that_the_record_ends(source, out):
 def test_an_append_of_one_class_folder_is_refused_since_it_would_lose_the_label(source, out):
     dsio.convert(write(source, {"cat/0.png": png(0), "dog/1.png": png(1)}), out)
     before = snapshot(out)
-    with pytest.raises(dsio.SourceError, match="folder above the classes.*--drop-labels"):
+    with pytest.raises(dsio.DsioError, match=r"folder above the classes.*--drop-labels"):
         dsio.convert(write(source, {"cat/2.png": png(2)}) / "cat", out, mode="append")
     assert snapshot(out) == before
     assert "no 'label'" in said(dsio.convert(source / "cat", out, mode="append", drop_labels=True))
@@ -342,7 +342,7 @@ def test_a_rerun_that_lost_a_caption_is_refused(source, out):
     (source / "b.txt").unlink()
     before = snapshot(out)
     for dry_run in (True, False):
-        with pytest.raises(dsio.SourceError, match=r"b\.txt.*--max-removed"):
+        with pytest.raises(dsio.DsioError, match=r"b\.txt.*--max-removed"):
             dsio.convert(source, out, dry_run=dry_run)
     assert snapshot(out) == before
 
@@ -350,7 +350,7 @@ def test_a_rerun_that_lost_a_caption_is_refused(source, out):
 def test_a_rerun_keeps_the_only_copy_of_what_a_later_append_dropped(source, out, tmp_path):
     dsio.convert(write(source, {"a.jsonl": jsonl([{"n": 1}, {"n": 2}])}), out, dedupe="n")
     dsio.save_to_disk([{"n": 2}, {"n": 3}], out, mode="append")
-    with pytest.raises(dsio.SourceError, match="dropped duplicates.*--max-removed 1"):
+    with pytest.raises(dsio.DsioError, match=r"dropped duplicates.*--max-removed 1"):
         dsio.convert(write(source, {"a.jsonl": jsonl([{"n": 1}])}), out, dedupe="n")
     assert dsio.load_from_disk(out)["train"]["n"] == [1, 2, 3]
 
@@ -395,6 +395,6 @@ def test_a_stale_save_in_place_is_refused(out, hf, library, change):
     loaded = (dsio if library == "dsio" else hf).load_from_disk(str(out)).select([0, 1])
     EDITS.get(change, lambda out: dsio.save_to_disk([{"cls": 9}], out, mode="append"))(out)
     before = snapshot(out)
-    with pytest.raises(dsio.DatasetError, match="has changed since"):
+    with pytest.raises(dsio.DsioError, match="has changed since"):
         dsio.save_to_disk(loaded, out, mode="overwrite")
     assert snapshot(out) == before
