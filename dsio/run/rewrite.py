@@ -1,6 +1,5 @@
 """The stages that read stored shards whole: to write them anew, and to check them."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -26,6 +25,8 @@ from dsio.table.rows import Arrays, row_count
 from dsio.table.scan import StoredShards, checked_rows
 from dsio.table.snapshot import Snapshot
 from dsio.table.writer import FragmentWriter, Target
+
+_JOINED_FILL = 0.95  # of the ceiling, up to which grouped fragments are joined; their size as written again may differ
 
 
 @contextmanager
@@ -71,9 +72,13 @@ def writer_in_place_of(fragment: Fragment, target: Target, split: str, sizes: di
 
 
 def group_starts(fragment: Fragment, folder: Folder) -> Callable[[int], Mask | None]:
-    """For each of its chunks in turn, by its length. A grouped shard stays whole: its groups are no longer known."""
-    is_grouped, chunks = format1.with_receipt(folder, fragment).grouped, itertools.count()
-    return lambda rows: np.arange(rows) == (0 if next(chunks) == 0 else -1) if is_grouped else None
+    """Return a function that gives, for a chunk's length, the rows of the chunk at which a shard may begin.
+
+    A grouped shard stays whole, since its groups are no longer known. Not even its first row is marked: the writer
+    would hold all that follows it, to see whether it fits.
+    """
+    is_grouped = format1.with_receipt(folder, fragment).grouped
+    return lambda rows: np.zeros(rows, bool) if is_grouped else None
 
 
 class RewriteWork(msgspec.Struct, frozen=True, gc=False):
@@ -118,7 +123,7 @@ class Rewrite(Stage[RewriteWork, Written]):
             writer = FragmentWriter(target, work.split, work.number, sizes=sizes)
         in_shard = 0
         with writing(writer, attempt):
-            for columns, starts in self._chunks(work, wanted, sizes, attempt):
+            for columns, starts in self._chunks(work, wanted, sizes, attempt, writer.close):
                 if starts is not None or not work.rows_a_shard:
                     writer.write(columns, wanted, starts)
                     continue
@@ -131,16 +136,25 @@ class Rewrite(Stage[RewriteWork, Written]):
         return Written(writer.fragments, writer.stored_features)
 
     def _chunks(
-        self, work: RewriteWork, wanted: Columns, sizes: dict[str, int], attempt: Attempt
+        self, work: RewriteWork, wanted: Columns, sizes: dict[str, int], attempt: Attempt, end_shard: Callable[[], None]
     ) -> Iterator[tuple[Arrays, Mask | None]]:
-        """Each with the rows that may begin a shard."""
-        output, position = attempt.site.output, work.first
+        """Yield each chunk with the rows that may begin a shard.
+
+        `end_shard` is called before a grouped fragment that would not fit beside the rows before it.
+        """
+        output, position, filled = attempt.site.output, work.first, 0.0
         positions = range(position, position + sum(fragment.rows for fragment in work.written.fragments))
         dropped = np.sort(self.drops.among(output, positions)) if self.drops else np.zeros(0, np.int64)
         for fragment, text in zip(work.written.fragments, work.written.stored_features, strict=True):
             stored = schema.loads(text)
             with checked_rows(output, fragment, stored) as rows:
                 starts = group_starts(fragment, output)
+                lost = np.diff(dropped.searchsorted([position, position + fragment.rows]))[0]
+                size = fragment.size * (1 - lost / max(1, fragment.rows))
+                if starts(0) is not None and filled + size > _JOINED_FILL * self.target.shard_size:
+                    end_shard()
+                    filled = 0
+                filled += size
                 sizes |= files.read_links(output, fragment).sizes()
                 for chunk in rows.chunks():
                     attempt.check_stop()
