@@ -71,6 +71,11 @@ class Runner:
         are_whole = whole_groups(folder, [(it.fragments, it.other_files()) for it in results.values()])
         self._results = {key: it for (key, it), is_whole in zip(results.items(), are_whole, strict=True) if is_whole}
 
+    def forget_missing(self, folder: Folder) -> None:
+        """Forget the results whose files are gone, as they are after another writer's delete."""
+        names = {file.name for file in self.written_files()}
+        self.forget(names - folder.stat_all(names).keys(), folder)
+
     def earlier_partial(self, key: str) -> str | None:
         """The note of how far an earlier run came with this task."""
         return self.checkpoints.earlier_partial(key) if self._trusts_earlier_runs else None

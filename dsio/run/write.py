@@ -145,6 +145,7 @@ class _Run:
 
         def attempt(head: versions.Head) -> Report | None:
             self._has_lost, self._head = head is not self._head, head
+            self._runner.forget_missing(self._output)
             try:
                 return self._attempt()
             except WrongCutError as error:

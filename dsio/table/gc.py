@@ -1,12 +1,16 @@
 """Removing what killed runs, superseded versions and deleted tags left."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from dsio.errors import AccessDeniedError
+from dsio.errors import AccessDeniedError, MissingFileError
 from dsio.storage import FileInfo, Folder
 from dsio.storage.checksums import hash_file
-from dsio.table import hf_files, layout, removal, versions
+from dsio.storage.local import finished_name
+from dsio.table import hf_files, layout, removal, replaced, tags, versions
+from dsio.table.redaction import redact_commits
 from dsio.table.snapshot import Snapshot
 
 _LEAST_CLAIM_SECONDS = 3600  # whatever `older_than` says: a writer is seconds from its commit once it has claimed
@@ -19,7 +23,7 @@ class GcReport:
     removed: list[str]
     bytes: int
     aborted_uploads: list[str]
-    too_recent: int  # left, because a running job may need them
+    too_recent: int  # left, because a running job or reader may need them
     dry_run: bool
     warnings: list[str] = field(default_factory=list)
 
@@ -30,7 +34,9 @@ def _is_older(info: FileInfo, seconds: float) -> bool:
 
 def _is_ours(folder: Folder, name: str, info: FileInfo) -> bool:
     if layout.is_media(name):  # another tool may name its files by a hash too
-        return hash_file(folder.storage, info.url, info.size) == layout.media_checksum(name)
+        with suppress(MissingFileError):
+            return hash_file(folder.storage, info.url, info.size) == layout.media_checksum(name)
+        return False
     return bool(layout.run_of(name)) or layout.is_unfinished(name) or name.startswith(f"{layout.REMOVALS}/")
 
 
@@ -50,23 +56,33 @@ def _history(newest: Snapshot | None, files: dict[str, FileInfo]) -> tuple[set[s
     return records, superseded
 
 
-def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
-    """Files that no commit has used go only once they are `older_than` these seconds."""
-    files = folder.files()  # before the version is read, so that a commit made meanwhile protects its files
-    newest = versions.newest(folder)
-    if newest is None and not versions.is_claimed(folder):
-        raise versions.no_dataset(folder)
-    used = removal.in_use(folder)
+class _Garbage(NamedTuple):
+    """The files of a folder that the newest version does not need."""
+
+    certain: list[str]  # that a version has used
+    uncommitted: list[str]  # that a running job may yet commit
+    spared: list[str]  # for older versions
+    too_recent: int
+
+
+def _find_garbage(folder: Folder, files: dict[str, FileInfo], newest: Snapshot | None, older_than: float) -> _Garbage:
+    used = removal.in_use(folder, older_than)
     records, superseded = _history(newest, files)
     number, ended_runs = (newest.number, newest.version.ended_runs) if newest else (0, [])
+    expired = set(replaced.lists(folder, newest.version, older_than)[1] if newest else ())
+    superseded |= expired | replaced.files_in(folder, expired)
 
     certain, uncommitted, too_recent = [], [], 0
     for name, info in files.items():
         moved = layout.original_name(layout.KEPT, name) or layout.original_name(layout.ASIDE, name)
-        version = layout.version_of(name)
-        if name in records or name in used.by_newest or name in used.by_tags or (moved and moved in used):
+        version, original = layout.version_of(name), moved or name
+        if name in records or original in used.by_newest or original in used.by_tags:
             continue
-        if moved or name in superseded or (version and version <= number):
+        if original in used.by_readers:
+            too_recent += 1
+        elif moved and moved in used.by_claims:
+            continue
+        elif moved or name in superseded or (version and version <= number) or tags.is_freed_list(name):
             certain.append(name)
         elif version or _is_ours(folder, name, info):
             is_claim = version or name.startswith(layout.REMOVALS)
@@ -75,24 +91,65 @@ def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
                 uncommitted.append(name)
             else:
                 too_recent += 1
+    return _Garbage(certain, uncommitted, list(filter(used.by_older_versions, files)), too_recent)
 
+
+def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
+    """Remove the files that nothing needs.
+
+    Those that no commit has used, and those that an update or a compaction has replaced, go only once they are
+    `older_than` these seconds.
+    """
+    files = folder.files()  # before the version is read, so that a commit made meanwhile protects its files
+    newest = versions.newest(folder)
+    if newest is None and not versions.is_claimed(folder):
+        raise versions.no_dataset(folder)
+    if newest and not (newest.is_settled or dry_run):  # its writer was killed, or has not finished yet
+        if newest.version.keeps_replaced and older_than:
+            replaced.record(newest)
+        if newest.version.last_delete == newest.number:
+            finish_delete(newest)
+    garbage = _find_garbage(folder, files, newest, older_than)
     if not dry_run:
         if newest:
             versions.mend(newest)
             hf_files.publish(newest)
-        _remove(folder, certain, uncommitted, [name for name in files if name in used.by_tags])
+        _remove(folder, garbage)
         if newest and not newest.is_settled:
             versions.mark_settled(newest)
     aborted, recent_uploads, warnings = _abort_uploads(folder, older_than, dry_run)
-    removed = sorted(certain + uncommitted)
+    removed = sorted(garbage.certain + garbage.uncommitted)
     return GcReport(
         removed=removed,
         bytes=sum(max(0, files[name].size) for name in removed),
         aborted_uploads=aborted,
-        too_recent=too_recent + recent_uploads,
+        too_recent=garbage.too_recent + recent_uploads,
         dry_run=dry_run,
         warnings=warnings,
     )
+
+
+def _may_hold_rows(name: str) -> bool:
+    """Return False for the files that another process writes while it finishes the same delete."""
+    finished = finished_name(name)
+    return finished == name or layout.is_stored_file(finished) or finished.startswith(layout.COMMITS)
+
+
+def finish_delete(snapshot: Snapshot) -> None:
+    """Remove all that may still hold the rows which this version has deleted, except what a tag keeps.
+
+    A killed job cannot be told from a running one, so the files of both go. A running job finds that it has lost the
+    race for this version, and makes them again.
+    """
+    folder = snapshot.folder
+    files = {name: info for name, info in folder.files().items() if _may_hold_rows(name)}
+    newest = versions.require_newest(folder)
+    if newest.number != snapshot.number or newest.is_settled:  # another process has done this, and may be writing now
+        return
+    _abort_uploads(folder, 0, dry_run=False)
+    _remove(folder, _find_garbage(folder, files, snapshot, 0))
+    folder.delete_all(filter(layout.is_hf_cache, files))
+    redact_commits(snapshot)
 
 
 def _abort_uploads(folder: Folder, older_than: float, dry_run: bool) -> tuple[list[str], int, list[str]]:
@@ -118,12 +175,17 @@ def _abort_uploads(folder: Folder, older_than: float, dry_run: bool) -> tuple[li
     return aborted, too_recent, []
 
 
-def _remove(folder: Folder, certain: list[str], uncommitted: list[str], tagged: list[str]) -> None:
-    """`tagged` files are only put where they belong. The lists of superseded files go last, in case this is killed."""
+def _remove(folder: Folder, garbage: _Garbage) -> None:
+    """Delete the garbage, and move the spared shards out of their splits' folders.
+
+    The lists of superseded files go last, in case this is killed.
+    """
+    certain, uncommitted = garbage.certain, garbage.uncommitted
     lists = [name for name in certain if name.startswith(layout.SUPERSEDED)]
-    others = [name for name in certain if not name.startswith((layout.SUPERSEDED, layout.ASIDE))]
+    others = [name for name in certain if not name.startswith((layout.SUPERSEDED, layout.ASIDE, layout.REPLACED))]
     folder.delete_all(name for name in uncommitted if layout.version_of(name))  # claims that have lapsed
-    removal.remove(folder, superseded=others + tagged, uncommitted=uncommitted)
+    folder.delete_all(filter(layout.replaced_by, certain))  # which would still keep their files
+    removal.remove(folder, superseded=others + garbage.spared, uncommitted=uncommitted)
     removal.sort_aside(folder)
     folder.delete_all(lists)
     for run in {layout.run_of(name) for name in uncommitted if name.startswith(layout.RUNS)}:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dsio.errors import DatasetError, OptionError
 from dsio.storage import Folder
-from dsio.table import files, layout, removal, settling, tags, versions
+from dsio.table import files, layout, removal, replaced, settling, tags, versions
 from dsio.table.snapshot import Snapshot
 
 
@@ -29,11 +29,13 @@ def _has_its_files(snapshot: Snapshot) -> bool:
     try:
         fragments = [fragment for split in snapshot.version.splits for fragment in snapshot.fragments(split)]
         intakes = snapshot.intakes([ref for ref in snapshot.version.inputs if ref.has_input_lists])
+        media = {file.name for file in files.with_media(snapshot.folder, fragments) if layout.is_media(file.name)}
     except DatasetError:
         return False
     needed = [part.shard for fragment in fragments if fragment.rows for part in fragment.parts()]
     needed += [listed.file for intake in intakes for listed in intake.input_lists]
-    return all(files.find_shard(snapshot.folder, file.name) for file in needed)
+    has_shards = all(files.find_shard(snapshot.folder, file.name) for file in needed)
+    return has_shards and len(snapshot.folder.stat_all(media)) == len(media)
 
 
 def _is_available(snapshot: Snapshot, head: versions.Head, is_tagged: bool) -> bool:
@@ -114,15 +116,23 @@ def add_tag(folder: Folder, name: str) -> VersionInfo:
 
 
 def delete_tag(folder: Folder, name: str) -> None:
-    """Also removes the files that only this tag kept. Where a damaged record hides those, they wait for gc."""
+    """Delete a tag, and the files that only it kept. Where a damaged record hides those, they wait for gc.
+
+    The files are listed before the tag goes, so that the same command finishes the work after a kill.
+    """
     _head(folder)
-    if folder.storage.stat(folder / tags.file_of(name)) is None:
+    freed_list = tags.freed_list_of(name)
+    if not folder.stat_all([tags.file_of(name), freed_list]):
         raise DatasetError(f"{folder} has no tag {name!r}; its tags are: {', '.join(tags.names(folder)) or 'none'}")
-    freed: list[str] = []
+    freed = replaced.files_in(folder, [freed_list])
     with suppress(DatasetError):
         snapshot, newest = find(folder, name), versions.require_newest(folder)
         if snapshot.number < newest.version.whole_since:
-            freed = list(snapshot.files())
+            freed.update(snapshot.files())
+            files.write_record(folder, freed_list, sorted(freed))
     folder.delete_all([tags.file_of(name)])
     with suppress(DatasetError):
+        settling.settled_head(folder)  # a killed delete has more to remove than the tag's files
         removal.remove(folder, superseded=freed)
+        removal.sort_aside(folder)
+    folder.delete_all([freed_list])

@@ -12,6 +12,7 @@ MANIFESTS = f"{STATE}/manifests"
 INPUTS = f"{STATE}/inputs"
 INPUT_LISTS = f"{STATE}/lists"
 SUPERSEDED = f"{STATE}/superseded"
+REPLACED = f"{STATE}/replaced"
 LINKS = f"{STATE}/links"
 REJECTED = f"{STATE}/rejected"
 DEDUPE = f"{STATE}/dedupe"
@@ -36,6 +37,8 @@ _OF_A_RUN = re.compile(
 _OF_FORMAT_1 = re.compile(r"\.dsio/(?:receipts|inputs)/[0-9a-f]{8}-[0-9a-f-]+(?:\.\d+)?\.json")
 _OF_A_VERSION = re.compile(r"\.dsio/(?:manifests|inputs|superseded)/v(\d{8,})-[0-9a-f]{8}-\d+\.json")
 _MEDIA = re.compile(r"(?:^|/)media/([0-9a-f]{32})\.[0-9a-z]{1,8}$")
+_REPLACED_LIST = re.compile(r"\.dsio/replaced/(\d{8,})\.json")
+_HF_CACHE = re.compile(r"(?:\w[\w.]*/)?cache-[^/]+\.arrow")
 _MOVED = ".moved"  # so that no **/*.parquet counts the file
 
 
@@ -110,6 +113,27 @@ def version_of(name: str) -> int | None:
     """The `number` that `record_name` was given. None for any other file."""
     match = _OF_A_VERSION.fullmatch(name)
     return int(match[1]) if match else None
+
+
+def replaced_list_name(number: int) -> str:
+    """Return the name for the list of the files that the commit with this number has replaced."""
+    return f"{REPLACED}/{number:08d}.json"
+
+
+def replaced_by(name: str) -> int | None:
+    """Return the `number` that `replaced_list_name` was given, or None for any other file."""
+    match = _REPLACED_LIST.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def is_stored_file(name: str) -> bool:
+    """Return whether dsio would give this name to a file of rows, of media or of records about them."""
+    return ".." not in name.split("/") and bool(run_of(name) or version_of(name) or is_media(name))
+
+
+def is_hf_cache(name: str) -> bool:
+    """Return whether Hugging Face would give this name to the result of a `map`, which it stores beside the shards."""
+    return _HF_CACHE.fullmatch(name) is not None
 
 
 def moved_name(folder: str, name: str) -> str:

@@ -16,7 +16,7 @@ import msgspec
 
 from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import Folder
-from dsio.table import layout, tags, versions
+from dsio.table import layout, replaced, tags, versions
 from dsio.table.files import fault, with_media, write_record
 from dsio.table.records import Fragment, Intake, StoredFile
 
@@ -28,9 +28,14 @@ class InUse:
     by_newest: Collection[str]
     by_tags: Collection[str]
     by_claims: Collection[str]
+    by_readers: Collection[str]  # that an update or a compaction has replaced only lately
 
     def __contains__(self, name: str) -> bool:
-        return name in self.by_newest or name in self.by_tags or name in self.by_claims
+        return name in self.by_newest or name in self.by_claims or self.by_older_versions(name)
+
+    def by_older_versions(self, name: str) -> bool:
+        """Return whether the file stays for a version before the newest."""
+        return name in self.by_tags or name in self.by_readers
 
 
 def _claimed_by(folder: Folder, record: str) -> list[StoredFile]:
@@ -42,7 +47,8 @@ def _claimed_by(folder: Folder, record: str) -> list[StoredFile]:
     return []
 
 
-def _tagged_files(folder: Folder, but: int) -> set[str]:
+def tagged_files(folder: Folder, but: int) -> set[str]:
+    """Return the names of the files of all tagged versions, except the one with the number `but`."""
     found: set[str] = set()
     for number, name in {number: name for name, number in tags.read_all(folder).items() if number != but}.items():
         try:
@@ -58,8 +64,11 @@ def _tagged_files(folder: Folder, but: int) -> set[str]:
     return found
 
 
-def in_use(folder: Folder) -> InUse:
-    """Raises where a damaged record hides what is needed."""
+def in_use(folder: Folder, replaced_seconds: float = replaced.KEPT_SECONDS) -> InUse:
+    """Return the files that are needed, counting those replaced within these seconds.
+
+    Raises where a damaged record hides what is needed.
+    """
     while True:
         number = versions.head(folder).number
         records = [*folder.files(layout.MANIFESTS), *folder.files(layout.INPUTS)]
@@ -68,7 +77,9 @@ def in_use(folder: Folder) -> InUse:
         newest = versions.newest(folder)
         try:
             if (newest.number if newest else 0) == number:
-                return InUse(newest.files() if newest else (), _tagged_files(folder, but=number), claimed)
+                young = replaced.lists(folder, newest.version, replaced_seconds)[0] if newest else []
+                tagged, for_readers = tagged_files(folder, but=number), replaced.files_in(folder, young)
+                return InUse(newest.files() if newest else (), tagged, claimed, for_readers)
         except DatasetError:
             if versions.head(folder).number == number:  # else a later commit removed what was being read
                 raise
@@ -99,6 +110,11 @@ def set_aside(folder: Folder, names: Iterable[str]) -> None:
     _move_all(folder, ((name, layout.moved_name(layout.ASIDE, name)) for name in names))
 
 
+def set_kept(folder: Folder, shards: Iterable[str]) -> None:
+    """Move shards that only older versions need out of their splits' folders. dsio's readers still find them."""
+    _move_all(folder, ((name, layout.moved_name(layout.KEPT, name)) for name in shards))
+
+
 def sort_aside(folder: Folder) -> None:
     """Put back the files set aside that turned out to be needed, and delete those that nothing needs."""
     aside = {name: moved for moved in folder.files(layout.ASIDE) if (name := layout.original_name(layout.ASIDE, moved))}
@@ -108,14 +124,14 @@ def sort_aside(folder: Folder) -> None:
     for name, moved in aside.items():
         if name in used.by_newest or (layout.is_media(name) and name in used):
             moves.append((moved, name))
-        elif name in used.by_tags:
+        elif used.by_older_versions(name):
             moves.append((moved, layout.moved_name(layout.KEPT, name)))
     _move_all(folder, moves)
     folder.delete_all(moved for name, moved in aside.items() if name not in used)
 
 
 def remove(folder: Folder, superseded: Collection[str] = (), uncommitted: Collection[str] = ()) -> None:
-    """Delete those of these files that nothing needs. A shard that only a tag needs leaves its split's folder."""
+    """Delete those of these files that nothing needs. A shard that only older versions need leaves its folder."""
     names = sorted({*superseded, *uncommitted})  # records first, so that none names a shard that is gone
     if not names:
         return
@@ -124,9 +140,9 @@ def remove(folder: Folder, superseded: Collection[str] = (), uncommitted: Collec
         write_record(folder, announcement, [name for name in uncommitted if not layout.is_media(name)])
     used = in_use(folder)
     shards = [name for name in names if layout.is_shard(name) and name not in used.by_newest]
-    _move_all(folder, ((name, layout.moved_name(layout.KEPT, name)) for name in shards if name in used.by_tags))
+    set_kept(folder, filter(used.by_older_versions, shards))
     # A claim may be that of a writer that was killed, whose shards must not stay where a glob counts them.
-    set_aside(folder, (name for name in shards if name in used.by_claims and name not in used.by_tags))
+    set_aside(folder, (name for name in shards if name in used.by_claims and not used.by_older_versions(name)))
     set_aside(folder, (name for name in names if layout.is_media(name) and name not in used))
     folder.delete_all(name for name in names if name not in used and not layout.is_media(name))
     unkept = [name for name in superseded if layout.is_shard(name) and name not in used]

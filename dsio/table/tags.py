@@ -9,6 +9,7 @@ from dsio.storage import Folder
 from dsio.table import layout, versions
 
 _NAME = r"(?!\d+$)[A-Za-z0-9_][A-Za-z0-9_.+-]{0,99}"
+_FREED = ".freed"
 
 
 class _Tag(msgspec.Struct):
@@ -27,6 +28,16 @@ def file_of(name: str) -> str:
             f"{name!r} cannot name a tag: use up to 100 letters, digits and _ . + -, and not digits alone"
         )
     return f"{layout.TAGS}/{name}.json"
+
+
+def freed_list_of(name: str) -> str:
+    """Return the name of the file that lists what a tag has kept, from its deletion until those files are gone."""
+    return file_of(name).removesuffix(".json") + _FREED
+
+
+def is_freed_list(file: str) -> bool:
+    """Return whether `freed_list_of` gives this name."""
+    return file.startswith(f"{layout.TAGS}/") and file.endswith(_FREED)
 
 
 def _decode(folder: Folder, name: str, data: bytes) -> int:

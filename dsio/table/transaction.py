@@ -55,6 +55,8 @@ class Ending:
     may_have_leftovers: bool = True  # whether they may have written files that it does not use
     keep_old: bool = False
     fsync: bool = False
+    keeps_replaced: bool = False  # the files that it replaces stay for a day, unless `keep_old` leaves them in place
+    is_delete: bool = False  # whatever may still hold its rows goes, unless a tag needs it
 
 
 def until_committed(
@@ -170,6 +172,8 @@ class Transaction:
             sole_job=sole_job,
             superseded=self._write(layout.SUPERSEDED, sorted(superseded)) if superseded else None,
             keeps_old=ending.keep_old,
+            keeps_replaced=ending.keeps_replaced and not ending.keep_old,
+            last_delete=number if ending.is_delete else base.version.last_delete if base else 0,
             ended_runs=ending.runs,
             requires=[name for name, is_needed in needs.items() if is_needed],
         )
@@ -249,7 +253,9 @@ class Transaction:
             since = base.version.whole_since if base else 1
             records = [*folder.files(layout.MANIFESTS), *folder.files(layout.INPUTS)]
             names |= {name for name in records if since <= (layout.version_of(name) or 0) <= self._head.number}
-            names |= {file.name for file in base.records()} if base else set()
+            if base:  # the oldest of them may have shared records with the version before it
+                oldest = versions.read(folder, since) if since < base.number else None
+                names |= {file.name for snapshot in (base, oldest) if snapshot for file in snapshot.records()}
         return names
 
     def _appended(self, shape: Shape) -> hf_files.Appended | None:

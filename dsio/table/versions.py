@@ -153,7 +153,8 @@ def create(folder: Folder, version: Version) -> bool:
     Commits are never deleted: a slow writer could otherwise take a number that was already used.
     """
     data = encode(version)
-    return folder.storage.create(folder / layout.commit_name(version.number), data) == data
+    stored = folder.storage.create(folder / layout.commit_name(version.number), data)
+    return stored == data or version.id.encode() in stored  # a later delete may have redacted it already
 
 
 def mark_settled(snapshot: Snapshot) -> None:

@@ -72,8 +72,9 @@ def test_a_new_column_lies_beside_the_shards_until_compact(stored, hf):
     rows = rows_of(stored)
     assert dsio.compact(stored).notes == []
     assert (columns_for_others(stored, hf), rows_of(stored)) == ([*names, "twice"], rows)
-    assert not list(stored.glob(".dsio/columns/*"))
     assert_tidy(stored)
+    dsio.gc(stored, older_than=0)
+    assert not list(stored.glob(".dsio/columns/*"))
 
 
 def test_a_changed_value_rewrites_only_its_fragment(stored):
@@ -144,6 +145,7 @@ def test_old_values_of_a_column_file_are_gone_unless_tagged(plain):
     assert train(plain)[19]["note"] == "secret"
     dsio.update(plain, map=lambda row: {"note": "public"}, reads="cls")
     dsio.tag(plain, "first", delete=True)
+    dsio.gc(plain, older_than=0)
     assert not [path for path in plain.rglob("*") if path.is_file() and b"secret" in path.read_bytes()]
     assert_tidy(plain)
 

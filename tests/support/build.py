@@ -16,7 +16,7 @@ from PIL import Image
 
 import dsio
 from dsio.storage import Folder
-from dsio.table import versions
+from dsio.table import layout, replaced, versions
 
 ROOT = Path(__file__).parents[2]
 DSIO = [sys.executable, "-m", "dsio"]
@@ -156,9 +156,12 @@ def shards_of(out, split="train"):
 
 
 def assert_tidy(out):
-    """Whole, and without a file that nothing needs."""
+    """Assert that the dataset is whole, and has no spare file except those that an edit keeps for a day."""
     assert dsio.verify(out).problems == []
-    assert dsio.gc(out, older_than=0, dry_run=True).removed == []
+    folder = Folder.at(out)
+    lists = list(folder.files(layout.REPLACED))
+    kept = {*lists, *(place for name in replaced.files_in(folder, lists) for place in layout.places(name)[:2])}
+    assert [name for name in dsio.gc(out, older_than=0, dry_run=True).removed if name not in kept] == []
 
 
 def snapshot(folder):
