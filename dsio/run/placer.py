@@ -30,7 +30,7 @@ from dsio.storage.spilled import Spilled
 from dsio.table import history, layout, recipes, versions
 from dsio.table.inputs import urls_of
 from dsio.table.lineage import edits_in
-from dsio.table.records import Counts, Deduped, Input, Intake, TakenUnit
+from dsio.table.records import Counts, Input, Intake, TakenUnit
 
 
 class Placer:
@@ -192,7 +192,7 @@ def _as_edited(intake: Intake) -> Intake:
         for unit in intake.units
         if unit.rejected
     ]
-    deduped = Deduped("", [], intake.deduped.dropped) if intake.deduped else None
+    deduped = intake.deduped.without_hashes() if intake.deduped else None
     return msgspec.structs.replace(
         intake, units=units, schemas=[schema.dumps({})], planned=Counts(), is_edited=True, deduped=deduped
     )

@@ -13,6 +13,7 @@ import dsio
 from dsio.features.types import Value
 from dsio.filters import RowFilter
 from dsio.table.statistics import Statistics
+from dsio.table.writer import STORED_BATCH_BYTES, FragmentWriter
 from tests.support.build import (
     ROOT,
     UNIT,
@@ -87,15 +88,6 @@ def test_a_row_stays_where_the_filter_is_null_and_a_split_may_become_empty(out, 
     with pytest.raises(dsio.DsioError, match="'nn', which is no column"):
         dsio.delete(out, where="nn is null")
     assert_tidy(out)
-
-
-def test_a_deleted_row_is_no_longer_a_duplicates_first(source, out):
-    dsio.convert(numbered_tars(source / "a", 1), out, dedupe="png")
-    dsio.delete(out, where="cls = 1")
-    dsio.convert(
-        shutil.copytree(source / "a", source / "b", copy_function=shutil.copy), out, dedupe="png", mode="append"
-    )
-    assert classes(out) == [0, 2, 3, 4, 1]
 
 
 NUMBERS = st.integers(-3, 3) | st.sampled_from([0.1, 0.7, 2**24 + 1, float("nan"), float("inf")])
@@ -237,10 +229,27 @@ def test_a_slip_in_a_filter_deletes_nothing(out, where, options, message):
     assert dsio.load_from_disk(out)["digit"] == [1]
 
 
-def test_what_could_bring_deleted_rows_back_is_warned_of(source, out):
-    dsio.convert(numbered_tars(source, 1), out)
-    dsio.update(out, table={"__key__": ["00000"], "cls": [9]}, on="__key__", keep_old=True)
-    assert "dsio gc" in dsio.delete(out, where="cls = 1").warnings[0]
-    dsio.gc(out)
-    assert dsio.delete(out, where="cls = 2").warnings == []
-    assert "deleted rows may come back" in dsio.convert(source, out, mode="overwrite", dry_run=True).warnings[0]
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda out: dsio.delete(out, where="n = 1"),
+        lambda out: dsio.update(out, table={"n": [1], "text": ["b"]}, on="n"),
+        lambda out: (dsio.update(out, table={"n": [1], "new": [1]}, on="n"), dsio.compact(out)),
+    ],
+    ids=["delete", "update", "compact"],
+)
+def test_an_edit_of_a_grouped_shard_holds_only_a_part_of_it(out, monkeypatch, edit):
+    count, size = 400, 100_000
+    rows = {"episode": np.arange(count) // 4, "n": range(count), "text": ["a"] * count, "pad": [bytes(size)] * count}
+    dsio.save_to_disk({"train": pa.table(rows)}, out, keep_together="episode", engine="local")
+    held, write_rows = [], FragmentWriter.write
+
+    def measured(writer, *arguments):
+        written = write_rows(writer, *arguments)
+        held.append(writer._pending_bytes)
+        return written
+
+    monkeypatch.setattr(FragmentWriter, "write", measured)
+    edit(out)
+    assert max(held) <= STORED_BATCH_BYTES < max(shard.size for shard in shards_of(out)) / 4
+    assert all(fragment.grouped for fragment in fragments_of(out))

@@ -7,11 +7,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from dsio.errors import DatasetError
+from dsio.errors import DatasetError, SourceError
 from dsio.features import schema
 from dsio.features.merge import same_storage
-from dsio.run.arranging.dedupe import FindDuplicates, HashStored, NewHashes
+from dsio.run.arranging.dedupe import (
+    DELETED_RANK,
+    OTHER_RANK,
+    FindDuplicates,
+    HashStored,
+    Judged,
+    NewHashes,
+    StoredHashes,
+    rank_of,
+)
 from dsio.run.arranging.evening import FILL, Piece, even_groups, shard_count
+from dsio.run.arranging.recorded_hashes import deleted_hashes, recorded_hashes
 from dsio.run.arranging.shuffle import Exchanged, Gather
 from dsio.run.convert import Converted
 from dsio.run.exchange.drops import Drops
@@ -22,10 +32,11 @@ from dsio.run.rewrite import Rewrite
 from dsio.run.runner import Runner
 from dsio.run.stage import Written
 from dsio.run.units import PlannedUnit, unseen_by_all
+from dsio.sizes import counted
 from dsio.sources.cutting import Cutter
 from dsio.storage.checksums import digest
-from dsio.table.files import not_whole
-from dsio.table.records import Counts, Deduped, Fragment, SortedFile
+from dsio.table import settling
+from dsio.table.records import Counts, Deduped, Fragment
 from dsio.table.writer import Target
 
 
@@ -101,41 +112,81 @@ class Arranger:
             dropped[[split for split in in_order if starts[split] <= position][-1]] += count
         return dropped
 
-    def _stored_hashes(self, column: str) -> list[SortedFile]:
-        """Of the dataset's rows that stay: those on record, and new ones for the other rows."""
+    def _guarded_ranks(self, units: list[PlannedUnit]) -> set[int]:
+        """Return the ranks of the source's own splits whose rows may have copies in a stored split of a higher rank.
+
+        Rows that a holdout has drawn are no given set, so nothing is lost when they give way to stored rows.
+        """
+        kept = self.placement.kept
+        stored = [rank_of(name) for name, split in kept.version.splits.items() if split.rows] if kept else []
+        ranks = {rank_of(unit.split) for unit in units if unit.done.counts.written}
+        return {rank for rank in ranks if rank < max(stored, default=rank)}
+
+    def _stored_hashes(self, column: str, told_apart: int) -> tuple[list[StoredHashes], list[str]]:
+        """Return the hashes of the stored and the deleted rows, and the units that had none on record.
+
+        The record does not say in which split a row lies, so the splits up to the rank `told_apart` are read too.
+        """
         kept, earlier = self.placement.kept, self.placement.earlier
         if kept is None:
-            return []
-        files: list[SortedFile] = []
-        settled = {unit.id for unit in earlier.own.units} if earlier else set()
-        for intake in [it for it in earlier.intakes if it is not earlier.own] if earlier else kept.intakes():
-            known = intake.deduped
-            if known and known.column == column and not not_whole(kept.folder, (it.file for it in known.hashes)):
-                files += known.hashes
-                settled.update(unit.id for unit in intake.units)
-        stage, tasks = HashStored(self.target, kept.version.shape.features, column, self.spreading.sizing), []
+            return [], []
+        intakes = [intake for intake in earlier.intakes if intake is not earlier.own] if earlier else kept.intakes()
+        replaced = {unit.id for unit in earlier.own.units} if earlier else set()
+        recorded = recorded_hashes(kept.folder, intakes, column)
+        found = [StoredHashes(file, DELETED_RANK) for file in deleted_hashes(kept.folder, intakes, column)]
+        found += [StoredHashes(file, OTHER_RANK) for file in recorded.files]
+        stage = HashStored(self.target, kept.version.shape.features, column, self.spreading.sizing, kept.number)
+        tasks = []
         for split in kept.version.splits:
             first = 0
             for fragment in kept.fragments(split):
-                if fragment.rows and fragment.unit not in settled:
+                is_needed = fragment.unit not in recorded.units or rank_of(split) <= told_apart
+                if fragment.rows and fragment.unit not in replaced and is_needed:
                     tasks.append(stage.task(fragment, split, first))
                 first += fragment.rows
-        return [file for result in self.runner.complete(stage, tasks) for file in result.files_of_hashes] + files
+        units = {task.work[0].unit for task in tasks} - recorded.units
+        for task, result in zip(tasks, self.runner.complete(stage, tasks), strict=True):
+            fragment, split, _ = task.work
+            found += [StoredHashes(file, rank_of(split), fragment.unit in units) for file in result.files_of_hashes]
+        return sorted(found, key=lambda stored: stored.rank), sorted(units)
+
+    def _refuse_leaks(self, results: list[Judged], layout: _Layout) -> None:
+        """Refuse an append that could keep a row of its test set only by leaving the row's copy in train."""
+        first = next((result.first_leak for result in results if result.first_leak), None)
+        if first is None:
+            return
+        (split,) = self._by_split(layout, Counter([first[1]]))
+        settling.end_runs(self.target.folder, [self.runner.checkpoints.run], may_have_leftovers=True)
+        rows = counted(sum(result.leaks for result in results), "row")
+        raise SourceError(
+            f"{first[0].sample} is new in {split}, and another split of {self.target.folder} has a copy of it already "
+            f"({first[0].kept}). That holds for {rows}. --dedupe keeps the copy in {split}, and an append removes no "
+            "rows, so the dataset is unchanged. Convert all sources together with --overwrite; or give --no-recipe "
+            "and no --dedupe to keep both copies"
+        )
 
     def _dedupe(self, units: list[PlannedUnit], layout: _Layout) -> tuple[Drops, Counter[int], Deduped]:
         """Also gives how many rows each fragment loses, by its first position."""
-        asked = self.spreading.arrangement
+        asked, guarded = self.spreading.arrangement, self._guarded_ranks(units)
         assert asked.dedupe
         new = [
-            NewHashes(file, [layout.firsts[unit.id, split] for split in asked.targets(unit.split)])
+            NewHashes(
+                file,
+                firsts=[layout.firsts[unit.id, split] for split in asked.targets(unit.split)],
+                rank=rank_of(unit.split),
+                must_stay=rank_of(unit.split) in guarded,
+            )
             for unit in units
             for file in (unit.done.spread.hashes if unit.done.spread else ())
         ]
-        stored = self._stored_hashes(asked.dedupe) if new else []
-        size = sum(it.file.size for it in (*stored, *(it.file for it in new)))
+        stored, hashed_units = (
+            self._stored_hashes(asked.dedupe, max(guarded, default=DELETED_RANK)) if new else ([], [])
+        )
+        size = sum(source.file.file.size for source in (*stored, *new))
         drops = Drops([], layout.rows, replace(self.spreading.sizing, piece=Sizing.of(size, size + 1).piece))
         stage = FindDuplicates(self.target, stored, new, layout.stretches, drops, asked.seed is not None)
         results = self.runner.complete(stage, stage.tasks() if new else [])
+        self._refuse_leaks(results, layout)
         by_position: Counter[int] = Counter()
         for result in results:
             by_position.update({layout.stretches[stretch]: count for stretch, count in result.by_stretch.items()})
@@ -143,7 +194,11 @@ class Arranger:
             Drops([file for result in results for file in result.drops], layout.rows, self.spreading.sizing),
             by_position,
             Deduped(
-                asked.dedupe, [file for it in results for file in it.kept], [it.record for it in results if it.record]
+                asked.dedupe,
+                hashes=[file for result in results for file in result.kept],
+                dropped=[result.record for result in results if result.record],
+                other_hashes=[file for result in results for file in result.recorded],
+                other_units=hashed_units,
             ),
         )
 

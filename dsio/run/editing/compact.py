@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
+from dsio.run.arranging.recorded_hashes import COMPACTED, after_compacting
 from dsio.run.editing.edit import Bench, Change, Edit
 from dsio.run.rewrite import Rewrite
 from dsio.run.stage import Written
@@ -54,8 +55,10 @@ class Compact(Edit):
         written_anew = dict(zip(tasks, results, strict=False))
         fragments: dict[str, list[Fragment]] = {split: [] for split in bench.fragments}
         for number, (split, group) in enumerate(groups):
-            if number in written_anew:  # they may be of several units now
-                group = [msgspec.structs.replace(it, unit="") for it in written_anew[number].fragments]
+            if number in written_anew:
+                group = [msgspec.structs.replace(new, unit=COMPACTED) for new in written_anew[number].fragments]
             fragments[split] += group
         counts = Counts(read=rows, written=rows)
-        return Change(fragments, msgspec.structs.replace(shape, apart=[]), counts, len(tasks), told, None)
+        rewritten = [fragment for number in written_anew for fragment in groups[number][1]]
+        intakes = after_compacting(bench.base.folder, bench.base.intakes(), rewritten) if rewritten else None
+        return Change(fragments, msgspec.structs.replace(shape, apart=[]), counts, len(tasks), told, intakes=intakes)

@@ -1,5 +1,6 @@
 """Removing rows and their bytes, by writing anew only the fragments that hold them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -7,19 +8,24 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dsio.errors import OptionError
+from dsio.errors import SourceError
 from dsio.features import schema
 from dsio.features.columnar import Mask
+from dsio.features.decode import MediaAccess
 from dsio.features.types import Columns
 from dsio.filters import RowFilter
+from dsio.run.editing.choosing import check_unmatched_keys
 from dsio.run.editing.edit import Bench, Change, Edit
+from dsio.run.editing.erasing import Eraser
 from dsio.run.editing.keys import KeyedTable, find_key
-from dsio.run.losses import Losses
-from dsio.run.rewrite import group_starts, writer_in_place_of, writing
+from dsio.run.editing.traces import TraceCollector, Traces, Wanted
+from dsio.run.rewrite import Rewrite, group_starts, writer_in_place_of, writing
 from dsio.run.stage import Attempt, Stage, Task, Written
+from dsio.sizes import counted
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.table import files, layout, mapped_rows, tags, versions
+from dsio.table import files, mapped_rows, removal, settling, tags, versions
+from dsio.table.padding import padded_neighbours
 from dsio.table.records import Counts, Fragment
 from dsio.table.row_sets import RowSet
 from dsio.table.rows import row_count
@@ -42,17 +48,19 @@ class Deleted(Written, frozen=True, gc=False):
     count: int = 0
     rows: bytes = b""  # those of the fragment that went, as an encoded `RowSet`
     matched: list[int] = msgspec.field(default_factory=list)  # rows of the table
+    traces: Traces = msgspec.field(default_factory=Traces)
 
 
 @dataclass
 class DeleteRows(Stage[DeleteWork, Deleted]):
-    """Without a `checkpoint_type` it only counts."""
+    """Writes a fragment again without the chosen rows. Without a `checkpoint_type` it only counts them."""
 
     phase = "deleting"
 
     target: Target
     features: str
     chosen: RowFilter | KeyedTable
+    wanted: Wanted
     checkpoint_type: type[Written] | None
 
     def _find(self, fragment: Fragment, features: Columns, attempt: Attempt) -> tuple[Mask, list[int]]:
@@ -73,40 +81,52 @@ class DeleteRows(Stage[DeleteWork, Deleted]):
         output, fragment, features = attempt.site.output, task.work.fragment, schema.loads(self.features)
         goes, matched = self._find(fragment, features, attempt)
         found = Deleted([], [], int(goes.sum()), RowSet.of_mask(goes).encode(), matched)
-        if not self.checkpoint_type or found.count in (0, fragment.rows):
+        if not (self.checkpoint_type and found.count):
             return found
-        sizes, starts = files.read_links(output, fragment).sizes(), group_starts(fragment, output)
+        sizes = files.read_links(output, fragment).sizes()
+        collector = TraceCollector(self.wanted, features, MediaAccess(attempt.site.source, output), sizes)
+        if found.count == fragment.rows:  # only the columns with traces are read, and only if there are any
+            names = collector.columns()
+            for chunk in rows_of(output, [fragment], features).with_columns(names).chunks() if names else ():
+                attempt.check_stop()
+                collector.add(chunk, np.ones(row_count(chunk), bool))
+            return msgspec.structs.replace(found, traces=collector.result())
+        starts = group_starts(fragment, output)
         writer = writer_in_place_of(fragment, replace(self.target.unlimited(), folder=output), task.work.split, sizes)
         with writing(writer, attempt), checked_rows(output, fragment, features) as rows:
             for chunk in rows.chunks():
                 attempt.check_stop()
                 stays, goes = ~goes[: row_count(chunk)], goes[row_count(chunk) :]
+                collector.add(chunk, ~stays)
                 if count := int(stays.sum()):
                     writer.write(
                         {name: column.filter(stays) for name, column in chunk.items()}, features, starts(count)
                     )
-        return msgspec.structs.replace(found, fragments=writer.fragments, stored_features=writer.stored_features)
+        return msgspec.structs.replace(
+            found, fragments=writer.fragments, stored_features=writer.stored_features, traces=collector.result()
+        )
 
 
 class Delete(Edit):
-    """Of the rows that match a filter, or whose keys a table has."""
+    """Removes the rows that match a filter, or whose keys a table has, with every trace of them."""
 
     operation = "delete"
+    is_delete = True
 
     def __init__(self, chosen: RowFilter | KeyedTable, split: str | None) -> None:
         self._chosen, self._split = chosen, split
         self.identity = [chosen.identity if isinstance(chosen, RowFilter) else chosen.checksum, split]
+        self._deleted_shard: str | None = None  # one of them, to ask the store about
 
-    def _tasks(self, bench: Bench) -> list[Task[DeleteWork]]:
-        """For the fragments whose ranges allow a match."""
+    def _search(self, bench: Bench, wanted: Wanted) -> list[tuple[DeleteWork, Deleted]]:
+        """Run `DeleteRows` on the fragments whose ranges allow a match."""
         chosen, shape, features = self._chosen, bench.shape, schema.loads(bench.shape.features)
         if isinstance(chosen, RowFilter):
-            may_match = chosen.for_stored(features).may_hold
-            for doubt in chosen.about_near_names(features):  # with `!=`, a misspelt column would match every row
-                raise OptionError(doubt)
+            chosen = chosen.for_stored(features)
+            may_match = chosen.may_hold
         else:
             may_match = partial(chosen.may_match, feature=find_key(features, chosen.on, str(bench.base.folder)))
-        tasks, settings = [], digest([shape.features, shape.apart, shape.is_dict])
+        tasks, settings = [], digest([shape.features, shape.apart, shape.is_dict, wanted])
         for split in bench.splits(self._split):
             first = 0
             for fragment in bench.fragments[split]:
@@ -114,43 +134,114 @@ class Delete(Edit):
                     key = digest([fragment.files(), settings])
                     tasks.append(Task(key, fragment.size, DeleteWork(split, fragment, first)))
                 first += fragment.rows
-        return tasks
+        stage = DeleteRows(bench.target, shape.features, chosen, wanted, None if bench.writing.dry_run else Deleted)
+        return list(zip((task.work for task in tasks), bench.runner.complete(stage, tasks), strict=True))
+
+    def _check(self, bench: Bench, deleted: int, matched: list[int]) -> None:
+        """Refuse a delete that is probably a slip, and remove its new shards, which a glob would count."""
+        try:
+            _check_count(bench, deleted)
+            if isinstance(self._chosen, KeyedTable):
+                check_unmatched_keys(bench, self._split, self._chosen, matched)
+        except SourceError:
+            if bench.runner.checkpoints.is_started:
+                settling.end_runs(bench.base.folder, [bench.runner.checkpoints.run], may_have_leftovers=True)
+            raise
 
     def change(self, bench: Bench) -> Change:
-        tasks = self._tasks(bench)
-        stage = DeleteRows(bench.target, bench.shape.features, self._chosen, None if bench.writing.dry_run else Deleted)
-        results = bench.runner.complete(stage, tasks)
-        touched = [(task.work, result) for task, result in zip(tasks, results, strict=True) if result.count]
-        gone = {
-            split: RowSet.joined(
-                (work.first, RowSet.decode(result.rows)) for work, result in touched if work.split == split
-            )
-            for split in bench.fragments
-        }
-        new = {work.fragment.shard.name: result.fragments for work, result in touched}
-        deleted = sum(result.count for result in results)
-        read = sum(bench.base.version.splits[split].rows for split in bench.splits(self._split))
-        Losses(bench.base, bench.writing.max_removed).check(deleted)
+        folder, eraser = bench.base.folder, Eraser(bench)
+        removal.tagged_files(folder, but=bench.base.number)  # while a tag cannot be read, no file can be removed
+        searched = self._search(bench, eraser.wanted())
+        touched = [(work, result) for work, result in searched if result.count]
+        deleted = sum(result.count for _, result in touched)
+        matched = [row for _, result in searched for row in result.matched]
+        self._check(bench, deleted, matched)
         told: dict[str, Any] = {"rows": deleted, "fragments": len(touched)}
         told |= _tags_that_hold(bench, [work.fragment for work, _ in touched])
         warnings = [] if deleted else ["no row matches, so nothing is deleted"]
         if isinstance(self._chosen, KeyedTable):
-            counts, about_keys = self._chosen.account(
-                (row for it in results for row in it.matched), bench.example_rows()
-            )
+            counts, about_keys = self._chosen.account(matched, bench.example_rows())
             told, warnings = told | counts, warnings + about_keys
-        return Change(
-            {
-                split: [it for old in listed for it in new.get(old.shard.name, [old])]
-                for split, listed in bench.fragments.items()
-            },
-            mapped_rows.after_deleting(bench.base.folder, bench.shape, gone),
-            Counts(read=read, written=read - deleted, filtered=deleted),
-            len(tasks),
-            told,
-            changed_columns=None,
-            warnings=warnings + _about_copies(bench.base.folder, told),
+        read = sum(bench.base.version.splits[split].rows for split in bench.splits(self._split))
+        counts_of_rows = Counts(read=read, written=read - deleted, filtered=deleted)
+        warnings += _about_tags(folder, told)
+        change = Change(bench.fragments, bench.shape, counts_of_rows, len(searched), told, warnings=warnings)
+        self._deleted_shard = touched[0][0].fragment.shard.name if touched else None
+        if self._deleted_shard:
+            folder.keeps_deleted_files(self._deleted_shard)  # the store can tell only while the file is there
+        return change if bench.writing.dry_run or not touched else _without_rows(bench, change, touched, eraser)
+
+    def after_commit(self, bench: Bench, change: Change) -> Change:
+        """Add to the report whether the store keeps the deleted bytes."""
+        folder = bench.base.folder
+        is_kept = folder.keeps_deleted_files(self._deleted_shard) if self._deleted_shard else False
+        warnings = []
+        if is_kept:
+            warnings.append(
+                f"{folder} is in a versioned bucket, which keeps the deleted rows in noncurrent versions of its files. "
+                "To remove those, delete the old versions under this prefix, or set a lifecycle rule with "
+                "NoncurrentVersionExpiration"
+            )
+        elif is_kept is None:
+            warnings.append(
+                f"the store of {folder} does not tell whether it keeps deleted files. If it has versioning or soft "
+                "delete, the deleted rows stay in it until you remove the old versions under this prefix"
+            )
+        return replace(change, told=change.told | {"store_keeps_bytes": is_kept}, warnings=change.warnings + warnings)
+
+
+def _check_count(bench: Bench, deleted: int) -> None:
+    """Refuse to delete more rows than `--max-removed` allows. Without it, only deleting every row is refused."""
+    folder, total, limit = bench.base.folder, bench.base.version.rows, bench.writing.max_removed
+    if limit and not limit.allows(deleted, total):
+        what = f"{deleted:,} of the {counted(total, 'row')} in {folder}. That is more than --max-removed {limit} allows"
+        advice = ""
+    elif not limit and 0 < deleted == total:
+        what = f"every row of {folder} ({total:,}). That is usually a slip"
+        advice = "; if you mean it, give --max-removed 100%"
+    else:
+        return
+    raise SourceError(f"this would remove {what}, so the dataset is unchanged{advice}")
+
+
+def _without_padding(bench: Bench, changed: Collection[str]) -> dict[str, list[Fragment]]:
+    """Write again the other fragments that hold bytes of the `changed` ones. Return them by their old shards' names."""
+    features = bench.shape.features
+    stage = Rewrite(bench.target.unlimited(), features, phase="deleting")
+    tasks = {
+        fragment.shard.name: stage.task(split, Written([fragment], [features]))
+        for split, listed in bench.fragments.items()
+        for fragment in padded_neighbours(bench.base.folder, listed, changed, schema.loads(features))
+    }
+    results = bench.runner.complete(stage, list(tasks.values()))
+    return {name: written.fragments for name, written in zip(tasks, results, strict=True)}
+
+
+def _without_rows(bench: Bench, change: Change, touched: list[tuple[DeleteWork, Deleted]], eraser: Eraser) -> Change:
+    """Return the change with the fragments, the shape and the records that the dataset has without the rows."""
+    bench.runner.start()
+    new = {work.fragment.shard.name: result.fragments for work, result in touched}
+    new |= _without_padding(bench, new)
+    units = {work.fragment.unit for work, _ in touched}
+    fragments = {
+        split: [eraser.without_receipt(kept, units) for old in listed for kept in new.get(old.shard.name, [old])]
+        for split, listed in bench.fragments.items()
+    }
+    gone = {
+        split: RowSet.joined(
+            (work.first, RowSet.decode(result.rows)) for work, result in touched if work.split == split
         )
+        for split in bench.fragments
+    }
+    traces = [(work.fragment.unit, result.traces) for work, result in touched]
+    intakes = eraser.intakes(traces, {fragment.unit for listed in fragments.values() for fragment in listed})
+    return replace(
+        change,
+        fragments=fragments,
+        shape=mapped_rows.after_deleting(bench.base.folder, bench.shape, gone),
+        intakes=intakes,
+        warnings=change.warnings + eraser.warnings([found for _, found in traces]),
+    )
 
 
 def _tags_that_hold(bench: Bench, touched: list[Fragment]) -> dict[str, list[str]]:
@@ -170,13 +261,9 @@ def _tags_that_hold(bench: Bench, touched: list[Fragment]) -> dict[str, list[str
     return holding
 
 
-def _about_copies(folder: Folder, told: dict[str, Any]) -> list[str]:
-    warnings = [
+def _about_tags(folder: Folder, told: dict[str, Any]) -> list[str]:
+    return [
         f"the tag {name} {verb} deleted rows; to free them: {versions.command('tag', folder, name, '--delete')}"
         for key, verb in (("tags", "still holds"), ("tags_that_may", "has older shards, which may still hold"))
         for name in told[key]
     ]
-    if told["rows"] and folder.files(layout.SUPERSEDED):
-        remove = versions.command("gc", folder)
-        warnings.append(f"shards that --keep-old has left may still hold deleted rows; to remove them: {remove}")
-    return warnings

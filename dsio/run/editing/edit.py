@@ -11,6 +11,7 @@ import msgspec
 from dsio import user_code
 from dsio.errors import no_such_split
 from dsio.features import schema
+from dsio.run.arranging.recorded_hashes import hashed_columns, without_hashes
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.engines import EngineChoice
 from dsio.run.job import Writing
@@ -22,7 +23,7 @@ from dsio.run.stage import Site
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
 from dsio.table import settling, versions
-from dsio.table.records import Counts, Deduped, Fragment, Intake, Operation, Shape
+from dsio.table.records import Counts, Fragment, Intake, Operation, Shape
 from dsio.table.rows import Rows
 from dsio.table.scan import rows_of
 from dsio.table.snapshot import Snapshot
@@ -65,8 +66,9 @@ class Change:
     counts: Counts
     tasks: int
     told: dict[str, Any]
-    changed_columns: Collection[str] | None = ()  # None where rows went, or moved between fragments
+    changed_columns: Collection[str] = ()
     warnings: list[str] = field(default_factory=list)
+    intakes: list[Intake] | None = None  # where the edit has changed the record of what went in
 
 
 class Edit:
@@ -75,19 +77,26 @@ class Edit:
     operation: str
     identity: Any
     functions: tuple[Any, ...] = ()  # the user's code
+    is_delete = False  # the files that it replaces must go at once; those of other edits stay for a day
 
     def change(self, bench: Bench) -> Change:
         raise NotImplementedError
 
+    def after_commit(self, bench: Bench, change: Change) -> Change:
+        """Return the change with what can be reported only once it is made. A dry run calls this too."""
+        return change
 
-def _as_edited(intake: Intake, changed_columns: Collection[str] | None) -> Intake:
-    """The hashes of a dedupe hold only while its rows and its column do."""
-    deduped = intake.deduped
-    if deduped and (
-        changed_columns is None or any(f"{deduped.column}.".startswith(f"{it}.") for it in changed_columns)
-    ):
-        deduped = Deduped("", [], deduped.dropped)
-    return msgspec.structs.replace(intake, is_edited=True, deduped=deduped)
+
+def _edited_intakes(base: Snapshot, change: Change) -> list[Intake]:
+    """Return the intakes marked as edited, and without the hashes of any column whose values have changed."""
+    intakes = base.intakes() if change.intakes is None else change.intakes
+    stale = [
+        column
+        for column in hashed_columns(intakes)
+        for changed in change.changed_columns
+        if f"{column}.".startswith(f"{changed}.") or changed.startswith(f"{column}.")
+    ]
+    return [msgspec.structs.replace(intake, is_edited=True) for intake in without_hashes(intakes, stale)]
 
 
 @dataclass(frozen=True)
@@ -122,6 +131,7 @@ class Editor:
     def _attempt(self, edit: Edit, head: versions.Head, runner: Runner) -> Report | None:
         base = head.readable()
         runner.was_retried |= runner.checkpoints.is_started  # so an attempt came before, whose files may be of no use
+        runner.forget_missing(self.folder)
         if base is None:
             raise versions.not_editable(self.folder)
         shape = base.version.shape
@@ -133,6 +143,7 @@ class Editor:
         if isinstance(made, Lost):
             runner.forget(made.files, self.folder)
             return None
+        change = edit.after_commit(bench, change)
         done = min(runner.executed, change.tasks)
         return Report(
             output=str(self.folder),
@@ -160,8 +171,9 @@ class Editor:
             settling.end_runs(self.folder, runs, may_have_leftovers=True)
             return bench.base
         self.progress.phase("committing")
-        transaction.replace_intakes([_as_edited(it, change.changed_columns) for it in bench.base.intakes()])
+        transaction.replace_intakes(_edited_intakes(bench.base, change))
         used = {file for fragments in change.fragments.values() for it in fragments for file in it.files()}
         has_leftovers = bool(earlier) or runner.was_retried or not used.issuperset(runner.written_files())
-        ending = Ending(runs, has_leftovers, self.writing.keep_old, self.writing.fsync)
+        keep_old, fsync, is_delete = self.writing.keep_old, self.writing.fsync, edit.is_delete
+        ending = Ending(runs, has_leftovers, keep_old, fsync, keeps_replaced=not is_delete, is_delete=is_delete)
         return transaction.commit(change.shape, Operation(edit.operation, [], self.described, change.counts), ending)
