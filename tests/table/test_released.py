@@ -1,7 +1,9 @@
-"""Datasets that the release of format 1 has just stored, in the hands of this version."""
+"""Datasets that each release has just stored, in the hands of this version."""
 
+import functools
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,16 +12,46 @@ import textwrap
 import pytest
 
 import dsio
-from tests.support.build import ROOT, UNIT, classes, numbered_tars, png, rows_of, run, snapshot, tar, write
+from tests.support import servers
+from tests.support.build import (
+    ROOT,
+    UNIT,
+    classes,
+    jpeg,
+    numbered_tars,
+    png,
+    rows_of,
+    run,
+    snapshot,
+    tar,
+    video,
+    wav,
+    write,
+)
 
-RELEASED = "c3612cd9e2e9d232589e0a2548291288af702ee3"
+RELEASES = {
+    "format-1": "c3612cd9e2e9d232589e0a2548291288af702ee3",
+    "0.1.0": "84824e5f606c978e9f345e13d4b5b64b5fe429ed",
+}
 ROWS = "def rows(shard):\n    yield {'n': shard}\n\ndef double(row):\n    return {'cls': 2 * row['cls']}\n"
 
 
+def only(release):
+    return pytest.mark.parametrize("release", [release])
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", "-o", folder / "dsio.tar", "--prefix=dsio/", RELEASED], cwd=ROOT)
+def install(tmp_path_factory):
+    return functools.cache(lambda release: install_into(tmp_path_factory.mktemp("released"), RELEASES[release]))
+
+
+def install_into(folder, commit):
+    archive = subprocess.run(["git", "archive", "-o", folder / "dsio.tar", "--prefix=dsio/", commit], cwd=ROOT)
     assert archive.returncode == 0, "this needs a clone with the released commit in its history"
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline]
@@ -28,8 +60,9 @@ def installed(tmp_path_factory):
 
 
 @pytest.fixture
-def released(installed, tmp_path):
+def released(install, release, tmp_path):
     """Run code with the released dsio, in the folder that has `source` and `out`."""
+    installed = install(release)
 
     def run_released(code):
         script = (
@@ -44,7 +77,11 @@ def released(installed, tmp_path):
         result = run_released(code)
         assert result.returncode == 0, result.stderr
 
-    checked.unchecked = run_released
+    def command(line):
+        result = run(*shlex.split(line), env={"PYTHONPATH": str(installed)}, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+
+    checked.unchecked, checked.command = run_released, command
     return checked
 
 
@@ -53,14 +90,15 @@ def about(out):
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
-def test_it_reads_and_then_appends_without_moving_a_shard(released, source, out, hf, format):
+def test_it_reads_and_then_appends_without_moving_a_shard(released, release, source, out, hf, format):
     write(source, {"dog/0.png": png(0), "emu/1.png": png(1), "emu/bad.png": "no picture"})
     options = {"format": format, "media": "copy", "check_media": True, "max_rejected": 1}
     released(f"dsio.convert('source', 'out', **{options})")
     before, shards = snapshot(out), {path: it for path, it in snapshot(out).items() if path.name.startswith("data-")}
     assert rows_of(out) == [{"image": png(n), "label": n} for n in range(2)]
     assert (dsio.convert(source, out, **options).units["converted"], dsio.gc(out, older_than=0).removed) == (0, [])
-    assert (dsio.verify(out).ok, about(out)["format_version"], snapshot(out)) == (True, 1, before)
+    format_version = 1 if release == "format-1" else 2
+    assert (dsio.verify(out).ok, about(out)["format_version"], snapshot(out)) == (True, format_version, before)
 
     moved = write(source.rename(source.with_name("moved")), {"cat/2.png": png(2)})
     dsio.convert(moved, out, mode="append", **options)
@@ -72,19 +110,22 @@ def test_it_reads_and_then_appends_without_moving_a_shard(released, source, out,
     assert [sample["key"] for sample in described["rejected"]["cannot be decoded"]] == ["emu/bad.png"]
     theirs = (hf.load_from_disk if format == "arrow" else hf.load_dataset)(str(out))["train"]
     assert (theirs.features["label"].names, list(theirs["label"])) == (["dog", "emu", "cat"], [0, 1, 2])
-    assert "upgrade dsio" in released.unchecked("dsio.load_from_disk('out')").stderr
+    in_release = released.unchecked("print(dsio.load_from_disk('out')['train']['label'])")
+    assert "upgrade dsio" in in_release.stderr if release == "format-1" else in_release.stdout == "[0, 1, 2]\n"
 
 
-def test_it_repairs_and_follows_a_source_by_redoing_only_what_it_must(released, source, out):
+def test_it_repairs_and_follows_a_source_by_redoing_only_what_it_must(released, release, source, out):
     numbered_tars(source, 12, rows=1)
     released("dsio.convert('source', 'out', shard_size=35_000, filters='cls != 1')")
     min(out.glob("train/*.arrow")).unlink()
-    max(out.glob(".dsio/receipts/*")).write_bytes(b"")
+    if release == "format-1":
+        max(out.glob(".dsio/receipts/*")).write_bytes(b"")
     options = {"shard_size": 35_000, "filters": "cls != 1"}
     units = dsio.convert(source, out, **options).units
-    assert (units["total"], units["converted"] <= 2, dsio.verify(out).problems) == (4, True, [])
+    total = 4 if release == "format-1" else 5  # each release cuts a source in its own way
+    assert (units["total"], units["converted"] <= 2, dsio.verify(out).problems) == (total, True, [])
     (source / "011.tar").unlink()
-    report = dsio.convert(source, out, **options)
+    report = dsio.convert(source, out, max_removed=1, **options)
     assert (report.units["converted"], "removes or changes 1 row" in " ".join(report.warnings)) == (1, True)
     assert (classes(out), classes(out, version="auto-2")) == ([0, *range(2, 11)], [0, *range(2, 12)])
 
@@ -118,12 +159,13 @@ def test_a_job_that_it_left_unfinished_ends_in_the_right_dataset(released, sourc
     assert (classes(out), dsio.verify(out).problems) == (list(range(-1 if mode == "append" else 0, 10)), [])
 
 
-def test_a_tag_keeps_its_version_and_bars_it_from_writing(released, source, out):
+def test_a_tag_keeps_its_version_and_bars_format_1_from_writing(released, release, source, out):
     numbered_tars(source, 1)
     released("dsio.convert('source', 'out', media='copy')")
     before = rows_of(out)
     dsio.tag(out, "old")
-    assert "upgrade dsio" in released.unchecked("dsio.save_to_disk([{'n': 1}], 'out', mode='overwrite')").stderr
+    if release == "format-1":
+        assert "upgrade dsio" in released.unchecked("dsio.save_to_disk([{'n': 1}], 'out', mode='overwrite')").stderr
     dsio.save_to_disk([{"n": 1}], out, mode="overwrite")
     dsio.gc(out, older_than=0)
     assert rows_of(out, version="old") == before
@@ -134,7 +176,7 @@ def test_a_tag_keeps_its_version_and_bars_it_from_writing(released, source, out)
     assert (rows_of(out), dsio.verify(out).problems) == (before, [])
 
 
-def test_its_emptied_commit_is_no_rollback_and_its_cache_is_used(released, source, out, tmp_path):
+def test_its_emptied_commit_is_no_rollback_and_its_cache_is_used(released, release, source, out, tmp_path):
     numbered_tars(source, 1)
     released("""
         dsio.load_dataset("source", cache_dir="cache")
@@ -146,10 +188,103 @@ def test_its_emptied_commit_is_no_rollback_and_its_cache_is_used(released, sourc
     assert snapshot(tmp_path / "cache") == before
     shutil.rmtree(tmp_path / "cache")
     write(out, {".dsio/commits/00000002.json": ""})
+    if release != "format-1":  # later releases would repair the commit from this copy
+        (out / ".dsio/newest.json").unlink()
     with pytest.raises(dsio.DsioError, match=r"00000002\.json is cut or damaged.*dsio restore"):
         dsio.gc(out, older_than=0)
     dsio.restore(out, 1)
     assert (classes(out), dsio.verify(out).problems) == (list(range(5)), [])
+
+
+def test_its_folders_of_sound_and_video_verify(released, source, out):
+    write(source, {"audio/a.wav": wav(0), "video/a.mp4": video(0)})
+    released("""
+        for kind in ("audio", "video"):
+            for media in ("reference", "copy", "embed"):
+                dsio.convert(f"source/{kind}", f"out/{kind}-{media}", media=media, format="parquet")
+    """)
+    assert [dsio.verify(folder).problems for folder in out.iterdir()] == [[]] * 6
+
+
+@only("0.1.0")  # format 1 recorded no query at all
+def test_its_jobs_and_files_behind_queries_are_known_again(released, source, out):
+    with servers.web(numbered_tars(source, 3)) as server:
+        urls = [f"{server.url}/get.tar?id={n:03d}.tar&key=k&token=t" for n in range(3)]
+        released(f"dsio.convert({urls[:2]}, 'out')")
+        before = snapshot(out)
+        assert (dsio.convert(urls[:2], out).units["converted"], snapshot(out)) == (0, before)
+        assert dsio.convert(urls[1], out, mode="append").samples["written"] == 0
+        dsio.convert(urls, out, mode="append")
+    assert (classes(out), dsio.verify(out).problems) == (list(range(15)), [])
+    assert not [path for path in out.rglob("*") if path.is_file() and b"002.tar" in path.read_bytes()]
+
+
+def scored_tars(source, numbers):
+    """In each tar of ten samples, the first has a low score, and the last has the picture of sample 1."""
+    for number in numbers:
+        members = [
+            member
+            for n in range(10 * number, 10 * number + 10)
+            for member in (
+                (f"{n:05d}.jpg", jpeg(1 if n % 10 == 9 else n, (100, 80))),
+                (f"{n:05d}.txt", f"caption {n}"),
+                (f"{n:05d}.json", json.dumps({"score": n % 10 / 5})),
+            )
+        ]
+        write(source, {f"shard-{number:04d}.tar": tar(members)})
+
+
+def today(line, folder):
+    result = run(*shlex.split(line), cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def rows_by_split(out):
+    splits = dsio.load_from_disk(out, decode=False)
+    return {name: sorted(rows_of(splits, name), key=lambda row: row["txt"]) for name in splits}
+
+
+PREPARE = (
+    "convert 'source/*.tar' out --filter 'json.score > 0.1' --image jpeg,quality=90,max_side=64 --dedupe jpg "
+    "--holdout validation=30% --shuffle 0"
+)
+
+
+@only("0.1.0")
+def test_the_manuals_preparation_reruns_and_an_append_inherits_it(released, source, out, tmp_path):
+    scored_tars(source, [0, 1])
+    released.command(PREPARE)
+    before = snapshot(out)
+    assert ("0 converted" in today(PREPARE, tmp_path), snapshot(out)) == (True, before)
+    scored_tars(source, [2])
+    released.command(PREPARE.replace(" out ", " whole "))
+    inheriting = shutil.copytree(out, tmp_path / "inheriting")
+    today(f"{PREPARE} --append", tmp_path)
+    today("convert 'source/*.tar' inheriting --append", tmp_path)
+    for folder in (out, inheriting):
+        assert (rows_by_split(folder), dsio.verify(folder).problems) == (rows_by_split(tmp_path / "whole"), [])
+
+
+@only("0.1.0")
+def test_the_manuals_edits_go_on(released, source, out, tmp_path):
+    model = (
+        "class Embed:\n    def __call__(self, batch):\n        return {'width': [it.width for it in batch['jpg']]}\n"
+    )
+    embed = "update out --map models:Embed --reads jpg --batch-size 16 --engine local"
+    scored_tars(source, [0])
+    write(tmp_path, {"models.py": model, "captions.csv": "__key__,txt\n00003,a large circle\n"})
+    released.command("convert 'source/*.tar' out")
+    dsio.tag(out, "paper")
+    for line in (embed, "update out --from captions.csv --on __key__", "delete out --where 'json.score < 0.1'"):
+        released.command(line)
+    scored_tars(source, [1])
+    today("convert 'source/*.tar' out --append", tmp_path)
+    assert json.loads(today(f"{embed} --json", tmp_path))["samples"]["read"] == 10
+    dsio.compact(out)
+    captions = [f"caption {n}" if n != 3 else "a large circle" for n in range(1, 20)]
+    assert [(row["txt"], row["width"]) for row in rows_of(out)] == [(caption, 100) for caption in captions]
+    assert (len(rows_of(out, version="paper")), dsio.verify(out).problems) == (10, [])
 
 
 def test_a_state_of_its_loader_gives_the_rest_of_the_epoch(released, out, tmp_path):
