@@ -11,7 +11,7 @@ import pytest
 import dsio
 from dsio.storage import urls
 from tests.support import servers
-from tests.support.build import UNIT, classes, png, samples, tar, write
+from tests.support.build import UNIT, classes, png, rows_of, samples, tar, write
 
 SIGNED = "X-Amz-Algorithm=AWS4&X-Amz-Credential=KEY/2026/s3&X-Amz-Date=1&X-Amz-Signature=hush"
 
@@ -88,6 +88,27 @@ def test_no_file_and_no_message_holds_a_value_of_a_query(source, tmp_path, caplo
         assert len(dsio.load_dataset(url("0.tar"), split="train", cache_dir=stored / "cache")) == 5
     assert [report.samples["rejected"] for report in reports] == [2, 5, 1, 0, 1, 0, 1, 0]
     assert (holders(stored, "hush"), "hush" in f"{reports} {caught.value} {caplog.text}") == ([], False)
+
+
+def test_tables_behind_queries_leave_no_value_in_recipes_and_edits(source, out):
+    tables = {"about.csv": "file_name,n\n1.png,1\n2.png,2\n", "new.csv": "n,note\n1,one\n", "gone.csv": "n\n2\n"}
+    write(source, tables | {"images/1.png": png(1), "images/2.png": png(2)})
+    with servers.web(source) as server:
+        about, new, gone = (f"{server.url}/{name}?ticket=hush" for name in tables)
+        dsio.convert(source / "images", out, metadata=about)
+        assert dsio.convert(source / "images", out, metadata=about).units["converted"] == 0
+        dsio.update(out, table=new, on="n")
+        assert holders(out, "hush") == []
+        dsio.delete(out, table=gone, on="n")
+    assert (rows_of(out), holders(out, "hush")) == ([{"image": png(1), "n": 1, "note": "one"}], [])
+
+
+def test_a_table_behind_a_query_that_has_grown_gives_its_new_rows(source, out):
+    with servers.web(source) as server:
+        for text in ("n\n1\n", "n\n1\n2\n"):
+            write(source, {"rows.csv": text})
+            dsio.convert(f"{server.url}/rows.csv?ticket=hush", out, mode="append")
+    assert (rows_of(out), holders(out, "hush")) == ([{"n": 1}, {"n": 2}], [])
 
 
 def test_sources_that_differ_in_their_query_are_different_jobs(source, out):

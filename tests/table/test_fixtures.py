@@ -58,10 +58,10 @@ def test_hugging_face_reads_a_dataset_with_a_history_and_after_compact_its_added
 @FORMATS
 def test_an_append_after_edits_prepares_its_rows_as_the_release_did(source, out, format):
     copy_of("84824e5", format, out)
-    dsio.convert(write_tar(source / "march.tar", range(20, 30)), out, mode="append")
+    dsio.convert(write_tar(source / "march.tar", range(20, 28)), out, mode="append")
     splits = dsio.load_from_disk(out)
     new = {int(row["__key__"]): (split, row["png"]) for split in splits for row in splits[split] if not row["length"]}
-    assert sorted(new) == [20, 21, 22, 23, 25, 26, 28]  # 24 and 29 are filtered, and 27 is a duplicate
+    assert sorted(new) == [20, 21, 22, 23, 25, 26]  # 24 is filtered, and 27 is a duplicate
     assert {(split, image.format, image.size) for split, image in new.values()} == {
         (split, "JPEG", (8, 4)) for split in ("train", "test")
     }

@@ -126,7 +126,8 @@ def test_it_repairs_and_follows_a_source_by_redoing_only_what_it_must(released, 
     assert (units["total"], units["converted"] <= 2, dsio.verify(out).problems) == (total, True, [])
     (source / "011.tar").unlink()
     report = dsio.convert(source, out, max_removed=1, **options)
-    assert (report.units["converted"], "removes or changes 1 row" in " ".join(report.warnings)) == (1, True)
+    loss = "removes or changes 1 row" if release == "format-1" else "removes 1 row"  # format 1 kept no count by file
+    assert (report.units["converted"], loss in " ".join(report.warnings)) == (1, True)
     assert (classes(out), classes(out, version="auto-2")) == ([0, *range(2, 11)], [0, *range(2, 12)])
 
 
