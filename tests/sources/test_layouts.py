@@ -140,13 +140,23 @@ def test_nemo_manifests_without_split_words_do_not_double_rows(convert):
 
 @pytest.mark.parametrize(
     "marks",
-    [[0, 1, 0], [False, True, None], ["", "the transcript is wrong", ""], [0, "too noisy", False], [0.0, 1.0, 0]],
-    ids=["numbers", "booleans", "reasons", "mixed", "floats"],
+    [[0, 1, 0], [False, True, None], ["", "the transcript is wrong", ""], [0, "too noisy", False], [0, "noisy", 0]],
+    ids=["numbers", "booleans", "reasons", "mixed", "zero or a reason"],
 )
 def test_nemo_rows_that_are_marked_to_be_skipped_are_filtered(convert, marks):
     lines = [{"audio_filepath": f"{n}.wav", "n": n, "_skipme": mark} for n, mark in enumerate(marks)]
     result = convert({"0.wav": wav(0), "2.wav": wav(2), "train.json": jsonl(lines)})  # the skipped file is missing
     assert (result.column("n"), result.report.samples["filtered"]) == ([0, 2], 1)
+
+
+@pytest.mark.parametrize("keep", [0, False])
+def test_nemo_manifests_may_mark_rows_in_different_ways(convert, keep):
+    lines = {
+        name: [{"audio_filepath": "a.wav", "_skipme": mark} for mark in marks]
+        for name, marks in (("train.json", [keep, keep]), ("dev.json", ["", "noisy"]))
+    }
+    files = {name: jsonl(rows) for name, rows in lines.items()}
+    assert convert(files | {"a.wav": wav(0)}).data.num_rows == {"train": 2, "validation": 1}
 
 
 def test_nemo_skips_a_late_row_beside_a_filter_and_chosen_columns(convert):

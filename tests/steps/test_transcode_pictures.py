@@ -157,6 +157,9 @@ class TestPictures:
         dsio.save_to_disk([{"image": value}], out, features={"image": dsio.Image()}, image="jpeg")
         assert dsio.load_from_disk(out, decode=False)[0]["image"]["path"] == "https://example.org/a.jpg"
 
+    def test_a_stereo_pair_is_a_jpeg_already(self, stored):
+        assert stored("a.jpg", frames_file("mpo"), image="jpeg").read_bytes() == frames_file("mpo")
+
     def test_a_cameras_preview_is_no_page(self, stored):
         photo = Image.new("L", (32, 32), 200)
         photo.save(file := io.BytesIO(), "mpo", save_all=True, append_images=[Image.new("L", (8, 8))])

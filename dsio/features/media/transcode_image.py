@@ -118,7 +118,8 @@ def transcode(value: Encoded, request: Request, is_mask: bool) -> tuple[bytes, s
     with pictures.decoding(value):
         data = value.read()
         image = pictures.open_picture(value, io.BytesIO(data))
-        has_format = is_mask or (str(image.format).lower() == request.format and image.mode != "CMYK")
+        own_format = "jpeg" if image.format == "MPO" else str(image.format).lower()  # an MPO is JPEGs in a row
+        has_format = is_mask or (own_format == request.format and image.mode != "CMYK")
         drops_frames = request.first_frame and getattr(image, "is_animated", False)
         if has_format and request.fitted(*image.size) == image.size and not drops_frames:
             return None
