@@ -101,8 +101,8 @@ def recording(day, tasks, episodes=None):
 
 
 def grow(folder, files):
-    """Write the files that are new, as when a recording is resumed."""
-    write(folder, {name: data for name, data in files.items() if not (folder / name).exists()})
+    """Write the new files and all of meta/, as LeRobot does when a recording is resumed."""
+    write(folder, {name: data for name, data in files.items() if "meta" in name or not (folder / name).exists()})
 
 
 def assert_numbered(out, task_numbers, tasks=None):
@@ -134,14 +134,29 @@ class TestSeveralSets:
 
     def test_renamed_columns_are_continued(self, days, out):
         dsio.convert(days[0], out, rename={"episode_index": "episode"})
-        dsio.convert(days[1], out, rename={"episode_index": "episode"}, mode="append")
+        dsio.convert(days[1], out, mode="append")
         assert dsio.load_from_disk(out)["train"]["episode"][::2] == [0, 1, 2, 3]
 
     def test_a_set_that_has_grown_gives_its_new_episodes(self, days, out):
         dsio.convert(days[0], out)
-        grow(days[0], recording(0, ["lift", "drop"], episodes=3))
+        grow(days[0], recording(0, ["lift", "drop", "push"]))
         dsio.convert(days[0], out, mode="append")
-        assert_numbered(out, [0, 1, 0])
+        assert_numbered(out, [0, 1, 2], ["lift", "drop", "push"])
+
+    def test_a_data_file_that_has_grown_gives_its_new_episodes(self, source, out):
+        info = {"codebase_version": "v3.0", "fps": 10, "features": {}}
+        for count, mode in ((4, "create"), (6, "append")):
+            rows = [{"episode_index": n // 2, "index": n, "task_index": 0} for n in range(count)]
+            write(source, {"meta/info.json": info, "data/chunk-000/file-000.parquet": parquet(rows)})
+            dsio.convert(source, out, mode=mode)
+        assert_numbered(out, [0, 0, 0])
+
+    def test_appended_episodes_stay_whole_and_apart_in_every_split(self, tmp_path, out):
+        for day, options in enumerate([{"holdout": "validation=50%", "shuffle": 0}, {"mode": "append"}]):
+            dsio.convert(write(tmp_path / str(day), recording(day, ["lift"], episodes=6)), out, **options)
+        splits = [rows["episode_index"] for rows in dsio.load_from_disk(out, decode=False).values()]
+        assert sorted(episode for episodes in splits for episode in set(episodes)) == list(range(12))
+        assert all(episodes and episodes[::2] == episodes[1::2] for episodes in splits)
 
     def test_a_rerun_does_not_take_the_numbers_of_a_later_set(self, days, out):
         dsio.convert(days[0], out)

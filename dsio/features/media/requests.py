@@ -80,5 +80,5 @@ class Request:
         """Return the shortest text that `parse` reads as this request."""
         defaults = vars(Request(self.format))
         given = {name: value for name, value in vars(self).items() if value != defaults[name]}
-        switches = ("mono", "stereo", "first_frame")
+        switches = ("mono", *_NEWER_SWITCHES)
         return ",".join([self.format, *(name if name in switches else f"{name}={given[name]}" for name in given)])

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from dsio.sources.interface import Plan, Reading, Request, Source, Unit
 from dsio.sources.layouts.lerobot_meta import INFO, Clip, Meta
 from dsio.sources.layouts.lerobot_numbers import COLUMNS, Numbers, Renumbering, check_are_free, continuing
 from dsio.sources.splits import split_of_tar
-from dsio.sources.table.formats import read_distinct, read_table
+from dsio.sources.table.formats import read_distinct, read_records, read_table
 from dsio.storage import urls
 from dsio.storage.parallel import in_threads
 
@@ -138,12 +138,28 @@ class _Set:
         self._numbers = dict(zip(files, in_threads(self._read_numbers, files), strict=True))
         self._new = [file for file in files if request.is_new(file)]
         self._folder_split = None if is_alone else split_of_tar(self.meta.name)
-        self.numbers = Numbers.total(self._numbers[file] for file in self._new)  # of the rows that are to be added
+        self.numbers = Numbers()  # of the rows that are to be added
+        self._old = Numbers()  # of those that the dataset has taken in, before any renumbering
+        for file, numbers in self._numbers.items():
+            if first_new_row := request.first_new_rows.get(file.input_url):
+                self._add_grown_file(file, first_new_row)
+            else:
+                (self.numbers if request.is_new(file) else self._old).add(numbers)
 
     def _read_numbers(self, file: SourceFile) -> Numbers:
         found = read_distinct(self._request.reading, file, self._columns)
         if "episode_index" not in found:
             raise SourceError(f"{file.name} has no column episode_index")
+        return self._as_numbers(found)
+
+    def _add_grown_file(self, file: SourceFile, first_new_row: int) -> None:
+        """LeRobot 3.0 keeps many episodes in one file, so a file that has grown has both old and new numbers."""
+        rows = read_records(self._request.reading, file, list(COLUMNS))
+        for total, part in ((self._old, itertools.islice(rows, first_new_row)), (self.numbers, rows)):
+            listed = list(part)
+            total.add(self._as_numbers({name: {row.get(name) for row in listed} - {None} for name in COLUMNS}))
+
+    def _as_numbers(self, found: Mapping[str, Iterable[Any]]) -> Numbers:
         episodes, frames, tasks = (list(map(int, found.get(name, ()))) for name in COLUMNS)
         ends = {min(frames), max(frames)} if frames else set()
         return Numbers(set(episodes), ends, {number: self.meta.tasks.get(number) for number in tasks})
@@ -154,10 +170,10 @@ class _Set:
 
     def renumbering(self, used: Numbers) -> Renumbering:
         """Return the change that keeps the new rows apart from those before them, which have the `used` numbers."""
-        old = Numbers.total(numbers for file, numbers in self._numbers.items() if not self._request.is_new(file))
+        old = self._old
         is_only_set = bool(old.episodes) and used.lie_within(old)  # so the dataset has this set's own numbers
         if None in used.tasks.values() and self.meta.tasks:
-            if is_only_set or (not self.meta.has_new_tasks() and used.tasks.keys() <= self.meta.tasks.keys()):
+            if is_only_set:
                 used.tasks = {number: text or self.meta.tasks.get(number) for number, text in used.tasks.items()}
             else:
                 self._refuse(

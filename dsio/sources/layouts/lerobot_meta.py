@@ -132,10 +132,6 @@ class Meta:
         """Tell whether the table of episodes names files of this camera, as that of LeRobot 3.0 does."""
         return any(row.get(f"videos/{camera}/file_index") is not None for row in self.episodes.values())
 
-    def has_new_tasks(self) -> bool:
-        """Tell whether the table of tasks is one that the dataset has not taken in yet."""
-        return any(map(self.request.is_new, self._named(_TASKS)))
-
     def depth_settings(self) -> dict[str, dict[str, float | bool]]:
         """Return, for each depth camera that states them, the settings that turn its codes into distances."""
         found: dict[str, dict[str, float | bool]] = {}
