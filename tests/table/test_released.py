@@ -220,6 +220,22 @@ def test_its_jobs_and_files_behind_queries_are_known_again(released, source, out
     assert not [path for path in out.rglob("*") if path.is_file() and b"002.tar" in path.read_bytes()]
 
 
+def test_a_delete_removes_a_row_from_the_padding_of_the_shard_before_it(released, out):
+    def holders(text):
+        return [path.name for path in out.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+    released("""
+        import pyarrow as pa
+        rows = {"blob": [bytes(2000)] * 40, "txt": [f"secret {n:04d}." for n in range(40)]}
+        dsio.save_to_disk({"train": pa.table(rows)}, "out", shard_size=8000)
+    """)
+    texts = dsio.load_from_disk(out)["train"]["txt"]
+    leaked = next(text for text in texts if sum(name.endswith(".arrow") for name in holders(text)) > 1)
+    dsio.delete(out, where=f"txt == '{leaked}'")
+    assert (holders(leaked), dsio.verify(out).problems) == ([], [])
+    assert dsio.load_from_disk(out)["train"]["txt"] == [text for text in texts if text != leaked]
+
+
 def scored_tars(source, numbers):
     """In each tar of ten samples, the first has a low score, and the last has the picture of sample 1."""
     for number in numbers:
