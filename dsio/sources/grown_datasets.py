@@ -18,8 +18,8 @@ _KEEP_ROWS_IN_PLACE = ("append", "compact")
 
 
 def _is_whole(split: Split) -> bool:
-    positions = split.rows.positions
-    return isinstance(positions, range) and positions == range(split.rows.shards.count)
+    """Return whether these are all rows of the stored split, in whatever order."""
+    return len(split.rows) == split.rows.shards.count
 
 
 def _content(split: Split) -> str:

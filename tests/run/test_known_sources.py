@@ -225,6 +225,17 @@ def test_a_dataset_that_has_grown_gives_its_new_rows(tmp_path, out, way, is_larg
         WAYS[way](raw, out)
 
 
+def test_a_grown_dataset_is_refused_in_another_order_and_its_new_rows_alone_go_in(tmp_path, out):
+    raw = tmp_path / "raw"
+    dsio.save_to_disk(rows(range(5)), raw)
+    dsio.load_from_disk(raw).shuffle(seed=0).save_to_disk(out)
+    dsio.save_to_disk(rows(range(5, 9)), raw, mode="append")
+    with pytest.raises(dsio.DsioError, match="has changed"):
+        dsio.load_from_disk(raw).shuffle(seed=0).save_to_disk(out, mode="append")
+    dsio.load_from_disk(raw).select(range(5, 9)).save_to_disk(out, mode="append")
+    assert sorted(dsio.load_from_disk(out)["n"]) == list(range(9))
+
+
 def test_a_hugging_face_dataset_that_was_saved_again_with_more_rows(tmp_path, out, hf):
     for count in (2, 5):
         hf.Dataset.from_dict({"n": list(range(count))}).save_to_disk(tmp_path / "raw")
