@@ -22,7 +22,7 @@ _MOST_OPENED = 64
 _SAMPLE_BYTES = 2**15
 _LINES_JUDGED = 100
 _LARGEST_SETTINGS = 2**16  # a larger JSON file is data
-_SMALLEST_DATA = 2**20  # of files in an unknown format
+_SMALLEST_DATA = 2**14  # of files in an unknown format
 _CLOSED_ARCHIVES = ("7z", "rar")
 _TRANSCRIPTION_SUFFIXES = ("md", "tex", "html")  # documents, unless they lie beside media of the same names
 _TEXT_SUFFIXES = ("txt", "json", "lst", "list", "text", "dat")
@@ -32,6 +32,8 @@ _ANNOTATION_WORD = re.compile(
 )
 _LIST_OF_CLASSES = re.compile(r"class|categor|synset|label_?(map|name|list)|id2label|label2id|^labels\.", re.IGNORECASE)
 _PACKED_SPLIT = "a split that is not unpacked"
+_VOC = "Pascal VOC or CVAT annotations in XML"
+_NO_READER = "dsio has no reader for that: write it as a table, or write a source of your own."
 _SEPARATORS = re.compile(r"""[\s,;|"'\\/#:=<>\[\]{}]+""")
 _CHECKSUM_LINE = re.compile(r"[0-9a-fA-F]{32,128} [ *]\S|(MD5|SHA\d+) \(")
 
@@ -58,6 +60,10 @@ class _Sample:
     @property
     def base_name(self) -> str:
         return posixpath.basename(self.file.name)
+
+    @property
+    def is_voc(self) -> bool:
+        return suffix(self.file) == "xml" and bool(re.search(r"<annotations?\b", self.text))
 
     @property
     def stems(self) -> set[str]:
@@ -119,17 +125,18 @@ def _some_of_each_kind(files: Iterable[SourceFile]) -> Iterator[SourceFile]:
 def _what_it_is(sample: _Sample, mentions: _Mentions, tables_are_data: bool) -> str | None:
     """Describe the annotations in a file, or return None if it holds none."""
     file = sample.file
-    words = words_in(file.name.rpartition(".")[0] or file.name)
+    outside_splits = "/".join(part for part in file.name.split("/") if not split_of_folder(part))
+    words = words_in(posixpath.splitext(outside_splits)[0])
     if _CHECKSUM_LINE.match(sample.text):
         return None
     if suffix(file) in _CLOSED_ARCHIVES:
         is_lacking = mentions.folders and split_of_tar(file.name) not in {None, *map(split_of_tar, mentions.folders)}
         return _PACKED_SPLIT if is_lacking else None
-    if suffix(file) == "xml" and re.search(r"<annotations?\b", sample.text):
-        return "Pascal VOC or CVAT annotations in XML"
+    if sample.is_voc:
+        return _VOC
     if '"supervisions"' in sample.text or '"recording_id"' in sample.text:
         return "a Lhotse manifest"
-    if mentions.share_a_stem_with(sample):
+    if mentions.share_a_stem_with(sample) and not (table_format(file.name) == "csv" and mentions.are_in(sample)):
         is_yolo = suffix(file) == "txt" and "labels" in words
         return "YOLO's labels (--kind yolo reads them, given a classes.txt)" if is_yolo else "a media file's annotation"
     is_table = table_format(file.name) and (suffix(file) != "json" or file.size > _LARGEST_SETTINGS)
@@ -157,8 +164,16 @@ def check_no_unreadable_format(files: Iterable[SourceFile], plain: str | None) -
         if is_unfinished_download(file):
             raise _refusal(file, "an unfinished download", "Let the download finish.", plain)
         if (what := unreadable_format(file)) and not is_harmless(file):
-            advice = "dsio has no reader for that: write it as a table, or write a source of your own. "
-            raise _refusal(file, what, advice, plain)
+            raise _refusal(file, what, _NO_READER, plain)
+
+
+def check_beside_a_layout(reading: Reading, unread: Iterable[SourceFile], kind: str) -> None:
+    """Refuse annotations of a known format that lie beside those of a published layout."""
+    files = [file for file in unread if not (kind == "yolo" and suffix(file) == "npy")]  # Ultralytics' image cache
+    check_no_unreadable_format(files, f"--kind {kind}")
+    for file in _some_of_each_kind(file for file in files if suffix(file) == "xml"):
+        if _Sample.of(reading, file).is_voc:
+            raise _refusal(file, _VOC, _NO_READER, f"--kind {kind}")
 
 
 def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], plain: str) -> None:

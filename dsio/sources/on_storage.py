@@ -13,7 +13,7 @@ import msgspec
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.sources import row_digests
-from dsio.sources.annotations import check_no_unreadable_format
+from dsio.sources.annotations import check_beside_a_layout, check_no_unreadable_format
 from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
 from dsio.sources.contents import Contents
 from dsio.sources.feed import Comparison, Feed, Recognised
@@ -22,6 +22,7 @@ from dsio.sources.given import list_beside
 from dsio.sources.grown_tables import describe_table, first_new_row, needs_description
 from dsio.sources.hints import about_ignored, about_unused
 from dsio.sources.interface import Plan, Request, SourceOptions, Tick
+from dsio.sources.layouts import LAYOUTS
 from dsio.sources.listing import Listing, list_sources
 from dsio.sources.pointers import POINTER_SIZES, check_are_fetched
 from dsio.sources.recognising import recognise_files
@@ -162,6 +163,8 @@ class FileFeed(Feed):
         check_are_fetched(request.reading.files, suspects.among(inputs, _input_url))
         if plan.ignored is None:
             plan.ignored = request.only_new(request.files).without(inputs, _input_url)
+        if choice.kind in LAYOUTS and not request.is_plain:
+            check_beside_a_layout(request.reading, plan.ignored, choice.kind)
         reading, title = request.reading, choice.source.title or f"--kind {choice.kind}"
         plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored
         plan.warnings += [*choice.contents.warnings(), *reading.notes.warnings.values()]

@@ -48,7 +48,7 @@ _ABOUT_THE_DOWNLOAD = re.compile(
 )
 _STRUCTURED_SUFFIXES = ("csv", "tsv", "json", "jsonl", "parquet", "xml")
 _MADE_BY_A_TOOL = re.compile(
-    r"sample_?submission|croissant|^(thumbs\.db|dataset[-_](infos?|dict|metadata)\.json"
+    r"(sample|gender)_?submission|croissant|^(thumbs\.db|dataset[-_](infos?|dict|metadata)\.json"
     r"|(config|state|sizes|shardindex|_info|package)\.json|(model|weights|checkpoint)\b"
     r"|_(success|committed|started|(common_)?metadata$))",
     re.IGNORECASE,
@@ -81,6 +81,8 @@ def unreadable_format(file: SourceFile) -> str | None:
     name = posixpath.basename(file.name).lower().removesuffix(".gz")
     if _RECORDS.search(name):
         return "TFRecord data"
+    if name == "zarr.json" or ".zarr/" in file.name:
+        return "a Zarr array"
     if name in _KALDI_NAMES:
         return _FORMATS["scp"]
     return _FORMATS.get(name.rpartition(".")[2]) if "." in name else None

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dsio
+from tests.support import published
 from tests.support.build import jsonl, png, rows_of, samples, tar, wav, write
 from tests.support.published import coco_file, parquet
 
@@ -54,6 +55,7 @@ SPLIT_FOLDERS = {
     "train/cat/a.png test/dog/b.png docs/teaser.png": {"train": "cat", "test": "dog"},
     "train/cat/a.png test/dog/b.png banner.png": {"train": "cat", "test": "dog"},
     "train/cat/a.png testA/cat/b.png testB/cat/c.png": {"train": "cat", "testA": "cat", "testB": "cat"},
+    "Training/cat/a.png Test/cat/b.png test-mixed/c.png": {"train": "cat", "test": "cat", "test_mixed": "-"},
     "bus/a.png train/b.png": {"train": "bus train"},
     "bullet_train/a.png test_tube/b.png tiger/c.png": {"train": "bullet_train test_tube tiger"},
     "Val_Kilmer/a.png Dev_Patel/b.png Tom_Hanks/c.png": {"train": "Dev_Patel Tom_Hanks Val_Kilmer"},
@@ -129,6 +131,9 @@ ORDINARY = {
     "a finished Spark job": files_at("part-00000-a1.snappy.parquet part-00007-a1.snappy.parquet") | {"_SUCCESS": ""},
     "a copy in another format": {"train.parquet": parquet([{"n": 1}] * 2), "train.csv": "n\n1\n1\n"},
     "a sample submission": {"train.csv": "id,n\n1,1\n2,1\n", "sample_submission.csv": "id,n\n3,0\n"},
+    "the count of a split's tars": files_at("train/0.tar train/1.tar") | {"train/nshards.txt": "2"},
+    "YOLO's cache": files_at("images/a.png images/b.png")
+    | {"labels/a.txt": "", "classes.txt": "cat", "images/a.npy": "x", "labels.cache": "x"},
     "a table of years": {"t.csv": "country,2019,2020\na,1,2\nb,3,4\n"},
     "a table with numbered columns": {"t.csv": "0,1\n5,6\n7,8\n"},
     "raw files beside the photos": CLASSES | {"cat/a.CR2": bytes(2**21), "dog/b.xmp": "<x/>"},
@@ -169,6 +174,7 @@ REFUSED = {
     "masks": (files_at("images/a.png masks/a.png"), "--pair image=images,mask=masks", "folder"),
     "masks by name": (files_at("a.png a_mask.png"), "a_mask.png", "folder"),
     "noisy and clean": (files_at("noisy/a.wav clean/a.wav"), "--pair noisy=noisy,clean=clean", "folder"),
+    "folds": (files_at("fold1/train/a.png fold1/val/b.png fold2/train/b.png fold2/val/a.png"), "folds", "folder"),
     "a folder beside splits": (files_at("train/a.png test/b.png extra/c.png"), "extra is in none", "folder"),
     "a split that is still packed": (beside("train/a.png", "test.7z"), "test.7z", "folder"),
     "annotations beside metadata": (
@@ -190,18 +196,24 @@ REFUSED = {
     "a missing table of few digits": (files_at("part-1-of-3.parquet"), "only 1 of the 3", "table"),
     "a table of no split": (files_at("train.parquet extra.parquet"), "extra.parquet", "table"),
     "a split in another format": (beside("train.parquet", "test.csv", "n\n1\n"), "test.csv", "table"),
+    "two test sets": (files_at("en/test.parquet fr/test.parquet"), "both put in 'test'", "table"),
+    "two tasks": (beside("a/train.parquet", "b/train.parquet", parquet([{"m": 1}])), "other columns", "table"),
+    "Paimon": (beside("bucket-0/a.parquet", "snapshot/snapshot-1"), "Paimon", "table"),
+    "Zarr": ({"z/zarr.json": {"a": 1}, "z/c/0": "x"}, "Zarr", "table"),
     "Delta Lake": (beside("a.parquet", "_delta_log/00.json", {"add": {}}), "Delta Lake", "table"),
     "Iceberg": (beside("data/a.parquet", "metadata/v1.metadata.json", {"uuid": 1}), "Iceberg", "table"),
     "Hudi": (beside("a.parquet", ".hoodie/hoodie.properties"), "Hudi", "table"),
     "Spark at work": (files_at("part-0.parquet _temporary/0/part-1.parquet"), "has not finished", "table"),
     "TFRecord": ({"features.json": {"a": 1}, "x.tfrecord-00000-of-00001": "x"}, "TFRecord", "table"),
     "HDF5": ({"meta.json": {"a": 1}, "episodes.h5": "x"}, "HDF5", "table"),
-    "data of an unknown format": ({"meta.json": {"a": 1}, "data.beton": bytes(2**21)}, "data.beton", "table"),
+    "data of an unknown format": ({"meta.json": {"a": 1}, "data.beton": bytes(50_000)}, "data.beton", "table"),
     "data beside a picture": (beside("map.png", "scans/0.bin", bytes(2**21)), "scans/0.bin", "folder"),
     "pages and their text": (files_at("1.png 2.png") | {"1.md": "# One", "2.md": "# Two"}, "1.md", "folder"),
     "Cityscapes": (
         files_at("gtFine/train/a.png gtFine/val/b.png imgs/left/train/a.png"), "gtFine looks like .* masks", "folder",
     ),
+    "XML beside COCO": (published.coco().files | {"more/a.xml": VOC}, "Pascal VOC", "coco"),
+    "alignments beside LJSpeech": (published.ljspeech().files | {"a.TextGrid": "x"}, "TextGrid", "ljspeech"),
     "labels that fit no image": (
         beside("pictures/a.png", "labels/a.txt", "0 1 1 1 1") | {"classes.txt": "cat"}, "labels/a.txt", "yolo",
     ),
@@ -286,6 +298,11 @@ def test_partition_folders_are_columns(source, out):
     assert sorted(dsio.load_dataset(source, split="train", streaming=True), key=lambda row: row["n"]) == rows
     dsio.convert(source, out, filters="year = 2021 and lang is not null", columns=["n"])
     assert rows_of(out) == [{"n": 2}]
+
+
+@pytest.mark.parametrize("folder", ["test", "data/split=test", "test/lang=en"])
+def test_the_tables_in_a_splits_folder_are_one_set(convert, folder):
+    assert convert(files_at(f"{folder}/apples.parquet {folder}/pears.parquet")).data.num_rows == {"test": 2}
 
 
 def test_a_partition_called_split_is_the_split(convert):

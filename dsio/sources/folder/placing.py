@@ -1,5 +1,6 @@
 """Putting each folder of media into its split, and refusing where that would merge splits or lose one."""
 
+import re
 from collections.abc import Collection
 
 from dsio.errors import SourceError
@@ -11,6 +12,7 @@ from dsio.sources.interface import Request
 from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
 from dsio.storage.spilled import Spilled
 
+_FOLD = re.compile(r"(?:^|/)((?:fold|split|cv)[-_]?\d+)/", re.IGNORECASE)
 _ADVICE = "Give the folders of the splits as the sources; or, to put everything in one split, --split train"
 
 
@@ -91,6 +93,11 @@ def with_split_folders(request: Request, layout: Layout, is_described: bool) -> 
             check_no_masks(request, layout)  # which would be the better explanation
             _refuse_unplaced(request, found, is_described=False)
             found = None
+    if found and len(folds := sorted({fold for path in found.splits for fold in _FOLD.findall(path)})) > 1:
+        request.refuse_unless_plain(
+            f"{folds[0]} and {folds[1]} look like folds, in which one's training rows are another's held-out rows",
+            "Give one of them as the source; or, to put everything in one split, --split train",
+        )
     if not (found or is_described) and len(zips := layout.zips_named_for_splits()) > 1:
         raise SourceError(
             f"{zips[0]} and {zips[1]} look like splits, but a zip's name sets none. Put the zips into folders called "

@@ -91,7 +91,7 @@ def _splits_among(names: set[str], are_all_folders: bool) -> dict[str, str]:
     # Two sets for testing keep their own names, and so does `seg_pred` beside `seg_train` and `seg_test`.
     counts = Counter(found.split for found in parsed.values())
     splits = {
-        name: found.split if found.split == DEFAULT or counts[found.split] == 1 else _own_name(name)
+        name: found.split if found.split in (DEFAULT, name.lower()) or counts[found.split] == 1 else _own_name(name)
         for name, found in parsed.items()
     }
     for name in sorted(names - parsed.keys()):

@@ -1,16 +1,18 @@
 """Refusing tables that are not one whole dataset, as their rows would be taken to be."""
 
 import os
+import posixpath
 import re
 from collections.abc import Mapping
 
-from dsio.sources.annotations import check_is_the_data, check_no_annotations
+from dsio.sources.annotations import check_is_the_data, check_no_annotations, check_no_unreadable_format
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import Request
 from dsio.sources.shards import check_no_shard_is_missing
-from dsio.sources.splits import DEFAULT
+from dsio.sources.splits import DEFAULT, split_of_folder
 from dsio.sources.table.formats import first_row, table_format
 from dsio.sources.table.hub import Repository
+from dsio.sources.table.partitions import without_partitions
 from dsio.storage import urls
 
 _PLAIN = "--kind table"
@@ -20,29 +22,38 @@ _MANAGED = {
     "a Delta Lake table": re.compile(r"(^|/)_delta_log/"),
     "an Apache Iceberg table": re.compile(r"(^|/)metadata/[^/]*(\.metadata\.json(\.gz)?|version-hint\.text)$"),
     "an Apache Hudi table": re.compile(r"-\d+_\d+-\d+-\d+_\d{14,17}\.parquet$"),
+    "an Apache Paimon table": re.compile(r"(^|/)snapshot/snapshot-\d+$"),
     "a Lance dataset": re.compile(r"(^|/)_versions/\d+\.manifest$"),
 }
 
 
+def _pattern(file: SourceFile) -> str:
+    """Return the file's path without its extension, partitions, numbers and ids, which the parts of a table share."""
+    folder, name = posixpath.split(without_partitions(file))
+    path = re.sub(r"[0-9a-f]*\d[0-9a-f]*", "", f"{folder}/{name.partition('.')[0]}")
+    return re.sub(r"-(?:[a-f]{4,})?(?=-|$)", "", path)  # parts of a UUID may have no digit
+
+
 def _series(files: list[SourceFile]) -> list[SourceFile]:
-    """Return one of each run of files whose names differ only in their numbers."""
-    stems = (re.sub(r"[0-9a-f]*\d[0-9a-f]*", "", urls.base_name(file.name).partition(".")[0]) for file in files)
-    without_ids = (re.sub(r"-(?:[a-f]{4,})?(?=-|$)", "", stem) for stem in stems)  # parts of a UUID may have no digit
-    return list(dict(zip(without_ids, files, strict=True)).values())
+    """Return one file of each pattern."""
+    return list({_pattern(file): file for file in files}.values())
 
 
-def about_joined(split: str, files: list[SourceFile]) -> list[str]:
-    """Describe two sets for testing that would share a split. The parts of a training set belong together."""
-    if split == DEFAULT or len(series := _series(files)) < 2:
-        return []
-    return [f"{series[0].name} and {series[1].name} are both put in {split!r}"]
+def _set_of(file: SourceFile) -> str:
+    """Return what the files of one held-out set share: a folder that is named for the split, or else a pattern."""
+    folders = without_partitions(file).split("/")[:-1]
+    depth = next((depth for depth, folder in enumerate(folders, 1) if split_of_folder(folder)), None)
+    return "/".join(folders[:depth]) if depth else _pattern(file)
 
 
-def check_sets_stay_apart(request: Request, split: str, files: list[SourceFile]) -> None:
-    """Refuse two sets for testing that would share a split, unless `--split` asks for that."""
-    for problem in () if request.reading.options.split else about_joined(split, files):
-        advice = f"To keep them apart, convert each with its own --split, and --append; to merge them, give {_PLAIN}"
-        request.refuse_unless_plain(problem, advice)
+def _check_sets_stay_apart(request: Request, split: str, files: list[SourceFile]) -> None:
+    """Refuse two held-out sets that would share a split. The parts of a training set belong together."""
+    sets = list({_set_of(file): file for file in files}.values())
+    if len(sets) > 1 and split != DEFAULT and not request.reading.options.split:
+        request.refuse_unless_plain(
+            f"{sets[0].name} and {sets[1].name} are both put in {split!r}",
+            f"To keep them apart, convert each with its own --split, and --append; to merge them, give {_PLAIN}",
+        )
 
 
 def _check_same_columns(request: Request, files: list[SourceFile]) -> None:
@@ -102,6 +113,7 @@ def _check_nothing_is_left_out(request: Request, found: Repository) -> None:
         return file not in found.splits and not (is_copy and table_format(file.name))
 
     unread = request.without_media.where(is_left_out)
+    check_no_unreadable_format(found.splits, _PLAIN)  # such as zarr.json, which only looks like a table
     check_no_annotations(request.reading, unread, (), _PLAIN)
     check_is_the_data(found.splits, unread, _PLAIN)
 
@@ -115,5 +127,5 @@ def check_tables(request: Request, found: Repository, splits: Mapping[SourceFile
     check_no_shard_is_missing(request, splits, _PLAIN)
     for split in () if found.has_configs else dict.fromkeys(splits.values()):
         files = [file for file in splits if splits[file] == split]
-        check_sets_stay_apart(request, split, files)
+        _check_sets_stay_apart(request, split, files)
         _check_same_columns(request, files)

@@ -29,6 +29,11 @@ def partition_values(file: SourceFile) -> dict[str, str | None]:
     return {key: None if value == _NULL else value for key, value in _pairs(file).items() if key != _SPLIT}
 
 
+def without_partitions(file: SourceFile) -> str:
+    """Return the file's name without its `key=value` folders, where `split=test` becomes `test`."""
+    return _PARTITION.sub(lambda match: f"{match[2]}/" if match[1] == _SPLIT else "", file.name)
+
+
 def split_of_table(file: SourceFile) -> str | None:
     """Return the split that a table's path names. The value in `env=dev` is a column's, and names none."""
     if value := _pairs(file).get(_SPLIT):
