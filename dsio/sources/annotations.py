@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from dsio.errors import Misfit, SourceError
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.hints import table_flags, without_img2dataset_sidecars
-from dsio.sources.interface import Reading
+from dsio.sources.interface import Reading, Request
 from dsio.sources.side_files import is_harmless, is_unfinished_download, unreadable_format
 from dsio.sources.splits import split_of_folder, split_of_tar, words_in
 from dsio.sources.table.formats import table_format
+from dsio.sources.table.hub import Repository
 from dsio.sources.table.text import open_bytes
 from dsio.storage.spilled import Spilled
 
@@ -221,3 +222,25 @@ def check_no_annotations(
     else:
         advice = "To use it, give a table with a row for each file as --metadata, with --header if it has none. "
     raise _refusal(file, what, advice, plain)
+
+
+def _without_format(file: SourceFile) -> str:
+    return posixpath.basename(file.name).partition(".")[0]
+
+
+def check_beside_tables(request: Request, found: Repository) -> None:
+    """Refuse data or annotations beside the tables that are read, but for copies of the data in another format."""
+    if found.has_configs:  # the card says which files are data
+        return
+    formats = {table_format(file.name) for file in found.splits}
+    stems = set(map(_without_format, found.splits))
+    stems |= {stem.partition("-0")[0] for stem in stems}  # train.csv beside train-00000-of-00002.parquet
+
+    def is_left_out(file: SourceFile) -> bool:
+        is_copy = table_format(file.name) not in formats and _without_format(file) in stems
+        return file not in found.splits and not (is_copy and table_format(file.name))
+
+    unread = request.without_media.where(is_left_out)
+    check_no_unreadable_format(found.splits, "--kind table")  # such as zarr.json, which only looks like a table
+    check_no_annotations(request.reading, unread, (), "--kind table")
+    check_is_the_data(found.splits, unread, "--kind table")

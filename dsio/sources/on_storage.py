@@ -13,7 +13,7 @@ import msgspec
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.sources import row_digests
-from dsio.sources.annotations import check_beside_a_layout, check_no_unreadable_format
+from dsio.sources.annotations import check_beside_a_layout, check_beside_tables, check_no_unreadable_format
 from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
 from dsio.sources.contents import Contents
 from dsio.sources.feed import Comparison, Feed, Recognised
@@ -29,6 +29,7 @@ from dsio.sources.recognising import recognise_files
 from dsio.sources.splits import check_split_name
 from dsio.sources.table.doubts import check_is_no_managed_table
 from dsio.sources.table.formats import table_format
+from dsio.sources.table.source import TableSource
 from dsio.sources.tar import is_tar
 from dsio.storage import Storage, urls
 from dsio.storage.parallel import in_threads
@@ -144,6 +145,8 @@ class FileFeed(Feed):
         request = request.with_files(choice.contents.files)
         if choice.kind == "table" or not request.is_plain:
             check_is_no_managed_table(request)
+        if isinstance(choice.source, TableSource) and not request.is_plain:
+            check_beside_tables(request, choice.source.repository(request))
         if choice.kind in ("tar", "folder"):
             if not self._tables:
                 _check_holds_no_dataset(listed)

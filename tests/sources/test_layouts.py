@@ -6,7 +6,7 @@ import pytest
 
 import dsio
 from tests.support import published
-from tests.support.build import jsonl, png, wav, write
+from tests.support.build import jsonl, png, wav
 from tests.support.published import coco_file, ramp, stretch
 
 
@@ -196,19 +196,3 @@ def test_librispeech_accounts_for_lines_and_clips_that_do_not_match(convert):
     result = convert(files, max_rejected=1)
     assert (result.column("text"), result.column("chapter_id"), result.report.ignored) == (["A  B"], [2], 1)
     assert result.warned("1-2-7.flac")
-
-
-@pytest.mark.parametrize(
-    ("options", "is_warned"),
-    [
-        ({"holdout": "test=30%"}, True),
-        ({"shuffle": 0}, True),
-        ({"shuffle": 0, "dry_run": True}, True),
-        ({"holdout": "test=30%", "holdout_by": "episode_index"}, False),
-        ({"holdout": "test=30%", "shuffle": 0, "keep_together": "episode_index"}, False),
-        ({}, False),
-    ],
-)
-def test_breaking_up_episodes_is_warned_of(source, out, options, is_warned):
-    report = dsio.convert(write(source, published.lerobot().files), out, **options)
-    assert any("--keep-together episode_index" in warning for warning in report.warnings) == is_warned

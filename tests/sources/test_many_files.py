@@ -34,7 +34,9 @@ def test_the_lists_on_record_serve_a_datasets_whole_life(source, out, tmp_path):
     first = stored(out)
     assert dsio.convert(source, out, media="embed").units["converted"] == 0
     (source / "test/cat/3.png").unlink()
-    assert "removes 1 row" in " ".join(dsio.convert(source, out, media="embed").warnings)
+    with pytest.raises(dsio.DsioError, match="would remove 1 of the 36 rows"):
+        dsio.convert(source, out, media="embed")
+    dsio.convert(source, out, media="embed", max_removed=1)
     dsio.delete(out, where="txt == 'cat 2'")
     shutil.move(source, moved := tmp_path / "moved")
     report = dsio.convert(write(moved, {"test/dog/new.png": png(99)}), out, media="embed", mode="append")

@@ -5,12 +5,11 @@ import posixpath
 import re
 from collections.abc import Mapping
 
-from dsio.sources.annotations import check_is_the_data, check_no_annotations, check_no_unreadable_format
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import Request
 from dsio.sources.shards import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, split_of_folder
-from dsio.sources.table.formats import first_row, table_format
+from dsio.sources.table.formats import first_row
 from dsio.sources.table.hub import Repository
 from dsio.sources.table.partitions import without_partitions
 from dsio.storage import urls
@@ -98,30 +97,8 @@ def check_is_no_managed_table(request: Request) -> None:
         )
 
 
-def _without_format(file: SourceFile) -> str:
-    return urls.base_name(file.name).partition(".")[0]
-
-
-def _check_nothing_is_left_out(request: Request, found: Repository) -> None:
-    """Refuse files that are not read, but for copies of the data in another format."""
-    formats = {table_format(file.name) for file in found.splits}
-    stems = set(map(_without_format, found.splits))
-    stems |= {stem.partition("-0")[0] for stem in stems}  # train.csv beside train-00000-of-00002.parquet
-
-    def is_left_out(file: SourceFile) -> bool:
-        is_copy = table_format(file.name) not in formats and _without_format(file) in stems
-        return file not in found.splits and not (is_copy and table_format(file.name))
-
-    unread = request.without_media.where(is_left_out)
-    check_no_unreadable_format(found.splits, _PLAIN)  # such as zarr.json, which only looks like a table
-    check_no_annotations(request.reading, unread, (), _PLAIN)
-    check_is_the_data(found.splits, unread, _PLAIN)
-
-
 def check_tables(request: Request, found: Repository, splits: Mapping[SourceFile, str]) -> None:
     """Refuse tables that would lose or merge something. `splits` has all of them, also those that are not new."""
-    if not (request.is_plain or found.has_configs):
-        _check_nothing_is_left_out(request, found)
     for problem, advice in found.doubts:
         request.refuse_unless_plain(problem, f"{advice}; to go on without that, give {_PLAIN}")
     check_no_shard_is_missing(request, splits, _PLAIN)

@@ -147,7 +147,8 @@ class TableSource(Source):
     def __init__(self, named: list[str] | None = None) -> None:
         self._named = set(named or ())
 
-    def _repository(self, request: Request) -> Repository:
+    def repository(self, request: Request) -> Repository:
+        """Return the tables that are data, with their splits."""
         found = find_repository(request.files, request.reading)
         named = [file for file in request.files if file.url in self._named]
         if left_out := [file for file in named if file not in found.splits]:
@@ -157,7 +158,7 @@ class TableSource(Source):
         return found
 
     def plan(self, request: Request) -> Plan:
-        reading, found = request.reading, self._repository(request)
+        reading, found = request.reading, self.repository(request)
         new = {file: reading.options.split or split for file, split in found.splits.items() if request.is_new(file)}
         for file in new:
             if file.size < 0:
