@@ -83,7 +83,7 @@ def _without_secrets(paths: pa.Array, has_bytes: pa.Array) -> pa.Array:
 
 
 def _empty_file(column: str, path: str | None) -> Fault:
-    return Fault("empty file", f"column {column!r}: {urls.public(path) if path else 'the file'} has no bytes")
+    return Fault("empty file", f"column {column!r}: {urls.public(path) if path else 'the file'} is empty")
 
 
 def _each_leaf(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Array]) -> Batch:

@@ -19,16 +19,16 @@ from tests.support.published import parquet
     ids=["folder", "embedded", "videos", "tar", "table"],
 )
 def test_a_media_file_of_no_bytes_is_a_bad_sample(convert, files, media):
-    with pytest.raises(dsio.DsioError, match=r"b\.(png|mp4|wav).* has no bytes"):
+    with pytest.raises(dsio.DsioError, match=r"b\.(png|mp4|wav).* is empty"):
         convert(files, media=media)
     result = convert(files, media=media, max_rejected=1)
     assert (len(result.rows), len(rejected_keys(result.out))) == (1, 1)
 
 
 def test_empty_media_is_found_in_tables_and_in_lists(convert, out):
-    with pytest.raises(dsio.DsioError, match="has no bytes"):
+    with pytest.raises(dsio.DsioError, match="is empty"):
         convert({"a.parquet": parquet([{"image": b""}])}, features={"image": dsio.Image()})
-    with pytest.raises(dsio.DsioError, match="has no bytes"):
+    with pytest.raises(dsio.DsioError, match="is empty"):
         dsio.save_to_disk([{"images": [png(1), b""]}], out, features={"images": dsio.List(dsio.Image())})
 
 
