@@ -120,7 +120,7 @@ def read_table(
     table: Any, options: Options, columns: list[str] | None, declared: Columns, null_text: str | None
 ) -> ReadTable:
     """Read a file, or what `in_memory` returned. With a `null_text`, also an empty one, a file lists its nulls."""
-    shaping = {"rename": options.rename, "columns": columns, "features": declared}
+    shaping: dict[str, Any] = {"rename": options.rename, "columns": columns, "features": declared}
     shaping |= {"engine": "local", "media": "embed", "split": "all"}
     with tempfile.TemporaryDirectory(prefix="dsio") as path:
         if is_file(table):

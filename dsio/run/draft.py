@@ -30,7 +30,7 @@ from dsio.sources.interface import Tick
 from dsio.sources.scratch import Scratch
 from dsio.storage import urls
 from dsio.storage.spilled import Index, Spilled, as_spilled
-from dsio.table import layout, versions
+from dsio.table import layout, mapped_rows, versions
 from dsio.table.files import not_whole
 from dsio.table.inputs import url_of, urls_of, with_inputs
 from dsio.table.records import Fragment, Input, Intake, Shape, TakenUnit
@@ -365,6 +365,8 @@ class Draft:
             transaction.replace_intakes([*self.placement.carried, self._intake(runner, arranged)])
         elif units or self.plan.inputs:
             transaction.record(self._intake(runner, arranged))
+        if loaded := self.placement.loaded:
+            shape = mapped_rows.after_saving_in_place(shape, loaded, {split: transaction.rows(split) for split in own})
         return transaction, shape
 
     def _others(

@@ -9,7 +9,7 @@ from dsio.sources.feed import Recognised
 from dsio.storage.spilled import Spilled
 from dsio.table.files import whole_groups
 from dsio.table.recipes import Recipe
-from dsio.table.records import Fragment, Input, Intake
+from dsio.table.records import Fragment, Input, Intake, Shape
 from dsio.table.rows import Rows
 from dsio.table.scan import rows_of
 from dsio.table.snapshot import Snapshot
@@ -83,6 +83,7 @@ class Placement:
     skip: Spilled[str] = field(default_factory=Spilled)  # the inputs that other intakes have
     carried: list[Intake] = field(default_factory=list)  # if any, they replace the records of the earlier intakes
     first_new_rows: Mapping[str, int] = field(default_factory=dict)  # for the inputs that have grown
+    loaded: Shape | None = None  # for a save in place, that of the version which its rows came from
     is_repair: bool = False  # it converts one intake again, and the command then goes on
     warnings: list[str] = field(default_factory=list)
 

@@ -155,7 +155,8 @@ class Placer:
             number = max(self._command.loaded_versions) or base.number
             loaded = base if number == base.number else history.find(self.folder, number)
             recipe = recipes.after_save_in_place(recipes.recipe_of(loaded), self._own_recipe)
-            return Placement("overwrite", recipe, carried=list(map(_as_edited, loaded.intakes())))
+            carried = list(map(_as_edited, loaded.intakes()))
+            return Placement("overwrite", recipe, carried=carried, loaded=loaded.version.shape)
         placement = Placement("overwrite", self._own_recipe, warnings=about_overwrite(self._job, base))
         if base.version.sole_job in self._command.job_ids and self._job.is_pure:
             with suppress(DatasetError):  # else its finished units are reused

@@ -4,7 +4,7 @@ The record is a number of named sets of rows. Nearly always a set is the first r
 `Shape.updated` holds their count. A set with gaps, which `--where` and failed rows leave, lies in a file beside the
 version's other records, and the version then requires `SCATTERED_ROWS`.
 
-Appends, updates and compaction keep every row's number, so only the removal of rows has to change the record.
+Appends, updates and compaction keep every row's number, so only a delete or a save in place changes the record.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from dsio.storage import Folder
 from dsio.table.files import read_record
-from dsio.table.records import MapHistory, Shape, StoredFile
+from dsio.table.records import MapHistory, MapRecord, Shape, StoredFile
 from dsio.table.row_sets import RowSet
 
 MappedRows: TypeAlias = dict[str, dict[str, RowSet]]  # by the set's name, and then by split
@@ -57,6 +57,22 @@ def after_deleting(folder: Folder, shape: Shape, deleted: Mapping[str, RowSet]) 
         for name, splits in read(folder, shape).items()
     }
     return with_sets(shape, sets)
+
+
+def after_saving_in_place(shape: Shape, loaded: Shape, rows: Mapping[str, int]) -> Shape:
+    """Return `shape` with the record of the version whose rows were loaded and then saved in any order and number.
+
+    Each row may now hold the results of any map, and none is known to have had it.
+    """
+    if not loaded.updated:
+        return shape
+    records = dict(loaded.maps.commands) if loaded.maps else {}
+    functions = {record.function for record in records.values()}
+    for name in loaded.updated.keys() - records.keys() - functions:  # dsio 0.1 did not say what a set stands for
+        records[name] = MapRecord(name, is_complete=False)
+    updated = {name: dict[str, int]() for name in sorted(records)}
+    updated |= {name: dict(rows) for name in sorted(record.function for record in records.values())}
+    return replace(shape, updated=updated, maps=MapHistory(dict(sorted(records.items()))))
 
 
 def stored(folder: Folder, shape: Shape, base: Shape | None, write: Callable[[_Encoded], StoredFile]) -> Shape:

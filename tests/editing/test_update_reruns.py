@@ -125,6 +125,24 @@ def test_a_map_with_other_arguments(three):
     assert_refused(three, map=functools.partial(prefixed, prefix="the "))
 
 
+def test_the_map_of_the_conversion_is_not_applied_again(out, load):
+    load(mine=ADD, other=ADD.replace("'a '", "'b '"))
+    append(out, range(2), map="mine:add")
+    assert_refused(out, map="mine:add")
+    dsio.update(out, map="other:add")
+    assert column(out) == ["b a t0", "b a t1"]
+
+
+def test_a_save_in_place_does_not_make_a_map_forget_its_results(three, load):
+    add, double = load(mine=ADD).add, functools.partial(scaled, factor=2)
+    dsio.update(three, map=add)
+    dsio.update(three, map=double, where="id = 0")
+    dsio.save_to_disk({"train": dsio.load_from_disk(three)["train"].select([2, 0])}, three, mode="overwrite")
+    assert_refused(three, map=add)
+    dsio.update(three, map=double)
+    assert (column(three), column(three, "scaled")) == (["a t2", "a t0"], [4, 0])
+
+
 def test_another_map_may_read_the_results(three):
     dsio.update(three, map=lambda row: {"text": row["text"].upper()})
     dsio.update(three, map=lambda row: {"text": row["text"] + "!"})

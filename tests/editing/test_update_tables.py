@@ -181,6 +181,11 @@ def test_a_name_in_another_case_can_still_be_a_new_column(out, tmp_path):
     assert rows_in(tmp_path / "other") == [ROWS[0] | {"text": None}]
 
 
+def test_repeated_keys_are_compared_to_the_nanosecond(out):
+    table = pa.table({"id": [0, 0], "at": pa.array([1000, 1001], pa.time64("ns"))})
+    assert_refused(store(out, ROWS), "more than once with other values", table=table, on="id")
+
+
 def test_cells_of_labels(out, tmp_path):
     features = {"pet": dsio.ClassLabel(["cat", "dog"]), "ok": dsio.ClassLabel(["True", "False"])}
     store(out, [{"id": n, "pet": 0, "ok": 0} for n in range(2)], features=features)

@@ -304,6 +304,19 @@ def test_the_manuals_edits_go_on(released, source, out, tmp_path):
     assert (len(rows_of(out, version="paper")), dsio.verify(out).problems) == (10, [])
 
 
+@only("0.1.0")
+def test_a_map_that_it_ran_is_not_applied_twice(released, source, out, tmp_path):
+    write(tmp_path, {"mine.py": ROWS})
+    numbered_tars(source, 1)
+    released("from mine import double\ndsio.convert('source', 'out')\ndsio.update('out', map=double)")
+    dsio.convert(numbered_tars(source, 1, first=1), out, mode="append")
+    dsio.delete(out, where="cls = 2")
+    today("update out --map mine:double", tmp_path)
+    write(tmp_path, {"mine.py": f"# A remark.\n{ROWS}"})
+    assert "--overwrite" in run("update", out, "--map", "mine:double", cwd=tmp_path).stderr
+    assert classes(out) == [2 * n for n in range(10) if n != 1]
+
+
 def test_a_state_of_its_loader_gives_the_rest_of_the_epoch(released, out, tmp_path):
     import torch
     from torchdata.stateful_dataloader import StatefulDataLoader

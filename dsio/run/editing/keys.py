@@ -16,6 +16,7 @@ from dsio.features import columnar, hashing, types
 from dsio.features.columnar import Ints, Mask
 from dsio.features.types import ClassLabel, Columns, Feature, File, Value
 from dsio.filters.tree import Ranges
+from dsio.run.editing.patch import differing
 from dsio.sizes import counted
 from dsio.storage.checksums import HashingUpload, digest
 from dsio.table.rows import Arrays, Rows
@@ -170,8 +171,10 @@ class KeyedTable:
         repeats = [row for row, key in enumerate(self._keys) if key is not None and self._first_rows[key] != row]
         again = np.array(repeats, np.int64)
         firsts = np.array([self._first_rows[self._keys[row]] for row in repeats], np.int64)
-        later, earlier = (map(repr, self.rows.select(rows).table().to_pylist()) for rows in (again, firsts))
-        differs = np.array([a != b for a, b in zip(later, earlier, strict=True)], bool)
+        differs = np.zeros(len(repeats), bool)
+        later, earlier = (self.rows.select(rows).table() for rows in (again, firsts))
+        for name, feature in self.rows.features.items() if repeats else ():
+            differs |= differing(columnar.one_array(later[name]), feature, columnar.one_array(earlier[name]), feature)
         for mask in self.nulls.by_path.values():
             differs |= mask[again] != mask[firsts]
         if keys := dict.fromkeys(self._keys[row] for row in again[differs]):

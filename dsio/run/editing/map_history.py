@@ -15,11 +15,12 @@ from msgspec.structs import replace
 
 from dsio import user_code
 from dsio.run.editing.read_guard import EarlierResults
-from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table import mapped_rows
+from dsio.table.recipes import recipe_of
 from dsio.table.records import MapHistory, MapRecord, Shape
 from dsio.table.row_sets import RowSet
+from dsio.table.snapshot import Snapshot
 
 
 def _functions_in(value: Any, seen: set[int]) -> Iterator[Any]:
@@ -58,6 +59,7 @@ class MapIdentity:
     dependencies: str
     same: list[str]  # a map that shares one of these is this function, after an edit or under another name
     similar: list[str]  # a map that shares one of these may be this function, or one like it with other arguments
+    names: list[str]  # by which a recipe may name it
 
     @staticmethod
     def of(function: Any) -> "MapIdentity":
@@ -75,15 +77,19 @@ class MapIdentity:
             code = user_code.value_identity([_instructions(part.__code__) for part in parts], repr)
             same.append(digest(["code", code, arguments]))
             similar.append(digest(["code", code]))
-        return MapIdentity(digest([signature]), dependencies, same, similar)
+        qualified = getattr(function, "__qualname__", type(function).__qualname__)
+        names = [] if name == "<lambda>" else [qualified, f"{module}:{qualified}"]
+        return MapIdentity(digest([signature]), dependencies, same, similar, names)
 
 
 class MapProgress:
     """The history of one version, as it bears on one update. `command` is a digest of the map and its options."""
 
-    def __init__(self, folder: Folder, shape: Shape, command: str, identity: MapIdentity) -> None:
+    def __init__(self, base: Snapshot, command: str, identity: MapIdentity) -> None:
+        shape = base.version.shape
         self._command, self._identity = command, identity
-        self._sets = mapped_rows.read(folder, shape)
+        self._sets = mapped_rows.read(base.folder, shape)
+        self._is_in_recipe = recipe_of(base).get("map") in identity.names
         self._records = dict(shape.maps.commands) if shape.maps else {}
         function = identity.function
         if function in self._sets and all(record.function != function for record in self._records.values()):
@@ -115,7 +121,7 @@ class MapProgress:
 
     def earlier_results(self, split: str, first: int, chosen: RowSet) -> list[EarlierResults]:
         """Return what this map, or one like it, has left in the `chosen` rows, which are numbered from `first`."""
-        found = []
+        found = [EarlierResults(chosen.encode(), None, [], is_own=False)] if self._is_in_recipe else []
         for key, record in self._related.items():
             rows = self._rows(record.function, split).window(first, int(chosen.edges[-1])) & chosen
             if rows and (record.wrote or not record.is_complete):

@@ -27,7 +27,7 @@ def reads_own_results(column: str) -> OptionError:
     """Return the refusal of a map that reads this column."""
     return OptionError(
         f"the map reads {column!r}, in rows where that holds its own earlier results, so it would be applied twice. "
-        "Those rows count as not mapped, as happens when its code, a module that it imports or its options change. "
+        "Those rows count as not mapped after a change to its code, its imports or its options, or a save in place. "
         "To map them again as they are now, give --overwrite. To map only other rows, give --where. "
         f"If it does not need {column!r}, name the columns that it needs with --reads"
     )

@@ -155,7 +155,7 @@ class Update(Edit):
         reads = values.columns(stored, str(bench.base.folder))
         if isinstance(values, Mapped):
             assert self._map
-            history = MapProgress(bench.base.folder, shape, digest(self.identity), self._map)
+            history = MapProgress(bench.base, digest(self.identity), self._map)
             plan = self._plan_map(bench, history, reads if values.reads else None)
         else:
             plan = self._plan_join(bench, values)
@@ -209,7 +209,7 @@ class Update(Edit):
             count = counted(sum(result.counts.rejected for result in results), "row")
             told["rejected"] = list(map(str, rejections[:REJECTIONS_KEPT]))
             warnings.append(
-                f"{count} kept their old values, and the same command tries them again; one is {rejections[0]}"
+                f"{count} failed and kept the old values, and the same command tries again; one is {rejections[0]}"
             )
         if isinstance(self._values, Mapped) and plan.tasks and not changed:
             warnings.append("the map changed no value")
