@@ -16,7 +16,7 @@ from dsio.features.decode import MediaAccess, decoder
 from dsio.features.media import segments
 from dsio.features.media.encoded import DISK
 from dsio.features.merge import family, widens_exactly
-from dsio.features.types import NULL, Audio, ClassLabel, Columns, Feature, File, Json, List, Value, Video
+from dsio.features.types import NULL, Audio, ClassLabel, Columns, Feature, File, List, Value, Video
 from dsio.storage.checksums import checksum
 
 Hashes = npt.NDArray[np.uint64]
@@ -116,6 +116,8 @@ def keeps_hashes(old: Feature, new: Feature) -> bool:
             return all(name in new and keeps_hashes(inner, new[name]) for name, inner in old.items())
         case List(), List():
             return keeps_hashes(old.feature, new.feature)
+        case (ClassLabel(), Value("string")) | (Value("string") | ClassLabel(), ClassLabel()):  # a label is its name
+            return True
         case File(), File():
             return type(old) is type(new) or not getattr(old, "has_segments", False)
         case Value(), Value() if old != NULL and family(new.dtype) == "string":
@@ -133,14 +135,16 @@ def keeps_holdout_keys(old: Feature, new: Feature) -> bool:
     return keeps_hashes(old, new) and {pair for pair in spellings(old) if pair[1] is not None} <= spellings(new)
 
 
-def hashes_hold_for_any_history(feature: Feature) -> bool:
+def hashes_hold_for_any_history(feature: Feature, trusts_text: bool) -> bool:
     """Return whether hashes that version 0.1 stored can be trusted for a column that now has this type.
 
-    It did not record the type that it hashed, and it hashed decimals and times as they were spelt.
+    It did not record the type that it hashed, so text may have been numbers, and it hashed decimals and times as they
+    were spelt.
     """
-    doubtful = ("string", "decimal", "timestamp", "time", "duration")
-    return not any(
-        isinstance(leaf, Json) or (isinstance(leaf, Value) and family(leaf.dtype) in doubtful)
+    trusted = ["binary", "bool", "int", "uint", "date", *["string"] * trusts_text]
+    return all(
+        isinstance(leaf, File)
+        or (isinstance(leaf, Value) and (family(leaf.dtype) in trusted or leaf.dtype == "float64"))
         for _, leaf in types.leaves(feature)
     )
 

@@ -115,9 +115,6 @@ class RowFilter:
                 )
         self.check_words(features)
 
-    def about_near_names(self, features: Columns) -> list[str]:
-        return []
-
     def for_stored(self, features: Columns) -> "RowFilter":
         """Return what the filter means for a dataset. Raise if it does not suit the columns, whatever their rows."""
         columns = _types_of(features)

@@ -20,6 +20,7 @@ from dsio.run.losses import Losses, count_lost_rows
 from dsio.run.pipeline import Findings
 from dsio.run.placement import Placement
 from dsio.run.placer import Placer
+from dsio.run.reconcile import check_held_out_column
 from dsio.run.rewrite import placeholder
 from dsio.run.runner import Runner
 from dsio.run.stage import DECODED_BYTES_WORTH_PROCESSES, Stage
@@ -126,6 +127,12 @@ class Draft:
         is_grouped = bool(self._job.pipeline.offer.keep_together)
         arranger = Arranger(runner, self.stage.spreading, self._target, self.placement, features, is_grouped)
         return arranger.arrange(units, self.plan.splits)
+
+    def check_holdout(self, features: Columns) -> None:
+        """Refuse rows with these types if a value of `--holdout-by` could then be in two splits."""
+        pipeline = self._job.pipeline
+        if column := pipeline.arrangement.holdout_by:
+            check_held_out_column(column, schema.loads(self.placement.floor), features, pipeline.offer.declared)
 
     def _planned_labels(self) -> Columns:
         offer = self._job.pipeline.offer

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from enum import IntEnum
 
-from dsio.errors import SchemaError
+from dsio.errors import SchemaError, SourceError
 from dsio.features import hashing, schema, types
-from dsio.features.merge import merge_columns, same_storage, widens_exactly
-from dsio.features.types import NULL, Columns
+from dsio.features.merge import merge, merge_columns, same_storage, widens_exactly
+from dsio.features.types import NULL, Columns, Value
 from dsio.run.exchange.arrangement import Arrangement
 from dsio.steps.conform import with_known_labels
 
@@ -27,6 +27,19 @@ def final_features(schemas: Iterable[str], declared: Columns, labels: Columns) -
     )
     merged = {name: with_known_labels(it, labels.get(name)) for name, it in merge_columns(undeclared).items()}
     return schema.dumps(merged | declared)
+
+
+def check_held_out_column(column: str, stored: Columns, new: Columns, declared: Columns) -> None:
+    """Refuse to give the column of `--holdout-by` a type in which its stored values would hash differently."""
+    old, found, final = (hashing.type_at(features, column) for features in (stored, new, declared))
+    if final == NULL:
+        final = merge(old, found) if isinstance(old, Value) and isinstance(found, Value) else old
+    if not hashing.keeps_holdout_keys(old, final):
+        raise SourceError(
+            f"column {column!r} is stored as {types.describe(old)} and would become {types.describe(final)}, so "
+            "--holdout-by would send its values to other splits than before. Convert all sources together with "
+            "--overwrite. Or give the stored type with --features, and rows that do not fit it are bad samples"
+        )
 
 
 class Reconciler:

@@ -234,6 +234,8 @@ class _Run:
         features = self._convert(conversion, draft, units)
         total = len(draft.units) if job.pipeline.arrangement else len(units)
         converted = sum(unit.id in self._converted for unit in units)
+        with self._withdrawing():
+            draft.check_holdout(schema.loads(features))
         arranged = draft.arranged(runner, units, features)
         units = arranged.units
         counts = Counts.total([draft.plan.counts, *(unit.done.counts for unit in units)])
@@ -354,6 +356,7 @@ class _Run:
 
     def _dry_run(self, draft: Draft) -> Report:
         described, warnings = describe_plan(self._job, draft.plan, draft.units, draft.taken)
+        draft.check_holdout(schema.Features(described["features"]))
         self._warn(warnings)
         splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in draft.plan.splits}
         units = {"total": len(draft.units), "converted": 0, "reused": 0}

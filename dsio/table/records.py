@@ -93,6 +93,7 @@ class Deduped(Struct, frozen=True, omit_defaults=True):
     other_hashes: list[SortedFile] = []  # of earlier rows that had no hashes on record, so that this intake read them
     other_units: list[str] = []  # the `Fragment.unit` of those rows
     deleted: dict[str, list[SortedFile]] = {}  # by column, the hashes of deleted rows, which must not come back
+    features: str = ""  # the column's type when it was hashed, as a schema of one column; version 0.1 left it out
 
     def files(self) -> list[StoredFile]:
         of_deleted = [hashes for listed in self.deleted.values() for hashes in listed]

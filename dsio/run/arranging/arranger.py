@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from dsio.errors import DatasetError, SourceError
-from dsio.features import schema
+from dsio.features import hashing, schema
 from dsio.features.merge import same_storage
 from dsio.run.arranging.dedupe import (
     DELETED_RANK,
@@ -132,10 +132,12 @@ class Arranger:
             return [], []
         intakes = [intake for intake in earlier.intakes if intake is not earlier.own] if earlier else kept.intakes()
         replaced = {unit.id for unit in earlier.own.units} if earlier else set()
-        recorded = recorded_hashes(kept.folder, intakes, column)
+        recorded = recorded_hashes(kept.folder, intakes, column, self.features)
         found = [StoredHashes(file, DELETED_RANK) for file in deleted_hashes(kept.folder, intakes, column)]
         found += [StoredHashes(file, OTHER_RANK) for file in recorded.files]
-        stage = HashStored(self.target, kept.version.shape.features, column, self.spreading.sizing, kept.number)
+        stage = HashStored(
+            self.target, kept.version.shape.features, column, self.spreading.sizing, kept.number, self.features
+        )
         tasks = []
         for split in kept.version.splits:
             first = 0
@@ -199,6 +201,7 @@ class Arranger:
                 dropped=[result.record for result in results if result.record],
                 other_hashes=[file for result in results for file in result.recorded],
                 other_units=hashed_units,
+                features=schema.dumps({asked.dedupe: hashing.type_at(schema.loads(self.features), asked.dedupe)}),
             ),
         )
 

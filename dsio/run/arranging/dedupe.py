@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from dsio.features import columnar, hashing, schema
 from dsio.features.columnar import Ints
+from dsio.features.conform import conform_leniently
 from dsio.features.decode import MediaAccess
 from dsio.run.exchange import hashes
 from dsio.run.exchange.drops import DROPS, Drops
@@ -65,9 +66,11 @@ class HashStored(Stage[tuple[Fragment, str, int], Hashed]):
     column: str
     sizing: Sizing
     version: int
+    final_features: str  # which the rows are about to get, and are hashed in
 
     def task(self, fragment: Fragment, split: str, first: int) -> Task[tuple[Fragment, str, int]]:
-        name = digest([self.phase, fragment.files(), self.features, split, first])  # an update may keep the shard
+        # All of the fragment's files count, since an update may keep the shard.
+        name = digest([self.phase, fragment.files(), self.features, self.final_features, split, first])
         return Task(name, fragment.shard.size, (fragment, split, first))
 
     def __call__(self, task: Task[tuple[Fragment, str, int]], attempt: Attempt) -> Hashed:
@@ -77,6 +80,7 @@ class HashStored(Stage[tuple[Fragment, str, int], Hashed]):
         media = MediaAccess(attempt.site.source, output)
         of_file = lru_cache(4096)(lambda path: hashes.file_checksum(media.storage, media.located(path)))
         writer = SortedWriter(output, f"{layout.RUNS}/{self.target.run}/{self.target.new_attempt()}", self.sizing)
+        final = hashing.type_at(schema.loads(self.final_features), self.column)
         for chunk in rows.chunks() if rows.names else ():
             attempt.check_stop()
             if found := columnar.find_field(chunk, rows.features, self.column):
@@ -84,6 +88,8 @@ class HashStored(Stage[tuple[Fragment, str, int], Hashed]):
                     f"{STORED_ROW}{split}, row {first + row} of version {self.version}"
                     for row in range(row_count(chunk))
                 ]
+                if not hashing.keeps_hashes(found[1], final):
+                    found = conform_leniently(*found, final)[0], final  # the rewrite reports what does not fit
                 writer.add(hashes.records(hashing.plain_values(*found, of_file), names))
             first += row_count(chunk)
         writer.flush()

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dsio.errors import DatasetError
+from dsio.features import hashing, schema
+from dsio.features.types import Feature
 from dsio.storage import Folder
 from dsio.table.files import not_whole
-from dsio.table.records import Fragment, Intake, SortedFile
+from dsio.table.records import Deduped, Fragment, Intake, SortedFile
 
 COMPACTED = ""  # the unit of a fragment that a compaction wrote, whose rows may come from several units
 
@@ -25,8 +27,21 @@ class RecordedHashes(NamedTuple):
     is_intact: bool  # no file on record is damaged or out of date
 
 
-def recorded_hashes(folder: Folder, intakes: list[Intake], column: str) -> RecordedHashes:
-    """Return the hashes that these intakes have for a column."""
+def _holds_for(record: Deduped, feature: Feature, trusts_text: bool) -> bool:
+    """Return whether the record's rows would get the same hashes in a column of this type."""
+    if not record.features:
+        return hashing.hashes_hold_for_any_history(feature, trusts_text)
+    return hashing.keeps_hashes(schema.loads(record.features)[record.column], feature)
+
+
+def recorded_hashes(
+    folder: Folder, intakes: list[Intake], column: str, features: str, trusts_text: bool = False
+) -> RecordedHashes:
+    """Return the hashes that these intakes have for a column, as far as they hold for its type in `features`.
+
+    With `trusts_text`, a text column that version 0.1 hashed is taken to have been text then too.
+    """
+    feature = hashing.type_at(schema.loads(features), column)
     known_units = {COMPACTED, *(unit.id for intake in intakes for unit in intake.units)}
     records = [(intake, intake.deduped) for intake in intakes if intake.deduped and intake.deduped.column == column]
     damaged = not_whole(
@@ -36,9 +51,9 @@ def recorded_hashes(folder: Folder, intakes: list[Intake], column: str) -> Recor
     covered: dict[bool, set[str]] = {True: set(), False: set()}  # by whether the intake is edited
     faulty: list[Intake] = []
     for intake, record in records:
-        own_units = [unit.id for unit in intake.units]
+        own_units, holds = [unit.id for unit in intake.units], _holds_for(record, feature, trusts_text)
         for listed, units in ((record.hashes, own_units), (record.other_hashes, record.other_units)):
-            if known_units.issuperset(units) and damaged.isdisjoint(hashes.file.name for hashes in listed):
+            if holds and known_units.issuperset(units) and damaged.isdisjoint(hashes.file.name for hashes in listed):
                 files += listed
                 covered[intake.is_edited].update(units)
             else:
@@ -74,11 +89,13 @@ def without_hashes(intakes: list[Intake], columns: Collection[str]) -> list[Inta
     ]
 
 
-def after_compacting(folder: Folder, intakes: list[Intake], rewritten: Iterable[Fragment]) -> list[Intake]:
+def after_compacting(
+    folder: Folder, intakes: list[Intake], rewritten: Iterable[Fragment], features: str
+) -> list[Intake]:
     """Return the intakes for a version in which the rows of these fragments have the unit `COMPACTED`."""
     units = {fragment.unit for fragment in rewritten}
     for column in hashed_columns(intakes):
-        recorded = recorded_hashes(folder, intakes, column)
+        recorded = recorded_hashes(folder, intakes, column, features)
         if not (recorded.is_intact and units <= recorded.units):
             intakes = without_hashes(intakes, [column])
         elif COMPACTED not in recorded.units:

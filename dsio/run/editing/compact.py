@@ -60,5 +60,6 @@ class Compact(Edit):
             fragments[split] += group
         counts = Counts(read=rows, written=rows)
         rewritten = [fragment for number in written_anew for fragment in groups[number][1]]
-        intakes = after_compacting(bench.base.folder, bench.base.intakes(), rewritten) if rewritten else None
+        features = bench.shape.features
+        intakes = after_compacting(bench.base.folder, bench.base.intakes(), rewritten, features) if rewritten else None
         return Change(fragments, msgspec.structs.replace(shape, apart=[]), counts, len(tasks), told, intakes=intakes)

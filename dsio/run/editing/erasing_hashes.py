@@ -152,7 +152,11 @@ def erase_hashes(bench: Bench, intakes: list[Intake], traces: list[Traces]) -> E
     Only a hash leads from a row to its name. So the duplicates of an intake whose hashes no longer hold all go.
     """
     folder, runner = bench.base.folder, bench.runner
-    faulty = [column for column in hashed_columns(intakes) if not recorded_hashes(folder, intakes, column).is_intact]
+    faulty = [
+        column
+        for column in hashed_columns(intakes)
+        if not recorded_hashes(folder, intakes, column, bench.shape.features, trusts_text=True).is_intact
+    ]
     intakes = without_hashes(intakes, faulty)
     records = [intake.deduped for intake in intakes if intake.deduped]
     unreadable = sorted({path for found in traces for path in found.unreadable})
