@@ -160,7 +160,8 @@ class Placer:
         placement = Placement("overwrite", self._own_recipe, warnings=about_overwrite(self._job, base))
         if base.version.sole_job in self._command.job_ids and self._job.is_pure:
             with suppress(DatasetError):  # else its finished units are reused
-                return replace(placement, earlier=self._earlier(0))
+                if self._dataset.intakes[0].recipe is not None:  # dsio 0.1 stored some media wrongly
+                    return replace(placement, earlier=self._earlier(0))
         return placement
 
 
