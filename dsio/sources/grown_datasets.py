@@ -32,7 +32,8 @@ def _origin(split: Split) -> str:
 
 
 def _is_small(split: Split) -> bool:
-    return len(split.rows) * split.rows.row_bytes <= row_digests.MOST_BYTES
+    most = row_digests.MOST_BYTES if split.folder and split.folder.is_local else row_digests.MOST_REMOTE_BYTES
+    return len(split.rows) * split.rows.row_bytes <= most
 
 
 def checksum_of_rows(split: Split) -> str:

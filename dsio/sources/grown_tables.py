@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -22,15 +23,33 @@ from dsio.storage import Storage, urls
 from dsio.table.records import Input
 
 _COLUMNAR = ("parquet", "arrow")
+_MOST_TABLES = 1000
 _TAIL_BYTES = 256
 _END_OF_ARRAY = re.compile(rb"\s*\]\s*\}?\s*\Z")  # the array may be the last value of an object
 _MOST_UNPACKED = 8 * row_digests.MOST_BYTES
 
 
-def needs_description(name: str) -> bool:
+def _needs_description(name: str) -> bool:
     """Return whether rows can be added to such a table without its old bytes staying at its start."""
     is_packed, format = content_name(name) != name, table_format(name)
     return format is not None and (format in _COLUMNAR or is_packed or urls.extension(name) == "json")
+
+
+def _is_worth_describing(found: Input) -> bool:
+    """A .json that gave no rows of its own describes a media file."""
+    name = urls.base_name(found.url)
+    lacks_checksum = not urls.is_local(found.url) and table_format(name) is not None
+    return (_needs_description(name) or lacks_checksum) and (found.rows is not None or urls.extension(name) != "json")
+
+
+def tables_to_describe(inputs: Iterable[Input]) -> list[Input]:
+    """Return the tables that a job reads a second time for `describe_table`, which it does only while that is cheap."""
+    tables = list(islice(filter(_is_worth_describing, inputs), _MOST_TABLES + 1))
+    costly = {it for it in tables if not urls.is_local(it.url) and table_format(urls.base_name(it.url)) in _COLUMNAR}
+    if sum(found.size for found in costly) > row_digests.MOST_REMOTE_BYTES:
+        tables = [found for found in tables if found not in costly]
+    is_cheap = len(tables) <= _MOST_TABLES and sum(found.size for found in tables) <= row_digests.MOST_BYTES
+    return tables if is_cheap else []
 
 
 def _reading(storage: Storage, options: SourceOptions) -> Reading:
@@ -71,7 +90,7 @@ def describe_table(storage: Storage, options: SourceOptions, file: SourceFile) -
 
 
 def _description(reading: Reading, file: SourceFile) -> str:
-    if needs_description(file.name):
+    if _needs_description(file.name):
         if table_format(file.name) in _COLUMNAR:
             return f"rows:{_row_digest(reading, file)}"
         is_array = _is_json_array(reading, file)

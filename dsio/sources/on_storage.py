@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, cast
 
@@ -12,14 +12,13 @@ import msgspec
 
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
-from dsio.sources import row_digests
 from dsio.sources.annotations import check_beside_a_layout, check_beside_tables, check_no_unreadable_format
 from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
 from dsio.sources.contents import Contents
 from dsio.sources.feed import Comparison, Feed, Recognised
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.given import list_beside
-from dsio.sources.grown_tables import describe_table, first_new_row, needs_description
+from dsio.sources.grown_tables import describe_table, first_new_row, tables_to_describe
 from dsio.sources.hints import about_ignored, about_unused
 from dsio.sources.interface import Plan, Request, SourceOptions, Tick
 from dsio.sources.layouts import LAYOUTS
@@ -28,7 +27,6 @@ from dsio.sources.pointers import POINTER_SIZES, check_are_fetched
 from dsio.sources.recognising import recognise_files
 from dsio.sources.splits import check_split_name
 from dsio.sources.table.doubts import check_is_no_managed_table
-from dsio.sources.table.formats import table_format
 from dsio.sources.table.source import TableSource
 from dsio.sources.tar import is_tar
 from dsio.storage import Storage, urls
@@ -41,7 +39,6 @@ from dsio.table.records import Input
 Location = str | os.PathLike[str]
 
 _READS = {"auto": "tars, tables, images, audio or video", "tar": "tars", "folder": "images, audio or video"}
-_MOST_DESCRIBED = 1000
 _input_url = attrgetter("input_url")
 
 
@@ -119,14 +116,7 @@ class FileFeed(Feed):
         return known
 
     def describe(self, inputs: Spilled[Input]) -> dict[str, str]:
-        def is_wanted(found: Input) -> bool:
-            name, is_remote = urls.base_name(found.url), not urls.is_local(found.url)
-            is_table = needs_description(name) or (is_remote and table_format(name))
-            return bool(is_table) and (found.rows is not None or urls.extension(name) != "json")
-
-        tables = list(islice(filter(is_wanted, inputs), _MOST_DESCRIBED + 1))
-        if len(tables) > _MOST_DESCRIBED or sum(found.size for found in tables) > row_digests.MOST_BYTES:
-            return {}
+        tables = tables_to_describe(inputs)
         return dict(zip(map(url_of, tables), in_threads(self._described, tables), strict=True))
 
     def _described(self, found: Input) -> str:

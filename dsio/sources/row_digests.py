@@ -11,6 +11,7 @@ from dsio.features import columnar
 from dsio.storage.checksums import digest
 
 MOST_BYTES = 2**26  # of the tables and datasets that one job reads a second time to take such digests
+MOST_REMOTE_BYTES = 2**20  # of those on a store that may hold media, where a second read doubles the traffic
 
 _Hashers = defaultdict[tuple[str, ...], "xxhash.xxh3_64"]
 

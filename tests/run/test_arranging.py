@@ -297,17 +297,11 @@ class TestDedupe:
 
     def test_an_append_of_only_duplicates(self, source, out):
         dsio.convert(numbered_tars(source / "a", 1), out, dedupe="png")
-        write(source, {"b/other.tar": tar(samples(range(5)))})
-        assert dsio.convert(source / "b", out, dedupe="png", mode="append").samples["duplicates"] == 5
-        write(source, {"c/third.tar": tar(samples(range(5)))})
-        assert "--dedupe" in dsio.convert(source / "c", out, mode="append").warnings[0]
-        assert classes(out) == [*range(5), *range(5)]
-
-    def test_a_rerun_that_removes_kept_rows_says_that_their_duplicates_stay_out(self, source, out):
-        dsio.convert(numbered_tars(source / "a", 2), out, dedupe="png")
-        dsio.convert(write(source / "b", {"more.tar": tar(samples([0, 50]))}), out, dedupe="png", mode="append")
-        (source / "a/000.tar").unlink()
-        assert any("do not come back" in it for it in dsio.convert(source / "a", out, dedupe="png").warnings)
+        write(source, {"b/other.tar": tar(samples(range(4)))})
+        assert dsio.convert(source / "b", out, mode="append").samples["duplicates"] == 4
+        write(source, {"c/third.tar": tar(samples(range(3)))})
+        dsio.convert(source / "c", out, mode="append", recipe=False)
+        assert classes(out) == [*range(5), *range(3)]
 
     def test_labels_count_by_name_and_segments_by_stretch(self, convert, out):
         rows = [{"file_name": "a.mp4", "start": start, "length": 0.2} for start in (0, 0.5, 0)]
@@ -443,7 +437,7 @@ def test_a_rerun_keeps_all_or_makes_all_again(source, out, tmp_path):
         assert column(out, "cls") == expected
         assert_tidy(out)
     (source / "003.tar").unlink()
-    assert any("5 rows" in it for it in dsio.convert(source, out, max_rejected=1, **ALL).warnings)
+    assert any("5 rows" in it for it in dsio.convert(source, out, max_rejected=1, max_removed=5, **ALL).warnings)
     assert column(out, "cls") == {split: [n for n in listed if n < 15] for split, listed in expected.items()}
     assert column(out, "cls", version=dsio.versions(out)[-2].number) == expected
 

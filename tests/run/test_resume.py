@@ -17,7 +17,7 @@ def test_removing_one_of_many_tars_redoes_only_the_units_near_it(source, out):
     dsio.convert(numbered_tars(source, 160, rows=1), out, shard_size=110_000)
     for removed in (3, 80):
         (source / f"{removed:03d}.tar").unlink()
-        units = dsio.convert(source, out, shard_size=110_000).units
+        units = dsio.convert(source, out, shard_size=110_000, max_removed=1).units
         assert (units["total"] >= 16, units["converted"] <= 3) == (True, True), units
     assert classes(out) == [n for n in range(160) if n not in (3, 80)]
 

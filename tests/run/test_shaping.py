@@ -137,7 +137,9 @@ def test_a_copied_dataset_can_be_moved(source, out, tmp_path):
 
 def test_a_member_name_is_never_looked_up_on_the_disk(convert, tmp_path):
     path = write(tmp_path, {"a.png": png(0)}) / "a.png"
-    assert convert({"0.tar": tar({str(path): png(0)})}).column("png") == [{"bytes": png(0), "path": str(path)}]
+    assert convert({"0.tar": tar({str(path): png(0)})}, kind="tar").column("png") == [
+        {"bytes": png(0), "path": str(path)}
+    ]
 
 
 def test_embedding_shared_files_warns(convert):
