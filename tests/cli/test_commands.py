@@ -40,7 +40,7 @@ def messy(source, out):
 
 
 def test_the_report_is_alone_on_stdout(source, out):
-    write(numbered_tars(source, 2), {"notes.txt": ""})
+    write(numbered_tars(source, 2), {"scene.blend": "x"})
     result = run(
         "convert",
         source,
