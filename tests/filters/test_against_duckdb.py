@@ -41,6 +41,9 @@ SECONDS = [-DAY, 0, 1, 3600, DAY, 19782 * DAY]
 COLUMNS = {
     "i8": (pa.int8(), [-128, -3, 0, 1, 7, 127], WIDE_NUMBERS),
     "i64": (pa.int64(), [-(2**63), -3, 0, 1, 16777217, 2**53, 2**53 + 1], WIDE_NUMBERS),
+    "i16": (pa.int16(), [-300, 0, 7, 300], NUMBERS),
+    "u8": (pa.uint8(), [0, 1, 127, 255], NUMBERS),
+    "u32": (pa.uint32(), [0, 7, 16777217, 2**32 - 1], WIDE_NUMBERS),
     "u64": (pa.uint64(), [0, 1, 7, 2**53 + 1, 2**64 - 2, 2**64 - 1], WIDE_NUMBERS),
     "f16": (pa.float16(), [0.0, -0.0, 1.0, 2.5, 7.0, math.nan, math.inf], ["0", "1", "2.5", "-3", "16777217", "'nan'"]),
     "f32": (pa.float32(), FLOATS, [*NUMBERS, "'nan'", "'inf'"]),
@@ -55,6 +58,7 @@ COLUMNS = {
     "txt": (pa.string(), TEXTS, QUOTED),
     "blob": (pa.binary(), [b"", b"a", b"\xff", b"ab"], ["''", "'a'", r"'\xff'"]),
     "day": (pa.date32(), [-1, 0, 1, 19782], [*DAYS, "timestamp '1970-01-01 12:00:00'"]),
+    "day64": (pa.date64(), [days * DAY * 1000 for days in (-1, 0, 1, 19782)], DAYS),
     "at_s": (pa.timestamp("s"), SECONDS, TIMESTAMPS),
     "at_us": (pa.timestamp("us"), [500_000, *(second * 10**6 for second in SECONDS)], TIMESTAMPS),
     "at_ns": (
@@ -65,6 +69,7 @@ COLUMNS = {
     "utc": (pa.timestamp("us", "UTC"), [second * 10**6 for second in SECONDS], [*ZONED, *DAYS[:4]]),
     "berlin": (pa.timestamp("ms", "Europe/Berlin"), [second * 1000 for second in SECONDS], ZONED),
     "clock": (pa.time64("us"), [0, 500_000, 3600 * 10**6], ["'00:00'", "'00:00:00.5'", "'01:00:00'"]),
+    "clock32": (pa.time32("s"), [0, 1, 3600], ["'00:00'", "'00:00:00.5'", "'01:00:00'"]),
     "span": (pa.duration("ms"), [0, 1500, 90_000], ["'90 seconds'", "'1.5 minutes'", "'1500 milliseconds'"]),
     "label": (pa.int64(), [0, 1, 2], [f"'{name}'" for name in CLASSES]),
     "json.n": (pa.int32(), [-3, 0, 1, 7], NUMBERS),
@@ -72,12 +77,12 @@ COLUMNS = {
     "jpg.bytes": (pa.binary(), [b"a", b"ab"], ["'a'", "'b'"]),
 }
 ALIKE = [
-    ["i8", "i64", "u64", "f16", "f32", "f64", "price", "json.n"],
+    ["i8", "i16", "i64", "u8", "u32", "u64", "f16", "f32", "f64", "price", "json.n"],
     ["txt", "label", "jpg.path"],
-    ["day", "at_s", "at_us"],
+    ["day", "day64", "at_s", "at_us"],
     ["utc", "berlin"],
 ]
-CALCULATED = ["i8 * 1.0", "json.n", "price", "f32", "f64", "len(txt)", "2", "0.1", "3"]
+CALCULATED = ["i8 * 1.0", "json.n", "price", "f32", "f64", "len(txt)", "len(tags)", "2", "0.1", "3"]
 PATTERNS = ["'a%'", "'%b'", "'_'", "'%'", "'a_b'", "'%o_l%'", "'a!%' escape '!'", r"'%\\%' escape '\'", "'é_'"]
 
 
@@ -93,7 +98,7 @@ def make_table():
         absent = pa.array([chance.random() < 0.1 for _ in range(ROWS)])
         arrays = [columns.pop(f"{outer}.{field}") for field in fields]
         columns[outer] = pa.StructArray.from_arrays(arrays, fields, mask=absent)
-    return pa.table(columns)
+    return pa.table(columns | {"tags": chance.choices([None, [], ["a"], ["a", None]], k=ROWS)})
 
 
 TABLE = make_table()
@@ -133,13 +138,13 @@ def random_condition(chance):
         case "in":
             return f"{name} {negation}in ({', '.join(alike_literals(chance, literals, 3))})"
         case "null":
-            return f"{chance.choice([name, 'jpg', 'json'])} is {negation}null"
+            return f"{chance.choice([name, 'jpg', 'json', 'tags'])} is {negation}null"
         case "columns":
             return f" {sign} ".join(chance.sample(chance.choice(ALIKE), 2))
         case "like":
             return f"{chance.choice(ALIKE[1])} {negation}like {chance.choice(PATTERNS)}"
         case "calculation":
-            left, right = chance.choice(CALCULATED[:6]), chance.choice(CALCULATED)
+            left, right = chance.choice(CALCULATED[:7]), chance.choice(CALCULATED)
             result = chance.choice(["0", "0.3", "0.7", "1.4", "2.1", "7", "f64", "price"])
             return f"({left}) {chance.choice('+-*/')} ({right}) {sign} {result}"
     return f"{name} {sign} {chance.choice(literals)}"
