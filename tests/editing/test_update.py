@@ -11,6 +11,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -428,15 +429,39 @@ def count_calls(action):
     return next(calls)
 
 
-@pytest.mark.parametrize("from_table", [False, True])
-def test_the_work_of_an_update_grows_in_step_with_its_columns(tmp_path, from_table):
+def test_the_work_of_setting_fields_grows_in_step_with_their_number(tmp_path):
     def work(width):
-        out, new = tmp_path / str(width), {f"c{number}": 1 for number in range(width)}
-        dsio.save_to_disk({"train": [dict.fromkeys(["id", *new], 0)]}, out)
-        options = {"table": [{"id": 0, **new}], "on": "id"} if from_table else {"map": lambda row: new}
-        calls = count_calls(lambda: dsio.update(out, engine="local", **options))
-        assert list(train(out)) == [{"id": 0, **new}]
+        out, names = tmp_path / str(width), [f"c{number}" for number in range(width)]
+        dsio.save_to_disk({"train": [{"id": 0, "json": dict.fromkeys(names, 0)}]}, out)
+        table = [{"id": 0} | {f"json.{name}": 1 for name in names}]
+        calls = count_calls(lambda: dsio.update(out, table=table, on="id", engine="local"))
+        assert train(out)["json"] == [dict.fromkeys(names, 1)]
         return calls
 
     work(1)  # imports
-    assert work(160) < 8 * work(20)
+    few, more, most = map(work, (10, 80, 150))
+    assert most - more < 1.2 * (more - few)
+
+
+@pytest.mark.parametrize("from_table", [False, True])
+def test_a_shard_is_opened_no_more_often_for_more_columns(tmp_path, monkeypatch, from_table):
+    """Each time parses Parquet's footer, whose size follows the columns too."""
+    opened, initialise = [], pq.ParquetFile.__init__
+
+    def counting(self, *arguments, **options):
+        opened.append(1)
+        initialise(self, *arguments, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "__init__", counting)
+
+    def opens(width):
+        out, new = tmp_path / str(width), {f"c{number}": 1 for number in range(width)}
+        dsio.save_to_disk({"train": [dict.fromkeys(["id", *new], 0)]}, out, format="parquet")
+        options = {"table": [{"id": 0, **new}], "on": "id"} if from_table else {"map": lambda row: new, "reads": "id"}
+        opened.clear()
+        dsio.update(out, engine="local", **options)
+        count = len(opened)
+        assert list(train(out)) == [{"id": 0, **new}]
+        return count
+
+    assert 0 < opens(40) == opens(2)

@@ -128,6 +128,12 @@ def test_a_struct_gains_fields_from_a_path_or_a_cell(out, tmp_path):
     ]
 
 
+def test_nulls_in_fields_leave_a_null_struct_null(out):
+    rows = [{"id": 0, "a": None}, {"id": 1, "a": {"b": None, "n": 1}}, {"id": 2, "a": {"b": {"c": 1}, "n": 1}}]
+    dsio.update(store(out, rows), table={"id": [0, 1, 2], "a.b.c": [None] * 3}, on="id")
+    assert rows_in(out) == [*rows[:2], {"id": 2, "a": {"b": {"c": None}, "n": 1}}]
+
+
 def test_a_path_sets_a_key_inside_a_json_column(out, tmp_path):
     rows = [{"id": 0, "json": {"a": {"b": 1, "c": 2}}}, {"id": 1, "json": {"d": 3}}, {"id": 2, "json": None}]
     store(out, rows, features={"json": dsio.Json()})

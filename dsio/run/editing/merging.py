@@ -1,5 +1,6 @@
 """Laying a table's values over the stored ones. What the table lacks stays, at any depth of structs."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -82,7 +83,8 @@ def merged(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) ->
         for name, field in _fields(new).items():
             before, inner = fields.get(name, Typed(pa.nulls(len(given)), NULL)), f"{path}.{name}"
             fields[name] = merged(before, field, has_struct & is_given(inner, field.values), inner, is_given)
-        return _struct(fields, np.where(given, _is_null(new), _is_null(old)))
+        stays_null = np.all([_is_null(old), *map(_is_null, fields.values())], axis=0)  # it gains no value
+        return _struct(fields, stays_null | (given & _is_null(new)))
     are_dicts = isinstance(old.feature, dict | Json) and isinstance(new.feature, dict | Json)
     if are_dicts and not types.holds(new.feature, File):
         return _merged_as_json(old, new, given, path, is_given)
@@ -103,17 +105,28 @@ def column_set_by(path: str, stored: Columns) -> str:
     return path
 
 
-def merged_at(old: Typed, inner_path: str, new: Typed, given: Mask, path: str, is_given: IsGiven) -> Typed:
-    """Return the old structs with the new values merged into the field at the dotted `inner_path`."""
-    fields = _fields(old) if isinstance(old.feature, dict) else {}
-    name = column_set_by(inner_path, {name: field.feature for name, field in fields.items()})
-    if name not in fields:  # a new field, or one inside JSON
-        given = given & ~(_is_null(old) & _is_null(new))
-        for name in reversed(inner_path.split(".")):
-            new = _struct({name: new}, ~given)
-        return merged(old, new, given, path.removesuffix(f".{inner_path}"), is_given)
-    if name == inner_path:
-        fields[name] = merged(fields[name], new, given, path, is_given)
-    else:
-        fields[name] = merged_at(fields[name], inner_path[len(name) + 1 :], new, given, path, is_given)
-    return _struct(fields, _is_null(old) & _is_null(new))
+def _nested(columns: dict[str, Typed], path: str, stored: Feature, is_given: IsGiven, masks: dict[str, Mask]) -> Typed:
+    """Return columns that are named as paths into `path` as one struct. `masks` gains the given rows of each part."""
+    known, groups = stored if isinstance(stored, dict) else {}, defaultdict[str, dict[str, Typed]](dict)
+    for column_path, column in columns.items():
+        name = column_set_by(column_path.removeprefix(f"{path}."), known)
+        groups[name if name in known else name.partition(".")[0]][column_path] = column
+    fields = {}
+    for name, group in groups.items():
+        if (inner := f"{path}.{name}") in group:
+            fields[name], masks[inner] = group[inner], is_given(inner, group[inner].values)
+        else:
+            fields[name] = _nested(group, inner, known.get(name, NULL), is_given, masks)
+    masks[path] = np.any([masks[f"{path}.{name}"] for name in fields], axis=0)
+    return _struct(fields, ~masks[path])
+
+
+def merged_fields(old: Typed, columns: dict[str, Typed], path: str, is_given: IsGiven) -> tuple[Typed, Mask]:
+    """Merge columns that are named as fields of `path`, none inside another. Also return the rows that they give."""
+    masks: dict[str, Mask] = {}
+    new = _nested(columns, path, old.feature, is_given, masks)
+
+    def is_part_given(part: str, values: pa.Array) -> Mask:
+        return masks[part] if part in masks else is_given(part, values)
+
+    return merged(old, new, masks[path], path, is_part_given), masks[path]

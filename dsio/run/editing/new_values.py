@@ -14,7 +14,7 @@ from dsio.features import columnar, types
 from dsio.features.columnar import Ints, Mask
 from dsio.features.types import Columns, Feature
 from dsio.run.editing.keys import KeyedTable, columns_holding, find_key
-from dsio.run.editing.merging import Typed, column_set_by, merged, merged_at
+from dsio.run.editing.merging import IsGiven, Typed, column_set_by, merged, merged_fields
 from dsio.run.editing.read_guard import ReadGuard
 from dsio.run.ledger import Ledger
 from dsio.sources.batch import Batch
@@ -129,10 +129,10 @@ class Joined:
 
     def _by_column(self, stored: Columns) -> dict[str, list[str]]:
         """Return, for each column that it sets, the table's columns that are that one or are named as its fields."""
-        found = defaultdict(list)
+        found = defaultdict[str, list[str]](list)
         for path in self.names:
             found[column_set_by(path, stored)].append(path)
-        return {name: sorted(paths, key=len) for name, paths in found.items()}
+        return found
 
     def values(self, batches: Iterator[Batch], context: FragmentContext) -> Iterator[NewValues]:
         """Yield the table's values for these rows, each of which has a key of the table."""
@@ -146,23 +146,28 @@ class Joined:
                 old, features = context.old(by_column, some.ids), rows.features
                 columns, given = {}, {}
                 for name, paths in by_column.items():
-                    column = Typed(old[name], context.stored[name]) if name in old else None
-                    given[name] = np.zeros(len(some), bool)
-                    for path in paths:
-                        new, has_value = Typed(chunk[path], features[path]), is_given(path, chunk[path])
-                        given[name] |= has_value
-                        if column and path != name:
-                            column = merged_at(column, path[len(name) + 1 :], new, has_value, path, is_given)
-                        elif column and isinstance(column.feature, dict | types.Json):
-                            column = merged(column, new, has_value, path, is_given)
-                        else:
-                            column = new
-                    assert column
-                    columns[name] = column
+                    before = Typed(old[name], context.stored[name]) if name in old else None
+                    new = {path: Typed(chunk[path], features[path]) for path in paths}
+                    columns[name], given[name] = _joined_column(name, before, new, is_given)
                 arrays = {name: column.values for name, column in columns.items()}
                 typed = {name: column.feature for name, column in columns.items()}
                 yield NewValues(replace(some, columns=arrays, features=typed), given, old)
                 start = stop
+
+
+def _joined_column(name: str, old: Typed | None, new: dict[str, Typed], is_given: IsGiven) -> tuple[Typed, Mask]:
+    """Return a column's values, and the rows that are given one, from the table's columns for it and for its fields."""
+    if old is None or not isinstance(old.feature, dict | types.Json):
+        return new[name], is_given(name, new[name].values)
+    column, given = old, np.zeros(len(old.values), bool)
+    if name in new:
+        given = is_given(name, new[name].values)
+        column = merged(column, new[name], given, name, is_given)
+    for depth in sorted({path.count(".") for path in new if path != name}):  # a field comes before those inside it
+        fields = {path: values for path, values in new.items() if path.count(".") == depth}
+        column, has_field = merged_fields(column, fields, name, is_given)
+        given = given | has_field
+    return column, given
 
 
 def _columns_holding(paths: Iterable[str], features: Columns) -> list[str]:
