@@ -8,6 +8,9 @@ import pytest
 
 import dsio
 from dsio.features import hashing
+from dsio.run.arranging import arranger
+from dsio.run.arranging.dedupe import HashStored
+from dsio.table.records import Deduped
 from tests.support.build import snapshot, tar, write
 
 NOON = datetime.datetime(2024, 1, 31, 12, tzinfo=datetime.UTC)
@@ -61,6 +64,18 @@ def test_an_append_without_dedupe_may_widen_the_column(append):
     append(1, 2, dedupe="id")
     append("x", recipe=False)
     assert append(2, 3, dedupe="id") == {"train": ["1", "2", "x", "3"]}
+
+
+def test_hashes_that_were_recorded_without_their_type(append, out, monkeypatch):
+    """Version 0.1 stored them so. They serve while the column holds numbers, and not once it is text."""
+    with monkeypatch.context() as patch:
+        patch.setattr(arranger, "Deduped", lambda *fields, features, **more: Deduped(*fields, **more))
+        append(1, 2, dedupe="id")
+    with monkeypatch.context() as patch:
+        patch.setattr(HashStored, "task", lambda *_: pytest.fail("the stored rows were read again"))
+        assert append(2, 3) == {"train": [1, 2, 3]}
+    append("x", recipe=False)
+    assert append(1, 4, dedupe="id") == {"train": ["1", "2", "3", "x", "4"]}
 
 
 def test_a_declared_type_may_round_the_stored_values(append):
