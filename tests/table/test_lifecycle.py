@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import duckdb
@@ -22,116 +21,102 @@ from hypothesis.stateful import (
 )
 
 import dsio
-from tests.support.build import png, rows_of, samples, tar
+from tests.support.build import png, rows_of, snapshot, tar
+from tests.support.dataset_model import Model, Refused, Row, after_convert
 from tests.support.interrupt import interleaved, is_killed_at
+from tests.support.traces import holders
 
 KILLS = st.none() | st.integers(0, 150)
 EDITS = st.sampled_from(["map", "new column", "changed value", "delete", "compact"])
+MODES = st.sampled_from(["create", "create", "append", "append", "overwrite"])
 TAGS = st.sampled_from(["a", "b"])
-
-
-@dataclass(frozen=True)
-class Intake:
-    root: Path
-    files: dict  # the rows of each, by name
-
-
-@dataclass(frozen=True)
-class Model:
-    """A version: what was taken in since the last edit, after the rows that the edit left and what they came from."""
-
-    intakes: tuple = ()
-    edited_rows: tuple = ()
-    edited: tuple = ()
-    doubled: frozenset = frozenset()  # the rows that have `twice`, from a map
-    notes: frozenset = frozenset()  # those whose `note` a table has set
-    marked: frozenset = frozenset()  # those whose `__url__`, which lies in the shards, a table has changed
-
-    def after_edit(self, without=(), **changes):
-        rows = tuple(n for n in self.rows if n not in without)
-        return replace(self, intakes=(), edited_rows=rows, edited=self.edited + self.intakes, **changes)
-
-    @property
-    def values(self):
-        return [(n, 2 * n if n in self.doubled else None, n in self.notes, n in self.marked) for n in self.rows]
-
-    @property
-    def rows(self):
-        return [*self.edited_rows, *(n for it in self.intakes for rows in it.files.values() for n in rows)]
+HOLDOUT = {"holdout": "test=40%", "holdout_by": "json.speaker"}
+RECIPE = {"filters": "json.wanted == 1", "dedupe": "png", **HOLDOUT}
 
 
 def double(row):
     return {"twice": 2 * row["cls"]}
 
 
-class Refused(Exception):
-    pass
-
-
-def new_files(root, files, intakes):
-    """Those that these intakes lack. No content is written twice, so the same rows mean the same file."""
-    by_path = {(it.root, name): rows for it in intakes for name, rows in it.files.items()}
-    if any(by_path.get((root, name), rows) != rows for name, rows in files.items()):
-        raise Refused("has changed since")
-    return {name: rows for name, rows in sorted(files.items()) if rows not in by_path.values()}
-
-
-def after(model, mode, root, files):
-    if model is None or mode == "overwrite":
-        return Model((Intake(root, dict(sorted(files.items()))),))
-    if mode == "append" or any(it.root == root for it in model.edited):
-        added = new_files(root, files, model.edited + model.intakes)
-        return replace(model, intakes=(*model.intakes, Intake(root, added))) if added else model
-    own = next((number for number, it in enumerate(model.intakes) if it.root == root), None)
-    if own is None:
-        raise Refused("another job")
-    before, later = model.intakes[:own], model.intakes[own + 1 :]
-    return replace(
-        model, intakes=(*before, Intake(root, new_files(root, files, model.edited + before + later)), *later)
-    )
+def members_of(row):
+    return [
+        (f"{row.key}.png", png(row.picture)),
+        (f"{row.key}.cls", str(row.number)),
+        (f"{row.key}.json", {"speaker": row.speaker, "wanted": int(row.is_wanted), "text": f"about {row.key}"}),
+    ]
 
 
 class Life(RuleBasedStateMachine):
-    def __init__(self, parent, hf):
+    def __init__(self, parent, hf, test_speakers):
         super().__init__()
-        self.folder, self.hf = Path(tempfile.mkdtemp(dir=parent)), hf
+        self.folder, self.hf, self.test_speakers = Path(tempfile.mkdtemp(dir=parent)), hf, test_speakers
         self.out, self.counter = self.folder / "out", itertools.count(1)
-        self.root, self.files = self.folder / "source", {}
-        self.model, self.tags = None, {}
+        self.root, self.files, self.written = self.folder / "source", {}, []
+        self.model, self.tags, self.taken_down = None, {}, set()
 
-    @initialize(format=st.sampled_from(["arrow", "parquet"]), media=st.sampled_from(["embed", "copy"]), kill=KILLS)
-    def begin(self, format, media, kill):
-        self.options = {"format": format, "media": media, "shard_size": 25_000, "workers": 1}
+    @initialize(
+        format=st.sampled_from(["arrow", "parquet"]),
+        media=st.sampled_from(["embed", "copy"]),
+        recipe=st.sampled_from([{}, RECIPE]),
+        kill=KILLS,
+    )
+    def begin(self, format, media, recipe, kill):
+        self.options, self.recipe = {"format": format, "media": media, "shard_size": 25_000, "workers": 1}, recipe
         self.root.mkdir()
         for name in ("2.tar", "4.tar", "6.tar"):
             self.write_file(name, False)
-        self.convert("create", kill, True)
+        self.convert("create", False, kill, True)
+
+    # The source
 
     @rule(name=st.sampled_from([f"{n}.tar" for n in range(8)]), widens=st.booleans())
     def write_file(self, name, widens):
-        rows = (next(self.counter), next(self.counter))
-        (self.root / name).write_bytes(tar(samples(rows) + ([(f"{rows[1]:05d}.txt", "more")] if widens else [])))
-        os.utime(self.root / name, (rows[0], rows[0]))
-        self.files[name] = rows
+        """Under a recipe, the file also has a row for the filter to drop, and the previous file's first picture."""
+        rows = [Row(number, number) for number in itertools.islice(self.counter, 2)]
+        if self.recipe and self.written:
+            rows += [Row(next(self.counter), 0, is_wanted=False), Row(next(self.counter), self.written[-1][0].picture)]
+        members = [member for row in rows for member in members_of(row)]
+        (self.root / name).write_bytes(tar(members + ([(f"{rows[-1].key}.txt", "more")] if widens else [])))
+        os.utime(self.root / name, (rows[0].number, rows[0].number))
+        self.files[name] = tuple(rows)
+        self.written.append(rows)
 
     @precondition(lambda self: len(self.files) > 1)
-    @rule(data=st.data())
-    def remove_file(self, data):
+    @rule(data=st.data(), is_forced=st.booleans())
+    def lose_a_file_and_rerun(self, data, is_forced):
         name = data.draw(st.sampled_from(sorted(self.files)))
         (self.root / name).unlink()
         del self.files[name]
+        self.convert("create", is_forced, None, True)
 
-    @rule()
-    def move_source(self):
-        self.root = self.root.rename(self.folder / f"source-{next(self.counter)}")
+    @rule(how=st.sampled_from(["move", "copy", "touch"]), then=st.sampled_from([None, "create", "append"]))
+    def handle_the_source(self, how, then):
+        """None of this makes a file new or changed, so the model does not hear of it."""
+        moment = next(self.counter)
+        if how == "move":
+            self.root = self.root.rename(self.folder / f"source-{moment}")
+        elif how == "copy":
+            self.root = shutil.copytree(self.root, self.folder / f"source-{moment}", copy_function=shutil.copy)
+        else:
+            for name in self.files:
+                os.utime(self.root / name, (moment, moment))
+        if then:
+            self.convert(then, False, None, True)
+
+    @rule(kill=KILLS, again=st.booleans())
+    def append_a_new_file(self, kill, again):
+        self.write_file(f"new-{next(self.counter)}.tar", False)
+        self.convert("append", False, kill, again)
+
+    # Commands
 
     def change(self, command, wanted, kill, runs_again):
         """A killed command leaves the old version or the new. Then it is run again, or gc tidies up."""
         if kill is None:
             command()
         elif is_killed_at(kill, command):
-            rows = self.rows() if self.model else None
-            assert rows in (self.model and self.model.rows, wanted.rows)
+            if self.model:
+                assert self.stored() in (self.expected(self.model), self.expected(wanted))
             has_landed = self.model and self.number() != self.last_number
             if runs_again:
                 command()
@@ -140,36 +125,48 @@ class Life(RuleBasedStateMachine):
                 wanted = wanted if has_landed else self.model
         self.model = wanted
 
-    @rule(mode=st.sampled_from(["create", "create", "append", "append", "overwrite"]), kill=KILLS, again=st.booleans())
-    def convert(self, mode, kill, again):
-        def command():
-            dsio.convert(self.root, self.out, mode=mode, **self.options)
+    def run_convert(self, mode, is_forced=False):
+        """An append is given no options, so it has to take them from the dataset."""
+        options = {"workers": 1} if mode == "append" else self.options | self.recipe
+        if is_forced and mode != "append":
+            options |= {"discard_edits": True} if mode == "overwrite" else {"max_removed": "100%"}
+        dsio.convert(self.root, self.out, mode=mode, **options)
 
+    @rule(mode=MODES, is_forced=st.booleans(), kill=KILLS, again=st.booleans())
+    def convert(self, mode, is_forced, kill, again):
         try:
-            wanted = after(self.model, mode, self.root, self.files)
+            wanted = after_convert(self.model, mode, self.root, self.files, is_forced)
         except Refused as refusal:
+            before = snapshot(self.out)
             with pytest.raises(dsio.DsioError, match=str(refusal)):
-                command()
+                self.run_convert(mode, is_forced)
+            assert snapshot(self.out) == before
             return
         old = self.model
-        self.change(command, wanted, kill, again)
+        self.change(lambda: self.run_convert(mode, is_forced), wanted, kill, again)
         if old and (automatic := f"auto-{self.last_number}") in self.stored_tags():
             assert (mode, set(old.rows) <= set(wanted.rows)) == ("create", False) or automatic in self.tags
             self.tags[automatic] = old
         elif old and mode != "overwrite":
             assert set(old.rows) <= set(self.model.rows)
 
+    @precondition(lambda self: self.model.has_edits)
+    @rule(is_forced=st.booleans())
+    def overwrite_the_edits(self, is_forced):
+        self.convert("overwrite", is_forced, None, True)
+
     @precondition(lambda self: len(self.model.rows) > 1)
     @rule(kill=KILLS)
     def save_in_place_without_the_first_row(self, kill):
-        train = dsio.load_from_disk(self.out)["train"]
-        wanted = self.model.after_edit(without=self.model.rows[:1])
-        data = {"train": train.select(range(1, len(train)))}
+        first, data = self.model.rows[0], dict(dsio.load_from_disk(self.out))
+        split = data[self.split_of(first)]
+        data[self.split_of(first)] = split.select(range(1, len(split)))
+        wanted = self.model.after_edit(without=[first], has_edits=True)
         self.change(lambda: dsio.save_to_disk(data, self.out, mode="overwrite", **self.options), wanted, kill, False)
 
     def edit_of(self, kind, row):
-        """A command, and what it makes of any model."""
-        out, table = self.out, {"cls": [row]}
+        """Return a command, and a function that gives what it makes of any model."""
+        out, table = self.out, {"cls": [row.number]}
 
         def changed(model, **changes):
             is_same = all(getattr(model, name) == value for name, value in changes.items())
@@ -189,8 +186,8 @@ class Life(RuleBasedStateMachine):
                 lambda model: changed(model, marked=model.marked | {row}),
             ),
             "delete": (
-                lambda: dsio.delete(out, where=f"cls = {row}", workers=1),
-                lambda model: model.after_edit(without=[row]),
+                lambda: dsio.delete(out, where=f"cls = {row.number}", max_removed="100%", workers=1),
+                lambda model: model.after_delete(row),
             ),
             "compact": (lambda: dsio.compact(out, workers=1), Model.after_edit),
         }[kind]
@@ -202,14 +199,25 @@ class Life(RuleBasedStateMachine):
         old = self.model
         self.change(command, effect(old), kill, again)
         self.note_whether_edited(old)
+        if kind != "delete" and (kill is None or again):  # the files that it replaced are still there
+            assert self.stored(self.last_number) == self.expected(old)
+            if data.draw(st.booleans(), "undo"):
+                dsio.restore(self.out, self.last_number)
+                self.model = old
+
+    @precondition(lambda self: self.model.rows)
+    @rule(data=st.data(), kill=KILLS, again=st.booleans())
+    def take_down(self, data, kill, again):
+        self.edit("delete", data, kill, again)
 
     def note_whether_edited(self, old):
         """A compaction may find nothing to do, and a map may only note that the rows have had it."""
-        if self.number() == self.last_number:
-            assert self.model.values == old.values
-            self.model = old
+        operations = {version.operation for version in dsio.versions(self.out)[self.last_number :]}
+        if operations:
+            self.model = self.model.after_edit(has_edits=old.has_edits or operations != {"compact"})
         else:
-            self.model = self.model.after_edit()
+            assert self.expected(self.model) == self.expected(old)
+            self.model = old
 
     @precondition(lambda self: len(self.model.rows) > 1)
     @rule(kinds=st.tuples(EDITS, EDITS), data=st.data(), moment=st.integers(0, 60))
@@ -228,8 +236,8 @@ class Life(RuleBasedStateMachine):
         self.write_file(f"new-{next(self.counter)}.tar", False)
         edit, effect = self.edit_of(kind, self.model.rows[0])
         with suppress(Refused):
-            wanted = effect(after(self.model, "append", self.root, self.files))
-            if not interleaved(moment, lambda: dsio.convert(self.root, self.out, mode="append", **self.options), edit):
+            wanted = effect(after_convert(self.model, "append", self.root, self.files))
+            if not interleaved(moment, lambda: self.run_convert("append"), edit):
                 edit()
             settle, last_effect = self.edit_of("delete", wanted.rows[-1])
             settle()
@@ -239,9 +247,8 @@ class Life(RuleBasedStateMachine):
     def export(self):
         dsio.export(self.out, self.folder / "tars", overwrite=True, workers=1)
         if self.model.rows:
-            assert [
-                row["cls"] for row in dsio.load_dataset(self.folder / "tars", streaming=True)["train"]
-            ] == self.model.rows
+            exported = dsio.load_dataset(self.folder / "tars", streaming=True)
+            self.check_numbers({split: [row["cls"] for row in rows] for split, rows in exported.items()})
 
     @rule(name=TAGS)
     def tag_or_untag(self, name):
@@ -259,14 +266,34 @@ class Life(RuleBasedStateMachine):
     def gc(self, kill, older_than):
         self.change(lambda: dsio.gc(self.out, older_than=older_than), self.model, kill, True)
 
-    def rows(self, version=None):
-        rows = rows_of(self.out, version=version)
-        assert all(row["png"] == png(row["cls"]) for row in rows)
-        return [row["cls"] for row in rows]
+    # What readers see
 
-    def values(self, version=None):
-        rows = dsio.load_from_disk(self.out, version=version, decode=False)["train"]
-        return [(it["cls"], it.get("twice"), it.get("note") == "x", it.get("__url__") == "x") for it in rows]
+    def split_of(self, row):
+        return "test" if self.recipe and row.speaker in self.test_speakers else "train"
+
+    def expected(self, model):
+        """Return the values of the model's rows, for each split that has any."""
+        splits = {}
+        for row in model.rows:
+            twice = 2 * row.number if row in model.doubled else None
+            values = row.number, png(row.picture), twice, row in model.notes, row in model.marked
+            splits.setdefault(self.split_of(row), []).append(values)
+        return splits
+
+    def stored(self, version=None):
+        """Return the same of the dataset."""
+        return {
+            split: [
+                (row["cls"], row["png"], row.get("twice"), row.get("note") == "x", url == "x")
+                for row, url in zip(rows_of(rows), rows["__url__"], strict=True)
+            ]
+            for split, rows in dsio.load_from_disk(self.out, version=version, decode=False).items()
+            if len(rows)
+        }
+
+    def check_numbers(self, found, order=list):
+        wanted = {split: order(values[0] for values in rows) for split, rows in self.expected(self.model).items()}
+        assert {split: order(numbers) for split, numbers in found.items() if len(numbers)} == wanted
 
     def number(self):
         return dsio.versions(self.out)[-1].number
@@ -276,23 +303,31 @@ class Life(RuleBasedStateMachine):
 
     @invariant()
     def every_reader_sees_the_model(self):
-        rows, self.last_number = self.model.rows, self.number()
-        assert self.rows() == rows
-        assert {tag: self.rows(tag) for tag in self.stored_tags()} == {tag: it.rows for tag, it in self.tags.items()}
-        assert (self.values(), list(map(self.values, self.tags))) == (
-            self.model.values,
-            [it.values for it in self.tags.values()],
-        )
+        self.last_number = self.number()
+        assert self.stored() == self.expected(self.model)
+        assert {tag: self.stored(tag) for tag in self.stored_tags()} == {
+            tag: self.expected(model) for tag, model in self.tags.items()
+        }
         assert dsio.verify(self.out).problems == []
         if self.options["format"] == "arrow":
-            assert list(self.hf.load_from_disk(str(self.out))["train"]["cls"]) == rows
-        else:
-            globbed = duckdb.sql(f"select cls from '{self.out}/train/*.parquet'").fetchall()
-            assert sorted(n for (n,) in globbed) == sorted(rows)
-            if rows:  # Hugging Face loads no empty Parquet split
-                assert (
-                    list(self.hf.load_dataset(str(self.out), cache_dir=str(self.folder / "hf"))["train"]["cls"]) == rows
-                )
+            self.check_numbers({split: rows["cls"] for split, rows in self.hf.load_from_disk(str(self.out)).items()})
+            return
+        splits = {path.parent.name for path in self.out.glob("*/*.parquet")}
+        globbed = {split: duckdb.sql(f"select cls from '{self.out}/{split}/*.parquet'").fetchall() for split in splits}
+        self.check_numbers({split: [number for (number,) in rows] for split, rows in globbed.items()}, sorted)
+        if self.model.rows:  # Hugging Face loads no empty Parquet dataset
+            loaded = self.hf.load_dataset(str(self.out), cache_dir=str(self.folder / "hf"))
+            self.check_numbers({split: rows["cls"] for split, rows in loaded.items()})
+
+    @invariant()
+    def no_file_holds_a_deleted_row(self):
+        """A tag keeps its version whole, and an overwrite or a restore may bring a row back on purpose."""
+        self.taken_down = (self.taken_down | self.model.deleted) - set(self.model.rows)
+        tagged = {row for model in self.tags.values() for row in model.rows}
+        pictures = [row.picture for rows in self.written for row in rows]
+        gone = self.taken_down - tagged
+        needles = [row.key for row in gone] + [png(row.picture) for row in gone if pictures.count(row.picture) == 1]
+        assert not needles or holders(self.out, *needles) == []
 
     def teardown(self):
         shutil.rmtree(self.folder)
@@ -301,5 +336,8 @@ class Life(RuleBasedStateMachine):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.timeout(0)
 def test_any_life_of_a_dataset(tmp_path, hf):
+    dsio.save_to_disk({"train": [{"json": {"speaker": n}} for n in range(5)]}, tmp_path / "speakers", **HOLDOUT)
+    test_speakers = {row["json"]["speaker"] for row in rows_of(tmp_path / "speakers", "test")}
+    assert 0 < len(test_speakers) < 5
     limits = settings(max_examples=settings().max_examples * 2 // 5, stateful_step_count=20)
-    run_state_machine_as_test(lambda: Life(tmp_path, hf), settings=limits)
+    run_state_machine_as_test(lambda: Life(tmp_path, hf, test_speakers), settings=limits)
