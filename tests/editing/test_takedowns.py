@@ -67,6 +67,15 @@ def test_no_file_holds_a_deleted_row_and_its_source_does_not_bring_it_back(sourc
         assert (sorted(texts(out)), holders(out, *HERS)) == (captions(["Alice", "Zoe"]), [])
 
 
+def test_a_source_that_loses_the_deleted_files_too_is_not_missing_any(source, out):
+    dsio.convert(write(source, members()), out)
+    dsio.delete(out, where=JANE)
+    for path in source.glob("JaneDoe.*"):
+        path.unlink()
+    warnings = dsio.convert(source, out).warnings
+    assert (texts(out), [text for text in warnings if "no longer has" in text]) == (captions(["Alice", "Zoe"]), [])
+
+
 def test_long_lists_of_source_files_lose_the_name(source, out, short_lists):
     dsio.convert(write(source, members()), out)
     assert any(name.endswith(".zst") for name in holders(out, "JaneDoe"))

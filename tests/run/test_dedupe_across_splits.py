@@ -47,6 +47,15 @@ def test_an_append_of_a_test_row_that_train_has_is_refused(out, is_compacted):
     assert snapshot(out) == before
 
 
+def test_the_way_out_that_this_refusal_names_keeps_test_whole_and_deleted_rows_out(out):
+    save(out, train="abc")
+    dsio.delete(out, where="text == 'b'")
+    save(out, {"dedupe": ""}, test="bcd")
+    dsio.load_from_disk(out).save_to_disk(out, mode="overwrite", dedupe="text", engine="local")
+    save(out, train="bde")
+    assert stored(out) == {"train": "ae", "test": "cd"}
+
+
 @pytest.fixture
 def rows_read(monkeypatch):
     """The number of rows in each stored fragment that an append has hashed."""

@@ -28,6 +28,7 @@ from tests.support.build import (
     wav,
     write,
 )
+from tests.support.traces import holders
 
 RELEASES = {
     "format-1": "c3612cd9e2e9d232589e0a2548291288af702ee3",
@@ -218,6 +219,17 @@ def test_its_jobs_and_files_behind_queries_are_known_again(released, source, out
         dsio.convert(urls, out, mode="append")
     assert (classes(out), dsio.verify(out).problems) == (list(range(15)), [])
     assert not [path for path in out.rglob("*") if path.is_file() and b"002.tar" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("media", ["embed", "copy"])
+def test_a_delete_erases_the_rows_file_from_its_records(released, source, out, media):
+    write(source, {f"{name}.png": png(n, side=8 + n) for n, name in enumerate(["Alice", "JaneDoe", "Zoe"])})
+    write(source, {f"{name}.txt": f"{name} at home" for name in ["Alice", "JaneDoe", "Zoe"]})
+    released(f"dsio.convert('source', 'out', media={media!r})")
+    dsio.delete(out, where="txt == 'JaneDoe at home'")
+    dsio.convert(source, out, mode="append")
+    assert [row["txt"] for row in rows_of(out)] == ["Alice at home", "Zoe at home"]
+    assert (holders(out, "JaneDoe", png(1, side=9)), dsio.verify(out).problems) == ([], [])
 
 
 def test_a_delete_removes_a_row_from_the_padding_of_the_shard_before_it(released, out):

@@ -128,8 +128,9 @@ class Arranger:
         The record does not say in which split a row lies, so the splits up to the rank `told_apart` are read too.
         """
         kept, earlier = self.placement.kept, self.placement.earlier
-        if kept is None:
-            return [], []
+        if kept is None:  # a save in place carries the records over
+            deleted = deleted_hashes(self.target.folder, self.placement.carried, column)
+            return [StoredHashes(file, DELETED_RANK) for file in deleted], []
         intakes = [intake for intake in earlier.intakes if intake is not earlier.own] if earlier else kept.intakes()
         replaced = {unit.id for unit in earlier.own.units} if earlier else set()
         recorded = recorded_hashes(kept.folder, intakes, column, self.features)
@@ -163,8 +164,9 @@ class Arranger:
         raise SourceError(
             f"{first[0].sample} is new in {split}, and another split of {self.target.folder} has a copy of it already "
             f"({first[0].kept}). That holds for {rows}. --dedupe keeps the copy in {split}, and an append removes no "
-            "rows, so the dataset is unchanged. Convert all sources together with --overwrite; or give --no-recipe "
-            "and no --dedupe to keep both copies"
+            "rows, so the dataset is unchanged. Convert all sources together with --overwrite. Or append with "
+            "--dedupe '', which keeps both copies, and then drop the others in Python: dsio.load_from_disk(path)"
+            f".save_to_disk(path, mode='overwrite', dedupe={self.spreading.arrangement.dedupe!r})"
         )
 
     def _dedupe(self, units: list[PlannedUnit], layout: _Layout) -> tuple[Drops, Counter[int], Deduped]:

@@ -69,7 +69,7 @@ def deleted_hashes(folder: Folder, intakes: list[Intake], column: str) -> list[S
     if damaged := not_whole(folder, (hashes.file for hashes in files)):
         raise DatasetError(
             f"{folder}/{min(damaged)} is missing or damaged, so --dedupe cannot keep the deleted rows out. "
-            "Put it back from a copy, or give --no-recipe and no --dedupe to append without that check"
+            "Put it back from a copy, or give --dedupe '' to append without that check"
         )
     return files
 
