@@ -88,7 +88,7 @@ def verify(
 def gc(
     path: Path, *, older_than: str | float | timedelta = "24h", dry_run: bool = False, storage_options: Settings = None
 ) -> GcReport:
-    """Remove superseded files, and those of unfinished jobs once they are `older_than` this (a number is seconds)."""
+    """Remove replaced files and those of unfinished jobs, once they are `older_than` this (a number is seconds)."""
     seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else parse_seconds(older_than)
     if seconds is None:
         raise OptionError(f"--older-than takes a time such as 24h, 30m or 7d, not {older_than!r}")

@@ -116,7 +116,7 @@ def delete(
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
 ) -> None:
-    """Remove rows and their bytes. No rerun or append brings them back.
+    """Remove rows from every file in the dataset's folder. No rerun or append brings them back.
 
     \b
     Examples:

@@ -173,11 +173,11 @@ def verify(
 
 def gc(
     path: flags.DatasetPath,
-    older_than: Annotated[str, typer.Option(help="Leave newer uncommitted files: their job may be running.")] = "24h",
+    older_than: Annotated[str, typer.Option(help="Leave newer files: a running job or reader may need them.")] = "24h",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
     storage_options: flags.StorageOptions = None,
 ) -> None:
-    """Remove what killed and superseded jobs left. It touches only files that dsio wrote."""
+    """Remove replaced files and what killed jobs left. It touches only files that dsio wrote."""
     printing.collected(
         dsio.gc(path, older_than=older_than, dry_run=dry_run, storage_options=flags.store_options(storage_options))
     )

@@ -263,4 +263,4 @@ def collected(done: GcReport) -> None:
     for warning in done.warnings:
         complain(f"warning: {warning}")
     if done.too_recent:
-        say(f"Left {counted(done.too_recent, 'recent file')} that a running job may need; see --older-than")
+        say(f"Left {counted(done.too_recent, 'recent file')} that a running job or reader may need; see --older-than")
