@@ -30,7 +30,8 @@ def record(snapshot: Snapshot) -> set[str]:
 
 def lists(folder: Folder, newest: Version, seconds: float = KEPT_SECONDS) -> tuple[list[str], list[str]]:
     """Return the names of the lists that still keep their files, and of those that have expired."""
-    young, expired = [], []
+    young: list[str] = []
+    expired: list[str] = []
     for name, info in folder.files(layout.REPLACED).items():
         if number := layout.replaced_by(name):
             is_young = seconds > 0 and time.time() - info.modified < seconds

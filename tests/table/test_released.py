@@ -233,18 +233,15 @@ def test_a_delete_erases_the_rows_file_from_its_records(released, source, out, m
 
 
 def test_a_delete_removes_a_row_from_the_padding_of_the_shard_before_it(released, out):
-    def holders(text):
-        return [path.name for path in out.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
-
     released("""
         import pyarrow as pa
         rows = {"blob": [bytes(2000)] * 40, "txt": [f"secret {n:04d}." for n in range(40)]}
         dsio.save_to_disk({"train": pa.table(rows)}, "out", shard_size=8000)
     """)
     texts = dsio.load_from_disk(out)["train"]["txt"]
-    leaked = next(text for text in texts if sum(name.endswith(".arrow") for name in holders(text)) > 1)
+    leaked = next(text for text in texts if sum(name.endswith(".arrow") for name in holders(out, text)) > 1)
     dsio.delete(out, where=f"txt == '{leaked}'")
-    assert (holders(leaked), dsio.verify(out).problems) == ([], [])
+    assert (holders(out, leaked), dsio.verify(out).problems) == ([], [])
     assert dsio.load_from_disk(out)["train"]["txt"] == [text for text in texts if text != leaked]
 
 

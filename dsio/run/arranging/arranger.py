@@ -19,6 +19,7 @@ from dsio.run.arranging.dedupe import (
     NewHashes,
     StoredHashes,
     rank_of,
+    total_size,
 )
 from dsio.run.arranging.evening import FILL, Piece, even_groups, shard_count
 from dsio.run.arranging.recorded_hashes import deleted_hashes, recorded_hashes
@@ -186,7 +187,7 @@ class Arranger:
         stored, hashed_units = (
             self._stored_hashes(asked.dedupe, max(guarded, default=DELETED_RANK)) if new else ([], [])
         )
-        size = sum(source.file.file.size for source in (*stored, *new))
+        size = total_size(stored, new)
         drops = Drops([], layout.rows, replace(self.spreading.sizing, piece=Sizing.of(size, size + 1).piece))
         stage = FindDuplicates(self.target, stored, new, layout.stretches, drops, asked.seed is not None)
         results = self.runner.complete(stage, stage.tasks() if new else [])

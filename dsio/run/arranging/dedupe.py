@@ -128,6 +128,11 @@ class StoredHashes(NamedTuple):
     is_to_be_recorded: bool = False
 
 
+def total_size(stored: list[StoredHashes], new: list[NewHashes]) -> int:
+    """Return the bytes of all these files of hashes."""
+    return sum(source.file.file.size for source in stored) + sum(source.file.file.size for source in new)
+
+
 @dataclass
 class FindDuplicates(Stage[tuple[int, int], Judged]):
     """Keeps one row of each hash: a `stored` one, else the first of the `new` ones with the lowest rank.
@@ -148,7 +153,7 @@ class FindDuplicates(Stage[tuple[int, int], Judged]):
     is_shuffled: bool
 
     def tasks(self) -> list[Task[tuple[int, int]]]:
-        size = sum(source.file.file.size for source in (*self.stored, *self.new))
+        size = total_size(self.stored, self.new)
         spans = equal_spans(range(KEYS), 1 + size // self.drops.sizing.piece)
         inputs = digest([self.stored, self.new, self.stretches])
         return [Task(digest([inputs, it.start, it.stop]), size // len(spans), (it.start, it.stop)) for it in spans]
