@@ -440,7 +440,7 @@ def test_the_work_of_setting_fields_grows_in_step_with_their_number(tmp_path):
 
     work(1)  # imports
     few, more, most = map(work, (10, 80, 150))
-    assert most - more < 1.2 * (more - few)
+    assert most - more < 1.07 * (more - few)
 
 
 @pytest.mark.parametrize("from_table", [False, True])
