@@ -56,8 +56,9 @@ def _inherited(job: Job, options: Options, dataset: Snapshot, recipe: Recipe) ->
         names.append("batch_size")
     reading = [name for name in recipes.READING if name in recipe or name in recipes.unknown_options(recipe)]
     is_known = all(name in recipe for name in reading)
-    if reading and is_known and job.given.isdisjoint(recipes.READING) and _is_first_source(job.feed, dataset):
-        names += reading
+    reading = reading if is_known and job.given.isdisjoint(recipes.READING) else []
+    if (reading or "split" in recipe) and _is_first_source(job.feed, dataset):
+        names += [*reading, "split"]
     return {name: recipe[name] for name in names if name in recipe and name not in options.given}
 
 

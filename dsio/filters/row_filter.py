@@ -80,6 +80,16 @@ class RowFilter:
         """Return whether the filter names this column, or a path into it."""
         return any(is_within(name, column) for name in (*self.names, *self._words))
 
+    def compares_with_number(self, column: str) -> bool:
+        """Return whether a condition on this column has a number in it."""
+        for node in self._tree.walk():
+            if isinstance(node, Comparison | Membership) and (column,) in node.paths():
+                literals = [it.value for it in node.walk() if isinstance(it, Literal)]
+                values = node.values if isinstance(node, Membership) else literals
+                if any(isinstance(value, int | float) for value in values):
+                    return True
+        return False
+
     def columns_among(self, names: Iterable[str]) -> list[str]:
         """Return the columns that it may read. A bare word whose column is left out would count as text."""
         return list(filter(self.may_use, names))

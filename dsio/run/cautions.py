@@ -1,4 +1,4 @@
-"""Warnings for jobs whose result is right, but may not be what was meant."""
+"""Checks of a planned or converted job: refusals where its result could be wrong, and warnings where it is right."""
 
 from contextlib import suppress
 from operator import itemgetter
@@ -10,8 +10,10 @@ from dsio.features.types import ClassLabel, Columns, File, Value
 from dsio.run.job import Job
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised
+from dsio.sources.interface import Plan
 from dsio.storage import urls
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import Spilled, as_spilled
+from dsio.table import recipes
 from dsio.table.inputs import ERASED, read_inputs, url_of
 from dsio.table.records import Input, Intake
 from dsio.table.snapshot import Snapshot
@@ -40,7 +42,8 @@ def about_skipped(
     if rejected := sum(count for count, inputs in with_bad if inputs.among(skipped, url_of)):
         warnings.append(
             f"{counted(rejected, 'sample')} of the skipped sources had been rejected, and an append does not try "
-            "them again; dsio info lists them. If they are mended, run the first conversion again"
+            "them again; dsio info lists them. Once they are mended, rerun the command that took them in, "
+            "or append them from a source of their own if the rows were edited since"
         )
     return warnings
 
@@ -76,10 +79,46 @@ def about_missing_columns(job: Job, missing: Columns, taken: Spilled[Input]) -> 
     """Warn of the dataset's columns that no new row has. Raises if that is because a class folder was given alone."""
     options = job.pipeline.options
     lacks_labels = isinstance(missing.get("label"), ClassLabel) and not (options.drop_labels or options.split)
-    if lacks_labels and taken and all(urls.extension(found.url) in KINDS for found in taken):
+    extensions = {urls.extension(found.url) for found in taken} if lacks_labels else set()
+    if not extensions.isdisjoint(KINDS) and extensions.isdisjoint(("csv", "tsv", "jsonl", "parquet")):
         raise SourceError(
             "the dataset has labels, and the new rows would have none. To get labels from folders, give the folder "
             "above the classes as the source. To add rows without labels, give --drop-labels"
         )
     names = ", ".join(map(repr, list(missing)[:10]))
     return [f"the new rows have no {names}, which the dataset has; it is null there"] if missing else []
+
+
+def check_adds_changed_files(changed: Spilled[str], plan: Plan) -> None:
+    """Refuse `--if-changed add` for a file that gives no rows itself, such as a picture that a known manifest names."""
+    if left_out := changed and changed.without(as_spilled(plan.inputs)):
+        raise SourceError(
+            f"{left_out[0]} has changed, but its row comes from a table that has not, so it cannot be added again. "
+            "Give its row the new file with dsio update, and append with --if-changed skip"
+        )
+
+
+def check_label_numbers(job: Job, planned: Columns, stored: Columns) -> None:
+    """Refuse the recipe's filter on a label's number, if this source numbers its classes unlike the dataset."""
+    offer = job.pipeline.offer
+    if not (offer.filter and "filters" in job.inherited):
+        return
+    for name, own in planned.items():
+        known = stored.get(offer.rename.get(name, name))
+        if not (isinstance(own, ClassLabel) and isinstance(known, ClassLabel)):
+            continue
+        is_renumbered = any(new != old for new, old in zip(own.names, known.names, strict=False))
+        if is_renumbered and offer.filter.compares_with_number(name):
+            raise OptionError(
+                f"the filter compares {name!r} with a number, and this source numbers its classes differently "
+                "from the dataset. Give --filter with the names of the classes"
+            )
+
+
+def check_reading_options(job: Job, recipe: recipes.Recipe) -> None:
+    """Refuse rows that have none of the dataset's columns, if the options that read its first source were left out."""
+    if left_out := [name for name in recipes.READING if name in recipe and name not in job.recipe]:
+        raise OptionError(
+            f"the new rows have none of the dataset's columns. Its first source was read with "
+            f"{recipes.as_flags(recipe, left_out)}: give that again, or give --no-recipe to add the rows as they are"
+        )

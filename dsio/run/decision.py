@@ -163,7 +163,7 @@ def check_keeps_edits(name: str, edits: list[str], command: Command) -> None:
         more = f" and {counted(len(edits) - 1, 'earlier edit')}" if edits[1:] else ""
         raise DatasetError(
             f"an overwrite of {name} would undo {edits[0]}{more}: deleted rows and old values would come back. "
-            "If you want that, give --discard-edits. To keep the edits, convert the dataset itself to a new path"
+            "If you want that, give --discard-edits. To keep the edits, load the dataset and save it onto its own path"
         )
 
 

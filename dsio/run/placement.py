@@ -84,6 +84,7 @@ class Placement:
     carried: list[Intake] = field(default_factory=list)  # if any, they replace the records of the earlier intakes
     first_new_rows: Mapping[str, int] = field(default_factory=dict)  # for the inputs that have grown
     loaded: Shape | None = None  # for a save in place, that of the version which its rows came from
+    added_anew: Spilled[str] = field(default_factory=Spilled)  # changed inputs, whose rows must go in again
     is_repair: bool = False  # it converts one intake again, and the command then goes on
     warnings: list[str] = field(default_factory=list)
 

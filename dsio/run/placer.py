@@ -7,6 +7,7 @@ import msgspec
 
 from dsio.errors import DatasetError
 from dsio.features import schema
+from dsio.features.media.kinds import KINDS
 from dsio.run.cautions import about_overwrite, about_skipped
 from dsio.run.decision import (
     Append,
@@ -25,6 +26,8 @@ from dsio.run.job import Job, Writing
 from dsio.run.placement import Earlier, Placement
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised, present_urls
+from dsio.sources.recognising import sample_stem
+from dsio.sources.tar import is_tar_name
 from dsio.storage import Folder, urls
 from dsio.storage.spilled import Spilled
 from dsio.table import history, layout, recipes, versions
@@ -95,8 +98,16 @@ class Placer:
         return present_urls(known.moved.without(listed, lambda match: match[1].url))
 
     def _skipped(self, known: Recognised) -> Spilled[str]:
-        is_left_out = self._command.if_changed == "skip"
-        return Spilled.joined([known.urls, present_urls(known.changed)]) if is_left_out else known.urls
+        """Return the inputs to leave out. A changed file that is to be added needs the others of its sample too."""
+        changed = present_urls(known.changed)
+        if not changed or self._command.if_changed == "skip":
+            return Spilled.joined([known.urls, changed]) if changed else known.urls
+        skipped = known.urls.without(changed.map(sample_stem, str), sample_stem)
+        if any(url != record.url for url, record in known.changed):  # so the folder is taken for another one
+            skipped = skipped.without(
+                present_urls(known.moved).where(lambda url: urls.extension(url) not in KINDS and not is_tar_name(url))
+            )
+        return skipped
 
     def _append(self, decision: Append) -> Placement:
         dataset, known = self._dataset, decision.known
@@ -117,6 +128,7 @@ class Placer:
             kept=dataset.snapshot,
             skip=self._skipped(known),
             first_new_rows=known.first_new_rows,
+            added_anew=present_urls(known.changed) if self._command.if_changed == "add" else Spilled(),
             carried=intakes if decision.continued else [],
             warnings=warnings,
         )

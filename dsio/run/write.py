@@ -22,7 +22,13 @@ from dsio.errors import (
     WrongCutError,
 )
 from dsio.features import schema
-from dsio.run.cautions import about_idle_flags, about_missing_columns
+from dsio.run.cautions import (
+    about_idle_flags,
+    about_missing_columns,
+    check_adds_changed_files,
+    check_label_numbers,
+    check_reading_options,
+)
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.draft import Draft
 from dsio.run.dry_run import describe_plan
@@ -219,6 +225,8 @@ class _Run:
             scratch=self._scratch,
             may_guess=self._may_guess,
         )
+        check_adds_changed_files(placement.added_anew, draft.plan)
+        check_label_numbers(self._job, draft.plan.features, schema.loads(placement.floor))
         self._warn(draft.plan.warnings)
         self._warn(draft.forecast())
         return draft
@@ -299,6 +307,8 @@ class _Run:
         self._warn(job.pipeline.check_unseen({name: unseen[name] for name in unexpected}))
         if draft.placement.operation == "append":
             missing = {name: feature for name, feature in stored.items() if name in unseen}
+            if self._writing.recipe and missing and missing.keys() == stored.keys():
+                check_reading_options(job, draft.placement.recipe)
             self._warn(about_missing_columns(job, missing, draft.taken))
 
     def _notes(self, draft: Draft) -> list[str]:

@@ -103,6 +103,8 @@ def _description(reading: Reading, file: SourceFile) -> str:
 def first_new_row(storage: Storage, options: SourceOptions, file: SourceFile, record: Input) -> int | None:
     """Return the number of the first line or row that the record lacks, or None if the old rows have changed."""
     fields, reading = fields_of(record), _reading(storage, options)
+    if record.rows is None and urls.extension(file.name) == "json" and "text" not in fields:
+        return None  # it describes a media file
     with suppress(DsioError):
         if "rows" in fields:
             count = int(fields["rows"].partition(":")[0])
@@ -110,7 +112,7 @@ def first_new_row(storage: Storage, options: SourceOptions, file: SourceFile, re
         if "text" in fields:
             length, _, expected = fields["text"].partition(":")
             return _after_text(reading, file, int(length), expected)
-        if "all" in fields and file.size > record.size and table_format(file.name) not in (None, *_COLUMNAR):
+        if "all" in fields and file.size >= record.size and table_format(file.name) not in (None, *_COLUMNAR):
             return _after_text(reading, file, record.size, fields["all"])
     return None
 

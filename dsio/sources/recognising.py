@@ -1,5 +1,6 @@
 """Telling which listed files a dataset has on record: unchanged, copied or moved, grown, or changed."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
@@ -21,6 +22,8 @@ Compared = tuple[Input, Input, bool | None]  # with whether they have one conten
 FirstNewRow = Callable[[Input, Input], int | None]
 
 _SIZES_THAT_PROVE_A_COPY = 3
+_SHARE_THAT_PROVES_A_COPY = 0.25  # of the files that have recorded namesakes; a few may be equal by chance
+_TABLES_TRIED = 3
 _base_name, _size = attrgetter("base_name"), attrgetter("size")
 
 
@@ -32,9 +35,17 @@ def _is_archive(file: Input) -> bool:
     return is_tar_name(urls.base_name(file.url)) or urls.extension(file.url) == "zip"
 
 
+def _is_content(file: Input) -> bool:
+    return _is_media(file) or _is_archive(file)
+
+
+def _is_table(file: Input) -> bool:
+    return table_format(urls.base_name(file.url)) is not None
+
+
 def _holds_samples(file: Input) -> bool:
     """A file of many samples is known under any name. A .json is more often the description of one."""
-    return _is_archive(file) or (urls.extension(file.url) != "json" and bool(table_format(urls.base_name(file.url))))
+    return _is_archive(file) or (urls.extension(file.url) != "json" and _is_table(file))
 
 
 def _partitions(file: Input) -> list[str]:
@@ -63,12 +74,19 @@ def recognise_files(
     if contents is None:
         known.changed = _matches(differing)
         return known
-    known.changed = _matches(_noting_growth(differing, known, first_new_row))
-    if unknown := others.without(differing.map(lambda pair: pair[0].url, str), url_of):
-        copies = _under_any_name(unknown, inputs, recorded, erased, contents)
-        namesakes = _with_the_same_name(_unmatched(unknown, copies), recorded, erased)
-        compared = Spilled.of(((*pair, contents.is_copy(*pair)) for pair in namesakes), Compared)
-        _judge_elsewhere(copies, _best_of_each(compared), known, first_new_row)
+    unknown = others.without(differing.map(lambda pair: pair[0].url, str), url_of)
+    gone = recorded.without(urls_of(inputs), url_of) if unknown else Spilled[Input]()
+    copies = _under_any_name(unknown, recorded, gone, erased, contents)
+    unknown = _unmatched(unknown, copies)
+    namesakes = _with_the_same_name(unknown, recorded, erased)
+    compared = _best_of_each(Spilled.of(((*pair, contents.is_copy(*pair)) for pair in namesakes), Compared))
+    changed_elsewhere, is_other_folder = _judge_elsewhere(copies, compared, known)
+    may_have_grown = differing.map(itemgetter(0), Input)
+    if not is_other_folder:
+        may_have_grown = Spilled.joined([may_have_grown, _unmatched(unknown, known.moved)])
+    _find_grown(may_have_grown.where(_is_table), differing, recorded, gone, known, first_new_row)
+    changed = Spilled.joined([_matches(differing), changed_elsewhere])
+    known.changed = changed.where(lambda match: match[0] not in known.first_new_rows)
     return known
 
 
@@ -93,15 +111,34 @@ def _unchanged(on_record: Iterable[tuple[Input, Sequence[Input]]], contents: Con
             yield found, same
 
 
-def _noting_growth(differing: Iterable[Pair], known: Recognised, first_new_row: FirstNewRow) -> Iterator[Pair]:
-    """Add the tables that have only grown to `known`, and yield the other files."""
-    for found, record in differing:
-        first = first_new_row(found, record) if table_format(urls.base_name(found.url)) else None
-        if first is None:
-            yield found, record
-        else:
-            known.grown.append((found.url, record))
-            known.first_new_rows[found.url] = first
+def _find_grown(
+    tables: Spilled[Input],
+    differing: Spilled[Pair],
+    recorded: Spilled[Input],
+    gone: Spilled[Input],
+    known: Recognised,
+    first_new_row: FirstNewRow,
+) -> None:
+    """Add to `known` the tables that begin with the rows of a recorded one. Of several, the longest counts.
+
+    A table may continue the one at its URL, one of its name elsewhere, or one that is gone from its folder.
+    """
+    if not tables:
+        return
+    candidates = defaultdict[Input, list[Input]](list)
+    for found, record in differing.where(lambda pair: _is_table(pair[0])):
+        candidates[found].append(record)
+    for alike, records in _groups(tables, recorded, _base_name):
+        for found, namesakes in _namesakes(alike, records):
+            candidates[found] += namesakes[-_TABLES_TRIED:]
+    for alike, records in _groups(tables, gone, lambda file: (urls.parent(file.url), urls.extension(file.url))):
+        for found in alike:
+            candidates[found] += records[-_TABLES_TRIED:]
+    for found, records in candidates.items():
+        starts = {first: it for it in dict.fromkeys(records) if (first := first_new_row(found, it)) is not None}
+        if starts:
+            known.first_new_rows[found.url] = max(starts)
+            known.grown += [(found.url, record) for record in starts.values()]
 
 
 def _groups(
@@ -115,29 +152,38 @@ def _groups(
 
 
 def _under_any_name(
-    unknown: Spilled[Input],
-    inputs: Spilled[Input],
-    recorded: Spilled[Input],
-    erased: Spilled[Input],
-    contents: Contents,
+    unknown: Spilled[Input], recorded: Spilled[Input], gone: Spilled[Input], erased: Spilled[Input], contents: Contents
 ) -> Spilled[Match]:
-    """Find copies of archives and tables, media that was renamed in its folder, and media that was taken down.
+    """Find copies of archives and tables, media that was renamed or moved with its captions, and deleted media.
 
-    Other media needs its name too: one picture in two class folders is two samples.
+    A copy of other media needs its name too, since one picture in two class folders is two samples.
     """
 
-    def copies(files: Spilled[Input], records: Spilled[Input], key: Callable[[Input], Any]) -> Iterator[Pair]:
-        for alike, candidates in _groups(files, records, key):
-            found = zip(alike, map(contents.finder(candidates), alike), strict=True)
-            yield from ((file, record) for file, record in found if record)
+    def copies(files: Spilled[Input], records: Spilled[Input], key: Callable[[Input], Any]) -> Spilled[Match]:
+        def pairs() -> Iterator[Pair]:
+            for alike, candidates in _groups(files, records, key):
+                found = zip(alike, map(contents.finder(candidates), alike), strict=True)
+                yield from ((file, record) for file, record in found if record)
 
-    of_many, media = unknown.where(_holds_samples), unknown.where(_is_media)
-    found = _matches(copies(of_many, recorded, lambda file: (file.size, *_partitions(file))))
-    if media:
-        gone = recorded.without(urls_of(inputs), url_of)
-        renamed = _matches(copies(media, gone, lambda file: (file.size, urls.parent(file.url))))
-        found = Spilled.joined([found, renamed, _matches(copies(_unmatched(media, renamed), erased, _size))])
-    return found
+        return _matches(pairs())
+
+    def moves(files: Spilled[Input]) -> Spilled[Match]:
+        renamed = copies(files, gone, lambda file: (file.size, urls.parent(file.url)))
+        moved = copies(_unmatched(files, renamed), gone, attrgetter("size", "base_name"))
+        return Spilled.joined([renamed, moved.where(lambda match: not os.path.exists(match[1].url))])
+
+    of_many = copies(unknown.where(_holds_samples), recorded, lambda file: (file.size, *_partitions(file)))
+    media = unknown.where(_is_media)
+    moved = moves(media)
+    deleted = copies(_unmatched(media, moved), erased, _size)
+    captions = unknown.where(lambda file: not (_is_media(file) or _holds_samples(file)))
+    captions = captions.among(moved.map(lambda match: sample_stem(match[0]), str), lambda file: sample_stem(file.url))
+    return Spilled.joined([of_many, moved, deleted, moves(captions)])
+
+
+def sample_stem(url: str) -> str:
+    """Return what a media file's URL shares with its captions, such as `a.txt` or `a.jpg.txt`."""
+    return urls.join(urls.parent(url), urls.base_name(url).partition(".")[0])
 
 
 def _tails(url: str) -> Iterator[str]:
@@ -145,21 +191,23 @@ def _tails(url: str) -> Iterator[str]:
     return ("/".join(parts[start:]) for start in range(1, len(parts)))
 
 
-def _with_the_same_name(unknown: Spilled[Input], recorded: Spilled[Input], erased: Spilled[Input]) -> Iterator[Pair]:
-    """Yield the pairs in which the name below the source of either ends the other's path.
+def _namesakes(files: list[Input], records: Sequence[Input]) -> Iterator[tuple[Input, list[Input]]]:
+    """Yield each file with its namesakes, oldest first. The name below the source of one ends the other's path."""
+    by_name, by_tail = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
+    for number, record in enumerate(records):
+        by_name[record.url[record.root :]].append(number)
+        for tail in _tails(record.url):
+            by_tail[tail].append(number)
+    for found in files:
+        numbers = {number for tail in _tails(found.url) for number in by_name.get(tail, ())}
+        numbers.update(by_tail.get(found.url[found.root :], ()))
+        yield found, [records[n] for n in sorted(numbers) if _partitions(records[n]) == _partitions(found)]
 
-    Of a file's namesakes, those of its size are yielded, and the newest.
-    """
+
+def _with_the_same_name(unknown: Spilled[Input], recorded: Spilled[Input], erased: Spilled[Input]) -> Iterator[Pair]:
+    """Pair each file with its namesakes of the same size, and with its newest one."""
     for alike, records in _groups(unknown, recorded, _base_name):
-        by_name, by_tail = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
-        for number, record in enumerate(records):
-            by_name[record.url[record.root :]].append(number)
-            for tail in _tails(record.url):
-                by_tail[tail].append(number)
-        for found in alike:
-            numbers = {number for tail in _tails(found.url) for number in by_name.get(tail, ())}
-            numbers.update(by_tail.get(found.url[found.root :], ()))
-            namesakes = [records[n] for n in sorted(numbers) if _partitions(records[n]) == _partitions(found)]
+        for found, namesakes in _namesakes(alike, records):
             yield from ((found, it) for it in namesakes if it.size == found.size or it is namesakes[-1])
     for found, records in Index(erased, _base_name).matches(unknown if erased else (), _erased_name):
         yield from ((found, record) for record in records if record.size == found.size)
@@ -181,36 +229,34 @@ def _best_of_each(compared: Spilled[Compared]) -> Spilled[Compared]:
 
 
 def _judge_elsewhere(
-    copies: Spilled[Match], compared: Spilled[Compared], known: Recognised, first_new_row: FirstNewRow
-) -> None:
-    """Add the files that are on record under other URLs to `known`.
+    copies: Spilled[Match], compared: Spilled[Compared], known: Recognised
+) -> tuple[Spilled[Match], bool]:
+    """Put the files that are on record under other URLs into `known.moved`, and return those that may have changed.
 
-    The media tells whether the source is a copy of a recorded folder, or another one with the same names. In a copy,
-    a caption or a manifest that differs has changed. In another folder, one that is equal describes new media.
+    The media and the archives tell whether the source is a copy of a recorded folder, or another one with the same
+    names; that is returned too. In a copy, a file that differs has changed. In another folder, a caption or a manifest
+    that is equal describes new media.
     """
-    verdicts = Counter(is_same for found, _, is_same in compared if _is_media(found))
+    verdicts = Counter(is_same for found, _, is_same in compared if _is_content(found))
     sizes_in_doubt = {found.size for found, _, is_same in compared if is_same is None and _is_media(found)}
     alike = verdicts[True] + (verdicts[None] if len(sizes_in_doubt) >= _SIZES_THAT_PROVE_A_COPY else 0)
-    is_copy, is_other_folder = alike > verdicts[False], verdicts[False] > alike
+    alike += sum(_is_content(record) and record.base_name == Input(url).base_name for url, record in copies)
+    is_copy = alike > 0 and alike >= _SHARE_THAT_PROVES_A_COPY * (alike + verdicts[False])
+    is_other_folder = verdicts[False] > 0 and not is_copy
 
     def is_known(found: Input, is_same: bool | None) -> bool:
-        if _is_media(found) or _is_archive(found):
-            return bool(is_same) or (is_same is None and is_copy)
-        return not is_other_folder and (bool(is_same) or (is_same is None and is_copy))
+        return (bool(is_same) or (is_same is None and is_copy)) and (_is_content(found) or not is_other_folder)
 
-    if is_other_folder:
-        copies = copies.where(lambda match: _is_media(Input(match[0])) or _is_archive(Input(match[0])))
+    def has_changed(found: Input, is_same: bool | None) -> bool:
+        if is_same is None:
+            return not (is_copy or is_other_folder)
+        return is_copy and not is_same and not _holds_frames(found)
+
+    copies = copies.where(lambda match: _is_content(Input(match[0])) or not is_other_folder)
     known.moved = Spilled.joined([copies, _matches(pair for pair in compared if is_known(pair[0], pair[2]))])
-    if is_other_folder:
-        return
-    in_doubt = _matches(pair for pair in compared if pair[2] is None and not is_copy)
-    differing = ((found, record) for found, record, is_same in compared if is_same is False)
-    not_grown = _noting_growth(differing, known, first_new_row)
-    describing = _matches(pair for pair in not_grown if is_copy and _describes_media(pair[0]))
-    known.changed = Spilled.joined([known.changed, in_doubt, describing])
+    return _matches(pair for pair in compared if has_changed(pair[0], pair[2])), is_other_folder
 
 
-def _describes_media(file: Input) -> bool:
+def _holds_frames(file: Input) -> bool:
     """Parquet beside media holds rows of its own, as LeRobot's frames do, unless it is named as metadata."""
-    holds_rows = urls.extension(file.url) == "parquet" and "metadata" not in file.base_name
-    return not (_is_media(file) or _is_archive(file) or holds_rows)
+    return urls.extension(file.url) == "parquet" and "metadata" not in file.base_name

@@ -151,6 +151,16 @@ def test_a_rerun_keeps_the_first_rows_of_a_table_that_an_append_continued(source
         assert numbers(out) == list(range(count))
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_a_table_may_grow_under_a_new_name_or_in_two_places(source, out, tmp_path, name):
+    append(write(source, {name: TABLES[name](range(2))}), out)
+    append(write(tmp_path / "copy", {name: TABLES[name](range(4))}), out)
+    append(write(source, {name: TABLES[name](range(5))}), out)
+    (source / name).unlink()
+    append(write(source, {f"renamed-{name}": TABLES[name](range(7))}), out)
+    assert numbers(out) == list(range(7))
+
+
 def test_a_last_line_that_became_longer_is_a_change(source, out):
     append(write(source, {"a.csv": "n\n1"}), out)
     with pytest.raises(dsio.DsioError, match="has changed"):
@@ -197,6 +207,36 @@ def test_a_copy_with_a_mended_manifest_is_not_taken_in_twice(source, out, tmp_pa
     copy = write(plain_copy(source, tmp_path / "copy"), {"metadata.csv": "file_name,n\n0.wav,9\n1.wav,1\n2.wav,2\n"})
     with pytest.raises(dsio.DsioError, match="may be a changed copy"):
         append(copy, out)
+
+
+@pytest.mark.parametrize("kind, name", [("a manifest", "1.wav"), ("tars", "1.tar")])
+def test_a_copy_in_which_one_file_differs_is_refused(source, out, tmp_path, kind, name):
+    append(write(source, SOURCES[kind](range(3))), out)
+    copy = write(plain_copy(source, tmp_path / "copy"), {name: wav(9) if "wav" in name else tar(samples([9]))})
+    with pytest.raises(dsio.DsioError, match=f"{name} .*may be a changed copy"):
+        append(copy, out)
+    append(copy, out, if_changed="add")
+    assert row_count(out) == (4 if kind == "tars" else 6)
+
+
+def test_media_that_moved_with_its_captions_is_known(source, out):
+    files = {f"{name}/{n}.png": png(n) for n, name in enumerate(["cat", "cat", "dog"])}
+    append(write(source, files | {name.replace("png", "txt"): name for name in files}), out, media="embed")
+    (source / "cat").rename(source / "cats")
+    for extension in ("png", "txt"):
+        (source / f"dog/2.{extension}").rename(source / f"dog/two.{extension}")
+    append(source, out)
+    assert len(dsio.versions(out)) == 1
+
+
+def test_a_changed_caption_is_added_with_its_picture_and_a_manifests_picture_cannot_be(source, out, tmp_path):
+    append(write(source, SOURCES["captions"](range(2))), out)
+    append(write(source, {"1.txt": "mended"}), out, if_changed="add")
+    append(source, out)
+    assert dsio.load_from_disk(out)["train"]["txt"] == ["same", "same", "mended"]
+    append(write(tmp_path / "clips", described(range(2))), tmp_path / "speech")
+    with pytest.raises(dsio.DsioError, match=r"1\.wav has changed, but .*dsio update"):
+        append(write(tmp_path / "clips", {"1.wav": wav(9)}), tmp_path / "speech", if_changed="add")
 
 
 WAYS = {

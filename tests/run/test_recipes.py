@@ -173,6 +173,24 @@ def test_options_for_reading_hold_only_for_the_same_source(source, out, tmp_path
     dsio.convert(write(source, {"b.csv": "2,y\n"}), out, mode="append")
     dsio.convert(write(tmp_path / "other", {"c.csv": "n,text\n3,z\n"}), out, mode="append")
     assert column(out) == {"train": [1, 2, 3]}
+    with pytest.raises(dsio.DsioError, match=r"none of the dataset's columns.*--header n,text"):
+        dsio.convert(write(tmp_path / "bare", {"d.csv": "four,w\nfive,v\n"}), out, mode="append")
+
+
+def test_new_files_of_the_first_source_go_to_its_split(source, out):
+    dsio.convert(table(source, [1]), out, split="test")
+    dsio.convert(table(source, [2], "b.jsonl"), out, mode="append")
+    assert column(out) == {"test": [1, 2]}
+
+
+@pytest.mark.parametrize("by_number", ["label != 1", "label in (0)"])
+def test_the_recipes_filter_on_a_class_number_does_not_meet_other_numbers(source, out, tmp_path, by_number):
+    dsio.convert(write(source, {"cat/0.png": png(0), "junk/1.png": png(1)}), out, filters=by_number)
+    write(tmp_path / "more", {"ant/2.png": png(2), "cat/3.png": png(3), "junk/4.png": png(4)})
+    with pytest.raises(dsio.DsioError, match="numbers its classes differently"):
+        dsio.convert(tmp_path / "more", out, mode="append")
+    dsio.convert(tmp_path / "more", out, mode="append", filters="label != 'junk'")
+    assert column(out, "label") == {"train": [0, 0, 2]}
 
 
 def test_an_inherited_filter_does_not_drop_rows_that_lack_its_column(source, out):
