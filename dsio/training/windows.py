@@ -1,8 +1,9 @@
 """Rows with their neighbours: the values around a row as one stack, which ends where its group does."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from dsio.features.merge import is_number
 from dsio.features.types import Array, ClassLabel, Columns, Feature, Image, List, Tensor, Value, Video
 from dsio.storage.checksums import digest
 from dsio.table.rows import Arrays, Rows
+from dsio.training.groups import bounds_among, bounds_by_scanning
 from dsio.training.reader import Reader, name_of
 
 PAD = "_is_pad"
@@ -114,33 +116,51 @@ class WindowReader(Reader):
         pieces = rows.in_pieces(keep) if rows.is_ascending else list(rows.chunks())
         return {name: pa.concat_arrays([piece[name] for piece in pieces]) for name in names}
 
+    def _group_codes(self, numbers: Ints, keep: bool) -> Ints:
+        """Return a number for each of these ascending rows, which is equal for equal values of the group column."""
+        assert self.group
+        return _codes(self._columns([self.group], numbers, keep)[self.group])
+
+    def _around(self, near: Ints, centres: Ints, keep: bool) -> Arrays:
+        """Read the rows `near` the centres. Where those are many more, only the columns that need them are read."""
+        is_scattered = len(near) > 2 * len(centres)
+        names = dict.fromkeys(filter(None, [*self.offsets, self.group])) if is_scattered else self.split.rows.names
+        return self._columns(list(names), near, keep)
+
     def read(self, numbers: Ints, keep: bool) -> list[Arrays]:
         chosen, count = self.chosen, len(self.split.rows)
         centres = chosen.start + chosen.step * numbers if isinstance(chosen, range) else chosen[numbers]
-        reach = [0, *(offset for offsets in self.offsets.values() for offset in offsets)]
-        near = np.unique((centres[:, None] + np.arange(min(reach), max(reach) + 1)).clip(0, count - 1))
-        names = list(self.split.rows.names)
-        is_scattered = len(near) > 2 * len(centres)
-        around = list(dict.fromkeys(filter(None, [*self.offsets, self.group]))) if is_scattered else names
-        columns, at = self._columns(around, near, keep), near.searchsorted(centres)
-        begins_group = np.diff(near) > 1
-        if self.group:
-            values = columnar.to_numpy(columns[self.group].dictionary_encode(null_encoding="encode").indices)
-            begins_group |= np.diff(values) != 0
-        bounds = np.array([0, *(np.flatnonzero(begins_group) + 1), len(near)])
-        own = bounds.searchsorted(at, "right")
+        steps = {name: [max(-count, min(count, step)) for step in own] for name, own in self.offsets.items()}
+        reach = np.unique([0, *itertools.chain(*steps.values())])
+        if self.group and reach[-1] - reach[0] < 2 * len(reach):
+            # The offsets lie close together, so one read of the whole span also shows where the groups end.
+            near = np.unique((centres[:, None] + np.arange(reach[0], reach[-1] + 1)).clip(0, count - 1))
+            columns = self._around(near, centres, keep)
+            first, last = bounds_among(near, _codes(columns[self.group]), centres)
+        else:
+            first, last = (centres + reach[0]).clip(0), (centres + reach[-1]).clip(None, count - 1)
+            if self.group:
+                first, last = bounds_by_scanning(partial(self._group_codes, keep=keep), centres, first, last)
+            near = np.unique((centres[:, None] + reach).clip(first[:, None], last[:, None]))
+            columns = self._around(near, centres, keep)
+        at = near.searchsorted(centres)
         found = {name: column.take(at) for name, column in columns.items() if name not in self.offsets}
-        if others := [name for name in names if name not in around]:
+        if others := [name for name in self.split.rows.names if name not in columns]:
             found |= self._columns(others, centres, keep)
-        for name, offsets in self.offsets.items():
-            wanted, lengths = at[:, None] + offsets, np.full(len(at), len(offsets))
-            clamped = wanted.clip(bounds[own - 1, None], bounds[own, None] - 1)
-            found[name] = columnar.make_lists(lengths, columns[name].take(clamped.ravel()))
+        for name, offsets in steps.items():
+            wanted, lengths = centres[:, None] + offsets, np.full(len(at), len(offsets))
+            clamped = wanted.clip(first[:, None], last[:, None])
+            found[name] = columnar.make_lists(lengths, columns[name].take(near.searchsorted(clamped.ravel())))
             found[name + PAD] = columnar.make_lists(lengths, pa.array((clamped != wanted).ravel()))
         return [found]
 
     def row(self, number: int) -> dict[str, Any]:
         return self.decoder.only_row(self.read(np.array([number]), keep=True)[0])
+
+
+def _codes(column: pa.Array) -> Ints:
+    codes: Ints = columnar.to_numpy(column.dictionary_encode(null_encoding="encode").indices)
+    return codes
 
 
 def _masks(column: pa.Array) -> list[Any]:

@@ -1,6 +1,7 @@
 """Rows with their neighbours, and reading many frames."""
 
 import pickle
+import tracemalloc
 
 import av
 import numpy as np
@@ -31,6 +32,22 @@ def test_a_stack_is_clamped_to_its_run_of_rows(groups, offsets, data):
         assert (row["n"], row["txt"]) == (n, [str(n), str(min(n + 1, own[-1]))])
         assert row["x"].tolist() == [[min(max(n + it, own[0]), own[-1]), 0.5] for it in offsets]
         assert row["x_is_pad"].tolist() == [n + it not in own for it in offsets]
+
+
+@pytest.mark.parametrize("group", [None, "g"])
+def test_memory_follows_the_number_of_offsets_and_not_their_span(group):
+    count, offsets = 300_000, [-40_000, 0, 40_000, 10**30]
+    numbers, length = np.arange(count), 100_000 if group else count
+    windows = dsio.Dataset.from_dict({"g": numbers // length % 2, "x": numbers}).windows({"x": offsets}, group=group)
+    wanted = np.random.default_rng(0).integers(0, count, 200).tolist()
+    tracemalloc.start()
+    rows = list(windows.select(wanted))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**24  # the numbers of 200 rows' spans alone would take 128 MB
+    for n, row in zip(wanted, rows, strict=True):
+        first = n // length * length
+        assert row["x"].tolist() == [min(max(n + offset, first), first + length - 1) for offset in offsets]
 
 
 def frames_of(path):
