@@ -9,7 +9,7 @@ from dsio.api.dataset import Dataset
 from dsio.api.windows import Windows
 from dsio.errors import OptionError
 from dsio.features.merge import merge
-from dsio.features.types import ClassLabel, Columns
+from dsio.features.types import ClassLabel, Columns, Feature, List, leaves
 from dsio.table.combined import combined
 from dsio.training.lanes import Team
 from dsio.training.loading import Loading
@@ -50,15 +50,27 @@ def as_mix(dataset: Any) -> Mix:
     return dataset if isinstance(dataset, Mix) else Mix([_reader_of(dataset)], [len(dataset)])
 
 
+def _with_labels(feature: Feature, labels: Columns, path: str = "") -> Any:
+    """Return the feature with each label in it, at any depth, replaced by the one that `labels` has for its path."""
+    if isinstance(feature, dict):
+        return {
+            name: _with_labels(inner, labels, f"{path}.{name}" if path else name) for name, inner in feature.items()
+        }
+    if isinstance(feature, List):
+        return List(_with_labels(feature.feature, labels, path), feature.length)
+    return labels[path] if isinstance(feature, ClassLabel) else feature
+
+
 def _with_shared_labels(readers: list[Reader]) -> Iterator[Reader]:
-    """Else one number would mean another class in each."""
+    """Renumber the labels of one column or field, so that a number means the same class in every dataset."""
     labels: Columns = {}
-    for name, feature in (item for reader in readers for item in reader.split.rows.features.items()):
-        if isinstance(feature, ClassLabel):
-            labels[name] = merge(labels.get(name, feature), feature)
+    for reader in readers:
+        for path, feature in leaves(reader.split.rows.features):
+            if isinstance(feature, ClassLabel):
+                labels[path] = merge(labels.get(path, feature), feature)
     for reader in readers:
         own = reader.split.rows.features
-        wanted = own | {name: it for name, it in labels.items() if isinstance(own.get(name), ClassLabel)}
+        wanted = _with_labels(own, labels)
         yield reader if wanted == own else replace(reader, split=combined([reader.split], wanted))
 
 

@@ -7,7 +7,7 @@ that grows with the dataset, so a sequence of places is only asked for a part at
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from dsio.table.rows import even_share
 from dsio.training.chance import draws, key_of
 
 REMAINDERS = ("pad", "drop", "uneven")
+_WIDEST_GAP = 1024  # between numbers that are looked up in one range
 
 
 class Places(NamedTuple):
@@ -32,6 +33,28 @@ class Places(NamedTuple):
 
     def part(self, some: range) -> "Places":
         return Places(len(some), lambda start, stop: self.between(some.start + start, some.start + stop))
+
+    def at(self, numbers: Ints) -> Ints:
+        """Return the places at these ascending positions, without computing those in long gaps between them."""
+        if not len(numbers):
+            return numbers
+        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > _WIDEST_GAP) + 1)
+        return np.concatenate([self.between(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs])
+
+
+def nested(selections: Sequence[Places]) -> Places:
+    """Return the places of the last selection, where each selection holds ascending positions in the one before it.
+
+    The selections are applied in a loop and not by recursion, since an epoch has one for each change of its readers.
+    """
+
+    def between(start: int, stop: int) -> Ints:
+        numbers: Ints = np.arange(start, stop)
+        for selection in reversed(selections):
+            numbers = selection.at(numbers)
+        return numbers
+
+    return Places(selections[-1].size, between)
 
 
 def chained(parts: Sequence[Places]) -> Places:
@@ -95,6 +118,22 @@ class Deal(Protocol):
         """What these workers of all ranks have not given. `taken` has the counts of a rank's lanes."""
 
 
+def _order_around(size: int, reach: int, key: int, start: int, stop: int) -> tuple[range, Ints]:
+    """Return the positions that a shuffle may put between `start` and `stop`, and their shuffled order."""
+    near = range(max(0, start - reach), min(size, stop + reach))
+    numbers = np.arange(near.start, near.stop)
+    delays = (draws(key, numbers) >> 11) * (reach / 2**53)
+    return near, np.argsort(numbers + delays, kind="stable")
+
+
+@lru_cache(16)
+def _left_near(size: int, reach: int, key: int, taken: int) -> Ints:
+    """Return the ascending positions within `reach` of `taken` that are not among the first `taken` of a shuffle."""
+    near, order = _order_around(size, reach, key, taken, taken)
+    left: Ints = near.start + np.sort(order[taken - near.start :])
+    return left
+
+
 @dataclass(frozen=True)
 class _Jumbled:
     """Each place is put off by a random number of places under `reach`.
@@ -107,30 +146,19 @@ class _Jumbled:
     key: int
     taken: int
 
-    def _around(self, start: int, stop: int) -> tuple[range, Ints]:
-        """The neighbours that may come between `start` and `stop`, and their order."""
-        near = range(max(0, start - self.reach), min(self.places.size, stop + self.reach))
-        numbers = np.arange(near.start, near.stop)
-        delays = (draws(self.key, numbers) >> 11) * (self.reach / 2**53)
-        return near, np.argsort(numbers + delays, kind="stable")
-
     def given(self) -> Places:
         def between(start: int, stop: int) -> Ints:
-            near, order = self._around(start, stop)
+            near, order = _order_around(self.places.size, self.reach, self.key, start, stop)
             return self.places.between(near.start, near.stop)[order[start - near.start : stop - near.start]]
 
         return Places(self.places.size, between).part(range(self.taken, self.places.size))
 
-    @cached_property
-    def _left_near(self) -> Ints:
-        near, order = self._around(self.taken, self.taken)
-        left: Ints = self.places.between(near.start, near.stop)[np.sort(order[self.taken - near.start :])]
-        return left
-
     def left(self) -> Places:
+        def near(start: int, stop: int) -> Ints:
+            return self.places.at(_left_near(self.places.size, self.reach, self.key, self.taken)[start:stop])
+
         far = range(min(self.places.size, self.taken + self.reach) if self.taken else 0, self.places.size)
-        near = Places(far.start - self.taken, lambda start, stop: self._left_near[start:stop])
-        return chained([near, self.places.part(far)])
+        return chained([Places(far.start - self.taken, near), self.places.part(far)])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Choosing how datasets are cut into blocks for a shuffle buffer, and giving one worker its rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,8 @@ class Loading:
         )
         reach = int((1 - _SHARE_AHEAD) * buffer_bytes / held_a_place) if held_a_place and seed is not None else 0
         data = digest([[reader.identity() for reader in readers], counts])
-        self.fresh = State(data=data, seed=seed, epoch=0, block_rows=block_rows, reach=min(reach, 16 * self.count))
+        reach = min(reach, 16 * self.count)
+        self.fresh = State(data=data, seed=seed, epoch=0, block_rows=block_rows, reach=reach, takes_turns=True)
         self._epoch(self.fresh)  # so that the stored batches are looked up once, and not by each worker
 
     def _way(self, reader: Reader, count: int) -> tuple[Way, int]:
@@ -93,7 +95,13 @@ class Loading:
         if state.first_order:
             return FirstOrder(self.count, *state.first_order, state.seed, state.epoch)
         shares = [self._share(number, rows, state.seed is not None) for number, rows in enumerate(state.block_rows)]
-        return Mixed(shares, None if state.seed is None else key_of(state.seed, state.epoch))
+        own_keys = {}
+        for number, share in enumerate(shares):
+            if state.takes_turns and 0 < share.rows < share.blocks.count:
+                # A dataset that gives only a part in each epoch keeps one order until all its rows have come.
+                turn = state.epoch if state.seed is None else state.epoch % -(-share.blocks.count // share.rows)
+                shares[number], own_keys[number] = replace(share, turn=turn), key_of(state.seed, state.epoch - turn)
+        return Mixed(shares, None if state.seed is None else key_of(state.seed, state.epoch), own_keys)
 
     def seat(self, state: State, team: Team, rank: int, worker: int) -> Seat:
         """Where this worker goes on from the state."""
@@ -106,6 +114,10 @@ class Loading:
             return epoch if isinstance(epoch, FirstOrder) else again(Places(self.count, np.arange), team)
 
         return seat(first, again, state.legs, team, rank, worker)
+
+    def rows_left(self, state: State, team: Team, rank: int) -> list[int]:
+        """Return how many rows each worker of a rank has still to give."""
+        return [self.seat(state, team, rank, worker).rows_left(rank) for worker in range(team.workers)]
 
     def rows(self, state: State, at: Seat, rank: int) -> Iterator[dict[str, Any]]:
         """Of one worker."""

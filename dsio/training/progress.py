@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
-from dsio.training.lanes import Deal, Places, Team
+from dsio.training.lanes import Deal, Places, Team, nested
 
 
 class Leg(msgspec.Struct, frozen=True):
@@ -33,6 +34,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     first_order: tuple[int, Team] | None = (
         None  # the rows of a block and the team, if the first release began the epoch
     )
+    takes_turns: bool = False  # whether a mix's epochs cover its datasets in turn; false in states of version 0.1
     legs: list[Leg] = []
     batches: int | None = 0  # that the training loop has counted, where it has said so
 
@@ -84,6 +86,9 @@ class Seat(NamedTuple):
     worker: int
     taken: int
 
+    def rows_left(self, rank: int) -> int:
+        return self.deal.team.lengths(self.deal.count, rank)[self.worker] - self.taken
+
 
 def seat(
     first: Callable[[Team], Deal],
@@ -100,10 +105,14 @@ def seat(
     runs = [(its, list(run)) for its, run in itertools.groupby(legs, lambda leg: leg.team)]
     deal = first(runs[0][0] if runs else team)
     own: list[Leg] = []
+    rests: list[Places] = []
     for its_team, run in [*runs, (team, [])]:
         if its_team != deal.team:
-            deal, own = again(_rest(deal, own), its_team), []
+            rests.append(_rest(deal, own))
+            deal, own = again(Places(rests[-1].size, np.arange), its_team), []
         own += run
+    if rests:
+        deal = again(nested(rests), team)
     taken = taken_of(team.lengths(deal.count, rank), own)
     number = (worker + taken.turn) % team.workers if alone is None else min(alone, team.workers - 1)
     return Seat(deal, number, taken.rows[number])
