@@ -47,6 +47,7 @@ def test_the_order_follows_seed_and_epoch(data):
 )
 def test_a_real_data_loader(data, workers, options):
     first, second, resumed = (loader_of(data, workers, loader=options, rank=it, world_size=2) for it in (0, 1, 0))
+    first.dataset.set_epoch(0)
     whole = epoch_of(first)
     assert set(flat(whole + epoch_of(second))) == set(range(101))
     assert len(epoch_of(first, 3)) == 3

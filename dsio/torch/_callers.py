@@ -1,0 +1,319 @@
+"""Finding out which loader and which trainer are reading a dataset.
+
+Accelerate splits an iterable dataset over the processes itself, and Lightning tells it nothing of the epoch. Neither
+they nor PyTorch's loader make themselves known to a dataset, so this module looks for them on the call stack. A forked
+worker has the stack of the call that started it; for a spawned one, the dataset looks when it is pickled.
+
+All that dsio knows of these libraries' internals is in this file. tests/training/test_trainers.py checks it.
+"""
+
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch.utils.data
+
+_TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
+_LOADERS = ("torch.utils.data.dataloader", _TORCHDATA)
+_ACCELERATE = "accelerate.data_loader"
+_SHARDS = (_ACCELERATE, "transformers.trainer_pt_utils")  # each has a class IterableDatasetShard
+
+
+def _lightning(module: str) -> tuple[str, str]:
+    return f"lightning.pytorch.{module}", f"pytorch_lightning.{module}"
+
+
+def _frames(*modules: str) -> Iterator[FrameType]:
+    """Yield the running calls of these modules, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_globals.get("__name__") in modules:
+            yield frame
+        frame = frame.f_back
+
+
+def _method_calls(class_name: str, *modules: str) -> Iterator[FrameType]:
+    """Yield the running calls of methods of the class that has this name in one of these modules."""
+    for frame in _frames(*modules):
+        if isinstance(frame.f_locals.get("self"), frame.f_globals.get(class_name, ())):
+            yield frame
+
+
+def _innermost(class_name: str, *modules: str) -> Any:
+    """Return the instance of this class whose method is running, or None."""
+    return next((frame.f_locals["self"] for frame in _method_calls(class_name, *modules)), None)
+
+
+def _is_shard(dataset: Any) -> bool:
+    return any(isinstance(dataset, getattr(sys.modules.get(name), "IterableDatasetShard", ())) for name in _SHARDS)
+
+
+@dataclass(frozen=True)
+class LoaderSettings:
+    """The settings of a `DataLoader` that decide which rows it takes from its dataset, and when."""
+
+    workers: int = 0
+    batch_size: int = 1
+    is_direct: bool = False  # whether its items are the dataset's rows, with none of the user's code in between
+    drop_last: bool = False
+    in_order: bool = True
+    is_stateful: bool = False
+    is_persistent: bool = False
+
+
+@dataclass(frozen=True)
+class AccelerateSettings:
+    """How Accelerate deals one stream of rows to the processes."""
+
+    process_index: int
+    processes: int  # 1 if it does not split the rows
+    batches_a_step: int = 1  # that it takes from the loader and deals out, with `dispatch_batches`
+    shards: int = 1  # without that, the loader reads this many rows for each one that it keeps
+
+
+@dataclass(frozen=True)
+class TrainerPass:
+    """Where a trainer that does not call `set_epoch` is when it starts a pass."""
+
+    counter: int  # its own number of the epoch
+    resumed_epoch: int | None = None  # where it goes on from a checkpoint, the number of whole epochs before that
+    resumed_batches: int = 0  # and the batches of this epoch on which it has trained
+    is_discarded: bool = (
+        False  # whether it will start the pass again for this epoch, and so needs no rows from this one
+    )
+    reload_every: int = 0
+    reloaded_at: int = 0
+    length: float = math.inf  # the batches after which it ends an epoch
+
+    def following(self) -> "TrainerPass":
+        """Return the next pass. A persistent worker has to work that out, since it cannot see the trainer."""
+        if self.is_discarded:
+            return replace(self, is_discarded=False)
+        counter = self.counter + 1
+        reloads = 0 < self.reload_every <= counter - self.reloaded_at
+        return TrainerPass(counter, None, 0, reloads, self.reload_every, counter if reloads else self.reloaded_at)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who is reading the dataset."""
+
+    loader: LoaderSettings = LoaderSettings()
+    accelerate: AccelerateSettings | None = None
+    trainer: TrainerPass | None = None
+    is_lightning: bool = False
+    is_only_saved: bool = False  # whether Lightning starts the pass just to save it, having dropped the real one
+    is_unclear: bool = False  # whether Accelerate runs on several processes, and may or may not split these rows
+
+    @property
+    def is_split(self) -> bool:
+        """Whether Accelerate splits the rows over the processes, so that the dataset must give them all."""
+        return self.accelerate is not None and self.accelerate.processes > 1
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the main process sees each pass of this loader's workers start, and how much of it is taken."""
+        loader = self.loader
+        is_plain = not (self.accelerate or self.is_lightning or loader.is_stateful or loader.is_persistent)
+        return is_plain and loader.is_direct and loader.workers > 0
+
+    @property
+    def shards(self) -> int:
+        return self.accelerate.shards if self.accelerate else 1
+
+    @property
+    def batch_rows(self) -> int:
+        """The rows that one of the loader's batches takes from the dataset."""
+        return self.loader.batch_size * self.shards
+
+    @property
+    def batches_a_step(self) -> int:
+        return self.accelerate.batches_a_step if self.accelerate else 1
+
+
+def _prepared_calls() -> list[FrameType]:
+    return [*_method_calls("DataLoaderDispatcher", _ACCELERATE), *_method_calls("DataLoaderShard", _ACCELERATE)]
+
+
+def _dispatches(prepared: Any) -> bool:
+    return isinstance(prepared, sys.modules[_ACCELERATE].DataLoaderDispatcher)
+
+
+def _accelerate_place() -> tuple[int, int]:
+    """Return the number of this process and the count of processes, as Accelerate sees them."""
+    module = sys.modules.get("accelerate.state")
+    state = module.PartialState._shared_state if module else {}
+    return state.get("process_index", 0), state.get("num_processes", 1)
+
+
+def _accelerate_settings(prepared: Any, shard: Any) -> AccelerateSettings | None:
+    if shard is not None:
+        return AccelerateSettings(shard.process_index, shard.num_processes, shards=shard.num_processes)
+    if prepared is None:
+        return None
+    if not _dispatches(prepared):
+        return AccelerateSettings(0, 1)
+    index, processes = _accelerate_place()
+    own = vars(prepared)  # a stateful loader starts a pass before its constructor has set these
+    takes_one = own.get("split_batches") or own.get("submesh_tp")
+    return AccelerateSettings(index, processes, 1 if takes_one else processes)
+
+
+def _lightning_pass(trainer: Any, loaders: Any) -> TrainerPass:
+    loop, counter = trainer.fit_loop, trainer.fit_loop.epoch_progress.current.processed
+    is_set_up = any(frame.f_code.co_name == "setup_data" for frame in _frames(*_lightning("loops.fit_loop")))
+    reloads = trainer.reload_dataloaders_every_n_epochs, counter
+    if not (is_set_up and getattr(loop, "is_resuming", loop.restarting)):
+        return TrainerPass(counter, None, 0, is_set_up and trainer.current_epoch > 0, *reloads)
+    progress, length = loop.epoch_loop.batch_progress, max(loaders.limits or [math.inf])
+    is_epoch_open = loop.epoch_progress.current.started > loop.epoch_progress.current.processed
+    has_ended = progress.is_last_batch or progress.current.processed >= length
+    batches = progress.current.processed if loop.restarting and not has_ended else 0
+    epoch, is_discarded = counter - bool(batches and not is_epoch_open), False
+    if loop.restarting and has_ended:
+        # Lightning starts this pass before it closes the saved epoch. Unless it saved right after the last batch,
+        # it runs that epoch on until this pass ends, and then starts another.
+        epoch, counter = counter + is_epoch_open, counter + 1
+        is_discarded = progress.total.completed == progress.total.processed or progress.current.processed < length
+    if 0 < length < math.inf:
+        # Its counter grows by one with each stop at `max_steps`, so the batches are the better measure.
+        whole_epochs, rest = divmod(progress.total.processed - batches, length)
+        epoch = epoch if rest else min(epoch, whole_epochs)
+    return TrainerPass(counter, epoch, batches, is_discarded, *reloads, length)
+
+
+def running_fetcher() -> Any:
+    """Return the object that PyTorch's loader makes for each of its passes, if that is reading now."""
+    return _innermost("_IterableDatasetFetcher", "torch.utils.data._utils.fetch")
+
+
+def find_caller(dataset: Any) -> Caller:
+    """Return what the call stack says of the loader and the trainer that have called this dataset."""
+    prepared = next((frame.f_locals["self"] for frame in _prepared_calls()), None)
+    instances = (frame.f_locals.get("self") for frame in _frames(*_LOADERS))
+    loader = next((instance for instance in instances if isinstance(instance, torch.utils.data.DataLoader)), None)
+    if loader is None and prepared is not None:
+        loader = prepared.base_dataloader
+    shard, settings = _innermost("IterableDatasetShard", *_SHARDS), LoaderSettings()
+    if loader is not None:
+        source = loader.dataset
+        if _is_shard(source):
+            shard, source = source, source.dataset
+        settings = LoaderSettings(
+            workers=loader.num_workers,
+            batch_size=loader.batch_size or 1,
+            is_direct=source is dataset,
+            drop_last=loader.drop_last,
+            in_order=getattr(loader, "in_order", True) or loader.num_workers < 2,
+            is_stateful=hasattr(loader, "state_dict"),
+            is_persistent=loader.persistent_workers,
+        )
+    accelerate = _accelerate_settings(prepared, shard)
+    if accelerate:
+        is_unclear = accelerate.processes == 1  # as with tensor parallelism, where all must get the same rows
+    else:
+        is_unclear = threading.current_thread() is not threading.main_thread() and not any(_frames(*_LOADERS))
+    loaders = _innermost("CombinedLoader", *_lightning("utilities.combined_loader"))
+    lightning = None if loaders is None else _innermost("Trainer", *_lightning("trainer.trainer"))
+    trainer = None if prepared is None else TrainerPass(vars(prepared).get("iteration", 0))
+    if lightning is not None and lightning.training:
+        trainer = _lightning_pass(lightning, loaders)
+    calls = {frame.f_code.co_name for frame in _frames(*_lightning("utilities.combined_loader"))}
+    is_unclear = is_unclear and _accelerate_place()[1] > 1
+    return Caller(settings, accelerate, trainer, lightning is not None, "_state_dicts" in calls, is_unclear)
+
+
+def starting_iterator() -> tuple[Any, Any]:
+    """Return the iterator of PyTorch's loader that is starting its workers, and its dataset; or None for both."""
+    iterator = _innermost("_MultiProcessingDataLoaderIter", _LOADERS[0])
+    return iterator, getattr(iterator, "_dataset", None)
+
+
+def batch_counter(iterator: Any) -> Callable[[], int]:
+    """Return a function that counts the batches which a loader's iterator has given, also after that is gone."""
+    attributes = vars(iterator)
+    return lambda: int(attributes["_num_yielded"])
+
+
+def is_called_by_loader() -> bool:
+    return any(_frames(*_LOADERS))
+
+
+def is_counted_by_hugging_face_trainer() -> bool:
+    """Return whether `Trainer` is asking for the number of examples, by which it means those of all processes."""
+    names = ("num_examples", "evaluation_loop")
+    return not is_called_by_loader() and any(call.f_code.co_name in names for call in _frames("transformers.trainer"))
+
+
+class _StepCounter(int):
+    """A prepared loader's `skip_batches`, with the same value, which notes how far the loader is.
+
+    The loader reads ahead and keeps its count in a local variable. But just before it gives a batch to the training
+    loop, it evaluates `batch_index >= self.skip_batches`, on every process.
+    """
+
+    loader: weakref.ref[Any]  # a cycle would keep the loader's workers alive until the garbage is collected
+    steps = 0
+    has_finished = False
+
+    def __le__(self, batch_index: int) -> bool:
+        self.steps, self.has_finished = batch_index + 1, getattr(self.loader(), "end_of_dataloader", False)
+        return int(self) <= batch_index
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
+class PreparedLoader:
+    """A loader that `accelerator.prepare` returned, from a moment when it called the dataset's `set_epoch`.
+
+    `is_starting` says whether it called because a pass starts, and not because the program or `Trainer` called it.
+    """
+
+    def __init__(self, calls: list[FrameType]) -> None:
+        loader = calls[0].f_locals["self"]
+        self.is_starting = any(frame.f_code.co_name == "__iter__" for frame in calls)
+        self.is_of_trainer = any(_frames("transformers.trainer"))
+        self.skipped_batches = int(loader.skip_batches)
+        self.dispatches = _dispatches(loader)
+        self.is_restoring = getattr(loader.base_dataloader, "next_iter_state", None) is not None
+        self._iteration: int = loader.iteration
+        self._counter = _StepCounter(self.skipped_batches)
+        self._counter.loader = weakref.ref(loader)
+
+    @staticmethod
+    def find() -> "PreparedLoader | None":
+        calls = _prepared_calls()
+        return PreparedLoader(calls) if calls else None
+
+    def begin(self) -> None:
+        """Count the steps of this pass, and drop one that a stateful loader began before the epoch could be set."""
+        loader: Any = self._counter.loader()
+        loader.skip_batches = self._counter
+        if getattr(loader.base_dataloader, "_initial_iter_for_state_dict", False):
+            loader.base_dataloader.load_state_dict({})
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether this pass has given its last batch."""
+        return self._counter.has_finished or getattr(self._counter.loader(), "iteration", 0) > self._iteration
+
+    @property
+    def steps_taken(self) -> int | None:
+        """How many batches this pass has given to the training loop or skipped, if any."""
+        return self._counter.steps or None
+
+
+def reopen_restored_loader() -> None:
+    """Make the torchdata loader that is loading a state read on, although its saved pass had ended.
+
+    Without workers it restores a flag that says so. Lightning would then train for a whole epoch on no rows.
+    """
+    for frame in _method_calls("_StatefulSingleProcessDataLoaderIter", _TORCHDATA):
+        if fetcher := frame.f_locals.get("state_dict", {}).get("fetcher_state"):
+            fetcher["fetcher_ended"] = False
