@@ -9,6 +9,7 @@ from dsio.run.exchange.arrangement import are_same_shares
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised
 from dsio.table import recipes
+from dsio.table.inputs import erased_url
 from dsio.table.recipes import Recipe
 from dsio.table.records import Intake
 
@@ -232,7 +233,7 @@ def _replacing(dataset: Dataset, files: ListedFiles, command: Command, known: Re
         return Repair(positions[0])
     url, record = min(known.changed, key=lambda match: match[0])
     what = f"{files.label(url)} has changed since it went into {dataset.name}"
-    if url != record.url and record.size:
+    if record.url not in (url, erased_url(url)) and record.size:
         what = (
             f"{url} has the name of a file that went into {dataset.name} from another folder, and may be a changed copy"
         )
