@@ -55,6 +55,12 @@ class Model:
     def rows(self):
         return [*self.edited_rows, *(row for intake in self.intakes for row in intake.rows)]
 
+    @property
+    def named_rows(self):
+        """The rows that the version has, and those that its lists of duplicates may name."""
+        taken_in = {row for intake in self.edited + self.intakes for rows in intake.files.values() for row in rows}
+        return {*self.rows, *(row for row in taken_in - self.deleted if row.is_wanted)}
+
     def after_edit(self, without=(), **changes):
         rows = tuple(row for row in self.rows if row not in without)
         return replace(self, intakes=(), edited_rows=rows, edited=self.edited + self.intakes, **changes)
@@ -67,7 +73,12 @@ class Model:
         intakes = self.edited + self.intakes
         by_path = {(intake.root, name): rows for intake in intakes for name, rows in intake.files.items()}
         if any(by_path.get((root, name), rows) != rows for name, rows in files.items()):
-            raise Refused("has changed since")
+            raise Refused("--if-changed")
+        elsewhere = {name: rows for name, rows in files.items() if (root, name) not in by_path}
+        known_names = {name for _, name in by_path}
+        are_copies = [rows in by_path.values() for name, rows in elsewhere.items() if name in known_names]
+        if not all(are_copies) and 4 * sum(are_copies) >= len(are_copies):  # a quarter proves the folder to be a copy
+            raise Refused("--if-changed")
         return {name: rows for name, rows in sorted(files.items()) if rows not in by_path.values()}
 
     def intake_of(self, root, files):

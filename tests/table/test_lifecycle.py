@@ -23,7 +23,7 @@ from hypothesis.stateful import (
 import dsio
 from tests.support.build import png, rows_of, snapshot, tar
 from tests.support.dataset_model import Model, Refused, Row, after_convert
-from tests.support.interrupt import interleaved, is_killed_at
+from tests.support.interrupt import Killed, interleaved, is_killed_at
 from tests.support.traces import holders
 
 KILLS = st.none() | st.integers(0, 150)
@@ -36,6 +36,10 @@ RECIPE = {"filters": "json.wanted == 1", "dedupe": "png", **HOLDOUT}
 
 def double(row):
     return {"twice": 2 * row["cls"]}
+
+
+def die(*arguments):
+    raise Killed
 
 
 def members_of(row):
@@ -66,6 +70,14 @@ class Life(RuleBasedStateMachine):
         for name in ("2.tar", "4.tar", "6.tar"):
             self.write_file(name, False)
         self.convert("create", False, kill, True)
+        self.rerun_while_a_file_is_away("4.tar")
+
+    def rerun_while_a_file_is_away(self, name):
+        """Few random lives reach this refusal, since after any edit a rerun only adds."""
+        away, rows = (self.root / name).rename(self.folder / name), self.files.pop(name)
+        self.convert("create", False, None, True)
+        away.rename(self.root / name)
+        self.files[name] = rows
 
     # The source
 
@@ -91,7 +103,7 @@ class Life(RuleBasedStateMachine):
 
     @rule(how=st.sampled_from(["move", "copy", "touch"]), then=st.sampled_from([None, "create", "append"]))
     def handle_the_source(self, how, then):
-        """None of this makes a file new or changed, so the model does not hear of it."""
+        """None of this makes a file new or changed."""
         moment = next(self.counter)
         if how == "move":
             self.root = self.root.rename(self.folder / f"source-{moment}")
@@ -210,6 +222,18 @@ class Life(RuleBasedStateMachine):
     def take_down(self, data, kill, again):
         self.edit("delete", data, kill, again)
 
+    @precondition(lambda self: self.model.rows)
+    @rule(kind=st.sampled_from(["changed value", "compact"]), data=st.data())
+    def take_down_after_an_edit_that_died_before_its_commit(self, kind, data):
+        """Nothing tidies up after the edit, so its shards are further copies of the row."""
+        row = data.draw(st.sampled_from(self.model.rows))
+        with pytest.MonkeyPatch.context() as patch, suppress(Killed):
+            patch.setattr("dsio.table.versions.create", die)
+            self.edit_of(kind, row)[0]()
+        delete, effect = self.edit_of("delete", row)
+        delete()
+        self.model = effect(self.model)
+
     def note_whether_edited(self, old):
         """A compaction may find nothing to do, and a map may only note that the rows have had it."""
         operations = {version.operation for version in dsio.versions(self.out)[self.last_number :]}
@@ -323,11 +347,12 @@ class Life(RuleBasedStateMachine):
     def no_file_holds_a_deleted_row(self):
         """A tag keeps its version whole, and an overwrite or a restore may bring a row back on purpose."""
         self.taken_down = (self.taken_down | self.model.deleted) - set(self.model.rows)
-        tagged = {row for model in self.tags.values() for row in model.rows}
+        tagged = {row for model in self.tags.values() for row in model.named_rows}
         pictures = [row.picture for rows in self.written for row in rows]
         gone = self.taken_down - tagged
         needles = [row.key for row in gone] + [png(row.picture) for row in gone if pictures.count(row.picture) == 1]
-        assert not needles or holders(self.out, *needles) == []
+        found = holders(self.out, *needles) if needles else []
+        assert found == [], found
 
     def teardown(self):
         shutil.rmtree(self.folder)
