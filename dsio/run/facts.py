@@ -88,6 +88,8 @@ class ListedInputs:
 
     def compared_with(self, positions: Sequence[int]) -> Recognised:
         """A file that belongs to one of the other intakes is no copy of what these have."""
+        if not self._inputs:
+            return Recognised()
         every, wanted = self._dataset.inputs, set(positions)
         recorded = Spilled.joined([every[position] for position in positions])
         if not recorded:

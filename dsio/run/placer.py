@@ -111,7 +111,9 @@ class Placer:
 
     def _append(self, decision: Append) -> Placement:
         dataset, known = self._dataset, decision.known
-        warnings = about_skipped(self._job, dataset.snapshot, known, dataset.intakes, dataset.inputs)
+        warnings = (
+            about_skipped(self._job, dataset.snapshot, known, dataset.intakes, dataset.inputs) if known.urls else []
+        )
         if known.changed:
             did = "skipped" if self._command.if_changed == "skip" else "added anew"
             warnings.append(f"{did}, as --if-changed says: {counted(len(known.changed), 'changed file')}")
