@@ -92,10 +92,10 @@ def test_a_killed_rerun_that_drops_rows_never_loses_them(source, start, out):
     dsio.convert(tars(source, 0, 1), start, **OPTIONS)
     (source / "0.tar").unlink()
     for moment in each_moment(start, out):
-        if not is_killed_at(moment, lambda: dsio.convert(source, out, **OPTIONS)):
+        if not is_killed_at(moment, lambda: dsio.convert(source, out, max_removed="50%", **OPTIONS)):
             break
         assert rows_of(out, version=1) == rows(0, 1), moment
-        dsio.convert(source, out, **OPTIONS)
+        dsio.convert(source, out, max_removed="50%", **OPTIONS)
         assert (rows_of(out), rows_of(out, version="auto-1")) == (rows(1), rows(0, 1)), moment
         check_is_tidy(out, 1, moment)
     assert moment > 30

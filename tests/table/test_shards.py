@@ -74,7 +74,7 @@ def test_derived_files_follow_a_change_of_layout(out, hf):
     dsio.save_to_disk({"a": [{"n": 2}]}, out, mode="overwrite", format="parquet")
     card = out / "README.md"
     card.write_text(card.read_text().replace("---\n", "---\nlicense: mit\n", 1) + "My notes\n")
-    dsio.save_to_disk({"b": [{"n": 3}]}, out, mode="overwrite")
+    dsio.save_to_disk({"b": [{"n": 3}]}, out, mode="overwrite", format="arrow")
     assert hf.load_from_disk(str(out))["b"][:] == {"n": [3]}
     assert (list(out.glob("a/*")), len(list(out.glob("cache-*")))) == ([], 1)
     assert ("license: mit" in card.read_text(), "My notes" in card.read_text(), "configs" in card.read_text()) == (
