@@ -76,7 +76,7 @@ class AccessDeniedError(StorageError):
     """A store does not accept the credentials, or they do not allow the request."""
 
 
-class Misfit(DsioError):
+class TypeMismatch(DsioError):
     """One value cannot be read or stored as its type. Callers turn it into a bad sample."""
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dsio.errors import DsioError, OptionError, did_you_mean
-from dsio.features.media.requests import Request
+from dsio.features.media.requests import TranscodeSettings
 from dsio.features.schema import Features
 from dsio.run.exchange.arrangement import Shares, parse_holdout
 from dsio.run.ledger import Budget
@@ -65,9 +65,9 @@ class Options:
     map_timeout: float | None = None
     cpus: float | None = None
     gpus: float | None = None
-    image: Request | None = None
-    audio: Request | None = None
-    video: Request | None = None
+    image: TranscodeSettings | None = None
+    audio: TranscodeSettings | None = None
+    video: TranscodeSettings | None = None
     probe: bool = False
     dedupe: str | None = None
     holdout: Shares = ()
@@ -162,7 +162,7 @@ def _parsed(name: str, value: Any) -> Any:
             ):
                 raise wrong("a positive number" if name != "gpus" else "a whole number, or a share of one")
         case "image" | "audio" | "video":
-            return Request.parse(name, value)
+            return TranscodeSettings.parse(name, value)
         case "holdout":
             return parse_holdout(value)
         case "shuffle":

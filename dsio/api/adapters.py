@@ -18,9 +18,9 @@ from dsio.features import foreign, schema
 from dsio.features.types import Columns
 from dsio.run.engines import ray_private, ray_session
 from dsio.sources.batch import Batch, spans
-from dsio.sources.interface import Reading, Request
+from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.loaded import Loaded
-from dsio.sources.python_data import Data, DataUnit, Generate, Generated, Items, Piece
+from dsio.sources.python_data import DataSlice, DataUnit, Generate, Generated, Items, SplitData
 from dsio.sources.python_rows import arrow_batch, row_batches
 from dsio.storage import Folder
 from dsio.table import layout
@@ -32,14 +32,14 @@ from dsio.table.snapshot import Snapshot
 _HF_ROWS_A_BATCH = 256
 
 
-class _Streamed(Data):
+class _Streamed(SplitData):
     one_pass = True
 
     def __init__(self, stream: IterableDataset) -> None:
         super().__init__()
         self._stream, self.stored = stream, stream._stored
 
-    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+    def batches(self, reading: ReadContext, piece: DataUnit) -> Iterator[Batch]:
         media, start = self._stream._media, 0
         reading.files.options = reading.files.options or media.storage.options
         for arrays, features in self._stream._chunks:
@@ -49,7 +49,7 @@ class _Streamed(Data):
             start = stop
 
 
-class _RayBlocks(Data):
+class _RayBlocks(SplitData):
     """Each block is read where a worker fetches it, so none passes through the driver."""
 
     name = "the Ray dataset"
@@ -60,13 +60,13 @@ class _RayBlocks(Data):
         blocks = ray_private.blocks_in_order(dataset)
         self._blocks, self._sizes = [block for block, _ in blocks], [size for _, size in blocks]
 
-    def pieces(self, request: Request) -> Iterable[Piece]:
-        if request.reading.columns.offer.keep_together:
-            return [Piece(self.stamp, 0, len(self._blocks), sum(self._sizes))]
-        runs = spans(np.array(self._sizes), request.cutter.aim(sum(self._sizes)))
-        return [Piece(self.stamp, start, stop, sum(self._sizes[start:stop])) for start, stop in runs]
+    def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
+        if request.reading.columns.pushdown.keep_together:
+            return [DataSlice(self.stamp, 0, len(self._blocks), sum(self._sizes))]
+        runs = spans(np.array(self._sizes), request.splitter.aim(sum(self._sizes)))
+        return [DataSlice(self.stamp, start, stop, sum(self._sizes[start:stop])) for start, stop in runs]
 
-    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+    def batches(self, reading: ReadContext, piece: DataUnit) -> Iterator[Batch]:
         import ray
         from ray.data.block import BlockAccessor
 
@@ -87,7 +87,7 @@ class _HfShards(MemoryShards):
         return _HfShards, (self._hf_table, self.features)
 
 
-def _from_hf(dataset: Any) -> Data:
+def _from_hf(dataset: Any) -> SplitData:
     if not hasattr(dataset, "_fingerprint"):  # an IterableDataset
         if not dataset.features:
             return Items(dataset)
@@ -118,7 +118,7 @@ def _with_mapped_version(split: Split, newest: Snapshot, dataset: Any) -> Split:
     """Hugging Face knows no versions, so its shards tell whether it has the newest. If not, the version is 0."""
     mapped = {name for file in dataset.cache_files if layout.is_shard(name := Path(file["filename"]).name)}
     stored = {Path(fragment.shard.name).name for fragment in newest.fragments(split.name)}
-    return split if mapped == stored and not newest.version.shape.apart else replace(split, version=0)
+    return split if mapped == stored and not newest.version.metadata.sidecar_columns else replace(split, version=0)
 
 
 def _library_of(data: Any) -> set[str]:
@@ -131,7 +131,7 @@ def _split_of(data: Any) -> Split | None:
     return split if isinstance(split, Split) else None
 
 
-def as_data(data: Any) -> Data:
+def as_data(data: Any) -> SplitData:
     """Refuses what is no rows."""
     if split := _split_of(data):
         return Loaded(split)

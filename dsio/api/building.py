@@ -10,7 +10,7 @@ from dsio.errors import BadSampleError, OptionError
 from dsio.features import columnar, foreign, types
 from dsio.features.types import Columns
 from dsio.sources.batch import Faults, spans
-from dsio.sources.columns import ColumnBuilder, Offer
+from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.python_rows import copy_value
 from dsio.table.memory import MemoryShards
 from dsio.table.opening import Split
@@ -59,7 +59,7 @@ def _column(builder: ColumnBuilder, name: str, given: Any) -> pa.ChunkedArray:
 
 def split_of_columns(given: Mapping[str, Any], declared: Columns) -> Split:
     """Typed and encoded just as the rows of a save are."""
-    builder = ColumnBuilder(Offer(declared=declared))
+    builder = ColumnBuilder(Pushdown(declared=declared))
     built = {name: _column(builder, name, values) for name, values in given.items()}
     lengths = {name: len(column) for name, column in built.items()}
     if len(set(lengths.values())) > 1:

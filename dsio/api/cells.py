@@ -14,7 +14,7 @@ from dsio.errors import DsioError
 from dsio.features import types
 from dsio.features.media import audio, audio_blocks, image
 from dsio.features.media.audio_blocks import Block
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.summary import summarise
 from dsio.features.types import Audio, Feature, File, Image, List, Video
@@ -45,12 +45,12 @@ def _thumbnail(picture: PIL.Image.Image) -> str:
     return _data_url("image/webp", file)
 
 
-def _picture(value: Encoded) -> Item:
+def _picture(value: StoredMedia) -> Item:
     picture = image.decode(value)
     return {"pictures": [_thumbnail(picture)], "caption": f"{picture.width}×{picture.height} {picture.mode}"}  # noqa: RUF001
 
 
-def _opening(value: Encoded) -> Iterator[Block]:
+def _opening(value: StoredMedia) -> Iterator[Block]:
     """The first seconds of a sound. The rest is never decoded."""
     left: float = _AUDIO_SECONDS
     with closing(audio_blocks.blocks(value)) as blocks:
@@ -61,7 +61,7 @@ def _opening(value: Encoded) -> Iterator[Block]:
                 return
 
 
-def _sound(value: Encoded) -> Item:
+def _sound(value: StoredMedia) -> Item:
     samples = audio.joined(_opening(value), Audio(_AUDIO_RATE, mono=True)).samples[:, 0]
     peaks = np.array([np.abs(part).max(initial=0) for part in np.array_split(np.nan_to_num(samples), _WAVE_BARS)])
     file = io.BytesIO()
@@ -76,7 +76,7 @@ def _sound(value: Encoded) -> Item:
     }
 
 
-def _video(value: Encoded) -> Item:
+def _video(value: StoredMedia) -> Item:
     with VideoReader(value) as reader:
         about = reader.get_metadata()["video"]
         times = np.arange(_FRAMES) * about["duration"][0] / _FRAMES
@@ -101,7 +101,7 @@ def cell(value: Any, feature: Feature, storage: Storage) -> list[Item]:
             ]
         if isinstance(feature, Image | Audio | Video):
             try:
-                shown = _SHOWN[type(feature)](Encoded(feature, value["bytes"], value["path"], storage))
+                shown = _SHOWN[type(feature)](StoredMedia(feature, value["bytes"], value["path"], storage))
             except (DsioError, ValueError, OSError) as error:
                 return [{"error": str(error)}]
             return [shown | {"file": urls.base_name(value["path"] or "")}]

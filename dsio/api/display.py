@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from dsio.run.progress import Progress, Pulse
+from dsio.run.progress import Heartbeat, Progress
 from dsio.sizes import counted, format_bytes, printable
 
 _LOG_SECONDS = 10
@@ -29,13 +29,13 @@ class Lines(Progress):
     def phase(self, name: str, noun: str = "") -> None:
         self._name, self._noun, self._began = name, noun, time.monotonic()
         self._count = 0
-        self._done: Pulse | None = None
+        self._done: Heartbeat | None = None
         self.fraction: float | None = None
 
     def tick(self, count: int) -> None:
         self._count += count
 
-    def update(self, done: Pulse, fraction: float) -> None:
+    def update(self, done: Heartbeat, fraction: float) -> None:
         self._done, self.fraction = done, fraction
 
     def warn(self, message: str) -> None:

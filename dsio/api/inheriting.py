@@ -63,8 +63,8 @@ def _inherited(job: Job, options: Options, dataset: Snapshot, recipe: Recipe) ->
 
 
 def _is_first_source(feed: Feed, dataset: Snapshot) -> bool:
-    first = dataset.intakes(dataset.version.inputs[:1])[:1]
-    return feed.operation == "convert" and [list(map(urls.identity, intake.sources)) for intake in first] == [
+    first = dataset.ingests(dataset.version.inputs[:1])[:1]
+    return feed.operation == "convert" and [list(map(urls.identity, ingest.sources)) for ingest in first] == [
         feed.names[:100]
     ]
 
@@ -95,9 +95,9 @@ def _earlier_forms(job: Job, make_feed: MakeFeed, options: Options, dataset: Sna
 
 def _rerun_among(job: Job, alternatives: list[Job], dataset: Snapshot) -> Job:
     """Return the job itself, unless only one of the alternatives has appended to the dataset."""
-    format = job.format or dataset.version.shape.format
+    format = job.format or dataset.version.metadata.format
     try:
-        done = [intake.job for intake in dataset.intakes()]
+        done = [ingest.job for ingest in dataset.ingests()]
     except DatasetError:  # which the write reports
         return job
     if job.id(format) in done:

@@ -8,19 +8,19 @@ from dsio import user_code
 from dsio.api.recipes import name_of, recipe_from
 from dsio.errors import OptionError
 from dsio.features import schema
-from dsio.features.media.requests import Request
+from dsio.features.media.requests import TranscodeSettings
 from dsio.features.types import Audio, File, Image, Video
 from dsio.filters import RowFilter
 from dsio.options import Options
 from dsio.run.engines import EngineChoice
 from dsio.run.exchange.arrangement import Arrangement
-from dsio.run.job import Job, Writing
+from dsio.run.job import Job, WriteSettings
 from dsio.run.pipeline import Pipeline
 from dsio.run.progress import Progress
 from dsio.run.report import Report
 from dsio.run.write import write
 from dsio.sizes import printable
-from dsio.sources.columns import Offer
+from dsio.sources.columns import Pushdown
 from dsio.sources.feed import Feed
 from dsio.sources.interface import SourceOptions
 from dsio.steps.conform import Conform
@@ -31,7 +31,7 @@ from dsio.steps.map import Map
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.probe import SUFFIX, Probe
 from dsio.steps.sample_keys import SampleKeys
-from dsio.steps.segment import Segment
+from dsio.steps.segment import MakeSegments
 from dsio.steps.select import Select
 from dsio.steps.transcode import Transcode
 from dsio.storage import Folder, Storage, urls
@@ -112,7 +112,7 @@ def source_options_of(options: Options) -> SourceOptions:
     return SourceOptions(**{name: getattr(options, name) for name in SourceOptions.__struct_fields__})
 
 
-def requests_of(options: Options) -> dict[type[File], Request]:
+def requests_of(options: Options) -> dict[type[File], TranscodeSettings]:
     """For each kind of media that is to be transcoded."""
     return {kind: it for kind, it in ((Image, options.image), (Audio, options.audio), (Video, options.video)) if it}
 
@@ -122,10 +122,10 @@ def engine_of(options: Options) -> EngineChoice:
     return EngineChoice(options.engine, options.address, options.workers)
 
 
-def writing_of(options: Options, is_cache: bool = False) -> Writing:
+def writing_of(options: Options, is_cache: bool = False) -> WriteSettings:
     """How the stored dataset is treated."""
-    given = {it.name: getattr(options, it.name) for it in dataclasses.fields(Writing) if it.name != "is_cache"}
-    return Writing(**given, is_cache=is_cache)
+    given = {it.name: getattr(options, it.name) for it in dataclasses.fields(WriteSettings) if it.name != "is_cache"}
+    return WriteSettings(**given, is_cache=is_cache)
 
 
 def _episode_column(options: Options) -> str | None:
@@ -162,7 +162,9 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     if arrangement and output is None:
         raise OptionError("dedupe, holdout and shuffle need all rows at once, so they do not go with streaming=True")
     steps: list[Step] = [
-        Filter(row_filter, options.keep_together, Segment(*options.segment) if options.segment else None, probes_first),
+        Filter(
+            row_filter, options.keep_together, MakeSegments(*options.segment) if options.segment else None, probes_first
+        ),
         *([SampleKeys(options.keep_together)] if options.holdout else []),
         *([Select(options.columns, rename)] if options.columns or options.rename else []),
         *([Fetch((File,) if options.check_media else tuple(requests))] if opens_media else []),
@@ -173,7 +175,7 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         Conform(options.features, stand_in=options.rename.get(first_column, first_column), cuts_segments=embeds),
         PlaceMedia(rule, options.check_media, looks_up_beside_bytes=from_python),
     ]
-    offer = Offer(
+    pushdown = Pushdown(
         columns=options.columns,
         rename=options.rename,
         declared=options.features,
@@ -192,14 +194,14 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     return Job(
         feed=feed,
         pipeline=Pipeline(
-            source_options_of(options), offer, steps, looks_up_paths, arrangement, _episode_column(options)
+            source_options_of(options), pushdown, steps, looks_up_paths, arrangement, _episode_column(options)
         ),
         source=Storage(options.source_options),
         media=rule,
         opens_media=opens_media,
         transcodes=tuple(requests),
         changes_media=bool(function or requests),
-        holds_the_lock=options.check_media or bool(functions),
+        is_gil_bound=options.check_media or bool(functions),
         functions=functions + feed.functions,
         format=options.format,
         shard_size=options.shard_size,

@@ -11,7 +11,7 @@ from dsio.features.decode import MediaAccess
 from dsio.options import Options
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.runner import Runner
-from dsio.run.stage import Site
+from dsio.run.stage import WorkerEnv
 from dsio.run.stats import profile
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
@@ -35,7 +35,7 @@ def stats(path: Path, *, version: int | str | None = None, progress: bool = Fals
             raise OptionError(f"--columns names {name!r}, which is no column{did_you_mean(name, rows.names)}")
     splits = {name: rows.with_columns(parsed.columns or rows.names) for name, rows in splits.items()}
     media = MediaAccess(Storage(parsed.source_options) if parsed.source_options else folder.storage, folder)
-    site = Site(folder, versions.marker_id(folder), media.storage, [], [], [])
+    env = WorkerEnv(folder, versions.marker_id(folder), media.storage, [], [], [])
     with progress_for(progress) as shown, ExitStack() as stack:
-        runner = Runner(Checkpoints(folder, digest("stats"), ""), lambda: site, jobs.engine_of(parsed), stack, shown)
+        runner = Runner(Checkpoints(folder, digest("stats"), ""), lambda: env, jobs.engine_of(parsed), stack, shown)
         return {"path": str(folder), "splits": profile(splits, media, runner)}

@@ -21,7 +21,7 @@ from dsio.table import history, tags
 from dsio.table import verify as verifying
 from dsio.table.gc import GcReport, collect
 from dsio.table.history import VersionInfo
-from dsio.table.opening import Opened, open_dataset
+from dsio.table.opening import OpenedDataset, open_dataset
 from dsio.table.recipes import recipe_of
 from dsio.table.records import Version
 from dsio.table.scan import StoredShards
@@ -102,7 +102,7 @@ def _hours(version: Version) -> dict[str, float]:
     return {name: total / 3600 for name, total in seconds.items()}
 
 
-def describe(folder: Folder, opened: Opened, most_units: int | None = None) -> dict[str, Any]:
+def describe(folder: Folder, opened: OpenedDataset, most_units: int | None = None) -> dict[str, Any]:
     """What `dsio info --json` prints. The rejected samples come from at most `most_units` units."""
     shards = {name: split.rows.shards for name, split in opened.splits.items()}
     splits = {
@@ -124,7 +124,7 @@ def describe(folder: Folder, opened: Opened, most_units: int | None = None) -> d
             causes.setdefault(rejection.cause, []).append(msgspec.to_builtins(rejection))
         described |= {
             "splits": split_sizes(snapshot),
-            "format": version.shape.format,
+            "format": version.metadata.format,
             "format_version": snapshot.format_version,
             "dsio_version": version.dsio_version,
             "commit": version.number,
@@ -137,7 +137,7 @@ def describe(folder: Folder, opened: Opened, most_units: int | None = None) -> d
             "samples": sample_counts(version.counts()),
             "rejected": dict(sorted(causes.items(), key=lambda item: -len(item[1]))),
             "hours": _hours(version),
-            "column_files": version.shape.apart,
+            "column_files": version.metadata.sidecar_columns,
             "notes": storage_notes(version),
         }
     return described

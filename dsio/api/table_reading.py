@@ -108,8 +108,12 @@ def _convert(table: Any, path: str, options: Options, shaping: dict[str, Any], n
     parsed = replace(Options.parse(shaping | kind | {"columns": columns and [*columns, NULLS]}), **reading)
     job = jobs.make_job(feed_of(table, parsed), parsed, path)
     # `NULLS` is selected but not demanded, since only the readers of text add it.
-    offer = replace(job.pipeline.offer, columns=columns, lists_nulls=null_text is not None, null_text=null_text or "")
-    return jobs.run_job(replace(job, pipeline=replace(job.pipeline, offer=offer)), Folder.at(path), parsed, Progress())
+    pushdown = replace(
+        job.pipeline.pushdown, columns=columns, lists_nulls=null_text is not None, null_text=null_text or ""
+    )
+    return jobs.run_job(
+        replace(job, pipeline=replace(job.pipeline, pushdown=pushdown)), Folder.at(path), parsed, Progress()
+    )
 
 
 def _is_named_by_kind(name: str, feature: Feature) -> bool:

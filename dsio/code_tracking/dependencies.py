@@ -81,7 +81,7 @@ class _Search:
     def __init__(self, function: Any) -> None:
         self.modules: dict[str, str] = {}
         self.variables: dict[str, str] = {}
-        self._sources: dict[str, modules.Source] = {}  # by file
+        self._sources: dict[str, modules.ModuleSource] = {}  # by file
         self._tried_imports: set[str] = set()
         self._assigned: set[str] = set()
         self._waiting: list[FunctionType | type | ModuleType] = []
@@ -105,13 +105,13 @@ class _Search:
         elif is_own_class(found):
             self._add_class(found)
 
-    def _add_namespace(self, namespace: Mapping[str, Any]) -> modules.Source:
+    def _add_namespace(self, namespace: Mapping[str, Any]) -> modules.ModuleSource:
         """Add a module that is loaded. A notebook has no source, and adds nothing."""
         if not (path := namespace.get("__file__")):
-            return modules.Source("")
+            return modules.ModuleSource("")
         return self._add_file(str(namespace.get("__name__")), path, namespace.get("__package__") or "")
 
-    def _add_file(self, name: str, path: str, package: str) -> modules.Source:
+    def _add_file(self, name: str, path: str, package: str) -> modules.ModuleSource:
         if path not in self._sources:
             self._sources[path] = modules.read_source(path, package)
             self._add_imports([*self._sources[path].imports, *modules.imported_names(package, (), "")])

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from dsio.storage.checksums import checksum, digest
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     """What the file of one module holds."""
 
     digest: str
@@ -96,16 +96,16 @@ def bytecode_digest(code: CodeType) -> str:
     return digest([code.co_code, code.co_names, list(map(spelled, code.co_consts))])
 
 
-def read_source(path: str, package: str) -> Source:
+def read_source(path: str, package: str) -> ModuleSource:
     """Read a module's file. One that is no Python source, such as an extension module, counts by its bytes."""
     try:
         return _parse(Path(path).read_bytes(), package)
     except OSError:
-        return Source("")
+        return ModuleSource("")
 
 
 @functools.lru_cache(1024)
-def _parse(content: bytes, package: str) -> Source:
+def _parse(content: bytes, package: str) -> ModuleSource:
     try:
         with warnings.catch_warnings(action="ignore"):  # importing the module has shown them, or will
             tree = ast.parse(content)
@@ -115,8 +115,10 @@ def _parse(content: bytes, package: str) -> Source:
             _remove_docstrings(tree)
         text = ast.unparse(tree)
     except (SyntaxError, ValueError, RecursionError):
-        return Source(checksum(content))
-    return Source(digest(text), imports, frozenset(map(bytecode_digest, nested_code(compiled))), "__file__" in text)
+        return ModuleSource(checksum(content))
+    return ModuleSource(
+        digest(text), imports, frozenset(map(bytecode_digest, nested_code(compiled))), "__file__" in text
+    )
 
 
 def _imports(node: ast.AST, package: str) -> Iterator[str]:

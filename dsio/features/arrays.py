@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import columnar
 from dsio.features.types import Array, Tensor
 
@@ -22,7 +22,7 @@ def cast_numbers(values: Numbers, dtype: str, rounding: bool) -> Numbers:
     if values.dtype == target or values.size == 0:
         return values.astype(target, copy=False)
     if values.dtype.kind not in "biuf" or (values.dtype.kind == "b") != (target.kind == "b"):
-        raise Misfit(f"{values.dtype.name} values are not {dtype}")
+        raise TypeMismatch(f"{values.dtype.name} values are not {dtype}")
     with np.errstate(all="ignore"):
         result = values.astype(target)
         if rounding and values.dtype.kind == target.kind == "f":
@@ -32,7 +32,7 @@ def cast_numbers(values: Numbers, dtype: str, rounding: bool) -> Numbers:
             if target.kind == "f":
                 kept |= values != values
     if not kept.all():
-        raise Misfit(f"{values[~kept].flat[0]} does not fit {dtype}")
+        raise TypeMismatch(f"{values[~kept].flat[0]} does not fit {dtype}")
     return result
 
 
@@ -40,7 +40,7 @@ def _fitted(value: Any, feature: Array | Tensor, rounding: bool) -> Numbers:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise Misfit(f"it is not an array: {error}") from None
+        raise TypeMismatch(f"it is not an array: {error}") from None
     if isinstance(value, list | tuple) and array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():
         array = _without_rounding(value, array, feature.dtype)
     if isinstance(feature, Array):
@@ -49,7 +49,7 @@ def _fitted(value: Any, feature: Array | Tensor, rounding: bool) -> Numbers:
         if array.ndim != feature.rank or any(
             want not in (None, got) for want, got in zip(feature.shape, array.shape, strict=True)
         ):
-            raise Misfit(f"its shape is {array.shape}, not {feature.shape}")
+            raise TypeMismatch(f"its shape is {array.shape}, not {feature.shape}")
     return cast_numbers(array, feature.dtype, rounding)
 
 
@@ -59,7 +59,7 @@ def _without_rounding(nested: Any, as_floats: Numbers, dtype: str) -> Numbers:
     if all(type(item) is int and 0 <= item < 2**64 for item in exact.flat):
         return exact.astype(np.uint64)
     if any(type(item) is int and item != float(item) for item in exact.flat):
-        raise Misfit(f"it holds an integer that does not fit {dtype}")
+        raise TypeMismatch(f"it holds an integer that does not fit {dtype}")
     return as_floats
 
 

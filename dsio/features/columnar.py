@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features.types import ClassLabel, Columns, Feature, List
 
 Ints: TypeAlias = npt.NDArray[Any]
@@ -56,7 +56,7 @@ def list_lengths(lists: pa.Array) -> Ints:
 
 def make_lists(lengths: Any, items: pa.Array, nulls: pa.Array | None = None, fixed: int = -1) -> pa.Array:
     if len(items) >= 2**31:
-        raise Misfit("the value has more than 2**31 items")
+        raise TypeMismatch("the value has more than 2**31 items")
     lists = pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), items, mask=nulls)
     if fixed < 0:
         return lists

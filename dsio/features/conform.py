@@ -1,13 +1,13 @@
-"""An Arrow column of one type as a column of another. A value that would change is a `Misfit`."""
+"""An Arrow column of one type as a column of another. A value that would change is a `TypeMismatch`."""
 
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import columnar, types
 from dsio.features.arrays import cast_numbers
 from dsio.features.decode import UNDECODED, decoder
-from dsio.features.encode import Failures, encode, find_misfits
+from dsio.features.encode import Failures, encode, find_mismatches
 from dsio.features.merge import family, is_number, same_storage
 from dsio.features.types import ClassLabel, Columns, Feature, File, List, Value
 
@@ -35,7 +35,7 @@ def conform(column: pa.Array, old: Feature, new: Feature) -> pa.Array:
             try:
                 return column.cast(types.arrow_type(new))
             except pa.ArrowException as error:
-                raise Misfit(f"it does not fit {new.dtype}: {error}") from None
+                raise TypeMismatch(f"it does not fit {new.dtype}: {error}") from None
         case ClassLabel(), Value() if family(new.dtype) == "string":
             return columnar.label_names(column, old).cast(types.arrow_type(new))
         case ClassLabel(), ClassLabel():
@@ -59,7 +59,7 @@ def conform_leniently(column: pa.Array, old: Feature, new: Feature) -> tuple[pa.
     """The column, with nulls in place of the values that do not fit, and why each does not."""
     try:
         return conform(column, old, new), {}
-    except Misfit:
-        failures = find_misfits(len(column), lambda start, stop: conform(column[start:stop], old, new))
+    except TypeMismatch:
+        failures = find_mismatches(len(column), lambda start, stop: conform(column[start:stop], old, new))
     rows = np.arange(len(column))
     return conform(column.take(pa.array(rows, mask=np.isin(rows, list(failures)))), old, new), failures

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from dsio.features import columnar, json_text, nanoseconds, types
 from dsio.features.arrays import decode_arrays
 from dsio.features.media import codecs
-from dsio.features.media.encoded import DISK, Encoded
+from dsio.features.media.encoded import DISK, StoredMedia
 from dsio.features.single_values import Getter, plain_getter, with_nulls
 from dsio.features.types import Array, Columns, Feature, File, Json, List, Tensor, Value
 from dsio.storage import Folder, Storage, urls
@@ -54,7 +54,7 @@ class MediaAccess:
                 value["path"] = self.located(value["path"])
         if not (self.decode and getattr(feature, "decode", False)):
             return values
-        files = [value and Encoded(feature, value["bytes"], value["path"], self.storage) for value in values]
+        files = [value and StoredMedia(feature, value["bytes"], value["path"], self.storage) for value in values]
         remote = 0 if isinstance(feature, types.Video) else sum(map(_is_remote, files))
         self.has_fetched |= remote > 0
         return list(in_threads(_decoded, files, _FILES_AHEAD) if remote > 1 else map(_decoded, files))
@@ -70,7 +70,7 @@ class MediaAccess:
                 path = self.located(path)
             if not is_decoded:
                 return {"bytes": data, "path": path}
-            file = Encoded(feature, data, path, self.storage)
+            file = StoredMedia(feature, data, path, self.storage)
             self.has_fetched |= _is_remote(file) and not isinstance(feature, types.Video)
             return _decoded(file)
 
@@ -80,11 +80,11 @@ class MediaAccess:
 UNDECODED = MediaAccess(DISK, decode=False)
 
 
-def _is_remote(file: Encoded | None) -> bool:
+def _is_remote(file: StoredMedia | None) -> bool:
     return file is not None and file.data is None and not urls.is_local(file.path or "")
 
 
-def _decoded(file: Encoded | None) -> Any:
+def _decoded(file: StoredMedia | None) -> Any:
     return None if file is None or (file.data is None and file.path is None) else codecs.decode(file)
 
 

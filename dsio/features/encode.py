@@ -1,4 +1,4 @@
-"""Python values into an Arrow column of a given type. A value that would change is a `Misfit`."""
+"""Python values into an Arrow column of a given type. A value that would change is a `TypeMismatch`."""
 
 import os
 import reprlib
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import columnar, json_text, nanoseconds, types
 from dsio.features.arrays import cast_numbers, encode_arrays
 from dsio.features.media import codecs
@@ -30,14 +30,14 @@ _ACCEPTED: dict[str, Any] = {
 }
 
 
-def _misfit(value: Any, feature: Feature) -> Misfit:
-    return Misfit(f"{reprlib.repr(value)} does not fit {types.describe(feature)}")
+def _mismatch(value: Any, feature: Feature) -> TypeMismatch:
+    return TypeMismatch(f"{reprlib.repr(value)} does not fit {types.describe(feature)}")
 
 
 def _require(values: Sequence[Any], feature: Feature, accepted: Any, refused: Any = ()) -> None:
     for kind in set(map(type, values)) - {type(None)}:
         if not issubclass(kind, accepted) or issubclass(kind, refused):
-            raise _misfit(next(value for value in values if type(value) is kind), feature)
+            raise _mismatch(next(value for value in values if type(value) is kind), feature)
 
 
 def _nulls(values: Sequence[Any]) -> pa.Array | None:
@@ -55,9 +55,9 @@ def _numbers(values: Sequence[Any], feature: Value, rounding: bool) -> pa.Array:
         try:
             exact = np.array(group, np.uint64 if issubclass(kind, int) and feature.dtype == "uint64" else None)
         except OverflowError:
-            raise _misfit(max(group, key=abs), feature) from None
+            raise _mismatch(max(group, key=abs), feature) from None
         if issubclass(kind, int) and exact.dtype.kind not in "iu":
-            raise _misfit(max(group, key=abs), feature)
+            raise _mismatch(max(group, key=abs), feature)
         result[at] = cast_numbers(exact, feature.dtype, rounding)
     return pa.array(result, mask=np.array([value is None for value in values]) if type(None) in kinds else None)
 
@@ -80,15 +80,15 @@ def _scalars(values: Sequence[Any], feature: Value, rounding: bool) -> pa.Array:
         coarse, rests = zip(*map(nanoseconds.split, values), strict=True) if values else ((), ())
         if any(rests):  # which Arrow's constructor would drop
             if getattr(kind, "unit", None) != "ns":
-                raise _misfit(next(value for value, rest in zip(values, rests, strict=True) if rest), feature)
+                raise _mismatch(next(value for value, rest in zip(values, rests, strict=True) if rest), feature)
             return pc.add_checked(_scalars(coarse, feature, rounding).view(pa.int64()), pa.array(rests)).view(kind)
         # Times and decimals: Arrow's checked cast refuses what its constructor would cut.
         own = pa.array(values, kind if getattr(kind, "unit", "") == "ns" and str not in map(type, values) else None)
         if pa.types.is_timestamp(own.type) and (not pa.types.is_timestamp(kind) or bool(own.type.tz) != bool(kind.tz)):
-            raise Misfit(f"a {own.type} does not fit {feature.dtype}")
+            raise TypeMismatch(f"a {own.type} does not fit {feature.dtype}")
         return own.cast(kind)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        raise Misfit(f"it does not fit {feature.dtype}: {error}") from None
+        raise TypeMismatch(f"it does not fit {feature.dtype}: {error}") from None
 
 
 def _labels(values: Sequence[Any], feature: ClassLabel) -> pa.Array:
@@ -96,7 +96,7 @@ def _labels(values: Sequence[Any], feature: ClassLabel) -> pa.Array:
     numbers = {name: number for number, name in enumerate(feature.names)}
     for value in values:
         if value is not None and not (value in numbers if isinstance(value, str) else -1 <= value < len(numbers)):
-            raise _misfit(value, feature)
+            raise _mismatch(value, feature)
     return pa.array([numbers.get(value, value) for value in values], pa.int64())
 
 
@@ -105,10 +105,10 @@ def _lists(values: Sequence[Any], feature: List, rounding: bool) -> pa.Array:
     present = [value for value in values if value is not None]
     for value in present:
         if getattr(value, "ndim", 1) == 0 or feature.length not in (-1, len(value)):
-            raise _misfit(value, feature)
+            raise _mismatch(value, feature)
     inner = feature.feature
     if isinstance(inner, dict | List) and max(map(len, present), default=0) * leaf_count(inner) > limits.VALUE_CELLS:
-        raise Misfit(f"its structs have more than {limits.VALUE_CELLS:,} fields in all, which is the limit")
+        raise TypeMismatch(f"its structs have more than {limits.VALUE_CELLS:,} fields in all, which is the limit")
     if isinstance(inner, Value) and is_number(inner.dtype) and present and all(_is_vector(value) for value in present):
         items = pa.array(np.concatenate([cast_numbers(value, inner.dtype, rounding) for value in present]))
     else:
@@ -125,7 +125,7 @@ def _structs(values: Sequence[Any], feature: dict[str, Feature], rounding: bool)
     _require(values, feature, Mapping)
     for name in set(chain.from_iterable(filter(None, values))) - feature.keys():
         if any(value and value.get(name) is not None for value in values):
-            raise Misfit(f"its key {name!r} is not in {types.describe(feature)}")
+            raise TypeMismatch(f"its key {name!r} is not in {types.describe(feature)}")
     fields = {
         name: encode([value.get(name) if value else None for value in values], inner, rounding)
         for name, inner in feature.items()
@@ -152,7 +152,7 @@ def encode(values: Sequence[Any], feature: Feature, rounding: bool = True) -> pa
     return _structs(values, feature, rounding)
 
 
-def find_misfits(count: int, attempt: Callable[[int, int], object]) -> Failures:
+def find_mismatches(count: int, attempt: Callable[[int, int], object]) -> Failures:
     """The rows on which `attempt(start, stop)` fails, found by halving."""
     failures: Failures = {}
     ranges = [(0, count)]
@@ -160,7 +160,7 @@ def find_misfits(count: int, attempt: Callable[[int, int], object]) -> Failures:
         start, stop = ranges.pop()
         try:
             attempt(start, stop)
-        except Misfit as error:
+        except TypeMismatch as error:
             if stop - start == 1:
                 failures[start] = str(error)
             elif stop > start:
@@ -173,6 +173,6 @@ def encode_leniently(values: Sequence[Any], feature: Feature) -> tuple[pa.Array,
     """The column, with nulls in place of the values that do not fit, and why each does not."""
     try:
         return encode(values, feature), {}
-    except Misfit:
-        failures = find_misfits(len(values), lambda start, stop: encode(values[start:stop], feature))
+    except TypeMismatch:
+        failures = find_mismatches(len(values), lambda start, stop: encode(values[start:stop], feature))
     return encode([None if row in failures else value for row, value in enumerate(values)], feature), failures

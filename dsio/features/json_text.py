@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsio import limits
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import nanoseconds
 
 _TAG = "$dsio"
@@ -37,7 +37,7 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
 
 def _plain(value: Any, depth: int) -> Any:
     if depth > limits.JSON_DEPTH:
-        raise Misfit(TOO_DEEP)
+        raise TypeMismatch(TOO_DEEP)
     match value:
         case None | str() | int() | float():
             return value
@@ -71,7 +71,7 @@ def _plain(value: Any, depth: int) -> Any:
             return _tagged("decimal", str(value))
         case os.PathLike():
             return os.fspath(value)
-    raise Misfit(f"a value of type {type(value).__name__} cannot be stored")
+    raise TypeMismatch(f"a value of type {type(value).__name__} cannot be stored")
 
 
 def is_unicode(text: str) -> bool:

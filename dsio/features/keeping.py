@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import types
 from dsio.features.encode import encode
 from dsio.features.merge import family
@@ -46,7 +46,7 @@ def with_fields_kept(values: Sequence[Any], found: Feature, old: Feature) -> Fea
 
 def _kept(values: Sequence[Any], found: Feature, old: Feature) -> Feature:
     if is_like(found, old):
-        with suppress(Misfit):
+        with suppress(TypeMismatch):
             encode(values, old, rounding=False)
             return old
     return with_fields_kept(values, found, old)

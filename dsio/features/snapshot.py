@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsio import limits
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import json_text
 from dsio.features.media import codecs
 from dsio.features.types import Feature, File, List
@@ -33,7 +33,7 @@ def snapshot(value: Any, feature: Feature | None = None, old: Feature | None = N
     if isinstance(value, str | bytes):
         return value, _ATOM_BYTES + len(value)
     if depth > limits.JSON_DEPTH:
-        raise Misfit(json_text.TOO_DEEP)
+        raise TypeMismatch(json_text.TOO_DEEP)
     if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)  # a torch tensor, say
         value = array[()] if array.ndim == 0 else array
@@ -44,7 +44,7 @@ def snapshot(value: Any, feature: Feature | None = None, old: Feature | None = N
         encoded = codecs.encode(value, kind)
         return encoded, _ATOM_BYTES + len(encoded.data or b"")
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-        raise Misfit("a masked array cannot be stored; fill it, or store its mask as a column")
+        raise TypeMismatch("a masked array cannot be stored; fill it, or store its mask as a column")
     if isinstance(value, np.ndarray) and (value.dtype.hasobject or value.dtype.kind == "U"):
         value = value.tolist()
     if isinstance(value, np.ndarray):

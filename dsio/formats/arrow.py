@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from dsio.features.hf import hf_schema
 from dsio.features.types import Columns
-from dsio.formats.arrow_runs import Layout, can_cut, cut, layout_of
+from dsio.formats.arrow_runs import BufferLayout, can_cut, cut, layout_of
 from dsio.formats.interface import BatchIndex, Format
-from dsio.formats.pieces import WHOLE_BELOW, Piece, Span, fetch, find
+from dsio.formats.pieces import WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.checksums import HashingUpload
-from dsio.storage.memory_cache import Cache
+from dsio.storage.memory_cache import LruCache
 from dsio.storage.shared_calls import SharedCalls
 
 _END_OF_STREAM = 8
@@ -30,15 +30,15 @@ _BYTES_A_ROW_BEFORE, _BYTES_A_ROW_AFTER = 8, 48  # a guess at the small columns 
 class _Outline(NamedTuple):
     """What is known of a batch without its large values."""
 
-    layouts: dict[str, Layout]
-    pieces: list[Piece]
+    layouts: dict[str, BufferLayout]
+    pieces: list[FetchedRange]
 
 
-_joints: SharedCalls[Piece] = SharedCalls(2**24)
-_outlines: Cache[_Outline] = Cache(2**25)
+_joints: SharedCalls[FetchedRange] = SharedCalls(2**24)
+_outlines: LruCache[_Outline] = LruCache(2**25)
 
 
-def _small_buffers(layout: Layout) -> Iterator[Span]:
+def _small_buffers(layout: BufferLayout) -> Iterator[Span]:
     yield from (it for it in layout.buffers if 0 < it[1] - it[0] <= _SMALL_BUFFER)
     for child in layout.children:
         yield from _small_buffers(child)
@@ -151,10 +151,10 @@ class ArrowReader:
             return None
         return self._cut(batch, names, runs)
 
-    def _piece(self, start: int, stop: int) -> Piece:
-        return Piece(start, memoryview(self._fetch(start, stop)))
+    def _piece(self, start: int, stop: int) -> FetchedRange:
+        return FetchedRange(start, memoryview(self._fetch(start, stop)))
 
-    def _joint(self, number: int) -> Future[Piece]:
+    def _joint(self, number: int) -> Future[FetchedRange]:
         """The end of one batch and the start of the next, where the header and the small columns lie."""
         rows = (self.index.rows[it] if 0 <= it < len(self.index.rows) else 0 for it in (number - 1, number))
         before, after = (count if count <= _MOST_ROWS_WITH_SMALL_COLUMNS else 0 for count in rows)
@@ -195,7 +195,7 @@ class ArrowReader:
                 break
             pieces += fetch(self._storage, self._file.url, lacking)
             lacking.clear()
-        kept += [Piece(span[0], memoryview(bytes(find(pieces, span) or b""))) for span in small]
+        kept += [FetchedRange(span[0], memoryview(bytes(find(pieces, span) or b""))) for span in small]
         return [pa.record_batch(columns, list(names)) for columns in arrays]
 
 

@@ -14,12 +14,12 @@ _NOWHERE = (0, 0)
 _WITH_OFFSETS = {pa.list_(pa.null()).id, pa.binary().id, pa.string().id}
 
 
-class Layout(NamedTuple):
+class BufferLayout(NamedTuple):
     """Where an array's own buffers lie, and its children's."""
 
     type: pa.DataType
     buffers: list[Span]
-    children: list["Layout"]
+    children: list["BufferLayout"]
 
 
 def can_cut(kind: pa.DataType) -> bool:
@@ -33,12 +33,12 @@ def _has_offsets(kind: pa.DataType) -> bool:
     return kind.id in _WITH_OFFSETS
 
 
-def layout_of(array: pa.Array, origin: int) -> Layout:
+def layout_of(array: pa.Array, origin: int) -> BufferLayout:
     """Of an array that was read from the file's image in memory, whose first byte would lie at the address `origin`."""
 
-    def take(kind: pa.DataType, spans: Iterator[Span]) -> Layout:
+    def take(kind: pa.DataType, spans: Iterator[Span]) -> BufferLayout:
         own = [next(spans) for _ in range(kind.num_buffers)]
-        return Layout(kind, own, [take(kind.field(number).type, spans) for number in range(kind.num_fields)])
+        return BufferLayout(kind, own, [take(kind.field(number).type, spans) for number in range(kind.num_fields)])
 
     buffers = array.buffers()
     return take(
@@ -59,7 +59,7 @@ def _bits(buffer: Span, start: int, stop: int, lookup: Lookup) -> Any:
     return np.packbits(np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[start % 8 :], bitorder="little")
 
 
-def cut(layout: Layout, start: int, stop: int, lookup: Lookup) -> pa.Array | None:
+def cut(layout: BufferLayout, start: int, stop: int, lookup: Lookup) -> pa.Array | None:
     """None while bytes are lacking. Each call asks `lookup` for all that it can tell that it needs."""
     kind, buffers, count = layout.type, layout.buffers, stop - start
     if not count or pa.types.is_null(kind):

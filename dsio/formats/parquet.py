@@ -15,10 +15,10 @@ from dsio.features.hf import hf_schema
 from dsio.features.types import MEDIA_TYPE, Columns, without_lengths
 from dsio.formats.interface import BatchIndex, Format
 from dsio.formats.parquet_pages import Page, PiecesAsFile, index_spans, pages_holding, pages_in
-from dsio.formats.pieces import WHOLE_BELOW, Piece, Span, fetch, find
+from dsio.formats.pieces import WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage
 from dsio.storage.checksums import HashingUpload
-from dsio.storage.memory_cache import Cache
+from dsio.storage.memory_cache import LruCache
 
 _LONGEST_STATISTIC = 4096
 _PAGE_BYTES, _PAGE_ROWS, _ROWS_AT_ONCE = 2**20, 20_000, 1024
@@ -143,7 +143,7 @@ class _Outline(NamedTuple):
     rest: pa.Table
 
 
-_outlines: Cache[_Outline] = Cache(2**25)
+_outlines: LruCache[_Outline] = LruCache(2**25)
 
 
 def _span_of(chunk: Any) -> Span:
@@ -177,7 +177,7 @@ class ParquetReader:
         with self._opened() as parquet:
             return parquet.read_row_group(batch, list(names), use_threads=False)
 
-    def _over(self, pieces: list[Piece], buffer_size: int = 0) -> Any:
+    def _over(self, pieces: list[FetchedRange], buffer_size: int = 0) -> Any:
         import pyarrow.parquet as pq
 
         file = PiecesAsFile(pieces, self._file.size)
@@ -222,7 +222,7 @@ class ParquetReader:
         pieces, path = fetch(self._storage, self._file.url, spans), self._footer.schema.column(leaf).path
         for run, some, span in zip(runs, chosen, spans, strict=True):
             data, first = memoryview(find(pieces, span) or b""), first_rows[some.start]
-            reader = self._over([Piece(pages[0].start, data)], buffer_size=len(data))
+            reader = self._over([FetchedRange(pages[0].start, data)], buffer_size=len(data))
             rows = next(reader.iter_batches(first_rows[some.stop] - first, [batch], [path], use_threads=False))
             yield rows.column(0).take(np.arange(run.start, run.stop) - first)  # a slice would hold on to all
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from dsio.formats.pieces import Piece, Span
+from dsio.formats.pieces import FetchedRange, Span
 
 # The numbers of fields, as in parquet.thrift.
 _ROW_GROUPS, _COLUMNS, _INDEX_OFFSET, _INDEX_LENGTH, _LOCATIONS = 4, 1, 4, 5, 1
@@ -92,7 +92,7 @@ def pages_holding(pages: Sequence[Page], rows: range) -> slice:
 class PiecesAsFile(io.RawIOBase):
     """For pyarrow, which reads a column from its start: pages that are placed there are taken for its first ones."""
 
-    def __init__(self, pieces: list[Piece], size: int) -> None:
+    def __init__(self, pieces: list[FetchedRange], size: int) -> None:
         self._pieces, self._size, self._position = pieces, size, 0
 
     def readable(self) -> bool:

@@ -11,14 +11,14 @@ CLOSE_ENOUGH = 2**15  # a gap that costs less than another request
 WHOLE_BELOW = 2**18  # a batch that is not worth reading in parts
 
 
-class Piece(NamedTuple):
+class FetchedRange(NamedTuple):
     """Bytes of the file, and where they start."""
 
     start: int
     data: memoryview
 
 
-def fetch(storage: Storage, url: str, spans: Iterable[Span], gap: int = CLOSE_ENOUGH) -> list[Piece]:
+def fetch(storage: Storage, url: str, spans: Iterable[Span], gap: int = CLOSE_ENOUGH) -> list[FetchedRange]:
     """Spans that lie closer than `gap` come as one piece."""
     merged: list[Span] = []
     for start, stop in sorted(spans):
@@ -27,10 +27,10 @@ def fetch(storage: Storage, url: str, spans: Iterable[Span], gap: int = CLOSE_EN
         else:
             merged.append((start, stop))
     fetched = storage.read_ranges([(url, *span) for span in merged])
-    return [Piece(span[0], memoryview(data)) for span, data in zip(merged, fetched, strict=True)]
+    return [FetchedRange(span[0], memoryview(data)) for span, data in zip(merged, fetched, strict=True)]
 
 
-def find(pieces: Iterable[Piece], span: Span) -> memoryview | None:
+def find(pieces: Iterable[FetchedRange], span: Span) -> memoryview | None:
     """None unless one piece holds all of it."""
     for start, data in pieces:
         if start <= span[0] and span[1] <= start + len(data):

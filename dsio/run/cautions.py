@@ -12,15 +12,15 @@ from dsio.sizes import counted
 from dsio.sources.feed import Recognised
 from dsio.sources.interface import Plan
 from dsio.storage import urls
-from dsio.storage.spilled import Spilled, as_spilled
+from dsio.storage.spilled import SpillableList, as_spilled
 from dsio.table import recipes
 from dsio.table.inputs import ERASED, read_inputs, url_of
-from dsio.table.records import Input, Intake
+from dsio.table.records import IngestRecord, Input
 from dsio.table.snapshot import Snapshot
 
 
 def about_skipped(
-    job: Job, base: Snapshot, known: Recognised, intakes: list[Intake], recorded: list[Spilled[Input]]
+    job: Job, base: Snapshot, known: Recognised, ingests: list[IngestRecord], recorded: list[SpillableList[Input]]
 ) -> list[str]:
     """Tell what an append leaves out because the dataset has it. `recorded` has the inputs of each intake."""
     warnings = []
@@ -36,9 +36,9 @@ def about_skipped(
                 "or convert everything again with --overwrite"
             )
     with_bad = [
-        (it.counts().rejected, inputs) for it, inputs in zip(intakes, recorded, strict=True) if it.rejected_files()
+        (it.counts().rejected, inputs) for it, inputs in zip(ingests, recorded, strict=True) if it.rejected_files()
     ]
-    skipped = known.recorded_urls.sorted() if with_bad else Spilled()
+    skipped = known.recorded_urls.sorted() if with_bad else SpillableList()
     if rejected := sum(count for count, inputs in with_bad if inputs.among(skipped, url_of)):
         warnings.append(
             f"{counted(rejected, 'sample')} of the skipped sources had been rejected, and an append does not try "
@@ -53,7 +53,7 @@ def about_overwrite(job: Job, base: Snapshot) -> list[str]:
     if job.feed.operation != "save" or job.feed.functions or job.feed.stored:
         return []
     with suppress(DatasetError):
-        if any(found.size for inputs in read_inputs(base.folder, base.intakes()) for found in inputs):
+        if any(found.size for inputs in read_inputs(base.folder, base.ingests()) for found in inputs):
             return [
                 "this ends the record of the source files that went in, so an append would take them in again. "
                 "To edit the rows and keep it, save the loaded dataset itself, with select, filters= or map="
@@ -75,7 +75,7 @@ def about_idle_flags(job: Job, features: Columns) -> list[str]:
     return warnings
 
 
-def about_missing_columns(job: Job, missing: Columns, taken: Spilled[Input]) -> list[str]:
+def about_missing_columns(job: Job, missing: Columns, taken: SpillableList[Input]) -> list[str]:
     """Warn of the dataset's columns that no new row has. Raises if that is because a class folder was given alone."""
     options = job.pipeline.options
     lacks_labels = isinstance(missing.get("label"), ClassLabel) and not (options.drop_labels or options.split)
@@ -89,7 +89,7 @@ def about_missing_columns(job: Job, missing: Columns, taken: Spilled[Input]) -> 
     return [f"the new rows have no {names}, which the dataset has; it is null there"] if missing else []
 
 
-def check_adds_changed_files(changed: Spilled[str], plan: Plan) -> None:
+def check_adds_changed_files(changed: SpillableList[str], plan: Plan) -> None:
     """Refuse `--if-changed add` for a file that gives no rows itself, such as a picture that a known manifest names."""
     if left_out := changed and changed.without(as_spilled(plan.inputs)):
         raise SourceError(
@@ -100,15 +100,15 @@ def check_adds_changed_files(changed: Spilled[str], plan: Plan) -> None:
 
 def check_label_numbers(job: Job, planned: Columns, stored: Columns) -> None:
     """Refuse the recipe's filter on a label's number, if this source numbers its classes unlike the dataset."""
-    offer = job.pipeline.offer
-    if not (offer.filter and "filters" in job.inherited):
+    pushdown = job.pipeline.pushdown
+    if not (pushdown.filter and "filters" in job.inherited):
         return
     for name, own in planned.items():
-        known = stored.get(offer.rename.get(name, name))
+        known = stored.get(pushdown.rename.get(name, name))
         if not (isinstance(own, ClassLabel) and isinstance(known, ClassLabel)):
             continue
         is_renumbered = any(new != old for new, old in zip(own.names, known.names, strict=False))
-        if is_renumbered and offer.filter.compares_with_number(name):
+        if is_renumbered and pushdown.filter.compares_with_number(name):
             raise OptionError(
                 f"the filter compares {name!r} with a number, and this source numbers its classes differently "
                 "from the dataset. Give --filter with the names of the classes"

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import msgspec
 
-from dsio.run.stage import Written
+from dsio.run.stage import WriteResult
 from dsio.sources import scratch
 from dsio.storage import FileInfo, Folder
 from dsio.table import layout
 from dsio.table.files import whole_groups
 
-R = TypeVar("R", bound=Written)
+R = TypeVar("R", bound=WriteResult)
 
 _STARTED, _PARTIAL = ".started", ".partial"
 

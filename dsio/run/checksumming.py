@@ -15,9 +15,9 @@ from dsio.run.stage import Attempt, Stage, Task
 from dsio.sources.contents import UNREAD, checksum_of_bytes, checksum_of_file
 from dsio.sources.files import SourceFile, SourceFiles, archive_of
 from dsio.sources.interface import Unit
-from dsio.sources.scratch import Made
+from dsio.sources.scratch import ScratchFiles
 from dsio.storage import Storage, urls
-from dsio.storage.spilled import Index, Spilled, pack, unpack
+from dsio.storage.spilled import Index, SpillableList, pack, unpack
 from dsio.table.inputs import url_of
 from dsio.table.media_rule import Action, MediaRule
 from dsio.table.records import Input
@@ -31,7 +31,7 @@ _FILES_A_TASK = 2**12
 class NotingFiles(SourceFiles):
     """Notes the checksums of the files that it reads into a column, so that those need not be read again."""
 
-    def __init__(self, options: Mapping[str, Any] | None, made: Made, scratch: Storage) -> None:
+    def __init__(self, options: Mapping[str, Any] | None, made: ScratchFiles, scratch: Storage) -> None:
         super().__init__(options, made, scratch)
         self.checksums: Checksums = {}
 
@@ -48,7 +48,7 @@ def _files_in(value: Any) -> Iterator[SourceFile]:
         yield value
     elif isinstance(value, msgspec.Struct):
         yield from _files_in(msgspec.structs.astuple(value))
-    elif isinstance(value, list | tuple | Spilled):
+    elif isinstance(value, list | tuple | SpillableList):
         for item in value:
             yield from (item,) if isinstance(item, SourceFile) else _files_in(item)
 
@@ -82,23 +82,25 @@ class Checksumming:
                 room -= file.size
         return found
 
-    def complete(self, runner: Runner, inputs: Spilled[Input], known: Spilled[tuple[str, str]]) -> Iterator[Input]:
+    def complete(
+        self, runner: Runner, inputs: SpillableList[Input], known: SpillableList[tuple[str, str]]
+    ) -> Iterator[Input]:
         """Yield the inputs with their checksums. Those that have none yet, and none among `known`, are read now."""
 
-        def with_checksums(inputs: Spilled[Input], pairs: Spilled[tuple[str, str]]) -> Iterator[Input]:
+        def with_checksums(inputs: SpillableList[Input], pairs: SpillableList[tuple[str, str]]) -> Iterator[Input]:
             for found, matches in Index(pairs, itemgetter(0)).matches(inputs, url_of):
                 checksum = found.checksum or min((text for _, text in matches), key=UNREAD.__eq__, default="")
                 checksum = checksum or (UNREAD if self.only_points_to(found.url) else "")
                 yield msgspec.structs.replace(found, checksum=checksum)
 
-        so_far = Spilled.of(with_checksums(inputs, known), Input)
+        so_far = SpillableList.of(with_checksums(inputs, known), Input)
         lacking = so_far.where(lambda found: not found.checksum and found.url.startswith("/") and found.size >= 0)
         packed = runner.complete(_ChecksumFiles(), list(_tasks(lacking)))
-        late = Spilled.of((pair for data in packed for pair in unpack(data, Checksums).items()), tuple[str, str])
+        late = SpillableList.of((pair for data in packed for pair in unpack(data, Checksums).items()), tuple[str, str])
         return with_checksums(so_far, late) if late else iter(so_far)
 
 
-def _tasks(files: Spilled[Input]) -> Iterator[Task[Spilled[Input]]]:
+def _tasks(files: SpillableList[Input]) -> Iterator[Task[SpillableList[Input]]]:
     start = weight = 0
     for stop, file in enumerate(files, 1):
         weight += file.size
@@ -107,13 +109,13 @@ def _tasks(files: Spilled[Input]) -> Iterator[Task[Spilled[Input]]]:
             start, weight = stop, 0
 
 
-class _ChecksumFiles(Stage[Spilled[Input], bytes]):
+class _ChecksumFiles(Stage[SpillableList[Input], bytes]):
     """A file that has changed since it was listed gets no checksum, because its rows came from other bytes."""
 
     phase = "taking checksums of the source"
     needs_pandas = False
 
-    def __call__(self, task: Task[Spilled[Input]], attempt: Attempt) -> bytes:
+    def __call__(self, task: Task[SpillableList[Input]], attempt: Attempt) -> bytes:
         found = {}
         for file in task.work:
             attempt.check_stop()

@@ -18,22 +18,22 @@ from dsio.features.types import Columns
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.checksumming import Checksumming, Checksums, NotingFiles
 from dsio.run.crashes import CRASHED
-from dsio.run.exchange.spreading import Spread, Spreader, Spreading
+from dsio.run.exchange.spreading import PartitionResult, PartitionSettings, PartitionWriter
 from dsio.run.ledger import Budget, Ledger
-from dsio.run.pipeline import Findings, Flow, Pipeline
-from dsio.run.progress import Pulse, Waiting
-from dsio.run.stage import Attempt, Resources, Stage, Task, Written
+from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary
+from dsio.run.progress import Heartbeat, SlowCall
+from dsio.run.stage import Attempt, Resources, Stage, Task, WriteResult
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFiles
-from dsio.sources.interface import Notes, Unit
+from dsio.sources.interface import ReadNotes, Unit
 from dsio.steps.interface import Step
 from dsio.steps.map import RAISED, Map
 from dsio.storage.parallel import read_ahead
 from dsio.storage.spilled import pack, unpack
 from dsio.table import layout
 from dsio.table.files import whole_groups, write_record
-from dsio.table.records import Counts, Fragment, Rejected, Rejection, StoredFile
-from dsio.table.writer import FragmentWriter, Target
+from dsio.table.records import Counts, Fragment, Rejection, RejectionFile, StoredFile
+from dsio.table.writer import FragmentWriter, WriteTarget
 
 
 class UnitWork(msgspec.Struct, frozen=True, gc=False):
@@ -47,7 +47,7 @@ class UnitWork(msgspec.Struct, frozen=True, gc=False):
     earlier_partial: str | None = None
 
 
-class Converted(Written, frozen=True, gc=False):
+class UnitResult(WriteResult, frozen=True, gc=False):
     """A unit's result."""
 
     counts: Counts
@@ -57,8 +57,8 @@ class Converted(Written, frozen=True, gc=False):
     unseen: dict[str, str]
     input_rows: list[bytes]  # packed, since the driver keeps it; empty where it is not known
     map_raised: bool = False
-    spread: Spread | None = None  # where its rows are still to be arranged
-    claims: bytes = b""  # see `Notes`
+    spread: PartitionResult | None = None  # where its rows are still to be arranged
+    claims: bytes = b""  # see `ReadNotes`
     checksums: bytes = b""  # of its source files, by URL; packed, since the driver keeps it
 
     def rows_by_input(self) -> Iterator[tuple[str, int]]:
@@ -73,17 +73,17 @@ class Converted(Written, frozen=True, gc=False):
         hashes = [it.file for it in self.spread.hashes] if self.spread else []
         return [self.rejected, *hashes] if self.rejected else hashes
 
-    def shared(self) -> "Converted":
-        return msgspec.structs.replace(Written.shared(self), features=sys.intern(self.features))
+    def shared(self) -> "UnitResult":
+        return msgspec.structs.replace(WriteResult.shared(self), features=sys.intern(self.features))
 
     def is_final(self) -> bool:
         return not self.map_raised
 
-    def pulse(self) -> Pulse:
-        return Written.pulse(self)._replace(rejected=self.counts.rejected)
+    def heartbeat(self) -> Heartbeat:
+        return WriteResult.heartbeat(self)._replace(rejected=self.counts.rejected)
 
 
-class Partial(Written, frozen=True, gc=False):
+class PartialResult(WriteResult, frozen=True, gc=False):
     """The finished shards of a unit that is still running, which account for the first `samples` that it read."""
 
     samples: int = 0
@@ -104,20 +104,20 @@ def _cpus(steps: list[Step]) -> float:
 
 
 @dataclass(kw_only=True)
-class Convert(Stage[UnitWork, Converted]):
+class Convert(Stage[UnitWork, UnitResult]):
     """`features` is the schema that each unit starts from, and `labels` the numbers that labels have already."""
 
     phase = "converting"
-    checkpoint_type = Converted
+    checkpoint_type = UnitResult
 
     pipeline: Pipeline
-    findings: Findings
-    target: Target
+    plan_summary: PlanSummary
+    target: WriteTarget
     features: str
     labels: Columns
     dataset_columns: list[str]  # of the rows that stay
     budget: Budget
-    spreading: Spreading | None
+    spreading: PartitionSettings | None
     bytes_worth_processes: float
     is_one_pass: bool
     needs_pandas: bool
@@ -134,88 +134,88 @@ class Convert(Stage[UnitWork, Converted]):
     def setup(self) -> None:
         self.pipeline.setup()
 
-    def __call__(self, task: Task[UnitWork], attempt: Attempt) -> Converted:
+    def __call__(self, task: Task[UnitWork], attempt: Attempt) -> UnitResult:
         partial = self._resumed(task, attempt)
         while (result := _Pass(self, task, attempt, partial).run()) is None:
             attempt.is_retry = True
-            partial = Partial([], [], careful=True)
+            partial = PartialResult([], [], careful=True)
         return result
 
-    def _resumed(self, task: Task[UnitWork], attempt: Attempt) -> Partial:
-        output = attempt.site.output
+    def _resumed(self, task: Task[UnitWork], attempt: Attempt) -> PartialResult:
+        output = attempt.env.output
         own = Checkpoints.partial_name(task.checkpoint) if attempt.is_retry else None
         for name in filter(None, (own, task.work.earlier_partial)):
             with suppress(ValueError):
-                partial = msgspec.json.decode(output.read_if_present(name) or b"", type=Partial)
+                partial = msgspec.json.decode(output.read_if_present(name) or b"", type=PartialResult)
                 if all(whole_groups(output, [(partial.fragments, [])])):
                     return partial
-        return Partial([], [])
+        return PartialResult([], [])
 
 
 class _Pass:
     """One reading of a unit. The samples that `partial` accounts for are read again, but take no step."""
 
-    def __init__(self, stage: Convert, task: Task[UnitWork], attempt: Attempt, partial: Partial) -> None:
+    def __init__(self, stage: Convert, task: Task[UnitWork], attempt: Attempt, partial: PartialResult) -> None:
         self._work, self._partial, self._dataset_columns = task.work, partial, stage.dataset_columns
         self._partial_name = Checkpoints.partial_name(task.checkpoint)
-        self._target = replace(stage.target, folder=attempt.site.output)
+        self._target = replace(stage.target, folder=attempt.env.output)
         self._ledger = Ledger(self._work.allowed, stage.budget)
-        self._notes = Notes(attempt.check_stop, self._ledger.has_room)
-        self._flow = Flow(
+        self._notes = ReadNotes(attempt.check_stop, self._ledger.has_room)
+        self._flow = PipelineRun(
             stage.pipeline,
             stage.pipeline.reading(
-                attempt.site.source,
+                attempt.env.source,
                 self._notes,
-                stage.findings,
-                scratch=attempt.site.output.storage,
+                stage.plan_summary,
+                scratch=attempt.env.output.storage,
                 careful=partial.careful,
                 checks_shards=True,
                 files_type=NotingFiles if stage.checksumming else SourceFiles,
             ),
             self._ledger,
-            stage.findings,
+            stage.plan_summary,
             output=schema.loads(partial.stored_features[-1] if partial.fragments else stage.features),
             labels=stage.labels,
             folder=self._target.folder,
             format=self._target.format,
         )
         self._checksumming = stage.checksumming
-        if stage.checksumming and stage.pipeline.offer.filter and not partial.samples:
+        if stage.checksumming and stage.pipeline.pushdown.filter and not partial.samples:
             self._flow.used_media = set()
         self._writer = FragmentWriter(
             self._target,
             self._work.unit.split,
             self._work.number,
             unit=self._work.id,
-            sizes=self._flow.scope.sizes,
+            sizes=self._flow.context.sizes,
             first_part=len(partial.fragments),
             after_full=self._note_progress,
         )
-        self._spreader = stage.spreading and Spreader(
-            stage.spreading, self._target, self._work.unit.split, self._work.number, self._flow.scope
+        self._spreader = stage.spreading and PartitionWriter(
+            stage.spreading, self._target, self._work.unit.split, self._work.number, self._flow.context
         )
         self._unfinished: deque[Ints | range] = deque()  # the positions of the rows that are in no finished shard
         self._notes_progress = self._work.unit.is_repeatable and not self._spreader
         self._noted_fragments = 0
         self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
         self._trace = attempt.trace
-        self._flow.scope.is_traced = attempt.trace is not None
+        self._flow.context.is_traced = attempt.trace is not None
         self._reads_ahead = stage.keeps_workers and not (stage.is_one_pass or attempt.trace)
         self._position = partial.samples  # after the last row that is written
-        attempt.pulse = self._pulse
+        attempt.heartbeat = self._heartbeat
 
-    def _pulse(self) -> Pulse:
+    def _heartbeat(self) -> Heartbeat:
         counts = self._ledger.counts
-        call = self._flow.scope.call
-        waiting = call and Waiting(time.monotonic() - call.began, call.origin.name(call.id))
-        return Pulse(
-            counts.written, self._bytes + self._flow.scope.copied_bytes, counts.rejected, waiting, self._share_done()
+        call = self._flow.context.call
+        waiting = call and SlowCall(time.monotonic() - call.began, call.origin.name(call.id))
+        return Heartbeat(
+            counts.written, self._bytes + self._flow.context.copied_bytes, counts.rejected, waiting, self._share_done()
         )
 
     def _share_done(self) -> float | None:
         """Of the unit's samples, those that have been through the steps. None where their number cannot be told."""
         unit, read = self._work.unit, self._ledger.counts.read
-        done = max(self._position, self._flow.scope.reached)
+        done = max(self._position, self._flow.context.reached)
         if count := unit.sample_count():
             return done / count
         return (
@@ -224,7 +224,7 @@ class _Pass:
             else None
         )
 
-    def run(self) -> Converted | None:
+    def run(self) -> UnitResult | None:
         """None if the source has found that it must be read again, with care."""
         try:
             self._write_rows()
@@ -254,7 +254,7 @@ class _Pass:
             starts = None
             if batch.groups is not None:
                 starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]
-            if self._flow.scope.added or self._ledger.counts.added:  # a sample's rows may then lie in two shards
+            if self._flow.context.added or self._ledger.counts.added:  # a sample's rows may then lie in two shards
                 self._notes_progress = False
             if self._notes_progress:
                 assert batch.positions is not None
@@ -272,7 +272,7 @@ class _Pass:
             ledger.reject(position, rejection)
         ledger.counts.written = sum(fragment.rows for fragment in partial.fragments)
         ledger.counts.filtered = partial.samples - ledger.counts.written - ledger.counts.rejected
-        self._flow.scope.seen.update(partial.seen)
+        self._flow.context.seen.update(partial.seen)
         for batch in batches:
             done = min(len(batch), partial.samples - (ledger.counts.read - len(batch)))
             if done > 0:
@@ -293,8 +293,8 @@ class _Pass:
         if _map_raised(rejections):  # a rerun must try those samples again, so it may keep no shard after them
             self._notes_progress = False
             return
-        seen = frozenset(self._flow.scope.seen)
-        note = Partial(
+        seen = frozenset(self._flow.context.seen)
+        note = PartialResult(
             *self._written(), samples=samples, rejections=rejections, seen=seen, careful=self._partial.careful
         )
         write_record(self._target.folder, self._partial_name, note)
@@ -306,7 +306,7 @@ class _Pass:
         partial, writer = self._partial, self._writer
         return partial.fragments + writer.fragments, partial.stored_features + writer.stored_features
 
-    def _result(self) -> Converted:
+    def _result(self) -> UnitResult:
         ledger, counts = self._ledger, self._ledger.counts
         counts.ignored = self._notes.ignored
         counts.read += self._notes.skipped
@@ -315,12 +315,12 @@ class _Pass:
         rejected = None
         if ledger.rejections:
             name = f"{layout.REJECTED}/{self._target.new_attempt()}-{self._work.number}.json"
-            rejected = write_record(self._target.folder, name, Rejected([it for _, it in ledger.rejections]))
+            rejected = write_record(self._target.folder, name, RejectionFile([it for _, it in ledger.rejections]))
         is_exact = ledger.rows_by_input.total() == counts.written  # not so if a resumed part had dropped rows
-        return Converted(
+        return UnitResult(
             *self._written(),
             counts=counts,
-            features=self._work.own_features or schema.dumps(self._flow.scope.output),
+            features=self._work.own_features or schema.dumps(self._flow.context.output),
             rejected=rejected,
             warnings=self._notes.warnings,
             unseen=self._flow.unseen_columns(self._dataset_columns)

@@ -17,7 +17,7 @@ _PIECES = 64
 _MOST_IN_A_ROW = 5  # then it is not the samples
 
 
-class Piece(NamedTuple):
+class SampleRange(NamedTuple):
     """Samples, by their positions in a unit. `name` is the first one's."""
 
     start: int
@@ -30,13 +30,13 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Search:
+class CrashSearch:
     """What the crashes of one task have shown."""
 
-    suspect: Piece | None = None
-    guilty: frozenset[Piece] = frozenset()
+    suspect: SampleRange | None = None
+    guilty: frozenset[SampleRange] = frozenset()
 
-    def after_crash(self, piece: Piece | None) -> tuple["Search", bool]:
+    def after_crash(self, piece: SampleRange | None) -> tuple["CrashSearch", bool]:
         """The search for the next run, and whether it has come nearer its end."""
         if piece is None or self.suspect is None:
             return replace(self, suspect=piece), False
@@ -44,7 +44,7 @@ class Search:
             starts = {it.start for it in self.guilty}
             if starts.issuperset(range(piece.start - _MOST_IN_A_ROW + 1, piece.start)):
                 return self, False
-            return Search(None, self.guilty | {piece}), True
+            return CrashSearch(None, self.guilty | {piece}), True
         is_nearer = piece != self.suspect and self.suspect.start <= piece.start and piece.stop <= self.suspect.stop
         return replace(self, suspect=piece), is_nearer
 
@@ -54,11 +54,11 @@ def _cuts(start: int, stop: int) -> set[int]:
 
 
 @dataclass(frozen=True)
-class Trace:
+class CrashTrace:
     """A worker's side of a search. `tell` returns once the driver's side knows."""
 
-    search: Search
-    tell: Callable[[Piece | None], None]
+    search: CrashSearch
+    tell: Callable[[SampleRange | None], None]
 
     def follow(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The same rows in pieces, with the guilty ones marked. Each is done with before the next is asked for."""
@@ -72,7 +72,7 @@ class Trace:
                 yield rows.with_faults({0: fault}) if piece in self.search.guilty else rows
             self.tell(None)
 
-    def _pieces(self, batch: Batch) -> Iterator[tuple[Piece, Batch]]:
+    def _pieces(self, batch: Batch) -> Iterator[tuple[SampleRange, Batch]]:
         assert batch.positions is not None
         first = int(batch.positions[0])
         end = first + len(batch)
@@ -81,6 +81,6 @@ class Trace:
             cuts |= {cut for cut in _cuts(known.start, known.stop) if first < cut < end}
         for start, stop in pairwise(sorted(cuts)):
             yield (
-                Piece(start, stop, batch.origin.name(batch.ids[start - first])),
+                SampleRange(start, stop, batch.origin.name(batch.ids[start - first])),
                 batch.slice(start - first, stop - first),
             )

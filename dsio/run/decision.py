@@ -11,12 +11,12 @@ from dsio.sources.feed import Recognised
 from dsio.table import recipes
 from dsio.table.inputs import erased_url
 from dsio.table.recipes import Recipe
-from dsio.table.records import Intake
+from dsio.table.records import IngestRecord
 
 _NO_RECIPE = "--no-recipe appends with only the options that you give"
 
 
-class Dataset(Protocol):
+class DatasetFacts(Protocol):
     """What is known of the dataset in the output. Facts that are costly to find are asked for only when needed."""
 
     @property
@@ -32,7 +32,7 @@ class Dataset(Protocol):
         """Descriptions of the updates and deletes that its rows hold, newest first."""
 
     @property
-    def intakes(self) -> list[Intake]:
+    def ingests(self) -> list[IngestRecord]:
         """Raises `DamagedRecordsError` if they cannot be read."""
 
     def check_records(self) -> None:
@@ -41,7 +41,7 @@ class Dataset(Protocol):
     def damaged_shard(self) -> str | None:
         """Return the name of a shard that is missing or damaged."""
 
-    def damaged_intakes(self, positions: Sequence[int]) -> list[int]:
+    def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
         """Return those of these intakes that have a missing or damaged file."""
 
 
@@ -51,7 +51,7 @@ class ListedFiles(Protocol):
     def compared_with(self, positions: Sequence[int]) -> Recognised:
         """Find the files that these intakes have on record."""
 
-    def intakes_with(self, recorded_urls: Sequence[str]) -> list[int]:
+    def ingests_with(self, recorded_urls: Sequence[str]) -> list[int]:
         """Return the positions of the intakes that took in any of these files."""
 
     def label(self, url: str) -> str:
@@ -127,7 +127,7 @@ class Repair:
 Decision = Create | Overwrite | Append | Rerun | Repair
 
 
-def decide(dataset: Dataset | None, files: ListedFiles, command: Command) -> Decision:
+def decide(dataset: DatasetFacts | None, files: ListedFiles, command: Command) -> Decision:
     """Return what the command does, or raise its refusal."""
     if dataset is None:
         return Create()
@@ -144,7 +144,7 @@ def decide(dataset: Dataset | None, files: ListedFiles, command: Command) -> Dec
         raise DatasetError(f"{error}, and {why}. {error.way_out}") from None
 
 
-def _overwrite(dataset: Dataset, command: Command) -> Overwrite:
+def _overwrite(dataset: DatasetFacts, command: Command) -> Overwrite:
     is_in_place = bool(command.loaded_versions)
     if command.discard_edits or command.is_cache:
         return Overwrite(is_in_place)
@@ -168,13 +168,13 @@ def check_keeps_edits(name: str, edits: list[str], command: Command) -> None:
         )
 
 
-def _append(dataset: Dataset, files: ListedFiles, command: Command) -> Append | Repair:
+def _append(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Append | Repair:
     if command.follows_recipe:
         _check_follows_recipe(dataset, command)
     return _adding(dataset, files, command)
 
 
-def _check_follows_recipe(dataset: Dataset, command: Command) -> None:
+def _check_follows_recipe(dataset: DatasetFacts, command: Command) -> None:
     stored, own = dataset.recipe, command.recipe
     if "holdout" in stored and "holdout" in own:
         if not are_same_shares(stored["holdout"], own["holdout"]) or stored.get("holdout_by") != own.get("holdout_by"):
@@ -206,26 +206,26 @@ def _check_follows_recipe(dataset: Dataset, command: Command) -> None:
         raise DatasetError(f"another writer has changed the recipe of {dataset.name}; run the command again")
 
 
-def _can_convert_again(intake: Intake, command: Command) -> bool:
-    is_same_code = not recipes.changed_dependencies(intake.recipe, command.recipe)
-    return intake.job in command.job_ids and is_same_code and not intake.is_edited
+def _can_convert_again(ingest: IngestRecord, command: Command) -> bool:
+    is_same_code = not recipes.changed_dependencies(ingest.recipe, command.recipe)
+    return ingest.job in command.job_ids and is_same_code and not ingest.is_edited
 
 
-def _adding(dataset: Dataset, files: ListedFiles, command: Command) -> Append | Repair:
-    known = files.compared_with(range(len(dataset.intakes)))
+def _adding(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Append | Repair:
+    known = files.compared_with(range(len(dataset.ingests)))
     if known.changed and command.if_changed in ("refuse", "replace"):
         return _replacing(dataset, files, command, known)
     continuing = [*known.grown, *(known.changed if command.if_changed == "add" else ())]
-    return Append(known, files.intakes_with([record.url for _, record in continuing]) if continuing else ())
+    return Append(known, files.ingests_with([record.url for _, record in continuing]) if continuing else ())
 
 
-def _replacing(dataset: Dataset, files: ListedFiles, command: Command, known: Recognised) -> Repair:
-    positions = files.intakes_with([record.url for _, record in known.changed])
+def _replacing(dataset: DatasetFacts, files: ListedFiles, command: Command, known: Recognised) -> Repair:
+    positions = files.ingests_with([record.url for _, record in known.changed])
     obstacle = ""
     for position in positions:
-        if dataset.intakes[position].is_edited:
+        if dataset.ingests[position].is_edited:
             obstacle = "they were edited, or added to, since they went in"
-        elif not _can_convert_again(dataset.intakes[position], command):
+        elif not _can_convert_again(dataset.ingests[position], command):
             obstacle = "they went in from another source, or with other options"
         elif lacking := files.lacking_from(position):
             obstacle = f"they went in together with {lacking}, which the source no longer has"
@@ -244,37 +244,37 @@ def _replacing(dataset: Dataset, files: ListedFiles, command: Command, known: Re
     raise SourceError(f"{what}{others}. Give --if-changed replace to replace its rows, {ways}")
 
 
-def repair_for(dataset: Dataset, files: ListedFiles, command: Command) -> Repair | None:
+def repair_for(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Repair | None:
     """For an append that has nothing new, return the repair of an earlier append of the same job, if one is damaged."""
-    own = [position for position, intake in enumerate(dataset.intakes) if _can_convert_again(intake, command)]
-    for position in dataset.damaged_intakes(own) if own else ():
+    own = [position for position, ingest in enumerate(dataset.ingests) if _can_convert_again(ingest, command)]
+    for position in dataset.damaged_ingests(own) if own else ():
         if lacking := files.lacking_from(position):
             raise SourceError(f"{dataset.name} is damaged, and cannot be repaired without {lacking}")
         return Repair(position)
     return None
 
 
-def _rerun(dataset: Dataset, files: ListedFiles, command: Command) -> Decision:
-    intakes = dataset.intakes
-    position = next((position for position, intake in enumerate(intakes) if intake.job in command.job_ids), None)
+def _rerun(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Decision:
+    ingests = dataset.ingests
+    position = next((position for position, ingest in enumerate(ingests) if ingest.job in command.job_ids), None)
     if position is None:
         raise _another_job(dataset, command)
     dataset.check_records()
-    if changed := recipes.changed_dependencies(intakes[position].recipe, command.recipe):
+    if changed := recipes.changed_dependencies(ingests[position].recipe, command.recipe):
         if command.is_cache:
             return Overwrite()
         raise DatasetError(
             f"your code has changed since it made {dataset.name}: {', '.join(changed[:5])}. "
             "Give --overwrite to make all rows again, or --append to use the new code only on new sources"
         )
-    if intakes[position].is_edited:
+    if ingests[position].is_edited:
         if shard := dataset.damaged_shard():
             raise DatasetError(
                 f"{dataset.name}/{shard} is missing or damaged, and the rows have been edited since this job made "
                 "them. Give --overwrite --discard-edits to make them again, without the edits"
             )
         return _adding(dataset, files, command)
-    known = files.compared_with([other for other in range(len(intakes)) if other != position])
+    known = files.compared_with([other for other in range(len(ingests)) if other != position])
     if known.changed and command.if_changed in ("refuse", "replace"):
         return _replacing(dataset, files, command, known)
     if known.grown or (known.changed and command.if_changed == "add"):
@@ -282,8 +282,8 @@ def _rerun(dataset: Dataset, files: ListedFiles, command: Command) -> Decision:
     return Rerun(position, known)
 
 
-def _another_job(dataset: Dataset, command: Command) -> DatasetError:
-    first = dataset.intakes[0]
+def _another_job(dataset: DatasetFacts, command: Command) -> DatasetError:
+    first = dataset.ingests[0]
     differences = recipes.differences(dataset.recipe if first.recipe is None else first.recipe, command.recipe)
     how = "; ".join(differences[:5]) or "the source, the format or the code differs"
     return DatasetError(

@@ -14,10 +14,10 @@ from dsio.run.arranging.arranger import Arranged, Arranger
 from dsio.run.checksumming import Checksumming
 from dsio.run.convert import Convert
 from dsio.run.exchange.sorted_files import Sizing
-from dsio.run.exchange.spreading import Spreading
-from dsio.run.job import Job, Writing
+from dsio.run.exchange.spreading import PartitionSettings
+from dsio.run.job import Job, WriteSettings
 from dsio.run.losses import Losses, count_lost_rows
-from dsio.run.pipeline import Findings
+from dsio.run.pipeline import PlanSummary
 from dsio.run.placement import Placement
 from dsio.run.placer import Placer
 from dsio.run.reconcile import check_held_out_column
@@ -25,25 +25,25 @@ from dsio.run.rewrite import placeholder
 from dsio.run.runner import Runner
 from dsio.run.stage import DECODED_BYTES_WORTH_PROCESSES, Stage
 from dsio.run.units import Conversion, PlannedUnit, unit_ids
-from dsio.sources.cutting import Cutter
+from dsio.sources.cutting import UnitSplitter
 from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.interface import Tick
 from dsio.sources.scratch import Scratch
 from dsio.storage import urls
-from dsio.storage.spilled import Index, Spilled, as_spilled
+from dsio.storage.spilled import Index, SpillableList, as_spilled
 from dsio.table import layout, mapped_rows, versions
 from dsio.table.files import not_whole
 from dsio.table.inputs import url_of, urls_of, with_inputs
-from dsio.table.records import Fragment, Input, Intake, Shape, TakenUnit
+from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata, UnitRecord
 from dsio.table.transaction import Transaction
-from dsio.table.writer import Target
+from dsio.table.writer import WriteTarget
 
 
 def _labels(features: Columns) -> Columns:
     return {name: feature for name, feature in features.items() if isinstance(feature, ClassLabel)}
 
 
-class Draft:
+class ConversionPlan:
     """Making one plans the job. Nothing changes the dataset until its `transaction` is committed."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Draft:
         placer: Placer,
         placement: Placement,
         head: versions.Head,
-        writing: Writing,
+        writing: WriteSettings,
         *,
         format: str,
         run: str,
@@ -64,10 +64,10 @@ class Draft:
         self.placement, self._earlier = placement, placement.earlier
         self._own = self._earlier.own if self._earlier else None
         self._job_id = self._own.job if self._own else placer.job_id
-        self._cutter = Cutter(job.shard_size, self._own.unit_bytes if self._own else None, may_guess)
+        self._splitter = UnitSplitter(job.shard_size, self._own.unit_bytes if self._own else None, may_guess)
         self.plan, self.units = job.plan(
             placement.skip,
-            self._cutter,
+            self._splitter,
             tick,
             scratch,
             placer.folder.storage,
@@ -77,23 +77,23 @@ class Draft:
         )
         is_dict = job.feed.is_dict or bool(job.pipeline.arrangement.holdout)
         if kept := placement.kept:
-            is_dict = kept.version.shape.is_dict or not set(self.plan.splits) <= set(kept.version.splits)
-        self._target = Target(
-            placer.folder, format, is_dict, job.shard_size, run, kept.version.shape.apart if kept else []
+            is_dict = kept.version.metadata.is_dict or not set(self.plan.splits) <= set(kept.version.splits)
+        self._target = WriteTarget(
+            placer.folder, format, is_dict, job.shard_size, run, kept.version.metadata.sidecar_columns if kept else []
         )
         self._keeps_history = placement.operation == "rerun" and not writing.is_cache
-        self._checksums: Spilled[tuple[str, str]] = Spilled()
+        self._checksums: SpillableList[tuple[str, str]] = SpillableList()
 
     @cached_property
     def stage(self) -> Convert:
         job, worth_processes = self._job, Stage.bytes_worth_processes
         if job.feed.functions:  # nothing tells how much a generator will make
             worth_processes = -1
-        elif job.holds_the_lock:
+        elif job.is_gil_bound:
             worth_processes = DECODED_BYTES_WORTH_PROCESSES
         return Convert(
             pipeline=job.pipeline,
-            findings=Findings.of(self.plan),
+            plan_summary=PlanSummary.of(self.plan),
             target=self._target,
             features=self.placement.floor,
             labels=self._known_labels(),
@@ -113,18 +113,18 @@ class Draft:
         is_wanted = self._job.feed.files and not self._writing.is_cache
         return Checksumming(self._job.media, self._job.opens_media) if is_wanted else None
 
-    def _spreading(self) -> Spreading:
+    def _spreading(self) -> PartitionSettings:
         sizing = Sizing.of(sum(unit.weight for unit in self.units), self._job.shard_size)
         root = urls.common_folder(urls_of(self._inputs))
-        return Spreading(self._job.pipeline.arrangement, sizing, root, self._first_shard)
+        return PartitionSettings(self._job.pipeline.arrangement, sizing, root, self._first_shard)
 
     def arranged(self, runner: Runner, units: list[PlannedUnit], features: str) -> Arranged:
         """The units as they are, unless their rows are still to be deduped, held out or shuffled."""
         checksums = chain.from_iterable(unit.done.checksums_by_input() for unit in units)
-        self._checksums = Spilled.of(checksums, tuple[str, str])  # the arranged units no longer have them
+        self._checksums = SpillableList.of(checksums, tuple[str, str])  # the arranged units no longer have them
         if not (self.stage.spreading and any(unit.done.spread for unit in units)):
             return Arranged(units)
-        is_grouped = bool(self._job.pipeline.offer.keep_together)
+        is_grouped = bool(self._job.pipeline.pushdown.keep_together)
         arranger = Arranger(runner, self.stage.spreading, self._target, self.placement, features, is_grouped)
         return arranger.arrange(units, self.plan.splits)
 
@@ -132,16 +132,16 @@ class Draft:
         """Refuse rows with these types if a value of `--holdout-by` could then be in two splits."""
         pipeline = self._job.pipeline
         if column := pipeline.arrangement.holdout_by:
-            check_held_out_column(column, schema.loads(self.placement.floor), features, pipeline.offer.declared)
+            check_held_out_column(column, schema.loads(self.placement.floor), features, pipeline.pushdown.declared)
 
     def _planned_labels(self) -> Columns:
-        offer = self._job.pipeline.offer
-        if not offer.is_stored_as_read:
+        pushdown = self._job.pipeline.pushdown
+        if not pushdown.is_stored_as_read:
             return {}
-        return {offer.rename.get(name, name): feature for name, feature in _labels(self.plan.features).items()}
+        return {pushdown.rename.get(name, name): feature for name, feature in _labels(self.plan.features).items()}
 
     def _stored_labels(self) -> Columns:
-        return _labels(schema.loads(self._head.snapshot.version.shape.features)) if self._head.snapshot else {}
+        return _labels(schema.loads(self._head.snapshot.version.metadata.features)) if self._head.snapshot else {}
 
     def _known_labels(self) -> Columns:
         """Those of the dataset keep their numbers, and new ones follow in the plan's order."""
@@ -149,7 +149,7 @@ class Draft:
         return known | {name: merge(known.get(name, it), it) for name, it in self._planned_labels().items()}
 
     @cached_property
-    def taken(self) -> Spilled[Input]:
+    def taken(self) -> SpillableList[Input]:
         """The plan's inputs, in the feed's order."""
         planned = as_spilled(self.plan.inputs)
         if planned == urls_of(self._inputs):
@@ -174,11 +174,11 @@ class Draft:
 
     @cached_property
     def _ids(self) -> list[str]:
-        findings = Findings.of(self.plan)
-        ids = list(unit_ids(self._job_id, findings, self.units))
+        plan_summary = PlanSummary.of(self.plan)
+        ids = list(unit_ids(self._job_id, plan_summary, self.units))
         if self._own and not self._own.unit_bytes:
             recorded = {unit.id for unit in self._own.units}
-            former = unit_ids(self._job_id, findings, self.units, with_labels=True)
+            former = unit_ids(self._job_id, plan_summary, self.units, with_labels=True)
             ids = [old if old in recorded else new for old, new in zip(former, ids, strict=True)]
         return ids
 
@@ -223,14 +223,14 @@ class Draft:
         if self._earlier is None or not self._keeps_history:
             return Losses(base, limit)
         known, planned = self._recognised, set(self._ids)
-        later, counts = self._earlier.intakes[self._earlier.position + 1 :], self._earlier.own.counts()
+        later, counts = self._earlier.ingests[self._earlier.position + 1 :], self._earlier.own.counts()
         return Losses(
             base,
             limit,
             noun=self._job.feed.input_noun,
             gone=() if self._job.feed.stored else self._earlier.gone,  # a stored dataset is never half there
             changed=present_urls(known.changed),
-            has_later_duplicates=any(intake.deduped and intake.deduped.dropped for intake in later),
+            has_later_duplicates=any(ingest.deduped and ingest.deduped.dropped for ingest in later),
             used_every_file=not (counts.filtered or counts.rejected),
             at_most=sum(unit.counts.written for unit in self._earlier.own.units if unit.id not in planned),
         )
@@ -251,7 +251,7 @@ class Draft:
             if not (losses.is_certain and self._is_explained and lost == losses.certain):
                 old = [it for fragments in self._earlier.own_fragments().values() for it in fragments]
                 new = [it for unit in units for it in unit.done.fragments]
-                lost = max(lost, count_lost_rows(runner, old, losses.base.version.shape.features, new, features))
+                lost = max(lost, count_lost_rows(runner, old, losses.base.version.metadata.features, new, features))
         losses.check(lost)
         if (
             self.placement.carried
@@ -278,7 +278,7 @@ class Draft:
 
     @property
     def has_guessed_cuts(self) -> bool:
-        return self._cutter.has_guessed
+        return self._splitter.has_guessed
 
     @property
     def sole_job(self) -> str:
@@ -288,7 +288,7 @@ class Draft:
         """Each input with the rows that it gave."""
         is_counted = self._own or all(unit.done.input_rows or not unit.done.counts.written for unit in units)
         pairs = chain.from_iterable(unit.done.rows_by_input() for unit in units) if is_counted else ()
-        rows = Index(Spilled.of(pairs, tuple[str, int]), itemgetter(0)).matches(self.taken, url_of)
+        rows = Index(SpillableList.of(pairs, tuple[str, int]), itemgetter(0)).matches(self.taken, url_of)
         same = Index(self._recognised.same, itemgetter(0))
         for (found, counts), records in same.matches(rows, lambda pair: pair[0].url):
             count = sum(map(itemgetter(1), counts)) if counts else None
@@ -298,7 +298,7 @@ class Draft:
                 yield Input(found.url, found.size, found.stamp, found.root, count)
 
     def _records_with_checksums(self, runner: Runner, units: list[PlannedUnit]) -> Iterator[Input]:
-        records = Spilled.of(self._records(units), Input)
+        records = SpillableList.of(self._records(units), Input)
         if self._writing.is_cache:
             return iter(records)
         more = self._job.feed.describe(records.where(lambda record: not record.checksum))
@@ -308,14 +308,14 @@ class Draft:
             for it in complete
         )
 
-    def _intake(self, runner: Runner, arranged: Arranged) -> Intake:
+    def _ingest(self, runner: Runner, arranged: Arranged) -> IngestRecord:
         units = arranged.units
         schemas = {text: number for number, text in enumerate(dict.fromkeys(unit.done.features for unit in units))}
         taken = [
-            TakenUnit(unit.id, unit.split, it.counts, schemas[it.features], it.rejected, it.warnings, it.unseen)
+            UnitRecord(unit.id, unit.split, it.counts, schemas[it.features], it.rejected, it.warnings, it.unseen)
             for unit, it in ((unit, unit.done) for unit in units)
         ]
-        intake = Intake(
+        ingest = IngestRecord(
             job=self._job_id,
             sources=self._job.feed.names[:100],
             inputs=[],
@@ -323,7 +323,7 @@ class Draft:
             schemas=list(schemas),
             planned=self.plan.counts,
             first_shard=self._first_shard,
-            unit_bytes=max(1, self._cutter.target) if self._cutter.cuts_by_name else 0,
+            unit_bytes=max(1, self._splitter.target) if self._splitter.cuts_by_name else 0,
             deduped=arranged.deduped,
             recipe=self._job.recipe,
         )
@@ -333,18 +333,20 @@ class Draft:
             return self._target.new_attempt()
 
         return with_inputs(
-            intake, self._records_with_checksums(runner, units), len(self.taken), self._target.folder, begin
+            ingest, self._records_with_checksums(runner, units), len(self.taken), self._target.folder, begin
         )
 
     def transaction(
         self, conversion: Conversion, runner: Runner, arranged: Arranged, features: str
-    ) -> tuple[Transaction, Shape]:
+    ) -> tuple[Transaction, TableMetadata]:
         """With the units' results in it, and the rows that stay brought to their schema."""
         kept, earlier, units = self.placement.kept, self._earlier, arranged.units
-        info = self._job.feed.info | (kept.version.shape.info if kept else {})
-        updated, maps = (kept.version.shape.updated, kept.version.shape.maps) if kept else ({}, None)
+        info = self._job.feed.info | (kept.version.metadata.info if kept else {})
+        updated, maps = (kept.version.metadata.updated, kept.version.metadata.maps) if kept else ({}, None)
         target, recipe = self._target, self.placement.recipe
-        shape = Shape(target.format, features, target.is_dict, info, target.apart, updated, recipe, maps)
+        metadata = TableMetadata(
+            target.format, features, target.is_dict, info, target.sidecar_columns, updated, recipe, maps
+        )
         transaction = Transaction(self._target.folder, self._head)
         if kept is None:
             transaction.clear()
@@ -360,21 +362,23 @@ class Draft:
             else:
                 transaction.replace(split, before[split] + fragments + after[split])
             if not transaction.rows(split):
-                transaction.replace(split, [placeholder(runner, self._target, self._head.snapshot, split, shape)])
+                transaction.replace(split, [placeholder(runner, self._target, self._head.snapshot, split, metadata)])
         if earlier:
-            intakes = list(earlier.intakes)
+            ingests = list(earlier.ingests)
             on_record = [(unit.id, unit.counts, unit.rejected) for unit in earlier.own.units]
             found = [(unit.id, unit.done.counts, unit.done.rejected) for unit in units]
             if not self._is_source_unchanged or found != on_record or arranged.deduped:
-                intakes[earlier.position] = self._intake(runner, arranged)
-            transaction.replace_intakes(intakes)
+                ingests[earlier.position] = self._ingest(runner, arranged)
+            transaction.replace_ingests(ingests)
         elif kept is None or self.placement.carried:
-            transaction.replace_intakes([*self.placement.carried, self._intake(runner, arranged)])
+            transaction.replace_ingests([*self.placement.carried, self._ingest(runner, arranged)])
         elif units or self.plan.inputs:
-            transaction.record(self._intake(runner, arranged))
+            transaction.record(self._ingest(runner, arranged))
         if loaded := self.placement.loaded:
-            shape = mapped_rows.after_saving_in_place(shape, loaded, {split: transaction.rows(split) for split in own})
-        return transaction, shape
+            metadata = mapped_rows.after_saving_in_place(
+                metadata, loaded, {split: transaction.rows(split) for split in own}
+            )
+        return transaction, metadata
 
     def _others(
         self, conversion: Conversion, splits: list[str], features: str
@@ -385,7 +389,7 @@ class Draft:
         after = dict(before)
         if kept is None:
             return before, after
-        stored = kept.version.shape
+        stored = kept.version.metadata
         is_moved = self._target.shard_folder("any") != layout.shard_folder("any", stored.format, stored.is_dict)
         must_rewrite = is_moved or not same_storage(schema.loads(stored.features), schema.loads(features))
         if self._earlier is None and not must_rewrite:

@@ -10,10 +10,10 @@ from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.features.summary import summarise_row
 from dsio.run.job import Job
 from dsio.run.ledger import Ledger
-from dsio.run.pipeline import Findings, Flow
+from dsio.run.pipeline import PipelineRun, PlanSummary
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFiles
-from dsio.sources.interface import Notes, Plan, Unit
+from dsio.sources.interface import Plan, ReadNotes, Unit
 from dsio.steps.growth import media_bytes, media_columns
 from dsio.table.media import bare_paths
 from dsio.table.media_rule import Action
@@ -32,12 +32,12 @@ def _bytes_of(batch: Batch, files: SourceFiles | None) -> int:
     return sum(column.nbytes for column in batch.columns.values()) + int(named)
 
 
-def _after_the_steps(job: Job, findings: Findings, units: list[Unit]) -> int:
+def _after_the_steps(job: Job, plan_summary: PlanSummary, units: list[Unit]) -> int:
     """The first samples of a few units take all steps, and the rest are taken to grow or shrink as those do."""
     weighed = stored = 0.0
     for unit in units[:: 1 + (len(units) - 1) // _UNITS_TRIED]:
-        notes = Notes()
-        flow = Flow(job.pipeline, job.pipeline.reading(job.source, notes, findings), Ledger(), findings)
+        notes = ReadNotes()
+        flow = PipelineRun(job.pipeline, job.pipeline.reading(job.source, notes, plan_summary), Ledger(), plan_summary)
         for batch in islice(filter(len, flow.read(unit)), 1):
             tried = 0
             while tried < len(batch) and flow.ledger.counts.written < _ROWS_TRIED_IN_A_UNIT // 4:  # few may pass
@@ -46,14 +46,14 @@ def _after_the_steps(job: Job, findings: Findings, units: list[Unit]) -> int:
             if count := unit.sample_count():
                 weighed += unit.weight * tried / count
             else:
-                weighed += (notes.bytes_read or _bytes_of(batch, flow.scope.files)) * tried / len(batch)
+                weighed += (notes.bytes_read or _bytes_of(batch, flow.context.files)) * tried / len(batch)
     return int(sum(unit.weight for unit in units) * stored / max(1, weighed))
 
 
 def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Input]) -> tuple[dict[str, Any], list[str]]:
     """`inputs` are the plan's. Also returns warnings."""
-    ledger, notes, findings = Ledger(), Notes(), Findings.of(plan)
-    flow = Flow(job.pipeline, job.pipeline.reading(job.source, notes, findings), ledger, findings)
+    ledger, notes, plan_summary = Ledger(), ReadNotes(), PlanSummary.of(plan)
+    flow = PipelineRun(job.pipeline, job.pipeline.reading(job.source, notes, plan_summary), ledger, plan_summary)
     job.pipeline.setup()
 
     def first_batches(unit: Unit) -> Iterator[Batch]:
@@ -78,7 +78,7 @@ def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Inpu
             rows += [summarise_row(decoded(row), batch.features) for row in range(count)]
     expected = sum(unit.weight for unit in units)
     if job.changes_media and units:
-        expected = _after_the_steps(job, findings, units)
+        expected = _after_the_steps(job, plan_summary, units)
     elif notes.bytes_read:
         expected = expected * stored // notes.bytes_read
     else:
@@ -87,7 +87,7 @@ def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Inpu
         expected = max(stored, expected)
     described = {
         "units": {split: sum(unit.split == split for unit in units) for split in plan.splits},
-        "features": schema.Features(flow.scope.output).to_dict(),
+        "features": schema.Features(flow.context.output).to_dict(),
         "rows": rows,
         "expected_bytes": expected,
     }

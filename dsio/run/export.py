@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from dsio.errors import DatasetError, Misfit, OptionError, no_such_split
+from dsio.errors import DatasetError, OptionError, TypeMismatch, no_such_split
 from dsio.features import schema, types
 from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder
 from dsio.features.media.encoded import DISK
@@ -20,23 +20,23 @@ from dsio.formats.webdataset import END_OF_TAR, RECORD, Export, ExportedTar, Fie
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.engines import EngineChoice
 from dsio.run.export_keys import KeyPlan, SplitKeys
-from dsio.run.job import Writing
+from dsio.run.job import WriteSettings
 from dsio.run.ledger import Ledger
-from dsio.run.progress import Progress, Pulse
+from dsio.run.progress import Heartbeat, Progress
 from dsio.run.report import Report, sample_counts
 from dsio.run.rewrite import CheckShards
 from dsio.run.runner import Runner
-from dsio.run.stage import Attempt, Site, Stage, Task, Written
+from dsio.run.stage import Attempt, Stage, Task, WorkerEnv, WriteResult
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.files import SourceFiles
-from dsio.steps.interface import Scope
+from dsio.steps.interface import StepContext
 from dsio.steps.place_media import PlaceMedia
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest, uploading
 from dsio.table import layout, versions
 from dsio.table.files import check_inside
 from dsio.table.media_rule import MediaRule
-from dsio.table.opening import Opened, Split
+from dsio.table.opening import OpenedDataset, Split
 from dsio.table.records import Counts, StoredFile
 from dsio.table.rows import Rows, even_share, row_count
 from dsio.table.scan import checked_chunks
@@ -57,7 +57,7 @@ class TarWork(msgspec.Struct, frozen=True, gc=False):
     keys: KeyPlan
 
 
-class WrittenTar(Written, frozen=True, gc=False):
+class WrittenTar(WriteResult, frozen=True, gc=False):
     """A tar, and Energon's offsets of its samples."""
 
     tar: ExportedTar
@@ -67,8 +67,8 @@ class WrittenTar(Written, frozen=True, gc=False):
     def other_files(self) -> list[StoredFile]:
         return self.written
 
-    def pulse(self) -> Pulse:
-        return Pulse(self.tar.samples, self.tar.size)
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.tar.samples, self.tar.size)
 
 
 @dataclass
@@ -89,7 +89,7 @@ class WriteTars(Stage[TarWork, WrittenTar]):
         folder, features = self.splits[split].folder, rows.features
         assert folder
         files = SourceFiles(self.source.options, {}, DISK)
-        scope = Scope(files, lambda: None, {}, set(), trusted=("/", *urls.OBJECT_STORES, folder / ""))
+        context = StepContext(files, lambda: None, {}, set(), trusted=("/", *urls.OBJECT_STORES, folder / ""))
         media, origin = MediaAccess(files, folder), Origin.within(f"{folder}, {split}", "row", "")
         ledger, fields, decoder = Ledger(0), Fields(features), RowDecoder(features, UNDECODED)
 
@@ -103,7 +103,7 @@ class WriteTars(Stage[TarWork, WrittenTar]):
         embed = PlaceMedia(
             MediaRule("embed", folder.url), check=False, looks_up_beside_bytes=False, rejects_empty_files=False
         )
-        for batch in embed.run(batches(first), scope):
+        for batch in embed.run(batches(first), context):
             for row, fault in batch.faults.items():
                 raise DatasetError(f"{origin.name(batch.ids[row])} cannot be exported: {fault.reason}")
             row_at = decoder.by_row(batch.columns)
@@ -111,15 +111,15 @@ class WriteTars(Stage[TarWork, WrittenTar]):
                 spare_key, is_repeat = keys.spare_key(number), keys.is_repeat(number)
                 try:  # if some samples must save their keys, all do, since readers want the same fields in each
                     key, members = fields.sample(row_at(row), spare_key, is_repeat, keys.split_has_repeats)
-                except Misfit as error:
+                except TypeMismatch as error:
                     raise DatasetError(f"{origin.name(number)} cannot be exported: {error}") from None
                 yield sorted(members), list(tar_blocks(key, members))
 
     def __call__(self, task: Task[TarWork], attempt: Attempt) -> WrittenTar:
-        work, output = task.work, attempt.site.output
+        work, output = task.work, attempt.env.output
         rows = self.splits[work.split].rows.select(slice(work.start, work.stop))
         md5, offsets, field_sets = hashlib.md5(usedforsecurity=False), [0], list[list[str]]()
-        attempt.pulse = lambda: Pulse(len(offsets) - 1, offsets[-1], share=len(offsets) / len(rows))
+        attempt.heartbeat = lambda: Heartbeat(len(offsets) - 1, offsets[-1], share=len(offsets) / len(rows))
         with uploading(output.storage, output / work.name, task.weight) as tar:
             for fields, blocks in self.samples(work.split, rows, work.start, work.keys, self.checks_shards):
                 attempt.check_stop()
@@ -188,7 +188,7 @@ def _files_of(export: Export) -> list[str]:
     return [*tars, *(f"{name}.idx" for name in tars), *_index_files(export)]
 
 
-def _make_room(output: Folder, job: str, writing: Writing) -> None:
+def _make_room(output: Folder, job: str, writing: WriteSettings) -> None:
     """Only an export's own files are ever removed."""
     names = output.files()
     runs = {str(layout.run_of(name))[:8] for name in names if name.startswith(layout.RUNS)}
@@ -207,7 +207,7 @@ def _make_room(output: Folder, job: str, writing: Writing) -> None:
         output.delete_all([RECORD])
 
 
-def _check_can_export(opened: Opened, folder: Folder, output: Folder) -> None:
+def _check_can_export(opened: OpenedDataset, folder: Folder, output: Folder) -> None:
     if urls.is_within(output.url, folder.url) or urls.is_within(folder.url, output.url):
         raise OptionError(f"the export {output} and the dataset {folder} must lie apart")
     for path, leaf in types.leaves(next(iter(opened.splits.values())).rows.features):
@@ -219,14 +219,14 @@ def _check_can_export(opened: Opened, folder: Folder, output: Folder) -> None:
 
 
 def export(
-    opened: Opened,
+    opened: OpenedDataset,
     folder: Folder,
     output: Folder,
     *,
     source: Storage,
     split: str | None,
     tar_size: int,
-    writing: Writing,
+    writing: WriteSettings,
     engine: EngineChoice,
     progress: Progress,
 ) -> Report:
@@ -243,7 +243,7 @@ def export(
     checkpoints = Checkpoints(output, job, "export")
     with ExitStack() as stack:
         runner = Runner(
-            checkpoints, lambda: Site(output, versions.claim(output), source, [], [], []), engine, stack, progress
+            checkpoints, lambda: WorkerEnv(output, versions.claim(output), source, [], [], []), engine, stack, progress
         )
         if not (writing.dry_run or stage.checks_shards):
             runner.complete(CheckShards(), CheckShards.tasks(list(splits.values())))

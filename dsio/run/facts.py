@@ -9,14 +9,14 @@ from dsio.errors import DatasetError
 from dsio.run.decision import (
     DamagedRecordsError,
 )
-from dsio.sources.feed import Comparison, Feed, Recognised
-from dsio.storage.spilled import Spilled
+from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
+from dsio.storage.spilled import SpillableList
 from dsio.table import recipes, versions
 from dsio.table.files import not_whole, whole_groups
 from dsio.table.inputs import ERASED, read_inputs, url_of, urls_of
 from dsio.table.lineage import edits_in
 from dsio.table.recipes import Recipe
-from dsio.table.records import Fragment, Input, Intake
+from dsio.table.records import Fragment, IngestRecord, Input
 from dsio.table.snapshot import Snapshot
 
 
@@ -45,15 +45,15 @@ class StoredDataset:
         return edits_in(self.folder, self.number)
 
     @cached_property
-    def intakes(self) -> list[Intake]:
+    def ingests(self) -> list[IngestRecord]:
         with self._reading_records():
-            return self.snapshot.intakes()
+            return self.snapshot.ingests()
 
     @cached_property
-    def inputs(self) -> list[Spilled[Input]]:
-        intakes = self.intakes
+    def inputs(self) -> list[SpillableList[Input]]:
+        ingests = self.ingests
         with self._reading_records():
-            return read_inputs(self.folder, intakes)
+            return read_inputs(self.folder, ingests)
 
     @cached_property
     def fragments(self) -> dict[str, list[Fragment]]:
@@ -67,19 +67,19 @@ class StoredDataset:
         shards = (part.shard for listed in self.fragments.values() for it in listed for part in it.parts())
         return min(not_whole(self.folder, shards), default=None)
 
-    def damaged_intakes(self, positions: Sequence[int]) -> list[int]:
+    def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
         by_unit = defaultdict(list)
         for fragment in (fragment for listed in self.fragments.values() for fragment in listed):
             by_unit[fragment.unit].append(fragment)
-        intakes = [self.intakes[position] for position in positions]
-        groups = [([it for unit in intake.units for it in by_unit[unit.id]], intake.files()) for intake in intakes]
+        ingests = [self.ingests[position] for position in positions]
+        groups = [([it for unit in ingest.units for it in by_unit[unit.id]], ingest.files()) for ingest in ingests]
         return [n for n, is_whole in zip(positions, whole_groups(self.folder, groups), strict=True) if not is_whole]
 
 
 class ListedInputs:
     """The feed's inputs, which `decide` has compared with a dataset's records."""
 
-    def __init__(self, feed: Feed, inputs: Spilled[Input], dataset: StoredDataset, is_cache: bool) -> None:
+    def __init__(self, feed: Feed, inputs: SpillableList[Input], dataset: StoredDataset, is_cache: bool) -> None:
         self._feed, self._inputs, self._dataset, self._is_cache = feed, inputs, dataset, is_cache
         self._own: dict[int, Recognised] = {}
 
@@ -91,24 +91,24 @@ class ListedInputs:
         if not self._inputs:
             return Recognised()
         every, wanted = self._dataset.inputs, set(positions)
-        recorded = Spilled.joined([every[position] for position in positions])
+        recorded = SpillableList.joined([every[position] for position in positions])
         if not recorded:
             return Recognised()
-        elsewhere = Spilled.joined([inputs for position, inputs in enumerate(every) if position not in wanted])
+        elsewhere = SpillableList.joined([inputs for position, inputs in enumerate(every) if position not in wanted])
         inputs = self._inputs.without(urls_of(elsewhere).without(urls_of(recorded)), url_of)
-        return self._feed.recognise(inputs, recorded, Comparison.APPEND)
+        return self._feed.recognise(inputs, recorded, ComparisonPurpose.APPEND)
 
     def compared_with_own(self, position: int) -> Recognised:
         if position not in self._own:
-            purpose = Comparison.CACHE if self._is_cache else Comparison.RERUN
+            purpose = ComparisonPurpose.CACHE if self._is_cache else ComparisonPurpose.RERUN
             self._own[position] = self._feed.recognise(self._inputs, self._dataset.inputs[position], purpose)
         return self._own[position]
 
-    def intakes_with(self, recorded_urls: Sequence[str]) -> list[int]:
-        wanted = Spilled.of(recorded_urls, str)
+    def ingests_with(self, recorded_urls: Sequence[str]) -> list[int]:
+        wanted = SpillableList.of(recorded_urls, str)
         return [position for position, inputs in enumerate(self._dataset.inputs) if inputs.among(wanted, url_of)]
 
-    def gone_from(self, position: int) -> Spilled[Input]:
+    def gone_from(self, position: int) -> SpillableList[Input]:
         """Return the records of an intake's files that the source no longer has, under any name."""
         recorded = self._dataset.inputs[position].where(lambda record: not record.url.startswith(ERASED))
         return recorded.without(self.compared_with_own(position).recorded_urls, url_of)

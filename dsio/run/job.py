@@ -7,14 +7,14 @@ from typing import Any
 from dsio.features.media.encoded import DISK
 from dsio.features.types import File
 from dsio.run.ledger import Budget
-from dsio.run.pipeline import Findings, Pipeline
-from dsio.sources.cutting import Cutter
+from dsio.run.pipeline import Pipeline, PlanSummary
+from dsio.sources.cutting import UnitSplitter
 from dsio.sources.feed import Feed
-from dsio.sources.interface import Notes, Plan, Request, Tick, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadNotes, Tick, Unit
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 from dsio.table.media_rule import MediaRule
 from dsio.table.recipes import DEPENDENCIES, Recipe
 from dsio.table.rows import Rows
@@ -31,7 +31,7 @@ class Job:
     opens_media: bool  # a step decodes media, whether or not it is stored
     transcodes: tuple[type[File], ...]
     changes_media: bool  # so that the source's size tells nothing of the output's
-    holds_the_lock: bool  # of the interpreter, so that only processes can share its work
+    is_gil_bound: bool  # of the interpreter, so that only processes can share its work
     functions: list[Any]  # all the user's code
     format: str | None  # by default the dataset's own, or Arrow for a new one
     shard_size: int
@@ -53,7 +53,7 @@ class Job:
     @property
     def may_need_pandas(self) -> bool:
         """pyarrow imports it where it can. Only a plain conversion of files is sure to do without."""
-        return self.feed.operation != "convert" or not self.is_pure or self.pipeline.offer.filter is not None
+        return self.feed.operation != "convert" or not self.is_pure or self.pipeline.pushdown.filter is not None
 
     def id(self, format: str) -> str:
         """Two runs are one job if they differ only in the engine, the budgets or the mode."""
@@ -68,8 +68,8 @@ class Job:
 
     def plan(
         self,
-        skip: Spilled[str],
-        cutter: Cutter,
+        skip: SpillableList[str],
+        splitter: UnitSplitter,
         tick: Tick,
         scratch: Scratch,
         output: Storage = DISK,
@@ -78,12 +78,12 @@ class Job:
         first_new_rows: Mapping[str, int] | None = None,
     ) -> tuple[Plan, list[Unit]]:
         """For what the feed has discovered, but for the inputs in `skip`. `output` reaches the scratch files."""
-        is_stream, findings = self.media.output is None, Findings(made=scratch.made)
-        request = Request(
+        is_stream, plan_summary = self.media.output is None, PlanSummary(made=scratch.made)
+        request = PlanRequest(
             files=self.feed.files,
             skip=skip,
-            reading=self.pipeline.reading(self.source, Notes(), findings, scratch=output, streaming=is_stream),
-            cutter=cutter,
+            reading=self.pipeline.reading(self.source, ReadNotes(), plan_summary, scratch=output, streaming=is_stream),
+            splitter=splitter,
             media=self.media,
             opens_media=self.opens_media,
             tick=tick,
@@ -95,9 +95,9 @@ class Job:
         )
         plan = self.feed.plan(request)
         self.pipeline.check_keeps_episodes(plan.features)
-        if row_filter := self.pipeline.offer.filter:
+        if row_filter := self.pipeline.pushdown.filter:
             row_filter.check_fields(
-                {name: it for name, it in plan.features.items() if name not in self.pipeline.offer.declared}
+                {name: it for name, it in plan.features.items() if name not in self.pipeline.pushdown.declared}
             )
         units = list(plan.units)
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
@@ -106,7 +106,7 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Writing:
+class WriteSettings:
     """How a job treats the dataset that is in its output already."""
 
     mode: str = "create"

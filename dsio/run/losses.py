@@ -154,7 +154,7 @@ class HashRows(Stage[tuple[Fragment, str], Ints]):
 
     def __call__(self, task: Task[tuple[Fragment, str]], attempt: Attempt) -> Ints:
         fragment, features = task.work[0], schema.loads(task.work[1])
-        rows = rows_of(attempt.site.output, [fragment], features)
+        rows = rows_of(attempt.env.output, [fragment], features)
         rows = rows.with_columns(name for name in self.names if name in features)
         hashes: list[int] = []
         try:

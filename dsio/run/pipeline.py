@@ -12,13 +12,13 @@ from dsio.features.types import Columns
 from dsio.run.exchange.arrangement import Arrangement
 from dsio.run.ledger import Ledger
 from dsio.sources.batch import Batch, Fault
-from dsio.sources.columns import ColumnBuilder, Offer
+from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFiles
-from dsio.sources.interface import Notes, Plan, Reading, SourceOptions, Unit
-from dsio.sources.scratch import Made
+from dsio.sources.interface import Plan, ReadContext, ReadNotes, SourceOptions, Unit
+from dsio.sources.scratch import ScratchFiles
 from dsio.steps.conform import Conform
 from dsio.steps.filter import Filter
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Step, StepContext
 from dsio.steps.map import Map
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.select import Select
@@ -30,19 +30,19 @@ _KEEP_EVERY_ROW = (Select, Conform, PlaceMedia)
 
 
 @dataclass(frozen=True)
-class Findings:
+class PlanSummary:
     """What every unit needs of the plan."""
 
     features: Columns = field(default_factory=dict)
     copied: frozenset[str] = frozenset()
     shared: Mapping[str, Any] = field(default_factory=dict)
-    made: Made = field(default_factory=dict)
+    made: ScratchFiles = field(default_factory=dict)
     trusted: tuple[str, ...] = ()
     first_new_rows: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
-    def of(plan: Plan) -> "Findings":
-        return Findings(plan.features, plan.copied, plan.shared, plan.made, plan.trusted, plan.first_new_rows)
+    def of(plan: Plan) -> "PlanSummary":
+        return PlanSummary(plan.features, plan.copied, plan.shared, plan.made, plan.trusted, plan.first_new_rows)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Pipeline:
     """How a source is read, and the steps that its rows then take."""
 
     options: SourceOptions
-    offer: Offer
+    pushdown: Pushdown
     steps: list[Step]
     looks_up_paths: bool = False
     arrangement: Arrangement = field(default_factory=Arrangement)
@@ -72,19 +72,19 @@ class Pipeline:
     def reading(
         self,
         source: Storage,
-        notes: Notes,
-        findings: Findings,
+        notes: ReadNotes,
+        plan_summary: PlanSummary,
         *,
         scratch: Storage = DISK,
         streaming: bool = False,
         careful: bool = False,
         checks_shards: bool = False,
         files_type: type[SourceFiles] = SourceFiles,
-    ) -> Reading:
+    ) -> ReadContext:
         """For one unit, or one stream, whose types widen as it goes."""
-        columns = ColumnBuilder(self.offer, dict(findings.features))
-        files = files_type(source.options, findings.made, scratch)
-        return Reading(self.options, files, columns, notes, findings.shared, streaming, careful, checks_shards)
+        columns = ColumnBuilder(self.pushdown, dict(plan_summary.features))
+        files = files_type(source.options, plan_summary.made, scratch)
+        return ReadContext(self.options, files, columns, notes, plan_summary.shared, streaming, careful, checks_shards)
 
     def check_keeps_episodes(self, columns: Collection[str]) -> None:
         """Raise if the source has these columns and is about to be torn apart. The job then starts again, grouped."""
@@ -99,19 +99,19 @@ class Pipeline:
 
         A hint that suggests another column shows a misspelt name, and that is always refused.
         """
-        offer, warnings = self.offer, []
-        named = {*offer.rename, *offer.rename.values(), *offer.declared}
+        pushdown, warnings = self.pushdown, []
+        named = {*pushdown.rename, *pushdown.rename.values(), *pushdown.declared}
         for name, hint in unseen.items():
-            if offer.filter and offer.filter.may_use(name):
-                hint = hint or ("; --probe adds that" if "_info." in name and not offer.probes else "")
+            if pushdown.filter and pushdown.filter.may_use(name):
+                hint = hint or ("; --probe adds that" if "_info." in name and not pushdown.probes else "")
                 raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
             if flag := self.arrangement.flag_naming(name):
                 raise OptionError(f"{flag} names {name!r}, which no row has{hint}")
-            if name in offer.segment:
+            if name in pushdown.segment:
                 raise OptionError(f"--segment names {name!r}, which no sample has{hint}")
-            if name in (offer.columns or ()):
+            if name in (pushdown.columns or ()):
                 raise OptionError(f"--columns names {name!r}, which no sample has{hint}")
-            flag = "--rename" if name in offer.rename else "--features"
+            flag = "--rename" if name in pushdown.rename else "--features"
             if hint.startswith("; did you mean") and not any(repr(other) in hint for other in named):
                 raise OptionError(f"{flag} names {name!r}, which no sample has{hint}")
             warnings.append(f"{flag} names {name!r}, which no sample has")
@@ -129,15 +129,15 @@ def _within_parquets_limit(batch: Batch) -> Batch:
     return batch.with_faults(dict.fromkeys(large, Fault("too large", reason)))
 
 
-class Flow:
+class PipelineRun:
     """One pass of rows through a pipeline. `output` is the schema that they start from and widen."""
 
     def __init__(
         self,
         pipeline: Pipeline,
-        reading: Reading,
+        reading: ReadContext,
         ledger: Ledger,
-        findings: Findings,
+        plan_summary: PlanSummary,
         *,
         output: Columns | None = None,
         labels: Columns | None = None,
@@ -145,28 +145,28 @@ class Flow:
         format: str = "arrow",
     ) -> None:
         self._pipeline, self.reading, self.ledger = pipeline, reading, ledger
-        self._format, self._first_new_rows = format, findings.first_new_rows
+        self._format, self._first_new_rows = format, plan_summary.first_new_rows
         self.used_media: set[str] | None = None  # if it is set, it gathers the files of the rows that pass the filter
         reading.columns.output |= output or {}
-        self.scope = Scope(
+        self.context = StepContext(
             files=reading.files,
             check_stop=reading.notes.check_stop,
             output=reading.columns.output,
             seen=reading.columns.seen,
             labels=labels or {},
-            shared_columns=frozenset(pipeline.offer.rename.get(name, name) for name in findings.copied),
+            shared_columns=frozenset(pipeline.pushdown.rename.get(name, name) for name in plan_summary.copied),
             folder=folder,
             warn=reading.notes.warn,
             looks_up_paths=pipeline.looks_up_paths,
-            trusted=findings.trusted,
+            trusted=plan_summary.trusted,
         )
 
     def read(self, unit: Unit) -> Iterator[Batch]:
         """The source's own batches, counted. They end early if it must start over."""
         for batch in unit.read(self.reading):
-            self.scope.check_stop()
+            self.context.check_stop()
             if self._pipeline.episode_column:
-                self._pipeline.check_keeps_episodes(self.scope.seen | batch.columns.keys())
+                self._pipeline.check_keeps_episodes(self.context.seen | batch.columns.keys())
             yield self.ledger.numbered(self._only_new(batch) if self._first_new_rows else batch)
 
     def _only_new(self, batch: Batch) -> Batch:
@@ -209,22 +209,22 @@ class Flow:
                 rows_in += len(batch)
                 yield batch
 
-        for batch in step.run(given(), self.scope):
+        for batch in step.run(given(), self.context):
             rows_out += len(batch)
             if rows_out > rows_in and not isinstance(step, Map):
                 raise OptionError(f"the step {type(step).__name__} gave more rows than it took")
             yield batch
         assert rows_in == rows_out or not isinstance(step, _KEEP_EVERY_ROW), step
         if isinstance(step, Map):
-            self.ledger.counts.added += self.scope.added
-            rows_in, self.scope.added = rows_in + self.scope.added, 0
+            self.ledger.counts.added += self.context.added
+            rows_in, self.context.added = rows_in + self.context.added, 0
         self.ledger.counts.filtered += rows_in - rows_out
 
     def unseen_columns(self, expected: Collection[str] = ()) -> dict[str, str]:
         """Those that the options name or that are `expected`, each with what may have been meant."""
-        offer, seen = self._pipeline.offer, self.scope.seen
-        missing = {*(offer.columns or ()), *offer.rename, *offer.declared, *offer.segment, *expected} - seen
-        if offer.filter:
-            missing |= (offer.filter.names | (self.scope.compared or set())) - self.scope.filtered_on
+        pushdown, seen = self._pipeline.pushdown, self.context.seen
+        missing = {*(pushdown.columns or ()), *pushdown.rename, *pushdown.declared, *pushdown.segment, *expected} - seen
+        if pushdown.filter:
+            missing |= (pushdown.filter.names | (self.context.compared or set())) - self.context.filtered_on
         fields = {path for path, _ in types.leaves(self.reading.columns.features)} if missing else set()
         return {name: _RENAMED if name in seen else did_you_mean(name, seen | fields) for name in sorted(missing)}

@@ -4,41 +4,41 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dsio.features import schema
-from dsio.run.convert import Converted
+from dsio.run.convert import UnitResult
 from dsio.sources.feed import Recognised
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 from dsio.table.files import whole_groups
 from dsio.table.recipes import Recipe
-from dsio.table.records import Fragment, Input, Intake, Shape
+from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata
 from dsio.table.rows import Rows
 from dsio.table.scan import rows_of
 from dsio.table.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierIngest:
     """The intake that a job made before and now makes again, among all that the dataset has."""
 
     snapshot: Snapshot
-    intakes: list[Intake]
-    inputs: list[Spilled[Input]]  # of each intake
+    ingests: list[IngestRecord]
+    inputs: list[SpillableList[Input]]  # of each intake
     position: int
     fragments: dict[str, list[Fragment]]  # of the whole dataset, by split
     known: Recognised  # the source's inputs, compared with the records of its own intake
-    gone: Spilled[Input]  # those records that no input matches
+    gone: SpillableList[Input]  # those records that no input matches
 
     @property
-    def own(self) -> Intake:
-        return self.intakes[self.position]
+    def own(self) -> IngestRecord:
+        return self.ingests[self.position]
 
     @property
-    def own_inputs(self) -> Spilled[Input]:
+    def own_inputs(self) -> SpillableList[Input]:
         return self.inputs[self.position]
 
     def around(self, split: str) -> tuple[list[Fragment], list[Fragment]]:
         """The other intakes' fragments that come before its own, and those after."""
         own = {unit.id for unit in self.own.units}
-        later = {unit.id for intake in self.intakes[self.position + 1 :] for unit in intake.units}
+        later = {unit.id for ingest in self.ingests[self.position + 1 :] for unit in ingest.units}
         others = [it for it in self.fragments.get(split, ()) if it.rows and it.unit not in own]
         return [it for it in others if it.unit not in later], [it for it in others if it.unit in later]
 
@@ -51,11 +51,11 @@ class Earlier:
                     by_unit[fragment.unit].append(fragment)
         return by_unit
 
-    def whole_results(self, wanted: set[str]) -> dict[str, Converted]:
+    def whole_results(self, wanted: set[str]) -> dict[str, UnitResult]:
         """Of its units with these ids, those whose files are whole, as if they had just been converted."""
-        fragments, stored = self.own_fragments(), self.snapshot.version.shape.features
+        fragments, stored = self.own_fragments(), self.snapshot.version.metadata.features
         results = {
-            unit.id: Converted(
+            unit.id: UnitResult(
                 fragments=fragments[unit.id],
                 stored_features=[stored] * len(fragments[unit.id]),
                 counts=unit.counts,
@@ -79,19 +79,19 @@ class Placement:
     operation: str
     recipe: Recipe  # that the dataset will have
     kept: Snapshot | None = None  # the dataset, where other intakes' rows stay in it
-    earlier: Earlier | None = None
-    skip: Spilled[str] = field(default_factory=Spilled)  # the inputs that other intakes have
-    carried: list[Intake] = field(default_factory=list)  # if any, they replace the records of the earlier intakes
+    earlier: EarlierIngest | None = None
+    skip: SpillableList[str] = field(default_factory=SpillableList)  # the inputs that other intakes have
+    carried: list[IngestRecord] = field(default_factory=list)  # if any, they replace the records of the earlier intakes
     first_new_rows: Mapping[str, int] = field(default_factory=dict)  # for the inputs that have grown
-    loaded: Shape | None = None  # for a save in place, that of the version which its rows came from
-    added_anew: Spilled[str] = field(default_factory=Spilled)  # changed inputs, whose rows must go in again
+    loaded: TableMetadata | None = None  # for a save in place, that of the version which its rows came from
+    added_anew: SpillableList[str] = field(default_factory=SpillableList)  # changed inputs, whose rows must go in again
     is_repair: bool = False  # it converts one intake again, and the command then goes on
     warnings: list[str] = field(default_factory=list)
 
     @property
     def floor(self) -> str:
         """The schema that the new rows must widen."""
-        return self.kept.version.shape.features if self.kept else "{}"
+        return self.kept.version.metadata.features if self.kept else "{}"
 
     def stored_rows(self) -> list[Rows]:
         """Open the rows that come before this job's own, one `Rows` for each split."""

@@ -22,24 +22,26 @@ from dsio.run.decision import (
     repair_for,
 )
 from dsio.run.facts import ListedInputs, StoredDataset
-from dsio.run.job import Job, Writing
-from dsio.run.placement import Earlier, Placement
+from dsio.run.job import Job, WriteSettings
+from dsio.run.placement import EarlierIngest, Placement
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.recognising import sample_stem
 from dsio.sources.tar import is_tar_name
 from dsio.storage import Folder, urls
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 from dsio.table import history, layout, recipes, versions
 from dsio.table.inputs import urls_of
 from dsio.table.lineage import edits_in
-from dsio.table.records import Counts, Input, Intake, TakenUnit
+from dsio.table.records import Counts, IngestRecord, Input, UnitRecord
 
 
 class Placer:
     """Gathers the facts that `decide` needs about one version, and turns its decision into a `Placement`."""
 
-    def __init__(self, job: Job, command: Command, inputs: Spilled[Input], folder: Folder, head: versions.Head) -> None:
+    def __init__(
+        self, job: Job, command: Command, inputs: SpillableList[Input], folder: Folder, head: versions.Head
+    ) -> None:
         self._job, self._command, self._head = job, command, head
         self.inputs, self.folder, self.job_id = inputs, folder, command.job_ids[0]
         self._own_recipe = {name: it for name, it in job.recipe.items() if name != recipes.DEPENDENCIES}
@@ -66,8 +68,8 @@ class Placer:
                 return self._overwrite(decision)
             case Repair(position):
                 wanted = self._files.compared_with_own(position)
-                own = present_urls(Spilled.joined([wanted.same, wanted.changed])), self._renamed(wanted)
-                skip = urls_of(self.inputs).without(Spilled.joined(own))
+                own = present_urls(SpillableList.joined([wanted.same, wanted.changed])), self._renamed(wanted)
+                skip = urls_of(self.inputs).without(SpillableList.joined(own))
                 return replace(self._rerun(position, skip), is_repair=True)
             case Rerun(None):
                 warning = f"{decision.damage}, so all rows are made again"
@@ -75,7 +77,7 @@ class Placer:
             case Rerun(int(position)):
                 own_files = self._files.compared_with_own(position)
                 copies = present_urls(own_files.moved).without(self._renamed(own_files))
-                placement = self._rerun(position, Spilled.joined([self._skipped(decision.known), copies]))
+                placement = self._rerun(position, SpillableList.joined([self._skipped(decision.known), copies]))
                 return replace(placement, warnings=self._about_gone(position + 1))
         return Placement(self._job.feed.operation, self._own_recipe)
 
@@ -92,16 +94,16 @@ class Placer:
             raise head.damage
         return self._placement(Create())
 
-    def _renamed(self, known: Recognised) -> Spilled[str]:
+    def _renamed(self, known: Recognised) -> SpillableList[str]:
         """Return the moved files that stand in for their records. The others are copies of listed files."""
         listed = present_urls(known.same)
         return present_urls(known.moved.without(listed, lambda match: match[1].url))
 
-    def _skipped(self, known: Recognised) -> Spilled[str]:
+    def _skipped(self, known: Recognised) -> SpillableList[str]:
         """Return the inputs to leave out. A changed file that is to be added needs the others of its sample too."""
         changed = present_urls(known.changed)
         if not changed or self._command.if_changed == "skip":
-            return Spilled.joined([known.urls, changed]) if changed else known.urls
+            return SpillableList.joined([known.urls, changed]) if changed else known.urls
         skipped = known.urls.without(changed.map(sample_stem, str), sample_stem)
         if any(url != record.url for url, record in known.changed):  # so the folder is taken for another one
             skipped = skipped.without(
@@ -112,7 +114,7 @@ class Placer:
     def _append(self, decision: Append) -> Placement:
         dataset, known = self._dataset, decision.known
         warnings = (
-            about_skipped(self._job, dataset.snapshot, known, dataset.intakes, dataset.inputs) if known.urls else []
+            about_skipped(self._job, dataset.snapshot, known, dataset.ingests, dataset.inputs) if known.urls else []
         )
         if known.changed:
             did = "skipped" if self._command.if_changed == "skip" else "added anew"
@@ -120,9 +122,9 @@ class Placer:
         if self._command.mode != "append":
             warning = "the rows were edited or added to since this job made them, so it only adds what is new"
             warnings = [warning, *warnings, *self._about_gone(0)]
-        intakes = [
-            msgspec.structs.replace(intake, is_edited=True) if position in decision.continued else intake
-            for position, intake in enumerate(dataset.intakes)
+        ingests = [
+            msgspec.structs.replace(ingest, is_edited=True) if position in decision.continued else ingest
+            for position, ingest in enumerate(dataset.ingests)
         ]
         return Placement(
             "append",
@@ -130,16 +132,16 @@ class Placer:
             kept=dataset.snapshot,
             skip=self._skipped(known),
             first_new_rows=known.first_new_rows,
-            added_anew=present_urls(known.changed) if self._command.if_changed == "add" else Spilled(),
-            carried=intakes if decision.continued else [],
+            added_anew=present_urls(known.changed) if self._command.if_changed == "add" else SpillableList(),
+            carried=ingests if decision.continued else [],
             warnings=warnings,
         )
 
     def _about_gone(self, start: int) -> list[str]:
         """Warn of the lost files of this job's intakes from `start` on, which a rerun leaves as they are."""
-        positions = range(start, len(self._dataset.intakes)) if self._job.feed.files else ()
-        own = [position for position in positions if self._dataset.intakes[position].job in self._command.job_ids]
-        gone = urls_of(Spilled.joined([self._files.gone_from(position) for position in own]))
+        positions = range(start, len(self._dataset.ingests)) if self._job.feed.files else ()
+        own = [position for position in positions if self._dataset.ingests[position].job in self._command.job_ids]
+        gone = urls_of(SpillableList.joined([self._files.gone_from(position) for position in own]))
         if not gone:
             return []
         return [
@@ -147,14 +149,16 @@ class Placer:
             "or edited stay all the same: dsio delete removes them, and --overwrite converts the source as it is now"
         ]
 
-    def _earlier(self, position: int) -> Earlier:
+    def _earlier(self, position: int) -> EarlierIngest:
         dataset, files = self._dataset, self._files
         known, gone = files.compared_with_own(position), files.gone_from(position)
-        return Earlier(dataset.snapshot, dataset.intakes, dataset.inputs, position, dataset.fragments, known, gone)
+        return EarlierIngest(
+            dataset.snapshot, dataset.ingests, dataset.inputs, position, dataset.fragments, known, gone
+        )
 
-    def _rerun(self, position: int, skip: Spilled[str]) -> Placement:
+    def _rerun(self, position: int, skip: SpillableList[str]) -> Placement:
         dataset = self._dataset
-        has_others = len(dataset.intakes) > 1
+        has_others = len(dataset.ingests) > 1
         return Placement(
             "rerun",
             dataset.recipe if has_others else self._own_recipe,
@@ -169,17 +173,17 @@ class Placer:
             number = max(self._command.loaded_versions) or base.number
             loaded = base if number == base.number else history.find(self.folder, number)
             recipe = recipes.after_save_in_place(recipes.recipe_of(loaded), self._own_recipe)
-            carried = list(map(_as_edited, loaded.intakes()))
-            return Placement("overwrite", recipe, carried=carried, loaded=loaded.version.shape)
+            carried = list(map(_as_edited, loaded.ingests()))
+            return Placement("overwrite", recipe, carried=carried, loaded=loaded.version.metadata)
         placement = Placement("overwrite", self._own_recipe, warnings=about_overwrite(self._job, base))
         if base.version.sole_job in self._command.job_ids and self._job.is_pure:
             with suppress(DatasetError):  # else its finished units are reused
-                if self._dataset.intakes[0].recipe is not None:  # dsio 0.1 stored some media wrongly
+                if self._dataset.ingests[0].recipe is not None:  # dsio 0.1 stored some media wrongly
                     return replace(placement, earlier=self._earlier(0))
         return placement
 
 
-def command_of(job: Job, writing: Writing, folder: Folder, job_ids: tuple[str, ...]) -> Command:
+def command_of(job: Job, writing: WriteSettings, folder: Folder, job_ids: tuple[str, ...]) -> Command:
     """Return what `decide` must know of a job."""
     own = [split for split in job.feed.stored if split.folder and _is_same(split.folder, folder)]
     return Command(
@@ -199,16 +203,16 @@ def _is_same(first: Folder, second: Folder) -> bool:
     return urls.is_within(first.url, second.url) and urls.is_within(second.url, first.url)
 
 
-def _as_edited(intake: Intake) -> Intake:
+def _as_edited(ingest: IngestRecord) -> IngestRecord:
     """The save counts the rows that it writes. Of these units, only the rejected samples remain to be counted."""
     units = [
-        TakenUnit(
+        UnitRecord(
             "", unit.split, Counts(read=unit.counts.rejected, rejected=unit.counts.rejected), rejected=unit.rejected
         )
-        for unit in intake.units
+        for unit in ingest.units
         if unit.rejected
     ]
-    deduped = intake.deduped.without_hashes() if intake.deduped else None
+    deduped = ingest.deduped.without_hashes() if ingest.deduped else None
     return msgspec.structs.replace(
-        intake, units=units, schemas=[schema.dumps({})], planned=Counts(), is_edited=True, deduped=deduped
+        ingest, units=units, schemas=[schema.dumps({})], planned=Counts(), is_edited=True, deduped=deduped
     )

@@ -19,20 +19,20 @@ def stall_seconds() -> float:
     return float(os.environ.get("DSIO_STALL_SECONDS", 30))
 
 
-class Waiting(NamedTuple):
+class SlowCall(NamedTuple):
     """For the map function to return."""
 
     seconds: float
     sample: str
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """What has been stored so far."""
 
     rows: int = 0
     bytes: int = 0
     rejected: int = 0
-    waiting: Waiting | None = None
+    waiting: SlowCall | None = None
     share: float | None = None  # of its task that is done, where that is known better than from `bytes`
 
 
@@ -44,7 +44,7 @@ class Progress:
 
     def tick(self, count: int) -> None: ...
 
-    def update(self, done: Pulse, fraction: float) -> None:
+    def update(self, done: Heartbeat, fraction: float) -> None:
         """While tasks run: what they have stored so far, and about how much of the work that is."""
 
     def warn(self, message: str) -> None: ...
@@ -55,17 +55,17 @@ class Meter:
 
     def __init__(self, progress: Progress, total: int) -> None:
         self._progress, self._total = progress, total
-        self._done, self._weight = Pulse(), 0
+        self._done, self._weight = Heartbeat(), 0
         self._patience = stall_seconds()
 
-    def finish(self, weight: int, stored: Pulse) -> None:
+    def finish(self, weight: int, stored: Heartbeat) -> None:
         self._done = _sum([self._done, stored])
         self._weight += max(1, weight)
         self._progress.update(self._done, self._weight / self._total)
 
-    def watch(self, running: list[tuple[int, Pulse]]) -> None:
+    def watch(self, running: list[tuple[int, Heartbeat]]) -> None:
         """Is shown the weight and the pulse of each task that runs."""
-        longest = max((pulse.waiting for _, pulse in running if pulse.waiting), default=None)
+        longest = max((heartbeat.waiting for _, heartbeat in running if heartbeat.waiting), default=None)
         if longest and longest.seconds >= self._patience:
             self._progress.warn(f"the map function has not returned for {longest.seconds:.0f} s on {longest.sample}")
             self._patience = 2 * longest.seconds  # or a function that is merely slow would fill the log
@@ -73,12 +73,14 @@ class Meter:
             min(0.9 * weight, it.bytes) if it.share is None else min(0.99, it.share) * weight for weight, it in running
         )
         self._progress.update(
-            _sum([self._done, *(pulse for _, pulse in running)]), (self._weight + begun) / self._total
+            _sum([self._done, *(heartbeat for _, heartbeat in running)]), (self._weight + begun) / self._total
         )
 
 
-def _sum(pulses: list[Pulse]) -> Pulse:
-    return Pulse(sum(it.rows for it in pulses), sum(it.bytes for it in pulses), sum(it.rejected for it in pulses))
+def _sum(heartbeats: list[Heartbeat]) -> Heartbeat:
+    return Heartbeat(
+        sum(it.rows for it in heartbeats), sum(it.bytes for it in heartbeats), sum(it.rejected for it in heartbeats)
+    )
 
 
 @contextmanager

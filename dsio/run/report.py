@@ -51,9 +51,9 @@ def split_sizes(snapshot: Snapshot) -> dict[str, dict[str, int]]:
 def storage_notes(version: Version) -> list[str]:
     """What a user should know about where the media and the columns lie."""
     notes = []
-    if apart := version.shape.apart:
+    if names := version.metadata.sidecar_columns:
         notes.append(
-            f"Column files hold {', '.join(apart)}; Hugging Face and other tools see that only after dsio compact."
+            f"Column files hold {', '.join(names)}; Hugging Face and other tools see that only after dsio compact."
         )
     if referenced := sum(manifest.referenced for manifest in version.manifests()):
         notes.append(
@@ -79,6 +79,8 @@ def closing_warnings(version: Version, of_units: list[dict[str, str]], declared:
         for topic, message in warnings.items() if len(by_topic) < _MOST_UNIT_WARNINGS else ():
             by_topic.setdefault(topic, message)
     yield from by_topic.values()
-    inferred = {name: feature for name, feature in schema.loads(version.shape.features).items() if name not in declared}
+    inferred = {
+        name: feature for name, feature in schema.loads(version.metadata.features).items() if name not in declared
+    }
     yield from about_json_columns(inferred)
     yield from (f"split {name!r} has no rows" for name, split in version.splits.items() if not split.rows)

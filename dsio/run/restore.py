@@ -10,8 +10,8 @@ from dsio.storage.checksums import digest
 from dsio.table import files, history, layout, settling, tags, versions
 from dsio.table.records import Fragment, Operation
 from dsio.table.snapshot import Snapshot
-from dsio.table.transaction import Ending, Lost, Transaction
-from dsio.table.writer import FragmentWriter, Target
+from dsio.table.transaction import CommitCleanup, CommitConflict, Transaction
+from dsio.table.writer import FragmentWriter, WriteTarget
 
 _COMMIT_ATTEMPTS = 30
 
@@ -24,7 +24,7 @@ def _live_shards(snapshot: Snapshot | None) -> set[str]:
         return set()
 
 
-def _copy(target: Target, fragment: Fragment) -> Fragment:
+def _copy(target: WriteTarget, fragment: Fragment) -> Fragment:
     """Under a new name: a writer that is still cleaning up may yet remove the old one."""
     folder, shard = target.folder, fragment.shard
     name = layout.with_attempt(shard.name, target.new_attempt())
@@ -44,12 +44,12 @@ def restore(folder: Folder, version: int | str) -> history.VersionInfo:
         head, wanted = settling.settled_head(folder), history.find(folder, version)
         if wanted.number == head.number:
             return history.describe(wanted, tags.read_all(folder))
-        shape, live = wanted.version.shape, _live_shards(head.snapshot)
-        target = Target(folder, shape.format, shape.is_dict, 0, checkpoints.run, shape.apart)
+        metadata, live = wanted.version.metadata, _live_shards(head.snapshot)
+        target = WriteTarget(folder, metadata.format, metadata.is_dict, 0, checkpoints.run, metadata.sidecar_columns)
         versions.claim(folder)
         checkpoints.start()
 
-        def revived(fragment: Fragment, target: Target = target, live: set[str] = live) -> Fragment:
+        def revived(fragment: Fragment, target: WriteTarget = target, live: set[str] = live) -> Fragment:
             return fragment if fragment.shard.name in live else _copy(target, fragment)
 
         transaction = Transaction(folder, head)
@@ -58,12 +58,14 @@ def restore(folder: Folder, version: int | str) -> history.VersionInfo:
             if split.rows:
                 transaction.replace(name, list(folder.overlapped(revived, wanted.fragments(name), 32)))
             else:
-                transaction.replace(name, [FragmentWriter(target, name, 0).write_empty(schema.loads(shape.features))])
-        transaction.replace_intakes(wanted.intakes())
+                transaction.replace(
+                    name, [FragmentWriter(target, name, 0).write_empty(schema.loads(metadata.features))]
+                )
+        transaction.replace_ingests(wanted.ingests())
         runs = [checkpoints.run, *checkpoints.earlier_runs(only_related=False)]
         operation = Operation("restore", options={"version": wanted.number})
-        made = transaction.commit(shape, operation, Ending(runs), wanted.version.sole_job)
-        if not isinstance(made, Lost):
+        made = transaction.commit(metadata, operation, CommitCleanup(runs), wanted.version.sole_job)
+        if not isinstance(made, CommitConflict):
             return history.describe(made, {})
         if made.files and versions.head(folder).number == head.number:
             settling.end_runs(folder, runs, may_have_leftovers=True)

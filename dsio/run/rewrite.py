@@ -8,23 +8,23 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from dsio.errors import DatasetError, DsioError, Misfit, SchemaError
+from dsio.errors import DatasetError, DsioError, SchemaError, TypeMismatch
 from dsio.features import schema
 from dsio.features.columnar import Mask
 from dsio.features.conform import conform_columns
 from dsio.features.types import Columns
 from dsio.run.exchange.drops import Drops
 from dsio.run.runner import Runner
-from dsio.run.stage import Attempt, Stage, Task, Written
+from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table import files, format1, layout
 from dsio.table.opening import Split
-from dsio.table.records import Fragment, Shape, StoredFile
+from dsio.table.records import Fragment, StoredFile, TableMetadata
 from dsio.table.rows import Arrays, row_count
 from dsio.table.scan import StoredShards, checked_rows
 from dsio.table.snapshot import Snapshot
-from dsio.table.writer import FragmentWriter, Target
+from dsio.table.writer import FragmentWriter, WriteTarget
 
 _JOINED_FILL = 0.95  # of the ceiling, up to which grouped fragments are joined; their size as written again may differ
 
@@ -32,14 +32,14 @@ _JOINED_FILL = 0.95  # of the ceiling, up to which grouped fragments are joined;
 @contextmanager
 def writing(writer: FragmentWriter, attempt: Attempt) -> Iterator[None]:
     """Close the writer after the block. If that fails, none of its files stays."""
-    attempt.pulse = lambda: Written(writer.fragments, []).pulse()
+    attempt.heartbeat = lambda: WriteResult(writer.fragments, []).heartbeat()
     try:
         yield
         writer.close()
     except BaseException:
         with suppress(DsioError):  # the rerun or `gc` takes what is left
             writer.abandon()
-            attempt.site.output.delete_all(file.name for file in Written(writer.fragments, []).files())
+            attempt.env.output.delete_all(file.name for file in WriteResult(writer.fragments, []).files())
         raise
 
 
@@ -47,24 +47,26 @@ def conformed(chunk: Arrays, stored: Columns, wanted: Columns, whose: str) -> Ar
     """Rows that were written already, in the final schema."""
     try:
         return conform_columns(chunk, stored, wanted, row_count(chunk))
-    except Misfit as error:
+    except TypeMismatch as error:
         raise SchemaError(f"{whose} do not fit --features: {error}") from None
 
 
-def placeholder(runner: Runner, target: Target, base: Snapshot | None, split: str, shape: Shape) -> Fragment:
+def placeholder(
+    runner: Runner, target: WriteTarget, base: Snapshot | None, split: str, metadata: TableMetadata
+) -> Fragment:
     """The shard of a split without rows, which holds only the schema. That of `base` is kept where it fits."""
     if base and split in base.version.splits and not base.version.splits[split].rows:
-        unrelated = {"info": shape.info, "updated": shape.updated, "maps": shape.maps}
-        is_alike = msgspec.structs.replace(base.version.shape, **unrelated) == shape
+        unrelated = {"info": metadata.info, "updated": metadata.updated, "maps": metadata.maps}
+        is_alike = msgspec.structs.replace(base.version.metadata, **unrelated) == metadata
         with suppress(DatasetError):
             (old,) = base.fragments(split)
             if is_alike and not files.not_whole(base.folder, [old.shard]):
                 return old
     runner.start()
-    return FragmentWriter(target, split, 0).write_empty(schema.loads(shape.features))
+    return FragmentWriter(target, split, 0).write_empty(schema.loads(metadata.features))
 
 
-def writer_in_place_of(fragment: Fragment, target: Target, split: str, sizes: dict[str, int]) -> FragmentWriter:
+def writer_in_place_of(fragment: Fragment, target: WriteTarget, split: str, sizes: dict[str, int]) -> FragmentWriter:
     """Its shards' names sort where the fragment's does."""
     name = fragment.shard.name
     number, part = layout.shard_number(name), layout.shard_part(name)
@@ -85,38 +87,40 @@ class RewriteWork(msgspec.Struct, frozen=True, gc=False):
     """Adjacent fragments."""
 
     split: str
-    written: Written
+    written: WriteResult
     first: int  # the position of their first row, by which `Drops` knows it
     rows_a_shard: int  # 0 to fill each
     number: int | None  # for new shards that take no one fragment's place
 
 
 @dataclass
-class Rewrite(Stage[RewriteWork, Written]):
+class Rewrite(Stage[RewriteWork, WriteResult]):
     """Writes fragments again with these `features`, where `target` says, without the rows in `drops`."""
 
-    checkpoint_type = Written
+    checkpoint_type = WriteResult
 
-    target: Target
+    target: WriteTarget
     features: str
     drops: Drops | None = None
     phase: str = "reconciling types"
 
     def task(
-        self, split: str, written: Written, first: int = 0, rows_a_shard: int = 0, number: int | None = None
+        self, split: str, written: WriteResult, first: int = 0, rows_a_shard: int = 0, number: int | None = None
     ) -> Task[RewriteWork]:
-        work = RewriteWork(split, Written(written.fragments, written.stored_features), first, rows_a_shard, number)
+        work = RewriteWork(split, WriteResult(written.fragments, written.stored_features), first, rows_a_shard, number)
         key = digest([work.written.files(), self._settings, split, first, rows_a_shard, number])
         return Task(key, sum(fragment.size for fragment in written.fragments), work)
 
     @cached_property
     def _settings(self) -> str:
-        return digest([self.features, self.target.is_dict, self.target.apart, self.drops and self.drops.files])
+        return digest(
+            [self.features, self.target.is_dict, self.target.sidecar_columns, self.drops and self.drops.files]
+        )
 
-    def __call__(self, task: Task[RewriteWork], attempt: Attempt) -> Written:
+    def __call__(self, task: Task[RewriteWork], attempt: Attempt) -> WriteResult:
         work, first, wanted = task.work, task.work.written.fragments[0], schema.loads(self.features)
         sizes: dict[str, int] = {}
-        target = replace(self.target, folder=attempt.site.output)
+        target = replace(self.target, folder=attempt.env.output)
         if work.number is None:
             writer = writer_in_place_of(first, target, work.split, sizes)
         else:
@@ -133,7 +137,7 @@ class Rewrite(Stage[RewriteWork, Written]):
                     in_shard = (in_shard + count) % work.rows_a_shard
                     if not in_shard:
                         writer.close()
-        return Written(writer.fragments, writer.stored_features)
+        return WriteResult(writer.fragments, writer.stored_features)
 
     def _chunks(
         self, work: RewriteWork, wanted: Columns, sizes: dict[str, int], attempt: Attempt, end_shard: Callable[[], None]
@@ -142,7 +146,7 @@ class Rewrite(Stage[RewriteWork, Written]):
 
         `end_shard` is called before a grouped fragment that would not fit beside the rows before it.
         """
-        output, position, filled = attempt.site.output, work.first, 0.0
+        output, position, filled = attempt.env.output, work.first, 0.0
         positions = range(position, position + sum(fragment.rows for fragment in work.written.fragments))
         dropped = np.sort(self.drops.among(output, positions)) if self.drops else np.zeros(0, np.int64)
         for fragment, text in zip(work.written.fragments, work.written.stored_features, strict=True):
@@ -186,5 +190,5 @@ class CheckShards(Stage[tuple[Folder, StoredFile], None]):
 
     def __call__(self, task: Task[tuple[Folder, StoredFile]], attempt: Attempt) -> None:
         folder, shard = task.work
-        output = attempt.site.output
+        output = attempt.env.output
         files.check_shard(output if folder.url == output.url else folder, shard)

@@ -10,8 +10,8 @@ import msgspec
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.engines import Engine, EngineChoice
 from dsio.run.engines.threads import Results, Watch
-from dsio.run.progress import Meter, Progress, Pulse
-from dsio.run.stage import Assignment, Site, Stage, Task, Written
+from dsio.run.progress import Heartbeat, Meter, Progress
+from dsio.run.stage import BoundStage, Stage, Task, WorkerEnv, WriteResult
 from dsio.storage import Folder
 from dsio.table.files import whole_groups
 from dsio.table.records import StoredFile
@@ -29,29 +29,29 @@ class Runner:
     def __init__(
         self,
         checkpoints: Checkpoints,
-        site: Callable[[], Site],
+        env: Callable[[], WorkerEnv],
         choice: EngineChoice,
         stack: ExitStack,
         progress: Progress,
     ) -> None:
         self.checkpoints, self.progress = checkpoints, progress
-        self._make_site, self._choice, self._stack = site, choice, stack
-        self._site: Site | None = None
+        self._make_env, self._choice, self._stack = env, choice, stack
+        self._env: WorkerEnv | None = None
         self._results: dict[str, Any] = {}  # of this run, in case another writer commits first
         self._trusts_earlier_runs = True
         self.engine: Engine | None = None
         self.was_retried = False
         self.executed = 0  # tasks
 
-    def start(self) -> Site:
+    def start(self) -> WorkerEnv:
         """Claim the output, and begin the run's folder."""
-        site = self.site()
+        env = self.env()
         self.checkpoints.start()
-        return site
+        return env
 
-    def site(self) -> Site:
-        self._site = self._site or self._make_site()
-        return self._site
+    def env(self) -> WorkerEnv:
+        self._env = self._env or self._make_env()
+        return self._env
 
     @property
     def result_count(self) -> int:
@@ -96,7 +96,7 @@ class Runner:
         """In any order. `tasks` is drawn from only as there is room; `weights` are theirs."""
         if not weights:
             return
-        assignment = Assignment(stage, self.start() if stage.checkpoint_type else self.site())
+        assignment = BoundStage(stage, self.start() if stage.checkpoint_type else self.env())
         meter = Meter(self.progress, sum(max(1, weight) for weight in weights))
         name = self._choice.name_for(stage, sum(weights), len(weights))
         if self.engine is None or (name, self.engine.name) == ("ray", "local"):
@@ -108,13 +108,15 @@ class Runner:
             for task, (result, was_retried) in results:
                 self.was_retried |= was_retried
                 self.executed += 1
-                if isinstance(result, Written):
+                if isinstance(result, WriteResult):
                     result = self._results[task.key] = result.shared()
-                meter.finish(task.weight, result.pulse() if isinstance(result, Written) else Pulse(bytes=task.weight))
+                meter.finish(
+                    task.weight, result.heartbeat() if isinstance(result, WriteResult) else Heartbeat(bytes=task.weight)
+                )
                 yield task, cast(R, result)
 
     def _run(
-        self, engine: Engine, assignment: Assignment, tasks: Iterator[Task[W]], watch: Watch, weights: list[int]
+        self, engine: Engine, assignment: BoundStage, tasks: Iterator[Task[W]], watch: Watch, weights: list[int]
     ) -> Results:
         count = self._choice.process_count(assignment.stage, sum(weights), len(weights))
         if engine.name == "local" and count > 1:

@@ -1,4 +1,4 @@
-"""A stage is one plain function from a task to a result. Every engine runs tasks through `Assignment.perform`."""
+"""A stage is one plain function from a task to a result. Every engine runs tasks through `BoundStage.perform`."""
 
 import math
 import sys
@@ -11,8 +11,8 @@ import msgspec
 
 from dsio import user_code
 from dsio.errors import SourceError
-from dsio.run.crashes import Trace
-from dsio.run.progress import Pulse
+from dsio.run.crashes import CrashTrace
+from dsio.run.progress import Heartbeat
 from dsio.storage import Folder, Storage
 from dsio.storage.faults import retrying
 from dsio.table.records import Fragment, Input, StoredFile
@@ -37,7 +37,7 @@ class Task(msgspec.Struct, Generic[W], frozen=True, gc=False):
     checkpoint: str = ""  # the file for its result; the run names it
 
 
-class Written(msgspec.Struct, frozen=True, gc=False):
+class WriteResult(msgspec.Struct, frozen=True, gc=False):
     """The result of a task that writes rows."""
 
     fragments: list[Fragment]
@@ -57,12 +57,12 @@ class Written(msgspec.Struct, frozen=True, gc=False):
         """False if a later run should do the task again."""
         return True
 
-    def pulse(self) -> Pulse:
-        return Pulse(sum(it.rows for it in self.fragments), sum(it.shard.size for it in self.fragments))
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(sum(it.rows for it in self.fragments), sum(it.shard.size for it in self.fragments))
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerEnv:
     """The places that workers must reach, and the user's code that they must have."""
 
     output: Folder
@@ -75,13 +75,13 @@ class Site:
 
 @dataclass
 class Attempt:
-    """One try at a task. The stage may set `pulse`, by which the engine asks how far it is."""
+    """One try at a task. The stage may set `heartbeat`, by which the engine asks how far it is."""
 
-    site: Site
+    env: WorkerEnv
     check_stop: Callable[[], None]
     is_retry: bool = False  # an earlier try of this run may have left files
-    pulse: Callable[[], Pulse] = Pulse
-    trace: Trace | None = None  # where an earlier try crashed its worker
+    heartbeat: Callable[[], Heartbeat] = Heartbeat
+    trace: CrashTrace | None = None  # where an earlier try crashed its worker
 
 
 class Resources(NamedTuple):
@@ -92,10 +92,10 @@ class Resources(NamedTuple):
 
 
 class Stage(Generic[W, R]):
-    """It is sent to each worker once. One whose results are `Written` has checkpoints."""
+    """It is sent to each worker once. One whose results are `WriteResult` has checkpoints."""
 
     phase: str
-    checkpoint_type: type[Written] | None = None
+    checkpoint_type: type[WriteResult] | None = None
 
     bytes_worth_processes = math.inf  # more to read than this pays for starting them
     resources = Resources()
@@ -112,7 +112,7 @@ class Stage(Generic[W, R]):
         raise NotImplementedError
 
 
-class Done(NamedTuple):
+class TaskOutcome(NamedTuple):
     """What a worker sends back."""
 
     result: Any
@@ -120,25 +120,25 @@ class Done(NamedTuple):
 
 
 @dataclass
-class Assignment:
+class BoundStage:
     """A stage, and where it works."""
 
     stage: Stage[Any, Any]
-    site: Site
+    env: WorkerEnv
     _is_set_up: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Assignment, (self.stage, self.site)
+        return BoundStage, (self.stage, self.env)
 
-    def perform(self, task: Task[Any], attempt: Attempt) -> Done:
+    def perform(self, task: Task[Any], attempt: Attempt) -> TaskOutcome:
         """Passing faults of a store are outlasted here."""
         try:
             return self._perform(task, attempt)
         except SystemExit as error:  # which would end the job as if it had succeeded
             raise SourceError(user_code.about_exit(error)) from None
 
-    def _perform(self, task: Task[Any], attempt: Attempt) -> Done:
+    def _perform(self, task: Task[Any], attempt: Attempt) -> TaskOutcome:
         with self._lock:
             if not self._is_set_up:
                 self.stage.setup()
@@ -152,11 +152,11 @@ class Assignment:
                 raise
 
         result = retrying(once, 1 if self.stage.is_one_pass else _ATTEMPTS, patience=0)  # each request had its own
-        return Done(self._first_result(task, result) if task.checkpoint else result, attempt.is_retry)
+        return TaskOutcome(self._first_result(task, result) if task.checkpoint else result, attempt.is_retry)
 
-    def _first_result(self, task: Task[Any], result: Written) -> Written:
+    def _first_result(self, task: Task[Any], result: WriteResult) -> WriteResult:
         """A worker that was given up for lost may thaw. Of the two attempts, the first to store its result wins."""
-        output, data = self.site.output, msgspec.json.encode(result)
+        output, data = self.env.output, msgspec.json.encode(result)
         first = output.storage.create(output / task.checkpoint, data)
         if first == data:
             return result

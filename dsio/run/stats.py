@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from dsio.errors import MediaError, Misfit, MissingFileError
+from dsio.errors import MediaError, MissingFileError, TypeMismatch
 from dsio.features import columnar
 from dsio.features.arrays import Numbers
 from dsio.features.decode import MediaAccess
 from dsio.features.media import codecs
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.profile import Profile, Spread
 from dsio.features.types import Audio, Feature, File, List, Video
 from dsio.run.runner import Runner
@@ -48,11 +48,11 @@ def _key(path: str) -> int:
     return xxhash.xxh3_64_intdigest(path.encode())
 
 
-def _measured(value: Encoded) -> tuple[int, float] | None:
+def _measured(value: StoredMedia) -> tuple[int, float] | None:
     """Its bytes and seconds, from its headers. None for one that is missing or cannot be read."""
     if value.data is None and urls.is_web(value.path or ""):
         return None
-    with suppress(MediaError, Misfit, MissingFileError):
+    with suppress(MediaError, TypeMismatch, MissingFileError):
         with value.open() as file:
             size = file.seek(0, 2)
         return size, codecs.seconds(value) if isinstance(value.kind, Audio | Video) else 0
@@ -92,8 +92,8 @@ class MediaProfile:
     segmented: dict[int, tuple[int, Stretches]] = field(default_factory=dict)  # the size and the segments, by key
     unreadable: int = 0
 
-    def add(self, values: list[Encoded], random: "np.random.Generator") -> None:
-        by_file = defaultdict[Any, list[Encoded]](list)
+    def add(self, values: list[StoredMedia], random: "np.random.Generator") -> None:
+        by_file = defaultdict[Any, list[StoredMedia]](list)
         for number, value in enumerate(values):
             by_file[value.whole().path if value.data is None else number].append(value)
         files = [named[0].whole() for named in by_file.values()]
@@ -167,7 +167,7 @@ class Profiles:
                     if isinstance(inner, File):
                         files = (it for it in column.to_pylist() if it)
                         profiles.media[path].add(
-                            [Encoded(inner, it["bytes"], it["path"], media.storage) for it in files], random
+                            [StoredMedia(inner, it["bytes"], it["path"], media.storage) for it in files], random
                         )
         return profiles
 

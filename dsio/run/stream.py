@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from dsio.features.types import Columns
 from dsio.run.job import Job
 from dsio.run.ledger import Budget, Ledger, over_budget
-from dsio.run.pipeline import Findings, Flow, Pipeline
+from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary
 from dsio.run.progress import Progress
-from dsio.sources.cutting import Cutter
-from dsio.sources.interface import Notes, Unit
+from dsio.sources.cutting import UnitSplitter
+from dsio.sources.interface import ReadNotes, Unit
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 from dsio.table.rows import Arrays
 
 _MOST_SAMPLES_TOLD = 20
@@ -23,7 +23,7 @@ class Stream:
     """The units of one split. Each iteration reads them anew."""
 
     pipeline: Pipeline
-    findings: Findings
+    plan_summary: PlanSummary
     units: list[Unit]
     source: Storage
     budget: Budget
@@ -31,9 +31,9 @@ class Stream:
 
     def __iter__(self) -> Iterator[tuple[Arrays, Columns]]:
         ledger = Ledger(self.budget.left(0), self.budget)
-        notes, told = Notes(tolerates_bad_samples=ledger.has_room), set()
-        reading = self.pipeline.reading(self.source, notes, self.findings, streaming=True)
-        flow = Flow(self.pipeline, reading, ledger, self.findings)
+        notes, told = ReadNotes(tolerates_bad_samples=ledger.has_room), set()
+        reading = self.pipeline.reading(self.source, notes, self.plan_summary, streaming=True)
+        flow = PipelineRun(self.pipeline, reading, ledger, self.plan_summary)
         self.pipeline.setup()
 
         def tell() -> None:
@@ -58,12 +58,12 @@ class Stream:
 def open_streams(job: Job, progress: Progress) -> dict[str, Stream]:
     """By split."""
     job.feed.discover(None, progress.tick)
-    plan, units = job.plan(Spilled(), Cutter(job.shard_size), progress.tick, Scratch())
+    plan, units = job.plan(SpillableList(), UnitSplitter(job.shard_size), progress.tick, Scratch())
     for message in plan.warnings:
         progress.warn(message)
     by_split = {split: [unit for unit in units if unit.split == split] for split in plan.splits}
-    findings = Findings.of(plan)
+    plan_summary = PlanSummary.of(plan)
     return {
-        split: Stream(job.pipeline, findings, its_units, job.source, job.max_rejected, progress)
+        split: Stream(job.pipeline, plan_summary, its_units, job.source, job.max_rejected, progress)
         for split, its_units in by_split.items()
     }

@@ -12,19 +12,19 @@ import numpy as np
 from dsio.errors import DatasetError, SchemaError, WrongCutError
 from dsio.features import schema
 from dsio.features.types import ClassLabel
-from dsio.run.convert import Convert, Converted, UnitWork
+from dsio.run.convert import Convert, UnitResult, UnitWork
 from dsio.run.ledger import over_budget
-from dsio.run.pipeline import Findings
+from dsio.run.pipeline import PlanSummary
 from dsio.run.reconcile import Reconciler, Redo, final_features
 from dsio.run.rewrite import Rewrite
 from dsio.run.runner import Runner
-from dsio.run.stage import Task, Written
+from dsio.run.stage import Task, WriteResult
 from dsio.sources.interface import Unit
 from dsio.storage.checksums import checksum, digest
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 from dsio.table import layout
 from dsio.table.files import read_record
-from dsio.table.records import Counts, Fragment, Rejected
+from dsio.table.records import Counts, Fragment, RejectionFile
 
 _MOST_ROUNDS = 3
 
@@ -37,30 +37,30 @@ class PlannedUnit:
     number: int
     split: str
     unit: Unit | None  # None for one that is known only from the dataset's record
-    result: Converted | None = None
+    result: UnitResult | None = None
 
     @property
-    def done(self) -> Converted:
+    def done(self) -> UnitResult:
         assert self.result
         return self.result
 
 
-def unit_ids(job: str, findings: Findings, units: list[Unit], with_labels: bool = False) -> Iterator[str]:
+def unit_ids(job: str, plan_summary: PlanSummary, units: list[Unit], with_labels: bool = False) -> Iterator[str]:
     """A unit is reused only for the same files, sizes and stamps, and the same findings of the plan.
 
     The names of labels are no part of that, since stored numbers can be mapped by name. In format 1 they were.
     """
     features = {
         name: ClassLabel(["label"]) if isinstance(feature, ClassLabel) and not with_labels else feature
-        for name, feature in findings.features.items()
+        for name, feature in plan_summary.features.items()
     }
-    skipped_rows = [dict(findings.first_new_rows)] if findings.first_new_rows else []
-    shared = digest([job, schema.dumps(features), sorted(findings.copied), *skipped_rows]).encode()
+    skipped_rows = [dict(plan_summary.first_new_rows)] if plan_summary.first_new_rows else []
+    shared = digest([job, schema.dumps(features), sorted(plan_summary.copied), *skipped_rows]).encode()
     return (checksum(shared + msgspec.msgpack.encode(unit, enc_hook=_as_list))[:20] for unit in units)
 
 
 def _as_list(value: Any) -> list[Any]:
-    if not isinstance(value, Spilled):
+    if not isinstance(value, SpillableList):
         raise TypeError(f"a unit cannot hold a {type(value).__name__}")
     return list(value)
 
@@ -90,11 +90,11 @@ class Conversion:
         counts = Counts.total(result.counts for result in results)
         if not self._budget.allows(counts.rejected, counts.read + read_in_planning):
             file = next(result.rejected for result in results if result.rejected)
-            raise over_budget(read_record(self._folder, file, Rejected).rejections[0], self._budget)
+            raise over_budget(read_record(self._folder, file, RejectionFile).rejections[0], self._budget)
 
     def reconcile(self) -> str:
         """Redo the units whose schema differs from that of all together, and return that."""
-        stage, declared = self._stage, self._stage.pipeline.offer.declared
+        stage, declared = self._stage, self._stage.pipeline.pushdown.declared
         final = final_features([stage.features, *(unit.done.features for unit in self._units)], declared, stage.labels)
         for _ in range(_MOST_ROUNDS):
             reconciler = Reconciler(final, declared)
@@ -116,14 +116,14 @@ class Conversion:
 
     def rewrite(self, fragments: dict[str, list[Fragment]], stored: str, final: str) -> dict[str, list[Fragment]]:
         """Other jobs' fragments, by split, with the `final` schema and in their right folder."""
-        reconciler = Reconciler(final, self._stage.pipeline.offer.declared)
+        reconciler = Reconciler(final, self._stage.pipeline.pushdown.declared)
         if any(fragments.values()) and reconciler.needed([stored]) is Redo.FROM_SOURCE:
             raise reconciler.refusal([stored], "an append does not read the earlier sources again")
         rewrite, tasks = Rewrite(self._stage.target, final), []
         for split, listed in fragments.items():
             for _, run in itertools.groupby(listed, lambda it: (it.unit, layout.shard_number(it.shard.name))):
                 adjacent = list(run)
-                tasks.append(rewrite.task(split, Written(adjacent, [stored] * len(adjacent))))
+                tasks.append(rewrite.task(split, WriteResult(adjacent, [stored] * len(adjacent))))
         rewritten: dict[str, list[Fragment]] = {split: [] for split in fragments}
         for task, written in zip(tasks, self._runner.complete(rewrite, tasks), strict=True):
             rewritten[task.work.split] += written.fragments
@@ -146,7 +146,7 @@ class Conversion:
             return redo
         if redo is Redo.FROM_SOURCE and not can_read_again:
             raise reconciler.refusal(result.stored_features, "an iterator cannot be read again")
-        is_grouped = bool(stage.pipeline.offer.keep_together)  # only the source knows where the groups begin
+        is_grouped = bool(stage.pipeline.pushdown.keep_together)  # only the source knows where the groups begin
         return Redo.FROM_SOURCE if redo is Redo.FROM_SOURCE or (is_grouped and can_read_again) else Redo.FROM_SHARDS
 
     def _from_source(self, stage: Convert, units: list[PlannedUnit]) -> None:

@@ -30,35 +30,35 @@ from dsio.run.cautions import (
     check_reading_options,
 )
 from dsio.run.checkpoints import Checkpoints
-from dsio.run.draft import Draft
+from dsio.run.draft import ConversionPlan
 from dsio.run.dry_run import describe_plan
 from dsio.run.engines import Engine, EngineChoice
-from dsio.run.job import Job, Writing
+from dsio.run.job import Job, WriteSettings
 from dsio.run.placement import Placement
 from dsio.run.placer import Placer, command_of
 from dsio.run.progress import Progress, during
 from dsio.run.report import Report, closing_warnings, sample_counts, split_sizes, storage_notes
 from dsio.run.rewrite import CheckShards
 from dsio.run.runner import Runner
-from dsio.run.stage import Site
+from dsio.run.stage import WorkerEnv
 from dsio.run.units import Conversion, PlannedUnit, unseen_by_all
 from dsio.sizes import counted
 from dsio.sources.feed import Feed
 from dsio.sources.scratch import Scratch
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import Index, Spilled
+from dsio.storage.spilled import Index, SpillableList
 from dsio.table import hf_files, layout, recipes, settling, versions
 from dsio.table.inputs import url_of, urls_of
 from dsio.table.records import Counts, Input, Operation
 from dsio.table.snapshot import Snapshot
-from dsio.table.transaction import Ending, Lost, until_committed
+from dsio.table.transaction import CommitCleanup, CommitConflict, until_committed
 
 _LISTING = "listing the source"
 _SECONDS_UNTIL_STALE = 3600  # an append takes another job's run for a running one until it has been silent so long
 
 
-def write(job: Job, output: Folder, writing: Writing, engine: EngineChoice, progress: Progress) -> Report:
+def write(job: Job, output: Folder, writing: WriteSettings, engine: EngineChoice, progress: Progress) -> Report:
     """Make the dataset in `output` what the job says, doing only what is not done yet."""
     started = time.monotonic()
     if job.feed.one_pass:
@@ -80,7 +80,13 @@ def _about_recipe(job: Job) -> str:
 
 class _Run:
     def __init__(
-        self, job: Job, output: Folder, writing: Writing, engine: EngineChoice, stack: ExitStack, progress: Progress
+        self,
+        job: Job,
+        output: Folder,
+        writing: WriteSettings,
+        engine: EngineChoice,
+        stack: ExitStack,
+        progress: Progress,
     ) -> None:
         self._job, self._output, self._writing, self._engine, self._progress = job, output, writing, engine, progress
         self._warnings: dict[str, None] = {}
@@ -96,7 +102,7 @@ class _Run:
         self._shares_its_job = writing.mode == "append" and bool(job.feed.functions)
         mark = f"append-{digest(list(urls_of(self._inputs)))}" if self._shares_its_job else writing.mode
         checkpoints = Checkpoints(output, self._id, mark, only_alike=writing.mode == "overwrite" and not job.is_pure)
-        self._runner = Runner(checkpoints, self._site, engine, stack, progress)
+        self._runner = Runner(checkpoints, self._env, engine, stack, progress)
         self._runner.engine = started
         self._scratch = Scratch() if writing.dry_run else Scratch(self._scratch_folder, checkpoints.earlier_scratch)
         stack.enter_context(self._scratch.cleared_after())
@@ -108,20 +114,20 @@ class _Run:
     def _read_head(self) -> versions.Head:
         return versions.head(self._output) if self._writing.dry_run else settling.settled_head(self._output)
 
-    def _site(self) -> Site:
+    def _env(self) -> WorkerEnv:
         feed, marker = self._job.feed, versions.claim(self._output)
-        return Site(self._output, marker, self._job.source, feed.names, feed.landmarks(), self._job.functions)
+        return WorkerEnv(self._output, marker, self._job.source, feed.names, feed.landmarks(), self._job.functions)
 
     def _choose_format(self) -> str:
         given, base, mode = self._job.format, self._head.snapshot, self._writing.mode
-        stored = base.version.shape.format if base else None
+        stored = base.version.metadata.format if base else None
         if stored and mode == "append":
             if given not in (None, stored):
                 raise OptionError(f"{self._output} is stored as {stored}, so {given} cannot be appended to it")
             return stored
         return given or stored or "arrow"
 
-    def _list(self, stack: ExitStack) -> tuple[Spilled[Input], Engine | None]:
+    def _list(self, stack: ExitStack) -> tuple[SpillableList[Input], Engine | None]:
         """Where there is sure to be work for Ray, that starts meanwhile.
 
         Not while a store is listed: Ray starts with another `HOME`, where the store's client would find no credentials.
@@ -135,7 +141,7 @@ class _Run:
             self._progress.phase(_LISTING, "files")
             return listing.result(), started
 
-    def _discover(self, feed: Feed, phase: str) -> Spilled[Input]:
+    def _discover(self, feed: Feed, phase: str) -> SpillableList[Input]:
         self._progress.phase(phase, "files")
         return feed.discover(self._output.url, self._progress.tick)
 
@@ -172,30 +178,30 @@ class _Run:
             base = self._head.snapshot
             placer = Placer(self._job, self._command, self._inputs, self._output, self._head)
             with self._withdrawing():
-                if base and self._writing.mode == "append" and base.version.shape.format != self._format:
+                if base and self._writing.mode == "append" and base.version.metadata.format != self._format:
                     raise DatasetError(
                         f"another writer has stored {self._output} in another format; run the command again"
                     )
                 placement = placer.place()
             self._warn(placement.warnings)
-            draft = self._draft(placer, placement)
+            conversion_plan = self._conversion_plan(placer, placement)
             if self._writing.dry_run:
-                return self._dry_run(draft)
-            is_repeated = self._writing.mode == "append" and placement.skip and not draft.plan.inputs
+                return self._dry_run(conversion_plan)
+            is_repeated = self._writing.mode == "append" and placement.skip and not conversion_plan.plan.inputs
             if is_repeated and not placement.is_repair and (repair := placer.repair()):
-                draft = self._draft(placer, repair)
-            if not draft.placement.is_repair:
-                return self._carry_out(draft)
-            if not self._repair(draft):
+                conversion_plan = self._conversion_plan(placer, repair)
+            if not conversion_plan.placement.is_repair:
+                return self._carry_out(conversion_plan)
+            if not self._repair(conversion_plan):
                 return None
 
-    def _repair(self, draft: Draft) -> bool:
+    def _repair(self, conversion_plan: ConversionPlan) -> bool:
         """Convert one intake again. Returns whether that was committed."""
-        assert draft.placement.earlier
-        position = draft.placement.earlier.position
+        assert conversion_plan.placement.earlier
+        position = conversion_plan.placement.earlier.position
         if position in self._repaired:
             raise DatasetError(f"{self._output} or its source keeps changing; run the command again")
-        if not self._carry_out(draft):
+        if not self._carry_out(conversion_plan):
             return False
         self._repaired.add(position)
         self._head, self._has_lost = self._read_head(), True
@@ -211,9 +217,9 @@ class _Run:
                 settling.end_runs(self._output, [self._runner.checkpoints.run], may_have_leftovers=True)
             raise
 
-    def _draft(self, placer: Placer, placement: Placement) -> Draft:
+    def _conversion_plan(self, placer: Placer, placement: Placement) -> ConversionPlan:
         self._progress.phase("planning", "samples")
-        draft = Draft(
+        conversion_plan = ConversionPlan(
             self._job,
             placer,
             placement,
@@ -225,106 +231,106 @@ class _Run:
             scratch=self._scratch,
             may_guess=self._may_guess,
         )
-        check_adds_changed_files(placement.added_anew, draft.plan)
-        check_label_numbers(self._job, draft.plan.features, schema.loads(placement.floor))
-        self._warn(draft.plan.warnings)
-        self._warn(draft.forecast())
-        return draft
+        check_adds_changed_files(placement.added_anew, conversion_plan.plan)
+        check_label_numbers(self._job, conversion_plan.plan.features, schema.loads(placement.floor))
+        self._warn(conversion_plan.plan.warnings)
+        self._warn(conversion_plan.forecast())
+        return conversion_plan
 
-    def _carry_out(self, draft: Draft) -> Report | None:
+    def _carry_out(self, conversion_plan: ConversionPlan) -> Report | None:
         """None if it must start again."""
         job, runner = self._job, self._runner
         self._progress.phase("checking finished work")
-        units = draft.planned_units()
+        units = conversion_plan.planned_units()
         if any(unit.result is None for unit in units):
             runner.complete(CheckShards(), CheckShards.tasks(job.feed.unchecked))
-        conversion = Conversion(runner, draft.stage, units, self._converted)
-        features = self._convert(conversion, draft, units)
-        total = len(draft.units) if job.pipeline.arrangement else len(units)
+        conversion = Conversion(runner, conversion_plan.stage, units, self._converted)
+        features = self._convert(conversion, conversion_plan, units)
+        total = len(conversion_plan.units) if job.pipeline.arrangement else len(units)
         converted = sum(unit.id in self._converted for unit in units)
         with self._withdrawing():
-            draft.check_holdout(schema.loads(features))
-        arranged = draft.arranged(runner, units, features)
+            conversion_plan.check_holdout(schema.loads(features))
+        arranged = conversion_plan.arranged(runner, units, features)
         units = arranged.units
-        counts = Counts.total([draft.plan.counts, *(unit.done.counts for unit in units)])
-        if not (counts.read or job.feed.operation == "save" or draft.placement.kept):
+        counts = Counts.total([conversion_plan.plan.counts, *(unit.done.counts for unit in units)])
+        if not (counts.read or job.feed.operation == "save" or conversion_plan.placement.kept):
             raise SourceError(f"the source {', '.join(job.feed.names[:3])} holds no samples")
-        transaction, shape = draft.transaction(conversion, runner, arranged, features)
+        transaction, metadata = conversion_plan.transaction(conversion, runner, arranged, features)
         with self._withdrawing():
-            self._warn(draft.guard_rows(runner, units, features))
+            self._warn(conversion_plan.guard_rows(runner, units, features))
         self._progress.phase("committing")
-        stored_recipe = self._head.snapshot.version.shape.recipe if self._head.snapshot else None
-        if transaction.changes(msgspec.structs.replace(shape, recipe=stored_recipe)):  # a recipe alone is no change
-            operation = Operation(draft.placement.operation, job.feed.names[:10], job.described, counts)
-            snapshot = transaction.commit(shape, operation, self._ending(), draft.sole_job)
+        stored_recipe = self._head.snapshot.version.metadata.recipe if self._head.snapshot else None
+        if transaction.changes(msgspec.structs.replace(metadata, recipe=stored_recipe)):  # a recipe alone is no change
+            operation = Operation(conversion_plan.placement.operation, job.feed.names[:10], job.described, counts)
+            snapshot = transaction.commit(metadata, operation, self._ending(), conversion_plan.sole_job)
         else:
             snapshot = self._tidy_up()
-        if isinstance(snapshot, Lost):
+        if isinstance(snapshot, CommitConflict):
             runner.forget(snapshot.files, self._output)
             return None
-        self._warn(draft.closing_warnings())
+        self._warn(conversion_plan.closing_warnings())
         self._warn(
-            closing_warnings(snapshot.version, [unit.done.warnings for unit in units], job.pipeline.offer.declared)
+            closing_warnings(snapshot.version, [unit.done.warnings for unit in units], job.pipeline.pushdown.declared)
         )
         self._warn(self._about_other_runs())
         return self._report(
             counts,
             {"total": total, "converted": converted, "reused": total - converted},
             splits=split_sizes(snapshot),
-            notes=self._notes(draft) + storage_notes(snapshot.version),
+            notes=self._notes(conversion_plan) + storage_notes(snapshot.version),
         )
 
-    def _convert(self, conversion: Conversion, draft: Draft, units: list[PlannedUnit]) -> str:
+    def _convert(self, conversion: Conversion, conversion_plan: ConversionPlan, units: list[PlannedUnit]) -> str:
         """Returns the dataset's schema."""
         try:
             conversion.convert()
-            conversion.check_budget(draft.plan.counts.read)
+            conversion.check_budget(conversion_plan.plan.counts.read)
             with self._withdrawing():
-                self._check_columns(draft, units)
+                self._check_columns(conversion_plan, units)
             features = conversion.reconcile()
             with self._withdrawing():
                 self._warn(about_idle_flags(self._job, schema.loads(features)))
-            conversion.check_budget(draft.plan.counts.read)
+            conversion.check_budget(conversion_plan.plan.counts.read)
         except (BadSampleError, StorageError) as error:
             if not isinstance(error, TransientError):
-                self._check_source_unchanged(draft)  # which would be the better explanation
-            if isinstance(error, BadSampleError) and draft.has_guessed_cuts:
+                self._check_source_unchanged(conversion_plan)  # which would be the better explanation
+            if isinstance(error, BadSampleError) and conversion_plan.has_guessed_cuts:
                 raise WrongCutError(
                     "a large tar has a bad sample, or was spread over workers at wrong places"
                 ) from error
             raise
         if self._converted:
-            self._check_source_unchanged(draft)
+            self._check_source_unchanged(conversion_plan)
         return features
 
-    def _check_columns(self, draft: Draft, units: list[PlannedUnit]) -> None:
+    def _check_columns(self, conversion_plan: ConversionPlan, units: list[PlannedUnit]) -> None:
         """Look at the columns that the options name or the dataset has, and that no new row has."""
-        job, unseen, stored = self._job, unseen_by_all(units), schema.loads(draft.placement.floor)
+        job, unseen, stored = self._job, unseen_by_all(units), schema.loads(conversion_plan.placement.floor)
         # Rows that lack a column pass no filter on it. Only the user's own filter may have meant that.
         drops_all = "filters" in job.inherited and not any(unit.done.counts.written for unit in units)
-        row_filter = job.pipeline.offer.filter if drops_all else None
+        row_filter = job.pipeline.pushdown.filter if drops_all else None
         unexpected = [name for name in unseen if name not in stored or (row_filter and row_filter.may_use(name))]
         self._warn(job.pipeline.check_unseen({name: unseen[name] for name in unexpected}))
-        if draft.placement.operation == "append":
+        if conversion_plan.placement.operation == "append":
             missing = {name: feature for name, feature in stored.items() if name in unseen}
             if self._writing.recipe and missing and missing.keys() == stored.keys():
-                check_reading_options(job, draft.placement.recipe)
-            self._warn(about_missing_columns(job, missing, draft.taken))
+                check_reading_options(job, conversion_plan.placement.recipe)
+            self._warn(about_missing_columns(job, missing, conversion_plan.taken))
 
-    def _notes(self, draft: Draft) -> list[str]:
-        job, notes = self._job, list(draft.plan.notes)
-        if job.inherited and draft.units:
+    def _notes(self, conversion_plan: ConversionPlan) -> list[str]:
+        job, notes = self._job, list(conversion_plan.plan.notes)
+        if job.inherited and conversion_plan.units:
             notes.append(f"{_about_recipe(job)}.")
         if job.same_as:
-            notes.append(f"Episodes stay whole, as with --keep-together {job.pipeline.offer.keep_together}.")
+            notes.append(f"Episodes stay whole, as with --keep-together {job.pipeline.pushdown.keep_together}.")
         return notes
 
-    def _check_source_unchanged(self, draft: Draft) -> None:
+    def _check_source_unchanged(self, conversion_plan: ConversionPlan) -> None:
         # Through a copy, so that a second attempt at the commit plans the files that the first did.
         now = self._discover(copy(self._job.feed), "checking that the source is unchanged")
         if now == self._inputs:
             return
-        for before, found in Index(now, url_of).matches(draft.taken, url_of):
+        for before, found in Index(now, url_of).matches(conversion_plan.taken, url_of):
             if not (found and found[0].has_content_of(before)):
                 what = "changed" if found else "was removed"
                 raise SourceError(
@@ -338,11 +344,11 @@ class _Run:
         own = [checkpoints.run] if checkpoints.is_started else []
         return own + checkpoints.earlier_runs(only_related=self._shares_its_job)
 
-    def _ending(self) -> Ending:
+    def _ending(self) -> CommitCleanup:
         runner, runs = self._runner, self._runs_to_end()
         is_only_run = runs == [runner.checkpoints.run] and not (self._has_lost or runner.was_retried)
         uses_all_it_wrote = is_only_run and runner.result_count <= len(self._converted)
-        return Ending(runs, not uses_all_it_wrote, self._writing.keep_old, self._writing.fsync)
+        return CommitCleanup(runs, not uses_all_it_wrote, self._writing.keep_old, self._writing.fsync)
 
     def _tidy_up(self) -> Snapshot:
         """For a dataset that is already as it should be."""
@@ -364,15 +370,23 @@ class _Run:
             ]
         return []
 
-    def _dry_run(self, draft: Draft) -> Report:
-        described, warnings = describe_plan(self._job, draft.plan, draft.units, draft.taken)
-        draft.check_holdout(schema.Features(described["features"]))
+    def _dry_run(self, conversion_plan: ConversionPlan) -> Report:
+        described, warnings = describe_plan(
+            self._job, conversion_plan.plan, conversion_plan.units, conversion_plan.taken
+        )
+        conversion_plan.check_holdout(schema.Features(described["features"]))
         self._warn(warnings)
-        splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in draft.plan.splits}
-        units = {"total": len(draft.units), "converted": 0, "reused": 0}
-        engine = self._engine.name_for(draft.stage, sum(unit.weight for unit in draft.units), len(draft.units))
+        splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in conversion_plan.plan.splits}
+        units = {"total": len(conversion_plan.units), "converted": 0, "reused": 0}
+        engine = self._engine.name_for(
+            conversion_plan.stage, sum(unit.weight for unit in conversion_plan.units), len(conversion_plan.units)
+        )
         report = self._report(
-            Counts(ignored=draft.plan.counts.ignored), units, splits=splits, plan=described, notes=self._notes(draft)
+            Counts(ignored=conversion_plan.plan.counts.ignored),
+            units,
+            splits=splits,
+            plan=described,
+            notes=self._notes(conversion_plan),
         )
         return replace(report, engine=engine)
 

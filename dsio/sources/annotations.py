@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from dsio.errors import Misfit, SourceError
+from dsio.errors import SourceError, TypeMismatch
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.hints import table_flags, without_img2dataset_sidecars
-from dsio.sources.interface import Reading, Request
+from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.side_files import is_harmless, is_unfinished_download, unreadable_format
 from dsio.sources.splits import split_of_folder, split_of_tar, words_in
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.hub import Repository
 from dsio.sources.table.text import open_bytes
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 
 _OPENED_OF_A_KIND = 8
 _MOST_OPENED = 64
@@ -48,11 +48,11 @@ class _Sample:
     lines: list[set[str]]  # the words of each
 
     @staticmethod
-    def of(reading: Reading, file: SourceFile) -> "_Sample":
+    def of(reading: ReadContext, file: SourceFile) -> "_Sample":
         try:
             with open_bytes(reading, file) as content:
                 data = content.read(_SAMPLE_BYTES)
-        except (Misfit, SourceError):  # a damaged file is judged by its name
+        except (TypeMismatch, SourceError):  # a damaged file is judged by its name
             data = b""
         text = data.replace(b"\0", b"").decode(errors="replace")  # only names are sought in it, also in UTF-16
         lines = [set(_SEPARATORS.split(line)) - {""} for line in text.splitlines()[:_LINES_JUDGED] if line.strip()]
@@ -168,7 +168,7 @@ def check_no_unreadable_format(files: Iterable[SourceFile], plain: str | None) -
             raise _refusal(file, what, _NO_READER, plain)
 
 
-def check_beside_a_layout(reading: Reading, unread: Iterable[SourceFile], kind: str) -> None:
+def check_beside_a_layout(reading: ReadContext, unread: Iterable[SourceFile], kind: str) -> None:
     """Refuse annotations of a known format that lie beside those of a published layout."""
     files = [file for file in unread if not (kind == "yolo" and suffix(file) == "npy")]  # Ultralytics' image cache
     check_no_unreadable_format(files, f"--kind {kind}")
@@ -189,7 +189,11 @@ def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], 
 
 
 def check_no_annotations(
-    reading: Reading, unread: Spilled[SourceFile], media: Iterable[str], plain: str, tables_are_data: bool = True
+    reading: ReadContext,
+    unread: SpillableList[SourceFile],
+    media: Iterable[str],
+    plain: str,
+    tables_are_data: bool = True,
 ) -> None:
     """Refuse if one of the `unread` files holds annotations, labels or splits.
 
@@ -228,7 +232,7 @@ def _without_format(file: SourceFile) -> str:
     return posixpath.basename(file.name).partition(".")[0]
 
 
-def check_beside_tables(request: Request, found: Repository) -> None:
+def check_beside_tables(request: PlanRequest, found: Repository) -> None:
     """Refuse data or annotations beside the tables that are read, but for copies of the data in another format."""
     if found.has_configs:  # the card says which files are data
         return

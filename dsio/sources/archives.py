@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from dsio.errors import SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.sizes import counted
-from dsio.sources.files import UNPACKED, Part, SourceFile, archive_of, is_hidden, suffix
-from dsio.sources.interface import Request
+from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of, is_hidden, suffix
+from dsio.sources.interface import PlanRequest
 from dsio.sources.side_files import is_harmless
 from dsio.sources.splits import split_of_tar
 from dsio.sources.streams import Unpacked
@@ -22,7 +22,7 @@ from dsio.sources.tar.stream import packing
 from dsio.storage import urls
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 
 _MOST_GROWTH = 1000  # of a compressed file that is unpacked to scratch; media hardly grows, and text by twenty
 _FREE_BYTES = 2**30
@@ -30,23 +30,23 @@ _MOST_NESTING = 3
 
 
 @dataclass
-class Contents:
+class ArchiveContents:
     """`passed_over` are the members whose names are taken already, or lead out of their archive's folder."""
 
-    files: Spilled[SourceFile]
+    files: SpillableList[SourceFile]
     passed_over: list[SourceFile] = field(default_factory=list)
 
     def warnings(self) -> list[str]:
         if not self.passed_over:
             return []
-        noun = "tar member" if isinstance(self.passed_over[0], Part) else "zip member"
+        noun = "tar member" if isinstance(self.passed_over[0], ArchiveMember) else "zip member"
         return [
             f"ignored {counted(len(self.passed_over), noun)} whose name another file has, or leaves the archive's "
             f"folder, such as {self.passed_over[0].name}"
         ]
 
 
-def unpacked_to_scratch(request: Request, file: SourceFile, packed_as: str | None) -> Part:
+def unpacked_to_scratch(request: PlanRequest, file: SourceFile, packed_as: str | None) -> ArchiveMember:
     """The file's content, where any unit can seek in it. It is read from its source this once."""
     files, shown = request.reading.files, urls.public(file.url)
 
@@ -64,20 +64,24 @@ def unpacked_to_scratch(request: Request, file: SourceFile, packed_as: str | Non
     files.add([file])
     key = digest([urls.without_secrets(archive_of(file).url), file.name, file.size, file.stamp])
     size = request.scratch.take_over(key) or request.scratch.put(key, blocks(), 20 * file.size).size
-    return Part(file.url + UNPACKED, size, file.stamp, file.name, archive_of(file), 0, key)
+    return ArchiveMember(file.url + UNPACKED, size, file.stamp, file.name, archive_of(file), 0, key)
 
 
-def _plain_tar(request: Request, tar: SourceFile) -> Part:
+def _plain_tar(request: PlanRequest, tar: SourceFile) -> ArchiveMember:
     files = request.reading.files
     files.add([tar])
     with files.open(tar.url, sequential=tar.archive is not None) as file:
         packed_as = packing(file.read(BLOCK))
-    if packed_as or (tar.archive and not isinstance(tar, Part)):
+    if packed_as or (tar.archive and not isinstance(tar, ArchiveMember)):
         return unpacked_to_scratch(request, tar, packed_as)
-    return tar if isinstance(tar, Part) else Part(f"{tar.url}/", tar.size, tar.stamp, tar.name, archive_of(tar))
+    return (
+        tar
+        if isinstance(tar, ArchiveMember)
+        else ArchiveMember(f"{tar.url}/", tar.size, tar.stamp, tar.name, archive_of(tar))
+    )
 
 
-def _members(request: Request, tar: Part) -> list[Part]:
+def _members(request: PlanRequest, tar: ArchiveMember) -> list[ArchiveMember]:
     """With their names in the tar, and no URLs yet."""
     request.reading.files.add([tar])
     with request.reading.files.open(tar.url, sequential=True) as file:
@@ -95,16 +99,19 @@ def _members(request: Request, tar: Part) -> list[Part]:
             raise SourceError(f"{tar.name} holds the sparse file {name}; make the tar without --sparse")
         if kind not in (Kind.FOLDER, Kind.OTHER) and not is_hidden(name):
             size = size if kind == Kind.FILE else -1
-            found[name] = Part("", size, tar.stamp, name, tar.archive, tar.member + start, tar.made)
+            found[name] = ArchiveMember("", size, tar.stamp, name, tar.archive, tar.member + start, tar.made)
     return list(found.values())
 
 
-def _placed(members: list[Part], url: str, name: str) -> list[Part]:
+def _placed(members: list[ArchiveMember], url: str, name: str) -> list[ArchiveMember]:
     """Below a folder, given as the start of the members' URLs and of their names."""
-    return [Part(url + it.name, it.size, it.stamp, name + it.name, it.archive, it.member, it.made) for it in members]
+    return [
+        ArchiveMember(url + it.name, it.size, it.stamp, name + it.name, it.archive, it.member, it.made)
+        for it in members
+    ]
 
 
-def _folder_for(tar: SourceFile, members: list[Part], tars: list[SourceFile]) -> str:
+def _folder_for(tar: SourceFile, members: list[ArchiveMember], tars: list[SourceFile]) -> str:
     """A tar is unpacked where it lies, unless that would lose a class or a split that only its name tells."""
     own, other = tar_stem(tar), tar_stem(tars[0] if tar is not tars[0] else tars[-1])
     if tar.archive:
@@ -119,7 +126,7 @@ def _folder_for(tar: SourceFile, members: list[Part], tars: list[SourceFile]) ->
     return "" if folders or are_shards or is_tar(members[0]) else f"{own}/"
 
 
-def _tar_members(request: Request, tars: list[SourceFile], keeps_apart: bool, nesting: int = 1) -> list[SourceFile]:
+def _tar_members(request: PlanRequest, tars: list[SourceFile], keeps_apart: bool, nesting: int = 1) -> list[SourceFile]:
     plain = [_plain_tar(request, tar) for tar in tars]
     found: list[SourceFile] = []
     for tar, members in zip(tars, in_threads(lambda tar: _members(request, tar), plain), strict=True):
@@ -132,13 +139,13 @@ def _tar_members(request: Request, tars: list[SourceFile], keeps_apart: bool, ne
     return [file for file in found if not is_tar(file)] + _tar_members(request, inner, keeps_apart, nesting + 1)
 
 
-def open_archives(request: Request, with_tars: bool, keeps_apart: bool = False) -> Contents:
+def open_archives(request: PlanRequest, with_tars: bool, keeps_apart: bool = False) -> ArchiveContents:
     """With `keeps_apart`, each tar is a folder of its whole name, so that members of one name may lie in several."""
     files, storage = request.files, request.reading.files
     zips = [file for file in request.without_media if suffix(file) == "zip" and file.size >= 0]
     tars = [file for file in request.without_media if is_tar(file) and file.size >= 0] if with_tars else []
     if not zips and not tars:
-        return Contents(files)
+        return ArchiveContents(files)
     opened = {file.url for file in (*zips, *tars)}
     found = {file.url: file for file in files if file.url not in opened}
     members = [member for archive in zips for member in storage.unpacked(archive)]
@@ -156,9 +163,11 @@ def open_archives(request: Request, with_tars: bool, keeps_apart: bool = False) 
                     "rename one, or move each archive into a folder of its own"
                 )
             passed_over.append(member)
-    return Contents(Spilled.of(sorted(found.values(), key=lambda file: file.url)), passed_over)
+    return ArchiveContents(SpillableList.of(sorted(found.values(), key=lambda file: file.url)), passed_over)
 
 
 def _have_one_checksum(first: SourceFile, second: SourceFile) -> bool:
     """Only a zip has checksums of its members."""
-    return first.stamp == second.stamp and not isinstance(first, Part) and not isinstance(second, Part)
+    return (
+        first.stamp == second.stamp and not isinstance(first, ArchiveMember) and not isinstance(second, ArchiveMember)
+    )

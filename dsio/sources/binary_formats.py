@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from dsio import limits
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.sources import growth
 from dsio.sources.files import ZIP_ERRORS
 from dsio.sources.json_column import check_depth
@@ -39,7 +39,7 @@ def parse_npy(data: bytes) -> Any:
         _check_shape(shape, data)
         return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if is_fortran else "C")
     except Exception as error:  # numpy's header parser raises all kinds
-        raise Misfit(f"it is not a valid npy file: {error}") from None
+        raise TypeMismatch(f"it is not a valid npy file: {error}") from None
 
 
 def npz_size(data: bytes) -> int:
@@ -47,9 +47,9 @@ def npz_size(data: bytes) -> int:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             size = sum(member.file_size for member in archive.infolist())
     except ZIP_ERRORS as error:
-        raise Misfit(f"it is not a valid npz file: {error}") from None
+        raise TypeMismatch(f"it is not a valid npz file: {error}") from None
     if size > max(limits.UNPACKED_BYTES, len(data)):
-        raise Misfit(TOO_LARGE)
+        raise TypeMismatch(TOO_LARGE)
     return size
 
 
@@ -62,7 +62,7 @@ def parse_npz(data: bytes) -> dict[str, Any]:
                 for member in archive.infolist()
             }
     except ZIP_ERRORS as error:
-        raise Misfit(f"it is not a valid npz file: {error}") from None
+        raise TypeMismatch(f"it is not a valid npz file: {error}") from None
 
 
 def parse_msgpack(data: bytes) -> Any:
@@ -70,7 +70,7 @@ def parse_msgpack(data: bytes) -> Any:
     try:
         return check_depth(msgspec.msgpack.decode(data))
     except (ValueError, TypeError, RecursionError, MemoryError) as error:
-        raise Misfit(f"it is not valid MessagePack: {error}") from None
+        raise TypeMismatch(f"it is not valid MessagePack: {error}") from None
 
 
 def parse_ten(data: bytes) -> list[Any]:
@@ -93,5 +93,5 @@ def parse_ten(data: bytes) -> list[Any]:
             _check_shape(shape, numbers)
             arrays.append(np.frombuffer(numbers, dtype.rstrip(b"\0").decode()).reshape(shape))
     except (struct.error, ValueError, TypeError, SyntaxError) as error:
-        raise Misfit(f"it is not a valid ten file: {error}") from None
+        raise TypeMismatch(f"it is not a valid ten file: {error}") from None
     return arrays

@@ -5,7 +5,7 @@ from typing import Any
 
 from dsio.errors import SourceError
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 
 _MOST_VALUES = 10**6
 
@@ -39,7 +39,7 @@ def read_yaml(data: bytes, file: SourceFile) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_json(reading: Reading, file: SourceFile) -> dict[str, Any]:
+def read_json(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
     """Empty unless it is an object."""
     reading.files.add([file])
     try:

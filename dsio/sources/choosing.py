@@ -9,13 +9,13 @@ import msgspec
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS, kind_of
 from dsio.sources.annotations import check_no_annotations
-from dsio.sources.archives import Contents, open_archives
+from dsio.sources.archives import ArchiveContents, open_archives
 from dsio.sources.columns import ColumnBuilder
-from dsio.sources.files import Part, SourceFile, SourceFiles, folder_of, suffix
+from dsio.sources.files import ArchiveMember, SourceFile, SourceFiles, folder_of, suffix
 from dsio.sources.folder import FolderSource
 from dsio.sources.given import are_given_tables_listed
 from dsio.sources.hints import column_of_files
-from dsio.sources.interface import Notes, Reading, Request, Source, SourceOptions
+from dsio.sources.interface import PlanRequest, ReadContext, ReadNotes, Source, SourceOptions
 from dsio.sources.layouts import LAYOUTS, NAME_IN_A_TAR
 from dsio.sources.layouts.nemo import is_tarred
 from dsio.sources.listing import Listing
@@ -26,9 +26,9 @@ from dsio.sources.table.formats import first_row, is_metadata, table_format
 from dsio.sources.table.hub import find_repository, read_card
 from dsio.sources.table.source import TableSource
 from dsio.sources.tar import TarSource, is_tar
-from dsio.sources.tar.glance import Glance
+from dsio.sources.tar.glance import TarSample
 from dsio.storage import Storage, urls
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 
 BUILT_IN = ["auto", "tar", "folder", "table", "dataset", *LAYOUTS]
 _MOST_PREVIEWS = 10  # beside tars
@@ -63,7 +63,7 @@ def tables_of_media(listing: Listing, options: SourceOptions, storage: Storage) 
         return list(files)
     if options.kind == "table" or urls.is_web(files[0].url):
         return []
-    reading = Reading(options, SourceFiles(storage.options, {}, storage), ColumnBuilder(), Notes())
+    reading = ReadContext(options, SourceFiles(storage.options, {}, storage), ColumnBuilder(), ReadNotes())
     row, by_name = first_row(reading, files[0]), FileColumns(reading.columns, {})
     cells = [value for name, value in row.items() if by_name.names_files(name) or name == "audio_filepath"]
     if cells and (is_metadata(files[0]) or options.media_root or "audio_filepath" in row):
@@ -78,21 +78,21 @@ def _is_no_table(file: SourceFile) -> bool:
 
 
 @dataclass
-class Choice:
+class SourceChoice:
     """A source, and the files that it is given."""
 
     kind: str
     source: Source
-    contents: Contents
+    contents: ArchiveContents
 
 
-def _media_count(request: Request) -> int:
+def _media_count(request: PlanRequest) -> int:
     return len(request.files) - len(request.without_media)
 
 
-def _without_top_folder(contents: Contents) -> Contents:
+def _without_top_folder(contents: ArchiveContents) -> ArchiveContents:
     """An archive usually holds one folder, and the splits lie in that."""
-    members = [file for file in contents.files if isinstance(file, Part)]
+    members = [file for file in contents.files if isinstance(file, ArchiveMember)]
     if not members:
         return contents
     while len(tops := {file.name.partition("/")[0] for file in members}) == 1:
@@ -103,10 +103,10 @@ def _without_top_folder(contents: Contents) -> Contents:
             break  # it is the class
         members = [msgspec.structs.replace(file, name=file.name[skip:]) for file in members]
     renamed = {file.url: file for file in members}
-    return replace(contents, files=Spilled.of(renamed.get(file.url, file) for file in contents.files))
+    return replace(contents, files=SpillableList.of(renamed.get(file.url, file) for file in contents.files))
 
 
-def _without_wrapper(contents: Contents) -> Contents:
+def _without_wrapper(contents: ArchiveContents) -> ArchiveContents:
     """A zip often has all its split folders in one other, which cannot be given as the source."""
     if not all(file.archive for file in contents.files):
         return contents
@@ -116,53 +116,55 @@ def _without_wrapper(contents: Contents) -> Contents:
     if not wrapper or None in splits or len(splits) < 2:
         return contents
     renamed = (msgspec.structs.replace(it, name=it.name.removeprefix(wrapper)) for it in contents.files)
-    return replace(contents, files=Spilled.of(renamed))
+    return replace(contents, files=SpillableList.of(renamed))
 
 
 class Chooser:
     """`named` are the URLs that were given. `tables` are those of them that are tables and name media."""
 
-    def __init__(self, request: Request, named: list[str], tables: list[SourceFile]) -> None:
+    def __init__(self, request: PlanRequest, named: list[str], tables: list[SourceFile]) -> None:
         self._request, self._named, self._tables = request, named, tables
         self._options, self._tars = request.reading.options, list(filter(is_tar, request.without_media))
 
-    def _opened(self, with_tars: bool = True, keeps_apart: bool = False) -> Contents:
+    def _opened(self, with_tars: bool = True, keeps_apart: bool = False) -> ArchiveContents:
         """Beside loose media, a tar is taken for the download that was unpacked, and stays closed."""
         return open_archives(self._request, with_tars and not _media_count(self._request), keeps_apart)
 
-    def _folder(self, with_tars: bool) -> Choice:
+    def _folder(self, with_tars: bool) -> SourceChoice:
         if self._options.metadata and with_tars and self._tars:  # its rows name members
-            return Choice("folder", FolderSource(self._tables), self._opened(keeps_apart=True))
-        return Choice("folder", FolderSource(self._tables), _without_top_folder(self._opened(with_tars)))
+            return SourceChoice("folder", FolderSource(self._tables), self._opened(keeps_apart=True))
+        return SourceChoice("folder", FolderSource(self._tables), _without_top_folder(self._opened(with_tars)))
 
-    def _layout(self, kind: str) -> Choice:
-        return Choice(kind, LAYOUTS[kind](), self._opened(keeps_apart=kind == "nemo" and self._is_tarred_nemo()))
+    def _layout(self, kind: str) -> SourceChoice:
+        return SourceChoice(kind, LAYOUTS[kind](), self._opened(keeps_apart=kind == "nemo" and self._is_tarred_nemo()))
 
     def _is_tarred_nemo(self) -> bool:
         return bool(self._tars) and is_tarred(self._request)
 
-    def _recognised(self, contents: Contents) -> str | None:
+    def _recognised(self, contents: ArchiveContents) -> str | None:
         request = self._request.with_files(contents.files)
         return next((kind for kind, layout in LAYOUTS.items() if layout().recognises(request)), None)
 
-    def named(self, kind: str) -> Choice:
+    def named(self, kind: str) -> SourceChoice:
         if kind == "tar":
-            return Choice(kind, TarSource(self._named), Contents(self._request.files))
+            return SourceChoice(kind, TarSource(self._named), ArchiveContents(self._request.files))
         if kind == "folder" or (kind == "table" and self._tables):
             return self._folder(with_tars=True)
         if kind == "table":
             has_tables = any(table_format(file.name) for file in self._request.without_media)
-            return Choice(
-                kind, TableSource(self._named), Contents(self._request.files) if has_tables else self._opened()
+            return SourceChoice(
+                kind, TableSource(self._named), ArchiveContents(self._request.files) if has_tables else self._opened()
             )
         if kind == "export":
-            return Choice(kind, LAYOUTS[kind](), Contents(self._request.files))
+            return SourceChoice(kind, LAYOUTS[kind](), ArchiveContents(self._request.files))
         if kind in LAYOUTS:
             return self._layout(kind)
         source = plug_in(kind)
-        return Choice(kind, source, self._opened() if source.opens_archives else Contents(self._request.files))
+        return SourceChoice(
+            kind, source, self._opened() if source.opens_archives else ArchiveContents(self._request.files)
+        )
 
-    def _among_tars(self) -> Choice:
+    def _among_tars(self) -> SourceChoice:
         """Only a tar that does not start like a WebDataset is searched for a layout, and only where that is cheap."""
         request, first = self._request, next(filter(self._request.is_new, self._tars), self._tars[0])
         if self._is_tarred_nemo():
@@ -170,8 +172,8 @@ class Chooser:
         if not are_given_tables_listed(request):  # so they lie in a tar
             contents = self._opened()
             kind = self._recognised(contents)
-            return Choice(kind, LAYOUTS[kind](), contents) if kind else self._folder(with_tars=True)
-        glance = Glance.at(first, request.reading.files)
+            return SourceChoice(kind, LAYOUTS[kind](), contents) if kind else self._folder(with_tars=True)
+        glance = TarSample.at(first, request.reading.files)
         is_hinted = any(map(NAME_IN_A_TAR.search, glance.names))
         if is_hinted or glance.is_like_a_folder or self._options.metadata:
             if kind := self._recognised(self._opened(with_tars=False)):
@@ -185,16 +187,16 @@ class Chooser:
                 with suppress(SourceError):  # a damaged tar may still give most of its samples
                     contents = self._opened()
                     if kind := self._recognised(contents):
-                        return Choice(kind, LAYOUTS[kind](), contents)
+                        return SourceChoice(kind, LAYOUTS[kind](), contents)
         if self._options.pair or self._options.label_depth:
             return self._folder(with_tars=True)
         if not self._options.key_at:
             glance.check_is_no_tarred_folder(first, len(self._tars))
         if not request.is_plain:
             self._check_beside_tars(glance)
-        return Choice("tar", TarSource(self._named), Contents(request.files))
+        return SourceChoice("tar", TarSource(self._named), ArchiveContents(request.files))
 
-    def _check_beside_tars(self, glance: Glance) -> None:
+    def _check_beside_tars(self, glance: TarSample) -> None:
         """Refuse annotations, media and zips that lie beside WebDataset tars."""
         request = self._request
         others = request.files.where(lambda file: not is_tar(file))
@@ -214,7 +216,7 @@ class Chooser:
         has_only_media = all(map(kind_of, glance.names))
         check_no_annotations(request.reading, unread, glance.names, "--kind tar", tables_are_data=has_only_media)
 
-    def automatic(self) -> Choice:
+    def automatic(self) -> SourceChoice:
         if LAYOUTS["export"]().recognises(self._request):
             return self.named("export")
         if self._tars:
@@ -222,18 +224,18 @@ class Chooser:
         contents = self._opened(with_tars=False)
         request = self._request.with_files(contents.files)
         if not (self._options.pair or self._options.label_depth) and (kind := self._recognised(contents)):
-            return Choice(kind, LAYOUTS[kind](), contents)
+            return SourceChoice(kind, LAYOUTS[kind](), contents)
         is_described = self._tables or self._options.metadata or any(map(is_metadata, request.without_media))
         has_tables = not is_described and any(table_format(file.name) for file in request.without_media)
         if has_tables and (not _media_count(request) or self._is_repository(request)):
-            return Choice("table", TableSource(self._named), contents)
+            return SourceChoice("table", TableSource(self._named), contents)
         self._check_has_one_config(request)
         if is_described or self._options.label_depth:
-            return Choice("folder", FolderSource(self._tables), contents)
-        return Choice("folder", FolderSource(), _without_wrapper(contents))
+            return SourceChoice("folder", FolderSource(self._tables), contents)
+        return SourceChoice("folder", FolderSource(), _without_wrapper(contents))
 
     @staticmethod
-    def _check_has_one_config(request: Request) -> None:
+    def _check_has_one_config(request: PlanRequest) -> None:
         try:
             card, _, configs = read_card(request.without_media, request.reading)
         except SourceError:  # a README that is no card
@@ -245,7 +247,7 @@ class Chooser:
             )
 
     @staticmethod
-    def _is_repository(request: Request) -> bool:
+    def _is_repository(request: PlanRequest) -> bool:
         """One of the Hub's, whose few pictures belong to its card."""
         if _media_count(request) > MOST_ILLUSTRATIONS:
             return False

@@ -18,14 +18,14 @@ from dsio.filters import RowFilter
 from dsio.sources.batch import Batch, Fault, Faults, Origin
 
 
-def note_misfits(faults: Faults, failures: Failures, column: str) -> None:
+def note_mismatches(faults: Faults, failures: Failures, column: str) -> None:
     """Make a bad sample of each row whose value does not fit."""
     for row, reason in failures.items():
         faults.setdefault(row, Fault("value does not fit its type", f"column {column!r}: {reason}"))
 
 
 @dataclass(frozen=True)
-class Offer:
+class Pushdown:
     """What will be wanted of the rows. A source may use it to read less, and to type values while it has the text."""
 
     columns: list[str] | None = None  # by their own names or their new ones; None is all
@@ -58,7 +58,7 @@ class Offer:
 class ColumnBuilder:
     """Follows the types of one unit's columns from batch to batch."""
 
-    offer: Offer = field(default_factory=Offer)
+    pushdown: Pushdown = field(default_factory=Pushdown)
     features: Columns = field(default_factory=dict)  # of the source's columns, so far
     output: Columns = field(default_factory=dict)  # of the stored columns, so far; the steps keep it up to date
     seen: set[str] = field(default_factory=set)  # every column met, wanted or not
@@ -66,15 +66,15 @@ class ColumnBuilder:
     needed: set[str] = field(default_factory=set)  # by the source itself, whatever is to be stored
 
     def _output_name(self, name: str) -> str:
-        return self.offer.rename.get(name, name) if self.offer.is_stored_as_read else ""
+        return self.pushdown.rename.get(name, name) if self.pushdown.is_stored_as_read else ""
 
     def wants(self, name: str) -> bool:
         """Whether a column must be read at all."""
         self.seen.add(name)
-        return self.offer.needs(name) or name in self.needed
+        return self.pushdown.needs(name) or name in self.needed
 
     def declared(self, name: str) -> Feature | None:
-        return self.offer.declared.get(self._output_name(name)) or self.fixed.get(name)
+        return self.pushdown.declared.get(self._output_name(name)) or self.fixed.get(name)
 
     def current(self, name: str) -> Feature:
         """The type that values of this column get unless they need a wider one."""
@@ -113,7 +113,7 @@ class ColumnBuilder:
     def encode(self, name: str, values: Sequence[object], faults: Faults) -> pa.Array:
         """Python values in the type that the column has."""
         column, failures = encode_leniently(values, self.features[name])
-        note_misfits(faults, failures, name)
+        note_mismatches(faults, failures, name)
         return column
 
     def from_values(self, name: str, values: Sequence[object], faults: Faults) -> pa.Array:
@@ -123,7 +123,7 @@ class ColumnBuilder:
     def from_arrow(self, name: str, column: pa.Array, found: Feature, faults: Faults) -> pa.Array:
         self.features[name] = self.declared(name) or self.widen(name, with_evidence(column, found))
         column, failures = conform_leniently(column, found, self.features[name])
-        note_misfits(faults, failures, name)
+        note_mismatches(faults, failures, name)
         return column
 
     def batch(self, columns: dict[str, pa.Array], ids: Ints, origin: Origin, faults: Faults) -> Batch:

@@ -84,7 +84,7 @@ def _is_telling(stamp: str) -> bool:
     return _is_etag(stamp) or (stamp.isdecimal() and len(stamp) > 10 and not stamp.endswith("0" * 9))
 
 
-class Contents:
+class ContentComparer:
     """Compares listed files with records, and reads as little as it can. `real_url` gives a listed file's own URL."""
 
     def __init__(self, storage: Storage, real_url: Callable[[str], str]) -> None:

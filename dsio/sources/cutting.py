@@ -18,7 +18,7 @@ _TOLERATED_DRIFT = 4
 _MOST_ITEMS = 2**15  # of a unit, whose worker holds something of each
 
 
-class Cutter:
+class UnitSplitter:
     """`earlier` is the size that this job's units were cut to before, or 0 if format 1 cut them.
 
     With `may_guess`, a source may make cuts that only reading can prove. If it cannot, it raises `WrongCutError`.

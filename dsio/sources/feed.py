@@ -6,15 +6,15 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Plan, Request, Tick
-from dsio.storage.spilled import Spilled
+from dsio.sources.interface import Plan, PlanRequest, Tick
+from dsio.storage.spilled import SpillableList
 from dsio.table.opening import Split
 from dsio.table.records import Input
 
 Match = tuple[str, Input]  # an input's present URL, and its record
 
 
-def present_urls(matches: Spilled[Match]) -> Spilled[str]:
+def present_urls(matches: SpillableList[Match]) -> SpillableList[str]:
     """Return the URLs that the matched inputs have now."""
     return matches.map(itemgetter(0), str)
 
@@ -23,25 +23,27 @@ def present_urls(matches: Spilled[Match]) -> Spilled[str]:
 class Recognised:
     """A feed's inputs that a dataset has on record."""
 
-    same: Spilled[Match] = field(default_factory=Spilled)  # in the order of the inputs
-    moved: Spilled[Match] = field(default_factory=Spilled)  # the same content, but on record under another URL
-    changed: Spilled[Match] = field(default_factory=Spilled)
+    same: SpillableList[Match] = field(default_factory=SpillableList)  # in the order of the inputs
+    moved: SpillableList[Match] = field(
+        default_factory=SpillableList
+    )  # the same content, but on record under another URL
+    changed: SpillableList[Match] = field(default_factory=SpillableList)
     grown: list[Match] = field(default_factory=list)  # tables and datasets that have only gained rows at their end
     first_new_rows: dict[str, int] = field(default_factory=dict)  # for each of those, the id of its first new row
 
     @property
-    def urls(self) -> Spilled[str]:
+    def urls(self) -> SpillableList[str]:
         """The present URLs of the inputs that are the same or have moved."""
-        return present_urls(Spilled.joined([self.same, self.moved]))
+        return present_urls(SpillableList.joined([self.same, self.moved]))
 
     @property
-    def recorded_urls(self) -> Spilled[str]:
+    def recorded_urls(self) -> SpillableList[str]:
         """The URLs in all the records that were matched."""
-        matches = Spilled.joined([self.same, self.moved, self.changed, Spilled.of(self.grown, Match)])
+        matches = SpillableList.joined([self.same, self.moved, self.changed, SpillableList.of(self.grown, Match)])
         return matches.map(itemgetter(1)).map(attrgetter("url"), str)
 
 
-class Comparison(Enum):
+class ComparisonPurpose(Enum):
     """Why inputs are compared with records, which decides how closely."""
 
     CACHE = 1  # only URLs and stamps count
@@ -67,17 +69,19 @@ class Feed:
     scattered: dict[str, int] = field(default_factory=dict)  # the rows of each split that it reads in another order
     has_own_order: bool = False  # the order of its inputs follows from their names, and so never changes
     is_on_disk: bool = False  # `discover` reaches no store
-    files: Spilled[SourceFile] = field(default_factory=Spilled)
+    files: SpillableList[SourceFile] = field(default_factory=SpillableList)
 
-    def discover(self, output: str | None, tick: Tick) -> Spilled[Input]:
+    def discover(self, output: str | None, tick: Tick) -> SpillableList[Input]:
         """Look at the source as it is now. Returns its inputs."""
         raise NotImplementedError
 
-    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input], purpose: Comparison) -> Recognised:
+    def recognise(
+        self, inputs: SpillableList[Input], recorded: SpillableList[Input], purpose: ComparisonPurpose
+    ) -> Recognised:
         """Find which of these inputs are on record."""
         raise NotImplementedError
 
-    def describe(self, inputs: Spilled[Input]) -> dict[str, str]:
+    def describe(self, inputs: SpillableList[Input]) -> dict[str, str]:
         """Return more fields for the checksums of some of these inputs, by which growth can be told later."""
         raise NotImplementedError
 
@@ -89,6 +93,6 @@ class Feed:
         """A few files by which a worker can tell that it sees this source."""
         return []
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         """Cut what `discover` found into units."""
         raise NotImplementedError

@@ -6,10 +6,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import columnar, types
 from dsio.features.media.containers import kinds_by_content
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.kinds import KINDS
 from dsio.features.merge import family, is_number
 from dsio.features.types import ClassLabel, File, Value, Video
@@ -54,7 +54,7 @@ def _decode(data: bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError as error:
-        raise Misfit(f"it is not UTF-8 text (byte {error.start})") from None
+        raise TypeMismatch(f"it is not UTF-8 text (byte {error.start})") from None
 
 
 def _text(data: pa.Array, faults: Faults) -> pa.Array:
@@ -74,7 +74,7 @@ def _media_kind(columns: ColumnBuilder, name: str, data: pa.Array) -> File | Non
     known = columns.features.get(name, types.NULL)
     if known != types.NULL:
         return known if isinstance(known, File) else None
-    files = [Encoded(Video(), content, None) for content in data.drop_null().to_pylist()]
+    files = [StoredMedia(Video(), content, None) for content in data.drop_null().to_pylist()]
     found = set(kinds_by_content(files, extension_of(name)))
     return found.pop() if len(found) == 1 else kind
 

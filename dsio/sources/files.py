@@ -16,14 +16,14 @@ import msgspec
 import pyarrow as pa
 
 from dsio import limits
-from dsio.errors import Misfit, SourceError
+from dsio.errors import SourceError, TypeMismatch
 from dsio.features.columnar import offsets_of
 from dsio.sources.remote_zip import RemoteZip
-from dsio.sources.scratch import Made
+from dsio.sources.scratch import ScratchFiles
 from dsio.sources.streams import Stretch, Unpacked
 from dsio.storage import FileInfo, Storage, local, urls
 from dsio.storage.backend import Range
-from dsio.storage.memory_cache import Cache
+from dsio.storage.memory_cache import LruCache
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
 UNPACKED = "/unpacked"  # ends the URL of a scratch file, after that of the file that it was made from
@@ -56,7 +56,7 @@ class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return urls.identity(self.url.removesuffix(UNPACKED))
 
 
-class Part(SourceFile, frozen=True, array_like=True, gc=False):
+class ArchiveMember(SourceFile, frozen=True, array_like=True, gc=False):
     """The bytes from the offset `member` on: of its archive, or of the scratch file that was `made` from that."""
 
     made: str = ""
@@ -95,7 +95,7 @@ def _unzipping(file: SourceFile) -> Iterator[None]:
     try:
         yield
     except ZIP_ERRORS as error:
-        raise Misfit(f"{file.name} cannot be unpacked from {urls.public(file.input_url)}: {error}") from None
+        raise TypeMismatch(f"{file.name} cannot be unpacked from {urls.public(file.input_url)}: {error}") from None
 
 
 class SourceFiles(Storage):
@@ -104,11 +104,11 @@ class SourceFiles(Storage):
     `scratch` reaches the files in `made`.
     """
 
-    def __init__(self, options: Mapping[str, Any] | None, made: Made, scratch: Storage) -> None:
+    def __init__(self, options: Mapping[str, Any] | None, made: ScratchFiles, scratch: Storage) -> None:
         super().__init__(options)
         self.known: dict[str, SourceFile] = {}
         self.made, self._scratch = made, scratch
-        self._held: Cache[bytes] = Cache(_HELD_BYTES)
+        self._held: LruCache[bytes] = LruCache(_HELD_BYTES)
         self._downloads: dict[str, str] = {}  # the local paths of some remote files
         self._zips: dict[str, zipfile.ZipFile] = {}
         self._last_unpacked = "", b""  # many rows in a row may name one long recording
@@ -161,7 +161,7 @@ class SourceFiles(Storage):
     def add_made(self, name: str, url: str, size: int) -> None:
         """A file that a step has written to the output, by the name that rows hold."""
         self.made = self.made | {name: url}
-        self.add([Part(name, size, "", name, FileInfo(url, size, "", 0), 0, name)])
+        self.add([ArchiveMember(name, size, "", name, FileInfo(url, size, "", 0), 0, name)])
 
     def hold(self, url: str, data: bytes) -> None:
         """Keep a file's content for a while, so that the next to read it need not fetch it."""
@@ -203,7 +203,7 @@ class SourceFiles(Storage):
             return held
         if not self.in_archive(url):
             return super().read(self._downloads.get(url, url))
-        if isinstance(self.known[url], Part):
+        if isinstance(self.known[url], ArchiveMember):
             return self._read_plain([(url, self.known[url].size)])[0]
         size = self.known[url].size
         with self._at_hand([url]), self._open_member(self.known[url]) as member, _unzipping(self.known[url]):
@@ -217,7 +217,7 @@ class SourceFiles(Storage):
     def _place(self, url: str) -> tuple[Storage, bytes | str, int]:
         """Of a file that is not in a zip: the content or the URL that holds its bytes, and where they start."""
         file = self.known.get(url)
-        if not isinstance(file, Part):
+        if not isinstance(file, ArchiveMember):
             return self, self._downloads.get(url, url), 0
         assert file.archive
         return (
@@ -239,15 +239,15 @@ class SourceFiles(Storage):
         return contents
 
     def _is_zipped(self, url: str) -> bool:
-        return self.in_archive(url) and not isinstance(self.known[url], Part)
+        return self.in_archive(url) and not isinstance(self.known[url], ArchiveMember)
 
-    def read_each(self, files: Sequence[tuple[str, int]]) -> list[bytes | Misfit]:
+    def read_each(self, files: Sequence[tuple[str, int]]) -> list[bytes | TypeMismatch]:
         """Whole files by URL and size, with the error in place of each zip member that is damaged."""
 
-        def unpack(url: str) -> bytes | Misfit:
+        def unpack(url: str) -> bytes | TypeMismatch:
             try:
                 return self.read(url)
-            except Misfit as error:
+            except TypeMismatch as error:
                 return error
 
         at_hand = [self._is_zipped(url) or self._held.get(url) is not None for url, _ in files]
@@ -272,7 +272,7 @@ class SourceFiles(Storage):
         file = self.known.get(url)
         if file is None or file.archive is None:
             return super().open(self._downloads.get(url, url), file.size if file else size, sequential=sequential)
-        if not isinstance(file, Part):
+        if not isinstance(file, ArchiveMember):
             return self._open_zipped(file, sequential)
         storage, holder, start = self._place(url)
         if isinstance(holder, bytes):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from dsio.errors import OptionError
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Request, SourceOptions
+from dsio.sources.interface import PlanRequest, SourceOptions
 from dsio.sources.listing import Listing, NoFilesError, check_name, list_sources
 from dsio.storage import Storage, urls
 
@@ -47,17 +47,17 @@ def list_beside(
     return [file for file in reversed(by_url.values()) if not (output and file.url.startswith(f"{output}/"))]
 
 
-def _meant_by(location: str, request: Request) -> list[SourceFile]:
+def _meant_by(location: str, request: PlanRequest) -> list[SourceFile]:
     url = urls.absolute(location)
     return _lies_in(location, request.files) or [it for it in request.within_reach if it.url == url]
 
 
-def are_given_tables_listed(request: Request) -> bool:
+def are_given_tables_listed(request: PlanRequest) -> bool:
     """False also for one that lies in an archive which is still closed."""
     return all(_meant_by(location, request) for _, location in request.reading.options.metadata)
 
 
-def given_tables(request: Request) -> list[tuple[str, SourceFile]]:
+def given_tables(request: PlanRequest) -> list[tuple[str, SourceFile]]:
     """Those of `--metadata`, each with its split or ""."""
     tables = []
     for split, location in request.reading.options.metadata:

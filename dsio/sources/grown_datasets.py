@@ -57,8 +57,8 @@ def _as_of(split: Split, version: Version, newest: Version) -> Split | None:
         positions = positions[: np.count_nonzero(np.asarray(positions) < stored.rows)]
         if len(positions) and np.max(positions) >= stored.rows:
             return None
-    if names == tuple(schema.loads(newest.shape.features)):
-        names = tuple(schema.loads(version.shape.features))
+    if names == tuple(schema.loads(newest.metadata.features)):
+        names = tuple(schema.loads(version.metadata.features))
     return replace(split, fingerprint=stored.fingerprint, rows=replace(split.rows, positions=positions, names=names))
 
 

@@ -11,10 +11,10 @@ import xxhash
 from dsio.errors import DsioError
 from dsio.features.media.encoded import DISK
 from dsio.sources import row_digests
-from dsio.sources.columns import ColumnBuilder, Offer
+from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.contents import checksum_of_bytes, fields_of, hash_start
 from dsio.sources.files import SourceFile, SourceFiles
-from dsio.sources.interface import Notes, Reading, SourceOptions
+from dsio.sources.interface import ReadContext, ReadNotes, SourceOptions
 from dsio.sources.streams import Stretch
 from dsio.sources.table.formats import read_table, table_format
 from dsio.sources.table.json_readers import has_lines
@@ -52,19 +52,19 @@ def tables_to_describe(inputs: Iterable[Input]) -> list[Input]:
     return tables if is_cheap else []
 
 
-def _reading(storage: Storage, options: SourceOptions) -> Reading:
-    return Reading(options, SourceFiles(storage.options, {}, DISK), ColumnBuilder(Offer()), Notes())
+def _reading(storage: Storage, options: SourceOptions) -> ReadContext:
+    return ReadContext(options, SourceFiles(storage.options, {}, DISK), ColumnBuilder(Pushdown()), ReadNotes())
 
 
-def _is_json_array(reading: Reading, file: SourceFile) -> bool:
+def _is_json_array(reading: ReadContext, file: SourceFile) -> bool:
     return table_format(file.name) == "json" and not has_lines(reading, file)
 
 
-def _row_digest(reading: Reading, file: SourceFile, most_rows: int | None = None) -> str:
+def _row_digest(reading: ReadContext, file: SourceFile, most_rows: int | None = None) -> str:
     return row_digests.row_digest((batch.columns for batch in read_table(reading, file)), most_rows)
 
 
-def _content(reading: Reading, file: SourceFile) -> bytes:
+def _content(reading: ReadContext, file: SourceFile) -> bytes:
     with open_bytes(reading, file) as stream:
         return stream.read(_MOST_UNPACKED)
 
@@ -89,7 +89,7 @@ def describe_table(storage: Storage, options: SourceOptions, file: SourceFile) -
     return ""
 
 
-def _description(reading: Reading, file: SourceFile) -> str:
+def _description(reading: ReadContext, file: SourceFile) -> str:
     if _needs_description(file.name):
         if table_format(file.name) in _COLUMNAR:
             return f"rows:{_row_digest(reading, file)}"
@@ -117,14 +117,14 @@ def first_new_row(storage: Storage, options: SourceOptions, file: SourceFile, re
     return None
 
 
-def _after_text(reading: Reading, file: SourceFile, length: int, expected: str) -> int | None:
+def _after_text(reading: ReadContext, file: SourceFile, length: int, expected: str) -> int | None:
     with open_bytes(reading, file) as stream:
         if hash_start(stream, length) != expected:
             return None
     return _after_items(reading, file, length) if _is_json_array(reading, file) else _after_lines(reading, file, length)
 
 
-def _after_items(reading: Reading, file: SourceFile, length: int) -> int | None:
+def _after_items(reading: ReadContext, file: SourceFile, length: int) -> int | None:
     """Count the items of the array as it was. They are numbered from 0."""
     content = _content(reading, file)
     start, rest = content[:length], content[length:].lstrip()
@@ -136,7 +136,7 @@ def _after_items(reading: Reading, file: SourceFile, length: int) -> int | None:
     return sum(map(len, read_table(reading, as_it_was)))
 
 
-def _after_lines(reading: Reading, file: SourceFile, length: int) -> int | None:
+def _after_lines(reading: ReadContext, file: SourceFile, length: int) -> int | None:
     """Count the lines of the text as it was. They are numbered from 1."""
     encoding, count, last = file_encoding(reading, file), 0, "\n"
     start = io.BufferedReader(Stretch(open_bytes(reading, file), 0, length))

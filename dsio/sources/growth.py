@@ -1,7 +1,7 @@
 """What a document would weigh as Python objects, told before it is parsed. Two bytes, `{}`, can become two hundred."""
 
 from dsio import limits
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.sizes import format_bytes
 
 _ITEM, _LIST, _DICT, _ENTRY = 32, 64, 184, 100  # bytes, in CPython
@@ -27,13 +27,13 @@ def json_weight(data: bytes) -> int:
 
 
 def check_json(data: bytes) -> None:
-    """Raises `Misfit`."""
+    """Raises `TypeMismatch`."""
     if len(data) > SURELY_SMALL and json_weight(data) > limits.PARSED_BYTES:
-        raise Misfit(_TOO_LARGE)
+        raise TypeMismatch(_TOO_LARGE)
 
 
 def check_msgpack(data: bytes) -> None:
-    """Raises `Misfit`. What is not valid is left to the parser."""
+    """Raises `TypeMismatch`. What is not valid is left to the parser."""
     if len(data) <= SURELY_SMALL:
         return
     position, weight, values_left = 0, 0, 1
@@ -52,4 +52,4 @@ def check_msgpack(data: bytes) -> None:
             values_left += 2 * count if is_map else count
             weight += _DICT + count * (_ENTRY + _ITEM) if is_map else _LIST + count * _ITEM
             if weight > limits.PARSED_BYTES:
-                raise Misfit(_TOO_LARGE)
+                raise TypeMismatch(_TOO_LARGE)

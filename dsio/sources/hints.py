@@ -9,13 +9,13 @@ from dsio.errors import OptionError
 from dsio.features.media.kinds import KINDS, kind_of
 from dsio.sizes import counted
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.interface import Reading, SourceOptions
+from dsio.sources.interface import ReadContext, SourceOptions
 from dsio.sources.side_files import is_harmless, unreadable_format
 from dsio.sources.splits import split_of_tar
 from dsio.sources.table.formats import first_row, table_format
 from dsio.sources.tar import is_tar
 from dsio.storage import urls
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 
 _MEDIA = KINDS.keys() - {"ts"}  # which is more often TypeScript
 _IMG2DATASET_STATS = re.compile(r"\d{4,}_stats\.json")
@@ -29,7 +29,7 @@ def is_img2dataset_sidecar(file: SourceFile) -> bool:
     return file.name.endswith("_stats.json") and bool(_IMG2DATASET_STATS.fullmatch(urls.base_name(file.name)))
 
 
-def without_img2dataset_sidecars(files: Spilled[SourceFile]) -> Spilled[SourceFile]:
+def without_img2dataset_sidecars(files: SpillableList[SourceFile]) -> SpillableList[SourceFile]:
     """Leave out the statistics and the Parquet file of each shard, which only repeat what its samples hold."""
     sidecars = {file.url for file in files if is_img2dataset_sidecar(file)}
     sidecars |= {url.removesuffix("_stats.json") + ".parquet" for url in sidecars}
@@ -44,7 +44,7 @@ def column_of_files(row: dict[str, object]) -> str | None:
     return next(paths, None)
 
 
-def _flags_for(reading: Reading, table: SourceFile, stems: Collection[str]) -> str | None:
+def _flags_for(reading: ReadContext, table: SourceFile, stems: Collection[str]) -> str | None:
     """Return the flags, other than --metadata, that make a table describe the media. None if it names no files."""
     row = first_row(reading, table) if table_format(table.name) else {}
     if {"images", "annotations"} <= row.keys() or {"image_id", "bbox"} <= row.keys():
@@ -53,7 +53,9 @@ def _flags_for(reading: Reading, table: SourceFile, stems: Collection[str]) -> s
     return column and ("" if column == "file_name" else f" --file-column {shlex.quote(column)}")
 
 
-def table_flags(reading: Reading, files: Sequence[SourceFile], table: SourceFile, stems: Collection[str]) -> str | None:
+def table_flags(
+    reading: ReadContext, files: Sequence[SourceFile], table: SourceFile, stems: Collection[str]
+) -> str | None:
     """Return the flags that read this table, and those of other splits among `files`, as metadata.
 
     A column names the media if it holds a media file's path, or one of these `stems`.
@@ -67,7 +69,7 @@ def table_flags(reading: Reading, files: Sequence[SourceFile], table: SourceFile
     return " ".join(f"--metadata {shlex.quote(file.name)}" for file in tables) + flags
 
 
-def _about_table(reading: Reading, tables: Spilled[SourceFile]) -> str:
+def _about_table(reading: ReadContext, tables: SpillableList[SourceFile]) -> str:
     for table in heapq.nsmallest(_TABLES_OPENED, tables, key=lambda file: (file.name.count("/"), -file.size)):
         if flags := table_flags(reading, [], table, ()):
             return f"{table.name} looks like a table of the media: to use it, give {flags}"
@@ -77,7 +79,7 @@ def _about_table(reading: Reading, tables: Spilled[SourceFile]) -> str:
     )
 
 
-def _advice(reading: Reading, files: Spilled[SourceFile]) -> Iterator[str]:
+def _advice(reading: ReadContext, files: SpillableList[SourceFile]) -> Iterator[str]:
     if tables := files.where(lambda file: table_format(file.name)):
         yield _about_table(reading, tables)
     if tar := next(filter(is_tar, files), None):
@@ -90,7 +92,9 @@ def _advice(reading: Reading, files: Spilled[SourceFile]) -> Iterator[str]:
         yield f"{other.name} looks like {unreadable_format(other)}, for which dsio has no reader"
 
 
-def about_ignored(reading: Reading, ignored: Spilled[SourceFile], why_media: str, advises: bool) -> Iterator[str]:
+def about_ignored(
+    reading: ReadContext, ignored: SpillableList[SourceFile], why_media: str, advises: bool
+) -> Iterator[str]:
     """A sidecar that a known tool writes is counted, and not warned of."""
     if media := ignored.where(lambda file: suffix(file) in _MEDIA):
         yield f"ignored {counted(len(media), 'media file')} {why_media}, such as {media[0].name}"

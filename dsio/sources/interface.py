@@ -15,11 +15,11 @@ from dsio.features.schema import Features
 from dsio.features.types import Columns
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.columns import ColumnBuilder
-from dsio.sources.cutting import Cutter
+from dsio.sources.cutting import UnitSplitter
 from dsio.sources.files import SourceFile, SourceFiles, suffix
 from dsio.sources.python_rows import row_batches
-from dsio.sources.scratch import Made, Scratch
-from dsio.storage.spilled import Spilled
+from dsio.sources.scratch import Scratch, ScratchFiles
+from dsio.storage.spilled import SpillableList
 from dsio.table.media_rule import Action, MediaRule
 from dsio.table.records import Counts
 from dsio.table.rows import Rows
@@ -54,7 +54,7 @@ class SourceOptions(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 @dataclass
-class Notes:
+class ReadNotes:
     """What a source tells beside its rows, and asks of whoever runs it."""
 
     check_stop: Callable[[], None] = lambda: None  # long loops call it
@@ -64,7 +64,7 @@ class Notes:
     bytes_read: int = 0  # that the rows so far came from, where a source can tell
     warnings: dict[str, str] = field(default_factory=dict)
     claims: list[bytes] = field(default_factory=list)  # hashes of 8 bytes; if two units have one, a cut was wrong
-    must_start_over: bool = False  # the rows so far are void, and the unit is to be read with `Reading.careful`
+    must_start_over: bool = False  # the rows so far are void, and the unit is to be read with `ReadContext.careful`
 
     def warn(self, topic: str, message: str) -> None:
         """One warning a topic is kept, here and over the whole job."""
@@ -73,13 +73,13 @@ class Notes:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadContext:
     """What a unit is read with."""
 
     options: SourceOptions
     files: SourceFiles
     columns: ColumnBuilder
-    notes: Notes
+    notes: ReadNotes
     shared: Mapping[str, Any] = field(default_factory=dict)  # the plan's
     streaming: bool = False  # nothing may be spooled or read twice
     careful: bool = False
@@ -117,7 +117,7 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
     split: str
     weight: int  # about the bytes that it reads
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         """Runs on a worker."""
         raise NotImplementedError
 
@@ -127,13 +127,13 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """What a source plans with."""
 
-    files: Spilled[SourceFile]  # all that were listed, in order
-    skip: Spilled[str]  # the inputs that the dataset has already
-    reading: Reading
-    cutter: Cutter
+    files: SpillableList[SourceFile]  # all that were listed, in order
+    skip: SpillableList[str]  # the inputs that the dataset has already
+    reading: ReadContext
+    splitter: UnitSplitter
     media: MediaRule
     opens_media: bool  # a step reads the media files, whether or not they are stored
     tick: Tick
@@ -151,28 +151,28 @@ class Request:
         self.reading.notes.warn(problem, f"{problem}. {advice}")
 
     @cached_property
-    def without_media(self) -> Spilled[SourceFile]:
+    def without_media(self) -> SpillableList[SourceFile]:
         """The files that are not named as media. They are seldom many, so the marks of a layout are sought here."""
         return self.files.where(lambda file: suffix(file) not in KINDS)
 
     @property
-    def within_reach(self) -> Spilled[SourceFile]:
+    def within_reach(self) -> SpillableList[SourceFile]:
         """The files, and those beside them."""
-        return Spilled.joined([self.files, self.files.like(self.beside)])
+        return SpillableList.joined([self.files, self.files.like(self.beside)])
 
-    def with_files(self, files: Spilled[SourceFile]) -> "Request":
+    def with_files(self, files: SpillableList[SourceFile]) -> "PlanRequest":
         """The same request for other files."""
         return self if files is self.files else replace(self, files=files)
 
-    def in_memory(self) -> "Request":
+    def in_memory(self) -> "PlanRequest":
         """For a source that keeps something of each file, and would otherwise keep a copy from each pass."""
-        return self.with_files(Spilled.of(self.files))
+        return self.with_files(SpillableList.of(self.files))
 
     def is_new(self, file: SourceFile) -> bool:
         """False for a file that the dataset has already, which must be in no unit."""
         return not self.skip or file.input_url not in self.skip.as_set
 
-    def only_new(self, files: Spilled[SourceFile]) -> Spilled[SourceFile]:
+    def only_new(self, files: SpillableList[SourceFile]) -> SpillableList[SourceFile]:
         """Those that `is_new` would pass, found without holding what the dataset has."""
         return files.without(self.skip, attrgetter("input_url"))
 
@@ -183,8 +183,8 @@ class Request:
     def pack(self, files: list[SourceFile]) -> Iterator[tuple[list[SourceFile], int]]:
         """Runs of these files that make a unit each, with their weights."""
         weights = np.array([PATH_BYTES + max(0, file.size) for file in files], np.int64)
-        self.cutter.aim(int(weights.sum()))
-        for start, stop in self.cutter.cut(weights, lambda item: files[item].name):
+        self.splitter.aim(int(weights.sum()))
+        for start, stop in self.splitter.cut(weights, lambda item: files[item].name):
             yield files[start:stop], int(weights[start:stop].sum())
 
     def pack_groups(self, groups: Sequence[Sequence[SourceFile]]) -> Iterator[tuple[slice, int]]:
@@ -194,9 +194,9 @@ class Request:
             return PATH_BYTES + (max(0, file.size) if suffix(file) not in KINDS or self.is_read(file) else 0)
 
         weights = np.array([sum(map(weight, group)) for group in groups], np.int64)
-        if not self.cutter.target:
-            self.cutter.aim(sum(map(weight, self.files)))
-        for start, stop in self.cutter.cut(weights, lambda item: groups[item][0].name):
+        if not self.splitter.target:
+            self.splitter.aim(sum(map(weight, self.files)))
+        for start, stop in self.splitter.cut(weights, lambda item: groups[item][0].name):
             yield slice(start, stop), int(weights[start:stop].sum())
 
     def plan_of(self, units: Iterable[Unit], used: Iterable[SourceFile], known: Iterable[SourceFile] = ()) -> "Plan":
@@ -225,7 +225,7 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     ignored: Sequence[SourceFile] | None = None  # by default, the new files that are no input
     why_media_is_ignored: str = "that no row names"
-    made: Made = field(default_factory=dict)  # in scratch
+    made: ScratchFiles = field(default_factory=dict)  # in scratch
     notes: list[str] = field(default_factory=list)  # for the summary
     trusted: tuple[str, ...] = ()  # rows may name any file whose URL starts with one of these
     first_new_rows: Mapping[str, int] = field(default_factory=dict)  # dsio leaves out these tables' earlier rows
@@ -238,10 +238,10 @@ class Source:
     opens_archives = False  # it is given the members of zips and tars, in place of those
     uses: Collection[str] | None = None  # the `SourceOptions` that it follows; any other is warned of
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         """Whether the files have marks that nothing else has. Only dsio's own layouts are asked."""
         return False
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         """Runs on the driver. It must depend on the files and the options alone, so that any run finds the same."""
         raise NotImplementedError

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from dsio import limits
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import columnar, types
 from dsio.features.json_text import TOO_DEEP
 from dsio.features.merge import FLOAT_BITS
@@ -31,7 +31,7 @@ def check_depth(value: Any) -> Any:
         if not containers:
             return value
         level = list(chain.from_iterable(containers))
-    raise Misfit(TOO_DEEP)
+    raise TypeMismatch(TOO_DEEP)
 
 
 def parse_json(data: bytes) -> Any:
@@ -39,9 +39,9 @@ def parse_json(data: bytes) -> Any:
     try:
         value = json.loads(data)
     except RecursionError:
-        raise Misfit(TOO_DEEP) from None
+        raise TypeMismatch(TOO_DEEP) from None
     except ValueError as error:
-        raise Misfit(f"it is not valid JSON: {error}") from None
+        raise TypeMismatch(f"it is not valid JSON: {error}") from None
     return check_depth(value) if data.count(b"[") + data.count(b"{") > limits.JSON_DEPTH else value
 
 
@@ -97,7 +97,7 @@ def parse_each(documents: pa.Array, parse: Callable[[bytes], Any]) -> tuple[list
     for row, data in enumerate(documents.to_pylist()):
         try:
             values.append(None if data is None else parse(data))
-        except Misfit as error:
+        except TypeMismatch as error:
             values.append(None)
             failures[row] = str(error)
     return values, failures

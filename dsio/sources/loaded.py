@@ -11,8 +11,8 @@ from dsio.features.columnar import Ints
 from dsio.features.decode import MediaAccess
 from dsio.sources.batch import Batch
 from dsio.sources.groups import GroupNumbers
-from dsio.sources.interface import Reading, Request
-from dsio.sources.python_data import Data, DataUnit, Piece
+from dsio.sources.interface import PlanRequest, ReadContext
+from dsio.sources.python_data import DataSlice, DataUnit, SplitData
 from dsio.sources.python_rows import arrow_batch
 from dsio.table.opening import Split
 from dsio.table.rows import row_count
@@ -21,7 +21,7 @@ from dsio.table.scan import checked_chunks
 _BYTES_THAT_STAY_CACHED = 2**30
 
 
-class Loaded(Data):
+class Loaded(SplitData):
     """`stored` is the dsio split that Hugging Face has mapped. `shuffled_as` tells it from other parts of its split."""
 
     def __init__(self, split: Split, stored: Split | None = None, shuffled_as: str = "") -> None:
@@ -32,12 +32,12 @@ class Loaded(Data):
         self._is_remote = bool(split.version and split.folder and not split.folder.is_local)
         self.stored = stored or split
         self.checks_shards = self._is_remote and split.rows.is_ascending
-        self.name = f"the dataset {split.folder}" if split.folder else Data.name
+        self.name = f"the dataset {split.folder}" if split.folder else SplitData.name
 
     def stored_rows(self, name: str) -> Split | None:
         return self._split if self._folder else None
 
-    def in_stored_order(self) -> Data:
+    def in_stored_order(self) -> SplitData:
         rows = self._rows
         is_quick = rows.shards.is_mapped and len(rows) * rows.row_bytes <= _BYTES_THAT_STAY_CACHED
         if self._folder is None or is_quick or rows.is_ascending:
@@ -47,9 +47,9 @@ class Loaded(Data):
         other._rows, other.scattered_rows, other.checks_shards = rows.select(other._ids), len(rows), self._is_remote
         return other
 
-    def pieces(self, request: Request) -> Iterable[Piece]:
-        rows, column = self._rows, request.reading.columns.offer.keep_together
-        step = max(1, int(request.cutter.aim(len(rows) * rows.row_bytes) / rows.row_bytes))
+    def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
+        rows, column = self._rows, request.reading.columns.pushdown.keep_together
+        step = max(1, int(request.splitter.aim(len(rows) * rows.row_bytes) / rows.row_bytes))
         cuts = np.arange(step, len(rows), step)
         if self.checks_shards:  # a unit fetches whole shards
             firsts = (rows.shards.locate(int(rows.positions[cut]))[1] for cut in cuts)
@@ -61,10 +61,10 @@ class Loaded(Data):
             cuts = np.unique(allowed[np.searchsorted(allowed, cuts)])
         bounds = [0, *cuts[cuts < len(rows)].tolist(), len(rows)]
         return (
-            Piece(self.stamp, start, stop, int((stop - start) * rows.row_bytes)) for start, stop in pairwise(bounds)
+            DataSlice(self.stamp, start, stop, int((stop - start) * rows.row_bytes)) for start, stop in pairwise(bounds)
         )
 
-    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+    def batches(self, reading: ReadContext, piece: DataUnit) -> Iterator[Batch]:
         rows, folder = self._rows.select(slice(piece.start, piece.stop)), self._folder
         rows = rows.with_columns([name for name in rows.names if reading.columns.wants(name)] or rows.names[:1])
         if folder:

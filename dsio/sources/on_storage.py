@@ -14,13 +14,13 @@ from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.sources.annotations import check_beside_a_layout, check_beside_tables, check_no_unreadable_format
 from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
-from dsio.sources.contents import Contents
-from dsio.sources.feed import Comparison, Feed, Recognised
+from dsio.sources.contents import ContentComparer
+from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.given import list_beside
 from dsio.sources.grown_tables import describe_table, first_new_row, tables_to_describe
 from dsio.sources.hints import about_ignored, about_unused
-from dsio.sources.interface import Plan, Request, SourceOptions, Tick
+from dsio.sources.interface import Plan, PlanRequest, SourceOptions, Tick
 from dsio.sources.layouts import LAYOUTS
 from dsio.sources.listing import Listing, list_sources
 from dsio.sources.pointers import POINTER_SIZES, check_are_fetched
@@ -31,7 +31,7 @@ from dsio.sources.table.source import TableSource
 from dsio.sources.tar import is_tar
 from dsio.storage import Storage, urls
 from dsio.storage.parallel import in_threads
-from dsio.storage.spilled import Spilled, as_spilled
+from dsio.storage.spilled import SpillableList, as_spilled
 from dsio.table import layout
 from dsio.table.inputs import url_of, urls_of
 from dsio.table.records import Input
@@ -65,7 +65,7 @@ class FileFeed(Feed):
         self._tables: list[SourceFile] = []
         self._names_files = False
         self._with_secrets: dict[str, str] = {}  # the URLs that files are read by, for those that records have
-        self._contents = Contents(self._storage, self._real_url)
+        self._contents = ContentComparer(self._storage, self._real_url)
         self._given = [*places, *(place for _, place in (*options.metadata, *options.media_root))]
         names = [urls.identity(url) for url in self._urls]
         super().__init__(
@@ -78,7 +78,7 @@ class FileFeed(Feed):
             is_on_disk=all(map(urls.is_local, self._given)),
         )
 
-    def discover(self, output: str | None, tick: Tick) -> Spilled[Input]:
+    def discover(self, output: str | None, tick: Tick) -> SpillableList[Input]:
         if output:
             _check_apart(output, self._urls)
         listing = list_sources(self._urls, self._storage, tick)
@@ -91,7 +91,7 @@ class FileFeed(Feed):
         self._tables = tables_of_media(listing, self._options, self._storage)
         folders = [] if self._options.media_root else [urls.parent(table.url) for table in self._tables]
         self._beside = list_beside(self._options, folders, listing, output, self._storage, tick)
-        inputs = Spilled.joined([self.files, Spilled.of(self._beside, SourceFile)]).map(_input, Input)
+        inputs = SpillableList.joined([self.files, SpillableList.of(self._beside, SourceFile)]).map(_input, Input)
         if any(urls.identity(url) != url for url in self._given):
             _check_are_distinct(inputs)
             self._with_secrets = {file.input_url: file.url for file in (*self.files, *self._beside)}
@@ -103,19 +103,21 @@ class FileFeed(Feed):
     def _file_of(self, found: Input) -> SourceFile:
         return SourceFile(self._real_url(found.url), found.size, found.stamp, urls.base_name(found.url))
 
-    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input], purpose: Comparison) -> Recognised:
+    def recognise(
+        self, inputs: SpillableList[Input], recorded: SpillableList[Input], purpose: ComparisonPurpose
+    ) -> Recognised:
         def new_rows_from(found: Input, record: Input) -> int | None:
-            if purpose is not Comparison.APPEND:
+            if purpose is not ComparisonPurpose.APPEND:
                 return None
             return first_new_row(self._storage, self._options, self._file_of(found), record)
 
-        contents = None if purpose is Comparison.CACHE else self._contents
+        contents = None if purpose is ComparisonPurpose.CACHE else self._contents
         known = recognise_files(inputs, recorded, contents, new_rows_from)
-        if purpose is Comparison.APPEND and known.changed:
+        if purpose is ComparisonPurpose.APPEND and known.changed:
             _overlook_lerobot_meta(known, inputs)
         return known
 
-    def describe(self, inputs: Spilled[Input]) -> dict[str, str]:
+    def describe(self, inputs: SpillableList[Input]) -> dict[str, str]:
         tables = tables_to_describe(inputs)
         return dict(zip(map(url_of, tables), in_threads(self._described, tables), strict=True))
 
@@ -126,7 +128,7 @@ class FileFeed(Feed):
         spread = [*self.files[:: max(1, len(self.files) // 4)], *self.files[-1:]]
         return [_input(file) for file in spread if file.size >= 0 and file.input_url == file.url]
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         request = listed = replace(
             request, beside=self._beside, is_plain=self._options.kind != "auto" or self._names_files
         )
@@ -170,14 +172,14 @@ class FileFeed(Feed):
             plan.notes.insert(0, f"The source is read as {title} (--kind {choice.kind}).")
         return plan
 
-    def _about_nothing(self, request: Request) -> str:
+    def _about_nothing(self, request: PlanRequest) -> str:
         kind, source = self._options.kind, f"the source {', '.join(self.names[:3])}"
         if not request.files:
             return f"{source} is empty"
         wanted = _READS.get(kind, f"files for --kind {kind}")
         return f"{source} holds no {wanted}, only files such as {request.files[0].name}"
 
-    def _checked(self, plan: Plan, request: Request) -> Plan:
+    def _checked(self, plan: Plan, request: PlanRequest) -> Plan:
         """A plug-in's mistake must not double rows, or name a folder outside the dataset."""
         inputs = list(dict.fromkeys(map(urls.identity, plan.inputs)))
         new = {file.input_url for file in (*self.files, *self._beside) if request.is_new(file)}
@@ -198,10 +200,10 @@ def _names_files(sources: list[str], listing: Listing) -> bool:
     return not (listing.folders or takes_all or any(suffix(file) == "zip" for file in listing.files))
 
 
-def _overlook_lerobot_meta(known: Recognised, inputs: Spilled[Input]) -> None:
+def _overlook_lerobot_meta(known: Recognised, inputs: SpillableList[Input]) -> None:
     """LeRobot rewrites the totals in `meta/` for each episode that is recorded, which changes no earlier frame."""
     roots = tuple(it.url.removesuffix("info.json") for it in inputs if it.url.endswith("/meta/info.json"))
-    known.moved = Spilled.joined([known.moved, known.changed.where(lambda match: match[0].startswith(roots))])
+    known.moved = SpillableList.joined([known.moved, known.changed.where(lambda match: match[0].startswith(roots))])
     known.changed = known.changed.where(lambda match: not match[0].startswith(roots))
 
 
@@ -214,13 +216,13 @@ def _check_apart(output: str, sources: list[str]) -> None:
             )
 
 
-def _check_are_distinct(inputs: Spilled[Input]) -> None:
+def _check_are_distinct(inputs: SpillableList[Input]) -> None:
     for url, following in pairwise(urls_of(inputs).sorted()):
         if url == following:
             raise SourceError(f"{urls.public(url)} is given twice, with URLs that differ only in a secret; keep one")
 
 
-def _check_holds_no_dataset(request: Request) -> None:
+def _check_holds_no_dataset(request: PlanRequest) -> None:
     shards = (it for it in request.without_media if it.name.endswith((".arrow", ".parquet")))
     if shard := next((it for it in shards if layout.is_shard(urls.base_name(it.name))), None):
         raise SourceError(

@@ -12,17 +12,17 @@ import numpy as np
 from dsio import user_code
 from dsio.errors import OptionError
 from dsio.sources.batch import Batch, Origin
-from dsio.sources.feed import Comparison, Feed, Recognised
+from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.sources.grown_datasets import checksum_of_rows, find_earlier
-from dsio.sources.interface import Plan, Reading, Request, Tick, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick, Unit
 from dsio.sources.python_rows import row_batches
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 from dsio.table.opening import Split
 from dsio.table.records import Input
 
 
-class Piece(NamedTuple):
+class DataSlice(NamedTuple):
     """A unit's share of one split's data. What `start` and `stop` count is the data's own matter."""
 
     input: str
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     weight: int = 0
 
 
-class Data:
+class SplitData:
     """One split's rows. It reaches each worker once; units only say which piece is theirs."""
 
     name = "the given data"
@@ -51,19 +51,19 @@ class Data:
         """Return the rows of one of its inputs, if they are those of a dataset on storage."""
         return None
 
-    def in_stored_order(self) -> "Data":
+    def in_stored_order(self) -> "SplitData":
         """For a job that can put the rows back in order. Their ids then say where each belongs."""
         return self
 
-    def pieces(self, request: Request) -> Iterable[Piece]:
-        return [Piece(self.stamp)]
+    def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
+        return [DataSlice(self.stamp)]
 
-    def batches(self, reading: Reading, piece: "DataUnit") -> Iterator[Batch]:
+    def batches(self, reading: ReadContext, piece: "DataUnit") -> Iterator[Batch]:
         raise NotImplementedError
 
 
 class DataUnit(Unit, frozen=True, gc=False):
-    """A `Piece` of the data of its split."""
+    """A `DataSlice` of the data of its split."""
 
     input: str
     start: int
@@ -76,8 +76,8 @@ class DataUnit(Unit, frozen=True, gc=False):
     def sample_count(self) -> int:
         return self.stop - self.start if self.stop else 0
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
-        data: Data = reading.shared[self.split]
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
+        data: SplitData = reading.shared[self.split]
         return data.batches(reading, self)
 
 
@@ -87,7 +87,7 @@ class _ScatteredUnit(DataUnit, frozen=True, gc=False):
     in_stored_order: bool = True
 
 
-class Items(Data):
+class Items(SplitData):
     """A list or an iterator, of rows or of Arrow batches."""
 
     def __init__(self, items: Iterable[Any]) -> None:
@@ -95,7 +95,7 @@ class Items(Data):
         self._items = items
         self.one_pass = not isinstance(items, list | tuple)
 
-    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+    def batches(self, reading: ReadContext, piece: DataUnit) -> Iterator[Batch]:
         return row_batches(reading.columns, self._items, piece.origin(self.name), reading.notes.check_stop)
 
 
@@ -123,7 +123,7 @@ def _shard_digest(shard: Any, shallow: bool = False) -> str:
     return digest(user_code.value_identity(shard, shallow=shallow))
 
 
-class Generated(Data):
+class Generated(SplitData):
     """Each shard is an input, known by its value and the function's name."""
 
     def __init__(self, recipe: Generate) -> None:
@@ -147,13 +147,13 @@ class Generated(Data):
         """Of one of its inputs, in the older records of format 2. It differs only where a value is deeply nested."""
         return f"{self._shallow_signature}/{_shard_digest(_plain(self._shards[name]), shallow=True)}"
 
-    def pieces(self, request: Request) -> Iterator[Piece]:
+    def pieces(self, request: PlanRequest) -> Iterator[DataSlice]:
         repeats: Counter[str] = Counter()  # a shard's place in the list is no part of its unit
         for name in self._inputs:
-            yield Piece(name, repeats[name])
+            yield DataSlice(name, repeats[name])
             repeats[name] += 1
 
-    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+    def batches(self, reading: ReadContext, piece: DataUnit) -> Iterator[Batch]:
         shard = self._shards[piece.input]
         origin = piece.origin(f"shard {shard!r:.80} of {self.name}", f"{piece.input.rpartition('/')[2]} {piece.start}")
         return row_batches(reading.columns, self.function(shard), origin, reading.notes.check_stop)
@@ -162,7 +162,7 @@ class Generated(Data):
 class DataFeed(Feed):
     """Data by split."""
 
-    def __init__(self, splits: dict[str, Data], is_dict: bool, info: dict[str, Any]) -> None:
+    def __init__(self, splits: dict[str, SplitData], is_dict: bool, info: dict[str, Any]) -> None:
         if not splits:
             raise OptionError("there is nothing to save: the dict has no splits")
         self._splits = splits
@@ -185,18 +185,20 @@ class DataFeed(Feed):
             scattered={split: data.scattered_rows for split, data in splits.items() if data.scattered_rows},
         )
 
-    def discover(self, output: str | None, tick: Tick) -> Spilled[Input]:
+    def discover(self, output: str | None, tick: Tick) -> SpillableList[Input]:
         names = dict.fromkeys(f"{split}:{name}" for split, data in self._splits.items() for name in data.inputs())
-        return Spilled.of(map(Input, names))
+        return SpillableList.of(map(Input, names))
 
     def _stored_rows(self, url: str) -> Split | None:
         split, _, name = url.partition(":")
         return self._splits[split].stored_rows(name)
 
-    def describe(self, inputs: Spilled[Input]) -> dict[str, str]:
+    def describe(self, inputs: SpillableList[Input]) -> dict[str, str]:
         return {found.url: checksum_of_rows(rows) for found in inputs if (rows := self._stored_rows(found.url))}
 
-    def recognise(self, inputs: Spilled[Input], recorded: Spilled[Input], purpose: Comparison) -> Recognised:
+    def recognise(
+        self, inputs: SpillableList[Input], recorded: SpillableList[Input], purpose: ComparisonPurpose
+    ) -> Recognised:
         by_url = {(record.url, record.stamp): record for record in recorded}
         by_name, same, others = {record.url: record for record in by_url.values()}, [], []
         for url in (found.url for found in inputs):
@@ -210,8 +212,12 @@ class DataFeed(Feed):
                 same.append((url, record))
             else:
                 others.append(url)
-        known = self._recognise_stored(others, list(by_name.values())) if purpose is Comparison.APPEND else Recognised()
-        return replace(known, same=Spilled.of(same))
+        known = (
+            self._recognise_stored(others, list(by_name.values()))
+            if purpose is ComparisonPurpose.APPEND
+            else Recognised()
+        )
+        return replace(known, same=SpillableList.of(same))
 
     def _recognise_stored(self, unknown: list[str], records: list[Input]) -> Recognised:
         """Find the stored datasets that went in from another folder, or before they grew or changed."""
@@ -229,13 +235,13 @@ class DataFeed(Feed):
             else:
                 known.grown.append((url, record))
                 known.first_new_rows[url] = count
-        return replace(known, moved=Spilled.of(moved), changed=Spilled.of(changed))
+        return replace(known, moved=SpillableList.of(moved), changed=SpillableList.of(changed))
 
     def label(self, url: str) -> str:
         rows = self._stored_rows(url) if url.partition(":")[0] in self._splits else None
         return f"the split {rows.name or 'train'} of {rows.folder}" if rows else url
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         units = []
         for split, data in self._splits.items():
             for piece in data.pieces(request):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import foreign
 from dsio.features.columnar import Ints
 from dsio.features.json_text import is_unicode
@@ -15,15 +15,15 @@ from dsio.features.merge import check_column_count
 from dsio.features.snapshot import snapshot
 from dsio.features.types import Columns
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
-from dsio.sources.columns import ColumnBuilder, note_misfits
+from dsio.sources.columns import ColumnBuilder, note_mismatches
 
 
 def copy_value(columns: ColumnBuilder, name: str, value: Any, row: int, faults: Faults) -> tuple[Any, int]:
     """A copy that the caller's later changes do not reach, and about its size. None for a value that is bad."""
     try:
         return snapshot(value, columns.declared(name))
-    except Misfit as error:
-        note_misfits(faults, {row: str(error)}, name)
+    except TypeMismatch as error:
+        note_mismatches(faults, {row: str(error)}, name)
         return None, 0
 
 

@@ -8,12 +8,12 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from dsio.features.media.kinds import KINDS
-from dsio.sources.contents import Contents, has_same_stamp
+from dsio.sources.contents import ContentComparer, has_same_stamp
 from dsio.sources.feed import Match, Recognised
 from dsio.sources.table.formats import table_format
 from dsio.sources.tar import is_tar_name
 from dsio.storage import urls
-from dsio.storage.spilled import Index, Spilled
+from dsio.storage.spilled import Index, SpillableList
 from dsio.table.inputs import ERASED, erased_url, url_of, urls_of
 from dsio.table.records import Input
 
@@ -53,16 +53,19 @@ def _partitions(file: Input) -> list[str]:
     return [folder for folder in urls.parent(file.url).split("/") if "=" in folder]
 
 
-def _matches(pairs: Iterable[tuple[Input, Input] | Compared]) -> Spilled[Match]:
-    return Spilled.of(((pair[0].url, pair[1]) for pair in pairs), Match)
+def _matches(pairs: Iterable[tuple[Input, Input] | Compared]) -> SpillableList[Match]:
+    return SpillableList.of(((pair[0].url, pair[1]) for pair in pairs), Match)
 
 
-def _unmatched(files: Spilled[Input], matches: Spilled[Any]) -> Spilled[Input]:
+def _unmatched(files: SpillableList[Input], matches: SpillableList[Any]) -> SpillableList[Input]:
     return files.without(matches.map(itemgetter(0), str), url_of)
 
 
 def recognise_files(
-    inputs: Spilled[Input], recorded: Spilled[Input], contents: Contents | None, first_new_row: FirstNewRow
+    inputs: SpillableList[Input],
+    recorded: SpillableList[Input],
+    contents: ContentComparer | None,
+    first_new_row: FirstNewRow,
 ) -> Recognised:
     """Compare the listed files with the records. Without `contents`, only URLs and stamps count."""
     if not (inputs and recorded):
@@ -70,28 +73,30 @@ def recognise_files(
     erased = recorded.where(lambda record: record.url.startswith(ERASED))
     known = Recognised(_matches(_unchanged(_at_their_urls(inputs, recorded, erased), contents)))
     others = _unmatched(inputs, known.same)
-    differing = Spilled.of(((found, records[-1]) for found, records in _at_their_urls(others, recorded, erased)), Pair)
+    differing = SpillableList.of(
+        ((found, records[-1]) for found, records in _at_their_urls(others, recorded, erased)), Pair
+    )
     if contents is None:
         known.changed = _matches(differing)
         return known
     unknown = others.without(differing.map(lambda pair: pair[0].url, str), url_of)
-    gone = recorded.without(urls_of(inputs), url_of) if unknown else Spilled[Input]()
+    gone = recorded.without(urls_of(inputs), url_of) if unknown else SpillableList[Input]()
     copies = _under_any_name(unknown, recorded, gone, erased, contents)
     unknown = _unmatched(unknown, copies)
     namesakes = _with_the_same_name(unknown, recorded, erased)
-    compared = _best_of_each(Spilled.of(((*pair, contents.is_copy(*pair)) for pair in namesakes), Compared))
+    compared = _best_of_each(SpillableList.of(((*pair, contents.is_copy(*pair)) for pair in namesakes), Compared))
     changed_elsewhere, is_other_folder = _judge_elsewhere(copies, compared, known)
     may_have_grown = differing.map(itemgetter(0), Input)
     if not is_other_folder:
-        may_have_grown = Spilled.joined([may_have_grown, _unmatched(unknown, known.moved)])
+        may_have_grown = SpillableList.joined([may_have_grown, _unmatched(unknown, known.moved)])
     _find_grown(may_have_grown.where(_is_table), differing, recorded, gone, known, first_new_row)
-    changed = Spilled.joined([_matches(differing), changed_elsewhere])
+    changed = SpillableList.joined([_matches(differing), changed_elsewhere])
     known.changed = changed.where(lambda match: match[0] not in known.first_new_rows)
     return known
 
 
 def _at_their_urls(
-    inputs: Spilled[Input], recorded: Spilled[Input], erased: Spilled[Input]
+    inputs: SpillableList[Input], recorded: SpillableList[Input], erased: SpillableList[Input]
 ) -> Iterator[tuple[Input, Sequence[Input]]]:
     """Yield each file whose URL is on record, with those records, oldest first."""
     if not inputs:
@@ -102,7 +107,7 @@ def _at_their_urls(
             yield found, [*hidden, *records]
 
 
-def _unchanged(on_record: Iterable[tuple[Input, Sequence[Input]]], contents: Contents | None) -> Iterator[Pair]:
+def _unchanged(on_record: Iterable[tuple[Input, Sequence[Input]]], contents: ContentComparer | None) -> Iterator[Pair]:
     for found, records in on_record:
         same = next((record for record in reversed(records) if has_same_stamp(found, record)), None)
         if same is None and contents:
@@ -112,10 +117,10 @@ def _unchanged(on_record: Iterable[tuple[Input, Sequence[Input]]], contents: Con
 
 
 def _find_grown(
-    tables: Spilled[Input],
-    differing: Spilled[Pair],
-    recorded: Spilled[Input],
-    gone: Spilled[Input],
+    tables: SpillableList[Input],
+    differing: SpillableList[Pair],
+    recorded: SpillableList[Input],
+    gone: SpillableList[Input],
     known: Recognised,
     first_new_row: FirstNewRow,
 ) -> None:
@@ -142,7 +147,7 @@ def _find_grown(
 
 
 def _groups(
-    files: Spilled[Input], records: Spilled[Input], key: Callable[[Input], Any]
+    files: SpillableList[Input], records: SpillableList[Input], key: Callable[[Input], Any]
 ) -> Iterator[tuple[list[Input], Sequence[Input]]]:
     """Yield the files that share a key, with the records that have it too."""
     if not (files and (records := records.among(files.map(key), key))):
@@ -152,14 +157,20 @@ def _groups(
 
 
 def _under_any_name(
-    unknown: Spilled[Input], recorded: Spilled[Input], gone: Spilled[Input], erased: Spilled[Input], contents: Contents
-) -> Spilled[Match]:
+    unknown: SpillableList[Input],
+    recorded: SpillableList[Input],
+    gone: SpillableList[Input],
+    erased: SpillableList[Input],
+    contents: ContentComparer,
+) -> SpillableList[Match]:
     """Find copies of archives and tables, media that was renamed or moved with its captions, and deleted media.
 
     A copy of other media needs its name too, since one picture in two class folders is two samples.
     """
 
-    def copies(files: Spilled[Input], records: Spilled[Input], key: Callable[[Input], Any]) -> Spilled[Match]:
+    def copies(
+        files: SpillableList[Input], records: SpillableList[Input], key: Callable[[Input], Any]
+    ) -> SpillableList[Match]:
         def pairs() -> Iterator[Pair]:
             for alike, candidates in _groups(files, records, key):
                 found = zip(alike, map(contents.finder(candidates), alike), strict=True)
@@ -167,10 +178,10 @@ def _under_any_name(
 
         return _matches(pairs())
 
-    def moves(files: Spilled[Input]) -> Spilled[Match]:
+    def moves(files: SpillableList[Input]) -> SpillableList[Match]:
         renamed = copies(files, gone, lambda file: (file.size, urls.parent(file.url)))
         moved = copies(_unmatched(files, renamed), gone, attrgetter("size", "base_name"))
-        return Spilled.joined([renamed, moved.where(lambda match: not os.path.exists(match[1].url))])
+        return SpillableList.joined([renamed, moved.where(lambda match: not os.path.exists(match[1].url))])
 
     of_many = copies(unknown.where(_holds_samples), recorded, lambda file: (file.size, *_partitions(file)))
     media = unknown.where(_is_media)
@@ -178,7 +189,7 @@ def _under_any_name(
     deleted = copies(_unmatched(media, moved), erased, _size)
     captions = unknown.where(lambda file: not (_is_media(file) or _holds_samples(file)))
     captions = captions.among(moved.map(lambda match: sample_stem(match[0]), str), lambda file: sample_stem(file.url))
-    return Spilled.joined([of_many, moved, deleted, moves(captions)])
+    return SpillableList.joined([of_many, moved, deleted, moves(captions)])
 
 
 def sample_stem(url: str) -> str:
@@ -204,7 +215,9 @@ def _namesakes(files: list[Input], records: Sequence[Input]) -> Iterator[tuple[I
         yield found, [records[n] for n in sorted(numbers) if _partitions(records[n]) == _partitions(found)]
 
 
-def _with_the_same_name(unknown: Spilled[Input], recorded: Spilled[Input], erased: Spilled[Input]) -> Iterator[Pair]:
+def _with_the_same_name(
+    unknown: SpillableList[Input], recorded: SpillableList[Input], erased: SpillableList[Input]
+) -> Iterator[Pair]:
     """Pair each file with its namesakes of the same size, and with its newest one."""
     for alike, records in _groups(unknown, recorded, _base_name):
         for found, namesakes in _namesakes(alike, records):
@@ -217,7 +230,7 @@ def _erased_name(file: Input) -> str:
     return erased_url(file.url).rpartition("/")[2]
 
 
-def _best_of_each(compared: Spilled[Compared]) -> Spilled[Compared]:
+def _best_of_each(compared: SpillableList[Compared]) -> SpillableList[Compared]:
     """For each file, keep a namesake with its content; else one that may have it; else the newest."""
 
     def url(pair: Compared) -> str:
@@ -229,8 +242,8 @@ def _best_of_each(compared: Spilled[Compared]) -> Spilled[Compared]:
 
 
 def _judge_elsewhere(
-    copies: Spilled[Match], compared: Spilled[Compared], known: Recognised
-) -> tuple[Spilled[Match], bool]:
+    copies: SpillableList[Match], compared: SpillableList[Compared], known: Recognised
+) -> tuple[SpillableList[Match], bool]:
     """Put the files that are on record under other URLs into `known.moved`, and return those that may have changed.
 
     The media and the archives tell whether the source is a copy of a recorded folder, or another one with the same
@@ -253,7 +266,7 @@ def _judge_elsewhere(
         return is_copy and not is_same and not _holds_frames(found)
 
     copies = copies.where(lambda match: _is_content(Input(match[0])) or not is_other_folder)
-    known.moved = Spilled.joined([copies, _matches(pair for pair in compared if is_known(pair[0], pair[2]))])
+    known.moved = SpillableList.joined([copies, _matches(pair for pair in compared if is_known(pair[0], pair[2]))])
     return _matches(pair for pair in compared if has_changed(pair[0], pair[2])), is_other_folder
 
 

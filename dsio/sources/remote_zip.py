@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, BinaryIO
 
-from dsio.formats.pieces import Piece, Span, fetch, find
+from dsio.formats.pieces import FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage
 
 _GAP = 2**12
@@ -24,9 +24,9 @@ class _HeldFirst(io.RawIOBase):
         self._of_thread = threading.local()
 
     @property
-    def held(self) -> list[Piece]:
+    def held(self) -> list[FetchedRange]:
         """In the file's order."""
-        pieces: list[Piece] = vars(self._of_thread).setdefault("pieces", [])
+        pieces: list[FetchedRange] = vars(self._of_thread).setdefault("pieces", [])
         return pieces
 
     def find(self, span: Span) -> memoryview | None:

@@ -15,10 +15,10 @@ from dsio.storage.checksums import checksum, uploading
 SUFFIX = ".scratch"
 _BYTES_IN_MEMORY = 2**24  # of all files together; those reach the workers with the job
 
-Made = dict[str, bytes | str]  # by key: the content, or its URL
+ScratchFiles = dict[str, bytes | str]  # by key: the content, or its URL
 
 
-class Stored(NamedTuple):
+class ScratchFile(NamedTuple):
     """What was put."""
 
     size: int
@@ -42,10 +42,10 @@ class Scratch:
         self._place, self._earlier = place, earlier
         self._folder: Folder | None = None
         self._room = _BYTES_IN_MEMORY
-        self._stored: dict[str, Stored] = {}
-        self.made: Made = {}
+        self._stored: dict[str, ScratchFile] = {}
+        self.made: ScratchFiles = {}
 
-    def put(self, key: str, blocks: Iterable[bytes], expected_size: int = 0) -> Stored:
+    def put(self, key: str, blocks: Iterable[bytes], expected_size: int = 0) -> ScratchFile:
         """Under a key that is new, or has this content already."""
         if key in self._stored:
             return self._stored[key]
@@ -58,7 +58,7 @@ class Scratch:
                 return self._stored[key]
         self._room -= size
         self.made[key] = content = b"".join(held)
-        self._stored[key] = Stored(size, checksum(content))
+        self._stored[key] = ScratchFile(size, checksum(content))
         return self._stored[key]
 
     def take_over(self, key: str) -> int | None:
@@ -68,14 +68,14 @@ class Scratch:
             self.made[key] = found.url
         return found.size if found else None
 
-    def _upload(self, key: str, blocks: Iterable[bytes], expected_size: int) -> Stored:
+    def _upload(self, key: str, blocks: Iterable[bytes], expected_size: int) -> ScratchFile:
         self._folder = self._folder or self._place()
         url = self._folder / (key + SUFFIX)
         with uploading(self._folder.storage, url, expected_size) as upload:
             for block in blocks:
                 upload.write(block)
         self.made[key] = url
-        return Stored(upload.size, upload.checksum)
+        return ScratchFile(upload.size, upload.checksum)
 
     @contextmanager
     def cleared_after(self) -> Iterator[None]:

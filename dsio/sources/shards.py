@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Request
+from dsio.sources.interface import PlanRequest
 
 _NUMBERED = re.compile(r"(.*[-_./]|)(\d+)[-_]of[-_](\d+)[^/]*")
 
 
-def check_no_shard_is_missing(request: Request, files: Iterable[SourceFile], plain: str) -> None:
+def check_no_shard_is_missing(request: PlanRequest, files: Iterable[SourceFile], plain: str) -> None:
     """Refuse if names such as `train-00001-of-00003` count more files than there are. `plain` is the flag to go on."""
     found = defaultdict[tuple[str, str], set[int]](set)
     for match in filter(None, (_NUMBERED.fullmatch(file.name) for file in files)):

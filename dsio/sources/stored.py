@@ -9,12 +9,12 @@ from typing import Any
 from dsio.errors import SourceError, StorageError
 from dsio.sources.batch import Batch
 from dsio.sources.hints import about_unused
-from dsio.sources.interface import Plan, Reading, Request, SourceOptions, Tick
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, SourceOptions, Tick
 from dsio.sources.loaded import Loaded
-from dsio.sources.python_data import Data, DataFeed, DataUnit, Piece
+from dsio.sources.python_data import DataFeed, DataSlice, DataUnit, SplitData
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 from dsio.table import hf_files, layout
 from dsio.table.opening import Split, open_dataset
 from dsio.table.records import Input
@@ -35,7 +35,7 @@ def is_stored_dataset(url: str, storage: Storage) -> bool:
     return any(folder.overlapped(has, marks))
 
 
-class _Joined(Data):
+class _Joined(SplitData):
     """One split of several datasets."""
 
     def __init__(self, splits: list[Split]) -> None:
@@ -50,10 +50,10 @@ class _Joined(Data):
     def stored_rows(self, name: str) -> Split | None:
         return self._parts[name].stored_rows(name) if name in self._parts else None
 
-    def pieces(self, request: Request) -> Iterable[Piece]:
+    def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
         return [piece for part in self._parts.values() for piece in part.pieces(request)]
 
-    def batches(self, reading: Reading, piece: DataUnit) -> Iterator[Batch]:
+    def batches(self, reading: ReadContext, piece: DataUnit) -> Iterator[Batch]:
         return self._parts[piece.input].batches(reading, piece)
 
 
@@ -76,12 +76,12 @@ class StoredFeed(DataFeed):
         self.identity = self.names = [urls.identity(place) for place in places]
         self.operation, self.stored = "convert", stored
 
-    def discover(self, output: str | None, tick: Tick) -> Spilled[Input]:
+    def discover(self, output: str | None, tick: Tick) -> SpillableList[Input]:
         for place in self._places:
             if output and urls.is_within(output, place):
                 raise SourceError(f"the output {urls.public(output)} lies inside the source; name a folder outside it")
         return super().discover(output, tick)
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         warnings = list(about_unused(self._options, ["media_root"], "a stored dataset"))
         return replace(super().plan(request), trusted=tuple(self._trusted), warnings=warnings)

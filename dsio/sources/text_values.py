@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import types
 from dsio.features.merge import FLOAT_BITS, family, is_number
 from dsio.features.types import ClassLabel, Feature, File, Value
@@ -56,7 +56,7 @@ def _literal(text: str, feature: Feature) -> Any:
     """What the text stands for in a column of this type. Text that stands for nothing stays, and will not fit."""
     if isinstance(feature, ClassLabel) and (text in feature.names or any(map(str.isdigit, feature.names))):
         return text
-    with suppress(ArithmeticError, ValueError, Misfit):
+    with suppress(ArithmeticError, ValueError, TypeMismatch):
         if isinstance(feature, ClassLabel) or (isinstance(feature, Value) and is_number(feature.dtype)):
             exact, is_float = Decimal(text.replace("_", "!")), isinstance(feature, Value) and "float" in feature.dtype
             if (

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from dsio import limits
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.sizes import format_bytes
 
 if sys.version_info >= (3, 14):
@@ -64,7 +64,7 @@ def unpack(data: bytes, extension: str) -> bytes:
             while block := stream.read(2**20):
                 unpacked.write(block)
                 if unpacked.tell() > limits.UNPACKED_BYTES:
-                    raise Misfit(TOO_LARGE)
+                    raise TypeMismatch(TOO_LARGE)
     except UNPACK_ERRORS as error:
-        raise Misfit(f"it cannot be unpacked: {error}") from None
+        raise TypeMismatch(f"it cannot be unpacked: {error}") from None
     return unpacked.getvalue()

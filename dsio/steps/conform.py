@@ -11,8 +11,8 @@ from dsio.features.conform import conform_leniently
 from dsio.features.merge import check_column_count, merge, with_segments_of
 from dsio.features.types import NULL, Audio, ClassLabel, Columns, Feature, Video
 from dsio.sources.batch import Batch, Fault, Faults
-from dsio.sources.columns import note_misfits
-from dsio.steps.interface import Scope, Step
+from dsio.sources.columns import note_mismatches
+from dsio.steps.interface import Step, StepContext
 
 
 def with_known_labels(feature: Feature, known: Feature | None) -> Feature:
@@ -31,17 +31,17 @@ class Conform(Step):
     def fingerprint(self) -> Any:
         return {"features": schema.dumps(self.declared) if self.declared else None}
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+    def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         for batch in batches:
-            scope.seen.update(batch.columns)
-            self._widen(scope, batch.features)
-            yield _conformed(batch, dict(scope.output))
+            context.seen.update(batch.columns)
+            self._widen(context, batch.features)
+            yield _conformed(batch, dict(context.output))
 
-    def _widen(self, scope: Scope, features: Columns) -> None:
-        output = scope.output
+    def _widen(self, context: StepContext, features: Columns) -> None:
+        output = context.output
         for name, feature in features.items():
             if output.get(name, NULL) == NULL:
-                feature = with_known_labels(feature, scope.labels.get(name))
+                feature = with_known_labels(feature, context.labels.get(name))
             if self.cuts_segments and isinstance(feature, Audio | Video):
                 feature = replace(feature, has_segments=False)
             known = output.get(name, NULL)
@@ -61,7 +61,7 @@ def _conformed(batch: Batch, output: Columns) -> Batch:
     for name, feature in output.items():
         if name in batch.columns:
             columns[name], failures = conform_leniently(batch.columns[name], batch.features[name], feature)
-            note_misfits(faults, failures, name)
+            note_mismatches(faults, failures, name)
         else:
             columns[name] = pa.nulls(len(batch), types.arrow_type(feature))
     return replace(batch, columns=columns, features=output, faults=faults)

@@ -11,9 +11,9 @@ from dsio.filters import RowFilter
 from dsio.sources.batch import Batch
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.steps.fetch import Fetch
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Step, StepContext
 from dsio.steps.probe import SUFFIX, probed
-from dsio.steps.segment import Segment
+from dsio.steps.segment import MakeSegments
 
 
 @dataclass
@@ -26,55 +26,55 @@ class Filter(Step):
 
     filter: RowFilter | None
     keep_together: str | None
-    segment: Segment | None = None
+    segment: MakeSegments | None = None
     probes: bool = False
 
     def fingerprint(self) -> Any:
         own = {"filter": self.filter.identity if self.filter else None, "keep_together": self.keep_together}
         return own | {"segment": self.segment and [self.segment.start, self.segment.duration]}
 
-    def _finished(self, batch: Batch, scope: Scope) -> Batch:
+    def _finished(self, batch: Batch, context: StepContext) -> Batch:
         if batch.resolve:
             batch = batch.resolve(replace(batch, resolve=None))
-            scope.seen.update(batch.columns)
-        return self.segment.apply(batch, scope) if self.segment else batch
+            context.seen.update(batch.columns)
+        return self.segment.apply(batch, context) if self.segment else batch
 
-    def _mask(self, batch: Batch, scope: Scope) -> Any:
+    def _mask(self, batch: Batch, context: StepContext) -> Any:
         assert self.filter
         used = self.filter.for_columns({name: column.type for name, column in batch.columns.items()}).names
         _check_media_fields(used, batch)
         names = used - self.filter.names
-        if late := scope.compared is not None and len(batch) and sorted(names - scope.compared):
+        if late := context.compared is not None and len(batch) and sorted(names - context.compared):
             raise OptionError(about_late_column(late[0]))
-        scope.compared = names if len(batch) else scope.compared
-        return self.filter.mask(batch.columns, batch.features, len(batch), scope.filtered_on)
+        context.compared = names if len(batch) else context.compared
+        return self.filter.mask(batch.columns, batch.features, len(batch), context.filtered_on)
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+    def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         groups, checked = GroupNumbers(), None
         for batch in batches:
-            scope.seen.update(batch.columns)
+            context.seen.update(batch.columns)
             if self.filter and checked != batch.features:
                 # At first `seen` has only the source's columns, also those not read. Later steps add their own.
-                self.filter.check_words(batch.features, scope.seen if checked is None else ())
+                self.filter.check_words(batch.features, context.seen if checked is None else ())
                 checked = batch.features
             if self.keep_together and len(batch):
                 batch = replace(batch, groups=groups.number(group_column(batch.columns, self.keep_together)))
             if not self.probes:
-                yield self._finished(batch.filter(self._mask(batch, scope)) if self.filter else batch, scope)
+                yield self._finished(batch.filter(self._mask(batch, context)) if self.filter else batch, context)
                 continue
             start = 0
-            for piece in Fetch().run(iter([self._finished(batch, scope)]), scope):
-                yield self._probed(batch.slice(start, start + len(piece)), piece, scope)
+            for piece in Fetch().run(iter([self._finished(batch, context)]), context):
+                yield self._probed(batch.slice(start, start + len(piece)), piece, context)
                 start += len(piece)
 
-    def _probed(self, as_read: Batch, finished: Batch, scope: Scope) -> Batch:
+    def _probed(self, as_read: Batch, finished: Batch, context: StepContext) -> Batch:
         """The filter sees the rows as they were read, with the descriptions of their media."""
-        finished = probed(finished, scope)
+        finished = probed(finished, context)
         if not self.filter:
             return finished
         added = {name: it for name, it in finished.features.items() if name.endswith(SUFFIX)}
         columns = as_read.columns | {name: finished.columns[name] for name in added}
-        keep = self._mask(replace(as_read, columns=columns, features=as_read.features | added), scope)
+        keep = self._mask(replace(as_read, columns=columns, features=as_read.features | added), context)
         keep[list(finished.faults)] = True  # a file that cannot be probed is a bad sample, and not a mismatch
         return finished.filter(keep)
 

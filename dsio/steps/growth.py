@@ -12,7 +12,7 @@ from dsio.features.types import Audio, Feature, File, Image, Video
 from dsio.sizes import format_bytes
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFiles
-from dsio.steps.interface import Scope
+from dsio.steps.interface import StepContext
 
 _TIMES, _LEAST_BYTES = 3, 100_000
 _FLAGS = {Image: "--image jpeg,quality=90", Audio: "--audio flac or opus", Video: "--video h264"}
@@ -42,8 +42,8 @@ def media_columns(batch: Batch) -> list[str]:
 class Growth:
     """For one unit. `encoded_later` are the kinds that a flag takes care of."""
 
-    def __init__(self, scope: Scope, encoded_later: tuple[type[File], ...]) -> None:
-        self._scope, self._encoded_later = scope, encoded_later
+    def __init__(self, context: StepContext, encoded_later: tuple[type[File], ...]) -> None:
+        self._context, self._encoded_later = context, encoded_later
         self._before = 0
         self._after: Counter[str] = Counter()
         self._source: tuple[Batch, Ints] | None = None
@@ -51,7 +51,7 @@ class Growth:
     def note(self, source: Batch, rows: list[int], mapped: Batch) -> None:
         """`mapped` was made from these rows of `source`."""
         if self._source is None or self._source[0] is not source:
-            sizes = (media_bytes(source, name, self._scope.files) for name in media_columns(source))
+            sizes = (media_bytes(source, name, self._context.files) for name in media_columns(source))
             self._source = source, sum(sizes, np.zeros(len(source), np.int64))
         self._before += int(self._source[1][rows].sum())
         self._source[1][rows] = 0  # a sample with many rows counts once
@@ -60,7 +60,7 @@ class Growth:
             kind = next((type(it) for _, it in types.leaves(mapped.features[name]) if type(it) in _FLAGS), None)
             has_grown = self._before and self._after[name] > max(_LEAST_BYTES, _TIMES * self._before)
             if kind in _FLAGS and kind not in self._encoded_later and has_grown:
-                self._scope.warn(
+                self._context.warn(
                     f"grown {name}",
                     f"the map made {format_bytes(self._after[name])} of {name!r} from {format_bytes(self._before)} of "
                     f"media, since what it returns is encoded without loss. To compress it, give {_FLAGS[kind]}",

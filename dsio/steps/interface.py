@@ -12,7 +12,7 @@ from dsio.sources.files import SourceFiles
 from dsio.storage import Folder
 
 
-class Call(NamedTuple):
+class PendingCall(NamedTuple):
     """Of the user's function, on the row with this id."""
 
     began: float
@@ -21,7 +21,7 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Scope:
+class StepContext:
     """What the steps share while they work on one unit."""
 
     files: SourceFiles
@@ -42,7 +42,7 @@ class Scope:
     added: int = 0  # rows that the map gave beyond one for a sample
     reached: int = 0  # the samples that the map is done with
     is_traced: bool = False  # each batch must be done with before the next is asked for
-    call: Call | None = None  # that has not returned yet
+    call: PendingCall | None = None  # that has not returned yet
 
     def may_open(self, path: str | None) -> bool:
         """Only listed files and Python's paths are looked up: one that a data file names could lead anywhere."""
@@ -69,7 +69,7 @@ class Step:
         """A JSON-like value that changes when the step's output would. By default, its module and its attributes."""
         return user_code.identify(self.apply).code
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+    def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         """All batches of one unit. dsio's own steps override this, to keep state; it is not public."""
         for batch in batches:
             result = self.apply(batch)

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsio import limits, user_code
-from dsio.errors import MediaError, Misfit, MissingDecoderError, OptionError, SourceError, StorageError
+from dsio.errors import MediaError, MissingDecoderError, OptionError, SourceError, StorageError, TypeMismatch
 from dsio.features import types
 from dsio.features.columnar import Ints
 from dsio.features.decode import MediaAccess, RowDecoder
@@ -24,10 +24,10 @@ from dsio.features.keeping import is_like, with_fields_kept
 from dsio.features.snapshot import snapshot
 from dsio.features.types import NULL, Columns, Feature, File, Json, List, Value
 from dsio.sources.batch import Batch, Fault, Faults
-from dsio.sources.columns import ColumnBuilder, Offer, note_misfits
+from dsio.sources.columns import ColumnBuilder, Pushdown, note_mismatches
 from dsio.sources.python_rows import RowBuffer
 from dsio.steps.growth import Growth
-from dsio.steps.interface import Call, Scope, Step
+from dsio.steps.interface import PendingCall, Step, StepContext
 from dsio.storage.parallel import Background
 
 RAISED = "map raised"  # begins the cause of a sample on which the function did
@@ -42,10 +42,10 @@ class _Entry(NamedTuple):
     number: int
     row: dict[str, Any]
 
-    def afresh(self, scope: Scope) -> "_Entry":
+    def afresh(self, context: StepContext) -> "_Entry":
         """Without what a failed call did to its values."""
         alone = self.batch.slice(self.number, self.number + 1)
-        return self._replace(row=RowDecoder(alone.features, MediaAccess(scope.files)).only_row(alone.columns))
+        return self._replace(row=RowDecoder(alone.features, MediaAccess(context.files)).only_row(alone.columns))
 
 
 Outcome = list[Any] | Fault  # of one sample: its rows, or why it is bad
@@ -102,42 +102,46 @@ class Map(Step):
         except Exception as error:
             raise SourceError(f"the map's class cannot be made:\n{_shown(error)}") from None
 
-    def run(self, batches: Iterator[Batch], scope: Scope, caller: Caller | None = None) -> Iterator[Batch]:
+    def run(self, batches: Iterator[Batch], context: StepContext, caller: Caller | None = None) -> Iterator[Batch]:
         """Yield the mapped rows. An update may give a `caller`, which then makes each call of the function."""
-        offer = Offer(declared=self.declared, is_stored_as_read=self.is_last)
+        pushdown = Pushdown(declared=self.declared, is_stored_as_read=self.is_last)
         output = _Output(
-            ColumnBuilder(offer, output=scope.output, seen=scope.seen), scope, Growth(scope, self.encoded_later)
+            ColumnBuilder(pushdown, output=context.output, seen=context.seen),
+            context,
+            Growth(context, self.encoded_later),
         )
         with self._callable() as function:
             waiting: list[_Entry] = []
 
             def call() -> Iterator[Batch]:
                 entries, waiting[:] = list(waiting), []
-                for entry, outcome in zip(entries, self._outcomes(function, caller, entries, scope), strict=True):
+                for entry, outcome in zip(entries, self._outcomes(function, caller, entries, context), strict=True):
                     yield from output.add(entry, _with_keys(outcome) if self.is_for_update else outcome)
 
             for batch in batches:
-                for number, row in enumerate(_decoded(batch, scope)):
-                    scope.check_stop()
+                for number, row in enumerate(_decoded(batch, context)):
+                    context.check_stop()
                     if isinstance(row, Fault):
                         yield _bad(batch, number, row)
                         continue
                     waiting.append(_Entry(batch, number, row))
                     if len(waiting) == (self.batch_size or 1):
                         yield from call()
-                if scope.is_traced:
+                if context.is_traced:
                     yield from call()
                 if not waiting:
                     yield from output.flush()
             yield from call()
             yield from output.flush()
 
-    def _outcomes(self, function: Any, caller: Caller | None, entries: list[_Entry], scope: Scope) -> Iterator[Outcome]:
+    def _outcomes(
+        self, function: Any, caller: Caller | None, entries: list[_Entry], context: StepContext
+    ) -> Iterator[Outcome]:
         """A batch that fails is halved until its bad rows are alone."""
         if not entries:
             return
         first = entries[0]
-        scope.call = Call(time.monotonic(), first.batch.origin, first.batch.ids[first.number])
+        context.call = PendingCall(time.monotonic(), first.batch.origin, first.batch.ids[first.number])
         call = function
         if caller:
             call = partial(caller, function, np.array([entry.batch.ids[entry.number] for entry in entries]))
@@ -146,7 +150,7 @@ class Map(Step):
         else:
             why = self.why_rows_must_align
             result = self._guarded(lambda: _shared_out(call(_columns_of(entries)), len(entries), why))
-        scope.call = None
+        context.call = None
         if not isinstance(result, Fault):
             yield from result
         elif len(entries) == 1:
@@ -154,12 +158,12 @@ class Map(Step):
         else:
             has_bad_row = False
             for half in entries[: len(entries) // 2], entries[len(entries) // 2 :]:
-                for outcome in self._outcomes(function, caller, [entry.afresh(scope) for entry in half], scope):
+                for outcome in self._outcomes(function, caller, [entry.afresh(context) for entry in half], context):
                     has_bad_row |= isinstance(outcome, Fault)
                     yield outcome
             if not has_bad_row:
                 cause = result.reason.strip().rpartition("\n")[2]
-                scope.warn("halved", f"the map failed on a batch, and worked on its rows in smaller ones: {cause}")
+                context.warn("halved", f"the map failed on a batch, and worked on its rows in smaller ones: {cause}")
 
     def _guarded(self, call: Callable[[], list[Outcome]]) -> list[Outcome] | Fault:
         try:
@@ -245,8 +249,8 @@ def _converts_media(feature: Feature) -> bool:
 class _Output:
     """Gathers the map's rows into batches, each from one batch of the source."""
 
-    def __init__(self, builder: ColumnBuilder, scope: Scope, growth: Growth) -> None:
-        self._builder, self._scope, self._growth = builder, scope, growth
+    def __init__(self, builder: ColumnBuilder, context: StepContext, growth: Growth) -> None:
+        self._builder, self._context, self._growth = builder, context, growth
         self._buffer, self._numbers = RowBuffer(builder), list[int]()
         self._batch: Batch | None = None
         self._converted: Columns = {}
@@ -257,7 +261,7 @@ class _Output:
             return row
         row = dict(row)
         for name in self._converted.keys() & row.keys():
-            with suppress(Misfit):  # the buffer meets it again, and makes a bad sample of the row
+            with suppress(TypeMismatch):  # the buffer meets it again, and makes a bad sample of the row
                 row[name] = snapshot(row[name], self._builder.declared(name), self._converted[name])[0]
         return row
 
@@ -267,12 +271,12 @@ class _Output:
             self._batch = entry.batch
             self._converted = {name: it for name, it in entry.batch.features.items() if _converts_media(it)}
         if entry.batch.positions is not None:
-            self._scope.reached = int(entry.batch.positions[entry.number]) + 1
+            self._context.reached = int(entry.batch.positions[entry.number]) + 1
         if isinstance(outcome, Fault):  # at once, since it may be one too many
             yield _bad(entry.batch, entry.number, outcome)
             return
         for count, row in enumerate(row for row in outcome if row is not None):
-            self._scope.added += count > 0
+            self._context.added += count > 0
             self._buffer.add(self._with_own_files(row))
             self._numbers.append(entry.number)
             if self._buffer.is_full:
@@ -286,14 +290,14 @@ class _Output:
             yield mapped
 
 
-def _decoded(batch: Batch, scope: Scope) -> Iterator[dict[str, Any] | Fault]:
-    decoded = RowDecoder(batch.features, MediaAccess(scope.files)).by_row(batch.columns)
+def _decoded(batch: Batch, context: StepContext) -> Iterator[dict[str, Any] | Fault]:
+    decoded = RowDecoder(batch.features, MediaAccess(context.files)).by_row(batch.columns)
     for row in range(len(batch)):
         try:
             yield decoded(row)
         except MissingDecoderError:
             raise
-        except (MediaError, Misfit) as error:
+        except (MediaError, TypeMismatch) as error:
             yield Fault("cannot be decoded", str(error))
 
 
@@ -310,7 +314,7 @@ def _with_unsigned(values: list[Any], found: Feature, old: Feature) -> Feature:
     """Return the inferred type with uint64 where the column had that. Integers from 2**63 on are inferred as JSON."""
     match found, old:
         case Json(), Value("uint64"):
-            with suppress(Misfit):
+            with suppress(TypeMismatch):
                 encode(values, old, rounding=False)
                 return old
         case List(), List() if types.holds(found, Json):
@@ -331,11 +335,11 @@ def _column(builder: ColumnBuilder, name: str, values: list[Any], old: Feature, 
     inferred = infer(values, name)
     found = _with_unsigned(values, inferred, old)
     if is_like(found, old):
-        with suppress(Misfit):
+        with suppress(TypeMismatch):
             return builder.from_arrow(name, encode(values, old, rounding=False), old, faults)
     kept = with_fields_kept(values, found, old)
     if kept == inferred:
         return builder.from_values(name, values, faults)
     column, failures = encode_leniently(values, kept)
-    note_misfits(faults, failures, name)
+    note_mismatches(faults, failures, name)
     return builder.from_arrow(name, column, kept, faults)

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
-from dsio.errors import MediaError, Misfit, MissingDecoderError, SourceError
+from dsio.errors import MediaError, MissingDecoderError, SourceError, TypeMismatch
 from dsio.features import columnar, types
 from dsio.features.columnar import Ints
 from dsio.features.media import codecs, segments
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.types import Audio, Feature, File, Image, Video
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
 from dsio.sources.files import SourceFile
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Step, StepContext
 from dsio.steps.place_segments import CUT_BYTES_A_SECOND, Segments, split_column
 from dsio.storage import urls
 from dsio.storage.checksums import checksum
@@ -42,8 +42,8 @@ class PlaceMedia(Step):
     def fingerprint(self) -> Any:
         return {"media": None if self.rule.mode == "auto" else self.rule.mode, "check_media": self.check}
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
-        placer = _Placer(self, scope)
+    def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
+        placer = _Placer(self, context)
         for batch in batches:
             yield from placer.place(batch)
 
@@ -101,13 +101,13 @@ def _each_leaf(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Ar
 class _Placer:
     """The step's state for one unit."""
 
-    def __init__(self, step: PlaceMedia, scope: Scope) -> None:
-        self._step, self._rule, self._scope = step, step.rule, scope
+    def __init__(self, step: PlaceMedia, context: StepContext) -> None:
+        self._step, self._rule, self._context = step, step.rule, context
         self._decisions: dict[tuple[str, str], _Decision | Fault] = {}
-        self._copies: dict[str, StoredFile | Misfit] = {}
+        self._copies: dict[str, StoredFile | TypeMismatch] = {}
         self._whole: set[tuple[str, File]] = set()
         self._faults: dict[tuple[str, str, File], Fault] = {}
-        self._segments = Segments(scope.files, checks_ends=step.check)
+        self._segments = Segments(context.files, checks_ends=step.check)
         self._cuts_segments = self._rule.mode == "embed" and self._rule.output is not None
 
     def place(self, batch: Batch) -> Iterator[Batch]:
@@ -120,7 +120,7 @@ class _Placer:
             yield batch.with_faults(faults).filter(is_bad)
             batch, weights = batch.filter(~is_bad), weights[~is_bad]
         for start, stop in spans(weights, BATCH_BYTES - 2**17 if self._rule.output else _STREAMED_BYTES):
-            self._scope.check_stop()
+            self._context.check_stop()
             faults = {}
             yield _each_leaf(batch.slice(start, stop), partial(self._place, faults)).with_faults(faults)
 
@@ -129,12 +129,12 @@ class _Placer:
         return self._step.rejects_empty_files and isinstance(kind, Image | Audio | Video)
 
     def _decide(self, column: str, kind: File, has_segments: bool, path: str) -> _Decision | Fault:
-        files = self._scope.files
-        if layout.is_media(path) and path in self._scope.sizes:  # a transcoded file, which is stored already
-            return _Decision(Action.KEEP, path, self._scope.sizes[path], path, is_copy=False)
+        files = self._context.files
+        if layout.is_media(path) and path in self._context.sizes:  # a transcoded file, which is stored already
+            return _Decision(Action.KEEP, path, self._context.sizes[path], path, is_copy=False)
         if known := files.known.get(path):
             url, size, name = path, known.size, known.name
-        elif not self._scope.may_open(path):
+        elif not self._context.may_open(path):
             reason = (
                 f"column {column!r}: {urls.public(path)} is not looked up. Name a column of files *_file_name, or give "
                 "the folder with --media-root"
@@ -151,7 +151,7 @@ class _Placer:
             url,
             in_archive=files.in_archive(url),
             is_video=isinstance(kind, Video),
-            is_shared=column in self._scope.shared_columns,
+            is_shared=column in self._context.shared_columns,
             is_copy=is_copy,
             has_segments=has_segments,
         )
@@ -163,7 +163,7 @@ class _Placer:
                 "file could not be read later. Use --media embed or copy, or give the secret with --source-option"
             )
         if action is Action.KEEP and not known:  # a listed file's size is on record with the inputs
-            self._scope.sizes[url] = size
+            self._context.sizes[url] = size
         return _Decision(action, url, size, name, is_copy)
 
     def _survey(self, weights: Ints, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> pa.Array:
@@ -176,7 +176,9 @@ class _Placer:
                 faults.setdefault(int(rows[place]), _empty_file(name, names[place].as_py()))
         if column.field("bytes").null_count:
             paths, decide = _Paths(column), partial(self._decide, name, kind, ends is not None)
-            asks_a_store = any(not urls.is_local(it) and it not in self._scope.files.known for it in paths.distinct[:1])
+            asks_a_store = any(
+                not urls.is_local(it) and it not in self._context.files.known for it in paths.distinct[:1]
+            )
             decisions = list(in_threads(decide, paths.distinct) if asks_a_store else map(decide, paths.distinct))
             self._decisions.update(zip(((name, path) for path in paths.distinct), decisions, strict=True))
             paths.blame({number: it for number, it in enumerate(decisions) if isinstance(it, Fault)}, rows, faults)
@@ -200,13 +202,13 @@ class _Placer:
         if (content, kind) in self._whole:
             return None
         if (content, path, kind) not in self._faults:  # by its path too, which the message names
-            self._scope.check_stop()
+            self._context.check_stop()
             try:
-                codecs.check(Encoded(kind, data, path, self._scope.files))
+                codecs.check(StoredMedia(kind, data, path, self._context.files))
                 self._whole.add((content, kind))
             except MissingDecoderError:
                 raise
-            except (MediaError, Misfit) as error:
+            except (MediaError, TypeMismatch) as error:
                 self._faults[content, path, kind] = Fault("cannot be decoded", str(error))
         return self._faults.get((content, path, kind))
 
@@ -230,10 +232,12 @@ class _Placer:
             if fetched is None:
                 contents, stored = self._carry_out(decisions)
                 bad = {
-                    n: Fault("cannot be unpacked", str(it)) for n, it in enumerate(contents) if isinstance(it, Misfit)
+                    n: Fault("cannot be unpacked", str(it))
+                    for n, it in enumerate(contents)
+                    if isinstance(it, TypeMismatch)
                 }
                 bare.blame(bad, rows, faults)
-                fetched = pa.array([None if isinstance(it, Misfit) else it for it in contents], pa.binary())
+                fetched = pa.array([None if isinstance(it, TypeMismatch) else it for it in contents], pa.binary())
             if len(fetched) == len(column):
                 new_data, new_paths = fetched, pa.array(stored, pa.string())
             else:
@@ -244,57 +248,57 @@ class _Placer:
     def _embedded(self, decisions: list[_Decision]) -> pa.Array | None:
         """A shortcut for a folder of small files, which spares a copy under the interpreter's lock."""
         files = [(it.url, it.size) for it in decisions if it.action is Action.EMBED and not it.is_copy]
-        return self._scope.files.read_column(files) if len(files) == len(decisions) else None
+        return self._context.files.read_column(files) if len(files) == len(decisions) else None
 
-    def _carry_out(self, decisions: list[_Decision]) -> tuple[list[bytes | Misfit | None], list[str]]:
+    def _carry_out(self, decisions: list[_Decision]) -> tuple[list[bytes | TypeMismatch | None], list[str]]:
         """The bytes and the path that each decision gives."""
         fetched = iter(
-            self._scope.files.read_each([(it.url, it.size) for it in decisions if it.action is Action.EMBED])
+            self._context.files.read_each([(it.url, it.size) for it in decisions if it.action is Action.EMBED])
         )
         contents = [next(fetched) if it.action is Action.EMBED else None for it in decisions]
         for decision, content in zip(decisions, contents, strict=True):
             if decision.is_copy and isinstance(content, bytes):
                 media.check_copy(decision.url, checksum(content))
         paths = [it.name if it.action is Action.EMBED else it.url for it in decisions]
-        to_copy = {n: it for n, it in enumerate(decisions) if it.action is Action.COPY and self._scope.folder}
+        to_copy = {n: it for n, it in enumerate(decisions) if it.action is Action.COPY and self._context.folder}
         for number, copy in zip(to_copy, self._overlapped(self._copy, list(to_copy.values())), strict=True):
-            if isinstance(copy, Misfit):
+            if isinstance(copy, TypeMismatch):
                 contents[number] = copy
             else:
                 paths[number] = copy.name
         return contents, paths
 
     def _overlapped(self, call: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
-        folder = self._scope.folder
+        folder = self._context.folder
         return folder.overlapped(call, items) if folder and len(items) > 1 else map(call, items)
 
-    def _copy(self, decision: _Decision) -> StoredFile | Misfit:
-        scope, url = self._scope, decision.url
-        assert scope.folder
-        scope.check_stop()
+    def _copy(self, decision: _Decision) -> StoredFile | TypeMismatch:
+        context, url = self._context, decision.url
+        assert context.folder
+        context.check_stop()
         if url not in self._copies:
             try:
                 read_twice = (
                     [SourceFile(url, decision.size, "", decision.name)] if self._is_read_twice(decision) else []
                 )
-                with scope.files.downloaded(read_twice, scope.check_stop):
-                    copy = media.copy_file(scope.folder, scope.files, url, decision.size, decision.is_copy)
+                with context.files.downloaded(read_twice, context.check_stop):
+                    copy = media.copy_file(context.folder, context.files, url, decision.size, decision.is_copy)
                 self._copies[url] = self._noted(copy)
-            except Misfit as error:
+            except TypeMismatch as error:
                 self._copies[url] = error
         return self._copies[url]
 
     def _is_read_twice(self, decision: _Decision) -> bool:
-        return decision.size > media.HELD_IN_MEMORY and not self._scope.files.in_archive(decision.url)
+        return decision.size > media.HELD_IN_MEMORY and not self._context.files.in_archive(decision.url)
 
     def _noted(self, copy: StoredFile) -> StoredFile:
-        self._scope.copied_bytes += copy.size
-        self._scope.sizes[copy.name] = copy.size
+        self._context.copied_bytes += copy.size
+        self._context.sizes[copy.name] = copy.size
         return copy
 
     def _with_bytes_placed(self, data: pa.Array, paths: pa.Array, copies_bytes: bool) -> tuple[pa.Array, pa.Array]:
         """For the values that came with bytes."""
-        if copies_bytes and (folder := self._scope.folder):
+        if copies_bytes and (folder := self._context.folder):
 
             def copy(value: tuple[bytes | None, str | None]) -> str | None:
                 return None if value[0] is None else self._noted(media.copy_bytes(folder, value[0], value[1])).name
@@ -307,7 +311,7 @@ class _Placer:
                 path = paths[row].as_py()
                 is_on_disk[row] = self._rule.prefers_path(path) and codecs.holds_bytes(path, data[row].as_py())
                 if is_on_disk[row]:
-                    self._scope.sizes[path] = data[row].as_buffer().size
+                    self._context.sizes[path] = data[row].as_buffer().size
             if is_on_disk.any():
                 data = pc.if_else(is_on_disk, None, data)
         return data, _without_secrets(paths, data.is_valid())

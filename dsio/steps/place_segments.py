@@ -5,11 +5,11 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import MediaError, Misfit, OptionError
+from dsio.errors import MediaError, OptionError, TypeMismatch
 from dsio.features import columnar
 from dsio.features.columnar import Ints
 from dsio.features.media import codecs, segments
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.types import Audio, File, Video
 from dsio.sources.batch import Fault, Faults
 from dsio.storage import Storage, urls
@@ -36,9 +36,9 @@ class Segments:
         self._files, self._checks_ends = files, checks_ends
         self._durations: dict[str, float] = {}
 
-    def _duration(self, value: Encoded) -> float:
+    def _duration(self, value: StoredMedia) -> float:
         """Infinite where it cannot be told; `--check-media` is for that."""
-        with suppress(MediaError, Misfit):
+        with suppress(MediaError, TypeMismatch):
             return codecs.seconds(value)
         return np.inf
 
@@ -49,7 +49,9 @@ class Segments:
         data, paths = whole.filter(wanted).flatten()
         durations = np.full(len(whole), np.inf)
         if data.null_count < len(data):
-            values = (Encoded(kind, *it, self._files) for it in zip(data.to_pylist(), paths.to_pylist(), strict=True))
+            values = (
+                StoredMedia(kind, *it, self._files) for it in zip(data.to_pylist(), paths.to_pylist(), strict=True)
+            )
             durations[wanted] = list(map(self._duration, values))
         else:
             distinct = paths.dictionary_encode()
@@ -57,7 +59,7 @@ class Segments:
             if len(self._durations) > _MOST_DURATIONS:
                 self._durations.clear()
             new = [name for name in names if name not in self._durations]
-            found = in_threads(self._duration, (Encoded(kind, None, name, self._files) for name in new))
+            found = in_threads(self._duration, (StoredMedia(kind, None, name, self._files) for name in new))
             self._durations.update(zip(new, found, strict=True))
             durations[wanted] = np.array([self._durations[name] for name in names])[columnar.to_numpy(distinct.indices)]
         starts_late = starts >= durations
@@ -79,14 +81,14 @@ class Segments:
             )
         from dsio.features.media import audio
 
-        def cut(value: Encoded) -> Encoded | Fault:
+        def cut(value: StoredMedia) -> StoredMedia | Fault:
             try:
                 return audio.cut(value) if value.segment else value
-            except (MediaError, Misfit) as error:
+            except (MediaError, TypeMismatch) as error:
                 return Fault("cannot be decoded", str(error))
 
         data, paths = (field.to_pylist() for field in column.flatten())
-        values = [Encoded(kind, *it, self._files) for it in zip(data, paths, strict=True)]
+        values = [StoredMedia(kind, *it, self._files) for it in zip(data, paths, strict=True)]
         for place, result in enumerate(in_threads(cut, values, 4)):
             if isinstance(result, Fault):
                 faults.setdefault(int(rows[place]), result)

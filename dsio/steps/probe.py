@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import MediaError, Misfit, MissingDecoderError, OptionError
+from dsio.errors import MediaError, MissingDecoderError, OptionError, TypeMismatch
 from dsio.features import columnar, types
 from dsio.features.media.about import about, fields_of
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.types import Feature, File, List
 from dsio.sources.batch import Batch, Fault, Faults
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Step, StepContext
 from dsio.storage.parallel import in_threads
 
 SUFFIX = "_info"
@@ -27,16 +27,16 @@ def _described(feature: Feature) -> Feature | None:
     return fields_of(feature) if isinstance(feature, File) else None
 
 
-def _about(value: Encoded) -> dict[str, Any] | Fault:
+def _about(value: StoredMedia) -> dict[str, Any] | Fault:
     try:
         return about(value)
     except MissingDecoderError:
         raise
-    except (MediaError, Misfit) as error:
+    except (MediaError, TypeMismatch) as error:
         return Fault("cannot be decoded", str(error))
 
 
-def probed(batch: Batch, scope: Scope, only_again: bool = False) -> Batch:
+def probed(batch: Batch, context: StepContext, only_again: bool = False) -> Batch:
     """With a description of each column of media, or of lists of it. A file that many rows name is opened once."""
     faults: Faults = {}
 
@@ -45,15 +45,15 @@ def probed(batch: Batch, scope: Scope, only_again: bool = False) -> Batch:
             items = describe(column.flatten(), feature.feature, rows.repeat(columnar.list_lengths(column)))
             return columnar.make_lists(columnar.list_lengths(column), items, columnar.null_mask(column))
         assert isinstance(feature, File)
-        values = [it and Encoded(feature, it["bytes"], it["path"], scope.files) for it in column.to_pylist()]
-        values = [it if it and (it.data is not None or scope.may_open(it.whole().path)) else None for it in values]
-        if len(scope.described) > _MOST_KEPT:
-            scope.described.clear()
+        values = [it and StoredMedia(feature, it["bytes"], it["path"], context.files) for it in column.to_pylist()]
+        values = [it if it and (it.data is not None or context.may_open(it.whole().path)) else None for it in values]
+        if len(context.described) > _MOST_KEPT:
+            context.described.clear()
         kind = type(feature)  # one file may be the video of one column and the sound of another
         linked = {(kind, it.path): it for it in values if it and it.data is None}
-        new = {key: it for key, it in linked.items() if key not in scope.described}
-        scope.described.update(zip(new, in_threads(_about, new.values()), strict=True))
-        found = [it and (scope.described[kind, it.path] if it.data is None else _about(it)) for it in values]
+        new = {key: it for key, it in linked.items() if key not in context.described}
+        context.described.update(zip(new, in_threads(_about, new.values()), strict=True))
+        found = [it and (context.described[kind, it.path] if it.data is None else _about(it)) for it in values]
         faults.update((int(row), it) for row, it in zip(rows, found, strict=True) if isinstance(it, Fault))
         return pa.array([None if isinstance(it, Fault) else it for it in found], types.arrow_type(fields_of(feature)))
 
@@ -83,7 +83,7 @@ class Probe(Step):
     def fingerprint(self) -> Any:
         return {"probe": not self.only_again}
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+    def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         for batch in batches:
-            scope.check_stop()
-            yield probed(batch, scope, self.only_again)
+            context.check_stop()
+            yield probed(batch, context, self.only_again)

@@ -8,7 +8,7 @@ from dsio.features import hashing
 from dsio.features.types import File
 from dsio.sources.batch import Batch
 from dsio.sources.splits import split_of_folder
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Step, StepContext
 from dsio.storage import urls
 
 _KEY_COLUMN = "__key__"
@@ -29,13 +29,13 @@ class SampleKeys(Step):
     def fingerprint(self) -> Any:
         return {}
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+    def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         for batch in batches:
-            yield replace(batch, keys=hashing.holdout_keys(self._keys(batch, scope)))
+            yield replace(batch, keys=hashing.holdout_keys(self._keys(batch, context)))
 
-    def _keys(self, batch: Batch, scope: Scope) -> list[Any]:
+    def _keys(self, batch: Batch, context: StepContext) -> list[Any]:
         def below_source(url: str) -> str:
-            return _below_split(scope.files.known[url].name) if url in scope.files.known else urls.base_name(url)
+            return _below_split(context.files.known[url].name) if url in context.files.known else urls.base_name(url)
 
         def values(name: str) -> list[Any]:
             return hashing.plain_values(batch.columns[name], batch.features[name], below_source)

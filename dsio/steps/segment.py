@@ -10,7 +10,7 @@ from dsio.errors import OptionError
 from dsio.features import columnar
 from dsio.features.types import Audio, Video
 from dsio.sources.batch import Batch
-from dsio.steps.interface import Scope
+from dsio.steps.interface import StepContext
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _END = re.compile(r"(end|stop)(time|timestamp|secs?|seconds|s)?")
@@ -36,15 +36,15 @@ def _between(starts: pa.Array | None, ends: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Segment:
+class MakeSegments:
     """`start` and `duration` name columns of seconds, or paths into structs. The filter's step applies it."""
 
     start: str
     duration: str | None = None
 
-    def apply(self, batch: Batch, scope: Scope) -> Batch:
+    def apply(self, batch: Batch, context: StepContext) -> Batch:
         times = {name: _column(batch, name) for name in (self.start, self.duration) if name}
-        scope.seen.update(name for name, column in times.items() if column is not None)
+        context.seen.update(name for name, column in times.items() if column is not None)
         names = [name for name, feature in batch.features.items() if isinstance(feature, Audio | Video)]
         if len(batch) and not names and times[self.start] is not None:
             raise OptionError(

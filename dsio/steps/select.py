@@ -14,7 +14,7 @@ from dsio.features.conform import conform
 from dsio.features.merge import merge
 from dsio.features.types import Columns
 from dsio.sources.batch import Batch, Fault, Faults
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Step, StepContext
 
 
 @dataclass
@@ -27,11 +27,11 @@ class Select(Step):
     def fingerprint(self) -> Any:
         return {"columns": self.columns, "rename": self.rename}
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
+    def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         for batch in map(self._with_fields, batches):
-            scope.seen.update(batch.columns)
+            context.seen.update(batch.columns)
             batch = self.apply(batch)
-            scope.seen.update(batch.columns)
+            context.seen.update(batch.columns)
             yield batch
 
     def _names(self, batch: Batch) -> list[str]:

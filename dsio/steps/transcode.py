@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from dsio import limits
-from dsio.errors import MediaError, Misfit, MissingDecoderError
+from dsio.errors import MediaError, MissingDecoderError, TypeMismatch
 from dsio.features import columnar, types
 from dsio.features.columnar import Ints
 from dsio.features.media import segments
-from dsio.features.media.encoded import Encoded
-from dsio.features.media.requests import Request
+from dsio.features.media.encoded import StoredMedia
+from dsio.features.media.requests import TranscodeSettings
 from dsio.features.types import Audio, Feature, File, Image
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
 from dsio.steps.growth import media_bytes, media_columns
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Step, StepContext
 from dsio.storage import urls
 from dsio.table import media
 
@@ -36,30 +36,30 @@ _PLACES = {"bbox", "bboxes", "box", "boxes", "segmentation", "keypoints", "landm
 class Transcode(Step):
     """With `embeds`, each row gets its own bytes, and a segment is cut. Else a file that rows share is stored once."""
 
-    requests: dict[type[File], Request]
+    requests: dict[type[File], TranscodeSettings]
     embeds: bool
 
     def fingerprint(self) -> Any:
         return {kind.__name__: request.fingerprint() for kind, request in self.requests.items()}
 
-    def _warn_of_places(self, batch: Batch, scope: Scope) -> None:
+    def _warn_of_places(self, batch: Batch, context: StepContext) -> None:
         if not any(request.max_side and types.holds(batch.features, kind) for kind, request in self.requests.items()):
             return
         paths = (path for path, leaf in types.leaves(batch.features) if not isinstance(leaf, File))
         if places := [repr(path) for path in paths if _PLACES.intersection(path.split("."))]:
-            scope.warn(
+            context.warn(
                 "places",
                 f"max_side does not scale {', '.join(places[:_PLACES_NAMED])} or any other coordinates, sizes and "
                 "areas: those in pixels still refer to the source's pictures",
             )
 
-    def run(self, batches: Iterator[Batch], scope: Scope) -> Iterator[Batch]:
-        transcoder = _Transcoder(self, scope)
+    def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
+        transcoder = _Transcoder(self, context)
         for batch in batches:
             names = media_columns(batch)
-            self._warn_of_places(batch, scope)
+            self._warn_of_places(batch, context)
             weights = np.full(len(batch), BATCH_BYTES // _ROWS_AT_ONCE)
-            weights += sum(media_bytes(batch, name, scope.files) for name in names)
+            weights += sum(media_bytes(batch, name, context.files) for name in names)
             for start, stop in spans(weights, BATCH_BYTES) if len(batch) else [(0, 0)]:
                 piece, faults = batch.slice(start, stop), dict[int, Fault]()
                 changed = {
@@ -74,20 +74,20 @@ class Transcode(Step):
 class _Transcoder:
     """The step's state for one unit."""
 
-    def __init__(self, step: Transcode, scope: Scope) -> None:
-        self._step, self._scope = step, scope
+    def __init__(self, step: Transcode, context: StepContext) -> None:
+        self._step, self._context = step, context
         self._stored: dict[str, str | Fault] = {}  # what became of each file that rows share
-        self._last: tuple[tuple[str, Encoded], Encoded | Fault] | None = None
+        self._last: tuple[tuple[str, StoredMedia], StoredMedia | Fault] | None = None
 
     def leaf(self, name: str, faults: Faults, column: pa.Array, kind: Feature, rows: Ints) -> pa.Array:
         if not isinstance(kind, File) or type(kind) not in self._step.requests:
             return column
         data, paths = (field.to_pylist() for field in column.flatten())
         for place, row in enumerate(rows.tolist()):
-            value = Encoded(kind, data[place], paths[place], self._scope.files)
-            if value.data is None and not self._scope.may_open(value.whole().path):
+            value = StoredMedia(kind, data[place], paths[place], self._context.files)
+            if value.data is None and not self._context.may_open(value.whole().path):
                 continue
-            self._scope.check_stop()
+            self._context.check_stop()
             result = self._placed(name, value)
             if isinstance(result, Fault):
                 faults.setdefault(row, result)
@@ -95,10 +95,10 @@ class _Transcoder:
                 data[place], paths[place] = result.data, result.path
         return columnar.make_media(pa.array(data, pa.binary()), pa.array(paths, pa.string()))
 
-    def _placed(self, column: str, value: Encoded) -> Encoded | Fault:
-        scope = self._scope
-        is_shared = value.segment or column in scope.shared_columns or not isinstance(value.kind, Image | Audio)
-        if self._step.embeds or not (scope.folder and is_shared and value.data is None):
+    def _placed(self, column: str, value: StoredMedia) -> StoredMedia | Fault:
+        context = self._context
+        is_shared = value.segment or column in context.shared_columns or not isinstance(value.kind, Image | Audio)
+        if self._step.embeds or not (context.folder and is_shared and value.data is None):
             if self._last is None or self._last[0] != (column, value):
                 self._last = (column, value), self._transcoded(column, value)
             return self._last[1]
@@ -108,19 +108,19 @@ class _Transcoder:
         stored = self._stored[path]
         return stored if isinstance(stored, Fault) else replace(value, path=segments.joined(stored, value.segment))
 
-    def _store(self, column: str, value: Encoded) -> str | Fault:
-        result, scope = self._transcoded(column, value), self._scope
+    def _store(self, column: str, value: StoredMedia) -> str | Fault:
+        result, context = self._transcoded(column, value), self._context
         if isinstance(result, Fault) or result.data is None:
             return result if isinstance(result, Fault) else str(value.path)
-        assert scope.folder
-        copy = media.copy_bytes(scope.folder, result.data, result.path)
-        scope.sizes[copy.name] = copy.size
-        scope.copied_bytes += copy.size
-        scope.files.add_made(copy.name, scope.folder / copy.name, copy.size)
+        assert context.folder
+        copy = media.copy_bytes(context.folder, result.data, result.path)
+        context.sizes[copy.name] = copy.size
+        context.copied_bytes += copy.size
+        context.files.add_made(copy.name, context.folder / copy.name, copy.size)
         return copy.name
 
-    def _transcoded(self, column: str, value: Encoded) -> Encoded | Fault:
-        request, warn = self._step.requests[type(value.kind)], self._scope.warn
+    def _transcoded(self, column: str, value: StoredMedia) -> StoredMedia | Fault:
+        request, warn = self._step.requests[type(value.kind)], self._context.warn
         is_mask = bool(_MASKS.search(column)) and not isinstance(value.kind, Audio)
         try:
             if isinstance(value.kind, Image):
@@ -137,7 +137,7 @@ class _Transcoder:
                 result = transcode_video.transcode(value, request, warn, is_mask)
         except MissingDecoderError:
             raise
-        except (MediaError, Misfit) as error:
+        except (MediaError, TypeMismatch) as error:
             return Fault("cannot be transcoded", str(error))
         if is_mask and (result or not isinstance(value.kind, Image)):
             warn(f"masks {column}", f"column {column!r} is taken for masks by its name, so its values are kept exactly")

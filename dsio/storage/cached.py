@@ -18,7 +18,7 @@ from dsio.storage import urls
 from dsio.storage.backend import Range
 from dsio.storage.checksums import digest
 from dsio.storage.disk_cache import DiskCache
-from dsio.storage.memory_cache import Cache
+from dsio.storage.memory_cache import LruCache
 from dsio.storage.parallel import in_threads
 from dsio.storage.remote_files import SeekingFile
 from dsio.storage.storage import Storage
@@ -51,7 +51,7 @@ class CachedStorage(Storage):
     def __init__(self, options: Mapping[str, Any], cache: DiskCache, fixed: Mapping[str, str]) -> None:
         super().__init__(options)
         self._cache, self._fixed = cache, dict(fixed)
-        self._files: Cache[_File] = Cache(_FILES_KNOWN)
+        self._files: LruCache[_File] = LruCache(_FILES_KNOWN)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedStorage, (self.options, self._cache, self._fixed)

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Cache(Generic[T]):
+class LruCache(Generic[T]):
     """Drops what was used longest ago. It has no lock, which a fork could inherit while it is held."""
 
     def __init__(self, capacity: int) -> None:

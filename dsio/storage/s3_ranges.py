@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
-from dsio.storage.memory_cache import Cache
+from dsio.storage.memory_cache import LruCache
 
 _SECONDS_IN_USE = 120  # credentials are renewed some minutes before they expire
 _URLS_KEPT = 4096
@@ -41,7 +41,7 @@ class SignedRanges:
     """Only a shortcut: whatever fails here is asked for again through s3fs, which tells the errors apart."""
 
     def __init__(self, fs: Any) -> None:
-        self._fs, self._urls, self._signing = fs, Cache[_Signed](_URLS_KEPT), threading.Lock()
+        self._fs, self._urls, self._signing = fs, LruCache[_Signed](_URLS_KEPT), threading.Lock()
         self._idle = defaultdict[str, list[tuple[http.client.HTTPConnection, float]]](list)
         self._failures, self._last_failure = 0, 0.0
 

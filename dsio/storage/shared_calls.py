@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from dsio.storage.memory_cache import Cache
+from dsio.storage.memory_cache import LruCache
 from dsio.storage.parallel import settle_in_background
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ class SharedCalls(Generic[T]):
     """A bounded cache of calls that run or have ended. One that failed is made again."""
 
     def __init__(self, capacity: int) -> None:
-        self._calls: Cache[Future[T]] = Cache(capacity)
+        self._calls: LruCache[Future[T]] = LruCache(capacity)
 
     def begin(self, key: Hashable, call: Callable[[], T], cost: int) -> Future[T]:
         """The call that this key already has, or else this one, on a thread of its own."""

@@ -86,7 +86,7 @@ def _written(items: Iterable[Any], kind: Any) -> Iterator[_Block]:
         yield _Block(len(block), partial(read, start, len(data)))
 
 
-class Spilled(Sequence[T]):
+class SpillableList(Sequence[T]):
     """A list that never changes, and is best read in order. Its slices and `map`s copy nothing.
 
     `kind` is the type that items are read back as. Without one, they stay in memory, and so do the lists made of them.
@@ -97,24 +97,26 @@ class Spilled(Sequence[T]):
         self._starts = [0, *accumulate(block.length for block in self._blocks)]
 
     @staticmethod
-    def of(items: Iterable[U], kind: Any = None) -> "Spilled[U]":
+    def of(items: Iterable[U], kind: Any = None) -> "SpillableList[U]":
         """Reads `items` once."""
         remaining = iter(items)
         first = list(islice(remaining, None if kind is None else MOST_HELD + 1))
         if kind is None or len(first) <= MOST_HELD:
-            return Spilled(map(_Block.held, batched(first, BLOCK)), kind)
+            return SpillableList(map(_Block.held, batched(first, BLOCK)), kind)
         every, first = chain(iter(first), remaining), []  # so that they are freed once they are written
-        return Spilled(_written(every, kind), kind)
+        return SpillableList(_written(every, kind), kind)
 
     @staticmethod
-    def joined(parts: "Sequence[Spilled[U]]") -> "Spilled[U]":
+    def joined(parts: "Sequence[SpillableList[U]]") -> "SpillableList[U]":
         """One after another."""
         kinds = {part._kind for part in parts if part}
-        return Spilled((block for part in parts for block in part._blocks), kinds.pop() if len(kinds) == 1 else None)
+        return SpillableList(
+            (block for part in parts for block in part._blocks), kinds.pop() if len(kinds) == 1 else None
+        )
 
-    def like(self, items: Iterable[U], kind: Any = None) -> "Spilled[U]":
+    def like(self, items: Iterable[U], kind: Any = None) -> "SpillableList[U]":
         """A list that may spill if this one may, and by default of its kind."""
-        return Spilled.of(items, self._kind and (kind or self._kind))
+        return SpillableList.of(items, self._kind and (kind or self._kind))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -125,8 +127,8 @@ class Spilled(Sequence[T]):
     @overload
     def __getitem__(self, index: int) -> T: ...
     @overload
-    def __getitem__(self, index: slice) -> "Spilled[T]": ...
-    def __getitem__(self, index: int | slice) -> "T | Spilled[T]":
+    def __getitem__(self, index: slice) -> "SpillableList[T]": ...
+    def __getitem__(self, index: int | slice) -> "T | SpillableList[T]":
         wanted = range(len(self))[index]
         if isinstance(wanted, int):
             number = bisect_right(self._starts, wanted) - 1
@@ -137,29 +139,29 @@ class Spilled(Sequence[T]):
         numbers = range(bisect_right(self._starts, wanted.start) - 1, bisect_left(self._starts, wanted.stop))
         placed = ((self._blocks[number], self._starts[number]) for number in numbers)
         blocks = (it.cut(max(0, wanted.start - start), min(it.length, wanted.stop - start)) for it, start in placed)
-        return Spilled(blocks, self._kind)
+        return SpillableList(blocks, self._kind)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spilled | list) and len(self) == len(other) and all(map(eq, self, other))
+        return isinstance(other, SpillableList | list) and len(self) == len(other) and all(map(eq, self, other))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Spilled.of, (list(self),)
+        return SpillableList.of, (list(self),)
 
     @cached_property
     def as_set(self) -> frozenset[T]:
         """In memory. `among` and `without` do without that."""
         return frozenset(self)
 
-    def map(self, change: Callable[[T], U], kind: Any = None) -> "Spilled[U]":
+    def map(self, change: Callable[[T], U], kind: Any = None) -> "SpillableList[U]":
         """`change` is called when an item is read: once, or in a long list each time."""
         blocks = (block.map(change) for block in self._blocks)
-        return Spilled(blocks if len(self) > MOST_HELD else map(_Block.cached, blocks), kind)
+        return SpillableList(blocks if len(self) > MOST_HELD else map(_Block.cached, blocks), kind)
 
-    def where(self, test: Callable[[T], Any]) -> "Spilled[T]":
+    def where(self, test: Callable[[T], Any]) -> "SpillableList[T]":
         """The items that pass."""
         return self.like(filter(test, self))
 
-    def sorted(self, key: Key[T] = _itself) -> "Spilled[T]":
+    def sorted(self, key: Key[T] = _itself) -> "SpillableList[T]":
         """Items with equal keys keep their order."""
         if self._kind is None or len(self) <= MOST_HELD:
             return self.like(sorted(self, key=key))
@@ -169,16 +171,16 @@ class Spilled(Sequence[T]):
         each = (runs[start : start + MOST_HELD] for start in range(0, len(runs), MOST_HELD))
         return self.like(heapq.merge(*each, key=key))
 
-    def among(self, keys: "Spilled[Any]", key: Key[T] = _itself) -> "Spilled[T]":
+    def among(self, keys: "SpillableList[Any]", key: Key[T] = _itself) -> "SpillableList[T]":
         """The items whose key is one of these."""
         return self.like(self._by_membership(keys, key, True))
 
-    def without(self, keys: "Spilled[Any]", key: Key[T] = _itself) -> "Spilled[T]":
+    def without(self, keys: "SpillableList[Any]", key: Key[T] = _itself) -> "SpillableList[T]":
         """The other items."""
         return self.like(self._by_membership(keys, key, False)) if keys else self
 
-    def _by_membership(self, keys: "Spilled[Any]", key: Key[T], is_member: bool) -> Iterator[T]:
-        index = Index(keys if self else Spilled())
+    def _by_membership(self, keys: "SpillableList[Any]", key: Key[T], is_member: bool) -> Iterator[T]:
+        index = Index(keys if self else SpillableList())
         for batch in batched(self, _LOOKED_UP_TOGETHER):
             own = list(map(key, batch))
             near = set(index.near(own))
@@ -188,7 +190,7 @@ class Spilled(Sequence[T]):
 class Index(Generic[T]):
     """Finds the items of a list by key. Many keys are looked up at once, and that is quickest if they lie near."""
 
-    def __init__(self, items: Spilled[T], key: Key[T] = _itself) -> None:
+    def __init__(self, items: SpillableList[T], key: Key[T] = _itself) -> None:
         self._key, self._blocks = key, items.sorted(key)._blocks
         ends = [(key(loaded[0]), key(loaded[-1])) for loaded in (block.load() for block in self._blocks)]
         self._lowest, self._highest = [low for low, _ in ends], [high for _, high in ends]
@@ -216,6 +218,6 @@ class Index(Generic[T]):
             yield from zip(batch, map(found.get, keys, repeat(())), strict=True)
 
 
-def as_spilled(items: Sequence[T]) -> Spilled[T]:
+def as_spilled(items: Sequence[T]) -> SpillableList[T]:
     """Any other list stays in memory."""
-    return items if isinstance(items, Spilled) else Spilled.of(items)
+    return items if isinstance(items, SpillableList) else SpillableList.of(items)

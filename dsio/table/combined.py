@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from dsio.errors import Misfit, SchemaError
+from dsio.errors import SchemaError, TypeMismatch
 from dsio.features import schema
 from dsio.features.columnar import Ints
 from dsio.features.conform import conform_columns
@@ -64,7 +64,7 @@ class CombinedShards:
         located = {name: media.locate(column, stored[name]) for name, column in arrays.items()}
         try:
             return conform_columns(located, stored, {name: self.features[name] for name in names}, row_count(arrays))
-        except Misfit as error:
+        except TypeMismatch as error:
             raise SchemaError(f"the stored values do not fit the type that they were cast to: {error}") from None
 
 

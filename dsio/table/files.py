@@ -10,7 +10,7 @@ from dsio.storage import FileInfo, Folder, urls
 from dsio.storage.checksums import checksum, hash_file, uploading
 from dsio.storage.parallel import in_threads
 from dsio.table import layout
-from dsio.table.records import Fragment, Links, StoredFile
+from dsio.table.records import Fragment, MediaLinks, StoredFile
 
 T = TypeVar("T")
 
@@ -44,13 +44,13 @@ def read_record(folder: Folder, file: StoredFile, kind: type[T]) -> T:
     return msgspec.json.decode(read_checked(folder, file), type=kind)
 
 
-def read_links(folder: Folder, fragment: Fragment) -> Links:
+def read_links(folder: Folder, fragment: Fragment) -> MediaLinks:
     """The media that a fragment's rows hold only the path of."""
-    whole = Links([], {})
+    whole = MediaLinks([], {})
     for part in fragment.parts():
         if file := part.links or (part.receipt if part.copied else None):
-            links = read_record(folder, file, Links)
-            whole = Links(whole.media + links.media, whole.referenced | links.referenced)
+            links = read_record(folder, file, MediaLinks)
+            whole = MediaLinks(whole.media + links.media, whole.referenced | links.referenced)
     return whole
 
 

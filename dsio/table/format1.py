@@ -13,15 +13,15 @@ from dsio.table.files import read_record
 from dsio.table.records import (
     Counts,
     Fragment,
+    IngestRecord,
     Input,
     InputsRef,
-    Intake,
     ManifestRef,
     Operation,
-    Shape,
     StoredFile,
     StoredSplit,
-    TakenUnit,
+    TableMetadata,
+    UnitRecord,
     Version,
 )
 from dsio.table.snapshot import Snapshot
@@ -172,25 +172,25 @@ class Format1Snapshot(Snapshot):
 
     commit: _Commit = field(kw_only=True)
 
-    def read_inputs(self, ref: InputsRef) -> list[Intake]:
+    def read_inputs(self, ref: InputsRef) -> list[IngestRecord]:
         parts = self.commit.contents.parts
         position = [part.inputs for part in parts].index(ref.file)
         part = parts[position]
-        intake = Intake(
+        ingest = IngestRecord(
             job=part.job,
             sources=part.sources,
             inputs=_with_function_names(read_record(self.folder, part.inputs, list[Input]), part.sources),
             units=[
-                TakenUnit(
+                UnitRecord(
                     it.unit, it.split, it.counts.of_samples(), rejected=it.receipt if it.counts.rejected else None
                 )
                 for it in part.entries
             ],
-            schemas=[self.version.shape.features],
+            schemas=[self.version.metadata.features],
             planned=part.counts.of_samples(),
             first_shard=sum(len(earlier.entries) for earlier in parts[:position]),
         )
-        return [intake]
+        return [ingest]
 
     def sources(self) -> list[str]:
         return list(dict.fromkeys(source for part in self.commit.contents.parts for source in part.sources))
@@ -218,7 +218,7 @@ def decode(folder: Folder, data: bytes) -> Snapshot:
         created=commit.created,
         dsio_version=commit.dsio_version,
         operation=Operation("append" if len(contents.parts) > 1 else "convert"),
-        shape=Shape(contents.format, contents.features, contents.is_dict, contents.info),
+        metadata=TableMetadata(contents.format, contents.features, contents.is_dict, contents.info),
         splits={name: _split(contents, name) for name in contents.splits},
         inputs=[_inputs_ref(part) for part in contents.parts],
         next_shard=sum(len(part.entries) for part in contents.parts),

@@ -33,13 +33,15 @@ def _json(value: Any) -> bytes:
 
 
 def _features(version: Version) -> Columns:
-    shape = version.shape
-    in_shards = {name: it for name, it in schema.loads(shape.features).items() if name not in shape.apart}
-    return FORMATS[shape.format].stored_features(in_shards)
+    metadata = version.metadata
+    in_shards = {
+        name: it for name, it in schema.loads(metadata.features).items() if name not in metadata.sidecar_columns
+    }
+    return FORMATS[metadata.format].stored_features(in_shards)
 
 
 def _prefix(version: Version, split: str) -> str:
-    return layout.shard_folder(split, version.shape.format, version.shape.is_dict)
+    return layout.shard_folder(split, version.metadata.format, version.metadata.is_dict)
 
 
 def _manifests_digest(split: StoredSplit) -> str:
@@ -63,7 +65,7 @@ def _split_files(snapshot: Snapshot, name: str, shards: list[str], respell: _Res
     version = snapshot.version
     split, prefix = version.splits[name], _prefix(version, name)
     sizes = {"name": name, "num_bytes": split.bytes, "num_examples": split.rows}
-    info = dict.fromkeys(("citation", "description", "homepage", "license"), "") | version.shape.info
+    info = dict.fromkeys(("citation", "description", "homepage", "license"), "") | version.metadata.info
     state: dict[str, Any] = {
         "_data_files": [{"filename": shard.removeprefix(prefix)} for shard in shards],
         "_fingerprint": split.fingerprint,
@@ -72,7 +74,7 @@ def _split_files(snapshot: Snapshot, name: str, shards: list[str], respell: _Res
         "_format_type": None,
         "_output_all_columns": False,
         "_split": name,
-        OWN_KEY: version.shape.format,
+        OWN_KEY: version.metadata.format,
     }
     if snapshot.format_version > 1:
         state[_MANIFESTS_KEY] = _manifests_digest(split)
@@ -84,7 +86,7 @@ def _split_files(snapshot: Snapshot, name: str, shards: list[str], respell: _Res
 
 def _card(version: Version, shards: dict[str, list[str]], present: bytes | None, respell: _Respell) -> bytes | None:
     """The dataset card, with whatever a person added to the present one. None where there should be none."""
-    if present is None and version.shape.format != "parquet":
+    if present is None and version.metadata.format != "parquet":
         return None
     import yaml
 
@@ -95,7 +97,7 @@ def _card(version: Version, shards: dict[str, list[str]], present: bytes | None,
         with suppress(yaml.YAMLError):
             if isinstance(parsed := yaml.load(head, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), dict):
                 front, text = parsed, rest
-    if version.shape.format == "parquet":
+    if version.metadata.format == "parquet":
         files = [
             {"split": name, "path": [glob.escape(shard) for shard in shards[name]]}
             for name, split in version.splits.items()
@@ -125,7 +127,7 @@ def stale(snapshot: Snapshot, appended: Appended | None = None) -> dict[str, byt
         files: dict[str, bytes | None] = {}
         for split in version.splits:
             files |= _split_files(snapshot, split, shards[split], respell)
-        files[SPLITS] = _json({"splits": list(version.splits)}) if version.shape.is_dict else None
+        files[SPLITS] = _json({"splits": list(version.splits)}) if version.metadata.is_dict else None
         files[CARD] = _card(version, shards, read(CARD), respell)
         return files
 

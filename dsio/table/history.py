@@ -28,12 +28,12 @@ class VersionInfo:
 def _has_its_files(snapshot: Snapshot) -> bool:
     try:
         fragments = [fragment for split in snapshot.version.splits for fragment in snapshot.fragments(split)]
-        intakes = snapshot.intakes([ref for ref in snapshot.version.inputs if ref.has_input_lists])
+        ingests = snapshot.ingests([ref for ref in snapshot.version.inputs if ref.has_input_lists])
         media = {file.name for file in files.with_media(snapshot.folder, fragments) if layout.is_media(file.name)}
     except DatasetError:
         return False
     needed = [part.shard for fragment in fragments if fragment.rows for part in fragment.parts()]
-    needed += [listed.file for intake in intakes for listed in intake.input_lists]
+    needed += [listed.file for ingest in ingests for listed in ingest.input_lists]
     has_shards = all(files.find_shard(snapshot.folder, file.name) for file in needed)
     return has_shards and len(snapshot.folder.stat_all(media)) == len(media)
 

@@ -8,10 +8,10 @@ import msgspec
 
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import Spilled, batched, pack, unpack
+from dsio.storage.spilled import SpillableList, batched, pack, unpack
 from dsio.table import layout
 from dsio.table.files import read_checked, write_checked
-from dsio.table.records import ANY_NAME, Input, InputList, Intake
+from dsio.table.records import ANY_NAME, IngestRecord, Input, InputList
 
 _MOST_INLINE = 4096
 _A_LIST = 2**15
@@ -20,7 +20,7 @@ ERASED = "erased:"
 url_of = attrgetter("url")
 
 
-def urls_of(inputs: Spilled[Input]) -> Spilled[str]:
+def urls_of(inputs: SpillableList[Input]) -> SpillableList[str]:
     """In their order."""
     return inputs.map(url_of, str)
 
@@ -39,8 +39,8 @@ def erased(record: Input) -> Input:
 
 
 def with_inputs(
-    intake: Intake, inputs: Iterable[Input], count: int, folder: Folder, begin: Callable[[], str]
-) -> Intake:
+    ingest: IngestRecord, inputs: Iterable[Input], count: int, folder: Folder, begin: Callable[[], str]
+) -> IngestRecord:
     """Any lists that these need are files of a run. `begin` gives the attempt that names them."""
 
     def write(numbered: tuple[int, list[Input]]) -> InputList:
@@ -49,15 +49,15 @@ def with_inputs(
         return InputList(file, len(some), ANY_NAME)
 
     if count <= _MOST_INLINE:
-        return msgspec.structs.replace(intake, inputs=list(inputs))
+        return msgspec.structs.replace(ingest, inputs=list(inputs))
     attempt = begin()
     lists = folder.overlapped(write, enumerate(batched(inputs, _A_LIST)), threads=2)
-    return msgspec.structs.replace(intake, input_lists=list(lists))
+    return msgspec.structs.replace(ingest, input_lists=list(lists))
 
 
-def _each_input(folder: Folder, intake: Intake) -> Iterator[Input]:
-    yield from intake.inputs
-    for data in folder.overlapped(lambda it: read_checked(folder, it.file), intake.input_lists):
+def _each_input(folder: Folder, ingest: IngestRecord) -> Iterator[Input]:
+    yield from ingest.inputs
+    for data in folder.overlapped(lambda it: read_checked(folder, it.file), ingest.input_lists):
         yield from unpack(data, list[Input])
 
 
@@ -66,9 +66,9 @@ def _with_hashed_query(record: Input) -> Input:
     return msgspec.structs.replace(record, url=urls.identity(record.url)) if "?" in record.url else record
 
 
-def read_inputs(folder: Folder, intakes: Sequence[Intake]) -> list[Spilled[Input]]:
+def read_inputs(folder: Folder, ingests: Sequence[IngestRecord]) -> list[SpillableList[Input]]:
     """Those of each intake."""
-    records = chain.from_iterable(_each_input(folder, intake) for intake in intakes)
-    every = Spilled.of(map(_with_hashed_query, records), Input)
-    counts = (len(intake.inputs) + sum(it.count for it in intake.input_lists) for intake in intakes)
+    records = chain.from_iterable(_each_input(folder, ingest) for ingest in ingests)
+    every = SpillableList.of(map(_with_hashed_query, records), Input)
+    counts = (len(ingest.inputs) + sum(it.count for it in ingest.input_lists) for ingest in ingests)
     return [every[start:stop] for start, stop in pairwise([0, *accumulate(counts)])]

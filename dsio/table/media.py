@@ -14,7 +14,7 @@ from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import checksum, hash_file, uploading
 from dsio.table import layout
 from dsio.table.files import REPAIR, fault
-from dsio.table.records import Links, StoredFile
+from dsio.table.records import MediaLinks, StoredFile
 
 HELD_IN_MEMORY = 8 * 2**20
 _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpg", b"II*\0": "tiff", b"WAVE": "wav", b"ftyp": "mp4"}
@@ -39,10 +39,10 @@ def bare_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[st
     return found
 
 
-def links_of(paths: Collection[str], sizes: Mapping[str, int]) -> Links:
+def links_of(paths: Collection[str], sizes: Mapping[str, int]) -> MediaLinks:
     """For rows with these bare paths. `sizes` has every copied file, and the outside ones that are to be recorded."""
     copies = filter(layout.is_media, paths)
-    return Links(
+    return MediaLinks(
         media=[StoredFile(name, sizes[name], str(layout.media_checksum(name))) for name in copies],
         referenced={path: sizes[path] for path in paths if path in sizes and not layout.is_media(path)},
     )

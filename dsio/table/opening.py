@@ -68,7 +68,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedDataset:
     """A stored dataset. One that Hugging Face saved has no snapshot."""
 
     splits: dict[str, Split]
@@ -76,33 +76,33 @@ class Opened:
     snapshot: Snapshot | None
 
 
-def open_dataset(folder: Folder, version: int | str | None = None) -> Opened:
+def open_dataset(folder: Folder, version: int | str | None = None) -> OpenedDataset:
     """By default at its newest version. No manifest and no shard of dsio's is read."""
     if snapshot := versions.newest(folder) if version is None else history.find(folder, version):
         return _open_snapshot(snapshot)
     if state := _read_json(folder, hf_files.STATE):
-        return Opened({str(state.get("_split") or "train"): _open_hf_split(folder, "")}, False, None)
+        return OpenedDataset({str(state.get("_split") or "train"): _open_hf_split(folder, "")}, False, None)
     if listed := _read_json(folder, hf_files.SPLITS):
         names = [files.check_inside(folder, hf_files.SPLITS, name) for name in listed.get("splits", [])]
-        return Opened({name: _open_hf_split(folder, f"{name}/") for name in names}, True, None)
+        return OpenedDataset({name: _open_hf_split(folder, f"{name}/") for name in names}, True, None)
     raise versions.no_dataset(folder)
 
 
-def _open_snapshot(snapshot: Snapshot) -> Opened:
-    folder, shape = snapshot.folder, snapshot.version.shape
-    features = schema.loads(shape.features)
+def _open_snapshot(snapshot: Snapshot) -> OpenedDataset:
+    folder, metadata = snapshot.folder, snapshot.version.metadata
+    features = schema.loads(metadata.features)
     splits = {
         name: Split(
-            rows=Rows.all(StoredShards(folder, split.manifests, features, shape.format)),
+            rows=Rows.all(StoredShards(folder, split.manifests, features, metadata.format)),
             fingerprint=split.fingerprint,
-            info=shape.info,
+            info=metadata.info,
             folder=folder,
             version=snapshot.number,
             name=name,
         )
         for name, split in snapshot.version.splits.items()
     }
-    return Opened(splits, shape.is_dict, snapshot)
+    return OpenedDataset(splits, metadata.is_dict, snapshot)
 
 
 def _read_json(folder: Folder, name: str) -> dict[str, Any] | None:

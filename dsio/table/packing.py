@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from dsio.table.records import Fragment, InputsRef, Intake, ManifestRef
+from dsio.table.records import Fragment, IngestRecord, InputsRef, ManifestRef
 
-Item = TypeVar("Item", Fragment, Intake)
+Item = TypeVar("Item", Fragment, IngestRecord)
 Ref = TypeVar("Ref", ManifestRef, InputsRef)
 
 
@@ -27,7 +27,7 @@ class Packing(Generic[Item, Ref]):
         So n appends leave about log n files, and each item is written about log n times.
         """
         refs: list[Ref] = []
-        for is_loose, run in itertools.groupby(pieces, lambda piece: isinstance(piece, Fragment | Intake)):
+        for is_loose, run in itertools.groupby(pieces, lambda piece: isinstance(piece, Fragment | IngestRecord)):
             items: list[Any] = list(run)
             if not is_loose:
                 refs += items

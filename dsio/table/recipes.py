@@ -38,17 +38,17 @@ _REPEATED = ("filters", "steps", "metadata", "media_root", "file_column")
 
 def recipe_of(snapshot: Snapshot) -> Recipe:
     """Return the dataset's recipe. Where dsio 0.1 stored the version, it is derived from the recorded commands."""
-    if (stored := snapshot.version.shape.recipe) is not None:
+    if (stored := snapshot.version.metadata.recipe) is not None:
         return stored
     ancestors = []
     for version in lineage(snapshot.folder, snapshot.number):
         ancestors.append(version)
-        if version.shape.recipe is not None:
+        if version.metadata.recipe is not None:
             break
     recipe: Recipe = {}
     for version in reversed(ancestors):
-        if version.shape.recipe is not None:
-            recipe = version.shape.recipe
+        if version.metadata.recipe is not None:
+            recipe = version.metadata.recipe
         elif version.sole_job:
             recipe = recipe_from_command(version, OPTIONS)
         elif is_save_in_place(version):

@@ -10,7 +10,7 @@ from typing import Any
 
 from dsio.errors import DsioError
 from dsio.features import schema
-from dsio.features.media.requests import Request
+from dsio.features.media.requests import TranscodeSettings
 from dsio.filters import RowFilter
 from dsio.table.records import Version
 
@@ -52,7 +52,7 @@ def _value(name: str, text: str) -> Any:
     if name in ("image", "audio", "video"):
         settings = dict(re.findall(r"(\w+)='?(\w+)", text))
         numbers = {key: int(value) for key, value in settings.items() if value.isdecimal()}
-        return Request(settings["format"], **numbers).as_text()
+        return TranscodeSettings(settings["format"], **numbers).as_text()
     if name == "file_column" and not text.startswith("("):
         return [text]
     value = ast.literal_eval(text)
@@ -78,5 +78,5 @@ def _filters(text: str) -> list[str]:
 
 def _declared_types(text: str, version: Version) -> dict[str, Any]:
     """Take the declared columns' types from the stored schema, since their recorded text is often cut."""
-    stored = schema.Features(schema.loads(version.shape.features)).to_dict()
+    stored = schema.Features(schema.loads(version.metadata.features)).to_dict()
     return {name: feature for name, feature in stored.items() if f"{name!r}: " in text}

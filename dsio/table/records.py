@@ -61,7 +61,7 @@ class Rejection(Struct, frozen=True):
         return f"{place}: {self.reason.replace(f'{self.source} ', 'it ')}"
 
 
-class Rejected(Struct, frozen=True):
+class RejectionFile(Struct, frozen=True):
     """The file with the rejected samples of one unit."""
 
     rejections: list[Rejection]
@@ -84,7 +84,7 @@ class Duplicate(Struct, frozen=True, gc=False):
     kept: str
 
 
-class Deduped(Struct, frozen=True, omit_defaults=True):
+class DedupeRecord(Struct, frozen=True, omit_defaults=True):
     """What `--dedupe` found in one intake, and the hashes that later appends compare their rows with."""
 
     column: str  # empty once the column's values have changed, since the hashes then no longer hold
@@ -99,13 +99,13 @@ class Deduped(Struct, frozen=True, omit_defaults=True):
         of_deleted = [hashes for listed in self.deleted.values() for hashes in listed]
         return [hashes.file for hashes in (*self.hashes, *self.other_hashes, *of_deleted)] + self.dropped
 
-    def without_hashes(self) -> "Deduped":
+    def without_hashes(self) -> "DedupeRecord":
         """Return the record for rows whose values may have changed. The hashes of deleted rows still hold."""
         column_in_use: dict[str, list[SortedFile]] = {self.column: []} if self.column else {}
-        return Deduped("", [], self.dropped, deleted=column_in_use | self.deleted)
+        return DedupeRecord("", [], self.dropped, deleted=column_in_use | self.deleted)
 
 
-class Links(Struct, frozen=True):
+class MediaLinks(Struct, frozen=True):
     """The file that lists the media which a fragment's rows hold only the path of."""
 
     media: list[StoredFile]  # under media/
@@ -129,7 +129,7 @@ class Fragment(Struct, frozen=True, omit_defaults=True, gc=False):
     rows: int
     batch_rows: list[int] = []
     batch_offsets: list[int] = []
-    unit: str = ""  # the `TakenUnit` that its rows came from
+    unit: str = ""  # the `UnitRecord` that its rows came from
     grouped: bool = False  # it holds groups that must stay in one shard
     referenced: int = 0  # values that are paths outside the dataset
     copied: int = 0  # values that are paths into media/
@@ -233,7 +233,7 @@ class InputList(Struct, frozen=True, gc=False):
     names: tuple[str, str]  # `ANY_NAME`
 
 
-class TakenUnit(Struct, frozen=True, omit_defaults=True, gc=False):
+class UnitRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """A piece of a source that was converted as one. A rerun keeps the rows of the units that it finds again."""
 
     id: str
@@ -245,19 +245,19 @@ class TakenUnit(Struct, frozen=True, omit_defaults=True, gc=False):
     unseen: dict[str, str] = {}  # columns that the options name and it never met, each with a hint
 
 
-class Intake(Struct, frozen=True, omit_defaults=True):
+class IngestRecord(Struct, frozen=True, omit_defaults=True):
     """What one job has taken in. An append adds an intake, and a rerun replaces its own."""
 
     job: str
     sources: list[str]
     inputs: list[Input]  # if they are few
-    units: list[TakenUnit]
+    units: list[UnitRecord]
     schemas: list[str]
     planned: Counts  # what planning settled without any unit
     first_shard: int = 0  # the number in the name of its first unit's shards
     unit_bytes: int = 0  # the size that its units were cut to; 0 for the cuts of format 1
     is_edited: bool = False  # its rows were changed afterwards, so no rerun may make them again
-    deduped: Deduped | None = None
+    deduped: DedupeRecord | None = None
     input_lists: list[InputList] = []  # otherwise
     recipe: dict[str, Any] | None = None  # the options of its job; None where dsio 0.1 stored it
 
@@ -304,21 +304,21 @@ class MapRecord(Struct, frozen=True, omit_defaults=True):
 
 
 class MapHistory(Struct, frozen=True, omit_defaults=True):
-    """What is known of the updates' maps beside `Shape.updated`. `mapped_rows.py` reads and changes the rows."""
+    """Records which rows each update's map has processed. `mapped_rows.py` reads and changes it."""
 
     commands: dict[str, MapRecord] = {}
     scattered: StoredFile | None = None  # holds the sets of rows that have gaps
     unstored: dict[str, dict[str, bytes]] = {}  # never stored: that file's content, until the commit writes it
 
 
-class Shape(Struct, frozen=True, omit_defaults=True):
+class TableMetadata(Struct, frozen=True, omit_defaults=True):
     """What all splits of a version share."""
 
     format: str
     features: str
     is_dict: bool
     info: dict[str, Any]
-    apart: list[str] = []  # the columns that lie in column files, and that no shard has
+    sidecar_columns: list[str] = msgspec.field(name="apart", default_factory=list)  # they lie in column files only
     updated: dict[
         str, dict[str, int]
     ] = {}  # for each map of an update, how many of each split's first rows have had it
@@ -334,7 +334,7 @@ class Version(Struct, frozen=True, omit_defaults=True, kw_only=True):
     created: str
     dsio_version: str
     operation: Operation
-    shape: Shape
+    metadata: TableMetadata = msgspec.field(name="shape")
     splits: dict[str, StoredSplit]
     inputs: list[InputsRef]
     next_shard: int  # an append's shards are numbered from here, so that a glob gives the rows in order

@@ -18,7 +18,7 @@ from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import Folder
 from dsio.table import layout, replaced, tags, versions
 from dsio.table.files import fault, with_media, write_record
-from dsio.table.records import Fragment, Intake, StoredFile
+from dsio.table.records import Fragment, IngestRecord, StoredFile
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _claimed_by(folder: Folder, record: str) -> list[StoredFile]:
         data = folder.read(record)
         if record.startswith(layout.MANIFESTS):
             return with_media(folder, msgspec.json.decode(data, type=list[Fragment]))
-        return [file for intake in msgspec.json.decode(data, type=list[Intake]) for file in intake.files()]
+        return [file for ingest in msgspec.json.decode(data, type=list[IngestRecord]) for file in ingest.files()]
     return []
 
 

@@ -22,7 +22,7 @@ from dsio.formats import FORMATS
 from dsio.formats.interface import BatchIndex, FileReader
 from dsio.formats.pieces import CLOSE_ENOUGH, WHOLE_BELOW
 from dsio.storage import FileInfo, Folder
-from dsio.storage.memory_cache import Cache
+from dsio.storage.memory_cache import LruCache
 from dsio.storage.parallel import Background
 from dsio.storage.shared_calls import SharedCalls
 from dsio.table import files, format1
@@ -79,11 +79,11 @@ class StoredShards:
         self.is_arrow = format == "arrow"
         self.is_mapped = folder.is_local and self.is_arrow
         self._schema = types.arrow_schema(features)
-        self._manifests: Cache[_Manifest] = Cache(_CACHED_BYTES)
-        self._open: Cache[_OpenShard] = Cache(_OPEN_SHARDS)
-        self._batches: Cache[Arrays] = Cache(_CACHED_BYTES)
+        self._manifests: LruCache[_Manifest] = LruCache(_CACHED_BYTES)
+        self._open: LruCache[_OpenShard] = LruCache(_OPEN_SHARDS)
+        self._batches: LruCache[Arrays] = LruCache(_CACHED_BYTES)
         self._column_batches: SharedCalls[Arrays] = SharedCalls(_CACHED_BYTES)
-        self._column_rows: Cache[Rows] = Cache(_OPEN_SHARDS)
+        self._column_rows: LruCache[Rows] = LruCache(_OPEN_SHARDS)
         self._spent: Counter[Hashable] = Counter()  # on parts of each batch, in bytes
         self._next_row: Hashable = None  # after the last part that was read
 

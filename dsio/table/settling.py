@@ -11,7 +11,7 @@ import msgspec
 from dsio.errors import DatasetError
 from dsio.storage import Folder
 from dsio.table import gc, hf_files, layout, removal, replaced, versions
-from dsio.table.records import Links
+from dsio.table.records import MediaLinks
 from dsio.table.snapshot import Snapshot
 
 
@@ -20,7 +20,7 @@ def _media_in(folder: Folder, links_files: list[str]) -> set[str]:
     names: set[str] = set()
     for data in folder.overlapped(folder.read_if_present, links_files):
         with suppress(ValueError):
-            names.update(file.name for file in msgspec.json.decode(data or b"", type=Links).media)
+            names.update(file.name for file in msgspec.json.decode(data or b"", type=MediaLinks).media)
     return set(filter(layout.is_media, names))
 
 

@@ -11,14 +11,14 @@ from dsio.storage import Folder, urls
 from dsio.table.files import check_shard, read_record, with_media
 from dsio.table.records import (
     FORMAT_VERSION,
-    Deduped,
+    DedupeRecord,
     Duplicate,
     Fragment,
+    IngestRecord,
     InputsRef,
-    Intake,
     ManifestRef,
-    Rejected,
     Rejection,
+    RejectionFile,
     StoredFile,
     Version,
 )
@@ -54,13 +54,13 @@ class Snapshot:
         listed = self.folder.overlapped(lambda manifest: read_manifest(self.folder, manifest), manifests)
         return [fragment for fragments in listed for fragment in fragments]
 
-    def read_inputs(self, ref: InputsRef) -> list[Intake]:
-        return read_record(self.folder, ref.file, list[Intake])
+    def read_inputs(self, ref: InputsRef) -> list[IngestRecord]:
+        return read_record(self.folder, ref.file, list[IngestRecord])
 
-    def intakes(self, refs: list[InputsRef] | None = None) -> list[Intake]:
+    def ingests(self, refs: list[InputsRef] | None = None) -> list[IngestRecord]:
         """Oldest first; by default all."""
         listed = self.folder.overlapped(self.read_inputs, self.version.inputs if refs is None else refs)
-        return [intake for intakes in listed for intake in intakes]
+        return [ingest for ingests in listed for ingest in ingests]
 
     def sources(self) -> list[str]:
         """As the users named them."""
@@ -68,21 +68,21 @@ class Snapshot:
             lambda ref: read_record(self.folder, ref.file, list[_Named]), self.version.inputs
         )
         return list(
-            dict.fromkeys(urls.identity(it) for intakes in listed for intake in intakes for it in intake.sources)
+            dict.fromkeys(urls.identity(it) for ingests in listed for ingest in ingests for it in ingest.sources)
         )
 
     def rejected_files(self) -> list[StoredFile]:
-        intakes = self.intakes([ref for ref in self.version.inputs if ref.counts.rejected])
-        return [file for intake in intakes for file in intake.rejected_files()]
+        ingests = self.ingests([ref for ref in self.version.inputs if ref.counts.rejected])
+        return [file for ingest in ingests for file in ingest.rejected_files()]
 
-    def _deduped(self) -> list[Deduped]:
-        intakes = self.intakes([ref for ref in self.version.inputs if ref.has_deduped])
-        return [intake.deduped for intake in intakes if intake.deduped]
+    def _deduped(self) -> list[DedupeRecord]:
+        ingests = self.ingests([ref for ref in self.version.inputs if ref.has_deduped])
+        return [ingest.deduped for ingest in ingests if ingest.deduped]
 
-    def intake_files(self) -> list[StoredFile]:
+    def ingest_files(self) -> list[StoredFile]:
         """The rejected samples, the duplicates, and the lists of inputs."""
         refs = [ref for ref in self.version.inputs if ref.counts.rejected or ref.has_deduped or ref.has_input_lists]
-        return [file for intake in self.intakes(refs) for file in intake.files()]
+        return [file for ingest in self.ingests(refs) for file in ingest.files()]
 
     def duplicates(self) -> Iterator[Duplicate]:
         """Oldest intake first, and in no order within one."""
@@ -93,20 +93,20 @@ class Snapshot:
 
     def rejections(self, most_files: int | None = None) -> Iterator[Rejection]:
         files = self.rejected_files()[:most_files]
-        for rejected in self.folder.overlapped(lambda file: read_record(self.folder, file, Rejected), files):
+        for rejected in self.folder.overlapped(lambda file: read_record(self.folder, file, RejectionFile), files):
             yield from rejected.rejections
 
     def records(self) -> list[StoredFile]:
         """The files that the version itself names."""
         manifests = [manifest.file for manifest in self.version.manifests() if manifest.file]
-        maps = self.version.shape.maps
+        maps = self.version.metadata.maps
         mapped = [maps.scattered] if maps and maps.scattered else []
         return manifests + [ref.file for ref in self.version.inputs] + mapped
 
     def files(self) -> dict[str, StoredFile]:
         """Every file that it needs, but for its commit and what is derived from it."""
         fragments = [fragment for split in self.version.splits for fragment in self.fragments(split)]
-        files = self.records() + self.intake_files() + with_media(self.folder, fragments)
+        files = self.records() + self.ingest_files() + with_media(self.folder, fragments)
         return {file.name: file for file in files}
 
     def superseded(self) -> list[str]:

@@ -21,13 +21,13 @@ from dsio.table.records import (
     SCATTERED_ROWS,
     Counts,
     Fragment,
+    IngestRecord,
     InputsRef,
-    Intake,
     ManifestRef,
     Operation,
-    Shape,
     StoredFile,
     StoredSplit,
+    TableMetadata,
     Version,
 )
 from dsio.table.snapshot import Snapshot, read_manifest
@@ -41,14 +41,14 @@ _INPUTS_ENTRIES = 4096
 
 
 @dataclass(frozen=True)
-class Lost:
+class CommitConflict:
     """Nothing was committed: another writer took the number, or these new files were removed meanwhile."""
 
     files: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
-class Ending:
+class CommitCleanup:
     """What a commit does beside changing the dataset."""
 
     runs: list[str] = field(default_factory=list)  # that end with it
@@ -75,8 +75,8 @@ def until_committed(
     raise DatasetError(f"other writers keep changing {folder}; run the same command again")
 
 
-def _entries(intake: Intake) -> int:
-    return 1 + len(intake.inputs) + len(intake.input_lists) + len(intake.units)
+def _entries(ingest: IngestRecord) -> int:
+    return 1 + len(ingest.inputs) + len(ingest.input_lists) + len(ingest.units)
 
 
 class Transaction:
@@ -87,7 +87,7 @@ class Transaction:
         self._id = secrets.token_hex(16)
         self._written: list[str] = []
         self._splits: dict[str, list[ManifestRef | Fragment]] = {}
-        self._inputs: list[InputsRef | Intake] = []
+        self._inputs: list[InputsRef | IngestRecord] = []
         if self._base:
             self._splits = {name: list(split.manifests) for name, split in self._base.version.splits.items()}
             self._inputs = list(self._base.version.inputs)
@@ -126,46 +126,48 @@ class Transaction:
                 position += 1
         self._splits[split] = pieces
 
-    def record(self, intake: Intake) -> None:
+    def record(self, ingest: IngestRecord) -> None:
         """Add to what was taken in."""
-        self._inputs.append(intake)
+        self._inputs.append(ingest)
 
-    def replace_intakes(self, intakes: list[Intake]) -> None:
+    def replace_ingests(self, ingests: list[IngestRecord]) -> None:
         """Make these all that was taken in."""
         try:
-            is_same = self._base is not None and self._base.intakes() == intakes
+            is_same = self._base is not None and self._base.ingests() == ingests
         except DatasetError:
             is_same = False
-        self._inputs = list(self._base.version.inputs) if self._base and is_same else list(intakes)
+        self._inputs = list(self._base.version.inputs) if self._base and is_same else list(ingests)
 
-    def changes(self, shape: Shape) -> bool:
+    def changes(self, metadata: TableMetadata) -> bool:
         """Whether a commit would differ from the base."""
         if self._base is None:
             return True
         base = self._base.version
         splits = [(name, split.manifests) for name, split in base.splits.items()]
-        return (shape, list(self._splits.items()), self._inputs) != (base.shape, splits, base.inputs)
+        return (metadata, list(self._splits.items()), self._inputs) != (base.metadata, splits, base.inputs)
 
-    def commit(self, shape: Shape, operation: Operation, ending: Ending, sole_job: str = "") -> Snapshot | Lost:
+    def commit(
+        self, metadata: TableMetadata, operation: Operation, ending: CommitCleanup, sole_job: str = ""
+    ) -> Snapshot | CommitConflict:
         """Returns the new version, after settling it."""
         folder, base, number = self._folder, self._base, self._head.number + 1
         if base and base.format_version < FORMAT_VERSION:
             self._unpack_format_1(base)
         new_files, dropped, ends_base = self._difference()
         superseded = dropped | self._abandoned(new_files.keys(), ends_base)
-        appended, inputs = self._appended(shape), self._stored_inputs()
-        needs = {COLUMN_FILES: bool(shape.apart), INPUT_LISTS: any(ref.has_input_lists for ref in inputs)}
-        before = base.version.shape if base else None
-        shape = mapped_rows.stored(folder, shape, before, lambda rows: self._write(layout.INPUTS, rows))
-        needs[SCATTERED_ROWS] = bool(shape.maps and shape.maps.scattered)
+        appended, inputs = self._appended(metadata), self._stored_inputs()
+        needs = {COLUMN_FILES: bool(metadata.sidecar_columns), INPUT_LISTS: any(ref.has_input_lists for ref in inputs)}
+        before = base.version.metadata if base else None
+        metadata = mapped_rows.stored(folder, metadata, before, lambda rows: self._write(layout.INPUTS, rows))
+        needs[SCATTERED_ROWS] = bool(metadata.maps and metadata.maps.scattered)
         version = Version(
             number=number,
             id=self._id,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             dsio_version=__version__,
             operation=operation,
-            shape=shape,
-            splits={name: self._stored_split(pieces, shape) for name, pieces in self._splits.items()},
+            metadata=metadata,
+            splits={name: self._stored_split(pieces, metadata) for name, pieces in self._splits.items()},
             inputs=inputs,
             next_shard=self._next_shard(),
             whole_since=base.version.whole_since if base and not ends_base else number,
@@ -183,7 +185,7 @@ class Transaction:
             folder.sync([*new_files, *self._written, *(Snapshot(folder, version).files() if ending.fsync else ())])
         if unusable or not versions.create(folder, version):
             folder.delete_all(self._written)
-            return Lost(unusable)
+            return CommitConflict(unusable)
         if is_durable:
             folder.sync([layout.commit_name(number)])
         if base is None or base.format_version < FORMAT_VERSION:
@@ -216,11 +218,11 @@ class Transaction:
         before = {tuple(fragment.files()): fragment for fragments in listed for fragment in fragments or ()}
         after = {tuple(fragment.files()): fragment for fragment in self._loose()}
         coming = with_media(folder, [fragment for files, fragment in after.items() if files not in before])
-        coming += [file for piece in self._inputs if isinstance(piece, Intake) for file in piece.files()]
+        coming += [file for piece in self._inputs if isinstance(piece, IngestRecord) for file in piece.files()]
         leaving = [fragment for files, fragment in before.items() if files not in after]
         going = {file.name for fragment in leaving for file in _files_if_readable(folder, fragment)}
         if base and not all(ref in self._inputs for ref in base.version.inputs):
-            going |= _intake_files_if_readable(base)
+            going |= _ingest_files_if_readable(base)
         new_files = {file.name: file for file in coming if file.name not in going}
         is_unknown = None in listed or self._head.damage is not None
         if is_unknown:
@@ -258,10 +260,13 @@ class Transaction:
                 names |= {file.name for snapshot in (base, oldest) if snapshot for file in snapshot.records()}
         return names
 
-    def _appended(self, shape: Shape) -> hf_files.Appended | None:
+    def _appended(self, metadata: TableMetadata) -> hf_files.Appended | None:
         """None unless each split of the base only grew at its end."""
         base = self._base
-        if base is None or (shape.format, shape.is_dict) != (base.version.shape.format, base.version.shape.is_dict):
+        if base is None or (metadata.format, metadata.is_dict) != (
+            base.version.metadata.format,
+            base.version.metadata.is_dict,
+        ):
             return None
         appended = {}
         for name, split in base.version.splits.items():
@@ -282,7 +287,7 @@ class Transaction:
         self._written.append(name)
         return write_record(self._folder, name, record)
 
-    def _stored_split(self, pieces: list[ManifestRef | Fragment], shape: Shape) -> StoredSplit:
+    def _stored_split(self, pieces: list[ManifestRef | Fragment], metadata: TableMetadata) -> StoredSplit:
         packing = Packing[Fragment, ManifestRef](
             limit=MANIFEST_FRAGMENTS,
             size_of_item=lambda fragment: 1,
@@ -291,21 +296,21 @@ class Transaction:
             write=lambda fragments: ManifestRef.of(fragments, self._write(layout.MANIFESTS, fragments)),
         )
         manifests = packing.pack(pieces)
-        return StoredSplit(manifests, digest([shape.features, [manifest.content for manifest in manifests]]))
+        return StoredSplit(manifests, digest([metadata.features, [manifest.content for manifest in manifests]]))
 
     def _stored_inputs(self) -> list[InputsRef]:
-        def write(intakes: list[Intake]) -> InputsRef:
-            has_inputs = any(intake.inputs or intake.input_lists for intake in intakes)
+        def write(ingests: list[IngestRecord]) -> InputsRef:
+            has_inputs = any(ingest.inputs or ingest.input_lists for ingest in ingests)
             return InputsRef(
-                file=self._write(layout.INPUTS, intakes),
-                entries=sum(map(_entries, intakes)),
-                counts=Counts.total(intake.counts() for intake in intakes),
+                file=self._write(layout.INPUTS, ingests),
+                entries=sum(map(_entries, ingests)),
+                counts=Counts.total(ingest.counts() for ingest in ingests),
                 names=ANY_NAME if has_inputs else None,
-                has_deduped=any(intake.deduped for intake in intakes),
-                has_input_lists=any(intake.input_lists for intake in intakes),
+                has_deduped=any(ingest.deduped for ingest in ingests),
+                has_input_lists=any(ingest.input_lists for ingest in ingests),
             )
 
-        packing = Packing[Intake, InputsRef](
+        packing = Packing[IngestRecord, InputsRef](
             limit=_INPUTS_ENTRIES,
             size_of_item=_entries,
             size_of_ref=lambda ref: ref.entries,
@@ -327,8 +332,8 @@ def _files_if_readable(folder: Folder, fragment: Fragment) -> list[StoredFile]:
         return fragment.files()
 
 
-def _intake_files_if_readable(snapshot: Snapshot) -> set[str]:
+def _ingest_files_if_readable(snapshot: Snapshot) -> set[str]:
     try:
-        return {file.name for file in snapshot.intake_files()}
+        return {file.name for file in snapshot.ingest_files()}
     except DatasetError:
         return set()

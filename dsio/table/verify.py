@@ -116,7 +116,7 @@ def _readable(snapshot: Snapshot, is_newest: bool) -> tuple[list[Fragment], dict
             is_complete = False
     used += [file for fragment in fragments for file in fragment.files()]
     with suppress(DatasetError):
-        used += snapshot.intake_files()
+        used += snapshot.ingest_files()
 
     def copies(fragment: Fragment) -> list[StoredFile]:
         with suppress(DatasetError):
@@ -141,7 +141,7 @@ def _strays(snapshot: Snapshot, present: dict[str, FileInfo], used: dict[str, St
 
 def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Watcher) -> dict[str, int | None]:
     """The outside files that rows hold only the path of, each with the size that it had, where that is on record."""
-    folder, features = snapshot.folder, schema.loads(snapshot.version.shape.features)
+    folder, features = snapshot.folder, schema.loads(snapshot.version.metadata.features)
     fragments = [fragment for fragment in fragments if any(part.referenced for part in fragment.parts())]
     names = [name for name, feature in features.items() if types.holds(feature, File)]
     paths: set[str] = set()
@@ -153,7 +153,7 @@ def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Watcher
     progress.phase("reading their recorded sizes")
     with suppress(DatasetError):  # reported as a damaged file
         if paths:
-            recorded = read_inputs(folder, snapshot.intakes())
+            recorded = read_inputs(folder, snapshot.ingests())
             by_identity = {urls.identity(path): path for path in paths}
             sizes |= {by_identity[it.url]: it.size for inputs in recorded for it in inputs if it.url in by_identity}
         for fragment in fragments:

@@ -37,7 +37,7 @@ def _stored_batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
 
 
 @dataclass(frozen=True)
-class Target:
+class WriteTarget:
     """Where and how a run writes shards."""
 
     folder: Folder
@@ -45,19 +45,19 @@ class Target:
     is_dict: bool
     shard_size: int
     run: str
-    apart: list[str] = field(default_factory=list)  # the columns that go into a column file beside each shard
+    sidecar_columns: list[str] = field(default_factory=list)  # the columns that go into a column file beside each shard
     is_for_column_files: bool = False
 
-    def unlimited(self) -> "Target":
+    def unlimited(self) -> "WriteTarget":
         """For rows that must stay one fragment."""
         return replace(self, shard_size=_ANY_SIZE)
 
-    def for_column_files(self) -> "Target":
-        return replace(self.unlimited(), format="arrow", apart=[], is_for_column_files=True)
+    def for_column_files(self) -> "WriteTarget":
+        return replace(self.unlimited(), format="arrow", sidecar_columns=[], is_for_column_files=True)
 
     def has_layout_of(self, fragment: Fragment) -> bool:
         """Whether the same columns lie outside its shard."""
-        return set(fragment.lacks) == set(self.apart)
+        return set(fragment.lacks) == set(self.sidecar_columns)
 
     def shard_folder(self, split: str) -> str:
         return layout.shard_folder(split, self.format, self.is_dict)
@@ -68,9 +68,9 @@ class Target:
 
 
 class _OpenShard:
-    def __init__(self, target: Target, name: str, features: Columns) -> None:
+    def __init__(self, target: WriteTarget, name: str, features: Columns) -> None:
         self.name = name
-        self.features = {name: it for name, it in features.items() if name not in target.apart}
+        self.features = {name: it for name, it in features.items() if name not in target.sidecar_columns}
         self.sink = HashingUpload(target.folder.storage.upload(target.folder / name, target.shard_size))
         self.file = FORMATS[target.format].writer(self.sink, self.features)
         self.batch_rows: list[int] = []
@@ -96,7 +96,7 @@ class FragmentWriter:
 
     def __init__(
         self,
-        target: Target,
+        target: WriteTarget,
         split: str,
         number: int,
         *,
@@ -157,7 +157,7 @@ class FragmentWriter:
             self._finish()
             self._after_full()
         shard = self._open or self._begin(self._features)
-        own = table.select(list(shard.features)) if self._target.apart else table
+        own = table.select(list(shard.features)) if self._target.sidecar_columns else table
         rows = last_cut_up_to(len(own) * 4 * STORED_BATCH_BYTES / max(1, own.nbytes))
         while True:
             batches = list(_stored_batches(own.slice(0, rows)))

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import dsio
 from dsio.api.display import Lines
 from dsio.cli.main import app
-from dsio.run.progress import Pulse
+from dsio.run.progress import Heartbeat
 from dsio.sources.choosing import BUILT_IN
 from tests.support.build import DSIO, UNIT, classes, jsonl, numbered_tars, png, rows_of, run, tar, video, wav, write
 
@@ -217,7 +217,7 @@ def test_help_and_version():
 def test_progress_tells_rows_bytes_rate_time_and_rejected():
     display = Lines()
     display.phase("converting")
-    display.update(Pulse(1200, 5_000_000, 2), 0.25)
+    display.update(Heartbeat(1200, 5_000_000, 2), 0.25)
     assert re.fullmatch(r"converting: 25%, 1,200 rows, 5\.0 MB, .*B/s, 0:00:\d\d left, 2 rejected", display.status())
 
 

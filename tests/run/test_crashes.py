@@ -9,7 +9,7 @@ import time
 import pytest
 
 import dsio
-from dsio.run.crashes import Piece, Search
+from dsio.run.crashes import CrashSearch, SampleRange
 from tests.support.build import UNIT, classes, numbered_tars, rejected_keys, run, write
 
 MAPS = """
@@ -39,18 +39,18 @@ def test_a_sample_that_crashes_its_worker_is_found_and_counted(running_ray, sour
 
 
 def test_crashes_that_follow_no_sample_blame_none():
-    search, nearer = Search(), []
-    for piece in (Piece(0, 1, "a"), None, Piece(0, 1, "a"), Piece(5, 6, "b"), Piece(0, 1, "a")):
+    search, nearer = CrashSearch(), []
+    for piece in (SampleRange(0, 1, "a"), None, SampleRange(0, 1, "a"), SampleRange(5, 6, "b"), SampleRange(0, 1, "a")):
         search, is_nearer = search.after_crash(piece)
         nearer.append(is_nearer)
     assert (search.guilty, any(nearer)) == (frozenset(), False)
 
 
 def test_a_map_that_crashes_on_every_sample_ends_the_search():
-    search = Search()
+    search = CrashSearch()
     for position in range(10):
         for _ in range(2):
-            search, _ = search.after_crash(Piece(min(position, len(search.guilty)), len(search.guilty) + 1, ""))
+            search, _ = search.after_crash(SampleRange(min(position, len(search.guilty)), len(search.guilty) + 1, ""))
     assert len(search.guilty) == 4
 
 

@@ -7,17 +7,17 @@ import pytest
 from dsio.errors import DsioError
 from dsio.run.decision import Command, DamagedRecordsError, decide
 from dsio.sources.feed import Recognised
-from dsio.storage.spilled import Spilled
-from dsio.table.records import Counts, Input, Intake
+from dsio.storage.spilled import SpillableList
+from dsio.table.records import Counts, IngestRecord, Input
 
 
-def intake(job="own", **more):
-    return Intake(job, ["source"], [], [], [], Counts(), **more)
+def ingest(job="own", **more):
+    return IngestRecord(job, ["source"], [], [], [], Counts(), **more)
 
 
 @dataclass
 class Dataset:
-    stored_intakes: list = field(default_factory=lambda: [intake()])
+    stored_ingests: list = field(default_factory=lambda: [ingest()])
     recipe: dict = field(default_factory=dict)
     edits: tuple = ()
     damaged: str = ""
@@ -25,13 +25,13 @@ class Dataset:
     name, number = "out", 3
 
     @property
-    def intakes(self):
+    def ingests(self):
         if self.damaged == "records":
             raise DamagedRecordsError("a record is cut")
-        return self.stored_intakes
+        return self.stored_ingests
 
     def check_records(self):
-        assert self.intakes
+        assert self.ingests
 
     def damaged_shard(self):
         return "data-0.arrow" if self.damaged == "shard" else None
@@ -47,9 +47,9 @@ class Files:
 
     def compared_with(self, positions):
         is_known = self.state != "new" and self.position in positions
-        return Recognised(**{self.state: Spilled.of([("a", Input("a"))])} if is_known else {})
+        return Recognised(**{self.state: SpillableList.of([("a", Input("a"))])} if is_known else {})
 
-    def intakes_with(self, urls):
+    def ingests_with(self, urls):
         return [self.position]
 
     def label(self, url):
@@ -60,11 +60,11 @@ class Files:
 
 
 APPEND, OVERWRITE = {"mode": "append"}, {"mode": "overwrite"}
-EDITED = Dataset([intake(is_edited=True)], edits=["the delete of version 2"])
-APPENDED = Dataset([intake(), intake()])
-OTHER = Dataset([intake("other")], {"image": "jpeg"})
+EDITED = Dataset([ingest(is_edited=True)], edits=["the delete of version 2"])
+APPENDED = Dataset([ingest(), ingest()])
+OTHER = Dataset([ingest("other")], {"image": "jpeg"})
 HELD_OUT = Dataset(recipe={"holdout": {"test": 0.1, "validation": 0.2}})
-CODE = Dataset([intake(recipe={"dependencies": {"rules": "1"}})], {"map": "a:f"})
+CODE = Dataset([ingest(recipe={"dependencies": {"rules": "1"}})], {"map": "a:f"})
 NEW_CODE = {"recipe": {"map": "f", "dependencies": {"rules": "2"}}}
 
 TABLE = [
@@ -72,14 +72,14 @@ TABLE = [
     (None, Files(), APPEND, "Create"),
     (None, Files(), OVERWRITE, "Create"),
     (Dataset(), Files("changed"), {}, "Rerun 0"),
-    (Dataset([intake("other"), intake()]), Files("same"), {}, "Rerun 1"),
+    (Dataset([ingest("other"), ingest()]), Files("same"), {}, "Rerun 1"),
     (OTHER, Files(), {}, "another job made .*--image was jpeg"),
     (Dataset(damaged="records", sole_job="own"), Files(), {}, "Rerun None"),
     (Dataset(damaged="records"), Files(), {}, "cut, and this job alone cannot"),
     (Dataset(damaged="records", sole_job="own"), Files(), APPEND, "cut, and an append cannot tell"),
     (EDITED, Files("same"), {}, "Append"),
     (EDITED, Files("changed"), {}, "cannot be replaced, because they were edited"),
-    (Dataset([intake(is_edited=True)], damaged="shard"), Files(), {}, "data-0.arrow is missing.*--discard-edits"),
+    (Dataset([ingest(is_edited=True)], damaged="shard"), Files(), {}, "data-0.arrow is missing.*--discard-edits"),
     (APPENDED, Files("changed", 1), {}, "--if-changed replace"),
     (APPENDED, Files("changed", 1), {"if_changed": "replace"}, "Repair 1"),
     (APPENDED, Files("changed", 1), {"if_changed": "skip"}, "Rerun 0"),
@@ -96,7 +96,7 @@ TABLE = [
     (Dataset(), Files("changed"), APPEND | {"if_changed": "skip"}, "Append"),
     (Dataset(), Files("changed"), APPEND | {"if_changed": "replace"}, "Repair 0"),
     (Dataset(), Files("changed", lacking="b"), APPEND | {"if_changed": "replace"}, "together with b"),
-    (Dataset([intake("other")]), Files("changed"), APPEND | {"if_changed": "replace"}, "from another source"),
+    (Dataset([ingest("other")]), Files("changed"), APPEND | {"if_changed": "replace"}, "from another source"),
     (OTHER, Files(), APPEND, "another writer has changed the recipe"),
     (OTHER, Files(), APPEND | {"recipe": {"image": "png"}}, "Append"),
     (Dataset(recipe={"unknown": ["filters"]}), Files(), APPEND, "--filter, but the value is not on record"),

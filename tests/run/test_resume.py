@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dsio
-from dsio.sources.cutting import Cutter
+from dsio.sources.cutting import UnitSplitter
 from dsio.table.writer import FragmentWriter
 from tests.support.build import UNIT, classes, numbered_tars, png, rows_of, samples, tar, write
 
@@ -26,9 +26,9 @@ def test_cuts_stay_near_a_change_and_within_the_target():
     random, moved = np.random.default_rng(0), []
 
     def units(items):
-        cutter = Cutter(10_000)
-        cutter.aim(10**9)
-        cuts = cutter.cut(np.array([weight for _, weight in items]), lambda item: items[item][0])
+        splitter = UnitSplitter(10_000)
+        splitter.aim(10**9)
+        cuts = splitter.cut(np.array([weight for _, weight in items]), lambda item: items[item][0])
         return [tuple(items[start:stop]) for start, stop in cuts]
 
     for trial in range(200):

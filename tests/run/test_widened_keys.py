@@ -10,7 +10,7 @@ import dsio
 from dsio.features import hashing
 from dsio.run.arranging import arranger
 from dsio.run.arranging.dedupe import HashStored
-from dsio.table.records import Deduped
+from dsio.table.records import DedupeRecord
 from tests.support.build import snapshot, tar, write
 
 NOON = datetime.datetime(2024, 1, 31, 12, tzinfo=datetime.UTC)
@@ -69,7 +69,7 @@ def test_an_append_without_dedupe_may_widen_the_column(append):
 def test_hashes_that_were_recorded_without_their_type(append, out, monkeypatch):
     """Version 0.1 stored them so. They serve while the column holds numbers, and not once it is text."""
     with monkeypatch.context() as patch:
-        patch.setattr(arranger, "Deduped", lambda *fields, features, **more: Deduped(*fields, **more))
+        patch.setattr(arranger, "DedupeRecord", lambda *fields, features, **more: DedupeRecord(*fields, **more))
         append(1, 2, dedupe="id")
     with monkeypatch.context() as patch:
         patch.setattr(HashStored, "task", lambda *_: pytest.fail("the stored rows were read again"))

@@ -42,7 +42,7 @@ class Intake:
 class Model:
     """A version: the rows that the last edit left, and after them what was taken in since."""
 
-    intakes: tuple = ()
+    ingests: tuple = ()
     edited_rows: tuple = ()
     edited: tuple = ()  # the intakes from before the last edit
     has_edits: bool = False  # that an overwrite would undo; a compaction is none
@@ -53,25 +53,25 @@ class Model:
 
     @property
     def rows(self):
-        return [*self.edited_rows, *(row for intake in self.intakes for row in intake.rows)]
+        return [*self.edited_rows, *(row for ingest in self.ingests for row in ingest.rows)]
 
     @property
     def named_rows(self):
         """The rows that the version has, and those that its lists of duplicates may name."""
-        taken_in = {row for intake in self.edited + self.intakes for rows in intake.files.values() for row in rows}
+        taken_in = {row for ingest in self.edited + self.ingests for rows in ingest.files.values() for row in rows}
         return {*self.rows, *(row for row in taken_in - self.deleted if row.is_wanted)}
 
     def after_edit(self, without=(), **changes):
         rows = tuple(row for row in self.rows if row not in without)
-        return replace(self, intakes=(), edited_rows=rows, edited=self.edited + self.intakes, **changes)
+        return replace(self, ingests=(), edited_rows=rows, edited=self.edited + self.ingests, **changes)
 
     def after_delete(self, row):
         return self.after_edit(without=[row], deleted=self.deleted | {row}, has_edits=True)
 
     def new_files(self, root, files):
         """Return the files that no intake has. No content is written twice, so the same rows mean the same file."""
-        intakes = self.edited + self.intakes
-        by_path = {(intake.root, name): rows for intake in intakes for name, rows in intake.files.items()}
+        ingests = self.edited + self.ingests
+        by_path = {(ingest.root, name): rows for ingest in ingests for name, rows in ingest.files.items()}
         if any(by_path.get((root, name), rows) != rows for name, rows in files.items()):
             raise Refused("--if-changed")
         elsewhere = {name: rows for name, rows in files.items() if (root, name) not in by_path}
@@ -81,7 +81,7 @@ class Model:
             raise Refused("--if-changed")
         return {name: rows for name, rows in sorted(files.items()) if rows not in by_path.values()}
 
-    def intake_of(self, root, files):
+    def ingest_of(self, root, files):
         """Return what an append takes in: the new files, without unwanted rows and known or deleted pictures."""
         files, rows = self.new_files(root, files), []
         seen = {row.picture for row in (*self.rows, *self.deleted)}
@@ -97,19 +97,19 @@ def after_convert(model, mode, root, files, is_forced=False):
     if model and mode == "overwrite" and model.has_edits and not is_forced:
         raise Refused("--discard-edits")
     if model is None or mode == "overwrite":
-        return Model((Model().intake_of(root, files),))
-    if mode == "append" or any(intake.root == root for intake in model.edited):
-        added = model.intake_of(root, files)
-        return replace(model, intakes=(*model.intakes, added)) if added.files else model
-    position = next((position for position, intake in enumerate(model.intakes) if intake.root == root), None)
+        return Model((Model().ingest_of(root, files),))
+    if mode == "append" or any(ingest.root == root for ingest in model.edited):
+        added = model.ingest_of(root, files)
+        return replace(model, ingests=(*model.ingests, added)) if added.files else model
+    position = next((position for position, ingest in enumerate(model.ingests) if ingest.root == root), None)
     if position is None:
         raise Refused("another job")
-    before, own, later = model.intakes[:position], model.intakes[position], model.intakes[position + 1 :]
-    again = replace(model, intakes=before + later).intake_of(root, files)
+    before, own, later = model.ingests[:position], model.ingests[position], model.ingests[position + 1 :]
+    again = replace(model, ingests=before + later).ingest_of(root, files)
     if again.files == own.files:
         return model
     has_lost_files = own.files.keys() - files.keys()
-    may_lose_last_copies = set(own.rows) - set(again.rows) and any(intake.has_duplicates for intake in later)
+    may_lose_last_copies = set(own.rows) - set(again.rows) and any(ingest.has_duplicates for ingest in later)
     if (has_lost_files or may_lose_last_copies) and not is_forced:
         raise Refused("--max-removed")
-    return replace(model, intakes=(*before, again, *later))
+    return replace(model, ingests=(*before, again, *later))

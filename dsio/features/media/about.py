@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.types import Audio, Columns, File, Image, Value, Video
 
 _INTEGER, _FLOAT = Value("int64"), Value("float64")
@@ -22,7 +22,7 @@ def fields_of(kind: File) -> Columns:
     return {"bytes": _INTEGER}
 
 
-def about(value: Encoded) -> dict[str, Any]:
+def about(value: StoredMedia) -> dict[str, Any]:
     """The values of `fields_of`. Sizes are those of the upright picture. Raises `MediaError`."""
     with value.open() as file:
         found: dict[str, Any] = {"bytes": file.seek(0, 2)}

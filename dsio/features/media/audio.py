@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features.arrays import Numbers, cast_numbers
 from dsio.features.media import audio_blocks
 from dsio.features.media.audio_blocks import Block, blocks
 from dsio.features.media.audio_writing import FLAC_CHANNELS, FLAC_RATE, without_clock, write_lossless
 from dsio.features.media.channels import count_of, names_speakers, unnamed
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.types import Audio, File
 from dsio.storage import urls
 
@@ -27,7 +27,7 @@ _SUBTYPES = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64"
 class DecodedAudio(dict[str, Any]):
     """`{"array", "sampling_rate", "path"}`, which remembers its file so that it need not be encoded again."""
 
-    origin: Encoded
+    origin: StoredMedia
 
 
 def with_channels(samples: Numbers, rate: int, channels: int, layout: str | None = None) -> Numbers:
@@ -76,7 +76,7 @@ def joined(pieces: Iterable[Block], feature: Audio) -> Block:
     return Block(_concatenated(alike), rate)
 
 
-def decode(value: Encoded) -> DecodedAudio:
+def decode(value: StoredMedia) -> DecodedAudio:
     """All of it, with the settings of its feature."""
     whole = value if value.segment else replace(value, data=value.read())  # one request, where it lies on a store
     samples, rate = joined(blocks(whole), value.kind if isinstance(value.kind, Audio) else Audio())
@@ -87,7 +87,7 @@ def decode(value: Encoded) -> DecodedAudio:
     return decoded
 
 
-def cut(value: Encoded) -> Encoded:
+def cut(value: StoredMedia) -> StoredMedia:
     """A segment as a file of its own, which decodes to the same samples."""
     samples, rate = joined(blocks(value), Audio())
     name = posixpath.splitext(urls.base_name(value.whole().path or ""))[0]
@@ -99,17 +99,17 @@ def cut(value: Encoded) -> Encoded:
         scaled = samples * 2 ** (bits - 1)
         fits = -(2 ** (bits - 1)) <= scaled.min() and scaled.max() < 2 ** (bits - 1)
         if fits and np.array_equal(scaled, scaled.round()) and rate <= FLAC_RATE and samples.shape[1] <= FLAC_CHANNELS:
-            return Encoded(Audio(), write_lossless([samples], rate, layout, "flac", subtype), f"{name}.flac")
+            return StoredMedia(Audio(), write_lossless([samples], rate, layout, "flac", subtype), f"{name}.flac")
     data = write_lossless([samples], rate, layout, "wav", _SUBTYPES[samples.dtype.name])
-    return Encoded(Audio(), data, f"{name}.wav")
+    return StoredMedia(Audio(), data, f"{name}.wav")
 
 
-def check(value: Encoded) -> None:
+def check(value: StoredMedia) -> None:
     """Decode all of it, and keep none."""
     deque(blocks(value), 0)
 
 
-def encode(value: Mapping[str, Any], kind: File) -> Encoded:
+def encode(value: Mapping[str, Any], kind: File) -> StoredMedia:
     """Its own file, if that holds these samples or gives them when it is read as `kind`. Else a new one."""
     rate = value["sampling_rate"]
     if isinstance(value, DecodedAudio):
@@ -124,7 +124,7 @@ def encode(value: Mapping[str, Any], kind: File) -> Encoded:
         or not isinstance(rate, int | np.integer)
         or rate <= 0
     ):
-        raise Misfit(
+        raise TypeMismatch(
             "sound needs a 1-D or 2-D array of floats or signed integers, and a positive integer sampling_rate"
         )
     if samples.dtype.name not in _SUBTYPES:
@@ -135,5 +135,5 @@ def encode(value: Mapping[str, Any], kind: File) -> Encoded:
     try:
         soundfile.write(file, samples, int(rate), _SUBTYPES[samples.dtype.name], format="WAV")
     except soundfile.SoundFileError as error:
-        raise Misfit(f"the sound cannot be encoded: {error}") from None
-    return Encoded(Audio(), without_clock(file.getvalue()), None)
+        raise TypeMismatch(f"the sound cannot be encoded: {error}") from None
+    return StoredMedia(Audio(), without_clock(file.getvalue()), None)

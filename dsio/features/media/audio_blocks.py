@@ -13,7 +13,7 @@ from dsio.errors import EmptySegmentError, MediaError
 from dsio.features.arrays import Numbers
 from dsio.features.media import channels, framing
 from dsio.features.media.containers import decoding, open_container, sound_streams
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.segments import Segment
 
 _BLOCK_SAMPLES = 2**20
@@ -30,7 +30,7 @@ class Block(NamedTuple):
     rate: int
 
 
-def _parts(value: Encoded) -> Iterator[BinaryIO]:
+def _parts(value: StoredMedia) -> Iterator[BinaryIO]:
     with value.open() as file:
         parts = framing.joined_parts(file)
         for part in parts:
@@ -108,14 +108,14 @@ def _as_blocks(frames: Iterable[Any]) -> Iterator[Block]:
 
 
 @contextmanager
-def _libsndfile_errors(value: Encoded) -> Iterator[None]:
+def _libsndfile_errors(value: StoredMedia) -> Iterator[None]:
     try:
         yield
     except soundfile.SoundFileError as error:
         raise MediaError(f"{value} cannot be decoded as sound: it is cut or damaged ({error})") from None
 
 
-def _whole_blocks(value: Encoded, track: int) -> Iterator[Block]:
+def _whole_blocks(value: StoredMedia, track: int) -> Iterator[Block]:
     for part in _parts(value):
         if not track and (sound := _with_libsndfile(part)) is not None:
             with _libsndfile_errors(value):
@@ -173,7 +173,7 @@ def _ffmpeg_stretch(file: BinaryIO, segment: Segment, track: int) -> Iterator[Bl
         yield from _within(_as_blocks(itertools.chain([first], frames)), segment, position)
 
 
-def _stretch(value: Encoded, segment: Segment, track: int) -> Iterator[Block]:
+def _stretch(value: StoredMedia, segment: Segment, track: int) -> Iterator[Block]:
     with value.open() as file:
         may_be_joined, sound = framing.may_be_joined(file), None if track else _with_libsndfile(file)
         if sound is None and not may_be_joined:
@@ -191,13 +191,13 @@ def _stretch(value: Encoded, segment: Segment, track: int) -> Iterator[Block]:
     yield from _within(_whole_blocks(value, track), segment, 0)
 
 
-def _is_joined(value: Encoded) -> bool:
+def _is_joined(value: StoredMedia) -> bool:
     """That takes reading all of it."""
     with value.open() as file:
         return len(framing.joined_parts(file)) > 1
 
 
-def blocks(value: Encoded, track: int = 0) -> Generator[Block, None, None]:
+def blocks(value: StoredMedia, track: int = 0) -> Generator[Block, None, None]:
     """Yield at least one block. The rate and the number of channels may change where files were joined.
 
     `track` chooses among several sound streams, of which 0 is the one that a player plays.
@@ -213,7 +213,7 @@ def blocks(value: Encoded, track: int = 0) -> Generator[Block, None, None]:
         raise EmptySegmentError(f"{value} starts at {segment.start:g} s, after the end of its file")
 
 
-def seconds(value: Encoded) -> float:
+def seconds(value: StoredMedia) -> float:
     """How long it lasts, by its headers or its packets. Nothing is decoded."""
     if segment := value.segment:
         return (seconds(value.whole()) if segment.end is None else segment.end) - segment.start
@@ -233,12 +233,12 @@ def seconds(value: Encoded) -> float:
     return total
 
 
-def seconds_left(value: Encoded) -> float:
+def seconds_left(value: StoredMedia) -> float:
     """From the start of a segment to the end of its file."""
     return seconds(value.whole()) - value.segment.start if value.segment else math.inf
 
 
-def rate_and_channels(value: Encoded) -> tuple[int, int]:
+def rate_and_channels(value: StoredMedia) -> tuple[int, int]:
     """As they are decoded, at its start."""
     with value.open() as file:
         if (sound := _with_libsndfile(file)) is not None:
@@ -249,7 +249,7 @@ def rate_and_channels(value: Encoded) -> tuple[int, int]:
             return frame.rate, frame.layout.nb_channels
 
 
-def layout(value: Encoded, track: int = 0) -> str:
+def layout(value: StoredMedia, track: int = 0) -> str:
     """Return the layout of the decoded channels at the start of the sound."""
     with value.open() as file:
         if not track and (sound := _with_libsndfile(file)) is not None:
@@ -260,7 +260,7 @@ def layout(value: Encoded, track: int = 0) -> str:
             return channels.in_wav_order(next(_ffmpeg_frames(container, track=track)).layout)[0]
 
 
-def track_count(value: Encoded) -> int:
+def track_count(value: StoredMedia) -> int:
     """Return the number of sound streams in the file, such as a song's stems or a film's languages."""
     with value.open() as file:
         if (sound := _with_libsndfile(file)) is not None:
@@ -271,7 +271,7 @@ def track_count(value: Encoded) -> int:
             return sum(1 for stream in sound_streams(container) if stream.codec_context and stream.rate)
 
 
-def has_over_16_bits(value: Encoded) -> bool:
+def has_over_16_bits(value: StoredMedia) -> bool:
     """Tell whether the file stores its samples with more than 16 bits. A lossy codec has no such number."""
     with value.open() as file:
         if (sound := _with_libsndfile(file)) is not None:

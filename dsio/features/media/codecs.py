@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from dsio import limits
-from dsio.errors import MediaError, Misfit
+from dsio.errors import MediaError, TypeMismatch
 from dsio.features.media import containers, framing, kinds, segments
-from dsio.features.media.encoded import DISK, Encoded
+from dsio.features.media.encoded import DISK, StoredMedia
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Audio, File, Image, Video
 from dsio.storage import urls
@@ -26,7 +26,7 @@ def recognise(value: Any, is_declared: bool = False) -> File | None:
         if keys == {"frames", "fps"} and (is_declared or _is_array(value["frames"])):
             return Video()
         return _kind_of_file(value["path"], value["bytes"]) if keys == {"bytes"} and _is_stored_form(value) else None
-    if isinstance(value, Encoded):
+    if isinstance(value, StoredMedia):
         return value.kind
     if isinstance(value, VideoReader):
         return Video()
@@ -43,7 +43,7 @@ def _kind_of_file(path: str, data: bytes | None) -> File | None:
     if kind != Video():
         return kind
     if data is not None:
-        return containers.content_kind(Encoded(Video(), data, path), urls.extension(path))
+        return containers.content_kind(StoredMedia(Video(), data, path), urls.extension(path))
     if os.path.isfile(path):
         return _kind_on_disk(os.path.abspath(path), os.stat(path).st_mtime_ns)
     return None if urls.extension(path) == "ts" else kind
@@ -51,7 +51,7 @@ def _kind_of_file(path: str, data: bytes | None) -> File | None:
 
 @functools.lru_cache(2**12)  # many rows may name one video
 def _kind_on_disk(path: str, modified: int) -> File | None:
-    return containers.content_kind(Encoded(Video(), None, path), urls.extension(path))
+    return containers.content_kind(StoredMedia(Video(), None, path), urls.extension(path))
 
 
 def _is_array(value: Any) -> bool:
@@ -70,19 +70,19 @@ def holds_bytes(path: str, data: bytes) -> bool:
     )
 
 
-def _from_file(kind: File, data: Any, path: Any) -> Encoded:
+def _from_file(kind: File, data: Any, path: Any) -> StoredMedia:
     if not isinstance(data, bytes | bytearray | memoryview | None) or not isinstance(path, str | os.PathLike | None):
-        raise Misfit("'bytes' must be bytes, and 'path' a path")
+        raise TypeMismatch("'bytes' must be bytes, and 'path' a path")
     data, path = None if data is None else bytes(data), None if path is None else os.fsdecode(path)
     if path is not None and (data is None or holds_bytes(path, data)):
         path = urls.absolute(path)
     elif path is not None:  # beside its bytes it is only a name
         file = segments.split(path)[0]
         path = urls.identity(file) + path.removeprefix(file)
-    return Encoded(kind, data, path)
+    return StoredMedia(kind, data, path)
 
 
-def _encode(value: Any, kind: File) -> Encoded:
+def _encode(value: Any, kind: File) -> StoredMedia:
     if isinstance(value, str | os.PathLike):
         return _from_file(kind, None, value)
     if isinstance(value, bytes | bytearray | memoryview):
@@ -96,8 +96,8 @@ def _encode(value: Any, kind: File) -> Encoded:
     )
     if found is None or not isinstance(found, type(kind)):
         what = type(found or value).__name__
-        raise Misfit(f"a value of type {what} is not {type(kind).__name__} data")
-    if isinstance(value, Encoded):
+        raise TypeMismatch(f"a value of type {what} is not {type(kind).__name__} data")
+    if isinstance(value, StoredMedia):
         return value
     if isinstance(value, VideoReader):
         return value._origin
@@ -114,14 +114,14 @@ def _encode(value: Any, kind: File) -> Encoded:
     return video.encode(value)
 
 
-def encode(value: Any, kind: File) -> Encoded:
+def encode(value: Any, kind: File) -> StoredMedia:
     encoded = _encode(value, kind)
     if encoded.data is not None and len(encoded.data) > limits.VALUE_BYTES:
-        raise Misfit("it is over 2 GB, which no row can hold; save it as a file and give its path")
+        raise TypeMismatch("it is over 2 GB, which no row can hold; save it as a file and give its path")
     return encoded
 
 
-def decode(value: Encoded) -> Any:
+def decode(value: StoredMedia) -> Any:
     if isinstance(value.kind, Image):
         from dsio.features.media import image
 
@@ -133,7 +133,7 @@ def decode(value: Encoded) -> Any:
     return VideoReader(value)
 
 
-def seconds(value: Encoded) -> float:
+def seconds(value: StoredMedia) -> float:
     """How long a sound or a video lasts. Nothing is decoded."""
     if isinstance(value.kind, Audio):
         from dsio.features.media import audio_blocks
@@ -143,7 +143,7 @@ def seconds(value: Encoded) -> float:
         return reader.get_metadata()["video"]["duration"][0]
 
 
-def check(value: Encoded) -> None:
+def check(value: StoredMedia) -> None:
     """Decode all of it, and see that it is not cut. Raises `MediaError`."""
     if isinstance(value.kind, Image):
         decode(value).load()

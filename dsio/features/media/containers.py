@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from dsio.errors import MediaError, Misfit
-from dsio.features.media.encoded import Encoded
+from dsio.errors import MediaError, TypeMismatch
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.framing import transport_packet_size
 from dsio.features.types import Audio, File, Video
 from dsio.storage.parallel import in_threads
@@ -14,7 +14,7 @@ _FILES_PROBED = 8
 
 
 @contextmanager
-def decoding(value: Encoded, what: str) -> Iterator[None]:
+def decoding(value: StoredMedia, what: str) -> Iterator[None]:
     """Turns FFmpeg's errors into one that names the file."""
     import av
 
@@ -56,7 +56,7 @@ def sound_streams(container: Any) -> list[Any]:
     return _default_first(container.streams.audio)
 
 
-def content_kind(value: Encoded, extension: str) -> File | None:
+def content_kind(value: StoredMedia, extension: str) -> File | None:
     """Of a file whose extension promises video. None for a `.ts` that is no media, such as TypeScript."""
     try:
         with value.open() as file, decoding(value, "video"):
@@ -64,14 +64,14 @@ def content_kind(value: Encoded, extension: str) -> File | None:
                 return None
             with open_container(file) as container:
                 return Audio() if container.streams.audio and not picture_streams(container) else Video()
-    except (MediaError, Misfit):
+    except (MediaError, TypeMismatch):
         return Video()  # damaged, so its name is all that there is to go by
 
 
-def kinds_by_content(values: Sequence[Encoded], extension: str) -> list[File | None]:
+def kinds_by_content(values: Sequence[StoredMedia], extension: str) -> list[File | None]:
     """Like `content_kind`, for many. A few are looked into, and all only if those differ. Else one stands for all."""
 
-    def probed(some: Sequence[Encoded]) -> list[File | None]:
+    def probed(some: Sequence[StoredMedia]) -> list[File | None]:
         return list(in_threads(lambda value: content_kind(value, extension), some))
 
     sample = probed(values[:: 1 + (len(values) - 1) // _FILES_PROBED])

@@ -15,7 +15,7 @@ DISK = Storage()
 
 
 @dataclass(frozen=True, repr=False)
-class Encoded:
+class StoredMedia:
     """Bytes, a path or both. Where there are bytes, the path is only a name. It may end in a segment."""
 
     kind: File
@@ -30,7 +30,7 @@ class Encoded:
     def segment(self) -> segments.Segment | None:
         return segments.split(self.path or "")[1] if isinstance(self.kind, Audio | Video) else None
 
-    def whole(self) -> "Encoded":
+    def whole(self) -> "StoredMedia":
         """The file that it is a segment of, or else itself."""
         return replace(self, path=segments.split(self.path or "")[0]) if self.segment else self
 

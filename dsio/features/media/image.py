@@ -15,10 +15,10 @@ import PIL.Image
 import PIL.ImageOps
 
 from dsio import limits
-from dsio.errors import DsioError, MediaError, Misfit, MissingDecoderError
+from dsio.errors import DsioError, MediaError, MissingDecoderError, TypeMismatch
 from dsio.features.arrays import cast_numbers
 from dsio.features.media import image_depth
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.framing import read_at
 from dsio.features.types import File, Image
 
@@ -30,7 +30,7 @@ _PIXEL_DTYPES = {"b": "bool", "u": "uint16", "i": "int32", "f": "float32"}
 
 
 @contextmanager
-def decoding(value: Encoded) -> Iterator[None]:
+def decoding(value: StoredMedia) -> Iterator[None]:
     """Turns Pillow's errors into one that names the file."""
     try:
         yield
@@ -42,13 +42,13 @@ def decoding(value: Encoded) -> Iterator[None]:
         raise MediaError(f"{value} cannot be decoded as a picture: {error}") from None
 
 
-def _load(image: PIL.Image.Image, value: Encoded) -> Any:
+def _load(image: PIL.Image.Image, value: StoredMedia) -> Any:
     vars(image).pop("load", None)  # a reference cycle, which must not keep the pixels alive
     with decoding(value):
         return image.load()
 
 
-def _install_decoder(value: Encoded, data: bytes) -> bool:
+def _install_decoder(value: StoredMedia, data: bytes) -> bool:
     """Pillow learns HEIC and JPEG XL from optional packages. False if the file is neither."""
     is_heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
     if not is_heic and not data.startswith(_JPEG_XL_STARTS):
@@ -66,7 +66,7 @@ def _install_decoder(value: Encoded, data: bytes) -> bool:
     return True
 
 
-def open_picture(value: Encoded, file: BinaryIO) -> PIL.Image.Image:
+def open_picture(value: StoredMedia, file: BinaryIO) -> PIL.Image.Image:
     """As it is stored, with no pixel decoded. Call it inside `decoding`."""
     try:
         image = PIL.Image.open(file)
@@ -86,7 +86,7 @@ def orientation(image: PIL.Image.Image) -> int:
     return int(image.getexif().get(PIL.ExifTags.Base.Orientation, 1))
 
 
-def upright_size(value: Encoded) -> tuple[int, int]:
+def upright_size(value: StoredMedia) -> tuple[int, int]:
     """Its width and height."""
     with value.open() as file, decoding(value):
         image = open_picture(value, file)
@@ -94,7 +94,7 @@ def upright_size(value: Encoded) -> tuple[int, int]:
         return (image.height, image.width) if is_turned else image.size
 
 
-def decode(value: Encoded) -> PIL.Image.Image:
+def decode(value: StoredMedia) -> PIL.Image.Image:
     """As with `PIL.Image.open`, pixels are decoded when they are first used. Damage found then still names the file."""
     data, mode = value.read(), value.kind.mode if isinstance(value.kind, Image) else None
     with decoding(value):
@@ -116,9 +116,9 @@ def _pixels(image: PIL.Image.Image) -> tuple[Any, ...]:
     return image.mode, image.size, image.tobytes(), image.getpalette(), image.info.get("transparency")
 
 
-def _unchanged_origin(image: PIL.Image.Image, kind: File) -> Encoded | None:
+def _unchanged_origin(image: PIL.Image.Image, kind: File) -> StoredMedia | None:
     """The file or bytes that this image came from, if they hold these pixels or give them when read as `kind`."""
-    origin: Encoded | None = getattr(image, _ORIGIN, None)
+    origin: StoredMedia | None = getattr(image, _ORIGIN, None)
     with suppress(OSError, ValueError, DsioError):
         if origin:
             is_untouched = (
@@ -129,9 +129,9 @@ def _unchanged_origin(image: PIL.Image.Image, kind: File) -> Encoded | None:
             readings = (replace(origin, kind=it) for it in dict.fromkeys([kind, Image()]))
             return next((it for it in readings if _pixels(decode(it)) == _pixels(image)), None)
         if path := getattr(image, "filename", None):
-            origin = Encoded(Image(), None, os.path.abspath(os.fsdecode(path)))
+            origin = StoredMedia(Image(), None, os.path.abspath(os.fsdecode(path)))
         elif isinstance(file := getattr(image, "fp", None), io.BytesIO):
-            origin = Encoded(Image(), file.getvalue(), None)
+            origin = StoredMedia(Image(), file.getvalue(), None)
         else:
             return None
         with origin.open() as file, PIL.Image.open(file) as fresh:
@@ -148,17 +148,17 @@ def _from_array(pixels: Any) -> PIL.Image.Image:
         array = array[:, :, 0]
     in_colour = array.ndim == 3 and array.shape[2] in (2, 3, 4)
     if not (array.ndim == 2 or in_colour) or array.dtype.kind not in _PIXEL_DTYPES or not array.size:
-        raise Misfit(f"an array of shape {array.shape} and dtype {array.dtype} is not a picture")
+        raise TypeMismatch(f"an array of shape {array.shape} and dtype {array.dtype} is not a picture")
     dtype = "uint8" if in_colour or array.dtype == np.uint8 else _PIXEL_DTYPES[array.dtype.kind]
     try:
         return PIL.Image.fromarray(cast_numbers(array, dtype, rounding=False))
-    except Misfit as error:
-        raise Misfit(
+    except TypeMismatch as error:
+        raise TypeMismatch(
             f"a picture file would change these pixels ({error}); convert them, or use an array feature"
         ) from None
 
 
-def encode(value: Any, kind: File) -> Encoded:
+def encode(value: Any, kind: File) -> StoredMedia:
     image = value if isinstance(value, PIL.Image.Image) else _from_array(value)
     if origin := _unchanged_origin(image, kind):
         return origin
@@ -169,5 +169,5 @@ def encode(value: Any, kind: File) -> Encoded:
         else:  # a copy, or Pillow would carry the old file's tags and its lossy compression over
             image.copy().save(file, "TIFF", compression="raw")
     except (OSError, ValueError, SystemError) as error:
-        raise Misfit(f"the picture cannot be encoded: {error}") from None
-    return Encoded(Image(), file.getvalue(), None)
+        raise TypeMismatch(f"the picture cannot be encoded: {error}") from None
+    return StoredMedia(Image(), file.getvalue(), None)

@@ -21,7 +21,7 @@ RATES = {
 
 
 @dataclass(frozen=True)
-class Request:
+class TranscodeSettings:
     """A format, and the settings that were given."""
 
     format: str
@@ -45,7 +45,7 @@ class Request:
         return {name: value for name, value in vars(self).items() if value or name not in _NEWER_SWITCHES}
 
     @staticmethod
-    def parse(kind: str, given: Any) -> "Request":
+    def parse(kind: str, given: Any) -> "TranscodeSettings":
         """From text such as `jpeg,quality=90`. `kind` is the flag's name."""
         format, *parts = (part.strip() for part in str(given).lower().split(","))
         format = "jpeg" if format == "jpg" else format
@@ -69,7 +69,7 @@ class Request:
             raise OptionError(f"{format} has only the rates {', '.join(map(str, RATES[format]))}")
         if ("quality" in settings and format == "png") or ("bitrate" in settings and format not in RATES):
             raise OptionError(f"{format} loses nothing, so it has no quality or bitrate")
-        return Request(format, **settings)
+        return TranscodeSettings(format, **settings)
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
         """The size within `max_side`. Nothing is enlarged."""
@@ -78,7 +78,7 @@ class Request:
 
     def as_text(self) -> str:
         """Return the shortest text that `parse` reads as this request."""
-        defaults = vars(Request(self.format))
+        defaults = vars(TranscodeSettings(self.format))
         given = {name: value for name, value in vars(self).items() if value != defaults[name]}
         switches = ("mono", *_NEWER_SWITCHES)
         return ",".join([self.format, *(name if name in switches else f"{name}={given[name]}" for name in given)])

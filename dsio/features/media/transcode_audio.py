@@ -12,8 +12,8 @@ from dsio.errors import MediaError
 from dsio.features.arrays import Numbers
 from dsio.features.media import audio, audio_blocks, audio_writing, channels, headroom
 from dsio.features.media.containers import decoding
-from dsio.features.media.encoded import Encoded
-from dsio.features.media.requests import RATES, Request
+from dsio.features.media.encoded import StoredMedia
+from dsio.features.media.requests import RATES, TranscodeSettings
 
 Warn = Callable[[str, str], None]
 
@@ -21,7 +21,7 @@ _BITS_A_CHANNEL = {"opus": 48_000, "mp3": 80_000}
 _FLOATS = ("FLOAT", "DOUBLE")
 
 
-def _stored_as(value: Encoded) -> tuple[str, str]:
+def _stored_as(value: StoredMedia) -> tuple[str, str]:
     """Its format, if that is one that can be asked for, and libsndfile's name of its samples."""
     with value.open() as file, suppress(soundfile.SoundFileError), soundfile.SoundFile(file) as sound:
         formats = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "MP3": "mp3"}
@@ -31,7 +31,7 @@ def _stored_as(value: Encoded) -> tuple[str, str]:
     return "", ""
 
 
-def uniform_blocks(value: Encoded, rate: int, layout: str, mix_to: int | None, track: int = 0) -> Iterator[Numbers]:
+def uniform_blocks(value: StoredMedia, rate: int, layout: str, mix_to: int | None, track: int = 0) -> Iterator[Numbers]:
     """Yield the samples as (frames, channels) at one rate. `layout` is the sound's own, and `mix_to` 1, 2 or None."""
     import soxr
 
@@ -59,7 +59,7 @@ def loudest_after_mixing(layout: str, mix_to: int | None) -> float:
     return headroom.LOUDEST * (max(1, channels.count_of(layout) / 2) if mix_to == 2 else 1)
 
 
-def warn_if_turned_down(value: Encoded, decibels: float, warn: Warn) -> None:
+def warn_if_turned_down(value: StoredMedia, decibels: float, warn: Warn) -> None:
     """Tell the user once that some sound is now quieter."""
     if decibels:
         warn(
@@ -68,7 +68,7 @@ def warn_if_turned_down(value: Encoded, decibels: float, warn: Warn) -> None:
         )
 
 
-def _layout_in(format: str, layout: str, value: Encoded) -> str:
+def _layout_in(format: str, layout: str, value: StoredMedia) -> str:
     if stored := audio_writing.stored_layout(format, layout):
         return stored
     described = f"the channel layout {layout}" if channels.names_speakers(layout) else layout
@@ -78,7 +78,7 @@ def _layout_in(format: str, layout: str, value: Encoded) -> str:
     )
 
 
-def transcode(value: Encoded, request: Request, warn: Warn) -> tuple[bytes, str] | None:
+def transcode(value: StoredMedia, request: TranscodeSettings, warn: Warn) -> tuple[bytes, str] | None:
     """Return the new file's bytes and extension, or None for a file that is already as it was asked for."""
     (own_rate, own_count), (own_format, subtype) = audio_blocks.rate_and_channels(value), _stored_as(value)
     format, rate = request.format, request.rate or own_rate

@@ -12,8 +12,8 @@ from dsio import limits
 from dsio.errors import MediaError
 from dsio.features.media import image as pictures
 from dsio.features.media import image_depth, image_frames
-from dsio.features.media.encoded import Encoded
-from dsio.features.media.requests import Request
+from dsio.features.media.encoded import StoredMedia
+from dsio.features.media.requests import TranscodeSettings
 
 _EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
 _REDUCING_GAP = 2  # a JPEG is decoded at a smaller size, which is quicker, but at no less than twice the wanted one
@@ -31,7 +31,7 @@ def _as_srgb(image: PIL.Image.Image, profile: bytes) -> PIL.Image.Image:
     return converted or image.convert("RGB")
 
 
-def _from_deep_grey(image: PIL.Image.Image, format: str, value: Encoded) -> PIL.Image.Image:
+def _from_deep_grey(image: PIL.Image.Image, format: str, value: StoredMedia) -> PIL.Image.Image:
     """Return 16 bits with the same numbers for PNG, and 8 bits that are scaled for a lossy format."""
     if format == "png":
         pixels = np.asarray(image)
@@ -45,7 +45,7 @@ def _from_deep_grey(image: PIL.Image.Image, format: str, value: Encoded) -> PIL.
     )
 
 
-def _in_storable_mode(image: PIL.Image.Image, format: str, value: Encoded) -> PIL.Image.Image:
+def _in_storable_mode(image: PIL.Image.Image, format: str, value: StoredMedia) -> PIL.Image.Image:
     """Also one in which resizing blends colours, and not palette numbers."""
     if image.mode.startswith(("I", "F")):
         return _from_deep_grey(image, format, value)
@@ -59,7 +59,7 @@ def _in_storable_mode(image: PIL.Image.Image, format: str, value: Encoded) -> PI
     return PIL.Image.alpha_composite(white, image.convert("RGBA")).convert("L" if is_grey else "RGB")
 
 
-def _smaller_mask(image: PIL.Image.Image, request: Request) -> tuple[bytes, str]:
+def _smaller_mask(image: PIL.Image.Image, request: TranscodeSettings) -> tuple[bytes, str]:
     """Its pixels are numbers of classes or distances, so each that stays keeps its value."""
     PIL.ImageOps.exif_transpose(image, in_place=True)
     format, file = "tiff" if image.mode in ("I", "F", "CMYK") else "png", io.BytesIO()
@@ -67,7 +67,7 @@ def _smaller_mask(image: PIL.Image.Image, request: Request) -> tuple[bytes, str]
     return file.getvalue(), format
 
 
-def _check_keeps_meaning(image: PIL.Image.Image, data: bytes, is_lossless: bool, value: Encoded) -> None:
+def _check_keeps_meaning(image: PIL.Image.Image, data: bytes, is_lossless: bool, value: StoredMedia) -> None:
     """Refuse what Pillow cannot carry over: an HDR curve, and in a lossless format the bits beyond 8 of a colour."""
     if image_depth.is_hdr(image, data):
         raise MediaError(f"{value} is HDR, and would be stored as an ordinary picture. Leave out --image to keep it")
@@ -78,7 +78,9 @@ def _check_keeps_meaning(image: PIL.Image.Image, data: bytes, is_lossless: bool,
         )
 
 
-def _resized(image: PIL.Image.Image, request: Request, value: Encoded) -> tuple[PIL.Image.Image, bytes | None]:
+def _resized(
+    image: PIL.Image.Image, request: TranscodeSettings, value: StoredMedia
+) -> tuple[PIL.Image.Image, bytes | None]:
     """Return one picture upright and at its new size, and its colour profile."""
     size, profile = request.fitted(*image.size), image.info.get("icc_profile")
     image.draft(None, (size[0] * _REDUCING_GAP, size[1] * _REDUCING_GAP))
@@ -94,7 +96,7 @@ def _resized(image: PIL.Image.Image, request: Request, value: Encoded) -> tuple[
     return image, profile
 
 
-def _animation(image: PIL.Image.Image, request: Request, value: Encoded) -> bytes:
+def _animation(image: PIL.Image.Image, request: TranscodeSettings, value: StoredMedia) -> bytes:
     """Return all frames as an animated PNG or WebP, with their durations."""
     frames, durations, plays, profile = [], [], image_frames.plays(image), image.info.get("icc_profile")
     for frame in PIL.ImageSequence.Iterator(image):
@@ -113,7 +115,7 @@ def _animation(image: PIL.Image.Image, request: Request, value: Encoded) -> byte
     return file.getvalue()
 
 
-def transcode(value: Encoded, request: Request, is_mask: bool) -> tuple[bytes, str] | None:
+def transcode(value: StoredMedia, request: TranscodeSettings, is_mask: bool) -> tuple[bytes, str] | None:
     """Return the new file's bytes and extension, or None for a file that is already as it was asked for."""
     with pictures.decoding(value):
         data = value.read()

@@ -16,8 +16,8 @@ from dsio.errors import MediaError
 from dsio.features.media import video_sound
 from dsio.features.media.audio_writing import BITEXACT
 from dsio.features.media.containers import decoding, is_mp4, open_container, picture_streams
-from dsio.features.media.encoded import Encoded
-from dsio.features.media.requests import Request
+from dsio.features.media.encoded import StoredMedia
+from dsio.features.media.requests import TranscodeSettings
 from dsio.features.media.transcode_audio import Warn
 from dsio.features.media.video_decoder import Timed, Turn, is_deep_grey
 from dsio.features.media.video_pictures import ExactPictures, LossyPictures, states_its_curve
@@ -39,7 +39,7 @@ class _Source(NamedTuple):
     is_tagged_dolby_vision: bool
 
 
-def _inspect(value: Encoded, request: Request, is_mask: bool) -> _Source:
+def _inspect(value: StoredMedia, request: TranscodeSettings, is_mask: bool) -> _Source:
     with value.open() as file, decoding(value, "video"), open_container(file) as container:
         if not (streams := picture_streams(container)) or not streams[0].codec_context:
             raise MediaError(f"{value} holds no video that FFmpeg knows")
@@ -118,7 +118,9 @@ def _add_sound(container: Any, sounds: list[tuple[video_sound.Track, bytes]], st
     return packets
 
 
-def _pictures(value: Encoded, first: Any, request: Request, source: _Source) -> LossyPictures | ExactPictures:
+def _pictures(
+    value: StoredMedia, first: Any, request: TranscodeSettings, source: _Source
+) -> LossyPictures | ExactPictures:
     if (source.is_tagged_dolby_vision or "DOVI_RPU_BUFFER" in first.side_data) and not states_its_curve(first):
         raise MediaError(
             f"{value} is Dolby Vision without an HDR10 or HLG picture beneath it, so its colours would come out wrong. "
@@ -134,7 +136,7 @@ def _pictures(value: Encoded, first: Any, request: Request, source: _Source) -> 
     return ExactPictures(first, request)
 
 
-def transcode(value: Encoded, request: Request, warn: Warn, is_mask: bool) -> tuple[bytes, str] | None:
+def transcode(value: StoredMedia, request: TranscodeSettings, warn: Warn, is_mask: bool) -> tuple[bytes, str] | None:
     """Return the new file's bytes and extension, or None for a file that is to stay as it is."""
     source = _inspect(value, request, is_mask)
     if source.is_as_asked:

@@ -8,10 +8,10 @@ from typing import Any
 import av
 import numpy as np
 
-from dsio.errors import MediaError, Misfit
+from dsio.errors import MediaError, TypeMismatch
 from dsio.features.arrays import cast_numbers
 from dsio.features.media.containers import decoding, is_mp4, open_container, picture_streams, sound_streams
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Video
 
@@ -21,7 +21,7 @@ REPEATABLE_X264 = {"threads": "1", "x264-params": "cpu-independent=1"}
 _REORDERED_FRAMES = 4
 
 
-def encode(value: Mapping[str, Any]) -> Encoded:
+def encode(value: Mapping[str, Any]) -> StoredMedia:
     """Lossless H.264 in RGB: every frame decodes to exactly the pixels given."""
     file = io.BytesIO()
     try:
@@ -29,7 +29,7 @@ def encode(value: Mapping[str, Any]) -> Encoded:
         if frames.ndim == 4 and frames.shape[3] != 3 and frames.shape[1] == 3:
             frames = frames.transpose(0, 2, 3, 1)
         if frames.ndim != 4 or frames.shape[3] != 3 or not frames.size or not value["fps"] > 0:
-            raise Misfit(
+            raise TypeMismatch(
                 "video needs frames of shape (count, height, width, 3) or (count, 3, height, width), and fps above 0"
             )
         with av.open(file, "w", format="mp4") as container:
@@ -42,8 +42,8 @@ def encode(value: Mapping[str, Any]) -> Encoded:
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(exact, format="rgb24")))
             container.mux(stream.encode())
     except (av.FFmpegError, ValueError, TypeError) as error:
-        raise Misfit(f"the frames cannot be encoded: {error}") from None
-    return Encoded(Video(), file.getvalue(), None)
+        raise TypeMismatch(f"the frames cannot be encoded: {error}") from None
+    return StoredMedia(Video(), file.getvalue(), None)
 
 
 def _lacks_last_frames(stamps: list[int]) -> bool:
@@ -53,7 +53,7 @@ def _lacks_last_frames(stamps: list[int]) -> bool:
     return bool(len(body) and tail.max() > 1.5 * body.max())
 
 
-def check(value: Encoded) -> None:
+def check(value: StoredMedia) -> None:
     """Decode every frame. A recording of a broadcast may start with frames that lack their keyframe."""
     with value.open() as file, decoding(value, "video"), open_container(file) as container:
         if not (streams := picture_streams(container)) or not streams[0].codec_context:
@@ -70,7 +70,7 @@ def check(value: Encoded) -> None:
             raise MediaError(f"{value} is cut: frames are missing before its last")
 
 
-def about(value: Encoded) -> dict[str, Any]:
+def about(value: StoredMedia) -> dict[str, Any]:
     """One frame is decoded, since only that tells how it is turned. Frames are counted by their packets."""
     with VideoReader(value) as reader:
         told, first = reader.get_metadata()["video"], next(reader, None)

@@ -12,9 +12,9 @@ from dsio.errors import MediaError
 from dsio.features.arrays import Numbers
 from dsio.features.media import video_times
 from dsio.features.media.containers import open_container, picture_streams
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.storage import urls
-from dsio.storage.memory_cache import Cache
+from dsio.storage.memory_cache import LruCache
 
 _DECODE_RATHER_THAN_SEEK = 0.5  # seconds, where there is no index
 _MOST_KEPT, _BYTES_KEPT = 64, 2**29
@@ -80,7 +80,7 @@ def pixels_of(frame: Any, converter: Any) -> Numbers:
 class Decoder:
     """Of a whole file. Call it inside `containers.decoding`."""
 
-    def __init__(self, file: Encoded) -> None:
+    def __init__(self, file: StoredMedia) -> None:
         self._file, self._resources = file, ExitStack()
         self._turn: Turn | None = None
         self._longest_group = 0.0  # the most seconds that have been seen to pass without a keyframe
@@ -206,11 +206,11 @@ class Decoder:
         return self._if_all_decode(video_times.packet_times(self._file, self.container, self.stream, self.start))
 
 
-_kept: Cache[Decoder] = Cache(_BYTES_KEPT)
+_kept: LruCache[Decoder] = LruCache(_BYTES_KEPT)
 os.register_at_fork(before=_kept.clear)  # a child would share their files' positions, and lack their threads
 
 
-def key_of(file: Encoded) -> Hashable:
+def key_of(file: StoredMedia) -> Hashable:
     """Under which its decoder may be kept; None for one that is not."""
     if file.data is not None or file.path is None:
         return None

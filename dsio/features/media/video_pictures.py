@@ -9,7 +9,7 @@ import numpy as np
 from av.video.reformatter import Colorspace, VideoReformatter
 
 from dsio.features.arrays import Numbers
-from dsio.features.media.requests import Request
+from dsio.features.media.requests import TranscodeSettings
 from dsio.features.media.video import REPEATABLE_X264
 from dsio.features.media.video_decoder import Turn, bits_of, is_deep_grey, pixels_of
 
@@ -49,7 +49,7 @@ def _plane_pixels(plane: Any, dtype: str) -> Numbers:
 class LossyPictures:
     """H.264 of 8 bits, or of 10 where the source has more than 8, with the source's colour tags."""
 
-    def __init__(self, first: Any, request: Request) -> None:
+    def __init__(self, first: Any, request: TranscodeSettings) -> None:
         self._first, self._crf, self._turn = first, request.crf, Turn.of(first)
         upright = self._turn.size(first.width, first.height)
         self._width, self._height = (max(2, side - side % 2) for side in request.fitted(*upright))
@@ -96,7 +96,7 @@ class ExactPictures:
     x264 has no more than 10 bits, so deep grey is stored as FFV1. All else is H.264 in RGB.
     """
 
-    def __init__(self, first: Any, request: Request) -> None:
+    def __init__(self, first: Any, request: TranscodeSettings) -> None:
         self._turn, self._converter = Turn.of(first), VideoReformatter()
         self._width, self._height = request.fitted(*self._turn.size(first.width, first.height))
         self._is_grey = is_deep_grey(first.format)

@@ -12,7 +12,7 @@ from dsio.errors import MediaError, NoSuchRow, OptionError
 from dsio.features.arrays import Numbers
 from dsio.features.media import video_decoder, video_times
 from dsio.features.media.containers import decoding, picture_streams, sound_streams
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.segments import Segment
 from dsio.features.media.video_decoder import Decoder, Timed
 from dsio.features.types import Audio
@@ -28,7 +28,7 @@ class VideoReader:
     stored numbers, as uint16 of the shape (1, height, width).
     """
 
-    def __init__(self, origin: Encoded) -> None:
+    def __init__(self, origin: StoredMedia) -> None:
         self._origin = origin
         self._decoder: Decoder | None = None
         self._key: Hashable = None  # under which the decoder is kept for others, once this reader is dropped

@@ -11,7 +11,7 @@ from dsio.errors import EmptySegmentError, MediaError
 from dsio.features.arrays import Numbers
 from dsio.features.media import audio_blocks, audio_writing, channels, headroom
 from dsio.features.media.containers import sound_streams
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.segments import Segment, joined
 from dsio.features.media.transcode_audio import Warn, loudest_after_mixing, uniform_blocks, warn_if_turned_down
 from dsio.features.types import Audio
@@ -46,7 +46,7 @@ def tracks_of(container: Any, video: Any) -> list[Track]:
     ]
 
 
-def _samples(sound: Encoded, track: Track, rate: int, layout: str, mix_to: int | None) -> Iterator[Numbers]:
+def _samples(sound: StoredMedia, track: Track, rate: int, layout: str, mix_to: int | None) -> Iterator[Numbers]:
     """Yield the samples from the time of the first frame on."""
     start, end = sound.segment or Segment(0, None)
     start, end = start - track.delay, end and end - track.delay
@@ -61,7 +61,7 @@ def _samples(sound: Encoded, track: Track, rate: int, layout: str, mix_to: int |
             return
 
 
-def as_aac(video: Encoded, track: Track, mix_to: int | None, warn: Warn) -> bytes | None:
+def as_aac(video: StoredMedia, track: Track, mix_to: int | None, warn: Warn) -> bytes | None:
     """Return one track as an MP4 file of its own, or None if it has no samples in this segment."""
     sound = replace(video, kind=Audio())
     own_layout = audio_blocks.layout(sound, track.number)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dsio.features.arrays import Numbers
 from dsio.features.media.containers import is_mp4, open_container
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 
 FLOAT32_STEP = 2**-23
 _TAILS = (5, 60)  # the seconds before the stated end in which the real end is sought, before all is read
@@ -102,7 +102,7 @@ def _end_near_stated(container: Any, stream: Any) -> Fraction | None:
     return None
 
 
-def duration(value: Encoded, container: Any, stream: Any, start: Fraction | None = None) -> float:
+def duration(value: StoredMedia, container: Any, stream: Any, start: Fraction | None = None) -> float:
     """The seconds from the stamp `start`, by default the stream's first, to the end of its last packet.
 
     Only MP4's own figure is trusted. Others cover all streams, count from zero, are estimates or are absent.
@@ -142,7 +142,7 @@ def steady_times(container: Any, stream: Any) -> Numbers | None:
     return np.arange(len(stamps)) * float(int(steps[0]) * stream.time_base)
 
 
-def packet_times(value: Encoded, container: Any, stream: Any, start: Fraction) -> Numbers | None:
+def packet_times(value: StoredMedia, container: Any, stream: Any, start: Fraction) -> Numbers | None:
     """Of all frames, from a pass that decodes nothing. None where a packet may not be one frame with its time."""
     if not (is_mp4(container) or _is_matroska(container)) or stream.codec_context.name in ("vp8", "mpeg4"):
         return None

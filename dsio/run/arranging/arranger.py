@@ -21,24 +21,24 @@ from dsio.run.arranging.dedupe import (
     rank_of,
     total_size,
 )
-from dsio.run.arranging.evening import FILL, Piece, even_groups, shard_count
+from dsio.run.arranging.evening import FILL, PlacedFragment, even_groups, shard_count
 from dsio.run.arranging.recorded_hashes import deleted_hashes, recorded_hashes
 from dsio.run.arranging.shuffle import Exchanged, Gather
-from dsio.run.convert import Converted
+from dsio.run.convert import UnitResult
 from dsio.run.exchange.drops import Drops
 from dsio.run.exchange.sorted_files import Sizing
-from dsio.run.exchange.spreading import Spreading
+from dsio.run.exchange.spreading import PartitionSettings
 from dsio.run.placement import Placement
 from dsio.run.rewrite import Rewrite
 from dsio.run.runner import Runner
-from dsio.run.stage import Written
+from dsio.run.stage import WriteResult
 from dsio.run.units import PlannedUnit, unseen_by_all
 from dsio.sizes import counted
-from dsio.sources.cutting import Cutter
+from dsio.sources.cutting import UnitSplitter
 from dsio.storage.checksums import digest
 from dsio.table import settling
-from dsio.table.records import Counts, Deduped, Fragment
-from dsio.table.writer import Target
+from dsio.table.records import Counts, DedupeRecord, Fragment
+from dsio.table.writer import WriteTarget
 
 
 class Arranged(NamedTuple):
@@ -48,14 +48,14 @@ class Arranged(NamedTuple):
     """
 
     units: list[PlannedUnit]
-    deduped: Deduped | None = None
+    deduped: DedupeRecord | None = None
 
 
 class _Layout:
     """All rows that the units wrote have a position: split after split, and within one, unit after unit."""
 
     def __init__(self, units: list[PlannedUnit], splits: list[str]) -> None:
-        self.shards: dict[str, list[Piece]] = {split: [] for split in splits}
+        self.shards: dict[str, list[PlacedFragment]] = {split: [] for split in splits}
         self.exchanged: dict[str, list[Exchanged]] = {split: [] for split in splits}
         self.firsts: dict[tuple[str, str], int] = {}  # by unit and split
         self.stretches: list[int] = []  # the first position of each fragment
@@ -72,7 +72,7 @@ class _Layout:
                 if file := result.spread.sorted.get(fragment.shard.name):
                     self.exchanged[split].append(Exchanged(file, features, first))
                 else:
-                    self.shards[split].append(Piece(fragment, features, self.rows))
+                    self.shards[split].append(PlacedFragment(fragment, features, self.rows))
                 self.stretches.append(self.rows)
                 self.rows += fragment.rows
 
@@ -82,8 +82,8 @@ class Arranger:
     """For units that all have their results, whose rows are to get these `features`."""
 
     runner: Runner
-    spreading: Spreading
-    target: Target
+    spreading: PartitionSettings
+    target: WriteTarget
     placement: Placement
     features: str
     is_grouped: bool
@@ -132,13 +132,13 @@ class Arranger:
         if kept is None:  # a save in place carries the records over
             deleted = deleted_hashes(self.target.folder, self.placement.carried, column)
             return [StoredHashes(file, DELETED_RANK) for file in deleted], []
-        intakes = [intake for intake in earlier.intakes if intake is not earlier.own] if earlier else kept.intakes()
+        ingests = [ingest for ingest in earlier.ingests if ingest is not earlier.own] if earlier else kept.ingests()
         replaced = {unit.id for unit in earlier.own.units} if earlier else set()
-        recorded = recorded_hashes(kept.folder, intakes, column, self.features)
-        found = [StoredHashes(file, DELETED_RANK) for file in deleted_hashes(kept.folder, intakes, column)]
+        recorded = recorded_hashes(kept.folder, ingests, column, self.features)
+        found = [StoredHashes(file, DELETED_RANK) for file in deleted_hashes(kept.folder, ingests, column)]
         found += [StoredHashes(file, OTHER_RANK) for file in recorded.files]
         stage = HashStored(
-            self.target, kept.version.shape.features, column, self.spreading.sizing, kept.number, self.features
+            self.target, kept.version.metadata.features, column, self.spreading.sizing, kept.number, self.features
         )
         tasks = []
         for split in kept.version.splits:
@@ -170,7 +170,7 @@ class Arranger:
             f".save_to_disk(path, mode='overwrite', dedupe={self.spreading.arrangement.dedupe!r})"
         )
 
-    def _dedupe(self, units: list[PlannedUnit], layout: _Layout) -> tuple[Drops, Counter[int], Deduped]:
+    def _dedupe(self, units: list[PlannedUnit], layout: _Layout) -> tuple[Drops, Counter[int], DedupeRecord]:
         """Also gives how many rows each fragment loses, by its first position."""
         asked, guarded = self.spreading.arrangement, self._guarded_ranks(units)
         assert asked.dedupe
@@ -198,7 +198,7 @@ class Arranger:
         return (
             Drops([file for result in results for file in result.drops], layout.rows, self.spreading.sizing),
             by_position,
-            Deduped(
+            DedupeRecord(
                 asked.dedupe,
                 hashes=[file for result in results for file in result.kept],
                 dropped=[result.record for result in results if result.record],
@@ -208,24 +208,24 @@ class Arranger:
             ),
         )
 
-    def _gather(self, layout: _Layout, drops: Drops, dropped: Counter[str]) -> dict[str, list[Piece]]:
+    def _gather(self, layout: _Layout, drops: Drops, dropped: Counter[str]) -> dict[str, list[PlacedFragment]]:
         stage, tasks = Gather(self.target, self.features, layout.exchanged, drops, self.is_grouped), []
         sizes, rows = {}, {}
         for split, files in layout.exchanged.items():
             if count := sum(it.file.rows for it in files):
                 rows[split] = count - dropped[split]
                 sizes[split] = sum(it.file.file.size for it in files) * rows[split] // count
-        aim = min(Cutter(self.target.shard_size).aim(sum(sizes.values())), FILL * self.target.shard_size)
+        aim = min(UnitSplitter(self.target.shard_size).aim(sum(sizes.values())), FILL * self.target.shard_size)
         for split, size in sizes.items():
             if rows[split]:
                 first = self.spreading.first_number + (len(layout.firsts) if layout.shards[split] else 0)
                 tasks += stage.tasks(split, size, min(rows[split], max(1, math.ceil(size / aim))), first)
-        gathered: dict[str, list[Piece]] = {split: [] for split in layout.exchanged}
+        gathered: dict[str, list[PlacedFragment]] = {split: [] for split in layout.exchanged}
         for task, written in zip(tasks, self.runner.complete(stage, tasks), strict=True):
-            gathered[task.work.split] += [Piece(fragment, self.features) for fragment in written.fragments]
+            gathered[task.work.split] += [PlacedFragment(fragment, self.features) for fragment in written.fragments]
         return gathered
 
-    def _even_out(self, pieces: dict[str, list[Piece]], drops: Drops | None) -> dict[str, list[Fragment]]:
+    def _even_out(self, pieces: dict[str, list[PlacedFragment]], drops: Drops | None) -> dict[str, list[Fragment]]:
         """This is also where shards lose their duplicates, and get the final schema."""
         largest = max((it.fragment.shard.size for listed in pieces.values() for it in listed), default=0)
         stage, final = Rewrite(self.target, self.features, drops, "evening out the shards"), schema.loads(self.features)
@@ -237,7 +237,7 @@ class Arranger:
             stays = len(group) == 1 and not group[0].dropped and group[0].features in final_texts
             stays &= self.target.has_layout_of(group[0].fragment)
             if not stays and any(it.rows for it in group):
-                written = Written([it.fragment for it in group], [it.features for it in group])
+                written = WriteResult([it.fragment for it in group], [it.features for it in group])
                 shards, rows = shard_count(group, largest, self.target.shard_size), sum(it.rows for it in group)
                 tasks[number] = stage.task(split, written, first=group[0].first, rows_a_shard=math.ceil(rows / shards))
         results = dict(zip(tasks, self.runner.complete(stage, list(tasks.values())), strict=True))
@@ -252,7 +252,7 @@ class Arranger:
         self, units: list[PlannedUnit], fragments: dict[str, list[Fragment]], duplicates: int
     ) -> list[PlannedUnit]:
         whole, number = digest([unit.id for unit in units]), self.spreading.first_number
-        nothing = Converted([], [], Counts(), self.features, None, {}, {}, [])
+        nothing = UnitResult([], [], Counts(), self.features, None, {}, {}, [])
         recorded = []
         for split, listed in fragments.items():
             name = digest([whole, split])

@@ -20,7 +20,7 @@ from dsio.features.decode import MediaAccess
 from dsio.run.exchange import hashes
 from dsio.run.exchange.drops import DROPS, Drops
 from dsio.run.exchange.sorted_files import KEYS, Sizing, SortedReader, SortedWriter, equal_spans
-from dsio.run.stage import Attempt, Stage, Task, Written
+from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.sources.splits import split_of_folder
 from dsio.storage import Folder
 from dsio.storage.checksums import HashingUpload, digest, uploading
@@ -28,7 +28,7 @@ from dsio.table import layout
 from dsio.table.records import Duplicate, Fragment, SortedFile, StoredFile
 from dsio.table.rows import row_count
 from dsio.table.scan import rows_of
-from dsio.table.writer import Target
+from dsio.table.writer import WriteTarget
 
 # A row's rank says which copy of a value stays: the one with the lowest.
 DELETED_RANK, OTHER_RANK = -1, 2
@@ -45,7 +45,7 @@ def rank_of(split: str) -> int:
     return _RANKS.get(next(words, None), OTHER_RANK)
 
 
-class Hashed(Written, frozen=True, gc=False):
+class Hashed(WriteResult, frozen=True, gc=False):
     """Of stored rows."""
 
     files_of_hashes: list[SortedFile] = msgspec.field(default_factory=list)
@@ -61,7 +61,7 @@ class HashStored(Stage[tuple[Fragment, str, int], Hashed]):
     phase = "hashing the stored rows"
     checkpoint_type = Hashed
 
-    target: Target
+    target: WriteTarget
     features: str
     column: str
     sizing: Sizing
@@ -74,10 +74,10 @@ class HashStored(Stage[tuple[Fragment, str, int], Hashed]):
         return Task(name, fragment.shard.size, (fragment, split, first))
 
     def __call__(self, task: Task[tuple[Fragment, str, int]], attempt: Attempt) -> Hashed:
-        (fragment, split, first), output = task.work, attempt.site.output
+        (fragment, split, first), output = task.work, attempt.env.output
         rows = rows_of(output, [fragment], schema.loads(self.features))
         rows = rows.with_columns(name for name in rows.names if f"{self.column}.".startswith(f"{name}."))
-        media = MediaAccess(attempt.site.source, output)
+        media = MediaAccess(attempt.env.source, output)
         of_file = lru_cache(4096)(lambda path: hashes.file_checksum(media.storage, media.located(path)))
         writer = SortedWriter(output, f"{layout.RUNS}/{self.target.run}/{self.target.new_attempt()}", self.sizing)
         final = hashing.type_at(schema.loads(self.final_features), self.column)
@@ -96,7 +96,7 @@ class HashStored(Stage[tuple[Fragment, str, int], Hashed]):
         return Hashed([], [], writer.files)
 
 
-class Judged(Written, frozen=True, gc=False):
+class Judged(WriteResult, frozen=True, gc=False):
     """Of one span of hashes."""
 
     kept: list[SortedFile] = msgspec.field(default_factory=list)
@@ -145,7 +145,7 @@ class FindDuplicates(Stage[tuple[int, int], Judged]):
     phase = "finding duplicates"
     checkpoint_type = Judged
 
-    target: Target
+    target: WriteTarget
     stored: list[StoredHashes]
     new: list[NewHashes]
     stretches: list[int]
@@ -160,8 +160,8 @@ class FindDuplicates(Stage[tuple[int, int], Judged]):
 
     def __call__(self, task: Task[tuple[int, int]], attempt: Attempt) -> Judged:
         with ExitStack() as stack:
-            judge = _Judge(self, replace(self.target, folder=attempt.site.output), stack)
-            folder, span = attempt.site.output, range(*task.work)
+            judge = _Judge(self, replace(self.target, folder=attempt.env.output), stack)
+            folder, span = attempt.env.output, range(*task.work)
             held, size = [], 0  # one value may have far more rows than fit in memory
             for records in chain(self._stored_records(folder, span, judge), self._new_records(folder, span)):
                 attempt.check_stop()
@@ -204,7 +204,7 @@ _JUDGED = pa.schema([*hashes.KEPT, ("drop_key", pa.int64()), ("position", pa.int
 class _Judge:
     """Holds the first row of each hash so far, and writes down the later ones."""
 
-    def __init__(self, stage: FindDuplicates, target: Target, stack: ExitStack) -> None:
+    def __init__(self, stage: FindDuplicates, target: WriteTarget, stack: ExitStack) -> None:
         self._stage, self._folder, self._stack, self._attempt = stage, target.folder, stack, target.new_attempt()
         self._firsts = pa.RecordBatch.from_pylist([], _JUDGED)
         self._drops = SortedWriter(target.folder, f"{layout.RUNS}/{target.run}/{self._attempt}", stage.drops.sizing)

@@ -8,7 +8,7 @@ from dsio.table.records import Fragment
 FILL = 0.8  # of the ceiling, that a shard is meant to have where its rows' sizes are not known exactly
 
 
-class Piece(NamedTuple):
+class PlacedFragment(NamedTuple):
     """A fragment, its schema, the position of its first row, and how many of its rows are dropped."""
 
     fragment: Fragment
@@ -25,10 +25,10 @@ class Piece(NamedTuple):
         return self.fragment.shard.size * self.rows / self.fragment.rows
 
 
-def even_groups(pieces: list[Piece], largest: int) -> list[list[Piece]]:
+def even_groups(pieces: list[PlacedFragment], largest: int) -> list[list[PlacedFragment]]:
     """Each has at least half of `largest`, unless all together have less."""
-    groups: list[list[Piece]] = []
-    rest: list[Piece] = []
+    groups: list[list[PlacedFragment]] = []
+    rest: list[PlacedFragment] = []
     size = 0.0
     for piece in pieces:
         rest.append(piece)
@@ -43,7 +43,7 @@ def even_groups(pieces: list[Piece], largest: int) -> list[list[Piece]]:
     return groups
 
 
-def shard_count(group: list[Piece], largest: int, ceiling: int) -> int:
+def shard_count(group: list[PlacedFragment], largest: int, ceiling: int) -> int:
     """Of equal shards that the group is cut into."""
     with_rows = [piece for piece in group if piece.rows]
     return min(len(with_rows), math.ceil(sum(piece.size for piece in with_rows) / min(largest, FILL * ceiling)))

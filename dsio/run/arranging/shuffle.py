@@ -16,13 +16,13 @@ from dsio.features.types import Columns
 from dsio.run.exchange.drops import Drops
 from dsio.run.exchange.sorted_files import KEYS, Cell, SortedReader, equal_spans, keys_of
 from dsio.run.exchange.spreading import exchanged_schema
-from dsio.run.progress import Pulse
+from dsio.run.progress import Heartbeat
 from dsio.run.rewrite import conformed, writing
-from dsio.run.stage import Attempt, Stage, Task, Written
+from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.sources.batch import BATCH_BYTES, spans
 from dsio.storage.checksums import digest
 from dsio.table.records import SortedFile
-from dsio.table.writer import FragmentWriter, Target
+from dsio.table.writer import FragmentWriter, WriteTarget
 
 _LARGE_ROW_BYTES = 2**18
 _MOST_JOINED_BYTES = 2**30
@@ -36,7 +36,7 @@ class Exchanged(NamedTuple):
     first: int
 
 
-class Span(msgspec.Struct, frozen=True, gc=False):
+class KeyRange(msgspec.Struct, frozen=True, gc=False):
     """Of one split's keys."""
 
     split: str
@@ -46,27 +46,27 @@ class Span(msgspec.Struct, frozen=True, gc=False):
 
 
 @dataclass
-class Gather(Stage[Span, Written]):
+class Gather(Stage[KeyRange, WriteResult]):
     """Rows with one key are a group if `is_grouped`, and keep their order."""
 
     phase = "shuffling"
-    checkpoint_type = Written
+    checkpoint_type = WriteResult
 
-    target: Target
+    target: WriteTarget
     features: str
     files: dict[str, list[Exchanged]]  # by split
     drops: Drops
     is_grouped: bool
 
-    def tasks(self, split: str, size: int, shards: int, first_number: int) -> list[Task[Span]]:
+    def tasks(self, split: str, size: int, shards: int, first_number: int) -> list[Task[KeyRange]]:
         inputs = digest([self.files[split], self.drops.files, self.features, self.target.shard_folder(split)])
         return [
-            Task(digest([inputs, it.start, it.stop]), size // shards, Span(split, it.start, it.stop, number))
+            Task(digest([inputs, it.start, it.stop]), size // shards, KeyRange(split, it.start, it.stop, number))
             for number, it in enumerate(equal_spans(range(KEYS), shards), first_number)
         ]
 
-    def __call__(self, task: Task[Span], attempt: Attempt) -> Written:
-        output, span, piece = attempt.site.output, range(task.work.start, task.work.stop), self.drops.sizing.piece
+    def __call__(self, task: Task[KeyRange], attempt: Attempt) -> WriteResult:
+        output, span, piece = attempt.env.output, range(task.work.start, task.work.stop), self.drops.sizing.piece
         files, features_of = self.files[task.work.split], cache(schema.loads)
         schema_of = cache(lambda text: exchanged_schema(features_of(text)))
         reader = SortedReader(output, [it.file for it in files], span, lambda n: schema_of(files[n].features), piece)
@@ -75,7 +75,7 @@ class Gather(Stage[Span, Written]):
         writer = FragmentWriter(replace(self.target, folder=output), task.work.split, task.work.number, sizes=sizes)
         windows, done = equal_spans(span, 1 + reader.size // piece), 0
         with writing(writer, attempt):
-            attempt.pulse = lambda: Pulse(share=done / len(windows))
+            attempt.heartbeat = lambda: Heartbeat(share=done / len(windows))
             for window in windows:
                 attempt.check_stop()
                 parts, positions = [], []
@@ -89,7 +89,7 @@ class Gather(Stage[Span, Written]):
                 if parts:
                     self._write(writer, parts, np.concatenate(positions), Drops.within(drops, window), wanted)
                 done += 1
-        return Written(writer.fragments, writer.stored_features)
+        return WriteResult(writer.fragments, writer.stored_features)
 
     def _write(
         self, writer: FragmentWriter, parts: list[pa.RecordBatch], positions: Ints, dropped: Ints, features: Columns

@@ -10,7 +10,7 @@ import numpy as np
 from dsio.errors import SourceError
 from dsio.features import schema
 from dsio.filters import RowFilter
-from dsio.run.editing.edit import Bench
+from dsio.run.editing.edit import EditContext
 from dsio.run.editing.keys import Key, KeyedTable, find_key, without_padding
 from dsio.run.stage import Attempt, Stage, Task
 from dsio.storage.checksums import digest
@@ -23,7 +23,7 @@ from dsio.table.statistics import ranges_of
 R = TypeVar("R")
 
 
-class Part(NamedTuple):
+class FragmentRows(NamedTuple):
     """Some rows of a fragment, by their numbers in it. `first` is the number of its first row in the split."""
 
     split: str
@@ -32,20 +32,20 @@ class Part(NamedTuple):
     rows: RowSet
 
 
-class Choice(NamedTuple):
+class ChosenRows(NamedTuple):
     """The rows to update. For each row of the dataset that has a key of the table, it lists the table's row."""
 
-    parts: list[Part]
+    parts: list[FragmentRows]
     matched: list[int]
     filtered_out: list[int]  # like `matched`, for the rows that fail the filter
 
 
-def whole_fragments(bench: Bench, split: str | None) -> Iterator[Part]:
+def whole_fragments(context: EditContext, split: str | None) -> Iterator[FragmentRows]:
     """Yield all rows of one split, or of all splits."""
-    for name in bench.splits(split):
+    for name in context.splits(split):
         first = 0
-        for fragment in bench.fragments[name]:
-            yield Part(name, fragment, first, RowSet([0, fragment.rows]))
+        for fragment in context.fragments[name]:
+            yield FragmentRows(name, fragment, first, RowSet([0, fragment.rows]))
             first += fragment.rows
 
 
@@ -65,7 +65,7 @@ class _ChooseRows(Stage[Fragment, _Chosen]):
 
     def __call__(self, task: Task[Fragment], attempt: Attempt) -> _Chosen:
         features, where, table = schema.loads(self.features), self.where, self.table
-        rows = rows_of(attempt.site.output, [task.work], features)
+        rows = rows_of(attempt.env.output, [task.work], features)
         names = [*(where.columns_among(features) if where else ()), *(table.key_columns(features) if table else ())]
         masks, matched, filtered_out = [], [], []
         for chunk in rows.with_columns(dict.fromkeys(names or rows.names[:1])).chunks():
@@ -93,7 +93,7 @@ class _FindPaddedKeys(Stage[Fragment, tuple[Key, Key] | None]):
 
     def __call__(self, task: Task[Fragment], attempt: Attempt) -> tuple[Key, Key] | None:
         features = schema.loads(self.features)
-        rows = rows_of(attempt.site.output, [task.work], features)
+        rows = rows_of(attempt.env.output, [task.work], features)
         for chunk in rows.with_columns(self.table.key_columns(features)).chunks():
             attempt.check_stop()
             for key in self.table.keys_of(chunk, features):
@@ -102,44 +102,46 @@ class _FindPaddedKeys(Stage[Fragment, tuple[Key, Key] | None]):
         return None
 
 
-def _look_at(bench: Bench, stage: Stage[Fragment, R], parts: list[Part]) -> list[R]:
+def _look_at(context: EditContext, stage: Stage[Fragment, R], parts: list[FragmentRows]) -> list[R]:
     """Run a stage that only reads. Its tasks do not count among those that the report calls converted."""
     tasks = [Task(digest([stage.phase, part.fragment.files()]), part.fragment.size, part.fragment) for part in parts]
-    executed = bench.runner.executed
-    results = bench.runner.complete(stage, tasks)
-    bench.runner.executed = executed
+    executed = context.runner.executed
+    results = context.runner.complete(stage, tasks)
+    context.runner.executed = executed
     return results
 
 
-def choose(bench: Bench, parts: list[Part], where: RowFilter | None, table: KeyedTable | None) -> Choice:
+def choose(
+    context: EditContext, parts: list[FragmentRows], where: RowFilter | None, table: KeyedTable | None
+) -> ChosenRows:
     """Return those of these rows that pass the filter and have a key of the table."""
-    features = schema.loads(bench.shape.features)
+    features = schema.loads(context.metadata.features)
     parts = [part for part in parts if part.rows]
     if where:
         bound = where.for_stored(features)
         if not table:  # a table's keys are counted as matched also where the filter leaves their rows out
             parts = [part for part in parts if bound.may_hold(ranges_of(part.fragment))]
     if table:
-        key = find_key(features, table.on, str(bench.base.folder))
+        key = find_key(features, table.on, str(context.base.folder))
         parts = [part for part in parts if table.may_match(ranges_of(part.fragment), key)]
     if not (where or table):
-        return Choice(parts, [], [])
-    results = _look_at(bench, _ChooseRows(bench.shape.features, where, table), parts)
+        return ChosenRows(parts, [], [])
+    results = _look_at(context, _ChooseRows(context.metadata.features, where, table), parts)
     narrowed = (
         part._replace(rows=part.rows & RowSet.decode(result.rows)) for part, result in zip(parts, results, strict=True)
     )
-    return Choice(
+    return ChosenRows(
         [part for part in narrowed if part.rows],
         [row for result in results for row in result.matched],
         [row for result in results for row in result.filtered_out],
     )
 
 
-def check_unmatched_keys(bench: Bench, split: str | None, table: KeyedTable, matched: list[int]) -> None:
+def check_unmatched_keys(context: EditContext, split: str | None, table: KeyedTable, matched: list[int]) -> None:
     """Refuse a key that misses its row only by leading zeros or spaces, as after a spreadsheet has saved it."""
     if unmatched := {without_padding(key): key for key in table.unmatched(matched)}:
-        stage = _FindPaddedKeys(bench.shape.features, table, unmatched)
-        for given, stored in filter(None, _look_at(bench, stage, list(whole_fragments(bench, split)))):
+        stage = _FindPaddedKeys(context.metadata.features, table, unmatched)
+        for given, stored in filter(None, _look_at(context, stage, list(whole_fragments(context, split)))):
             raise SourceError(
                 f"the key {given!r:.80} of {table.name} matches no row, but the dataset has {stored!r:.80}, so nothing "
                 "is changed. Write the keys as the dataset has them, or take that row out of the table"

@@ -6,9 +6,9 @@ from dataclasses import replace
 import msgspec
 
 from dsio.run.arranging.recorded_hashes import COMPACTED, after_compacting
-from dsio.run.editing.edit import Bench, Change, Edit
+from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.rewrite import Rewrite
-from dsio.run.stage import Written
+from dsio.run.stage import WriteResult
 from dsio.table.records import Counts, Fragment
 
 _FILL = 0.95
@@ -37,29 +37,42 @@ class Compact(Edit):
     def __init__(self, shard_size: int) -> None:
         self.identity = shard_size
 
-    def change(self, bench: Bench) -> Change:
-        shape, ceiling = bench.shape, bench.target.shard_size
-        stage = Rewrite(replace(bench.target, apart=[]), shape.features, phase="compacting")
-        groups = [(split, group) for split, listed in bench.fragments.items() for group in _groups(listed, ceiling)]
+    def change(self, context: EditContext) -> Change:
+        metadata, ceiling = context.metadata, context.target.shard_size
+        stage = Rewrite(replace(context.target, sidecar_columns=[]), metadata.features, phase="compacting")
+        groups = [(split, group) for split, listed in context.fragments.items() for group in _groups(listed, ceiling)]
         tasks = {}
         for number, (split, group) in enumerate(groups):
             size, rows = sum(it.size for it in group), sum(it.rows for it in group)
             is_too_large = size > ceiling and rows > 1 and not group[0].grouped
-            if shape.apart or len(group) > 1 or is_too_large:
-                written, shards = Written(group, [shape.features] * len(group)), math.ceil(size / (_FILL * ceiling))
+            if metadata.sidecar_columns or len(group) > 1 or is_too_large:
+                written, shards = (
+                    WriteResult(group, [metadata.features] * len(group)),
+                    math.ceil(size / (_FILL * ceiling)),
+                )
                 rows_a_shard = math.ceil(rows / shards) if is_too_large else 0
-                tasks[number] = stage.task(split, written, 0, rows_a_shard, number if shape.apart else None)
+                tasks[number] = stage.task(
+                    split, written, 0, rows_a_shard, number if metadata.sidecar_columns else None
+                )
         rows = sum(it.rows for number in tasks for it in groups[number][1])
-        told = {"rows": rows, "fragments": sum(len(groups[number][1]) for number in tasks), "columns": shape.apart}
-        results = [] if bench.writing.dry_run else bench.runner.complete(stage, list(tasks.values()))
+        told = {
+            "rows": rows,
+            "fragments": sum(len(groups[number][1]) for number in tasks),
+            "columns": metadata.sidecar_columns,
+        }
+        results = [] if context.writing.dry_run else context.runner.complete(stage, list(tasks.values()))
         written_anew = dict(zip(tasks, results, strict=False))
-        fragments: dict[str, list[Fragment]] = {split: [] for split in bench.fragments}
+        fragments: dict[str, list[Fragment]] = {split: [] for split in context.fragments}
         for number, (split, group) in enumerate(groups):
             if number in written_anew:
                 group = [msgspec.structs.replace(new, unit=COMPACTED) for new in written_anew[number].fragments]
             fragments[split] += group
         counts = Counts(read=rows, written=rows)
         rewritten = [fragment for number in written_anew for fragment in groups[number][1]]
-        features = bench.shape.features
-        intakes = after_compacting(bench.base.folder, bench.base.intakes(), rewritten, features) if rewritten else None
-        return Change(fragments, msgspec.structs.replace(shape, apart=[]), counts, len(tasks), told, intakes=intakes)
+        features = context.metadata.features
+        ingests = (
+            after_compacting(context.base.folder, context.base.ingests(), rewritten, features) if rewritten else None
+        )
+        return Change(
+            fragments, msgspec.structs.replace(metadata, sidecar_columns=[]), counts, len(tasks), told, ingests=ingests
+        )

@@ -15,12 +15,12 @@ from dsio.features.decode import MediaAccess
 from dsio.features.types import Columns
 from dsio.filters import RowFilter
 from dsio.run.editing.choosing import check_unmatched_keys
-from dsio.run.editing.edit import Bench, Change, Edit
+from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.editing.erasing import Eraser
 from dsio.run.editing.keys import KeyedTable, find_key
 from dsio.run.editing.traces import TraceCollector, Traces, Wanted
 from dsio.run.rewrite import Rewrite, group_starts, writer_in_place_of, writing
-from dsio.run.stage import Attempt, Stage, Task, Written
+from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.sizes import counted
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
@@ -31,7 +31,7 @@ from dsio.table.row_sets import RowSet
 from dsio.table.rows import row_count
 from dsio.table.scan import checked_rows, rows_of
 from dsio.table.statistics import ranges_of
-from dsio.table.writer import Target
+from dsio.table.writer import WriteTarget
 
 
 class DeleteWork(msgspec.Struct, frozen=True, gc=False):
@@ -42,7 +42,7 @@ class DeleteWork(msgspec.Struct, frozen=True, gc=False):
     first: int
 
 
-class Deleted(Written, frozen=True, gc=False):
+class Deleted(WriteResult, frozen=True, gc=False):
     """It has a fragment only where some rows went and some stayed."""
 
     count: int = 0
@@ -57,14 +57,14 @@ class DeleteRows(Stage[DeleteWork, Deleted]):
 
     phase = "deleting"
 
-    target: Target
+    target: WriteTarget
     features: str
     chosen: RowFilter | KeyedTable
     wanted: Wanted
-    checkpoint_type: type[Written] | None
+    checkpoint_type: type[WriteResult] | None
 
     def _find(self, fragment: Fragment, features: Columns, attempt: Attempt) -> tuple[Mask, list[int]]:
-        chosen, rows = self.chosen, rows_of(attempt.site.output, [fragment], features)
+        chosen, rows = self.chosen, rows_of(attempt.env.output, [fragment], features)
         names = chosen.columns_among(features) if isinstance(chosen, RowFilter) else chosen.key_columns(features)
         masks, matched = [], []
         for chunk in rows.with_columns(names or rows.names[:1]).chunks():
@@ -78,13 +78,13 @@ class DeleteRows(Stage[DeleteWork, Deleted]):
         return np.concatenate(masks), matched
 
     def __call__(self, task: Task[DeleteWork], attempt: Attempt) -> Deleted:
-        output, fragment, features = attempt.site.output, task.work.fragment, schema.loads(self.features)
+        output, fragment, features = attempt.env.output, task.work.fragment, schema.loads(self.features)
         goes, matched = self._find(fragment, features, attempt)
         found = Deleted([], [], int(goes.sum()), RowSet.of_mask(goes).encode(), matched)
         if not (self.checkpoint_type and found.count):
             return found
         sizes = files.read_links(output, fragment).sizes()
-        collector = TraceCollector(self.wanted, features, MediaAccess(attempt.site.source, output), sizes)
+        collector = TraceCollector(self.wanted, features, MediaAccess(attempt.env.source, output), sizes)
         if found.count == fragment.rows:  # only the columns with traces are read, and only if there are any
             names = collector.columns()
             for chunk in rows_of(output, [fragment], features).with_columns(names).chunks() if names else ():
@@ -118,62 +118,64 @@ class Delete(Edit):
         self.identity = [chosen.identity if isinstance(chosen, RowFilter) else chosen.checksum, split]
         self._deleted_shard: str | None = None  # one of them, to ask the store about
 
-    def _search(self, bench: Bench, wanted: Wanted) -> list[tuple[DeleteWork, Deleted]]:
+    def _search(self, context: EditContext, wanted: Wanted) -> list[tuple[DeleteWork, Deleted]]:
         """Run `DeleteRows` on the fragments whose ranges allow a match."""
-        chosen, shape, features = self._chosen, bench.shape, schema.loads(bench.shape.features)
+        chosen, metadata, features = self._chosen, context.metadata, schema.loads(context.metadata.features)
         if isinstance(chosen, RowFilter):
             chosen = chosen.for_stored(features)
             may_match = chosen.may_hold
         else:
-            may_match = partial(chosen.may_match, feature=find_key(features, chosen.on, str(bench.base.folder)))
-        tasks, settings = [], digest([shape.features, shape.apart, shape.is_dict, wanted])
-        for split in bench.splits(self._split):
+            may_match = partial(chosen.may_match, feature=find_key(features, chosen.on, str(context.base.folder)))
+        tasks, settings = [], digest([metadata.features, metadata.sidecar_columns, metadata.is_dict, wanted])
+        for split in context.splits(self._split):
             first = 0
-            for fragment in bench.fragments[split]:
+            for fragment in context.fragments[split]:
                 if may_match(ranges_of(fragment)):
                     key = digest([fragment.files(), settings])
                     tasks.append(Task(key, fragment.size, DeleteWork(split, fragment, first)))
                 first += fragment.rows
-        stage = DeleteRows(bench.target, shape.features, chosen, wanted, None if bench.writing.dry_run else Deleted)
-        return list(zip((task.work for task in tasks), bench.runner.complete(stage, tasks), strict=True))
+        stage = DeleteRows(
+            context.target, metadata.features, chosen, wanted, None if context.writing.dry_run else Deleted
+        )
+        return list(zip((task.work for task in tasks), context.runner.complete(stage, tasks), strict=True))
 
-    def _check(self, bench: Bench, deleted: int, matched: list[int]) -> None:
+    def _check(self, context: EditContext, deleted: int, matched: list[int]) -> None:
         """Refuse a delete that is probably a slip, and remove its new shards, which a glob would count."""
         try:
-            _check_count(bench, deleted)
+            _check_count(context, deleted)
             if isinstance(self._chosen, KeyedTable):
-                check_unmatched_keys(bench, self._split, self._chosen, matched)
+                check_unmatched_keys(context, self._split, self._chosen, matched)
         except SourceError:
-            if bench.runner.checkpoints.is_started:
-                settling.end_runs(bench.base.folder, [bench.runner.checkpoints.run], may_have_leftovers=True)
+            if context.runner.checkpoints.is_started:
+                settling.end_runs(context.base.folder, [context.runner.checkpoints.run], may_have_leftovers=True)
             raise
 
-    def change(self, bench: Bench) -> Change:
-        folder, eraser = bench.base.folder, Eraser(bench)
-        removal.tagged_files(folder, but=bench.base.number)  # while a tag cannot be read, no file can be removed
-        searched = self._search(bench, eraser.wanted())
+    def change(self, context: EditContext) -> Change:
+        folder, eraser = context.base.folder, Eraser(context)
+        removal.tagged_files(folder, but=context.base.number)  # while a tag cannot be read, no file can be removed
+        searched = self._search(context, eraser.wanted())
         touched = [(work, result) for work, result in searched if result.count]
         deleted = sum(result.count for _, result in touched)
         matched = [row for _, result in searched for row in result.matched]
-        self._check(bench, deleted, matched)
+        self._check(context, deleted, matched)
         told: dict[str, Any] = {"rows": deleted, "fragments": len(touched)}
-        told |= _tags_that_hold(bench, [work.fragment for work, _ in touched])
+        told |= _tags_that_hold(context, [work.fragment for work, _ in touched])
         warnings = [] if deleted else ["no row matches, so nothing is deleted"]
         if isinstance(self._chosen, KeyedTable):
-            counts, about_keys = self._chosen.account(matched, bench.example_rows())
+            counts, about_keys = self._chosen.account(matched, context.example_rows())
             told, warnings = told | counts, warnings + about_keys
-        read = sum(bench.base.version.splits[split].rows for split in bench.splits(self._split))
+        read = sum(context.base.version.splits[split].rows for split in context.splits(self._split))
         counts_of_rows = Counts(read=read, written=read - deleted, filtered=deleted)
         warnings += _about_tags(folder, told)
-        change = Change(bench.fragments, bench.shape, counts_of_rows, len(searched), told, warnings=warnings)
+        change = Change(context.fragments, context.metadata, counts_of_rows, len(searched), told, warnings=warnings)
         self._deleted_shard = touched[0][0].fragment.shard.name if touched else None
         if self._deleted_shard:
             folder.keeps_deleted_files(self._deleted_shard)  # the store can tell only while the file is there
-        return change if bench.writing.dry_run or not touched else _without_rows(bench, change, touched, eraser)
+        return change if context.writing.dry_run or not touched else _without_rows(context, change, touched, eraser)
 
-    def after_commit(self, bench: Bench, change: Change) -> Change:
+    def after_commit(self, context: EditContext, change: Change) -> Change:
         """Add to the report whether the store keeps the deleted bytes."""
-        folder = bench.base.folder
+        folder = context.base.folder
         is_kept = folder.keeps_deleted_files(self._deleted_shard) if self._deleted_shard else False
         warnings = []
         if is_kept:
@@ -190,9 +192,9 @@ class Delete(Edit):
         return replace(change, told=change.told | {"store_keeps_bytes": is_kept}, warnings=change.warnings + warnings)
 
 
-def _check_count(bench: Bench, deleted: int) -> None:
+def _check_count(context: EditContext, deleted: int) -> None:
     """Refuse to delete more rows than `--max-removed` allows. Without it, only deleting every row is refused."""
-    folder, total, limit = bench.base.folder, bench.base.version.rows, bench.writing.max_removed
+    folder, total, limit = context.base.folder, context.base.version.rows, context.writing.max_removed
     if limit and not limit.allows(deleted, total):
         what = f"{deleted:,} of the {counted(total, 'row')} in {folder}. That is more than --max-removed {limit} allows"
         advice = ""
@@ -204,52 +206,54 @@ def _check_count(bench: Bench, deleted: int) -> None:
     raise SourceError(f"this would remove {what}, so the dataset is unchanged{advice}")
 
 
-def _without_padding(bench: Bench, changed: Collection[str]) -> dict[str, list[Fragment]]:
+def _without_padding(context: EditContext, changed: Collection[str]) -> dict[str, list[Fragment]]:
     """Write again the other fragments that hold bytes of the `changed` ones. Return them by their old shards' names."""
-    features = bench.shape.features
-    stage = Rewrite(bench.target.unlimited(), features, phase="deleting")
+    features = context.metadata.features
+    stage = Rewrite(context.target.unlimited(), features, phase="deleting")
     tasks = {
-        fragment.shard.name: stage.task(split, Written([fragment], [features]))
-        for split, listed in bench.fragments.items()
-        for fragment in padded_neighbours(bench.base.folder, listed, changed, schema.loads(features))
+        fragment.shard.name: stage.task(split, WriteResult([fragment], [features]))
+        for split, listed in context.fragments.items()
+        for fragment in padded_neighbours(context.base.folder, listed, changed, schema.loads(features))
     }
-    results = bench.runner.complete(stage, list(tasks.values()))
+    results = context.runner.complete(stage, list(tasks.values()))
     return {name: written.fragments for name, written in zip(tasks, results, strict=True)}
 
 
-def _without_rows(bench: Bench, change: Change, touched: list[tuple[DeleteWork, Deleted]], eraser: Eraser) -> Change:
-    """Return the change with the fragments, the shape and the records that the dataset has without the rows."""
-    bench.runner.start()
+def _without_rows(
+    context: EditContext, change: Change, touched: list[tuple[DeleteWork, Deleted]], eraser: Eraser
+) -> Change:
+    """Return the change with the fragments, the metadata and the records that the dataset has without the rows."""
+    context.runner.start()
     new = {work.fragment.shard.name: result.fragments for work, result in touched}
-    new |= _without_padding(bench, new)
+    new |= _without_padding(context, new)
     units = {work.fragment.unit for work, _ in touched}
     fragments = {
         split: [eraser.without_receipt(kept, units) for old in listed for kept in new.get(old.shard.name, [old])]
-        for split, listed in bench.fragments.items()
+        for split, listed in context.fragments.items()
     }
     gone = {
         split: RowSet.joined(
             (work.first, RowSet.decode(result.rows)) for work, result in touched if work.split == split
         )
-        for split in bench.fragments
+        for split in context.fragments
     }
     traces = [(work.fragment.unit, result.traces) for work, result in touched]
-    intakes = eraser.intakes(traces, {fragment.unit for listed in fragments.values() for fragment in listed})
+    ingests = eraser.ingests(traces, {fragment.unit for listed in fragments.values() for fragment in listed})
     return replace(
         change,
         fragments=fragments,
-        shape=mapped_rows.after_deleting(bench.base.folder, bench.shape, gone),
-        intakes=intakes,
+        metadata=mapped_rows.after_deleting(context.base.folder, context.metadata, gone),
+        ingests=ingests,
         warnings=change.warnings + eraser.warnings([found for _, found in traces]),
     )
 
 
-def _tags_that_hold(bench: Bench, touched: list[Fragment]) -> dict[str, list[str]]:
+def _tags_that_hold(context: EditContext, touched: list[Fragment]) -> dict[str, list[str]]:
     """A tag whose version has shards that the newest has not may have the rows in those."""
-    present = {it.shard.checksum for listed in bench.fragments.values() for it in listed}
+    present = {it.shard.checksum for listed in context.fragments.values() for it in listed}
     holding: dict[str, list[str]] = {"tags": [], "tags_that_may": []}
-    for name, number in tags.read_all(bench.base.folder).items() if touched else ():
-        tagged = versions.read(bench.base.folder, number)
+    for name, number in tags.read_all(context.base.folder).items() if touched else ():
+        tagged = versions.read(context.base.folder, number)
         splits = tagged.version.splits if tagged else {}
         shards = (
             {it.shard.checksum for split in splits for it in tagged.fragments(split) if it.rows} if tagged else None

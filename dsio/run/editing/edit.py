@@ -14,41 +14,41 @@ from dsio.features import schema
 from dsio.run.arranging.recorded_hashes import hashed_columns, without_hashes
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.engines import EngineChoice
-from dsio.run.job import Writing
+from dsio.run.job import WriteSettings
 from dsio.run.progress import Progress
 from dsio.run.report import Report, sample_counts, split_sizes, storage_notes
 from dsio.run.rewrite import placeholder
 from dsio.run.runner import Runner
-from dsio.run.stage import Site
+from dsio.run.stage import WorkerEnv
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
 from dsio.table import settling, versions
-from dsio.table.records import Counts, Fragment, Intake, Operation, Shape
+from dsio.table.records import Counts, Fragment, IngestRecord, Operation, TableMetadata
 from dsio.table.rows import Rows
 from dsio.table.scan import rows_of
 from dsio.table.snapshot import Snapshot
-from dsio.table.transaction import Ending, Lost, Transaction, until_committed
-from dsio.table.writer import Target
+from dsio.table.transaction import CommitCleanup, CommitConflict, Transaction, until_committed
+from dsio.table.writer import WriteTarget
 
 
 @dataclass(frozen=True)
-class Bench:
+class EditContext:
     """What an edit works on and with. `fragments` are those of `base` that have rows, by split."""
 
     base: Snapshot
     fragments: dict[str, list[Fragment]]
     runner: Runner
-    target: Target
-    writing: Writing
+    target: WriteTarget
+    writing: WriteSettings
 
     @property
-    def shape(self) -> Shape:
-        return self.base.version.shape
+    def metadata(self) -> TableMetadata:
+        return self.base.version.metadata
 
     def example_rows(self) -> Rows:
         """Those of the first fragment."""
         first = [fragment for listed in self.fragments.values() for fragment in listed][:1]
-        return rows_of(self.base.folder, first, schema.loads(self.shape.features))
+        return rows_of(self.base.folder, first, schema.loads(self.metadata.features))
 
     def splits(self, only: str | None) -> list[str]:
         """All, or the one that the user has named."""
@@ -62,13 +62,13 @@ class Change:
     """What an edit makes of a version. Of a dry run, only what is told."""
 
     fragments: dict[str, list[Fragment]]
-    shape: Shape
+    metadata: TableMetadata
     counts: Counts
     tasks: int
     told: dict[str, Any]
     changed_columns: Collection[str] = ()
     warnings: list[str] = field(default_factory=list)
-    intakes: list[Intake] | None = None  # where the edit has changed the record of what went in
+    ingests: list[IngestRecord] | None = None  # where the edit has changed the record of what went in
 
 
 class Edit:
@@ -79,24 +79,24 @@ class Edit:
     functions: tuple[Any, ...] = ()  # the user's code
     is_delete = False  # the files that it replaces must go at once; those of other edits stay for a day
 
-    def change(self, bench: Bench) -> Change:
+    def change(self, context: EditContext) -> Change:
         raise NotImplementedError
 
-    def after_commit(self, bench: Bench, change: Change) -> Change:
+    def after_commit(self, context: EditContext, change: Change) -> Change:
         """Return the change with what can be reported only once it is made. A dry run calls this too."""
         return change
 
 
-def _edited_intakes(base: Snapshot, change: Change) -> list[Intake]:
+def _edited_ingests(base: Snapshot, change: Change) -> list[IngestRecord]:
     """Return the intakes marked as edited, and without the hashes of any column whose values have changed."""
-    intakes = base.intakes() if change.intakes is None else change.intakes
+    ingests = base.ingests() if change.ingests is None else change.ingests
     stale = [
         column
-        for column in hashed_columns(intakes)
+        for column in hashed_columns(ingests)
         for changed in change.changed_columns
         if f"{column}.".startswith(f"{changed}.") or changed.startswith(f"{column}.")
     ]
-    return [msgspec.structs.replace(intake, is_edited=True) for intake in without_hashes(intakes, stale)]
+    return [msgspec.structs.replace(ingest, is_edited=True) for ingest in without_hashes(ingests, stale)]
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Editor:
 
     folder: Folder
     source: Storage
-    writing: Writing
+    writing: WriteSettings
     engine: EngineChoice
     progress: Progress
     shard_size: int
@@ -117,11 +117,11 @@ class Editor:
         job, mode = digest([edit.operation, edit.identity]), self.writing.mode
         checkpoints = Checkpoints(folder, job, mode, only_alike=mode == "overwrite")
 
-        def site() -> Site:
-            return Site(folder, versions.marker_id(folder), self.source, [], [], list(edit.functions))
+        def env() -> WorkerEnv:
+            return WorkerEnv(folder, versions.marker_id(folder), self.source, [], [], list(edit.functions))
 
         with ExitStack() as stack, user_code.running(edit.functions):
-            runner = Runner(checkpoints, site, self.engine, stack, self.progress)
+            runner = Runner(checkpoints, env, self.engine, stack, self.progress)
             read_head = versions.head if self.writing.dry_run else settling.settled_head
             report = until_committed(folder, read_head, lambda head: self._attempt(edit, head, runner))
         for warning in report.warnings:
@@ -134,20 +134,27 @@ class Editor:
         runner.forget_missing(self.folder)
         if base is None:
             raise versions.not_editable(self.folder)
-        shape = base.version.shape
+        metadata = base.version.metadata
         fragments = {split: [it for it in base.fragments(split) if it.rows] for split in base.version.splits}
-        target = Target(self.folder, shape.format, shape.is_dict, self.shard_size, runner.checkpoints.run, shape.apart)
-        bench = Bench(base, fragments, runner, target, self.writing)
-        change = edit.change(bench)
-        made = base if self.writing.dry_run else self._commit(edit, head, bench, change)
-        if isinstance(made, Lost):
+        target = WriteTarget(
+            self.folder,
+            metadata.format,
+            metadata.is_dict,
+            self.shard_size,
+            runner.checkpoints.run,
+            metadata.sidecar_columns,
+        )
+        context = EditContext(base, fragments, runner, target, self.writing)
+        change = edit.change(context)
+        made = base if self.writing.dry_run else self._commit(edit, head, context, change)
+        if isinstance(made, CommitConflict):
             runner.forget(made.files, self.folder)
             return None
-        change = edit.after_commit(bench, change)
+        change = edit.after_commit(context, change)
         done = min(runner.executed, change.tasks)
         return Report(
             output=str(self.folder),
-            format=shape.format,
+            format=metadata.format,
             splits=split_sizes(made),
             samples=sample_counts(change.counts),
             units={"total": change.tasks, "converted": done, "reused": change.tasks - done},
@@ -160,20 +167,25 @@ class Editor:
             edit={"operation": edit.operation, "dry_run": self.writing.dry_run, "version": made.number} | change.told,
         )
 
-    def _commit(self, edit: Edit, head: versions.Head, bench: Bench, change: Change) -> Snapshot | Lost:
-        runner, checkpoints = bench.runner, bench.runner.checkpoints
-        target, transaction = replace(bench.target, apart=change.shape.apart), Transaction(self.folder, head)
+    def _commit(
+        self, edit: Edit, head: versions.Head, context: EditContext, change: Change
+    ) -> Snapshot | CommitConflict:
+        runner, checkpoints = context.runner, context.runner.checkpoints
+        target, transaction = (
+            replace(context.target, sidecar_columns=change.metadata.sidecar_columns),
+            Transaction(self.folder, head),
+        )
         for split, fragments in change.fragments.items():
-            transaction.replace(split, fragments or [placeholder(runner, target, bench.base, split, change.shape)])
+            transaction.replace(split, fragments or [placeholder(runner, target, context.base, split, change.metadata)])
         earlier = checkpoints.earlier_runs(only_related=False)
         runs = [checkpoints.run, *earlier] if checkpoints.is_started else earlier
-        if (change.fragments, change.shape) == (bench.fragments, bench.shape):
+        if (change.fragments, change.metadata) == (context.fragments, context.metadata):
             settling.end_runs(self.folder, runs, may_have_leftovers=True)
-            return bench.base
+            return context.base
         self.progress.phase("committing")
-        transaction.replace_intakes(_edited_intakes(bench.base, change))
+        transaction.replace_ingests(_edited_ingests(context.base, change))
         used = {file for fragments in change.fragments.values() for it in fragments for file in it.files()}
         has_leftovers = bool(earlier) or runner.was_retried or not used.issuperset(runner.written_files())
         keep_old, fsync, is_delete = self.writing.keep_old, self.writing.fsync, edit.is_delete
-        ending = Ending(runs, has_leftovers, keep_old, fsync, keeps_replaced=not is_delete, is_delete=is_delete)
-        return transaction.commit(change.shape, Operation(edit.operation, [], self.described, change.counts), ending)
+        ending = CommitCleanup(runs, has_leftovers, keep_old, fsync, keeps_replaced=not is_delete, is_delete=is_delete)
+        return transaction.commit(change.metadata, Operation(edit.operation, [], self.described, change.counts), ending)

@@ -8,7 +8,7 @@ from dsio.errors import DatasetError
 from dsio.features import schema, types
 from dsio.features.types import File
 from dsio.run.arranging.recorded_hashes import COMPACTED, hashed_columns
-from dsio.run.editing.edit import Bench
+from dsio.run.editing.edit import EditContext
 from dsio.run.editing.erasing_hashes import erase_hashes
 from dsio.run.editing.erasing_inputs import erase_inputs, may_be_own_file
 from dsio.run.editing.traces import Quotes, Traces, Wanted
@@ -18,7 +18,7 @@ from dsio.table.files import read_links, read_record, write_record
 from dsio.table.inputs import read_inputs
 from dsio.table.media import bare_paths, links_of
 from dsio.table.recipes import recipe_of
-from dsio.table.records import Fragment, Intake, Rejected, Rejection, StoredFile, TakenUnit
+from dsio.table.records import Fragment, IngestRecord, Rejection, RejectionFile, StoredFile, UnitRecord
 from dsio.table.scan import rows_of
 
 _ERASED = "erased"
@@ -27,51 +27,51 @@ _ERASED = "erased"
 class Eraser:
     """Knows the records of the version that a delete starts from."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench, self._folder = bench, bench.base.folder
-        self._intakes = bench.base.intakes()
-        self._inputs = read_inputs(self._folder, self._intakes)
+    def __init__(self, context: EditContext) -> None:
+        self._context, self._folder = context, context.base.folder
+        self._ingests = context.base.ingests()
+        self._inputs = read_inputs(self._folder, self._ingests)
 
     def wanted(self) -> Wanted:
         """Return which traces of the deleted rows are needed to erase them from these records."""
-        columns = hashed_columns(self._intakes)
-        columns.update(column for intake in self._intakes if intake.deduped for column in intake.deduped.deleted)
-        if column := recipe_of(self._bench.base).get("dedupe"):
+        columns = hashed_columns(self._ingests)
+        columns.update(column for ingest in self._ingests if ingest.deduped for column in ingest.deduped.deleted)
+        if column := recipe_of(self._context.base).get("dedupe"):
             columns.add(column)
         return Wanted(
             hashed_columns=sorted(columns),
             media_paths=any(may_be_own_file(record) for inputs in self._inputs for record in inputs),
-            texts=any(intake.rejected_files() for intake in self._intakes),
+            texts=any(ingest.rejected_files() for ingest in self._ingests),
         )
 
-    def intakes(self, traces: list[tuple[str, Traces]], remaining_units: Collection[str]) -> list[Intake]:
+    def ingests(self, traces: list[tuple[str, Traces]], remaining_units: Collection[str]) -> list[IngestRecord]:
         """Return the intakes for the new version. Each of the `traces` comes with the unit of its fragment."""
-        bench, found = self._bench, [found for _, found in traces]
-        intakes, samples = erase_hashes(bench, self._intakes, found)
-        intakes = erase_inputs(
-            bench, intakes, self._inputs, traces=traces, samples=samples, remaining_units=remaining_units
+        context, found = self._context, [found for _, found in traces]
+        ingests, samples = erase_hashes(context, self._ingests, found)
+        ingests = erase_inputs(
+            context, ingests, self._inputs, traces=traces, samples=samples, remaining_units=remaining_units
         )
         quotes = Quotes(text for of_fragment in found for text in of_fragment.texts)
-        return [replace(intake, units=[self._unit(unit, quotes) for unit in intake.units]) for intake in intakes]
+        return [replace(ingest, units=[self._unit(unit, quotes) for unit in ingest.units]) for ingest in ingests]
 
     def warnings(self, traces: list[Traces]) -> list[str]:
         """Return a warning if the hash of a deleted row was neither on record nor could be computed."""
         unreadable = [path for found in traces for path in found.unreadable]
-        if not unreadable or hashed_columns(self._intakes).issuperset(traces[0].hashes):
+        if not unreadable or hashed_columns(self._ingests).issuperset(traces[0].hashes):
             return []
         return [
             f"{urls.public(min(unreadable))} cannot be read, and its hash is not on record. Its row is deleted, "
             "but --dedupe cannot keep a copy of it out of a later append"
         ]
 
-    def _unit(self, unit: TakenUnit, quotes: Quotes) -> TakenUnit:
+    def _unit(self, unit: UnitRecord, quotes: Quotes) -> UnitRecord:
         """Warnings quote examples. Only a rerun would show them again, and none is made after an edit."""
         return replace(unit, warnings={}, unseen={}, rejected=unit.rejected and self._rejected(unit.rejected, quotes))
 
     def _rejected(self, file: StoredFile, quotes: Quotes) -> StoredFile | None:
         """Return the file of rejected samples, in which those that quote a deleted row keep only their cause."""
         try:
-            old = read_record(self._folder, file, Rejected).rejections
+            old = read_record(self._folder, file, RejectionFile).rejections
         except DatasetError:  # what a damaged file holds cannot be told
             return None
         new = [
@@ -82,7 +82,9 @@ class Eraser:
         ]
         if new == old and file.name.startswith(layout.REJECTED):  # else it is a receipt of format 1, with more in it
             return file
-        return write_record(self._folder, f"{layout.REJECTED}/{self._bench.target.new_attempt()}-0.json", Rejected(new))
+        return write_record(
+            self._folder, f"{layout.REJECTED}/{self._context.target.new_attempt()}-0.json", RejectionFile(new)
+        )
 
     def without_receipt(self, fragment: Fragment, touched_units: Collection[str]) -> Fragment:
         """Return a fragment of format 1 with records of its own, if its receipt may also be about deleted rows.
@@ -94,12 +96,12 @@ class Eraser:
         own = replace(format1.with_receipt(self._folder, fragment), receipt=None)
         if not fragment.copied:
             return own
-        features = schema.loads(self._bench.shape.features)
+        features = schema.loads(self._context.metadata.features)
         names = [
             name for name, feature in features.items() if types.holds(feature, File) and name not in fragment.lacks
         ]
         chunks = rows_of(self._folder, [fragment], features).with_columns(names).chunks()
         paths = [path for chunk in chunks for path in bare_paths(chunk, features).elements() if layout.is_media(path)]
         links = links_of(dict.fromkeys(paths), read_links(self._folder, fragment).sizes())
-        name = f"{layout.LINKS}/{self._bench.target.new_attempt()}-0.json"
+        name = f"{layout.LINKS}/{self._context.target.new_attempt()}-0.json"
         return replace(own, copied=len(paths), links=write_record(self._folder, name, links) if paths else None)

@@ -14,17 +14,17 @@ from dsio.features import columnar
 from dsio.features.hashing import Hashes
 from dsio.run.arranging.dedupe import DELETED_ROW, STORED_ROW
 from dsio.run.arranging.recorded_hashes import hashed_columns, recorded_hashes, without_hashes
-from dsio.run.editing.edit import Bench
+from dsio.run.editing.edit import EditContext
 from dsio.run.editing.traces import Traces
 from dsio.run.exchange.hashes import KEPT
 from dsio.run.exchange.sorted_files import KEYS, Sizing, SortedReader, SortedWriter
-from dsio.run.stage import Attempt, Stage, Task, Written
+from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.storage import Folder
 from dsio.storage.checksums import checksum, digest, uploading
 from dsio.table import layout
 from dsio.table.files import not_whole
-from dsio.table.records import Deduped, Duplicate, Intake, SortedFile, StoredFile
-from dsio.table.writer import Target
+from dsio.table.records import DedupeRecord, Duplicate, IngestRecord, SortedFile, StoredFile
+from dsio.table.writer import WriteTarget
 
 _SIZING = Sizing.of(0, 1)
 
@@ -36,7 +36,7 @@ def _decoded(parts: list[bytes]) -> Hashes:
     return np.unique(hashes, axis=0)
 
 
-class Removed(Written, frozen=True, gc=False):
+class Removed(WriteResult, frozen=True, gc=False):
     """What is left of one file of hashes or of duplicates, and what went."""
 
     hash_files: list[SortedFile] = msgspec.field(default_factory=list)
@@ -56,7 +56,7 @@ class RemoveHashes(Stage[SortedFile, Removed]):
     phase = "removing the rows from the records"
     checkpoint_type = Removed
 
-    target: Target
+    target: WriteTarget
     deleted: Hashes
     unreadable: list[str]
 
@@ -70,7 +70,7 @@ class RemoveHashes(Stage[SortedFile, Removed]):
         ]
 
     def __call__(self, task: Task[SortedFile], attempt: Attempt) -> Removed:
-        folder, span = attempt.site.output, range(KEYS)
+        folder, span = attempt.env.output, range(KEYS)
         reader = SortedReader(folder, [task.work], span, lambda file: KEPT, _SIZING.piece)
         records = pa.concat_batches([cell.records for cell in reader.read(span)])
         hashes = np.stack([columnar.to_numpy(records[name]).astype(np.uint64) for name in ("key", "rest")], axis=1)
@@ -97,7 +97,7 @@ class RemoveDuplicates(Stage[StoredFile, Removed]):
     phase = "removing the rows from the records"
     checkpoint_type = Removed
 
-    target: Target
+    target: WriteTarget
     deleted: set[str]
 
     def tasks(self, files: list[StoredFile]) -> list[Task[StoredFile]]:
@@ -115,7 +115,7 @@ class RemoveDuplicates(Stage[StoredFile, Removed]):
                 yield line, duplicate, is_named or duplicate.kept.startswith(STORED_ROW)
 
     def __call__(self, task: Task[StoredFile], attempt: Attempt) -> Removed:
-        folder, name = attempt.site.output, f"{layout.DEDUPE}/{self.target.new_attempt()}-0.jsonl"
+        folder, name = attempt.env.output, f"{layout.DEDUPE}/{self.target.new_attempt()}-0.jsonl"
         if not any(goes for _, _, goes in self._lines(folder, task.work)):
             return Removed([], [])
         upload, copies = None, []
@@ -133,12 +133,12 @@ class RemoveDuplicates(Stage[StoredFile, Removed]):
 class Erased(NamedTuple):
     """The new intakes, and the names of the deleted samples and their copies, as far as the records had them."""
 
-    intakes: list[Intake]
+    ingests: list[IngestRecord]
     samples: set[str]
 
 
-def _write_deleted(bench: Bench, hashes: Hashes) -> list[SortedFile]:
-    writer = SortedWriter(bench.base.folder, f"{layout.DEDUPE}/{bench.target.new_attempt()}", _SIZING)
+def _write_deleted(context: EditContext, hashes: Hashes) -> list[SortedFile]:
+    writer = SortedWriter(context.base.folder, f"{layout.DEDUPE}/{context.target.new_attempt()}", _SIZING)
     for part in np.array_split(hashes, 1 + len(hashes) // 2**16):
         names = pa.repeat(DELETED_ROW, len(part))
         writer.add(pa.record_batch([part[:, 0].astype(np.int64), np.ascontiguousarray(part[:, 1]), names], KEPT))
@@ -146,34 +146,34 @@ def _write_deleted(bench: Bench, hashes: Hashes) -> list[SortedFile]:
     return writer.files
 
 
-def erase_hashes(bench: Bench, intakes: list[Intake], traces: list[Traces]) -> Erased:
+def erase_hashes(context: EditContext, ingests: list[IngestRecord], traces: list[Traces]) -> Erased:
     """Move the hashes of the deleted rows to files of their own, and drop every line that names those rows.
 
     Only a hash leads from a row to its name. So the duplicates of an intake whose hashes no longer hold all go.
     """
-    folder, runner = bench.base.folder, bench.runner
+    folder, runner = context.base.folder, context.runner
     faulty = [
         column
-        for column in hashed_columns(intakes)
-        if not recorded_hashes(folder, intakes, column, bench.shape.features, trusts_text=True).is_intact
+        for column in hashed_columns(ingests)
+        if not recorded_hashes(folder, ingests, column, context.metadata.features, trusts_text=True).is_intact
     ]
-    intakes = without_hashes(intakes, faulty)
-    records = [intake.deduped for intake in intakes if intake.deduped]
+    ingests = without_hashes(ingests, faulty)
+    records = [ingest.deduped for ingest in ingests if ingest.deduped]
     unreadable = sorted({path for found in traces for path in found.unreadable})
     results: dict[str, Removed] = {}  # by the name of the file that each replaces
     deleted: dict[str, list[SortedFile]] = {}
     for column in traces[0].hashes:
         parts = [found.hashes[column] for found in traces]
-        stage = RemoveHashes(bench.target, _decoded(parts), unreadable)
+        stage = RemoveHashes(context.target, _decoded(parts), unreadable)
         own = [record for record in records if record.column == column]
         tasks = stage.tasks([hashes for record in own for hashes in record.hashes + record.other_hashes])
         for task, result in zip(tasks, runner.complete(stage, tasks), strict=True):
             results[task.work.file.name] = result
             parts.append(result.hashes)
-        deleted[column] = _write_deleted(bench, _decoded(parts))
+        deleted[column] = _write_deleted(context, _decoded(parts))
     lists = [file for record in records if record.column for file in record.dropped]
     lists = sorted(set(lists) - {file for file in lists if not_whole(folder, [file])}, key=lambda file: file.name)
-    list_stage = RemoveDuplicates(bench.target, {name for result in results.values() for name in result.samples})
+    list_stage = RemoveDuplicates(context.target, {name for result in results.values() for name in result.samples})
     results |= zip((file.name for file in lists), runner.complete(list_stage, list_stage.tasks(lists)), strict=True)
 
     def hash_files(files: list[SortedFile]) -> Iterator[SortedFile]:
@@ -186,7 +186,7 @@ def erase_hashes(bench: Bench, intakes: list[Intake], traces: list[Traces]) -> E
             if result := results.get(file.name):
                 yield from result.duplicate_files if result.is_changed else [file]
 
-    def erased(record: Deduped) -> Deduped:
+    def erased(record: DedupeRecord) -> DedupeRecord:
         return replace(
             record,
             hashes=list(hash_files(record.hashes)),
@@ -194,9 +194,9 @@ def erase_hashes(bench: Bench, intakes: list[Intake], traces: list[Traces]) -> E
             dropped=list(duplicate_files(record.dropped)),
         )
 
-    intakes = [replace(intake, deduped=erased(intake.deduped)) if intake.deduped else intake for intake in intakes]
+    ingests = [replace(ingest, deduped=erased(ingest.deduped)) if ingest.deduped else ingest for ingest in ingests]
     if deleted:  # any intake can hold them, since none is made again after an edit
-        record = intakes[-1].deduped or Deduped("", [], [])
+        record = ingests[-1].deduped or DedupeRecord("", [], [])
         joined = record.deleted | {column: record.deleted.get(column, []) + files for column, files in deleted.items()}
-        intakes[-1] = replace(intakes[-1], deduped=replace(record, deleted=joined))
-    return Erased(intakes, {name for result in results.values() for name in result.samples})
+        ingests[-1] = replace(ingests[-1], deduped=replace(record, deleted=joined))
+    return Erased(ingests, {name for result in results.values() for name in result.samples})

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from dsio.features.media.kinds import kind_of
 from dsio.run.arranging.recorded_hashes import COMPACTED
-from dsio.run.editing.edit import Bench
+from dsio.run.editing.edit import EditContext
 from dsio.run.editing.traces import Traces
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 from dsio.table.inputs import ERASED, erased, erased_url, with_inputs
-from dsio.table.records import Input, Intake
+from dsio.table.records import IngestRecord, Input
 
 _OF_MANY_SAMPLES = re.compile(r"\.(tar|tgz|zip|parquet|arrow|feather|csv|tsv|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 
@@ -73,14 +73,14 @@ def _search(inputs: Iterable[Input], names: _FileNames, sizes: Collection[int]) 
 
 
 def erase_inputs(
-    bench: Bench,
-    intakes: list[Intake],
-    recorded: Sequence[Spilled[Input]],
+    context: EditContext,
+    ingests: list[IngestRecord],
+    recorded: Sequence[SpillableList[Input]],
     *,
     traces: list[tuple[str, Traces]],
     samples: Collection[str],
     remaining_units: Collection[str],
-) -> list[Intake]:
+) -> list[IngestRecord]:
     """Return the intakes without the names of the deleted rows' files. `recorded` has the inputs of each.
 
     `traces` come with the units of their fragments, and `samples` are the names that `--dedupe` had for the rows.
@@ -100,8 +100,8 @@ def erase_inputs(
     }
     touched_units = {unit for unit, _ in traces}
 
-    def without_names(intake: Intake, inputs: Spilled[Input]) -> Intake:
-        units = {COMPACTED, *(unit.id for unit in intake.units)}
+    def without_names(ingest: IngestRecord, inputs: SpillableList[Input]) -> IngestRecord:
+        units = {COMPACTED, *(unit.id for unit in ingest.units)}
         is_emptied = units.isdisjoint(remaining_units) and not units.isdisjoint(touched_units)
         is_untraced = not units.isdisjoint(untraced_units)
 
@@ -111,19 +111,19 @@ def erase_inputs(
             is_suspect = is_emptied or (is_untraced and may_be_own_file(record))
             return is_suspect or names.match(record) or copied_from.match(record)
 
-        base_names = set(map(posixpath.basename, intake.sources))
+        base_names = set(map(posixpath.basename, ingest.sources))
         count, named = 0, set()
         for record in filter(goes, inputs):
             count += 1
             named |= base_names & {record.base_name}
         if not count:
-            return intake
+            return ingest
         sources = [
             erased_url(source) if is_emptied or posixpath.basename(source) in named else source
-            for source in intake.sources
+            for source in ingest.sources
         ]
         records = (erased(record) if goes(record) else record for record in inputs)
-        intake = replace(intake, sources=sources, inputs=[], input_lists=[])
-        return with_inputs(intake, records, len(inputs), bench.base.folder, bench.target.new_attempt)
+        ingest = replace(ingest, sources=sources, inputs=[], input_lists=[])
+        return with_inputs(ingest, records, len(inputs), context.base.folder, context.target.new_attempt)
 
-    return list(map(without_names, intakes, recorded))
+    return list(map(without_names, ingests, recorded))

@@ -18,7 +18,7 @@ from dsio.run.editing.read_guard import EarlierResults
 from dsio.storage.checksums import digest
 from dsio.table import mapped_rows
 from dsio.table.recipes import recipe_of
-from dsio.table.records import MapHistory, MapRecord, Shape
+from dsio.table.records import MapHistory, MapRecord, TableMetadata
 from dsio.table.row_sets import RowSet
 from dsio.table.snapshot import Snapshot
 
@@ -86,11 +86,11 @@ class MapProgress:
     """The history of one version, as it bears on one update. `command` is a digest of the map and its options."""
 
     def __init__(self, base: Snapshot, command: str, identity: MapIdentity) -> None:
-        shape = base.version.shape
+        metadata = base.version.metadata
         self._command, self._identity = command, identity
-        self._sets = mapped_rows.read(base.folder, shape)
+        self._sets = mapped_rows.read(base.folder, metadata)
         self._is_in_recipe = recipe_of(base).get("map") in identity.names
-        self._records = dict(shape.maps.commands) if shape.maps else {}
+        self._records = dict(metadata.maps.commands) if metadata.maps else {}
         function = identity.function
         if function in self._sets and all(record.function != function for record in self._records.values()):
             self._records[function] = MapRecord(function, is_complete=False)
@@ -132,13 +132,13 @@ class MapProgress:
 
     def recorded(
         self,
-        shape: Shape,
+        metadata: TableMetadata,
         tried: Mapping[str, RowSet],
         failed: Mapping[str, RowSet],
         changed: Collection[str],
         added: Collection[str],
-    ) -> Shape:
-        """Return the shape with this run in its record. The rows are given by split."""
+    ) -> TableMetadata:
+        """Return the metadata with this run in its record. The rows are given by split."""
         command, identity = self._command, self._identity
         sets = {name: dict(splits) for name, splits in self._sets.items()}
         sets[command] = {split: self.done(split) for split in sets.get(command, {})}
@@ -158,5 +158,5 @@ class MapProgress:
             added=list(dict.fromkeys([*before.added, *added])),
         )
         if (sets, record) == (self._sets, before):  # only failed rows were tried, and they failed again
-            return shape
-        return mapped_rows.with_sets(replace(shape, maps=MapHistory(self._records | {command: record})), sets)
+            return metadata
+        return mapped_rows.with_sets(replace(metadata, maps=MapHistory(self._records | {command: record})), sets)

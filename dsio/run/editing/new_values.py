@@ -19,7 +19,7 @@ from dsio.run.editing.read_guard import ReadGuard
 from dsio.run.ledger import Ledger
 from dsio.sources.batch import Batch
 from dsio.steps.fetch import Fetch
-from dsio.steps.interface import Scope
+from dsio.steps.interface import StepContext
 from dsio.steps.map import INSIDE, RETURNED, Map
 from dsio.table.rows import Arrays, row_count
 
@@ -39,7 +39,7 @@ class FragmentContext(NamedTuple):
 
     stored: Columns
     old: StoredValues
-    scope: Scope
+    step_context: StepContext
     ledger: Ledger
     guard: ReadGuard | None
 
@@ -68,8 +68,10 @@ class Mapped:
 
     def values(self, batches: Iterator[Batch], context: FragmentContext) -> Iterator[NewValues]:
         """Yield what the function returns for these rows."""
-        scope, call = context.scope, context.guard.call if context.guard else None
-        for batch in filter(len, context.ledger.without_bad(self.step.run(Fetch().run(batches, scope), scope, call))):
+        step_context, call = context.step_context, context.guard.call if context.guard else None
+        for batch in filter(
+            len, context.ledger.without_bad(self.step.run(Fetch().run(batches, step_context), step_context, call))
+        ):
             was_returned = _was_returned(batch.columns[RETURNED])
             given = {name: was_returned(name) for name in batch.columns if name != RETURNED}
             old = context.old(given, batch.ids)

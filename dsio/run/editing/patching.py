@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import Misfit, SchemaError
+from dsio.errors import SchemaError, TypeMismatch
 from dsio.features import columnar, schema, types
 from dsio.features.columnar import Ints
 from dsio.features.conform import conform, conform_leniently
@@ -23,13 +23,13 @@ from dsio.run.editing.patch import Patch, differing
 from dsio.run.editing.read_guard import EarlierResults, ReadGuard
 from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed, fitted
 from dsio.run.ledger import Budget, Ledger
-from dsio.run.progress import Pulse, Waiting
+from dsio.run.progress import Heartbeat, SlowCall
 from dsio.run.rewrite import group_starts, writer_in_place_of, writing
-from dsio.run.stage import DECODED_BYTES_WORTH_PROCESSES, Attempt, Resources, Stage, Task, Written
+from dsio.run.stage import DECODED_BYTES_WORTH_PROCESSES, Attempt, Resources, Stage, Task, WriteResult
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
-from dsio.sources.columns import note_misfits
+from dsio.sources.columns import note_mismatches
 from dsio.sources.files import SourceFile, SourceFiles
-from dsio.steps.interface import Scope, Step
+from dsio.steps.interface import Step, StepContext
 from dsio.steps.map import RAISED
 from dsio.steps.probe import SUFFIX, Probe
 from dsio.storage.parallel import read_ahead
@@ -38,7 +38,7 @@ from dsio.table.records import Counts, Fragment, Rejection
 from dsio.table.row_sets import RowSet
 from dsio.table.rows import Arrays, Rows, row_count, taken
 from dsio.table.scan import checked_rows, rows_of
-from dsio.table.writer import FragmentWriter, Target
+from dsio.table.writer import FragmentWriter, WriteTarget
 
 REJECTIONS_KEPT = 1000
 _THREADS_A_CORE_ON_A_STORE = 4
@@ -55,7 +55,7 @@ class UpdateWork(msgspec.Struct, frozen=True, gc=False):
     untried: int = 0  # further rows that a dry run leaves out, and takes to turn out like these
 
 
-class Patched(Written, frozen=True, gc=False):
+class Patched(WriteResult, frozen=True, gc=False):
     """Its one fragment, if it has one, takes the old one's place, or is a column file."""
 
     is_column_file: bool
@@ -77,14 +77,14 @@ class PatchFragments(Stage[UpdateWork, Patched]):
 
     phase = "updating"
 
-    target: Target
+    target: WriteTarget
     features: str
     values: Mapped | Joined
     reads: list[str]
     declared: Columns
     media_steps: list[Step]
     budget: Budget
-    checkpoint_type: type[Written] | None
+    checkpoint_type: type[WriteResult] | None
 
     def __post_init__(self) -> None:
         features = schema.loads(self.features)
@@ -117,7 +117,7 @@ def _without_faults(batches: Iterator[Batch], faults: Faults) -> Iterator[Batch]
 
 class _Patching:
     def __init__(self, stage: PatchFragments, work: UpdateWork, attempt: Attempt) -> None:
-        self._stage, self._work, self._attempt, self._folder = stage, work, attempt, attempt.site.output
+        self._stage, self._work, self._attempt, self._folder = stage, work, attempt, attempt.env.output
         self._stored = schema.loads(stage.features)
         self._rows = rows_of(self._folder, [work.fragment], self._stored)
         self._ledger, self._patch = Ledger(stage.budget.left(0), stage.budget), Patch(work.fragment.rows)
@@ -125,8 +125,8 @@ class _Patching:
         self._guard = ReadGuard(work.earlier) if work.earlier else None
         self._paths = dict(types.fields(self._stored))
         self._warnings: dict[str, str] = {}
-        self._scope = Scope(
-            files=SourceFiles(attempt.site.source.options, {}, DISK),
+        self._context = StepContext(
+            files=SourceFiles(attempt.env.source.options, {}, DISK),
             check_stop=attempt.check_stop,
             output={},
             seen=set(),
@@ -135,18 +135,20 @@ class _Patching:
             looks_up_paths=isinstance(stage.values, Mapped),
             is_traced=attempt.trace is not None,
         )
-        self._media = MediaAccess(self._scope.files, self._folder)
+        self._media = MediaAccess(self._context.files, self._folder)
         self._at_hand: list[Batch] = []  # the last batches that were read
-        attempt.pulse = self._pulse
+        attempt.heartbeat = self._heartbeat
 
     def _warn(self, topic: str, message: str) -> None:
         self._warnings.setdefault(topic, message)
 
-    def _pulse(self) -> Pulse:
-        call = self._scope.call
-        waiting = call and Waiting(time.monotonic() - call.began, call.origin.name(call.id))
-        done = self._scope.reached
-        return Pulse(done, self._patch.size, self._ledger.counts.rejected, waiting, done / max(1, len(self._chosen)))
+    def _heartbeat(self) -> Heartbeat:
+        call = self._context.call
+        waiting = call and SlowCall(time.monotonic() - call.began, call.origin.name(call.id))
+        done = self._context.reached
+        return Heartbeat(
+            done, self._patch.size, self._ledger.counts.rejected, waiting, done / max(1, len(self._chosen))
+        )
 
     def _located(self, chunk: Arrays) -> Arrays:
         return {name: self._media.locate(column, self._stored[name]) for name, column in chunk.items()}
@@ -161,7 +163,7 @@ class _Patching:
         rows = self._read(self._stage.reads, self._chosen)
         if types.holds(rows.features, File) and not self._folder.is_local:  # so that they are fetched ahead
             copies = files.read_links(self._folder, work.fragment).media
-            self._scope.files.add(SourceFile(self._folder / it.name, it.size, "", it.name) for it in copies)
+            self._context.files.add(SourceFile(self._folder / it.name, it.size, "", it.name) for it in copies)
         origin = Origin(lambda row: (f"{self._folder}, {work.split}", f"row {work.first + row}"), lambda ids: {})
         for chunk in rows.chunks():
             self._attempt.check_stop()
@@ -186,7 +188,7 @@ class _Patching:
         column, found, faults = batch.columns[name], batch.features[name], dict[int, Fault]()
         if wanted := self._stage.declared.get(name):
             column, failures = conform_leniently(column, found, wanted)
-            note_misfits(faults, failures, name)
+            note_mismatches(faults, failures, name)
         else:
             column, wanted = fitted(column, found, self._stored.get(name, NULL))
         return replace(batch, columns={name: column}, features={name: wanted}).with_faults(faults)
@@ -225,7 +227,7 @@ class _Patching:
         if types.holds(feature, File) and differs.any():
             *transcoding, placing = self._stage.media_steps
             for step in (*transcoding, *([Probe()] if is_described else []), placing):
-                pieces = _without_faults(step.run(pieces, self._scope), faults)
+                pieces = _without_faults(step.run(pieces, self._context), faults)
         for piece in pieces:
             self._patch.add(name, piece.ids, piece.columns[name], feature)
             if is_described and len(piece):
@@ -250,14 +252,14 @@ class _Patching:
             batches = self._ledger.without_bad(trace.follow(batches))
         elif self._stage.keeps_workers:
             batches = read_ahead(batches)
-        context = FragmentContext(self._stored, self._old, self._scope, self._ledger, self._guard)
+        context = FragmentContext(self._stored, self._old, self._context, self._ledger, self._guard)
         for new in self._stage.values.values(batches, context):
             self._take(new)
         patch, counts, in_shard = self._patch, self._ledger.counts, self._stored.keys() - set(fragment.lacks)
         with_values = in_shard.union(*(file.names for file in fragment.columns))
         given, changed = {name: self._feature_of(name, with_values) for name in patch.features}, patch.changed
         is_column_file = in_shard.isdisjoint(changed)
-        written = Written([], [])
+        written = WriteResult([], [])
         if changed and self._stage.checkpoint_type:
             wanted = self._stored | {name: given[name] for name in changed}
             written = self._write_column_file(wanted, changed) if is_column_file else self._write_fragment(wanted)
@@ -276,32 +278,35 @@ class _Patching:
             warnings=self._warnings,
         )
 
-    def _write_column_file(self, features: Columns, changed: list[str]) -> Written:
+    def _write_column_file(self, features: Columns, changed: list[str]) -> WriteResult:
         """A file that holds a changed column is replaced whole, so that the old values are gone."""
         replaced = [it for it in self._work.fragment.columns if not set(it.names).isdisjoint(changed)]
         old = [name for it in replaced for name in it.names]
         for it in replaced:
             files.check_shard(self._folder, it.part.shard)
-            self._scope.sizes |= files.read_links(self._folder, it.part).sizes()
+            self._context.sizes |= files.read_links(self._folder, it.part).sizes()
         target = replace(self._stage.target, folder=self._folder).for_column_files()
-        writer = FragmentWriter(target, "", 0, sizes=self._scope.sizes)
+        writer = FragmentWriter(target, "", 0, sizes=self._context.sizes)
         with writing(writer, self._attempt):
             names = {*old, *changed}
             wanted = {name: feature for name, feature in features.items() if name in names}
             for columns in self._patched(self._rows.with_columns(old), wanted):
                 writer.write(columns, wanted)
-        return Written(writer.fragments, writer.stored_features)
+        return WriteResult(writer.fragments, writer.stored_features)
 
-    def _write_fragment(self, features: Columns) -> Written:
+    def _write_fragment(self, features: Columns) -> WriteResult:
         fragment, target = self._work.fragment, self._stage.target.unlimited()
-        apart = target.apart + [name for name in features if name not in self._stored]
-        self._scope.sizes |= files.read_links(self._folder, fragment).sizes()
-        target, starts = replace(target, folder=self._folder, apart=apart), group_starts(fragment, self._folder)
-        writer = writer_in_place_of(fragment, target, self._work.split, self._scope.sizes)
+        sidecar_columns = target.sidecar_columns + [name for name in features if name not in self._stored]
+        self._context.sizes |= files.read_links(self._folder, fragment).sizes()
+        target, starts = (
+            replace(target, folder=self._folder, sidecar_columns=sidecar_columns),
+            group_starts(fragment, self._folder),
+        )
+        writer = writer_in_place_of(fragment, target, self._work.split, self._context.sizes)
         with writing(writer, self._attempt), checked_rows(self._folder, fragment, self._stored) as rows:
             for columns in self._patched(rows, features):
                 writer.write(columns, features, starts(row_count(columns)))
-        return Written(writer.fragments, writer.stored_features)
+        return WriteResult(writer.fragments, writer.stored_features)
 
     def _patched(self, old: Rows, wanted: Columns) -> Iterator[Arrays]:
         """The `wanted` columns of all rows, in pieces of bounded size."""
@@ -325,5 +330,5 @@ class _Patching:
             return pa.nulls(len(places), types.arrow_type(wanted))
         try:
             return conform(old[name].take(places), self._stored[name], wanted)
-        except Misfit as error:
+        except TypeMismatch as error:
             raise SchemaError(f"the values that column {name!r} keeps do not fit its new type: {error}") from None

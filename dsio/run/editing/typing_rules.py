@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from dsio.errors import Misfit, SchemaError
+from dsio.errors import SchemaError, TypeMismatch
 from dsio.features import columnar, types
 from dsio.features.conform import conform
 from dsio.features.decode import UNDECODED, decoder
@@ -20,7 +20,7 @@ def fitted(column: pa.Array, found: Feature, old: Feature) -> tuple[pa.Array, Fe
     """Return new values in the `old` type as far as they fit it exactly, and the type that they then have."""
     if old == NULL or same_storage(found, old) or isinstance(found, File):
         return column, found
-    with suppress(Misfit):
+    with suppress(TypeMismatch):
         if isinstance(found, Value) and found.from_text and old == STRING:
             return conform(column, found, old), old
         if isinstance(old, ClassLabel) and (found == STRING or isinstance(found, ClassLabel)):

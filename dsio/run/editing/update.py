@@ -12,8 +12,8 @@ from dsio.features import schema, types
 from dsio.features.merge import same_storage
 from dsio.features.types import NULL, ClassLabel, Columns
 from dsio.filters import RowFilter
-from dsio.run.editing.choosing import Part, check_unmatched_keys, choose, whole_fragments
-from dsio.run.editing.edit import Bench, Change, Edit
+from dsio.run.editing.choosing import FragmentRows, check_unmatched_keys, choose, whole_fragments
+from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.editing.map_history import MapIdentity, MapProgress
 from dsio.run.editing.new_values import Joined, Mapped
 from dsio.run.editing.patching import REJECTIONS_KEPT, Patched, PatchFragments, UpdateWork
@@ -23,7 +23,7 @@ from dsio.run.ledger import Budget, over_budget
 from dsio.run.reconcile import Reconciler, Redo, final_features
 from dsio.run.report import about_json_columns
 from dsio.run.rewrite import Rewrite
-from dsio.run.stage import Task, Written
+from dsio.run.stage import Task, WriteResult
 from dsio.sizes import counted
 from dsio.steps.interface import Step
 from dsio.storage.checksums import digest
@@ -93,27 +93,31 @@ class Update(Edit):
         self.functions = (values.step.function,) if isinstance(values, Mapped) else ()
         self._map = MapIdentity.of(values.step.function) if isinstance(values, Mapped) else None
 
-    def _tasks(self, bench: Bench, parts: list[Part], history: MapProgress | None) -> Iterator[Task[UpdateWork]]:
-        shape = bench.shape
-        settings = digest([shape.features, shape.apart, shape.is_dict, self._map and self._map.dependencies])
+    def _tasks(
+        self, context: EditContext, parts: list[FragmentRows], history: MapProgress | None
+    ) -> Iterator[Task[UpdateWork]]:
+        metadata = context.metadata
+        settings = digest(
+            [metadata.features, metadata.sidecar_columns, metadata.is_dict, self._map and self._map.dependencies]
+        )
         for split, fragment, first, rows in parts:
             earlier = history.earlier_results(split, first, rows) if history else []
             work = UpdateWork(split, fragment, first, rows.encode(), earlier)
             yield Task(digest([fragment.files(), work.rows, earlier, settings]), fragment.size, work)
 
-    def _plan_map(self, bench: Bench, history: MapProgress, reads: list[str] | None) -> _Plan:
+    def _plan_map(self, context: EditContext, history: MapProgress, reads: list[str] | None) -> _Plan:
         """Plan for the rows that have not had the map. `reads` are the columns that --reads names, if it is given."""
-        overwrites, parts = bench.writing.mode == "overwrite", list(whole_fragments(bench, self._selection.split))
+        overwrites, parts = context.writing.mode == "overwrite", list(whole_fragments(context, self._selection.split))
         total = sum(len(part.rows) for part in parts)
         if not overwrites:
-            done = {split: history.done(split) for split in bench.fragments}
+            done = {split: history.done(split) for split in context.fragments}
             parts = [
                 part._replace(rows=part.rows - done[part.split].window(part.first, part.fragment.rows))
                 for part in parts
             ]
         skipped = total - sum(len(part.rows) for part in parts)
-        chosen = choose(bench, parts, self._selection.where, None).parts
-        tasks = list(self._tasks(bench, chosen, None if overwrites else history))
+        chosen = choose(context, parts, self._selection.where, None).parts
+        tasks = list(self._tasks(context, chosen, None if overwrites else history))
         own = {name for task in tasks for found in task.work.earlier if found.is_own for name in found.wrote or ()}
         for name in (name for name in reads or () if name in own):
             raise reads_own_results(name)
@@ -124,45 +128,45 @@ class Update(Edit):
         rows = "rows that match --where" if self._selection.where else "rows"
         return _Plan([], {}, [f"all {rows} have had this map already; --overwrite runs it on them again"])
 
-    def _plan_join(self, bench: Bench, values: Joined) -> _Plan:
+    def _plan_join(self, context: EditContext, values: Joined) -> _Plan:
         """Plan for the rows that have a key of the table."""
         selection, table = self._selection, values.table
-        choice = choose(bench, list(whole_fragments(bench, selection.split)), selection.where, table)
+        choice = choose(context, list(whole_fragments(context, selection.split)), selection.where, table)
         matched = choice.matched + choice.filtered_out
-        counts, warnings = table.account(matched, bench.example_rows(), expects_several=True)
+        counts, warnings = table.account(matched, context.example_rows(), expects_several=True)
         if not matched:
             why = "; ".join(warnings) or f"{table.name} has no rows"
             raise SourceError(f"{why}. With no match at all, nothing is changed")
-        check_unmatched_keys(bench, selection.split, table, matched)
+        check_unmatched_keys(context, selection.split, table, matched)
         if not selection.all_matches:
             table.check_matches_once(choice.matched)
         if not choice.matched:
             warnings.append("no row with a key of the table matches --where, so nothing is changed")
-        return _Plan(list(self._tasks(bench, choice.parts, None)), counts, warnings)
+        return _Plan(list(self._tasks(context, choice.parts, None)), counts, warnings)
 
-    def change(self, bench: Bench) -> Change:
+    def change(self, context: EditContext) -> Change:
         try:
-            return self._change(bench)
+            return self._change(context)
         except (OptionError, SchemaError):
             # The same command would be refused again, so no run can use the shards that this one has written.
-            if bench.runner.checkpoints.is_started:
-                settling.end_runs(bench.base.folder, [bench.runner.checkpoints.run], may_have_leftovers=True)
+            if context.runner.checkpoints.is_started:
+                settling.end_runs(context.base.folder, [context.runner.checkpoints.run], may_have_leftovers=True)
             raise
 
-    def _change(self, bench: Bench) -> Change:
-        shape, stored, is_dry = bench.shape, schema.loads(bench.shape.features), bench.writing.dry_run
+    def _change(self, context: EditContext) -> Change:
+        metadata, stored, is_dry = context.metadata, schema.loads(context.metadata.features), context.writing.dry_run
         values, history = self._values, None
-        reads = values.columns(stored, str(bench.base.folder))
+        reads = values.columns(stored, str(context.base.folder))
         if isinstance(values, Mapped):
             assert self._map
-            history = MapProgress(bench.base, digest(self.identity), self._map)
-            plan = self._plan_map(bench, history, reads if values.reads else None)
+            history = MapProgress(context.base, digest(self.identity), self._map)
+            plan = self._plan_map(context, history, reads if values.reads else None)
         else:
-            plan = self._plan_join(bench, values)
+            plan = self._plan_join(context, values)
         tasks, is_trial = plan.tasks, is_dry and isinstance(values, Mapped)
         settings = (values, reads, self._declared, self._media_steps, self._budget)
-        stage = PatchFragments(bench.target, shape.features, *settings, None if is_dry else Patched)
-        results = bench.runner.complete(stage, _trial(tasks) if is_trial else tasks)
+        stage = PatchFragments(context.target, metadata.features, *settings, None if is_dry else Patched)
+        results = context.runner.complete(stage, _trial(tasks) if is_trial else tasks)
         counts = Counts.total(result.counts for result in results)
         # Skipped rows count too, or else a rerun in which only the failed rows are left would always be at 100%.
         if not self._budget.allows(counts.rejected, counts.read + plan.skipped):
@@ -170,26 +174,28 @@ class Update(Edit):
         changed = list(dict.fromkeys(name for result in results for name in result.changed))
         told, warnings = self._account(plan, results, changed, is_trial)
         if is_trial:
-            return Change(bench.fragments, shape, counts, len(tasks), told, warnings=warnings)
+            return Change(context.fragments, metadata, counts, len(tasks), told, warnings=warnings)
         by_shard = {task.work.fragment.shard.name: result for task, result in zip(tasks, results, strict=True)}
         typed = {
             split: [_after(fragment, stored, by_shard.get(fragment.shard.name)) for fragment in listed]
-            for split, listed in bench.fragments.items()
+            for split, listed in context.fragments.items()
         }
         final = self._final_features(stored, typed, results)
         warnings += about_json_columns({name: final[name] for name in changed if final[name] != stored.get(name)})
         warnings += _about_new_classes(stored, final)
         if is_dry:
-            return Change(bench.fragments, shape, counts, len(tasks), told, warnings=warnings)
+            return Change(context.fragments, metadata, counts, len(tasks), told, warnings=warnings)
         added = [name for name in final if name not in stored]
-        shape = msgspec.structs.replace(shape, features=schema.dumps(final), apart=shape.apart + added)
+        metadata = msgspec.structs.replace(
+            metadata, features=schema.dumps(final), sidecar_columns=metadata.sidecar_columns + added
+        )
         if history and tasks and (history.has_run or any(schema.loads(result.features) for result in results)):
             works = [task.work for task in tasks]
             tried = _by_split(works, [work.rows for work in works])
             failed = _by_split(works, [result.failed for result in results])
-            shape = history.recorded(shape, tried, failed, changed, added)
-        fragments = self._reconciled(bench, typed, final, shape.apart)
-        return Change(fragments, shape, counts, len(tasks), told, changed, warnings)
+            metadata = history.recorded(metadata, tried, failed, changed, added)
+        fragments = self._reconciled(context, typed, final, metadata.sidecar_columns)
+        return Change(fragments, metadata, counts, len(tasks), told, changed, warnings)
 
     def _account(
         self, plan: _Plan, results: list[Patched], changed: list[str], is_trial: bool
@@ -236,35 +242,35 @@ class Update(Edit):
         return final
 
     def _reconciled(
-        self, bench: Bench, typed: dict[str, list[_Typed]], final: Columns, apart: list[str]
+        self, context: EditContext, typed: dict[str, list[_Typed]], final: Columns, sidecar_columns: list[str]
     ) -> dict[str, list[Fragment]]:
         """A shard is written again only if one of its own columns has another type now."""
-        target, text = replace(bench.target.unlimited(), apart=apart), schema.dumps(final)
+        target, text = replace(context.target.unlimited(), sidecar_columns=sidecar_columns), schema.dumps(final)
         rewrite = Rewrite(target, text)
         order = {name: number for number, name in enumerate(final)}
         wholes, parts = {}, defaultdict[tuple[str, ...], dict[str, Task[Any]]](dict)
         for split, (fragment, features) in ((split, it) for split, listed in typed.items() for it in listed):
             differ = {name for name, it in features.items() if not same_storage(it, final[name])}
             if differ - set(fragment.lacks):
-                wholes[fragment.shard.name] = rewrite.task(split, Written([fragment], [schema.dumps(features)]))
+                wholes[fragment.shard.name] = rewrite.task(split, WriteResult([fragment], [schema.dumps(features)]))
                 continue
             for file in fragment.columns:
                 names = tuple(sorted(file.names, key=order.__getitem__))
                 if differ.intersection(names):
-                    written = Written([file.part], [schema.dumps({name: features[name] for name in file.names})])
+                    written = WriteResult([file.part], [schema.dumps({name: features[name] for name in file.names})])
                     parts[names][file.part.shard.name] = rewrite.task("", written)
-        new = dict(zip(wholes, bench.runner.complete(rewrite, list(wholes.values())), strict=True))
+        new = dict(zip(wholes, context.runner.complete(rewrite, list(wholes.values())), strict=True))
         new_files = {}
         for names, tasks in parts.items():
             stage = Rewrite(target.for_column_files(), schema.dumps({name: final[name] for name in names}))
-            for name, written in zip(tasks, bench.runner.complete(stage, list(tasks.values())), strict=True):
+            for name, written in zip(tasks, context.runner.complete(stage, list(tasks.values())), strict=True):
                 new_files[name] = ColumnFile(list(names), written.fragments[0])
 
         def finished(fragment: Fragment) -> Fragment:
             if fragment.shard.name in new:
                 return new[fragment.shard.name].fragments[0]
             columns = [new_files.get(it.part.shard.name, it) for it in fragment.columns]
-            return msgspec.structs.replace(fragment, columns=columns, lacks=apart)
+            return msgspec.structs.replace(fragment, columns=columns, lacks=sidecar_columns)
 
         return {split: [finished(it.fragment) for it in listed] for split, listed in typed.items()}
 

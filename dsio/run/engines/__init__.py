@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from dsio.run.engines import ray_session
 from dsio.run.engines.threads import Results, ThreadEngine, Watch, cores
 from dsio.run.progress import Progress
-from dsio.run.stage import Assignment, Stage, Task
+from dsio.run.stage import BoundStage, Stage, Task
 
 # An embedded Ray takes about 8 s to start and end. Up to this size, a job is done before that has paid.
 _BYTES_WORTH_RAY = 8 * 10**9
@@ -22,7 +22,7 @@ class Engine(Protocol):
     name: str
     nodes: set[str]  # that finished a task
 
-    def run(self, assignment: Assignment, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+    def run(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
         """In any order. `tasks` is drawn from only as there is room, and `watch` is shown those that run."""
 
 

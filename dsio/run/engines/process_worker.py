@@ -14,7 +14,7 @@ import cloudpickle
 
 from dsio.errors import DsioError
 from dsio.run.engines.threads import WATCH_SECONDS, Finished, Running
-from dsio.run.stage import Assignment, Task
+from dsio.run.stage import BoundStage, Task
 from dsio.run.without_pandas import hide_pandas
 
 
@@ -30,7 +30,7 @@ def _sendable(error: BaseException) -> BaseException:
     return RuntimeError(f"a worker failed:\n{where}")
 
 
-def _perform(assignment: Assignment, task: Task[Any], line: Connection) -> Any:
+def _perform(assignment: BoundStage, task: Task[Any], line: Connection) -> Any:
     finished: Finished = queue.SimpleQueue()
     running = Running(assignment, task, finished)
     try:
@@ -38,7 +38,7 @@ def _perform(assignment: Assignment, task: Task[Any], line: Connection) -> Any:
             with suppress(queue.Empty):
                 result = finished.get(timeout=WATCH_SECONDS)[1]
                 return _sendable(result) if isinstance(result, BaseException) else result
-            line.send(running.attempt.pulse())
+            line.send(running.attempt.heartbeat())
     finally:
         Running.stop({running})
 
@@ -49,7 +49,7 @@ def serve() -> None:
     line = Connection(int(sys.argv[1]))
     os.set_inheritable(line.fileno(), False)
     with suppress(Exception):  # the driver sees that this has ended, and goes on in another way
-        assignment: Assignment = pickle.loads(line.recv_bytes())
+        assignment: BoundStage = pickle.loads(line.recv_bytes())
         if not assignment.stage.needs_pandas:
             hide_pandas()
         line.send(None)

@@ -20,8 +20,8 @@ import cloudpickle
 
 from dsio import user_code
 from dsio.run.engines.threads import SECONDS_TO_TIDY_UP, WATCH_SECONDS, Results, Watch
-from dsio.run.progress import Pulse, stall_seconds
-from dsio.run.stage import Assignment, Task
+from dsio.run.progress import Heartbeat, stall_seconds
+from dsio.run.stage import BoundStage, Task
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from dsio.run.engines.process_worker import serve; serve()"
 _STANDARD_ERROR = 2
@@ -32,7 +32,7 @@ class _Worker:
     process: subprocess.Popen[bytes]
     line: Connection
     task: Task[Any] | None = None
-    pulse: Pulse | None = None  # until it has begun a task
+    heartbeat: Heartbeat | None = None  # until it has begun a task
     heard: float = 0
 
     @staticmethod
@@ -63,7 +63,7 @@ class Processes:
         self.unfinished: list[Task[Any]] = []
         self.has_lost_one = False
 
-    def run(self, assignment: Assignment, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+    def run(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
         """Like an engine's. It does nothing with a stage that cannot be sent to another process."""
         try:
             self._workers = [_Worker.start() for _ in range(self._count)]
@@ -79,7 +79,7 @@ class Processes:
     def _give_task(self, worker: _Worker, tasks: Iterator[Task[Any]]) -> None:
         worker.task, worker.heard = next(tasks, None), time.monotonic()
         if worker.task:
-            worker.pulse = Pulse()
+            worker.heartbeat = Heartbeat()
             worker.send(cloudpickle.dumps(worker.task))
 
     def _serve(self, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
@@ -93,8 +93,8 @@ class Processes:
                     return
                 if isinstance(message, BaseException):
                     raise message
-                if isinstance(message, Pulse):
-                    worker.pulse = message
+                if isinstance(message, Heartbeat):
+                    worker.heartbeat = message
                     continue
                 done = worker.task
                 self._give_task(worker, tasks)
@@ -102,8 +102,8 @@ class Processes:
                     active.pop(worker.line).line.close()
                 if done:
                     yield done, message
-            running = [worker for worker in active.values() if worker.task and worker.pulse]
-            watch([(it.task.weight, it.pulse) for it in running if it.task and it.pulse])
+            running = [worker for worker in active.values() if worker.task and worker.heartbeat]
+            watch([(it.task.weight, it.heartbeat) for it in running if it.task and it.heartbeat])
             self.has_lost_one = any(
                 time.monotonic() - it.heard > stall_seconds() and not it.line.poll() for it in running
             )
@@ -114,13 +114,13 @@ class Processes:
             worker.line.close()
         for worker in self._workers:
             with suppress(subprocess.TimeoutExpired):
-                worker.process.wait(max(0, deadline - time.monotonic()) if worker.pulse else 0)
+                worker.process.wait(max(0, deadline - time.monotonic()) if worker.heartbeat else 0)
             worker.process.kill()
             worker.process.wait()
 
 
-def _packed(assignment: Assignment) -> bytes:
+def _packed(assignment: BoundStage) -> bytes:
     """Empty where it cannot be pickled."""
     with suppress(TypeError, pickle.PicklingError):
-        return bytes(user_code.packed(cloudpickle, cloudpickle.dumps, assignment, assignment.site.functions))
+        return bytes(user_code.packed(cloudpickle, cloudpickle.dumps, assignment, assignment.env.functions))
     return b""

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 
 from dsio.errors import ClusterError
-from dsio.run.stage import Assignment
+from dsio.run.stage import BoundStage
 from dsio.storage import Folder, Storage, aws
 from dsio.user_code import packed
 
@@ -16,15 +16,15 @@ def _with_aws_settings(options: dict[str, Any], url: str) -> dict[str, Any]:
     return options | {aws.LENT: aws.lend(options)} if url.startswith(("s3://", "s3a://")) else options
 
 
-def ship(assignment: Assignment) -> Any:
+def ship(assignment: BoundStage) -> Any:
     """Put it in Ray's object store, once for all its tasks."""
-    site = assignment.site
-    remote_source = next((name for name in site.source_names if name.startswith("s3")), "")
-    source = Storage(_with_aws_settings(site.source.options, remote_source))
-    output = Folder(site.output.url, Storage(_with_aws_settings(site.output.storage.options, site.output.url)))
-    shipped = Assignment(assignment.stage, replace(site, source=source, output=output))
+    env = assignment.env
+    remote_source = next((name for name in env.source_names if name.startswith("s3")), "")
+    source = Storage(_with_aws_settings(env.source.options, remote_source))
+    output = Folder(env.output.url, Storage(_with_aws_settings(env.output.storage.options, env.output.url)))
+    shipped = BoundStage(assignment.stage, replace(env, source=source, output=output))
     try:
-        return packed(ray.cloudpickle, ray.put, shipped, site.functions)
+        return packed(ray.cloudpickle, ray.put, shipped, env.functions)
     except TypeError as error:
         raise ClusterError(
             f"the job cannot be sent to Ray's workers: {str(error).partition(chr(10))[0]}; try --engine local"

@@ -12,14 +12,14 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dsio.errors import ClusterError, DsioError
-from dsio.run.crashes import Piece, Search
+from dsio.run.crashes import CrashSearch, SampleRange
 from dsio.run.engines import ray_worker
 from dsio.run.engines.ray_actors import Actors
 from dsio.run.engines.ray_nodes import Liveness, check_nodes, count_slots
 from dsio.run.engines.ray_shipping import ship
 from dsio.run.engines.threads import Results, Watch
-from dsio.run.progress import Progress, Pulse, stall_seconds
-from dsio.run.stage import Assignment, Done, Resources, Task
+from dsio.run.progress import Heartbeat, Progress, stall_seconds
+from dsio.run.stage import BoundStage, Resources, Task, TaskOutcome
 
 _MOST_LOSSES = 6
 _CAPACITY_SECONDS = 5
@@ -33,11 +33,11 @@ class _Flight:
     is_retry: bool = False
     losses: int = 0
     silences: int = 0
-    search: Search | None = None
+    search: CrashSearch | None = None
     number: int = 0
     avoids: frozenset[str] = frozenset()  # nodes
     node: str | None = None  # until it has given a sign of life
-    pulse: Pulse = field(default_factory=Pulse)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
     heard: float = 0
     actor: Any = None
 
@@ -53,7 +53,7 @@ class RayEngine:
         self._silence = stall_seconds()
         self._liveness = Liveness(self._silence)
         self._perform: Any = None
-        self._witness: Any = None
+        self._crash_tracker: Any = None
         self._needs = Resources()
         self._flights: dict[Any, _Flight] = {}
         self._actors: Actors | None = None
@@ -94,8 +94,8 @@ class RayEngine:
 
     def _send(self, flight: _Flight, function: Any, actor: Any = None) -> None:
         flight = replace(flight, number=next(self._numbers), avoids=self._liveness.frozen, actor=actor)
-        flight = replace(flight, node=None, pulse=Pulse(), heard=time.monotonic())
-        tracing = flight.search and ray_worker.Tracing(flight.search, self._started_witness(), flight.number)
+        flight = replace(flight, node=None, heartbeat=Heartbeat(), heard=time.monotonic())
+        tracing = flight.search and ray_worker.Tracing(flight.search, self._started_crash_tracker(), flight.number)
         self._flights[function.remote([self._assignment], flight.task, flight.is_retry, tracing)] = flight
 
     def _feed_actors(self, actors: Actors) -> None:
@@ -115,20 +115,24 @@ class RayEngine:
             ray.cancel(handle, force=force)
         return self._land(handle, is_sound=False)
 
-    def _started_witness(self) -> Any:
-        if self._witness is None:
+    def _started_crash_tracker(self) -> Any:
+        if self._crash_tracker is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
             # Ray has a random node place an actor that needs nothing at all, and that node may be frozen.
-            self._witness = ray.remote(num_cpus=0, memory=2**20, scheduling_strategy=here)(ray_worker.Witness).remote()
-        return self._witness
+            self._crash_tracker = ray.remote(num_cpus=0, memory=2**20, scheduling_strategy=here)(
+                ray_worker.CrashTracker
+            ).remote()
+        return self._crash_tracker
 
-    def _last_piece(self, flight: _Flight) -> Piece | None:
+    def _last_piece(self, flight: _Flight) -> SampleRange | None:
         """What a lost worker was working on, if it was told to say."""
-        if not (flight.search and self._witness):
+        if not (flight.search and self._crash_tracker):
             return None
         with suppress(ray.exceptions.RayError):
-            return cast(Piece | None, ray.get(self._witness.last_told.remote(flight.number), timeout=self._silence))
-        self._witness = None
+            return cast(
+                SampleRange | None, ray.get(self._crash_tracker.last_told.remote(flight.number), timeout=self._silence)
+            )
+        self._crash_tracker = None
         return None
 
     def _relaunch(self, flight: _Flight, why: str, **placement: Any) -> None:
@@ -141,7 +145,7 @@ class RayEngine:
 
     def _after_crash(self, flight: _Flight, why: str) -> None:
         piece = self._last_piece(flight)
-        search, is_nearer = (flight.search or Search()).after_crash(piece)
+        search, is_nearer = (flight.search or CrashSearch()).after_crash(piece)
         flight = replace(flight, search=search, losses=0 if is_nearer else flight.losses)
         self._relaunch(flight, f"{why}, last on {piece}" if piece else why)
 
@@ -153,7 +157,7 @@ class RayEngine:
             self._progress.warn(f"a worker has not answered for {time.monotonic() - flight.heard:.0f} s on {piece}")
         other = self._liveness.last_heard(other_than=str(flight.node))
         placement = {"scheduling_strategy": NodeAffinitySchedulingStrategy(other, soft=True)} if other else {}
-        search = replace(flight.search or Search(), suspect=piece)
+        search = replace(flight.search or CrashSearch(), suspect=piece)
         # With no CPU, since the silent one still holds what may be the only one. So it never waits for `other` either.
         self._relaunch(replace(flight, search=search, silences=flight.silences + 1), why, num_cpus=0, **placement)
 
@@ -171,7 +175,7 @@ class RayEngine:
             elif not flight.node and has_free_slots and waited > self._silence:  # for another job, or on a frozen node
                 self._liveness.ask()
 
-    def _receive(self, handle: Any) -> tuple[Task[Any], Done] | None:
+    def _receive(self, handle: Any) -> tuple[Task[Any], TaskOutcome] | None:
         flight = self._flights[handle]
         try:
             node, message = ray.get(next(handle))
@@ -185,14 +189,14 @@ class RayEngine:
         self._liveness.hear(node)
         if isinstance(message, DsioError):
             raise message
-        if isinstance(message, Pulse):
-            flight.pulse = message
+        if isinstance(message, Heartbeat):
+            flight.heartbeat = message
             return None
         self._land(handle, is_sound=True)
         self.nodes.add(node)
         return flight.task, message
 
-    def run(self, assignment: Assignment, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+    def run(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
         self._assignment, self._needs, self._counted_at = ship(assignment), assignment.stage.resources, float("-inf")
         self._check_resources(assignment.stage.insists)
         self._actors = Actors(self._needs) if assignment.stage.keeps_workers else None
@@ -213,7 +217,7 @@ class RayEngine:
                 ready = ray.wait(handles, num_returns=len(handles), timeout=0)[0] if handles else []
                 yield from filter(None, map(self._receive, ready))
                 self._replace_silent()
-                watch([(flight.task.weight, flight.pulse) for flight in self._flights.values()])
+                watch([(flight.task.weight, flight.heartbeat) for flight in self._flights.values()])
         finally:
             for handle, flight in list(self._flights.items()):  # one that is silent would not hear a plain request
                 self._cancel(handle, force=bool(flight.node) and time.monotonic() - flight.heard > _SECONDS_TO_ANSWER)

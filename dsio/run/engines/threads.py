@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from dsio.run.crashes import Trace
-from dsio.run.progress import Pulse
-from dsio.run.stage import Assignment, Attempt, Done, Stopped, Task
+from dsio.run.crashes import CrashTrace
+from dsio.run.progress import Heartbeat
+from dsio.run.stage import Attempt, BoundStage, Stopped, Task, TaskOutcome
 
 SECONDS_TO_TIDY_UP = 3
 WATCH_SECONDS = 0.2
 _STANDARD_ERROR = 2
 
-Finished = queue.SimpleQueue[tuple["Running", Done | BaseException]]
-Watch = Callable[[list[tuple[int, Pulse]]], None]
-Results = Generator[tuple[Task[Any], Done], None, None]
+Finished = queue.SimpleQueue[tuple["Running", TaskOutcome | BaseException]]
+Watch = Callable[[list[tuple[int, Heartbeat]]], None]
+Results = Generator[tuple[Task[Any], TaskOutcome], None, None]
 
 
 class Running:
@@ -28,15 +28,15 @@ class Running:
 
     def __init__(
         self,
-        assignment: Assignment,
+        assignment: BoundStage,
         task: Task[Any],
         finished: Finished,
         is_retry: bool = False,
-        trace: Trace | None = None,
+        trace: CrashTrace | None = None,
     ) -> None:
         self._assignment, self.task, self._finished = assignment, task, finished
         self._must_stop = False
-        self.attempt = Attempt(assignment.site, self._check_stop, is_retry, trace=trace)
+        self.attempt = Attempt(assignment.env, self._check_stop, is_retry, trace=trace)
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -73,7 +73,7 @@ class ThreadEngine:
         self._workers = workers
         self.nodes: set[str] = set()
 
-    def run(self, assignment: Assignment, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+    def run(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
         self.nodes.add("this machine")
         with _showing_crashes():
             if assignment.stage.is_one_pass:  # an iterator may be bound to the caller's thread, as a database cursor is
@@ -81,7 +81,7 @@ class ThreadEngine:
             else:
                 yield from self._run_on_threads(assignment, tasks, watch)
 
-    def _run_on_threads(self, assignment: Assignment, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+    def _run_on_threads(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
         finished: Finished = queue.SimpleQueue()
         running: set[Running] = set()
         workers, watched = self._workers or cores() * assignment.stage.threads_a_core, time.monotonic()
@@ -92,7 +92,7 @@ class ThreadEngine:
                 if not running:
                     return
                 if time.monotonic() - watched > WATCH_SECONDS:
-                    watch([(it.task.weight, it.attempt.pulse()) for it in running])
+                    watch([(it.task.weight, it.attempt.heartbeat()) for it in running])
                     watched = time.monotonic()
                 try:
                     done, result = finished.get(timeout=WATCH_SECONDS)
@@ -119,12 +119,12 @@ def _showing_crashes() -> Iterator[None]:
         faulthandler.disable()
 
 
-def _run_here(assignment: Assignment, task: Task[Any], watch: Watch) -> Done:
+def _run_here(assignment: BoundStage, task: Task[Any], watch: Watch) -> TaskOutcome:
     def keep_watch() -> None:
         while not ended.wait(WATCH_SECONDS):
-            watch([(task.weight, attempt.pulse())])
+            watch([(task.weight, attempt.heartbeat())])
 
-    attempt, ended = Attempt(assignment.site, lambda: None), threading.Event()
+    attempt, ended = Attempt(assignment.env, lambda: None), threading.Event()
     watcher = threading.Thread(target=keep_watch, daemon=True)
     watcher.start()
     try:

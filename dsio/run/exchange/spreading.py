@@ -18,17 +18,17 @@ from dsio.run.exchange import hashes
 from dsio.run.exchange.arrangement import Arrangement
 from dsio.run.exchange.sorted_files import KEYS, Sizing, SortedWriter
 from dsio.sources.batch import Batch
-from dsio.steps.interface import Scope
+from dsio.steps.interface import StepContext
 from dsio.table import layout
 from dsio.table.files import write_record
 from dsio.table.media import bare_paths, links_of
 from dsio.table.records import Fragment, SortedFile, StoredFile
-from dsio.table.writer import FragmentWriter, Target
+from dsio.table.writer import FragmentWriter, WriteTarget
 
 _FILES_REMEMBERED = 4096
 
 
-class Spread(msgspec.Struct, frozen=True, gc=False):
+class PartitionResult(msgspec.Struct, frozen=True, gc=False):
     """What a unit's result says beside its fragments, of which some or all are files of the exchange."""
 
     splits: list[str]  # of each fragment
@@ -37,7 +37,7 @@ class Spread(msgspec.Struct, frozen=True, gc=False):
 
 
 @dataclass(frozen=True)
-class Spreading:
+class PartitionSettings:
     """`root` is the start that all inputs' URLs share, which must not decide the order."""
 
     arrangement: Arrangement
@@ -55,8 +55,8 @@ def exchanged_schema(features: Columns) -> pa.Schema:
 class _Shards:
     """One split's rows of a unit, in their order."""
 
-    def __init__(self, target: Target, split: str, number: int, scope: Scope) -> None:
-        self._writer = FragmentWriter(target, split, number, sizes=scope.sizes)
+    def __init__(self, target: WriteTarget, split: str, number: int, context: StepContext) -> None:
+        self._writer = FragmentWriter(target, split, number, sizes=context.sizes)
         self._last_group = -1
         self.fragments, self.stored_features = self._writer.fragments, self._writer.stored_features
         self.sorted: list[SortedFile] = []
@@ -72,8 +72,8 @@ class _Shards:
 class _Exchanged:
     """One split's rows of a unit, by their keys. A cell's note has the sizes of the files that its rows name."""
 
-    def __init__(self, target: Target, sizing: Sizing, scope: Scope) -> None:
-        self._folder, self._scope, self._attempt = target.folder, scope, target.new_attempt()
+    def __init__(self, target: WriteTarget, sizing: Sizing, context: StepContext) -> None:
+        self._folder, self._context, self._attempt = target.folder, context, target.new_attempt()
         self._writer = SortedWriter(target.folder, f"{layout.RUNS}/{target.run}/{self._attempt}", sizing, self._sizes)
         self._features: Columns = {}
         self._copies: set[str] = set()
@@ -82,7 +82,7 @@ class _Exchanged:
         self.sorted = self._writer.files
 
     def _sizes(self, cell: pa.RecordBatch) -> bytes:
-        if not (sizes := self._scope.sizes):
+        if not (sizes := self._context.sizes):
             return b""
         paths = bare_paths(dict(zip(self._features, cell.columns[2:], strict=True)), self._features)
         self._copies.update(filter(layout.is_media, paths))
@@ -102,7 +102,7 @@ class _Exchanged:
             links = None
             if self._copies:
                 name = f"{layout.LINKS}/{self._attempt}-{len(self.fragments)}.json"
-                links = write_record(self._folder, name, links_of(self._copies, self._scope.sizes))
+                links = write_record(self._folder, name, links_of(self._copies, self._context.sizes))
             self.fragments.append(Fragment(new.file, new.rows, copied=len(self._copies), links=links))
             self.stored_features.append(schema.dumps(self._features))
             self._copies = set()
@@ -129,22 +129,24 @@ class _Groups:
         return values
 
 
-class Spreader:
+class PartitionWriter:
     """Takes the place of a unit's `FragmentWriter`."""
 
-    def __init__(self, spreading: Spreading, target: Target, split: str, number: int, scope: Scope) -> None:
+    def __init__(
+        self, spreading: PartitionSettings, target: WriteTarget, split: str, number: int, context: StepContext
+    ) -> None:
         self._spreading, self._asked = spreading, spreading.arrangement
-        self._split, self._number, self._scope = split, number, scope
+        self._split, self._number, self._context = split, number, context
         self._parts = {
-            name: _Exchanged(target, spreading.sizing, scope)
+            name: _Exchanged(target, spreading.sizing, context)
             if self._asked.exchanges(split)
-            else _Shards(target, name, number, scope)
+            else _Shards(target, name, number, context)
             for name in self._asked.targets(split)
         }
         self._rows: Counter[str] = Counter()
         stem = f"{layout.RUNS}/{target.run}/{target.new_attempt()}"
         self._hashes = SortedWriter(target.folder, stem, spreading.sizing)
-        self._of_file = lru_cache(_FILES_REMEMBERED)(lambda path: hashes.file_checksum(scope.files, path))
+        self._of_file = lru_cache(_FILES_REMEMBERED)(lambda path: hashes.file_checksum(context.files, path))
         self._found: set[str] = set()
         self._last_sample, self._repeats = -1, 0
         self._group_targets, self._group_keys = _Groups(), _Groups()
@@ -220,8 +222,8 @@ class Spreader:
         parts = self._parts.values()
         return [it for part in parts for it in part.fragments], [it for part in parts for it in part.stored_features]
 
-    def spread(self) -> Spread:
-        return Spread(
+    def spread(self) -> PartitionResult:
+        return PartitionResult(
             splits=[split for split, part in self._parts.items() for _ in part.fragments],
             sorted={it.file.name: it for part in self._parts.values() for it in part.sorted},
             hashes=self._hashes.files,
@@ -229,12 +231,12 @@ class Spreader:
 
     def unseen_columns(self) -> dict[str, str]:
         """Those that it was to go by and never met, each with what may have been meant."""
-        output = self._scope.output
+        output = self._context.output
         stored = {*output, *(path for path, _ in types.leaves(output))}
         dropped = "; it sees the columns as they are stored, after --columns, --rename and the map"
         columns = f"; the columns are {', '.join(output)}"
         return {
-            name: dropped if name in self._scope.seen else did_you_mean(name, stored) or columns
+            name: dropped if name in self._context.seen else did_you_mean(name, stored) or columns
             for name in (self._asked.dedupe, self._asked.holdout_by)
             if name and name not in self._found and name not in stored
         }

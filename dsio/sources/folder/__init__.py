@@ -5,7 +5,7 @@ from operator import attrgetter
 from dsio.sources.annotations import check_no_annotations
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.folder.bare import plan_media
-from dsio.sources.folder.layout import Layout, split_of
+from dsio.sources.folder.layout import FolderStructure, split_of
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.pairs import plan_pairs
@@ -13,16 +13,16 @@ from dsio.sources.folder.placing import check_each_split_has_rows, finds_splits,
 from dsio.sources.folder.split_folders import split_in
 from dsio.sources.folder.survey import plan_described
 from dsio.sources.given import given_tables
-from dsio.sources.interface import Plan, Request, Source
+from dsio.sources.interface import Plan, PlanRequest, Source
 from dsio.sources.splits import DEFAULT, split_of_tar
 from dsio.sources.table.formats import first_row, is_metadata
-from dsio.storage.spilled import Spilled, as_spilled
+from dsio.storage.spilled import SpillableList, as_spilled
 
 TEXT_OPTIONS = ("encoding", "delimiter", "header", "quotes")
 TABLE_OPTIONS = (*TEXT_OPTIONS, "metadata", "file_column", "media_root")
 
 
-def _manifests(request: Request, layout: Layout, tables: list[tuple[str, SourceFile]]) -> list[Manifest]:
+def _manifests(request: PlanRequest, layout: FolderStructure, tables: list[tuple[str, SourceFile]]) -> list[Manifest]:
     """`tables` were given by name, each with its split if that was given too."""
     split = request.reading.options.split
 
@@ -45,7 +45,7 @@ def _manifests(request: Request, layout: Layout, tables: list[tuple[str, SourceF
     ]
 
 
-def _check_metadata_is_all(request: Request, layout: Layout) -> None:
+def _check_metadata_is_all(request: PlanRequest, layout: FolderStructure) -> None:
     """Refuse annotations beside the metadata files. This reads only a first row, so that a stream does the same."""
     others = layout.others.where(lambda file: not is_metadata(file))
     if not others:
@@ -64,12 +64,12 @@ class FolderSource(Source):
     def __init__(self, tables: list[SourceFile] | None = None) -> None:
         self._tables = [("", file) for file in tables or ()]
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         options, tables = request.reading.options, self._tables or given_tables(request)
         metadata = list(filter(is_metadata, request.without_media))  # any in a media root describes something else
         if tables or metadata or options.pair:
             request = request.in_memory()
-        folder = Layout(request.within_reach, request.reading.files)
+        folder = FolderStructure(request.within_reach, request.reading.files)
         folder.metadata = metadata
         if not (folder.media or tables or options.pair or 0 < len(folder.metadata) < len(folder.files)):
             return Plan([], [])
@@ -77,8 +77,8 @@ class FolderSource(Source):
             self.uses, self.title = ("pair",), "paired folders"
             return plan_pairs(request, folder)
         if request.beside and not (tables or metadata):
-            folder = Layout(request.files, request.reading.files)
-        illustrations = Spilled[SourceFile]()
+            folder = FolderStructure(request.files, request.reading.files)
+        illustrations = SpillableList[SourceFile]()
         if finds_splits(request, folder):
             folder, illustrations = with_split_folders(request, folder, is_described=bool(tables or metadata))
         if tables or metadata:
@@ -91,7 +91,7 @@ class FolderSource(Source):
         else:
             self.uses, self.title = ("encoding", "drop_labels", "label_depth"), "a folder of media, with no table"
             plan = plan_media(request, folder)
-            plan.ignored = Spilled.joined([as_spilled(plan.ignored or ()), illustrations])
+            plan.ignored = SpillableList.joined([as_spilled(plan.ignored or ()), illustrations])
             plan.why_media_is_ignored = "beside the split folders"
         plan.shared[MEDIA_KINDS] = folder.media_kinds
         if not (options.split or tables or folder.split_folders):

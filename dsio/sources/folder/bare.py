@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
-from dsio.errors import Misfit, OptionError
+from dsio.errors import OptionError, TypeMismatch
 from dsio.features import columnar
 from dsio.features.media.kinds import column_name
 from dsio.features.types import NULL, ClassLabel
@@ -19,17 +19,17 @@ from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
 from dsio.sources.fields import read_field
 from dsio.sources.files import SourceFile, folder_of, suffix
 from dsio.sources.folder.labels import Labels, choose_labels, folders_of, last_folder
-from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.hints import is_img2dataset_sidecar
-from dsio.sources.interface import PATH_BYTES, Plan, Reading, Request, Unit
+from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest, ReadContext, Unit
 from dsio.sources.splits import in_usual_order
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.text import decoded
 from dsio.sources.text_values import as_declared
 from dsio.sources.unusable import fault_of_file
-from dsio.storage.spilled import Index, Spilled
+from dsio.storage.spilled import Index, SpillableList
 
 LABEL = "label"
 _SIDECARS = ("txt", "json")
@@ -48,11 +48,11 @@ class MediaUnit(Unit, frozen=True, gc=False):
 
     is_repeatable = True
 
-    files: Spilled[SourceFile]
-    sidecars: Spilled[SourceFile]
+    files: SpillableList[SourceFile]
+    sidecars: SpillableList[SourceFile]
     has_splits: bool
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         media, sidecars = list(self.files), {(_stem(file), suffix(file)): file for file in self.sidecars}
         reading.files.add(chain(media, sidecars.values()))
         origin = Origin.of_files(media)
@@ -75,7 +75,7 @@ class MediaUnit(Unit, frozen=True, gc=False):
     def class_of(self, folder: str) -> str | None:
         return last_folder(folder, self.has_splits)
 
-    def _media_columns(self, reading: Reading, files: list[SourceFile], faults: Faults) -> dict[str, pa.Array]:
+    def _media_columns(self, reading: ReadContext, files: list[SourceFile], faults: Faults) -> dict[str, pa.Array]:
         builder, labels = reading.columns, reading.shared.get(LABEL)
         kinds = list(map(type, map(reading.shared[MEDIA_KINDS].of, files)))
         columns = {}
@@ -108,7 +108,7 @@ def _unit(unit: MediaUnit, labels: Labels) -> MediaUnit:
     return unit if is_usual else RelabelledUnit(**msgspec.structs.asdict(unit), classes=classes)
 
 
-def _labels(request: Request, layout: Layout) -> Labels:
+def _labels(request: PlanRequest, layout: FolderStructure) -> Labels:
     """Judged by all files, also those that the dataset has already."""
     options, folders = request.reading.options, layout.folders
     if options.drop_labels:
@@ -120,14 +120,16 @@ def _labels(request: Request, layout: Layout) -> Labels:
     return choose_labels({folder: folders_of(folder, layout.has_splits) for folder in folders}, options.label_depth)
 
 
-def _check_is_understood(request: Request, layout: Layout, unread: Spilled[SourceFile], labels: Labels) -> None:
+def _check_is_understood(
+    request: PlanRequest, layout: FolderStructure, unread: SpillableList[SourceFile], labels: Labels
+) -> None:
     """Refuse annotations that would be left out, masks that would be rows, and classes that are in doubt."""
     options = request.reading.options
     if not request.is_plain:
         if request.skip and request.only_new(layout.media):  # an earlier run may have read a table through --metadata
             tables = layout.others.where(lambda file: table_format(file.name) and not file.archive)
             tables = tables.without(layout.media.map(_stem, str), _stem).among(request.skip, attrgetter("input_url"))
-            unread = Spilled.joined([unread, tables])
+            unread = SpillableList.joined([unread, tables])
         check_no_annotations(request.reading, unread, map(attrgetter("name"), layout.media), "--kind folder")
         check_is_the_data(layout.media, unread, "--kind folder")
     if not options.label_depth:
@@ -138,19 +140,21 @@ def _check_is_understood(request: Request, layout: Layout, unread: Spilled[Sourc
         )
 
 
-def _read_sidecars(reading: Reading, kind: str, files: list[SourceFile | None], faults: Faults) -> pa.Array:
+def _read_sidecars(reading: ReadContext, kind: str, files: list[SourceFile | None], faults: Faults) -> pa.Array:
     readable = [file for file in files if file and 0 <= file.size <= limits.UNPACKED_BYTES]
     contents = dict(zip(readable, reading.files.read_each([(file.url, file.size) for file in readable]), strict=True))
     values: list[bytes | None] = []
     own: Faults = {}
     for row, file in enumerate(files):
-        data = None if file is None else contents.get(file, Misfit("it is a broken link, or larger than the limit"))
+        data = (
+            None if file is None else contents.get(file, TypeMismatch("it is a broken link, or larger than the limit"))
+        )
         if file and isinstance(data, bytes) and kind == "txt":
             try:
                 data = decoded(reading, file, data).encode()
-            except Misfit as error:
+            except TypeMismatch as error:
                 data = error
-        if isinstance(data, Misfit):
+        if isinstance(data, TypeMismatch):
             own[row], data = Fault("unreadable sidecar", str(data)), None
         values.append(data)
     names = [file.name if file else None for file in files]
@@ -160,7 +164,7 @@ def _read_sidecars(reading: Reading, kind: str, files: list[SourceFile | None], 
     return column
 
 
-def _weighed(request: Request, media: Spilled[SourceFile], sidecars: Index[SourceFile]) -> Iterator[Weighed]:
+def _weighed(request: PlanRequest, media: SpillableList[SourceFile], sidecars: Index[SourceFile]) -> Iterator[Weighed]:
     for file, found in sidecars.matches(media, _stem):
         weight = PATH_BYTES + (max(0, file.size) if request.is_read(file) else 0)
         if found:
@@ -172,47 +176,51 @@ def _weighed(request: Request, media: Spilled[SourceFile], sidecars: Index[Sourc
 class _Split:
     """The media of one split, weighed and with its sidecars."""
 
-    def __init__(self, request: Request, name: str, media: Spilled[SourceFile], sidecars: Index[SourceFile]) -> None:
+    def __init__(
+        self, request: PlanRequest, name: str, media: SpillableList[SourceFile], sidecars: Index[SourceFile]
+    ) -> None:
         self.name, self.media = name, media
         self._rows = media.like(_weighed(request, media, sidecars), Weighed)
         self.weights = self._rows.map(itemgetter(0))
         self.sidecars = media.like(chain.from_iterable(map(itemgetter(1), self._rows)))
 
-    def units(self, request: Request, has_splits: bool) -> Iterator[MediaUnit]:
+    def units(self, request: PlanRequest, has_splits: bool) -> Iterator[MediaUnit]:
         """Their lists are slices, so the driver holds nothing for each file."""
         taken = 0
-        for start, stop, weight in request.cutter.cut_long(self.weights, self.media.map(attrgetter("name"))):
+        for start, stop, weight in request.splitter.cut_long(self.weights, self.media.map(attrgetter("name"))):
             count = sum(len(sidecars) for _, sidecars in self._rows[start:stop]) if self.sidecars else 0
             yield MediaUnit(self.name, weight, self.media[start:stop], self.sidecars[taken : taken + count], has_splits)
             taken += count
 
 
-def _splits(request: Request, layout: Layout, media: Spilled[SourceFile], folders: set[str]) -> list[_Split]:
+def _splits(
+    request: PlanRequest, layout: FolderStructure, media: SpillableList[SourceFile], folders: set[str]
+) -> list[_Split]:
     given = request.reading.options.split
     by_folder = {folder: given or layout.split_of_folder(folder) for folder in folders}
     names = in_usual_order(by_folder.values())
     sidecars = Index(layout.others.where(lambda file: suffix(file) in _SIDECARS), _stem)
 
-    def media_of(split: str) -> Spilled[SourceFile]:
+    def media_of(split: str) -> SpillableList[SourceFile]:
         return media.where(lambda file: by_folder[folder_of(file)] == split) if len(names) > 1 else media
 
     return [_Split(request, name, media_of(name), sidecars) for name in names]
 
 
-def plan_media(request: Request, layout: Layout) -> Plan:
+def plan_media(request: PlanRequest, layout: FolderStructure) -> Plan:
     """Types and weighs the files by their names and sizes, without reading any."""
     options = request.reading.options
-    if request.reading.columns.offer.keep_together:
+    if request.reading.columns.pushdown.keep_together:
         raise OptionError("--keep-together works on the rows of a metadata file, and this source has none")
     media, labels = request.only_new(layout.media), _labels(request, layout)
     folders = set(map(folder_of, media)) if request.skip else layout.folders
     splits = _splits(request, layout, media, folders)
-    sidecars = Spilled.joined([split.sidecars for split in splits])
-    request.cutter.aim(sum(sum(split.weights) for split in splits))
+    sidecars = SpillableList.joined([split.sidecars for split in splits])
+    request.splitter.aim(sum(sum(split.weights) for split in splits))
     units = [unit for split in splits for unit in split.units(request, layout.has_splits)]
     if any(last_folder(folder, layout.has_splits) != labels.by_folder[folder] for folder in folders):
         units = [_unit(unit, labels) for unit in units]
-    plan = Plan(units, Spilled.joined([media, sidecars]).map(attrgetter("input_url"), str))
+    plan = Plan(units, SpillableList.joined([media, sidecars]).map(attrgetter("input_url"), str))
     plan.splits = [split.name for split in splits]
     plan.ignored = request.only_new(layout.others).without(sidecars.map(attrgetter("url"), str), attrgetter("url"))
     _check_is_understood(request, layout, plan.ignored, labels)

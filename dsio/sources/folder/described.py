@@ -16,8 +16,8 @@ from dsio.sources.batch import Batch, Faults
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest
 from dsio.sources.folder.media_kinds import MEDIA_KINDS, MediaKinds
-from dsio.sources.folder.paths import FileIndex, name_in_source
-from dsio.sources.interface import Reading, Unit
+from dsio.sources.folder.paths import PathResolver, name_in_source
+from dsio.sources.interface import ReadContext, Unit
 from dsio.sources.splits import DEFAULT
 from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
 from dsio.sources.table.reader import Chunk, Position
@@ -28,7 +28,7 @@ TOP = "top folder"  # in a plan's `shared`: the source's own URL
 ANY_COLUMN = ""  # in `kinds`: the kind of a file column that names no file
 
 
-class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class MetadataRows(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Rows of one metadata file."""
 
     file: SourceFile
@@ -50,7 +50,7 @@ class Named:
     indices: pa.Array  # like `which`, with a null for each empty cell
 
     @classmethod
-    def look_up(cls, index: FileIndex, manifest: Manifest, path: str, names: pa.Array, rows: Ints) -> "Named":
+    def look_up(cls, index: PathResolver, manifest: Manifest, path: str, names: pa.Array, rows: Ints) -> "Named":
         is_empty = pc.equal(pc.utf8_trim_whitespace(names), "")
         distinct = pc.dictionary_encode(pc.if_else(is_empty, pa.scalar(None, pa.string()), names))
         cells = distinct.dictionary.to_pylist()
@@ -68,7 +68,7 @@ class Named:
         return ColumnKinds(by_name, {media_kinds.of(file) or File() for files in self.candidates for file in files})
 
 
-def named_in(batch: Batch, file_columns: FileColumns, index: FileIndex, manifest: Manifest) -> list[Named]:
+def named_in(batch: Batch, file_columns: FileColumns, index: PathResolver, manifest: Manifest) -> list[Named]:
     found = []
 
     def note(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
@@ -109,16 +109,16 @@ class MetadataUnit(Unit, frozen=True, gc=False):
 
     is_repeatable = True
 
-    spans: list[Span]
+    spans: list[MetadataRows]
     files: Sequence[SourceFile]  # that its rows name
     kinds: str  # of each file column, as features
 
     def sample_count(self) -> int:
         return sum((span.stop or 0) - span.start for span in self.spans)
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         reading.files.add([*self.files, *(span.file for span in self.spans)])
-        index = FileIndex(reading.files.known, reading.options.media_root, reading.shared[TOP])
+        index = PathResolver(reading.files.known, reading.options.media_root, reading.shared[TOP])
         kinds = schema.loads(self.kinds)
         for span in self.spans:
             manifest: Manifest = reading.shared[MANIFESTS][span.file.url]
@@ -141,7 +141,7 @@ class MetadataUnit(Unit, frozen=True, gc=False):
 
 def _with_media(
     file_columns: FileColumns,
-    index: FileIndex,
+    index: PathResolver,
     manifest: Manifest,
     kinds: dict[str, Feature],
     media_kinds: MediaKinds,

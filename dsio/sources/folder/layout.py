@@ -5,23 +5,23 @@ from collections.abc import Iterable
 from itertools import islice
 
 from dsio.errors import SourceError
-from dsio.sources.files import Part, SourceFile, SourceFiles, folder_of, suffix
+from dsio.sources.files import ArchiveMember, SourceFile, SourceFiles, folder_of, suffix
 from dsio.sources.folder.media_kinds import MediaKinds
 from dsio.sources.folder.split_folders import SplitFolders, split_in
 from dsio.sources.splits import DEFAULT, split_of_folder, split_of_tar, top_folder
 from dsio.sources.table.formats import is_metadata
 from dsio.storage import urls
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 
 
 def split_of(name: str) -> str:
     return split_of_folder(top_folder(name)) or DEFAULT
 
 
-class Layout:
+class FolderStructure:
     """Of files among which archives are opened already."""
 
-    def __init__(self, files: Spilled[SourceFile], storage: SourceFiles) -> None:
+    def __init__(self, files: SpillableList[SourceFile], storage: SourceFiles) -> None:
         self.files = files
         extensions = Counter(map(suffix, files))
         self.media_kinds = MediaKinds.probe(files, extensions, storage)
@@ -46,7 +46,9 @@ class Layout:
     def zips_named_for_splits(self) -> list[str]:
         """Return a zip for each split that the zips' names give."""
         sample = islice(self.media, 0, None, 1 + len(self.media) // 1000)
-        zips = {urls.base_name(file.archive.url) for file in sample if file.archive and not isinstance(file, Part)}
+        zips = {
+            urls.base_name(file.archive.url) for file in sample if file.archive and not isinstance(file, ArchiveMember)
+        }
         return list({split: name for name in sorted(zips) if (split := split_of_tar(name))}.values())
 
     def check_one_metadata_a_folder(self) -> None:

@@ -10,10 +10,10 @@ import msgspec
 from dsio.features.schema import Features
 from dsio.sources.archives import unpacked_to_scratch
 from dsio.sources.batch import Batch
-from dsio.sources.files import UNPACKED, Part, SourceFile, archive_of
+from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of
 from dsio.sources.folder.layout import split_of
 from dsio.sources.folder.split_folders import split_in
-from dsio.sources.interface import Reading, Request
+from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.splits import DEFAULT
 from dsio.sources.table.file_columns import FileColumns
 from dsio.sources.table.formats import open_table
@@ -56,14 +56,14 @@ class Manifest:
         return batch
 
 
-def file_columns_of(reading: Reading, manifest: Manifest) -> FileColumns:
+def file_columns_of(reading: ReadContext, manifest: Manifest) -> FileColumns:
     """One column that the user names is called by its kind of media. Several keep their names."""
     named = reading.options.file_columns
     own = {name: name if len(named) > 1 or manifest.file_columns else "" for name in named}
     return FileColumns(reading.columns, own | dict(manifest.file_columns), by_name=not manifest.file_columns)
 
 
-def open_manifest(reading: Reading, manifest: Manifest, file_columns: FileColumns) -> TableReader:
+def open_manifest(reading: ReadContext, manifest: Manifest, file_columns: FileColumns) -> TableReader:
     """The user's options come before the manifest's."""
     own = {
         name: getattr(reading.options, name) or getattr(manifest, name) for name in ("delimiter", "header", "quotes")
@@ -74,7 +74,7 @@ def open_manifest(reading: Reading, manifest: Manifest, file_columns: FileColumn
     return open_table(replace(reading, options=options), manifest.file, file_columns)
 
 
-def seekable(request: Request, manifest: Manifest) -> Manifest:
+def seekable(request: PlanRequest, manifest: Manifest) -> Manifest:
     """For a compressed table, the manifest of its unpacked content."""
     file = manifest.file
     if not packing_of(file) or file.size < _PACKED_BYTES_READ_AGAIN or request.reading.streaming:
@@ -83,7 +83,7 @@ def seekable(request: Request, manifest: Manifest) -> Manifest:
     return replace(manifest, file=unpacked, root=manifest.root or urls.parent(file.url))
 
 
-def write_table(request: Request, rows: Iterable[Mapping[str, Any]], origin: SourceFile) -> SourceFile:
+def write_table(request: PlanRequest, rows: Iterable[Mapping[str, Any]], origin: SourceFile) -> SourceFile:
     """Rows that planning has made from the file `origin`, as a table that any unit can read. They are JSON values."""
 
     def blocks() -> Iterator[bytes]:
@@ -98,4 +98,4 @@ def write_table(request: Request, rows: Iterable[Mapping[str, Any]], origin: Sou
 
     key = digest([origin.url, "rows"])
     size, checksum = request.scratch.put(key, blocks())
-    return Part(origin.url + UNPACKED, size, checksum, f"{origin.name}.jsonl", archive_of(origin), 0, key)
+    return ArchiveMember(origin.url + UNPACKED, size, checksum, f"{origin.name}.jsonl", archive_of(origin), 0, key)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from itertools import islice
 
 from dsio.sources.files import SourceFile, folder_of
-from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.split_folders import is_split_name
-from dsio.sources.interface import Request
+from dsio.sources.interface import PlanRequest
 from dsio.sources.splits import words_in
 from dsio.storage import urls
 
@@ -46,7 +46,7 @@ def _most_are_among(stems: set[str], files: Iterable[SourceFile]) -> bool:
     return bool(stems) and 2 * len({stem for stem in map(_stem, files) if stem in stems}) > len(stems)
 
 
-def _paired_folders(layout: Layout, paths: list[list[str]]) -> tuple[str, str] | None:
+def _paired_folders(layout: FolderStructure, paths: list[list[str]]) -> tuple[str, str] | None:
     """Return two folders such as `noisy` and `clean`, if they hold files of the same names."""
     by_word = {word: part for parts in paths for part in parts for word in words_in(part)}
 
@@ -61,14 +61,14 @@ def _paired_folders(layout: Layout, paths: list[list[str]]) -> tuple[str, str] |
     return None
 
 
-def _named_as_a_mask(layout: Layout) -> SourceFile | None:
+def _named_as_a_mask(layout: FolderStructure) -> SourceFile | None:
     """Return a file such as `7_mask.png`, if most of those have a `7.png`."""
     spread = islice(layout.media, 0, None, len(layout.media) // (20 * _FILES_JUDGED) * 2 + 1)
     masks = {match[1]: file for file in spread if (match := _MASK_SUFFIX.fullmatch(_stem(file)))}
     return next(iter(masks.values())) if _most_are_among(set(masks), layout.media) else None
 
 
-def check_no_masks(request: Request, layout: Layout) -> None:
+def check_no_masks(request: PlanRequest, layout: FolderStructure) -> None:
     """Refuse media in which images and their masks would become separate rows."""
     around = urls.common_folder([f"{folder}/" for folder in layout.folders])
     paths = [folder[len(around) :].split("/") for folder in sorted(layout.folders)]

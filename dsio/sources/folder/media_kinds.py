@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from dsio.features.media.containers import kinds_by_content
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.kinds import KINDS
 from dsio.features.types import File, Video
 from dsio.sources.files import SourceFile, SourceFiles, suffix
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 
 MEDIA_KINDS = "media kinds"  # in a plan's `shared`
 
@@ -22,7 +22,7 @@ class MediaKinds:
     by_url: dict[str, File | None] = field(default_factory=dict)
 
     @staticmethod
-    def probe(files: Spilled[SourceFile], extensions: Iterable[str], storage: SourceFiles) -> "MediaKinds":
+    def probe(files: SpillableList[SourceFile], extensions: Iterable[str], storage: SourceFiles) -> "MediaKinds":
         """`extensions` are all that the files have."""
         kinds = MediaKinds()
         for extension in extensions:
@@ -30,10 +30,10 @@ class MediaKinds:
                 kinds._probe(files, extension, storage)
         return kinds
 
-    def _probe(self, files: Spilled[SourceFile], extension: str, storage: SourceFiles) -> None:
-        def as_value(file: SourceFile) -> Encoded:
+    def _probe(self, files: SpillableList[SourceFile], extension: str, storage: SourceFiles) -> None:
+        def as_value(file: SourceFile) -> StoredMedia:
             storage.add([file])
-            return Encoded(Video(), None, file.url, storage)
+            return StoredMedia(Video(), None, file.url, storage)
 
         present = files.where(lambda file: suffix(file) == extension and file.size >= 0)
         found = kinds_by_content(present.map(as_value), extension) if present else [Video()]

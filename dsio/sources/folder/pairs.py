@@ -10,9 +10,9 @@ from dsio.features.types import Columns, File
 from dsio.sizes import counted
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.split_folders import find_split_folders, split_in
-from dsio.sources.interface import Plan, Reading, Request, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder
 from dsio.sources.unusable import fault_of_file
 
@@ -31,7 +31,7 @@ class PairUnit(Unit, frozen=True, gc=False):
     def sample_count(self) -> int:
         return len(self.samples)
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         origins = [next(iter(sample.values()))[0] for sample in self.samples]
         reading.files.add(file for sample in self.samples for files in sample.values() for file in files)
         return reading.rows(map(_row, self.samples), origins, reading.shared[_KINDS])
@@ -52,7 +52,7 @@ def _key(file: SourceFile, folder: str) -> str | None:
     return f"{above}/{posixpath.splitext(below)[0]}" if found else None
 
 
-def plan_pairs(request: Request, layout: Layout) -> Plan:
+def plan_pairs(request: PlanRequest, layout: FolderStructure) -> Plan:
     """One row for each stem. The folders may lie above the splits or below them."""
     options, samples = request.reading.options, defaultdict[str, Sample](dict)
     kinds: Columns = {}

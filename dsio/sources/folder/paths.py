@@ -40,7 +40,7 @@ def source_root(file: SourceFile) -> str:
     return urls.without_query(file.url).removesuffix(UNPACKED).removesuffix(file.name).removesuffix("/")
 
 
-class FileIndex:
+class PathResolver:
     """Only listed files are ever found, so no cell can reach outside the source and the media roots.
 
     `media_roots` are `SourceOptions.media_root`. `top` is where paths start that lead nowhere from their table.

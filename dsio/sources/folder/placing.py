@@ -4,40 +4,40 @@ import re
 from collections.abc import Collection
 
 from dsio.errors import SourceError
-from dsio.sources.files import Part, SourceFile, folder_of
-from dsio.sources.folder.layout import Layout
+from dsio.sources.files import ArchiveMember, SourceFile, folder_of
+from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.split_folders import SplitFolders, find_split_folders, split_in
-from dsio.sources.interface import Request
+from dsio.sources.interface import PlanRequest
 from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
-from dsio.storage.spilled import Spilled
+from dsio.storage.spilled import SpillableList
 
 _FOLD = re.compile(r"(?:^|/)((?:fold|split|cv)[-_]?\d+)/", re.IGNORECASE)
 _ADVICE = "Give the folders of the splits as the sources; or, to put everything in one split, --split train"
 
 
-def finds_splits(request: Request, layout: Layout) -> bool:
+def finds_splits(request: PlanRequest, layout: FolderStructure) -> bool:
     """Tell whether splits are sought beyond the top folders. A tar needs `--kind folder` to be opened at all."""
     options = request.reading.options
-    is_tarred = bool(layout.media) and isinstance(layout.media[0], Part)
+    is_tarred = bool(layout.media) and isinstance(layout.media[0], ArchiveMember)
     return not options.split and (options.kind == "auto" or is_tarred)
 
 
-def _illustrations(layout: Layout, found: SplitFolders | None) -> Spilled[SourceFile]:
+def _illustrations(layout: FolderStructure, found: SplitFolders | None) -> SpillableList[SourceFile]:
     """Return the few pictures of a README that lie beside the split folders, if nothing else does."""
     if found and not found.unplaced:
-        return Spilled()
+        return SpillableList()
     if found:
         outside = set(found.unplaced)
     else:  # one split, such as train/ beside docs/
         outside = {folder for folder in layout.folders if not find_split_folders([folder])}
         if len(outside) == len(layout.folders):
-            return Spilled()
+            return SpillableList()
     files = layout.media.where(lambda file: folder_of(file) in outside)
-    return files if len(files) <= MOST_ILLUSTRATIONS and all(map(is_illustration, files)) else Spilled()
+    return files if len(files) <= MOST_ILLUSTRATIONS and all(map(is_illustration, files)) else SpillableList()
 
 
-def _check_each_split_is_described(request: Request, layout: Layout, found: SplitFolders) -> None:
+def _check_each_split_is_described(request: PlanRequest, layout: FolderStructure, found: SplitFolders) -> None:
     described = {split_in(found.splits, file.name) for file in layout.metadata}
     if None not in described and (bare := [path for path, split in found.splits.items() if split not in described]):
         request.refuse_unless_plain(
@@ -46,7 +46,7 @@ def _check_each_split_is_described(request: Request, layout: Layout, found: Spli
         )
 
 
-def check_each_split_has_rows(request: Request, layout: Layout, with_rows: Collection[str]) -> None:
+def check_each_split_has_rows(request: PlanRequest, layout: FolderStructure, with_rows: Collection[str]) -> None:
     """Refuse a split folder of which the metadata files name no media."""
     for folder, split in layout.split_folders.splits.items() if layout.split_folders else ():
         if split not in with_rows:
@@ -56,7 +56,7 @@ def check_each_split_has_rows(request: Request, layout: Layout, with_rows: Colle
             )
 
 
-def _of_described(request: Request, layout: Layout) -> SplitFolders | None:
+def _of_described(request: PlanRequest, layout: FolderStructure) -> SplitFolders | None:
     """Return the split folders of media that tables describe. Media that no row names does not matter there."""
     found = find_split_folders(layout.folders)
     if not layout.metadata or request.reading.options.metadata:
@@ -71,7 +71,7 @@ def _of_described(request: Request, layout: Layout) -> SplitFolders | None:
     return found
 
 
-def _refuse_unplaced(request: Request, found: SplitFolders, is_described: bool) -> None:
+def _refuse_unplaced(request: PlanRequest, found: SplitFolders, is_described: bool) -> None:
     """Media that lies loose beside the splits is in `train` if a row names it."""
     if unplaced := [folder for folder in found.unplaced if folder or not is_described]:
         where = f"the folder {unplaced[0]}" if unplaced[0] else "the media at the top"
@@ -79,15 +79,19 @@ def _refuse_unplaced(request: Request, found: SplitFolders, is_described: bool) 
         request.refuse_unless_plain(problem, _ADVICE)
 
 
-def with_split_folders(request: Request, layout: Layout, is_described: bool) -> tuple[Layout, Spilled[SourceFile]]:
+def with_split_folders(
+    request: PlanRequest, layout: FolderStructure, is_described: bool
+) -> tuple[FolderStructure, SpillableList[SourceFile]]:
     """Return the layout with its split folders, and the illustrations that were taken out of it."""
-    illustrations = Spilled[SourceFile]()
+    illustrations = SpillableList[SourceFile]()
     if is_described:
         found = _of_described(request, layout)
     else:
         found = find_split_folders(layout.folders)
         if illustrations := _illustrations(layout, found):
-            layout = Layout(layout.files.where(lambda file: file not in illustrations.as_set), request.reading.files)
+            layout = FolderStructure(
+                layout.files.where(lambda file: file not in illustrations.as_set), request.reading.files
+            )
             found = find_split_folders(layout.folders)
         if found and found.unplaced:
             check_no_masks(request, layout)  # which would be the better explanation

@@ -18,37 +18,39 @@ from dsio.sources.files import SourceFile
 from dsio.sources.folder.described import (
     ANY_COLUMN,
     TOP,
+    MetadataRows,
     MetadataUnit,
     Named,
-    Span,
     check_has_file_column,
     named_in,
     prepared,
     row_splits,
 )
-from dsio.sources.folder.layout import Layout
+from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest, seekable
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
-from dsio.sources.folder.paths import FileIndex, source_root
+from dsio.sources.folder.paths import PathResolver, source_root
 from dsio.sources.groups import GroupNumbers, group_column
-from dsio.sources.interface import PATH_BYTES, Plan, Request
+from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest
 from dsio.sources.splits import DEFAULT, in_usual_order
 from dsio.sources.table.file_columns import ColumnKinds, FileColumns
 from dsio.sources.table.reader import Chunk, TableReader
 from dsio.table.media_rule import Action
 
-Run = tuple[Span, list[SourceFile]]
+Run = tuple[MetadataRows, list[SourceFile]]
 
 
-def plan_manifests(request: Request, manifests: Iterable[Manifest], known: Iterable[SourceFile] = ()) -> Plan:
+def plan_manifests(request: PlanRequest, manifests: Iterable[Manifest], known: Iterable[SourceFile] = ()) -> Plan:
     """Units for tables whose rows name files of the request. Other files are warned of, but for the `known`."""
     manifests = list(manifests)
     if split := request.reading.options.split:
         manifests = [replace(manifest, split=split) for manifest in manifests]
-    return plan_described(request, Layout(request.within_reach, request.reading.files), manifests, known)
+    return plan_described(request, FolderStructure(request.within_reach, request.reading.files), manifests, known)
 
 
-def plan_described(request: Request, layout: Layout, manifests: list[Manifest], known: Iterable[SourceFile]) -> Plan:
+def plan_described(
+    request: PlanRequest, layout: FolderStructure, manifests: list[Manifest], known: Iterable[SourceFile]
+) -> Plan:
     """`plan_manifests`, for files that are sorted out already."""
     new = [seekable(request, manifest) for manifest in manifests if request.is_new(manifest.file)]
     survey = _Survey(request, layout, new)
@@ -59,14 +61,14 @@ def plan_described(request: Request, layout: Layout, manifests: list[Manifest], 
 
 
 class _Survey:
-    def __init__(self, request: Request, layout: Layout, manifests: list[Manifest]) -> None:
+    def __init__(self, request: PlanRequest, layout: FolderStructure, manifests: list[Manifest]) -> None:
         self._request, self._reading, self._layout, self._manifests = request, request.reading, layout, manifests
         self._metadata = [manifest.file for manifest in manifests]
         self._reading.files.add(layout.files)
         self.top = source_root(request.files[0]) if request.files else ""
-        self._index = FileIndex(self._reading.files.known, self._reading.options.media_root, self.top)
+        self._index = PathResolver(self._reading.files.known, self._reading.options.media_root, self.top)
         read = [*self._metadata, *(file for file in layout.media if request.is_new(file) and request.is_read(file))]
-        target = request.cutter.aim(sum(file.size for file in read))
+        target = request.splitter.aim(sum(file.size for file in read))
         self._packers: defaultdict[str, Packer[Run]] = defaultdict(lambda: Packer(target))
         self._last_file: dict[str, SourceFile] = {}  # that gave rows to each split
         self._groups: defaultdict[str, GroupNumbers] = defaultdict(GroupNumbers)
@@ -84,7 +86,11 @@ class _Survey:
         """For a stream, which must give its first row at once: each unit is a whole file."""
         units = [
             MetadataUnit(
-                split, it.file.size, [Span(it.file, it.split is None)], self._layout.files, self._kinds_as_text()
+                split,
+                it.file.size,
+                [MetadataRows(it.file, it.split is None)],
+                self._layout.files,
+                self._kinds_as_text(),
             )
             for it in self._manifests
             for split in (
@@ -179,7 +185,7 @@ class _Survey:
         return PATH_BYTES + weights
 
     def _group_starts(self, split: str, chunk: Chunk, rows: Ints) -> Mask | None:
-        name = self._reading.columns.offer.keep_together
+        name = self._reading.columns.pushdown.keep_together
         if not name:
             return None
         is_good = ~np.isin(rows, list(chunk.batch.faults))
@@ -190,7 +196,7 @@ class _Survey:
 
     def _add(self, manifest: Manifest, file_columns: FileColumns, chunk: Chunk) -> None:
         file, count = manifest.file, len(chunk.batch)
-        has_segments = manifest.has_segments or bool(self._reading.columns.offer.segment)
+        has_segments = manifest.has_segments or bool(self._reading.columns.pushdown.segment)
         columns = [named for named in named_in(chunk.batch, file_columns, self._index, manifest) if named.cells]
         weights = np.full(count, int(chunk.row_bytes) + 1)
         for named in columns:
@@ -204,10 +210,10 @@ class _Survey:
 
             def run(start: int, stop: int, rows: Ints = rows) -> Run:
                 first, last = int(rows[start]), int(rows[stop - 1]) + 1
-                span = Span(file, own is None, chunk.position, chunk.first_row + first, chunk.first_row + last)
+                span = MetadataRows(file, own is None, chunk.position, chunk.first_row + first, chunk.first_row + last)
                 return span, [found for named in columns for found in _files_of(named, rows[start:stop])]
 
-            apart = self._request.cutter.cuts_by_name and self._last_file.get(split) != file
+            apart = self._request.splitter.cuts_by_name and self._last_file.get(split) != file
             self._packers[split].add(weights[rows], run, self._group_starts(split, chunk, rows), apart)
             self._last_file[split] = file
 
@@ -215,12 +221,12 @@ class _Survey:
         """Each metadata file was packed apart, so that a change to one moves no cut in the next. Small ones join."""
         kinds, packer = self._kinds_as_text(), self._packers[split]
         names = [runs[0][0].file.name for runs in packer.groups]
-        for start, stop in self._request.cutter.cut(np.array(packer.weights, np.int64), names.__getitem__):
+        for start, stop in self._request.splitter.cut(np.array(packer.weights, np.int64), names.__getitem__):
             runs, weight = (
                 [run for group in packer.groups[start:stop] for run in group],
                 sum(packer.weights[start:stop]),
             )
-            spans: list[Span] = []
+            spans: list[MetadataRows] = []
             for span, _ in runs:
                 goes_on = spans and spans[-1].file == span.file
                 spans.append(msgspec.structs.replace(spans.pop(), stop=span.stop) if goes_on else span)

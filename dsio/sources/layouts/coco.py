@@ -20,7 +20,7 @@ from dsio.sources.files import SourceFile, suffix
 from dsio.sources.folder.manifest import Manifest, write_table
 from dsio.sources.folder.survey import plan_manifests
 from dsio.sources.given import given_tables
-from dsio.sources.interface import Plan, Request, Source
+from dsio.sources.interface import Plan, PlanRequest, Source
 from dsio.sources.splits import split_of_tar
 from dsio.sources.table.formats import is_metadata
 from dsio.sources.table.json_stream import JsonStream
@@ -38,13 +38,13 @@ def _id(value: Any) -> str:
     return str(value).removesuffix(".0")
 
 
-def _is_coco(request: Request, file: SourceFile) -> bool:
+def _is_coco(request: PlanRequest, file: SourceFile) -> bool:
     with open_text(request.reading, file, file_encoding(request.reading, file)) as text:
         start = text.read(2**20)
     return start.lstrip().startswith("{") and bool(_MARKS.search(start))
 
 
-def _found(request: Request) -> list[SourceFile]:
+def _found(request: PlanRequest) -> list[SourceFile]:
     files = request.without_media.where(lambda file: suffix(file) == "json" and file.size >= 0)
     if len(files) > _MOST_FILES_OPENED:  # most are sidecars then
         files = files.where(lambda it: re.search(r"annotations|coco|instances|captions", it.name))[:_MOST_FILES_OPENED]
@@ -82,7 +82,7 @@ class _Join:
     faults: Counter[str] = field(default_factory=Counter)
     mask_folder: str = ""  # from that of the images
 
-    def add(self, request: Request, file: SourceFile) -> None:
+    def add(self, request: PlanRequest, file: SourceFile) -> None:
         self.categories.append({})
         with open_text(request.reading, file, file_encoding(request.reading, file)) as text:
             stream = JsonStream(text, file.name)
@@ -196,12 +196,12 @@ class Coco(Source):
     opens_archives = True
     uses = ("encoding", "metadata", "media_root")
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         if given := given_tables(request):
             return suffix(given[0][1]) == "json" and _is_coco(request, given[0][1])
         return not any(map(is_metadata, request.without_media)) and bool(_found(request))
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         given = given_tables(request)
         sets = _sets(given or [("", file) for file in _found(request)], bool(given))
         words = [

@@ -7,7 +7,7 @@ from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.survey import plan_manifests
 from dsio.sources.given import given_tables
-from dsio.sources.interface import Plan, Request, Source
+from dsio.sources.interface import Plan, PlanRequest, Source
 from dsio.sources.splits import split_of_tar
 from dsio.sources.table.formats import first_row
 from dsio.sources.table.text import file_encoding, open_text
@@ -18,7 +18,7 @@ _ALL_CLIPS = "validated.tsv"
 _TEXTS = ("client_id", "sentence_id", "sentence", "sentence_domain", "age", "gender", "accent", "accents", "variant")
 
 
-def _tables(request: Request) -> list[tuple[str, SourceFile]]:
+def _tables(request: PlanRequest) -> list[tuple[str, SourceFile]]:
     """Each locale's, with their splits. The splits are drawn from validated.tsv, so it is read only without them."""
     by_locale = defaultdict[str, dict[str, SourceFile]](dict)
     for file in request.without_media:
@@ -32,7 +32,7 @@ def _tables(request: Request) -> list[tuple[str, SourceFile]]:
     return tables
 
 
-def _is_as_published(request: Request, table: SourceFile) -> bool:
+def _is_as_published(request: PlanRequest, table: SourceFile) -> bool:
     """A program that has saved it with commas, or with its header in quotes, has quoted its cells too."""
     with open_text(request.reading, table, file_encoding(request.reading, table)) as text:
         start = text.read(2**12)
@@ -46,14 +46,14 @@ class CommonVoice(Source):
     opens_archives = True
     uses = ("encoding", "metadata", "media_root", "quotes")
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         tables = _tables(request)[:3]
         return any(
             {"client_id", "path", "sentence"} <= {name.strip('"').lower() for name in first_row(request.reading, it)}
             for _, it in tables
         )
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         manifests = [
             Manifest(
                 table,

@@ -7,16 +7,16 @@ from typing import Any
 
 import msgspec
 
-from dsio.errors import Misfit, SourceError
+from dsio.errors import SourceError, TypeMismatch
 from dsio.features import schema
 from dsio.formats.webdataset import RECORD, URL, Export, Fields, Members
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Plan, Reading, Request, Source, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.storage import urls
 
 
-def _members(reading: Reading, tar: SourceFile) -> Iterator[tuple[str, str, bytes]]:
+def _members(reading: ReadContext, tar: SourceFile) -> Iterator[tuple[str, str, bytes]]:
     """The key, the field and the content of each."""
     try:
         with (
@@ -41,7 +41,7 @@ class ExportedUnit(Unit, frozen=True, gc=False):
     samples: int
     features: str
 
-    def _rows(self, reading: Reading) -> Iterator[dict[str, Any] | Fault]:
+    def _rows(self, reading: ReadContext) -> Iterator[dict[str, Any] | Fault]:
         features, count = schema.loads(self.features), 0
         fields, place = Fields(features), {URL: self.tar.place} if URL in features else {}
         for key, sample in groupby(_members(reading, self.tar), lambda member: member[0]):
@@ -50,7 +50,7 @@ class ExportedUnit(Unit, frozen=True, gc=False):
             try:
                 row = fields.row(key, members) | place
                 yield {name: row.get(name) for name in features}
-            except (ValueError, KeyError, EOFError, Misfit) as error:
+            except (ValueError, KeyError, EOFError, TypeMismatch) as error:
                 yield Fault("changed sample", f"the sample {key} is not as it was exported: {error!r}")
         if count != self.samples:
             raise SourceError(f"{self.tar.name} has {count:,} samples, and was exported with {self.samples:,}")
@@ -58,7 +58,7 @@ class ExportedUnit(Unit, frozen=True, gc=False):
     def sample_count(self) -> int:
         return self.samples
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         return reading.rows(self._rows(reading), self.tar, schema.loads(self.features), is_whole=True)
 
 
@@ -68,10 +68,10 @@ class Exported(Source):
     title = "an export of dsio's"
     uses = ()
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         return any(file.name == RECORD for file in request.without_media)
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         by_name = {file.name: file for file in request.files}
         if RECORD not in by_name:
             raise SourceError(f"an export has {RECORD} at its top, and this source has none")

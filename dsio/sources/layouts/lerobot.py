@@ -13,14 +13,14 @@ import pyarrow as pa
 
 from dsio.errors import SourceError
 from dsio.features import columnar
-from dsio.features.media.encoded import Encoded
+from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.types import Image, Value, Video
 from dsio.sizes import counted
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.cards import read_json
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Plan, Reading, Request, Source, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.layouts.lerobot_meta import INFO, Clip, Meta
 from dsio.sources.layouts.lerobot_numbers import COLUMNS, Numbers, Renumbering, check_are_free, continuing
 from dsio.sources.splits import split_of_tar
@@ -33,7 +33,7 @@ _LATER = "later numbers"  # in a plan's `shared`: those of the sets that were ap
 _ANYWAY = "--kind lerobot"
 
 
-class Data(NamedTuple):
+class FrameFile(NamedTuple):
     """One Parquet file, and those of its episodes that are in the unit's split."""
 
     file: SourceFile
@@ -51,13 +51,13 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
 
     is_repeatable = True
 
-    data: list[Data]
+    data: list[FrameFile]
     pictures: list[str]  # the columns of embedded images
     fps: float
     renumbering: Renumbering | None = None
     depth: dict[str, dict[str, float | bool]] = {}  # the settings of each depth camera  # noqa: RUF012
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         reading.columns.fixed |= dict.fromkeys(self.pictures, Image()) | dict.fromkeys(_INDICES, Value("int64"))
         for data in self.data:
             videos: dict[str, tuple[float, float]] = {}
@@ -76,7 +76,7 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
                             batch = batch.with_column(f"{camera}_quantization", _repeated(self.depth[camera], batch))
                 yield replace(batch, resolve=partial(self._finished, reading, data))
 
-    def _finished(self, reading: Reading, data: Data, batch: Batch) -> Batch:
+    def _finished(self, reading: ReadContext, data: FrameFile, batch: Batch) -> Batch:
         """Finish the rows that the filter kept. It saw the set's own numbers, as Parquet's statistics state them."""
         for camera in data.clips if reading.options.kind == "auto" else ():
             if camera in batch.columns:
@@ -90,7 +90,7 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
 
     def _with_camera(
         self,
-        reading: Reading,
+        reading: ReadContext,
         batch: Batch,
         camera: str,
         clips: dict[int, Clip],
@@ -119,9 +119,9 @@ def _repeated(settings: dict[str, float | bool], batch: Batch) -> pa.Array:
     return pa.repeat(pa.scalar(settings), len(batch))
 
 
-def _rate_and_duration(reading: Reading, file: SourceFile) -> tuple[float, float]:
+def _rate_and_duration(reading: ReadContext, file: SourceFile) -> tuple[float, float]:
     reading.files.add([file])
-    with VideoReader(Encoded(Video(), None, file.url, reading.files)) as video:
+    with VideoReader(StoredMedia(Video(), None, file.url, reading.files)) as video:
         about = video.get_metadata()["video"]
     return about["fps"][0], about["duration"][0]
 
@@ -130,7 +130,7 @@ class _Set:
     """One LeRobot set of the source, and the numbers in each of its Parquet files."""
 
     def __init__(
-        self, request: Request, info: SourceFile, files: list[SourceFile], is_alone: bool, is_first: bool
+        self, request: PlanRequest, info: SourceFile, files: list[SourceFile], is_alone: bool, is_first: bool
     ) -> None:
         self._request, self.meta = request, Meta(request, info)
         # `index` has a value for every row, and only sets that are joined need its range.
@@ -209,7 +209,7 @@ class _Set:
     def _check_cameras(self, clips: dict[SourceFile, dict[str, dict[int, Clip]]], absent: list[str]) -> Iterator[str]:
         """Refuse a set whose videos are missing. Yields a warning for a camera that seems never to have had any."""
         meta = self.meta
-        for camera in filter(self._request.reading.columns.offer.needs, meta.cameras):
+        for camera in filter(self._request.reading.columns.pushdown.needs, meta.cameras):
             advice = f"Finish the download, leave the camera out with --columns, or give {_ANYWAY} to go on without"
             lacking = self.numbers.episodes.difference(*(by_camera[camera] for by_camera in clips.values()))
             if camera not in absent:
@@ -223,7 +223,7 @@ class _Set:
 
     def plan(self, renumbering: Renumbering) -> tuple[list[Frames], list[SourceFile], list[str]]:
         """Return the units of the new Parquet files, all files that they use, and warnings."""
-        meta, by_split = self.meta, defaultdict[str, list[Data]](list)
+        meta, by_split = self.meta, defaultdict[str, list[FrameFile]](list)
         episodes = {file: sorted(numbers.episodes) for file, numbers in self._numbers.items()}
         clips = {
             file: {camera: meta.clips(camera, episodes[file], file) for camera in meta.cameras} for file in episodes
@@ -235,7 +235,7 @@ class _Set:
             present = {camera: found for camera, found in clips[file].items() if camera not in absent}
             for split in dict.fromkeys(map(self._split_of, episodes[file])):
                 own = [episode for episode in episodes[file] if self._split_of(episode) == split]
-                by_split[split].append(Data(file, own, tasks, present))
+                by_split[split].append(FrameFile(file, own, tasks, present))
         units, used = [], list(meta.used_files)
         settings = meta.pictures, meta.fps, None if renumbering == Renumbering() else renumbering, meta.depth_settings()
         for split, listed in by_split.items():
@@ -247,11 +247,11 @@ class _Set:
         return units, used if units else [], warnings
 
 
-def _videos_of(data: Data) -> list[SourceFile]:
+def _videos_of(data: FrameFile) -> list[SourceFile]:
     return list({clip.file: None for clips in data.clips.values() for clip in clips.values()})
 
 
-def _sets_with_new_rows(request: Request, is_first: bool) -> Iterator[_Set]:
+def _sets_with_new_rows(request: PlanRequest, is_first: bool) -> Iterator[_Set]:
     """Yield the sets in the order of the source. Their other files are used even if the dataset has them already."""
     infos = [file for file in request.files if file.url.endswith(INFO)]
     for info in infos:
@@ -268,14 +268,14 @@ class LeRobot(Source):
     opens_archives = True
     uses = ()
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         infos = (file for file in request.without_media if file.url.endswith(INFO))
         return not request.reading.options.metadata and any(
             "codebase_version" in read_json(request.reading, it) for it in infos
         )
 
-    def plan(self, request: Request) -> Plan:
-        stored, rename = request.stored_rows(), request.reading.columns.offer.rename
+    def plan(self, request: PlanRequest) -> Plan:
+        stored, rename = request.stored_rows(), request.reading.columns.pushdown.rename
         sets = list(_sets_with_new_rows(request, is_first=not stored))
         before = Numbers.stored(stored if sets else [], rename)
         units, used, warnings, own = list[Frames](), list[SourceFile](), list[str](), Numbers()

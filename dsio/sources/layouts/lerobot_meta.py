@@ -9,7 +9,7 @@ from dsio.errors import SourceError
 from dsio.sizes import counted
 from dsio.sources.cards import read_json
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Request
+from dsio.sources.interface import PlanRequest
 from dsio.sources.table.formats import read_records
 
 INFO = "/meta/info.json"
@@ -40,7 +40,7 @@ def _filled(template: str, values: dict[str, Any]) -> str:
 class Meta:
     """Describes the set whose `meta/info.json` is `file`."""
 
-    def __init__(self, request: Request, file: SourceFile) -> None:
+    def __init__(self, request: PlanRequest, file: SourceFile) -> None:
         self.request, self.root, self.info = request, file.url.removesuffix(INFO), read_json(request.reading, file)
         self.files = {it.url[len(self.root) + 1 :]: it for it in request.files if it.url.startswith(f"{self.root}/")}
         self.version = str(self.info.get("codebase_version")).lstrip("v")[:1]

@@ -10,7 +10,7 @@ from dsio.features.media.kinds import kind_of
 from dsio.features.types import Audio
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Plan, Reading, Request, Source, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.table.text import file_encoding, open_text
 from dsio.sources.unusable import fault_of_file
 from dsio.storage import urls
@@ -27,7 +27,7 @@ def _split(transcript: SourceFile) -> str:
     return subset[1].replace("dev", "validation") + subset[2].replace("-", ".") if subset else "train"
 
 
-def _rows(reading: Reading, transcript: SourceFile, clips: list[SourceFile]) -> Iterator[dict[str, Any] | Fault]:
+def _rows(reading: ReadContext, transcript: SourceFile, clips: list[SourceFile]) -> Iterator[dict[str, Any] | Fault]:
     speaker, chapter = map(int, _TRANSCRIPT.findall(transcript.name)[0])
     by_stem = {posixpath.splitext(urls.base_name(clip.name))[0]: clip for clip in clips}
     unnamed = set(by_stem)
@@ -57,7 +57,7 @@ class Chapters(Unit, frozen=True, gc=False):
     def sample_count(self) -> int:
         return sum(len(chapter) - 1 for chapter in self.chapters)
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         for transcript, *clips in self.chapters:
             reading.files.add(clips)
             yield from reading.rows(_rows(reading, transcript, clips), transcript, _FEATURES, is_whole=True)
@@ -70,10 +70,10 @@ class LibriSpeech(Source):
     opens_archives = True
     uses = ("encoding",)
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         return any(it.name.endswith(".trans.txt") and _TRANSCRIPT.search(it.name) for it in request.without_media)
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         clips = defaultdict[str, list[SourceFile]](list)
         for file in request.files:
             if isinstance(kind_of(file.name), Audio):

@@ -7,7 +7,7 @@ from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.survey import plan_manifests
 from dsio.sources.given import given_tables
-from dsio.sources.interface import Plan, Request, Source
+from dsio.sources.interface import Plan, PlanRequest, Source
 from dsio.sources.splits import split_of_tar
 from dsio.storage import urls
 
@@ -21,7 +21,7 @@ class _Transcripts(Manifest):
         return replace(batch, columns=columns | batch.columns, features=features | batch.features)
 
 
-def _tables(request: Request) -> list[SourceFile]:
+def _tables(request: PlanRequest) -> list[SourceFile]:
     return [file for file in request.without_media if urls.base_name(file.name) == "metadata.csv"]
 
 
@@ -32,7 +32,7 @@ class LjSpeech(Source):
     opens_archives = True
     uses = ("encoding", "metadata", "media_root", "header", "quotes")
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         """Its first cell is the stem of a file, where any other metadata.csv has a header."""
         for table in _tables(request)[:1]:
             request.reading.files.add([table])
@@ -42,7 +42,7 @@ class LjSpeech(Source):
             return bool(bar) and any(file.url.startswith(start) for file in request.files)
         return False
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         manifests = [
             _Transcripts(
                 table,

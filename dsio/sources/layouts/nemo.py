@@ -18,7 +18,7 @@ from dsio.sources.folder.described import MetadataUnit
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.survey import plan_manifests
 from dsio.sources.given import given_tables
-from dsio.sources.interface import Plan, Reading, Request, Source
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source
 from dsio.sources.splits import split_of_tar
 from dsio.sources.table.formats import first_row, is_metadata, table_format
 from dsio.storage import urls
@@ -61,7 +61,7 @@ class _Manifest(Manifest):
 class _Rows(MetadataUnit, frozen=True, gc=False):
     """The rows of manifests without those that NeMo skips, which count as filtered."""
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         for batch in super().read(reading):
             if _SKIP not in batch.columns:
                 yield batch
@@ -73,7 +73,7 @@ class _Rows(MetadataUnit, frozen=True, gc=False):
             yield batch.filter(~is_skipped)
 
 
-def _found(request: Request) -> list[SourceFile]:
+def _found(request: PlanRequest) -> list[SourceFile]:
     """A tarred set has its rows twice, in one manifest and in one for each tar; and old versions of the former."""
     tables = request.without_media.where(lambda file: table_format(file.name) == "json")
     newest: dict[str, SourceFile] = {}
@@ -93,11 +93,11 @@ def _found(request: Request) -> list[SourceFile]:
     return found
 
 
-def _tables(request: Request) -> list[tuple[str, SourceFile]]:
+def _tables(request: PlanRequest) -> list[tuple[str, SourceFile]]:
     return given_tables(request) or [("", table) for table in _found(request)]
 
 
-def is_tarred(request: Request) -> bool:
+def is_tarred(request: PlanRequest) -> bool:
     """Whether a manifest says which tar holds each of its rows."""
     named = [it for it in request.within_reach if "manifest" in it.name and table_format(it.name) == "json"]
     rows = (first_row(request.reading, table) for table in named[:3])
@@ -135,12 +135,12 @@ class Nemo(Source):
     opens_archives = True
     uses = ("encoding", "metadata", "media_root")
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         if request.reading.options.file_column or any(map(is_metadata, request.without_media)):
             return False
         return any(first_row(request.reading, table).keys() & _PATH_KEYS for _, table in _tables(request)[:1])
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         tables, tars = _tables(request), defaultdict[str, dict[int, str]](dict)
         for file in request.files:
             if file.archive and (match := _TAR_OF_MEMBER.match(file.url)):

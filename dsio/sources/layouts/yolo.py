@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from dsio.errors import Misfit, SourceError
+from dsio.errors import SourceError, TypeMismatch
 from dsio.features.media.kinds import kind_of
 from dsio.features.types import ClassLabel, Image
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.cards import read_yaml
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.folder.split_folders import split_in
-from dsio.sources.interface import Plan, Reading, Request, Source, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.splits import in_usual_order, split_of_folder, split_of_tar
 from dsio.sources.table.formats import is_metadata
 from dsio.sources.table.text import decoded
@@ -31,9 +31,9 @@ def _object(line: str, names: list[str], has_keypoints: bool) -> dict[str, Any]:
     except ValueError:
         index, numbers = 0, []
     if len(numbers) < 4 or not all(map(math.isfinite, numbers)):
-        raise Misfit(f"the line {line[:80]!r} is not a class and at least four numbers")
+        raise TypeMismatch(f"the line {line[:80]!r} is not a class and at least four numbers")
     if not (index.is_integer() and 0 <= index < len(names)):
-        raise Misfit(f"it has the class {index:g}, and only {len(names)} are named")
+        raise TypeMismatch(f"it has the class {index:g}, and only {len(names)} are named")
     found: dict[str, Any] = {"category": names[int(index)], "bbox": numbers[:4]}
     is_no_polygon = len(numbers) > 5 and (len(numbers) % 2 or 2 in numbers)  # 2 marks a keypoint that is seen
     if has_keypoints or is_no_polygon:
@@ -52,7 +52,7 @@ class Pictures(Unit, frozen=True, gc=False):
     names: list[str]
     has_keypoints: bool
 
-    def _rows(self, reading: Reading) -> Iterator[dict[str, Any] | Fault]:
+    def _rows(self, reading: ReadContext) -> Iterator[dict[str, Any] | Fault]:
         for start in range(0, len(self.pictures), _FILES_AT_ONCE):
             some = self.pictures[start : start + _FILES_AT_ONCE]
             reading.files.add(labels := [file for _, *its in some for file in its])
@@ -62,18 +62,18 @@ class Pictures(Unit, frozen=True, gc=False):
                     lines = decoded(reading, its[0], contents[its[0]]).splitlines() if its else []
                     objects = [_object(line, self.names, self.has_keypoints) for line in lines if line.strip(" \t\x1a")]
                     yield fault_of_file(image) or {"image": image.url, "objects": objects}
-                except Misfit as error:
+                except TypeMismatch as error:
                     yield Fault("malformed labels", f"{its[0].name}: {error}")
 
     def sample_count(self) -> int:
         return len(self.pictures)
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         batches = reading.rows(self._rows(reading), [image for image, *_ in self.pictures], {"image": Image()})
         return (batch.with_labels("objects", "category", ClassLabel(self.names)) for batch in batches)
 
 
-def _settings(request: Request) -> tuple[SourceFile | None, dict[str, Any]]:
+def _settings(request: PlanRequest) -> tuple[SourceFile | None, dict[str, Any]]:
     """A YAML that names classes, by preference data.yaml; or else Darknet's list of them."""
     files = request.reading.files
     yamls = [it for it in request.without_media if suffix(it) in ("yaml", "yml")]
@@ -95,7 +95,7 @@ def _names(given: list[Any] | dict[Any, Any]) -> list[str]:
     return names if len(set(names)) == len(names) else [f"{name} ({number})" for number, name in enumerate(names)]
 
 
-def _listed(request: Request, file: SourceFile, settings: dict[str, Any]) -> dict[str, str]:
+def _listed(request: PlanRequest, file: SourceFile, settings: dict[str, Any]) -> dict[str, str]:
     """The split of each folder that data.yaml names, and of each image in a list that it names; by their URLs."""
     splits: dict[str, str] = {}
     by_url, root = {it.url: it for it in request.files if suffix(it) == "txt"}, urls.parent(file.url)
@@ -119,7 +119,7 @@ def _split_of(image: SourceFile, listed: dict[str, str]) -> str | None:
 
 
 def _check_declared_splits(
-    request: Request, file: SourceFile, settings: dict[str, Any], found: Collection[str | None]
+    request: PlanRequest, file: SourceFile, settings: dict[str, Any], found: Collection[str | None]
 ) -> None:
     """Refuse a declared split that has no images, if other images got no split. `found` has None for those."""
     for key, given in settings.items():
@@ -135,7 +135,9 @@ def _check_declared_splits(
             request.reading.notes.warn(f"declared {key}", message)
 
 
-def _check_all_are_listed(request: Request, file: SourceFile, listed: dict[str, str], train: list[SourceFile]) -> None:
+def _check_all_are_listed(
+    request: PlanRequest, file: SourceFile, listed: dict[str, str], train: list[SourceFile]
+) -> None:
     """Refuse images that would join `train`, although data.yaml lists that split and leaves them out."""
     unlisted = [image for image in train if not _split_of(image, listed)]
     if unlisted and any(split_in(listed, image.url) for image in train):
@@ -145,7 +147,7 @@ def _check_all_are_listed(request: Request, file: SourceFile, listed: dict[str, 
         )
 
 
-def _check_labels_are_used(request: Request, texts: Iterable[SourceFile], used: Iterable[SourceFile]) -> None:
+def _check_labels_are_used(request: PlanRequest, texts: Iterable[SourceFile], used: Iterable[SourceFile]) -> None:
     """Refuse if there are files of labels, and none belongs to an image."""
     labels = [file for file in texts if "/labels/" in file.url and urls.base_name(file.name) not in _NAME_LISTS]
     if labels and not any(suffix(file) == "txt" for file in used):
@@ -167,7 +169,7 @@ class Yolo(Source):
     opens_archives = True
     uses = ("encoding",)
 
-    def recognises(self, request: Request) -> bool:
+    def recognises(self, request: PlanRequest) -> bool:
         has_labels = any(
             ("/labels/" in file.url and suffix(file) == "txt") or file.name.endswith("obj.names")
             for file in request.without_media
@@ -175,7 +177,7 @@ class Yolo(Source):
         is_described = request.reading.options.metadata or any(map(is_metadata, request.without_media))
         return has_labels and not is_described and _settings(request)[0] is not None
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         file, settings = _settings(request)
         if file is None:
             raise SourceError("YOLO's classes are named by a data.yaml or a classes.txt, and the source has neither")

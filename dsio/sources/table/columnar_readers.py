@@ -88,7 +88,7 @@ class ColumnarReader(TableReader):
             builder.features[name] = builder.declared(name) or builder.widen(name, feature)
         if not names_only:
             return features
-        needed = {*self._file_columns.among(features), *builder.needed, builder.offer.keep_together}
+        needed = {*self._file_columns.among(features), *builder.needed, builder.pushdown.keep_together}
         return {name: feature for name, feature in features.items() if name in needed}
 
     def _chunk(self, data: pa.RecordBatch, features: Columns, position: Position, row: int, row_bytes: float) -> Chunk:
@@ -111,7 +111,7 @@ class ColumnarReader(TableReader):
         raise NotImplementedError
 
 
-class ParquetReader(ColumnarReader):
+class ParquetTableReader(ColumnarReader):
     """A position is a row group."""
 
     format_name = "a Parquet"
@@ -169,7 +169,7 @@ class ParquetReader(ColumnarReader):
     def chunks(
         self, start: Position | None = None, names_only: bool = False, stop: int | None = None
     ) -> Iterator[Chunk]:
-        start, row_filter = start or Position(), self._reading.columns.offer.filter
+        start, row_filter = start or Position(), self._reading.columns.pushdown.filter
         with self._opened() as file:
             parquet = self._open_parquet(file)
             features = self._features(parquet.schema_arrow, names_only)
@@ -192,7 +192,7 @@ class ParquetReader(ColumnarReader):
                     raise pa.ArrowInvalid(f"row group {number} does not hold the rows that it claims")
 
 
-class ArrowReader(ColumnarReader):
+class ArrowTableReader(ColumnarReader):
     """A stream, as Hugging Face writes it, or the file format, which is also Feather. A position is a batch."""
 
     format_name = "an Arrow"

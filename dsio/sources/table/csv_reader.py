@@ -105,16 +105,16 @@ class CsvReader(TableReader):
                 columns, faults = {}, cells.faults
                 for name, typed, column in zip(names, dialect.header, cells.columns, strict=True):
                     if (typed or column.null_count < len(column)) and self._file_columns.wanted(name):
-                        column = without_null_text(column, builder.offer.null_text)
+                        column = without_null_text(column, builder.pushdown.null_text)
                         is_path = self._file_columns.names_files(name)
                         columns[name] = (
                             builder.from_arrow(name, column, types.STRING, faults)
                             if is_path
                             else csv_types.column(name, column, faults)
                         )
-                if builder.offer.lists_nulls:
+                if builder.pushdown.lists_nulls:
                     texts = dict(zip(names, cells.columns, strict=True))
-                    nulls = nulls_of_cells(texts, columns, builder.offer.null_text, len(cells.lines))
+                    nulls = nulls_of_cells(texts, columns, builder.pushdown.null_text, len(cells.lines))
                     columns[NULLS] = builder.from_arrow(NULLS, nulls, NULLS_TYPE, faults)
                 batch = builder.batch(columns, position.line + cells.lines, origin_in(self._file, "line"), faults)
                 yield Chunk(position, position.row, batch, len(block) / max(1, len(batch)))

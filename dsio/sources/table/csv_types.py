@@ -12,7 +12,7 @@ from dsio.features.foreign import with_evidence
 from dsio.features.merge import family, is_number
 from dsio.features.types import NULL, STRING, Value
 from dsio.sources.batch import Fault, Faults
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.text_values import as_booleans, as_declared, as_floats, as_integers
 
 NO_VALUE = ["NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
@@ -32,7 +32,7 @@ def _without(text: pa.Array, values: list[str]) -> pa.Array:
 
 
 class CsvTypes:
-    def __init__(self, reading: Reading, has_decimal_commas: bool) -> None:
+    def __init__(self, reading: ReadContext, has_decimal_commas: bool) -> None:
         self._columns, self._notes, self._streaming = reading.columns, reading.notes, reading.streaming
         self._has_decimal_commas = has_decimal_commas
         self._marks: defaultdict[str, set[str]] = defaultdict(set)  # what only the whole column can explain

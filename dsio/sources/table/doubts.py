@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.interface import Request
+from dsio.sources.interface import PlanRequest
 from dsio.sources.shards import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, split_of_folder
 from dsio.sources.table.formats import first_row
@@ -45,7 +45,7 @@ def _set_of(file: SourceFile) -> str:
     return "/".join(folders[:depth]) if depth else _pattern(file)
 
 
-def _check_sets_stay_apart(request: Request, split: str, files: list[SourceFile]) -> None:
+def _check_sets_stay_apart(request: PlanRequest, split: str, files: list[SourceFile]) -> None:
     """Refuse two held-out sets that would share a split. The parts of a training set belong together."""
     sets = list({_set_of(file): file for file in files}.values())
     if len(sets) > 1 and split != DEFAULT and not request.reading.options.split:
@@ -55,7 +55,7 @@ def _check_sets_stay_apart(request: Request, split: str, files: list[SourceFile]
         )
 
 
-def _check_same_columns(request: Request, files: list[SourceFile]) -> None:
+def _check_same_columns(request: PlanRequest, files: list[SourceFile]) -> None:
     if len(series := _series(files)[:_TABLES_OPENED]) < 2:
         return
     first, *others = (first_row(request.reading, file).keys() for file in series)
@@ -76,7 +76,7 @@ def _hudi_folder(file: SourceFile) -> str | None:
     return next(filter(os.path.isdir, (f"{folder}/.hoodie" for folder in above)), None)
 
 
-def check_is_no_managed_table(request: Request) -> None:
+def check_is_no_managed_table(request: PlanRequest) -> None:
     """Refuse a table of Delta Lake or the like, whose files hold deleted rows, and one that Spark has not finished."""
     data = request.without_media.where(lambda file: suffix(file) in ("parquet", "lance"))
     if not data:
@@ -97,7 +97,7 @@ def check_is_no_managed_table(request: Request) -> None:
         )
 
 
-def check_tables(request: Request, found: Repository, splits: Mapping[SourceFile, str]) -> None:
+def check_tables(request: PlanRequest, found: Repository, splits: Mapping[SourceFile, str]) -> None:
     """Refuse tables that would lose or merge something. `splits` has all of them, also those that are not new."""
     for problem, advice in found.doubts:
         request.refuse_unless_plain(problem, f"{advice}; to go on without that, give {_PLAIN}")

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features.columnar import to_mask
 from dsio.features.json_text import is_unicode
 from dsio.features.types import STRING, List
@@ -58,6 +58,6 @@ def nulls_of_cells(cells: Mapping[str, pa.Array], typed: Mapping[str, pa.Array],
         if pa.types.is_struct(values.type):  # its cells are JSON objects
             found = np.flatnonzero(to_mask(values.is_valid()))
             for row, text in zip(found.tolist(), cells[name].take(found).to_pylist(), strict=True):
-                with suppress(Misfit):  # the path of a media file, which is a struct too
+                with suppress(TypeMismatch):  # the path of a media file, which is a struct too
                     paths[row] += null_paths({name: parse_json(text.encode())})
     return pa.array(paths, pa.list_(pa.string()))

@@ -133,7 +133,7 @@ class FileColumns:
 
     def exist(self, features: Columns) -> bool:
         """As far as can be told: `--columns` may have left them unread."""
-        return bool(self.among(features) or self._builder.offer.columns)
+        return bool(self.among(features) or self._builder.pushdown.columns)
 
     def may_become(self, path: str, kind: Any) -> set[str]:
         """The names that the column with this file column in it can get."""
@@ -158,8 +158,8 @@ class FileColumns:
                 assert isinstance(kind, File)
                 new_name = parts[0] or column_name(kind) + ("s" if isinstance(feature, List) else "")
                 is_asked_for = not prefix and name in (
-                    *self._builder.offer.rename,
-                    *(self._builder.offer.columns or ()),
+                    *self._builder.pushdown.rename,
+                    *(self._builder.pushdown.columns or ()),
                 )
                 if not is_asked_for and new_name not in features and new_name not in new_features:
                     name = new_name  # else it keeps its own, and no column is lost

@@ -9,14 +9,14 @@ from typing import Any
 
 from msgspec import structs
 
-from dsio.errors import Misfit, SchemaError, SourceError
+from dsio.errors import SchemaError, SourceError, TypeMismatch
 from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.sources.batch import Batch
-from dsio.sources.columns import ColumnBuilder, Offer
+from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.interface import Notes, Reading
+from dsio.sources.interface import ReadContext, ReadNotes
 from dsio.sources.pointers import check_are_fetched
-from dsio.sources.table.columnar_readers import ArrowReader, ParquetReader
+from dsio.sources.table.columnar_readers import ArrowTableReader, ParquetTableReader
 from dsio.sources.table.csv_reader import CsvReader
 from dsio.sources.table.file_columns import FileColumns
 from dsio.sources.table.json_readers import JsonArrayReader, JsonLinesReader, has_lines
@@ -43,21 +43,21 @@ def is_metadata(file: SourceFile) -> bool:
     return "metadata." in name and content_name(name.rpartition("/")[2]) in _METADATA_NAMES and bool(table_format(name))
 
 
-def open_table(reading: Reading, file: SourceFile, file_columns: FileColumns | None = None) -> TableReader:
+def open_table(reading: ReadContext, file: SourceFile, file_columns: FileColumns | None = None) -> TableReader:
     """A file of no known name is taken for delimited text. Without `file_columns`, no column names files."""
     check_are_fetched(reading.files, [file])
     kind: type[TableReader] = CsvReader
     match table_format(file.name):
         case "parquet":
-            kind = ParquetReader
+            kind = ParquetTableReader
         case "arrow":
-            kind = ArrowReader
+            kind = ArrowTableReader
         case "json":
             kind = JsonLinesReader if has_lines(reading, file) else JsonArrayReader
     return kind(reading, file, file_columns or FileColumns.none(reading.columns))
 
 
-def read_table(reading: Reading, file: SourceFile, needs: Any = ()) -> Iterator[Batch]:
+def read_table(reading: ReadContext, file: SourceFile, needs: Any = ()) -> Iterator[Batch]:
     """The rows of a table in any format. `needs` names columns to read even if they are not to be stored."""
     reading.columns.needed.update(needs)
     reader = open_table(reading, file)
@@ -65,11 +65,11 @@ def read_table(reading: Reading, file: SourceFile, needs: Any = ()) -> Iterator[
     reading.notes.skipped += reader.skipped_rows
 
 
-def _apart(reading: Reading, columns: list[str] | None) -> Reading:
-    return replace(reading, columns=ColumnBuilder(Offer(columns)), notes=Notes(), shared={})
+def _apart(reading: ReadContext, columns: list[str] | None) -> ReadContext:
+    return replace(reading, columns=ColumnBuilder(Pushdown(columns)), notes=ReadNotes(), shared={})
 
 
-def read_records(reading: Reading, file: SourceFile, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
+def read_records(reading: ReadContext, file: SourceFile, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
     """The rows of a table that describes the source and gives no samples itself. A bad row is an error."""
     for batch in read_table(_apart(reading, columns), file):
         for row, fault in batch.faults.items():
@@ -77,7 +77,7 @@ def read_records(reading: Reading, file: SourceFile, columns: list[str] | None =
         yield from map(RowDecoder(batch.features, UNDECODED).by_row(batch.columns), range(len(batch)))
 
 
-def read_distinct(reading: Reading, file: SourceFile, columns: list[str]) -> dict[str, list[Any]]:
+def read_distinct(reading: ReadContext, file: SourceFile, columns: list[str]) -> dict[str, list[Any]]:
     """The distinct values of those of these columns that the table has, without null."""
     found: dict[str, dict[Any, None]] = {}
     for batch in read_table(_apart(reading, columns), file):
@@ -86,10 +86,10 @@ def read_distinct(reading: Reading, file: SourceFile, columns: list[str]) -> dic
     return {name: list(values) for name, values in found.items()}
 
 
-def first_row(reading: Reading, file: SourceFile) -> dict[str, Any]:
+def first_row(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
     """To tell what a table is. Empty if it cannot be read."""
     unquoted = structs.replace(reading.options, kind="table", quotes="none" if suffix(file) == "tsv" else "csv")
-    with suppress(SourceError, SchemaError, Misfit):
+    with suppress(SourceError, SchemaError, TypeMismatch):
         for batch in islice(read_table(_apart(replace(reading, options=unquoted), None), file), 1):
             for row in islice((row for row in range(len(batch)) if row not in batch.faults), 1):
                 return RowDecoder(batch.features, UNDECODED).only_row(batch.slice(row, row + 1).columns)

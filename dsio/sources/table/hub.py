@@ -11,7 +11,7 @@ from dsio.features import schema
 from dsio.features.types import Columns, Feature, List
 from dsio.sources.cards import read_yaml
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.listing import matches
 from dsio.sources.splits import DEFAULT
 from dsio.sources.table.formats import table_format
@@ -120,7 +120,7 @@ def _by_config(config: dict[str, Any], root: str, tables: list[SourceFile]) -> d
 
 
 def read_card(
-    files: Sequence[SourceFile], reading: Reading
+    files: Sequence[SourceFile], reading: ReadContext
 ) -> tuple[SourceFile | None, dict[str, Any], dict[str, Any]]:
     """The topmost README.md, its front matter, and the configs in that by name."""
     cards = [file for file in files if urls.base_name(file.name) == "README.md" and 0 < file.size < _LARGEST_CARD]
@@ -134,7 +134,7 @@ def read_card(
     return card, front, {str(it.get("config_name")): it for it in entries}
 
 
-def find_repository(files: Sequence[SourceFile], reading: Reading) -> Repository:
+def find_repository(files: Sequence[SourceFile], reading: ReadContext) -> Repository:
     """Without a card that has `configs`, names decide."""
     tables = [file for file in files if table_format(file.name) and urls.base_name(file.name) not in NEVER_DATA]
     if not tables:

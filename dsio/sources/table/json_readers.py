@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import columnar
 from dsio.features.json_text import is_unicode
 from dsio.features.merge import check_column_count
 from dsio.sources.batch import Fault, Faults
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.json_column import parse_each, parse_json, read_objects
 from dsio.sources.splits import split_of_folder
 from dsio.sources.table.explicit_nulls import NULLS, NULLS_TYPE, nulls_of_objects
@@ -34,9 +34,9 @@ _CHUNK_CHARACTERS = 2**19
 def _parse_row(line: bytes) -> dict[str, Any]:
     row = parse_json(line)
     if not isinstance(row, dict):
-        raise Misfit("it is not a JSON object; each row must be one")
+        raise TypeMismatch("it is not a JSON object; each row must be one")
     if not all(map(is_unicode, row)):
-        raise Misfit("a key is not valid Unicode")
+        raise TypeMismatch("a key is not valid Unicode")
     return row
 
 
@@ -44,7 +44,7 @@ class JsonLinesReader(TableReader):
     def _columns(self, lines: pa.Array, faults: Faults) -> dict[str, pa.Array]:
         builder = self._reading.columns
         known = {name: builder.current(name) for name in list(builder.features)}
-        if not builder.offer.lists_nulls and (structs := read_objects(lines, known)) is not None:
+        if not builder.pushdown.lists_nulls and (structs := read_objects(lines, known)) is not None:
             return {
                 name: builder.from_arrow(name, column, known[name], faults)
                 for name, column in columnar.fields_of(structs).items()
@@ -58,7 +58,7 @@ class JsonLinesReader(TableReader):
         columns = {
             name: builder.from_values(name, [row.get(name) if row else None for row in rows], faults) for name in names
         }
-        if builder.offer.lists_nulls:
+        if builder.pushdown.lists_nulls:
             columns[NULLS] = builder.from_arrow(NULLS, nulls_of_objects(rows), NULLS_TYPE, faults)
         return columns
 
@@ -177,7 +177,7 @@ def _some(texts: Iterator[str]) -> list[str]:
     return taken
 
 
-def has_lines(reading: Reading, file: SourceFile) -> bool:
+def has_lines(reading: ReadContext, file: SourceFile) -> bool:
     """A .json may hold lines, as NeMo's manifests do, and a .jsonl an array of objects."""
     with open_text(reading, file, file_encoding(reading, file)) as text:
         start = text.read(_CHUNK_CHARACTERS).lstrip()

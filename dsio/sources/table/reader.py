@@ -7,7 +7,7 @@ import msgspec
 
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.table.file_columns import FileColumns
 from dsio.storage import urls
 
@@ -38,7 +38,7 @@ def origin_in(file: SourceFile, noun: str) -> Origin:
 class TableReader:
     """Of one file."""
 
-    def __init__(self, reading: Reading, file: SourceFile, file_columns: FileColumns) -> None:
+    def __init__(self, reading: ReadContext, file: SourceFile, file_columns: FileColumns) -> None:
         self._reading, self._file, self._file_columns = reading, file, file_columns
         self._url = urls.public(file.place)
         self.skipped_rows = 0  # that the filter ruled out without reading them

@@ -11,7 +11,7 @@ from dsio.features import schema
 from dsio.features.decode import MediaAccess
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Plan, Reading, Request, Source, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
 from dsio.sources.table.columnar_readers import CARD_FEATURES, ColumnarReader
 from dsio.sources.table.doubts import check_tables
@@ -46,14 +46,14 @@ class TableUnit(Unit, frozen=True, gc=False):
     parts: list[TablePart]
     card: str  # a digest of the features that the dataset's card gives
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         media = MediaAccess(reading.files, Folder(reading.shared[_ROOT], reading.files))
         for part in self.parts:
             for batch in self._batches(reading, part):
                 columns = {name: media.locate(column, batch.features[name]) for name, column in batch.columns.items()}
                 yield replace(batch, columns=columns)
 
-    def _batches(self, reading: Reading, part: TablePart) -> Iterator[Batch]:
+    def _batches(self, reading: ReadContext, part: TablePart) -> Iterator[Batch]:
         return _batches(reading, part)
 
 
@@ -62,14 +62,14 @@ class PartitionedUnit(TableUnit, frozen=True, gc=False):
 
     is_integer: dict[str, bool]  # for each of those columns
 
-    def _batches(self, reading: Reading, part: TablePart) -> Iterator[Batch]:
-        row_filter = reading.columns.offer.filter
+    def _batches(self, reading: ReadContext, part: TablePart) -> Iterator[Batch]:
+        row_filter = reading.columns.pushdown.filter
         filters_folders = bool(row_filter and any(map(row_filter.may_use, self.is_integer)))
         for batch in _batches(reading, part, skips_row_groups=not filters_folders):
             yield with_partitions(reading.columns, batch, part.file, self.is_integer)
 
 
-def _batches(reading: Reading, part: TablePart, skips_row_groups: bool = True) -> Iterator[Batch]:
+def _batches(reading: ReadContext, part: TablePart, skips_row_groups: bool = True) -> Iterator[Batch]:
     reader = open_table(reading, part.file)
     if isinstance(reader, ColumnarReader):
         reader.skips_row_groups = skips_row_groups
@@ -89,7 +89,7 @@ def _batches(reading: Reading, part: TablePart, skips_row_groups: bool = True) -
             return
 
 
-def _surveyed(request: Request, file: SourceFile) -> list[tuple[Position, int]]:
+def _surveyed(request: PlanRequest, file: SourceFile) -> list[tuple[Position, int]]:
     """Text is read through once, to find where its rows start and to type each column by all of its values."""
     reader, pieces = open_table(request.reading, file), []
     for chunk in reader.chunks():
@@ -100,11 +100,11 @@ def _surveyed(request: Request, file: SourceFile) -> list[tuple[Position, int]]:
     return pieces
 
 
-def _cut(request: Request, file: SourceFile) -> Weighted:
+def _cut(request: PlanRequest, file: SourceFile) -> Weighted:
     """Only a large file is cut, and no compressed one."""
     reading, format = request.reading, table_format(file.name) or "csv"
-    keeps_whole = reading.streaming or packing_of(file) or reading.columns.offer.keep_together
-    is_large = file.size > request.cutter.target and not keeps_whole
+    keeps_whole = reading.streaming or packing_of(file) or reading.columns.pushdown.keep_together
+    is_large = file.size > request.splitter.target and not keeps_whole
     pieces: list[tuple[Position, int]] = []
     if format in ("parquet", "arrow") and is_large:
         reader = open_table(reading, file)
@@ -127,13 +127,13 @@ def _joined(parts: list[TablePart]) -> list[TablePart]:
     return joined
 
 
-def _units(request: Request, split: str, files: list[SourceFile], card: str) -> Iterator[TableUnit]:
+def _units(request: PlanRequest, split: str, files: list[SourceFile], card: str) -> Iterator[TableUnit]:
     are_columnar = all(table_format(file.name) in ("parquet", "arrow") for file in files)
     cut = (in_threads if are_columnar else map)(lambda file: _cut(request, file), files)
     weighted = [piece for pieces in cut for piece in pieces]
     weights = np.array([weight for _, weight in weighted], np.int64)
     names = [f"{part.file.name} {part.stop}" for part, _ in weighted]
-    for start, stop in request.cutter.cut(weights, names.__getitem__):
+    for start, stop in request.splitter.cut(weights, names.__getitem__):
         yield TableUnit(split, int(weights[start:stop].sum()), _joined([it for it, _ in weighted[start:stop]]), card)
 
 
@@ -147,7 +147,7 @@ class TableSource(Source):
     def __init__(self, named: list[str] | None = None) -> None:
         self._named = set(named or ())
 
-    def repository(self, request: Request) -> Repository:
+    def repository(self, request: PlanRequest) -> Repository:
         """Return the tables that are data, with their splits."""
         found = find_repository(request.files, request.reading)
         named = [file for file in request.files if file.url in self._named]
@@ -157,14 +157,14 @@ class TableSource(Source):
             found.root = found.root or urls.parent(named[0].url)
         return found
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         reading, found = request.reading, self.repository(request)
         new = {file: reading.options.split or split for file, split in found.splits.items() if request.is_new(file)}
         for file in new:
             if file.size < 0:
                 raise SourceError(f"{file.name} is a link that leads nowhere")
         check_tables(request, found, {file: reading.options.split or split for file, split in found.splits.items()})
-        request.cutter.aim(sum(file.size for file in new))
+        request.splitter.aim(sum(file.size for file in new))
         splits = in_usual_order(new.values())
         card, units = digest(schema.dumps(found.features)), list[TableUnit]()
         for split in splits:

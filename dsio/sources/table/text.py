@@ -8,9 +8,9 @@ from typing import BinaryIO, TextIO
 import chardetng_py
 
 from dsio import limits
-from dsio.errors import Misfit, SourceError
+from dsio.errors import SourceError, TypeMismatch
 from dsio.sources.files import UNPACKED, SourceFile, suffix
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.streams import Unpacked
 from dsio.sources.unpacking import UNPACKERS
 from dsio.storage import urls
@@ -22,8 +22,8 @@ _BLOCK_CHARACTERS = 2**19
 _CHARACTERS_A_COLUMN = 2**13
 
 
-def _encoding_of(reading: Reading, file: SourceFile, sample: bytes, is_whole: bool) -> str:
-    """Return the encoding that the user gave, or else that of the sample. Raises `Misfit` if that is in doubt."""
+def _encoding_of(reading: ReadContext, file: SourceFile, sample: bytes, is_whole: bool) -> str:
+    """Return the encoding that the user gave, or else that of the sample. Raises `TypeMismatch` if that is in doubt."""
     if reading.options.encoding:
         return reading.options.encoding
     from bs4.dammit import EncodingDetector  # slow to import
@@ -34,7 +34,7 @@ def _encoding_of(reading: Reading, file: SourceFile, sample: bytes, is_whole: bo
     guess = detector.guess(tld=None, allow_utf8=True)
     found = next(EncodingDetector(sample[:4] + b"\n\n", user_encodings=[guess]).encodings).lower()
     if found not in _CODECS:
-        raise Misfit(f"it is not UTF-8, and may be {found}; name its encoding with --encoding")
+        raise TypeMismatch(f"it is not UTF-8, and may be {found}; name its encoding with --encoding")
     if _CODECS[found] == "cp1252":
         message = f"{urls.public(file.url)} is not valid UTF-8 and is read as cp1252; if that is wrong, give --encoding"
         reading.notes.warn("cp1252", message)
@@ -52,7 +52,7 @@ def packing_of(file: SourceFile) -> str | None:
     return suffix(file) if suffix(file) in UNPACKERS and not file.url.endswith(UNPACKED) else None
 
 
-def open_bytes(reading: Reading, file: SourceFile) -> BinaryIO:
+def open_bytes(reading: ReadContext, file: SourceFile) -> BinaryIO:
     """Unpacked, if it is compressed."""
     reading.files.add([file])
     if packing := packing_of(file):
@@ -60,13 +60,13 @@ def open_bytes(reading: Reading, file: SourceFile) -> BinaryIO:
     return reading.files.open(file.url, sequential=True)
 
 
-def file_encoding(reading: Reading, file: SourceFile) -> str:
+def file_encoding(reading: ReadContext, file: SourceFile) -> str:
     """Return the encoding of a text file, judged from its start."""
     with open_bytes(reading, file) as raw:
         sample = raw.read(_SAMPLE_BYTES)
     try:
         return _encoding_of(reading, file, sample, is_whole=len(sample) < _SAMPLE_BYTES)
-    except Misfit as error:
+    except TypeMismatch as error:
         raise SourceError(f"cannot read {urls.public(file.url)}: {error}") from None
 
 
@@ -74,19 +74,19 @@ def not_text(encoding: str, error: UnicodeError) -> str:
     return f"it is not {encoding} text ({error}); name its encoding with --encoding"
 
 
-def decoded(reading: Reading, file: SourceFile, data: bytes | Misfit) -> str:
-    """A small file's content as text. Raises `Misfit`, also the one that stands in for the content."""
-    if isinstance(data, Misfit):
+def decoded(reading: ReadContext, file: SourceFile, data: bytes | TypeMismatch) -> str:
+    """A small file's content as text. Raises `TypeMismatch`, also the one that stands in for the content."""
+    if isinstance(data, TypeMismatch):
         raise data
     encoding = _encoding_of(reading, file, data, is_whole=True)
     try:
         return data.decode(encoding).removeprefix("\ufeff")
     except UnicodeError as error:
-        raise Misfit(not_text(encoding, error)) from None
+        raise TypeMismatch(not_text(encoding, error)) from None
 
 
 @contextmanager
-def open_text(reading: Reading, file: SourceFile, encoding: str) -> Iterator[TextIO]:
+def open_text(reading: ReadContext, file: SourceFile, encoding: str) -> Iterator[TextIO]:
     codec = "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding
     try:
         with io.TextIOWrapper(open_bytes(reading, file), codec, newline="") as text:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
-from dsio.errors import Misfit
+from dsio.errors import TypeMismatch
 from dsio.features import types
 from dsio.features.columnar import Ints, cut_ranges
 from dsio.features.merge import check_column_count
@@ -133,7 +133,7 @@ def _unpacked_sample(members: dict[str, pa.BinaryScalar]) -> tuple[dict[str, byt
         try:
             contents[name] = unpack(data, packed) if (packed := packing_of(name)) else data
             own = binary_formats.npz_size(contents[name]) if extension_of(name) == "npz" else len(contents[name])
-        except Misfit as error:
+        except TypeMismatch as error:
             return Fault("cannot be unpacked", str(error), name), 0
         parsed = growth.json_weight(contents[name]) if extension_of(name) == "json" and own > _LARGE_JSON else 0
         size, added = size + own, added + max(own, parsed) - len(data)

@@ -7,9 +7,9 @@ import numpy as np
 from dsio.sizes import format_bytes
 from dsio.sources.batch import Batch, Fault, bad_sample
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.tar.headers import BLOCK, Members
-from dsio.sources.tar.index import Ending
+from dsio.sources.tar.index import TarEnding
 from dsio.sources.tar.samples import Samples
 from dsio.sources.tar.stream import TarStream
 
@@ -19,7 +19,7 @@ _RECORD = 20 * BLOCK
 class DamageCheck:
     """Is shown the members of a tar in order, and then its end."""
 
-    def __init__(self, reading: Reading, file: SourceFile, start: int = 0) -> None:
+    def __init__(self, reading: ReadContext, file: SourceFile, start: int = 0) -> None:
         self._reading, self._notes, self._size, self._reached = reading, reading.notes, file.size, start
         self.file, self.url = file, file.input_url
 
@@ -37,7 +37,7 @@ class DamageCheck:
         if samples.repeated:
             self._notes.warn("repeated", f"{self.url} holds {samples.repeated} twice; each repeat starts a new sample")
 
-    def finish(self, end: Ending, stream: TarStream, incomplete: int = 0) -> Iterator[Batch]:
+    def finish(self, end: TarEnding, stream: TarStream, incomplete: int = 0) -> Iterator[Batch]:
         """What cannot be read, with the `incomplete` samples before it, counts as one bad sample."""
         damage = end.damage
         if damage is None and stream.is_cut:

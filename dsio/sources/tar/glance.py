@@ -18,21 +18,21 @@ _BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Glance:
+class TarSample:
     """The names of the files that begin in its first megabyte."""
 
     names: list[str]
     is_packed: bool
 
     @staticmethod
-    def at(tar: SourceFile, files: SourceFiles) -> "Glance":
+    def at(tar: SourceFile, files: SourceFiles) -> "TarSample":
         if tar.size <= 0:
-            return Glance([], False)
+            return TarSample([], False)
         with open_tar(files, tar) as stream:
             buffer = np.empty(_BYTES, np.uint8)
             members = scan(buffer[: stream.fill(buffer)], 0).members
         names = members.names.filter(members.kinds != Kind.FOLDER).to_pylist()
-        return Glance([name for name in map(posixpath.normpath, names) if not is_hidden(name)], stream.is_packed)
+        return TarSample([name for name in map(posixpath.normpath, names) if not is_hidden(name)], stream.is_packed)
 
     @property
     def is_like_a_folder(self) -> bool:

@@ -13,7 +13,7 @@ import xxhash
 
 from dsio.errors import WrongCutError
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.tar.headers import BLOCK, Bytes, Members, first_header, scan
 from dsio.sources.tar.samples import group
 from dsio.sources.tar.stream import packing
@@ -41,11 +41,11 @@ def claims_of(url: str, keys: Collection[str]) -> bytes:
     return b"".join(xxhash.xxh3_64_digest(key.encode(), seed) for key in keys)
 
 
-def _look(reading: Reading, tar: SourceFile, start: int, length: int) -> Bytes:
+def _look(reading: ReadContext, tar: SourceFile, start: int, length: int) -> Bytes:
     return np.frombuffer(reading.files.read_ranges([(tar.url, start, min(start + length, tar.size))])[0], np.uint8)
 
 
-def _next_header(reading: Reading, tar: SourceFile, start: int, stop: int) -> int | None:
+def _next_header(reading: ReadContext, tar: SourceFile, start: int, stop: int) -> int | None:
     length = _LOOK
     while start < stop:
         if (found := first_header(_look(reading, tar, start, length))) is not None:
@@ -54,7 +54,7 @@ def _next_header(reading: Reading, tar: SourceFile, start: int, stop: int) -> in
     return None
 
 
-def _cut_after(reading: Reading, tar: SourceFile, start: int, reach: int) -> _Cut | None:
+def _cut_after(reading: ReadContext, tar: SourceFile, start: int, reach: int) -> _Cut | None:
     """Before the third sample from here. The first may have begun earlier, and the second shows the columns."""
     position, seen = _next_header(reading, tar, start, min(start + reach, tar.size)), list[Members]()
     while position is not None and position < tar.size and len(seen) < _MOST_LOOKS_AT_HEADERS:
@@ -72,7 +72,7 @@ def _cut_after(reading: Reading, tar: SourceFile, start: int, reach: int) -> _Cu
     return None
 
 
-def guess_cuts(reading: Reading, tar: SourceFile, target: int) -> list[int]:
+def guess_cuts(reading: ReadContext, tar: SourceFile, target: int) -> list[int]:
     """Offsets about `target` apart. Empty for a compressed tar, or one that seems to be sorted by column."""
     if packing(_look(reading, tar, 0, BLOCK).tobytes()):
         return []

@@ -14,7 +14,7 @@ _PIECE, _SMALL_PIECE, _LARGE_MEMBER = 2**24, 2**15, 2**19
 
 
 @dataclass(frozen=True)
-class Ending:
+class TarEnding:
     """How a tar ends."""
 
     damage: str | None
@@ -22,27 +22,27 @@ class Ending:
     has_marker: bool
 
 
-def ending(last: Scan, piece: Bytes, piece_start: int, size: int, at_marker: bool) -> Ending:
+def ending(last: Scan, piece: Bytes, piece_start: int, size: int, at_marker: bool) -> TarEnding:
     """From the last scan of a tar of `size` bytes."""
     members = last.members
     if last.damage:
-        return Ending(last.damage, last.end, False)
+        return TarEnding(last.damage, last.end, False)
     if last.end > size:
         if not len(members):
-            return Ending(f"it is cut at byte {size:,}", size, False)
+            return TarEnding(f"it is cut at byte {size:,}", size, False)
         is_data_cut = members.starts[-1] + members.sizes[-1] > size
-        return Ending(
+        return TarEnding(
             f"it is cut at byte {size:,}, in {members.names[-1]}",
             int(members.headers[-1]) if is_data_cut else size,
             False,
         )
     rest = piece[last.end - piece_start :]
     if rest.any() or (len(rest) and not at_marker and not last.end):
-        return Ending(f"it is cut at byte {size:,}, inside a header", last.end, False)
-    return Ending(None, size, at_marker or bool(len(rest)))
+        return TarEnding(f"it is cut at byte {size:,}, inside a header", last.end, False)
+    return TarEnding(None, size, at_marker or bool(len(rest)))
 
 
-def read_index(file: IO[bytes], check_stop: Callable[[], None]) -> tuple[Members, Ending]:
+def read_index(file: IO[bytes], check_stop: Callable[[], None]) -> tuple[Members, TarEnding]:
     size = file.seek(0, io.SEEK_END)
     buffer = np.empty(_PIECE, np.uint8)
     parts, position, length, at_marker = [], 0, _PIECE, False
@@ -61,7 +61,7 @@ def read_index(file: IO[bytes], check_stop: Callable[[], None]) -> tuple[Members
         position = found.end
 
 
-def whole_samples(samples: Samples, end: Ending, usual_members: int) -> Samples:
+def whole_samples(samples: Samples, end: TarEnding, usual_members: int) -> Samples:
     """Without the samples that the damage may have taken members from. `usual_members` is of the sample before."""
     if end.damage is None or not len(samples):
         return samples

@@ -9,18 +9,18 @@ import pyarrow as pa
 from dsio.errors import SourceError
 from dsio.features.columnar import Ints, offsets_of
 from dsio.sources.batch import BATCH_BYTES, Batch, spans
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.tar.batches import member_faults, to_batches
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.headers import BLOCK, Bytes
-from dsio.sources.tar.index import Ending, read_index
+from dsio.sources.tar.index import TarEnding, read_index
 from dsio.sources.tar.names import check_holds_no_split, inspect_names
 from dsio.sources.tar.samples import Samples, follow_links, group
 
 _GAP_WORTH_A_SEEK = 2**14
 
 
-def index_samples(reading: Reading, file: IO[bytes], damage: DamageCheck) -> tuple[Samples, Ending]:
+def index_samples(reading: ReadContext, file: IO[bytes], damage: DamageCheck) -> tuple[Samples, TarEnding]:
     members, end = read_index(file, reading.notes.check_stop)
     samples = group(follow_links(members), reading.options.key_at)
     damage.note(members, samples)
@@ -29,7 +29,7 @@ def index_samples(reading: Reading, file: IO[bytes], damage: DamageCheck) -> tup
     return samples, end
 
 
-def gather(reading: Reading, file: IO[bytes], samples: Samples, url: str) -> Iterator[Batch]:
+def gather(reading: ReadContext, file: IO[bytes], samples: Samples, url: str) -> Iterator[Batch]:
     samples = samples.sorted()
     weights = np.bincount(samples.sample, samples.members.sizes + BLOCK, len(samples))
     for start, stop in spans(weights, 2 * BATCH_BYTES):

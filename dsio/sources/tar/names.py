@@ -10,7 +10,7 @@ from dsio.features.columnar import raw_bytes
 from dsio.features.media.kinds import KINDS, column_name
 from dsio.sources.fields import extension_of, is_typed
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.splits import split_of_tar
 from dsio.sources.tar.samples import Samples
 
@@ -42,7 +42,7 @@ def _dots_make_columns(samples: Samples, dotted: dict[str, int], is_whole: bool)
     return len(samples) > 1 and len(dotted) >= 8 and max(dotted.values()) <= max(1, len(samples) // 4)
 
 
-def check_holds_no_split(reading: Reading, samples: Samples, tar: SourceFile) -> None:
+def check_holds_no_split(reading: ReadContext, samples: Samples, tar: SourceFile) -> None:
     """Refuse a tar whose name gives no split, if it has a folder such as `test/`, whose rows would go into `train`."""
     options = reading.options
     if options.kind != "auto" or options.split or ord("/") not in raw_bytes(samples.keys)[0]:
@@ -55,7 +55,7 @@ def check_holds_no_split(reading: Reading, samples: Samples, tar: SourceFile) ->
         )
 
 
-def inspect_names(samples: Samples, tar: str, reading: Reading, is_whole: bool) -> None:
+def inspect_names(samples: Samples, tar: str, reading: ReadContext, is_whole: bool) -> None:
     """Judged from the start of a tar, and only where the user has not said where keys end."""
     if reading.options.key_at:
         return

@@ -8,12 +8,12 @@ import pyarrow as pa
 from dsio import limits
 from dsio.sources.batch import BATCH_BYTES, Batch, bad_sample
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.tar.batches import member_faults, to_batches
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.guessing import claims_of, wrong_cut
 from dsio.sources.tar.headers import Kind, Scan, scan
-from dsio.sources.tar.index import Ending, ending, whole_samples
+from dsio.sources.tar.index import TarEnding, ending, whole_samples
 from dsio.sources.tar.names import check_holds_no_split, inspect_names
 from dsio.sources.tar.samples import Samples, group
 from dsio.sources.tar.stream import TarStream, Window
@@ -25,7 +25,7 @@ _WINDOW = BATCH_BYTES - 2**18  # the first; later ones are four times this, whic
 class OnePass:
     """Of a whole tar, or of the samples between two offsets."""
 
-    def __init__(self, reading: Reading, stream: TarStream, file: SourceFile, start: int, stop: int | None) -> None:
+    def __init__(self, reading: ReadContext, stream: TarStream, file: SourceFile, start: int, stop: int | None) -> None:
         self._reading, self._notes, self._stream = reading, reading.notes, stream
         self._damage, self._window = DamageCheck(reading, file, start), Window(stream, start, stop)
         self._is_whole_tar, self._is_last_range = not (start or stop), stop is None
@@ -82,7 +82,7 @@ class OnePass:
                 return why
             window.move(resume, max(resume + 4 * _WINDOW, max(found.end, window.end) + _WINDOW // 4))
 
-    def _doubt(self, end: Ending | None) -> str | None:
+    def _doubt(self, end: TarEnding | None) -> str | None:
         """About the start of the next range."""
         if end and not self._is_last_range and (end.damage or end.has_marker):
             return "it is damaged, or holds another tar"
@@ -103,10 +103,10 @@ class OnePass:
         self._earlier_keys.update(whole.keys.to_pylist())
 
     @staticmethod
-    def _awaits_huge_member(found: Scan, end: Ending | None) -> bool:
+    def _awaits_huge_member(found: Scan, end: TarEnding | None) -> bool:
         return bool(not end and len(found.members) and found.members.sizes[-1] > limits.VALUE_BYTES)
 
-    def _obstacle(self, found: Scan, samples: Samples, end: Ending | None) -> str | None:
+    def _obstacle(self, found: Scan, samples: Samples, end: TarEnding | None) -> str | None:
         if found.damage and self._stream.is_packed:  # only the stream's checksum tells where the damage began
             deque(self._stream.rest(self._notes.check_stop), 0)
         if self._stream.corruption:

@@ -14,7 +14,7 @@ from dsio.features.types import Columns
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Notes, Plan, Reading, Request, Source, Unit
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, ReadNotes, Source, Unit
 from dsio.sources.shards import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_tar
 from dsio.sources.tar.damage import DamageCheck
@@ -52,7 +52,7 @@ class TarUnit(Unit, frozen=True, gc=False):
 
     parts: tuple[TarPart, ...]
 
-    def read(self, reading: Reading) -> Iterator[Batch]:
+    def read(self, reading: ReadContext) -> Iterator[Batch]:
         return read_parts(reading, self.parts)
 
 
@@ -65,9 +65,9 @@ class TarSource(Source):
     def __init__(self, named: Collection[str]) -> None:
         self._named = set(named)
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: PlanRequest) -> Plan:
         reading = request.reading
-        if reading.columns.offer.keep_together:
+        if reading.columns.pushdown.keep_together:
             raise OptionError("--keep-together works on the rows of a metadata file, and this source is tars")
         tars = list(filter(is_tar, request.without_media)) or [
             file for file in request.files if file.url in self._named
@@ -88,7 +88,7 @@ class TarSource(Source):
         )
 
 
-def _splits(request: Request, tars: list[SourceFile]) -> list[str]:
+def _splits(request: PlanRequest, tars: list[SourceFile]) -> list[str]:
     """Return each tar's split, and refuse names that show more splits than the tars would get."""
     if given := request.reading.options.split:
         return [given] * len(tars)
@@ -106,9 +106,9 @@ def _splits(request: Request, tars: list[SourceFile]) -> list[str]:
     return [str(found[tar]) for tar in tars]
 
 
-def _units(request: Request, splits: dict[SourceFile, str]) -> Iterator[TarUnit]:
+def _units(request: PlanRequest, splits: dict[SourceFile, str]) -> Iterator[TarUnit]:
     reading, total = request.reading, sum(tar.size for tar in splits)
-    target = request.cutter.aim(total)
+    target = request.splitter.aim(total)
     large = [] if reading.streaming else [tar for tar in splits if tar.size > max(2 * target, _LARGE_SHARE * total)]
     pieces = dict(zip(large, in_threads(lambda tar: _cut(request, tar, target), large), strict=True))
     for split in in_usual_order(splits.values()):
@@ -116,7 +116,7 @@ def _units(request: Request, splits: dict[SourceFile, str]) -> Iterator[TarUnit]
         weighted = [piece for tar in tars for piece in pieces.get(tar) or [(TarPart(tar), tar.size)]]
         parts, weights = [part for part, _ in weighted], np.array([weight for _, weight in weighted])
         names = [part.file.name for part in parts]
-        for start, stop in request.cutter.cut(weights, names.__getitem__):
+        for start, stop in request.splitter.cut(weights, names.__getitem__):
             yield TarUnit(split, int(weights[start:stop].sum()), tuple(parts[start:stop]))
 
 
@@ -125,12 +125,12 @@ def _ranges(tar: SourceFile, cuts: list[int]) -> list[tuple[TarPart, int]]:
     return [(TarPart(tar, start, stop if stop < tar.size else None), stop - start) for start, stop in bounds]
 
 
-def _cut(request: Request, tar: SourceFile, target: int) -> list[tuple[TarPart, int]]:
+def _cut(request: PlanRequest, tar: SourceFile, target: int) -> list[tuple[TarPart, int]]:
     """Ranges of whole samples, with their weights. Nothing for a tar that must stay whole."""
     reading = request.reading
     if not urls.is_local(tar.url):
-        if guessed := guess_cuts(reading, tar, target) if request.cutter.may_guess else []:
-            request.cutter.has_guessed = True
+        if guessed := guess_cuts(reading, tar, target) if request.splitter.may_guess else []:
+            request.splitter.has_guessed = True
         return _ranges(tar, guessed)
     with open_tar(reading.files, tar) as stream:
         if stream.is_packed:
@@ -154,10 +154,10 @@ def _cut(request: Request, tar: SourceFile, target: int) -> list[tuple[TarPart, 
     return [(TarPart(tar, members=run.to_bytes()), int(run.sizes.sum()) + 1024 * len(run)) for run in runs]
 
 
-def _sampled_features(reading: Reading, tar: SourceFile) -> Columns:
+def _sampled_features(reading: ReadContext, tar: SourceFile) -> Columns:
     """Of the first batch. Units that start from them seldom differ, and can parse JSON in bulk from the start."""
-    columns = ColumnBuilder(replace(reading.columns.offer, filter=None))
-    trial = replace(reading, columns=columns, notes=Notes(), streaming=True)
+    columns = ColumnBuilder(replace(reading.columns.pushdown, filter=None))
+    trial = replace(reading, columns=columns, notes=ReadNotes(), streaming=True)
     with suppress(SourceError):  # the unit will meet it too, and say more
         next(read_tar(trial, TarPart(tar)), None)
     return columns.features

@@ -7,10 +7,10 @@ import msgspec
 from dsio.errors import SourceError
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.headers import Members
-from dsio.sources.tar.index import Ending, whole_samples
+from dsio.sources.tar.index import TarEnding, whole_samples
 from dsio.sources.tar.indexed import gather, index_samples
 from dsio.sources.tar.one_pass import OnePass
 from dsio.sources.tar.samples import group
@@ -27,7 +27,7 @@ class TarPart(msgspec.Struct, frozen=True, array_like=True, gc=False):
     members: bytes | None = None
 
 
-def read_tar(reading: Reading, part: TarPart) -> Iterator[Batch]:
+def read_tar(reading: ReadContext, part: TarPart) -> Iterator[Batch]:
     if part.members is not None:
         samples = group(Members.from_bytes(part.members), reading.options.key_at)
         with reading.files.open(part.file.url) as file:
@@ -46,7 +46,7 @@ def read_tar(reading: Reading, part: TarPart) -> Iterator[Batch]:
     yield from _through_an_index(reading, part.file)
 
 
-def _check_can_start_again(reading: Reading, part: TarPart, obstacle: str, has_counted: bool) -> None:
+def _check_can_start_again(reading: ReadContext, part: TarPart, obstacle: str, has_counted: bool) -> None:
     url = urls.public(part.file.url)
     if part.start or part.stop:
         raise SourceError(f"{url} changed after the job was planned ({obstacle}); run the command again")
@@ -55,11 +55,11 @@ def _check_can_start_again(reading: Reading, part: TarPart, obstacle: str, has_c
         raise SourceError(f"{url} cannot be streamed: {obstacle}. Convert it instead, which reads it twice")
 
 
-def _through_an_index(reading: Reading, tar: SourceFile) -> Iterator[Batch]:
+def _through_an_index(reading: ReadContext, tar: SourceFile) -> Iterator[Batch]:
     damage = DamageCheck(reading, tar)
     with open_tar(reading.files, tar) as stream, seekable(stream, tar, reading.notes.check_stop) as file:
         if stream.corruption:
-            yield from damage.finish(Ending(stream.corruption, 0, False), stream)
+            yield from damage.finish(TarEnding(stream.corruption, 0, False), stream)
             return
         samples, end = index_samples(reading, file, damage)
         reading.notes.ignored += len(samples.strays)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dsio.features.columnar import offsets_of
 from dsio.sources.batch import BATCH_BYTES, Batch, spans
-from dsio.sources.interface import Reading
+from dsio.sources.interface import ReadContext
 from dsio.sources.tar.batches import to_batches
 from dsio.sources.tar.headers import BLOCK, scan
 from dsio.sources.tar.names import check_holds_no_split, inspect_names
@@ -22,7 +22,7 @@ def _is_small(part: TarPart) -> bool:
     return part == TarPart(part.file) and 0 < part.file.size < BATCH_BYTES and part.file.size % BLOCK == 0
 
 
-def read_parts(reading: Reading, parts: Sequence[TarPart]) -> Iterator[Batch]:
+def read_parts(reading: ReadContext, parts: Sequence[TarPart]) -> Iterator[Batch]:
     weights = np.array([part.file.size if _is_small(part) else _TOGETHER_BYTES + 1 for part in parts])
     for start, stop in spans(weights, _TOGETHER_BYTES):
         batches = _together(reading, parts[start:stop]) if stop - start > 1 else None
@@ -35,7 +35,7 @@ def read_parts(reading: Reading, parts: Sequence[TarPart]) -> Iterator[Batch]:
             yield from batches
 
 
-def _together(reading: Reading, parts: Sequence[TarPart]) -> Iterator[Batch] | None:
+def _together(reading: ReadContext, parts: Sequence[TarPart]) -> Iterator[Batch] | None:
     """None unless every tar is plain, whole and in order. The others need `read_tar`."""
     files = [part.file for part in parts]
     data = np.frombuffer(b"".join(reading.files.read_ranges([(file.url, 0, file.size) for file in files])), np.uint8)
