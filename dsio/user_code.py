@@ -73,8 +73,8 @@ def _random(value: Any) -> str:
 def value_identity(value: Any, opaque: Callable[[Any], Any] = _random, *, shallow: bool = False) -> Any:
     """Equal for equal code and settings, in any process. What cannot be told is random, and then never resumes.
 
-    Stored datasets know their jobs by this, so what it gives for a value must not change. Older records were made
-    with `shallow`, which leaves deep values out.
+    Stored datasets know their jobs by this, so what it gives for a value must not change. Format 1 recorded a
+    generator's shards with `shallow`, which leaves deep values out.
     """
     try:
         return _Walk(opaque, shallow).identity(value, 0)
@@ -195,7 +195,7 @@ def _members(classes: Iterable[type]) -> list[Any]:
     return [it for it in members if inspect.isfunction(it) or isinstance(it, _PLAIN)]
 
 
-def signature(function: Any, *, shallow: bool = False) -> str:
+def signature(function: Any) -> str:
     """Its name; and a digest of the values bound to it, by which two partials or closures of one name differ."""
     bound: list[Any] = []
     while isinstance(function, functools.partial):
@@ -210,7 +210,7 @@ def signature(function: Any, *, shallow: bool = False) -> str:
         values = [*closure_values(function), *(function.__defaults__ or ())]
         bound += [value for value in values if isinstance(value, _PLAIN)]  # a list or a dict is more often its state
         bound += [function.__code__] if name == "<lambda>" else []
-    identity = value_identity(bound, lambda value: type(value).__name__, shallow=shallow)
+    identity = value_identity(bound, lambda value: type(value).__name__)
     return f"{name}({digest(identity)})" if bound else name
 
 

@@ -90,9 +90,8 @@ def load_dataset(
     else:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsio")
         cache = Folder.at(cache_dir or default, parsed.storage_options)
-        job, format = make_job(feed, parsed, cache.url), parsed.format or "arrow"
-        former = replace(cache, url=cache / job.format_1_id(format))
-        out = former if versions.is_claimed(former) else replace(cache, url=cache / job.id(format))
+        job = make_job(feed, parsed, cache.url)
+        out = replace(cache, url=cache / job.id(parsed.format or "arrow"))
         with progress_for(progress) as shown:
             run_job(job, out, parsed, shown, is_cache=True)
         splits = load_from_disk(

@@ -7,7 +7,6 @@ from typing import Any
 from dsio import user_code
 from dsio.api.recipes import name_of, recipe_from
 from dsio.errors import OptionError
-from dsio.features import schema
 from dsio.features.media.requests import TranscodeSettings
 from dsio.features.types import Audio, File, Image, Video
 from dsio.filters import RowFilter
@@ -35,18 +34,8 @@ from dsio.steps.segment import MakeSegments
 from dsio.steps.select import Select
 from dsio.steps.transcode import Transcode
 from dsio.storage import Folder, Storage, urls
-from dsio.storage.checksums import digest
 from dsio.table.media_rule import MediaRule
 
-# The options that named a job in format 1. This list never grows.
-_FORMAT_1_OPTIONS = (
-    "media", "shard_size", "columns", "rename", "kind", "drop_labels", "split", "key_at", "file_column", "encoding",
-    "keep_together", "check_media",
-)  # fmt: skip
-_AFTER_FORMAT_1 = (
-    "metadata", "media_root", "delimiter", "header", "quotes", "pair", "label_depth", "config", "segment",
-    "probe", "batch_size", "image", "audio", "video",
-)  # fmt: skip
 _NOT_RECORDED = ("address", "source_options", "storage_options")  # they may hold secrets
 _LONGEST_RECORDED = 200
 _EPISODE = "episode_index"  # LeRobot's column
@@ -100,11 +89,6 @@ def described(options: Options) -> dict[str, str]:
     given |= {"map": options.map and name_of(options.map), "steps": list(map(name_of, options.steps))}
     changed = {name: value for name, value in given.items() if str(value) != str(getattr(defaults, name))}
     return {name: printable(urls.public(str(value))[:_LONGEST_RECORDED]) for name, value in changed.items()}
-
-
-def _format_1_id(feed: Feed, options: Options, code: list[Any], format: str) -> str:
-    shaping = {name: getattr(options, name) for name in _FORMAT_1_OPTIONS}
-    return digest([feed.identity, format, shaping, schema.dumps(options.features), code])
 
 
 def source_options_of(options: Options) -> SourceOptions:
@@ -185,11 +169,6 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         probes=options.probe,
         is_stored_as_read=not functions,
     )
-    code = [row_filter and row_filter.identity, function and user_code.value_identity(function, shallow=True)]
-    if (
-        own_steps or arrangement.fingerprint() or any(getattr(options, name) for name in _AFTER_FORMAT_1)
-    ):  # so no job of format 1 is this one
-        code.append("steps")
     looks_up_paths = from_python or bool(functions)
     return Job(
         feed=feed,
@@ -207,7 +186,6 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         shard_size=options.shard_size,
         max_rejected=options.max_rejected,
         described=described(options),
-        format_1_id=partial(_format_1_id, feed, options, code),
         recipe=recipe_from(options, row_filter, functions + feed.functions),
         given=frozenset(options.given),
         with_whole_episodes=partial(_with_whole_episodes, options=options, output=output),

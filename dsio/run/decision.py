@@ -72,7 +72,7 @@ class Command:
     """What the user asks for."""
 
     mode: str = "create"
-    job_ids: tuple[str, ...] = ()  # today's, and the one that format 1 gave the same job
+    job_id: str = ""
     recipe: Recipe = field(default_factory=dict)
     given: frozenset[str] = frozenset()  # the options that the user gave, even if as empty
     follows_recipe: bool = True
@@ -136,7 +136,7 @@ def decide(dataset: DatasetFacts | None, files: ListedFiles, command: Command) -
     try:
         return _append(dataset, files, command) if command.mode == "append" else _rerun(dataset, files, command)
     except DamagedRecordsError as error:
-        if command.mode != "append" and dataset.sole_job in command.job_ids:
+        if command.mode != "append" and dataset.sole_job == command.job_id:
             return Rerun(None, damage=str(error))
         why = "this job alone cannot make it again"
         if command.mode == "append":
@@ -208,7 +208,7 @@ def _check_follows_recipe(dataset: DatasetFacts, command: Command) -> None:
 
 def _can_convert_again(ingest: IngestRecord, command: Command) -> bool:
     is_same_code = not recipes.changed_dependencies(ingest.recipe, command.recipe)
-    return ingest.job in command.job_ids and is_same_code and not ingest.is_edited
+    return ingest.job == command.job_id and is_same_code and not ingest.is_edited
 
 
 def _adding(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Append | Repair:
@@ -256,7 +256,7 @@ def repair_for(dataset: DatasetFacts, files: ListedFiles, command: Command) -> R
 
 def _rerun(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Decision:
     ingests = dataset.ingests
-    position = next((position for position, ingest in enumerate(ingests) if ingest.job in command.job_ids), None)
+    position = next((position for position, ingest in enumerate(ingests) if ingest.job == command.job_id), None)
     if position is None:
         raise _another_job(dataset, command)
     dataset.check_records()
@@ -286,6 +286,8 @@ def _another_job(dataset: DatasetFacts, command: Command) -> DatasetError:
     first = dataset.ingests[0]
     differences = recipes.differences(dataset.recipe if first.recipe is None else first.recipe, command.recipe)
     how = "; ".join(differences[:5]) or "the source, the format or the code differs"
+    if first.is_from_format_1:
+        how = "it ran in a release before dsio 0.1, and cannot be run again"
     return DatasetError(
         f"{dataset.name} already holds a dataset that another job made (from {first.sources[0]}; {how}). "
         "Give --overwrite to replace it or --append to add to it"

@@ -63,8 +63,8 @@ class ConversionPlan:
         self._job, self._inputs, self._head, self._writing = job, placer.inputs, head, writing
         self.placement, self._earlier = placement, placement.earlier
         self._own = self._earlier.own if self._earlier else None
-        self._job_id = self._own.job if self._own else placer.job_id
-        self._splitter = UnitSplitter(job.shard_size, self._own.unit_bytes if self._own else None, may_guess)
+        self._job_id = placer.job_id
+        self._splitter = UnitSplitter(job.shard_size, self._own.unit_bytes if self._own else 0, may_guess)
         self.plan, self.units = job.plan(
             placement.skip,
             self._splitter,
@@ -174,13 +174,7 @@ class ConversionPlan:
 
     @cached_property
     def _ids(self) -> list[str]:
-        plan_summary = PlanSummary.of(self.plan)
-        ids = list(unit_ids(self._job_id, plan_summary, self.units))
-        if self._own and not self._own.unit_bytes:
-            recorded = {unit.id for unit in self._own.units}
-            former = unit_ids(self._job_id, plan_summary, self.units, with_labels=True)
-            ids = [old if old in recorded else new for old, new in zip(former, ids, strict=True)]
-        return ids
+        return list(unit_ids(self._job_id, PlanSummary.of(self.plan), self.units))
 
     @property
     def _first_shard(self) -> int:
@@ -323,7 +317,7 @@ class ConversionPlan:
             schemas=list(schemas),
             planned=self.plan.counts,
             first_shard=self._first_shard,
-            unit_bytes=max(1, self._splitter.target) if self._splitter.cuts_by_name else 0,
+            unit_bytes=max(1, self._splitter.target),
             deduped=arranged.deduped,
             recipe=self._job.recipe,
         )

@@ -37,7 +37,6 @@ class Job:
     shard_size: int
     max_rejected: Budget
     described: dict[str, Any] = field(default_factory=dict)  # its options, for a version's record
-    format_1_id: Callable[[str], str]  # by which a dataset of format 1 knows this job, for each format of shard
     recipe: Recipe = field(default_factory=dict)  # its options, those that it took over from the dataset included
     given: frozenset[str] = frozenset()  # the names of the options that the user gave
     inherited: tuple[str, ...] = ()  # the names of the options that it took over from the dataset

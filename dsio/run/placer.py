@@ -43,7 +43,7 @@ class Placer:
         self, job: Job, command: Command, inputs: SpillableList[Input], folder: Folder, head: versions.Head
     ) -> None:
         self._job, self._command, self._head = job, command, head
-        self.inputs, self.folder, self.job_id = inputs, folder, command.job_ids[0]
+        self.inputs, self.folder, self.job_id = inputs, folder, command.job_id
         self._own_recipe = {name: it for name, it in job.recipe.items() if name != recipes.DEPENDENCIES}
         if head.snapshot:
             self._dataset = StoredDataset(head.snapshot)
@@ -90,7 +90,7 @@ class Placer:
             return Placement("overwrite", self._own_recipe)
         # A power cut can take back a first commit. The job that wrote every shard there may simply run again.
         jobs = {layout.job_of_shard(name) for name in self.folder.files(depth=2) if layout.is_shard(name)}
-        if head.number > 1 or not jobs <= {job[:8] for job in command.job_ids}:
+        if head.number > 1 or not jobs <= {command.job_id[:8]}:
             raise head.damage
         return self._placement(Create())
 
@@ -140,7 +140,7 @@ class Placer:
     def _about_gone(self, start: int) -> list[str]:
         """Warn of the lost files of this job's intakes from `start` on, which a rerun leaves as they are."""
         positions = range(start, len(self._dataset.ingests)) if self._job.feed.files else ()
-        own = [position for position in positions if self._dataset.ingests[position].job in self._command.job_ids]
+        own = [position for position in positions if self._dataset.ingests[position].job == self.job_id]
         gone = urls_of(SpillableList.joined([self._files.gone_from(position) for position in own]))
         if not gone:
             return []
@@ -176,19 +176,19 @@ class Placer:
             carried = list(map(_as_edited, loaded.ingests()))
             return Placement("overwrite", recipe, carried=carried, loaded=loaded.version.metadata)
         placement = Placement("overwrite", self._own_recipe, warnings=about_overwrite(self._job, base))
-        if base.version.sole_job in self._command.job_ids and self._job.is_pure:
+        if base.version.sole_job == self.job_id and self._job.is_pure:
             with suppress(DatasetError):  # else its finished units are reused
                 if self._dataset.ingests[0].recipe is not None:  # dsio 0.1 stored some media wrongly
                     return replace(placement, earlier=self._earlier(0))
         return placement
 
 
-def command_of(job: Job, writing: WriteSettings, folder: Folder, job_ids: tuple[str, ...]) -> Command:
+def command_of(job: Job, writing: WriteSettings, folder: Folder, job_id: str) -> Command:
     """Return what `decide` must know of a job."""
     own = [split for split in job.feed.stored if split.folder and _is_same(split.folder, folder)]
     return Command(
         mode=writing.mode,
-        job_ids=job_ids,
+        job_id=job_id,
         recipe=job.recipe,
         given=job.given,
         follows_recipe=writing.recipe,

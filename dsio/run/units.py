@@ -45,13 +45,13 @@ class PlannedUnit:
         return self.result
 
 
-def unit_ids(job: str, plan_summary: PlanSummary, units: list[Unit], with_labels: bool = False) -> Iterator[str]:
+def unit_ids(job: str, plan_summary: PlanSummary, units: list[Unit]) -> Iterator[str]:
     """A unit is reused only for the same files, sizes and stamps, and the same findings of the plan.
 
-    The names of labels are no part of that, since stored numbers can be mapped by name. In format 1 they were.
+    The names of labels are no part of that, since stored numbers can be mapped by name.
     """
     features = {
-        name: ClassLabel(["label"]) if isinstance(feature, ClassLabel) and not with_labels else feature
+        name: ClassLabel(["label"]) if isinstance(feature, ClassLabel) else feature
         for name, feature in plan_summary.features.items()
     }
     skipped_rows = [dict(plan_summary.first_new_rows)] if plan_summary.first_new_rows else []

@@ -96,7 +96,7 @@ class _Run:
         self._format = self._choose_format()
         self._id = job.id(self._format)
         self._inputs, started = self._list(stack)
-        self._command = command_of(job, writing, output, (self._id, job.format_1_id(self._format)))
+        self._command = command_of(job, writing, output, self._id)
         self._repaired: set[int] = set()
         # Several machines may append different shards of one generator at once, and each is a run of its own.
         self._shares_its_job = writing.mode == "append" and bool(job.feed.functions)
@@ -356,8 +356,6 @@ class _Run:
         assert snapshot
         hf_files.publish(snapshot)
         settling.end_runs(self._output, self._runs_to_end(), may_have_leftovers=True)
-        if snapshot.format_version == 1:
-            settling.tidy_format_1(snapshot, self._command.job_ids[1])
         return snapshot
 
     def _about_other_runs(self) -> list[str]:

@@ -8,7 +8,6 @@ import numpy as np
 import xxhash
 
 from dsio.features.columnar import Ints, Mask, offsets_of
-from dsio.sources.batch import spans
 
 T = TypeVar("T")
 
@@ -19,15 +18,14 @@ _MOST_ITEMS = 2**15  # of a unit, whose worker holds something of each
 
 
 class UnitSplitter:
-    """`earlier` is the size that this job's units were cut to before, or 0 if format 1 cut them.
+    """Splits a source into units. `earlier` is the unit size of this job's previous run, or 0 if there was none.
 
     With `may_guess`, a source may make cuts that only reading can prove. If it cannot, it raises `WrongCutError`.
     """
 
-    def __init__(self, shard_size: int, earlier: int | None = None, may_guess: bool = False) -> None:
+    def __init__(self, shard_size: int, earlier: int = 0, may_guess: bool = False) -> None:
         self._shard_size, self._earlier = shard_size, earlier
-        self.cuts_by_name = earlier != 0
-        self.may_guess = may_guess and self.cuts_by_name
+        self.may_guess = may_guess
         self.has_guessed = False
         self.target = 0
 
@@ -46,9 +44,6 @@ class UnitSplitter:
         different lists soon choose the same item, and agree from there on. Filling each unit to the brim would carry
         the difference to the end.
         """
-        if not self.cuts_by_name:
-            yield from spans(weights, self.target)
-            return
         before = offsets_of(weights).data  # the items of a memory view are quicker than those of numpy
         start = 0
         while start < len(weights):
@@ -63,7 +58,7 @@ class UnitSplitter:
 
     def cut_long(self, weights: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, int, int]]:
         """The runs of `cut`, each with its weight, from lists of which only a window is held."""
-        width, first = 4 * _MOST_ITEMS if self.cuts_by_name else len(weights), 0
+        width, first = 4 * _MOST_ITEMS, 0
         while first < len(weights):
             window, its_names = (
                 np.fromiter(weights[first : first + width], np.int64),

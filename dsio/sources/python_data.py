@@ -133,19 +133,14 @@ class Generated(SplitData):
         self.function_name = getattr(recipe.function, "__name__", type(recipe.function).__name__)
         self.name = f"the function {self.function_name}"
         self._inputs = [f"{identity.signature}/{_shard_digest(_plain(shard))}" for shard in recipe.shards]
-        self._shallow_signature = user_code.signature(recipe.function, shallow=True)
         self._shards = dict(zip(self._inputs, recipe.shards, strict=True))
 
     def inputs(self) -> list[str]:
         return self._inputs
 
     def format_1_name(self, name: str) -> str:
-        """Of one of its inputs."""
+        """Return the name under which a dataset of format 1 has this input on record."""
         return f"{self.function_name}/{_shard_digest(self._shards[name], shallow=True)}"
-
-    def shallow_name(self, name: str) -> str:
-        """Of one of its inputs, in the older records of format 2. It differs only where a value is deeply nested."""
-        return f"{self._shallow_signature}/{_shard_digest(_plain(self._shards[name]), shallow=True)}"
 
     def pieces(self, request: PlanRequest) -> Iterator[DataSlice]:
         repeats: Counter[str] = Counter()  # a shard's place in the list is no part of its unit
@@ -200,16 +195,19 @@ class DataFeed(Feed):
         self, inputs: SpillableList[Input], recorded: SpillableList[Input], purpose: ComparisonPurpose
     ) -> Recognised:
         by_url = {(record.url, record.stamp): record for record in recorded}
-        by_name, same, others = {record.url: record for record in by_url.values()}, [], []
+        by_name, same, changed, others = {record.url: record for record in by_url.values()}, [], [], []
         for url in (found.url for found in inputs):
             split, _, name = url.partition(":")
-            data, record = self._splits[split], by_name.get(url)
+            data, record, in_doubt = self._splits[split], by_name.get(url), None
             if record is None and by_url and isinstance(data, Generated):
-                # Format 1 has bound values only in the code's digest.
-                of_format_1 = by_url.get((f"{split}:{data.format_1_name(name)}", data.stamp))
-                record = of_format_1 or by_name.get(f"{split}:{data.shallow_name(name)}")
+                # Format 1 recorded one digest, as the stamp, of the code and its bound values. If that differs, the
+                # shard may or may not give the same rows, so the user has to decide.
+                old_url = f"{split}:{data.format_1_name(name)}"
+                record, in_doubt = by_url.get((old_url, data.stamp)), by_name.get(old_url)
             if record:
                 same.append((url, record))
+            elif in_doubt and in_doubt.stamp:
+                changed.append((url, in_doubt))
             else:
                 others.append(url)
         known = (
@@ -217,7 +215,7 @@ class DataFeed(Feed):
             if purpose is ComparisonPurpose.APPEND
             else Recognised()
         )
-        return replace(known, same=SpillableList.of(same))
+        return replace(known, same=SpillableList.of(same), changed=SpillableList.of([*known.changed, *changed]))
 
     def _recognise_stored(self, unknown: list[str], records: list[Input]) -> Recognised:
         """Find the stored datasets that went in from another folder, or before they grew or changed."""

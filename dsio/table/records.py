@@ -255,11 +255,16 @@ class IngestRecord(Struct, frozen=True, omit_defaults=True):
     schemas: list[str]
     planned: Counts  # what planning settled without any unit
     first_shard: int = 0  # the number in the name of its first unit's shards
-    unit_bytes: int = 0  # the size that its units were cut to; 0 for the cuts of format 1
+    unit_bytes: int = 0  # the target size of its units; 0 if format 1 stored it
     is_edited: bool = False  # its rows were changed afterwards, so no rerun may make them again
     deduped: DedupeRecord | None = None
     input_lists: list[InputList] = []  # otherwise
     recipe: dict[str, Any] | None = None  # the options of its job; None where dsio 0.1 stored it
+
+    @property
+    def is_from_format_1(self) -> bool:
+        """Tells whether a job of format 1 made this record. No current command has the id of such a job."""
+        return not self.unit_bytes
 
     def counts(self) -> Counts:
         return Counts.total([self.planned, *(unit.counts for unit in self.units)])

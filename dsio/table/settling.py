@@ -78,14 +78,6 @@ def settle(
     versions.mark_settled(snapshot)
 
 
-def tidy_format_1(snapshot: Snapshot, job: str) -> None:
-    """For a rerun that leaves a dataset of format 1 as it is: remove what this job's killed runs left beside it."""
-    _remove_superseded(snapshot)
-    spared = {*snapshot.files(), *snapshot.left_for_readers()}
-    shards = [name for name in snapshot.folder.files(depth=2) if layout.is_shard(name) and name not in spared]
-    removal.remove(snapshot.folder, uncommitted=[name for name in shards if layout.job_of_shard(name) == job[:8]])
-
-
 def settled_head(folder: Folder) -> versions.Head:
     """Where a writer starts from."""
     head = versions.head(folder)

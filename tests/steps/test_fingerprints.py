@@ -105,20 +105,3 @@ def test_a_module_that_raises_on_import_is_named(source, out, tmp_path, monkeypa
     monkeypatch.syspath_prepend(write(tmp_path, {"needs_a_key.py": "\n{}['KEY']"}))
     with pytest.raises(OptionError, match=r"needs_a_key:f for --map: KeyError: 'KEY' \(.*key\.py, line 2\)"):
         dsio.convert(numbered_tars(source, 1), out, map="needs_a_key:f")
-
-
-def one_row(settings, shard):
-    yield {"n": 1}
-
-
-def test_deep_shards_that_an_older_record_holds_are_not_appended_again(out, monkeypatch):
-    def appended(value):
-        recipe = dsio.generate(partial(one_row, nested(1, 9)), shards=[nested(value, 9)])
-        return dsio.save_to_disk(recipe, out, mode="append", engine="local").samples["written"]
-
-    with monkeypatch.context() as older:
-        older.setattr(
-            "dsio.user_code.value_identity", lambda *given, shallow=True: value_identity(*given, shallow=True)
-        )
-        assert appended(1) == 1
-    assert appended(1) == 0

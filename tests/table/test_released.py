@@ -1,5 +1,6 @@
 """Datasets that each release has just stored, in the hands of this version."""
 
+import contextlib
 import functools
 import json
 import os
@@ -86,6 +87,11 @@ def released(install, release, tmp_path):
     return checked
 
 
+def repeating(release):
+    """Return the mode in which a command of this release can be repeated."""
+    return "append" if release == "format-1" else "create"
+
+
 def about(out):
     return json.loads(run("info", out, "--json").stdout)
 
@@ -97,7 +103,8 @@ def test_it_reads_and_then_appends_without_moving_a_shard(released, release, sou
     released(f"dsio.convert('source', 'out', **{options})")
     before, shards = snapshot(out), {path: it for path, it in snapshot(out).items() if path.name.startswith("data-")}
     assert rows_of(out) == [{"image": png(n), "label": n} for n in range(2)]
-    assert (dsio.convert(source, out, **options).units["converted"], dsio.gc(out, older_than=0).removed) == (0, [])
+    assert dsio.convert(source, out, mode=repeating(release), **options).units["converted"] == 0
+    assert dsio.gc(out, older_than=0).removed == []
     format_version = 1 if release == "format-1" else 2
     assert (dsio.verify(out).ok, about(out)["format_version"], snapshot(out)) == (True, format_version, before)
 
@@ -115,31 +122,73 @@ def test_it_reads_and_then_appends_without_moving_a_shard(released, release, sou
     assert "upgrade dsio" in in_release.stderr if release == "format-1" else in_release.stdout == "[0, 1, 2]\n"
 
 
-def test_it_repairs_and_follows_a_source_by_redoing_only_what_it_must(released, release, source, out):
+@only("format-1")
+def test_a_rerun_is_refused_and_an_append_adds_no_row_twice(released, source, tmp_path):
+    numbered_tars(source / "tars", 2)
+    write(source, {"folder/dog/0.png": png(0), "table/metadata.csv": "n,file_name\n1,a.png\n", "table/a.png": png(1)})
+    commands = {
+        "tars": "dsio.convert('source/tars', 'tars', filters='cls != 1', mode=mode)",
+        "folder": "dsio.convert('source/folder', 'folder', mode=mode)",
+        "table": "dsio.convert('source/table', 'table', mode=mode)",
+        "saved": "dsio.save_to_disk(dsio.load_from_disk('tars'), 'saved', mode=mode)",
+    }
+    released("\n".join(["mode = 'create'", *commands.values()]))
+    with contextlib.chdir(tmp_path):
+        for name, command in commands.items():
+            before, rows = snapshot(tmp_path / name), rows_of(name)
+            with pytest.raises(dsio.DsioError, match=r"before dsio 0\.1.*--overwrite.*--append"):
+                exec(command, {"dsio": dsio, "mode": "create"})
+            assert snapshot(tmp_path / name) == before
+            exec(command, {"dsio": dsio, "mode": "append"})
+            assert rows_of(name) == rows
+        for mode in ("overwrite", "create"):
+            exec(commands["tars"], {"dsio": dsio, "mode": mode})
+    assert (classes(tmp_path / "tars"), dsio.verify(tmp_path / "tars").problems) == ([0, *range(2, 10)], [])
+
+
+@only("format-1")
+def test_an_append_asks_about_a_generator_whose_code_or_bound_values_differ(released, out, tmp_path, monkeypatch):
+    write(tmp_path, {"bound_rows.py": "def rows(step, shard):\n    yield {'n': step * shard}\n"})
+    released("""
+        import bound_rows, functools
+        dsio.save_to_disk(dsio.generate(functools.partial(bound_rows.rows, 1), [1, 2]), "out", engine="local")
+    """)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def append(step, **options):
+        data = dsio.generate(functools.partial(__import__("bound_rows").rows, step), [1, 2])
+        dsio.save_to_disk(data, out, mode="append", engine="local", **options)
+        return dsio.load_from_disk(out)["n"]
+
+    assert append(1) == [1, 2]
+    with pytest.raises(dsio.DsioError, match="--if-changed add"):
+        append(10)
+    assert append(10, if_changed="add") == append(10) == [1, 2, 10, 20]
+
+
+@only("0.1.0")
+def test_it_repairs_and_follows_a_source_by_redoing_only_what_it_must(released, source, out):
     numbered_tars(source, 12, rows=1)
     released("dsio.convert('source', 'out', shard_size=35_000, filters='cls != 1')")
     min(out.glob("train/*.arrow")).unlink()
-    if release == "format-1":
-        max(out.glob(".dsio/receipts/*")).write_bytes(b"")
     options = {"shard_size": 35_000, "filters": "cls != 1"}
     units = dsio.convert(source, out, **options).units
-    total = 4 if release == "format-1" else 5  # each release cuts a source in its own way
-    assert (units["total"], units["converted"] <= 2, dsio.verify(out).problems) == (total, True, [])
+    assert (units["total"], units["converted"] <= 2, dsio.verify(out).problems) == (5, True, [])
     (source / "011.tar").unlink()
     report = dsio.convert(source, out, max_removed=1, **options)
-    loss = "removes or changes 1 row" if release == "format-1" else "removes 1 row"  # format 1 kept no count by file
-    assert (report.units["converted"], loss in " ".join(report.warnings)) == (1, True)
+    assert (report.units["converted"], "removes 1 row" in " ".join(report.warnings)) == (1, True)
     assert (classes(out), classes(out, version="auto-2")) == ([0, *range(2, 11)], [0, *range(2, 12)])
 
 
-def test_its_maps_and_generators_are_known_again(released, source, out, tmp_path, monkeypatch):
+def test_its_maps_and_generators_are_known_again(released, release, source, out, tmp_path, monkeypatch):
     write(numbered_tars(source, 1).parent, {"user_rows.py": ROWS})
     released("""
         import user_rows
         dsio.convert("source", "mapped", map=user_rows.double)
         dsio.save_to_disk(dsio.generate(user_rows.rows, [0, 1]), "out", engine="local")
     """)
-    assert "0 converted" in run("convert", "source", "mapped", "--map", "user_rows:double", cwd=tmp_path).stdout
+    flags = ["--map", "user_rows:double", *(["--append"] if release == "format-1" else [])]
+    assert "0 converted" in run("convert", "source", "mapped", *flags, cwd=tmp_path).stdout
     write(tmp_path, {"user_rows.py": ROWS + "EDITED = True\n"})
     monkeypatch.syspath_prepend(tmp_path)
     dsio.save_to_disk(dsio.generate(__import__("user_rows").rows, [0, 1, 2]), out, mode="append", engine="local")
@@ -174,7 +223,7 @@ def test_a_tag_keeps_its_version_and_bars_format_1_from_writing(released, releas
     dsio.restore(out, "old")
     dsio.tag(out, "old", delete=True)
     dsio.gc(out, older_than=0)
-    assert dsio.convert(source, out, media="copy").units["converted"] == 0
+    assert dsio.convert(source, out, media="copy", mode=repeating(release)).units["converted"] == 0
     assert (rows_of(out), dsio.verify(out).problems) == (before, [])
 
 
@@ -187,7 +236,8 @@ def test_its_emptied_commit_is_no_rollback_and_its_cache_is_used(released, relea
     """)
     before = snapshot(tmp_path / "cache")
     assert len(dsio.load_dataset(source, split="train", cache_dir=tmp_path / "cache")) == 5
-    assert snapshot(tmp_path / "cache") == before
+    after = snapshot(tmp_path / "cache")
+    assert before.items() < after.items() if release == "format-1" else after == before
     shutil.rmtree(tmp_path / "cache")
     write(out, {".dsio/commits/00000002.json": ""})
     if release != "format-1":  # later releases would repair the commit from this copy

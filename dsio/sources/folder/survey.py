@@ -213,7 +213,7 @@ class _Survey:
                 span = MetadataRows(file, own is None, chunk.position, chunk.first_row + first, chunk.first_row + last)
                 return span, [found for named in columns for found in _files_of(named, rows[start:stop])]
 
-            apart = self._request.splitter.cuts_by_name and self._last_file.get(split) != file
+            apart = self._last_file.get(split) != file
             self._packers[split].add(weights[rows], run, self._group_starts(split, chunk, rows), apart)
             self._last_file[split] = file
 
