@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from dsio.errors import MediaError, MissingDecoderError, OptionError, TypeMismatch
 from dsio.features import columnar, types
-from dsio.features.media.about import about, fields_of
 from dsio.features.media.encoded import StoredMedia
+from dsio.features.media.info import about, fields_of
 from dsio.features.types import Feature, File, List
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.steps.interface import Step, StepContext

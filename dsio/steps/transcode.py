@@ -124,17 +124,17 @@ class _Transcoder:
         is_mask = bool(_MASKS.search(column)) and not isinstance(value.kind, Audio)
         try:
             if isinstance(value.kind, Image):
-                from dsio.features.media import transcode_image
+                from dsio.features.media.transcode import image
 
-                result = transcode_image.transcode(value, request, is_mask)
+                result = image.transcode(value, request, is_mask)
             elif isinstance(value.kind, Audio):
-                from dsio.features.media import transcode_audio
+                from dsio.features.media.transcode import audio
 
-                result = transcode_audio.transcode(value, request, warn)
+                result = audio.transcode(value, request, warn)
             else:
-                from dsio.features.media import transcode_video
+                from dsio.features.media.transcode import video
 
-                result = transcode_video.transcode(value, request, warn, is_mask)
+                result = video.transcode(value, request, warn, is_mask)
         except MissingDecoderError:
             raise
         except (MediaError, TypeMismatch) as error:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dsio.features import types
 from dsio.features.conform import conform
-from dsio.features.media.about import fields_of
+from dsio.features.media.info import fields_of
 from dsio.features.merge import merge_columns
 from dsio.features.types import NULL, Columns, File, List
 from dsio.sources.batch import Batch

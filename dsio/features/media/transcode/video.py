@@ -13,14 +13,14 @@ import av
 from av.stream import Disposition
 
 from dsio.errors import MediaError
-from dsio.features.media import video_sound
 from dsio.features.media.audio_writing import BITEXACT
 from dsio.features.media.containers import decoding, is_mp4, open_container, picture_streams
 from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.requests import TranscodeSettings
-from dsio.features.media.transcode_audio import Warn
+from dsio.features.media.transcode import audio_tracks
+from dsio.features.media.transcode.audio import Warn
+from dsio.features.media.transcode.frame_encoders import ExactPictures, LossyPictures, states_its_curve
 from dsio.features.media.video_decoder import Timed, Turn, is_deep_grey
-from dsio.features.media.video_pictures import ExactPictures, LossyPictures, states_its_curve
 from dsio.features.media.video_reader import VideoReader, decoded_frames
 from dsio.features.types import Video
 
@@ -35,7 +35,7 @@ class _Source(NamedTuple):
     is_as_asked: bool
     is_exact: bool  # its values are depths or classes, and no colours
     pixel_shape: Fraction | None
-    tracks: list[video_sound.Track]
+    tracks: list[audio_tracks.Track]
     is_tagged_dolby_vision: bool
 
 
@@ -43,7 +43,7 @@ def _inspect(value: StoredMedia, request: TranscodeSettings, is_mask: bool) -> _
     with value.open() as file, decoding(value, "video"), open_container(file) as container:
         if not (streams := picture_streams(container)) or not streams[0].codec_context:
             raise MediaError(f"{value} holds no video that FFmpeg knows")
-        video, tracks = streams[0], video_sound.tracks_of(container, streams[0])
+        video, tracks = streams[0], audio_tracks.tracks_of(container, streams[0])
         size, context = (video.width, video.height), video.codec_context
         if not all(size):
             raise MediaError(f"{value} has no frames")
@@ -105,7 +105,7 @@ def _copied_packets(source: Any, stream: Any) -> Iterator[Any]:
             yield packet
 
 
-def _add_sound(container: Any, sounds: list[tuple[video_sound.Track, bytes]], stack: ExitStack) -> list[Iterator[Any]]:
+def _add_sound(container: Any, sounds: list[tuple[audio_tracks.Track, bytes]], stack: ExitStack) -> list[Iterator[Any]]:
     """Add a stream for each encoded track, and return the packets of each. The first is the default."""
     packets: list[Iterator[Any]] = []
     for track, data in sounds:
@@ -148,7 +148,7 @@ def transcode(value: StoredMedia, request: TranscodeSettings, warn: Warn, is_mas
         if (first := next(frames, None)) is None:
             raise MediaError(f"{value} has no frames")
         pictures = _pictures(value, first.frame, request, source)
-        encoded = ((track, video_sound.as_aac(value, track, request.channels, warn)) for track in source.tracks)
+        encoded = ((track, audio_tracks.as_aac(value, track, request.channels, warn)) for track in source.tracks)
         sounds = [(track, data) for track, data in encoded if data]
         container = stack.enter_context(av.open(file, "w", format="mp4", container_options=BITEXACT))
         video = pictures.add_stream(container, fps)

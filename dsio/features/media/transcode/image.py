@@ -11,9 +11,10 @@ import PIL.ImageSequence
 from dsio import limits
 from dsio.errors import MediaError
 from dsio.features.media import image as pictures
-from dsio.features.media import image_depth, image_frames
+from dsio.features.media import image_depth
 from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.requests import TranscodeSettings
+from dsio.features.media.transcode import image_frames
 
 _EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
 _REDUCING_GAP = 2  # a JPEG is decoded at a smaller size, which is quicker, but at no less than twice the wanted one

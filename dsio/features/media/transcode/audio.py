@@ -10,10 +10,11 @@ import soundfile
 
 from dsio.errors import MediaError
 from dsio.features.arrays import Numbers
-from dsio.features.media import audio, audio_blocks, audio_writing, channels, headroom
+from dsio.features.media import audio, audio_blocks, audio_writing, channels
 from dsio.features.media.containers import decoding
 from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.requests import RATES, TranscodeSettings
+from dsio.features.media.transcode import headroom
 
 Warn = Callable[[str, str], None]
 

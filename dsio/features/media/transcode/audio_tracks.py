@@ -9,11 +9,12 @@ import numpy as np
 
 from dsio.errors import EmptySegmentError, MediaError
 from dsio.features.arrays import Numbers
-from dsio.features.media import audio_blocks, audio_writing, channels, headroom
+from dsio.features.media import audio_blocks, audio_writing, channels
 from dsio.features.media.containers import sound_streams
 from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.segments import Segment, joined
-from dsio.features.media.transcode_audio import Warn, loudest_after_mixing, uniform_blocks, warn_if_turned_down
+from dsio.features.media.transcode import headroom
+from dsio.features.media.transcode.audio import Warn, loudest_after_mixing, uniform_blocks, warn_if_turned_down
 from dsio.features.types import Audio
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)

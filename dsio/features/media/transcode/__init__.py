@@ -1,0 +1,1 @@
+"""Re-encodes images, audio and video for `--image`, `--audio` and `--video`."""
