@@ -62,7 +62,7 @@ def _opening(value: StoredMedia) -> Iterator[Block]:
 
 
 def _sound(value: StoredMedia) -> Item:
-    samples = audio.joined(_opening(value), Audio(_AUDIO_RATE, mono=True)).samples[:, 0]
+    samples = audio.concatenate(_opening(value), Audio(_AUDIO_RATE, mono=True)).samples[:, 0]
     peaks = np.array([np.abs(part).max(initial=0) for part in np.array_split(np.nan_to_num(samples), _WAVE_BARS)])
     file = io.BytesIO()
     soundfile.write(file, samples.clip(-1, 1), _AUDIO_RATE, format="MP3")

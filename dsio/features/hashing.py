@@ -61,8 +61,8 @@ class _MediaByContent(MediaAccess):
     def _value(self, kind: File, data: bytes | None, path: str | None) -> str | None:
         file, segment = segments.split(path) if path and isinstance(kind, Audio | Video) else (path, None)
         if data is None:
-            return file and segments.joined(self._of_file(file), segment)
-        return segments.joined(checksum(data), segment)
+            return file and segments.join(self._of_file(file), segment)
+        return segments.join(checksum(data), segment)
 
 
 def plain_values(column: pa.Array, feature: Feature, of_file: Callable[[str], str]) -> list[Any]:

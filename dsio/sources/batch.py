@@ -112,7 +112,7 @@ class Batch:
 
     def with_segments(self, name: str, starts: Any, durations: Any = None) -> "Batch":
         """Make each value of a column of audio or video a stretch of its file. A null is its start, or its end."""
-        column, failures = segments.with_stretches(self.columns[name], starts, durations)
+        column, failures = segments.with_segments(self.columns[name], starts, durations)
         feature: Any = self.features[name]
         changed = replace(self, columns=self.columns | {name: column})
         if segments.any_in(column.field("path")):

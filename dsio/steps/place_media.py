@@ -309,7 +309,7 @@ class _Placer:
             is_on_disk = columnar.to_mask(pc.and_(data.is_valid(), pc.starts_with(paths, "/"))).copy()
             for row in np.flatnonzero(is_on_disk):
                 path = paths[row].as_py()
-                is_on_disk[row] = self._rule.prefers_path(path) and codecs.holds_bytes(path, data[row].as_py())
+                is_on_disk[row] = self._rule.prefers_path(path) and codecs.file_has_content(path, data[row].as_py())
                 if is_on_disk[row]:
                     self._context.sizes[path] = data[row].as_buffer().size
             if is_on_disk.any():

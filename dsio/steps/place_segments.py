@@ -83,7 +83,7 @@ class Segments:
 
         def cut(value: StoredMedia) -> StoredMedia | Fault:
             try:
-                return audio.cut(value) if value.segment else value
+                return audio.extract_segment(value) if value.segment else value
             except (MediaError, TypeMismatch) as error:
                 return Fault("cannot be decoded", str(error))
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dsio.errors import MediaError, MissingDecoderError, OptionError, TypeMismatch
 from dsio.features import columnar, types
 from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.info import about, fields_of
+from dsio.features.media.info import info_fields, media_info
 from dsio.features.types import Feature, File, List
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.steps.interface import Step, StepContext
@@ -24,12 +24,12 @@ def _described(feature: Feature) -> Feature | None:
     if isinstance(feature, List):
         inner = _described(feature.feature)
         return inner and List(inner)
-    return fields_of(feature) if isinstance(feature, File) else None
+    return info_fields(feature) if isinstance(feature, File) else None
 
 
 def _about(value: StoredMedia) -> dict[str, Any] | Fault:
     try:
-        return about(value)
+        return media_info(value)
     except MissingDecoderError:
         raise
     except (MediaError, TypeMismatch) as error:
@@ -55,7 +55,7 @@ def probed(batch: Batch, context: StepContext, only_again: bool = False) -> Batc
         context.described.update(zip(new, in_threads(_about, new.values()), strict=True))
         found = [it and (context.described[kind, it.path] if it.data is None else _about(it)) for it in values]
         faults.update((int(row), it) for row, it in zip(rows, found, strict=True) if isinstance(it, Fault))
-        return pa.array([None if isinstance(it, Fault) else it for it in found], types.arrow_type(fields_of(feature)))
+        return pa.array([None if isinstance(it, Fault) else it for it in found], types.arrow_type(info_fields(feature)))
 
     columns, features = dict(batch.columns), dict(batch.features)
     for name, feature in batch.features.items():

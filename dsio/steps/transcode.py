@@ -106,7 +106,7 @@ class _Transcoder:
         if path not in self._stored:
             self._stored[path] = self._store(column, value.whole())
         stored = self._stored[path]
-        return stored if isinstance(stored, Fault) else replace(value, path=segments.joined(stored, value.segment))
+        return stored if isinstance(stored, Fault) else replace(value, path=segments.join(stored, value.segment))
 
     def _store(self, column: str, value: StoredMedia) -> str | Fault:
         result, context = self._transcoded(column, value), self._context

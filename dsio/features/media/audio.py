@@ -64,7 +64,7 @@ def _concatenated(arrays: list[Numbers]) -> Numbers:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
-def joined(pieces: Iterable[Block], feature: Audio) -> Block:
+def concatenate(pieces: Iterable[Block], feature: Audio) -> Block:
     """Unless the feature says otherwise, with the first block's rate and the most channels that any has."""
     runs = [
         Block(_concatenated([block.samples for block in run]), rate)
@@ -79,7 +79,7 @@ def joined(pieces: Iterable[Block], feature: Audio) -> Block:
 def decode(value: StoredMedia) -> DecodedAudio:
     """All of it, with the settings of its feature."""
     whole = value if value.segment else replace(value, data=value.read())  # one request, where it lies on a store
-    samples, rate = joined(blocks(whole), value.kind if isinstance(value.kind, Audio) else Audio())
+    samples, rate = concatenate(blocks(whole), value.kind if isinstance(value.kind, Audio) else Audio())
     decoded = DecodedAudio(
         array=samples[:, 0] if samples.shape[1] == 1 else samples.T, sampling_rate=rate, path=value.path
     )
@@ -87,9 +87,9 @@ def decode(value: StoredMedia) -> DecodedAudio:
     return decoded
 
 
-def cut(value: StoredMedia) -> StoredMedia:
+def extract_segment(value: StoredMedia) -> StoredMedia:
     """A segment as a file of its own, which decodes to the same samples."""
-    samples, rate = joined(blocks(value), Audio())
+    samples, rate = concatenate(blocks(value), Audio())
     name = posixpath.splitext(urls.base_name(value.whole().path or ""))[0]
     name += f"_{value.segment.start:g}" if value.segment else ""
     layout = audio_blocks.layout(value) if samples.shape[1] > 2 else None

@@ -63,7 +63,7 @@ def _is_stored_form(value: Mapping[str, Any]) -> bool:
     return isinstance(value.get("path"), str) and isinstance(value["bytes"], bytes | None)
 
 
-def holds_bytes(path: str, data: bytes) -> bool:
+def file_has_content(path: str, data: bytes) -> bool:
     """Whether a local file exists with exactly this content."""
     return (
         urls.is_local(path) and os.path.isfile(path) and os.path.getsize(path) == len(data) and DISK.read(path) == data
@@ -74,7 +74,7 @@ def _from_file(kind: File, data: Any, path: Any) -> StoredMedia:
     if not isinstance(data, bytes | bytearray | memoryview | None) or not isinstance(path, str | os.PathLike | None):
         raise TypeMismatch("'bytes' must be bytes, and 'path' a path")
     data, path = None if data is None else bytes(data), None if path is None else os.fsdecode(path)
-    if path is not None and (data is None or holds_bytes(path, data)):
+    if path is not None and (data is None or file_has_content(path, data)):
         path = urls.absolute(path)
     elif path is not None:  # beside its bytes it is only a name
         file = segments.split(path)[0]

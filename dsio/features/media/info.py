@@ -10,7 +10,7 @@ _SOUND = {"sampling_rate": _INTEGER, "channels": _INTEGER}
 _SIZE = {"width": _INTEGER, "height": _INTEGER}
 
 
-def fields_of(kind: File) -> Columns:
+def info_fields(kind: File) -> Columns:
     """That apply to this kind of media."""
     match kind:
         case Image():
@@ -22,8 +22,8 @@ def fields_of(kind: File) -> Columns:
     return {"bytes": _INTEGER}
 
 
-def about(value: StoredMedia) -> dict[str, Any]:
-    """The values of `fields_of`. Sizes are those of the upright picture. Raises `MediaError`."""
+def media_info(value: StoredMedia) -> dict[str, Any]:
+    """The values of `info_fields`. Sizes are those of the upright picture. Raises `MediaError`."""
     with value.open() as file:
         found: dict[str, Any] = {"bytes": file.seek(0, 2)}
     if isinstance(value.kind, Image):
@@ -38,5 +38,5 @@ def about(value: StoredMedia) -> dict[str, Any]:
     elif isinstance(value.kind, Video):
         from dsio.features.media import video
 
-        found |= video.about(value)
+        found |= video.media_info(value)
     return found

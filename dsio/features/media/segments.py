@@ -32,7 +32,7 @@ def split(path: str) -> tuple[str, Segment | None]:
     return path, None
 
 
-def joined(file: str, segment: Segment | None) -> str:
+def join(file: str, segment: Segment | None) -> str:
     """The reverse of `split`."""
     if segment is None:
         return file
@@ -78,7 +78,7 @@ def _seconds(values: Any, count: int) -> tuple[columnar.Ints, columnar.Mask]:
     return columnar.to_numpy(column.cast(pa.float64(), safe=False)), np.zeros(count, bool)
 
 
-def with_stretches(column: pa.Array, starts: Any, durations: Any) -> tuple[pa.Array, dict[int, str]]:
+def with_segments(column: pa.Array, starts: Any, durations: Any) -> tuple[pa.Array, dict[int, str]]:
     """A media column whose values are these stretches of what they were, and why some cannot be."""
     data, paths = column.flatten()
     (start, is_bad_start), (duration, is_bad_duration) = (_seconds(it, len(column)) for it in (starts, durations))

@@ -70,7 +70,7 @@ def check(value: StoredMedia) -> None:
             raise MediaError(f"{value} is cut: frames are missing before its last")
 
 
-def about(value: StoredMedia) -> dict[str, Any]:
+def media_info(value: StoredMedia) -> dict[str, Any]:
     """One frame is decoded, since only that tells how it is turned. Frames are counted by their packets."""
     with VideoReader(value) as reader:
         told, first = reader.get_metadata()["video"], next(reader, None)

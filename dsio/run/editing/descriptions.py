@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dsio.features import types
 from dsio.features.conform import conform
-from dsio.features.media.info import fields_of
+from dsio.features.media.info import info_fields
 from dsio.features.merge import merge_columns
 from dsio.features.types import NULL, Columns, File, List
 from dsio.sources.batch import Batch
@@ -22,7 +22,7 @@ def is_description(name: str, stored: Columns) -> bool:
     if not isinstance(media, File):
         return False
     paths = dict(types.leaves(stored[name])).keys()
-    return "bytes" in paths and paths <= fields_of(media).keys()
+    return "bytes" in paths and paths <= info_fields(media).keys()
 
 
 def description_in(piece: Batch, name: str) -> Batch:

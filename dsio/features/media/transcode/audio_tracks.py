@@ -9,10 +9,10 @@ import numpy as np
 
 from dsio.errors import EmptySegmentError, MediaError
 from dsio.features.arrays import Numbers
-from dsio.features.media import audio_blocks, audio_writing, channels
+from dsio.features.media import audio_blocks, audio_writing, channels, segments
 from dsio.features.media.containers import sound_streams
 from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.segments import Segment, joined
+from dsio.features.media.segments import Segment
 from dsio.features.media.transcode import headroom
 from dsio.features.media.transcode.audio import Warn, loudest_after_mixing, uniform_blocks, warn_if_turned_down
 from dsio.features.types import Audio
@@ -55,7 +55,7 @@ def _samples(sound: StoredMedia, track: Track, rate: int, layout: str, mix_to: i
         silence = min(0, end or 0) - start
         yield np.zeros((round(silence * rate), mix_to or channels.count_of(layout)), np.float32)
     if end is None or end > 0:
-        path = joined(sound.whole().path or "", Segment(max(0, start), end) if start > 0 or end else None)
+        path = segments.join(sound.whole().path or "", Segment(max(0, start), end) if start > 0 or end else None)
         try:
             yield from uniform_blocks(replace(sound, path=path), rate, layout, mix_to, track.number)
         except EmptySegmentError:  # the sound ends before the pictures do
