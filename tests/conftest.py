@@ -122,9 +122,9 @@ def convert(tmp_path):
 def short_lists(monkeypatch):
     """Lists of a few files spill, and are recorded, as those of millions do."""
     for name, value in {
-        "storage.spilled.MOST_HELD": 3,
-        "storage.spilled.BLOCK": 2,
-        "storage.spilled._LOOKED_UP_TOGETHER": 5,
+        "storage.file_index._MAX_IN_MEMORY": 3,
+        "storage.file_index._BLOCK_ITEMS": 2,
+        "storage.file_index._LOOKUP_BATCH": 5,
         "sources.cutting._MOST_ITEMS": 3,
         "table.inputs._MOST_INLINE": 1,
         "table.inputs._A_LIST": 7,

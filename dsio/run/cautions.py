@@ -12,7 +12,7 @@ from dsio.sizes import counted
 from dsio.sources.feed import Recognised
 from dsio.sources.interface import Plan
 from dsio.storage import urls
-from dsio.storage.spilled import SpillableList, as_spilled
+from dsio.storage.file_index import FileIndex
 from dsio.table import recipes
 from dsio.table.inputs import ERASED, read_inputs, url_of
 from dsio.table.records import IngestRecord, Input
@@ -20,7 +20,7 @@ from dsio.table.snapshot import Snapshot
 
 
 def about_skipped(
-    job: Job, base: Snapshot, known: Recognised, ingests: list[IngestRecord], recorded: list[SpillableList[Input]]
+    job: Job, base: Snapshot, known: Recognised, ingests: list[IngestRecord], recorded: list[FileIndex[Input]]
 ) -> list[str]:
     """Tell what an append leaves out because the dataset has it. `recorded` has the inputs of each intake."""
     warnings = []
@@ -38,7 +38,7 @@ def about_skipped(
     with_bad = [
         (it.counts().rejected, inputs) for it, inputs in zip(ingests, recorded, strict=True) if it.rejected_files()
     ]
-    skipped = known.recorded_urls.sorted() if with_bad else SpillableList()
+    skipped = known.recorded_urls.sorted() if with_bad else FileIndex()
     if rejected := sum(count for count, inputs in with_bad if inputs.among(skipped, url_of)):
         warnings.append(
             f"{counted(rejected, 'sample')} of the skipped sources had been rejected, and an append does not try "
@@ -75,7 +75,7 @@ def about_idle_flags(job: Job, features: Columns) -> list[str]:
     return warnings
 
 
-def about_missing_columns(job: Job, missing: Columns, taken: SpillableList[Input]) -> list[str]:
+def about_missing_columns(job: Job, missing: Columns, taken: FileIndex[Input]) -> list[str]:
     """Warn of the dataset's columns that no new row has. Raises if that is because a class folder was given alone."""
     options = job.pipeline.options
     lacks_labels = isinstance(missing.get("label"), ClassLabel) and not (options.drop_labels or options.split)
@@ -89,9 +89,9 @@ def about_missing_columns(job: Job, missing: Columns, taken: SpillableList[Input
     return [f"the new rows have no {names}, which the dataset has; it is null there"] if missing else []
 
 
-def check_adds_changed_files(changed: SpillableList[str], plan: Plan) -> None:
+def check_adds_changed_files(changed: FileIndex[str], plan: Plan) -> None:
     """Refuse `--if-changed add` for a file that gives no rows itself, such as a picture that a known manifest names."""
-    if left_out := changed and changed.without(as_spilled(plan.inputs)):
+    if left_out := changed and changed.without(FileIndex.of(plan.inputs)):
         raise SourceError(
             f"{left_out[0]} has changed, but its row comes from a table that has not, so it cannot be added again. "
             "Give its row the new file with dsio update, and append with --if-changed skip"

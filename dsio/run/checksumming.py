@@ -17,7 +17,8 @@ from dsio.sources.files import SourceFile, SourceFiles, archive_of
 from dsio.sources.interface import Unit
 from dsio.sources.scratch import ScratchFiles
 from dsio.storage import Storage, urls
-from dsio.storage.spilled import Index, SpillableList, pack, unpack
+from dsio.storage.compressed_json import pack, unpack
+from dsio.storage.file_index import FileIndex
 from dsio.table.inputs import url_of
 from dsio.table.media_rule import Action, MediaRule
 from dsio.table.records import Input
@@ -48,7 +49,7 @@ def _files_in(value: Any) -> Iterator[SourceFile]:
         yield value
     elif isinstance(value, msgspec.Struct):
         yield from _files_in(msgspec.structs.astuple(value))
-    elif isinstance(value, list | tuple | SpillableList):
+    elif isinstance(value, list | tuple | FileIndex):
         for item in value:
             yield from (item,) if isinstance(item, SourceFile) else _files_in(item)
 
@@ -82,25 +83,23 @@ class Checksumming:
                 room -= file.size
         return found
 
-    def complete(
-        self, runner: Runner, inputs: SpillableList[Input], known: SpillableList[tuple[str, str]]
-    ) -> Iterator[Input]:
+    def complete(self, runner: Runner, inputs: FileIndex[Input], known: FileIndex[tuple[str, str]]) -> Iterator[Input]:
         """Yield the inputs with their checksums. Those that have none yet, and none among `known`, are read now."""
 
-        def with_checksums(inputs: SpillableList[Input], pairs: SpillableList[tuple[str, str]]) -> Iterator[Input]:
-            for found, matches in Index(pairs, itemgetter(0)).matches(inputs, url_of):
+        def with_checksums(inputs: FileIndex[Input], pairs: FileIndex[tuple[str, str]]) -> Iterator[Input]:
+            for found, matches in pairs.keyed_by(itemgetter(0)).matches(inputs, url_of):
                 checksum = found.checksum or min((text for _, text in matches), key=UNREAD.__eq__, default="")
                 checksum = checksum or (UNREAD if self.only_points_to(found.url) else "")
                 yield msgspec.structs.replace(found, checksum=checksum)
 
-        so_far = SpillableList.of(with_checksums(inputs, known), Input)
+        so_far = FileIndex.of(with_checksums(inputs, known), Input)
         lacking = so_far.where(lambda found: not found.checksum and found.url.startswith("/") and found.size >= 0)
         packed = runner.complete(_ChecksumFiles(), list(_tasks(lacking)))
-        late = SpillableList.of((pair for data in packed for pair in unpack(data, Checksums).items()), tuple[str, str])
+        late = FileIndex.of((pair for data in packed for pair in unpack(data, Checksums).items()), tuple[str, str])
         return with_checksums(so_far, late) if late else iter(so_far)
 
 
-def _tasks(files: SpillableList[Input]) -> Iterator[Task[SpillableList[Input]]]:
+def _tasks(files: FileIndex[Input]) -> Iterator[Task[FileIndex[Input]]]:
     start = weight = 0
     for stop, file in enumerate(files, 1):
         weight += file.size
@@ -109,13 +108,13 @@ def _tasks(files: SpillableList[Input]) -> Iterator[Task[SpillableList[Input]]]:
             start, weight = stop, 0
 
 
-class _ChecksumFiles(Stage[SpillableList[Input], bytes]):
+class _ChecksumFiles(Stage[FileIndex[Input], bytes]):
     """A file that has changed since it was listed gets no checksum, because its rows came from other bytes."""
 
     phase = "taking checksums of the source"
     needs_pandas = False
 
-    def __call__(self, task: Task[SpillableList[Input]], attempt: Attempt) -> bytes:
+    def __call__(self, task: Task[FileIndex[Input]], attempt: Attempt) -> bytes:
         found = {}
         for file in task.work:
             attempt.check_stop()

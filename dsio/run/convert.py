@@ -28,8 +28,8 @@ from dsio.sources.files import SourceFiles
 from dsio.sources.interface import ReadNotes, Unit
 from dsio.steps.interface import Step
 from dsio.steps.map import RAISED, Map
+from dsio.storage.compressed_json import pack, unpack
 from dsio.storage.parallel import read_ahead
-from dsio.storage.spilled import pack, unpack
 from dsio.table import layout
 from dsio.table.files import whole_groups, write_record
 from dsio.table.records import Counts, Fragment, Rejection, RejectionFile, StoredFile

@@ -30,7 +30,7 @@ from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.interface import Tick
 from dsio.sources.scratch import Scratch
 from dsio.storage import urls
-from dsio.storage.spilled import Index, SpillableList, as_spilled
+from dsio.storage.file_index import FileIndex
 from dsio.table import layout, mapped_rows, versions
 from dsio.table.files import not_whole
 from dsio.table.inputs import url_of, urls_of, with_inputs
@@ -82,7 +82,7 @@ class ConversionPlan:
             placer.folder, format, is_dict, job.shard_size, run, kept.version.metadata.sidecar_columns if kept else []
         )
         self._keeps_history = placement.operation == "rerun" and not writing.is_cache
-        self._checksums: SpillableList[tuple[str, str]] = SpillableList()
+        self._checksums: FileIndex[tuple[str, str]] = FileIndex()
 
     @cached_property
     def stage(self) -> Convert:
@@ -121,7 +121,7 @@ class ConversionPlan:
     def arranged(self, runner: Runner, units: list[PlannedUnit], features: str) -> Arranged:
         """The units as they are, unless their rows are still to be deduped, held out or shuffled."""
         checksums = chain.from_iterable(unit.done.checksums_by_input() for unit in units)
-        self._checksums = SpillableList.of(checksums, tuple[str, str])  # the arranged units no longer have them
+        self._checksums = FileIndex.of(checksums, tuple[str, str])  # the arranged units no longer have them
         if not (self.stage.spreading and any(unit.done.spread for unit in units)):
             return Arranged(units)
         is_grouped = bool(self._job.pipeline.pushdown.keep_together)
@@ -149,9 +149,9 @@ class ConversionPlan:
         return known | {name: merge(known.get(name, it), it) for name, it in self._planned_labels().items()}
 
     @cached_property
-    def taken(self) -> SpillableList[Input]:
+    def taken(self) -> FileIndex[Input]:
         """The plan's inputs, in the feed's order."""
-        planned = as_spilled(self.plan.inputs)
+        planned = FileIndex.of(self.plan.inputs)
         if planned == urls_of(self._inputs):
             return self._inputs
         taken = self._inputs.among(planned, url_of)
@@ -282,8 +282,8 @@ class ConversionPlan:
         """Each input with the rows that it gave."""
         is_counted = self._own or all(unit.done.input_rows or not unit.done.counts.written for unit in units)
         pairs = chain.from_iterable(unit.done.rows_by_input() for unit in units) if is_counted else ()
-        rows = Index(SpillableList.of(pairs, tuple[str, int]), itemgetter(0)).matches(self.taken, url_of)
-        same = Index(self._recognised.same, itemgetter(0))
+        rows = FileIndex.of(pairs, tuple[str, int]).keyed_by(itemgetter(0)).matches(self.taken, url_of)
+        same = self._recognised.same.keyed_by(itemgetter(0))
         for (found, counts), records in same.matches(rows, lambda pair: pair[0].url):
             count = sum(map(itemgetter(1), counts)) if counts else None
             if records:
@@ -292,7 +292,7 @@ class ConversionPlan:
                 yield Input(found.url, found.size, found.stamp, found.root, count)
 
     def _records_with_checksums(self, runner: Runner, units: list[PlannedUnit]) -> Iterator[Input]:
-        records = SpillableList.of(self._records(units), Input)
+        records = FileIndex.of(self._records(units), Input)
         if self._writing.is_cache:
             return iter(records)
         more = self._job.feed.describe(records.where(lambda record: not record.checksum))

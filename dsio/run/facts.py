@@ -10,7 +10,7 @@ from dsio.run.decision import (
     DamagedRecordsError,
 )
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table import recipes, versions
 from dsio.table.files import not_whole, whole_groups
 from dsio.table.inputs import ERASED, read_inputs, url_of, urls_of
@@ -50,7 +50,7 @@ class StoredDataset:
             return self.snapshot.ingests()
 
     @cached_property
-    def inputs(self) -> list[SpillableList[Input]]:
+    def inputs(self) -> list[FileIndex[Input]]:
         ingests = self.ingests
         with self._reading_records():
             return read_inputs(self.folder, ingests)
@@ -79,7 +79,7 @@ class StoredDataset:
 class ListedInputs:
     """The feed's inputs, which `decide` has compared with a dataset's records."""
 
-    def __init__(self, feed: Feed, inputs: SpillableList[Input], dataset: StoredDataset, is_cache: bool) -> None:
+    def __init__(self, feed: Feed, inputs: FileIndex[Input], dataset: StoredDataset, is_cache: bool) -> None:
         self._feed, self._inputs, self._dataset, self._is_cache = feed, inputs, dataset, is_cache
         self._own: dict[int, Recognised] = {}
 
@@ -91,10 +91,10 @@ class ListedInputs:
         if not self._inputs:
             return Recognised()
         every, wanted = self._dataset.inputs, set(positions)
-        recorded = SpillableList.joined([every[position] for position in positions])
+        recorded = FileIndex.concat([every[position] for position in positions])
         if not recorded:
             return Recognised()
-        elsewhere = SpillableList.joined([inputs for position, inputs in enumerate(every) if position not in wanted])
+        elsewhere = FileIndex.concat([inputs for position, inputs in enumerate(every) if position not in wanted])
         inputs = self._inputs.without(urls_of(elsewhere).without(urls_of(recorded)), url_of)
         return self._feed.recognise(inputs, recorded, ComparisonPurpose.APPEND)
 
@@ -105,10 +105,10 @@ class ListedInputs:
         return self._own[position]
 
     def ingests_with(self, recorded_urls: Sequence[str]) -> list[int]:
-        wanted = SpillableList.of(recorded_urls, str)
+        wanted = FileIndex.of(recorded_urls, str)
         return [position for position, inputs in enumerate(self._dataset.inputs) if inputs.among(wanted, url_of)]
 
-    def gone_from(self, position: int) -> SpillableList[Input]:
+    def gone_from(self, position: int) -> FileIndex[Input]:
         """Return the records of an intake's files that the source no longer has, under any name."""
         recorded = self._dataset.inputs[position].where(lambda record: not record.url.startswith(ERASED))
         return recorded.without(self.compared_with_own(position).recorded_urls, url_of)

@@ -14,7 +14,7 @@ from dsio.sources.interface import Plan, PlanRequest, ReadNotes, Tick, Unit
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.media_rule import MediaRule
 from dsio.table.recipes import DEPENDENCIES, Recipe
 from dsio.table.rows import Rows
@@ -67,7 +67,7 @@ class Job:
 
     def plan(
         self,
-        skip: SpillableList[str],
+        skip: FileIndex[str],
         splitter: UnitSplitter,
         tick: Tick,
         scratch: Scratch,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from dsio.features import schema
 from dsio.run.convert import UnitResult
 from dsio.sources.feed import Recognised
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.files import whole_groups
 from dsio.table.recipes import Recipe
 from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata
@@ -21,18 +21,18 @@ class EarlierIngest:
 
     snapshot: Snapshot
     ingests: list[IngestRecord]
-    inputs: list[SpillableList[Input]]  # of each intake
+    inputs: list[FileIndex[Input]]  # of each intake
     position: int
     fragments: dict[str, list[Fragment]]  # of the whole dataset, by split
     known: Recognised  # the source's inputs, compared with the records of its own intake
-    gone: SpillableList[Input]  # those records that no input matches
+    gone: FileIndex[Input]  # those records that no input matches
 
     @property
     def own(self) -> IngestRecord:
         return self.ingests[self.position]
 
     @property
-    def own_inputs(self) -> SpillableList[Input]:
+    def own_inputs(self) -> FileIndex[Input]:
         return self.inputs[self.position]
 
     def around(self, split: str) -> tuple[list[Fragment], list[Fragment]]:
@@ -80,11 +80,11 @@ class Placement:
     recipe: Recipe  # that the dataset will have
     kept: Snapshot | None = None  # the dataset, where other intakes' rows stay in it
     earlier: EarlierIngest | None = None
-    skip: SpillableList[str] = field(default_factory=SpillableList)  # the inputs that other intakes have
+    skip: FileIndex[str] = field(default_factory=FileIndex)  # the inputs that other intakes have
     carried: list[IngestRecord] = field(default_factory=list)  # if any, they replace the records of the earlier intakes
     first_new_rows: Mapping[str, int] = field(default_factory=dict)  # for the inputs that have grown
     loaded: TableMetadata | None = None  # for a save in place, that of the version which its rows came from
-    added_anew: SpillableList[str] = field(default_factory=SpillableList)  # changed inputs, whose rows must go in again
+    added_anew: FileIndex[str] = field(default_factory=FileIndex)  # changed inputs, whose rows must go in again
     is_repair: bool = False  # it converts one intake again, and the command then goes on
     warnings: list[str] = field(default_factory=list)
 

@@ -29,7 +29,7 @@ from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.recognising import sample_stem
 from dsio.sources.tar import is_tar_name
 from dsio.storage import Folder, urls
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table import history, layout, recipes, versions
 from dsio.table.inputs import urls_of
 from dsio.table.lineage import edits_in
@@ -40,7 +40,7 @@ class Placer:
     """Gathers the facts that `decide` needs about one version, and turns its decision into a `Placement`."""
 
     def __init__(
-        self, job: Job, command: Command, inputs: SpillableList[Input], folder: Folder, head: versions.Head
+        self, job: Job, command: Command, inputs: FileIndex[Input], folder: Folder, head: versions.Head
     ) -> None:
         self._job, self._command, self._head = job, command, head
         self.inputs, self.folder, self.job_id = inputs, folder, command.job_id
@@ -68,8 +68,8 @@ class Placer:
                 return self._overwrite(decision)
             case Repair(position):
                 wanted = self._files.compared_with_own(position)
-                own = present_urls(SpillableList.joined([wanted.same, wanted.changed])), self._renamed(wanted)
-                skip = urls_of(self.inputs).without(SpillableList.joined(own))
+                own = present_urls(FileIndex.concat([wanted.same, wanted.changed])), self._renamed(wanted)
+                skip = urls_of(self.inputs).without(FileIndex.concat(own))
                 return replace(self._rerun(position, skip), is_repair=True)
             case Rerun(None):
                 warning = f"{decision.damage}, so all rows are made again"
@@ -77,7 +77,7 @@ class Placer:
             case Rerun(int(position)):
                 own_files = self._files.compared_with_own(position)
                 copies = present_urls(own_files.moved).without(self._renamed(own_files))
-                placement = self._rerun(position, SpillableList.joined([self._skipped(decision.known), copies]))
+                placement = self._rerun(position, FileIndex.concat([self._skipped(decision.known), copies]))
                 return replace(placement, warnings=self._about_gone(position + 1))
         return Placement(self._job.feed.operation, self._own_recipe)
 
@@ -94,16 +94,16 @@ class Placer:
             raise head.damage
         return self._placement(Create())
 
-    def _renamed(self, known: Recognised) -> SpillableList[str]:
+    def _renamed(self, known: Recognised) -> FileIndex[str]:
         """Return the moved files that stand in for their records. The others are copies of listed files."""
         listed = present_urls(known.same)
         return present_urls(known.moved.without(listed, lambda match: match[1].url))
 
-    def _skipped(self, known: Recognised) -> SpillableList[str]:
+    def _skipped(self, known: Recognised) -> FileIndex[str]:
         """Return the inputs to leave out. A changed file that is to be added needs the others of its sample too."""
         changed = present_urls(known.changed)
         if not changed or self._command.if_changed == "skip":
-            return SpillableList.joined([known.urls, changed]) if changed else known.urls
+            return FileIndex.concat([known.urls, changed]) if changed else known.urls
         skipped = known.urls.without(changed.map(sample_stem, str), sample_stem)
         if any(url != record.url for url, record in known.changed):  # so the folder is taken for another one
             skipped = skipped.without(
@@ -132,7 +132,7 @@ class Placer:
             kept=dataset.snapshot,
             skip=self._skipped(known),
             first_new_rows=known.first_new_rows,
-            added_anew=present_urls(known.changed) if self._command.if_changed == "add" else SpillableList(),
+            added_anew=present_urls(known.changed) if self._command.if_changed == "add" else FileIndex(),
             carried=ingests if decision.continued else [],
             warnings=warnings,
         )
@@ -141,7 +141,7 @@ class Placer:
         """Warn of the lost files of this job's intakes from `start` on, which a rerun leaves as they are."""
         positions = range(start, len(self._dataset.ingests)) if self._job.feed.files else ()
         own = [position for position in positions if self._dataset.ingests[position].job == self.job_id]
-        gone = urls_of(SpillableList.joined([self._files.gone_from(position) for position in own]))
+        gone = urls_of(FileIndex.concat([self._files.gone_from(position) for position in own]))
         if not gone:
             return []
         return [
@@ -156,7 +156,7 @@ class Placer:
             dataset.snapshot, dataset.ingests, dataset.inputs, position, dataset.fragments, known, gone
         )
 
-    def _rerun(self, position: int, skip: SpillableList[str]) -> Placement:
+    def _rerun(self, position: int, skip: FileIndex[str]) -> Placement:
         dataset = self._dataset
         has_others = len(dataset.ingests) > 1
         return Placement(

@@ -12,7 +12,7 @@ from dsio.sources.cutting import UnitSplitter
 from dsio.sources.interface import ReadNotes, Unit
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.rows import Arrays
 
 _MOST_SAMPLES_TOLD = 20
@@ -58,7 +58,7 @@ class Stream:
 def open_streams(job: Job, progress: Progress) -> dict[str, Stream]:
     """By split."""
     job.feed.discover(None, progress.tick)
-    plan, units = job.plan(SpillableList(), UnitSplitter(job.shard_size), progress.tick, Scratch())
+    plan, units = job.plan(FileIndex(), UnitSplitter(job.shard_size), progress.tick, Scratch())
     for message in plan.warnings:
         progress.warn(message)
     by_split = {split: [unit for unit in units if unit.split == split] for split in plan.splits}

@@ -21,7 +21,7 @@ from dsio.run.runner import Runner
 from dsio.run.stage import Task, WriteResult
 from dsio.sources.interface import Unit
 from dsio.storage.checksums import checksum, digest
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table import layout
 from dsio.table.files import read_record
 from dsio.table.records import Counts, Fragment, RejectionFile
@@ -60,7 +60,7 @@ def unit_ids(job: str, plan_summary: PlanSummary, units: list[Unit]) -> Iterator
 
 
 def _as_list(value: Any) -> list[Any]:
-    if not isinstance(value, SpillableList):
+    if not isinstance(value, FileIndex):
         raise TypeError(f"a unit cannot hold a {type(value).__name__}")
     return list(value)
 

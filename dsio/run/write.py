@@ -47,7 +47,7 @@ from dsio.sources.feed import Feed
 from dsio.sources.scratch import Scratch
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import Index, SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table import hf_files, layout, recipes, settling, versions
 from dsio.table.inputs import url_of, urls_of
 from dsio.table.records import Counts, Input, Operation
@@ -127,7 +127,7 @@ class _Run:
             return stored
         return given or stored or "arrow"
 
-    def _list(self, stack: ExitStack) -> tuple[SpillableList[Input], Engine | None]:
+    def _list(self, stack: ExitStack) -> tuple[FileIndex[Input], Engine | None]:
         """Where there is sure to be work for Ray, that starts meanwhile.
 
         Not while a store is listed: Ray starts with another `HOME`, where the store's client would find no credentials.
@@ -141,7 +141,7 @@ class _Run:
             self._progress.phase(_LISTING, "files")
             return listing.result(), started
 
-    def _discover(self, feed: Feed, phase: str) -> SpillableList[Input]:
+    def _discover(self, feed: Feed, phase: str) -> FileIndex[Input]:
         self._progress.phase(phase, "files")
         return feed.discover(self._output.url, self._progress.tick)
 
@@ -330,7 +330,7 @@ class _Run:
         now = self._discover(copy(self._job.feed), "checking that the source is unchanged")
         if now == self._inputs:
             return
-        for before, found in Index(now, url_of).matches(conversion_plan.taken, url_of):
+        for before, found in now.keyed_by(url_of).matches(conversion_plan.taken, url_of):
             if not (found and found[0].has_content_of(before)):
                 what = "changed" if found else "was removed"
                 raise SourceError(

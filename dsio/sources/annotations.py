@@ -16,7 +16,7 @@ from dsio.sources.splits import split_of_folder, split_of_tar, words_in
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.hub import Repository
 from dsio.sources.table.text import open_bytes
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 
 _OPENED_OF_A_KIND = 8
 _MOST_OPENED = 64
@@ -190,7 +190,7 @@ def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], 
 
 def check_no_annotations(
     reading: ReadContext,
-    unread: SpillableList[SourceFile],
+    unread: FileIndex[SourceFile],
     media: Iterable[str],
     plain: str,
     tables_are_data: bool = True,

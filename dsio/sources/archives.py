@@ -21,8 +21,8 @@ from dsio.sources.tar.samples import follow_links
 from dsio.sources.tar.stream import packing
 from dsio.storage import urls
 from dsio.storage.checksums import digest
+from dsio.storage.file_index import FileIndex
 from dsio.storage.parallel import in_threads
-from dsio.storage.spilled import SpillableList
 
 _MOST_GROWTH = 1000  # of a compressed file that is unpacked to scratch; media hardly grows, and text by twenty
 _FREE_BYTES = 2**30
@@ -33,7 +33,7 @@ _MOST_NESTING = 3
 class ArchiveContents:
     """`passed_over` are the members whose names are taken already, or lead out of their archive's folder."""
 
-    files: SpillableList[SourceFile]
+    files: FileIndex[SourceFile]
     passed_over: list[SourceFile] = field(default_factory=list)
 
     def warnings(self) -> list[str]:
@@ -163,7 +163,7 @@ def open_archives(request: PlanRequest, with_tars: bool, keeps_apart: bool = Fal
                     "rename one, or move each archive into a folder of its own"
                 )
             passed_over.append(member)
-    return ArchiveContents(SpillableList.of(sorted(found.values(), key=lambda file: file.url)), passed_over)
+    return ArchiveContents(FileIndex.of(sorted(found.values(), key=lambda file: file.url)), passed_over)
 
 
 def _have_one_checksum(first: SourceFile, second: SourceFile) -> bool:

@@ -28,7 +28,7 @@ from dsio.sources.table.source import TableSource
 from dsio.sources.tar import TarSource, is_tar
 from dsio.sources.tar.glance import TarSample
 from dsio.storage import Storage, urls
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 
 BUILT_IN = ["auto", "tar", "folder", "table", "dataset", *LAYOUTS]
 _MOST_PREVIEWS = 10  # beside tars
@@ -103,7 +103,7 @@ def _without_top_folder(contents: ArchiveContents) -> ArchiveContents:
             break  # it is the class
         members = [msgspec.structs.replace(file, name=file.name[skip:]) for file in members]
     renamed = {file.url: file for file in members}
-    return replace(contents, files=SpillableList.of(renamed.get(file.url, file) for file in contents.files))
+    return replace(contents, files=FileIndex.of(renamed.get(file.url, file) for file in contents.files))
 
 
 def _without_wrapper(contents: ArchiveContents) -> ArchiveContents:
@@ -116,7 +116,7 @@ def _without_wrapper(contents: ArchiveContents) -> ArchiveContents:
     if not wrapper or None in splits or len(splits) < 2:
         return contents
     renamed = (msgspec.structs.replace(it, name=it.name.removeprefix(wrapper)) for it in contents.files)
-    return replace(contents, files=SpillableList.of(renamed))
+    return replace(contents, files=FileIndex.of(renamed))
 
 
 class Chooser:

@@ -7,14 +7,14 @@ from typing import Any
 
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, Tick
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.opening import Split
 from dsio.table.records import Input
 
 Match = tuple[str, Input]  # an input's present URL, and its record
 
 
-def present_urls(matches: SpillableList[Match]) -> SpillableList[str]:
+def present_urls(matches: FileIndex[Match]) -> FileIndex[str]:
     """Return the URLs that the matched inputs have now."""
     return matches.map(itemgetter(0), str)
 
@@ -23,23 +23,21 @@ def present_urls(matches: SpillableList[Match]) -> SpillableList[str]:
 class Recognised:
     """A feed's inputs that a dataset has on record."""
 
-    same: SpillableList[Match] = field(default_factory=SpillableList)  # in the order of the inputs
-    moved: SpillableList[Match] = field(
-        default_factory=SpillableList
-    )  # the same content, but on record under another URL
-    changed: SpillableList[Match] = field(default_factory=SpillableList)
+    same: FileIndex[Match] = field(default_factory=FileIndex)  # in the order of the inputs
+    moved: FileIndex[Match] = field(default_factory=FileIndex)  # the same content, but on record under another URL
+    changed: FileIndex[Match] = field(default_factory=FileIndex)
     grown: list[Match] = field(default_factory=list)  # tables and datasets that have only gained rows at their end
     first_new_rows: dict[str, int] = field(default_factory=dict)  # for each of those, the id of its first new row
 
     @property
-    def urls(self) -> SpillableList[str]:
+    def urls(self) -> FileIndex[str]:
         """The present URLs of the inputs that are the same or have moved."""
-        return present_urls(SpillableList.joined([self.same, self.moved]))
+        return present_urls(FileIndex.concat([self.same, self.moved]))
 
     @property
-    def recorded_urls(self) -> SpillableList[str]:
+    def recorded_urls(self) -> FileIndex[str]:
         """The URLs in all the records that were matched."""
-        matches = SpillableList.joined([self.same, self.moved, self.changed, SpillableList.of(self.grown, Match)])
+        matches = FileIndex.concat([self.same, self.moved, self.changed, FileIndex.of(self.grown, Match)])
         return matches.map(itemgetter(1)).map(attrgetter("url"), str)
 
 
@@ -69,19 +67,17 @@ class Feed:
     scattered: dict[str, int] = field(default_factory=dict)  # the rows of each split that it reads in another order
     has_own_order: bool = False  # the order of its inputs follows from their names, and so never changes
     is_on_disk: bool = False  # `discover` reaches no store
-    files: SpillableList[SourceFile] = field(default_factory=SpillableList)
+    files: FileIndex[SourceFile] = field(default_factory=FileIndex)
 
-    def discover(self, output: str | None, tick: Tick) -> SpillableList[Input]:
+    def discover(self, output: str | None, tick: Tick) -> FileIndex[Input]:
         """Look at the source as it is now. Returns its inputs."""
         raise NotImplementedError
 
-    def recognise(
-        self, inputs: SpillableList[Input], recorded: SpillableList[Input], purpose: ComparisonPurpose
-    ) -> Recognised:
+    def recognise(self, inputs: FileIndex[Input], recorded: FileIndex[Input], purpose: ComparisonPurpose) -> Recognised:
         """Find which of these inputs are on record."""
         raise NotImplementedError
 
-    def describe(self, inputs: SpillableList[Input]) -> dict[str, str]:
+    def describe(self, inputs: FileIndex[Input]) -> dict[str, str]:
         """Return more fields for the checksums of some of these inputs, by which growth can be told later."""
         raise NotImplementedError
 

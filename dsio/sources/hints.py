@@ -15,7 +15,7 @@ from dsio.sources.splits import split_of_tar
 from dsio.sources.table.formats import first_row, table_format
 from dsio.sources.tar import is_tar
 from dsio.storage import urls
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 
 _MEDIA = KINDS.keys() - {"ts"}  # which is more often TypeScript
 _IMG2DATASET_STATS = re.compile(r"\d{4,}_stats\.json")
@@ -29,7 +29,7 @@ def is_img2dataset_sidecar(file: SourceFile) -> bool:
     return file.name.endswith("_stats.json") and bool(_IMG2DATASET_STATS.fullmatch(urls.base_name(file.name)))
 
 
-def without_img2dataset_sidecars(files: SpillableList[SourceFile]) -> SpillableList[SourceFile]:
+def without_img2dataset_sidecars(files: FileIndex[SourceFile]) -> FileIndex[SourceFile]:
     """Leave out the statistics and the Parquet file of each shard, which only repeat what its samples hold."""
     sidecars = {file.url for file in files if is_img2dataset_sidecar(file)}
     sidecars |= {url.removesuffix("_stats.json") + ".parquet" for url in sidecars}
@@ -69,7 +69,7 @@ def table_flags(
     return " ".join(f"--metadata {shlex.quote(file.name)}" for file in tables) + flags
 
 
-def _about_table(reading: ReadContext, tables: SpillableList[SourceFile]) -> str:
+def _about_table(reading: ReadContext, tables: FileIndex[SourceFile]) -> str:
     for table in heapq.nsmallest(_TABLES_OPENED, tables, key=lambda file: (file.name.count("/"), -file.size)):
         if flags := table_flags(reading, [], table, ()):
             return f"{table.name} looks like a table of the media: to use it, give {flags}"
@@ -79,7 +79,7 @@ def _about_table(reading: ReadContext, tables: SpillableList[SourceFile]) -> str
     )
 
 
-def _advice(reading: ReadContext, files: SpillableList[SourceFile]) -> Iterator[str]:
+def _advice(reading: ReadContext, files: FileIndex[SourceFile]) -> Iterator[str]:
     if tables := files.where(lambda file: table_format(file.name)):
         yield _about_table(reading, tables)
     if tar := next(filter(is_tar, files), None):
@@ -92,9 +92,7 @@ def _advice(reading: ReadContext, files: SpillableList[SourceFile]) -> Iterator[
         yield f"{other.name} looks like {unreadable_format(other)}, for which dsio has no reader"
 
 
-def about_ignored(
-    reading: ReadContext, ignored: SpillableList[SourceFile], why_media: str, advises: bool
-) -> Iterator[str]:
+def about_ignored(reading: ReadContext, ignored: FileIndex[SourceFile], why_media: str, advises: bool) -> Iterator[str]:
     """A sidecar that a known tool writes is counted, and not warned of."""
     if media := ignored.where(lambda file: suffix(file) in _MEDIA):
         yield f"ignored {counted(len(media), 'media file')} {why_media}, such as {media[0].name}"

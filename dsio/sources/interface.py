@@ -19,7 +19,7 @@ from dsio.sources.cutting import UnitSplitter
 from dsio.sources.files import SourceFile, SourceFiles, suffix
 from dsio.sources.python_rows import row_batches
 from dsio.sources.scratch import Scratch, ScratchFiles
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.media_rule import Action, MediaRule
 from dsio.table.records import Counts
 from dsio.table.rows import Rows
@@ -130,8 +130,8 @@ class Unit(msgspec.Struct, frozen=True, gc=False):
 class PlanRequest:
     """What a source plans with."""
 
-    files: SpillableList[SourceFile]  # all that were listed, in order
-    skip: SpillableList[str]  # the inputs that the dataset has already
+    files: FileIndex[SourceFile]  # all that were listed, in order
+    skip: FileIndex[str]  # the inputs that the dataset has already
     reading: ReadContext
     splitter: UnitSplitter
     media: MediaRule
@@ -151,28 +151,28 @@ class PlanRequest:
         self.reading.notes.warn(problem, f"{problem}. {advice}")
 
     @cached_property
-    def without_media(self) -> SpillableList[SourceFile]:
+    def without_media(self) -> FileIndex[SourceFile]:
         """The files that are not named as media. They are seldom many, so the marks of a layout are sought here."""
         return self.files.where(lambda file: suffix(file) not in KINDS)
 
     @property
-    def within_reach(self) -> SpillableList[SourceFile]:
+    def within_reach(self) -> FileIndex[SourceFile]:
         """The files, and those beside them."""
-        return SpillableList.joined([self.files, self.files.like(self.beside)])
+        return FileIndex.concat([self.files, self.files.derive(self.beside)])
 
-    def with_files(self, files: SpillableList[SourceFile]) -> "PlanRequest":
+    def with_files(self, files: FileIndex[SourceFile]) -> "PlanRequest":
         """The same request for other files."""
         return self if files is self.files else replace(self, files=files)
 
     def in_memory(self) -> "PlanRequest":
         """For a source that keeps something of each file, and would otherwise keep a copy from each pass."""
-        return self.with_files(SpillableList.of(self.files))
+        return self.with_files(self.files.materialize())
 
     def is_new(self, file: SourceFile) -> bool:
         """False for a file that the dataset has already, which must be in no unit."""
         return not self.skip or file.input_url not in self.skip.as_set
 
-    def only_new(self, files: SpillableList[SourceFile]) -> SpillableList[SourceFile]:
+    def only_new(self, files: FileIndex[SourceFile]) -> FileIndex[SourceFile]:
         """Those that `is_new` would pass, found without holding what the dataset has."""
         return files.without(self.skip, attrgetter("input_url"))
 

@@ -15,8 +15,8 @@ from dsio.errors import SourceError
 from dsio.sources.files import SourceFile
 from dsio.sources.splits import split_of_folder, top_folder
 from dsio.storage import FileInfo, Storage, urls
-from dsio.storage.parallel import in_threads
-from dsio.storage.spilled import SpillableList, batched
+from dsio.storage.file_index import FileIndex
+from dsio.storage.parallel import batched, in_threads
 
 _MOST_NAMES = 10**7
 _SOURCES_AT_ONCE = 32
@@ -30,7 +30,7 @@ class NoFilesError(SourceError):
 class Listing:
     """What the sources hold."""
 
-    files: SpillableList[SourceFile]
+    files: FileIndex[SourceFile]
     folders: list[str]  # that were taken whole
 
 
@@ -179,11 +179,11 @@ def list_sources(sources: Sequence[str], storage: Storage, tick: Callable[[int],
                     yield _Listed(info.url, info.size, info.stamp, number)
             folders.extend(found.folders)
 
-    listed = SpillableList.of(as_found(), _Listed).sorted(attrgetter("url"))
+    listed = FileIndex.of(as_found(), _Listed).sorted(attrgetter("url"))
     if len(roots) > 1:  # a file counts once, with the first source that has it
-        listed = listed.like(next(same) for _, same in groupby(listed, attrgetter("url")))
+        listed = listed.derive(next(same) for _, same in groupby(listed, attrgetter("url")))
         listed = listed.sorted(lambda file: roots[file.found].source)
     common = urls.common_folder({f"{root.url}/" for root in roots}).removesuffix("/")
     skips = [len(urls.join(it.url if it.holds_splits or not common.strip("/") else common, "")) for it in roots]
     named = (SourceFile(it.url, it.size, it.stamp, urls.without_query(it.url)[skips[it.found] :]) for it in listed)
-    return Listing(SpillableList.of(named, SourceFile), folders)
+    return Listing(FileIndex.of(named, SourceFile), folders)

@@ -30,8 +30,8 @@ from dsio.sources.table.doubts import check_is_no_managed_table
 from dsio.sources.table.source import TableSource
 from dsio.sources.tar import is_tar
 from dsio.storage import Storage, urls
+from dsio.storage.file_index import FileIndex
 from dsio.storage.parallel import in_threads
-from dsio.storage.spilled import SpillableList, as_spilled
 from dsio.table import layout
 from dsio.table.inputs import url_of, urls_of
 from dsio.table.records import Input
@@ -78,7 +78,7 @@ class FileFeed(Feed):
             is_on_disk=all(map(urls.is_local, self._given)),
         )
 
-    def discover(self, output: str | None, tick: Tick) -> SpillableList[Input]:
+    def discover(self, output: str | None, tick: Tick) -> FileIndex[Input]:
         if output:
             _check_apart(output, self._urls)
         listing = list_sources(self._urls, self._storage, tick)
@@ -91,7 +91,7 @@ class FileFeed(Feed):
         self._tables = tables_of_media(listing, self._options, self._storage)
         folders = [] if self._options.media_root else [urls.parent(table.url) for table in self._tables]
         self._beside = list_beside(self._options, folders, listing, output, self._storage, tick)
-        inputs = SpillableList.joined([self.files, SpillableList.of(self._beside, SourceFile)]).map(_input, Input)
+        inputs = FileIndex.concat([self.files, FileIndex.of(self._beside, SourceFile)]).map(_input, Input)
         if any(urls.identity(url) != url for url in self._given):
             _check_are_distinct(inputs)
             self._with_secrets = {file.input_url: file.url for file in (*self.files, *self._beside)}
@@ -103,9 +103,7 @@ class FileFeed(Feed):
     def _file_of(self, found: Input) -> SourceFile:
         return SourceFile(self._real_url(found.url), found.size, found.stamp, urls.base_name(found.url))
 
-    def recognise(
-        self, inputs: SpillableList[Input], recorded: SpillableList[Input], purpose: ComparisonPurpose
-    ) -> Recognised:
+    def recognise(self, inputs: FileIndex[Input], recorded: FileIndex[Input], purpose: ComparisonPurpose) -> Recognised:
         def new_rows_from(found: Input, record: Input) -> int | None:
             if purpose is not ComparisonPurpose.APPEND:
                 return None
@@ -117,7 +115,7 @@ class FileFeed(Feed):
             _overlook_lerobot_meta(known, inputs)
         return known
 
-    def describe(self, inputs: SpillableList[Input]) -> dict[str, str]:
+    def describe(self, inputs: FileIndex[Input]) -> dict[str, str]:
         tables = tables_to_describe(inputs)
         return dict(zip(map(url_of, tables), in_threads(self._described, tables), strict=True))
 
@@ -152,7 +150,7 @@ class FileFeed(Feed):
             if kind == "auto":
                 check_no_unreadable_format(request.without_media, None)
             raise SourceError(self._about_nothing(request))
-        inputs, plan.first_new_rows = as_spilled(plan.inputs), request.first_new_rows
+        inputs, plan.first_new_rows = FileIndex.of(plan.inputs), request.first_new_rows
         small = request.within_reach.where(lambda file: file.size in POINTER_SIZES)
         suspects = small.where(lambda file: suffix(file) in KINDS or is_tar(file))
         check_are_fetched(request.reading.files, suspects.among(inputs, _input_url))
@@ -164,7 +162,7 @@ class FileFeed(Feed):
         plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored
         plan.warnings += [*choice.contents.warnings(), *reading.notes.warnings.values()]
         plan.warnings += about_ignored(
-            reading, as_spilled(plan.ignored), plan.why_media_is_ignored, choice.kind in ("tar", "folder")
+            reading, FileIndex.of(plan.ignored), plan.why_media_is_ignored, choice.kind in ("tar", "folder")
         )
         if choice.source.uses is not None:
             plan.warnings += about_unused(self._options, choice.source.uses, title)
@@ -200,10 +198,10 @@ def _names_files(sources: list[str], listing: Listing) -> bool:
     return not (listing.folders or takes_all or any(suffix(file) == "zip" for file in listing.files))
 
 
-def _overlook_lerobot_meta(known: Recognised, inputs: SpillableList[Input]) -> None:
+def _overlook_lerobot_meta(known: Recognised, inputs: FileIndex[Input]) -> None:
     """LeRobot rewrites the totals in `meta/` for each episode that is recorded, which changes no earlier frame."""
     roots = tuple(it.url.removesuffix("info.json") for it in inputs if it.url.endswith("/meta/info.json"))
-    known.moved = SpillableList.joined([known.moved, known.changed.where(lambda match: match[0].startswith(roots))])
+    known.moved = FileIndex.concat([known.moved, known.changed.where(lambda match: match[0].startswith(roots))])
     known.changed = known.changed.where(lambda match: not match[0].startswith(roots))
 
 
@@ -216,7 +214,7 @@ def _check_apart(output: str, sources: list[str]) -> None:
             )
 
 
-def _check_are_distinct(inputs: SpillableList[Input]) -> None:
+def _check_are_distinct(inputs: FileIndex[Input]) -> None:
     for url, following in pairwise(urls_of(inputs).sorted()):
         if url == following:
             raise SourceError(f"{urls.public(url)} is given twice, with URLs that differ only in a secret; keep one")

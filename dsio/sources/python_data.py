@@ -17,7 +17,7 @@ from dsio.sources.grown_datasets import checksum_of_rows, find_earlier
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick, Unit
 from dsio.sources.python_rows import row_batches
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.opening import Split
 from dsio.table.records import Input
 
@@ -180,20 +180,18 @@ class DataFeed(Feed):
             scattered={split: data.scattered_rows for split, data in splits.items() if data.scattered_rows},
         )
 
-    def discover(self, output: str | None, tick: Tick) -> SpillableList[Input]:
+    def discover(self, output: str | None, tick: Tick) -> FileIndex[Input]:
         names = dict.fromkeys(f"{split}:{name}" for split, data in self._splits.items() for name in data.inputs())
-        return SpillableList.of(map(Input, names))
+        return FileIndex.of(map(Input, names))
 
     def _stored_rows(self, url: str) -> Split | None:
         split, _, name = url.partition(":")
         return self._splits[split].stored_rows(name)
 
-    def describe(self, inputs: SpillableList[Input]) -> dict[str, str]:
+    def describe(self, inputs: FileIndex[Input]) -> dict[str, str]:
         return {found.url: checksum_of_rows(rows) for found in inputs if (rows := self._stored_rows(found.url))}
 
-    def recognise(
-        self, inputs: SpillableList[Input], recorded: SpillableList[Input], purpose: ComparisonPurpose
-    ) -> Recognised:
+    def recognise(self, inputs: FileIndex[Input], recorded: FileIndex[Input], purpose: ComparisonPurpose) -> Recognised:
         by_url = {(record.url, record.stamp): record for record in recorded}
         by_name, same, changed, others = {record.url: record for record in by_url.values()}, [], [], []
         for url in (found.url for found in inputs):
@@ -215,7 +213,7 @@ class DataFeed(Feed):
             if purpose is ComparisonPurpose.APPEND
             else Recognised()
         )
-        return replace(known, same=SpillableList.of(same), changed=SpillableList.of([*known.changed, *changed]))
+        return replace(known, same=FileIndex.of(same), changed=FileIndex.of([*known.changed, *changed]))
 
     def _recognise_stored(self, unknown: list[str], records: list[Input]) -> Recognised:
         """Find the stored datasets that went in from another folder, or before they grew or changed."""
@@ -233,7 +231,7 @@ class DataFeed(Feed):
             else:
                 known.grown.append((url, record))
                 known.first_new_rows[url] = count
-        return replace(known, moved=SpillableList.of(moved), changed=SpillableList.of(changed))
+        return replace(known, moved=FileIndex.of(moved), changed=FileIndex.of(changed))
 
     def label(self, url: str) -> str:
         rows = self._stored_rows(url) if url.partition(":")[0] in self._splits else None

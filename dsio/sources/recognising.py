@@ -13,7 +13,7 @@ from dsio.sources.feed import Match, Recognised
 from dsio.sources.table.formats import table_format
 from dsio.sources.tar import is_tar_name
 from dsio.storage import urls
-from dsio.storage.spilled import Index, SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.inputs import ERASED, erased_url, url_of, urls_of
 from dsio.table.records import Input
 
@@ -53,17 +53,17 @@ def _partitions(file: Input) -> list[str]:
     return [folder for folder in urls.parent(file.url).split("/") if "=" in folder]
 
 
-def _matches(pairs: Iterable[tuple[Input, Input] | Compared]) -> SpillableList[Match]:
-    return SpillableList.of(((pair[0].url, pair[1]) for pair in pairs), Match)
+def _matches(pairs: Iterable[tuple[Input, Input] | Compared]) -> FileIndex[Match]:
+    return FileIndex.of(((pair[0].url, pair[1]) for pair in pairs), Match)
 
 
-def _unmatched(files: SpillableList[Input], matches: SpillableList[Any]) -> SpillableList[Input]:
+def _unmatched(files: FileIndex[Input], matches: FileIndex[Any]) -> FileIndex[Input]:
     return files.without(matches.map(itemgetter(0), str), url_of)
 
 
 def recognise_files(
-    inputs: SpillableList[Input],
-    recorded: SpillableList[Input],
+    inputs: FileIndex[Input],
+    recorded: FileIndex[Input],
     contents: ContentComparer | None,
     first_new_row: FirstNewRow,
 ) -> Recognised:
@@ -73,36 +73,36 @@ def recognise_files(
     erased = recorded.where(lambda record: record.url.startswith(ERASED))
     known = Recognised(_matches(_unchanged(_at_their_urls(inputs, recorded, erased), contents)))
     others = _unmatched(inputs, known.same)
-    differing = SpillableList.of(
+    differing = FileIndex.of(
         ((found, records[-1]) for found, records in _at_their_urls(others, recorded, erased)), Pair
     )
     if contents is None:
         known.changed = _matches(differing)
         return known
     unknown = others.without(differing.map(lambda pair: pair[0].url, str), url_of)
-    gone = recorded.without(urls_of(inputs), url_of) if unknown else SpillableList[Input]()
+    gone = recorded.without(urls_of(inputs), url_of) if unknown else FileIndex[Input]()
     copies = _under_any_name(unknown, recorded, gone, erased, contents)
     unknown = _unmatched(unknown, copies)
     namesakes = _with_the_same_name(unknown, recorded, erased)
-    compared = _best_of_each(SpillableList.of(((*pair, contents.is_copy(*pair)) for pair in namesakes), Compared))
+    compared = _best_of_each(FileIndex.of(((*pair, contents.is_copy(*pair)) for pair in namesakes), Compared))
     changed_elsewhere, is_other_folder = _judge_elsewhere(copies, compared, known)
     may_have_grown = differing.map(itemgetter(0), Input)
     if not is_other_folder:
-        may_have_grown = SpillableList.joined([may_have_grown, _unmatched(unknown, known.moved)])
+        may_have_grown = FileIndex.concat([may_have_grown, _unmatched(unknown, known.moved)])
     _find_grown(may_have_grown.where(_is_table), differing, recorded, gone, known, first_new_row)
-    changed = SpillableList.joined([_matches(differing), changed_elsewhere])
+    changed = FileIndex.concat([_matches(differing), changed_elsewhere])
     known.changed = changed.where(lambda match: match[0] not in known.first_new_rows)
     return known
 
 
 def _at_their_urls(
-    inputs: SpillableList[Input], recorded: SpillableList[Input], erased: SpillableList[Input]
+    inputs: FileIndex[Input], recorded: FileIndex[Input], erased: FileIndex[Input]
 ) -> Iterator[tuple[Input, Sequence[Input]]]:
     """Yield each file whose URL is on record, with those records, oldest first."""
     if not inputs:
         return
-    plain = Index(recorded, url_of).matches(inputs, url_of)
-    for (found, records), hidden in Index(erased, url_of).matches(plain, lambda pair: erased_url(pair[0].url)):
+    plain = recorded.keyed_by(url_of).matches(inputs, url_of)
+    for (found, records), hidden in erased.keyed_by(url_of).matches(plain, lambda pair: erased_url(pair[0].url)):
         if records or hidden:
             yield found, [*hidden, *records]
 
@@ -117,10 +117,10 @@ def _unchanged(on_record: Iterable[tuple[Input, Sequence[Input]]], contents: Con
 
 
 def _find_grown(
-    tables: SpillableList[Input],
-    differing: SpillableList[Pair],
-    recorded: SpillableList[Input],
-    gone: SpillableList[Input],
+    tables: FileIndex[Input],
+    differing: FileIndex[Pair],
+    recorded: FileIndex[Input],
+    gone: FileIndex[Input],
     known: Recognised,
     first_new_row: FirstNewRow,
 ) -> None:
@@ -147,30 +147,28 @@ def _find_grown(
 
 
 def _groups(
-    files: SpillableList[Input], records: SpillableList[Input], key: Callable[[Input], Any]
+    files: FileIndex[Input], records: FileIndex[Input], key: Callable[[Input], Any]
 ) -> Iterator[tuple[list[Input], Sequence[Input]]]:
     """Yield the files that share a key, with the records that have it too."""
     if not (files and (records := records.among(files.map(key), key))):
         return
     groups = (list(alike) for _, alike in groupby(files.sorted(key), key))
-    yield from (pair for pair in Index(records, key).matches(groups, lambda alike: key(alike[0])) if pair[1])
+    yield from (pair for pair in records.keyed_by(key).matches(groups, lambda alike: key(alike[0])) if pair[1])
 
 
 def _under_any_name(
-    unknown: SpillableList[Input],
-    recorded: SpillableList[Input],
-    gone: SpillableList[Input],
-    erased: SpillableList[Input],
+    unknown: FileIndex[Input],
+    recorded: FileIndex[Input],
+    gone: FileIndex[Input],
+    erased: FileIndex[Input],
     contents: ContentComparer,
-) -> SpillableList[Match]:
+) -> FileIndex[Match]:
     """Find copies of archives and tables, media that was renamed or moved with its captions, and deleted media.
 
     A copy of other media needs its name too, since one picture in two class folders is two samples.
     """
 
-    def copies(
-        files: SpillableList[Input], records: SpillableList[Input], key: Callable[[Input], Any]
-    ) -> SpillableList[Match]:
+    def copies(files: FileIndex[Input], records: FileIndex[Input], key: Callable[[Input], Any]) -> FileIndex[Match]:
         def pairs() -> Iterator[Pair]:
             for alike, candidates in _groups(files, records, key):
                 found = zip(alike, map(contents.finder(candidates), alike), strict=True)
@@ -178,10 +176,10 @@ def _under_any_name(
 
         return _matches(pairs())
 
-    def moves(files: SpillableList[Input]) -> SpillableList[Match]:
+    def moves(files: FileIndex[Input]) -> FileIndex[Match]:
         renamed = copies(files, gone, lambda file: (file.size, urls.parent(file.url)))
         moved = copies(_unmatched(files, renamed), gone, attrgetter("size", "base_name"))
-        return SpillableList.joined([renamed, moved.where(lambda match: not os.path.exists(match[1].url))])
+        return FileIndex.concat([renamed, moved.where(lambda match: not os.path.exists(match[1].url))])
 
     of_many = copies(unknown.where(_holds_samples), recorded, lambda file: (file.size, *_partitions(file)))
     media = unknown.where(_is_media)
@@ -189,7 +187,7 @@ def _under_any_name(
     deleted = copies(_unmatched(media, moved), erased, _size)
     captions = unknown.where(lambda file: not (_is_media(file) or _holds_samples(file)))
     captions = captions.among(moved.map(lambda match: sample_stem(match[0]), str), lambda file: sample_stem(file.url))
-    return SpillableList.joined([of_many, moved, deleted, moves(captions)])
+    return FileIndex.concat([of_many, moved, deleted, moves(captions)])
 
 
 def sample_stem(url: str) -> str:
@@ -216,13 +214,13 @@ def _namesakes(files: list[Input], records: Sequence[Input]) -> Iterator[tuple[I
 
 
 def _with_the_same_name(
-    unknown: SpillableList[Input], recorded: SpillableList[Input], erased: SpillableList[Input]
+    unknown: FileIndex[Input], recorded: FileIndex[Input], erased: FileIndex[Input]
 ) -> Iterator[Pair]:
     """Pair each file with its namesakes of the same size, and with its newest one."""
     for alike, records in _groups(unknown, recorded, _base_name):
         for found, namesakes in _namesakes(alike, records):
             yield from ((found, it) for it in namesakes if it.size == found.size or it is namesakes[-1])
-    for found, records in Index(erased, _base_name).matches(unknown if erased else (), _erased_name):
+    for found, records in erased.keyed_by(_base_name).matches(unknown if erased else (), _erased_name):
         yield from ((found, record) for record in records if record.size == found.size)
 
 
@@ -230,7 +228,7 @@ def _erased_name(file: Input) -> str:
     return erased_url(file.url).rpartition("/")[2]
 
 
-def _best_of_each(compared: SpillableList[Compared]) -> SpillableList[Compared]:
+def _best_of_each(compared: FileIndex[Compared]) -> FileIndex[Compared]:
     """For each file, keep a namesake with its content; else one that may have it; else the newest."""
 
     def url(pair: Compared) -> str:
@@ -238,12 +236,12 @@ def _best_of_each(compared: SpillableList[Compared]) -> SpillableList[Compared]:
 
     rank = {False: 0, None: 1, True: 2}
     groups = groupby(compared.sorted(url), url)
-    return compared.like(max(reversed(list(group)), key=lambda pair: rank[pair[2]]) for _, group in groups)
+    return compared.derive(max(reversed(list(group)), key=lambda pair: rank[pair[2]]) for _, group in groups)
 
 
 def _judge_elsewhere(
-    copies: SpillableList[Match], compared: SpillableList[Compared], known: Recognised
-) -> tuple[SpillableList[Match], bool]:
+    copies: FileIndex[Match], compared: FileIndex[Compared], known: Recognised
+) -> tuple[FileIndex[Match], bool]:
     """Put the files that are on record under other URLs into `known.moved`, and return those that may have changed.
 
     The media and the archives tell whether the source is a copy of a recorded folder, or another one with the same
@@ -266,7 +264,7 @@ def _judge_elsewhere(
         return is_copy and not is_same and not _holds_frames(found)
 
     copies = copies.where(lambda match: _is_content(Input(match[0])) or not is_other_folder)
-    known.moved = SpillableList.joined([copies, _matches(pair for pair in compared if is_known(pair[0], pair[2]))])
+    known.moved = FileIndex.concat([copies, _matches(pair for pair in compared if is_known(pair[0], pair[2]))])
     return _matches(pair for pair in compared if has_changed(pair[0], pair[2])), is_other_folder
 
 

@@ -14,7 +14,7 @@ from dsio.sources.loaded import Loaded
 from dsio.sources.python_data import DataFeed, DataSlice, DataUnit, SplitData
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table import hf_files, layout
 from dsio.table.opening import Split, open_dataset
 from dsio.table.records import Input
@@ -76,7 +76,7 @@ class StoredFeed(DataFeed):
         self.identity = self.names = [urls.identity(place) for place in places]
         self.operation, self.stored = "convert", stored
 
-    def discover(self, output: str | None, tick: Tick) -> SpillableList[Input]:
+    def discover(self, output: str | None, tick: Tick) -> FileIndex[Input]:
         for place in self._places:
             if output and urls.is_within(output, place):
                 raise SourceError(f"the output {urls.public(output)} lies inside the source; name a folder outside it")

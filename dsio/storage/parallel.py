@@ -10,10 +10,18 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from itertools import islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def batched(items: Iterable[T], count: int) -> Iterator[list[T]]:
+    """Yield lists of `count` consecutive items. The last list may be shorter."""
+    remaining = iter(items)
+    while batch := list(islice(remaining, count)):
+        yield batch
 
 
 def _settle(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:

@@ -8,7 +8,9 @@ import msgspec
 
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import digest
-from dsio.storage.spilled import SpillableList, batched, pack, unpack
+from dsio.storage.compressed_json import pack, unpack
+from dsio.storage.file_index import FileIndex
+from dsio.storage.parallel import batched
 from dsio.table import layout
 from dsio.table.files import read_checked, write_checked
 from dsio.table.records import ANY_NAME, IngestRecord, Input, InputList
@@ -20,7 +22,7 @@ ERASED = "erased:"
 url_of = attrgetter("url")
 
 
-def urls_of(inputs: SpillableList[Input]) -> SpillableList[str]:
+def urls_of(inputs: FileIndex[Input]) -> FileIndex[str]:
     """In their order."""
     return inputs.map(url_of, str)
 
@@ -66,9 +68,9 @@ def _with_hashed_query(record: Input) -> Input:
     return msgspec.structs.replace(record, url=urls.identity(record.url)) if "?" in record.url else record
 
 
-def read_inputs(folder: Folder, ingests: Sequence[IngestRecord]) -> list[SpillableList[Input]]:
+def read_inputs(folder: Folder, ingests: Sequence[IngestRecord]) -> list[FileIndex[Input]]:
     """Those of each intake."""
     records = chain.from_iterable(_each_input(folder, ingest) for ingest in ingests)
-    every = SpillableList.of(map(_with_hashed_query, records), Input)
+    every = FileIndex.of(map(_with_hashed_query, records), Input)
     counts = (len(ingest.inputs) + sum(it.count for it in ingest.input_lists) for ingest in ingests)
     return [every[start:stop] for start, stop in pairwise([0, *accumulate(counts)])]

@@ -7,12 +7,12 @@ import pytest
 from dsio.errors import DsioError
 from dsio.run.decision import Command, DamagedRecordsError, decide
 from dsio.sources.feed import Recognised
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.records import Counts, IngestRecord, Input
 
 
 def ingest(job="own", **more):
-    return IngestRecord(job, ["source"], [], [], [], Counts(), **more)
+    return IngestRecord(job, ["source"], [], [], [], Counts(), **{"unit_bytes": 1} | more)
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Files:
 
     def compared_with(self, positions):
         is_known = self.state != "new" and self.position in positions
-        return Recognised(**{self.state: SpillableList.of([("a", Input("a"))])} if is_known else {})
+        return Recognised(**{self.state: FileIndex.of([("a", Input("a"))])} if is_known else {})
 
     def ingests_with(self, urls):
         return [self.position]
@@ -74,6 +74,7 @@ TABLE = [
     (Dataset(), Files("changed"), {}, "Rerun 0"),
     (Dataset([ingest("other"), ingest()]), Files("same"), {}, "Rerun 1"),
     (OTHER, Files(), {}, "another job made .*--image was jpeg"),
+    (Dataset([ingest("other", unit_bytes=0)]), Files(), {}, "before dsio 0.1.*--overwrite.*--append"),
     (Dataset(damaged="records", sole_job="own"), Files(), {}, "Rerun None"),
     (Dataset(damaged="records"), Files(), {}, "cut, and this job alone cannot"),
     (Dataset(damaged="records", sole_job="own"), Files(), APPEND, "cut, and an append cannot tell"),
@@ -120,7 +121,7 @@ def in_words(decision):
 
 @pytest.mark.parametrize("dataset, files, command, expected", TABLE)
 def test_decide(dataset, files, command, expected):
-    command = Command(job_ids=("own",), **command)
+    command = Command(job_id="own", **command)
     if expected.split()[0] in ("Create", "Append", "Rerun", "Overwrite", "Repair"):
         assert in_words(decide(dataset, files, command)) == expected
     else:

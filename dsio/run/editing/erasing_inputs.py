@@ -15,7 +15,7 @@ from dsio.features.media.kinds import kind_of
 from dsio.run.arranging.recorded_hashes import COMPACTED
 from dsio.run.editing.edit import EditContext
 from dsio.run.editing.traces import Traces
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 from dsio.table.inputs import ERASED, erased, erased_url, with_inputs
 from dsio.table.records import IngestRecord, Input
 
@@ -75,7 +75,7 @@ def _search(inputs: Iterable[Input], names: _FileNames, sizes: Collection[int]) 
 def erase_inputs(
     context: EditContext,
     ingests: list[IngestRecord],
-    recorded: Sequence[SpillableList[Input]],
+    recorded: Sequence[FileIndex[Input]],
     *,
     traces: list[tuple[str, Traces]],
     samples: Collection[str],
@@ -100,7 +100,7 @@ def erase_inputs(
     }
     touched_units = {unit for unit, _ in traces}
 
-    def without_names(ingest: IngestRecord, inputs: SpillableList[Input]) -> IngestRecord:
+    def without_names(ingest: IngestRecord, inputs: FileIndex[Input]) -> IngestRecord:
         units = {COMPACTED, *(unit.id for unit in ingest.units)}
         is_emptied = units.isdisjoint(remaining_units) and not units.isdisjoint(touched_units)
         is_untraced = not units.isdisjoint(untraced_units)

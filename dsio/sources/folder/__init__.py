@@ -16,7 +16,7 @@ from dsio.sources.given import given_tables
 from dsio.sources.interface import Plan, PlanRequest, Source
 from dsio.sources.splits import DEFAULT, split_of_tar
 from dsio.sources.table.formats import first_row, is_metadata
-from dsio.storage.spilled import SpillableList, as_spilled
+from dsio.storage.file_index import FileIndex
 
 TEXT_OPTIONS = ("encoding", "delimiter", "header", "quotes")
 TABLE_OPTIONS = (*TEXT_OPTIONS, "metadata", "file_column", "media_root")
@@ -78,7 +78,7 @@ class FolderSource(Source):
             return plan_pairs(request, folder)
         if request.beside and not (tables or metadata):
             folder = FolderStructure(request.files, request.reading.files)
-        illustrations = SpillableList[SourceFile]()
+        illustrations = FileIndex[SourceFile]()
         if finds_splits(request, folder):
             folder, illustrations = with_split_folders(request, folder, is_described=bool(tables or metadata))
         if tables or metadata:
@@ -91,7 +91,7 @@ class FolderSource(Source):
         else:
             self.uses, self.title = ("encoding", "drop_labels", "label_depth"), "a folder of media, with no table"
             plan = plan_media(request, folder)
-            plan.ignored = SpillableList.joined([as_spilled(plan.ignored or ()), illustrations])
+            plan.ignored = FileIndex.concat([FileIndex.of(plan.ignored or ()), illustrations])
             plan.why_media_is_ignored = "beside the split folders"
         plan.shared[MEDIA_KINDS] = folder.media_kinds
         if not (options.split or tables or folder.split_folders):

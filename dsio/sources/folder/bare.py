@@ -29,7 +29,7 @@ from dsio.sources.table.formats import table_format
 from dsio.sources.table.text import decoded
 from dsio.sources.text_values import as_declared
 from dsio.sources.unusable import fault_of_file
-from dsio.storage.spilled import Index, SpillableList
+from dsio.storage.file_index import FileIndex, Lookup
 
 LABEL = "label"
 _SIDECARS = ("txt", "json")
@@ -48,8 +48,8 @@ class MediaUnit(Unit, frozen=True, gc=False):
 
     is_repeatable = True
 
-    files: SpillableList[SourceFile]
-    sidecars: SpillableList[SourceFile]
+    files: FileIndex[SourceFile]
+    sidecars: FileIndex[SourceFile]
     has_splits: bool
 
     def read(self, reading: ReadContext) -> Iterator[Batch]:
@@ -121,7 +121,7 @@ def _labels(request: PlanRequest, layout: FolderStructure) -> Labels:
 
 
 def _check_is_understood(
-    request: PlanRequest, layout: FolderStructure, unread: SpillableList[SourceFile], labels: Labels
+    request: PlanRequest, layout: FolderStructure, unread: FileIndex[SourceFile], labels: Labels
 ) -> None:
     """Refuse annotations that would be left out, masks that would be rows, and classes that are in doubt."""
     options = request.reading.options
@@ -129,7 +129,7 @@ def _check_is_understood(
         if request.skip and request.only_new(layout.media):  # an earlier run may have read a table through --metadata
             tables = layout.others.where(lambda file: table_format(file.name) and not file.archive)
             tables = tables.without(layout.media.map(_stem, str), _stem).among(request.skip, attrgetter("input_url"))
-            unread = SpillableList.joined([unread, tables])
+            unread = FileIndex.concat([unread, tables])
         check_no_annotations(request.reading, unread, map(attrgetter("name"), layout.media), "--kind folder")
         check_is_the_data(layout.media, unread, "--kind folder")
     if not options.label_depth:
@@ -164,7 +164,7 @@ def _read_sidecars(reading: ReadContext, kind: str, files: list[SourceFile | Non
     return column
 
 
-def _weighed(request: PlanRequest, media: SpillableList[SourceFile], sidecars: Index[SourceFile]) -> Iterator[Weighed]:
+def _weighed(request: PlanRequest, media: FileIndex[SourceFile], sidecars: Lookup[SourceFile]) -> Iterator[Weighed]:
     for file, found in sidecars.matches(media, _stem):
         weight = PATH_BYTES + (max(0, file.size) if request.is_read(file) else 0)
         if found:
@@ -177,12 +177,12 @@ class _Split:
     """The media of one split, weighed and with its sidecars."""
 
     def __init__(
-        self, request: PlanRequest, name: str, media: SpillableList[SourceFile], sidecars: Index[SourceFile]
+        self, request: PlanRequest, name: str, media: FileIndex[SourceFile], sidecars: Lookup[SourceFile]
     ) -> None:
         self.name, self.media = name, media
-        self._rows = media.like(_weighed(request, media, sidecars), Weighed)
+        self._rows = media.derive(_weighed(request, media, sidecars), Weighed)
         self.weights = self._rows.map(itemgetter(0))
-        self.sidecars = media.like(chain.from_iterable(map(itemgetter(1), self._rows)))
+        self.sidecars = media.derive(chain.from_iterable(map(itemgetter(1), self._rows)))
 
     def units(self, request: PlanRequest, has_splits: bool) -> Iterator[MediaUnit]:
         """Their lists are slices, so the driver holds nothing for each file."""
@@ -194,14 +194,14 @@ class _Split:
 
 
 def _splits(
-    request: PlanRequest, layout: FolderStructure, media: SpillableList[SourceFile], folders: set[str]
+    request: PlanRequest, layout: FolderStructure, media: FileIndex[SourceFile], folders: set[str]
 ) -> list[_Split]:
     given = request.reading.options.split
     by_folder = {folder: given or layout.split_of_folder(folder) for folder in folders}
     names = in_usual_order(by_folder.values())
-    sidecars = Index(layout.others.where(lambda file: suffix(file) in _SIDECARS), _stem)
+    sidecars = layout.others.where(lambda file: suffix(file) in _SIDECARS).keyed_by(_stem)
 
-    def media_of(split: str) -> SpillableList[SourceFile]:
+    def media_of(split: str) -> FileIndex[SourceFile]:
         return media.where(lambda file: by_folder[folder_of(file)] == split) if len(names) > 1 else media
 
     return [_Split(request, name, media_of(name), sidecars) for name in names]
@@ -215,12 +215,12 @@ def plan_media(request: PlanRequest, layout: FolderStructure) -> Plan:
     media, labels = request.only_new(layout.media), _labels(request, layout)
     folders = set(map(folder_of, media)) if request.skip else layout.folders
     splits = _splits(request, layout, media, folders)
-    sidecars = SpillableList.joined([split.sidecars for split in splits])
+    sidecars = FileIndex.concat([split.sidecars for split in splits])
     request.splitter.aim(sum(sum(split.weights) for split in splits))
     units = [unit for split in splits for unit in split.units(request, layout.has_splits)]
     if any(last_folder(folder, layout.has_splits) != labels.by_folder[folder] for folder in folders):
         units = [_unit(unit, labels) for unit in units]
-    plan = Plan(units, SpillableList.joined([media, sidecars]).map(attrgetter("input_url"), str))
+    plan = Plan(units, FileIndex.concat([media, sidecars]).map(attrgetter("input_url"), str))
     plan.splits = [split.name for split in splits]
     plan.ignored = request.only_new(layout.others).without(sidecars.map(attrgetter("url"), str), attrgetter("url"))
     _check_is_understood(request, layout, plan.ignored, labels)

@@ -11,7 +11,7 @@ from dsio.sources.folder.split_folders import SplitFolders, split_in
 from dsio.sources.splits import DEFAULT, split_of_folder, split_of_tar, top_folder
 from dsio.sources.table.formats import is_metadata
 from dsio.storage import urls
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 
 
 def split_of(name: str) -> str:
@@ -21,7 +21,7 @@ def split_of(name: str) -> str:
 class FolderStructure:
     """Of files among which archives are opened already."""
 
-    def __init__(self, files: SpillableList[SourceFile], storage: SourceFiles) -> None:
+    def __init__(self, files: FileIndex[SourceFile], storage: SourceFiles) -> None:
         self.files = files
         extensions = Counter(map(suffix, files))
         self.media_kinds = MediaKinds.probe(files, extensions, storage)

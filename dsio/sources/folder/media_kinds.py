@@ -9,7 +9,7 @@ from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.kinds import KINDS
 from dsio.features.types import File, Video
 from dsio.sources.files import SourceFile, SourceFiles, suffix
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 
 MEDIA_KINDS = "media kinds"  # in a plan's `shared`
 
@@ -22,7 +22,7 @@ class MediaKinds:
     by_url: dict[str, File | None] = field(default_factory=dict)
 
     @staticmethod
-    def probe(files: SpillableList[SourceFile], extensions: Iterable[str], storage: SourceFiles) -> "MediaKinds":
+    def probe(files: FileIndex[SourceFile], extensions: Iterable[str], storage: SourceFiles) -> "MediaKinds":
         """`extensions` are all that the files have."""
         kinds = MediaKinds()
         for extension in extensions:
@@ -30,7 +30,7 @@ class MediaKinds:
                 kinds._probe(files, extension, storage)
         return kinds
 
-    def _probe(self, files: SpillableList[SourceFile], extension: str, storage: SourceFiles) -> None:
+    def _probe(self, files: FileIndex[SourceFile], extension: str, storage: SourceFiles) -> None:
         def as_value(file: SourceFile) -> StoredMedia:
             storage.add([file])
             return StoredMedia(Video(), None, file.url, storage)

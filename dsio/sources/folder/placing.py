@@ -10,7 +10,7 @@ from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.split_folders import SplitFolders, find_split_folders, split_in
 from dsio.sources.interface import PlanRequest
 from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
-from dsio.storage.spilled import SpillableList
+from dsio.storage.file_index import FileIndex
 
 _FOLD = re.compile(r"(?:^|/)((?:fold|split|cv)[-_]?\d+)/", re.IGNORECASE)
 _ADVICE = "Give the folders of the splits as the sources; or, to put everything in one split, --split train"
@@ -23,18 +23,18 @@ def finds_splits(request: PlanRequest, layout: FolderStructure) -> bool:
     return not options.split and (options.kind == "auto" or is_tarred)
 
 
-def _illustrations(layout: FolderStructure, found: SplitFolders | None) -> SpillableList[SourceFile]:
+def _illustrations(layout: FolderStructure, found: SplitFolders | None) -> FileIndex[SourceFile]:
     """Return the few pictures of a README that lie beside the split folders, if nothing else does."""
     if found and not found.unplaced:
-        return SpillableList()
+        return FileIndex()
     if found:
         outside = set(found.unplaced)
     else:  # one split, such as train/ beside docs/
         outside = {folder for folder in layout.folders if not find_split_folders([folder])}
         if len(outside) == len(layout.folders):
-            return SpillableList()
+            return FileIndex()
     files = layout.media.where(lambda file: folder_of(file) in outside)
-    return files if len(files) <= MOST_ILLUSTRATIONS and all(map(is_illustration, files)) else SpillableList()
+    return files if len(files) <= MOST_ILLUSTRATIONS and all(map(is_illustration, files)) else FileIndex()
 
 
 def _check_each_split_is_described(request: PlanRequest, layout: FolderStructure, found: SplitFolders) -> None:
@@ -81,9 +81,9 @@ def _refuse_unplaced(request: PlanRequest, found: SplitFolders, is_described: bo
 
 def with_split_folders(
     request: PlanRequest, layout: FolderStructure, is_described: bool
-) -> tuple[FolderStructure, SpillableList[SourceFile]]:
+) -> tuple[FolderStructure, FileIndex[SourceFile]]:
     """Return the layout with its split folders, and the illustrations that were taken out of it."""
-    illustrations = SpillableList[SourceFile]()
+    illustrations = FileIndex[SourceFile]()
     if is_described:
         found = _of_described(request, layout)
     else:

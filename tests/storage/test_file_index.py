@@ -1,4 +1,4 @@
-"""Spilled lists against plain ones, with blocks so small that every path is taken."""
+"""File indexes against plain ones, with blocks so small that every path is taken."""
 
 import pickle
 from operator import itemgetter
@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsio.storage.spilled import Index, SpillableList
+from dsio.storage.file_index import FileIndex
 
 pytestmark = pytest.mark.usefixtures("short_lists")
 
@@ -20,22 +20,22 @@ key = itemgetter(0)
 
 @given(ITEMS, KINDS, st.slices(45), st.slices(20))
 def test_it_reads_as_the_list_does(items, kind, first, second):
-    spilled = SpillableList.of(iter(items), kind)
+    spilled = FileIndex.of(iter(items), kind)
     assert [spilled[place] for place in range(-len(items), len(items))] == items * 2
     assert list(spilled[first][second]) == items[first][second]
-    assert list(SpillableList.joined([spilled[first], spilled]).map(key)) == list(map(key, items[first] + items))
+    assert list(FileIndex.concat([spilled[first], spilled]).map(key)) == list(map(key, items[first] + items))
     assert list(pickle.loads(pickle.dumps(spilled))) == items
 
 
 @given(ITEMS, KINDS)
 def test_sorting_keeps_the_order_of_equal_keys(items, kind):
-    assert list(SpillableList.of(items, kind).sorted(key)) == sorted(items, key=key)
+    assert list(FileIndex.of(items, kind).sorted(key)) == sorted(items, key=key)
 
 
 @given(ITEMS, st.lists(KEYS, max_size=30), KINDS)
 def test_joins_find_every_match(items, keys, kind):
-    spilled, wanted = SpillableList.of(items, kind), SpillableList.of(keys, str)
+    spilled, wanted = FileIndex.of(items, kind), FileIndex.of(keys, str)
     assert list(spilled.among(wanted, key)) == [item for item in items if key(item) in keys]
     assert list(spilled.without(wanted, key)) == [item for item in items if key(item) not in keys]
-    found = [(text, list(matches)) for text, matches in Index(spilled, key).matches(keys, str)]
+    found = [(text, list(matches)) for text, matches in spilled.keyed_by(key).matches(keys, str)]
     assert found == [(text, [item for item in items if key(item) == text]) for text in keys]

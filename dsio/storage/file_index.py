@@ -1,0 +1,218 @@
+"""Provides `FileIndex`, the sequence type for anything that has one entry for each file of a source.
+
+A source may have more files than fit in memory, so a long index spills to a temporary file. No other module needs to
+know whether an index has spilled.
+"""
+
+import heapq
+import os
+import tempfile
+import weakref
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property, lru_cache, partial
+from itertools import accumulate, chain, islice, pairwise, repeat
+from operator import eq
+from typing import Any, Generic, NamedTuple, TypeVar, overload
+
+from dsio.errors import StorageError
+from dsio.storage.compressed_json import pack, unpack
+from dsio.storage.parallel import batched
+
+T = TypeVar("T")
+U = TypeVar("U")
+Key = Callable[[T], Any]
+
+_MAX_IN_MEMORY = 2**16  # A longer index spills, and is sorted in runs of this many items.
+_BLOCK_ITEMS = 2**10  # A merge keeps one block of each run in memory.
+_LOOKUP_BATCH = 2**15
+
+
+def _identity(item: T) -> T:
+    return item
+
+
+class _Block(NamedTuple):
+    """Represents consecutive items, which `load` returns from memory or from the spill file."""
+
+    length: int
+    load: Callable[[], list[Any]]
+
+    @staticmethod
+    def in_memory(items: list[Any]) -> "_Block":
+        return _Block(len(items), partial(_identity, items))
+
+    def slice(self, start: int, stop: int) -> "_Block":
+        start, stop = max(start, 0), min(stop, self.length)
+        return self if (start, stop) == (0, self.length) else _Block(stop - start, lambda: self.load()[start:stop])
+
+    def cached(self) -> "_Block":
+        return _Block(self.length, cache(self.load))
+
+    def map(self, function: Callable[[Any], Any]) -> "_Block":
+        return _Block(self.length, lambda: list(map(function, self.load())))
+
+
+def _spill(items: Iterable[Any], item_type: Any) -> Iterator[_Block]:
+    """Write the items to an unnamed file, which disappears with its last block or when the process is killed."""
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed by the finalizer
+
+    @lru_cache(2)
+    def read(start: int, size: int) -> Any:
+        return unpack(os.pread(file.fileno(), size, start), list[item_type])
+
+    weakref.finalize(read, file.close)
+    for block in batched(items, _BLOCK_ITEMS):
+        start, data = file.tell(), pack(block)
+        try:
+            while file.tell() < start + len(data):
+                file.write(data[file.tell() - start :])
+        except OSError as error:
+            raise StorageError(
+                f"cannot spill a list of files to {tempfile.gettempdir()}: {error}; set TMPDIR"
+            ) from None
+        yield _Block(len(block), partial(read, start, len(data)))
+
+
+class FileIndex(Sequence[T]):
+    """Lists files, or their URLs or records, as an immutable sequence that can be filtered, sorted and joined.
+
+    Build an index with `of`; `FileIndex()` is empty. Iteration is fast, random access is not, and slices copy nothing.
+    An index that knows its `item_type` uses bounded memory. An index without a type stays in memory, and so does every
+    index that is derived from it.
+    """
+
+    def __init__(self, blocks: Iterable[_Block] = (), item_type: Any = None) -> None:
+        self._blocks, self._item_type = list(blocks), item_type
+        self._starts = [0, *accumulate(block.length for block in self._blocks)]
+
+    @staticmethod
+    def of(items: Iterable[U], item_type: Any = None) -> "FileIndex[U]":
+        """Return an index of the items, which are iterated once. An existing index is returned unchanged."""
+        if isinstance(items, FileIndex):
+            return items
+        remaining = iter(items)
+        first = list(islice(remaining, None if item_type is None else _MAX_IN_MEMORY + 1))
+        if item_type is None or len(first) <= _MAX_IN_MEMORY:
+            return FileIndex(map(_Block.in_memory, batched(first, _BLOCK_ITEMS)), item_type)
+        all_items, first = chain(iter(first), remaining), []  # Rebinding frees the first items once they are written.
+        return FileIndex(_spill(all_items, item_type), item_type)
+
+    @staticmethod
+    def concat(parts: "Sequence[FileIndex[U]]") -> "FileIndex[U]":
+        """Concatenate indexes without copying their items."""
+        types = {part._item_type for part in parts if part}
+        return FileIndex((block for part in parts for block in part._blocks), types.pop() if len(types) == 1 else None)
+
+    def derive(self, items: Iterable[U], item_type: Any = None) -> "FileIndex[U]":
+        """Return an index of items that were computed from this index. They have its item type by default."""
+        return FileIndex.of(items, self._item_type and (item_type or self._item_type))
+
+    def materialize(self) -> "FileIndex[T]":
+        """Return an in-memory copy, which has fast random access."""
+        return FileIndex.of(iter(self))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[T]:
+        return chain.from_iterable(block.load() for block in self._blocks)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> "FileIndex[T]": ...
+    def __getitem__(self, index: int | slice) -> "T | FileIndex[T]":
+        wanted, starts = range(len(self))[index], self._starts
+        if isinstance(wanted, int):
+            number = bisect_right(starts, wanted) - 1
+            item: T = self._blocks[number].load()[wanted - starts[number]]
+            return item
+        if wanted.step != 1 or not wanted:
+            return self.derive(map(self.__getitem__, wanted))
+        numbers = range(bisect_right(starts, wanted.start) - 1, bisect_left(starts, wanted.stop))
+        blocks = (self._blocks[n].slice(wanted.start - starts[n], wanted.stop - starts[n]) for n in numbers)
+        return FileIndex(blocks, self._item_type)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FileIndex | list) and len(self) == len(other) and all(map(eq, self, other))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileIndex.of, (list(self),)
+
+    @cached_property
+    def as_set(self) -> frozenset[T]:
+        """Returns all items as an in-memory set. Prefer `among` and `without`, which use bounded memory."""
+        return frozenset(self)
+
+    def map(self, function: Callable[[T], U], item_type: Any = None) -> "FileIndex[U]":
+        """Apply a function lazily. A long index calls the function again each time that an item is read."""
+        blocks = (block.map(function) for block in self._blocks)
+        return FileIndex(blocks if len(self) > _MAX_IN_MEMORY else map(_Block.cached, blocks), item_type)
+
+    def where(self, predicate: Callable[[T], Any]) -> "FileIndex[T]":
+        """Return the items for which the predicate is true."""
+        return self.derive(filter(predicate, self))
+
+    def sorted(self, key: Key[T] = _identity) -> "FileIndex[T]":
+        """Return the items in the order of their keys. The sort is stable."""
+        if self._item_type is None or len(self) <= _MAX_IN_MEMORY:
+            return self.derive(sorted(self, key=key))
+        if all(before <= after for before, after in pairwise(map(key, self))):
+            return self
+        spilled = self.derive(chain.from_iterable(sorted(run, key=key) for run in batched(self, _MAX_IN_MEMORY)))
+        runs = (spilled[start : start + _MAX_IN_MEMORY] for start in range(0, len(spilled), _MAX_IN_MEMORY))
+        return self.derive(heapq.merge(*runs, key=key))
+
+    def among(self, keys: "FileIndex[Any]", key: Key[T] = _identity) -> "FileIndex[T]":
+        """Return the items whose key is in `keys`."""
+        return self.derive(self._filter_by_membership(keys, key, True))
+
+    def without(self, keys: "FileIndex[Any]", key: Key[T] = _identity) -> "FileIndex[T]":
+        """Return the items whose key is not in `keys`."""
+        return self.derive(self._filter_by_membership(keys, key, False)) if keys else self
+
+    def keyed_by(self, key: Key[T]) -> "Lookup[T]":
+        """Return a lookup that joins other items to these by key."""
+        return Lookup(self.sorted(key)._blocks, key)
+
+    def _filter_by_membership(self, keys: "FileIndex[Any]", key: Key[T], is_member: bool) -> Iterator[T]:
+        if not self:
+            return
+        lookup = keys.keyed_by(_identity)
+        for batch in batched(self, _LOOKUP_BATCH):
+            batch_keys = list(map(key, batch))
+            present = set(lookup._candidates(batch_keys))
+            yield from (item for item, own in zip(batch, batch_keys, strict=True) if (own in present) == is_member)
+
+
+class Lookup(Generic[T]):
+    """Finds the items of a `FileIndex` by key. Keys are looked up in batches, which is fastest if they are sorted."""
+
+    def __init__(self, sorted_blocks: list[_Block], key: Key[T]) -> None:
+        self._blocks, self._key = sorted_blocks, key
+        ends = [(key(loaded[0]), key(loaded[-1])) for loaded in (block.load() for block in self._blocks)]
+        self._lowest, self._highest = [low for low, _ in ends], [high for _, high in ends]
+
+    def _candidates(self, keys: Iterable[Any]) -> Iterator[T]:
+        """Yield the items of each block that may contain one of the keys."""
+        wanted = sorted(keys) if self._blocks else []
+        if not wanted:
+            return
+        for number in range(bisect_left(self._highest, wanted[0]), bisect_right(self._lowest, wanted[-1])):
+            if bisect_left(wanted, self._lowest[number]) < bisect_right(wanted, self._highest[number]):
+                yield from self._blocks[number].load()
+
+    def matches(self, others: Iterable[U], key: Key[U]) -> Iterator[tuple[U, Sequence[T]]]:
+        """Yield each of `others`, in order, with the indexed items that have the same key."""
+        if not self._blocks:
+            yield from zip(others, repeat(()))
+            return
+        for batch in batched(others, _LOOKUP_BATCH):
+            keys, found = list(map(key, batch)), defaultdict[Any, list[T]](list)
+            wanted = set(keys)
+            for item in self._candidates(keys):
+                if (item_key := self._key(item)) in wanted:
+                    found[item_key].append(item)
+            yield from zip(batch, map(found.get, keys, repeat(())), strict=True)
