@@ -1,7 +1,6 @@
 """Bounds on input, set above real use. docs/sources.md lists them."""
 
 VALUE_BYTES = 2 * 10**9  # Arrow's `binary` has 32-bit offsets
-PARQUET_ROW_BYTES = 10**9  # pyarrow copies a value three times while it writes it
 SAMPLE_BYTES = 4 * 10**9
 UNPACKED_BYTES = 2**28
 UNPACKED_SAMPLE_BYTES = 2**29

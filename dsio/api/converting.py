@@ -14,6 +14,7 @@ from dsio.api.jobs import make_job, run_job, source_options_of
 from dsio.api.stored import load_from_disk
 from dsio.errors import OptionError, no_such_split
 from dsio.features.decode import MediaAccess
+from dsio.formats import DEFAULT_FORMAT
 from dsio.options import Options
 from dsio.run.progress import Progress
 from dsio.run.report import Report
@@ -91,7 +92,7 @@ def load_dataset(
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsio")
         cache = Folder.at(cache_dir or default, parsed.storage_options)
         job = make_job(feed, parsed, cache.url)
-        out = replace(cache, url=cache / job.id(parsed.format or "arrow"))
+        out = replace(cache, url=cache / job.id(parsed.format or DEFAULT_FORMAT))
         with progress_for(progress) as shown:
             run_job(job, out, parsed, shown, is_cache=True)
         splits = load_from_disk(

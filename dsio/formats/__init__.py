@@ -1,7 +1,29 @@
-"""The formats of shards. `FORMATS` are those that a dataset is stored in; WebDataset is only exported."""
+"""Registers the file formats in which a dataset's shards can be stored.
 
-from dsio.formats.arrow import ARROW
-from dsio.formats.interface import Format
-from dsio.formats.parquet import PARQUET
+A format is imported at its first use, so that the command line can list the names without loading pyarrow.
+"""
 
-FORMATS: dict[str, Format] = {"arrow": ARROW, "parquet": PARQUET}
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dsio.formats.interface import ShardFormat
+
+DEFAULT_FORMAT = "arrow"
+# Each name is a value of `--format`, and the file extension of that format's shards.
+SHARD_FORMATS = {
+    "arrow": "dsio.formats.arrow:ARROW",
+    "parquet": "dsio.formats.parquet:PARQUET",
+}
+
+
+def shard_format(name: str) -> "ShardFormat":
+    """Return the format that is registered under this name."""
+    found: ShardFormat = pkgutil.resolve_name(SHARD_FORMATS[name])
+    return found
+
+
+def format_of(shard: str) -> str:
+    """Return the name of a shard file's format. Hugging Face's Arrow files may have any extension."""
+    extension = shard.rpartition(".")[2]
+    return extension if extension in SHARD_FORMATS else "arrow"

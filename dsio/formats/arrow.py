@@ -12,7 +12,7 @@ import pyarrow as pa
 from dsio.features.hf import hf_schema
 from dsio.features.types import Columns
 from dsio.formats.arrow_runs import BufferLayout, can_cut, cut, layout_of
-from dsio.formats.interface import BatchIndex, Format
+from dsio.formats.interface import BatchIndex, ShardFormat
 from dsio.formats.pieces import WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.checksums import HashingUpload
@@ -199,4 +199,4 @@ class ArrowReader:
         return [pa.record_batch(columns, list(names)) for columns in arrays]
 
 
-ARROW = Format(ArrowWriter, ArrowReader, stored_features=dict)
+ARROW = ShardFormat(ArrowWriter, ArrowReader, has_random_access=True)

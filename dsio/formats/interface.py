@@ -1,4 +1,4 @@
-"""What each format of shard provides."""
+"""Defines what a shard format must provide."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,26 +12,26 @@ from dsio.storage.checksums import HashingUpload
 
 
 class BatchIndex(NamedTuple):
-    """Where the batches of a shard lie."""
+    """Lists the row count and the byte offset of each batch in a shard."""
 
     rows: list[int]
-    offsets: list[int]  # where each batch starts and the last ends; empty if the file has an index of its own
+    offsets: list[int]  # the start of each batch, then the end of the last; empty if the file has its own index
 
 
 class FileWriter(Protocol):
-    """One open shard, which knows what more rows would cost it."""
+    """Writes one shard, and predicts how large more rows would make it."""
 
-    offsets: list[int]
+    offsets: list[int]  # as in `BatchIndex`; they are stored in the manifest and passed to the reader
 
     def size_with(self, batches: Sequence[pa.RecordBatch], limit: int) -> int:
-        """At least the size of the closed file with these batches added; close to it where that passes `limit`."""
+        """Return an upper bound on the closed file's size with these batches added. Above `limit` it must be tight."""
 
     def write(self, batch: pa.RecordBatch) -> None: ...
     def close(self) -> None: ...
 
 
 class FileReader(Protocol):
-    """Random access to one shard. It holds no open file, so any number can be kept."""
+    """Reads the batches of one shard in any order. A reader keeps no file open, so any number can be cached."""
 
     index: BatchIndex
 
@@ -39,13 +39,33 @@ class FileReader(Protocol):
     def read(self, batch: int, names: Sequence[str]) -> pa.RecordBatch | pa.Table: ...
 
     def read_runs(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch] | None:
-        """These rows of a batch, at about their own bytes. None where that is no cheaper than `read`."""
+        """Fetch only these runs of a batch's rows, or return None if that is no cheaper than `read`."""
+
+
+class RowLimit(NamedTuple):
+    """States the size of the largest row that a format can store, and why a larger row is rejected."""
+
+    bytes: int
+    reason: str
 
 
 @dataclass(frozen=True)
-class Format:
-    """A reader is offered the index and the schema where they are known, and otherwise finds them in the file."""
+class ShardFormat:
+    """Describes a shard format. Register an instance in `dsio.formats.SHARD_FORMATS`.
+
+    Attributes:
+        writer: Starts a shard with the given schema.
+        reader: Opens a shard. If the index or the schema is None, the reader finds it in the file.
+        stored_features: Returns the schema as the shards store it, and so as other tools see it.
+        row_limit: The limit on the size of a row, if the format has one.
+        has_random_access: Whether local shards are memory-mapped, and any remote row can be fetched by its byte range.
+        dataset_card: The text of a new README.md. If it is set, dsio lists the shards in that file's front matter, for
+            Hugging Face's `load_dataset`. Otherwise Hugging Face opens the dataset with `load_from_disk`.
+    """
 
     writer: Callable[[HashingUpload, Columns], FileWriter]
     reader: Callable[[Storage, FileInfo, BatchIndex | None, pa.Schema | None], FileReader]
-    stored_features: Callable[[Columns], Columns]  # as other tools see them
+    stored_features: Callable[[Columns], Columns] = dict
+    row_limit: RowLimit | None = None
+    has_random_access: bool = False
+    dataset_card: str | None = None

@@ -13,7 +13,7 @@ from dsio.features.columnar import fields_of, make_structs, null_mask, one_array
 from dsio.features.foreign import adopt_columns
 from dsio.features.hf import hf_schema
 from dsio.features.types import MEDIA_TYPE, Columns, without_lengths
-from dsio.formats.interface import BatchIndex, Format
+from dsio.formats.interface import BatchIndex, RowLimit, ShardFormat
 from dsio.formats.parquet_pages import Page, PiecesAsFile, index_spans, pages_holding, pages_in
 from dsio.formats.pieces import WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage
@@ -241,4 +241,13 @@ class ParquetReader:
         return list(map(pa.record_batch, found))
 
 
-PARQUET = Format(ParquetWriter, ParquetReader, stored_features=without_lengths)
+PARQUET = ShardFormat(
+    ParquetWriter,
+    ParquetReader,
+    stored_features=without_lengths,
+    # pyarrow copies a value three times while it writes it.
+    row_limit=RowLimit(
+        10**9, "it is over 1 GB, which is the limit for a row of Parquet; use --format arrow, or --media copy"
+    ),
+    dataset_card="\nA Parquet dataset made by dsio. Open it with `dsio.load_from_disk` or `datasets.load_dataset`.\n",
+)

@@ -4,11 +4,12 @@ from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dsio import limits
 from dsio.errors import OptionError, SourceError, SplitEpisodesError, did_you_mean
 from dsio.features import types
 from dsio.features.media.encoded import DISK
 from dsio.features.types import Columns
+from dsio.formats import DEFAULT_FORMAT, shard_format
+from dsio.formats.interface import RowLimit
 from dsio.run.exchange.arrangement import Arrangement
 from dsio.run.ledger import Ledger
 from dsio.sources.batch import Batch, Fault
@@ -118,15 +119,16 @@ class Pipeline:
         return warnings
 
 
-def _within_parquets_limit(batch: Batch) -> Batch:
+def _within_row_limit(batch: Batch, limit: RowLimit) -> Batch:
+    """Mark the rows that are too large for the shard format as bad."""
+
     def size(rows: Batch) -> int:
         return sum(column.nbytes for column in rows.columns.values())
 
-    if sum(column.get_total_buffer_size() for column in batch.columns.values()) <= limits.PARQUET_ROW_BYTES:
+    if sum(column.get_total_buffer_size() for column in batch.columns.values()) <= limit.bytes:
         return batch
-    reason = "it is over 1 GB, which is the limit for a row of Parquet; use --format arrow, or --media copy"
-    large = [row for row in range(len(batch)) if size(batch.slice(row, row + 1)) > limits.PARQUET_ROW_BYTES]
-    return batch.with_faults(dict.fromkeys(large, Fault("too large", reason)))
+    large = [row for row in range(len(batch)) if size(batch.slice(row, row + 1)) > limit.bytes]
+    return batch.with_faults(dict.fromkeys(large, Fault("too large", limit.reason)))
 
 
 class PipelineRun:
@@ -142,10 +144,10 @@ class PipelineRun:
         output: Columns | None = None,
         labels: Columns | None = None,
         folder: Folder | None = None,
-        format: str = "arrow",
+        format: str = DEFAULT_FORMAT,
     ) -> None:
         self._pipeline, self.reading, self.ledger = pipeline, reading, ledger
-        self._format, self._first_new_rows = format, plan_summary.first_new_rows
+        self._row_limit, self._first_new_rows = shard_format(format).row_limit, plan_summary.first_new_rows
         self.used_media: set[str] | None = None  # if it is set, it gathers the files of the rows that pass the filter
         reading.columns.output |= output or {}
         self.context = StepContext(
@@ -192,8 +194,8 @@ class PipelineRun:
             batches = self.ledger.without_bad(self._counted(step, batches))
             if isinstance(step, Filter) and self.used_media is not None:
                 batches = self._noting_media(batches, self.used_media)
-        if self._format == "parquet":
-            batches = self.ledger.without_bad(map(_within_parquets_limit, batches))
+        if limit := self._row_limit:
+            batches = self.ledger.without_bad(_within_row_limit(batch, limit) for batch in batches)
         for batch in batches:
             if len(batch):
                 self.ledger.note_written(batch)

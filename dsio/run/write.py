@@ -22,6 +22,7 @@ from dsio.errors import (
     WrongCutError,
 )
 from dsio.features import schema
+from dsio.formats import DEFAULT_FORMAT
 from dsio.run.cautions import (
     about_idle_flags,
     about_missing_columns,
@@ -125,7 +126,7 @@ class _Run:
             if given not in (None, stored):
                 raise OptionError(f"{self._output} is stored as {stored}, so {given} cannot be appended to it")
             return stored
-        return given or stored or "arrow"
+        return given or stored or DEFAULT_FORMAT
 
     def _list(self, stack: ExitStack) -> tuple[FileIndex[Input], Engine | None]:
         """Where there is sure to be work for Ray, that starts meanwhile.

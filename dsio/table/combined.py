@@ -28,7 +28,7 @@ class CombinedShards:
         self.firsts = [0, *accumulate(part.rows.shards.count for part in parts)]
         self.count, self.size = self.firsts[-1], sum(part.rows.shards.size for part in parts)
         self.is_mapped = all(part.rows.shards.is_mapped for part in parts)
-        self.is_arrow = all(part.rows.shards.is_arrow for part in parts)
+        self.has_random_access = all(part.rows.shards.has_random_access for part in parts)
 
     def locate(self, position: int) -> tuple[int, int, int]:
         part = bisect_right(self.firsts, position) - 1

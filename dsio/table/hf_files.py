@@ -11,7 +11,7 @@ from dsio.errors import DatasetError
 from dsio.features import schema
 from dsio.features.hf import hf_json, hf_yaml
 from dsio.features.types import Columns
-from dsio.formats import FORMATS
+from dsio.formats import SHARD_FORMATS, shard_format
 from dsio.storage.checksums import digest
 from dsio.table import format1, layout, versions
 from dsio.table.records import StoredSplit, Version
@@ -20,7 +20,6 @@ from dsio.table.snapshot import Snapshot
 STATE, INFO, SPLITS, CARD = "state.json", "dataset_info.json", "dataset_dict.json", "README.md"
 OWN_KEY = "_dsio_format"
 _MANIFESTS_KEY = "_dsio_manifests"
-_CARD_TEXT = "\nA Parquet dataset made by dsio. Open it with `dsio.load_from_disk` or `datasets.load_dataset`.\n"
 _CARD_KEYS = ("configs", "dataset_info")
 
 Appended = dict[str, tuple[StoredSplit, list[str]]]  # each split as it was before, and the shards added to it
@@ -37,7 +36,7 @@ def _features(version: Version) -> Columns:
     in_shards = {
         name: it for name, it in schema.loads(metadata.features).items() if name not in metadata.sidecar_columns
     }
-    return FORMATS[metadata.format].stored_features(in_shards)
+    return shard_format(metadata.format).stored_features(in_shards)
 
 
 def _prefix(version: Version, split: str) -> str:
@@ -86,18 +85,19 @@ def _split_files(snapshot: Snapshot, name: str, shards: list[str], respell: _Res
 
 def _card(version: Version, shards: dict[str, list[str]], present: bytes | None, respell: _Respell) -> bytes | None:
     """The dataset card, with whatever a person added to the present one. None where there should be none."""
-    if present is None and version.metadata.format != "parquet":
+    new_text = shard_format(version.metadata.format).dataset_card or ""
+    if present is None and not new_text:
         return None
     import yaml
 
-    text = _CARD_TEXT if present is None else present.decode(errors="surrogateescape")
+    text = new_text if present is None else present.decode(errors="surrogateescape")
     front: Any = {}
     if text.startswith("---\n") and "\n---\n" in text:
         head, rest = text[4:].split("\n---\n", 1)
         with suppress(yaml.YAMLError):
             if isinstance(parsed := yaml.load(head, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), dict):
                 front, text = parsed, rest
-    if version.metadata.format == "parquet":
+    if new_text:
         files = [
             {"split": name, "path": [glob.escape(shard) for shard in shards[name]]}
             for name, split in version.splits.items()
@@ -113,7 +113,8 @@ def _card(version: Version, shards: dict[str, list[str]], present: bytes | None,
     else:
         return present
     if not front:
-        return None if text == _CARD_TEXT else text.encode(errors="surrogateescape")
+        is_unedited = any(text == shard_format(name).dataset_card for name in SHARD_FORMATS)
+        return None if is_unedited else text.encode(errors="surrogateescape")
     head = yaml.dump(front, Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False, width=2**30)
     return f"---\n{head}---\n{text}".encode(errors="surrogateescape")
 

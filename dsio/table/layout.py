@@ -2,6 +2,7 @@
 
 import re
 
+from dsio.formats import SHARD_FORMATS, shard_format
 from dsio.storage.local import finished_name
 
 STATE = ".dsio"
@@ -28,7 +29,8 @@ FORMAT_1 = "format 1"  # stands for the run of every file that format 1 named
 # A run's id is 8 digits for its job and 6 of its own. Each attempt at a task adds 6 more.
 _RUN = r"(?P<run>[0-9a-f]{14})"
 _SHARD = re.compile(
-    rf"(?:[\w.]+/)?data-(?P<number>\d{{6,}})-(?P<part>\d{{4,}})-(?:{_RUN}[0-9a-f]{{6}}|[0-9a-f]{{16}})\.(?:arrow|parquet)"
+    rf"(?:[\w.]+/)?data-(?P<number>\d{{6,}})-(?P<part>\d{{4,}})-(?:{_RUN}[0-9a-f]{{6}}|[0-9a-f]{{16}})"
+    r"\.(?P<format>\w+)"
 )
 _OF_A_RUN = re.compile(
     rf"\.dsio/(?:(?:links|rejected|dedupe|columns|lists)/{_RUN}[0-9a-f]{{6}}-[\d-]+\.(?:jsonl?|json\.zst|sorted|columns)"
@@ -44,7 +46,7 @@ _MOVED = ".moved"  # so that no **/*.parquet counts the file
 
 def shard_folder(split: str, format: str, is_dict: bool) -> str:
     """Hugging Face's `load_dataset` refuses a root state.json, so Parquet always lies in split folders."""
-    return f"{split}/" if is_dict or format == "parquet" else ""
+    return f"{split}/" if is_dict or shard_format(format).dataset_card else ""
 
 
 def shard_name(folder: str, number: int, part: int, attempt: str, format: str) -> str:
@@ -62,20 +64,25 @@ def input_list_name(attempt: str, number: int) -> str:
     return f"{INPUT_LISTS}/{attempt}-{number}.json.zst"
 
 
+def _match_shard(name: str) -> re.Match[str] | None:
+    match = _SHARD.fullmatch(name)
+    return match if match and match["format"] in SHARD_FORMATS else None
+
+
 def is_shard(name: str) -> bool:
     """Whether dsio would give a shard this name, in either format version."""
-    return _SHARD.fullmatch(name) is not None
+    return _match_shard(name) is not None
 
 
 def shard_number(name: str) -> int:
     """The `number` that `shard_name` was given."""
-    match = _SHARD.fullmatch(name)
+    match = _match_shard(name)
     return int(match["number"]) if match else 0
 
 
 def shard_part(name: str) -> int:
     """The `part` that `shard_name` was given."""
-    match = _SHARD.fullmatch(name)
+    match = _match_shard(name)
     return int(match["part"]) if match else 0
 
 
@@ -92,7 +99,7 @@ def job_of_shard(name: str) -> str:
 def run_of(name: str) -> str | None:
     """The run that wrote this file, finished or not. None for a file that no run owns."""
     name = finished_name(name)
-    if match := _SHARD.fullmatch(name):
+    if match := _match_shard(name):
         return match["run"] or FORMAT_1
     if match := _OF_A_RUN.fullmatch(name):
         return match["run"] or match["own"]

@@ -17,7 +17,7 @@ _BATCH_BYTES = 4 * 2**20
 class MemoryShards:
     """A table as one shard."""
 
-    is_mapped = is_arrow = True
+    is_mapped = has_random_access = True
 
     def __init__(self, table: pa.Table, features: Columns) -> None:
         self.features, self.size = features, table.nbytes

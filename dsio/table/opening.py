@@ -13,14 +13,14 @@ from dsio.errors import DatasetError, MissingFileError
 from dsio.features import columnar, foreign, schema
 from dsio.features.merge import merge_columns
 from dsio.features.types import Columns
-from dsio.formats import FORMATS
+from dsio.formats import format_of, shard_format
 from dsio.storage import Folder
 from dsio.storage.checksums import checksum, digest
 from dsio.storage.parallel import in_threads
 from dsio.table import files, hf_files, history, versions
 from dsio.table.records import Fragment, StoredFile
 from dsio.table.rows import Rows
-from dsio.table.scan import StoredShards, format_of, reading, rows_of
+from dsio.table.scan import StoredShards, reading, rows_of
 from dsio.table.snapshot import Snapshot
 
 
@@ -142,7 +142,7 @@ def _listed_rows(folder: Folder, prefix: str, listed: list[Any], described: Colu
         if found is None:
             raise files.gone(folder, name)
         with reading(folder, name):
-            reader = FORMATS[format_of(name)].reader(folder.storage, found, None, None)
+            reader = shard_format(format_of(name)).reader(folder.storage, found, None, None)
         return Fragment(StoredFile(name, found.size, ""), sum(reader.index.rows)), reader.schema(), found.stamp
 
     fragments: list[Fragment] = []

@@ -10,11 +10,12 @@ import pyarrow as pa
 
 from dsio.features import types
 from dsio.features.types import Columns
+from dsio.formats import format_of
 from dsio.formats.scrubbing import holds_foreign_bytes
 from dsio.storage import Folder
 from dsio.table import format1
 from dsio.table.records import Fragment
-from dsio.table.scan import format_of, reading
+from dsio.table.scan import reading
 
 _PADDING_ROWS = 64  # how far the padding reaches if each row has one byte in a buffer
 

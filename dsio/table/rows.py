@@ -45,7 +45,7 @@ class Shards(Protocol):
     count: int
     size: int
     is_mapped: bool  # whether any row can be reached at no cost
-    is_arrow: bool  # whether any run of rows can be read at its own bytes
+    has_random_access: bool  # whether any run of rows can be read at its own bytes
 
     def locate(self, position: int) -> tuple[int, int, int]:
         """The shard that holds this row, its first position, and the position after its last."""
@@ -202,7 +202,9 @@ class Rows:
                 name: column.take(indices(offsets)) for name, column in whole.items()
             }  # a slice would hold on to all
 
-        return list(self._overlapped(take, wanted, _REQUESTS_AT_ONCE if self.shards.is_arrow else _ROW_GROUPS_AT_ONCE))
+        return list(
+            self._overlapped(take, wanted, _REQUESTS_AT_ONCE if self.shards.has_random_access else _ROW_GROUPS_AT_ONCE)
+        )
 
     def _gather(self, positions: Ints) -> Iterator[Arrays]:
         """Read each batch that these rows lie in once, several at a time."""

@@ -18,7 +18,7 @@ from dsio.errors import DatasetError, MissingFileError, StorageError, TransientE
 from dsio.features import foreign, types
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns
-from dsio.formats import FORMATS
+from dsio.formats import DEFAULT_FORMAT, format_of, shard_format
 from dsio.formats.interface import BatchIndex, FileReader
 from dsio.formats.pieces import CLOSE_ENOUGH, WHOLE_BELOW
 from dsio.storage import FileInfo, Folder
@@ -62,11 +62,6 @@ def reading(folder: Folder, name: str) -> Iterator[None]:
         raise DatasetError(f"{folder}/{name} is damaged: {error}") from None
 
 
-def format_of(shard: str) -> str:
-    """Hugging Face's Arrow files may have any name."""
-    return "parquet" if shard.endswith(".parquet") else "arrow"
-
-
 class StoredShards:
     """It holds no open file, and pickles as its list of manifests."""
 
@@ -76,8 +71,8 @@ class StoredShards:
         self._first_shards = [0, *accumulate(manifest.fragments for manifest in manifests)]
         self.count, self.shard_count = self._first_rows[-1], self._first_shards[-1]
         self.size = sum(manifest.bytes for manifest in manifests)
-        self.is_arrow = format == "arrow"
-        self.is_mapped = folder.is_local and self.is_arrow
+        self.has_random_access = shard_format(format).has_random_access
+        self.is_mapped = folder.is_local and self.has_random_access
         self._schema = types.arrow_schema(features)
         self._manifests: LruCache[_Manifest] = LruCache(_CACHED_BYTES)
         self._open: LruCache[_OpenShard] = LruCache(_OPEN_SHARDS)
@@ -118,14 +113,14 @@ class StoredShards:
             raise files.gone(folder, name)
         if fault := files.fault(folder, fragment.shard, found, hashed=False):
             raise DatasetError(f"{folder}/{name} is {fault}. {files.REPAIR}")
-        if self._format == "arrow":
+        if self.has_random_access:
             with suppress(DatasetError):  # then the reader finds the batches itself
                 fragment = format1.with_receipt(folder, fragment)
         index = BatchIndex(fragment.batch_rows, fragment.batch_offsets) if fragment.batch_offsets else None
         lacks = frozenset(fragment.lacks)
         schema = pa.schema([it for it in self._schema if it.name not in lacks]) if lacks else self._schema
         with reading(folder, name):
-            reader = FORMATS[self._format].reader(folder.storage, found, index, schema)
+            reader = shard_format(self._format).reader(folder.storage, found, index, schema)
         own = [0, *accumulate(reader.index.rows)]
         columns = [(it, [0, *accumulate(it.part.batch_rows)]) for it in fragment.columns]
         starts = sorted({*own, *(start for _, its in columns for start in its)}) if columns else own
@@ -264,7 +259,7 @@ class StoredShards:
 
 def rows_of(folder: Folder, fragments: list[Fragment], features: Columns) -> Rows:
     """All rows of these fragments, which share their features and format."""
-    format = format_of(fragments[0].shard.name) if fragments else "arrow"
+    format = format_of(fragments[0].shard.name) if fragments else DEFAULT_FORMAT
     return Rows.all(StoredShards(folder, [ManifestRef.of(fragments, None)], features, format))
 
 

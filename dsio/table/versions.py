@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from dsio.errors import DamagedVersionError, DatasetError
+from dsio.formats import SHARD_FORMATS
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import checksum
 from dsio.table import format1, layout
@@ -73,6 +74,8 @@ def _decode(folder: Folder, data: bytes) -> Snapshot | None:
         return None
     if unknown := set(version.requires) - UNDERSTOOD:
         raise _too_new(folder, min(unknown))
+    if version.metadata.format not in SHARD_FORMATS:
+        raise _too_new(folder, f"shards in the format {version.metadata.format}")
     return Snapshot(folder, version)
 
 

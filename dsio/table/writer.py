@@ -12,7 +12,7 @@ from dsio.features import schema, types
 from dsio.features.columnar import Ints, Mask
 from dsio.features.merge import same_storage
 from dsio.features.types import Columns
-from dsio.formats import FORMATS
+from dsio.formats import shard_format
 from dsio.formats.scrubbing import scrubbed
 from dsio.storage import Folder
 from dsio.storage.checksums import HashingUpload
@@ -72,7 +72,7 @@ class _OpenShard:
         self.name = name
         self.features = {name: it for name, it in features.items() if name not in target.sidecar_columns}
         self.sink = HashingUpload(target.folder.storage.upload(target.folder / name, target.shard_size))
-        self.file = FORMATS[target.format].writer(self.sink, self.features)
+        self.file = shard_format(target.format).writer(self.sink, self.features)
         self.batch_rows: list[int] = []
         self.paths: Counter[str] = Counter()
         self.statistics = Statistics(self.features)

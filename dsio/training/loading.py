@@ -74,7 +74,7 @@ class Loading:
         room = self._buffer_bytes * count / max(1, self.count)
         block_bytes: float = STORED_BATCH_BYTES
         block_rows = _BY_STORED_BATCH
-        if rows.shards.is_arrow and not is_thin:
+        if rows.shards.has_random_access and not is_thin:
             least = min(_LEAST_BLOCK_BYTES, min(room, size) / _FEWEST_BLOCKS)
             block_rows = max(1, int(min(block_bytes, max(least, min(room, size) / _BLOCKS_A_BUFFER)) / row_bytes))
             block_bytes = block_rows * row_bytes
