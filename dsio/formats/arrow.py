@@ -16,8 +16,7 @@ from dsio.formats.interface import BatchIndex, ShardFormat
 from dsio.formats.pieces import WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.checksums import HashingUpload
-from dsio.storage.memory_cache import LruCache
-from dsio.storage.shared_calls import SharedCalls
+from dsio.storage.memory_cache import LruCache, SharedCalls
 
 _END_OF_STREAM = 8
 _HEADER_GUESS = 2**13

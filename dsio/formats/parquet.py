@@ -14,7 +14,7 @@ from dsio.features.foreign import adopt_columns
 from dsio.features.hf import hf_schema
 from dsio.features.types import MEDIA_TYPE, Columns, without_lengths
 from dsio.formats.interface import BatchIndex, RowLimit, ShardFormat
-from dsio.formats.parquet_pages import Page, PiecesAsFile, index_spans, pages_holding, pages_in
+from dsio.formats.parquet_pages import Page, index_spans, pages_holding, pages_in, sparse_file
 from dsio.formats.pieces import WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage
 from dsio.storage.checksums import HashingUpload
@@ -180,7 +180,7 @@ class ParquetReader:
     def _over(self, pieces: list[FetchedRange], buffer_size: int = 0) -> Any:
         import pyarrow.parquet as pq
 
-        file = PiecesAsFile(pieces, self._file.size)
+        file = sparse_file(pieces, self._file.size)
         return pq.ParquetFile(file, metadata=self._footer, pre_buffer=False, buffer_size=buffer_size)
 
     @cached_property

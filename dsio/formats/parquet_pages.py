@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from dsio.formats.pieces import FetchedRange, Span
+from dsio.storage.range_reader import RangeReader
 
 # The numbers of fields, as in parquet.thrift.
 _ROW_GROUPS, _COLUMNS, _INDEX_OFFSET, _INDEX_LENGTH, _LOCATIONS = 4, 1, 4, 5, 1
@@ -89,23 +90,14 @@ def pages_holding(pages: Sequence[Page], rows: range) -> slice:
     return slice(bisect_right(firsts, rows.start) - 1, bisect_left(firsts, rows.stop))
 
 
-class PiecesAsFile(io.RawIOBase):
-    """For pyarrow, which reads a column from its start: pages that are placed there are taken for its first ones."""
+def sparse_file(pieces: list[FetchedRange], size: int) -> RangeReader:
+    """Return a file that contains these ranges, and zeros elsewhere.
 
-    def __init__(self, pieces: list[FetchedRange], size: int) -> None:
-        self._pieces, self._size, self._position = pieces, size, 0
+    pyarrow reads a column from its start, so it treats any pages that are placed there as the column's first pages.
+    """
 
-    def readable(self) -> bool:
-        return True
+    def read(first: int, stop: int) -> bytes:
+        found = (data[first - start : stop - start] for start, data in pieces if start <= first < start + len(data))
+        return bytes(next(found, b"")).ljust(stop - first, b"\0")
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        at, self._position = self._position, self._position + size
-        found = (data[at - start :] for start, data in self._pieces if start <= at < start + len(data))
-        return bytes(next(found, b"")[:size]).ljust(size, b"\0")
+    return RangeReader(read, size)

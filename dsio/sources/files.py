@@ -20,10 +20,11 @@ from dsio.errors import SourceError, TypeMismatch
 from dsio.features.columnar import offsets_of
 from dsio.sources.remote_zip import RemoteZip
 from dsio.sources.scratch import ScratchFiles
-from dsio.sources.streams import Stretch, Unpacked
+from dsio.sources.streams import Unpacked
 from dsio.storage import FileInfo, Storage, local, urls
 from dsio.storage.backend import Range
 from dsio.storage.memory_cache import LruCache
+from dsio.storage.range_reader import slice_of
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
 UNPACKED = "/unpacked"  # ends the URL of a scratch file, after that of the file that it was made from
@@ -110,22 +111,20 @@ class SourceFiles(Storage):
         self.made, self._scratch = made, scratch
         self._held: LruCache[bytes] = LruCache(_HELD_BYTES)
         self._downloads: dict[str, str] = {}  # the local paths of some remote files
-        self._zips: dict[str, zipfile.ZipFile] = {}
-        self._last_unpacked = "", b""  # many rows in a row may name one long recording
+        self._zips: LruCache[zipfile.ZipFile] = LruCache(max_items=_OPEN_ZIPS)
+        self._last_unpacked: LruCache[bytes] = LruCache(max_items=1)  # Consecutive rows may name one long recording.
 
     def add(self, files: Iterable[SourceFile]) -> None:
         self.known.update((file.url, file) for file in files)
 
     def _zip(self, archive: FileInfo) -> zipfile.ZipFile:
-        if archive.url not in self._zips:
-            if len(self._zips) >= _OPEN_ZIPS:
-                self._zips.clear()
-            try:
-                is_local = urls.is_local(archive.url)
-                self._zips[archive.url] = zipfile.ZipFile(archive.url) if is_local else RemoteZip(self, archive)
-            except ZIP_ERRORS as error:
-                raise SourceError(f"{urls.public(archive.url)} is not a zip, or is cut or damaged: {error}") from None
-        return self._zips[archive.url]
+        if opened := self._zips.get(archive.url):
+            return opened
+        try:
+            opened = zipfile.ZipFile(archive.url) if urls.is_local(archive.url) else RemoteZip(self, archive)
+        except ZIP_ERRORS as error:
+            raise SourceError(f"{urls.public(archive.url)} is not a zip, or is cut or damaged: {error}") from None
+        return self._zips.put(archive.url, opened)
 
     def unpacked(self, file: SourceFile) -> Iterator[SourceFile]:
         archive = archive_of(file)
@@ -155,7 +154,7 @@ class SourceFiles(Storage):
                 by_archive[file.archive].append(file.member)
         with ExitStack() as stack:
             for archive, numbers in itertools.islice(by_archive.items(), _OPEN_ZIPS):
-                stack.enter_context(cast(RemoteZip, self._zip(archive)).holding(numbers))
+                stack.enter_context(cast(RemoteZip, self._zip(archive)).prefetching(numbers))
             yield
 
     def add_made(self, name: str, url: str, size: int) -> None:
@@ -279,12 +278,11 @@ class SourceFiles(Storage):
             whole: BinaryIO = io.BytesIO(holder)
         else:  # as if it ended with the part, so that nothing after that is fetched
             whole = Storage.open(storage, holder, start + file.size, sequential=sequential)
-        return io.BufferedReader(Stretch(whole, start, file.size))
+        return slice_of(whole, start, file.size)
 
     def _open_zipped(self, file: SourceFile, sequential: bool) -> BinaryIO:
         """Only a large table is unpacked as it is read, since seeking back then starts again."""
         if sequential and file.size > _ZIPPED_BYTES_HELD:
             return io.BufferedReader(Unpacked(lambda: self._open_member(file), None, file.name))
-        if (last := self._last_unpacked)[0] != file.url:
-            self._last_unpacked = last = file.url, self.read(file.url)
-        return io.BytesIO(last[1])
+        data = self._last_unpacked.get(file.url) or self.read(file.url)
+        return io.BytesIO(self._last_unpacked.put(file.url, data, len(data)))

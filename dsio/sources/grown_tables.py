@@ -15,11 +15,11 @@ from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.contents import checksum_of_bytes, fields_of, hash_start
 from dsio.sources.files import SourceFile, SourceFiles
 from dsio.sources.interface import ReadContext, ReadNotes, SourceOptions
-from dsio.sources.streams import Stretch
 from dsio.sources.table.formats import read_table, table_format
 from dsio.sources.table.json_readers import has_lines
 from dsio.sources.table.text import content_name, file_encoding, open_bytes, open_text, packing_of
 from dsio.storage import Storage, urls
+from dsio.storage.range_reader import slice_of
 from dsio.table.records import Input
 
 _COLUMNAR = ("parquet", "arrow")
@@ -139,7 +139,7 @@ def _after_items(reading: ReadContext, file: SourceFile, length: int) -> int | N
 def _after_lines(reading: ReadContext, file: SourceFile, length: int) -> int | None:
     """Count the lines of the text as it was. They are numbered from 1."""
     encoding, count, last = file_encoding(reading, file), 0, "\n"
-    start = io.BufferedReader(Stretch(open_bytes(reading, file), 0, length))
+    start = slice_of(open_bytes(reading, file), 0, length)
     with io.TextIOWrapper(start, encoding, errors="replace", newline="") as lines:
         for line in lines:
             count, last = count + 1, line

@@ -1,4 +1,4 @@
-"""Binary files made of other files: a stretch of one, or the unpacked content of a compressed one."""
+"""Reads the decompressed content of a file as a seekable stream."""
 
 import io
 import zipfile
@@ -10,39 +10,7 @@ from dsio.errors import SourceError
 from dsio.sources.unpacking import UNPACK_ERRORS, UNPACKERS
 
 
-class _Seekable(io.RawIOBase):
-    _position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-
-class Stretch(_Seekable):
-    """`size` bytes of a file, from `start`. Closing it closes the file."""
-
-    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
-        self._file, self._start, self._size = file, start, size
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._start + self._position)
-        file: Any = self._file
-        count: int = file.readinto(memoryview(buffer).cast("B")[: max(0, self._size - self._position)])
-        self._position += count
-        return count
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
-
-
-class Unpacked(_Seekable):
+class Unpacked(io.RawIOBase):
     """Seeking back starts again from the beginning. `name` is for the error if the data is damaged.
 
     `packing` is None for a file that unpacks itself, as a zip's member does.
@@ -58,6 +26,12 @@ class Unpacked(_Seekable):
         file = self._files.enter_context(self._open_packed())
         self._stream: Any = self._files.enter_context(UNPACKERS[self._packing](file)) if self._packing else file
         self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END:

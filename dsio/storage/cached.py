@@ -20,7 +20,7 @@ from dsio.storage.checksums import digest
 from dsio.storage.disk_cache import DiskCache
 from dsio.storage.memory_cache import LruCache
 from dsio.storage.parallel import in_threads
-from dsio.storage.remote_files import SeekingFile
+from dsio.storage.range_reader import RangeReader, random_access
 from dsio.storage.storage import Storage
 
 _PAGE, _STRETCH, _CHECKSUM = 2**15, 2**21, 8
@@ -51,7 +51,7 @@ class CachedStorage(Storage):
     def __init__(self, options: Mapping[str, Any], cache: DiskCache, fixed: Mapping[str, str]) -> None:
         super().__init__(options)
         self._cache, self._fixed = cache, dict(fixed)
-        self._files: LruCache[_File] = LruCache(_FILES_KNOWN)
+        self._files: LruCache[_File] = LruCache(max_items=_FILES_KNOWN)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedStorage, (self.options, self._cache, self._fixed)
@@ -149,5 +149,6 @@ class CachedStorage(Storage):
     def open(self, url: str, size: int | None = None, *, sequential: bool = False) -> BinaryIO:
         if urls.is_local(url):
             return super().open(url, size, sequential=sequential)
-        file = SeekingFile(lambda start, stop: self._read_range((url, start, stop)), self._file(url).size)
+        size = self._file(url).size
+        file = RangeReader(lambda start, stop: self._read_range((url, start, stop)), size, random_access)
         return io.BufferedReader(file)

@@ -32,7 +32,7 @@ def _settle(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:
             future.set_exception(error)
 
 
-def settle_in_background(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:
+def run_in_background(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:
     """Gives the future the call's result or error, from a new thread."""
     threading.Thread(target=_settle, args=(future, call, *arguments), daemon=True).start()
 
@@ -42,7 +42,7 @@ class Background(Future[R]):
 
     def __init__(self, call: Callable[..., R], *arguments: Any) -> None:
         super().__init__()
-        settle_in_background(self, call, *arguments)
+        run_in_background(self, call, *arguments)
 
 
 def in_threads(call: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
 import fsspec
@@ -13,12 +14,12 @@ import fsspec.asyn
 from fsspec.utils import tokenize
 
 from dsio.errors import MissingFileError, OptionError, StorageError, TransientError
-from dsio.storage import urls
+from dsio.storage import range_reader, urls
 from dsio.storage.aws import LENT
 from dsio.storage.backend import FileInfo, Range
 from dsio.storage.faults import classify, retrying
 from dsio.storage.parallel import in_threads
-from dsio.storage.remote_files import Parts, RemoteUpload, SeekingFile, SequentialFile
+from dsio.storage.remote_files import Parts, RemoteUpload
 
 T = TypeVar("T")
 FileSystem = Any
@@ -196,8 +197,8 @@ class RemoteBackend:
     def open(self, url: str, size: int | None, sequential: bool) -> BinaryIO:
         if size is None:
             size = self._request("read", url, lambda fs: int(self._details(fs, url)["size"]))
-        kind = SequentialFile if sequential else SeekingFile
-        return io.BufferedReader(kind(lambda start, stop: self._read_range(url, start, stop), size))
+        read_ahead = range_reader.sequential if sequential else range_reader.random_access
+        return io.BufferedReader(range_reader.RangeReader(partial(self._read_range, url), size, read_ahead))
 
     def _make_parent(self, url: str) -> None:
         """Object stores have no folders, and would make the bucket; SFTP and the like need them."""

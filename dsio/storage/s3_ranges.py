@@ -41,7 +41,7 @@ class SignedRanges:
     """Only a shortcut: whatever fails here is asked for again through s3fs, which tells the errors apart."""
 
     def __init__(self, fs: Any) -> None:
-        self._fs, self._urls, self._signing = fs, LruCache[_Signed](_URLS_KEPT), threading.Lock()
+        self._fs, self._urls, self._signing = fs, LruCache[_Signed](max_items=_URLS_KEPT), threading.Lock()
         self._idle = defaultdict[str, list[tuple[http.client.HTTPConnection, float]]](list)
         self._failures, self._last_failure = 0, 0.0
 

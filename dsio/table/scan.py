@@ -22,9 +22,8 @@ from dsio.formats import DEFAULT_FORMAT, format_of, shard_format
 from dsio.formats.interface import BatchIndex, FileReader
 from dsio.formats.pieces import CLOSE_ENOUGH, WHOLE_BELOW
 from dsio.storage import FileInfo, Folder
-from dsio.storage.memory_cache import LruCache
+from dsio.storage.memory_cache import LruCache, SharedCalls
 from dsio.storage.parallel import Background
-from dsio.storage.shared_calls import SharedCalls
 from dsio.table import files, format1
 from dsio.table.records import ColumnFile, Fragment, ManifestRef
 from dsio.table.rows import THIN_ROW_BYTES, Arrays, Rows, taken
@@ -75,10 +74,10 @@ class StoredShards:
         self.is_mapped = folder.is_local and self.has_random_access
         self._schema = types.arrow_schema(features)
         self._manifests: LruCache[_Manifest] = LruCache(_CACHED_BYTES)
-        self._open: LruCache[_OpenShard] = LruCache(_OPEN_SHARDS)
+        self._open: LruCache[_OpenShard] = LruCache(max_items=_OPEN_SHARDS)
         self._batches: LruCache[Arrays] = LruCache(_CACHED_BYTES)
         self._column_batches: SharedCalls[Arrays] = SharedCalls(_CACHED_BYTES)
-        self._column_rows: LruCache[Rows] = LruCache(_OPEN_SHARDS)
+        self._column_rows: LruCache[Rows] = LruCache(max_items=_OPEN_SHARDS)
         self._spent: Counter[Hashable] = Counter()  # on parts of each batch, in bytes
         self._next_row: Hashable = None  # after the last part that was read
 
