@@ -21,12 +21,8 @@ def _execute(sources: list[str], out: str, given: dict[str, Any], as_json: bool,
     from dsio.api.converting import newest_number, run_conversion
     from dsio.api.display import Lines, progress_for
     from dsio.options import Options
-    from dsio.run.without_pandas import hide_pandas
-    from dsio.sources.choosing import BUILT_IN
 
     options = Options.parse(given)
-    if not (options.map or options.steps or options.dry_run or options.filters) and options.kind in BUILT_IN:
-        hide_pandas()
     with progress_for(not quiet, Lines()) as progress, printing.stdout_kept_clear(as_json):
         before = None if as_json or quiet or options.dry_run else newest_number(out, options)
         report = run_conversion(sources, out, options, progress)
