@@ -1,11 +1,11 @@
-"""Every expected failure. Anything else that is raised is a bug."""
+"""Defines an exception for every expected failure. Any other exception is a bug."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class DsioError(Exception):
-    """An expected failure, whose message names the file, the cause and the way out."""
+    """Reports an expected failure. The message names the file, the cause and the remedy."""
 
 
 class OptionError(DsioError, ValueError):
@@ -17,7 +17,7 @@ class SourceError(DsioError):
 
 
 class WrongCutError(SourceError):
-    """A file was cut into units by a guess, and that did not hold."""
+    """A file was split into units at guessed offsets, and a guess was wrong."""
 
 
 class SplitEpisodesError(SourceError):
@@ -33,19 +33,19 @@ class SchemaError(DsioError):
 
 
 class MediaError(DsioError):
-    """A picture, sound or video cannot be decoded or encoded."""
+    """An image, audio or video file cannot be decoded or encoded."""
 
 
 class MissingDecoderError(MediaError):
-    """An optional package is needed for a file that may well be whole. It is never counted as a bad sample."""
+    """A file that may be intact needs an optional package. This is never counted as a bad sample."""
 
 
 class EmptySegmentError(MediaError):
-    """A segment starts after the end of its sound."""
+    """A segment starts after the end of its audio."""
 
 
 class DatasetError(DsioError):
-    """A stored dataset is absent, damaged, in the way, or of a newer format."""
+    """A stored dataset is missing, damaged or in a newer format, or it conflicts with the command."""
 
 
 class DamagedVersionError(DatasetError):
@@ -65,7 +65,7 @@ class MissingFileError(StorageError):
 
 
 class TransientError(StorageError):
-    """A passing fault outlasted its retries. It is never counted as a bad sample."""
+    """A temporary fault persisted through all retries. This is never counted as a bad sample."""
 
 
 class ThrottledError(TransientError):
@@ -81,21 +81,21 @@ class TypeMismatch(DsioError):
 
 
 class NoSuchRow(DsioError, IndexError):
-    """An index lies outside a dataset."""
+    """A row index is out of range."""
 
 
 class NoSuchName(DsioError, KeyError):
     """A dataset has no such column or split."""
 
-    __str__ = DsioError.__str__  # KeyError's would put quotes around the message
+    __str__ = DsioError.__str__  # KeyError would put quotes around the message.
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """The end of a message about a name that is not known."""
+    """Return the end of an error message that suggests the closest known name, or an empty string."""
     near = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {near[0]!r}?" if near else ""
 
 
 def no_such_split(split: str | None, splits: Iterable[str]) -> NoSuchName:
-    """The error for a split that a dataset lacks."""
+    """Return the error for a split that a dataset lacks."""
     return NoSuchName(f"there is no split {split!r}; the splits are {', '.join(splits)}")

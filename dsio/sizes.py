@@ -1,4 +1,4 @@
-"""Sizes, durations, counts and text, as people write and read them."""
+"""Parses and formats sizes, durations, counts and text for people."""
 
 import re
 
@@ -17,23 +17,27 @@ def _quantity(text: str | float, units: dict[str, int]) -> float | None:
 
 
 def parse_bytes(text: str | float) -> int | None:
+    """Return the bytes in a size such as `500MB` or `1GiB`, or None if the text is not a size."""
     count = _quantity(text, _BYTES)
     return None if count is None else int(count)
 
 
 def parse_seconds(text: str | float) -> float | None:
+    """Return the seconds in a duration such as `24h`, or None if the text is not a duration."""
     return _quantity(text, _SECONDS)
 
 
 def format_bytes(count: float) -> str:
+    """Return a size in decimal units, such as `1.5 GB`."""
     power = min(5, (len(str(int(count))) - 1) // 3)
     return f"{count / 1000**power:.1f} {' kMGTP'[power]}B" if power else f"{int(count)} B"
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 row` or `1,200 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With escapes in place of the characters that would steer a terminal."""
+    """Escape the characters that could control a terminal, except those in `keep`."""
     return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)

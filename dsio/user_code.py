@@ -1,4 +1,4 @@
-"""The user's own functions: finding them, and telling when one has changed."""
+"""Loads the user's functions, detects when they change, and pickles them for workers."""
 
 import datetime
 import dis
@@ -30,11 +30,11 @@ T = TypeVar("T")
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _PLAIN = (str, bytes, int, float, tuple, frozenset, range, os.PathLike, datetime.date, enum.Enum)
-_SPELLED_OUT_DEPTH = 8  # a deeper value counts by its digest, which is made once, so that cycles end
+_EXPANDED_DEPTH = 8  # A deeper value is replaced by its digest, which is computed once, so that cycles end.
 
 
 def load(given: Any, flag: str) -> Any:
-    """The thing itself, or what `package.module:name` names, looked for in the working directory too."""
+    """Import the object that `package.module:name` names, also from the working directory, or return a given object."""
     if isinstance(given, str):
         module, _, name = given.partition(":")
         if not (module and name):
@@ -47,7 +47,7 @@ def load(given: Any, flag: str) -> Any:
             raise OptionError(f"cannot load {given} for {flag}: {error}") from None
         except SystemExit as error:
             raise OptionError(f"cannot load {given} for {flag}: {about_exit(error)}") from None
-        except Exception as error:  # the module's own code may raise anything
+        except Exception as error:  # The module's own code may raise anything.
             frame = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
             raise OptionError(f"cannot load {given} for {flag}: {cause}") from error
@@ -55,7 +55,7 @@ def load(given: Any, flag: str) -> Any:
 
 
 def about_exit(error: SystemExit) -> str:
-    """For a message: where the user's code called `sys.exit`."""
+    """Return a message that says where the user's code called `sys.exit`."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{frame.filename}, line {frame.lineno}, called sys.exit({error.code!r}) before the job was done"
 
@@ -71,37 +71,38 @@ def _random(value: Any) -> str:
 
 
 def value_identity(value: Any, opaque: Callable[[Any], Any] = _random, *, shallow: bool = False) -> Any:
-    """Equal for equal code and settings, in any process. What cannot be told is random, and then never resumes.
+    """Return JSON-like data that is equal for equal code and settings, in any process.
 
-    Stored datasets know their jobs by this, so what it gives for a value must not change. Format 1 recorded a
-    generator's shards with `shallow`, which leaves deep values out.
+    A part that cannot be inspected is replaced by `opaque(part)`. That is random by default, so the job never resumes.
+    Stored job ids depend on the result, so it must never change for a value. Format 1 recorded a generator's shards
+    with `shallow`, which leaves deeply nested values out.
     """
     try:
-        return _Walk(opaque, shallow).identity(value, 0)
+        return _IdentityWalk(opaque, shallow).identity(value, 0)
     except RecursionError:
         return opaque(value)
 
 
 @dataclass
-class _Walk:
-    """Through one value and all that it holds, which may include itself."""
+class _IdentityWalk:
+    """Computes the identity of one value from everything that it contains, which may include the value itself."""
 
     opaque: Callable[[Any], Any]
     shallow: bool
-    digests: dict[int, tuple[Any, str]] = field(default_factory=dict)  # with the value, so that its id stays its own
+    digests: dict[int, tuple[Any, str]] = field(default_factory=dict)  # keeps each value, so no id is reused
     sources: dict[Any, Any] = field(default_factory=dict)  # by function
 
     def identity(self, value: Any, depth: int) -> Any:
-        if depth <= _SPELLED_OUT_DEPTH:
-            return self._spelled_out(value, depth)
+        if depth <= _EXPANDED_DEPTH:
+            return self._expanded(value, depth)
         if self.shallow:
             return None
         if id(value) not in self.digests:
             self.digests[id(value)] = value, "itself"
-            self.digests[id(value)] = value, digest(self._spelled_out(value, depth))
+            self.digests[id(value)] = value, digest(self._expanded(value, depth))
         return self.digests[id(value)][1]
 
-    def _spelled_out(self, value: Any, depth: int) -> Any:
+    def _expanded(self, value: Any, depth: int) -> Any:
         def each(values: Any) -> list[Any]:
             return [self.identity(item, depth + 1) for item in values]
 
@@ -132,12 +133,12 @@ class _Walk:
                 return "a lock"
         try:
             return checksum(pickle.dumps(without_address(value), 5))
-        except Exception:  # objects refuse to be pickled in all kinds of ways
-            is_the_users_own = hasattr(value, "__dict__") and _is_own_class(type(value))
-            return each([type(value).__qualname__, vars(value)]) if is_the_users_own else self.opaque(value)
+        except Exception:  # Pickling fails with all kinds of errors.
+            is_user_object = hasattr(value, "__dict__") and _is_own_class(type(value))
+            return each([type(value).__qualname__, vars(value)]) if is_user_object else self.opaque(value)
 
     def _source(self, function: Any) -> Any:
-        """A function counts by its module's source. A notebook has none, so there the globals that it reaches count."""
+        """Return the checksum of the function's module. In a notebook, return the identity of the globals it uses."""
         if function not in self.sources:
             self.sources[function] = "itself"
             self.sources[function] = _module_checksum(function) or self._globals(function)
@@ -145,16 +146,16 @@ class _Walk:
 
     def _globals(self, function: Any) -> list[Any]:
         names = function.__code__.co_names
-        further = [name for name in _global_names(function.__code__) if name not in names]
+        nested_names = [name for name in _global_names(function.__code__) if name not in names]
         values = [function.__globals__.get(name) for name in names]
-        values += [function.__globals__[name] for name in further if name in function.__globals__]
+        values += [function.__globals__[name] for name in nested_names if name in function.__globals__]
         found = [self.identity(value.__code__ if inspect.isfunction(value) else value, 0) for value in values]
-        behind = [part for value in values for part in _behind(value, function.__globals__)]
-        return found + [self.identity(part, _SPELLED_OUT_DEPTH + 1) for part in behind]
+        hidden = [part for value in values for part in _hidden_dependencies(value, function.__globals__)]
+        return found + [self.identity(part, _EXPANDED_DEPTH + 1) for part in hidden]
 
 
 def _is_own_class(kind: type) -> bool:
-    """Such a class keeps its state in its attributes, and not in an extension module."""
+    """Return whether the user wrote the class, so that its state is in attributes and not in an extension module."""
     return kind.__module__ == "__main__" or own_package(kind) is not None
 
 
@@ -167,36 +168,36 @@ def _module_checksum(function: Any) -> str | None:
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
-    """Also those of the functions, classes and comprehensions inside it."""
-    yield from (it.argval for it in dis.get_instructions(code) if it.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    """Yield the global names that the code reads, including in nested functions, classes and comprehensions."""
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _global_names(constant)
 
 
-def _behind(value: Any, notebook: dict[str, Any]) -> list[Any]:
-    """What a notebook's helper function, class or object depends on, and its code or its pickle does not show."""
+def _hidden_dependencies(value: Any, notebook: dict[str, Any]) -> list[Any]:
+    """Return what a notebook's function, class or object depends on beyond its own code or pickle."""
     if inspect.isfunction(value):
         names_a_global = any(name in notebook for name in _global_names(value.__code__))
         has_settings = names_a_global or value.__defaults__ or value.__kwdefaults__ or value.__closure__
         is_helper = value.__module__ == notebook.get("__name__")
         return [value] if is_helper and has_settings else []
-    if inspect.isfunction(wrapped := inspect.getattr_static(value, "__wrapped__", None)):  # as by `functools.cache`
+    if inspect.isfunction(wrapped := inspect.getattr_static(value, "__wrapped__", None)):  # as with `functools.cache`
         return [wrapped] if wrapped.__globals__ is notebook else []
     kind = value if inspect.isclass(value) else type(value)
     return _members(base for base in kind.__mro__ if base.__module__ == notebook.get("__name__"))
 
 
 def _members(classes: Iterable[type]) -> list[Any]:
-    """Their methods and constants."""
-    members = [it for kind in classes for it in vars(kind).values()]
-    members += [it.__func__ for it in members if isinstance(it, staticmethod | classmethod)]
-    members += [it.fget for it in members if isinstance(it, property)]
-    return [it for it in members if inspect.isfunction(it) or isinstance(it, _PLAIN)]
+    """Return the methods and constants of the classes."""
+    members = [member for kind in classes for member in vars(kind).values()]
+    members += [member.__func__ for member in members if isinstance(member, staticmethod | classmethod)]
+    members += [member.fget for member in members if isinstance(member, property)]
+    return [member for member in members if inspect.isfunction(member) or isinstance(member, _PLAIN)]
 
 
 def signature(function: Any) -> str:
-    """Its name; and a digest of the values bound to it, by which two partials or closures of one name differ."""
+    """Return the function's name with a digest of its bound values, which tells partials and closures apart."""
     bound: list[Any] = []
     while isinstance(function, functools.partial):
         bound += [function.args, function.keywords]
@@ -206,23 +207,23 @@ def signature(function: Any) -> str:
         owner = _owner(function)
         if not inspect.isclass(owner) and not hasattr(owner, "__wrapped__"):
             bound += getattr(owner, "__dict__", {}).values()
-    elif "<" in function.__qualname__:  # a lambda, or one defined inside a function
+    elif "<" in function.__qualname__:  # a lambda or a nested function
         values = [*closure_values(function), *(function.__defaults__ or ())]
-        bound += [value for value in values if isinstance(value, _PLAIN)]  # a list or a dict is more often its state
+        bound += [value for value in values if isinstance(value, _PLAIN)]  # Lists and dicts are usually state.
         bound += [function.__code__] if name == "<lambda>" else []
     identity = value_identity(bound, lambda value: type(value).__name__)
     return f"{name}({digest(identity)})" if bound else name
 
 
 class Identity(NamedTuple):
-    """`code` changes with a function's module and settings. `signature` survives an edit to the module."""
+    """Identifies a function. `code` changes with its module and settings, and `signature` only with its settings."""
 
     code: str
     signature: str
 
 
-# For each function that has run here: its state after that, and who it was before.
-_as_first_seen: dict[int, tuple[str, Identity]] = {}
+# Maps the id of each function that has run in this process to its state afterwards and its identity before.
+_identities_before_run: dict[int, tuple[str, Identity]] = {}
 
 
 def _owner(function: Any) -> Any:
@@ -230,14 +231,14 @@ def _owner(function: Any) -> Any:
 
 
 def class_of(function: Any) -> type | None:
-    """The class that it is, or that it is a `functools.partial` of."""
+    """Return the class if `function` is a class or a `functools.partial` of a class, and otherwise None."""
     while isinstance(function, functools.partial):
         function = function.func
     return function if inspect.isclass(function) else None
 
 
 def _with_methods(function: Any) -> Any:
-    """As a value, a class counts only by its name."""
+    """Pair a class with its methods and constants, because the identity of a bare class is only its name."""
     if not (kind := class_of(function)):
         return function
     return [function, _members(filter(_is_own_class, kind.__mro__))]
@@ -248,8 +249,8 @@ def _state(function: Any) -> str:
 
 
 def identify(function: Any) -> Identity:
-    """What it has done to itself while dsio ran it, such as loading a model, does not count."""
-    state, before = _as_first_seen.get(id(_owner(function)), ("", None))
+    """Return the function's identity, ignoring its own changes to its state, such as loading a model."""
+    state, before = _identities_before_run.get(id(_owner(function)), ("", None))
     if before and state == _state(function):
         return before
     return Identity(digest(value_identity(_with_methods(function))), signature(function))
@@ -257,7 +258,7 @@ def identify(function: Any) -> Identity:
 
 @contextmanager
 def running(functions: Iterable[Any]) -> Iterator[None]:
-    """Wrap any call of these functions here, so that `identify` and `dependencies` give the same afterwards."""
+    """Keep `identify` and `dependencies` stable across calls of these functions. Wrap every call in this context."""
     identified = [(function, identify(function)) for function in functions]
     try:
         with ignoring_own_changes(function for function, _ in identified):
@@ -265,15 +266,15 @@ def running(functions: Iterable[Any]) -> Iterator[None]:
     finally:
         for function, identity in identified:
             owner = _owner(function)
-            with suppress(TypeError):  # it takes no weak reference, so its id may come to be another's
-                weakref.finalize(owner, _as_first_seen.pop, id(owner), None)
-                _as_first_seen[id(owner)] = _state(function), identity
+            with suppress(TypeError):  # Without a weak reference, its id could be reused unnoticed.
+                weakref.finalize(owner, _identities_before_run.pop, id(owner), None)
+                _identities_before_run[id(owner)] = _state(function), identity
 
 
 def packed(cloudpickle: Any, dump: Callable[[Any], T], value: Any, functions: Iterable[Any]) -> T:
-    """`dump(value)`, which pickles with this copy of cloudpickle. The functions' own packages go with it."""
+    """Return `dump(value)`, while the given copy of cloudpickle includes the functions' own packages by value."""
     packages = set(filter(None, map(own_package, functions)))
-    with ExitStack() as stack, suppress(TypeError):  # a module that cannot be pickled must be importable there
+    with ExitStack() as stack, suppress(TypeError):  # If that fails, the workers must import the package.
         for package in packages - cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[package])
             stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[package])
@@ -282,12 +283,10 @@ def packed(cloudpickle: Any, dump: Callable[[Any], T], value: Any, functions: It
 
 
 def own_package(function: Any) -> str | None:
-    """The top package of a function that is the user's own code: not installed, so other machines lack it."""
+    """Return the function's top-level package if that is not installed, so that other machines lack it."""
     module = _module_of(function)
     path = getattr(module, "__file__", None)
-    if module is None or path is None or module.__name__ == "__main__":
-        return None
-    if is_installed(path):
+    if module is None or path is None or module.__name__ == "__main__" or is_installed(path):
         return None
     top = module.__name__.partition(".")[0]
     return top if top in sys.modules else module.__name__

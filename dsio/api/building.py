@@ -1,4 +1,4 @@
-"""Python columns as a dataset in memory."""
+"""Builds an in-memory dataset from columns of Python, numpy or Arrow values."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -39,7 +39,7 @@ def _python_chunks(builder: ColumnBuilder, name: str, given: Iterable[Any]) -> I
     copies = [copy_value(builder, name, value, row, faults) for row, value in enumerate(given)]
     _raise_first(faults, 0)
     values = [value for value, _ in copies]
-    builder.type_for(name, values)  # of all values, so that the chunks agree
+    builder.type_for(name, values)  # The type comes from all values, so that the chunks agree.
     for start, stop in spans(np.array([size for _, size in copies]), _CHUNK_BYTES):
         yield builder.encode(name, values[start:stop], faults)
         _raise_first(faults, start)
@@ -58,7 +58,7 @@ def _column(builder: ColumnBuilder, name: str, given: Any) -> pa.ChunkedArray:
 
 
 def split_of_columns(given: Mapping[str, Any], declared: Columns) -> Split:
-    """Typed and encoded just as the rows of a save are."""
+    """Return a split with these columns, typed and encoded just as `save_to_disk` would do it."""
     builder = ColumnBuilder(Pushdown(declared=declared))
     built = {name: _column(builder, name, values) for name, values in given.items()}
     lengths = {name: len(column) for name, column in built.items()}
@@ -70,5 +70,5 @@ def split_of_columns(given: Mapping[str, Any], declared: Columns) -> Split:
 
 
 def split_of_table(table: pa.Table, features: Columns) -> Split:
-    """`features` are those of the table's columns."""
+    """Return a split that reads from an Arrow table, whose columns have the types in `features`."""
     return Split(Rows.all(MemoryShards(table, features)))

@@ -1,4 +1,4 @@
-"""Running a job file on a cluster, through Ray's Jobs API."""
+"""Runs a job file on a cluster, through Ray's Jobs API."""
 
 import asyncio
 import importlib.machinery
@@ -21,11 +21,11 @@ from dsio.storage import urls
 
 _JOB = "dsio-job.json"
 _FAILED_POLLS = 30
-_OVERRIDE_THE_ADDRESS = {"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}
+_UNSET_ADDRESSES = {"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}  # Ray would prefer these to --address.
 
 
 def _copy_user_code(job: JobFile, name: str, target: Path) -> None:
-    """The package that `name` is in, or its module and the modules beside it. Installed code must be on the cluster."""
+    """Copy the package or module of `name`, and the modules beside it. Installed packages are not copied."""
     top = name.partition(":")[0].partition(".")[0]
     places = [str(job.folder), str(Path.cwd()), *(place for place in sys.path if "-packages" not in place)]
     spec = importlib.machinery.PathFinder.find_spec(top, places) if top else None
@@ -41,12 +41,14 @@ def _copy_user_code(job: JobFile, name: str, target: Path) -> None:
 
 
 def _entrypoint() -> str:
-    """The cluster's `python`; or this one's, for a Ray that was started from a virtual environment never activated."""
+    """Return the job's shell command. It falls back to this interpreter's path if the cluster's `python` lacks Ray."""
     probe = "python -c 'import importlib.util as u; exit(not u.find_spec(\"ray\"))' 2>/dev/null"
     return f'P=python; {probe} || P={shlex.quote(sys.executable)}; exec "$P" -m dsio run {_JOB}'
 
 
 class Submission:
+    """Submits a job to a cluster, with dsio and the user's code, and then follows or stops the job."""
+
     def __init__(self, job: JobFile, address: str) -> None:
         if not urls.is_web(address):
             raise OptionError(f"--address takes the URL of Ray's dashboard, such as http://HOST:8265, not {address}")
@@ -59,16 +61,17 @@ class Submission:
             options = Options.parse(job.options)
             for name in filter(None, [options.map, *options.steps]):
                 _copy_user_code(job, str(name), Path(folder))
-            Path(folder, _JOB).write_text(job.to_json())  # a file, since Ray shows the entrypoint and its variables
+            Path(folder, _JOB).write_text(job.to_json())  # Ray would display secrets in arguments or variables.
             try:
-                with environment(_OVERRIDE_THE_ADDRESS):
+                with environment(_UNSET_ADDRESSES):
                     self._client = jobs.JobSubmissionClient(address)
                 shipped = {"working_dir": folder, "py_modules": [str(PACKAGE)]}
                 self.id: str = self._client.submit_job(entrypoint=_entrypoint(), runtime_env=shipped)
-            except Exception as error:  # the client raises all kinds
+            except Exception as error:  # The client raises all kinds of errors.
                 raise ClusterError(f"cannot submit to {self._address}: {urls.public(str(error))}") from None
 
     def _info(self) -> Any:
+        """Return the job's status from Ray, retrying while the cluster cannot be reached."""
         for _ in range(_FAILED_POLLS):
             try:
                 return self._client.get_job_info(self.id)
@@ -91,7 +94,7 @@ class Submission:
         while True:
             try:
                 asyncio.run(tail())
-            except Exception:  # a dropped connection says nothing about the job
+            except Exception:  # A dropped connection does not mean that the job has ended.
                 time.sleep(1)
             info = self._info()
             if info.status.is_terminal():
