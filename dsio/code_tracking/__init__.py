@@ -1,1 +1,1 @@
-"""Finding what the user's functions depend on beyond their own source: imported modules and global variables."""
+"""Detects changes in what user code depends on besides its own source: imported modules and global variables."""

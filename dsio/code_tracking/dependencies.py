@@ -1,4 +1,4 @@
-"""Following a function to the user's modules that it imports, and to the global variables that it reads."""
+"""Finds the user modules that a function imports and the global variables that it reads."""
 
 import dis
 import functools
@@ -15,18 +15,18 @@ from dsio.code_tracking.values import is_own_class, value_digest
 
 _CREDENTIAL = re.compile(r"secret|passw(or)?d|(api|access)_?key|(hf|auth|access|api|session)_?token", re.IGNORECASE)
 
-# For each variable that changed while dsio ran the user's code: its digest after that, and the one before.
+# For each variable that changed while dsio ran the user's code: its digests after and before the change.
 _changed_by_runs: dict[str, tuple[str, str | None]] = {}
 
 
 def dependencies(function: Any) -> dict[str, str]:
-    """Return a digest of each thing of the user's that a function, a class or a callable object depends on.
+    """Return a digest of each user module and global variable that a function, class or callable object depends on.
 
-    A key is the name of a module, or `module:name` for a global variable. The function's own module is among them, and
-    installed libraries are not. The digests do not change with comments, with formatting, or with the folder that the
-    code lies in. Nor do they with what the function has changed itself while dsio ran it, such as a cache.
+    A key is a module's name, or `module:name` for a variable. The function's own module is included, and installed
+    libraries are not. The digests ignore comments, formatting, the folder that the code is stored in, and changes that
+    the function itself made while dsio ran it, such as filling a cache.
     """
-    found = _Search(function)
+    found = _DependencyFinder(function)
     result = dict(found.modules)
     for name, present in found.variables.items():
         after, before = _changed_by_runs.get(name, (None, None))
@@ -43,7 +43,7 @@ def ignoring_own_changes(functions: Iterable[Any]) -> Iterator[None]:
         yield
     finally:
         for function, before in started:
-            for name, after in _Search(function).variables.items():
+            for name, after in _DependencyFinder(function).variables.items():
                 if after != before.get(name):
                     _changed_by_runs[name] = after, before.get(name)
 
@@ -52,7 +52,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [found for found in dis.get_instructions(code) if found.opname != "EXTENDED_ARG"]
 
 
-def _reads(code: CodeType) -> Iterator[list[Any]]:
+def _global_reads(code: CodeType) -> Iterator[list[Any]]:
     """Yield each global name that the code reads, with the attributes and constant keys that follow it."""
     instructions = _instructions(code)
     for position, instruction in enumerate(instructions):
@@ -67,7 +67,7 @@ def _reads(code: CodeType) -> Iterator[list[Any]]:
 
 
 def _members(value: Any) -> Mapping[Any, Any]:
-    """Return what code can read from a value one by one, so that `args.size` does not depend on `args.workers`."""
+    """Return the members that code can read individually, so that `args.size` does not depend on `args.workers`."""
     if isinstance(value, ModuleType):
         return vars(value) if modules.is_own(vars(value)) else {}
     if isinstance(value, type | FunctionType):
@@ -75,8 +75,8 @@ def _members(value: Any) -> Mapping[Any, Any]:
     return value if type(value) is dict else getattr(value, "__dict__", {})
 
 
-class _Search:
-    """Finds the dependencies of one function when it is made."""
+class _DependencyFinder:
+    """Collects the dependencies of one function. The constructor runs the whole search."""
 
     def __init__(self, function: Any) -> None:
         self.modules: dict[str, str] = {}
@@ -84,15 +84,16 @@ class _Search:
         self._sources: dict[str, modules.ModuleSource] = {}  # by file
         self._tried_imports: set[str] = set()
         self._assigned: set[str] = set()
-        self._waiting: list[FunctionType | type | ModuleType] = []
+        self._queue: list[FunctionType | type | ModuleType] = []
         visited: dict[int, Any] = {}
-        value_digest(function, self._waiting.append)  # its own settings are part of its identity already
-        while self._waiting:
-            found = self._waiting.pop()
+        value_digest(function, self._queue.append)  # Only the code matters here: the settings are in the job id.
+        while self._queue:
+            found = self._queue.pop()
             if id(found) not in visited:
                 visited[id(found)] = found
                 self._visit(found)
-        state = tuple(f"{name}." for name in self._assigned)  # the code sets it itself, as when it loads a model once
+        # A global that the code assigns, such as a lazily loaded model, is state and not a setting.
+        state = tuple(f"{name}." for name in self._assigned)
         self.variables = {name: value for name, value in self.variables.items() if not f"{name}.".startswith(state)}
 
     def _visit(self, found: FunctionType | type | ModuleType) -> None:
@@ -106,7 +107,7 @@ class _Search:
             self._add_class(found)
 
     def _add_namespace(self, namespace: Mapping[str, Any]) -> modules.ModuleSource:
-        """Add a module that is loaded. A notebook has no source, and adds nothing."""
+        """Record an imported module, and return its source. A notebook has no source file, so nothing is recorded."""
         if not (path := namespace.get("__file__")):
             return modules.ModuleSource("")
         return self._add_file(str(namespace.get("__name__")), path, namespace.get("__package__") or "")
@@ -128,15 +129,15 @@ class _Search:
 
     def _add_variable(self, namespace: Mapping[str, Any], name: str, value: Any) -> None:
         key = f"{namespace.get('__name__')}:{name}"
-        if key in self.variables or (isinstance(value, str) and _CREDENTIAL.search(name)):  # those get renewed
+        if key in self.variables or (isinstance(value, str) and _CREDENTIAL.search(name)):  # Credentials rotate.
             return
         folder = os.path.dirname(namespace["__file__"]) if self._add_namespace(namespace).uses_own_path else None
-        self.variables[key] = value_digest(value, self._waiting.append, folder)
+        self.variables[key] = value_digest(value, self._queue.append, folder)
 
     def _add_class(self, kind: type) -> None:
         namespace = vars(sys.modules[kind.__module__])
         self._add_namespace(namespace)
-        self._waiting += kind.__bases__
+        self._queue += kind.__bases__
         for name, member in list(vars(kind).items()):
             if isinstance(member, property):
                 member = member.fget
@@ -150,16 +151,16 @@ class _Search:
     def _add_function(self, function: FunctionType) -> None:
         namespace, module = function.__globals__, function.__globals__.get("__name__")
         loaded = modules.bytecode_digest(function.__code__)
-        if loaded not in self._add_namespace(namespace).bytecode:  # in a notebook, or its file was edited after import
+        if loaded not in self._add_namespace(namespace).bytecode:  # It is from a notebook, or its file has changed.
             self.modules[f"{module}:{function.__qualname__}()"] = loaded
         for code in modules.nested_code(function.__code__):
             self._add_statements(code, namespace)
-            for name, *steps in _reads(code):
+            for name, *keys in _global_reads(code):
                 if name in namespace and not name.startswith("__"):
-                    self._add_read(namespace, name, steps)
+                    self._add_read(namespace, name, keys)
 
     def _add_statements(self, code: CodeType, namespace: Mapping[str, Any]) -> None:
-        """Note the code's imports, and the globals that it assigns."""
+        """Record the code's imports, and the globals that it assigns."""
         instructions = _instructions(code)
         for position, instruction in enumerate(instructions):
             if instruction.opname == "STORE_GLOBAL":
@@ -169,14 +170,14 @@ class _Search:
                 package = namespace.get("__package__") or ""
                 self._add_imports(modules.imported_names("." * level + instruction.argval, attributes, package))
 
-    def _add_read(self, namespace: Mapping[str, Any], name: str, steps: list[Any]) -> None:
+    def _add_read(self, namespace: Mapping[str, Any], name: str, keys: list[Any]) -> None:
         value = namespace[name]
-        for step in steps:
-            if step not in (members := _members(value)):
+        for key in keys:
+            if key not in (members := _members(value)):
                 break
             if isinstance(value, ModuleType):
-                namespace, name = members, step
+                namespace, name = members, key
             else:
-                name = f"{name}.{step}"
-            value = members[step]
+                name = f"{name}.{key}"
+            value = members[key]
         self._add_variable(namespace, name, value)

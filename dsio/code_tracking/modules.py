@@ -1,4 +1,4 @@
-"""The user's own modules: finding them without importing them, and a digest of each that ignores its formatting."""
+"""Locates user modules without importing them, and hashes their source in a way that ignores formatting."""
 
 import ast
 import functools
@@ -17,12 +17,12 @@ from dsio.storage.checksums import checksum, digest
 
 
 class ModuleSource(NamedTuple):
-    """What the file of one module holds."""
+    """Summarises the source file of one module."""
 
     digest: str
-    imports: frozenset[str] = frozenset()  # absolute names, also of attributes that may turn out not to be modules
-    bytecode: frozenset[str] = frozenset()  # the `bytecode_digest` of each function that it compiles to
-    uses_own_path: bool = False
+    imports: frozenset[str] = frozenset()  # absolute names, including attributes that may not be modules
+    bytecode: frozenset[str] = frozenset()  # the `bytecode_digest` of each function in the file
+    uses_own_path: bool = False  # the source mentions `__file__`
 
 
 def is_installed(path: str) -> bool:
@@ -43,7 +43,7 @@ def is_own(namespace: Mapping[str, Any]) -> bool:
 
 
 def _find(name: str) -> tuple[str | None, list[str]]:
-    """Return a module's file and the folders of its submodules, as far as they exist."""
+    """Return a module's file and the folders of its submodules, where these exist."""
     if module := sys.modules.get(name):
         namespace = getattr(module, "__dict__", {})
         return namespace.get("__file__"), list(namespace.get("__path__", ()))
@@ -88,16 +88,16 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def bytecode_digest(code: CodeType) -> str:
     """Return a digest of compiled code that leaves out its file and its line numbers."""
 
-    def spelled(constant: Any) -> Any:
+    def stable_form(constant: Any) -> Any:
         if isinstance(constant, CodeType):
             return bytecode_digest(constant)
         return sorted(map(ascii, constant)) if isinstance(constant, frozenset) else ascii(constant)
 
-    return digest([code.co_code, code.co_names, list(map(spelled, code.co_consts))])
+    return digest([code.co_code, code.co_names, list(map(stable_form, code.co_consts))])
 
 
 def read_source(path: str, package: str) -> ModuleSource:
-    """Read a module's file. One that is no Python source, such as an extension module, counts by its bytes."""
+    """Summarise a module's file. A file that is not Python source, such as an extension module, is hashed as it is."""
     try:
         return _parse(Path(path).read_bytes(), package)
     except OSError:
@@ -107,7 +107,7 @@ def read_source(path: str, package: str) -> ModuleSource:
 @functools.lru_cache(1024)
 def _parse(content: bytes, package: str) -> ModuleSource:
     try:
-        with warnings.catch_warnings(action="ignore"):  # importing the module has shown them, or will
+        with warnings.catch_warnings(action="ignore"):  # Importing the module shows the same warnings.
             tree = ast.parse(content)
             compiled = compile(tree, "", "exec", dont_inherit=True)
         imports = frozenset(name for node in ast.walk(tree) for name in _imports(node, package))
@@ -138,6 +138,6 @@ def _imports(node: ast.AST, package: str) -> Iterator[str]:
 
 def _remove_docstrings(tree: ast.Module) -> None:
     for node in ast.walk(tree):
-        can_have_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
-        if can_have_one and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
+        allows_docstring = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+        if allows_docstring and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
             del node.body[0]  # type: ignore[attr-defined]

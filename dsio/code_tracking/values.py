@@ -1,4 +1,4 @@
-"""A digest of any Python value that is the same in every process, and the user's code that the value holds."""
+"""Hashes any Python value in a way that is stable across processes, and finds the user code inside it."""
 
 import functools
 import inspect
@@ -20,11 +20,11 @@ from dsio.storage.checksums import HashingUpload, checksum, digest
 OnCode = Callable[[FunctionType | type | ModuleType], None]
 
 _ATOMS = {int, float, bool, bytes, tuple, type(None)}
-_DEEPEST_SPLIT = 8
+_MAX_DEPTH = 8
 
 
 def without_address(value: Any) -> Any:
-    """Return what stands for a tensor, whose pickle holds its place in memory. Any other value stays as it is."""
+    """Replace a tensor by its type, shape and checksum, since its pickle contains a memory address."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
@@ -33,10 +33,10 @@ def without_address(value: Any) -> Any:
 
 
 def closure_values(function: Any) -> list[Any]:
-    """Return the values of the variables that a function takes from the functions around it."""
+    """Return the values of the variables in a function's closure."""
     values = []
     for cell in function.__closure__ or ():
-        with suppress(ValueError):  # its variable has no value yet
+        with suppress(ValueError):  # The variable is not assigned yet.
             values.append(cell.cell_contents)
     return values
 
@@ -50,19 +50,19 @@ def is_own_class(kind: type) -> bool:
 def value_digest(value: Any, on_code: OnCode, folder: str | None = None, depth: int = 0) -> str:
     """Return a digest of a value, and call `on_code` with each function, class and module in it.
 
-    Absolute paths count relative to `folder`, if that is given. A library's object that cannot be pickled, such as a
-    connection, counts only by its type.
+    Absolute paths are hashed relative to `folder`, if that is given. A library object that cannot be pickled, such as
+    a connection, is hashed only by its type.
     """
     sink = HashingUpload(None)
-    with suppress(Exception):  # objects refuse to be pickled in all kinds of ways
+    with suppress(Exception):  # Pickling can raise any exception.
         _StablePickler(sink, on_code, folder).dump(value)
         return sink.checksum
-    parts = _parts(value) if depth < _DEEPEST_SPLIT else []
+    parts = _parts(value) if depth < _MAX_DEPTH else []
     return digest([type(value).__qualname__, [value_digest(part, on_code, folder, depth + 1) for part in parts]])
 
 
 def _parts(value: Any) -> list[Any]:
-    """Return what a value that cannot be pickled is made of, since the rest of it still counts."""
+    """Return the components of a value that cannot be pickled, so that each can be hashed separately."""
     match value:
         case list() | tuple():
             return list(value)
@@ -78,20 +78,20 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _bound_values(function: FunctionType) -> list[Any]:
-    """Return a function's settings. Of a library's function, such as a decorator's, only what it wraps counts."""
+    """Return a function's defaults and closure. For a library's decorator, return only the functions that it wraps."""
     if is_own(function.__globals__):
         return [function.__defaults__, function.__kwdefaults__, *closure_values(function)]
     return [value for value in closure_values(function) if isinstance(value, FunctionType)]
 
 
 class _StablePickler(pickle.Pickler):
-    """Replaces whatever pickles differently from one process to the next. Its output is only ever hashed."""
+    """Pickles for hashing only, and replaces every value whose pickle differs between processes."""
 
     def __init__(self, sink: HashingUpload, on_code: OnCode, folder: str | None) -> None:
         super().__init__(sink, 5)
-        self.fast = True  # or it would matter whether two equal strings are one object
+        self.fast = True  # With the memo, the output would depend on whether equal strings are one object.
         self._on_code, self._folder = on_code, folder
-        self._seen: dict[int, tuple[int, Any]] = {}  # with the value, so that its id stays its own
+        self._seen: dict[int, tuple[int, Any]] = {}  # Keeping the value alive prevents reuse of its id.
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -114,12 +114,12 @@ class _StablePickler(pickle.Pickler):
                 self._on_code(value)
                 return value.__name__
             case dict() if type(value) is dict and all(type(key) is str for key in value):
-                return "dict", *sorted(value.items())  # one that was filled from a set has no fixed order
+                return "dict", *sorted(value.items())  # A dict that was filled from a set has no fixed order.
             case random.Random() | np.random.Generator() | np.random.RandomState():
-                return "random"  # most are seeded anew in each process
+                return "random"  # Most generators get a new seed in each process.
             case np.memmap(filename=str() | PurePath() as path):
                 return os.path.basename(path), value.shape, os.path.getmtime(path)
             case _ if callable(value) and (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")):
                 return "wrapper", wrapped  # such as `functools.cache`
-        stand_in = without_address(value)
-        return None if stand_in is value else stand_in
+        replacement = without_address(value)
+        return None if replacement is value else replacement

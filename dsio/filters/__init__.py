@@ -1,4 +1,4 @@
-"""The filter language: text, tuples and pyarrow expressions become one tree, which chooses rows."""
+"""Implements the filter language. Text, tuples and pyarrow expressions all become one tree that selects rows."""
 
 from dsio.filters.row_filter import RowFilter
 

@@ -1,4 +1,4 @@
-"""Turning a `pyarrow.compute.Expression` into the nodes of a filter.
+"""Translates a `pyarrow.compute.Expression` into a filter's syntax tree.
 
 NOT PUBLIC IN PYARROW: an expression cannot be walked, so this file reads the form in which it is pickled. That is an
 Arrow file whose schema metadata lists the nodes in prefix order. tests/filters/test_arrow_expression.py pins it.
@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.filters.tree import And, Column, Comparison, Like, Literal, Membership, Node, Not, NullTest, Or, Path
+from dsio.filters import tree
+from dsio.filters.tree import ARROW_SIGNS, Column, Comparison, Like, Literal, Membership, Node, Not, NullTest, Path
 
-_SIGNS = {"equal": "=", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
-_JUNCTIONS = {"and_kleene": And, "or_kleene": Or}
+_JUNCTIONS = {"and_kleene": tree.And, "or_kleene": tree.Or}
 
 # Field numbers in Arrow's Message.fbs and Schema.fbs.
 _MESSAGE_HEADER = 2
@@ -26,7 +26,7 @@ _VALUE = 1
 
 @dataclass(frozen=True, eq=False)
 class ArrowExpression(Node):
-    """An expression that Arrow computes, since the filter language lacks one of its functions."""
+    """Leaves an expression to Arrow to evaluate, because the filter language lacks one of its functions."""
 
     expression: pc.Expression
     columns: frozenset[Path]
@@ -40,7 +40,7 @@ class ArrowExpression(Node):
 
 @dataclass(frozen=True, eq=False)
 class Translation(Node):
-    """A user's expression, which identifies the filter, with the nodes that it means."""
+    """Pairs a user's expression, which gives the filter its identity, with the equivalent syntax tree."""
 
     expression: pc.Expression
     meaning: Node
@@ -50,14 +50,14 @@ class Translation(Node):
 
 
 def serialized(expression: pc.Expression) -> pa.Buffer:
-    """Return all of an expression as bytes. Its text would leave out parts of long lists."""
+    """Serialise an expression completely. Its string form would abbreviate long lists."""
     _, (data,) = expression.__reduce__()
     return data
 
 
 @dataclass
 class _Part:
-    """A field, a literal or a call. `start` and `stop` are its place among the entries of the pickled form."""
+    """Represents a field, a literal or a call. `start` and `stop` are its range of entries in the pickled form."""
 
     start: int
     stop: int = 0
@@ -68,7 +68,7 @@ class _Part:
 
 
 def translate(expression: pc.Expression) -> Translation:
-    """Return the nodes that an expression means, so that it chooses the same rows as the same filter in text."""
+    """Translate an expression, so that it selects the same rows as the equivalent filter text."""
     return Translation(expression, _Translator(expression).meaning())
 
 
@@ -86,14 +86,14 @@ class _Translator:
         parts: list[_Part] = []
         open_calls = [_Part(start)]
         entries = enumerate(self._entries[start:stop], start)
-        for place, (key, value) in entries:
+        for index, (key, value) in entries:
             if key == "options":
                 open_calls[-1].value = self._constants.column(int(value))[0]
                 continue
             if key == "end":
-                open_calls.pop().stop = place + 1
+                open_calls.pop().stop = index + 1
                 continue
-            part = _Part(place)
+            part = _Part(index)
             parts.append(part)
             open_calls[-1].arguments.append(part)
             if key == "call":
@@ -109,9 +109,9 @@ class _Translator:
         if not part.function:
             return Column(part.path) if part.path else Literal(part.value)
         if part.function in _JUNCTIONS:
-            return _JUNCTIONS[part.function](tuple(map(self._node, _joined(part))))
-        if part.function in _SIGNS:
-            return Comparison(self._node(part.arguments[0]), _SIGNS[part.function], self._node(part.arguments[1]))
+            return _JUNCTIONS[part.function](tuple(map(self._node, _flattened(part))))
+        if part.function in ARROW_SIGNS:
+            return Comparison(self._node(part.arguments[0]), ARROW_SIGNS[part.function], self._node(part.arguments[1]))
         options = part.value
         match part.function:
             case "invert":
@@ -128,9 +128,9 @@ class _Translator:
                 return Membership(self._node(part.arguments[0]), tuple(values), negated=False)
             case "match_like" if options is not None and not options["ignore_case"].as_py():
                 return Like(self._node(part.arguments[0]), options["pattern"].as_py(), negated=False)
-        return self._left_to_arrow(part)
+        return self._as_arrow_expression(part)
 
-    def _left_to_arrow(self, part: _Part) -> ArrowExpression:
+    def _as_arrow_expression(self, part: _Part) -> ArrowExpression:
         entries = pa.KeyValueMetadata(self._entries[part.start : part.stop])
         schema, sink = pa.schema(list(self._constants.schema), entries), pa.BufferOutputStream()
         with pa.ipc.new_file(sink, schema) as writer:
@@ -139,8 +139,8 @@ class _Translator:
         return ArrowExpression(self._deserialize(sink.getvalue()), paths)
 
 
-def _joined(junction: _Part) -> Iterator[_Part]:
-    """Yield the conditions of `a | b | c`, which is nested as deeply as it is long."""
+def _flattened(junction: _Part) -> Iterator[_Part]:
+    """Yield the conditions of `a | b | c` without recursion, since such a chain is nested as deeply as it is long."""
     waiting = [junction]
     while waiting:
         part = waiting.pop()
@@ -151,7 +151,7 @@ def _joined(junction: _Part) -> Iterator[_Part]:
 
 
 def _metadata(schema: pa.Schema) -> Iterator[tuple[str, str]]:
-    """Read from the schema's FlatBuffer, since `schema.metadata` keeps only one value of a repeated key."""
+    """Yield the schema's metadata from its FlatBuffer, since `schema.metadata` keeps one value per repeated key."""
     data: bytes = pa.ipc.read_message(schema.serialize()).metadata.to_pybytes()
 
     def number(code: str, position: int) -> int:

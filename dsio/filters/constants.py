@@ -1,4 +1,4 @@
-"""The fixed values of a filter, in one form for each meaning, however they were written."""
+"""Normalises a filter's constants, so that equal values have one form however they were written."""
 
 import datetime
 import re
@@ -12,11 +12,11 @@ import pyarrow as pa
 from dsio.errors import OptionError
 from dsio.features.nanoseconds import split as split_nanoseconds
 
-NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # `007` is text, as it is in a CSV file
+NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # `007` is a string, as in a CSV file.
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
 _DAY = 86_400 * 10**9
 _EPOCH = datetime.datetime(1970, 1, 1)
-_SPANS = {
+_UNITS = {
     "nanosecond": 1,
     "microsecond": 10**3,
     "millisecond": 10**6,
@@ -30,12 +30,12 @@ _ZONE = r"(?P<zone>Z|(?P<sign>[-+])(?P<zone_hour>[01]\d|2[0-3])(:?(?P<zone_minut
 _TIME_FORMS = {
     "timestamp": re.compile(rf"(?P<year>\d{{4}})-(?P<month>\d\d?)-(?P<day>\d\d?)([ T]{_CLOCK}{_ZONE}?)?"),
     "time": re.compile(_CLOCK),
-    "duration": re.compile(rf"(?P<count>-?\d+(\.\d+)?) ?(?P<span>{'|'.join(_SPANS)})s?"),
+    "duration": re.compile(rf"(?P<count>-?\d+(\.\d+)?) ?(?P<span>{'|'.join(_UNITS)})s?"),
 }
 
 
 class WrittenNumber(float):
-    """A number from a filter's text. It keeps its digits, since a decimal column can hold more than a float."""
+    """Keeps the digits of a number in a filter's text, since a decimal column can be more precise than a float."""
 
     digits: str
 
@@ -50,7 +50,7 @@ class WrittenNumber(float):
 
 @dataclass(frozen=True)
 class Time:
-    """A `timestamp` (which may be a date), a `time` of day or a `duration`. A timestamp with a zone is in UTC."""
+    """Represents a `timestamp` or date, a `time` of day, or a `duration`. A timestamp with a time zone is in UTC."""
 
     kind: str
     nanoseconds: int
@@ -61,19 +61,19 @@ Constant: TypeAlias = bool | int | Decimal | str | bytes | Time
 
 
 def time_kind(kind: pa.DataType) -> str | None:
-    """Return the kind of `Time` that a column of this type holds, or None for any other column."""
+    """Return the kind of `Time` that a column of this type contains, or None for any other column."""
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return "timestamp"
     return "time" if pa.types.is_time(kind) else "duration" if pa.types.is_duration(kind) else None
 
 
 def tick_length(kind: pa.DataType) -> int:
-    """Return the nanoseconds that one step of a date, time, timestamp or duration type stands for."""
+    """Return the resolution of a date, time, timestamp or duration type in nanoseconds."""
     return _DAY if kind == pa.date32() else _NANOSECONDS[getattr(kind, "unit", "ms")]
 
 
 def constant(value: Any) -> Constant:
-    """Return a Python, numpy or Arrow value as a constant. A float becomes the decimal number that it shows."""
+    """Return a Python, numpy or Arrow value as a constant. A float becomes the decimal number of its `repr`."""
     match value:
         case bool() | int() | str() | bytes() | Decimal():
             return value
@@ -90,7 +90,7 @@ def constant(value: Any) -> Constant:
         case pa.Scalar():
             return constant(value.as_py())
         case datetime.date() | datetime.time() | datetime.timedelta() if value == value:
-            coarse, rest = split_nanoseconds(value)  # Arrow's constructor would drop the rest
+            coarse, rest = split_nanoseconds(value)  # Arrow's constructor would drop the nanoseconds.
             time = constant(pa.scalar(coarse))
             assert isinstance(time, Time)
             return Time(time.kind, time.nanoseconds + rest, time.has_zone)
@@ -103,15 +103,15 @@ def constant(value: Any) -> Constant:
 
 
 def parse_time(text: str, kind: str) -> Time | None:
-    """Return the time that the text spells, such as `2024-01-31 12:00+01:00`, `12:00` or `90 seconds`, or None."""
+    """Parse a time such as `2024-01-31 12:00+01:00`, `12:00` or `90 seconds`. Return None if it is malformed."""
     match = _TIME_FORMS[kind].fullmatch(text)
     if match is None:
         return None
     if kind == "duration":
         numerator, denominator = Decimal(match["count"]).as_integer_ratio()
-        nanoseconds, rest = divmod(numerator * _SPANS[match["span"]], denominator)
+        nanoseconds, rest = divmod(numerator * _UNITS[match["span"]], denominator)
         return None if rest else Time(kind, nanoseconds)
-    nanoseconds = sum(int(match[span] or 0) * _SPANS[span] for span in ("hour", "minute", "second"))
+    nanoseconds = sum(int(match[span] or 0) * _UNITS[span] for span in ("hour", "minute", "second"))
     nanoseconds += int((match["fraction"] or "").ljust(9, "0"))
     if kind == "time":
         return Time(kind, nanoseconds)
@@ -119,12 +119,12 @@ def parse_time(text: str, kind: str) -> Time | None:
         day = datetime.datetime(int(match["year"]), int(match["month"]), int(match["day"]))
     except ValueError:
         return None
-    offset = sum(int(match[f"zone_{span}"] or 0) * _SPANS[span] for span in ("hour", "minute"))
+    offset = sum(int(match[f"zone_{span}"] or 0) * _UNITS[span] for span in ("hour", "minute"))
     nanoseconds += (day - _EPOCH).days * _DAY + (offset if match["sign"] == "-" else -offset)
     return Time(kind, nanoseconds, has_zone=bool(match["zone"]))
 
 
-def spell_time(time: Time) -> str:
+def format_time(time: Time) -> str:
     """Return the text that `parse_time` reads as this time."""
     if time.kind == "duration":
         return f"{time.nanoseconds} nanoseconds"
@@ -135,8 +135,8 @@ def spell_time(time: Time) -> str:
 
 
 def parse_bytes(text: str) -> bytes | None:
-    r"""Return the bytes that the text spells, with `\xff` for any byte. Return None if it has another backslash."""
+    r"""Parse text as bytes, with escapes such as `\xff`. Return None if it contains any other backslash."""
     parts = re.split(r"\\x([0-9a-fA-F]{2})", text)
     if any("\\" in part for part in parts):
         return None
-    return b"".join(bytes.fromhex(part) if place % 2 else part.encode() for place, part in enumerate(parts))
+    return b"".join(bytes.fromhex(part) if index % 2 else part.encode() for index, part in enumerate(parts))

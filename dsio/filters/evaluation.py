@@ -1,4 +1,4 @@
-"""Computing a filter's nodes over a batch of columns, with SQL's three values: true, false and null."""
+"""Evaluates a filter's syntax tree on a batch of columns, with SQL's three-valued logic."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from dsio.features import columnar, types
 from dsio.features.types import ClassLabel, Feature, File, Json
 from dsio.filters import comparing
 from dsio.filters.arrow_expression import ArrowExpression, Translation
-from dsio.filters.comparing import Unsuited, ValueSet
+from dsio.filters.comparing import Incomparable, ValueSet
 from dsio.filters.constants import Constant, WrittenNumber
 from dsio.filters.tree import (
     ARITHMETIC,
@@ -34,12 +34,12 @@ from dsio.filters.tree import (
     Path,
 )
 
-_STAND_INS = (pa.null(), pa.string(), pa.int64(), pa.bool_())  # types to try for a column that has no values
-_DECIMAL_DIGITS = 38  # a number with more is a float in a calculation
+_NULL_COLUMN_TYPES = (pa.null(), pa.string(), pa.int64(), pa.bool_())  # types to try for a column that has no values
+_DECIMAL_DIGITS = 38  # In arithmetic, a number with more digits becomes a float.
 
 
 class Values(NamedTuple):
-    """What a node gives for each row. Only a column has a feature."""
+    """Contains a node's value for each row. `feature` is set only if the node is a column."""
 
     array: pa.Array
     feature: Feature | None = None
@@ -49,7 +49,7 @@ class Values(NamedTuple):
         return bool(pa.types.is_null(self.array.type))
 
     def compared_with(self, value: Constant | None) -> pa.Array:
-        """Return the array to compare with this value. Beside text, a label is its name."""
+        """Return the array to compare with this value. Labels are compared with a string by their names."""
         return columnar.label_names(*self) if isinstance(value, str) else self.array
 
 
@@ -69,23 +69,21 @@ def mixed_types(name: str, column: str) -> OptionError:
 
 
 class Evaluator:
-    """Computes nodes for `count` rows. A path that `inputs` lacks is null in every row."""
+    """Evaluates nodes for `count` rows. A path that is missing from `inputs` is null in every row."""
 
     def __init__(self, inputs: dict[Path, Values], count: int) -> None:
         self._inputs, self._count = inputs, count
 
     def truth(self, condition: Node) -> pa.Array:
-        """Return true, false or null for each row. Raise an `OptionError` if the columns' types do not suit."""
+        """Return true, false or null for each row. Raise an `OptionError` if the column types do not fit."""
         try:
             array = self._values(condition).array
             if not (pa.types.is_boolean(array.type) or pa.types.is_null(array.type)):
-                raise Unsuited("A condition must be true or false")
+                raise Incomparable("A condition must be true or false")
             return array.cast(pa.bool_())
-        except (Unsuited, pa.ArrowException) as error:
-            named = [
-                (".".join(path), self._inputs[path].feature) for path in sorted(condition.paths() & {*self._inputs})
-            ]
-            kinds = ", ".join(f"{name} is {types.describe(feature)}" for name, feature in named if feature)
+        except (Incomparable, pa.ArrowException) as error:
+            features = {".".join(path): self._values(Column(path)).feature for path in sorted(condition.paths())}
+            kinds = ", ".join(f"{name} is {types.describe(feature)}" for name, feature in features.items() if feature)
             advice = str(error).partition("\n")[0]
             raise OptionError(f"the filter does not suit the columns' types: {kinds}. {advice}") from None
 
@@ -112,10 +110,10 @@ class Evaluator:
                 join = pc.and_kleene if isinstance(node, And) else pc.or_kleene
                 return Values(functools.reduce(join, map(self.truth, node.conditions)))
         assert isinstance(node, ArrowExpression)
-        return Values(self._by_arrow(node))
+        return Values(self._evaluate_with_arrow(node))
 
     def _operand(self, node: Node, may_be_list: bool = False) -> Values:
-        """Return the values of a node of which more is asked than whether it is null."""
+        """Return the values of an operand. Raise for JSON, lists and media, which support only null tests."""
         values = self._values(node)
         if isinstance(node, Column):
             if isinstance(values.feature, Json):
@@ -123,7 +121,7 @@ class Evaluator:
             if pa.types.is_nested(values.array.type) and not (may_be_list or pa.types.is_struct(values.array.type)):
                 raise inside_list(node.name)
             if isinstance(values.feature, File):
-                raise Unsuited(f"Name one of its fields, {node.name}.path or {node.name}.bytes")
+                raise Incomparable(f"Name one of its fields, {node.name}.path or {node.name}.bytes")
         return values
 
     def _compare(self, node: Comparison) -> pa.Array:
@@ -137,7 +135,7 @@ class Evaluator:
             return comparing.compare_with_constant(left.compared_with(value), node.sign, value)
         if isinstance(left.feature, ClassLabel) and isinstance(right.feature, ClassLabel):
             if any(one != other for one, other in zip(left.feature.names, right.feature.names, strict=False)):
-                raise Unsuited("Their classes are numbered differently. Give both the same names with --features")
+                raise Incomparable("Their classes are numbered differently. Give both the same names with --features")
         elif comparing.is_text(left.array.type) or comparing.is_text(right.array.type):
             return comparing.compare_columns(columnar.label_names(*left), node.sign, columnar.label_names(*right))
         return comparing.compare_columns(left.array, node.sign, right.array)
@@ -151,24 +149,24 @@ class Evaluator:
         if isinstance(node, Like):
             return _like(operand.compared_with(node.pattern), node.pattern)
         column = operand.compared_with(next(iter(node.constants), None))
-        if column.type not in node.prepared:
-            node.prepared[column.type] = ValueSet.of(node.constants, column.type)
-        return node.prepared[column.type].holds(column)
+        if column.type not in node.value_sets:
+            node.value_sets[column.type] = ValueSet.of(node.constants, column.type)
+        return node.value_sets[column.type].contains(column)
 
-    def _by_arrow(self, node: ArrowExpression) -> pa.Array:
-        """Arrow does not say which types its functions need, so labels are tried as numbers and then as names."""
+    def _evaluate_with_arrow(self, node: ArrowExpression) -> pa.Array:
+        """Evaluate with Arrow, trying input types in turn, since Arrow does not say which types a function needs."""
         from pyarrow import acero
 
         given = {path: self._values(Column(path)) for path in node.columns}
         for name in (".".join(path) for path, values in given.items() if isinstance(values.feature, Json)):
             raise mixed_types(name, name)
         errors = []
-        for stand_in, as_names, as_floats in itertools.product(_STAND_INS, (False, True), (False, True)):
+        for null_type, as_names, as_floats in itertools.product(_NULL_COLUMN_TYPES, (False, True), (False, True)):
             inputs = {}
             for path, values in given.items():
                 array = columnar.label_names(*values) if as_names else values.array
-                array = pa.nulls(self._count, stand_in) if values.is_absent else array
-                try_floats = as_floats and pa.types.is_integer(array.type)  # beside 0.5, Arrow would take float32
+                array = pa.nulls(self._count, null_type) if values.is_absent else array
+                try_floats = as_floats and pa.types.is_integer(array.type)  # With 0.5, Arrow would pick float32.
                 inputs[path] = array.cast(pa.float64(), safe=False) if try_floats else array
             table = pa.table({"\0row": pa.nulls(self._count), **_nested(inputs)})
             steps = [
@@ -183,7 +181,7 @@ class Evaluator:
 
 
 def _scalar(literal: Literal) -> pa.Scalar:
-    """Return a literal in the type that it has in a calculation: exact, unless it has an exponent or is too long."""
+    """Return a literal in its type for arithmetic: exact, unless it has an exponent or is too long."""
     value = literal.constant
     if isinstance(value, bool) or not isinstance(value, int | Decimal):
         return pa.scalar(literal.value)
@@ -195,18 +193,18 @@ def _scalar(literal: Literal) -> pa.Scalar:
 
 
 def _calculate(left: pa.Array, sign: str, right: pa.Array) -> pa.Array:
-    """Integers and decimals stay exact, except under `/`. Beside a float, they take its type."""
+    """Return `left sign right`. Integers and decimals stay exact, unless they are divided or combined with a float."""
     if pa.null() in (left.type, right.type):
         return pa.nulls(len(left))
     left, right = (side.cast(pa.int64()) if pa.types.is_boolean(side.type) else side for side in (left, right))
     if not (comparing.is_numeric(left.type) and comparing.is_numeric(right.type)):
-        raise Unsuited(f"{sign} takes numbers")
+        raise Incomparable(f"{sign} takes numbers")
     function, floats = ARITHMETIC[sign], comparing.common_float(left.type, right.type)
     if not floats and sign != "/":
         if pa.types.is_integer(left.type) and pa.types.is_integer(right.type):
-            with suppress(pa.ArrowInvalid):  # beyond int64
+            with suppress(pa.ArrowInvalid):  # The result overflows int64.
                 return pc.call_function(f"{function}_checked", [left.cast(pa.int64()), right.cast(pa.int64())])
-        with suppress(pa.ArrowInvalid):  # beyond the widest decimal
+        with suppress(pa.ArrowInvalid):  # The result overflows the widest decimal.
             return pc.call_function(function, [comparing.as_decimals(left), comparing.as_decimals(right)])
     return pc.call_function(function, [comparing.as_floats(side, floats or pa.float64()) for side in (left, right)])
 
@@ -223,24 +221,24 @@ def _lengths(values: Values, name: str) -> pa.Array:
 def _like(column: pa.Array, pattern: str) -> pa.Array:
     column = column.cast(pa.string()) if pa.types.is_date(column.type) else column
     if not (comparing.is_text(column.type) or comparing.is_bytes(column.type)):
-        raise Unsuited("like takes text")
+        raise Incomparable("like takes text")
     if "\\" not in pattern:
         return pc.match_like(column, pattern)
-    # Arrow's shortcuts for simple patterns overlook escapes.
+    # Arrow's fast paths for simple patterns ignore escapes.
     parts = re.findall(r"\\?.", pattern, re.DOTALL)
     regex = "".join({"%": ".*", "_": "."}.get(part) or f"\\x{{{ord(part[-1]):x}}}" for part in parts)
     return pc.match_substring_regex(column, f"(?s)^{regex}$")
 
 
 def _nested(inputs: dict[Path, pa.Array]) -> dict[str, pa.Array]:
-    """Return columns in which each array lies at its path."""
+    """Return columns in which each array is nested at its path."""
     columns = {}
     for name in dict.fromkeys(path[0] for path in inputs):
         whole = inputs.get((name,))
         fields = _nested({path[1:]: array for path, array in inputs.items() if path[0] == name and len(path) > 1})
         if whole is None:
             columns[name] = columnar.make_structs(fields)
-        elif fields:  # both a struct and fields of it are named
+        elif fields:  # The filter names both a struct and some of its fields.
             others = columnar.fields_of(whole) if pa.types.is_struct(whole.type) else {}
             columns[name] = columnar.make_structs(others | fields, columnar.null_mask(whole))
         else:

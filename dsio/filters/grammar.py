@@ -1,4 +1,4 @@
-"""Filter text, parsed into a tree. Nothing in it is ever run."""
+"""Parses filter text into a syntax tree. The text is never executed as code."""
 
 import datetime
 import re
@@ -9,28 +9,16 @@ from lark import Lark, Token, Transformer, UnexpectedInput, v_args
 from lark.exceptions import VisitError
 
 from dsio.errors import OptionError
-from dsio.filters.constants import NUMBER, WrittenNumber, parse_time, spell_time
-from dsio.filters.tree import (
-    And,
-    Arithmetic,
-    Column,
-    Comparison,
-    Length,
-    Like,
-    Literal,
-    Membership,
-    Node,
-    Not,
-    NullTest,
-    Or,
-)
+from dsio.filters import tree
+from dsio.filters.constants import NUMBER, WrittenNumber, format_time, parse_time
+from dsio.filters.tree import Column, Literal, Node
 
 IsColumn = Callable[[str], bool]
 
 # The lexer tries only the terminals that may come next. So no word is reserved: `in in (and, or)` is a filter.
 _LETTER = r"""[^\s=!<>,()\[\]"'`]"""
-_QUOTED = r"""(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+"""  # a doubled quote stands for one
-# A list is one token, since the parser would take far longer over each of its values.
+_QUOTED = r"""(?:"[^"]*")+|(?:'[^']*')+|(?:`[^`]*`)+"""  # A doubled quote is an escaped quote.
+# A list is one token, since parsing its values one by one would be far slower.
 _NAME = f"(?:{_QUOTED}|{_LETTER}+)"
 _LIST = rf"\(\s*{_NAME}\s*(?:,\s*{_NAME}\s*)*\)|\[\s*{_NAME}\s*(?:,\s*{_NAME}\s*)*\]"
 _AFTER_A_COLUMN = rf"\s*(?:[=!<>)]|[-+*\/]\s|(?:is|(?:not\s+)?(?:in|like|between))(?!{_LETTER}))"
@@ -81,7 +69,7 @@ _INTEGER = re.compile(r"-?(0|[1-9]\d*)")
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
-def _text(word: str) -> str:
+def _unquote(word: str) -> str:
     return word[1:-1].replace(word[0] * 2, word[0]) if word[0] in "'\"`" else str(word)
 
 
@@ -90,7 +78,7 @@ def _value(word: str) -> Any:
         return int(word)
     if _is_number(word):
         return WrittenNumber(str(word))
-    return _CONSTANTS.get(word.lower(), _text(word))
+    return _CONSTANTS.get(word.lower(), _unquote(word))
 
 
 def _is_number(word: str) -> bool:
@@ -98,7 +86,7 @@ def _is_number(word: str) -> bool:
 
 
 def _with_backslashes(pattern: str, escape: str | None) -> str:
-    """Return a pattern of `like` in the form whose escape character is the backslash."""
+    """Rewrite a `like` pattern so that its escape character is the backslash."""
     if escape is None:
         if "\\" in pattern:
             raise OptionError(
@@ -120,82 +108,82 @@ def _with_backslashes(pattern: str, escape: str | None) -> str:
 
 @v_args(inline=True)
 class _Builder(Transformer[Token, Node]):
-    """One method for each rule of the grammar. A name stays a token until its place says what it is."""
+    """Builds nodes, with one method per grammar rule. A name stays a token until its position gives its meaning."""
 
     def __init__(self, is_column: IsColumn) -> None:
         super().__init__()
         self._is_column = is_column
 
     def any_of(self, *conditions: Node) -> Node:
-        return Or(conditions)
+        return tree.Or(conditions)
 
     def all_of(self, *conditions: Node) -> Node:
-        return And(conditions)
+        return tree.And(conditions)
 
     def value(self, operand: Token | Node) -> Node:
-        """In a calculation, a name is a number or a column."""
+        """Return the node for an operand of arithmetic, where a name is either a number or a column."""
         if isinstance(operand, Node):
             return operand
-        return Literal(_value(operand)) if _is_number(operand) else Column((_text(operand),))
+        return Literal(_value(operand)) if _is_number(operand) else Column((_unquote(operand),))
 
-    def _subject(self, operand: Token | Node) -> Node:
-        return operand if isinstance(operand, Node) else Column((_text(operand),))
+    def _left_operand(self, operand: Token | Node) -> Node:
+        return operand if isinstance(operand, Node) else Column((_unquote(operand),))
 
     def negation(self, condition: Node) -> Node:
-        return Not(condition)
+        return tree.Not(condition)
 
-    def _compared(self, word: Token) -> Node:
+    def _right_operand(self, word: Token) -> Node:
         value = _value(word)
         if not isinstance(value, str) or word[0] == "'":
             return Literal(value)
         return Column((value,)) if word[0] != '"' and self._is_column(value) else Literal(value, str(word))
 
     def comparison(self, left: Token | Node, sign: str, right: Token | Node) -> Node:
-        right = self._compared(right) if isinstance(right, Token) else right
+        right = self._right_operand(right) if isinstance(right, Token) else right
         if isinstance(left, Token) and _is_number(left) and not (isinstance(right, Literal) or self._is_column(left)):
             left = Literal(_value(left))
         if isinstance(left, Token) and left[0] == "'" and right.paths():
             raise OptionError(
                 f"the filter begins a comparison with {left}, which may be text or a column. "
-                f"Put the text on the right, or write `{_text(left)}` for the column"
+                f"Put the text on the right, or write `{_unquote(left)}` for the column"
             )
-        return Comparison(self._subject(left), "!=" if sign == "<>" else str(sign), right)
+        return tree.Comparison(self._left_operand(left), "!=" if sign == "<>" else str(sign), right)
 
     def between(self, operand: Token | Node, negation: Token | None, low: Token | Node, high: Token | Node) -> Node:
-        within = And((self.comparison(operand, ">=", low), self.comparison(operand, "<=", high)))
-        return within if negation is None else Not(within)
+        within = tree.And((self.comparison(operand, ">=", low), self.comparison(operand, "<=", high)))
+        return within if negation is None else tree.Not(within)
 
     def time(self, token: Token) -> Node:
         kind, text, _ = token.split("'")
         time = parse_time(text, "timestamp")
         if time is None or time.nanoseconds % 1000:
             raise OptionError(f"cannot read {token}; write it like date '2024-01-31' or timestamp '2024-01-31 12:00'")
-        value = datetime.datetime.fromisoformat(spell_time(time))
+        value = datetime.datetime.fromisoformat(format_time(time))
         return Literal(datetime.date(*map(int, re.findall(r"\d+", text)[:3])) if kind[0] in "dD" else value)
 
     def arithmetic(self, left: Token | Node, sign: Token, right: Token | Node) -> Node:
-        return Arithmetic(self.value(left), str(sign), self.value(right))
+        return tree.Arithmetic(self.value(left), str(sign), self.value(right))
 
     def length(self, name: Token) -> Node:
-        return Length(Column((_text(name),)))
+        return tree.Length(Column((_unquote(name),)))
 
     def membership(self, operand: Token | Node, negation: Token | None, listed: Token) -> Node:
         names = re.findall(_NAME, listed)
         values = tuple(map(_value, names))
         words = (value for name, value in zip(names, values, strict=True) if isinstance(value, str) and name[0] != "'")
-        return Membership(self._subject(operand), values, negation is not None, frozenset(words))
+        return tree.Membership(self._left_operand(operand), values, negation is not None, frozenset(words))
 
     def like(self, operand: Token | Node, negation: Token | None, pattern: Token, escape: Token | None) -> Node:
-        if pattern[0] != "'" and self._is_column(_text(pattern)):
+        if pattern[0] != "'" and self._is_column(_unquote(pattern)):
             raise OptionError(
                 f"the pattern {pattern} is also a column, and like takes only a fixed pattern. "
-                f"Write '{_text(pattern)}' in single quotes for the text, or compare with the column by ="
+                f"Write '{_unquote(pattern)}' in single quotes for the text, or compare with the column by ="
             )
-        escaped = _with_backslashes(_text(pattern), escape and _text(escape))
-        return Like(self._subject(operand), escaped, negated=negation is not None)
+        escaped = _with_backslashes(_unquote(pattern), escape and _unquote(escape))
+        return tree.Like(self._left_operand(operand), escaped, negated=negation is not None)
 
     def null_test(self, operand: Token | Node, negation: Token | None) -> Node:
-        return NullTest(self._subject(operand), negated=negation is not None)
+        return tree.NullTest(self._left_operand(operand), negated=negation is not None)
 
 
 _PARSER = Lark(
@@ -204,7 +192,7 @@ _PARSER = Lark(
 
 
 def _spaced(word: str, is_column: IsColumn) -> str:
-    """`width/height` is a calculation, unless it is a column or its parts are none."""
+    """Put spaces around the operators in `width/height`, if its parts are columns and the whole word is not."""
     parts = [part for part in _OPERATOR.split(word)[::2] if part and not _is_number(part)]
     if is_column(word) or not parts or not all(map(is_column, parts)):
         return word
@@ -212,7 +200,7 @@ def _spaced(word: str, is_column: IsColumn) -> str:
 
 
 def parse(text: str, is_column: IsColumn = lambda name: False) -> Node:
-    """The tree of a filter such as `score > 0.5 and lang in (en, fr)`. A word on the right is text, or a column."""
+    """Parse a filter such as `score > 0.5 and lang in (en, fr)`. `is_column` resolves unquoted words on the right."""
     spaced = _TOKEN.sub(lambda token: _spaced(token[1], is_column) if token[1] else token[0], text)
     try:
         return _Builder(is_column).transform(_PARSER.parse(spaced))

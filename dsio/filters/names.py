@@ -1,4 +1,4 @@
-"""Finding the columns and fields that a filter names, and refusing names that are likely slips."""
+"""Resolves the columns and fields that a filter names, and rejects names that are likely typos."""
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
@@ -32,7 +32,7 @@ def all_paths(columns: Mapping[str, pa.DataType]) -> list[str]:
 
 
 def paths_near(name: str, columns: Mapping[str, pa.DataType]) -> list[str]:
-    """Return the column that a name is or leads into, and then all of that one's fields."""
+    """Return the column that a dotted name starts with, followed by all of that column's fields."""
     return all_paths({column: kind for column, kind in columns.items() if is_within(name, column)})
 
 
@@ -63,14 +63,14 @@ def find(columns: dict[str, pa.Array], features: Columns, dotted: str) -> Values
 
 
 def _is_close(word: str, name: str) -> bool:
-    """Return whether a word is a name in another case, with a slip, or without the struct that holds it."""
+    """Return whether a word matches a name except for its case, a typo, or a missing struct prefix."""
     word, name = word.lower(), name.lower()
     is_anagram = len(word) > 3 and sorted(word) == sorted(name)
     return name.endswith(f".{word}") or bool(difflib.get_close_matches(word, [name], 1, 0.7 if is_anagram else 0.8))
 
 
 def check_words(condition: Node, paths: Collection[str], features: Columns) -> None:
-    """Raise for a word that the filter takes as text, where a column was likely meant."""
+    """Raise for a word that the filter reads as a string, but that was probably meant as a column."""
     by_path: dict[str, Feature] = dict(types.fields(features))
     for node in condition.walk():
         if isinstance(node, Membership):
@@ -100,10 +100,10 @@ def check_words(condition: Node, paths: Collection[str], features: Columns) -> N
 
 
 def check_classes(condition: Node, features: Columns) -> None:
-    """Raise for a label that is compared with a name that it lacks, or with a number that is also a name."""
+    """Raise if a label is compared with an unknown class, or with a number that is also the name of a class."""
     labels = {path: feature for path, feature in types.fields(features) if isinstance(feature, ClassLabel)}
-    # Whoever builds a pyarrow expression works with the stored numbers, and means them.
-    of_arrow = {id(inner) for node in condition.walk() if isinstance(node, Translation) for inner in node.walk()}
+    # A pyarrow expression works on the stored class indices, so its numbers are not ambiguous.
+    from_arrow = {id(inner) for node in condition.walk() if isinstance(node, Translation) for inner in node.walk()}
     for node in condition.walk():
         match node.with_literal_last() if isinstance(node, Comparison) else node:
             case Comparison(left=Column() as column, right=Literal() as literal):
@@ -114,11 +114,11 @@ def check_classes(condition: Node, features: Columns) -> None:
                 continue
         if column.name not in labels:
             continue
-        places = {name: place for place, name in enumerate(labels[column.name].names)}
+        indices = {name: index for index, name in enumerate(labels[column.name].names)}
         for value in values:
-            if isinstance(value, str) and value not in places:
-                raise OptionError(f"{column.name!r} has no class {value!r}{did_you_mean(value, places)}")
-            if type(value) is int and places.get(str(value), value) != value and id(node) not in of_arrow:
+            if isinstance(value, str) and value not in indices:
+                raise OptionError(f"{column.name!r} has no class {value!r}{did_you_mean(value, indices)}")
+            if type(value) is int and indices.get(str(value), value) != value and id(node) not in from_arrow:
                 raise OptionError(
                     f"the classes of {column.name!r} are named by numbers, and {value} would count as a place among "
                     f"them; write '{value}' in quotes for the class of that name"

@@ -1,4 +1,4 @@
-"""Choosing rows, fragments and Parquet row groups by a filter in any of its forms."""
+"""Selects rows, fragments and Parquet row groups with a filter in any of its forms."""
 
 import difflib
 import re
@@ -13,41 +13,27 @@ from dsio.errors import OptionError, did_you_mean
 from dsio.features import columnar, types
 from dsio.features.columnar import Mask
 from dsio.features.types import Columns, List, arrow_type
-from dsio.filters import names, skipping, spelling
+from dsio.filters import names, skipping, spelling, tree
 from dsio.filters.arrow_expression import serialized, translate
 from dsio.filters.evaluation import Evaluator, inside_list
 from dsio.filters.names import is_within, paths_near
-from dsio.filters.tree import (
-    COMPARISONS,
-    And,
-    Column,
-    Comparison,
-    Literal,
-    Membership,
-    Node,
-    NullTest,
-    Or,
-    Path,
-    Ranges,
-)
+from dsio.filters.tree import COMPARISONS, Comparison, Literal, Membership, Node, Path, Ranges
 
 _OPERATOR = re.compile("[-+*/]")
 _SIGNS = {*COMPARISONS, "in", "not in"}
 
 
 class RowFilter:
-    """A filter given as text, a `(column, sign, value)` tuple or a pyarrow expression.
+    """Evaluates a filter that is given as text, as a `(column, sign, value)` tuple or as a pyarrow expression.
 
-    In a list of these all must hold. In a list of lists of tuples, one of the lists must.
+    The items of a list are joined by `and`. In a list of lists of tuples, the inner lists are joined by `or`.
     """
 
-    identity: str
-    """The same for a filter as text, as tuples and as an expression. Stored datasets hold it."""
-    names: frozenset[str]
-    """The dotted names of the columns that it uses."""
+    identity: str  # a hash that datasets store; it is the same for all three forms of one filter
+    names: frozenset[str]  # the dotted names of the columns that the filter uses
 
     def __init__(self, given: Any, columns: Collection[str] = ()) -> None:
-        """`columns` are those of the filter's bare words that name a column."""
+        """Parse the filter. An unquoted word that is in `columns` refers to a column, and any other is a string."""
         asked: set[str] = set()
 
         def is_column(word: str) -> bool:
@@ -70,10 +56,10 @@ class RowFilter:
         self._bound: dict[frozenset[str], RowFilter] = {}
 
     def as_data(self) -> list[str] | None:
-        """Return filter texts that together choose the same rows, or None if only a pyarrow expression can say it."""
+        """Return the filter as texts to be joined by `and`, or None if the filter language cannot express it."""
         try:
             return _texts(self._given)
-        except (spelling.NotInTheLanguage, OverflowError):  # the latter for a date beyond the year 9999
+        except (spelling.Inexpressible, OverflowError):  # A date after the year 9999 overflows.
             return None
 
     def may_use(self, column: str) -> bool:
@@ -81,30 +67,30 @@ class RowFilter:
         return any(is_within(name, column) for name in (*self.names, *self._words))
 
     def compares_with_number(self, column: str) -> bool:
-        """Return whether a condition on this column has a number in it."""
+        """Return whether a condition compares this column with a number."""
         for node in self._tree.walk():
             if isinstance(node, Comparison | Membership) and (column,) in node.paths():
-                literals = [it.value for it in node.walk() if isinstance(it, Literal)]
+                literals = [inner.value for inner in node.walk() if isinstance(inner, Literal)]
                 values = node.values if isinstance(node, Membership) else literals
                 if any(isinstance(value, int | float) for value in values):
                     return True
         return False
 
     def columns_among(self, names: Iterable[str]) -> list[str]:
-        """Return the columns that it may read. A bare word whose column is left out would count as text."""
+        """Return the columns that must be read. If one were left out, an unquoted word for it would become a string."""
         return list(filter(self.may_use, names))
 
     def for_columns(self, columns: Mapping[str, pa.DataType]) -> "RowFilter":
-        """Return what the filter means for these columns: a bare word is one of them, a path into one, or text."""
+        """Return the filter bound to these columns, which decide whether an unquoted word is a column or a string."""
         named = frozenset(word for word in self._words if _names_a_column(word, columns))
         if named not in self._bound:
             self._bound[named] = bound = RowFilter(self._given, named) if named else self
-            if bound is not self:  # so that it is not parsed again for the same columns
+            if bound is not self:  # Prevent another parse when the result is bound to the same columns.
                 bound._bound[frozenset(word for word in bound._words if _names_a_column(word, columns))] = bound
         return self._bound[named]
 
     def check_words(self, features: Columns, other_columns: Iterable[str] = ()) -> None:
-        """Raise for a word that is taken as text, but is close to the name of one of these columns."""
+        """Raise for an unquoted word that is read as a string but resembles the name of one of these columns."""
         columns = _types_of(features)
         names.check_words(self.for_columns(columns)._tree, {*names.all_paths(columns), *other_columns}, features)
 
@@ -112,7 +98,7 @@ class RowFilter:
         """Raise for what looks like a misspelt column or field, given the columns of a source's first samples."""
         columns = _types_of(features)
         bound = self.for_columns(columns)
-        null_tests = (node for node in bound._tree.walk() if isinstance(node, NullTest))
+        null_tests = (node for node in bound._tree.walk() if isinstance(node, tree.NullTest))
         for name in sorted(bound.names - {".".join(path) for node in null_tests for path in node.paths()}):
             paths = paths_near(name, columns)
             fields = [path.rpartition(".")[2] for path in paths[1:]]
@@ -126,7 +112,7 @@ class RowFilter:
         self.check_words(features)
 
     def for_stored(self, features: Columns) -> "RowFilter":
-        """Return what the filter means for a dataset. Raise if it does not suit the columns, whatever their rows."""
+        """Return the filter bound to a dataset's schema. Raise if its names or types do not fit that schema."""
         columns = _types_of(features)
         bound = self.for_columns(columns)
         no_rows = {name: pa.nulls(0, kind) for name, kind in columns.items() if self.may_use(name)}
@@ -143,26 +129,22 @@ class RowFilter:
         return bound
 
     def may_hold(self, ranges: Ranges) -> bool:
-        """Return False only if no row can match whose columns lie in these ranges. Call it on `for_stored`'s result."""
+        """Return False only if no row within these ranges can match. Call this on the result of `for_stored`."""
         return skipping.may_hold(self._tree, ranges, may_have_nan=lambda name: True)
 
-    def row_groups(self, file: BinaryIO, retyped: Collection[str] = ()) -> skipping.RowGroups:
-        """Return the row groups of a Parquet file that may hold a match.
-
-        `retyped` are the columns that get another type before the filter sees them, so their statistics do not apply.
-        """
+    def row_groups(self, file: BinaryIO) -> skipping.RowGroups:
+        """Return the row groups of a Parquet file that may contain a match."""
         import pyarrow.parquet as pq
 
         parquet = pq.ParquetFile(file, pre_buffer=False)
         bound = self.for_columns({field.name: field.type for field in parquet.schema_arrow})
-        usable = {name for name in bound.names if not any(is_within(name, column) for column in retyped)}
-        return skipping.RowGroups(bound._tree, parquet, usable)
+        return skipping.RowGroups(bound._tree, parquet, bound.names)
 
     def mask(self, columns: dict[str, pa.Array], features: Columns, count: int, seen: set[str]) -> Mask:
-        """Return which of `count` rows match. An absent column is null. The names present are added to `seen`."""
+        """Return which of `count` rows match, and add the names that exist to `seen`. A missing column is null."""
         bound = self.for_columns({name: column.type for name, column in columns.items()})
         mask = bound._mask(columns, features, count, seen)
-        seen |= self.names - bound.names  # words that have turned out to be calculations or numbers
+        seen |= self.names - bound.names  # These words turned out to be arithmetic or numbers.
         return mask
 
     def _mask(self, columns: dict[str, pa.Array], features: Columns, count: int, seen: set[str]) -> Mask:
@@ -176,13 +158,16 @@ def _types_of(features: Columns) -> dict[str, pa.DataType]:
 
 
 def _names_a_column(word: str, columns: Mapping[str, pa.DataType]) -> bool:
-    """`json.a/json.b` may be a field that these rows lack, unless `json.a` is one that they have."""
+    """Return whether a word refers to a column or to a field, which these rows may lack.
+
+    `json.a/json.b` counts as one field, unless `json.a` exists and makes it a division.
+    """
     paths = paths_near(word, columns)
     return word in paths or (bool(paths) and _OPERATOR.split(word)[0] not in paths)
 
 
 def _with_lists(given: Any) -> Any:
-    """Return the filter with the values after each `in` as a list: an iterator could be read only once."""
+    """Return the filter with the values of each `in` as a list, since an iterator can be read only once."""
     if isinstance(given, str | pc.Expression):
         return given
     if not _is_condition(given):
@@ -205,21 +190,21 @@ def _tree(given: Any, is_column: Callable[[str], bool]) -> Node:
     if _is_condition(given):
         return _condition(*given)
     conditions = tuple(_tree(item, is_column) for item in given)
-    return Or(conditions) if _are_alternatives(given) else And(conditions)
+    return tree.Or(conditions) if _is_disjunction(given) else tree.And(conditions)
 
 
 def _texts(given: Any) -> list[str]:
-    """Return texts that must all hold. A filter's own text stays as it is, since columns decide what its words mean."""
+    """Return texts to be joined by `and`. Given text is kept as it is, since the columns decide what its words mean."""
     if isinstance(given, str):
         return [given]
     if isinstance(given, pc.Expression) or _is_condition(given):
-        return [spelling.spell(_tree(given, lambda word: False))]
-    if not _are_alternatives(given):
+        return [spelling.to_text(_tree(given, lambda word: False))]
+    if not _is_disjunction(given):
         return [text for item in given for text in _texts(item)]
     return [" or ".join(" and ".join(f"({text})" for text in _texts(item)) for item in given)]
 
 
-def _are_alternatives(given: Any) -> bool:
+def _is_disjunction(given: Any) -> bool:
     return all(
         isinstance(item, list | tuple) and isinstance(item[0], list | tuple) and not _is_condition(item)
         for item in given
@@ -231,7 +216,7 @@ def _is_condition(given: Any) -> bool:
 
 
 def _condition(name: str | Path, sign: str, value: Any) -> Node:
-    column = Column(name if isinstance(name, tuple) else (name,))
+    column = tree.Column(name if isinstance(name, tuple) else (name,))
     if sign in COMPARISONS:
         return Comparison(column, sign, translate(value) if isinstance(value, pc.Expression) else Literal(value))
     return Membership(column, tuple(value), negated=sign == "not in")

@@ -1,4 +1,4 @@
-"""Ruling out fragments and Parquet row groups by the lowest and highest values of their columns."""
+"""Skips fragments and Parquet row groups whose minimum and maximum statistics rule out a match."""
 
 import json
 import math
@@ -22,9 +22,9 @@ _PARQUET_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns
 
 
 def may_hold(node: Node, ranges: Ranges, may_have_nan: Callable[[str], bool], negated: bool = False) -> bool:
-    """Return False only if the condition, or with `negated` its opposite, is true of no row in these ranges.
+    """Return False only if no row within these ranges can satisfy the condition, or its negation if `negated`.
 
-    Ranges leave out NaN, which is above all numbers. `may_have_nan` is asked about a column only where that decides.
+    Ranges exclude NaN, which is greater than all numbers. `may_have_nan` is called only if its answer decides.
     """
     match node:
         case Translation():
@@ -47,21 +47,22 @@ def may_hold(node: Node, ranges: Ranges, may_have_nan: Callable[[str], bool], ne
 
 
 def _are_alike(bound: Any, value: Constant) -> bool:
-    """They are not for a label and its name, for example."""
+    """Return whether a bound and a constant can be compared. A label's index and its name cannot, for example."""
     if isinstance(value, str):
         return isinstance(bound, str)
     is_number = isinstance(value, int | Decimal) and not isinstance(value, bool) and value == value
     return is_number and isinstance(bound, int | float | Decimal)
 
 
-def _widened(lowest: Any, highest: Any, is_whole: bool) -> tuple[Any, Any]:
-    """Return bounds with room for a number that is rounded to float32. Integers may be read as floats too."""
-    if isinstance(lowest, str | Decimal) or (isinstance(lowest, int) and is_whole):
+def _margin(bound: float) -> float:
+    return abs(bound) * _FLOAT32_ERROR + _FLOAT32_SMALLEST if math.isfinite(bound) else 0
+
+
+def _widened(lowest: Any, highest: Any, is_integer: bool) -> tuple[Any, Any]:
+    """Widen the bounds by the rounding error of float32. This applies to integers too, which may be read as floats."""
+    if isinstance(lowest, str | Decimal) or (isinstance(lowest, int) and is_integer):
         return lowest, highest
-    room = [
-        abs(bound) * _FLOAT32_ERROR + _FLOAT32_SMALLEST if math.isfinite(bound) else 0 for bound in (lowest, highest)
-    ]
-    return Decimal(lowest - room[0]), Decimal(highest + room[1])
+    return Decimal(lowest - _margin(lowest)), Decimal(highest + _margin(highest))
 
 
 def _may_compare(lowest: Any, highest: Any, sign: str, value: Constant) -> bool:
@@ -71,7 +72,7 @@ def _may_compare(lowest: Any, highest: Any, sign: str, value: Constant) -> bool:
         try:
             from_below = comparing.compare_with_constant(pa.repeat(lowest, 1), "<=", value)[0].as_py()
             from_above = comparing.compare_with_constant(pa.repeat(highest, 1), ">=", value)[0].as_py()
-        except comparing.Unsuited:
+        except comparing.Incomparable:
             return True
     elif _are_alike(lowest, value):
         lowest, highest = _widened(lowest, highest, isinstance(value, int))
@@ -82,44 +83,44 @@ def _may_compare(lowest: Any, highest: Any, sign: str, value: Constant) -> bool:
 
 
 def _may_be_listed(node: Membership, lowest: Any, highest: Any) -> bool:
-    values = node.in_order
+    values = node.sorted_values
     if not values or not _are_alike(lowest, values[0]):
         return True
     lowest, highest = _widened(lowest, highest, node.has_only_integers)
-    place = bisect_left(values, lowest)
-    return place < len(values) and bool(values[place] <= highest)
+    index = bisect_left(values, lowest)
+    return index < len(values) and bool(values[index] <= highest)
 
 
 class RowGroups:
-    """The row groups of a Parquet file that may hold a match. Each is judged when it is asked about.
+    """Decides lazily which row groups of a Parquet file may contain a match.
 
-    `parquet` is a `pyarrow.parquet.ParquetFile`, and only the statistics of the columns in `names` are used.
+    `parquet` is a `pyarrow.parquet.ParquetFile`. Only the statistics of the columns in `names` are used.
     """
 
     def __init__(self, condition: Node, parquet: Any, names: Collection[str]) -> None:
         self._condition, self._parquet = condition, parquet
         leaves = list(parquet.schema)
-        uses = Counter(leaf.path for leaf in leaves)  # a column `a.b` and a field `b` of `a` have one path
+        uses = Counter(leaf.path for leaf in leaves)  # A column `a.b` and the field `b` of `a` share a path.
         self._leaves = {
             number: leaf for number, leaf in enumerate(leaves) if leaf.path in names and uses[leaf.path] == 1
         }
-        self._judged: dict[int, bool] = {}
+        self._cached: dict[int, bool] = {}
 
     def __contains__(self, number: int) -> bool:
-        """Where none can match, the first is read all the same: the empty result still needs its columns."""
+        """Return whether to read a row group. If none can match, the first is read to give the result its columns."""
         all_groups = range(self._parquet.num_row_groups)
         return self._may_match(number) or (number == 0 and not any(map(self._may_match, all_groups)))
 
     def _may_match(self, number: int) -> bool:
-        if number not in self._judged:
+        if number not in self._cached:
             group = self._parquet.metadata.row_group(number)
-            found = {leaf.path: _bounds(leaf, group.column(place).statistics) for place, leaf in self._leaves.items()}
+            found = {leaf.path: _bounds(leaf, group.column(index).statistics) for index, leaf in self._leaves.items()}
             ranges = {path: bounds for path, bounds in found.items() if bounds}
-            self._judged[number] = may_hold(self._condition, ranges, lambda path: self._has_nan(number, path))
-        return self._judged[number]
+            self._cached[number] = may_hold(self._condition, ranges, lambda path: self._has_nan(number, path))
+        return self._cached[number]
 
     def _has_nan(self, number: int, path: str) -> bool:
-        """Read this one column of the row group, since Parquet's statistics do not tell."""
+        """Return whether a column of a row group contains NaN. It must be read, since statistics do not record that."""
         table = self._parquet.read_row_group(number, [path], use_threads=False)
         while any(pa.types.is_struct(kind) for kind in table.schema.types):
             table = table.flatten()
@@ -127,7 +128,7 @@ class RowGroups:
 
 
 def _bounds(leaf: Any, statistics: Any) -> tuple[Any, Any] | None:
-    """Return the lowest and highest value of a Parquet column in one row group, if they are known and of use."""
+    """Return the minimum and maximum of a Parquet column in one row group, if they are known and usable."""
     if statistics is None or not statistics.has_min_max:
         return None
     logical, ends = json.loads(leaf.logical_type.to_json()), (statistics.min_raw, statistics.max_raw)
@@ -140,7 +141,7 @@ def _bounds(leaf: Any, statistics: Any) -> tuple[Any, Any] | None:
         case "STRING":
             try:
                 return ends[0].decode(), ends[1].decode()
-            except UnicodeDecodeError:  # a writer may shorten a long text in the middle of a character
+            except UnicodeDecodeError:  # A writer may truncate a long string in the middle of a character.
                 return None
         case "INT" | "DECIMAL":
             return statistics.min, statistics.max

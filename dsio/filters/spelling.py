@@ -1,26 +1,26 @@
-"""Writing a filter's nodes as text that parses to the same meaning."""
+"""Turns a filter's syntax tree back into text with the same meaning."""
 
 from decimal import Decimal
 
 from dsio.filters.arrow_expression import Translation
-from dsio.filters.constants import Constant, Time, spell_time
+from dsio.filters.constants import Constant, Time, format_time
 from dsio.filters.tree import And, Column, Comparison, Like, Literal, Membership, Node, Not, NullTest, Or
 
 
-class NotInTheLanguage(Exception):
-    """The filter has a part that only a pyarrow expression can say."""
+class Inexpressible(Exception):
+    """Signals that a part of a pyarrow expression has no equivalent in the filter language."""
 
 
-def spell(condition: Node) -> str:
+def to_text(condition: Node) -> str:
     """Return the text of a condition that was given as tuples or as a pyarrow expression."""
     match condition:
         case Translation():
-            return spell(condition.meaning)
+            return to_text(condition.meaning)
         case And() | Or():
-            joint = " and " if isinstance(condition, And) else " or "
-            return joint.join(f"({spell(inner)})" for inner in condition.conditions)
+            separator = " and " if isinstance(condition, And) else " or "
+            return separator.join(f"({to_text(inner)})" for inner in condition.conditions)
         case Not():
-            return f"not ({spell(condition.condition)})"
+            return f"not ({to_text(condition.condition)})"
         case Column():
             return f"{_column(condition)} = true"
         case Comparison():
@@ -35,23 +35,22 @@ def spell(condition: Node) -> str:
             return f"{_column(condition.operand)} {'not ' * condition.negated}like {pattern}"
         case Membership():
             return _membership(condition)
-    raise NotInTheLanguage
+    raise Inexpressible
 
 
 def _membership(condition: Membership) -> str:
     column = _column(condition.operand)
     if not condition.values:
         return f"{column} {'=' if condition.negated else '!='} ({column})"
-    # A list holds numbers or quoted texts, so NaN, the infinities and timestamps are compared one by one.
-    texts = list(map(_constant, condition.constants))
-    is_listed = [
-        not isinstance(value, Time) and (not isinstance(value, Decimal) or value.is_finite())
-        for value in condition.constants
-    ]
-    listed = [text for text, fits in zip(texts, is_listed, strict=True) if fits]
-    if len(listed) == len(texts):
+    # A list can contain only numbers or strings, so NaN, the infinities and timestamps are compared one by one.
+    listed, parts = [], []
+    for value in condition.constants:
+        if isinstance(value, Time) or (isinstance(value, Decimal) and not value.is_finite()):
+            parts.append(f"{column} = {_constant(value)}")
+        else:
+            listed.append(_constant(value))
+    if not parts:
         return f"{column} {'not ' * condition.negated}in ({', '.join(listed)})"
-    parts = [f"{column} = {text}" for text, fits in zip(texts, is_listed, strict=True) if not fits]
     parts += [f"{column} in ({', '.join(listed)})"] if listed else []
     return f"{'not ' * condition.negated}({' or '.join(parts)})"
 
@@ -63,7 +62,7 @@ def _quoted(text: str, quote: str) -> str:
 def _column(node: Node) -> str:
     node = node.meaning if isinstance(node, Translation) else node
     if not isinstance(node, Column):
-        raise NotInTheLanguage
+        raise Inexpressible
     return _quoted(node.name, "`")
 
 
@@ -76,9 +75,8 @@ def _constant(value: Constant) -> str:
         case bytes():
             return _quoted("".join(f"\\x{byte:02x}" for byte in value), "'")
         case Time():
-            return (
-                "timestamp " * (value.kind == "timestamp" and not value.nanoseconds % 1000) + f"'{spell_time(value)}'"
-            )
+            prefix = "timestamp " if value.kind == "timestamp" and not value.nanoseconds % 1000 else ""
+            return f"{prefix}'{format_time(value)}'"
         case Decimal() if not value.is_finite():
             return f"'{float(value)}'"
     return str(value)

@@ -1,4 +1,4 @@
-"""The nodes of a parsed filter. `evaluation.py` gives them their meaning."""
+"""Defines the syntax tree of a filter, which `evaluation.py` evaluates."""
 
 import functools
 import operator
@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from dsio.errors import OptionError
 from dsio.filters.constants import Constant, constant
 
-Path: TypeAlias = tuple[str, ...]  # a column's name, then those of fields inside it
-Ranges: TypeAlias = Mapping[str, tuple[Any, Any]]  # the lowest and highest value, by dotted path
+Path: TypeAlias = tuple[str, ...]  # a column's name, followed by the names of nested fields
+Ranges: TypeAlias = Mapping[str, tuple[Any, Any]]  # the minimum and maximum, by dotted path
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "=": operator.eq,
@@ -27,18 +27,20 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}  # the sign that means the same once the sides are swapped
+ARROW_SIGNS = {"equal": "=", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+ARROW_COMPARISONS = {sign: function for function, sign in ARROW_SIGNS.items()} | {"==": "equal"}
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}  # the equivalent sign when the operands are swapped
 ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 
 
 class Node(ABC):
-    """A value or a condition, for each row."""
+    """Represents an expression that gives a value or a condition for each row."""
 
     @abstractmethod
     def to_arrow(self) -> pc.Expression:
-        """Return the expression whose hash identifies the node. It is never run.
+        """Return the expression whose hash identifies the node. The expression is never evaluated.
 
-        Stored datasets hold that hash, so a node must keep building the expression in the same way.
+        Datasets store that hash, so the way in which a node builds its expression must never change.
         """
 
     def children(self) -> tuple["Node", ...]:
@@ -46,19 +48,19 @@ class Node(ABC):
         return tuple(value for value in vars(self).values() if isinstance(value, Node))
 
     def walk(self) -> Iterator["Node"]:
-        """Yield this node and all that lie below it."""
+        """Yield this node and all of its descendants."""
         yield self
         for child in self.children():
             yield from child.walk()
 
     def paths(self) -> set[Path]:
-        """Return the columns and fields that it reads."""
+        """Return the columns and fields that the node reads."""
         return {path for child in self.children() for path in child.paths()}
 
 
 @dataclass(frozen=True)
 class Column(Node):
-    """A column, or a field inside one."""
+    """Refers to a column or a nested field."""
 
     path: Path
 
@@ -75,7 +77,7 @@ class Column(Node):
 
 @dataclass(frozen=True)
 class Length(Node):
-    """The characters of a text, the bytes of a binary value, or the items of a list."""
+    """Counts the characters of a string, the bytes of a binary value, or the items of a list."""
 
     column: Column
 
@@ -85,13 +87,13 @@ class Length(Node):
 
 @dataclass(frozen=True)
 class Literal(Node):
-    """One value for all rows. `word` is how the filter's text spelt it, unless that was in single quotes."""
+    """Gives the same value for all rows. `word` is its source text, unless that was a single-quoted string."""
 
     value: Any
     word: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        constant(self.value)  # which refuses null
+        constant(self.value)  # This raises for null and for unsupported types.
 
     @cached_property
     def constant(self) -> Constant:
@@ -110,7 +112,7 @@ def _as_float(node: Node) -> pc.Expression:
 
 @dataclass(frozen=True)
 class Comparison(Node):
-    """`left sign right`, with a sign from `COMPARISONS`. It is null where either side is."""
+    """Compares two operands with a sign from `COMPARISONS`. The result is null if either operand is null."""
 
     left: Node
     sign: str
@@ -123,7 +125,7 @@ class Comparison(Node):
         return COMPARISONS[self.sign](*(side.to_arrow() for side in sides))
 
     def with_literal_last(self) -> "Comparison":
-        """Return `x > 1` for `1 < x`."""
+        """Return the same comparison with the literal on the right, such as `x > 1` for `1 < x`."""
         if isinstance(self.left, Literal):
             return Comparison(self.right, MIRRORED.get(self.sign, self.sign), self.left)
         return self
@@ -131,7 +133,7 @@ class Comparison(Node):
 
 @dataclass(frozen=True)
 class Arithmetic(Node):
-    """`left sign right`, with a sign from `ARITHMETIC`."""
+    """Combines two numbers with a sign from `ARITHMETIC`."""
 
     left: Node
     sign: str
@@ -143,7 +145,7 @@ class Arithmetic(Node):
 
 @dataclass(frozen=True)
 class Like(Node):
-    """SQL's `like`: `%` stands for any text and `_` for one character, unless a backslash comes before it."""
+    """Matches an SQL `like` pattern: `%` is any text, `_` is one character, and a backslash escapes them."""
 
     operand: Node
     pattern: str
@@ -156,23 +158,20 @@ class Like(Node):
 
 @dataclass(frozen=True)
 class Membership(Node):
-    """`in`, or `not in`. `words` are the values that the filter's text spelt without single quotes.
+    """Tests `in` or `not in`. `words` are the strings that were written without single quotes.
 
-    The list may be long, so whatever is derived from it is kept, and is not derived again for each batch or fragment.
+    The list may be long, so everything derived from it is cached across batches and fragments.
     """
 
     operand: Node
     values: tuple[Any, ...]
     negated: bool
     words: frozenset[str] = field(default=frozenset(), compare=False)
-    prepared: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)  # for each type of column
+    value_sets: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)  # a `ValueSet` by column type
 
     def __post_init__(self) -> None:
-        kinds = {
-            Decimal if type(value) is int else str if isinstance(value, str) else type(value)
-            for value in self.constants
-        }
-        if len(kinds) > 1:
+        kinds = {str if isinstance(value, str) else type(value) for value in self.constants}
+        if len(kinds) > 1 and kinds != {int, Decimal}:
             raise OptionError(
                 "cannot use the filter: the values after 'in' must be all numbers or all text. "
                 "Put quotes around text that looks like a number"
@@ -183,8 +182,8 @@ class Membership(Node):
         return list(map(constant, self.values))
 
     @cached_property
-    def in_order(self) -> list[Any]:
-        """The texts or the numbers of the list, sorted. It is empty if the list has NaN or anything else."""
+    def sorted_values(self) -> list[Any]:
+        """Returns the strings or numbers in order, or an empty list if there is a NaN or a value of another type."""
         values: list[Any] = self.constants
         is_sortable = all(isinstance(value, str | int | Decimal) and value == value for value in values)
         return sorted(values) if is_sortable else []
@@ -204,7 +203,7 @@ class Membership(Node):
 
 @dataclass(frozen=True)
 class NullTest(Node):
-    """`is null`, or `is not null`. NaN is not null."""
+    """Tests `is null` or `is not null`. NaN is not null."""
 
     operand: Node
     negated: bool
@@ -216,7 +215,7 @@ class NullTest(Node):
 
 @dataclass(frozen=True)
 class Not(Node):
-    """The condition is false. It is null where the condition is."""
+    """Negates a condition. Null stays null."""
 
     condition: Node
 
@@ -233,14 +232,14 @@ class _Junction(Node):
 
 
 class And(_Junction):
-    """All the conditions hold."""
+    """Is true where all of the conditions are true."""
 
     def to_arrow(self) -> pc.Expression:
         return functools.reduce(operator.and_, (condition.to_arrow() for condition in self.conditions))
 
 
 class Or(_Junction):
-    """At least one of the conditions holds."""
+    """Is true where at least one of the conditions is true."""
 
     def to_arrow(self) -> pc.Expression:
         return functools.reduce(operator.or_, (condition.to_arrow() for condition in self.conditions))
