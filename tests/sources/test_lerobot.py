@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dsio
+from dsio.features.media.encoded import StoredMedia
 from tests.support import published
 from tests.support.build import jsonl, video, write
 from tests.support.ffmpeg import depth_video
@@ -15,7 +16,7 @@ def decoded(result):
 
 
 def frames_of(data):
-    return [frame["data"] for frame in dsio.VideoReader(dsio.features.media.encoded.Encoded(dsio.Video(), data, None))]
+    return [frame["data"] for frame in dsio.VideoReader(StoredMedia(dsio.Video(), data, None))]
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])

@@ -101,10 +101,8 @@ def test_few_files_stay_open_and_a_changed_one_is_opened_again(convert):
 @pytest.mark.parametrize("extension", ["mp4", "mkv", "avi", "ts"])
 def test_no_frame_of_a_group_is_decoded_twice(ffmpeg, monkeypatch, extension):
     path = ffmpeg.make(f"a.{extension}", f"{pictures(12, '25')} -c:v libx264 -g 150 -sc_threshold 0 -pix_fmt yuv420p")
-    decoded, real = [], video_times.stamped_frames
-    monkeypatch.setattr(
-        video_times, "stamped_frames", lambda *a, **k: (decoded.append(1) or it for it in real(*a, **k))
-    )
+    decoded, real = [], video_times.timed_frames
+    monkeypatch.setattr(video_times, "timed_frames", lambda *a, **k: (decoded.append(1) or it for it in real(*a, **k)))
     reader = dsio.Dataset.from_dict({"video": [path]})[0]["video"]
     assert len(reader.frames_at(np.arange(8) * 0.75 + 0.04)) == 8
     assert len(decoded) <= 140

@@ -1,1 +1,1 @@
-"""Pictures, sound and video: file kinds, decoding, and encoding of what exists only in memory."""
+"""Detects, decodes, encodes and transcodes images, audio and video."""

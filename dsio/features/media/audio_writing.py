@@ -1,4 +1,4 @@
-"""Writing blocks of samples as a sound file, with every channel in its place."""
+"""Writes blocks of samples as an audio file, keeping each channel's speaker assignment."""
 
 import io
 import itertools
@@ -12,11 +12,11 @@ import soundfile
 from dsio.features.arrays import Numbers
 from dsio.features.media import channels
 
-BITEXACT = {"fflags": "+bitexact"}  # or each file gets a random serial number, and equal sound unequal bytes
+BITEXACT = {"fflags": "+bitexact"}  # Otherwise a random serial number gives equal audio different bytes.
 FLAC_CHANNELS, FLAC_RATE = 8, 655_350
 
 _LOSSY_ENCODERS = {"opus": ("ogg", "libopus"), "mp3": ("mp3", "libmp3lame"), "aac": ("mp4", "aac")}
-# For each of libsndfile's names of samples: FFmpeg's WAV codec, and its sample format.
+# Maps each libsndfile subtype to FFmpeg's WAV codec and sample format.
 _PCM_ENCODERS = {
     "PCM_16": ("pcm_s16le", "s16"),
     "PCM_24": ("pcm_s24le", "s32"),
@@ -26,15 +26,15 @@ _PCM_ENCODERS = {
 # Opus and AAC have one pair of surround speakers in these layouts, which other formats may call the side pair.
 _SAME_SPEAKERS = {"quad(side)": "quad", "5.0(side)": "5.0", "5.1(side)": "5.1"}
 _OPUS_LAYOUTS = ("mono", "stereo", "3.0", "quad", "5.0", "5.1", "6.1", "7.1")
-# Opus stores these without their speakers' names. A reader assumes just these layouts for 3 and 4 channels.
+# Opus stores these layouts without speaker names, and readers assume them for 3 and 4 channels.
 _ASSUMED_LAYOUTS = ("2.1", "4.0")
 _AAC_LAYOUTS = (*_OPUS_LAYOUTS, *_ASSUMED_LAYOUTS, "3.0(back)")
-# AAC must name speakers. These layouts have no LFE channel, of which it would keep only the bass.
+# AAC must name speakers. These layouts avoid an LFE channel, because AAC keeps only the bass of that channel.
 _AAC_FOR_UNNAMED = {3: "3.0", 4: "4.0", 5: "5.0", 6: "6.0", 7: "7.0", 8: "octagonal"}
 
 
 def stored_layout(format: str, layout: str) -> str | None:
-    """Return the layout under which a format stores these channels, or None if it cannot keep them in place."""
+    """Return the layout in which a format stores these channels, or None if it would misassign a speaker."""
     count = channels.count_of(layout)
     if format == "wav" or count <= 2:
         return layout
@@ -77,20 +77,20 @@ def _with_ffmpeg(
 
 
 def write_lossless(blocks: Iterable[Numbers], rate: int, layout: str, format: str, subtype: str) -> bytes:
-    """Return a WAV or FLAC file of these floats. `subtype` is libsndfile's name of its samples, such as PCM_16."""
+    """Return a WAV or FLAC file of these float samples. `subtype` is libsndfile's sample format, such as PCM_16."""
     count = channels.count_of(layout)
-    if count > 2 and channels.names_speakers(layout):  # libsndfile would leave the speakers' names out
+    if count > 2 and channels.names_speakers(layout):  # libsndfile would omit the speaker names.
         codec, sample_format = _PCM_ENCODERS[subtype]
         return _with_ffmpeg(blocks, rate, layout, format, "flac" if format == "flac" else codec, format=sample_format)
     file = io.BytesIO()
-    with soundfile.SoundFile(file, "w", rate, count, subtype, format=format) as sound:
+    with soundfile.SoundFile(file, "w", rate, count, subtype, format=format) as audio:
         for samples in blocks:
-            sound.write(samples)
-    return without_clock(file.getvalue()) if subtype in ("FLOAT", "DOUBLE") else file.getvalue()
+            audio.write(samples)
+    return without_timestamp(file.getvalue()) if subtype in ("FLOAT", "DOUBLE") else file.getvalue()
 
 
 def write_lossy(blocks: Iterable[Numbers], rate: int, layout: str, format: str, bitrate: int | None) -> bytes:
-    """Return an Opus, MP3 or AAC file of these floats. `layout` must come from `stored_layout`."""
+    """Return an Opus, MP3 or AAC file of these float samples. `layout` must come from `stored_layout`."""
     settings: dict[str, Any] = {"bit_rate": bitrate} if bitrate else {}
     if format == "opus" and not channels.names_speakers(layout):
         settings["options"] = {"mapping_family": "255"}
@@ -99,7 +99,7 @@ def write_lossy(blocks: Iterable[Numbers], rate: int, layout: str, format: str, 
     return _with_ffmpeg(blocks, rate, layout, *_LOSSY_ENCODERS[format], **settings)
 
 
-def without_clock(wav: bytes) -> bytes:
-    """Remove the time that libsndfile puts into a WAV of floats, so that equal sound gives equal bytes."""
+def without_timestamp(wav: bytes) -> bytes:
+    """Zero the timestamp that libsndfile writes into a float WAV, so that equal audio gives equal bytes."""
     peak = wav.find(b"PEAK", 0, wav.find(b"data"))
     return wav if peak < 0 else wav[: peak + 12] + bytes(4) + wav[peak + 16 :]

@@ -1,4 +1,4 @@
-"""Channel layouts: which speaker each channel of a sound is meant for.
+"""Handles channel layouts, which assign each audio channel to a speaker.
 
 A layout is written as FFmpeg writes it: "5.1(side)", or "6 channels" for a file that names no speakers, such as
 the recording of a microphone array.
@@ -10,12 +10,12 @@ _WAV_ORDER = "FL FR FC LFE BL BR FLC FRC BC SL SR TC TFL TFC TFR TBL TBC TBR".sp
 
 
 def unnamed(count: int) -> str:
-    """Return the layout of this many channels where the file names no speakers."""
+    """Return the layout for this many channels when the file names no speakers."""
     return {1: "mono", 2: "stereo"}.get(count, f"{count} channels")
 
 
 def names_speakers(layout: str) -> bool:
-    """Tell whether the layout says which speaker each channel is for."""
+    """Return whether the layout assigns each channel to a speaker."""
     return not layout.endswith(" channels")
 
 
@@ -27,9 +27,9 @@ def count_of(layout: str) -> int:
 
 
 def in_wav_order(frame_layout: Any) -> tuple[str, list[int] | None]:
-    """Return the layout of a decoded frame once it is in WAV's order, and the channels in that order.
+    """Return a frame's layout in WAV channel order, and the channel indices that produce that order.
 
-    The second value is None where the channels need not move. QuickTime and CAF may store them in any order.
+    The indices are None if the channels are already in order. QuickTime and CAF may store them in any order.
     """
     import av
 

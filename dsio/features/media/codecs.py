@@ -1,4 +1,4 @@
-"""Any media value to its stored form and back. Codecs are imported when first needed."""
+"""Encodes, decodes and checks media values of any kind. Each codec library is imported on first use."""
 
 import functools
 import os
@@ -18,14 +18,16 @@ from dsio.storage import urls
 
 
 def recognise(value: Any, is_declared: bool = False) -> File | None:
-    """The kind of a value that is media. Unless a feature says so, a dict of plain lists is only a dict."""
+    """Return a value's kind of media, or None. A dict of plain lists is media only if a feature declares it."""
     if isinstance(value, Mapping):
         keys = value.keys() - {"path"}
         if keys == {"array", "sampling_rate"} and (is_declared or _is_array(value["array"])):
             return Audio()
         if keys == {"frames", "fps"} and (is_declared or _is_array(value["frames"])):
             return Video()
-        return _kind_of_file(value["path"], value["bytes"]) if keys == {"bytes"} and _is_stored_form(value) else None
+        if keys == {"bytes"} and isinstance(value.get("path"), str) and isinstance(value["bytes"], bytes | None):
+            return _kind_of_file(value["path"], value["bytes"])
+        return None
     if isinstance(value, StoredMedia):
         return value.kind
     if isinstance(value, VideoReader):
@@ -37,7 +39,7 @@ def recognise(value: Any, is_declared: bool = False) -> File | None:
 
 
 def _kind_of_file(path: str, data: bytes | None) -> File | None:
-    """Where the name promises video, the content decides if it is at hand."""
+    """Return a file's kind by its extension. For a video extension, the content decides if it is local."""
     path = segments.split(path)[0]
     kind = kinds.kind_of(path)
     if kind != Video():
@@ -49,7 +51,7 @@ def _kind_of_file(path: str, data: bytes | None) -> File | None:
     return None if urls.extension(path) == "ts" else kind
 
 
-@functools.lru_cache(2**12)  # many rows may name one video
+@functools.lru_cache(2**12)  # Many rows may name one video. The modification time is only a cache key.
 def _kind_on_disk(path: str, modified: int) -> File | None:
     return containers.content_kind(StoredMedia(Video(), None, path), urls.extension(path))
 
@@ -59,12 +61,8 @@ def _is_array(value: Any) -> bool:
     return hasattr(first, "__array_interface__") or hasattr(first, "__array__")
 
 
-def _is_stored_form(value: Mapping[str, Any]) -> bool:
-    return isinstance(value.get("path"), str) and isinstance(value["bytes"], bytes | None)
-
-
 def file_has_content(path: str, data: bytes) -> bool:
-    """Whether a local file exists with exactly this content."""
+    """Return whether a local file exists with exactly this content."""
     return (
         urls.is_local(path) and os.path.isfile(path) and os.path.getsize(path) == len(data) and DISK.read(path) == data
     )
@@ -76,7 +74,7 @@ def _from_file(kind: File, data: Any, path: Any) -> StoredMedia:
     data, path = None if data is None else bytes(data), None if path is None else os.fsdecode(path)
     if path is not None and (data is None or file_has_content(path, data)):
         path = urls.absolute(path)
-    elif path is not None:  # beside its bytes it is only a name
+    elif path is not None:  # When the bytes are stored, the path is only a name.
         file = segments.split(path)[0]
         path = urls.identity(file) + path.removeprefix(file)
     return StoredMedia(kind, data, path)
@@ -89,11 +87,8 @@ def _encode(value: Any, kind: File) -> StoredMedia:
         return _from_file(kind, value, None)
     if isinstance(value, Mapping) and value and value.keys() <= {"bytes", "path"}:
         return _from_file(kind, value.get("bytes"), value.get("path"))
-    found = (
-        Image()
-        if isinstance(kind, Image) and isinstance(value, np.ndarray | list)
-        else recognise(value, is_declared=True)
-    )
+    is_pixel_array = isinstance(kind, Image) and isinstance(value, np.ndarray | list)
+    found = Image() if is_pixel_array else recognise(value, is_declared=True)
     if found is None or not isinstance(found, type(kind)):
         what = type(found or value).__name__
         raise TypeMismatch(f"a value of type {what} is not {type(kind).__name__} data")
@@ -115,6 +110,7 @@ def _encode(value: Any, kind: File) -> StoredMedia:
 
 
 def encode(value: Any, kind: File) -> StoredMedia:
+    """Return the stored form of a path, bytes or decoded value. Raise `TypeMismatch` if it is not of this kind."""
     encoded = _encode(value, kind)
     if encoded.data is not None and len(encoded.data) > limits.VALUE_BYTES:
         raise TypeMismatch("it is over 2 GB, which no row can hold; save it as a file and give its path")
@@ -122,6 +118,7 @@ def encode(value: Any, kind: File) -> StoredMedia:
 
 
 def decode(value: StoredMedia) -> Any:
+    """Return a PIL image, an audio dict or a `VideoReader`."""
     if isinstance(value.kind, Image):
         from dsio.features.media import image
 
@@ -134,7 +131,7 @@ def decode(value: StoredMedia) -> Any:
 
 
 def seconds(value: StoredMedia) -> float:
-    """How long a sound or a video lasts. Nothing is decoded."""
+    """Return the duration of audio or video without decoding it."""
     if isinstance(value.kind, Audio):
         from dsio.features.media import audio_blocks
 
@@ -144,13 +141,13 @@ def seconds(value: StoredMedia) -> float:
 
 
 def check(value: StoredMedia) -> None:
-    """Decode all of it, and see that it is not cut. Raises `MediaError`."""
+    """Decode the whole file, and raise `MediaError` if it is damaged or truncated."""
     if isinstance(value.kind, Image):
         decode(value).load()
     elif isinstance(value.kind, Audio | Video):
-        from dsio.features.media import audio, video
+        from dsio.features.media import audio_blocks, video
 
         with value.open() as file:
-            if framing.is_cut(file):
+            if framing.is_truncated(file):
                 raise MediaError(f"{value} is cut: it ends before its container does")
-        (audio if isinstance(value.kind, Audio) else video).check(value)
+        (audio_blocks if isinstance(value.kind, Audio) else video).check(value)

@@ -1,4 +1,4 @@
-"""Opening sound and video with FFmpeg, and finding what a file holds. PyAV is imported when first needed."""
+"""Opens audio and video containers with FFmpeg and lists their streams. PyAV is imported on first use."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _FILES_PROBED = 8
 
 @contextmanager
 def decoding(value: StoredMedia, what: str) -> Iterator[None]:
-    """Turns FFmpeg's errors into one that names the file."""
+    """Convert FFmpeg's errors into a `MediaError` that names the file."""
     import av
 
     try:
@@ -25,7 +25,7 @@ def decoding(value: StoredMedia, what: str) -> Iterator[None]:
 
 
 def open_container(file: BinaryIO, seeks_by_size: bool = False) -> Any:
-    """FFmpeg gets no protocol, so a playlist cannot make it open the files and URLs that it names."""
+    """Open a file with all FFmpeg protocols disabled, so that a playlist cannot open the files and URLs it names."""
     import av
 
     file.seek(0)
@@ -34,7 +34,7 @@ def open_container(file: BinaryIO, seeks_by_size: bool = False) -> Any:
 
 
 def is_mp4(container: Any) -> bool:
-    """Or QuickTime, which FFmpeg does not tell from it."""
+    """Return whether the container is MP4 or QuickTime, which FFmpeg does not distinguish."""
     return bool(container.format.name.startswith("mov,"))
 
 
@@ -44,37 +44,38 @@ def _default_first(streams: Iterable[Any]) -> list[Any]:
     return sorted(streams, key=lambda stream: not stream.disposition & Disposition.default)
 
 
-def picture_streams(container: Any) -> list[Any]:
-    """The video streams, without cover art. The first is the one that a player shows."""
+def video_streams(container: Any) -> list[Any]:
+    """Return the video streams except cover art, with the default stream first."""
     from av.stream import Disposition
 
-    return _default_first(it for it in container.streams.video if not it.disposition & Disposition.attached_pic)
+    videos = (video for video in container.streams.video if not video.disposition & Disposition.attached_pic)
+    return _default_first(videos)
 
 
-def sound_streams(container: Any) -> list[Any]:
-    """The first is the one that a player plays."""
+def audio_streams(container: Any) -> list[Any]:
+    """Return the audio streams, with the default stream first."""
     return _default_first(container.streams.audio)
 
 
 def content_kind(value: StoredMedia, extension: str) -> File | None:
-    """Of a file whose extension promises video. None for a `.ts` that is no media, such as TypeScript."""
+    """Detect whether a file with a video extension is video, audio or (like a TypeScript `.ts`) no media."""
     try:
         with value.open() as file, decoding(value, "video"):
             if extension == "ts" and not transport_packet_size(file):
                 return None
             with open_container(file) as container:
-                return Audio() if container.streams.audio and not picture_streams(container) else Video()
+                return Audio() if container.streams.audio and not video_streams(container) else Video()
     except (MediaError, TypeMismatch):
-        return Video()  # damaged, so its name is all that there is to go by
+        return Video()  # The file is damaged, so only its extension can decide.
 
 
 def kinds_by_content(values: Sequence[StoredMedia], extension: str) -> list[File | None]:
-    """Like `content_kind`, for many. A few are looked into, and all only if those differ. Else one stands for all."""
+    """Return each file's `content_kind`, or a single kind for all if a sample of the files agrees on it."""
 
-    def probed(some: Sequence[StoredMedia]) -> list[File | None]:
-        return list(in_threads(lambda value: content_kind(value, extension), some))
+    def probe(files: Sequence[StoredMedia]) -> list[File | None]:
+        return list(in_threads(lambda value: content_kind(value, extension), files))
 
-    sample = probed(values[:: 1 + (len(values) - 1) // _FILES_PROBED])
+    sample = probe(values[:: 1 + (len(values) - 1) // _FILES_PROBED])
     if len(sample) == len(values):
         return sample
-    return sample[:1] if len(set(sample)) == 1 else probed(values)
+    return sample[:1] if len(set(sample)) == 1 else probe(values)

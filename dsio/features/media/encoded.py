@@ -1,4 +1,4 @@
-"""A media value as it is stored, and how its content is reached."""
+"""Defines a media value in its stored, undecoded form."""
 
 import io
 from collections.abc import Callable
@@ -16,7 +16,7 @@ DISK = Storage()
 
 @dataclass(frozen=True, repr=False)
 class StoredMedia:
-    """Bytes, a path or both. Where there are bytes, the path is only a name. It may end in a segment."""
+    """Contains a media file's bytes or path. With bytes, the path is only a name. It may end in a segment."""
 
     kind: File
     data: bytes | None
@@ -31,7 +31,7 @@ class StoredMedia:
         return segments.split(self.path or "")[1] if isinstance(self.kind, Audio | Video) else None
 
     def whole(self) -> "StoredMedia":
-        """The file that it is a segment of, or else itself."""
+        """Return the whole file that this value is a segment of, or this value if it is not a segment."""
         return replace(self, path=segments.split(self.path or "")[0]) if self.segment else self
 
     def open(self) -> BinaryIO:
@@ -40,15 +40,12 @@ class StoredMedia:
     def read(self) -> bytes:
         return self.data if self.data is not None else self._from_path(self.storage.read)
 
-    def _from_path(self, reach: Callable[[str], T]) -> T:
+    def _from_path(self, access: Callable[[str], T]) -> T:
+        path = self.whole().path or ""
         try:
-            return reach(self.whole().path or "")
+            return access(path)
         except MissingFileError:
-            raise missing(self.whole().path or "") from None
-
-
-def missing(path: str) -> MissingFileError:
-    return MissingFileError(
-        f"{urls.public(path)} is missing. The dataset holds only its path: put the file back, "
-        "or convert with --media embed (or copy) for a dataset that outlives its source"
-    )
+            raise MissingFileError(
+                f"{urls.public(path)} is missing. The dataset holds only its path: put the file back, "
+                "or convert with --media embed (or copy) for a dataset that outlives its source"
+            ) from None

@@ -1,4 +1,4 @@
-"""Pictures, through Pillow."""
+"""Decodes and encodes images with Pillow."""
 
 import importlib
 import io
@@ -31,25 +31,25 @@ _PIXEL_DTYPES = {"b": "bool", "u": "uint16", "i": "int32", "f": "float32"}
 
 @contextmanager
 def decoding(value: StoredMedia) -> Iterator[None]:
-    """Turns Pillow's errors into one that names the file."""
+    """Convert Pillow's errors into a `MediaError` that names the file."""
     try:
         yield
     except DsioError:
         raise
     except PIL.UnidentifiedImageError:
         raise MediaError(f"{value} is not a picture that Pillow can read") from None
-    except Exception as error:  # Pillow's plugins raise all kinds
+    except Exception as error:  # Pillow's plugins raise many exception types.
         raise MediaError(f"{value} cannot be decoded as a picture: {error}") from None
 
 
 def _load(image: PIL.Image.Image, value: StoredMedia) -> Any:
-    vars(image).pop("load", None)  # a reference cycle, which must not keep the pixels alive
+    vars(image).pop("load", None)  # Break the reference cycle, which would keep the pixels in memory.
     with decoding(value):
         return image.load()
 
 
 def _install_decoder(value: StoredMedia, data: bytes) -> bool:
-    """Pillow learns HEIC and JPEG XL from optional packages. False if the file is neither."""
+    """Register the optional Pillow plugin for a HEIC or JPEG XL file. Return False for any other format."""
     is_heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
     if not is_heic and not data.startswith(_JPEG_XL_STARTS):
         return False
@@ -66,8 +66,8 @@ def _install_decoder(value: StoredMedia, data: bytes) -> bool:
     return True
 
 
-def open_picture(value: StoredMedia, file: BinaryIO) -> PIL.Image.Image:
-    """As it is stored, with no pixel decoded. Call it inside `decoding`."""
+def open_image(value: StoredMedia, file: BinaryIO) -> PIL.Image.Image:
+    """Open an image without decoding or rotating its pixels. Call this inside `decoding`."""
     try:
         image = PIL.Image.open(file)
     except PIL.UnidentifiedImageError:
@@ -80,25 +80,25 @@ def open_picture(value: StoredMedia, file: BinaryIO) -> PIL.Image.Image:
 
 
 def orientation(image: PIL.Image.Image) -> int:
-    """EXIF's number. To find none in a PNG, Pillow would decode all of it."""
+    """Return the EXIF orientation. A PNG with no EXIF in its header gives 1, as a search would decode all pixels."""
     if image.format == "PNG" and "exif" not in image.info:
         return 1
     return int(image.getexif().get(PIL.ExifTags.Base.Orientation, 1))
 
 
 def upright_size(value: StoredMedia) -> tuple[int, int]:
-    """Its width and height."""
+    """Return the width and height after EXIF rotation."""
     with value.open() as file, decoding(value):
-        image = open_picture(value, file)
-        is_turned = image.format != "TIFF" and orientation(image) > 4  # Pillow gives a TIFF's size upright already
-        return (image.height, image.width) if is_turned else image.size
+        image = open_image(value, file)
+        is_rotated = image.format != "TIFF" and orientation(image) > 4  # Pillow already rotates a TIFF's size.
+        return (image.height, image.width) if is_rotated else image.size
 
 
 def decode(value: StoredMedia) -> PIL.Image.Image:
-    """As with `PIL.Image.open`, pixels are decoded when they are first used. Damage found then still names the file."""
+    """Return an upright PIL image that decodes its pixels on first use. An error at that point still names the file."""
     data, mode = value.read(), value.kind.mode if isinstance(value.kind, Image) else None
     with decoding(value):
-        image = open_picture(value, io.BytesIO(data))
+        image = open_image(value, io.BytesIO(data))
         loses_bits = mode is None and image_depth.loses_bits(image, data)
         if image.getexif().get(PIL.ExifTags.Base.Orientation, 1) != 1:
             PIL.ImageOps.exif_transpose(image, in_place=True)
@@ -117,17 +117,15 @@ def _pixels(image: PIL.Image.Image) -> tuple[Any, ...]:
 
 
 def _unchanged_origin(image: PIL.Image.Image, kind: File) -> StoredMedia | None:
-    """The file or bytes that this image came from, if they hold these pixels or give them when read as `kind`."""
+    """Return the image's source file if it decodes to these pixels, as stored or read as `kind`."""
     origin: StoredMedia | None = getattr(image, _ORIGIN, None)
     with suppress(OSError, ValueError, DsioError):
+        is_unloaded = getattr(image, "tile", None)  # Any change, even of the mode, loads the pixels.
         if origin:
-            is_untouched = (
-                getattr(image, "tile", None) and not image.tell() and not getattr(image, "decoderconfig", None)
-            )
-            if is_untouched:  # a change of mode would have loaded it
+            if is_unloaded and not image.tell() and not getattr(image, "decoderconfig", None):
                 return replace(origin, kind=Image())
-            readings = (replace(origin, kind=it) for it in dict.fromkeys([kind, Image()]))
-            return next((it for it in readings if _pixels(decode(it)) == _pixels(image)), None)
+            readings = (replace(origin, kind=feature) for feature in dict.fromkeys([kind, Image()]))
+            return next((reading for reading in readings if _pixels(decode(reading)) == _pixels(image)), None)
         if path := getattr(image, "filename", None):
             origin = StoredMedia(Image(), None, os.path.abspath(os.fsdecode(path)))
         elif isinstance(file := getattr(image, "fp", None), io.BytesIO):
@@ -135,8 +133,8 @@ def _unchanged_origin(image: PIL.Image.Image, kind: File) -> StoredMedia | None:
         else:
             return None
         with origin.open() as file, PIL.Image.open(file) as fresh:
-            if getattr(image, "tile", None) and getattr(image, "fp", 0) is None:
-                return origin  # closed before any pixel was read, so none was changed
+            if is_unloaded and getattr(image, "fp", 0) is None:
+                return origin  # The image was closed before any pixel was read, so no pixel changed.
             if _pixels(fresh) == _pixels(image):
                 return origin
     return None
@@ -159,6 +157,7 @@ def _from_array(pixels: Any) -> PIL.Image.Image:
 
 
 def encode(value: Any, kind: File) -> StoredMedia:
+    """Return the source file of an unchanged image, and otherwise a new PNG or uncompressed TIFF."""
     image = value if isinstance(value, PIL.Image.Image) else _from_array(value)
     if origin := _unchanged_origin(image, kind):
         return origin
@@ -166,7 +165,7 @@ def encode(value: Any, kind: File) -> StoredMedia:
     try:
         if image.mode in _PNG_MODES:
             image.save(file, "PNG")
-        else:  # a copy, or Pillow would carry the old file's tags and its lossy compression over
+        else:  # Without the copy, Pillow would reuse the old file's tags and its lossy compression.
             image.copy().save(file, "TIFF", compression="raw")
     except (OSError, ValueError, SystemError) as error:
         raise TypeMismatch(f"the picture cannot be encoded: {error}") from None

@@ -1,4 +1,4 @@
-"""Pictures of more than 8 bits a channel, which Pillow would clip or narrow without a word."""
+"""Handles images with more than 8 bits per channel, which Pillow would silently clip or truncate."""
 
 import itertools
 import warnings
@@ -24,7 +24,7 @@ def _white(image: PIL.Image.Image, highest: float) -> float:
 
 
 def with_mode(image: PIL.Image.Image, mode: str) -> PIL.Image.Image:
-    """Like `convert`, but on the way to 8 bits it scales, as FFmpeg does."""
+    """Convert an image to a mode. Unlike `Image.convert`, scale values down to 8 bits, as FFmpeg does."""
     if not _is_deep(image.mode) or _is_deep(mode):
         return image.convert(mode)
     pixels = np.asarray(image, np.float32)
@@ -36,7 +36,7 @@ def with_mode(image: PIL.Image.Image, mode: str) -> PIL.Image.Image:
 
 
 def loses_bits(image: PIL.Image.Image, data: bytes) -> bool:
-    """Whether the file has more bits a channel than the 8 that Pillow gives. Ask before its pixels are loaded."""
+    """Return whether the file has more bits per channel than the 8 that Pillow gives. Call this before loading."""
     if image.format == "JPEG" or _is_deep(image.mode):
         return False
     tiles = getattr(image, "tile", None)
@@ -46,27 +46,27 @@ def loses_bits(image: PIL.Image.Image, data: bytes) -> bool:
         return bool(tiles[0].codec_name != "raw" and image.mode == "RGB" and tiles[0].args[-1] > 255)
     if image.format == "TIFF":
         return bool(np.max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, 8)) > 8)
-    if image.format == "AVIF" and (place := data.find(b"pixi", 0, _HEADER_BYTES)) >= 0:
-        return data[place + 9] > 8
-    if image.format == "JPEG2000" and (place := data.find(b"\xff\x4f\xff\x51")) >= 0:  # the segment of the sizes
-        return data[place + 42] & 0x7F > 7
+    if image.format == "AVIF" and (position := data.find(b"pixi", 0, _HEADER_BYTES)) >= 0:
+        return data[position + 9] > 8
+    if image.format == "JPEG2000" and (position := data.find(b"\xff\x4f\xff\x51")) >= 0:  # the SIZ marker
+        return data[position + 42] & 0x7F > 7
     return bool(image.info.get("bit_depth", 8) > 8)
 
 
 def is_hdr(image: PIL.Image.Image, data: bytes) -> bool:
-    """Tell whether the file says that its values follow the PQ or the HLG curve. Pillow ignores that."""
+    """Return whether the file declares the PQ or HLG transfer function, which Pillow ignores."""
     if image.format == "PNG":
-        mark, offset, end = b"\0\0\0\x04cICP", 9, data.find(b"IDAT")
+        marker, offset, end = b"\0\0\0\x04cICP", 9, data.find(b"IDAT")
     elif image.format in ("AVIF", "HEIF"):
-        mark, offset, end = b"colrnclx", 11, data.find(b"mdat")
+        marker, offset, end = b"colrnclx", 11, data.find(b"mdat")
     else:
         return False
-    place = data.find(mark, 0, end)
-    return place >= 0 and data[place + offset] in _HDR_TRANSFERS
+    position = data.find(marker, 0, end)
+    return position >= 0 and data[position + offset] in _HDR_TRANSFERS
 
 
 def warn_of_lost_bits(name: str) -> None:
-    """Python shows each text once, so a dataset full of such files gives a few lines and not millions."""
+    """Warn that an image loses bits. Only the first few are named, so that Python drops the repeated warnings."""
     what = name if next(_warnings_given) < _FILES_NAMED else "a further picture"
     warnings.warn(
         f"{what} has more than 8 bits a channel (such as 16), and Pillow reads only the upper 8. The stored file is "

@@ -1,4 +1,4 @@
-"""Which kind of media a file name promises."""
+"""Maps file extensions to kinds of media."""
 
 from dsio.features.types import Audio, File, Image, Video
 from dsio.storage import urls
@@ -14,6 +14,7 @@ KINDS: dict[str, File] = {extension: kind() for kind, names in _EXTENSIONS.items
 
 
 def kind_of(name: str) -> File | None:
+    """Return the kind of media that a file name's extension implies, or None if it implies no media."""
     return KINDS.get(urls.extension(name))
 
 

@@ -1,4 +1,4 @@
-"""What `--image`, `--audio` and `--video` ask for."""
+"""Parses the values of `--image`, `--audio` and `--video`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from dsio.errors import OptionError
 
 _FORMATS = {"image": ("jpeg", "png", "webp"), "audio": ("flac", "wav", "opus", "mp3"), "video": ("h264",)}
-_SWITCH = (1, 1)  # a setting that takes no value
-_SOUND_AND_VIDEO = {"mono": _SWITCH, "stereo": _SWITCH, "first_stream": _SWITCH}
+_SWITCH = (1, 1)  # the range of a setting that takes no value
+_STREAM_SETTINGS = {"mono": _SWITCH, "stereo": _SWITCH, "first_stream": _SWITCH}
 _SETTINGS = {
     "image": {"quality": (1, 100), "max_side": (1, 2**16), "first_frame": _SWITCH},
-    "audio": {"rate": (1000, 384_000), "bitrate": (6000, 512_000), **_SOUND_AND_VIDEO},
-    "video": {"crf": (0, 51), "max_side": (2, 2**14), **_SOUND_AND_VIDEO},
+    "audio": {"rate": (1000, 384_000), "bitrate": (6000, 512_000), **_STREAM_SETTINGS},
+    "video": {"crf": (0, 51), "max_side": (2, 2**14), **_STREAM_SETTINGS},
 }
 _NEWER_SWITCHES = ("stereo", "first_frame", "first_stream")
 RATES = {
@@ -22,7 +22,7 @@ RATES = {
 
 @dataclass(frozen=True)
 class TranscodeSettings:
-    """A format, and the settings that were given."""
+    """Describes the format to transcode to, and its settings. A switch is 0 or 1."""
 
     format: str
     quality: int = 90
@@ -37,16 +37,16 @@ class TranscodeSettings:
 
     @property
     def channels(self) -> int | None:
-        """The number of channels that sound is mixed to, or None if it keeps its own."""
+        """Is the number of channels to mix audio to, or None to keep the channels."""
         return 1 if self.mono else 2 if self.stereo else None
 
     def fingerprint(self) -> dict[str, Any]:
-        """Return the settings as a part of a job's id. The switches that dsio 0.1 lacked count only if they are on."""
+        """Return the settings for a job's id. Switches that dsio 0.1 lacked count only if they are on."""
         return {name: value for name, value in vars(self).items() if value or name not in _NEWER_SWITCHES}
 
     @staticmethod
     def parse(kind: str, given: Any) -> "TranscodeSettings":
-        """From text such as `jpeg,quality=90`. `kind` is the flag's name."""
+        """Parse text such as `jpeg,quality=90`. `kind` is the flag's name."""
         format, *parts = (part.strip() for part in str(given).lower().split(","))
         format = "jpeg" if format == "jpg" else format
         if format not in _FORMATS[kind]:
@@ -72,12 +72,12 @@ class TranscodeSettings:
         return TranscodeSettings(format, **settings)
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
-        """The size within `max_side`. Nothing is enlarged."""
+        """Return this size scaled down to fit `max_side`. Nothing is enlarged."""
         scale = min(1, (self.max_side or max(width, height)) / max(width, height))
         return max(1, round(width * scale)), max(1, round(height * scale))
 
     def as_text(self) -> str:
-        """Return the shortest text that `parse` reads as this request."""
+        """Return the shortest text that `parse` reads as these settings."""
         defaults = vars(TranscodeSettings(self.format))
         given = {name: value for name, value in vars(self).items() if value != defaults[name]}
         switches = ("mono", *_NEWER_SWITCHES)

@@ -1,4 +1,4 @@
-"""A lazy, seekable view of one video."""
+"""Provides `VideoReader`, the decoded form of a video value."""
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -11,28 +11,28 @@ import numpy as np
 from dsio.errors import MediaError, NoSuchRow, OptionError
 from dsio.features.arrays import Numbers
 from dsio.features.media import video_decoder, video_times
-from dsio.features.media.containers import decoding, picture_streams, sound_streams
+from dsio.features.media.containers import audio_streams, decoding, video_streams
 from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.segments import Segment
-from dsio.features.media.video_decoder import Decoder, Timed
+from dsio.features.media.video_decoder import Decoder, TimedFrame
 from dsio.features.types import Audio
 
 
 class VideoReader:
-    """Opens nothing until it is used. On an object store it fetches ranges, never the whole file.
+    """Reads the frames of one video or segment lazily. Iterating yields `{"data": frame, "pts": seconds}`.
 
-    Times are seconds from the first frame's timestamp. Frames are upright, as a player shows them.
-    A segment gives only its own frames, and its times count from its start.
+    Nothing is opened until the first use. On an object store, the reader fetches byte ranges and not the whole file.
+    Times are seconds from the first frame, or from the start of a segment. Frames are upright, as a player shows them.
 
     A frame is uint8 RGB of the shape (3, height, width). Grey of more than 8 bits, such as a depth camera's, keeps its
-    stored numbers, as uint16 of the shape (1, height, width).
+    stored values, as uint16 of the shape (1, height, width).
     """
 
     def __init__(self, origin: StoredMedia) -> None:
         self._origin = origin
         self._decoder: Decoder | None = None
-        self._key: Hashable = None  # under which the decoder is kept for others, once this reader is dropped
-        self._is_placed = False  # whether the decoder stands where this reader does
+        self._key: Hashable = None  # the key under which the decoder is pooled when this reader is dropped
+        self._is_positioned = False  # whether the decoder is at this reader's position
         self._times: Numbers | None = None
         self._segment = origin.segment or Segment(0, None)
 
@@ -44,7 +44,7 @@ class VideoReader:
 
     @property
     def path(self) -> str | None:
-        """The file, or the name of embedded bytes."""
+        """Is the file's path, or the name of the embedded bytes."""
         return self._origin.path
 
     @contextmanager
@@ -53,43 +53,48 @@ class VideoReader:
             with decoding(self._origin, "video"):
                 if self._decoder is None:
                     file = self._origin.whole()
-                    self._key = video_decoder.key_of(file)
-                    self._decoder = video_decoder.take(self._key) or Decoder(file)
-                    self._is_placed = self._decoder.is_at_start and not self._segment.start
+                    self._key = video_decoder.pool_key(file)
+                    self._decoder = video_decoder.idle_decoders.forget(self._key) or Decoder(file)
+                    self._is_positioned = self._decoder.is_at_start and not self._segment.start
                 yield self._decoder
         except BaseException:
-            self._key = None  # nobody can tell where it stands
+            self._key = None  # The decoder's position is unknown, so it must not be pooled.
             raise
 
-    def _of_segment(self, duration: float) -> float:
+    def _clipped(self, duration: float) -> float:
         return max(0.0, min(duration, self._segment.end or math.inf) - self._segment.start)
 
     def _duration(self, decoder: Decoder) -> float:
-        return self._of_segment(video_times.duration(self._origin, decoder.container, decoder.stream, decoder.start))
+        return self._clipped(video_times.duration(self._origin, decoder.container, decoder.stream, decoder.start))
 
-    def _if_inside(self, decoder: Decoder, timed: Timed | None) -> Timed | None:
+    def _if_inside(self, decoder: Decoder, timed: TimedFrame | None) -> TimedFrame | None:
         end = self._segment.end
         return None if timed and end is not None and timed.seconds >= end - decoder.tolerance(end) else timed
 
     def get_metadata(self) -> dict[str, dict[str, list[float]]]:
-        """The rate and the duration in seconds of each video stream and each sound stream."""
+        """Return the rate and the duration in seconds of each video stream and each audio stream."""
         with self._decoding() as decoder:
             container = decoder.container
-            videos, sounds = picture_streams(container), sound_streams(container)
+            videos, audios = video_streams(container), audio_streams(container)
 
             def durations(streams: Iterable[Any]) -> list[float]:
-                return [self._of_segment(video_times.duration(self._origin, container, it)) for it in streams]
+                return [self._clipped(video_times.duration(self._origin, container, stream)) for stream in streams]
 
             return {
                 "video": {
                     "fps": [float(video_times.frame_rate(stream)) for stream in videos],
                     "duration": [self._duration(decoder), *durations(videos[1:])],
                 },
-                "audio": {"framerate": [stream.rate for stream in sounds], "duration": durations(sounds)},
+                "audio": {"framerate": [stream.rate for stream in audios], "duration": durations(audios)},
             }
 
     def seek(self, seconds: float, keyframes_only: bool = False) -> "VideoReader":
-        """Make the next frame the first at or after this time, or the last keyframe up to it."""
+        """Move to the first frame at or after a time, and return this reader.
+
+        Args:
+            seconds: The time to move to.
+            keyframes_only: Move to the last keyframe up to that time instead, which is faster.
+        """
         target = self._segment.start + max(0.0, float(seconds))
         with self._decoding() as decoder:
             if keyframes_only:
@@ -97,14 +102,14 @@ class VideoReader:
                 decoder.advance(self._segment.start)
             else:
                 decoder.go_to(target)
-        self._is_placed = True
+        self._is_positioned = True
         return self
 
     def __iter__(self) -> "VideoReader":
         return self
 
-    def _next_frame(self, decoder: Decoder) -> Timed | None:
-        if not self._is_placed:
+    def _next_frame(self, decoder: Decoder) -> TimedFrame | None:
+        if not self._is_positioned:
             self.seek(0)
         if timed := self._if_inside(decoder, decoder.peek()):
             decoder.step()
@@ -120,19 +125,24 @@ class VideoReader:
         start = self._segment.start
         with self._decoding() as decoder:
             decoder.go_to(target := start + max(0.0, seconds))
-            self._is_placed = True
+            self._is_positioned = True
             after, before = self._if_inside(decoder, decoder.peek()), decoder.before
             if not after:
                 if not before or seconds > self._duration(decoder) + decoder.tolerance(seconds):
                     raise MediaError(f"{self._origin} has no frame at {seconds} s")
                 return decoder.pixels(before)
-            is_a_choice = is_nearest and before and before.seconds >= start - decoder.tolerance(start)
-            if before and is_a_choice and target - before.seconds <= after.seconds - target:
+            may_use_before = is_nearest and before and before.seconds >= start - decoder.tolerance(start)
+            if before and may_use_before and target - before.seconds <= after.seconds - target:
                 return decoder.pixels(before)
             return decoder.pixels(after)
 
     def frames_at(self, times: Iterable[float], mode: str = "next") -> Numbers:
-        """For each time, the frame that `seek` would give, or the "nearest"; as one array of such frames."""
+        """Return one frame for each time, stacked into one array.
+
+        Args:
+            times: The times in seconds, in any order.
+            mode: "next" takes the first frame at or after each time, and "nearest" the closest frame.
+        """
         if mode not in ("next", "nearest"):
             raise OptionError(f"mode takes 'next' or 'nearest', not {mode!r}")
         times = list(map(float, times))
@@ -153,14 +163,14 @@ class VideoReader:
             return self._times
         start, end = self._segment.start, self._segment.end or math.inf
         with self._decoding() as decoder:
-            times = decoder.steady_times
-            if times is None and not self._origin.segment:  # a segment must not cost its whole file
+            times = decoder.constant_rate_times
+            if times is None and not self._origin.segment:  # A segment must not read its whole file.
                 times = decoder.packet_times
             if times is not None:
                 times = times[(start - decoder.tolerance(start) <= times) & (times + decoder.tolerance(times) < end)]
         if times is None:
-            with VideoReader(self._origin) as other, other._decoding() as its:  # so that this one keeps its place
-                times = np.array([timed.seconds for timed in iter(lambda: other._next_frame(its), None)])
+            with VideoReader(self._origin) as other:  # This reader keeps its position.
+                times = np.array([timed.seconds for timed in decoded_frames(other)])
         self._times = times - start
         return self._times
 
@@ -171,18 +181,23 @@ class VideoReader:
         return True
 
     def frames(self, indices: Iterable[int]) -> Numbers:
-        """Those with these numbers, which may count from the end, as one array like that of `frames_at`."""
+        """Return frames by number, stacked into one array.
+
+        Args:
+            indices: The frame numbers, in any order. Negative numbers count from the end.
+        """
         times, numbers = self._frame_times(), np.asarray(list(indices))
         if numbers.size and numbers.dtype.kind not in "iu":
             raise OptionError(f"frames takes whole numbers, not {numbers.dtype} values; frames_at takes times")
-        for number in (it for it in numbers if not -len(times) <= it < len(times)):
-            raise NoSuchRow(f"{self._origin} has no frame {number}: it has {len(times):,}")
+        for number in numbers:
+            if not -len(times) <= number < len(times):
+                raise NoSuchRow(f"{self._origin} has no frame {number}: it has {len(times):,}")
         if numbers.size and (np.diff(times) <= 0).any():
             return self._counted_frames((numbers.astype(np.int64) % len(times)).tolist())
         return self.frames_at(times[numbers.astype(np.int64)])
 
     def _counted_frames(self, numbers: list[int]) -> Numbers:
-        """Find frames by counting from the start. In videos that were joined, one time can mean several frames."""
+        """Find frames by counting from the start, because concatenated videos can repeat timestamps."""
         wanted, found = set(numbers), {}
         self.close()
         with self._decoding() as decoder:
@@ -192,23 +207,28 @@ class VideoReader:
         return self._stacked([found[number] for number in numbers])
 
     def audio(self, sampling_rate: int | None = None, mono: bool = False) -> dict[str, Any]:
-        """Its sound, as an `Audio` with these settings gives it."""
+        """Decode the video's audio into the same dict that an `Audio` feature gives.
+
+        Args:
+            sampling_rate: The rate to resample to. None keeps the stored rate.
+            mono: Mix all channels into one.
+        """
         from dsio.features.media import audio
 
         return audio.decode(replace(self._origin, kind=Audio(sampling_rate=sampling_rate, mono=mono)))
 
     def close(self) -> None:
-        """Let go of the file. Any later use opens it again, at its start."""
+        """Close the file. Any later use opens it again, at its start."""
         decoder, self._decoder = self._decoder, None
         if decoder:
             decoder.close()
 
-    def _hand_on(self) -> None:
+    def _release(self) -> None:
         decoder, self._decoder = self._decoder, None
         if decoder and self._key:
-            video_decoder.keep(self._key, decoder)
+            video_decoder.release(self._key, decoder)
 
-    __del__ = _hand_on
+    __del__ = _release
 
     def __enter__(self) -> "VideoReader":
         return self
@@ -217,16 +237,16 @@ class VideoReader:
         self.close()
 
 
-def decoded_frames(video: VideoReader) -> Iterator[Timed]:
-    """Yield the reader's next frames as PyAV decodes them: not turned, not converted, and timed within their file."""
+def decoded_frames(video: VideoReader) -> Iterator[TimedFrame]:
+    """Yield the reader's remaining PyAV frames, unrotated and unconverted, with times within the whole file."""
     with video._decoding() as decoder:
         yield from iter(lambda: video._next_frame(decoder), None)
 
 
 def first_frames(videos: Sequence[VideoReader]) -> Numbers:
-    """Of each, as one array. Segments of one file are decoded in one pass, by one decoder."""
+    """Return each video's first frame, in one array. Segments of one file share a decoder and a single pass."""
     frames = {}
-    for video in sorted(videos, key=lambda it: it._segment.start):
+    for video in sorted(videos, key=lambda video: video._segment.start):
         frames[id(video)] = video._frame_at(0, is_nearest=False)
-        video._hand_on()
+        video._release()
     return np.stack([frames[id(video)] for video in videos])

@@ -1,4 +1,4 @@
-"""How the frames of a transcoded video are stored, so that their values keep their meaning."""
+"""Converts the frames of a transcoded video and configures their encoder, preserving what the values mean."""
 
 import struct
 from fractions import Fraction
@@ -10,22 +10,22 @@ from av.video.reformatter import Colorspace, VideoReformatter
 
 from dsio.features.arrays import Numbers
 from dsio.features.media.requests import TranscodeSettings
-from dsio.features.media.video import REPEATABLE_X264
-from dsio.features.media.video_decoder import Turn, bits_of, is_deep_grey, pixels_of
+from dsio.features.media.video import X264_OPTIONS
+from dsio.features.media.video_decoder import Rotation, bits_of, is_deep_grey, pixels_of
 
-# FFmpeg's numbers, which are those of ITU-T H.273.
+# These are FFmpeg's enum values, which follow ITU-T H.273.
 _RGB, _BT709, _UNSPECIFIED, _BT470BG, _BT601 = 0, 1, 2, 5, 6
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 _SCALER_MATRICES = {_BT709: Colorspace.ITU709, _BT601: Colorspace.ITU601}
 
 
-def states_its_curve(frame: Any) -> bool:
-    """Tell whether a frame is tagged with a transfer curve, such as BT.709, PQ or HLG."""
+def has_transfer_function(frame: Any) -> bool:
+    """Return whether a frame is tagged with a transfer function, such as BT.709, PQ or HLG."""
     return bool(frame.color_trc != _UNSPECIFIED)
 
 
 def _mastering_settings(frame: Any) -> list[str]:
-    """Return x264's settings for the display that HDR was graded on, and for its brightest content."""
+    """Return the x264 parameters for the HDR mastering display and content light level."""
     settings = []
     if (display := frame.side_data.get("MASTERING_DISPLAY_METADATA")) is not None:
         *numbers, has_primaries, has_luminance = struct.unpack_from("22i", bytes(display))
@@ -46,24 +46,24 @@ def _plane_pixels(plane: Any, dtype: str) -> Numbers:
     return np.frombuffer(plane, dtype).reshape(plane.height, -1)[:, : plane.width]
 
 
-class LossyPictures:
-    """H.264 of 8 bits, or of 10 where the source has more than 8, with the source's colour tags."""
+class LossyEncoder:
+    """Encodes H.264 with the source's colour tags, in 8 bits, or in 10 if the source has more than 8."""
 
-    def __init__(self, first: Any, request: TranscodeSettings) -> None:
-        self._first, self._crf, self._turn = first, request.crf, Turn.of(first)
-        upright = self._turn.size(first.width, first.height)
-        self._width, self._height = (max(2, side - side % 2) for side in request.fitted(*upright))
+    def __init__(self, first: Any, settings: TranscodeSettings) -> None:
+        self._first, self._crf, self._rotation = first, settings.crf, Rotation.of(first)
+        upright = self._rotation.size(first.width, first.height)
+        self._width, self._height = (max(2, side - side % 2) for side in settings.fitted(*upright))
         is_deep, is_rgb = bits_of(first.format) > 8, first.format.is_rgb or first.format.has_palette
         self._format, self._dtype = ("yuv420p10le", "<u2") if is_deep else ("yuv420p", "u1")
         self._range = _FULL_RANGE if is_deep and not is_rgb and first.color_range == _FULL_RANGE else _LIMITED_RANGE
-        # FFmpeg takes a video without a tag for BT.601, and turns RGB into that.
+        # FFmpeg treats untagged video as BT.601, and converts RGB to BT.601.
         is_bt601 = is_rgb or first.colorspace in (_RGB, _UNSPECIFIED, _BT470BG)
         self._matrix = _BT601 if is_bt601 else first.colorspace
         self._converter = VideoReformatter()
 
     def add_stream(self, container: Any, fps: Fraction) -> Any:
-        """Add the stream that takes the frames from `convert`."""
-        options = {"crf": str(self._crf), "preset": "veryfast", **REPEATABLE_X264}
+        """Add the stream that encodes the frames from `convert`."""
+        options = {"crf": str(self._crf), **X264_OPTIONS}
         options["x264-params"] = ":".join([options["x264-params"], *_mastering_settings(self._first)])
         stream = container.add_stream(
             "libx264", rate=fps, options=options, width=self._width, height=self._height, pix_fmt=self._format
@@ -77,7 +77,7 @@ class LossyPictures:
         """Return the frame upright, at its new size. It is a copy without the source's frame type and side data."""
         scaled = self._converter.reformat(
             frame,
-            *self._turn.size(self._width, self._height),
+            *self._rotation.size(self._width, self._height),
             self._format,
             dst_colorspace=_SCALER_MATRICES.get(self._matrix),
             src_color_range=frame.color_range,
@@ -86,30 +86,30 @@ class LossyPictures:
         )
         result = av.VideoFrame(self._width, self._height, self._format)
         for source, target in zip(scaled.planes, result.planes, strict=True):
-            _plane_pixels(target, self._dtype)[:] = self._turn.upright(_plane_pixels(source, self._dtype))
+            _plane_pixels(target, self._dtype)[:] = self._rotation.upright(_plane_pixels(source, self._dtype))
         return result
 
 
-class ExactPictures:
-    """Depths or classes, resized to the nearest pixel and stored without loss.
+class LosslessEncoder:
+    """Encodes depth maps or class masks losslessly, resized with nearest-neighbour sampling.
 
-    x264 has no more than 10 bits, so deep grey is stored as FFV1. All else is H.264 in RGB.
+    x264 supports at most 10 bits, so high-bit-depth grey is stored as FFV1. Everything else is RGB H.264.
     """
 
-    def __init__(self, first: Any, request: TranscodeSettings) -> None:
-        self._turn, self._converter = Turn.of(first), VideoReformatter()
-        self._width, self._height = request.fitted(*self._turn.size(first.width, first.height))
+    def __init__(self, first: Any, settings: TranscodeSettings) -> None:
+        self._rotation, self._converter = Rotation.of(first), VideoReformatter()
+        self._width, self._height = settings.fitted(*self._rotation.size(first.width, first.height))
         self._is_grey = is_deep_grey(first.format)
         self._format = f"gray{bits_of(first.format)}le" if self._is_grey else "rgb24"
 
     @staticmethod
     def can_store(pixel_format: Any) -> bool:
-        """Tell whether every value of this pixel format would be kept."""
+        """Return whether every value of this pixel format would be preserved."""
         return bits_of(pixel_format) <= (16 if is_deep_grey(pixel_format) else 8)
 
     def add_stream(self, container: Any, fps: Fraction) -> Any:
-        """Add the stream that takes the frames from `convert`."""
-        x264 = {"qp": "0", "preset": "veryfast", **REPEATABLE_X264}
+        """Add the stream that encodes the frames from `convert`."""
+        x264 = {"qp": "0", **X264_OPTIONS}
         codec, options = ("ffv1", {"threads": "1", "g": "1"}) if self._is_grey else ("libx264rgb", x264)
         return container.add_stream(
             codec, rate=fps, options=options, width=self._width, height=self._height, pix_fmt=self._format
@@ -117,7 +117,7 @@ class ExactPictures:
 
     def convert(self, frame: Any) -> Any:
         """Return the frame upright, at its new size."""
-        pixels = self._turn.upright(pixels_of(frame, self._converter))
+        pixels = self._rotation.upright(pixels_of(frame, self._converter))
         rows, columns = (
             ((np.arange(new) + 0.5) * old / new).astype(int)
             for new, old in zip((self._height, self._width), pixels.shape[:2], strict=True)

@@ -1,7 +1,7 @@
-"""Keeping transcoded sound within full scale.
+"""Keeps transcoded audio within full scale.
 
-Resampling, mixing and lossy codecs all raise peaks, so sound that was just below full scale can come out above it.
-Integer samples would clip those peaks. The whole file is turned down instead, which keeps the shape of its wave.
+Resampling, mixing and lossy codecs all raise peaks, so audio that was just below full scale can end up above it.
+Integer samples would clip those peaks. The whole file is attenuated instead, which preserves the waveform.
 """
 
 import io
@@ -13,14 +13,14 @@ import numpy as np
 from dsio.features.arrays import Numbers
 from dsio.features.media.containers import open_container
 
-LOUDEST = 2.0  # a higher peak is no overshoot: the sound has a scale of its own, which turning it down would lose
-_AIM = 0.98  # the peak of a sound that is turned down
-_SAFE_FOR_CODECS = 0.5  # no codec doubles a peak, so quieter sound is not decoded again
-_MOST_TRIES = 8
+LOUDEST = 2.0  # A higher peak is not overshoot: the audio uses another scale, which attenuation would lose.
+_TARGET_PEAK = 0.98  # the peak of attenuated audio
+_SAFE_FOR_CODECS = 0.5  # No codec doubles a peak, so quieter audio is not decoded to check it.
+_MAX_ATTEMPTS = 8
 
 
 class TooLoudError(Exception):
-    """The sound is too far above full scale to be turned down, or holds samples that are not finite."""
+    """Signals that audio is too far above full scale to attenuate, or has samples that are not finite."""
 
 
 def _decoded_peak(data: bytes) -> float:
@@ -28,41 +28,38 @@ def _decoded_peak(data: bytes) -> float:
         return max((float(np.abs(frame.to_ndarray()).max()) for frame in container.decode(audio=0)), default=0)
 
 
-class _Scaled:
-    """Multiplies blocks by a gain, and notes their peak and their length as they pass."""
-
-    def __init__(self, blocks: Iterable[Numbers], gain: float, loudest: float) -> None:
-        self._blocks, self._gain, self._loudest = blocks, gain, loudest
-        self.peak, self.frames = 0.0, 0
-
-    def __iter__(self) -> Iterator[Numbers]:
-        for samples in self._blocks:
-            peak = float(np.abs(samples).max(initial=0))
-            if not peak <= self._loudest:  # NaN fails every comparison
-                raise TooLoudError(f"has a sample of {peak:.3g}, where full scale is 1")
-            self.peak, self.frames = max(self.peak, peak * self._gain), self.frames + len(samples)
-            yield samples if self._gain == 1 else samples * self._gain
-
-
 def write_unclipped(
     read: Callable[[], Iterable[Numbers]],
     write: Callable[[Iterable[Numbers]], bytes],
     *,
     is_lossy: bool,
-    loudest: float = LOUDEST,
+    loudest: float,
 ) -> tuple[bytes | None, float]:
-    """Return the file that `write` makes of the blocks from `read`, and the decibels by which they were turned down.
+    """Return the file that `write` makes from the blocks of `read`, and the attenuation applied in decibels.
 
-    The file is None if there are no samples. Raises `TooLoudError` for a sample above `loudest`.
+    The file is None if there are no samples. Raise `TooLoudError` for a sample above `loudest`.
     """
     gain = 1.0
-    for _ in range(_MOST_TRIES):
-        scaled = _Scaled(read(), gain, loudest)
-        data = write(scaled)
-        if not scaled.frames:
+    peaks: list[float] = []  # the scaled peak of each non-empty block in the current attempt
+
+    def scaled() -> Iterator[Numbers]:
+        for samples in read():
+            peak = float(np.abs(samples).max(initial=0))
+            if not peak <= loudest:  # This form also catches NaN.
+                raise TooLoudError(f"has a sample of {peak:.3g}, where full scale is 1")
+            if len(samples):
+                peaks.append(peak * gain)
+            yield samples if gain == 1 else samples * gain
+
+    for _ in range(_MAX_ATTEMPTS):
+        peaks.clear()
+        data = write(scaled())
+        if not peaks:
             return None, 0
-        peak = max(scaled.peak, _decoded_peak(data) if is_lossy and scaled.peak > _SAFE_FOR_CODECS else 0)
+        peak = max(peaks)
+        if is_lossy and peak > _SAFE_FOR_CODECS:
+            peak = max(peak, _decoded_peak(data))
         if peak <= 1:
             return data, -20 * math.log10(gain)
-        gain *= _AIM / peak
+        gain *= _TARGET_PEAK / peak
     raise TooLoudError("comes out above full scale even when it is turned down")
