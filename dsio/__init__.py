@@ -1,4 +1,4 @@
-"""Raw media into sharded Arrow or Parquet datasets. Only the names in `__all__`, and `dsio.torch`, are public."""
+"""Turns raw media into Arrow or Parquet datasets. Only `__all__`, `dsio.torch` and `dsio.plugins` are public."""
 
 # ruff: noqa: F405
 import importlib
@@ -71,8 +71,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The library is loaded at its first use, so that the command's help need not wait for numpy and pyarrow."""
-    if name == "torch":  # only those who use it need torch
-        return importlib.import_module("dsio.torch")
+    if name in ("torch", "plugins"):  # only those who use dsio.torch need torch
+        return importlib.import_module(f"dsio.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'dsio' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module("dsio.api.public"), name)

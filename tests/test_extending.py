@@ -3,12 +3,15 @@
 import importlib
 import json
 import re
+import shutil
 import sys
 import tomllib
 
 import pytest
 
 import dsio
+from dsio.sources import registry
+from tests.support import published
 from tests.support.build import ROOT, png, rows_of, run, write
 
 PAGE = (ROOT / "docs/extending.md").read_text()
@@ -100,3 +103,80 @@ class Greedy(dsio.Step):
 def test_a_step_that_no_embedded_node_can_run_is_an_error_and_no_wait(out):
     with pytest.raises(dsio.DsioError, match="no node has the 1 CPUs and 3 GPUs"):
         dsio.save_to_disk([{"n": 1}], out, steps=[Greedy], engine="ray")
+
+
+DETECTED = """
+from dsio import plugins
+
+class Clips(plugins.Source):
+    title = "clip lists"
+    opens_archives = True
+    tar_member_pattern = r"clips\\.list"
+
+    def recognises(self, request):
+        return any(file.name.endswith("clips.list") for file in request.without_media)
+
+    def plan(self, request):
+        tables = [file for file in request.without_media if file.name.endswith("clips.list")]
+        manifests = [plugins.Manifest(table, file_columns={"shot": "image"}, delimiter=";") for table in tables]
+        return plugins.plan_manifests(request, manifests)
+
+class Greedy(Clips):
+    def recognises(self, request):
+        return True
+
+class Failing(Clips):
+    def recognises(self, request):
+        raise KeyError("oops")
+"""
+CLIPS = {"clips.list": "shot;n\na.png;1\nb.png;2\n", "a.png": png(0), "b.png": png(1)}
+
+
+@pytest.fixture
+def plug_in(tmp_path, monkeypatch):
+    files = {"detected.py": DETECTED, "crashing.py": "raise RuntimeError('no GPU')"}
+    yield lambda **entry_points: monkeypatch.syspath_prepend(install(tmp_path / "site", files, entry_points))
+    sys.modules.pop("detected", None)
+
+
+@pytest.mark.parametrize("archive", [None, "zip", "tar", "gztar"])
+def test_a_plug_in_is_detected_and_can_plan_manifests(plug_in, tmp_path, source, out, archive):
+    plug_in(clips="detected:Clips")
+    write(source, CLIPS)
+    report = dsio.convert(shutil.make_archive(tmp_path / "all", archive, source) if archive else source, out)
+    assert report.notes[0] == "The source is read as clip lists (--kind clips)."
+    assert ([row["n"] for row in rows_of(out)], report.warnings) == ([1, 2], [])
+
+
+def test_two_sources_that_claim_the_same_files_are_refused_until_one_is_named(plug_in, tmp_path, source, out):
+    plug_in(clips="detected:Clips", greedy="detected:Greedy")
+    with pytest.raises(dsio.DsioError, match="choose with --kind clips or --kind greedy"):
+        dsio.convert(write(source, CLIPS), out)
+    with pytest.raises(dsio.DsioError, match="choose with --kind coco or --kind greedy"):
+        dsio.convert(write(tmp_path / "coco", published.coco().files), out)
+    assert dsio.convert(source, out, kind="clips").samples["written"] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "reason"),
+    [
+        ("mine", "crashing:Any", "no GPU"),
+        ("mine", "detected:Absent", "cannot load detected:Absent"),
+        ("mine", "detected:plugins", "no subclass of dsio.Source"),
+        ("mine", "detected:Failing", "KeyError('oops')"),
+        ("coco", "detected:Greedy", "the name of a built-in source"),
+    ],
+)
+def test_a_broken_plug_in_is_reported_and_stops_no_conversion(plug_in, tmp_path, source, out, name, target, reason):
+    plug_in(**{name: target})
+    (warning,) = dsio.convert(write(source, {"a.png": png(0)}), out).warnings
+    assert warning.startswith(f"the plug-in {name} is left out of detection") and reason in warning
+    assert dsio.convert(source, tmp_path / "named", kind="folder").warnings == []
+    with pytest.raises(dsio.DsioError, match=f"looks like subtitles.*{re.escape(reason)}"):
+        dsio.convert(write(tmp_path / "films", {"a.srt": cues("Hi")}), tmp_path / "refused")
+
+
+def test_a_built_in_layout_needs_only_its_line_in_the_registry(plug_in, source, out, monkeypatch):
+    plug_in()
+    monkeypatch.setitem(registry.LAYOUTS, "clips", "detected:Clips")
+    assert "--kind clips" in dsio.convert(write(source, CLIPS), out).notes[0]

@@ -1,4 +1,4 @@
-"""Refusing a source whose annotations would be left behind, since dsio has no reader for them."""
+"""Refuses a source whose annotations would be lost, because dsio has no reader for them."""
 
 import posixpath
 import re
@@ -12,20 +12,20 @@ from dsio.sources.files import SourceFile, suffix
 from dsio.sources.hints import table_flags, without_img2dataset_sidecars
 from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.side_files import is_harmless, is_unfinished_download, unreadable_format
-from dsio.sources.splits import split_of_folder, split_of_tar, words_in
+from dsio.sources.splits import split_of_folder, split_of_path, words_in
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.hub import Repository
 from dsio.sources.table.text import open_bytes
 from dsio.storage.file_index import FileIndex
 
-_OPENED_OF_A_KIND = 8
-_MOST_OPENED = 64
+_MAX_OPENED_PER_KIND = 8
+_MAX_OPENED = 64
 _SAMPLE_BYTES = 2**15
-_LINES_JUDGED = 100
-_LARGEST_SETTINGS = 2**16  # a larger JSON file is data
-_SMALLEST_DATA = 2**14  # of files in an unknown format
+_SAMPLE_LINES = 100
+_MAX_SETTINGS_BYTES = 2**16  # a larger JSON file is data
+_MIN_DATA_BYTES = 2**14  # files of an unknown format count as data only above this total
 _CLOSED_ARCHIVES = ("7z", "rar")
-_TRANSCRIPTION_SUFFIXES = ("md", "tex", "html")  # documents, unless they lie beside media of the same names
+_TRANSCRIPTION_SUFFIXES = ("md", "tex", "html")  # documents, unless they are named after media files
 _TEXT_SUFFIXES = ("txt", "json", "lst", "list", "text", "dat")
 _ANNOTATION_WORD = re.compile(
     r"(train|test|val)(val|list|ing)?|valid(ation)?|splits?|labels?|anno\w*|captions?|transcri\w+|gt|(ground)?truth"
@@ -41,11 +41,11 @@ _CHECKSUM_LINE = re.compile(r"[0-9a-fA-F]{32,128} [ *]\S|(MD5|SHA\d+) \(")
 
 @dataclass(frozen=True)
 class _Sample:
-    """The start of a file that would be left out."""
+    """Contains the start of a file that would be left out."""
 
     file: SourceFile
     text: str
-    lines: list[set[str]]  # the words of each
+    lines: list[set[str]]  # the words of each line
 
     @staticmethod
     def of(reading: ReadContext, file: SourceFile) -> "_Sample":
@@ -54,8 +54,8 @@ class _Sample:
                 data = content.read(_SAMPLE_BYTES)
         except (TypeMismatch, SourceError):  # a damaged file is judged by its name
             data = b""
-        text = data.replace(b"\0", b"").decode(errors="replace")  # only names are sought in it, also in UTF-16
-        lines = [set(_SEPARATORS.split(line)) - {""} for line in text.splitlines()[:_LINES_JUDGED] if line.strip()]
+        text = data.replace(b"\0", b"").decode(errors="replace")  # dropping NULs makes UTF-16 names searchable
+        lines = [set(_SEPARATORS.split(line)) - {""} for line in text.splitlines()[:_SAMPLE_LINES] if line.strip()]
         return _Sample(file, text, lines)
 
     @property
@@ -77,7 +77,7 @@ def _last_word(name: str) -> str:
 
 
 class _Mentions:
-    """The media files that some samples name. It takes one pass over the media, and holds only what is named."""
+    """Finds the media files that the samples name, in one pass that keeps only the matches."""
 
     def __init__(self, samples: list[_Sample], media: Iterable[str]) -> None:
         words = {word for sample in samples for line in (*sample.lines, sample.stems) for word in line}
@@ -91,7 +91,7 @@ class _Mentions:
                 self.stems.add(stem)
 
     def are_in(self, sample: _Sample) -> bool:
-        """Tell whether the file lists media. A stem may be any word or number, so half of the lines must have one."""
+        """Return whether the file lists media. Any word can be a stem, so half of the lines must have one."""
         with_stems = sum(not self.stems.isdisjoint(line) for line in sample.lines)
         return any(self.names & line for line in sample.lines) or 2 * with_stems >= max(1, len(sample.lines))
 
@@ -99,11 +99,11 @@ class _Mentions:
         return any(stem in self.stems or stem in self.names for stem in sample.stems)
 
     def is_list_of_classes(self, sample: _Sample) -> bool:
-        """Tell whether the file only names the classes, and says nothing of single samples."""
+        """Return whether the file only names the classes, and says nothing of single samples."""
         if not _LIST_OF_CLASSES.search(sample.base_name):
             return False
         classes = {posixpath.basename(folder) for folder in self.folders}
-        if len(classes) > 1 and 2 * sum(name in sample.text for name in classes) > min(len(classes), _LINES_JUDGED):
+        if len(classes) > 1 and 2 * sum(name in sample.text for name in classes) > min(len(classes), _SAMPLE_LINES):
             return True
         are_distinct = len(set(map(frozenset, sample.lines))) == len(sample.lines)
         has_no_numbers = not any(word.isdigit() for line in sample.lines for word in line)
@@ -116,22 +116,22 @@ def _some_of_each_kind(files: Iterable[SourceFile]) -> Iterator[SourceFile]:
     counts = Counter[tuple[str, str]]()
     for file in files:
         kind = (suffix(file) if "." in file.name else "", posixpath.dirname(file.name).partition("/")[0])
-        if counts[kind] < _OPENED_OF_A_KIND:
+        if counts[kind] < _MAX_OPENED_PER_KIND:
             counts[kind] += 1
             yield file
-            if counts.total() == _MOST_OPENED:
+            if counts.total() == _MAX_OPENED:
                 return
 
 
-def _what_it_is(sample: _Sample, mentions: _Mentions, tables_are_data: bool) -> str | None:
-    """Describe the annotations in a file, or return None if it holds none."""
+def _annotation_kind(sample: _Sample, mentions: _Mentions, tables_are_data: bool) -> str | None:
+    """Describe the annotations in a file, or return None if it has none."""
     file = sample.file
     outside_splits = "/".join(part for part in file.name.split("/") if not split_of_folder(part))
     words = words_in(posixpath.splitext(outside_splits)[0])
     if _CHECKSUM_LINE.match(sample.text):
         return None
     if suffix(file) in _CLOSED_ARCHIVES:
-        is_lacking = mentions.folders and split_of_tar(file.name) not in {None, *map(split_of_tar, mentions.folders)}
+        is_lacking = mentions.folders and split_of_path(file.name) not in {None, *map(split_of_path, mentions.folders)}
         return _PACKED_SPLIT if is_lacking else None
     if sample.is_voc:
         return _VOC
@@ -140,7 +140,7 @@ def _what_it_is(sample: _Sample, mentions: _Mentions, tables_are_data: bool) -> 
     if mentions.share_a_stem_with(sample) and not (table_format(file.name) == "csv" and mentions.are_in(sample)):
         is_yolo = suffix(file) == "txt" and "labels" in words
         return "YOLO's labels (--kind yolo reads them, given a classes.txt)" if is_yolo else "a media file's annotation"
-    is_table = table_format(file.name) and (suffix(file) != "json" or file.size > _LARGEST_SETTINGS)
+    is_table = table_format(file.name) and (suffix(file) != "json" or file.size > _MAX_SETTINGS_BYTES)
     if mentions.are_in(sample):
         if table_format(file.name):
             return "a table of the media"
@@ -168,36 +168,31 @@ def check_no_unreadable_format(files: Iterable[SourceFile], plain: str | None) -
             raise _refusal(file, what, _NO_READER, plain)
 
 
-def check_beside_a_layout(reading: ReadContext, unread: Iterable[SourceFile], kind: str) -> None:
-    """Refuse annotations of a known format that lie beside those of a published layout."""
-    files = [file for file in unread if not (kind == "yolo" and suffix(file) == "npy")]  # Ultralytics' image cache
-    check_no_unreadable_format(files, f"--kind {kind}")
-    for file in _some_of_each_kind(file for file in files if suffix(file) == "xml"):
+def check_beside_a_layout(reading: ReadContext, unread: list[SourceFile], kind: str) -> None:
+    """Refuse annotations of a known format that a detected layout would leave out."""
+    check_no_unreadable_format(unread, f"--kind {kind}")
+    for file in _some_of_each_kind(file for file in unread if suffix(file) == "xml"):
         if _Sample.of(reading, file).is_voc:
             raise _refusal(file, _VOC, _NO_READER, f"--kind {kind}")
 
 
 def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], plain: str) -> None:
-    """Refuse if the files that are read are tiny beside those of an unknown format, and so only describe them."""
+    """Refuse if files of an unknown format dwarf those that are read, which then probably only describe them."""
     size, largest = 0, None
     for file in unread:
         if not (is_harmless(file) or table_format(file.name) or suffix(file) in _CLOSED_ARCHIVES):
             size, largest = size + file.size, file if largest is None or file.size > largest.size else largest
-    if largest and size > _SMALLEST_DATA and size > 10 * sum(file.size for file in read):
+    if largest and size > _MIN_DATA_BYTES and size > 10 * sum(file.size for file in read):
         advice = "If a table names such files, give it as --metadata, with --file-column NAME."
         raise _refusal(largest, "the data, in a format that dsio cannot read", advice, plain)
 
 
 def check_no_annotations(
-    reading: ReadContext,
-    unread: FileIndex[SourceFile],
-    media: Iterable[str],
-    plain: str,
-    tables_are_data: bool = True,
+    reading: ReadContext, unread: FileIndex[SourceFile], media: Iterable[str], plain: str, tables_are_data: bool = True
 ) -> None:
-    """Refuse if one of the `unread` files holds annotations, labels or splits.
+    """Refuse if one of the `unread` files contains annotations, labels or splits.
 
-    `media` are the names of the files that they could describe, and `plain` is the flag that goes without them.
+    `media` are the names of the files that they could describe, and `plain` is the flag that skips this check.
     With `tables_are_data`, a table is refused even if it names no media.
     """
     suspects = without_img2dataset_sidecars(unread).where(lambda file: not is_harmless(file))
@@ -206,7 +201,7 @@ def check_no_annotations(
     named_only = _some_of_each_kind(file for file in unread if suffix(file) in _TRANSCRIPTION_SUFFIXES)
     documents = [_Sample(file, "", []) for file in named_only]
     mentions = _Mentions(samples + documents, media if samples or len(documents) > 1 else ())
-    found = [(sample.file, what) for sample in samples if (what := _what_it_is(sample, mentions, tables_are_data))]
+    found = [(sample.file, what) for sample in samples if (what := _annotation_kind(sample, mentions, tables_are_data))]
     if len(transcriptions := list(filter(mentions.share_a_stem_with, documents))) > 1:
         found.append((transcriptions[0].file, "a media file's annotation"))
     if not found:
@@ -233,7 +228,7 @@ def _without_format(file: SourceFile) -> str:
 
 
 def check_beside_tables(request: PlanRequest, found: Repository) -> None:
-    """Refuse data or annotations beside the tables that are read, but for copies of the data in another format."""
+    """Refuse data or annotations beside the tables that are read, except copies of the data in another format."""
     if found.has_configs:  # the card says which files are data
         return
     formats = {table_format(file.name) for file in found.splits}

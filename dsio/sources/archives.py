@@ -11,7 +11,7 @@ from dsio.sizes import counted
 from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of, is_hidden, suffix
 from dsio.sources.interface import PlanRequest
 from dsio.sources.side_files import is_harmless
-from dsio.sources.splits import split_of_tar
+from dsio.sources.splits import split_of_path
 from dsio.sources.streams import Unpacked
 from dsio.sources.table.formats import is_metadata
 from dsio.sources.tar import is_tar, tar_stem
@@ -119,8 +119,8 @@ def _folder_for(tar: SourceFile, members: list[ArchiveMember], tars: list[Source
     if len(tars) == 1 or not members:
         return ""
     first = members[0].name
-    split, folders = split_of_tar(own), first.split("/")[:-1]
-    if split and split_of_tar(other) and not any(split_of_tar(part) for part in (*folders, urls.parent(tar.name))):
+    split, folders = split_of_path(own), first.split("/")[:-1]
+    if split and split_of_path(other) and not any(split_of_path(part) for part in (*folders, urls.parent(tar.name))):
         return f"{split}/" if folders[:1] != [own] else ""
     are_shards = re.sub(r"\d+", "", own) == re.sub(r"\d+", "", other) and not first.startswith(f"{own}_")
     return "" if folders or are_shards or is_tar(members[0]) else f"{own}/"

@@ -1,9 +1,12 @@
-"""The small YAML and JSON files in which a dataset describes itself. They are untrusted."""
+"""Reads whole source files, such as the small YAML and JSON files that describe a dataset. They are untrusted."""
 
 import json
 from typing import Any
 
 from dsio.errors import SourceError
+from dsio.features.media.encoded import StoredMedia
+from dsio.features.media.video_reader import VideoReader
+from dsio.features.types import Video
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 
@@ -11,7 +14,7 @@ _MOST_VALUES = 10**6
 
 
 def _check_size(value: Any) -> None:
-    """A few aliases can stand for billions of values, or for a circle."""
+    """Raise `ValueError` if YAML aliases expand the value to too many items, or to a cycle."""
     pending, count = [value], 0
     while pending:
         item = pending.pop()
@@ -22,8 +25,8 @@ def _check_size(value: Any) -> None:
         pending += inner
 
 
-def read_yaml(data: bytes, file: SourceFile) -> dict[str, Any]:
-    """Empty unless it is a mapping. `no` and `on` stay text, as classes may be called so."""
+def parse_yaml(data: bytes, file: SourceFile) -> dict[str, Any]:
+    """Parse a YAML mapping, or return `{}` for another value. `no` and `on` stay text, since they may name classes."""
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -39,11 +42,27 @@ def read_yaml(data: bytes, file: SourceFile) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_json(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
-    """Empty unless it is an object."""
+def read_bytes(reading: ReadContext, file: SourceFile) -> bytes:
+    """Return the content of `file`, which may be a member of an archive."""
     reading.files.add([file])
+    return reading.files.read(file.url)
+
+
+def read_yaml(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
+    """Return the YAML mapping in `file`, or `{}` for another value. Raises `SourceError` if it is invalid."""
+    return parse_yaml(read_bytes(reading, file), file)
+
+
+def open_video(reading: ReadContext, file: SourceFile) -> VideoReader:
+    """Open the video `file`, to read its frames or its metadata."""
+    reading.files.add([file])
+    return VideoReader(StoredMedia(Video(), None, file.url, reading.files))
+
+
+def read_json(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
+    """Return the JSON object in `file`, or `{}` for another value. Raises `SourceError` if it is invalid."""
     try:
-        value = json.loads(reading.files.read(file.url))
+        value = json.loads(read_bytes(reading, file))
     except (ValueError, RecursionError) as error:
         raise SourceError(f"{file.name} is not valid JSON: {error}") from None
     return value if isinstance(value, dict) else {}

@@ -1,13 +1,22 @@
-"""Choosing the source that reads the listed files: the one that `--kind` names, or the one whose marks they have."""
+"""Detects which source reads the listed files.
 
+Each layout and plug-in is asked whether it recognises them. Files that none claims go to a general reader: WebDataset
+tars, tables, or a folder of media.
+"""
+
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import msgspec
 
-from dsio.errors import OptionError, SourceError
+from dsio.errors import OptionError, SourceError, StorageError
 from dsio.features.media.kinds import KINDS, kind_of
+from dsio.sources import registry
 from dsio.sources.annotations import check_no_annotations
 from dsio.sources.archives import ArchiveContents, open_archives
 from dsio.sources.columns import ColumnBuilder
@@ -16,9 +25,8 @@ from dsio.sources.folder import FolderSource
 from dsio.sources.given import are_given_tables_listed
 from dsio.sources.hints import column_of_files
 from dsio.sources.interface import PlanRequest, ReadContext, ReadNotes, Source, SourceOptions
-from dsio.sources.layouts import LAYOUTS, NAME_IN_A_TAR
-from dsio.sources.layouts.nemo import is_tarred
 from dsio.sources.listing import Listing
+from dsio.sources.registry import LAYOUTS
 from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
 from dsio.sources.splits import split_of_folder
 from dsio.sources.table.file_columns import FileColumns
@@ -30,34 +38,22 @@ from dsio.sources.tar.glance import TarSample
 from dsio.storage import Storage, urls
 from dsio.storage.file_index import FileIndex
 
-BUILT_IN = ["auto", "tar", "folder", "table", "dataset", *LAYOUTS]
-_MOST_PREVIEWS = 10  # beside tars
-_MOST_TARS_SEARCHED = 16
-_PACKED_BYTES_SEARCHED = 2**28
+BUILT_IN, plug_in = registry.KINDS, registry.load_source
+Layouts = Mapping[str, type[Source]]
+
+_MAX_PREVIEWS = 10  # loose media files that are tolerated beside WebDataset tars
+_MAX_TARS_SEARCHED = 16
+_MAX_BYTES_SEARCHED = 2**28  # of compressed or remote tars that are opened to look for a layout
 
 
-def plug_in(kind: Any) -> Source:
-    """The source that an installed package has registered under this name."""
-    from importlib.metadata import entry_points
-
-    known = {entry.name: entry for entry in entry_points(group="dsio.sources")}
-    if not isinstance(kind, str) or kind not in known:
-        raise OptionError(f"--kind takes one of {', '.join([*BUILT_IN, *sorted(known)])}; not {kind!r}")
-    try:
-        found = known[kind].load()
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise OptionError(f"cannot load {known[kind].value} for --kind {kind}: {error}") from None
-    if not (isinstance(found, type) and issubclass(found, Source)):
-        raise OptionError(f"{known[kind].value}, which --kind {kind} names, is no subclass of dsio.Source")
-    return found()
-
-
-def tables_of_media(listing: Listing, options: SourceOptions, storage: Storage) -> list[SourceFile]:
-    """The source's files, if they are all tables that were given without their folder, and name media."""
+def tables_of_media(listing: Listing, options: SourceOptions, storage: Storage, layouts: Layouts) -> list[SourceFile]:
+    """Return the listed files if they are all tables that name media and were given without their folder."""
     files = listing.files
-    if listing.folders or options.kind in ("tar", "dataset") or options.kind not in BUILT_IN or options.metadata:
+    if listing.folders or options.kind not in ("auto", "folder", "table", *LAYOUTS) or options.metadata:
         return []
-    if not all(table_format(file.name) or options.file_column for file in files) or any(map(_is_no_table, files)):
+    if not all(table_format(file.name) or options.file_column for file in files) or any(
+        map(_is_media_or_archive, files)
+    ):
         return []
     if options.file_column or options.kind not in ("auto", "table"):
         return list(files)
@@ -65,21 +61,22 @@ def tables_of_media(listing: Listing, options: SourceOptions, storage: Storage) 
         return []
     reading = ReadContext(options, SourceFiles(storage.options, {}, storage), ColumnBuilder(), ReadNotes())
     row, by_name = first_row(reading, files[0]), FileColumns(reading.columns, {})
-    cells = [value for name, value in row.items() if by_name.names_files(name) or name == "audio_filepath"]
-    if cells and (is_metadata(files[0]) or options.media_root or "audio_filepath" in row):
+    path_columns = row.keys() & {name for layout in layouts.values() for name in layout.path_columns}
+    cells = [value for name, value in row.items() if by_name.names_files(name) or name in path_columns]
+    if cells and (is_metadata(files[0]) or options.media_root or path_columns):
         return list(files)
     paths = [cell[0] if isinstance(cell, list) and cell else cell for cell in cells]
     beside = [urls.join(urls.parent(files[0].url), path) for path in paths if isinstance(path, str) and kind_of(path)]
     return list(files) if any(map(storage.stat, beside)) else []
 
 
-def _is_no_table(file: SourceFile) -> bool:
+def _is_media_or_archive(file: SourceFile) -> bool:
     return is_tar(file) or suffix(file) in (*KINDS, "zip")
 
 
 @dataclass
 class SourceChoice:
-    """A source, and the files that it is given."""
+    """Pairs the chosen source with the files that it is to read."""
 
     kind: str
     source: Source
@@ -90,8 +87,13 @@ def _media_count(request: PlanRequest) -> int:
     return len(request.files) - len(request.without_media)
 
 
+def _has_typical_member(names: list[str], source: Source) -> bool:
+    pattern = source.tar_member_pattern
+    return bool(pattern) and any(re.search(f"(?:^|/)(?:{pattern})", name) for name in names)
+
+
 def _without_top_folder(contents: ArchiveContents) -> ArchiveContents:
-    """An archive usually holds one folder, and the splits lie in that."""
+    """Strip the single folder that a tar usually wraps its splits or classes in from its members' names."""
     members = [file for file in contents.files if isinstance(file, ArchiveMember)]
     if not members:
         return contents
@@ -100,14 +102,14 @@ def _without_top_folder(contents: ArchiveContents) -> ArchiveContents:
         if split_of_folder(top) or not all(file.name.count("/") for file in members):
             break
         if not any(file.name.count("/") > 1 for file in members if suffix(file) in KINDS):
-            break  # it is the class
+            break  # the top folder is the class itself
         members = [msgspec.structs.replace(file, name=file.name[skip:]) for file in members]
     renamed = {file.url: file for file in members}
     return replace(contents, files=FileIndex.of(renamed.get(file.url, file) for file in contents.files))
 
 
 def _without_wrapper(contents: ArchiveContents) -> ArchiveContents:
-    """A zip often has all its split folders in one other, which cannot be given as the source."""
+    """Strip the folder that a zip wraps all its split folders in, since that cannot be given as the source."""
     if not all(file.archive for file in contents.files):
         return contents
     folders = {folder_of(file) for file in contents.files if suffix(file) in KINDS}
@@ -115,116 +117,143 @@ def _without_wrapper(contents: ArchiveContents) -> ArchiveContents:
     splits = {split_of_folder(folder[len(wrapper) :].partition("/")[0]) for folder in folders}
     if not wrapper or None in splits or len(splits) < 2:
         return contents
-    renamed = (msgspec.structs.replace(it, name=it.name.removeprefix(wrapper)) for it in contents.files)
+    renamed = (msgspec.structs.replace(file, name=file.name.removeprefix(wrapper)) for file in contents.files)
     return replace(contents, files=FileIndex.of(renamed))
 
 
-class Chooser:
-    """`named` are the URLs that were given. `tables` are those of them that are tables and name media."""
+class SourceDetector:
+    """Chooses the source that reads the listed files, and opens the archives that this source needs opened.
 
-    def __init__(self, request: PlanRequest, named: list[str], tables: list[SourceFile]) -> None:
+    Args:
+        request: The request, with the files as they were listed.
+        layouts: The layouts and plug-ins to choose from, by kind.
+        named: The URLs that the user gave.
+        tables: The result of `tables_of_media`.
+    """
+
+    def __init__(self, request: PlanRequest, layouts: Layouts, named: list[str], tables: list[SourceFile]) -> None:
         self._request, self._named, self._tables = request, named, tables
+        self._layouts = dict(sorted(layouts.items(), key=lambda item: item[1].opens_archives))
         self._options, self._tars = request.reading.options, list(filter(is_tar, request.without_media))
+        self._as_listed = ArchiveContents(request.files)
+        self.failures: dict[str, str] = {}  # a warning for each plug-in that raised while it was asked
 
-    def _opened(self, with_tars: bool = True, keeps_apart: bool = False) -> ArchiveContents:
-        """Beside loose media, a tar is taken for the download that was unpacked, and stays closed."""
-        return open_archives(self._request, with_tars and not _media_count(self._request), keeps_apart)
-
-    def _folder(self, with_tars: bool) -> SourceChoice:
-        if self._options.metadata and with_tars and self._tars:  # its rows name members
-            return SourceChoice("folder", FolderSource(self._tables), self._opened(keeps_apart=True))
-        return SourceChoice("folder", FolderSource(self._tables), _without_top_folder(self._opened(with_tars)))
-
-    def _layout(self, kind: str) -> SourceChoice:
-        return SourceChoice(kind, LAYOUTS[kind](), self._opened(keeps_apart=kind == "nemo" and self._is_tarred_nemo()))
-
-    def _is_tarred_nemo(self) -> bool:
-        return bool(self._tars) and is_tarred(self._request)
-
-    def _recognised(self, contents: ArchiveContents) -> str | None:
-        request = self._request.with_files(contents.files)
-        return next((kind for kind, layout in LAYOUTS.items() if layout().recognises(request)), None)
-
-    def named(self, kind: str) -> SourceChoice:
+    def choose(self) -> SourceChoice:
+        """Return the source that `--kind` names, or else the detected one."""
+        kind = self._options.kind
+        if kind == "auto":
+            return self._detect_among_tars() if self._tars else self._detect_without_tars()
         if kind == "tar":
-            return SourceChoice(kind, TarSource(self._named), ArchiveContents(self._request.files))
+            return SourceChoice(kind, TarSource(self._named), self._as_listed)
         if kind == "folder" or (kind == "table" and self._tables):
-            return self._folder(with_tars=True)
+            return self._folder()
         if kind == "table":
             has_tables = any(table_format(file.name) for file in self._request.without_media)
-            return SourceChoice(
-                kind, TableSource(self._named), ArchiveContents(self._request.files) if has_tables else self._opened()
-            )
-        if kind == "export":
-            return SourceChoice(kind, LAYOUTS[kind](), ArchiveContents(self._request.files))
-        if kind in LAYOUTS:
-            return self._layout(kind)
-        source = plug_in(kind)
-        return SourceChoice(
-            kind, source, self._opened() if source.opens_archives else ArchiveContents(self._request.files)
-        )
+            return SourceChoice(kind, TableSource(self._named), self._as_listed if has_tables else self._opened())
+        return self._layout(kind)
 
-    def _among_tars(self) -> SourceChoice:
-        """Only a tar that does not start like a WebDataset is searched for a layout, and only where that is cheap."""
+    def _opened(self, with_tars: bool = True, keeps_apart: bool = False) -> ArchiveContents:
+        """Open the archives. A tar beside loose media stays closed, since it is probably the unpacked download."""
+        return open_archives(self._request, with_tars and not _media_count(self._request), keeps_apart)
+
+    def _folder(self) -> SourceChoice:
+        if self._options.metadata and self._tars:  # the table's rows name members of the tars
+            return SourceChoice("folder", FolderSource(self._tables), self._opened(keeps_apart=True))
+        return SourceChoice("folder", FolderSource(self._tables), _without_top_folder(self._opened()))
+
+    def _layout(self, kind: str, opened: ArchiveContents | None = None) -> SourceChoice:
+        source = self._layouts[kind]()
+        if not source.opens_archives:
+            return SourceChoice(kind, source, self._as_listed)
+        opened = opened or self._opened(keeps_apart=bool(self._tars) and source.indexes_tars(self._request))
+        return SourceChoice(kind, source, opened)
+
+    def _ask(self, kind: str, question: Callable[[Source], Any]) -> bool:
+        """Return a layout's answer. A plug-in that raises answers no, with a warning, so it stops no conversion."""
+        try:
+            return bool(question(self._layouts[kind]()))
+        except Exception as error:
+            if kind in LAYOUTS or isinstance(error, StorageError):
+                raise
+            self.failures[kind] = f"the plug-in {kind} is left out of detection: it raised {error!r}"
+            return False
+
+    def _sole_claimant(self, claims: Callable[[Source], Any]) -> str | None:
+        """Return the kind that claims the files. Of the built-in ones, the first counts; any other tie is refused."""
+        built_in = (kind for kind in self._layouts if kind in LAYOUTS and self._ask(kind, claims))
+        found = [
+            *islice(built_in, 1),
+            *(kind for kind in self._layouts if kind not in LAYOUTS and self._ask(kind, claims)),
+        ]
+        if len(found) > 1:
+            flags = " or ".join(f"--kind {kind}" for kind in found)
+            raise OptionError(f"the source is recognised as {' and as '.join(found)}; choose with {flags}")
+        return next(iter(found), None)
+
+    def _recognised(self, opened: ArchiveContents | None) -> str | None:
+        """Return the kind that recognises the files. With no `opened`, skip the layouts that open archives."""
+        unpacked = self._request.with_files(opened.files) if opened else None
+
+        def recognises(source: Source) -> bool:
+            request = unpacked if source.opens_archives else self._request
+            return request is not None and source.recognises(request)
+
+        return self._sole_claimant(recognises)
+
+    def _detect_among_tars(self) -> SourceChoice:
+        """Detect a source that has tars. They are opened only if they do not start like a WebDataset."""
         request, first = self._request, next(filter(self._request.is_new, self._tars), self._tars[0])
-        if self._is_tarred_nemo():
-            return self._layout("nemo")
-        if not are_given_tables_listed(request):  # so they lie in a tar
-            contents = self._opened()
-            kind = self._recognised(contents)
-            return SourceChoice(kind, LAYOUTS[kind](), contents) if kind else self._folder(with_tars=True)
-        glance = TarSample.at(first, request.reading.files)
-        is_hinted = any(map(NAME_IN_A_TAR.search, glance.names))
-        if is_hinted or glance.is_like_a_folder or self._options.metadata:
+        if kind := self._recognised(None) or self._sole_claimant(lambda source: source.indexes_tars(request)):
+            return self._layout(kind)
+        if not are_given_tables_listed(request):  # so they are inside a tar
+            kind = self._recognised(contents := self._opened())
+            return self._layout(kind, contents) if kind else self._folder()
+        sample = TarSample.at(first, request.reading.files)
+        is_hinted = any(self._ask(kind, partial(_has_typical_member, sample.names)) for kind in self._layouts)
+        if is_hinted or sample.is_like_a_folder or self._options.metadata:
             if kind := self._recognised(self._opened(with_tars=False)):
                 return self._layout(kind)
             if self._options.metadata:
-                return self._folder(with_tars=True)
-            is_cheap = (urls.is_local(first.url) and not glance.is_packed) or sum(
-                it.size for it in self._tars
-            ) < _PACKED_BYTES_SEARCHED
-            if is_hinted or (is_cheap and len(self._tars) <= _MOST_TARS_SEARCHED):
-                with suppress(SourceError):  # a damaged tar may still give most of its samples
-                    contents = self._opened()
-                    if kind := self._recognised(contents):
-                        return SourceChoice(kind, LAYOUTS[kind](), contents)
+                return self._folder()
+            is_seekable = urls.is_local(first.url) and not sample.is_packed
+            is_cheap = is_seekable or sum(tar.size for tar in self._tars) < _MAX_BYTES_SEARCHED
+            if is_hinted or (is_cheap and len(self._tars) <= _MAX_TARS_SEARCHED):
+                with suppress(SourceError):  # a damaged tar may still give most of its samples as a WebDataset
+                    if kind := self._recognised(contents := self._opened()):
+                        return self._layout(kind, contents)
         if self._options.pair or self._options.label_depth:
-            return self._folder(with_tars=True)
+            return self._folder()
         if not self._options.key_at:
-            glance.check_is_no_tarred_folder(first, len(self._tars))
+            sample.check_is_no_tarred_folder(first, len(self._tars))
         if not request.is_plain:
-            self._check_beside_tars(glance)
-        return SourceChoice("tar", TarSource(self._named), ArchiveContents(request.files))
+            self._check_beside_tars(sample)
+        return SourceChoice("tar", TarSource(self._named), self._as_listed)
 
-    def _check_beside_tars(self, glance: TarSample) -> None:
-        """Refuse annotations, media and zips that lie beside WebDataset tars."""
+    def _check_beside_tars(self, sample: TarSample) -> None:
+        """Refuse annotations, media and zips beside WebDataset tars, since they would be left out."""
         request = self._request
         others = request.files.where(lambda file: not is_tar(file))
         loose = others.where(lambda file: suffix(file) in (*KINDS, "zip") and not is_illustration(file))
-        if len(loose) > _MOST_PREVIEWS or sum(file.size for file in loose) > sum(tar.size for tar in self._tars):
+        if len(loose) > _MAX_PREVIEWS or sum(file.size for file in loose) > sum(tar.size for tar in self._tars):
             raise SourceError(
                 f"{loose[0].name} and other files beside {self._tars[0].name} would be left out. "
                 "To read them, give --kind folder; to read only the tars, --kind tar"
             )
         stems = {tar.url.rpartition(".tar")[0] for tar in self._tars}
-        has_own_metadata = any(name.endswith(".json") for name in glance.names)
+        has_own_metadata = any(name.endswith(".json") for name in sample.names)
 
         def repeats_a_tar(file: SourceFile) -> bool:
             return has_own_metadata and file.url.rpartition(".")[0] in stems
 
         unread = others.where(lambda file: suffix(file) not in KINDS and not repeats_a_tar(file))
-        has_only_media = all(map(kind_of, glance.names))
-        check_no_annotations(request.reading, unread, glance.names, "--kind tar", tables_are_data=has_only_media)
+        has_only_media = all(map(kind_of, sample.names))
+        check_no_annotations(request.reading, unread, sample.names, "--kind tar", tables_are_data=has_only_media)
 
-    def automatic(self) -> SourceChoice:
-        if LAYOUTS["export"]().recognises(self._request):
-            return self.named("export")
-        if self._tars:
-            return self._among_tars()
+    def _detect_without_tars(self) -> SourceChoice:
         contents = self._opened(with_tars=False)
         request = self._request.with_files(contents.files)
         if not (self._options.pair or self._options.label_depth) and (kind := self._recognised(contents)):
-            return SourceChoice(kind, LAYOUTS[kind](), contents)
+            return self._layout(kind, contents)
         is_described = self._tables or self._options.metadata or any(map(is_metadata, request.without_media))
         has_tables = not is_described and any(table_format(file.name) for file in request.without_media)
         if has_tables and (not _media_count(request) or self._is_repository(request)):
@@ -238,7 +267,7 @@ class Chooser:
     def _check_has_one_config(request: PlanRequest) -> None:
         try:
             card, _, configs = read_card(request.without_media, request.reading)
-        except SourceError:  # a README that is no card
+        except SourceError:  # the README is not a dataset card
             return
         if card and len(configs) > 1 and not request.reading.options.metadata:
             request.refuse_unless_plain(
@@ -248,11 +277,11 @@ class Chooser:
 
     @staticmethod
     def _is_repository(request: PlanRequest) -> bool:
-        """One of the Hub's, whose few pictures belong to its card."""
+        """Return whether this is a Hugging Face Hub repository of tables, whose few images only illustrate its card."""
         if _media_count(request) > MOST_ILLUSTRATIONS:
             return False
-        pictures = [file for file in request.files if suffix(file) in KINDS]
+        images = [file for file in request.files if suffix(file) in KINDS]
         found = find_repository(request.files, request.reading)
-        if found.is_marked or not all(map(is_illustration, pictures)):
+        if found.is_marked or not all(map(is_illustration, images)):
             return found.is_marked
         return not any(column_of_files(first_row(request.reading, table)) for table in list(found.splits)[:1])

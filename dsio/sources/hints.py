@@ -11,7 +11,7 @@ from dsio.sizes import counted
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import ReadContext, SourceOptions
 from dsio.sources.side_files import is_harmless, unreadable_format
-from dsio.sources.splits import split_of_tar
+from dsio.sources.splits import split_of_path
 from dsio.sources.table.formats import first_row, table_format
 from dsio.sources.tar import is_tar
 from dsio.storage import urls
@@ -63,8 +63,8 @@ def table_flags(
     flags = _flags_for(reading, table, stems)
     if flags is None:
         return None
-    by_split = {split_of_tar(file.name): file for file in reversed(files) if suffix(file) == suffix(table)}
-    others = [file for split, file in by_split.items() if split not in (None, split_of_tar(table.name))]
+    by_split = {split_of_path(file.name): file for file in reversed(files) if suffix(file) == suffix(table)}
+    others = [file for split, file in by_split.items() if split not in (None, split_of_path(table.name))]
     tables = [table, *(file for file in others if _flags_for(reading, file, stems) == flags)]
     return " ".join(f"--metadata {shlex.quote(file.name)}" for file in tables) + flags
 

@@ -1,4 +1,4 @@
-"""What a source provides, and what it is given. docs/extending.md shows a whole one."""
+"""Defines what a source implements and what it is given. docs/extending.md shows a complete source."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,8 +26,8 @@ from dsio.table.rows import Rows
 
 Tick = Callable[[int], None]
 
-PATH_BYTES = 100  # what a row weighs for each file that it names
-_MOST_WARNINGS = 20
+PATH_BYTES = 100  # the weight that a row gets for each file that it names
+_MAX_WARNINGS = 20
 
 
 class SourceOptions(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -55,38 +55,38 @@ class SourceOptions(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @dataclass
 class ReadNotes:
-    """What a source tells beside its rows, and asks of whoever runs it."""
+    """Collects a source's counts and warnings, and carries the callbacks of the run that reads it."""
 
-    check_stop: Callable[[], None] = lambda: None  # long loops call it
+    check_stop: Callable[[], None] = lambda: None  # raises if the job is cancelled; call it in long loops
     tolerates_bad_samples: Callable[[], bool] = lambda: True
-    ignored: int = 0  # files that are no sample
+    ignored: int = 0  # files that belong to no sample
     skipped: int = 0  # samples that the filter ruled out without reading them
-    bytes_read: int = 0  # that the rows so far came from, where a source can tell
+    bytes_read: int = 0  # source bytes behind the rows so far, if the source knows them
     warnings: dict[str, str] = field(default_factory=dict)
-    claims: list[bytes] = field(default_factory=list)  # hashes of 8 bytes; if two units have one, a cut was wrong
-    must_start_over: bool = False  # the rows so far are void, and the unit is to be read with `ReadContext.careful`
+    claims: list[bytes] = field(default_factory=list)  # 8-byte hashes; one in two units proves a wrong cut
+    must_start_over: bool = False  # discard the rows so far, and read the unit again with `ReadContext.careful`
 
     def warn(self, topic: str, message: str) -> None:
-        """One warning a topic is kept, here and over the whole job."""
-        if len(self.warnings) < _MOST_WARNINGS:
+        """Record a warning. Only the first one on each topic is kept, in the unit and in the whole job."""
+        if len(self.warnings) < _MAX_WARNINGS:
             self.warnings.setdefault(topic, message)
 
 
 @dataclass(frozen=True)
 class ReadContext:
-    """What a unit is read with."""
+    """Gives a unit the options, the files and the column types that it reads with."""
 
     options: SourceOptions
     files: SourceFiles
     columns: ColumnBuilder
     notes: ReadNotes
-    shared: Mapping[str, Any] = field(default_factory=dict)  # the plan's
+    shared: Mapping[str, Any] = field(default_factory=dict)  # `Plan.shared`
     streaming: bool = False  # nothing may be spooled or read twice
-    careful: bool = False
-    checks_shards: bool = False  # the rows are stored anew, which would give damage a fresh checksum
+    careful: bool = False  # this is the second attempt, after `ReadNotes.must_start_over`
+    checks_shards: bool = False  # verify source shards, since rewriting would hide damage under a new checksum
 
     def refuse_unless_kind(self, topic: str, problem: str, advice: str) -> None:
-        """Refuse a file that seems to be misread, or only warn if the user has said with --kind what it is."""
+        """Refuse a file that seems to be misread, or only warn if the user chose the reader with `--kind`."""
         if self.options.kind == "auto":
             raise SourceError(f"{problem}. {advice}")
         self.notes.warn(topic, f"{problem}. {advice}")
@@ -94,10 +94,13 @@ class ReadContext:
     def rows(
         self, items: Iterable[Any], file: SourceFile | list[SourceFile], features: Any = None, is_whole: bool = False
     ) -> Iterator[Batch]:
-        """What was parsed from one file, as batches. An item is a dict, an Arrow table, or a `Fault` for a bad sample.
+        """Turn parsed rows into batches.
 
-        Where each row has a file of its own, give the list of those. `features` states the types of some columns.
-        `is_whole` says that these are all rows of the file, so that a shuffle can go by their numbers in it.
+        Args:
+            items: Dicts, Arrow tables, or a `Fault` for each bad sample.
+            file: The file that they came from, or a list with one file for each row.
+            features: The types of some columns. The others are inferred.
+            is_whole: Whether these are all rows of the file, so that a shuffle can identify them by their numbers.
         """
         files = file if isinstance(file, list) else [file]
         self.files.add(files)
@@ -110,27 +113,27 @@ class ReadContext:
 
 
 class Unit(msgspec.Struct, frozen=True, gc=False):
-    """One task's share of a source. Its fields are its identity, so they include its `SourceFile`s."""
+    """Describes one task's share of a source. Its fields are its identity, so they must include its `SourceFile`s."""
 
-    is_repeatable: ClassVar[bool] = False  # it gives the same rows in the same order each time, so can resume midway
+    is_repeatable: ClassVar[bool] = False  # if it always yields the same rows in order, it can resume midway
 
     split: str
-    weight: int  # about the bytes that it reads
+    weight: int  # the approximate number of bytes that it reads
 
     def read(self, reading: ReadContext) -> Iterator[Batch]:
-        """Runs on a worker."""
+        """Yield the unit's rows. This runs on a worker."""
         raise NotImplementedError
 
     def sample_count(self) -> int | None:
-        """For the progress bar, where it is known."""
+        """Return the number of samples for the progress bar, or None if it is unknown."""
         return None
 
 
 @dataclass(frozen=True)
 class PlanRequest:
-    """What a source plans with."""
+    """Gives a source the listed files, and the means to split them into units."""
 
-    files: FileIndex[SourceFile]  # all that were listed, in order
+    files: FileIndex[SourceFile]  # all listed files in order; a plain list in a layout's `plan`
     skip: FileIndex[str]  # the inputs that the dataset has already
     reading: ReadContext
     splitter: UnitSplitter
@@ -138,57 +141,61 @@ class PlanRequest:
     opens_media: bool  # a step reads the media files, whether or not they are stored
     tick: Tick
     scratch: Scratch
-    beside: list[SourceFile]  # outside the source: the tables of `--metadata`, and what lies in media roots
+    beside: list[SourceFile]  # outside the source: the tables of `--metadata`, and the files in media roots
     stored_rows: Callable[[], list[Rows]] = list  # opens the dataset's rows that the new ones are added to
     later_rows: Callable[[], list[Rows]] = list  # on a rerun, opens the rows that were appended after the job's own
-    first_new_rows: Mapping[str, int] = field(default_factory=dict)  # for inputs that have grown since they went in
-    is_plain: bool = False  # the user gave --kind or named the files, and so asked for what a plain reading gives
+    first_new_rows: Mapping[str, int] = field(default_factory=dict)  # for inputs that have grown since their ingest
+    is_plain: bool = False  # the user gave --kind or named the files, so checks for lost data only warn
 
     def refuse_unless_plain(self, problem: str, advice: str) -> None:
-        """Refuse a source that would lose or merge something, or only warn if the user asked for the plain reading."""
+        """Refuse a source that would lose or merge data, or only warn if the user gave `--kind` or named the files."""
         if not self.is_plain:
             raise SourceError(f"{problem}. {advice}")
         self.reading.notes.warn(problem, f"{problem}. {advice}")
 
     @cached_property
     def without_media(self) -> FileIndex[SourceFile]:
-        """The files that are not named as media. They are seldom many, so the marks of a layout are sought here."""
-        return self.files.where(lambda file: suffix(file) not in KINDS)
+        """Return the files that are not named as media. They are usually few, so detection should look here."""
+        return FileIndex.of(self.files).where(lambda file: suffix(file) not in KINDS)
 
     @property
     def within_reach(self) -> FileIndex[SourceFile]:
-        """The files, and those beside them."""
-        return FileIndex.concat([self.files, self.files.derive(self.beside)])
+        """Return all files that rows may name: the source's own, and those in `beside`."""
+        files = FileIndex.of(self.files)
+        return FileIndex.concat([files, files.derive(self.beside)])
 
     def with_files(self, files: FileIndex[SourceFile]) -> "PlanRequest":
-        """The same request for other files."""
+        """Return the same request for other files."""
         return self if files is self.files else replace(self, files=files)
 
     def in_memory(self) -> "PlanRequest":
-        """For a source that keeps something of each file, and would otherwise keep a copy from each pass."""
+        """Return the request with its files in memory, so that repeated passes share one object for each file."""
         return self.with_files(self.files.materialize())
 
     def is_new(self, file: SourceFile) -> bool:
-        """False for a file that the dataset has already, which must be in no unit."""
+        """Return whether the dataset lacks this file. A file that it has must not be in any unit."""
         return not self.skip or file.input_url not in self.skip.as_set
 
     def only_new(self, files: FileIndex[SourceFile]) -> FileIndex[SourceFile]:
-        """Those that `is_new` would pass, found without holding what the dataset has."""
+        """Return the files that the dataset lacks, without loading its list of inputs into memory."""
         return files.without(self.skip, attrgetter("input_url"))
 
     def is_read(self, file: SourceFile) -> bool:
-        """Whether a row that names this media file costs its content, and not only its path."""
+        """Return whether the job reads this media file's content, and not only its path."""
         return self.opens_media or self.media.action(file.url, in_archive=file.archive is not None) is not Action.KEEP
 
     def pack(self, files: list[SourceFile]) -> Iterator[tuple[list[SourceFile], int]]:
-        """Runs of these files that make a unit each, with their weights."""
+        """Split the files into runs that make one unit each, and yield each run with its weight."""
         weights = np.array([PATH_BYTES + max(0, file.size) for file in files], np.int64)
         self.splitter.aim(int(weights.sum()))
         for start, stop in self.splitter.cut(weights, lambda item: files[item].name):
             yield files[start:stop], int(weights[start:stop].sum())
 
     def pack_groups(self, groups: Sequence[Sequence[SourceFile]]) -> Iterator[tuple[slice, int]]:
-        """Like `pack`, for groups of files that stay together. Media weighs only where its content is read."""
+        """Split groups of files that must stay together into units, and yield each slice of groups with its weight.
+
+        A media file adds its size to the weight only if its content is read.
+        """
 
         def weight(file: SourceFile) -> int:
             return PATH_BYTES + (max(0, file.size) if suffix(file) not in KINDS or self.is_read(file) else 0)
@@ -200,7 +207,13 @@ class PlanRequest:
             yield slice(start, stop), int(weights[start:stop].sum())
 
     def plan_of(self, units: Iterable[Unit], used: Iterable[SourceFile], known: Iterable[SourceFile] = ()) -> "Plan":
-        """The rows come from the `used` files. Of the others, all but the `known` are warned of."""
+        """Return a plan, and count the files that it leaves out.
+
+        Args:
+            units: The units, in the order of their rows.
+            used: The files that the rows come from.
+            known: Files that are left out without a warning.
+        """
         by_url, known_urls = {file.url: file for file in used}, {file.url for file in known}
         unused = [file for file in self.files if file.url not in by_url and self.is_new(file)]
         return Plan(
@@ -213,35 +226,55 @@ class PlanRequest:
 
 @dataclass
 class Plan:
-    """A source's units, in the order of their rows, and the URLs of the files that those rows come from."""
+    """Lists a source's units in row order, and the URLs of the files that their rows come from."""
 
     units: Iterable[Unit]
     inputs: Sequence[str]
-    splits: list[str] = field(default_factory=list)  # in order; those of the units are added
-    features: Columns = field(default_factory=dict)  # of the source's columns, as far as planning saw them
+    splits: list[str] = field(default_factory=list)  # the order of the splits; those of the units are added
+    features: Columns = field(default_factory=dict)  # the column types, as far as planning saw them
     copied: frozenset[str] = frozenset()  # columns whose files are shared by many rows
-    shared: dict[str, Any] = field(default_factory=dict)  # reaches each worker once, so that units can be small
-    counts: Counts = field(default_factory=Counts)  # of what planning settles without any unit
+    shared: dict[str, Any] = field(default_factory=dict)  # sent to each worker once, so that units stay small
+    counts: Counts = field(default_factory=Counts)  # samples and files that planning itself accounted for
     warnings: list[str] = field(default_factory=list)
-    ignored: Sequence[SourceFile] | None = None  # by default, the new files that are no input
+    ignored: Sequence[SourceFile] | None = None  # by default, the new files that are not in `inputs`
     why_media_is_ignored: str = "that no row names"
-    made: ScratchFiles = field(default_factory=dict)  # in scratch
-    notes: list[str] = field(default_factory=list)  # for the summary
+    made: ScratchFiles = field(default_factory=dict)  # the scratch files that planning wrote
+    notes: list[str] = field(default_factory=list)  # lines for the summary
     trusted: tuple[str, ...] = ()  # rows may name any file whose URL starts with one of these
     first_new_rows: Mapping[str, int] = field(default_factory=dict)  # dsio leaves out these tables' earlier rows
 
 
 class Source:
-    """A kind of input. The entry point group `dsio.sources` gives a subclass its name for `--kind`."""
+    """Detects and plans one kind of input. The entry point group `dsio.sources` names a subclass for `--kind`.
 
-    title = ""  # for the summary, where it was chosen without --kind
-    opens_archives = False  # it is given the members of zips and tars, in place of those
-    uses: Collection[str] | None = None  # the `SourceOptions` that it follows; any other is warned of
+    Attributes:
+        title: What the summary calls the source when it is detected.
+        opens_archives: Whether `request.files` has the members of zips and tars in place of the archives.
+        uses: The read options that the source follows. Giving another one causes a warning. None skips this check.
+        tar_member_pattern: A regular expression for a typical path near the start of a tar, matched from any folder on.
+            Large, remote or WebDataset-like tars are opened for detection only if one matches.
+        path_columns: Columns that show a table to be a manifest of media, even if it is given without its folder.
+        cache_extensions: Extensions of files that tools leave behind, and that must not be refused as unread data.
+        summary_file: The end of the path of a file, such as `/meta/info.json`, whose folder is rewritten whenever the
+            dataset grows. An append does not refuse changes in that folder.
+    """
+
+    title = ""
+    opens_archives = False
+    uses: Collection[str] | None = None
+    tar_member_pattern = ""
+    path_columns: Collection[str] = ()
+    cache_extensions: Collection[str] = ()
+    summary_file = ""
 
     def recognises(self, request: PlanRequest) -> bool:
-        """Whether the files have marks that nothing else has. Only dsio's own layouts are asked."""
+        """Return whether the files are of this kind. This is asked of every source without `--kind`, so be quick."""
+        return False
+
+    def indexes_tars(self, request: PlanRequest) -> bool:
+        """Return whether a listed file says which tar contains each sample. Each tar then appears as a folder."""
         return False
 
     def plan(self, request: PlanRequest) -> Plan:
-        """Runs on the driver. It must depend on the files and the options alone, so that any run finds the same."""
+        """Split the files into units, on the driver. The result must depend only on the files and the options."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""What `convert` and `load_dataset` are fed from: files on a disk or a store, and the source that reads them."""
+"""Feeds `convert` and `load_dataset` from files on a disk or an object store."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import msgspec
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.sources.annotations import check_beside_a_layout, check_beside_tables, check_no_unreadable_format
-from dsio.sources.choosing import BUILT_IN, Chooser, tables_of_media
+from dsio.sources.choosing import Layouts, SourceChoice, SourceDetector, tables_of_media
 from dsio.sources.contents import ContentComparer
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.sources.files import SourceFile, suffix
@@ -21,10 +21,10 @@ from dsio.sources.given import list_beside
 from dsio.sources.grown_tables import describe_table, first_new_row, tables_to_describe
 from dsio.sources.hints import about_ignored, about_unused
 from dsio.sources.interface import Plan, PlanRequest, SourceOptions, Tick
-from dsio.sources.layouts import LAYOUTS
 from dsio.sources.listing import Listing, list_sources
 from dsio.sources.pointers import POINTER_SIZES, check_are_fetched
 from dsio.sources.recognising import recognise_files
+from dsio.sources.registry import LAYOUTS, load_layouts
 from dsio.sources.splits import check_split_name
 from dsio.sources.table.doubts import check_is_no_managed_table
 from dsio.sources.table.source import TableSource
@@ -48,15 +48,15 @@ def _input(file: SourceFile) -> Input:
 
 
 def source_urls(given: Location | Iterable[Location]) -> list[str]:
-    """Of what the user gave as the source."""
+    """Return the absolute URLs of what the user gave as the source."""
     locations = [given] if isinstance(given, str | os.PathLike) else list(given)
-    if not locations or not all(isinstance(it, str | os.PathLike) and os.fspath(it) for it in locations):
+    if not locations or not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in locations):
         raise OptionError("the source must be a path or URL, or a list of them")
     return [urls.absolute(location) for location in locations]
 
 
 class FileFeed(Feed):
-    """Folders, files, globs and brace ranges, as the user gave them."""
+    """Lists the folders, files, globs and brace ranges that the user gave, and plans their conversion."""
 
     def __init__(self, places: list[str], options: SourceOptions, storage_options: dict[str, Any]) -> None:
         self._urls = places
@@ -64,31 +64,31 @@ class FileFeed(Feed):
         self._beside: list[SourceFile] = []
         self._tables: list[SourceFile] = []
         self._names_files = False
-        self._with_secrets: dict[str, str] = {}  # the URLs that files are read by, for those that records have
+        self._with_secrets: dict[str, str] = {}  # the URL to read, by the URL on record, which has no secrets
         self._contents = ContentComparer(self._storage, self._real_url)
         self._given = [*places, *(place for _, place in (*options.metadata, *options.media_root))]
-        names = [urls.identity(url) for url in self._urls]
+        self._layouts, self._plugin_warnings = load_layouts(options.kind)
         super().__init__(
-            names=names,
+            names=[urls.identity(url) for url in self._urls],
             identity=[urls.without_secrets(url) for url in self._urls],
             operation="convert",
             input_noun="source file",
-            is_pure=options.kind in BUILT_IN,
+            is_pure=self._layouts.keys() == LAYOUTS.keys(),  # a plug-in's code may change between runs
             has_own_order=True,
             is_on_disk=all(map(urls.is_local, self._given)),
         )
 
     def discover(self, output: str | None, tick: Tick) -> FileIndex[Input]:
         if output:
-            _check_apart(output, self._urls)
+            _check_output_is_outside(output, self._urls)
         listing = list_sources(self._urls, self._storage, tick)
         self.files = listing.files
         if output:
-            _check_apart(output, listing.folders)
+            _check_output_is_outside(output, listing.folders)
             if inside := next((file for file in listing.files if file.url.startswith(output + "/")), None):
                 raise SourceError(f"the source file {inside.input_url} lies inside the output; name another output")
         self._names_files = _names_files(self._urls, listing)
-        self._tables = tables_of_media(listing, self._options, self._storage)
+        self._tables = tables_of_media(listing, self._options, self._storage, self._layouts)
         folders = [] if self._options.media_root else [urls.parent(table.url) for table in self._tables]
         self._beside = list_beside(self._options, folders, listing, output, self._storage, tick)
         inputs = FileIndex.concat([self.files, FileIndex.of(self._beside, SourceFile)]).map(_input, Input)
@@ -112,7 +112,7 @@ class FileFeed(Feed):
         contents = None if purpose is ComparisonPurpose.CACHE else self._contents
         known = recognise_files(inputs, recorded, contents, new_rows_from)
         if purpose is ComparisonPurpose.APPEND and known.changed:
-            _overlook_lerobot_meta(known, inputs)
+            _ignore_changed_summaries(known, inputs, self._layouts)
         return known
 
     def describe(self, inputs: FileIndex[Input]) -> dict[str, str]:
@@ -127,25 +127,31 @@ class FileFeed(Feed):
         return [_input(file) for file in spread if file.size >= 0 and file.input_url == file.url]
 
     def plan(self, request: PlanRequest) -> Plan:
-        request = listed = replace(
-            request, beside=self._beside, is_plain=self._options.kind != "auto" or self._names_files
-        )
-        kind, chooser = self._options.kind, Chooser(request, self._urls, self._tables)
-        choice = chooser.automatic() if kind == "auto" else chooser.named(kind)
-        request = request.with_files(choice.contents.files)
+        request = replace(request, beside=self._beside, is_plain=self._options.kind != "auto" or self._names_files)
+        detector = SourceDetector(request, self._layouts, self._urls, self._tables)
+        try:
+            plan = self._plan_with(detector.choose(), request)
+        except SourceError as error:  # a broken plug-in may be why the source was not understood
+            error.args = ("; ".join([str(error), *self._plugin_warnings, *detector.failures.values()]),)
+            raise
+        plan.warnings += [*self._plugin_warnings, *detector.failures.values()]
+        return plan
+
+    def _plan_with(self, choice: SourceChoice, listed: PlanRequest) -> Plan:
+        kind, request = self._options.kind, listed.with_files(choice.contents.files)
         if choice.kind == "table" or not request.is_plain:
             check_is_no_managed_table(request)
         if isinstance(choice.source, TableSource) and not request.is_plain:
             check_beside_tables(request, choice.source.repository(request))
         if choice.kind in ("tar", "folder"):
             if not self._tables:
-                _check_holds_no_dataset(listed)
+                _check_contains_no_dataset(listed)
             plan = choice.source.plan(request)
         else:
             request = request.in_memory()
-            # A plug-in is promised a plain list, with which the documented methods of a request work too.
-            given = request if choice.kind in BUILT_IN else request.with_files(cast(Any, list(request.files)))
-            plan = self._checked(choice.source.plan(given), request)
+            # Plug-ins are promised a plain list. The built-in layouts get one too, so that they prove it is enough.
+            given = request if choice.kind == "table" else request.with_files(cast(Any, list(request.files)))
+            plan = self._checked(choice.source.plan(given), request, choice.kind)
         if not (plan.inputs or request.skip):
             if kind == "auto":
                 check_no_unreadable_format(request.without_media, None)
@@ -156,8 +162,9 @@ class FileFeed(Feed):
         check_are_fetched(request.reading.files, suspects.among(inputs, _input_url))
         if plan.ignored is None:
             plan.ignored = request.only_new(request.files).without(inputs, _input_url)
-        if choice.kind in LAYOUTS and not request.is_plain:
-            check_beside_a_layout(request.reading, plan.ignored, choice.kind)
+        if choice.kind in self._layouts and not request.is_plain:
+            unread = [file for file in plan.ignored if suffix(file) not in choice.source.cache_extensions]
+            check_beside_a_layout(request.reading, unread, choice.kind)
         reading, title = request.reading, choice.source.title or f"--kind {choice.kind}"
         plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored
         plan.warnings += [*choice.contents.warnings(), *reading.notes.warnings.values()]
@@ -177,15 +184,13 @@ class FileFeed(Feed):
         wanted = _READS.get(kind, f"files for --kind {kind}")
         return f"{source} holds no {wanted}, only files such as {request.files[0].name}"
 
-    def _checked(self, plan: Plan, request: PlanRequest) -> Plan:
-        """A plug-in's mistake must not double rows, or name a folder outside the dataset."""
+    def _checked(self, plan: Plan, request: PlanRequest, kind: str) -> Plan:
+        """Apply `--split` to the plan, and refuse a plug-in's plan that would duplicate rows or misname a split."""
         inputs = list(dict.fromkeys(map(urls.identity, plan.inputs)))
-        new = {file.input_url for file in (*self.files, *self._beside) if request.is_new(file)}
-        wrong = next((url for url in inputs if url not in new), None)
-        if wrong and self._options.kind not in BUILT_IN:
-            raise SourceError(
-                f"--kind {self._options.kind} reads {wrong}, which is not listed or is in the dataset already"
-            )
+        if kind not in ("table", *LAYOUTS):
+            new = {file.input_url for file in (*self.files, *self._beside) if request.is_new(file)}
+            if wrong := next((url for url in inputs if url not in new), None):
+                raise SourceError(f"--kind {kind} reads {wrong}, which is not listed or is in the dataset already")
         split = request.reading.options.split
         units = [msgspec.structs.replace(unit, split=check_split_name(split or unit.split)) for unit in plan.units]
         splits = [split] if split else list(map(check_split_name, plan.splits))
@@ -193,19 +198,20 @@ class FileFeed(Feed):
 
 
 def _names_files(sources: list[str], listing: Listing) -> bool:
-    """Tell whether the user chose the files one by one. A folder, a zip and `*.tar` choose none, but `00*.tar` does."""
+    """Return whether the user picked the files one by one. A folder, a zip and `*.tar` do not, but `00*.tar` does."""
     takes_all = any("*" in source and not re.search(r"[\d\[]", urls.base_name(source)) for source in sources)
     return not (listing.folders or takes_all or any(suffix(file) == "zip" for file in listing.files))
 
 
-def _overlook_lerobot_meta(known: Recognised, inputs: FileIndex[Input]) -> None:
-    """LeRobot rewrites the totals in `meta/` for each episode that is recorded, which changes no earlier frame."""
-    roots = tuple(it.url.removesuffix("info.json") for it in inputs if it.url.endswith("/meta/info.json"))
+def _ignore_changed_summaries(known: Recognised, inputs: FileIndex[Input], layouts: Layouts) -> None:
+    """Treat changed files as known if they are in the folder of a layout's `summary_file`."""
+    endings = tuple(source.summary_file for source in layouts.values() if source.summary_file)
+    roots = tuple(f"{urls.parent(found.url)}/" for found in inputs if found.url.endswith(endings))
     known.moved = FileIndex.concat([known.moved, known.changed.where(lambda match: match[0].startswith(roots))])
     known.changed = known.changed.where(lambda match: not match[0].startswith(roots))
 
 
-def _check_apart(output: str, sources: list[str]) -> None:
+def _check_output_is_outside(output: str, sources: list[str]) -> None:
     for source in sources:
         if urls.is_within(output, source):
             raise SourceError(
@@ -220,9 +226,9 @@ def _check_are_distinct(inputs: FileIndex[Input]) -> None:
             raise SourceError(f"{urls.public(url)} is given twice, with URLs that differ only in a secret; keep one")
 
 
-def _check_holds_no_dataset(request: PlanRequest) -> None:
-    shards = (it for it in request.without_media if it.name.endswith((".arrow", ".parquet")))
-    if shard := next((it for it in shards if layout.is_shard(urls.base_name(it.name))), None):
+def _check_contains_no_dataset(request: PlanRequest) -> None:
+    shards = (file for file in request.without_media if file.name.endswith((".arrow", ".parquet")))
+    if shard := next((file for file in shards if layout.is_shard(urls.base_name(file.name))), None):
         raise SourceError(
             f"the source holds a dataset that dsio stored ({shard.name}); "
             "give its folder alone as the source, or move it out of the source"

@@ -1,4 +1,4 @@
-"""The words that name splits."""
+"""Detects splits from the names of files and folders."""
 
 import re
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ _CONTAINER = re.compile(
     r"|(part|chunk|shard|batch|bucket)[-_ ]?\d+",
     re.IGNORECASE,
 )
-# A split is a folder at the top of a dataset or an export, where these lie too. Some disks ignore letter case.
+# A split is a top-level folder of a dataset or an export, beside these files. Some disks ignore letter case.
 _RESERVED = (
     "readme.md", "state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "media",
 )  # fmt: skip
@@ -39,7 +39,7 @@ def check_split_name(name: object) -> str:
 
 
 def is_container(folder: str) -> bool:
-    """Tell whether a folder's name says nothing of its files' split or class, as `images` and `part1` do."""
+    """Return whether a folder's name says nothing about a split or class, like `images` and `part1`."""
     return bool(_CONTAINER.fullmatch(folder))
 
 
@@ -49,16 +49,17 @@ def words_in(name: str) -> list[str]:
 
 
 def top_folder(name: str) -> str:
-    """Of a file's path below its source; empty for one that lies in no folder."""
+    """Return the first folder of a relative path, or "" if it has none."""
     return name.lstrip("/").rpartition("/")[0].partition("/")[0]
 
 
 def split_of_folder(name: str) -> str | None:
+    """Return the split that a folder called `name` stands for, such as `validation` for `dev`, or None."""
     return _WORDS.get(name.lower())
 
 
-def split_of_tar(name: str) -> str | None:
-    """From a folder that is a split word, else from the last part of the path that holds exactly one."""
+def split_of_path(name: str) -> str | None:
+    """Return the split that the path `name` shows: by a split folder, or by the last part with one split word."""
     parts = name.lower().split("/")
     for folder in parts[:-1]:
         if folder in _WORDS:
@@ -71,7 +72,6 @@ def split_of_tar(name: str) -> str | None:
 
 
 def in_usual_order(splits: Iterable[str]) -> list[str]:
-    present = set(splits)
-    return [split for split in dict.fromkeys(_WORDS.values()) if split in present] + sorted(
-        present - set(_WORDS.values())
-    )
+    """Return the distinct `splits` in the order train, validation, test, and then by name."""
+    rank = {"train": 0, "validation": 1, "test": 2}
+    return sorted(set(splits), key=lambda split: (rank.get(split, 3), split))

@@ -13,7 +13,7 @@ import dsio
 from dsio.api.display import Lines
 from dsio.cli.main import app
 from dsio.run.progress import Heartbeat
-from dsio.sources.choosing import BUILT_IN
+from dsio.sources.registry import KINDS
 from tests.support.build import DSIO, UNIT, classes, jsonl, numbered_tars, png, rows_of, run, tar, video, wav, write
 
 HOSTILE = "<script>alert(1)</script>[bold]\x1b[2J"
@@ -273,5 +273,5 @@ def test_an_embedded_ray_stays_on_loopback_and_out_of_the_home(source, out, tmp_
 
 def test_help_names_every_kind_and_loads_no_library():
     result = run("convert", "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert [kind for kind in BUILT_IN[1:] if kind not in result.stdout] == []
+    assert [kind for kind in KINDS[1:] if kind not in result.stdout] == []
     assert ("typer" in result.stderr, "numpy" in result.stderr, "pyarrow" in result.stderr) == (True, False, False)

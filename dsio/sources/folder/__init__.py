@@ -14,7 +14,7 @@ from dsio.sources.folder.split_folders import split_in
 from dsio.sources.folder.survey import plan_described
 from dsio.sources.given import given_tables
 from dsio.sources.interface import Plan, PlanRequest, Source
-from dsio.sources.splits import DEFAULT, split_of_tar
+from dsio.sources.splits import DEFAULT, split_of_path
 from dsio.sources.table.formats import first_row, is_metadata
 from dsio.storage.file_index import FileIndex
 
@@ -40,7 +40,7 @@ def _manifests(request: PlanRequest, layout: FolderStructure, tables: list[tuple
         return [Manifest(file, split or by_place(file), split_folders=folders) for file in layout.metadata]
     otherwise = None if layout.has_splits or folders else DEFAULT
     return [
-        Manifest(file, split or its_split or split_of_tar(file.name) or otherwise, split_folders=folders)
+        Manifest(file, split or its_split or split_of_path(file.name) or otherwise, split_folders=folders)
         for its_split, file in tables
     ]
 

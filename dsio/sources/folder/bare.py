@@ -26,7 +26,7 @@ from dsio.sources.hints import is_img2dataset_sidecar
 from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest, ReadContext, Unit
 from dsio.sources.splits import in_usual_order
 from dsio.sources.table.formats import table_format
-from dsio.sources.table.text import decoded
+from dsio.sources.table.text import decode_text
 from dsio.sources.text_values import as_declared
 from dsio.sources.unusable import fault_of_file
 from dsio.storage.file_index import FileIndex, Lookup
@@ -151,7 +151,7 @@ def _read_sidecars(reading: ReadContext, kind: str, files: list[SourceFile | Non
         )
         if file and isinstance(data, bytes) and kind == "txt":
             try:
-                data = decoded(reading, file, data).encode()
+                data = decode_text(reading, file, data).encode()
             except TypeMismatch as error:
                 data = error
         if isinstance(data, TypeMismatch):

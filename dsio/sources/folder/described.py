@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from dsio.features import columnar, schema
 from dsio.features.columnar import Ints
+from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.features.types import Feature, File
 from dsio.sources.batch import Batch, Faults
 from dsio.sources.files import SourceFile
@@ -134,9 +135,20 @@ class MetadataUnit(Unit, frozen=True, gc=False):
                     named = named_in(chunk.batch, file_columns, index, manifest)
                     is_own &= row_splits(named, manifest, len(is_own)) == self.split
                 if is_own.any():
-                    yield replace(chunk.batch.filter(is_own), resolve=resolve)
+                    batch = replace(chunk.batch.filter(is_own), resolve=resolve)
+                    yield _without_skipped_rows(reading, batch, manifest.skip_column)
                 if span.stop is not None and chunk.first_row + len(numbers) >= span.stop:
                     break
+
+
+def _without_skipped_rows(reading: ReadContext, batch: Batch, column: str | None) -> Batch:
+    """Drop and count the rows whose value in `column` is truthy in Python, such as 1, true or any text."""
+    if column is None or column not in batch.columns:
+        return batch
+    row_at = RowDecoder({column: batch.features[column]}, UNDECODED).by_row({column: batch.columns[column]})
+    is_skipped = np.array([bool(row_at(row)[column]) for row in range(len(batch))], bool)
+    reading.notes.skipped += int(is_skipped.sum())
+    return batch.filter(~is_skipped)
 
 
 def _with_media(

@@ -8,7 +8,7 @@ from dsio.errors import SourceError
 from dsio.sources.files import ArchiveMember, SourceFile, SourceFiles, folder_of, suffix
 from dsio.sources.folder.media_kinds import MediaKinds
 from dsio.sources.folder.split_folders import SplitFolders, split_in
-from dsio.sources.splits import DEFAULT, split_of_folder, split_of_tar, top_folder
+from dsio.sources.splits import DEFAULT, split_of_folder, split_of_path, top_folder
 from dsio.sources.table.formats import is_metadata
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
@@ -49,7 +49,7 @@ class FolderStructure:
         zips = {
             urls.base_name(file.archive.url) for file in sample if file.archive and not isinstance(file, ArchiveMember)
         }
-        return list({split: name for name in sorted(zips) if (split := split_of_tar(name))}.values())
+        return list({split: name for name in sorted(zips) if (split := split_of_path(name))}.values())
 
     def check_one_metadata_a_folder(self) -> None:
         by_folder: dict[str, SourceFile] = {}
@@ -73,7 +73,7 @@ class FolderStructure:
                 wrapper = urls.common_folder([f"{folder}/" for folder in self.folders])
                 advice = f"; give {wrapper} as the source" if wrapper else ""
                 yield f"the folders {names} are not taken as splits: all top folders must be split words{advice}"
-            elif len(set(map(split_of_tar, self._tops))) > 1 and all(map(split_of_tar, self._tops)):
+            elif len(set(map(split_of_path, self._tops))) > 1 and all(map(split_of_path, self._tops)):
                 yield (
                     f"the folders {' and '.join(sorted(self._tops)[:3])} are not taken as splits. Rename them to "
                     "train, test and so on, or convert each with its own --split, and --append"

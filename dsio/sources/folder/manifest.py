@@ -29,7 +29,7 @@ _WRITTEN_BLOCK = 2**20
 
 @dataclass(frozen=True)
 class Manifest:
-    """A layout may subclass it, to change the rows. docs/extending.md explains the fields."""
+    """Describes a table whose rows name media files. A subclass can change the rows in `prepare` and `finish`."""
 
     file: SourceFile
     split: str | None = "train"  # None gives each row the split of its file's top folder
@@ -41,6 +41,7 @@ class Manifest:
     header: tuple[str, ...] | None = None
     quotes: str | None = None
     has_segments: bool = False
+    skip_column: str | None = None  # a row with a truthy value in this column is dropped, and counts as filtered
     split_folders: Mapping[str, str] = field(default_factory=dict)  # with no `split`: these stand for the top folders
 
     def split_of_file(self, name: str) -> str:
@@ -48,11 +49,11 @@ class Manifest:
         return (split_in(self.split_folders, name) or DEFAULT) if self.split_folders else split_of(name)
 
     def prepare(self, batch: Batch) -> Batch:
-        """The rows as they were read, before the filter sees them and their files are looked up."""
+        """Return the batch as it should be before the filter runs and its files are looked up."""
         return batch
 
     def finish(self, batch: Batch) -> Batch:
-        """The rows that the filter kept, with their media."""
+        """Return the batch as it should be after the filter has run and its media has been found."""
         return batch
 
 
@@ -69,7 +70,7 @@ def open_manifest(reading: ReadContext, manifest: Manifest, file_columns: FileCo
         name: getattr(reading.options, name) or getattr(manifest, name) for name in ("delimiter", "header", "quotes")
     }
     reading.columns.fixed |= Features(manifest.features)
-    reading.columns.needed.update(manifest.needs)
+    reading.columns.needed.update(filter(None, (*manifest.needs, manifest.skip_column)))
     options = msgspec.structs.replace(reading.options, **own)
     return open_table(replace(reading, options=options), manifest.file, file_columns)
 
@@ -84,7 +85,13 @@ def seekable(request: PlanRequest, manifest: Manifest) -> Manifest:
 
 
 def write_table(request: PlanRequest, rows: Iterable[Mapping[str, Any]], origin: SourceFile) -> SourceFile:
-    """Rows that planning has made from the file `origin`, as a table that any unit can read. They are JSON values."""
+    """Write rows to a temporary table that any unit can read, and return that table's file.
+
+    Args:
+        request: The request that is being planned.
+        rows: Dicts of JSON values.
+        origin: The source file that the rows were derived from.
+    """
 
     def blocks() -> Iterator[bytes]:
         lines, size = [], 0

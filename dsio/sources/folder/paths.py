@@ -11,7 +11,7 @@ from dsio.features.media.kinds import kind_of
 from dsio.sources.batch import Fault
 from dsio.sources.files import UNPACKED, SourceFile
 from dsio.sources.folder.manifest import Manifest
-from dsio.sources.splits import split_of_tar
+from dsio.sources.splits import split_of_path
 from dsio.sources.table.formats import is_metadata
 from dsio.sources.unusable import fault_of_file
 from dsio.storage import urls
@@ -94,14 +94,14 @@ class PathResolver:
         end = "/" + path.removeprefix("./")
         found = [it for it in alike if it.url.endswith(end) or _stem(it.url).endswith(end)]
         if len(found) > 1:
-            found = [it for it in found if split_of_tar(urls.parent(it.name)) == manifest.split] or found
+            found = [it for it in found if split_of_path(urls.parent(it.name)) == manifest.split] or found
         if len(found) == 1:
             self.searched_for = self.searched_for or (path, found[0])
         return found
 
     def _roots(self, manifest: Manifest) -> list[str]:
         """Of several media roots, those named for a split are only for that split's tables."""
-        splits = {folder: split_of_tar(urls.base_name(folder)) for folder in self._folders}
+        splits = {folder: split_of_path(urls.base_name(folder)) for folder in self._folders}
         if manifest.split not in splits.values():
             return self._folders
         return [folder for folder, split in splits.items() if split in (manifest.split, None)]

@@ -41,7 +41,13 @@ Run = tuple[MetadataRows, list[SourceFile]]
 
 
 def plan_manifests(request: PlanRequest, manifests: Iterable[Manifest], known: Iterable[SourceFile] = ()) -> Plan:
-    """Units for tables whose rows name files of the request. Other files are warned of, but for the `known`."""
+    """Return the whole plan for tables whose rows name media files.
+
+    Args:
+        request: The request, whose files include the media.
+        manifests: The tables, and how to read each.
+        known: Files that are left out without a warning.
+    """
     manifests = list(manifests)
     if split := request.reading.options.split:
         manifests = [replace(manifest, split=split) for manifest in manifests]

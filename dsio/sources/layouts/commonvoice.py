@@ -1,17 +1,10 @@
-"""Mozilla's Common Voice: `clips/`, and TSVs in which nothing is quoted."""
+"""Reads Mozilla's Common Voice: a `clips/` folder, and TSV files in which nothing is quoted."""
 
 import re
 from collections import defaultdict
 
-from dsio.sources.files import SourceFile
-from dsio.sources.folder.manifest import Manifest
-from dsio.sources.folder.survey import plan_manifests
-from dsio.sources.given import given_tables
-from dsio.sources.interface import Plan, PlanRequest, Source
-from dsio.sources.splits import split_of_tar
-from dsio.sources.table.formats import first_row
-from dsio.sources.table.text import file_encoding, open_text
-from dsio.storage import urls
+from dsio import plugins
+from dsio.plugins import Manifest, Plan, PlanRequest, Source, SourceFile, urls
 
 _SPLITS = {"train.tsv": "train", "dev.tsv": "validation", "test.tsv": "test"}
 _ALL_CLIPS = "validated.tsv"
@@ -19,7 +12,7 @@ _TEXTS = ("client_id", "sentence_id", "sentence", "sentence_domain", "age", "gen
 
 
 def _tables(request: PlanRequest) -> list[tuple[str, SourceFile]]:
-    """Each locale's, with their splits. The splits are drawn from validated.tsv, so it is read only without them."""
+    """Return each locale's tables with their splits. validated.tsv repeats the splits, so it is only a fallback."""
     by_locale = defaultdict[str, dict[str, SourceFile]](dict)
     for file in request.without_media:
         if (name := urls.base_name(file.name)) in (*_SPLITS, _ALL_CLIPS):
@@ -27,44 +20,47 @@ def _tables(request: PlanRequest) -> list[tuple[str, SourceFile]]:
     tables = []
     for found in by_locale.values():
         splits = [(split, found[name]) for name, split in _SPLITS.items() if name in found]
-        is_split = _ALL_CLIPS not in found or any(first_row(request.reading, table) for _, table in splits)
-        tables += splits if is_split else [("train", found[_ALL_CLIPS])]  # a delta has only their headers
+        is_split = _ALL_CLIPS not in found or any(plugins.first_row(request.reading, table) for _, table in splits)
+        tables += splits if is_split else [("train", found[_ALL_CLIPS])]  # a delta release has empty split files
     return tables
 
 
 def _is_as_published(request: PlanRequest, table: SourceFile) -> bool:
-    """A program that has saved it with commas, or with its header in quotes, has quoted its cells too."""
-    with open_text(request.reading, table, file_encoding(request.reading, table)) as text:
+    """Return whether the table is still unquoted. One saved again with commas or a quoted header has quoted cells."""
+    with plugins.open_text(request.reading, table) as text:
         start = text.read(2**12)
     return "\tpath\t" in start.lower() or not re.search(r'[,;"]path[,;"]', start)
 
 
 class CommonVoice(Source):
-    """Several locales make one dataset."""
+    """Reads Common Voice. Several locales become one dataset."""
 
     title = "Common Voice"
     opens_archives = True
     uses = ("encoding", "metadata", "media_root", "quotes")
+    tar_member_pattern = r"cv-corpus-|clips/common_voice_"
 
     def recognises(self, request: PlanRequest) -> bool:
         tables = _tables(request)[:3]
         return any(
-            {"client_id", "path", "sentence"} <= {name.strip('"').lower() for name in first_row(request.reading, it)}
-            for _, it in tables
+            {"client_id", "path", "sentence"}
+            <= {name.strip('"').lower() for name in plugins.first_row(request.reading, table)}
+            for _, table in tables
         )
 
     def plan(self, request: PlanRequest) -> Plan:
         manifests = [
             Manifest(
                 table,
-                split=split or split_of_tar(urls.base_name(table.name)) or "train",
+                split=split or plugins.split_of_path(urls.base_name(table.name)) or "train",
                 root=f"{urls.parent(table.url)}/clips",
                 file_columns={"path": "audio"},
                 features=dict.fromkeys(_TEXTS, "string"),
                 quotes="none" if _is_as_published(request, table) else "csv",
             )
-            for split, table in given_tables(request) or _tables(request)
+            for split, table in plugins.given_tables(request) or _tables(request)
         ]
-        plan = plan_manifests(request, manifests, known=[it for it in request.files if it.name.endswith(".tsv")])
+        all_tables = [file for file in request.files if file.name.endswith(".tsv")]
+        plan = plugins.plan_manifests(request, manifests, known=all_tables)
         plan.why_media_is_ignored = "in no split (--metadata validated.tsv takes all validated clips)"
         return plan

@@ -1,4 +1,4 @@
-"""LeRobot 2.x and 3.0: Parquet with a row for each frame, and the cameras' videos beside it."""
+"""Reads LeRobot 2.x and 3.0: Parquet files with a row for each frame, and a video for each camera."""
 
 import itertools
 import re
@@ -8,33 +8,36 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import SourceError
-from dsio.features import columnar
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.video_reader import VideoReader
-from dsio.features.types import Image, Value, Video
-from dsio.sizes import counted
-from dsio.sources.batch import Batch, Fault
-from dsio.sources.cards import read_json
-from dsio.sources.files import SourceFile
-from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
+from dsio import plugins
+from dsio.plugins import (
+    Batch,
+    Fault,
+    Image,
+    Plan,
+    PlanRequest,
+    ReadContext,
+    Source,
+    SourceError,
+    SourceFile,
+    Unit,
+    Value,
+    Video,
+    urls,
+)
 from dsio.sources.layouts.lerobot_meta import INFO, Clip, Meta
-from dsio.sources.layouts.lerobot_numbers import COLUMNS, Numbers, Renumbering, check_are_free, continuing
-from dsio.sources.splits import split_of_tar
-from dsio.sources.table.formats import read_distinct, read_records, read_table
-from dsio.storage import urls
-from dsio.storage.parallel import in_threads
+from dsio.sources.layouts.lerobot_numbers import COLUMNS, Numbers, Renumbering, check_are_free, renumbering_after
 
 _INDICES = ("frame_index", *COLUMNS)
-_LATER = "later numbers"  # in a plan's `shared`: those of the sets that were appended after this job
+_LATER = "later numbers"  # the key in `Plan.shared` of the numbers that later appends have used
 _ANYWAY = "--kind lerobot"
 
 
 class FrameFile(NamedTuple):
-    """One Parquet file, and those of its episodes that are in the unit's split."""
+    """Describes one Parquet file, and its episodes that are in the unit's split."""
 
     file: SourceFile
     episodes: list[int]
@@ -47,21 +50,21 @@ def _numbers(batch: Batch, name: str) -> Any:
 
 
 class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
-    """Some Parquet files of one set."""
+    """Reads some Parquet files of one LeRobot set."""
 
     is_repeatable = True
 
     data: list[FrameFile]
-    pictures: list[str]  # the columns of embedded images
+    image_columns: list[str] = msgspec.field(name="pictures")  # the stored name is part of the unit's id
     fps: float
     renumbering: Renumbering | None = None
     depth: dict[str, dict[str, float | bool]] = {}  # the settings of each depth camera  # noqa: RUF012
 
     def read(self, reading: ReadContext) -> Iterator[Batch]:
-        reading.columns.fixed |= dict.fromkeys(self.pictures, Image()) | dict.fromkeys(_INDICES, Value("int64"))
+        reading.columns.fixed |= dict.fromkeys(self.image_columns, Image()) | dict.fromkeys(_INDICES, Value("int64"))
         for data in self.data:
             videos: dict[str, tuple[float, float]] = {}
-            for batch in read_table(reading, data.file, needs=(*_INDICES, "timestamp")):
+            for batch in plugins.read_table(reading, data.file, needs=(*_INDICES, "timestamp")):
                 episodes = _numbers(batch, "episode_index")
                 for row in np.flatnonzero(np.isnan(episodes))[:1]:
                     raise SourceError(f"{batch.origin.name(batch.ids[row])} has no whole number as its episode_index")
@@ -77,11 +80,11 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
                 yield replace(batch, resolve=partial(self._finished, reading, data))
 
     def _finished(self, reading: ReadContext, data: FrameFile, batch: Batch) -> Batch:
-        """Finish the rows that the filter kept. It saw the set's own numbers, as Parquet's statistics state them."""
+        """Check and renumber the rows after the filter, which sees the original numbers as Parquet's statistics do."""
         for camera in data.clips if reading.options.kind == "auto" else ():
             if camera in batch.columns:
                 reason = f"the video of {camera!r} has no frame at this row's time; {_ANYWAY} stores a null for it"
-                rows = np.flatnonzero(columnar.to_mask(batch.columns[camera].is_null())).tolist()
+                rows = np.flatnonzero(batch.columns[camera].is_null().to_numpy(zero_copy_only=False)).tolist()
                 batch = batch.with_faults(dict.fromkeys(rows, Fault("past the last frame", reason)))
         batch = self.renumbering.apply(batch) if self.renumbering else batch
         if later := reading.shared.get(_LATER):
@@ -96,7 +99,7 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
         clips: dict[int, Clip],
         videos: dict[str, tuple[float, float]],
     ) -> Batch:
-        """As in LeRobot, a row's frame is the nearest to its time."""
+        """Add a camera's column. As in LeRobot, each row gets the frame that is nearest to its timestamp."""
         episodes = _numbers(batch, "episode_index")
         times = (
             _numbers(batch, "timestamp") if "timestamp" in batch.columns else _numbers(batch, "frame_index") / self.fps
@@ -120,14 +123,13 @@ def _repeated(settings: dict[str, float | bool], batch: Batch) -> pa.Array:
 
 
 def _rate_and_duration(reading: ReadContext, file: SourceFile) -> tuple[float, float]:
-    reading.files.add([file])
-    with VideoReader(StoredMedia(Video(), None, file.url, reading.files)) as video:
+    with plugins.open_video(reading, file) as video:
         about = video.get_metadata()["video"]
     return about["fps"][0], about["duration"][0]
 
 
 class _Set:
-    """One LeRobot set of the source, and the numbers in each of its Parquet files."""
+    """Plans one LeRobot set of the source, from the numbers in each of its Parquet files."""
 
     def __init__(
         self, request: PlanRequest, info: SourceFile, files: list[SourceFile], is_alone: bool, is_first: bool
@@ -135,11 +137,11 @@ class _Set:
         self._request, self.meta = request, Meta(request, info)
         # `index` has a value for every row, and only sets that are joined need its range.
         self._columns = [name for name in COLUMNS if name != "index" or not (is_alone and is_first)]
-        self._numbers = dict(zip(files, in_threads(self._read_numbers, files), strict=True))
+        self._numbers = dict(zip(files, plugins.in_threads(self._read_numbers, files), strict=True))
         self._new = [file for file in files if request.is_new(file)]
-        self._folder_split = None if is_alone else split_of_tar(self.meta.name)
-        self.numbers = Numbers()  # of the rows that are to be added
-        self._old = Numbers()  # of those that the dataset has taken in, before any renumbering
+        self._folder_split = None if is_alone else plugins.split_of_path(self.meta.name)
+        self.numbers = Numbers()  # the numbers of the rows to add
+        self._old = Numbers()  # the original numbers of the rows that are ingested already
         for file, numbers in self._numbers.items():
             if first_new_row := request.first_new_rows.get(file.input_url):
                 self._add_grown_file(file, first_new_row)
@@ -147,14 +149,14 @@ class _Set:
                 (self.numbers if request.is_new(file) else self._old).add(numbers)
 
     def _read_numbers(self, file: SourceFile) -> Numbers:
-        found = read_distinct(self._request.reading, file, self._columns)
+        found = plugins.read_distinct(self._request.reading, file, self._columns)
         if "episode_index" not in found:
             raise SourceError(f"{file.name} has no column episode_index")
         return self._as_numbers(found)
 
     def _add_grown_file(self, file: SourceFile, first_new_row: int) -> None:
-        """LeRobot 3.0 keeps many episodes in one file, so a file that has grown has both old and new numbers."""
-        rows = read_records(self._request.reading, file, list(COLUMNS))
+        """Split a grown file's numbers into old and new. LeRobot 3.0 appends episodes to an existing file."""
+        rows = plugins.read_records(self._request.reading, file, list(COLUMNS))
         for total, part in ((self._old, itertools.islice(rows, first_new_row)), (self.numbers, rows)):
             listed = list(part)
             total.add(self._as_numbers({name: {row.get(name) for row in listed} - {None} for name in COLUMNS}))
@@ -169,9 +171,9 @@ class _Set:
         self._request.reading.refuse_unless_kind(problem, f"in {where}, {problem}", advice)
 
     def renumbering(self, used: Numbers) -> Renumbering:
-        """Return the change that keeps the new rows apart from those before them, which have the `used` numbers."""
+        """Return the renumbering that avoids the numbers `used` by the rows before this set."""
         old = self._old
-        is_only_set = bool(old.episodes) and used.lie_within(old)  # so the dataset has this set's own numbers
+        is_only_set = bool(old.episodes) and used.is_subset_of(old)  # so the dataset has this set's own numbers
         if None in used.tasks.values() and self.meta.tasks:
             if is_only_set:
                 used.tasks = {number: text or self.meta.tasks.get(number) for number, text in used.tasks.items()}
@@ -180,13 +182,13 @@ class _Set:
                     "the tasks cannot be matched to the dataset's task_index, since its rows lack the column task",
                     f"Convert all sets in one command with --overwrite, or give {_ANYWAY} to number these tasks anew",
                 )
-        change = continuing(used, self.numbers)
+        change = renumbering_after(used, self.numbers)
         if is_only_set and old.episodes.isdisjoint(self.numbers.episodes):
             return Renumbering(tasks=change.tasks if self.meta.tasks else {})
         return change
 
     def _split_of(self, episode: int) -> str:
-        """A folder's name counts only among several sets, where each calls all its episodes `train`."""
+        """Return an episode's split. Among several sets, a folder's name overrides a declared `train`."""
         declared = self.meta.split_of(episode)
         return self._folder_split if self._folder_split and declared == "train" else declared
 
@@ -197,7 +199,8 @@ class _Set:
             self._refuse(missing, f"Finish the download, or give {_ANYWAY} to convert the episodes that are there")
         strays = [episode for episode in sorted(self.numbers.episodes) if not meta.declared_split(episode)]
         if strays and not self._request.reading.options.split:
-            what, split = f"{counted(len(strays), 'episode')} in no split of info.json", self._split_of(strays[0])
+            what = f"{plugins.counted(len(strays), 'episode')} in no split of info.json"
+            split = self._split_of(strays[0])
             if len(meta.info["splits"]) > 1:
                 advice = (
                     f"Correct its ranges, give --split for all episodes, or give {_ANYWAY} to put these in {split!r}"
@@ -214,7 +217,7 @@ class _Set:
             lacking = self.numbers.episodes.difference(*(by_camera[camera] for by_camera in clips.values()))
             if camera not in absent:
                 if lacking:
-                    count = counted(len(lacking), "episode")
+                    count = plugins.counted(len(lacking), "episode")
                     self._refuse(f"{camera!r} has no video for {count}, such as {min(lacking)}", advice)
             elif absent == meta.cameras or meta.has_listed_videos(camera):
                 self._refuse(f"the camera {camera!r} is declared and has no files", advice)
@@ -237,7 +240,8 @@ class _Set:
                 own = [episode for episode in episodes[file] if self._split_of(episode) == split]
                 by_split[split].append(FrameFile(file, own, tasks, present))
         units, used = [], list(meta.used_files)
-        settings = meta.pictures, meta.fps, None if renumbering == Renumbering() else renumbering, meta.depth_settings()
+        change = None if renumbering == Renumbering() else renumbering
+        settings = meta.image_columns, meta.fps, change, meta.depth_settings()
         for split, listed in by_split.items():
             groups = [[data.file, *_videos_of(data)] for data in listed]
             units += [
@@ -262,16 +266,18 @@ def _sets_with_new_rows(request: PlanRequest, is_first: bool) -> Iterator[_Set]:
 
 
 class LeRobot(Source):
-    """Each camera is a video that starts at the row's frame, and ends with its episode."""
+    """Reads LeRobot. Each camera is a column of video that starts at the row's frame and ends with its episode."""
 
     title = "LeRobot"
     opens_archives = True
     uses = ()
+    tar_member_pattern = r"meta/info\.json|data/chunk-\d+/|videos/[^/]+/chunk-|videos/chunk-"
+    summary_file = INFO  # recording an episode rewrites the totals in `meta/`, and changes no earlier frame
 
     def recognises(self, request: PlanRequest) -> bool:
         infos = (file for file in request.without_media if file.url.endswith(INFO))
         return not request.reading.options.metadata and any(
-            "codebase_version" in read_json(request.reading, it) for it in infos
+            "codebase_version" in plugins.read_json(request.reading, info) for info in infos
         )
 
     def plan(self, request: PlanRequest) -> Plan:
@@ -279,11 +285,11 @@ class LeRobot(Source):
         sets = list(_sets_with_new_rows(request, is_first=not stored))
         before = Numbers.stored(stored if sets else [], rename)
         units, used, warnings, own = list[Frames](), list[SourceFile](), list[str](), Numbers()
-        for one in sets:
-            renumbering = one.renumbering(before)
-            new_units, new_files, new_warnings = one.plan(renumbering)
+        for part in sets:
+            renumbering = part.renumbering(before)
+            new_units, new_files, new_warnings = part.plan(renumbering)
             units, used, warnings = units + new_units, used + new_files, warnings + new_warnings
-            before.add(renumbered := renumbering.of_numbers(one.numbers))
+            before.add(renumbered := renumbering.of_numbers(part.numbers))
             own.add(renumbered)
         meta_folders = tuple(file.url.removesuffix("info.json") for file in request.files if file.url.endswith(INFO))
         plan = request.plan_of(units, used, [file for file in request.files if file.url.startswith(meta_folders)])

@@ -1,16 +1,12 @@
-"""What the `meta/` folder of a LeRobot set says: its cameras, tasks and splits, and where each episode's video is."""
+"""Reads the `meta/` folder of a LeRobot dataset: its cameras, tasks and splits, and each episode's video file."""
 
 import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dsio.errors import SourceError
-from dsio.sizes import counted
-from dsio.sources.cards import read_json
-from dsio.sources.files import SourceFile
-from dsio.sources.interface import PlanRequest
-from dsio.sources.table.formats import read_records
+from dsio import plugins
+from dsio.plugins import PlanRequest, SourceError, SourceFile
 
 INFO = "/meta/info.json"
 _TASKS = r"meta/tasks\.(jsonl|parquet)"
@@ -25,24 +21,25 @@ _VIDEO_PATHS = {
 
 
 class Clip(NamedTuple):
-    """One episode of one camera: the seconds of its file."""
+    """Locates one episode of one camera in a video file, in seconds."""
 
     file: SourceFile
     start: float
     end: float | None
 
 
-def _filled(template: str, values: dict[str, Any]) -> str:
-    """Not `str.format`, which would let the template reach attributes."""
-    return _PLACEHOLDER.sub(lambda it: str(values.get(it[1], it[0])).zfill(int(it[2] or 0)), template)
+def _fill_template(template: str, values: dict[str, Any]) -> str:
+    """Fill in a path template. `str.format` would let an untrusted template read attributes."""
+    return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])).zfill(int(match[2] or 0)), template)
 
 
 class Meta:
-    """Describes the set whose `meta/info.json` is `file`."""
+    """Describes the LeRobot dataset whose `meta/info.json` is `file`."""
 
     def __init__(self, request: PlanRequest, file: SourceFile) -> None:
-        self.request, self.root, self.info = request, file.url.removesuffix(INFO), read_json(request.reading, file)
-        self.files = {it.url[len(self.root) + 1 :]: it for it in request.files if it.url.startswith(f"{self.root}/")}
+        self.request, self.root = request, file.url.removesuffix(INFO)
+        self.info, prefix = plugins.read_json(request.reading, file), f"{self.root}/"
+        self.files = {other.url.removeprefix(prefix): other for other in request.files if other.url.startswith(prefix)}
         self.version = str(self.info.get("codebase_version")).lstrip("v")[:1]
         if self.version not in _VIDEO_PATHS or not isinstance(self.info.get("features"), dict):
             raise SourceError(
@@ -53,7 +50,7 @@ class Meta:
         self.name, self.fps = file.name.removesuffix(INFO[1:]), float(fps)
         size = self.info.get("chunks_size")
         self.chunk_size = int(size) if isinstance(size, int | float) and size >= 1 else 1000
-        self.cameras, self.pictures = self._columns("video"), self._columns("image")
+        self.cameras, self.image_columns = self._columns("video"), self._columns("image")
         self.used_files = [file, *self._named(_TASKS), *self._named(_EPISODES)]
         self.tasks = {
             int(row.get("task_index", number)): str(row.get("task", row.get("__index_level_0__")))
@@ -64,33 +61,35 @@ class Meta:
         self.episodes = {int(row["episode_index"]): row for row in rows}
 
     def _columns(self, dtype: str) -> list[str]:
-        return [name for name, it in self.info["features"].items() if isinstance(it, dict) and it.get("dtype") == dtype]
+        features = self.info["features"].items()
+        return [name for name, spec in features if isinstance(spec, dict) and spec.get("dtype") == dtype]
 
     def _named(self, pattern: str) -> list[SourceFile]:
         return [file for name, file in self.files.items() if re.fullmatch(pattern, name)]
 
     def _records(self, pattern: str, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
         for file in self._named(pattern):
-            yield from read_records(self.request.reading, file, columns)
+            yield from plugins.read_records(self.request.reading, file, columns)
 
     def _clip(self, camera: str, episode: int, data: SourceFile) -> Clip | None:
-        """Where the episodes table does not say which file it is, the video is numbered like the rows' file."""
-        told: dict[str, Any] = {
+        """Return an episode's clip. If the episodes table names no file, the video is numbered like the data file."""
+        stated: dict[str, Any] = {
             name: self.episodes.get(episode, {}).get(f"videos/{camera}/{name}") for name in _CLIP_COLUMNS
         }
         own = [0, 0, *map(int, re.findall(r"\d+", data.url[len(self.root) :]))][-2:]
         chunk, number = (
-            own[it] if told[name] is None else int(told[name]) for it, name in enumerate(_CLIP_COLUMNS[:2])
+            own[n] if stated[name] is None else int(stated[name]) for n, name in enumerate(_CLIP_COLUMNS[:2])
         )
         values = {"video_key": camera, "episode_index": episode, "chunk_index": chunk, "file_index": number}
         values["episode_chunk"] = episode // self.chunk_size if self.version == "2" else chunk
         values["episode_file"] = number
-        paths = (_filled(str(it), values) for it in (self.info.get("video_path"), _VIDEO_PATHS[self.version]))
+        templates = (str(self.info.get("video_path")), _VIDEO_PATHS[self.version])
+        paths = (_fill_template(template, values) for template in templates)
         file = next((self.files[path] for path in paths if path in self.files), None)
-        return Clip(file, told["from_timestamp"] or 0, told["to_timestamp"]) if file else None
+        return Clip(file, stated["from_timestamp"] or 0, stated["to_timestamp"]) if file else None
 
     def clips(self, camera: str, episodes: list[int], data: SourceFile) -> dict[int, Clip]:
-        """Episodes that share a file and have no times follow each other in it."""
+        """Return each episode's clip. Episodes that share a file and have no times are taken to be consecutive."""
         clips = {episode: clip for episode in episodes if (clip := self._clip(camera, episode, data))}
         for before, episode in itertools.pairwise(clips):
             if clips[episode].file == clips[before].file and not (clips[episode].start or clips[episode].end):
@@ -104,32 +103,35 @@ class Meta:
         return clips
 
     def declared_split(self, episode: int) -> str | None:
-        """By the ranges in info.json. Without any, all is one split."""
+        """Return the split whose range in info.json contains the episode, or `train` if there are no ranges."""
         given = self.info.get("splits")
         if not (given and isinstance(given, dict)):
             return "train"
-        ranges = {name: re.fullmatch(r"(\d*):(\d*)", str(it)) for name, it in given.items()}
-        holding = (name for name, it in ranges.items() if it and int(it[1] or 0) <= episode < int(it[2] or episode + 1))
-        return next(holding, None)
+        for name, text in given.items():
+            span = re.fullmatch(r"(\d*):(\d*)", str(text))
+            if span and int(span[1] or 0) <= episode < int(span[2] or episode + 1):
+                return str(name)
+        return None
 
     def split_of(self, episode: int) -> str:
-        """One that no range holds is in the first split."""
+        """Return the episode's split. An episode outside every range is in the first split."""
         return re.sub(r"\W+", "_", self.declared_split(episode) or next(iter(self.info["splits"])))
 
     def missing_episodes(self, found: set[int]) -> str | None:
-        """Say which episodes the set should have beside those `found`. Its list of them counts before its total."""
+        """Describe the episodes missing from `found`, going by the list of episodes, or else by their total."""
         total, listed = self.info.get("total_episodes"), set(self.episodes)
         if not listed and (file := self.files.get("meta/episodes.jsonl")):
-            rows = read_records(self.request.reading, file, ["episode_index"])
+            rows = plugins.read_records(self.request.reading, file, ["episode_index"])
             listed = {int(row["episode_index"]) for row in rows if row.get("episode_index") is not None}
         if missing := listed - found:
-            return f"meta/episodes lists {counted(len(missing), 'episode')} that data/ lacks, such as {min(missing)}"
+            count = plugins.counted(len(missing), "episode")
+            return f"meta/episodes lists {count} that data/ lacks, such as {min(missing)}"
         if not listed and isinstance(total, int) and len(found) < total:
-            return f"info.json counts {counted(total, 'episode')}, and data/ has only {len(found):,}"
+            return f"info.json counts {plugins.counted(total, 'episode')}, and data/ has only {len(found):,}"
         return None
 
     def has_listed_videos(self, camera: str) -> bool:
-        """Tell whether the table of episodes names files of this camera, as that of LeRobot 3.0 does."""
+        """Return whether the episodes table names files of this camera, as it does in LeRobot 3.0."""
         return any(row.get(f"videos/{camera}/file_index") is not None for row in self.episodes.values())
 
     def depth_settings(self) -> dict[str, dict[str, float | bool]]:
@@ -137,8 +139,8 @@ class Meta:
         found: dict[str, dict[str, float | bool]] = {}
         for camera in self.cameras:
             info = self.info["features"][camera].get("info")
-            told = {name: info.get(f"video.{name}") for name in _DEPTH_SETTINGS} if isinstance(info, dict) else {}
-            numbers = {name: value for name, value in told.items() if isinstance(value, int | float)}
+            stated = {name: info.get(f"video.{name}") for name in _DEPTH_SETTINGS} if isinstance(info, dict) else {}
+            numbers = {name: value for name, value in stated.items() if isinstance(value, int | float)}
             if numbers:
                 found[camera] = {name: (bool if name == "use_log" else float)(numbers[name]) for name in numbers}
         return found

@@ -1,4 +1,4 @@
-"""Numbering the episodes, frames and tasks of several LeRobot sets as one.
+"""Renumbers the episodes, frames and tasks of several LeRobot sets, so that they can share one dataset.
 
 Every set counts from 0. So a set that follows other rows, on an append or as a second source, has its
 `episode_index` and `index` moved past theirs, and its `task_index` matched to theirs by the tasks' texts. The new
@@ -12,9 +12,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.errors import SourceError
-from dsio.sources.batch import Batch
-from dsio.table.rows import Rows
+from dsio.plugins import Batch, Rows, SourceError
 
 COLUMNS = ("episode_index", "index", "task_index")
 
@@ -31,14 +29,14 @@ def _integers(column: pa.Array, name: str) -> pa.Array:
 
 @dataclass
 class Numbers:
-    """The numbers that some rows have."""
+    """Collects the episode, frame and task numbers that some rows use."""
 
     episodes: set[int] = field(default_factory=set)
     frames: set[int] = field(default_factory=set)  # the lowest and the highest `index`
     tasks: dict[int, str | None] = field(default_factory=dict)  # with each one's text, where it is known
 
     def add(self, other: "Numbers") -> None:
-        """Take in the numbers of further rows."""
+        """Add the numbers of more rows."""
         self.episodes |= other.episodes
         frames = self.frames | other.frames
         self.frames = {min(frames), max(frames)} if frames else frames
@@ -77,21 +75,21 @@ class Numbers:
                 total.add(Numbers.of_columns({names[name]: column for name, column in chunk.items()}))
         return total
 
-    def lie_within(self, other: "Numbers") -> bool:
-        """Tell whether the other rows have all these episodes, frames and task numbers."""
+    def is_subset_of(self, other: "Numbers") -> bool:
+        """Return whether the other rows have all these episodes, frames and task numbers."""
         has_frames = max(self.frames, default=-1) <= max(other.frames, default=-1)
         return has_frames and self.episodes <= other.episodes and self.tasks.keys() <= other.tasks.keys()
 
 
 class Renumbering(msgspec.Struct, frozen=True, gc=False):
-    """What is added to a set's `episode_index` and `index`, and the task numbers that change."""
+    """Stores the offsets for a set's `episode_index` and `index`, and the task numbers that change."""
 
     episodes: int = 0
     frames: int = 0
     tasks: dict[int, int] = {}
 
     def of_numbers(self, own: Numbers) -> Numbers:
-        """Return the numbers that rows with these will be stored with."""
+        """Return what the numbers `own` become."""
         return Numbers(
             {episode + self.episodes for episode in own.episodes},
             {frame + self.frames for frame in own.frames},
@@ -121,7 +119,7 @@ def _step_past(used: set[int], new: set[int]) -> int:
 
 
 def _task_numbers(used: dict[int, str | None], new: dict[int, str | None]) -> dict[int, int]:
-    """Give a known text its number, and any other task its own number if that is free, or else the next one."""
+    """Return the changed task numbers. A known text keeps the dataset's number; a new one moves if its own is taken."""
     by_text = {text: number for number, text in sorted(used.items(), reverse=True) if text is not None}
     taken, changes = set(used), {}
     for number, text in sorted(new.items()):
@@ -135,7 +133,7 @@ def _task_numbers(used: dict[int, str | None], new: dict[int, str | None]) -> di
     return changes
 
 
-def continuing(used: Numbers, new: Numbers) -> Renumbering:
+def renumbering_after(used: Numbers, new: Numbers) -> Renumbering:
     """Return the change that puts a set's new rows after those that have the `used` numbers."""
     episodes, frames = _step_past(used.episodes, new.episodes), _step_past(used.frames, new.frames)
     return Renumbering(episodes, frames, _task_numbers(used.tasks, new.tasks))

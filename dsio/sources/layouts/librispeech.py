@@ -1,4 +1,4 @@
-"""LibriSpeech: SUBSET/SPEAKER/CHAPTER/ holds FLACs, and one transcript with a line for each."""
+"""Reads LibriSpeech: each SUBSET/SPEAKER/CHAPTER/ folder contains FLAC files and a transcript with a line for each."""
 
 import posixpath
 import re
@@ -6,14 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from dsio.features.media.kinds import kind_of
-from dsio.features.types import Audio
-from dsio.sources.batch import Batch, Fault
-from dsio.sources.files import SourceFile
-from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
-from dsio.sources.table.text import file_encoding, open_text
-from dsio.sources.unusable import fault_of_file
-from dsio.storage import urls
+from dsio import plugins
+from dsio.plugins import Audio, Batch, Fault, Plan, PlanRequest, ReadContext, Source, SourceFile, Unit, urls
 
 _TRANSCRIPT = re.compile(r"(?:^|/)(\d+)-(\d+)\.trans\.txt$")
 _SUBSET = re.compile(r"(train|dev|test)((?:-\w+)*)")
@@ -22,7 +16,7 @@ _FEATURES = {"audio": Audio(), "id": "string", "text": "string", "speaker_id": "
 
 
 def _split(transcript: SourceFile) -> str:
-    """`dev-clean` is `validation.clean`: a split's name cannot hold a hyphen."""
+    """Return a transcript's split. `dev-clean` becomes `validation.clean`, since a split name has no hyphens."""
     subset = _SUBSET.fullmatch(urls.base_name(transcript.url.rsplit("/", 3)[0]))
     return subset[1].replace("dev", "validation") + subset[2].replace("-", ".") if subset else "train"
 
@@ -31,7 +25,7 @@ def _rows(reading: ReadContext, transcript: SourceFile, clips: list[SourceFile])
     speaker, chapter = map(int, _TRANSCRIPT.findall(transcript.name)[0])
     by_stem = {posixpath.splitext(urls.base_name(clip.name))[0]: clip for clip in clips}
     unnamed = set(by_stem)
-    with open_text(reading, transcript, file_encoding(reading, transcript)) as lines:
+    with plugins.open_text(reading, transcript) as lines:
         for line in filter(str.strip, lines):
             stem, *text = line.strip().split(None, 1)
             unnamed.discard(stem)
@@ -39,7 +33,7 @@ def _rows(reading: ReadContext, transcript: SourceFile, clips: list[SourceFile])
                 yield Fault("missing file", f"there is no sound for {stem!r:.80}")
                 continue
             row = {"audio": by_stem[stem].url, "id": stem, "text": "".join(text)}
-            yield fault_of_file(by_stem[stem]) or row | {"speaker_id": speaker, "chapter_id": chapter}
+            yield plugins.fault_of_file(by_stem[stem]) or row | {"speaker_id": speaker, "chapter_id": chapter}
     if unnamed:
         reading.notes.ignored += len(unnamed)
         reading.notes.warn(
@@ -48,7 +42,7 @@ def _rows(reading: ReadContext, transcript: SourceFile, clips: list[SourceFile])
 
 
 class Chapters(Unit, frozen=True, gc=False):
-    """Each is its transcript, and then its clips."""
+    """Reads some chapters. Each is a list of its transcript followed by its clips."""
 
     is_repeatable = True
 
@@ -64,19 +58,20 @@ class Chapters(Unit, frozen=True, gc=False):
 
 
 class LibriSpeech(Source):
-    """Each subset is a split."""
+    """Reads LibriSpeech, with one split for each subset."""
 
     title = "LibriSpeech"
     opens_archives = True
     uses = ("encoding",)
+    tar_member_pattern = r"LibriSpeech/|\d+/\d+/\d+-\d+[-.]"
 
     def recognises(self, request: PlanRequest) -> bool:
-        return any(it.name.endswith(".trans.txt") and _TRANSCRIPT.search(it.name) for it in request.without_media)
+        return any(file.name.endswith(".trans.txt") and _TRANSCRIPT.search(file.name) for file in request.without_media)
 
     def plan(self, request: PlanRequest) -> Plan:
         clips = defaultdict[str, list[SourceFile]](list)
         for file in request.files:
-            if isinstance(kind_of(file.name), Audio):
+            if isinstance(plugins.kind_of(file.name), Audio):
                 clips[urls.parent(file.url)].append(file)
         by_split = defaultdict[str, list[list[SourceFile]]](list)
         for file in request.files:
@@ -89,7 +84,7 @@ class LibriSpeech(Source):
         ]
         used = [file for chapters in by_split.values() for chapter in chapters for file in chapter]
         plan = request.plan_of(
-            units, used, [it for it in request.files if urls.base_name(it.name) in _ABOUT_THE_CORPUS]
+            units, used, [file for file in request.files if urls.base_name(file.name) in _ABOUT_THE_CORPUS]
         )
         plan.why_media_is_ignored = "in folders without a transcript"
         return plan

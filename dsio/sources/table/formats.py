@@ -31,14 +31,14 @@ _METADATA_NAMES = {f"metadata.{extension}" for extension in ("csv", "tsv", "json
 
 
 def table_format(name: str) -> str | None:
-    """`csv`, `json`, `parquet` or `arrow`, by a file's name."""
+    """Return `csv`, `json`, `parquet` or `arrow` for a file called `name`, or None if it is not named as a table."""
     if not _NAMES_A_FORMAT.search(name):  # which is quick, for the millions of media files
         return None
     return _TEXT.get(urls.extension(content_name(name))) or _COLUMNAR.get(urls.extension(name))
 
 
 def is_metadata(file: SourceFile) -> bool:
-    """Whether its name says that it describes the media beside it."""
+    """Return whether `file` is named like `metadata.csv`, the table that describes the media in its folder."""
     name = file.name.lower()
     return "metadata." in name and content_name(name.rpartition("/")[2]) in _METADATA_NAMES and bool(table_format(name))
 
@@ -58,7 +58,7 @@ def open_table(reading: ReadContext, file: SourceFile, file_columns: FileColumns
 
 
 def read_table(reading: ReadContext, file: SourceFile, needs: Any = ()) -> Iterator[Batch]:
-    """The rows of a table in any format. `needs` names columns to read even if they are not to be stored."""
+    """Yield the rows of the table `file` as batches. The columns in `needs` are read even if they are not stored."""
     reading.columns.needed.update(needs)
     reader = open_table(reading, file)
     yield from (chunk.batch for chunk in reader.chunks())
@@ -70,7 +70,7 @@ def _apart(reading: ReadContext, columns: list[str] | None) -> ReadContext:
 
 
 def read_records(reading: ReadContext, file: SourceFile, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
-    """The rows of a table that describes the source and gives no samples itself. A bad row is an error."""
+    """Yield the rows of the table `file` as dicts of `columns` (by default all), for planning. A bad row raises."""
     for batch in read_table(_apart(reading, columns), file):
         for row, fault in batch.faults.items():
             raise SourceError(f"{batch.origin.name(batch.ids[row])}: {fault.reason}")
@@ -78,7 +78,7 @@ def read_records(reading: ReadContext, file: SourceFile, columns: list[str] | No
 
 
 def read_distinct(reading: ReadContext, file: SourceFile, columns: list[str]) -> dict[str, list[Any]]:
-    """The distinct values of those of these columns that the table has, without null."""
+    """Return the distinct non-null values of each of `columns` that the table `file` has."""
     found: dict[str, dict[Any, None]] = {}
     for batch in read_table(_apart(reading, columns), file):
         for name, column in batch.columns.items():
@@ -87,7 +87,7 @@ def read_distinct(reading: ReadContext, file: SourceFile, columns: list[str]) ->
 
 
 def first_row(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
-    """To tell what a table is. Empty if it cannot be read."""
+    """Return the first valid row of the table `file`, for detection, or `{}` if it cannot be read."""
     unquoted = structs.replace(reading.options, kind="table", quotes="none" if suffix(file) == "tsv" else "csv")
     with suppress(SourceError, SchemaError, TypeMismatch):
         for batch in islice(read_table(_apart(replace(reading, options=unquoted), None), file), 1):

@@ -9,7 +9,7 @@ from typing import Any
 from dsio.errors import DsioError, OptionError, SourceError, did_you_mean
 from dsio.features import schema
 from dsio.features.types import Columns, Feature, List
-from dsio.sources.cards import read_yaml
+from dsio.sources.cards import parse_yaml
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.listing import matches
@@ -128,7 +128,7 @@ def read_card(
     if card:
         reading.files.add([card])
         if match := _FRONT_MATTER.match(reading.files.read(card.url)):
-            front = read_yaml(match[1], card)
+            front = parse_yaml(match[1], card)
     listed = front.get("configs")
     entries = [it for it in listed if isinstance(it, dict)] if isinstance(listed, list) else []
     return card, front, {str(it.get("config_name")): it for it in entries}

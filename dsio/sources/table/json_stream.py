@@ -18,7 +18,7 @@ _DECODER = json.JSONDecoder()
 
 
 class JsonStream:
-    """`name` is for messages."""
+    """Reads the JSON in the open file `text` one value at a time. Error messages call the file `name`."""
 
     def __init__(self, text: TextIO, name: str) -> None:
         self._text, self._name = text, name

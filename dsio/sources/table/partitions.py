@@ -12,7 +12,7 @@ from dsio.features.types import STRING, Value
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
-from dsio.sources.splits import split_of_folder, split_of_tar
+from dsio.sources.splits import split_of_folder, split_of_path
 from dsio.sources.text_values import as_declared, as_integers
 
 _PARTITION = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)/")
@@ -38,7 +38,7 @@ def split_of_table(file: SourceFile) -> str | None:
     """Return the split that a table's path names. The value in `env=dev` is a column's, and names none."""
     if value := _pairs(file).get(_SPLIT):
         return split_of_folder(value) or re.sub(r"\W+", "_", value)
-    return split_of_tar(_PARTITION.sub("", file.name))
+    return split_of_path(_PARTITION.sub("", file.name))
 
 
 def partition_types(files: Collection[SourceFile]) -> dict[str, bool]:

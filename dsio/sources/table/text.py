@@ -53,7 +53,7 @@ def packing_of(file: SourceFile) -> str | None:
 
 
 def open_bytes(reading: ReadContext, file: SourceFile) -> BinaryIO:
-    """Unpacked, if it is compressed."""
+    """Open `file` for sequential binary reading, decompressing it if its extension is that of a compressed file."""
     reading.files.add([file])
     if packing := packing_of(file):
         return io.BufferedReader(Unpacked(lambda: reading.files.open(file.url, sequential=True), packing, file.name))
@@ -74,8 +74,11 @@ def not_text(encoding: str, error: UnicodeError) -> str:
     return f"it is not {encoding} text ({error}); name its encoding with --encoding"
 
 
-def decoded(reading: ReadContext, file: SourceFile, data: bytes | TypeMismatch) -> str:
-    """A small file's content as text. Raises `TypeMismatch`, also the one that stands in for the content."""
+def decode_text(reading: ReadContext, file: SourceFile, data: bytes | TypeMismatch) -> str:
+    """Decode `data`, the content of the small file `file`, with `--encoding` or else the detected encoding.
+
+    Raises `TypeMismatch` if it is not valid text, or if `data` is the error that `read_each` returned for the file.
+    """
     if isinstance(data, TypeMismatch):
         raise data
     encoding = _encoding_of(reading, file, data, is_whole=True)
@@ -86,7 +89,9 @@ def decoded(reading: ReadContext, file: SourceFile, data: bytes | TypeMismatch) 
 
 
 @contextmanager
-def open_text(reading: ReadContext, file: SourceFile, encoding: str) -> Iterator[TextIO]:
+def open_text(reading: ReadContext, file: SourceFile, encoding: str | None = None) -> Iterator[TextIO]:
+    """Open `file` as text, decompressing it if needed. `encoding` defaults to `--encoding`, or else is detected."""
+    encoding = encoding or file_encoding(reading, file)
     codec = "utf-8-sig" if encoding in ("utf_8", "utf-8") else encoding
     try:
         with io.TextIOWrapper(open_bytes(reading, file), codec, newline="") as text:

@@ -11,7 +11,7 @@ from dsio.features.media.kinds import KINDS, column_name
 from dsio.sources.fields import extension_of, is_typed
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
-from dsio.sources.splits import split_of_tar
+from dsio.sources.splits import split_of_path
 from dsio.sources.tar.samples import Samples
 
 _HELD_OUT_FOLDER = r"(?i)(^|/)(test|testing|val|valid|validation|dev|eval|evaluation)/"
@@ -48,7 +48,7 @@ def check_holds_no_split(reading: ReadContext, samples: Samples, tar: SourceFile
     if options.kind != "auto" or options.split or ord("/") not in raw_bytes(samples.keys)[0]:
         return
     held_out = samples.keys.filter(pc.match_substring_regex(samples.keys, _HELD_OUT_FOLDER))
-    if len(held_out) and not split_of_tar(tar.name):
+    if len(held_out) and not split_of_path(tar.name):
         raise SourceError(
             f"{tar.name} holds {held_out[0]}, but a folder inside a WebDataset sets no split. To read it as if it "
             "were unpacked, give --kind folder; to put all of it in one split, --split NAME"

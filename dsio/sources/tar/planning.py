@@ -16,7 +16,7 @@ from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, ReadNotes, Source, Unit
 from dsio.sources.shards import check_no_shard_is_missing
-from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_tar
+from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_path
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.guessing import guess_cuts
 from dsio.sources.tar.indexed import index_samples
@@ -92,7 +92,7 @@ def _splits(request: PlanRequest, tars: list[SourceFile]) -> list[str]:
     """Return each tar's split, and refuse names that show more splits than the tars would get."""
     if given := request.reading.options.split:
         return [given] * len(tars)
-    found = {tar: split_of_tar(tar.name) for tar in tars}
+    found = {tar: split_of_path(tar.name) for tar in tars}
     advice = "To keep them apart, convert each with its own --split, and --append; to merge them, give --kind tar"
     if nameless := next((tar for tar in tars if not found[tar]), None):
         if held_out := next((tar for tar in tars if found[tar] not in (None, DEFAULT)), None):

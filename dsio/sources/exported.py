@@ -1,4 +1,4 @@
-"""What `dsio export` wrote: tars whose columns get their own names and types back."""
+"""Reads the tars that `dsio export` wrote, and restores the names and types of their columns."""
 
 import tarfile
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from dsio.storage import urls
 
 
 def _members(reading: ReadContext, tar: SourceFile) -> Iterator[tuple[str, str, bytes]]:
-    """The key, the field and the content of each."""
+    """Yield the key, the field and the content of each member of the tar."""
     try:
         with (
             reading.files.open(tar.url, tar.size, sequential=True) as file,
@@ -27,13 +27,13 @@ def _members(reading: ReadContext, tar: SourceFile) -> Iterator[tuple[str, str, 
                 content = members.extractfile(member) if member.isfile() else None
                 key, _, field = member.name.partition(".")
                 yield key, field, content.read() if content else b""
-                members.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+                members.members.clear()  # type: ignore[attr-defined]  # else tarfile keeps every header
     except tarfile.TarError as error:
         raise SourceError(f"{tar.name} is cut or damaged: {error}") from None
 
 
 class ExportedUnit(Unit, frozen=True, gc=False):
-    """One tar, and the number of samples that it was written with."""
+    """Reads one exported tar, and checks that it still has all its samples."""
 
     is_repeatable = True
 
@@ -63,7 +63,7 @@ class ExportedUnit(Unit, frozen=True, gc=False):
 
 
 class Exported(Source):
-    """`--kind tar` reads the same tars as any other reader does."""
+    """Reads an export through its record of types. `--kind tar` reads the same tars as a plain WebDataset."""
 
     title = "an export of dsio's"
     uses = ()
@@ -85,7 +85,7 @@ class Exported(Source):
                 raise SourceError(f"{tar.name} is missing, or not as it was exported; --kind tar reads what is there")
         new = [(split, tar, by_name[tar.name]) for split, tar in listed if request.is_new(by_name[tar.name])]
         units = [ExportedUnit(split, file.size, file, tar.samples, export.features) for split, tar, file in new]
-        indices = [it for it in request.files if urls.extension(it.name) in ("idx", "json")]
+        indices = [file for file in request.files if urls.extension(file.name) in ("idx", "json")]
         plan = request.plan_of(units, [unit.tar for unit in units], known=indices)
         plan.splits = list(export.splits)
         return plan

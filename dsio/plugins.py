@@ -1,0 +1,48 @@
+"""Exports everything that a source or a step may import. dsio's own layouts import nothing else from dsio.
+
+A source subclasses `Source`. Its `recognises` detects it, its `plan` splits the listed files into `Unit`s, and each
+unit's `read` yields `Batch`es. A step subclasses `Step`. docs/extending.md shows a complete example of each.
+"""
+
+from dsio.errors import SourceError, TypeMismatch
+from dsio.features.media.kinds import kind_of
+from dsio.features.types import Audio, ClassLabel, Image, Value, Video
+from dsio.sizes import counted
+from dsio.sources.batch import Batch, Fault
+from dsio.sources.cards import open_video, read_bytes, read_json, read_yaml
+from dsio.sources.files import SourceFile, suffix
+from dsio.sources.folder.manifest import Manifest, write_table
+from dsio.sources.folder.split_folders import split_in
+from dsio.sources.folder.survey import plan_manifests
+from dsio.sources.given import given_tables
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
+from dsio.sources.splits import in_usual_order, split_of_folder, split_of_path
+from dsio.sources.table.formats import first_row, is_metadata, read_distinct, read_records, read_table, table_format
+from dsio.sources.table.json_stream import JsonStream
+from dsio.sources.table.text import decode_text, open_bytes, open_text
+from dsio.sources.unusable import fault_of_file
+from dsio.steps.interface import Step
+from dsio.storage import urls
+from dsio.storage.parallel import in_threads
+from dsio.table.rows import Rows
+
+__all__ = [  # noqa: RUF022 - grouped by topic
+    # Defining a source
+    "Source", "PlanRequest", "Plan", "Unit", "ReadContext", "SourceFile", "Rows",
+    # Defining a step
+    "Step",
+    # Rows, their types, and errors
+    "Batch", "Fault", "fault_of_file", "Audio", "ClassLabel", "Image", "Value", "Video", "SourceError", "TypeMismatch",
+    # What a file's name says
+    "suffix", "kind_of", "table_format", "is_metadata",
+    # Splits
+    "split_of_folder", "split_of_path", "split_in", "in_usual_order",
+    # Reading files
+    "read_bytes", "open_bytes", "decode_text", "open_text", "read_json", "JsonStream", "read_yaml", "open_video",
+    # Reading tables
+    "read_table", "read_records", "read_distinct", "first_row",
+    # Tables whose rows name media files
+    "Manifest", "plan_manifests", "given_tables", "write_table",
+    # Utilities
+    "urls", "in_threads", "counted",
+]  # fmt: skip

@@ -1,0 +1,78 @@
+"""Maps each value of `--kind` to its source class, for dsio's own layouts and for installed plug-ins.
+
+Classes are named by text and imported on demand, so that `dsio --help` can list the kinds without loading pyarrow.
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+from dsio.errors import OptionError
+
+if TYPE_CHECKING:
+    from dsio.sources.interface import Source
+
+# To add a layout, add a line. If several of these recognise a source, the first one reads it.
+LAYOUTS = {
+    "lerobot": "dsio.sources.layouts.lerobot:LeRobot",
+    "commonvoice": "dsio.sources.layouts.commonvoice:CommonVoice",
+    "librispeech": "dsio.sources.layouts.librispeech:LibriSpeech",
+    "ljspeech": "dsio.sources.layouts.ljspeech:LjSpeech",
+    "nemo": "dsio.sources.layouts.nemo:Nemo",
+    "coco": "dsio.sources.layouts.coco:Coco",
+    "yolo": "dsio.sources.layouts.yolo:Yolo",
+    "export": "dsio.sources.exported:Exported",
+}
+# Every built-in value of `--kind`. The general readers come first; they take what no layout recognises.
+KINDS = ("auto", "tar", "folder", "table", "dataset", *LAYOUTS)
+
+
+def installed_plugins() -> dict[str, str]:
+    """Return the `module:Class` of each source in the entry point group `dsio.sources`, sorted by name."""
+    from importlib.metadata import entry_points  # slow to import
+
+    found = {entry.name: f"{entry.module}:{entry.attr or ''}" for entry in entry_points(group="dsio.sources")}
+    return dict(sorted(found.items()))
+
+
+def load_source(kind: Any) -> "type[Source]":
+    """Import the class of a layout or plug-in. Raises `OptionError` if `kind` is unknown or its class is broken."""
+    if isinstance(kind, str) and kind in LAYOUTS:
+        layout: type[Source] = pkgutil.resolve_name(LAYOUTS[kind])
+        return layout
+    plugins = installed_plugins()
+    if not isinstance(kind, str) or kind not in plugins:
+        raise OptionError(f"--kind takes one of {', '.join([*KINDS, *plugins])}; not {kind!r}")
+    return _load_plugin(kind, plugins[kind])
+
+
+def _load_plugin(kind: str, target: str) -> "type[Source]":
+    from dsio.sources.interface import Source
+
+    if kind in KINDS:
+        raise OptionError(f"{target} is registered as --kind {kind}, which is the name of a built-in source")
+    try:
+        found = pkgutil.resolve_name(target)
+    except Exception as error:  # importing runs the plug-in's own code, which may raise anything
+        raise OptionError(f"cannot load {target} for --kind {kind}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Source)):
+        raise OptionError(f"{target}, which --kind {kind} names, is no subclass of dsio.Source")
+    return found
+
+
+def load_layouts(kind: str) -> "tuple[dict[str, type[Source]], list[str]]":
+    """Return the layouts and plug-ins that may take part in a conversion, and a warning for each broken plug-in.
+
+    The built-in layouts come first. With `--kind auto`, every plug-in that defines `recognises` follows them.
+    Otherwise no plug-in is imported, except the one that `kind` names.
+    """
+    from dsio.sources.interface import Source
+
+    layouts = {name: load_source(name) for name in (LAYOUTS if kind in KINDS else [*LAYOUTS, kind])}
+    warnings = []
+    for name, target in installed_plugins().items() if kind == "auto" else ():
+        try:
+            if (plugin := _load_plugin(name, target)).recognises is not Source.recognises:
+                layouts[name] = plugin
+        except OptionError as error:
+            warnings.append(f"the plug-in {name} is left out of detection: {error}")
+    return layouts, warnings
