@@ -155,11 +155,13 @@ def test_frames_and_times(ffmpeg, extension, container, codec, round):
 
 
 @pytest.mark.parametrize("extension", ["mp4", "mkv"])
-@pytest.mark.parametrize("turn", ["90", "180", "-90", "0 -display_hflip", "90 -display_vflip"])
-def test_frames_are_upright(ffmpeg, extension, turn):
+@pytest.mark.parametrize(("degrees", "flip"), [(90, ""), (180, ""), (-90, ""), (0, "h"), (90, "v")])
+def test_frames_are_upright(ffmpeg, extension, degrees, flip):
     level = ffmpeg.make("level.mp4", pictures(0.4))
-    path = ffmpeg.make(f"one/a.{extension}", f"-display_rotation {turn} -i {level} -c copy")
-    expected = ffmpeg.frames(path, (WIDTH, HEIGHT) if "90" in turn else (HEIGHT, WIDTH))
+    rotated = ffmpeg.rotated("rotated.mp4", level, degrees, flip)
+    path = ffmpeg.remuxed(f"one/a.{extension}", rotated)
+    expected = ffmpeg.frames(rotated, (WIDTH, HEIGHT) if degrees % 180 else (HEIGHT, WIDTH))
+    assert not np.array_equal(expected, ffmpeg.frames(level))
     video = only_value(path)["video"]
     assert nearest([frame["data"] for frame in video], expected) == list(range(10))
     assert nearest(video.frames_at([0.2]), expected) == [5]

@@ -215,7 +215,7 @@ class TestVideo:
 
     def test_a_turned_video_comes_out_upright_and_smaller(self, convert, ffmpeg, tmp_path):
         plain = ffmpeg.make("plain.mp4", f"{pictures(1)} -crf 10 -pix_fmt yuv420p")
-        original = ffmpeg.make("a.mp4", f"-display_rotation 90 -i {plain} -c copy")
+        original = ffmpeg.rotated("a.mp4", plain, 90)
         path, _ = self.transcoded(convert, tmp_path, original, "h264,crf=10,max_side=33")
         expected = ffmpeg.make("expected.mp4", f"-i {original} -vf scale=24:32 -crf 10")
         assert distance(ffmpeg.frames(path, (32, 24)), ffmpeg.frames(expected, (32, 24))) < 6

@@ -1,11 +1,10 @@
 """Transcoded videos and pictures keep their shape, their bits, their colours' meaning and all their frames."""
 
 import io
-import json
 import struct
-import subprocess
 import zlib
 
+import av
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
@@ -38,8 +37,9 @@ class TestVideo:
     @pytest.mark.parametrize(("angle", "shown"), [(90, "4:3"), (180, "3:4"), (270, "4:3")])
     def test_a_turned_video_keeps_the_shape_that_it_is_shown_in(self, stored, ffmpeg, angle, shown):
         plain = ffmpeg.make("plain.mp4", f"{pictures(0.2)} -vf setsar=9/16 -crf 5 -pix_fmt yuv420p")
-        original = ffmpeg.make("a.mkv", f"-display_rotation {angle} -i {plain} -c copy")
-        path, size = stored("a.mkv", original.read_bytes(), video="h264,crf=5"), (WIDTH, HEIGHT)
+        original = ffmpeg.rotated("rotated.mp4", plain, angle)
+        matroska = ffmpeg.remuxed("a.mkv", original)
+        path, size = stored("a.mkv", matroska.read_bytes(), video="h264,crf=5"), (WIDTH, HEIGHT)
         size = size[::-1] if angle == 180 else size
         assert ffmpeg.stream(path, "v")["display_aspect_ratio"] == shown
         assert np.abs(ffmpeg.frames(path, size).astype(int) - ffmpeg.frames(original, size)).mean() < 2
@@ -48,7 +48,9 @@ class TestVideo:
     def test_hdr_keeps_its_bits_and_its_tags(self, stored, ffmpeg, transfer, range_):
         ramp = f"color=size={WIDTH}x{HEIGHT}:d=0.2,format=yuv420p10le,geq=lum=401+X:cb=470:cr=561"
         tags = f"setparams=color_primaries=bt2020:color_trc={transfer}:colorspace=bt2020nc:range={range_}"
-        original = ffmpeg.make("a.mkv", f"-f lavfi -i {ramp},{tags} -color_range {range_} -c:v ffv1")
+        # FFmpeg 5.1 takes the tags from these options, and later versions take them from the frames.
+        options = f"-color_primaries bt2020 -color_trc {transfer} -colorspace bt2020nc -color_range {range_}"
+        original = ffmpeg.make("a.mkv", f"-f lavfi -i {ramp},{tags} {options} -c:v ffv1")
         path = stored("a.mkv", original.read_bytes(), video="h264,crf=0")
         stream = ffmpeg.stream(path, "v")
         assert [stream[name] for name in COLOUR_TAGS] == ["yuv420p10le", range_, "bt2020nc", transfer, "bt2020"]
@@ -61,11 +63,12 @@ class TestVideo:
         original = ffmpeg.make("a.mp4", f"{pictures(0.2)} -pix_fmt yuv420p10le {x265}")
 
         def side_data(path):
-            probe = ["ffprobe", "-v", "error", "-show_frames", "-of", "json", path]
-            found = json.loads(subprocess.check_output(probe))["frames"][0]["side_data_list"]
-            return {key: value for entry in found for key, value in entry.items() if key != "side_data_type"}
+            """Read with PyAV, because ffprobe 5.1 does not report this metadata for H.264."""
+            with av.open(path) as container:
+                found = next(container.decode(video=0)).side_data
+                return bytes(found["MASTERING_DISPLAY_METADATA"]), bytes(found["CONTENT_LIGHT_LEVEL"])
 
-        assert side_data(original)["max_content"] == 1000
+        assert struct.unpack("2I", side_data(original)[1]) == (1000, 400)
         assert side_data(stored("a.mp4", original.read_bytes(), video="h264,max_side=32")) == side_data(original)
 
     @pytest.mark.parametrize("codec", ["mjpeg -q:v 1", "png", "png -pix_fmt gray", "ffv1 -pix_fmt gbrp10le"])

@@ -1,9 +1,15 @@
-"""The ffmpeg program, as a maker of real files and as an independent reader."""
+"""Runs the ffmpeg program to make real files and to read them independently of dsio.
+
+Tests must use only what FFmpeg 5.1 has, because Debian 12 ships that version.
+"""
 
 import json
+import math
 import shlex
+import struct
 import subprocess
 
+import av
 import numpy as np
 
 from tests.support.build import write
@@ -44,6 +50,29 @@ class Ffmpeg:
             path.write_bytes(_run("ffmpeg", *shlex.split(arguments), "-f", piped_as, "pipe:"))
         else:
             _run("ffmpeg", "-y", *shlex.split(arguments), path)
+        return path
+
+    def rotated(self, name, plain, degrees, flip=""):
+        """Copy an MP4 with a display matrix that rotates it counter-clockwise and then flips it ("h" or "v").
+
+        FFmpeg has `-display_rotation` only from version 6 on, so this writes the matrix into the track header.
+        """
+        cos, sin = (round(2**16 * function(math.radians(degrees))) for function in (math.cos, math.sin))
+        x, y = -1 if flip == "h" else 1, -1 if flip == "v" else 1
+        data = bytearray(plain.read_bytes())
+        struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, cos * x, -sin * y, 0, sin * x, cos * y)
+        return write(self.folder, {name: bytes(data)}) / name
+
+    def remuxed(self, name, original):
+        """Copy a video stream into another container with PyAV, since FFmpeg 5.1 drops a rotation in Matroska."""
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with av.open(original) as source, av.open(path, "w") as target:
+            stream = target.add_stream_from_template(source.streams.video[0])
+            for packet in source.demux(video=0):
+                if packet.size:
+                    packet.stream = stream
+                    target.mux(packet)
         return path
 
     def stream(self, path, kind):
