@@ -1,6 +1,5 @@
 """`stats`."""
 
-from contextlib import ExitStack
 from typing import Any
 
 from dsio.api import jobs
@@ -9,13 +8,11 @@ from dsio.api.stored import Path
 from dsio.errors import OptionError, did_you_mean, no_such_split
 from dsio.features.decode import MediaAccess
 from dsio.options import Options
-from dsio.run.checkpoints import Checkpoints
-from dsio.run.runner import Runner
+from dsio.run.runner import open_run
 from dsio.run.stage import WorkerEnv
 from dsio.run.stats import profile
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
-from dsio.table import versions
 from dsio.table.opening import open_dataset
 
 
@@ -35,7 +32,6 @@ def stats(path: Path, *, version: int | str | None = None, progress: bool = Fals
             raise OptionError(f"--columns names {name!r}, which is no column{did_you_mean(name, rows.names)}")
     splits = {name: rows.with_columns(parsed.columns or rows.names) for name, rows in splits.items()}
     media = MediaAccess(Storage(parsed.source_options) if parsed.source_options else folder.storage, folder)
-    env = WorkerEnv(folder, versions.marker_id(folder), media.storage, [], [], [])
-    with progress_for(progress) as shown, ExitStack() as stack:
-        runner = Runner(Checkpoints(folder, digest("stats"), ""), lambda: env, jobs.engine_of(parsed), stack, shown)
+    env, engine = WorkerEnv(folder, media.storage), jobs.engine_of(parsed)
+    with progress_for(progress) as shown, open_run(env, digest("stats"), engine, shown, claims_output=False) as runner:
         return {"path": str(folder), "splits": profile(splits, media, runner)}

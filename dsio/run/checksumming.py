@@ -112,7 +112,6 @@ class _ChecksumFiles(Stage[FileIndex[Input], bytes]):
     """A file that has changed since it was listed gets no checksum, because its rows came from other bytes."""
 
     phase = "taking checksums of the source"
-    needs_pandas = False
 
     def __call__(self, task: Task[FileIndex[Input]], attempt: Attempt) -> bytes:
         found = {}

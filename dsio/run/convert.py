@@ -118,9 +118,8 @@ class Convert(Stage[UnitWork, UnitResult]):
     dataset_columns: list[str]  # of the rows that stay
     budget: Budget
     spreading: PartitionSettings | None
-    bytes_worth_processes: float
+    min_bytes_for_processes: float
     is_one_pass: bool
-    needs_pandas: bool
     variant: list[Any]  # see `Job.variant`
     checksumming: Checksumming | None
 
@@ -128,8 +127,8 @@ class Convert(Stage[UnitWork, UnitResult]):
         steps = self.pipeline.steps
         self.resources = Resources(_cpus(steps), max(step.gpus for step in steps))
         maps = [step for step in steps if isinstance(step, Map)]
-        self.keeps_workers = bool(self.resources.gpus) or any(step.is_class for step in maps)
-        self.insists = any(Resources(step.cpus, step.gpus) != Resources() for step in maps)
+        self.uses_actors = bool(self.resources.gpus) or any(step.is_class for step in maps)
+        self.requires_resources = any(Resources(step.cpus, step.gpus) != Resources() for step in maps)
 
     def setup(self) -> None:
         self.pipeline.setup()
@@ -200,7 +199,7 @@ class _Pass:
         self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
         self._trace = attempt.trace
         self._flow.context.is_traced = attempt.trace is not None
-        self._reads_ahead = stage.keeps_workers and not (stage.is_one_pass or attempt.trace)
+        self._reads_ahead = stage.uses_actors and not (stage.is_one_pass or attempt.trace)
         self._position = partial.samples  # after the last row that is written
         attempt.heartbeat = self._heartbeat
 

@@ -1,7 +1,7 @@
-"""Finding the sample that crashes a worker.
+"""Finds the sample that crashes a worker.
 
-After a crash a unit is run again in small pieces, and tells the driver of each before it works on it. The piece in
-which it crashes is cut smaller for the next run. A single sample on which it crashes twice is a bad sample.
+After a crash, the unit runs again in small ranges of samples, and reports each range to the driver before it starts
+on it. The range that crashes is subdivided for the next attempt. A single sample that crashes twice is rejected.
 """
 
 import math
@@ -13,12 +13,12 @@ from typing import NamedTuple
 from dsio.sources.batch import Batch, Fault
 
 CRASHED = "crashed its worker"
-_PIECES = 64
-_MOST_IN_A_ROW = 5  # then it is not the samples
+_RANGES = 64
+_MAX_CONSECUTIVE = 5  # if this many adjacent samples crash, the cause is not in the samples
 
 
 class SampleRange(NamedTuple):
-    """Samples, by their positions in a unit. `name` is the first one's."""
+    """Identifies consecutive samples by their positions in a unit. `name` is the name of the first."""
 
     start: int
     stop: int
@@ -31,55 +31,57 @@ class SampleRange(NamedTuple):
 
 @dataclass(frozen=True)
 class CrashSearch:
-    """What the crashes of one task have shown."""
+    """Records what a task's crashes have shown: the range under suspicion, and the samples found guilty."""
 
     suspect: SampleRange | None = None
     guilty: frozenset[SampleRange] = frozenset()
 
-    def after_crash(self, piece: SampleRange | None) -> tuple["CrashSearch", bool]:
-        """The search for the next run, and whether it has come nearer its end."""
-        if piece is None or self.suspect is None:
-            return replace(self, suspect=piece), False
-        if piece == self.suspect and piece.stop == piece.start + 1:
-            starts = {it.start for it in self.guilty}
-            if starts.issuperset(range(piece.start - _MOST_IN_A_ROW + 1, piece.start)):
+    def after_crash(self, samples: SampleRange | None) -> tuple["CrashSearch", bool]:
+        """Return the search for the next attempt, and whether this crash has narrowed it down."""
+        if samples is None or self.suspect is None:
+            return replace(self, suspect=samples), False
+        if samples == self.suspect and samples.stop == samples.start + 1:
+            starts = {known.start for known in self.guilty}
+            if starts.issuperset(range(samples.start - _MAX_CONSECUTIVE + 1, samples.start)):
                 return self, False
-            return CrashSearch(None, self.guilty | {piece}), True
-        is_nearer = piece != self.suspect and self.suspect.start <= piece.start and piece.stop <= self.suspect.stop
-        return replace(self, suspect=piece), is_nearer
+            return CrashSearch(None, self.guilty | {samples}), True
+        has_narrowed = (
+            samples != self.suspect and self.suspect.start <= samples.start and samples.stop <= self.suspect.stop
+        )
+        return replace(self, suspect=samples), has_narrowed
 
 
-def _cuts(start: int, stop: int) -> set[int]:
-    return {*range(start, stop, math.ceil((stop - start) / _PIECES)), stop}
+def _boundaries(start: int, stop: int) -> set[int]:
+    return {*range(start, stop, math.ceil((stop - start) / _RANGES)), stop}
 
 
 @dataclass(frozen=True)
 class CrashTrace:
-    """A worker's side of a search. `tell` returns once the driver's side knows."""
+    """Carries out a `CrashSearch` on the worker. `report` blocks until the driver's side has the range."""
 
     search: CrashSearch
-    tell: Callable[[SampleRange | None], None]
+    report: Callable[[SampleRange | None], None]
 
     def follow(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """The same rows in pieces, with the guilty ones marked. Each is done with before the next is asked for."""
+        """Yield the rows in small ranges, with the guilty samples marked as faults. Do not read ahead of this."""
         for batch in batches:
             if not len(batch):
                 yield batch
                 continue
-            for piece, rows in self._pieces(batch):
-                self.tell(piece)
+            for samples, rows in self._ranges(batch):
+                self.report(samples)
                 fault = Fault(CRASHED, "the worker crashed or ran out of memory each time that it came to this sample")
-                yield rows.with_faults({0: fault}) if piece in self.search.guilty else rows
-            self.tell(None)
+                yield rows.with_faults({0: fault}) if samples in self.search.guilty else rows
+            self.report(None)
 
-    def _pieces(self, batch: Batch) -> Iterator[tuple[SampleRange, Batch]]:
+    def _ranges(self, batch: Batch) -> Iterator[tuple[SampleRange, Batch]]:
         assert batch.positions is not None
         first = int(batch.positions[0])
         end = first + len(batch)
-        cuts = _cuts(first, end)
+        boundaries = _boundaries(first, end)
         for known in filter(None, (self.search.suspect, *self.search.guilty)):
-            cuts |= {cut for cut in _cuts(known.start, known.stop) if first < cut < end}
-        for start, stop in pairwise(sorted(cuts)):
+            boundaries |= {boundary for boundary in _boundaries(known.start, known.stop) if first < boundary < end}
+        for start, stop in pairwise(sorted(boundaries)):
             yield (
                 SampleRange(start, stop, batch.origin.name(batch.ids[start - first])),
                 batch.slice(start - first, stop - first),

@@ -23,7 +23,7 @@ from dsio.run.placer import Placer
 from dsio.run.reconcile import check_held_out_column
 from dsio.run.rewrite import placeholder
 from dsio.run.runner import Runner
-from dsio.run.stage import DECODED_BYTES_WORTH_PROCESSES, Stage
+from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
 from dsio.run.units import Conversion, PlannedUnit, unit_ids
 from dsio.sources.cutting import UnitSplitter
 from dsio.sources.feed import Recognised, present_urls
@@ -86,11 +86,11 @@ class ConversionPlan:
 
     @cached_property
     def stage(self) -> Convert:
-        job, worth_processes = self._job, Stage.bytes_worth_processes
+        job, worth_processes = self._job, Stage.min_bytes_for_processes
         if job.feed.functions:  # nothing tells how much a generator will make
             worth_processes = -1
         elif job.is_gil_bound:
-            worth_processes = DECODED_BYTES_WORTH_PROCESSES
+            worth_processes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
         return Convert(
             pipeline=job.pipeline,
             plan_summary=PlanSummary.of(self.plan),
@@ -98,9 +98,8 @@ class ConversionPlan:
             features=self.placement.floor,
             labels=self._known_labels(),
             budget=job.max_rejected,
-            bytes_worth_processes=worth_processes,
+            min_bytes_for_processes=worth_processes,
             is_one_pass=job.feed.one_pass,
-            needs_pandas=job.may_need_pandas,
             dataset_columns=list(schema.loads(self.placement.floor)),
             spreading=self._spreading() if job.pipeline.arrangement else None,
             variant=job.variant,

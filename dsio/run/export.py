@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -17,15 +17,14 @@ from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder
 from dsio.features.media.encoded import DISK
 from dsio.features.types import Video
 from dsio.formats.webdataset import END_OF_TAR, RECORD, Export, ExportedTar, Fields, tar_blocks
-from dsio.run.checkpoints import Checkpoints
 from dsio.run.engines import EngineChoice
 from dsio.run.export_keys import KeyPlan, SplitKeys
 from dsio.run.job import WriteSettings
 from dsio.run.ledger import Ledger
 from dsio.run.progress import Heartbeat, Progress
-from dsio.run.report import Report, sample_counts
+from dsio.run.report import Report
 from dsio.run.rewrite import CheckShards
-from dsio.run.runner import Runner
+from dsio.run.runner import open_run
 from dsio.run.stage import Attempt, Stage, Task, WorkerEnv, WriteResult
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.files import SourceFiles
@@ -33,7 +32,7 @@ from dsio.steps.interface import StepContext
 from dsio.steps.place_media import PlaceMedia
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest, uploading
-from dsio.table import layout, versions
+from dsio.table import layout
 from dsio.table.files import check_inside
 from dsio.table.media_rule import MediaRule
 from dsio.table.opening import OpenedDataset, Split
@@ -240,11 +239,7 @@ def export(
     _make_room(output, job, writing)
     stage = WriteTars(splits, source, checks_shards=bool(opened.snapshot) and not folder.is_local)
     tasks = [task for name, it in splits.items() for task in stage.tasks(name, SplitKeys(it.rows, progress), tar_size)]
-    checkpoints = Checkpoints(output, job, "export")
-    with ExitStack() as stack:
-        runner = Runner(
-            checkpoints, lambda: WorkerEnv(output, versions.claim(output), source, [], [], []), engine, stack, progress
-        )
+    with open_run(WorkerEnv(output, source), job, engine, progress, mode="export") as runner:
         if not (writing.dry_run or stage.checks_shards):
             runner.complete(CheckShards(), CheckShards.tasks(list(splits.values())))
         checked = runner.executed
@@ -253,25 +248,20 @@ def export(
     tars = {name: [it.tar for it in results if urls.parent(it.tar.name) == name] for name in splits}
     if not writing.dry_run:
         _finish(output, Export(job, features, tars))
-    warnings = _about_fields([fields for result in results for fields in result.fields])
-    for warning in warnings:
-        progress.warn(warning)
+    runner.warn(_about_fields([fields for result in results for fields in result.fields]))
     sizes = {task.work.name: task.weight for task in tasks} | {it.tar.name: it.tar.size for it in results}
     by_split = {name: [sizes[task.work.name] for task in tasks if task.work.split == name] for name in splits}
     rows, done = sum(len(it.rows) for it in splits.values()), runner.executed - checked
-    return Report(
-        output=str(output),
+    return runner.report(
+        Counts(read=rows, written=rows),
+        len(tasks),
+        done,
         format="webdataset",
         splits={
             name: {"rows": len(splits[name].rows), "shards": len(it), "bytes": sum(it)} for name, it in by_split.items()
         },
-        samples=sample_counts(Counts(read=rows, written=rows)),
         units={"total": len(tasks), "converted": done, "reused": len(results) - done},
-        ignored=0,
-        engine=runner.engine.name if runner.engine else "local",
-        nodes=len(runner.engine.nodes) if runner.engine else 0,
         seconds=round(time.monotonic() - started, 3),
-        warnings=warnings,
         notes=[f"A sample has the fields {', '.join(results[0].fields[0])}."] if results else [],
     )
 

@@ -49,11 +49,6 @@ class Job:
         """Whether the same inputs are sure to give the same rows. The user's code is not trusted to."""
         return self.feed.is_pure and not self.functions
 
-    @property
-    def may_need_pandas(self) -> bool:
-        """pyarrow imports it where it can. Only a plain conversion of files is sure to do without."""
-        return self.feed.operation != "convert" or not self.is_pure or self.pipeline.pushdown.filter is not None
-
     def id(self, format: str) -> str:
         """Two runs are one job if they differ only in the engine, the budgets or the mode."""
         if self.same_as:

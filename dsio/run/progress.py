@@ -1,62 +1,52 @@
-"""How a running job tells where it is. The default tells no one."""
+"""Reports the progress of a run."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
-
-from dsio.storage.parallel import Background
-
-T = TypeVar("T")
-
-_COUNT_OF_LONG_WORK = 10_000
+from typing import NamedTuple
 
 
 def stall_seconds() -> float:
-    """How long a worker or a call may be silent before it is thought stuck."""
+    """Return how long a worker or a map call may be silent before it counts as stalled."""
     return float(os.environ.get("DSIO_STALL_SECONDS", 30))
 
 
 class SlowCall(NamedTuple):
-    """For the map function to return."""
+    """Says how long the current call of the map function has taken, and on which sample."""
 
     seconds: float
     sample: str
 
 
 class Heartbeat(NamedTuple):
-    """What has been stored so far."""
+    """Says how much a task has stored so far."""
 
     rows: int = 0
     bytes: int = 0
     rejected: int = 0
     waiting: SlowCall | None = None
-    share: float | None = None  # of its task that is done, where that is known better than from `bytes`
+    share: float | None = None  # the fraction of the task that is done, if `bytes` is a poor measure of it
 
 
 class Progress:
-    """Is told of phases, counts and warnings."""
+    """Receives a run's phases, counts and warnings. This base class ignores them."""
 
     def phase(self, name: str, noun: str = "") -> None:
-        """A new phase begins. `tick` counts its `noun`s."""
+        """Begin a new phase, in which `tick` counts things called `noun`."""
 
     def tick(self, count: int) -> None: ...
 
     def update(self, done: Heartbeat, fraction: float) -> None:
-        """While tasks run: what they have stored so far, and about how much of the work that is."""
+        """Show what the tasks have stored so far, and roughly which fraction of the work that is."""
 
     def warn(self, message: str) -> None: ...
 
 
 class Meter:
-    """Adds up the tasks of one stage. Each weighs at least 1."""
+    """Adds up the progress of one stage's tasks. Each task weighs at least 1."""
 
     def __init__(self, progress: Progress, total: int) -> None:
         self._progress, self._total = progress, total
         self._done, self._weight = Heartbeat(), 0
-        self._patience = stall_seconds()
+        self._warn_after = stall_seconds()
 
     def finish(self, weight: int, stored: Heartbeat) -> None:
         self._done = _sum([self._done, stored])
@@ -64,43 +54,19 @@ class Meter:
         self._progress.update(self._done, self._weight / self._total)
 
     def watch(self, running: list[tuple[int, Heartbeat]]) -> None:
-        """Is shown the weight and the pulse of each task that runs."""
+        """Update the progress from the weight and heartbeat of each running task, and warn of a stalled map call."""
         longest = max((heartbeat.waiting for _, heartbeat in running if heartbeat.waiting), default=None)
-        if longest and longest.seconds >= self._patience:
+        if longest and longest.seconds >= self._warn_after:
             self._progress.warn(f"the map function has not returned for {longest.seconds:.0f} s on {longest.sample}")
-            self._patience = 2 * longest.seconds  # or a function that is merely slow would fill the log
+            self._warn_after = 2 * longest.seconds  # back off, so that a slow function does not fill the log
         begun = sum(
-            min(0.9 * weight, it.bytes) if it.share is None else min(0.99, it.share) * weight for weight, it in running
+            min(0.9 * weight, beat.bytes) if beat.share is None else min(0.99, beat.share) * weight
+            for weight, beat in running
         )
-        self._progress.update(
-            _sum([self._done, *(heartbeat for _, heartbeat in running)]), (self._weight + begun) / self._total
-        )
+        stored = _sum([self._done, *(beat for _, beat in running)])
+        self._progress.update(stored, (self._weight + begun) / self._total)
 
 
 def _sum(heartbeats: list[Heartbeat]) -> Heartbeat:
-    return Heartbeat(
-        sum(it.rows for it in heartbeats), sum(it.bytes for it in heartbeats), sum(it.rejected for it in heartbeats)
-    )
-
-
-@contextmanager
-def during(work: Callable[[Callable[[int], None]], T], tick: Callable[[int], None]) -> Iterator[Future[T]]:
-    """Runs `work` on a thread. The block is entered once that is done, or has ticked enough to be long; and ends it."""
-    is_known, has_left, total = threading.Event(), threading.Event(), 0
-
-    def counted(count: int) -> None:
-        nonlocal total
-        if has_left.is_set():
-            raise CancelledError
-        tick(count)
-        total += count
-        if total >= _COUNT_OF_LONG_WORK:
-            is_known.set()
-
-    running = Background(work, counted)
-    running.add_done_callback(lambda _: is_known.set())
-    try:
-        is_known.wait()
-        yield running
-    finally:
-        has_left.set()
+    rows, size, rejected, *_ = zip(*heartbeats, strict=True)
+    return Heartbeat(sum(rows), sum(size), sum(rejected))

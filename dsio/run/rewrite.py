@@ -1,14 +1,14 @@
-"""The stages that read stored shards whole: to write them anew, and to check them."""
+"""Defines the stages that read whole stored shards, to rewrite them or to verify them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import msgspec
 import numpy as np
 
-from dsio.errors import DatasetError, DsioError, SchemaError, TypeMismatch
+from dsio.errors import DatasetError, SchemaError, TypeMismatch
 from dsio.features import schema
 from dsio.features.columnar import Mask
 from dsio.features.conform import conform_columns
@@ -16,35 +16,22 @@ from dsio.features.types import Columns
 from dsio.run.exchange.drops import Drops
 from dsio.run.runner import Runner
 from dsio.run.stage import Attempt, Stage, Task, WriteResult
+from dsio.run.task_writer import TaskWriter
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.table import files, format1, layout
+from dsio.table import files
 from dsio.table.opening import Split
 from dsio.table.records import Fragment, StoredFile, TableMetadata
-from dsio.table.rows import Arrays, row_count
-from dsio.table.scan import StoredShards, checked_rows
+from dsio.table.rows import Arrays, Rows, row_count
+from dsio.table.scan import StoredShards
 from dsio.table.snapshot import Snapshot
 from dsio.table.writer import FragmentWriter, WriteTarget
 
-_JOINED_FILL = 0.95  # of the ceiling, up to which grouped fragments are joined; their size as written again may differ
-
-
-@contextmanager
-def writing(writer: FragmentWriter, attempt: Attempt) -> Iterator[None]:
-    """Close the writer after the block. If that fails, none of its files stays."""
-    attempt.heartbeat = lambda: WriteResult(writer.fragments, []).heartbeat()
-    try:
-        yield
-        writer.close()
-    except BaseException:
-        with suppress(DsioError):  # the rerun or `gc` takes what is left
-            writer.abandon()
-            attempt.env.output.delete_all(file.name for file in WriteResult(writer.fragments, []).files())
-        raise
+_JOINED_FILL = 0.95  # grouped fragments are joined up to this share of the shard size, since rewriting may grow them
 
 
 def conformed(chunk: Arrays, stored: Columns, wanted: Columns, whose: str) -> Arrays:
-    """Rows that were written already, in the final schema."""
+    """Return stored rows converted to the `wanted` schema. `whose` names the rows in an error."""
     try:
         return conform_columns(chunk, stored, wanted, row_count(chunk))
     except TypeMismatch as error:
@@ -54,7 +41,7 @@ def conformed(chunk: Arrays, stored: Columns, wanted: Columns, whose: str) -> Ar
 def placeholder(
     runner: Runner, target: WriteTarget, base: Snapshot | None, split: str, metadata: TableMetadata
 ) -> Fragment:
-    """The shard of a split without rows, which holds only the schema. That of `base` is kept where it fits."""
+    """Return the schema-only shard of a split without rows. The one in `base` is reused if it still fits."""
     if base and split in base.version.splits and not base.version.splits[split].rows:
         unrelated = {"info": metadata.info, "updated": metadata.updated, "maps": metadata.maps}
         is_alike = msgspec.structs.replace(base.version.metadata, **unrelated) == metadata
@@ -66,36 +53,19 @@ def placeholder(
     return FragmentWriter(target, split, 0).write_empty(schema.loads(metadata.features))
 
 
-def writer_in_place_of(fragment: Fragment, target: WriteTarget, split: str, sizes: dict[str, int]) -> FragmentWriter:
-    """Its shards' names sort where the fragment's does."""
-    name = fragment.shard.name
-    number, part = layout.shard_number(name), layout.shard_part(name)
-    return FragmentWriter(target, split, number, unit=fragment.unit, sizes=sizes, first_part=part)
-
-
-def group_starts(fragment: Fragment, folder: Folder) -> Callable[[int], Mask | None]:
-    """Return a function that gives, for a chunk's length, the rows of the chunk at which a shard may begin.
-
-    A grouped shard stays whole, since its groups are no longer known. Not even its first row is marked: the writer
-    would hold all that follows it, to see whether it fits.
-    """
-    is_grouped = format1.with_receipt(folder, fragment).grouped
-    return lambda rows: np.zeros(rows, bool) if is_grouped else None
-
-
 class RewriteWork(msgspec.Struct, frozen=True, gc=False):
-    """Adjacent fragments."""
+    """Names adjacent fragments that are rewritten together."""
 
     split: str
     written: WriteResult
-    first: int  # the position of their first row, by which `Drops` knows it
-    rows_a_shard: int  # 0 to fill each
-    number: int | None  # for new shards that take no one fragment's place
+    first: int  # the position of their first row, as `Drops` counts positions
+    rows_per_shard: int  # 0 fills each shard
+    number: int | None  # numbers the new shards, if they do not take the first fragment's place
 
 
 @dataclass
 class Rewrite(Stage[RewriteWork, WriteResult]):
-    """Writes fragments again with these `features`, where `target` says, without the rows in `drops`."""
+    """Rewrites fragments into `target` with the schema `features`, leaving out the rows in `drops`."""
 
     checkpoint_type = WriteResult
 
@@ -105,10 +75,12 @@ class Rewrite(Stage[RewriteWork, WriteResult]):
     phase: str = "reconciling types"
 
     def task(
-        self, split: str, written: WriteResult, first: int = 0, rows_a_shard: int = 0, number: int | None = None
+        self, split: str, written: WriteResult, first: int = 0, rows_per_shard: int = 0, number: int | None = None
     ) -> Task[RewriteWork]:
-        work = RewriteWork(split, WriteResult(written.fragments, written.stored_features), first, rows_a_shard, number)
-        key = digest([work.written.files(), self._settings, split, first, rows_a_shard, number])
+        work = RewriteWork(
+            split, WriteResult(written.fragments, written.stored_features), first, rows_per_shard, number
+        )
+        key = digest([work.written.files(), self._settings, split, first, rows_per_shard, number])
         return Task(key, sum(fragment.size for fragment in written.fragments), work)
 
     @cached_property
@@ -118,68 +90,42 @@ class Rewrite(Stage[RewriteWork, WriteResult]):
         )
 
     def __call__(self, task: Task[RewriteWork], attempt: Attempt) -> WriteResult:
-        work, first, wanted = task.work, task.work.written.fragments[0], schema.loads(self.features)
-        sizes: dict[str, int] = {}
-        target = replace(self.target, folder=attempt.env.output)
-        if work.number is None:
-            writer = writer_in_place_of(first, target, work.split, sizes)
-        else:
-            writer = FragmentWriter(target, work.split, work.number, sizes=sizes)
-        in_shard = 0
-        with writing(writer, attempt):
-            for columns, starts in self._chunks(work, wanted, sizes, attempt, writer.close):
-                if starts is not None or not work.rows_a_shard:
-                    writer.write(columns, wanted, starts)
-                    continue
-                while count := min(row_count(columns), work.rows_a_shard - in_shard):
-                    writer.write({name: column[:count] for name, column in columns.items()}, wanted)
-                    columns = {name: column[count:] for name, column in columns.items()}
-                    in_shard = (in_shard + count) % work.rows_a_shard
-                    if not in_shard:
-                        writer.close()
-        return WriteResult(writer.fragments, writer.stored_features)
-
-    def _chunks(
-        self, work: RewriteWork, wanted: Columns, sizes: dict[str, int], attempt: Attempt, end_shard: Callable[[], None]
-    ) -> Iterator[tuple[Arrays, Mask | None]]:
-        """Yield each chunk with the rows that may begin a shard.
-
-        `end_shard` is called before a grouped fragment that would not fit beside the rows before it.
-        """
-        output, position, filled = attempt.env.output, work.first, 0.0
-        positions = range(position, position + sum(fragment.rows for fragment in work.written.fragments))
+        work, output, wanted = task.work, attempt.env.output, schema.loads(self.features)
+        fragments, start, filled = work.written.fragments, work.first, 0.0
+        positions = range(start, start + sum(fragment.rows for fragment in fragments))
         dropped = np.sort(self.drops.among(output, positions)) if self.drops else np.zeros(0, np.int64)
-        for fragment, text in zip(work.written.fragments, work.written.stored_features, strict=True):
-            stored = schema.loads(text)
-            with checked_rows(output, fragment, stored) as rows:
-                starts = group_starts(fragment, output)
-                lost = np.diff(dropped.searchsorted([position, position + fragment.rows]))[0]
-                size = fragment.size * (1 - lost / max(1, fragment.rows))
-                if starts(0) is not None and filled + size > _JOINED_FILL * self.target.shard_size:
-                    end_shard()
+        place = fragments[0] if work.number is None else work.number
+        with TaskWriter(attempt, self.target, work.split, place, work.rows_per_shard) as writer:
+            for fragment, stored in zip(fragments, map(schema.loads, work.written.stored_features), strict=True):
+                keep = np.ones(fragment.rows, bool)
+                keep[dropped[slice(*dropped.searchsorted([start, start + fragment.rows]))] - start] = False
+                size = fragment.size * np.count_nonzero(keep) / max(1, fragment.rows)
+                if filled + size > _JOINED_FILL * self.target.shard_size and writer.is_grouped(fragment):
+                    writer.end_shard()  # a grouped fragment cannot be split, so it starts the next shard
                     filled = 0
-                filled += size
-                sizes |= files.read_links(output, fragment).sizes()
-                for chunk in rows.chunks():
-                    attempt.check_stop()
-                    keep = np.ones(row_count(chunk), bool)
-                    keep[dropped[slice(*dropped.searchsorted([position, position + len(keep)]))] - position] = False
-                    position += len(keep)
-                    if not keep.all():
-                        chunk = {name: column.filter(keep) for name, column in chunk.items()}
-                    if keep.any():
-                        whose = f"the rows in {output}/{fragment.shard.name}"
-                        yield conformed(chunk, stored, wanted, whose), starts(row_count(chunk))
+                start, filled = start + fragment.rows, filled + size
+                whose = f"the rows in {output}/{fragment.shard.name}"
+                writer.rewrite_fragment(fragment, stored, wanted, partial(_kept_rows, keep, stored, wanted, whose))
+        return writer.result()
+
+
+def _kept_rows(keep: Mask, stored: Columns, wanted: Columns, whose: str, rows: Rows) -> Iterator[Arrays]:
+    """Yield the rows that `keep` marks, converted to the `wanted` schema."""
+    for chunk in rows.chunks():
+        mask, keep = keep[: row_count(chunk)], keep[row_count(chunk) :]
+        if mask.any():
+            kept = chunk if mask.all() else {name: column.filter(mask) for name, column in chunk.items()}
+            yield conformed(kept, stored, wanted, whose)
 
 
 class CheckShards(Stage[tuple[Folder, StoredFile], None]):
-    """Before a stored dataset is saved anew. A unit may read a few rows of many shards, so it cannot do this itself."""
+    """Verifies a stored dataset's checksums before it is copied. A unit cannot: it may read few rows of many shards."""
 
     phase = "checking the stored shards"
 
     @staticmethod
     def tasks(splits: list[Split]) -> list[Task[tuple[Folder, StoredFile]]]:
-        """One for each shard that holds any of these rows, if dsio has its checksum."""
+        """Return a task for each shard that contains rows of these splits and has a recorded checksum."""
         found = {}
         for split in splits:
             shards = split.rows.shards

@@ -1,87 +1,94 @@
-"""Running a run's stages: each gets an engine, checkpoints and progress from here."""
+"""Opens a run, and executes its stages with an engine, checkpoints and progress reports."""
 
-import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import msgspec
 
-from dsio.run.checkpoints import Checkpoints
-from dsio.run.engines import Engine, EngineChoice
-from dsio.run.engines.threads import Results, Watch
+from dsio.run.checkpoints import Checkpoints, intact_results
+from dsio.run.engines import EngineChoice, EngineChooser
 from dsio.run.progress import Heartbeat, Meter, Progress
+from dsio.run.report import Report, sample_counts
 from dsio.run.stage import BoundStage, Stage, Task, WorkerEnv, WriteResult
-from dsio.storage import Folder
-from dsio.table.files import whole_groups
-from dsio.table.records import StoredFile
+from dsio.table import settling, versions
+from dsio.table.records import Counts, StoredFile, TableMetadata
+from dsio.table.writer import WriteTarget
 
 W = TypeVar("W")
 R = TypeVar("R")
 
 
-class Runner:
-    """It writes nothing, and starts no engine, until a stage has a task or `start` is called.
+@contextmanager
+def open_run(
+    env: WorkerEnv,
+    job: str,
+    engine: EngineChoice,
+    progress: Progress,
+    *,
+    mode: str = "",
+    resumes_other_modes: bool = True,
+    claims_output: bool = True,
+) -> Iterator["Runner"]:
+    """Yield the runner for one run of a command, and shut its engine down afterwards.
 
-    Leaving `stack` ends the engine.
+    Args:
+        env: The output folder, and whatever else the workers need.
+        job: A digest of all that shapes the result. A run reuses the finished tasks of earlier runs of the same job.
+        engine: The user's engine options.
+        progress: Receives phases, counts and warnings.
+        mode: Says how the run was started. It is stored with the checkpoints.
+        resumes_other_modes: If false, only an earlier run with the same `mode` is resumed.
+        claims_output: Whether to mark the output folder as dsio's before the first task.
     """
+    with ExitStack() as stack:
+        checkpoints = Checkpoints(env.output, job, mode, resumes_other_modes)
+        yield Runner(env, claims_output, checkpoints, EngineChooser(engine, stack, progress), progress)
+
+
+class Runner:
+    """Executes stages. It writes nothing and starts no engine until a stage has a task, or `start` is called."""
 
     def __init__(
-        self,
-        checkpoints: Checkpoints,
-        env: Callable[[], WorkerEnv],
-        choice: EngineChoice,
-        stack: ExitStack,
-        progress: Progress,
+        self, env: WorkerEnv, claims_output: bool, checkpoints: Checkpoints, engines: EngineChooser, progress: Progress
     ) -> None:
-        self.checkpoints, self.progress = checkpoints, progress
-        self._make_env, self._choice, self._stack = env, choice, stack
-        self._env: WorkerEnv | None = None
-        self._results: dict[str, Any] = {}  # of this run, in case another writer commits first
+        self.checkpoints, self.engines, self.progress = checkpoints, engines, progress
+        self._env, self._claims_output, self._output = env, claims_output, env.output
+        self._results: dict[str, Any] = {}  # by task key; they are reused if another writer commits first
         self._trusts_earlier_runs = True
-        self.engine: Engine | None = None
-        self.was_retried = False
-        self.executed = 0  # tasks
+        self._started_at = time.monotonic()
+        self.warnings: dict[str, None] = {}  # an ordered set
+        self.was_retried = False  # if so, the output may contain files that no result names
+        self.executed = 0  # the number of tasks that ran
 
-    def start(self) -> WorkerEnv:
-        """Claim the output, and begin the run's folder."""
-        env = self.env()
+    def start(self) -> None:
+        """Claim the output and create the run's folder. Call this before the driver itself writes a file."""
+        self._worker_env()
         self.checkpoints.start()
-        return env
 
-    def env(self) -> WorkerEnv:
-        self._env = self._env or self._make_env()
+    def _worker_env(self) -> WorkerEnv:
+        if self._env.marker is None:
+            find_marker = versions.claim if self._claims_output else versions.marker_id
+            self._env = replace(self._env, marker=find_marker(self._output))
         return self._env
 
-    @property
-    def result_count(self) -> int:
-        """Of the tasks that wrote files."""
-        return len(self._results)
+    def write_target(self, metadata: TableMetadata, shard_size: int) -> WriteTarget:
+        """Return where and how this run writes shards for a dataset with this metadata."""
+        run, sidecar_columns = self.checkpoints.run, metadata.sidecar_columns
+        return WriteTarget(self._output, metadata.format, metadata.is_dict, shard_size, run, sidecar_columns)
 
-    def written_files(self) -> set[StoredFile]:
-        """Of all results, whether or not they came to be used."""
-        return {file for result in self._results.values() for file in result.files()}
-
-    def forget(self, removed: set[str], folder: Folder) -> None:
-        """No result that has one of these files counts as finished, and no earlier run is trusted any more."""
-        if not removed:
-            return
-        self._trusts_earlier_runs = False
-        results = {key: it for key, it in self._results.items() if removed.isdisjoint(f.name for f in it.files())}
-        are_whole = whole_groups(folder, [(it.fragments, it.other_files()) for it in results.values()])
-        self._results = {key: it for (key, it), is_whole in zip(results.items(), are_whole, strict=True) if is_whole}
-
-    def forget_missing(self, folder: Folder) -> None:
-        """Forget the results whose files are gone, as they are after another writer's delete."""
-        names = {file.name for file in self.written_files()}
-        self.forget(names - folder.stat_all(names).keys(), folder)
-
-    def earlier_partial(self, key: str) -> str | None:
-        """The note of how far an earlier run came with this task."""
-        return self.checkpoints.earlier_partial(key) if self._trusts_earlier_runs else None
+    def complete(self, stage: Stage[W, R], tasks: list[Task[W]]) -> list[R]:
+        """Return the results of these tasks in their order, running only those that are not finished."""
+        results = self.finished(stage, [task.key for task in tasks])
+        left = [task for task in tasks if task.key not in results]
+        for task, result in self.execute(stage, left, [task.weight for task in left]):
+            results[task.key] = result
+        return [results[task.key] for task in tasks]
 
     def finished(self, stage: Stage[W, R], keys: list[str]) -> dict[str, R]:
-        """The results that this run, or an earlier one of its job, has for these tasks."""
+        """Return the results that this run, or an earlier run of its job, has for these task keys."""
         found = {key: self._results[key] for key in keys if key in self._results}
         if stage.checkpoint_type and self._trusts_earlier_runs:
             self.progress.phase("checking finished work")
@@ -93,51 +100,85 @@ class Runner:
     def execute(
         self, stage: Stage[W, R], tasks: Iterable[Task[W]], weights: list[int]
     ) -> Generator[tuple[Task[W], R], None, None]:
-        """In any order. `tasks` is drawn from only as there is room; `weights` are theirs."""
+        """Yield each task with its result, in any order. `tasks` is consumed lazily, and `weights` are its weights."""
         if not weights:
             return
-        assignment = BoundStage(stage, self.start() if stage.checkpoint_type else self.env())
-        meter = Meter(self.progress, sum(max(1, weight) for weight in weights))
-        name = self._choice.name_for(stage, sum(weights), len(weights))
-        if self.engine is None or (name, self.engine.name) == ("ray", "local"):
-            self.engine = self._choice.start(name, self._stack, self.progress)
         if stage.checkpoint_type:
+            self.start()
             tasks = (msgspec.structs.replace(task, checkpoint=self.checkpoints.new_name(task.key)) for task in tasks)
-        self.progress.phase(stage.phase)
-        with closing(self._run(self.engine, assignment, iter(tasks), meter.watch, weights)) as results:
-            for task, (result, was_retried) in results:
+        meter = Meter(self.progress, sum(max(1, weight) for weight in weights))
+        bound = BoundStage(stage, self._worker_env())
+        with closing(self.engines.run(bound, iter(tasks), weights, meter.watch)) as outcomes:
+            for task, (result, was_retried) in outcomes:
                 self.was_retried |= was_retried
                 self.executed += 1
+                stored = Heartbeat(bytes=task.weight)
                 if isinstance(result, WriteResult):
                     result = self._results[task.key] = result.shared()
-                meter.finish(
-                    task.weight, result.heartbeat() if isinstance(result, WriteResult) else Heartbeat(bytes=task.weight)
-                )
+                    stored = result.heartbeat()
+                meter.finish(task.weight, stored)
                 yield task, cast(R, result)
 
-    def _run(
-        self, engine: Engine, assignment: BoundStage, tasks: Iterator[Task[W]], watch: Watch, weights: list[int]
-    ) -> Results:
-        count = self._choice.process_count(assignment.stage, sum(weights), len(weights))
-        if engine.name == "local" and count > 1:
-            from dsio.run.engines.processes import Processes
+    def earlier_partial(self, key: str) -> str | None:
+        """Return the name of the partial result that an earlier run stored for this task."""
+        return self.checkpoints.earlier_partial(key) if self._trusts_earlier_runs else None
 
-            processes = Processes(count)
-            yield from processes.run(assignment, tasks, watch)
-            tasks = itertools.chain(processes.unfinished, tasks)
-            self.was_retried |= bool(processes.unfinished)
-            if processes.has_lost_one:
-                self.progress.warn(
-                    "a worker has crashed or fallen silent; the job goes on with Ray, which finds out why"
-                )
-                self.engine = engine = self._choice.start("ray", self._stack, self.progress)
-                self.progress.phase(assignment.stage.phase)
-        yield from engine.run(assignment, tasks, watch)
+    @property
+    def result_count(self) -> int:
+        """Returns the number of results that have files."""
+        return len(self._results)
 
-    def complete(self, stage: Stage[W, R], tasks: list[Task[W]]) -> list[R]:
-        """The results of all these tasks, in their order. Only those that are not finished are run."""
-        results = self.finished(stage, [task.key for task in tasks])
-        left = [task for task in tasks if task.key not in results]
-        for task, result in self.execute(stage, left, [task.weight for task in left]):
-            results[task.key] = result
-        return [results[task.key] for task in tasks]
+    def written_files(self) -> set[StoredFile]:
+        """Return the files of all results, whether or not the commit uses them."""
+        return {file for result in self._results.values() for file in result.files()}
+
+    def forget(self, removed: set[str]) -> None:
+        """Drop the results that have a `removed` or otherwise missing file, and stop trusting earlier runs."""
+        if not removed:
+            return
+        self._trusts_earlier_runs = False
+        kept = {
+            key: result
+            for key, result in self._results.items()
+            if removed.isdisjoint(file.name for file in result.files())
+        }
+        self._results = intact_results(self._output, kept)
+
+    def forget_missing(self) -> None:
+        """Drop the results whose files are gone, as happens after another writer's delete."""
+        names = {file.name for file in self.written_files()}
+        self.forget(names - self._output.stat_all(names).keys())
+
+    @contextmanager
+    def discarding_on(self, *refusals: type[Exception]) -> Iterator[None]:
+        """Remove this run's files if the block raises one of these errors.
+
+        A rerun would be refused again, so nothing can use the shards, and a glob such as train/*.parquet finds them.
+        """
+        try:
+            yield
+        except refusals:
+            if self.checkpoints.is_started:
+                settling.end_runs(self._output, [self.checkpoints.run], may_have_leftovers=True)
+            raise
+
+    def warn(self, messages: Iterable[str]) -> None:
+        """Show each new warning at once, and keep it for the report."""
+        for message in messages:
+            if message not in self.warnings:
+                self.warnings[message] = None
+                self.progress.warn(message)
+
+    def report(self, counts: Counts, tasks: int, executed: int, **fields: Any) -> Report:
+        """Return the report of a run that executed some of its `tasks`. `fields` add or override its fields."""
+        common: dict[str, Any] = {
+            "output": str(self._output),
+            "samples": sample_counts(counts),
+            "units": {"total": tasks, "converted": executed, "reused": tasks - executed},
+            "ignored": counts.ignored,
+            "engine": self.engines.name,
+            "nodes": self.engines.node_count,
+            "seconds": round(time.monotonic() - self._started_at, 3),
+            "warnings": list(self.warnings),
+        }
+        return Report(**common | fields)

@@ -1,9 +1,9 @@
-"""A stage is one plain function from a task to a result. Every engine runs tasks through `BoundStage.perform`."""
+"""Defines a stage: a function from a task to a result. Every engine runs tasks through `BoundStage.perform`."""
 
 import math
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -20,100 +20,101 @@ from dsio.table.records import Fragment, Input, StoredFile
 W = TypeVar("W")
 R = TypeVar("R")
 
-DECODED_BYTES_WORTH_PROCESSES = 2**25  # for work that holds the interpreter's lock
+MIN_GIL_BOUND_BYTES_FOR_PROCESSES = 2**25  # above this, GIL-bound work wins back the time that processes take to start
 _ATTEMPTS = 3
 
 
 class Stopped(BaseException):
-    """The run was told to stop. Not an `Exception`, so that nothing takes it for a bad sample."""
+    """Ends a task whose run is stopping. It is not an `Exception`, so that no handler mistakes it for a bad sample."""
 
 
 class Task(msgspec.Struct, Generic[W], frozen=True, gc=False):
-    """Equal keys stand for equal work, in any run of one job."""
+    """Describes one piece of a stage's work. Within a job, equal keys mean equal work, in any run."""
 
     key: str
-    weight: int  # about the bytes that it reads
+    weight: int  # roughly the bytes that it reads
     work: W
-    checkpoint: str = ""  # the file for its result; the run names it
+    checkpoint: str = ""  # the file for its result, which the runner names
 
 
 class WriteResult(msgspec.Struct, frozen=True, gc=False):
-    """The result of a task that writes rows."""
+    """Lists what a task wrote. A subclass adds whatever else the driver needs."""
 
     fragments: list[Fragment]
-    stored_features: list[str]  # of each fragment
+    stored_features: list[str]  # the schema of each fragment
 
     def other_files(self) -> list[StoredFile]:
+        """Return the written files that belong to no fragment."""
         return []
 
     def files(self) -> list[StoredFile]:
         return [file for fragment in self.fragments for file in fragment.files()] + self.other_files()
 
     def shared(self) -> Self:
-        """With one copy of each schema's text among all results, of which there may be millions."""
+        """Return a copy whose schema strings are interned, because the driver may keep millions of results."""
         return msgspec.structs.replace(self, stored_features=list(map(sys.intern, self.stored_features)))
 
     def is_final(self) -> bool:
-        """False if a later run should do the task again."""
+        """Return false if a later run should redo the task."""
         return True
 
     def heartbeat(self) -> Heartbeat:
-        return Heartbeat(sum(it.rows for it in self.fragments), sum(it.shard.size for it in self.fragments))
+        rows = sum(fragment.rows for fragment in self.fragments)
+        return Heartbeat(rows, sum(fragment.shard.size for fragment in self.fragments))
 
 
 @dataclass(frozen=True)
 class WorkerEnv:
-    """The places that workers must reach, and the user's code that they must have."""
+    """Contains the storage that workers must reach, and the user's code that they must have."""
 
     output: Folder
-    marker: str | None  # the output's `marker_id`
     source: Storage
-    source_names: list[str]
-    landmarks: list[Input]
-    functions: list[Any]
+    functions: Sequence[Any] = ()
+    source_names: Sequence[str] = ()
+    probe_files: Sequence[Input] = ()  # source files by which a node checks that it sees the driver's source
+    marker: str | None = None  # the output's `marker_id`, which the runner fills in
 
 
 @dataclass
 class Attempt:
-    """One try at a task. The stage may set `heartbeat`, by which the engine asks how far it is."""
+    """Represents one try at a task. The stage may set `heartbeat`, which the engine calls to learn its progress."""
 
     env: WorkerEnv
-    check_stop: Callable[[], None]
-    is_retry: bool = False  # an earlier try of this run may have left files
+    check_stop: Callable[[], None]  # raises `Stopped`; a stage calls it between batches
+    is_retry: bool = False  # an earlier attempt in this run may have left files
     heartbeat: Callable[[], Heartbeat] = Heartbeat
-    trace: CrashTrace | None = None  # where an earlier try crashed its worker
+    trace: CrashTrace | None = None  # set if an earlier attempt crashed its worker
 
 
 class Resources(NamedTuple):
-    """What one task needs of Ray."""
+    """Says what Ray must reserve for one task."""
 
     cpus: float = 1
     gpus: float = 0
 
 
 class Stage(Generic[W, R]):
-    """It is sent to each worker once. One whose results are `WriteResult` has checkpoints."""
+    """Turns tasks with work `W` into results `R`. It is sent to each worker once."""
 
-    phase: str
-    checkpoint_type: type[WriteResult] | None = None
+    phase: str  # what the progress display calls it
+    checkpoint_type: type[WriteResult] | None = None  # if set, results are stored, so that a later run can resume
 
-    bytes_worth_processes = math.inf  # more to read than this pays for starting them
+    min_bytes_for_processes = math.inf  # tasks that weigh more in total run in processes instead of threads
     resources = Resources()
-    keeps_workers = False  # its set-up is costly or bound to a GPU, so on Ray its tasks go to actors
-    insists = False  # a cluster that cannot give its resources is an error, and is not waited for
-    is_one_pass = False  # its input can be read only once, and only in the caller's thread
-    needs_pandas = True
-    threads_a_core = 1  # more for tasks that mostly wait for a store
+    uses_actors = False  # its setup is costly or tied to a GPU, so on Ray its tasks go to actors
+    requires_resources = False  # it runs on Ray, and fails instead of waiting if no node has its `resources`
+    is_one_pass = False  # its input can be read only once, and only on the caller's thread
+    threads_per_core = 1  # raise this for tasks that mostly wait for an object store
 
     def setup(self) -> None:
-        """Called once in each worker process."""
+        """Prepare the stage, once in each worker process."""
 
     def __call__(self, task: Task[W], attempt: Attempt) -> R:
         raise NotImplementedError
 
 
 class TaskOutcome(NamedTuple):
-    """What a worker sends back."""
+    """Carries a task's result from the worker to the driver."""
 
     result: Any
     was_retried: bool
@@ -121,7 +122,7 @@ class TaskOutcome(NamedTuple):
 
 @dataclass
 class BoundStage:
-    """A stage, and where it works."""
+    """Pairs a stage with the environment in which its tasks run."""
 
     stage: Stage[Any, Any]
     env: WorkerEnv
@@ -132,30 +133,28 @@ class BoundStage:
         return BoundStage, (self.stage, self.env)
 
     def perform(self, task: Task[Any], attempt: Attempt) -> TaskOutcome:
-        """Passing faults of a store are outlasted here."""
-        try:
-            return self._perform(task, attempt)
-        except SystemExit as error:  # which would end the job as if it had succeeded
-            raise SourceError(user_code.about_exit(error)) from None
+        """Run a task, retry it after transient storage errors, and store its checkpoint."""
 
-    def _perform(self, task: Task[Any], attempt: Attempt) -> TaskOutcome:
-        with self._lock:
-            if not self._is_set_up:
-                self.stage.setup()
-                self._is_set_up = True
-
-        def once() -> Any:
+        def try_once() -> Any:
             try:
                 return self.stage(task, attempt)
             except BaseException:
                 attempt.is_retry = True
                 raise
 
-        result = retrying(once, 1 if self.stage.is_one_pass else _ATTEMPTS, patience=0)  # each request had its own
-        return TaskOutcome(self._first_result(task, result) if task.checkpoint else result, attempt.is_retry)
+        try:
+            with self._lock:
+                if not self._is_set_up:
+                    self.stage.setup()
+                    self._is_set_up = True
+            # Each request has backed off already, so the task as a whole is retried without further patience.
+            result = retrying(try_once, 1 if self.stage.is_one_pass else _ATTEMPTS, patience=0)
+        except SystemExit as error:  # from the user's code; it would end the job as if that had succeeded
+            raise SourceError(user_code.about_exit(error)) from None
+        return TaskOutcome(self._store(task, result) if task.checkpoint else result, attempt.is_retry)
 
-    def _first_result(self, task: Task[Any], result: WriteResult) -> WriteResult:
-        """A worker that was given up for lost may thaw. Of the two attempts, the first to store its result wins."""
+    def _store(self, task: Task[Any], result: WriteResult) -> WriteResult:
+        """Store the checkpoint, and return the result that was stored first: a worker thought lost may still finish."""
         output, data = self.env.output, msgspec.json.encode(result)
         first = output.storage.create(output / task.checkpoint, data)
         if first == data:

@@ -1,11 +1,10 @@
 """A job from start to end: discover, place, plan, convert, reconcile, commit."""
 
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import msgspec
 
@@ -30,17 +29,16 @@ from dsio.run.cautions import (
     check_label_numbers,
     check_reading_options,
 )
-from dsio.run.checkpoints import Checkpoints
 from dsio.run.draft import ConversionPlan
 from dsio.run.dry_run import describe_plan
-from dsio.run.engines import Engine, EngineChoice
+from dsio.run.engines import EngineChoice
 from dsio.run.job import Job, WriteSettings
 from dsio.run.placement import Placement
 from dsio.run.placer import Placer, command_of
-from dsio.run.progress import Progress, during
-from dsio.run.report import Report, closing_warnings, sample_counts, split_sizes, storage_notes
+from dsio.run.progress import Progress
+from dsio.run.report import Report, closing_warnings, split_sizes, storage_notes
 from dsio.run.rewrite import CheckShards
-from dsio.run.runner import Runner
+from dsio.run.runner import open_run
 from dsio.run.stage import WorkerEnv
 from dsio.run.units import Conversion, PlannedUnit, unseen_by_all
 from dsio.sizes import counted
@@ -55,7 +53,6 @@ from dsio.table.records import Counts, Input, Operation
 from dsio.table.snapshot import Snapshot
 from dsio.table.transaction import CommitCleanup, CommitConflict, until_committed
 
-_LISTING = "listing the source"
 _SECONDS_UNTIL_STALE = 3600  # an append takes another job's run for a running one until it has been silent so long
 
 
@@ -89,23 +86,26 @@ class _Run:
         stack: ExitStack,
         progress: Progress,
     ) -> None:
-        self._job, self._output, self._writing, self._engine, self._progress = job, output, writing, engine, progress
-        self._warnings: dict[str, None] = {}
+        self._job, self._output, self._writing, self._progress = job, output, writing, progress
         self._converted: set[str] = set()
         self._has_lost, self._may_guess = False, True
         self._head = self._read_head()
         self._format = self._choose_format()
         self._id = job.id(self._format)
-        self._inputs, started = self._list(stack)
+        self._inputs = self._discover(job.feed, "listing the source")
         self._command = command_of(job, writing, output, self._id)
         self._repaired: set[int] = set()
         # Several machines may append different shards of one generator at once, and each is a run of its own.
         self._shares_its_job = writing.mode == "append" and bool(job.feed.functions)
-        mark = f"append-{digest(list(urls_of(self._inputs)))}" if self._shares_its_job else writing.mode
-        checkpoints = Checkpoints(output, self._id, mark, only_alike=writing.mode == "overwrite" and not job.is_pure)
-        self._runner = Runner(checkpoints, self._env, engine, stack, progress)
-        self._runner.engine = started
-        self._scratch = Scratch() if writing.dry_run else Scratch(self._scratch_folder, checkpoints.earlier_scratch)
+        mode = f"append-{digest(list(urls_of(self._inputs)))}" if self._shares_its_job else writing.mode
+        env = WorkerEnv(output, job.source, job.functions, job.feed.names, job.feed.landmarks())
+        may_resume = writing.mode != "overwrite" or job.is_pure
+        run = open_run(env, self._id, engine, progress, mode=mode, resumes_other_modes=may_resume)
+        self._runner = runner = stack.enter_context(run)
+        self._warn = runner.warn
+        self._withdrawing = partial(runner.discarding_on, DatasetError, SourceError, OptionError)
+        earlier_scratch = runner.checkpoints.earlier_scratch
+        self._scratch = Scratch() if writing.dry_run else Scratch(self._scratch_folder, earlier_scratch)
         stack.enter_context(self._scratch.cleared_after())
 
     def _scratch_folder(self) -> Folder:
@@ -114,10 +114,6 @@ class _Run:
 
     def _read_head(self) -> versions.Head:
         return versions.head(self._output) if self._writing.dry_run else settling.settled_head(self._output)
-
-    def _env(self) -> WorkerEnv:
-        feed, marker = self._job.feed, versions.claim(self._output)
-        return WorkerEnv(self._output, marker, self._job.source, feed.names, feed.landmarks(), self._job.functions)
 
     def _choose_format(self) -> str:
         given, base, mode = self._job.format, self._head.snapshot, self._writing.mode
@@ -128,29 +124,9 @@ class _Run:
             return stored
         return given or stored or DEFAULT_FORMAT
 
-    def _list(self, stack: ExitStack) -> tuple[FileIndex[Input], Engine | None]:
-        """Where there is sure to be work for Ray, that starts meanwhile.
-
-        Not while a store is listed: Ray starts with another `HOME`, where the store's client would find no credentials.
-        """
-        feed = self._job.feed
-        if not (self._engine.is_surely_ray and feed.is_on_disk) or self._head.snapshot or self._writing.dry_run:
-            return self._discover(feed, _LISTING), None
-        self._progress.phase(_LISTING, "files")
-        with during(lambda tick: feed.discover(self._output.url, tick), self._progress.tick) as listing:
-            started = None if listing.done() else self._engine.start("ray", stack, self._progress)
-            self._progress.phase(_LISTING, "files")
-            return listing.result(), started
-
     def _discover(self, feed: Feed, phase: str) -> FileIndex[Input]:
         self._progress.phase(phase, "files")
         return feed.discover(self._output.url, self._progress.tick)
-
-    def _warn(self, messages: Iterable[str]) -> None:
-        for message in messages:
-            if message not in self._warnings:
-                self._warnings[message] = None
-                self._progress.warn(message)
 
     def finish(self) -> Report:
         """A loser of the race for the next number starts again from the winner's version, with its finished work."""
@@ -158,7 +134,7 @@ class _Run:
 
         def attempt(head: versions.Head) -> Report | None:
             self._has_lost, self._head = head is not self._head, head
-            self._runner.forget_missing(self._output)
+            self._runner.forget_missing()
             try:
                 return self._attempt()
             except WrongCutError as error:
@@ -207,16 +183,6 @@ class _Run:
         self._repaired.add(position)
         self._head, self._has_lost = self._read_head(), True
         return True
-
-    @contextmanager
-    def _withdrawing(self) -> Iterator[None]:
-        """After a refusal, remove this run's shards, which would show in a user's train/*.parquet."""
-        try:
-            yield
-        except (DatasetError, SourceError, OptionError):
-            if self._runner.checkpoints.is_started:
-                settling.end_runs(self._output, [self._runner.checkpoints.run], may_have_leftovers=True)
-            raise
 
     def _conversion_plan(self, placer: Placer, placement: Placement) -> ConversionPlan:
         self._progress.phase("planning", "samples")
@@ -267,19 +233,17 @@ class _Run:
         else:
             snapshot = self._tidy_up()
         if isinstance(snapshot, CommitConflict):
-            runner.forget(snapshot.files, self._output)
+            runner.forget(snapshot.files)
             return None
         self._warn(conversion_plan.closing_warnings())
         self._warn(
             closing_warnings(snapshot.version, [unit.done.warnings for unit in units], job.pipeline.pushdown.declared)
         )
         self._warn(self._about_other_runs())
-        return self._report(
-            counts,
-            {"total": total, "converted": converted, "reused": total - converted},
-            splits=split_sizes(snapshot),
-            notes=self._notes(conversion_plan) + storage_notes(snapshot.version),
-        )
+        notes = self._notes(conversion_plan) + storage_notes(snapshot.version)
+        engine = runner.engines.name_for(CheckShards(), [])  # "ray" if that was asked for, even with nothing to do
+        splits = split_sizes(snapshot)
+        return runner.report(counts, total, converted, format=self._format, splits=splits, engine=engine, notes=notes)
 
     def _convert(self, conversion: Conversion, conversion_plan: ConversionPlan, units: list[PlannedUnit]) -> str:
         """Returns the dataset's schema."""
@@ -340,13 +304,8 @@ class _Run:
         if new := urls_of(now).without(urls_of(self._inputs)):
             self._warn([f"{counted(len(new), 'file')} appeared while the job ran, such as {min(new)}; run it again"])
 
-    def _runs_to_end(self) -> list[str]:
-        checkpoints = self._runner.checkpoints
-        own = [checkpoints.run] if checkpoints.is_started else []
-        return own + checkpoints.earlier_runs(only_related=self._shares_its_job)
-
     def _ending(self) -> CommitCleanup:
-        runner, runs = self._runner, self._runs_to_end()
+        runner, runs = self._runner, self._runner.checkpoints.runs_to_end(self._shares_its_job)
         is_only_run = runs == [runner.checkpoints.run] and not (self._has_lost or runner.was_retried)
         uses_all_it_wrote = is_only_run and runner.result_count <= len(self._converted)
         return CommitCleanup(runs, not uses_all_it_wrote, self._writing.keep_old, self._writing.fsync)
@@ -356,7 +315,9 @@ class _Run:
         snapshot = self._head.readable()
         assert snapshot
         hf_files.publish(snapshot)
-        settling.end_runs(self._output, self._runs_to_end(), may_have_leftovers=True)
+        settling.end_runs(
+            self._output, self._runner.checkpoints.runs_to_end(self._shares_its_job), may_have_leftovers=True
+        )
         return snapshot
 
     def _about_other_runs(self) -> list[str]:
@@ -376,30 +337,15 @@ class _Run:
         conversion_plan.check_holdout(schema.Features(described["features"]))
         self._warn(warnings)
         splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in conversion_plan.plan.splits}
-        units = {"total": len(conversion_plan.units), "converted": 0, "reused": 0}
-        engine = self._engine.name_for(
-            conversion_plan.stage, sum(unit.weight for unit in conversion_plan.units), len(conversion_plan.units)
-        )
-        report = self._report(
+        weights = [unit.weight for unit in conversion_plan.units]
+        return self._runner.report(
             Counts(ignored=conversion_plan.plan.counts.ignored),
-            units,
+            len(weights),
+            executed=0,
+            format=self._format,
             splits=splits,
+            units={"total": len(weights), "converted": 0, "reused": 0},
+            engine=self._runner.engines.name_for(conversion_plan.stage, weights),
             plan=described,
             notes=self._notes(conversion_plan),
-        )
-        return replace(report, engine=engine)
-
-    def _report(self, counts: Counts, units: dict[str, int], **more: Any) -> Report:
-        engine = self._runner.engine
-        return Report(
-            output=str(self._output),
-            format=self._format,
-            samples=sample_counts(counts),
-            units=units,
-            ignored=counts.ignored,
-            engine=engine.name if engine else self._engine.name_for(CheckShards(), 0, 0),
-            nodes=len(engine.nodes) if engine else 0,
-            seconds=0,
-            warnings=list(self._warnings),
-            **more,
         )

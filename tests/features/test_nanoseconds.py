@@ -30,8 +30,12 @@ TABLE = pa.table(
 )
 
 WITHOUT_PANDAS = """
-from dsio.run.without_pandas import hide_pandas
-hide_pandas()
+import sys
+class HidePandas:
+    def find_spec(self, name, *_):
+        if name == "pandas":
+            raise ModuleNotFoundError(name, name=name)
+sys.meta_path.insert(0, HidePandas())
 import json, dsio
 local = {"engine": "local"}
 dsio.convert("rows.parquet", "mapped", map=lambda row: row, **local)

@@ -36,7 +36,6 @@ from dsio.run.units import PlannedUnit, unseen_by_all
 from dsio.sizes import counted
 from dsio.sources.cutting import UnitSplitter
 from dsio.storage.checksums import digest
-from dsio.table import settling
 from dsio.table.records import Counts, DedupeRecord, Fragment
 from dsio.table.writer import WriteTarget
 
@@ -160,7 +159,6 @@ class Arranger:
         if first is None:
             return
         (split,) = self._by_split(layout, Counter([first[1]]))
-        settling.end_runs(self.target.folder, [self.runner.checkpoints.run], may_have_leftovers=True)
         rows = counted(sum(result.leaks for result in results), "row")
         raise SourceError(
             f"{first[0].sample} is new in {split}, and another split of {self.target.folder} has a copy of it already "
@@ -191,7 +189,8 @@ class Arranger:
         drops = Drops([], layout.rows, replace(self.spreading.sizing, piece=Sizing.of(size, size + 1).piece))
         stage = FindDuplicates(self.target, stored, new, layout.stretches, drops, asked.seed is not None)
         results = self.runner.complete(stage, stage.tasks() if new else [])
-        self._refuse_leaks(results, layout)
+        with self.runner.discarding_on(SourceError):
+            self._refuse_leaks(results, layout)
         by_position: Counter[int] = Counter()
         for result in results:
             by_position.update({layout.stretches[stretch]: count for stretch, count in result.by_stretch.items()})
@@ -239,7 +238,9 @@ class Arranger:
             if not stays and any(it.rows for it in group):
                 written = WriteResult([it.fragment for it in group], [it.features for it in group])
                 shards, rows = shard_count(group, largest, self.target.shard_size), sum(it.rows for it in group)
-                tasks[number] = stage.task(split, written, first=group[0].first, rows_a_shard=math.ceil(rows / shards))
+                tasks[number] = stage.task(
+                    split, written, first=group[0].first, rows_per_shard=math.ceil(rows / shards)
+                )
         results = dict(zip(tasks, self.runner.complete(stage, list(tasks.values())), strict=True))
         fragments: dict[str, list[Fragment]] = {split: [] for split in pieces}
         for number, (split, group) in enumerate(groups):

@@ -1,7 +1,7 @@
 """The second half of a shuffle: each task gathers one span of keys from all units' files, into one shard."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,12 +17,13 @@ from dsio.run.exchange.drops import Drops
 from dsio.run.exchange.sorted_files import KEYS, Cell, SortedReader, equal_spans, keys_of
 from dsio.run.exchange.spreading import exchanged_schema
 from dsio.run.progress import Heartbeat
-from dsio.run.rewrite import conformed, writing
+from dsio.run.rewrite import conformed
 from dsio.run.stage import Attempt, Stage, Task, WriteResult
+from dsio.run.task_writer import TaskWriter
 from dsio.sources.batch import BATCH_BYTES, spans
 from dsio.storage.checksums import digest
 from dsio.table.records import SortedFile
-from dsio.table.writer import FragmentWriter, WriteTarget
+from dsio.table.writer import WriteTarget
 
 _LARGE_ROW_BYTES = 2**18
 _MOST_JOINED_BYTES = 2**30
@@ -71,10 +72,8 @@ class Gather(Stage[KeyRange, WriteResult]):
         schema_of = cache(lambda text: exchanged_schema(features_of(text)))
         reader = SortedReader(output, [it.file for it in files], span, lambda n: schema_of(files[n].features), piece)
         drops, wanted = self.drops.reader(output, span), schema.loads(self.features)
-        sizes: dict[str, int] = {}
-        writer = FragmentWriter(replace(self.target, folder=output), task.work.split, task.work.number, sizes=sizes)
         windows, done = equal_spans(span, 1 + reader.size // piece), 0
-        with writing(writer, attempt):
+        with TaskWriter(attempt, self.target, task.work.split, task.work.number) as writer:
             attempt.heartbeat = lambda: Heartbeat(share=done / len(windows))
             for window in windows:
                 attempt.check_stop()
@@ -85,14 +84,14 @@ class Gather(Stage[KeyRange, WriteResult]):
                         cell.records if stored == self.features else _widened(cell, features_of(stored), wanted)
                     )
                     positions.append(first + columnar.to_numpy(cell.records["place"]))
-                    sizes |= msgspec.json.decode(cell.note or b"{}")
+                    writer.sizes |= msgspec.json.decode(cell.note or b"{}")
                 if parts:
                     self._write(writer, parts, np.concatenate(positions), Drops.within(drops, window), wanted)
                 done += 1
-        return WriteResult(writer.fragments, writer.stored_features)
+        return writer.result()
 
     def _write(
-        self, writer: FragmentWriter, parts: list[pa.RecordBatch], positions: Ints, dropped: Ints, features: Columns
+        self, writer: TaskWriter, parts: list[pa.RecordBatch], positions: Ints, dropped: Ints, features: Columns
     ) -> None:
         keys = np.concatenate(list(map(keys_of, parts)))
         order = np.lexsort((positions, keys))

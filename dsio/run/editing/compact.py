@@ -50,9 +50,9 @@ class Compact(Edit):
                     WriteResult(group, [metadata.features] * len(group)),
                     math.ceil(size / (_FILL * ceiling)),
                 )
-                rows_a_shard = math.ceil(rows / shards) if is_too_large else 0
+                rows_per_shard = math.ceil(rows / shards) if is_too_large else 0
                 tasks[number] = stage.task(
-                    split, written, 0, rows_a_shard, number if metadata.sidecar_columns else None
+                    split, written, 0, rows_per_shard, number if metadata.sidecar_columns else None
                 )
         rows = sum(it.rows for number in tasks for it in groups[number][1])
         told = {

@@ -1,6 +1,6 @@
 """Removing rows and their bytes, by writing anew only the fragments that hold them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,17 +19,18 @@ from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.editing.erasing import Eraser
 from dsio.run.editing.keys import KeyedTable, find_key
 from dsio.run.editing.traces import TraceCollector, Traces, Wanted
-from dsio.run.rewrite import Rewrite, group_starts, writer_in_place_of, writing
+from dsio.run.rewrite import Rewrite
 from dsio.run.stage import Attempt, Stage, Task, WriteResult
+from dsio.run.task_writer import TaskWriter
 from dsio.sizes import counted
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.table import files, mapped_rows, removal, settling, tags, versions
+from dsio.table import files, mapped_rows, removal, tags, versions
 from dsio.table.padding import padded_neighbours
 from dsio.table.records import Counts, Fragment
 from dsio.table.row_sets import RowSet
-from dsio.table.rows import row_count
-from dsio.table.scan import checked_rows, rows_of
+from dsio.table.rows import Arrays, Rows, row_count
+from dsio.table.scan import rows_of
 from dsio.table.statistics import ranges_of
 from dsio.table.writer import WriteTarget
 
@@ -91,19 +92,20 @@ class DeleteRows(Stage[DeleteWork, Deleted]):
                 attempt.check_stop()
                 collector.add(chunk, np.ones(row_count(chunk), bool))
             return msgspec.structs.replace(found, traces=collector.result())
-        starts = group_starts(fragment, output)
-        writer = writer_in_place_of(fragment, replace(self.target.unlimited(), folder=output), task.work.split, sizes)
-        with writing(writer, attempt), checked_rows(output, fragment, features) as rows:
+
+        def remaining(rows: Rows) -> Iterator[Arrays]:
+            start = 0
             for chunk in rows.chunks():
-                attempt.check_stop()
-                stays, goes = ~goes[: row_count(chunk)], goes[row_count(chunk) :]
-                collector.add(chunk, ~stays)
-                if count := int(stays.sum()):
-                    writer.write(
-                        {name: column.filter(stays) for name, column in chunk.items()}, features, starts(count)
-                    )
+                deleted = goes[start : (start := start + row_count(chunk))]
+                collector.add(chunk, deleted)
+                if not deleted.all():
+                    yield {name: column.filter(~deleted) for name, column in chunk.items()}
+
+        with TaskWriter(attempt, self.target.unlimited(), task.work.split, fragment) as writer:
+            writer.rewrite_fragment(fragment, features, features, remaining)
+        written = writer.result()
         return msgspec.structs.replace(
-            found, fragments=writer.fragments, stored_features=writer.stored_features, traces=collector.result()
+            found, fragments=written.fragments, stored_features=written.stored_features, traces=collector.result()
         )
 
 
@@ -139,17 +141,6 @@ class Delete(Edit):
         )
         return list(zip((task.work for task in tasks), context.runner.complete(stage, tasks), strict=True))
 
-    def _check(self, context: EditContext, deleted: int, matched: list[int]) -> None:
-        """Refuse a delete that is probably a slip, and remove its new shards, which a glob would count."""
-        try:
-            _check_count(context, deleted)
-            if isinstance(self._chosen, KeyedTable):
-                check_unmatched_keys(context, self._split, self._chosen, matched)
-        except SourceError:
-            if context.runner.checkpoints.is_started:
-                settling.end_runs(context.base.folder, [context.runner.checkpoints.run], may_have_leftovers=True)
-            raise
-
     def change(self, context: EditContext) -> Change:
         folder, eraser = context.base.folder, Eraser(context)
         removal.tagged_files(folder, but=context.base.number)  # while a tag cannot be read, no file can be removed
@@ -157,7 +148,10 @@ class Delete(Edit):
         touched = [(work, result) for work, result in searched if result.count]
         deleted = sum(result.count for _, result in touched)
         matched = [row for _, result in searched for row in result.matched]
-        self._check(context, deleted, matched)
+        with context.runner.discarding_on(SourceError):  # refuse a delete that is probably a mistake
+            _check_count(context, deleted)
+            if isinstance(self._chosen, KeyedTable):
+                check_unmatched_keys(context, self._split, self._chosen, matched)
         told: dict[str, Any] = {"rows": deleted, "fragments": len(touched)}
         told |= _tags_that_hold(context, [work.fragment for work, _ in touched])
         warnings = [] if deleted else ["no row matches, so nothing is deleted"]

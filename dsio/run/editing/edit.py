@@ -1,8 +1,6 @@
 """What all edits share: working on the newest version, committing, and starting again after a lost race."""
 
-import time
 from collections.abc import Collection
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,13 +10,12 @@ from dsio import user_code
 from dsio.errors import no_such_split
 from dsio.features import schema
 from dsio.run.arranging.recorded_hashes import hashed_columns, without_hashes
-from dsio.run.checkpoints import Checkpoints
 from dsio.run.engines import EngineChoice
 from dsio.run.job import WriteSettings
 from dsio.run.progress import Progress
-from dsio.run.report import Report, sample_counts, split_sizes, storage_notes
+from dsio.run.report import Report, split_sizes, storage_notes
 from dsio.run.rewrite import placeholder
-from dsio.run.runner import Runner
+from dsio.run.runner import Runner, open_run
 from dsio.run.stage import WorkerEnv
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
@@ -113,56 +110,43 @@ class Editor:
 
     def run(self, edit: Edit) -> Report:
         """A loser of the race for the next number plans again, and does only the fragments that the winner touched."""
-        started, folder = time.monotonic(), self.folder
         job, mode = digest([edit.operation, edit.identity]), self.writing.mode
-        checkpoints = Checkpoints(folder, job, mode, only_alike=mode == "overwrite")
-
-        def env() -> WorkerEnv:
-            return WorkerEnv(folder, versions.marker_id(folder), self.source, [], [], list(edit.functions))
-
-        with ExitStack() as stack, user_code.running(edit.functions):
-            runner = Runner(checkpoints, env, self.engine, stack, self.progress)
-            read_head = versions.head if self.writing.dry_run else settling.settled_head
-            report = until_committed(folder, read_head, lambda head: self._attempt(edit, head, runner))
-        for warning in report.warnings:
-            self.progress.warn(warning)
-        return replace(report, seconds=round(time.monotonic() - started, 3))
+        env = WorkerEnv(self.folder, self.source, edit.functions)
+        read_head = versions.head if self.writing.dry_run else settling.settled_head
+        run = open_run(
+            env,
+            job,
+            self.engine,
+            self.progress,
+            mode=mode,
+            resumes_other_modes=mode != "overwrite",
+            claims_output=False,
+        )
+        with run as runner, user_code.running(edit.functions):
+            return until_committed(self.folder, read_head, lambda head: self._attempt(edit, head, runner))
 
     def _attempt(self, edit: Edit, head: versions.Head, runner: Runner) -> Report | None:
         base = head.readable()
         runner.was_retried |= runner.checkpoints.is_started  # so an attempt came before, whose files may be of no use
-        runner.forget_missing(self.folder)
+        runner.forget_missing()
         if base is None:
             raise versions.not_editable(self.folder)
         metadata = base.version.metadata
         fragments = {split: [it for it in base.fragments(split) if it.rows] for split in base.version.splits}
-        target = WriteTarget(
-            self.folder,
-            metadata.format,
-            metadata.is_dict,
-            self.shard_size,
-            runner.checkpoints.run,
-            metadata.sidecar_columns,
-        )
-        context = EditContext(base, fragments, runner, target, self.writing)
+        context = EditContext(base, fragments, runner, runner.write_target(metadata, self.shard_size), self.writing)
         change = edit.change(context)
         made = base if self.writing.dry_run else self._commit(edit, head, context, change)
         if isinstance(made, CommitConflict):
-            runner.forget(made.files, self.folder)
+            runner.forget(made.files)
             return None
         change = edit.after_commit(context, change)
-        done = min(runner.executed, change.tasks)
-        return Report(
-            output=str(self.folder),
+        runner.warn(change.warnings)
+        return runner.report(
+            change.counts,
+            change.tasks,
+            min(runner.executed, change.tasks),
             format=metadata.format,
             splits=split_sizes(made),
-            samples=sample_counts(change.counts),
-            units={"total": change.tasks, "converted": done, "reused": change.tasks - done},
-            ignored=0,
-            engine=runner.engine.name if runner.engine else "local",
-            nodes=len(runner.engine.nodes) if runner.engine else 0,
-            seconds=0,
-            warnings=change.warnings,
             notes=storage_notes(made.version),
             edit={"operation": edit.operation, "dry_run": self.writing.dry_run, "version": made.number} | change.told,
         )
@@ -177,15 +161,15 @@ class Editor:
         )
         for split, fragments in change.fragments.items():
             transaction.replace(split, fragments or [placeholder(runner, target, context.base, split, change.metadata)])
-        earlier = checkpoints.earlier_runs(only_related=False)
-        runs = [checkpoints.run, *earlier] if checkpoints.is_started else earlier
+        runs = checkpoints.runs_to_end()
         if (change.fragments, change.metadata) == (context.fragments, context.metadata):
             settling.end_runs(self.folder, runs, may_have_leftovers=True)
             return context.base
         self.progress.phase("committing")
         transaction.replace_ingests(_edited_ingests(context.base, change))
         used = {file for fragments in change.fragments.values() for it in fragments for file in it.files()}
-        has_leftovers = bool(earlier) or runner.was_retried or not used.issuperset(runner.written_files())
+        is_resumed = any(run != checkpoints.run for run in runs)
+        has_leftovers = is_resumed or runner.was_retried or not used.issuperset(runner.written_files())
         keep_old, fsync, is_delete = self.writing.keep_old, self.writing.fsync, edit.is_delete
         ending = CommitCleanup(runs, has_leftovers, keep_old, fsync, keeps_replaced=not is_delete, is_delete=is_delete)
         return transaction.commit(change.metadata, Operation(edit.operation, [], self.described, change.counts), ending)

@@ -24,8 +24,8 @@ from dsio.run.editing.read_guard import EarlierResults, ReadGuard
 from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed, fitted
 from dsio.run.ledger import Budget, Ledger
 from dsio.run.progress import Heartbeat, SlowCall
-from dsio.run.rewrite import group_starts, writer_in_place_of, writing
-from dsio.run.stage import DECODED_BYTES_WORTH_PROCESSES, Attempt, Resources, Stage, Task, WriteResult
+from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Attempt, Resources, Stage, Task, WriteResult
+from dsio.run.task_writer import TaskWriter
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.sources.columns import note_mismatches
 from dsio.sources.files import SourceFile, SourceFiles
@@ -37,11 +37,11 @@ from dsio.table import files
 from dsio.table.records import Counts, Fragment, Rejection
 from dsio.table.row_sets import RowSet
 from dsio.table.rows import Arrays, Rows, row_count, taken
-from dsio.table.scan import checked_rows, rows_of
-from dsio.table.writer import FragmentWriter, WriteTarget
+from dsio.table.scan import rows_of
+from dsio.table.writer import WriteTarget
 
 REJECTIONS_KEPT = 1000
-_THREADS_A_CORE_ON_A_STORE = 4
+_THREADS_PER_CORE_FOR_OBJECT_STORE = 4
 
 
 class UpdateWork(msgspec.Struct, frozen=True, gc=False):
@@ -92,12 +92,12 @@ class PatchFragments(Stage[UpdateWork, Patched]):
         if isinstance(self.values, Mapped):
             step = self.values.step
             self.resources = Resources(step.cpus, step.gpus)
-            self.keeps_workers = bool(step.gpus) or step.is_class
-            self.insists = self.resources != Resources()
+            self.uses_actors = bool(step.gpus) or step.is_class
+            self.requires_resources = self.resources != Resources()
         if reads_media:
-            self.bytes_worth_processes = DECODED_BYTES_WORTH_PROCESSES
-        elif not (self.target.folder.is_local or self.keeps_workers):
-            self.threads_a_core = _THREADS_A_CORE_ON_A_STORE
+            self.min_bytes_for_processes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
+        elif not (self.target.folder.is_local or self.uses_actors):
+            self.threads_per_core = _THREADS_PER_CORE_FOR_OBJECT_STORE
 
     def __call__(self, task: Task[UpdateWork], attempt: Attempt) -> Patched:
         return _Patching(self, task.work, attempt).run()
@@ -250,7 +250,7 @@ class _Patching:
         batches, trace, fragment = self._batches(), self._attempt.trace, self._work.fragment
         if trace:
             batches = self._ledger.without_bad(trace.follow(batches))
-        elif self._stage.keeps_workers:
+        elif self._stage.uses_actors:
             batches = read_ahead(batches)
         context = FragmentContext(self._stored, self._old, self._context, self._ledger, self._guard)
         for new in self._stage.values.values(batches, context):
@@ -285,28 +285,21 @@ class _Patching:
         for it in replaced:
             files.check_shard(self._folder, it.part.shard)
             self._context.sizes |= files.read_links(self._folder, it.part).sizes()
-        target = replace(self._stage.target, folder=self._folder).for_column_files()
-        writer = FragmentWriter(target, "", 0, sizes=self._context.sizes)
-        with writing(writer, self._attempt):
-            names = {*old, *changed}
-            wanted = {name: feature for name, feature in features.items() if name in names}
+        wanted = {name: feature for name, feature in features.items() if name in old or name in changed}
+        with TaskWriter(self._attempt, self._stage.target.for_column_files(), "", 0) as writer:
+            writer.sizes |= self._context.sizes
             for columns in self._patched(self._rows.with_columns(old), wanted):
                 writer.write(columns, wanted)
-        return WriteResult(writer.fragments, writer.stored_features)
+        return writer.result()
 
     def _write_fragment(self, features: Columns) -> WriteResult:
         fragment, target = self._work.fragment, self._stage.target.unlimited()
         sidecar_columns = target.sidecar_columns + [name for name in features if name not in self._stored]
-        self._context.sizes |= files.read_links(self._folder, fragment).sizes()
-        target, starts = (
-            replace(target, folder=self._folder, sidecar_columns=sidecar_columns),
-            group_starts(fragment, self._folder),
-        )
-        writer = writer_in_place_of(fragment, target, self._work.split, self._context.sizes)
-        with writing(writer, self._attempt), checked_rows(self._folder, fragment, self._stored) as rows:
-            for columns in self._patched(rows, features):
-                writer.write(columns, features, starts(row_count(columns)))
-        return WriteResult(writer.fragments, writer.stored_features)
+        target = replace(target, sidecar_columns=sidecar_columns)
+        with TaskWriter(self._attempt, target, self._work.split, fragment) as writer:
+            writer.sizes |= self._context.sizes
+            writer.rewrite_fragment(fragment, self._stored, features, lambda rows: self._patched(rows, features))
+        return writer.result()
 
     def _patched(self, old: Rows, wanted: Columns) -> Iterator[Arrays]:
         """The `wanted` columns of all rows, in pieces of bounded size."""

@@ -27,7 +27,6 @@ from dsio.run.stage import Task, WriteResult
 from dsio.sizes import counted
 from dsio.steps.interface import Step
 from dsio.storage.checksums import digest
-from dsio.table import settling
 from dsio.table.records import ColumnFile, Counts, Fragment
 from dsio.table.row_sets import RowSet
 
@@ -145,13 +144,8 @@ class Update(Edit):
         return _Plan(list(self._tasks(context, choice.parts, None)), counts, warnings)
 
     def change(self, context: EditContext) -> Change:
-        try:
+        with context.runner.discarding_on(OptionError, SchemaError):
             return self._change(context)
-        except (OptionError, SchemaError):
-            # The same command would be refused again, so no run can use the shards that this one has written.
-            if context.runner.checkpoints.is_started:
-                settling.end_runs(context.base.folder, [context.runner.checkpoints.run], may_have_leftovers=True)
-            raise
 
     def _change(self, context: EditContext) -> Change:
         metadata, stored, is_dry = context.metadata, schema.loads(context.metadata.features), context.writing.dry_run

@@ -1,69 +1,96 @@
-"""Where tasks run. An engine maps one function over tasks, and knows nothing else."""
+"""Chooses where a stage's tasks run: on threads, in local processes or on Ray."""
 
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any, Protocol
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 from dsio.run.engines import ray_session
-from dsio.run.engines.threads import Results, ThreadEngine, Watch, cores
+from dsio.run.engines.interface import Engine, EngineGaveUp, Results, Watch
+from dsio.run.engines.threads import ThreadEngine, core_count
 from dsio.run.progress import Progress
 from dsio.run.stage import BoundStage, Stage, Task
 
-# An embedded Ray takes about 8 s to start and end. Up to this size, a job is done before that has paid.
-_BYTES_WORTH_RAY = 8 * 10**9
+if TYPE_CHECKING:
+    from dsio.run.engines.ray_tasks import RayEngine
 
-
-class Engine(Protocol):
-    """Threads of this process, or Ray."""
-
-    name: str
-    nodes: set[str]  # that finished a task
-
-    def run(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
-        """In any order. `tasks` is drawn from only as there is room, and `watch` is shown those that run."""
+_MIN_BYTES_FOR_RAY = 8 * 10**9  # an embedded Ray takes seconds to start, which a smaller job does not win back
 
 
 @dataclass(frozen=True)
 class EngineChoice:
-    """What the user has asked for."""
+    """Contains the user's `--engine`, `--address` and `--workers`."""
 
     engine: str = "auto"
     address: str | None = None
     workers: int | None = None
 
-    @property
-    def _cluster(self) -> str | None:
-        """Inside a Ray job, RAY_ADDRESS is set."""
-        return self.address or os.environ.get("RAY_ADDRESS") or None
+
+class EngineChooser:
+    """Runs each stage on the engine that suits it. Once started, Ray runs all later stages, until `stack` closes."""
+
+    def __init__(self, choice: EngineChoice, stack: ExitStack, progress: Progress) -> None:
+        self._choice, self._stack, self._progress = choice, stack, progress
+        self._address = choice.address or os.environ.get("RAY_ADDRESS") or None  # Ray sets the variable inside a job
+        self._ray: RayEngine | None = None
+        self._has_run = False
 
     @property
-    def is_surely_ray(self) -> bool:
-        """Whatever the job turns out to be."""
-        return self.engine == "ray" or (self.engine == "auto" and self._cluster is not None)
+    def name(self) -> str:
+        """Returns the engine's name for the report, where both threads and processes count as "local"."""
+        return "ray" if self._ray else "local"
 
-    def name_for(self, stage: Stage[Any, Any], weight: int, tasks: int) -> str:
-        """The engine for a stage with this much to do."""
-        if self.engine == "local":
-            return "local"
-        is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        if self.is_surely_ray or stage.insists or is_connected:
-            return "ray"
-        return "ray" if tasks > 1 and self.workers != 1 and weight > _BYTES_WORTH_RAY else "local"
+    @property
+    def node_count(self) -> int:
+        """Returns how many machines have finished a task."""
+        return len(self._ray.nodes) if self._ray else int(self._has_run)
 
-    def process_count(self, stage: Stage[Any, Any], weight: int, tasks: int) -> int:
-        """For a stage on the local engine: how many processes take the place of its threads. Under 2 is none."""
-        is_worth_it = self.engine == "auto" and weight > stage.bytes_worth_processes and not stage.is_one_pass
-        return min(tasks, self.workers or cores()) if is_worth_it else 0
+    def name_for(self, stage: Stage[Any, Any], weights: list[int]) -> str:
+        """Return what `name` would be after running tasks with these weights."""
+        return "ray" if self._uses_ray(stage, weights) else "local"
 
-    def start(self, name: str, stack: ExitStack, progress: Progress) -> Engine:
-        """It ends with the `stack`."""
-        if name == "local":
-            return ThreadEngine(self.workers)
-        progress.phase("starting Ray")
-        is_embedded = ray_session.connect(stack, self._cluster, self.workers, for_one_job=True)
-        from dsio.run.engines.ray_tasks import RayEngine  # Ray reads its settings when it is imported
+    def _uses_ray(self, stage: Stage[Any, Any], weights: list[int]) -> bool:
+        if self._ray or self._choice.engine != "auto":
+            return bool(self._ray) or self._choice.engine == "ray"
+        if self._address or stage.requires_resources or ray_session.is_connected():
+            return True
+        return len(weights) > 1 and self._choice.workers != 1 and sum(weights) > _MIN_BYTES_FOR_RAY
 
-        return RayEngine(self.workers, is_embedded, progress)
+    def run(self, bound: BoundStage, tasks: Iterator[Task[Any]], weights: list[int], watch: Watch) -> Results:
+        """Yield each task with its outcome. If the process engine gives up, Ray or threads finish the stage."""
+        engine, self._has_run = self._choose(bound.stage, weights), True
+        self._progress.phase(bound.stage.phase)
+        try:
+            yield from engine.run(bound, tasks, watch)
+            return
+        except EngineGaveUp as failure:
+            unfinished, lost_worker = failure.unfinished, failure.lost_worker
+        engine = ThreadEngine(self._choice.workers)
+        if lost_worker:
+            self._progress.warn("a worker has crashed or fallen silent; the job goes on with Ray, which finds out why")
+            engine = self._start_ray()
+            self._progress.phase(bound.stage.phase)
+        with closing(engine.run(bound, chain(unfinished, tasks), watch)) as results:
+            for task, outcome in results:
+                yield task, outcome._replace(was_retried=True) if unfinished else outcome
+
+    def _choose(self, stage: Stage[Any, Any], weights: list[int]) -> Engine:
+        if self._uses_ray(stage, weights):
+            return self._ray or self._start_ray()
+        count = min(len(weights), self._choice.workers or core_count())
+        may_use_processes = self._choice.engine == "auto" and not stage.is_one_pass
+        if may_use_processes and count > 1 and sum(weights) > stage.min_bytes_for_processes:
+            from dsio.run.engines.processes import ProcessEngine
+
+            return ProcessEngine(count)
+        return ThreadEngine(self._choice.workers)
+
+    def _start_ray(self) -> Engine:
+        self._progress.phase("starting Ray")
+        is_embedded = ray_session.connect(self._stack, self._address, self._choice.workers, for_one_job=True)
+        from dsio.run.engines.ray_tasks import RayEngine  # only now, because Ray reads its settings on import
+
+        self._ray = RayEngine(self._choice.workers, is_embedded, self._progress)
+        return self._ray

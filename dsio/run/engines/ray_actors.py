@@ -1,4 +1,4 @@
-"""Workers that stay: each holds its CPUs and GPUs, and what the stage has set up, from task to task."""
+"""Keeps a pool of Ray actors, each of which retains its CPUs, GPUs and stage setup between tasks."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from dsio.run.engines import ray_worker
 from dsio.run.stage import Resources
 
 
-class Actors:
-    """A task goes only to an actor that has started, so none waits behind one that other jobs leave no room for."""
+class ActorPool:
+    """Hands out only actors that have started, so that no task waits for an actor that the cluster has no room for."""
 
     def __init__(self, needs: Resources) -> None:
         self._class = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus)(ray_worker.Actor)
-        self._starting: dict[Any, Any] = {}  # by the answer that each will give
+        self._starting: dict[Any, Any] = {}  # by the reference of their `is_up` call
         self._idle: list[Any] = []
         self._busy: list[Any] = []
 
@@ -23,26 +23,26 @@ class Actors:
             self._starting[actor.is_up.remote()] = actor
 
     @property
-    def answers(self) -> list[Any]:
-        """To wait for, beside the tasks."""
+    def pending(self) -> list[Any]:
+        """Returns a reference for each starting actor, which becomes ready when the actor is up."""
         return list(self._starting)
 
-    def take(self) -> Any:
-        """An idle one, or None. One that failed to start fails its first task."""
+    def acquire(self) -> Any:
+        """Return an idle actor, or None. An actor that failed to start fails its first task."""
         if self._starting:
-            self._idle += map(self._starting.pop, ray.wait(self.answers, num_returns=len(self._starting), timeout=0)[0])
+            self._idle += map(self._starting.pop, ray.wait(self.pending, num_returns=len(self._starting), timeout=0)[0])
         if not self._idle:
             return None
         self._busy.append(self._idle.pop())
         return self._busy[-1]
 
-    def give_back(self, actor: Any, is_sound: bool) -> None:
+    def release(self, actor: Any, is_healthy: bool) -> None:
         self._busy = [other for other in self._busy if other is not actor]
-        if is_sound:
+        if is_healthy:
             self._idle.append(actor)
         else:
             ray.kill(actor)
 
-    def end(self) -> None:
+    def shut_down(self) -> None:
         for actor in (*self._starting.values(), *self._idle, *self._busy):
             ray.kill(actor)

@@ -1,19 +1,19 @@
-"""Every use of a name that Ray does not promise to keep. Nothing public serves for these.
+"""Contains every use of Ray's private names, for which Ray has no public equivalent.
 
-pyproject.toml bounds Ray's version because of them, and tests/run/test_ray_private.py tries each.
+pyproject.toml bounds Ray's version because of them, and tests/run/test_ray_private.py tests each.
 """
 
 import importlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 _HELPERS = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
 def reread_auth_settings() -> None:
-    """Ray keeps the first mode and token that it reads, and the user may run a Ray of their own before or after."""
+    """Make Ray reread its authentication mode and token, which it caches: the user may run their own Ray too."""
     raylet = importlib.import_module("ray._raylet")
     raylet.Config.initialize("")
     raylet.AuthenticationTokenLoader.instance().reset_cache()
@@ -21,7 +21,7 @@ def reread_auth_settings() -> None:
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """The variable that sets this is read when Ray is imported, which the user may have done already."""
+    """Make Ray listen on loopback only. Ray reads the variable for this on import, which may have happened already."""
     constants: Any = importlib.import_module("ray._private.ray_constants")
     before, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
     try:
@@ -32,7 +32,7 @@ def loopback_only() -> Iterator[None]:
 
 @contextmanager
 def without_helpers() -> Iterator[None]:
-    """A Ray for one job needs no autoscaler, API server or log forwarder, and they are half of its start."""
+    """Start Ray without its autoscaler, API server and log forwarder, which take half of its startup time."""
     node: Any = importlib.import_module("ray._private.node").Node
     before = {name: getattr(node, name) for name in _HELPERS}
     try:
@@ -44,50 +44,27 @@ def without_helpers() -> Iterator[None]:
             setattr(node, name, method)
 
 
-def end_abruptly() -> None:
-    """The next `ray.shutdown` kills the processes that this one started, and spares the second that it gives them."""
-    node = importlib.import_module("ray._private.worker")._global_node
-    psutil, kill_own = importlib.import_module("psutil"), node.kill_all_processes  # Ray brings psutil with it
-
-    def kill(**settings: Any) -> None:
-        below = []  # the workers and agents, which a raylet that is killed leaves running
-        for _, process in node.live_processes():
-            with suppress(psutil.Error):
-                below += psutil.Process(process.pid).children(recursive=True)
-        kill_own(**settings | {"allow_graceful": False})
-        for process in below:
-            with suppress(psutil.Error):
-                process.kill()
-
-    node.kill_all_processes = kill
-
-
 def temp_folder_setting(folder: str) -> dict[str, Any]:
-    """For `ray.init`."""
+    """Return the argument of `ray.init` that sets Ray's temporary folder."""
     return {"_temp_dir": folder}
 
 
-def preloading(modules: str) -> dict[str, str]:
-    """The environment in which a Ray's workers import these when they start."""
-    return {"RAY_preload_python_modules": modules}
-
-
 def is_in_job() -> bool:
-    """Whether the Jobs API started this process."""
+    """Return whether Ray's Jobs API started this process."""
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def is_dataset(data: Any) -> bool:
-    """For an object of one of Ray's classes."""
+    """Return whether an instance of one of Ray's classes is a Ray Data dataset."""
     return hasattr(data, "iter_internal_ref_bundles")
 
 
 def blocks_in_order(dataset: Any) -> list[tuple[Any, int]]:
-    """Run a Ray dataset, and give a reference to each block with its bytes. The user's own settings stay."""
+    """Execute a Ray dataset without changing its settings, and return each block's reference and size in order."""
     ordered = type(dataset).copy(dataset, _deep_copy=True)
     ordered.context.execution_options.preserve_order = True
     return [
-        (block, about.size_bytes)
+        (block, metadata.size_bytes)
         for bundle in ordered.iter_internal_ref_bundles()
-        for block, about in zip(bundle.block_refs, bundle.metadata, strict=True)
+        for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True)
     ]

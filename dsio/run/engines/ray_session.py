@@ -1,4 +1,4 @@
-"""Joining the user's Ray cluster, or starting an embedded Ray that talks to nothing but this machine."""
+"""Joins the user's Ray cluster, or starts an embedded Ray that talks to nothing but this machine."""
 
 import atexit
 import logging
@@ -25,17 +25,16 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 _ANY_RAY = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _EMBEDDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # or it reports that reports are off
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # otherwise Ray reports that reporting is off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
     "RAY_AUTH_MODE": "token",
 }
-_PRELOADED = "dsio.run.engines.ray_worker,dsio.run.convert"  # by workers, while they wait for a task
 _LONGEST_TEMP_FOLDER = 25  # Ray's socket paths must stay under 108 bytes
 
 
 @contextmanager
 def environment(settings: Mapping[str, str | None]) -> Iterator[None]:
-    """Set these variables for a while; None unsets one. Ray takes many settings in no other way."""
+    """Set environment variables for the block; None unsets one. Ray accepts many settings in no other way."""
 
     def apply(values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
@@ -83,20 +82,12 @@ def _start_embedded(stack: ExitStack, workers: int | None, for_one_job: bool) ->
     inherited = {"HOME": private, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with ExitStack() as starting:
         if for_one_job:
-            inherited |= {REAL_HOME: home} | ray_private.preloading(_PRELOADED)
+            inherited |= {REAL_HOME: home}
             starting.enter_context(ray_private.without_helpers())
         else:
             settings["runtime_env"] = {"env_vars": {"HOME": home}}
         starting.enter_context(environment(inherited))
         _init(stack, address="local", num_cpus=workers, include_dashboard=False, **settings)
-    if for_one_job:
-        stack.push(_hurry_if_done)
-
-
-def _hurry_if_done(failure: type[BaseException] | None, *_: Any) -> None:
-    """After a failure, tasks may still run, and must be ended before the job is."""
-    if failure is None:
-        ray_private.end_abruptly()
 
 
 def _join(stack: ExitStack, address: str) -> None:
@@ -107,17 +98,22 @@ def _join(stack: ExitStack, address: str) -> None:
         )
     host, _, port = address.rpartition(":")
     if port.isdigit():
-        try:  # Ray itself would go on trying for many minutes
+        try:  # Ray itself would retry for many minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except OSError as error:
             raise ClusterError(f"cannot reach Ray at {address}: {error.strerror or error}") from None
-    is_in_job = ray_private.is_in_job()  # which has shipped what it needs
+    is_in_job = ray_private.is_in_job()  # a submitted job has shipped dsio already
     _init(stack, address=address, runtime_env=None if is_in_job else {"py_modules": [str(PACKAGE)]})
 
 
+def is_connected() -> bool:
+    """Return whether this process is connected to Ray, without importing Ray."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
 def connect(stack: ExitStack, address: str | None, workers: int | None, for_one_job: bool = False) -> bool:
-    """Returns whether the Ray is an embedded one."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    """Connect to Ray until `stack` closes, and return whether an embedded Ray was started for that."""
+    if is_connected():
         return False
     stack.enter_context(environment(_ANY_RAY))
     if address and address != "local":
@@ -128,7 +124,7 @@ def connect(stack: ExitStack, address: str | None, workers: int | None, for_one_
 
 
 def keep_ray_running() -> None:
-    """For Ray Data, which would otherwise start a Ray with its default settings."""
+    """Connect to Ray until the process exits. Ray Data would otherwise start a Ray with its default settings."""
     stack = ExitStack()
     atexit.register(stack.close)
     connect(stack, os.environ.get("RAY_ADDRESS"), None)

@@ -1,4 +1,4 @@
-"""Tasks on Ray: a bounded number in flight, and each run again if its worker is lost or falls silent."""
+"""Runs tasks on Ray, with a bounded number in flight, and retries a task whose worker is lost or stalls."""
 
 import time
 from collections import deque
@@ -14,68 +14,89 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from dsio.errors import ClusterError, DsioError
 from dsio.run.crashes import CrashSearch, SampleRange
 from dsio.run.engines import ray_worker
-from dsio.run.engines.ray_actors import Actors
+from dsio.run.engines.interface import Results, Watch
+from dsio.run.engines.ray_actors import ActorPool
 from dsio.run.engines.ray_nodes import Liveness, check_nodes, count_slots
-from dsio.run.engines.ray_shipping import ship
-from dsio.run.engines.threads import Results, Watch
 from dsio.run.progress import Heartbeat, Progress, stall_seconds
 from dsio.run.stage import BoundStage, Resources, Task, TaskOutcome
+from dsio.storage import Folder, Storage, aws
+from dsio.user_code import packed
 
-_MOST_LOSSES = 6
+_MAX_LOSSES = 6
 _CAPACITY_SECONDS = 5
 _SECONDS_TO_ANSWER = 3
 _CRASHES = (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, ray.exceptions.RayActorError)
 
 
+def _with_aws_settings(options: dict[str, Any], url: str) -> dict[str, Any]:
+    """Add the driver's AWS settings. They must not go into `runtime_env`, which Ray shows to anyone who sees a job."""
+    return options | {aws.LENT: aws.lend(options)} if url.startswith(("s3://", "s3a://")) else options
+
+
+def _ship(bound: BoundStage) -> Any:
+    """Put a stage in Ray's object store, with the credentials and the user's modules that the workers lack."""
+    env = bound.env
+    remote_source = next((name for name in env.source_names if name.startswith("s3")), "")
+    source = Storage(_with_aws_settings(env.source.options, remote_source))
+    output = Folder(env.output.url, Storage(_with_aws_settings(env.output.storage.options, env.output.url)))
+    shipped = BoundStage(bound.stage, replace(env, source=source, output=output))
+    try:
+        return packed(ray.cloudpickle, ray.put, shipped, env.functions)
+    except TypeError as error:
+        raise ClusterError(
+            f"the job cannot be sent to Ray's workers: {str(error).partition(chr(10))[0]}; try --engine local"
+        ) from None
+
+
 @dataclass
 class _Flight:
+    """Tracks a task that is in flight, and what happened to its earlier attempts."""
+
     task: Task[Any]
     is_retry: bool = False
-    losses: int = 0
-    silences: int = 0
+    losses: int = 0  # workers lost since the crash search last made progress
+    stalls: int = 0  # each doubles the timeout
     search: CrashSearch | None = None
-    number: int = 0
-    avoids: frozenset[str] = frozenset()  # nodes
-    node: str | None = None  # until it has given a sign of life
+    number: int = 0  # identifies this attempt to the crash tracker
+    avoided_nodes: frozenset[str] = frozenset()
+    node: str | None = None  # None until its first heartbeat
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
-    heard: float = 0
+    heard_at: float = 0
     actor: Any = None
 
 
 class RayEngine:
-    """For a Ray that is connected already."""
-
-    name = "ray"
+    """Runs tasks on a Ray that is already connected. `nodes` collects the nodes that have finished a task."""
 
     def __init__(self, workers: int | None, is_embedded: bool, progress: Progress) -> None:
         self._workers, self._progress, self._is_embedded = workers, progress, is_embedded
         self._is_checked = is_embedded
-        self._silence = stall_seconds()
-        self._liveness = Liveness(self._silence)
+        self._timeout = stall_seconds()
+        self._liveness = Liveness(self._timeout)
         self._perform: Any = None
         self._crash_tracker: Any = None
         self._needs = Resources()
         self._flights: dict[Any, _Flight] = {}
-        self._actors: Actors | None = None
+        self._actors: ActorPool | None = None
         self._waiting: deque[_Flight] = deque()  # for an actor
         self._numbers = count()
         self._slots, self._counted_at = 0, float("-inf")
-        self._assignment: Any = None
+        self._bound_ref: Any = None
         self.nodes: set[str] = set()
 
-    def _check_resources(self, insists: bool) -> None:
-        """Ray would wait in silence. A cluster may yet grow such a node; an embedded Ray cannot."""
+    def _check_resources(self, must_fail: bool) -> None:
+        """Raise or warn if no node fits a task, since Ray would wait silently. Only a real cluster can still grow."""
         if self._needs == Resources() or count_slots(self._needs):
             return
         problem = (
             f"no node has the {self._needs.cpus:g} CPUs and {self._needs.gpus:g} GPUs that the map or a step asks for"
         )
-        if self._is_embedded or insists:
+        if self._is_embedded or must_fail:
             raise ClusterError(problem)
         self._progress.warn(f"{problem}; waiting for one to join")
 
     def _capacity(self) -> int:
-        """More than can run at once, so that no worker waits for the driver and an autoscaler sees demand."""
+        """Return how many tasks to keep in flight: a surplus keeps workers busy, and shows an autoscaler the demand."""
         if time.monotonic() - self._counted_at > _CAPACITY_SECONDS:
             self._slots, self._counted_at = count_slots(self._needs), time.monotonic()
         return self._workers or max(4, 2 * self._slots)
@@ -93,50 +114,50 @@ class RayEngine:
         self._send(flight, self._perform.options(**placement) if placement else self._perform)
 
     def _send(self, flight: _Flight, function: Any, actor: Any = None) -> None:
-        flight = replace(flight, number=next(self._numbers), avoids=self._liveness.frozen, actor=actor)
-        flight = replace(flight, node=None, heartbeat=Heartbeat(), heard=time.monotonic())
+        flight = replace(flight, number=next(self._numbers), avoided_nodes=self._liveness.frozen, actor=actor)
+        flight = replace(flight, node=None, heartbeat=Heartbeat(), heard_at=time.monotonic())
         tracing = flight.search and ray_worker.Tracing(flight.search, self._started_crash_tracker(), flight.number)
-        self._flights[function.remote([self._assignment], flight.task, flight.is_retry, tracing)] = flight
+        self._flights[function.remote([self._bound_ref], flight.task, flight.is_retry, tracing)] = flight
 
-    def _feed_actors(self, actors: Actors) -> None:
+    def _feed_actors(self, actors: ActorPool) -> None:
         wanted = min(len(self._flights) + len(self._waiting), max(1, self._slots))
         actors.grow_to(wanted, **self._away_from_frozen())
-        while self._waiting and (actor := actors.take()) is not None:
+        while self._waiting and (actor := actors.acquire()) is not None:
             self._send(self._waiting.popleft(), actor.perform, actor)
 
-    def _land(self, handle: Any, is_sound: bool) -> _Flight:
+    def _remove(self, handle: Any, is_healthy: bool) -> _Flight:
         flight = self._flights.pop(handle)
         if self._actors:
-            self._actors.give_back(flight.actor, is_sound)
+            self._actors.release(flight.actor, is_healthy)
         return flight
 
     def _cancel(self, handle: Any, force: bool) -> _Flight:
         if not self._actors:
             ray.cancel(handle, force=force)
-        return self._land(handle, is_sound=False)
+        return self._remove(handle, is_healthy=False)
 
     def _started_crash_tracker(self) -> Any:
         if self._crash_tracker is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-            # Ray has a random node place an actor that needs nothing at all, and that node may be frozen.
+            # It asks for memory, because Ray places an actor without needs through a random node, which may be frozen.
             self._crash_tracker = ray.remote(num_cpus=0, memory=2**20, scheduling_strategy=here)(
                 ray_worker.CrashTracker
             ).remote()
         return self._crash_tracker
 
-    def _last_piece(self, flight: _Flight) -> SampleRange | None:
-        """What a lost worker was working on, if it was told to say."""
+    def _last_samples(self, flight: _Flight) -> SampleRange | None:
+        """Return the samples that a lost worker was working on, if its task was traced."""
         if not (flight.search and self._crash_tracker):
             return None
         with suppress(ray.exceptions.RayError):
             return cast(
-                SampleRange | None, ray.get(self._crash_tracker.last_told.remote(flight.number), timeout=self._silence)
+                SampleRange | None, ray.get(self._crash_tracker.pop_last.remote(flight.number), timeout=self._timeout)
             )
         self._crash_tracker = None
         return None
 
     def _relaunch(self, flight: _Flight, why: str, **placement: Any) -> None:
-        if flight.losses >= _MOST_LOSSES:
+        if flight.losses >= _MAX_LOSSES:
             raise ClusterError(
                 f"a unit lost its worker {flight.losses + 1} times ({why}). If memory ran out, lower --workers. "
                 "Run the same command again to go on"
@@ -144,36 +165,37 @@ class RayEngine:
         self._launch(replace(flight, is_retry=True, losses=flight.losses + 1), **placement)
 
     def _after_crash(self, flight: _Flight, why: str) -> None:
-        piece = self._last_piece(flight)
-        search, is_nearer = (flight.search or CrashSearch()).after_crash(piece)
-        flight = replace(flight, search=search, losses=0 if is_nearer else flight.losses)
-        self._relaunch(flight, f"{why}, last on {piece}" if piece else why)
+        samples = self._last_samples(flight)
+        search, has_narrowed = (flight.search or CrashSearch()).after_crash(samples)
+        flight = replace(flight, search=search, losses=0 if has_narrowed else flight.losses)
+        self._relaunch(flight, f"{why}, last on {samples}" if samples else why)
 
-    def _after_silence(self, flight: _Flight) -> None:
-        """Its worker is frozen, or is in a call that holds the interpreter's lock. That may end, so none is blamed."""
-        piece = self._last_piece(flight)
-        why = f"it fell silent on {piece}" if piece else "it fell silent"
-        if piece:
-            self._progress.warn(f"a worker has not answered for {time.monotonic() - flight.heard:.0f} s on {piece}")
-        other = self._liveness.last_heard(other_than=str(flight.node))
+    def _after_stall(self, flight: _Flight) -> None:
+        """Retry a stalled task elsewhere. No sample is blamed: a long call that holds the GIL looks the same."""
+        samples = self._last_samples(flight)
+        why = f"it fell silent on {samples}" if samples else "it fell silent"
+        if samples:
+            seconds = time.monotonic() - flight.heard_at
+            self._progress.warn(f"a worker has not answered for {seconds:.0f} s on {samples}")
+        other = self._liveness.most_recently_heard(other_than=str(flight.node))
         placement = {"scheduling_strategy": NodeAffinitySchedulingStrategy(other, soft=True)} if other else {}
-        search = replace(flight.search or CrashSearch(), suspect=piece)
-        # With no CPU, since the silent one still holds what may be the only one. So it never waits for `other` either.
-        self._relaunch(replace(flight, search=search, silences=flight.silences + 1), why, num_cpus=0, **placement)
+        search = replace(flight.search or CrashSearch(), suspect=samples)
+        # It reserves no CPU, because the stalled attempt may hold the only one. So it never waits for `other` either.
+        self._relaunch(replace(flight, search=search, stalls=flight.stalls + 1), why, num_cpus=0, **placement)
 
-    def _replace_silent(self) -> None:
-        """Ray does not notice a frozen worker or node for minutes. Should it thaw, the first result wins."""
-        self._liveness.collect()
+    def _replace_stalled(self) -> None:
+        """Resubmit the tasks of frozen workers and nodes, which Ray itself takes minutes to notice."""
+        self._liveness.update()
         now = time.monotonic()
         has_free_slots = sum(1 for flight in self._flights.values() if flight.node) < self._slots
         for handle, flight in list(self._flights.items()):
-            waited = now - flight.heard
-            if flight.node and waited > self._silence * 2**flight.silences:
-                self._after_silence(self._cancel(handle, force=True))
-            elif not flight.node and flight.avoids != self._liveness.frozen:
+            waited = now - flight.heard_at
+            if flight.node and waited > self._timeout * 2**flight.stalls:
+                self._after_stall(self._cancel(handle, force=True))
+            elif not flight.node and flight.avoided_nodes != self._liveness.frozen:
                 self._launch(replace(self._cancel(handle, force=False), is_retry=True))
-            elif not flight.node and has_free_slots and waited > self._silence:  # for another job, or on a frozen node
-                self._liveness.ask()
+            elif not flight.node and has_free_slots and waited > self._timeout:  # queued, or on a frozen node
+                self._liveness.ping_silent()
 
     def _receive(self, handle: Any) -> tuple[Task[Any], TaskOutcome] | None:
         flight = self._flights[handle]
@@ -182,27 +204,27 @@ class RayEngine:
         except (ray.exceptions.RayError, StopIteration) as error:
             if isinstance(error, ray.exceptions.RayTaskError):
                 raise
-            self._land(handle, is_sound=False)
+            self._remove(handle, is_healthy=False)
             (self._after_crash if isinstance(error, _CRASHES) else self._relaunch)(flight, type(error).__name__)
             return None
-        flight.node, flight.heard = node, time.monotonic()
-        self._liveness.hear(node)
+        flight.node, flight.heard_at = node, time.monotonic()
+        self._liveness.record_heartbeat(node)
         if isinstance(message, DsioError):
             raise message
         if isinstance(message, Heartbeat):
             flight.heartbeat = message
             return None
-        self._land(handle, is_sound=True)
+        self._remove(handle, is_healthy=True)
         self.nodes.add(node)
         return flight.task, message
 
-    def run(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
-        self._assignment, self._needs, self._counted_at = ship(assignment), assignment.stage.resources, float("-inf")
-        self._check_resources(assignment.stage.insists)
-        self._actors = Actors(self._needs) if assignment.stage.keeps_workers else None
+    def run(self, bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+        self._bound_ref, self._needs, self._counted_at = _ship(bound), bound.stage.resources, float("-inf")
+        self._check_resources(bound.stage.requires_resources)
+        self._actors = ActorPool(self._needs) if bound.stage.uses_actors else None
         self._perform = ray.remote(max_retries=0, num_cpus=self._needs.cpus)(ray_worker.perform)
         if not self._is_checked:
-            check_nodes(self._assignment, self._silence, self._progress)
+            check_nodes(self._bound_ref, self._timeout, self._progress)
             self._is_checked = True
         try:
             while True:
@@ -213,14 +235,16 @@ class RayEngine:
                 if self._actors:
                     self._feed_actors(self._actors)
                 handles = list(self._flights)
-                ray.wait(handles + (self._actors.answers if self._actors and self._waiting else []), timeout=0.5)
+                ray.wait(handles + (self._actors.pending if self._actors and self._waiting else []), timeout=0.5)
                 ready = ray.wait(handles, num_returns=len(handles), timeout=0)[0] if handles else []
                 yield from filter(None, map(self._receive, ready))
-                self._replace_silent()
+                self._replace_stalled()
                 watch([(flight.task.weight, flight.heartbeat) for flight in self._flights.values()])
         finally:
-            for handle, flight in list(self._flights.items()):  # one that is silent would not hear a plain request
-                self._cancel(handle, force=bool(flight.node) and time.monotonic() - flight.heard > _SECONDS_TO_ANSWER)
+            for handle, flight in list(self._flights.items()):  # a stalled task ignores a graceful cancel
+                self._cancel(
+                    handle, force=bool(flight.node) and time.monotonic() - flight.heard_at > _SECONDS_TO_ANSWER
+                )
             self._waiting.clear()
             if self._actors:
-                self._actors.end()
+                self._actors.shut_down()

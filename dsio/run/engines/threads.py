@@ -1,134 +1,136 @@
-"""Tasks on threads of this process."""
+"""Runs tasks on threads of this process. The workers of the other two engines use `run_with_heartbeats`."""
 
 import faulthandler
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Generator, Iterator
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
 from dsio.run.crashes import CrashTrace
+from dsio.run.engines.interface import Results, Watch
 from dsio.run.progress import Heartbeat
 from dsio.run.stage import Attempt, BoundStage, Stopped, Task, TaskOutcome
 
-SECONDS_TO_TIDY_UP = 3
+CLEANUP_SECONDS = 3  # how long a stopped task gets to remove its files
 WATCH_SECONDS = 0.2
-_STANDARD_ERROR = 2
+STDERR_FD = 2
 
-Finished = queue.SimpleQueue[tuple["Running", TaskOutcome | BaseException]]
-Watch = Callable[[list[tuple[int, Heartbeat]]], None]
-Results = Generator[tuple[Task[Any], TaskOutcome], None, None]
+_Finished = queue.SimpleQueue[tuple["_TaskThread", TaskOutcome | BaseException]]
 
 
-class Running:
-    """A task on a daemon thread: one that is stuck in a request must not keep a stopped job alive."""
+class _TaskThread(threading.Thread):
+    """Runs one task. It is a daemon thread, so that a request that hangs cannot keep a stopped job alive."""
 
     def __init__(
         self,
-        assignment: BoundStage,
+        bound: BoundStage,
         task: Task[Any],
-        finished: Finished,
+        finished: _Finished,
         is_retry: bool = False,
         trace: CrashTrace | None = None,
     ) -> None:
-        self._assignment, self.task, self._finished = assignment, task, finished
-        self._must_stop = False
-        self.attempt = Attempt(assignment.env, self._check_stop, is_retry, trace=trace)
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+        super().__init__(daemon=True)
+        self._bound, self.task, self._finished, self.must_stop = bound, task, finished, False
+        self.attempt = Attempt(bound.env, self._check_stop, is_retry, trace=trace)
+        self.start()
 
     def _check_stop(self) -> None:
-        if self._must_stop:
+        if self.must_stop:
             raise Stopped
 
-    def _work(self) -> None:
+    def run(self) -> None:
         try:
-            self._finished.put((self, self._assignment.perform(self.task, self.attempt)))
+            self._finished.put((self, self._bound.perform(self.task, self.attempt)))
         except BaseException as error:
             self._finished.put((self, error))
 
-    @staticmethod
-    def stop(tasks: "set[Running]") -> None:
-        deadline = time.monotonic() + SECONDS_TO_TIDY_UP
-        for task in tasks:
-            task._must_stop = True
-        for task in tasks:
-            task._thread.join(max(0, deadline - time.monotonic()))
+
+def _stop(threads: Collection[_TaskThread]) -> None:
+    deadline = time.monotonic() + CLEANUP_SECONDS
+    for thread in threads:
+        thread.must_stop = True
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
 
 
-def cores() -> int:
-    """That this process may use."""
+def run_with_heartbeats(
+    bound: BoundStage, task: Task[Any], interval: float, is_retry: bool = False, trace: CrashTrace | None = None
+) -> Generator[Heartbeat | TaskOutcome | BaseException, None, None]:
+    """Run a task on a thread. Yield a heartbeat every `interval` seconds, and last the outcome or the error."""
+    finished: _Finished = queue.SimpleQueue()
+    thread = _TaskThread(bound, task, finished, is_retry, trace)
+    try:
+        while True:
+            try:
+                _, outcome = finished.get(timeout=interval)
+                break
+            except queue.Empty:
+                yield thread.attempt.heartbeat()
+    finally:
+        _stop([thread])
+    yield outcome
+
+
+def core_count() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class ThreadEngine:
-    """By default a thread for each core."""
-
-    name = "local"
+    """Runs tasks on `workers` threads, by default one for each core."""
 
     def __init__(self, workers: int | None) -> None:
         self._workers = workers
-        self.nodes: set[str] = set()
 
-    def run(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
-        self.nodes.add("this machine")
-        with _showing_crashes():
-            if assignment.stage.is_one_pass:  # an iterator may be bound to the caller's thread, as a database cursor is
-                yield from ((task, _run_here(assignment, task, watch)) for task in tasks)
+    def run(self, bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+        with ExitStack() as stack:
+            if not faulthandler.is_enabled():  # a crash in a decoder or a map ends this process, so print where it was
+                faulthandler.enable(STDERR_FD)
+                stack.callback(faulthandler.disable)
+            if bound.stage.is_one_pass:  # an iterator may be tied to the caller's thread, as a database cursor is
+                yield from ((task, _run_on_this_thread(bound, task, watch)) for task in tasks)
             else:
-                yield from self._run_on_threads(assignment, tasks, watch)
+                yield from self._run_on_threads(bound, tasks, watch)
 
-    def _run_on_threads(self, assignment: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
-        finished: Finished = queue.SimpleQueue()
-        running: set[Running] = set()
-        workers, watched = self._workers or cores() * assignment.stage.threads_a_core, time.monotonic()
+    def _run_on_threads(self, bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+        finished: _Finished = queue.SimpleQueue()
+        running: set[_TaskThread] = set()
+        workers, watched_at = self._workers or core_count() * bound.stage.threads_per_core, time.monotonic()
         try:
             while True:
                 for task in islice(tasks, workers - len(running)):
-                    running.add(Running(assignment, task, finished))
+                    running.add(_TaskThread(bound, task, finished))
                 if not running:
                     return
-                if time.monotonic() - watched > WATCH_SECONDS:
-                    watch([(it.task.weight, it.attempt.heartbeat()) for it in running])
-                    watched = time.monotonic()
+                if time.monotonic() - watched_at > WATCH_SECONDS:
+                    watch([(thread.task.weight, thread.attempt.heartbeat()) for thread in running])
+                    watched_at = time.monotonic()
                 try:
-                    done, result = finished.get(timeout=WATCH_SECONDS)
+                    done, outcome = finished.get(timeout=WATCH_SECONDS)
                 except queue.Empty:
                     continue
                 running.remove(done)
-                if isinstance(result, BaseException):
-                    raise result
-                yield done.task, result
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                yield done.task, outcome
         finally:
-            Running.stop(running)
+            _stop(running)
 
 
-@contextmanager
-def _showing_crashes() -> Iterator[None]:
-    """A crash in a decoder or a map ends this whole process. It then prints where each thread was."""
-    if faulthandler.is_enabled():
-        yield
-        return
-    faulthandler.enable(_STANDARD_ERROR)
-    try:
-        yield
-    finally:
-        faulthandler.disable()
-
-
-def _run_here(assignment: BoundStage, task: Task[Any], watch: Watch) -> TaskOutcome:
-    def keep_watch() -> None:
+def _run_on_this_thread(bound: BoundStage, task: Task[Any], watch: Watch) -> TaskOutcome:
+    def report_progress() -> None:
         while not ended.wait(WATCH_SECONDS):
             watch([(task.weight, attempt.heartbeat())])
 
-    attempt, ended = Attempt(assignment.env, lambda: None), threading.Event()
-    watcher = threading.Thread(target=keep_watch, daemon=True)
+    attempt, ended = Attempt(bound.env, lambda: None), threading.Event()
+    watcher = threading.Thread(target=report_progress, daemon=True)
     watcher.start()
     try:
-        return assignment.perform(task, attempt)
+        return bound.perform(task, attempt)
     finally:
         ended.set()
         watcher.join()
