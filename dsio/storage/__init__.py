@@ -1,4 +1,4 @@
-"""The one door to disks and object stores."""
+"""Reads and writes files on local disks and in remote stores. No other package uses fsspec."""
 
 from dsio.storage.backend import FileInfo, Upload
 from dsio.storage.storage import Folder, Storage

@@ -1,29 +1,46 @@
-"""What a disk and an object store both provide."""
+"""Defines the interface that every storage backend implements."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, Protocol
+from contextlib import contextmanager
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 import msgspec
 
-Range = tuple[str, int, int]
+Range = tuple[str, int, int]  # a file's URL, a start offset and a stop offset
+U = TypeVar("U", bound="Upload")
 
 
 class FileInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Describes a file as a listing reports it."""
+
     url: str
-    size: int  # -1 for a link that leads nowhere
-    stamp: str  # changes when the content does: an ETag, or a time
+    size: int  # -1 for a broken symbolic link
+    stamp: str  # the ETag or modification time, which changes when the content does
     modified: float
 
 
 class Upload(Protocol):
-    """A file that appears whole or not at all."""
+    """Writes a file atomically: nothing is visible until `commit`."""
 
     def write(self, data: Any) -> None: ...
     def commit(self) -> None: ...
     def discard(self) -> None: ...
 
 
+@contextmanager
+def committing(upload: U) -> Iterator[U]:
+    """Commit the upload when the block ends, or discard it if the block or the commit fails."""
+    try:
+        yield upload
+        upload.commit()
+    except BaseException:
+        upload.discard()
+        raise
+
+
 class Backend(Protocol):
+    """Accesses one kind of storage. `Storage` documents the methods."""
+
     def stat(self, url: str) -> FileInfo | None: ...
     def walk(self, url: str, hidden: bool, depth: int | None) -> Iterator[FileInfo]: ...
     def read(self, url: str) -> bytes: ...

@@ -1,7 +1,7 @@
-"""Reading remote files through a `DiskCache`.
+"""Reads remote files through a `DiskCache`.
 
-An entry is a stretch of a file: first a checksum for each of its pages, and then the pages. A page counts only if its
-checksum holds, so writers need no lock, and what a kill or a fault has spoilt is fetched again.
+A cache entry stores one chunk of a file: first a checksum for each page, and then the pages. A page is used only if its
+checksum matches, so writers need no lock, and a page that a crash or a disk error damaged is fetched again.
 """
 
 import io
@@ -19,24 +19,24 @@ from dsio.storage.backend import Range
 from dsio.storage.checksums import digest
 from dsio.storage.disk_cache import DiskCache
 from dsio.storage.memory_cache import LruCache
-from dsio.storage.parallel import in_threads
+from dsio.storage.parallel import gather
 from dsio.storage.range_reader import RangeReader, random_access
 from dsio.storage.storage import Storage
 
-_PAGE, _STRETCH, _CHECKSUM = 2**15, 2**21, 8
-_CHECKSUMS = _STRETCH // _PAGE * _CHECKSUM
-_FILES_KNOWN = 2**14
-_REQUESTS_AT_ONCE = 16
+_PAGE, _CHUNK, _CHECKSUM = 2**15, 2**21, 8
+_CHECKSUMS = _CHUNK // _PAGE * _CHECKSUM
+_FILES_CACHED = 2**14
+_CONCURRENT_REQUESTS = 16
 
 
-class _File(NamedTuple):
+class _CachedFile(NamedTuple):
     url: str
     size: int
-    name: str  # which changes when its content does
+    name: str  # the cache key, which changes when the content does
 
 
 def _checksums(data: Any, seed: int) -> bytes:
-    """The seed tells the place, so that a page is not taken for another."""
+    """Return the checksums of all pages. The seed encodes the position, so that a misplaced page does not match."""
     view = memoryview(data)
     return b"".join([xxhash.xxh3_64_digest(view[at : at + _PAGE], seed + at) for at in range(0, len(view), _PAGE)])
 
@@ -46,15 +46,15 @@ def _seed(entry: str, start: int) -> int:
 
 
 class CachedStorage(Storage):
-    """`fixed` are the folders whose files never change, each with a name for its content."""
+    """Caches remote reads on disk. `immutable` maps each folder whose files never change to an id of its content."""
 
-    def __init__(self, options: Mapping[str, Any], cache: DiskCache, fixed: Mapping[str, str]) -> None:
+    def __init__(self, options: Mapping[str, Any], cache: DiskCache, immutable: Mapping[str, str]) -> None:
         super().__init__(options)
-        self._cache, self._fixed = cache, dict(fixed)
-        self._files: LruCache[_File] = LruCache(max_items=_FILES_KNOWN)
+        self._cache, self._immutable = cache, dict(immutable)
+        self._files: LruCache[_CachedFile] = LruCache(max_items=_FILES_CACHED)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CachedStorage, (self.options, self._cache, self._fixed)
+        return CachedStorage, (self.options, self._cache, self._immutable)
 
     @contextmanager
     def _entry(self, name: str, size: int | None) -> Iterator[int | None]:
@@ -70,10 +70,10 @@ class CachedStorage(Storage):
             for data, offset in parts:
                 os.pwrite(entry, data, offset)
         except OSError as error:
-            self._cache.give_up(error)
+            self._cache.stop_growing(error)
 
-    def _whole(self, name: str, fetch: Callable[[], bytes]) -> bytes:
-        """An entry that is one checksum, and then all of its data."""
+    def _read_whole(self, name: str, fetch: Callable[[], bytes]) -> bytes:
+        """Return the data of an entry that has a single checksum. On a miss, fetch the data and store it."""
         with self._entry(name, None) as entry, suppress(OSError):
             stored = b"" if entry is None else os.pread(entry, os.fstat(entry).st_size, 0)
             if stored[:_CHECKSUM] == xxhash.xxh3_64_digest(data := stored[_CHECKSUM:], _seed(name, 0)):
@@ -85,35 +85,35 @@ class CachedStorage(Storage):
                 os.ftruncate(entry, _CHECKSUM + len(data))
         return data
 
-    def _fixed_name(self, url: str) -> str | None:
-        contents = [content for folder, content in self._fixed.items() if url.startswith(urls.join(folder, ""))]
+    def _immutable_name(self, url: str) -> str | None:
+        contents = [content for folder, content in self._immutable.items() if url.startswith(urls.join(folder, ""))]
         return digest([url, contents]) if contents else None
 
-    def _looked_at(self, url: str) -> _File:
+    def _stat_file(self, url: str) -> _CachedFile:
         if (found := self.stat(url)) is None:
             raise MissingFileError(f"cannot read {urls.public(url)}: no such file")
-        return _File(url, found.size, digest([url, found.size, found.stamp]))
+        return _CachedFile(url, found.size, digest([url, found.size, found.stamp]))
 
-    def _file(self, url: str) -> _File:
+    def _file(self, url: str) -> _CachedFile:
         if known := self._files.get(url):
             return known
-        if not (name := self._fixed_name(url)):
-            return self._files.put(url, self._looked_at(url))
-        size = self._whole(digest([name, "size"]), lambda: self._looked_at(url).size.to_bytes(8))
-        return self._files.put(url, _File(url, int.from_bytes(size), name))
+        if not (name := self._immutable_name(url)):
+            return self._files.put(url, self._stat_file(url))
+        size = self._read_whole(digest([name, "size"]), lambda: self._stat_file(url).size.to_bytes(8))
+        return self._files.put(url, _CachedFile(url, int.from_bytes(size), name))
 
     def _fetch(self, url: str, start: int, stop: int) -> bytes:
         return super().read_ranges([(url, start, stop)])[0]
 
-    def _of_stretch(self, file: _File, first: int, start: int, stop: int) -> Any:
-        """`first` is where the stretch starts in the file; `start` and `stop` count from there."""
-        name, length = digest([file.name, first]), min(_STRETCH, file.size - first)
+    def _read_chunk(self, file: _CachedFile, first: int, start: int, stop: int) -> Any:
+        """Read from the chunk that begins at the file offset `first`. `start` and `stop` are relative to the chunk."""
+        name, length = digest([file.name, first]), min(_CHUNK, file.size - first)
         with self._entry(name, _CHECKSUMS + length) as entry:
             if entry is None or stop > length:
                 return self._fetch(file.url, first + start, first + stop)
             low, high = start - start % _PAGE, min(length, stop + -stop % _PAGE)
             count = math.ceil((high - low) / _PAGE)
-            # The entry may be cut, or just being made.
+            # The entry may be truncated, or another process may still be creating it.
             stored = os.pread(entry, count * _CHECKSUM, low // _PAGE * _CHECKSUM).ljust(count * _CHECKSUM, b"\0")
             data = os.pread(entry, high - low, _CHECKSUMS + low) if any(stored) else b""
             found = _checksums(data, _seed(name, low))
@@ -131,20 +131,18 @@ class CachedStorage(Storage):
         url, start, stop = wanted
         if urls.is_local(url) or stop <= start or stop > (file := self._file(url)).size:
             return self._fetch(*wanted)
-        firsts = range(start - start % _STRETCH, stop, _STRETCH)
-        parts = [self._of_stretch(file, it, max(0, start - it), min(_STRETCH, stop - it)) for it in firsts]
+        firsts = range(start - start % _CHUNK, stop, _CHUNK)
+        parts = [self._read_chunk(file, first, max(0, start - first), min(_CHUNK, stop - first)) for first in firsts]
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
-        """They may be views of bytes."""
-        if len(ranges) == 1:
-            return [self._read_range(ranges[0])]
-        return list(in_threads(self._read_range, ranges, _REQUESTS_AT_ONCE))
+        """Return the bytes of each range, possibly as a `memoryview`."""
+        return gather(self._read_range, ranges, _CONCURRENT_REQUESTS)
 
     def read(self, url: str) -> bytes:
         if urls.is_local(url):
             return super().read(url)
-        return self._whole(self._fixed_name(url) or self._looked_at(url).name, lambda: Storage.read(self, url))
+        return self._read_whole(self._immutable_name(url) or self._stat_file(url).name, lambda: Storage.read(self, url))
 
     def open(self, url: str, size: int | None = None, *, sequential: bool = False) -> BinaryIO:
         if urls.is_local(url):

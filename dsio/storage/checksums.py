@@ -1,28 +1,27 @@
-"""Checksums of bytes, of files, and of uploads as they are written. All are XXH3."""
+"""Computes XXH3 checksums of bytes, of files, and of uploads while they are written."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
 import xxhash
 
-from dsio.storage.backend import Upload
+from dsio.storage.backend import Upload, committing
 from dsio.storage.storage import Storage
 
 
 def checksum(data: Any) -> str:
-    """Of bytes, or of any buffer."""
+    """Return the checksum of bytes, or of any other buffer."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
 def digest(value: Any) -> str:
-    """A short name for any JSON-like value."""
+    """Return a short hash of a value that can be encoded as JSON."""
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(value))
 
 
 class HashingUpload:
-    """An upload that knows the size and checksum of what it took. pyarrow can write to it."""
+    """Tracks the size and checksum of written data, and forwards it to `upload` if given. pyarrow can write to it."""
 
     closed = False
 
@@ -38,11 +37,12 @@ class HashingUpload:
             self._upload.write(data)
 
     def flush(self) -> None:
-        """pyarrow asks for this, and for `close`. Only `commit` ends the file."""
+        """Do nothing. pyarrow calls `flush` and `close`, but only `commit` finishes the file."""
 
     close = flush
 
     def take_file(self, storage: Storage, url: str, size: int | None) -> None:
+        """Write the whole content of another file."""
         with storage.open(url, size, sequential=True) as file:
             while block := file.read(2**21):
                 self.write(block)
@@ -56,25 +56,18 @@ class HashingUpload:
             self._upload.commit()
 
     def discard(self) -> None:
-        upload, self._upload = self._upload, None  # pyarrow's writers still flush when they are collected
+        upload, self._upload = self._upload, None  # pyarrow's writers still flush when they are garbage-collected.
         if upload:
             upload.discard()
 
 
-@contextmanager
-def uploading(storage: Storage, url: str, expected_size: int = 0) -> Iterator[HashingUpload]:
-    """The file appears when the block ends, unless that raises."""
-    upload = HashingUpload(storage.upload(url, expected_size))
-    try:
-        yield upload
-        upload.commit()
-    except BaseException:
-        upload.discard()
-        raise
+def uploading(storage: Storage, url: str, expected_size: int = 0) -> AbstractContextManager[HashingUpload]:
+    """Start an upload for a `with` block. The file appears when the block ends, unless the block raises."""
+    return committing(HashingUpload(storage.upload(url, expected_size)))
 
 
 def hash_file(storage: Storage, url: str, size: int | None) -> str:
-    """The checksum of a file, which is never held whole."""
+    """Return the checksum of a file, which is read in blocks."""
     sink = HashingUpload(None)
     sink.take_file(storage, url, size)
     return sink.checksum

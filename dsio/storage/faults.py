@@ -1,4 +1,4 @@
-"""Telling a store's passing faults from its refusals, and waiting out the former."""
+"""Classifies a store's errors as transient or permanent, and retries the transient errors."""
 
 import logging
 import random
@@ -10,18 +10,18 @@ from dsio.errors import AccessDeniedError, MissingFileError, StorageError, Throt
 
 T = TypeVar("T")
 
-ATTEMPTS = 8
-THROTTLED_SECONDS = 600  # S3 takes minutes to spread a busy prefix over more servers
-_LONGEST_PAUSE, _LONGEST_THROTTLED_PAUSE = 4, 20
+_ATTEMPTS = 8
+_THROTTLED_SECONDS = 600  # S3 takes minutes to spread a busy prefix over more servers.
+_MAX_PAUSE, _MAX_THROTTLED_PAUSE = 4, 20
 _SECONDS_BEFORE_WARNING = 30
 
 _THROTTLING_STATUSES = {429, 503}
-_PASSING_STATUSES = {408, 409}
-_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "NoSuchUpload", "BadDigest", "XAmzContentSHA256Mismatch"}
+_TRANSIENT_STATUSES = {408, 409}
+_TRANSIENT_CODES = {"RequestTimeout", "IncompleteBody", "NoSuchUpload", "BadDigest", "XAmzContentSHA256Mismatch"}
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired"}
-_DENIED_CODES = {"InvalidToken", "InvalidTokenId"}  # which come with the status 400
-# By name, so that no client has to be imported to tell.
-_PASSING_CLASSES = {
+_DENIED_CODES = {"InvalidToken", "InvalidTokenId"}  # These come with the status 400.
+# Exception classes are matched by name, so that no client library has to be imported.
+_TRANSIENT_CLASSES = {
     "ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError", "ResponseParserError",
     "ClientPayloadError", "ClientConnectionError", "FlexibleChecksumError", "TransientError",
     "EOFError", "error_temp", "NoValidConnectionsError", "TransportError",
@@ -33,7 +33,7 @@ _DENIED_CLASSES = {
 }  # fmt: skip
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
@@ -43,40 +43,40 @@ def _is_one_of(error: BaseException, classes: set[str]) -> bool:
     return any(kind.__name__ in classes for kind in type(error).__mro__)
 
 
-def reply_of(error: BaseException) -> tuple[int, str]:
-    """The HTTP status behind an exception, and S3's code for it; 0 and "" where there is none."""
-    for link in _chain(error):
-        response: Any = getattr(link, "response", None)
+def status_and_code(error: BaseException) -> tuple[int, str]:
+    """Return the HTTP status and the S3 error code behind an exception. They are 0 and "" if absent."""
+    for cause in _causes(error):
+        response: Any = getattr(cause, "response", None)
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             return status, response.get("Error", {}).get("Code", "")
-        status = getattr(link, "status", 0) or getattr(response, "status_code", 0) or getattr(link, "code", 0)
+        status = getattr(cause, "status", 0) or getattr(response, "status_code", 0) or getattr(cause, "code", 0)
         if isinstance(status, int) and status >= 400:
             return status, ""
     return 0, ""
 
 
-def _words(error: BaseException) -> str:
+def _message(error: BaseException) -> str:
     return getattr(error, "message", None) or str(error) or type(error).__name__
 
 
 def classify(error: BaseException) -> tuple[type[StorageError], str]:
-    """The error to raise for a store's exception, and its cause in words."""
-    status, code = reply_of(error)
-    # fsspec wraps any failure to look at a web address in a FileNotFoundError, which holds only that address.
+    """Return the error class to raise for a store's exception, and a description of the cause."""
+    status, code = status_and_code(error)
+    # fsspec wraps any failure to stat an HTTP URL in a FileNotFoundError, whose message is only the URL.
     wrapped = error.__cause__
     if isinstance(error, FileNotFoundError) and wrapped and status != 404 and _is_one_of(wrapped, _WEB_CLASSES):
         error = wrapped
-    cause = f"HTTP {status}: {_words(error)}" if status and not code else _words(error)
+    cause = f"HTTP {status}: {_message(error)}" if status and not code else _message(error)
     if code in _EXPIRED_CODES:
         return AccessDeniedError, "the session token has expired. Renew it and run the command again"
     if status in _THROTTLING_STATUSES or code == "SlowDown":
         return ThrottledError, cause
-    if code in _PASSING_CODES or status in _PASSING_STATUSES or (status >= 500 and status != 501):
+    if code in _TRANSIENT_CODES or status in _TRANSIENT_STATUSES or (status >= 500 and status != 501):
         return TransientError, cause
     if status in (401, 403) or code in _DENIED_CODES or _is_one_of(error, _DENIED_CLASSES):
         return AccessDeniedError, f"access denied ({cause}). Check the credentials and the endpoint"
-    if not status and any(_is_one_of(link, _PASSING_CLASSES) for link in _chain(error)):
+    if not status and any(_is_one_of(inner, _TRANSIENT_CLASSES) for inner in _causes(error)):
         return TransientError, cause if isinstance(error, TransientError) else f"the connection failed ({cause})"
     if isinstance(error, FileNotFoundError) or status == 404:
         return MissingFileError, "the bucket does not exist" if code == "NoSuchBucket" else "no such file or bucket"
@@ -84,12 +84,12 @@ def classify(error: BaseException) -> tuple[type[StorageError], str]:
 
 
 def back_off(seconds: float) -> None:
-    """At random, so that workers that were refused together do not come back together."""
+    """Sleep for about this long. The jitter keeps workers that failed together from retrying together."""
     time.sleep(seconds * random.uniform(0.5, 1.5))
 
 
-def retrying(request: Callable[[], T], attempts: int = ATTEMPTS, patience: float = THROTTLED_SECONDS) -> T:
-    """Throttling is waited out for about `patience` seconds, and any other passing fault for `attempts` tries."""
+def retrying(request: Callable[[], T], attempts: int = _ATTEMPTS, patience: float = _THROTTLED_SECONDS) -> T:
+    """Call `request`. Retry throttling for about `patience` seconds, and other transient errors `attempts` times."""
     pause, throttled_for = 0.1, 0.0
     while True:
         try:
@@ -97,7 +97,7 @@ def retrying(request: Callable[[], T], attempts: int = ATTEMPTS, patience: float
         except ThrottledError as error:
             if throttled_for >= patience:
                 raise
-            pause = min(pause, _LONGEST_THROTTLED_PAUSE)
+            pause = min(pause, _MAX_THROTTLED_PAUSE)
             if throttled_for < _SECONDS_BEFORE_WARNING <= throttled_for + pause:
                 logging.getLogger("dsio").warning("%s. Trying again for up to %d minutes", error, patience // 60)
             throttled_for += pause
@@ -105,6 +105,6 @@ def retrying(request: Callable[[], T], attempts: int = ATTEMPTS, patience: float
             attempts -= 1
             if not attempts:
                 raise
-            pause = min(pause, _LONGEST_PAUSE)
+            pause = min(pause, _MAX_PAUSE)
         back_off(pause)
         pause *= 2

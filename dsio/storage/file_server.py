@@ -1,10 +1,10 @@
-"""What SFTP and FTP share: real folders and links, and connections that only one thread can use at a time."""
+"""Contains what SFTP and FTP share: real folders and links, and connections that threads cannot share."""
 
 import ftplib
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote
@@ -13,27 +13,27 @@ from fsspec.utils import tokenize
 
 from dsio.errors import MissingFileError, StorageError
 from dsio.storage import urls
-from dsio.storage.backend import Range
-from dsio.storage.local import unfinished_name
-from dsio.storage.parallel import in_threads
+from dsio.storage.backend import Range, Upload, committing
+from dsio.storage.local import temporary_name
+from dsio.storage.parallel import gather
 from dsio.storage.remote import FileSystem, RemoteBackend
-from dsio.storage.remote_files import BLOCK, Parts
+from dsio.storage.remote_files import PART_BYTES
 
-_CONNECTIONS = 4  # of one process to one server; servers limit them
+_CONNECTIONS = 4  # per process and server, because servers limit them
 _TIMEOUT_SECONDS = 30
 
 
 class _Pool:
     def __init__(self) -> None:
         self.idle: list[FileSystem] = []
-        self.room = threading.Semaphore(_CONNECTIONS)
+        self.slots = threading.Semaphore(_CONNECTIONS)
 
 
 _pools: defaultdict[tuple[int, str], _Pool] = defaultdict(_Pool)
 
 
 class FileServer(RemoteBackend):
-    """Files are written under another name and then renamed, so that none is ever seen in part."""
+    """Implements `Backend` with a connection pool. Files are written under a temporary name and then renamed."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__("/".join(url.split("/")[:3]), options)
@@ -41,58 +41,13 @@ class FileServer(RemoteBackend):
         for name in {"username", "password"} & self._settings.keys() - options.keys():
             self._settings[name] = unquote(self._settings[name])
         self._settings.setdefault("timeout", _TIMEOUT_SECONDS)
-        self._pool = _pools[os.getpid(), tokenize(self._kind, self._settings)]
-
-    def _connect(self) -> FileSystem:
-        raise NotImplementedError
+        self._pool = _pools[os.getpid(), tokenize(self._fs_class, self._settings)]
 
     def _close(self, fs: FileSystem) -> None:
         raise NotImplementedError
 
     def _write_at(self, fs: FileSystem, path: str, start: int, data: bytes | bytearray) -> None:
         raise NotImplementedError
-
-    @contextmanager
-    def _connection(self) -> Iterator[FileSystem]:
-        with self._pool.room:
-            try:
-                fs = self._pool.idle.pop()
-            except IndexError:
-                fs = self._connect()
-            try:
-                yield fs
-            except (FileNotFoundError, PermissionError):
-                self._pool.idle.append(fs)
-                raise
-            except BaseException:  # it may be in the middle of a reply
-                with suppress(Exception):
-                    self._close(fs)
-                raise
-            self._pool.idle.append(fs)
-
-    def _path(self, url: str) -> str:
-        """fsspec would cut it at a question mark."""
-        return "/" + url.partition("://")[2].partition("/")[2].rstrip("/")
-
-    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
-        return list(in_threads(lambda item: self._read_range(*item), ranges, _CONNECTIONS))
-
-    def _make_parent(self, url: str) -> None:
-        def make(fs: FileSystem, folder: str) -> None:
-            if not is_there(fs, folder):
-                make(fs, urls.parent(folder))
-                try:
-                    self._make_folder(fs, self._path(folder))
-                except (OSError, ftplib.error_perm):
-                    if not is_there(fs, folder):  # another thread may have been first
-                        raise
-
-        def is_there(fs: FileSystem, folder: str) -> bool:
-            with suppress(FileNotFoundError):
-                return self._path(folder) == "/" or bool(self._details(fs, folder))
-            return False
-
-        self._request("write", url, lambda fs: make(fs, urls.parent(url)))
 
     def _make_folder(self, fs: FileSystem, path: str) -> None:
         raise NotImplementedError
@@ -103,42 +58,64 @@ class FileServer(RemoteBackend):
     def _remove(self, fs: FileSystem, path: str) -> None:
         raise NotImplementedError
 
-    def _begin_parts(self, url: str, part_size: int, replaces: bool = True) -> Parts:
-        path = self._path(url)
-        unfinished = unfinished_name(path)
-        return _Renamed(
-            write=lambda start, data: self._request(
-                "write", url, lambda fs: self._write_at(fs, unfinished, start, data)
-            ),
-            rename=lambda: self._request("write", url, lambda fs: self._rename(fs, unfinished, path, replaces)),
-            remove=lambda: self._attempt("write", url, lambda fs: self._remove(fs, unfinished)),
-        )
+    @contextmanager
+    def _connection(self) -> Iterator[FileSystem]:
+        with self._pool.slots:
+            try:
+                fs = self._pool.idle.pop()
+            except IndexError:
+                fs = self._connect()
+            try:
+                yield fs
+            except (FileNotFoundError, PermissionError):
+                self._pool.idle.append(fs)
+                raise
+            except BaseException:  # The connection may be in the middle of a reply, so it cannot be reused.
+                with suppress(Exception):
+                    self._close(fs)
+                raise
+            self._pool.idle.append(fs)
+
+    def _path(self, url: str) -> str:
+        """Return the path on the server. fsspec would truncate it at a question mark."""
+        return "/" + url.partition("://")[2].partition("/")[2].rstrip("/")
+
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        return gather(lambda item: self._read_range(*item), ranges, _CONNECTIONS)
+
+    def _make_parent(self, url: str) -> None:
+        def make(fs: FileSystem, folder: str) -> None:
+            if not exists(fs, folder):
+                make(fs, urls.parent(folder))
+                try:
+                    self._make_folder(fs, self._path(folder))
+                except (OSError, ftplib.error_perm):
+                    if not exists(fs, folder):  # Another thread may have created the folder.
+                        raise
+
+        def exists(fs: FileSystem, folder: str) -> bool:
+            with suppress(FileNotFoundError):
+                return self._path(folder) == "/" or bool(self._details(fs, folder))
+            return False
+
+        self._request("write", url, lambda fs: make(fs, urls.parent(url)))
+
+    def _begin_multipart(self, url: str, part_size: int) -> Upload:
+        return _TemporaryFile(self, url, replaces=True)
 
     def _put(self, url: str, data: bytes, replaces: bool = True) -> None:
-        parts = self._begin_parts(url, len(data), replaces)
-        try:
-            parts.send(bytearray(data))
-            parts.commit()
-        except StorageError:
-            with suppress(StorageError):
-                parts.discard()
-            raise
+        with committing(_TemporaryFile(self, url, replaces)) as file:
+            file.write(data)
 
     def _put_if_absent(self, url: str, data: bytes) -> None:
         if self.stat(url) is None:
             self._put(url, data, replaces=False)
 
     def copy(self, url: str, target: str) -> None:
-        """Neither protocol copies, so the content passes through this machine."""
-        upload = self.upload(target, 0)
-        try:
-            with self.open(url, None, sequential=True) as file:
-                while block := file.read(BLOCK):
-                    upload.write(block)
-            upload.commit()
-        except BaseException:
-            upload.discard()
-            raise
+        """Copy through this machine, because neither protocol has a copy command."""
+        with committing(self.upload(target, 0)) as upload, self.open(url, None, sequential=True) as file:
+            while block := file.read(PART_BYTES):
+                upload.write(block)
 
     def move(self, url: str, target: str) -> None:
         self._make_parent(target)
@@ -152,19 +129,21 @@ class FileServer(RemoteBackend):
         return False
 
 
-class _Renamed:
-    def __init__(
-        self, write: Callable[[int, bytearray], None], rename: Callable[[], None], remove: Callable[[], None]
-    ) -> None:
-        self._write, self._rename, self._remove = write, rename, remove
-        self._size = 0
+class _TemporaryFile:
+    """Writes the parts of an upload to a temporary file on the server, and renames that file on commit."""
 
-    def send(self, part: bytearray) -> None:
-        self._write(self._size, part)
-        self._size += len(part)
+    def __init__(self, server: FileServer, url: str, replaces: bool) -> None:
+        self._server, self._url, self._replaces = server, url, replaces
+        self._path, self._size = temporary_name(server._path(url)), 0
+
+    def write(self, data: bytes | bytearray) -> None:
+        self._server._request("write", self._url, lambda fs: self._server._write_at(fs, self._path, self._size, data))
+        self._size += len(data)
 
     def commit(self) -> None:
-        self._rename()
+        server, target = self._server, self._server._path(self._url)
+        server._request("write", self._url, lambda fs: server._rename(fs, self._path, target, self._replaces))
 
     def discard(self) -> None:
-        self._remove()
+        with suppress(StorageError):
+            self._server._attempt("write", self._url, lambda fs: self._server._remove(fs, self._path))

@@ -1,4 +1,4 @@
-"""FTP, through ftplib."""
+"""Accesses FTP servers through ftplib."""
 
 import ftplib
 import io
@@ -14,8 +14,8 @@ from dsio.storage.remote import FileSystem
 
 
 @contextmanager
-def _absent_on_refusal(fs: FileSystem, path: str) -> Iterator[None]:
-    """FTP has one reply, 550, for what is absent and for what is forbidden. Only the latter is in its folder's list."""
+def _translating_550(fs: FileSystem, path: str) -> Iterator[None]:
+    """Translate reply 550, which means missing or forbidden. A forbidden file appears in its folder's listing."""
     try:
         yield
     except ftplib.error_perm as error:
@@ -27,15 +27,15 @@ def _absent_on_refusal(fs: FileSystem, path: str) -> Iterator[None]:
 
 
 class FtpBackend(FileServer):
-    """`fs.ftp` is ftplib's client. FTP cannot refuse to replace a file, so two writers are not kept apart."""
+    """Implements `Backend` for FTP, which has no create-if-absent to stop a second writer. `fs.ftp` is the client."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
-        self._identities: dict[str, str] = {}  # of folders
+        self._identities: dict[str, str] = {}  # a unique id for each folder's path
 
     def _connect(self) -> FileSystem:
         try:
-            return self._kind(**self._settings, use_listings_cache=False, skip_instance_cache=True)
+            return self._fs_class(**self._settings, use_listings_cache=False, skip_instance_cache=True)
         except ftplib.error_perm as error:
             raise PermissionError(str(error)) from None
 
@@ -43,11 +43,11 @@ class FtpBackend(FileServer):
         fs.ftp.close()
 
     def _describe(self, fs: FileSystem, path: str) -> dict[str, Any]:
-        """These commands follow links."""
+        """Return the details of a file or folder, with commands that follow links."""
         with suppress(ftplib.error_perm):
             fs.ftp.cwd(path)
             return {"name": path, "type": "directory"}
-        with _absent_on_refusal(fs, path):
+        with _translating_550(fs, path):
             fs.ftp.voidcmd("TYPE I")
             details = {"name": path, "type": "file", "size": fs.ftp.size(path)}
         with suppress(ftplib.error_perm):
@@ -58,12 +58,12 @@ class FtpBackend(FileServer):
         return self._describe(fs, self._path(url))
 
     def _entries(self, fs: FileSystem, path: str) -> list[dict[str, Any]]:
-        with _absent_on_refusal(fs, path):
-            if self._describe(fs, path or "/")["type"] != "directory":  # which is then the working directory
+        with _translating_550(fs, path):
+            if self._describe(fs, path or "/")["type"] != "directory":  # This also changes into the folder.
                 return []
             try:
                 listed = dict(fs.ftp.mlsd())
-            except ftplib.error_perm:  # vsftpd has no MLSD
+            except ftplib.error_perm:  # vsftpd does not support MLSD.
                 listed = {name: {} for name in fs.ftp.nlst("-a") if name not in (".", "..")}
         entries: list[dict[str, Any]] = []
         for name, facts in listed.items():
@@ -73,14 +73,14 @@ class FtpBackend(FileServer):
             elif entry["type"] not in ("cdir", "pdir"):
                 try:
                     entries.append(self._describe(fs, entry["name"]))
-                except (FileNotFoundError, PermissionError):  # a link that leads nowhere
+                except (FileNotFoundError, PermissionError):  # The entry is a broken link.
                     entries.append(entry | {"type": "file", "size": -1})
-        return [it for it in entries if it["type"] != "directory" or not self._leads_upwards(fs, it["name"])]
+        return [entry for entry in entries if entry["type"] != "directory" or not self._is_cycle(fs, entry["name"])]
 
-    def _leads_upwards(self, fs: FileSystem, folder: str) -> bool:
-        """A link to a folder above it looks like any folder, and would be listed without end."""
-        above = (folder[:end] or "/" for end, letter in enumerate(folder) if letter == "/")
-        return self._identity(fs, folder) in {self._identity(fs, path) for path in above}
+    def _is_cycle(self, fs: FileSystem, folder: str) -> bool:
+        """Return whether the folder is a link to one of its ancestors, which would be listed without end."""
+        ancestors = (folder[:end] or "/" for end, letter in enumerate(folder) if letter == "/")
+        return self._identity(fs, folder) in {self._identity(fs, path) for path in ancestors}
 
     def _identity(self, fs: FileSystem, folder: str) -> str:
         if folder not in self._identities:
@@ -95,7 +95,7 @@ class FtpBackend(FileServer):
 
     def read(self, url: str) -> bytes:
         def request(fs: FileSystem) -> bytes:
-            with _absent_on_refusal(fs, self._path(url)):
+            with _translating_550(fs, self._path(url)):
                 fs.ftp.retrbinary(f"RETR {self._path(url)}", (content := io.BytesIO()).write)
             return content.getvalue()
 
@@ -103,11 +103,11 @@ class FtpBackend(FileServer):
 
     def _fetch(self, fs: FileSystem, path: str, start: int, stop: int) -> bytes:
         fs.ftp.voidcmd("TYPE I")
-        with _absent_on_refusal(fs, path):
+        with _translating_550(fs, path):
             transfer = fs.ftp.transfercmd(f"RETR {path}", rest=start or None)
         with transfer, transfer.makefile("rb") as stream:
             data: bytes = stream.read(stop - start)
-        with suppress(ftplib.error_temp):  # the server says that it was cut off, unless the file had ended
+        with suppress(ftplib.error_temp):  # The server reports an aborted transfer, unless the file had ended.
             fs.ftp.voidresp()
         return data
 
@@ -118,11 +118,11 @@ class FtpBackend(FileServer):
         fs.ftp.mkd(path)
 
     def _rename(self, fs: FileSystem, path: str, target: str, replaces: bool) -> None:
-        with _absent_on_refusal(fs, path):
+        with _translating_550(fs, path):
             fs.ftp.rename(path, target)
 
     def _remove(self, fs: FileSystem, path: str) -> None:
-        with _absent_on_refusal(fs, path):
+        with _translating_550(fs, path):
             fs.ftp.delete(path)
 
 

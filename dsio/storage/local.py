@@ -1,4 +1,4 @@
-"""Local disks, through `os`: fsspec's local listing hides links and errors, and its writes are not atomic."""
+"""Accesses local disks through `os`. fsspec's listing hides links and errors, and its writes are not atomic."""
 
 import errno
 import os
@@ -6,39 +6,41 @@ import re
 import secrets
 import shutil
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from dsio.errors import MissingFileError, StorageError
 from dsio.storage.backend import FileInfo, Range
 
-_UNFINISHED = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.dsio-tmp")
+T = TypeVar("T")
+
+_TEMPORARY = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.dsio-tmp")
 
 
-def unfinished_name(path: str) -> str:
-    """A new, hidden name beside this one, for the file while it is written."""
+def temporary_name(path: str) -> str:
+    """Return a new hidden name in the same folder, under which the file is written before it is committed."""
     folder, _, name = path.rpartition("/")
     return f"{folder}/.{name}.{secrets.token_hex(4)}.dsio-tmp"
 
 
 def finished_name(name: str) -> str:
-    """The name that an unfinished file was to get. Other names stay as they are."""
-    match = _UNFINISHED.fullmatch(name)
+    """Return the final name of a file that has a `temporary_name`. Any other name is returned unchanged."""
+    match = _TEMPORARY.fullmatch(name)
     return (match[1] or "") + match[2] if match else name
 
 
-def _failure(error: OSError, action: str, path: str) -> StorageError:
+def _storage_error(error: OSError, action: str, path: str) -> StorageError:
     kind = MissingFileError if isinstance(error, FileNotFoundError | NotADirectoryError) else StorageError
     return kind(f"cannot {action} {path}: {error.strerror or error}")
 
 
 @contextmanager
-def _doing(action: str, path: str) -> Iterator[None]:
+def _translating_errors(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _failure(error, action, path) from error
+        raise _storage_error(error, action, path) from error
 
 
 def _info(path: str, status: os.stat_result) -> FileInfo:
@@ -47,7 +49,7 @@ def _info(path: str, status: os.stat_result) -> FileInfo:
 
 @contextmanager
 def _entries(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
-    """Through a descriptor, so that no entry's `stat` walks the whole path again."""
+    """List a folder through a descriptor, so that each entry's `stat` does not resolve the whole path again."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with os.scandir(descriptor) as entries:
@@ -56,69 +58,73 @@ def _entries(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
         os.close(descriptor)
 
 
-def sync(path: str) -> None:
-    with _doing("sync", path):
+def _with_descriptor(action: str, path: str, call: Callable[..., T], *arguments: Any) -> T:
+    """Call an `os` function on a descriptor of the path. Context managers would be slow here for many small files."""
+    try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            return call(descriptor, *arguments)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        raise _storage_error(error, action, path) from error
 
 
-def _shorter(path: str) -> StorageError:
+def sync(path: str) -> None:
+    """Flush a file or folder to the disk."""
+    _with_descriptor("sync", path, os.fsync)
+
+
+def _truncated(path: str) -> StorageError:
     return StorageError(f"{path} is shorter than it was: it is cut, or it changed while it was read")
 
 
 def read_into(buffer: memoryview, files: Iterable[tuple[str, int]]) -> None:
-    """Files by path and size, one after another."""
+    """Read whole files, given by path and size, into consecutive parts of the buffer."""
     start = 0
     for path, size in files:
-        try:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                count = os.readv(descriptor, [buffer[start : start + size]])
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise _failure(error, "read", path) from error
-        if count != size:
-            raise _shorter(path)
+        if _with_descriptor("read", path, os.readv, [buffer[start : start + size]]) != size:
+            raise _truncated(path)
         start += size
 
 
 class LocalUpload:
+    """Writes a file under a temporary name, and renames it on commit."""
+
     def __init__(self, path: str) -> None:
-        self._path, self._unfinished = path, unfinished_name(path)
-        with _doing("write", path):
+        self._path, self._temporary = path, temporary_name(path)
+        with _translating_errors("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            self._file = open(self._unfinished, "xb")  # noqa: SIM115 - closed by commit or discard
+            self._file = open(self._temporary, "xb")  # noqa: SIM115 - closed by commit or discard
 
     def write(self, data: Any) -> None:
         try:
             self._file.write(data)
         except OSError as error:
-            raise _failure(error, "write", self._path) from error
+            raise _storage_error(error, "write", self._path) from error
 
     def commit(self) -> None:
-        with _doing("write", self._path):
+        with _translating_errors("write", self._path):
             self._file.close()
-            os.replace(self._unfinished, self._path)
+            os.replace(self._temporary, self._path)
 
     def commit_if_absent(self) -> None:
-        with _doing("write", self._path), suppress(FileExistsError):
+        with _translating_errors("write", self._path), suppress(FileExistsError):
             self._file.close()
-            os.link(self._unfinished, self._path)
+            os.link(self._temporary, self._path)
 
     def discard(self) -> None:
         with suppress(OSError):
             self._file.close()
         with suppress(OSError):
-            os.unlink(self._unfinished)
+            os.unlink(self._temporary)
 
 
 class LocalBackend:
+    """Implements `Backend` for local paths. Listings follow symbolic links, except links that form a cycle."""
+
     def stat(self, url: str) -> FileInfo | None:
-        with _doing("read", url), suppress(FileNotFoundError, NotADirectoryError):
+        with _translating_errors("read", url), suppress(FileNotFoundError, NotADirectoryError):
             status = os.stat(url)
             if stat.S_ISREG(status.st_mode):
                 return _info(url, status)
@@ -128,9 +134,10 @@ class LocalBackend:
         if os.path.isdir(url):
             yield from self._walk(url, hidden, depth, frozenset({os.path.realpath(url)}))
 
-    def _walk(self, folder: str, hidden: bool, depth: int | None, above: frozenset[str]) -> Iterator[FileInfo]:
+    def _walk(self, folder: str, hidden: bool, depth: int | None, ancestors: frozenset[str]) -> Iterator[FileInfo]:
         subfolders, start = [], os.path.join(folder, "")
-        with _doing("list", folder), suppress(FileNotFoundError), _entries(folder) as entries:  # it may be gone by now
+        # The folder may have been deleted since its parent was listed.
+        with _translating_errors("list", folder), suppress(FileNotFoundError), _entries(folder) as entries:
             for entry in entries:
                 if entry.name[0] == "." and not hidden:
                     continue
@@ -138,7 +145,7 @@ class LocalBackend:
                     status = entry.stat()
                 except OSError as error:
                     if error.errno not in (errno.ENOENT, errno.ELOOP):
-                        raise _failure(error, "read", start + entry.name) from error
+                        raise _storage_error(error, "read", start + entry.name) from error
                     if entry.is_symlink():
                         yield FileInfo(start + entry.name, -1, "", 0)
                     continue
@@ -147,31 +154,24 @@ class LocalBackend:
                 elif stat.S_ISDIR(status.st_mode) and depth != 1:
                     subfolders.append(start + entry.name)
         for path in subfolders:
-            if (real := os.path.realpath(path)) not in above:
-                yield from self._walk(path, hidden, depth and depth - 1, above | {real})
+            if (real := os.path.realpath(path)) not in ancestors:
+                yield from self._walk(path, hidden, depth and depth - 1, ancestors | {real})
 
     def read(self, url: str) -> bytes:
-        with _doing("read", url), open(url, "rb", buffering=0) as file:
+        with _translating_errors("read", url), open(url, "rb", buffering=0) as file:
             return file.read()
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         pieces = []
         for path, start, stop in ranges:
-            try:
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    piece = os.pread(descriptor, stop - start, start)
-                finally:
-                    os.close(descriptor)
-            except OSError as error:
-                raise _failure(error, "read", path) from error
+            piece = _with_descriptor("read", path, os.pread, stop - start, start)
             if len(piece) != stop - start:
-                raise _shorter(path)
+                raise _truncated(path)
             pieces.append(piece)
         return pieces
 
     def open(self, url: str, size: int | None, sequential: bool) -> BinaryIO:
-        with _doing("read", url):
+        with _translating_errors("read", url):
             return open(url, "rb")
 
     def upload(self, url: str, expected_size: int) -> LocalUpload:
@@ -186,15 +186,15 @@ class LocalBackend:
             upload.discard()
 
     def copy(self, url: str, target: str) -> None:
-        with _doing("copy", url):
+        with _translating_errors("copy", url):
             os.makedirs(os.path.dirname(target), exist_ok=True)
-            os.link(url, target)  # stored files never change, so both names can share one content
+            os.link(url, target)  # Stored files never change, so both names can share the content.
 
     def move(self, url: str, target: str) -> None:
-        with _doing("move", url):
+        with _translating_errors("move", url):
             os.makedirs(os.path.dirname(target), exist_ok=True)
             shutil.move(url, target)
 
     def delete(self, url: str) -> None:
-        with _doing("delete", url), suppress(FileNotFoundError):
+        with _translating_errors("delete", url), suppress(FileNotFoundError):
             os.unlink(url)

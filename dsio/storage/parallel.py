@@ -1,14 +1,13 @@
-"""Overlapping blocking calls, in order and in bounded memory.
+"""Runs blocking calls on threads, in order and in bounded memory.
 
-The threads are daemons, unlike those of `concurrent.futures`: a call that waits for a store must not keep a stopped
+The threads are daemons, unlike those of `concurrent.futures`, so a call that waits for a store cannot keep a stopped
 program alive.
 """
 
-import itertools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from itertools import islice
 from typing import Any, TypeVar
@@ -24,7 +23,7 @@ def batched(items: Iterable[T], count: int) -> Iterator[list[T]]:
         yield batch
 
 
-def _settle(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:
+def _run(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call(*arguments))
@@ -33,12 +32,12 @@ def _settle(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:
 
 
 def run_in_background(future: Future[R], call: Callable[..., R], *arguments: Any) -> None:
-    """Gives the future the call's result or error, from a new thread."""
-    threading.Thread(target=_settle, args=(future, call, *arguments), daemon=True).start()
+    """Start the call on a new thread, and store its result or exception in the future."""
+    threading.Thread(target=_run, args=(future, call, *arguments), daemon=True).start()
 
 
 class Background(Future[R]):
-    """One call, on a thread of its own."""
+    """Runs one call on a new thread."""
 
     def __init__(self, call: Callable[..., R], *arguments: Any) -> None:
         super().__init__()
@@ -46,11 +45,11 @@ class Background(Future[R]):
 
 
 def in_threads(call: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
-    """Like `map`, with up to `threads` calls running ahead of the consumer."""
+    """Yield the call's result for each item, in order. Up to `threads` calls run ahead of the consumer."""
 
     def work() -> None:
         while job := jobs.get():
-            _settle(job[0], call, job[1])
+            _run(job[0], call, job[1])
 
     jobs: queue.SimpleQueue[tuple[Future[R], T] | None] = queue.SimpleQueue()
     workers: list[threading.Thread] = []
@@ -75,17 +74,22 @@ def in_threads(call: Callable[[T], R], items: Iterable[T], threads: int = 8) -> 
             future.cancel()
         for _ in workers:
             jobs.put(None)
-        for worker in workers if has_failed else ():  # so that nothing is still written while the caller tidies up
+        for worker in workers if has_failed else ():  # Nothing may still be writing while the caller cleans up.
             worker.join()
 
 
+def gather(call: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """Return the results of `in_threads` as a list. A single call runs on the current thread."""
+    return [call(items[0])] if len(items) == 1 else list(in_threads(call, items, threads))
+
+
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each made on another thread while the consumer works on the one before."""
+    """Yield the same items, but produce each on another thread while the consumer works on the previous item."""
 
-    def following() -> list[T]:
-        return list(itertools.islice(items, 1))
+    def take_one() -> list[T]:
+        return list(islice(items, 1))
 
-    coming = Background(following)
-    while found := coming.result():
-        coming = Background(following)
+    pending = Background(take_one)
+    while found := pending.result():
+        pending = Background(take_one)
         yield found.pop()

@@ -1,33 +1,29 @@
-"""Reading and writing one remote file in bounded memory."""
+"""Uploads a file to a remote store in bounded memory."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from dsio.errors import StorageError
+from dsio.storage.backend import Upload
 from dsio.storage.parallel import Background
 
-BLOCK = 8 * 2**20
-_MOST_PARTS = 9000
+PART_BYTES = 8 * 2**20
+_MAX_PARTS = 9000  # S3 allows 10,000, and a file may be larger than expected.
 _SECONDS_FOR_LAST_PART = 2
 
 
-class Parts(Protocol):
-    """A large file on its way to a store."""
-
-    def send(self, part: bytearray) -> None: ...
-    def commit(self) -> None: ...
-    def discard(self) -> None: ...
-
-
 class RemoteUpload:
-    """One request for a small file. A large one goes up in parts, each while the caller makes the next."""
+    """Uploads a small file with `put`, and a large file in parts, each while the caller writes the next part.
 
-    def __init__(self, put: Callable[[bytes], None], begin: Callable[[int], Parts], expected_size: int) -> None:
+    `begin` takes the part size and starts a multipart upload, whose `write` sends one part.
+    """
+
+    def __init__(self, put: Callable[[bytes], None], begin: Callable[[int], Upload], expected_size: int) -> None:
         self._put, self._begin = put, begin
-        self._part_size = max(BLOCK, expected_size // _MOST_PARTS)
+        self._part_size = max(PART_BYTES, expected_size // _MAX_PARTS)
         self._pending = bytearray()
-        self._parts: Parts | None = None
+        self._parts: Upload | None = None
         self._sending: Background[None] | None = None
 
     def write(self, data: Any) -> None:
@@ -39,7 +35,7 @@ class RemoteUpload:
             if len(self._pending) == self._part_size:
                 self._wait()
                 self._parts = self._parts or self._begin(self._part_size)
-                self._sending, self._pending = Background(self._parts.send, self._pending), bytearray()
+                self._sending, self._pending = Background(self._parts.write, self._pending), bytearray()
 
     def _wait(self) -> None:
         if self._sending:
@@ -51,13 +47,13 @@ class RemoteUpload:
             return
         self._wait()
         if self._pending:
-            self._parts.send(self._pending)
+            self._parts.write(self._pending)
         self._parts.commit()
 
     def discard(self) -> None:
         with suppress(StorageError, TimeoutError):
             if self._sending:
                 self._sending.result(_SECONDS_FOR_LAST_PART)
-        with suppress(StorageError):  # what is left behind is for `gc`
+        with suppress(StorageError):  # `gc` removes whatever is left behind.
             if self._parts:
                 self._parts.discard()

@@ -1,22 +1,29 @@
-"""S3 and the stores that speak its protocol. s3fs signs and sends the requests.
+"""Accesses S3 and S3-compatible stores. s3fs signs and sends the requests.
 
-Listings and uploads are made here: s3fs's drop keys with `//`, and cannot send a part again.
+Listings and multipart uploads are implemented here, because s3fs drops keys with `//` and cannot resend a part.
 """
 
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from aiobotocore.session import AioSession
 
 from dsio.errors import AccessDeniedError, MissingFileError
 from dsio.storage import aws, faults, urls
-from dsio.storage.backend import FileInfo, Range
-from dsio.storage.parallel import in_threads
-from dsio.storage.remote import CONCURRENT_REQUESTS, FileSystem, Listed, RemoteBackend, file_info, is_hidden, seconds
-from dsio.storage.remote_files import Parts
+from dsio.storage.backend import FileInfo, Range, Upload
+from dsio.storage.parallel import gather
+from dsio.storage.remote import (
+    CONCURRENT_REQUESTS,
+    FileSystem,
+    Listing,
+    RemoteBackend,
+    epoch_seconds,
+    file_info,
+    is_hidden,
+)
 from dsio.storage.s3_listing import list_keys
 from dsio.storage.s3_ranges import signed_ranges
 
@@ -28,23 +35,26 @@ _CONFIG = {
     "max_pool_connections": 2 * CONCURRENT_REQUESTS,
     "retries": {"mode": "standard", "max_attempts": 2},
 }
-_NO_REASON_GIVEN = ("400", "403", "AccessDenied")  # the reply to a HEAD has no body, so its code is its status
-_without_create_if_absent: set[tuple[Any, str]] = set()  # buckets, each with its endpoint's file system
+_AMBIGUOUS_CODES = ("400", "403", "AccessDenied")  # A HEAD's reply has no body, so its error code is its status.
+_without_create_if_absent: set[tuple[Any, str]] = set()  # pairs of a file system and a bucket
 
 
 @functools.cache
-def _service_descriptions() -> Any:
-    """Parsing them is most of a client's start, and each loader worker of each epoch starts one after its fork."""
+def _service_model_loader() -> Any:
+    """Return a shared loader of botocore's service models. Parsing them would slow the start of each forked worker."""
     return AioSession().get_component("data_loader")
 
 
-def _object(fs: FileSystem, url: str) -> dict[str, str]:
+def _object_arguments(fs: FileSystem, url: str) -> dict[str, str]:
     bucket, key, version = fs.split_path(url)
     return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
 
 
 def _is_listed(fs: FileSystem, url: str) -> bool | None:
-    """S3 answers 403 in place of 404 to one who may list only some prefixes. None if this one is refused too."""
+    """Return whether a listing shows the key, or None if the listing is denied.
+
+    S3 answers 403 instead of 404 to a user who may list only some prefixes, so a denied request may mean a missing key.
+    """
     bucket, key, _ = fs.split_path(url)
     with suppress(OSError):
         found = fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1).get("Contents", [])
@@ -53,35 +63,33 @@ def _is_listed(fs: FileSystem, url: str) -> bool | None:
 
 
 def _is_file(entry: dict[str, Any]) -> bool:
-    """And no console's marker for a folder."""
+    """Return whether a listed entry is a file, and not a folder marker that a web console created."""
     return bool(entry["Size"]) or not entry["Key"].endswith("/")
 
 
 class S3Backend(RemoteBackend):
-    """A worker may have several sets of credentials. It uses the one that last succeeded."""
+    """Implements `Backend` for S3. Of several sets of credentials, it first tries the set that last succeeded."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         self._settings["config_kwargs"] = _CONFIG | self._settings.get("config_kwargs", {})
-        self._choices = aws.borrowed(self._settings, options.get(aws.LENT, {}))
+        self._credential_choices = aws.with_driver_settings(self._settings, options.get(aws.LENT, {}))
         self._keeps_versions = False
 
     def _file_system(self, settings: dict[str, Any]) -> FileSystem:
-        fs = self._shared(settings)
-        fs.retries = 2  # its retries nest with botocore's and with ours
+        fs = self._shared_file_system(settings)
+        fs.retries = 2  # s3fs's retries multiply with botocore's and with dsio's.
         if fs.session is None:
             fs.session = AioSession(**fs.kwargs)
-            fs.session.register_component("data_loader", _service_descriptions())
+            fs.session.register_component("data_loader", _service_model_loader())
         return fs
 
-    def _connection(self) -> AbstractContextManager[FileSystem]:
-        if self._fs is None:
-            self._fs = self._file_system(self._choices[0])
-        return nullcontext(self._fs)
+    def _connect(self) -> FileSystem:
+        return self._file_system(self._credential_choices[0])
 
     def _request(self, action: str, url: str, request: Callable[[FileSystem], T]) -> T:
         def with_any_credentials(fs: FileSystem) -> T:
-            others = (other for other in map(self._file_system, self._choices) if other is not fs)
+            others = (other for other in map(self._file_system, self._credential_choices) if other is not fs)
             current = fs
             while True:
                 try:
@@ -95,21 +103,25 @@ class S3Backend(RemoteBackend):
 
         return super()._request(action, url, with_any_credentials)
 
+    def _call(self, action: str, url: str, method: str, **arguments: Any) -> Any:
+        """Call a method of the S3 API, with retries."""
+        return self._request(action, url, lambda fs: fs.call_s3(method, **arguments))
+
     def _details(self, fs: FileSystem, url: str) -> Mapping[str, Any]:
-        where = _object(fs, url)
-        if not where["Key"]:
+        arguments = _object_arguments(fs, url)
+        if not arguments["Key"]:
             raise FileNotFoundError(url)
         try:
-            found = fs.call_s3("head_object", **where)
+            found = fs.call_s3("head_object", **arguments)
         except OSError as error:
-            if faults.reply_of(error)[1] not in _NO_REASON_GIVEN:
+            if faults.status_and_code(error)[1] not in _AMBIGUOUS_CODES:
                 raise
             is_listed = _is_listed(fs, url)
             if is_listed:
                 raise
             if is_listed is None:
-                # A policy for raw/* refuses every question about the bare name raw. If this fails too, it says why.
-                fs.call_s3("list_objects_v2", Bucket=where["Bucket"], Prefix=where["Key"] + "/", MaxKeys=1)
+                # A policy for raw/* denies every request for the bare key raw. If this fails too, its error is clearer.
+                fs.call_s3("list_objects_v2", Bucket=arguments["Bucket"], Prefix=arguments["Key"] + "/", MaxKeys=1)
             raise FileNotFoundError(url) from None
         return dict(found, type="file", size=found["ContentLength"])
 
@@ -120,10 +132,7 @@ class S3Backend(RemoteBackend):
         bucket, _, prefix = url.partition("://")[2].partition("/")
         root, folders, empty = url.removesuffix(prefix), set[str](), list[FileInfo]()
 
-        def page(asked: dict[str, str]) -> Any:
-            return self._request("list", url, lambda fs: fs.call_s3("list_objects_v2", Bucket=bucket, **asked))
-
-        for entry in list_keys(prefix, page):
+        for entry in list_keys(prefix, lambda more: self._call("list", url, "list_objects_v2", Bucket=bucket, **more)):
             key = entry["Key"]
             folder = key.rpartition("/")[0]
             while folder and folder not in folders:
@@ -136,26 +145,23 @@ class S3Backend(RemoteBackend):
                     yield info
                 else:
                     empty.append(info)
-        yield from (it for it in empty if it.url[len(root) :] not in folders)  # some tools make an object for a folder
+        # Some tools create an empty object with the name of each folder.
+        yield from (info for info in empty if info.url[len(root) :] not in folders)
 
-    def _list(self, url: str) -> Listed:
+    def _list(self, url: str) -> Listing:
         bucket, _, prefix = url.partition("://")[2].partition("/")
         root = url.removesuffix(prefix)
         files, folders = [], []
-        token: dict[str, str] = {}
-
-        def next_page(fs: FileSystem) -> Any:
-            return fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **token)
-
+        arguments = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
         while True:
-            page = self._request("list", url, next_page)
+            page = self._call("list", url, "list_objects_v2", **arguments)
             folders += [root + entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
             for entry in page.get("Contents", []):
                 if _is_file(entry):
                     files.append(file_info(root + entry["Key"], entry | {"size": entry["Size"]}))
             if not page.get("IsTruncated"):
                 return files, folders
-            token = {"ContinuationToken": page["NextContinuationToken"]}
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def read(self, url: str) -> bytes:
         def request(fs: FileSystem) -> bytes:
@@ -163,7 +169,7 @@ class S3Backend(RemoteBackend):
             try:
                 return bytes(fs.cat_file(self._path(url), **one_request))
             except PermissionError as error:
-                if faults.reply_of(error)[1] in _NO_REASON_GIVEN and _is_listed(fs, url) is False:
+                if faults.status_and_code(error)[1] in _AMBIGUOUS_CODES and _is_listed(fs, url) is False:
                     raise FileNotFoundError(url) from None
                 raise
 
@@ -173,27 +179,25 @@ class S3Backend(RemoteBackend):
         return signed_ranges(fs).get(path, start, stop) or super()._fetch(fs, path, start, stop)
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
-        if len(ranges) == 1:
-            return [self._read_range(*ranges[0])]
-        return list(in_threads(lambda item: self._read_range(*item), ranges, CONCURRENT_REQUESTS))
+        return gather(lambda item: self._read_range(*item), ranges, CONCURRENT_REQUESTS)
 
-    def _begin_parts(self, url: str, part_size: int) -> Parts:
+    def _begin_multipart(self, url: str, part_size: int) -> Upload:
         def call(method: str, **arguments: Any) -> Any:
-            # An upload is given up when the job is stopped, which must not wait for a store that throttles.
+            # An abort is not retried, because a job that is stopping must not wait for a store that throttles.
             send = self._attempt if method == "abort_multipart_upload" else self._request
-            return send("write", url, lambda fs: fs.call_s3(method, **_object(fs, url), **arguments))
+            return send("write", url, lambda fs: fs.call_s3(method, **_object_arguments(fs, url), **arguments))
 
-        return _Multipart(call)
+        return _S3Multipart(call)
 
     def _put_if_absent(self, url: str, data: bytes) -> None:
         def request(fs: FileSystem) -> bool:
-            store = fs, _object(fs, url)["Bucket"]
+            store = fs, _object_arguments(fs, url)["Bucket"]
             if store in _without_create_if_absent:
                 return False
             try:
                 fs.pipe_file(self._path(url), data, mode="create")
             except OSError as error:
-                status, code = faults.reply_of(error)
+                status, code = faults.status_and_code(error)
                 if status != 501 and code not in ("NotImplemented", "InvalidRequest", "InvalidArgument"):
                     raise
                 _without_create_if_absent.add(store)
@@ -208,13 +212,13 @@ class S3Backend(RemoteBackend):
 
     def delete(self, url: str) -> None:
         with suppress(MissingFileError):
-            reply = self._request("delete", url, lambda fs: fs.call_s3("delete_object", **_object(fs, url)))
+            reply = self._request("delete", url, lambda fs: fs.call_s3("delete_object", **_object_arguments(fs, url)))
             if reply.get("DeleteMarker"):
                 self._keeps_versions = True
 
     def keeps_deleted_files(self, url: str) -> bool:
-        """A version id or a delete marker tells. Asking for the bucket's settings would need another permission."""
-        with suppress(MissingFileError, AccessDeniedError):  # S3 may answer 403 for a file that is gone
+        """Detect versioning from a version id or a delete marker. Reading the bucket's settings needs more rights."""
+        with suppress(MissingFileError, AccessDeniedError):  # S3 may answer 403 for a deleted file.
             if not self._keeps_versions and "VersionId" in self._request(
                 "read", url, lambda fs: self._details(fs, url)
             ):
@@ -225,37 +229,34 @@ class S3Backend(RemoteBackend):
         bucket, _, prefix = urls.join(url, "").partition("://")[2].partition("/")
         page: dict[str, Any] = {"IsTruncated": True}
         markers: dict[str, str] = {}
-
-        def next_page(fs: FileSystem) -> dict[str, Any]:  # of the whole bucket: MinIO does not list by prefix
-            return dict(fs.call_s3("list_multipart_uploads", Bucket=bucket, **markers))
-
         while page.get("IsTruncated"):
-            page = self._request("list uploads in", url, next_page)
+            # The request covers the whole bucket, because MinIO cannot list uploads by prefix.
+            page = self._call("list uploads in", url, "list_multipart_uploads", Bucket=bucket, **markers)
             markers = {name: page.get(f"Next{name}", "") for name in ("KeyMarker", "UploadIdMarker")}
             for upload in page.get("Uploads", []):
                 if upload["Key"].startswith(prefix):
                     target = f"{self._scheme}://{bucket}/{upload['Key']}"
-                    yield FileInfo(target, 0, "", seconds(upload["Initiated"])), upload["UploadId"]
+                    yield FileInfo(target, 0, "", epoch_seconds(upload["Initiated"])), upload["UploadId"]
 
     def abort_upload(self, url: str, upload_id: str) -> None:
         def request(fs: FileSystem) -> None:
             with suppress(FileNotFoundError):
-                fs.call_s3("abort_multipart_upload", **_object(fs, url), UploadId=upload_id)
+                fs.call_s3("abort_multipart_upload", **_object_arguments(fs, url), UploadId=upload_id)
 
         self._request("abort the upload of", url, request)
 
 
-class _Multipart:
-    """`call` makes one of S3's requests about the file."""
+class _S3Multipart:
+    """Implements S3's multipart upload. `call` calls a method of the S3 API on the file."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call
         self._id = call("create_multipart_upload")["UploadId"]
         self._sent: list[dict[str, Any]] = []
 
-    def send(self, part: bytearray) -> None:
+    def write(self, data: bytearray) -> None:
         number = len(self._sent) + 1
-        reply = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=part)
+        reply = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=data)
         checksums = {name: reply[name] for name in ("ChecksumSHA256",) if name in reply}
         self._sent.append({"PartNumber": number, "ETag": reply["ETag"], **checksums})
 

@@ -1,6 +1,7 @@
-"""Ranges of S3 objects, through one signed URL for each object, and the standard library's HTTP.
+"""Fetches byte ranges of S3 objects through presigned URLs and `http.client`.
 
-botocore spends several times as long on a small request as the store does, and a signature does not cover the range.
+botocore spends several times as long on a small request as the store does. A signature does not cover the range, so one
+URL serves all ranges of an object.
 """
 
 import http.client
@@ -19,63 +20,63 @@ from botocore.utils import get_environ_proxies
 
 from dsio.storage.memory_cache import LruCache
 
-_SECONDS_IN_USE = 120  # credentials are renewed some minutes before they expire
-_URLS_KEPT = 4096
-_SECONDS_IDLE = 4  # then the store may have closed the connection
-_FAILURES_IN_A_ROW, _SECONDS_OFF = 8, 60
+_URL_REUSE_SECONDS = 120  # botocore renews credentials some minutes before they expire.
+_URLS_CACHED = 4096
+_MAX_IDLE_SECONDS = 4  # After this, the store may have closed the connection.
+_MAX_CONSECUTIVE_FAILURES, _DISABLED_SECONDS = 8, 60
 
 
-class _Signed(NamedTuple):
+class _SignedUrl(NamedTuple):
     scheme: str
     host: str
     target: str
-    until: float
+    expires: float
 
 
-def _keep_version_4(signature_version: Any, **_: Any) -> str | None:
-    """Left alone, botocore signs a URL with version 2, which newer buckets refuse."""
+def _choose_signature_v4(signature_version: Any, **_: Any) -> str | None:
+    """Choose signature version 4. By default, botocore presigns with version 2, which newer buckets refuse."""
     return "s3v4-query" if str(signature_version).endswith("v4-query") else None
 
 
 class SignedRanges:
-    """Only a shortcut: whatever fails here is asked for again through s3fs, which tells the errors apart."""
+    """Provides a fast path for range requests. After any failure, the caller repeats the request through s3fs."""
 
     def __init__(self, fs: Any) -> None:
-        self._fs, self._urls, self._signing = fs, LruCache[_Signed](max_items=_URLS_KEPT), threading.Lock()
+        self._fs, self._urls, self._signing = fs, LruCache[_SignedUrl](max_items=_URLS_CACHED), threading.Lock()
         self._idle = defaultdict[str, list[tuple[http.client.HTTPConnection, float]]](list)
-        self._failures, self._last_failure = 0, 0.0
+        self._failures, self._retry_at = 0, 0.0
 
     @cached_property
     def _is_direct(self) -> bool:
-        """Proxies and a client's certificate are left to botocore."""
+        """Returns whether requests need no proxy and no client certificate, which only botocore handles."""
         meta = self._fs.s3.meta
-        meta.events.register_first("choose-signer.s3.GetObject", _keep_version_4)
+        meta.events.register_first("choose-signer.s3.GetObject", _choose_signature_v4)
         proxies = get_environ_proxies(meta.endpoint_url) if meta.config.proxies is None else meta.config.proxies
         return not (meta.config.client_cert or proxies.keys() & {"http", "https"})
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        """It trusts what botocore would, and always verifies."""
+        """Returns a TLS context that trusts the same certificates as botocore, and always verifies the server."""
         given = self._fs.client_kwargs.get("verify") or self._fs.session.get_config_variable("ca_bundle") or True
         trusted = Path(get_cert_path(given))
         return ssl.create_default_context(**{"capath" if trusted.is_dir() else "cafile": trusted})  # type: ignore[arg-type]
 
-    def _signed(self, path: str) -> _Signed | None:
-        if (known := self._urls.get(path)) and time.time() < known.until:
+    def _signed(self, path: str) -> _SignedUrl | None:
+        if (known := self._urls.get(path)) and time.time() < known.expires:
             return known
         with self._signing:
             if not self._is_direct:
                 return None
         self._urls.forget(path)
-        url = urlsplit(self._fs.url(path, expires=5 * _SECONDS_IN_USE, **self._fs.req_kw))
+        url = urlsplit(self._fs.url(path, expires=5 * _URL_REUSE_SECONDS, **self._fs.req_kw))
         target = f"{url.path}?{url.query}".removesuffix("?")
-        return self._urls.put(path, _Signed(url.scheme, url.netloc, target, time.time() + _SECONDS_IN_USE))
+        return self._urls.put(path, _SignedUrl(url.scheme, url.netloc, target, time.time() + _URL_REUSE_SECONDS))
 
-    def _connection(self, url: _Signed) -> http.client.HTTPConnection:
+    def _connection(self, url: _SignedUrl) -> http.client.HTTPConnection:
         with suppress(IndexError):
             while True:
                 connection, since = self._idle[url.host].pop()
-                if time.monotonic() - since < _SECONDS_IDLE:
+                if time.monotonic() - since < _MAX_IDLE_SECONDS:
                     return connection
                 connection.close()
         seconds = self._fs.s3.meta.config.read_timeout
@@ -84,9 +85,9 @@ class SignedRanges:
         return http.client.HTTPConnection(url.host, timeout=seconds)
 
     def get(self, path: str, start: int, stop: int) -> bytes | None:
-        """None unless the store gives exactly these bytes."""
-        is_off = self._failures >= _FAILURES_IN_A_ROW and time.monotonic() < self._last_failure + _SECONDS_OFF
-        if is_off or not (url := self._signed(path)):
+        """Return exactly the requested bytes, or None if the fast path fails or is disabled."""
+        is_disabled = self._failures >= _MAX_CONSECUTIVE_FAILURES and time.monotonic() < self._retry_at
+        if is_disabled or not (url := self._signed(path)):
             return None
         connection = self._connection(url)
         with suppress(OSError, http.client.HTTPException):
@@ -98,13 +99,13 @@ class SignedRanges:
                 return data
         connection.close()
         self._urls.forget(path)
-        self._failures, self._last_failure = self._failures + 1, time.monotonic()
+        self._failures, self._retry_at = self._failures + 1, time.monotonic() + _DISABLED_SECONDS
         return None
 
 
-_by_file_system: dict[int, SignedRanges] = {}  # fsspec takes two for equal whatever their credentials
+_by_file_system: dict[int, SignedRanges] = {}  # by id, since fsspec's equality ignores credentials
 
 
 def signed_ranges(fs: Any) -> SignedRanges:
-    """One for each file system, and so for each process."""
+    """Return the `SignedRanges` of a file system. File systems are never shared between processes."""
     return _by_file_system.get(id(fs)) or _by_file_system.setdefault(id(fs), SignedRanges(fs))

@@ -1,4 +1,4 @@
-"""Which backend serves which URLs."""
+"""Chooses the backend for a URL's scheme."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,5 +22,5 @@ _BACKENDS: dict[str, type[RemoteBackend]] = {
 
 
 def backend_for(url: str, options: Mapping[str, Any]) -> RemoteBackend:
-    """It connects at its first request."""
+    """Return a new backend for the URL. The backend connects at its first request."""
     return _BACKENDS.get(url.partition("://")[0], RemoteBackend)(url, options)

@@ -1,4 +1,4 @@
-"""SFTP, through paramiko."""
+"""Accesses SFTP servers through paramiko."""
 
 import io
 import stat
@@ -17,10 +17,10 @@ def _sftp_details(path: str, status: Any) -> dict[str, Any]:
 
 
 class SftpBackend(FileServer):
-    """`fs.ftp` is paramiko's client. dsio connects by itself, since fsspec reads no known_hosts file."""
+    """Implements `Backend` for SFTP. It opens its own `Connection`, because fsspec reads no known_hosts file."""
 
     def _connect(self) -> FileSystem:
-        from dsio.storage.ssh import Connection  # paramiko is optional
+        from dsio.storage.ssh import Connection  # paramiko is an optional dependency.
 
         return Connection(**self._settings)
 
@@ -40,20 +40,20 @@ class SftpBackend(FileServer):
         entries = []
         for status in fs.ftp.listdir_attr(path or "/"):
             name = f"{path}/{status.filename}"
-            entry = self._followed(fs, name) if stat.S_ISLNK(status.st_mode) else _sftp_details(name, status)
+            entry = self._follow_link(fs, name) if stat.S_ISLNK(status.st_mode) else _sftp_details(name, status)
             if entry["type"] != "other":
                 entries.append(entry)
         return entries
 
-    def _followed(self, fs: FileSystem, link: str) -> dict[str, Any]:
-        """A listing gives the size of the link itself."""
+    def _follow_link(self, fs: FileSystem, link: str) -> dict[str, Any]:
+        """Return the details of a link's target, because a listing describes only the link itself."""
         try:
             entry = _sftp_details(link, fs.ftp.stat(link))
         except FileNotFoundError:
             return {"name": link, "type": "file", "size": -1}
         if entry["type"] == "directory":
-            above = {fs.ftp.normalize(link[:end] or "/") for end, letter in enumerate(link) if letter == "/"}
-            if fs.ftp.normalize(link) in above:
+            ancestors = {fs.ftp.normalize(link[:end] or "/") for end, letter in enumerate(link) if letter == "/"}
+            if fs.ftp.normalize(link) in ancestors:
                 return entry | {"type": "other"}
         return entry
 
@@ -74,7 +74,7 @@ class SftpBackend(FileServer):
             file.seek(start)
             file.set_pipelined()
             file.write(memoryview(data))
-        if fs.ftp.stat(path).st_size != start + len(data):  # paramiko drops the errors of pipelined writes
+        if fs.ftp.stat(path).st_size != start + len(data):  # paramiko drops the errors of pipelined writes.
             raise OSError("the server did not store all of it; is its disk full?")
 
     def _make_folder(self, fs: FileSystem, path: str) -> None:

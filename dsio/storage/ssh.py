@@ -1,4 +1,4 @@
-"""Opening an SFTP connection, and checking the server's host key before any password is sent."""
+"""Opens an SFTP connection, and verifies the server's host key before any password is sent."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def _known_keys(paths: list[str]) -> Iterator[tuple[str, paramiko.PKey]]:
         with suppress(FileNotFoundError), open(os.path.expanduser(path), errors="replace") as file:
             for words in filter(None, map(str.split, file)):
                 marker = words.pop(0) if words[0].startswith(("@", "#")) else ""
-                with suppress(InvalidHostKey, paramiko.SSHException, ValueError):  # ssh skips a damaged line too
+                with suppress(InvalidHostKey, paramiko.SSHException, ValueError):  # ssh also skips a damaged line.
                     entry = HostKeyEntry.from_line(" ".join(words))
                     if entry and marker == "@revoked":
                         revoked.append(entry.key)
@@ -55,7 +55,7 @@ class _RequireFingerprint(paramiko.MissingHostKeyPolicy):  # type: ignore[misc]
 
 
 class Connection:
-    """An SSH `client`, and the SFTP session `ftp` on it. `settings` are those of `paramiko.SSHClient.connect`."""
+    """Opens an SSH `client` and an SFTP session `ftp`. `settings` go to `paramiko.SSHClient.connect`."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Connection:
         if host_key or host_key_policy in ("reject", None):
             policy: Any = _RequireFingerprint(host_key, paths)
         elif not isinstance(host_key_policy, str):
-            policy = host_key_policy  # one of paramiko's, or the user's own
+            policy = host_key_policy  # This is a paramiko policy or the user's own.
         elif not (policy := _POLICIES.get(host_key_policy)):
             raise ValueError(f"host_key_policy takes reject, auto_add or warning, not {host_key_policy!r}")
         self.client.set_missing_host_key_policy(policy)

@@ -1,6 +1,7 @@
-"""`Storage` reaches any location with one set of options; `Folder` is a place in it."""
+"""Provides `Storage`, which accesses any path or URL, and `Folder`, which is a location in a `Storage`."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from dsio.errors import MissingFileError
 from dsio.storage import local, urls
-from dsio.storage.backend import Backend, FileInfo, Range, Upload
+from dsio.storage.backend import Backend, FileInfo, Range, Upload, committing
 from dsio.storage.parallel import in_threads
 
 if TYPE_CHECKING:
@@ -18,12 +19,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _DISK = local.LocalBackend()
-_FILES_WORTH_A_LISTING = 100
-_DELETING_THREADS = 32
+_MIN_FILES_FOR_LISTING = 100
+_DELETE_THREADS = 32
 
 
 class Storage:
-    """Every path is literal, never a pattern. Passing faults are retried; failures are `StorageError`s."""
+    """Accesses files by path or URL, with one set of fsspec options.
+
+    Paths are literal, and never glob patterns. Transient failures are retried, and failures raise `StorageError`.
+    """
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(options or {})
@@ -33,9 +37,9 @@ class Storage:
         return Storage, (self.options,)
 
     def _remote(self, url: str) -> "RemoteBackend":
-        key = os.getpid(), "/".join(url.split("/", 3)[:3])  # a connection does not survive a fork
+        key = os.getpid(), "/".join(url.split("/", 3)[:3])  # A connection does not survive a fork.
         if key not in self._remotes:
-            from dsio.storage.schemes import backend_for  # fsspec is slow to import
+            from dsio.storage.schemes import backend_for  # fsspec is slow to import.
 
             self._remotes[key] = backend_for(url, self.options)
         return self._remotes[key]
@@ -44,58 +48,52 @@ class Storage:
         return _DISK if urls.is_local(url) else self._remote(url)
 
     def stat(self, url: str) -> FileInfo | None:
-        """None where there is no file: nothing, or a folder."""
+        """Return the file's size and ETag or modification time, or None if the URL is missing or is a folder."""
         return self._backend(url).stat(url)
 
     def walk(self, url: str, *, hidden: bool = False, depth: int | None = None) -> Iterator[FileInfo]:
-        """The files below a folder, in no order. A folder that does not exist has none."""
+        """Yield the files below a folder, in no particular order. A missing folder yields nothing."""
         return self._backend(url).walk(url, hidden, depth)
 
     def read(self, url: str) -> bytes:
         return self._backend(url).read(url)
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
-        """Exactly these bytes of these files, fetched together."""
+        """Return exactly the bytes of each range. Remote ranges are fetched in parallel."""
         backends = [self._backend(url) for url, _, _ in ranges]
         if len(backends) == 1:
             return backends[0].read_ranges(ranges)
-        answers = {
-            backend: iter(
-                backend.read_ranges([item for item, its in zip(ranges, backends, strict=True) if its is backend])
-            )
-            for backend in set(backends)
-        }
-        return [next(answers[backend]) for backend in backends]
+        by_backend = defaultdict[Backend, list[Range]](list)
+        for backend, byte_range in zip(backends, ranges, strict=True):
+            by_backend[backend].append(byte_range)
+        results = {backend: iter(backend.read_ranges(own)) for backend, own in by_backend.items()}
+        return [next(results[backend]) for backend in backends]
 
     def open(self, url: str, size: int | None = None, *, sequential: bool = False) -> BinaryIO:
+        """Open a seekable file. `size` saves a request, and `sequential` turns on prefetching for a remote file."""
         return self._backend(url).open(url, size, sequential)
 
     def upload(self, url: str, expected_size: int = 0) -> Upload:
         return self._backend(url).upload(url, expected_size)
 
     def write(self, url: str, data: bytes) -> None:
-        upload = self.upload(url, len(data))
-        try:
+        with committing(self.upload(url, len(data))) as upload:
             upload.write(data)
-            upload.commit()
-        except BaseException:
-            upload.discard()
-            raise
 
     def create(self, url: str, data: bytes) -> bytes:
-        """Write the file unless it exists, and return what it then holds.
+        """Write the file unless it exists, and return its content afterwards.
 
-        Only the content tells who won: after a lost reply, the retry tells the winner that it lost.
+        Only the content shows which writer won a race: if a reply is lost, the retry tells the winner that it lost.
         """
         self._backend(url).create(url, data)
         return self.read(url)
 
     def copy(self, url: str, target: str) -> None:
-        """Inside one store, to a name that is free. Where the store can, it copies by itself."""
+        """Copy a file to an unused name in the same store. The copy is server-side where the store supports that."""
         self._backend(url).copy(url, target)
 
     def move(self, url: str, target: str) -> None:
-        """Inside one store. On an object store, the file has both names for a moment."""
+        """Move a file within one store. In an object store, the file briefly has both names."""
         self._backend(url).move(url, target)
 
     def delete(self, url: str) -> None:
@@ -105,6 +103,7 @@ class Storage:
         return False if urls.is_local(url) else self._remote(url).keeps_deleted_files(url)
 
     def unfinished_uploads(self, url: str) -> list[tuple[FileInfo, str]]:
+        """Return the incomplete multipart uploads below a folder, each with its upload id."""
         return [] if urls.is_local(url) else list(self._remote(url).unfinished_uploads(url))
 
     def abort_upload(self, url: str, upload_id: str) -> None:
@@ -113,7 +112,7 @@ class Storage:
 
 @dataclass(frozen=True, repr=False)
 class Folder:
-    """A folder on a disk or in a store, whose files go by names relative to it."""
+    """Accesses the files of one local or remote folder by their relative names."""
 
     url: str
     storage: Storage
@@ -136,7 +135,7 @@ class Folder:
         return url[len(self / "") :]
 
     def files(self, below: str = "", depth: int | None = None) -> dict[str, FileInfo]:
-        """Every file, hidden ones too, by its name relative to this folder."""
+        """Return all files, including hidden files, keyed by their names relative to this folder."""
         found = self.storage.walk(self / below if below else self.url, hidden=True, depth=depth)
         return {self.name_of(info.url): info for info in found}
 
@@ -152,8 +151,8 @@ class Folder:
         self.storage.write(self / name, data)
 
     def stat_all(self, names: Collection[str]) -> dict[str, FileInfo]:
-        """Those of these files that exist. On a store, many are found by listing their folders."""
-        if self.is_local or len(names) < _FILES_WORTH_A_LISTING:
+        """Return the info of each named file that exists. Many remote files are found by listing their folders."""
+        if self.is_local or len(names) < _MIN_FILES_FOR_LISTING:
             found = self.overlapped(lambda name: self.storage.stat(self / name), names)
             return {name: info for name, info in zip(names, found, strict=True) if info}
         listed: dict[str, FileInfo] = {}
@@ -162,28 +161,28 @@ class Folder:
         return {name: listed[name] for name in names if name in listed}
 
     def delete_all(self, names: Iterable[str]) -> None:
-        list(self.overlapped(lambda name: self.storage.delete(self / name), names, _DELETING_THREADS))
+        list(self.overlapped(lambda name: self.storage.delete(self / name), names, _DELETE_THREADS))
 
     def keeps_deleted_files(self, name: str) -> bool | None:
         """Return whether the store keeps the bytes of files that are deleted here, as a versioned bucket does.
 
         Ask before deleting the file `name`, and again afterwards, since the store's replies to deletes count too.
-        None means that the store does not tell.
+        None means that the store does not report it.
         """
         return self.storage.keeps_deleted_files(self / name)
 
     def overlapped(self, request: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
-        """Like `map`, for small requests: several at once on a store, and in turn on a disk, where that is quicker."""
+        """Map small requests over the items: in parallel for a remote folder, and serially for a local folder."""
         return map(request, items) if self.is_local else in_threads(request, items, threads)
 
     def remove_if_empty(self, name: str) -> None:
-        """Only a disk has folders that outlive their files."""
+        """Remove a local subfolder if it is empty. An object store has no empty folders."""
         if self.is_local:
             with suppress(OSError):
                 os.rmdir(self / name)
 
     def sync(self, names: Iterable[str]) -> None:
-        """Wait until these files, and the folders above them, are on the disk."""
+        """Flush local files, and the folders above them, to the disk."""
         if self.is_local:
             paths = [self / name for name in names]
             folders = {self.url, *map(urls.parent, paths)}

@@ -1,4 +1,4 @@
-"""Locations are strings: an absolute path on this machine, or a URL."""
+"""Manipulates locations, which are strings: either an absolute local path or a URL."""
 
 import hashlib
 import os
@@ -11,16 +11,16 @@ import xxhash
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _USER_INFO = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/?\s]*)@")
 _WEB_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
-_NAME_A_PLACE = ("github", "git")  # as in github://owner:repository@commit/
+_REPOSITORY_SCHEMES = ("github", "git")  # Their user info is no secret: github://owner:repository@commit/
 _SECRET_PARAMETER = re.compile(
     r"(?!.*page|next|continuation).*(token|secret|signature|credential|passw(or)?d|hmac|(api|access|private)[-_]?key(id)?)"
     r"|auth(orization)?|sig|jwt|pwd",
     re.IGNORECASE,
 )
-# What signing adds beside the secret, and which differs each time: at any store; and at Azure, beside `sig`.
+# Signing adds these parameters, which differ each time. Azure's count only if `sig` is present.
 _SIGNING_PARAMETER = re.compile(r"x-(amz|goog|oss)-.*|expires|policy|key-pair-id|googleaccessid", re.IGNORECASE)
 _AZURE_PARAMETER = re.compile(r"s[eiprstv]|spr|srt|sip|sk[a-z]+")
-_SECRET_OR_NAME = "key"
+_AMBIGUOUS_PARAMETER = "key"  # Its value may be a secret or a file name, so the value is hashed.
 _HASH_DIGITS = 20
 _HASHED_QUERY = re.compile(f"~[0-9a-f]{{{_HASH_DIGITS}}}")
 OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "abfs://", "abfss://", "az://")
@@ -35,6 +35,7 @@ def is_web(url: str) -> bool:
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
+    """Return an absolute local path, or a URL without a trailing slash."""
     text = os.fspath(location).removeprefix("file://")
     if is_local(text):
         return os.path.abspath(os.path.expanduser(text))
@@ -45,34 +46,34 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 def without_query(url: str) -> str:
-    """Only on the web does a question mark end a file's name."""
+    """Remove the query of an HTTP URL. In any other location, a question mark is part of the file name."""
     return url.partition("?")[0] if "?" in url and is_web(url) else url
 
 
 def _without_password(match: re.Match[str]) -> str:
     scheme, user_info = match.groups()
-    if scheme in ("http", "https"):  # where a lone user name is a token
+    if scheme in ("http", "https"):  # A user name without a password is a token there.
         return f"{scheme}://"
-    return match[0] if scheme in _NAME_A_PLACE else f"{scheme}://{user_info.partition(':')[0]}@"
+    return match[0] if scheme in _REPOSITORY_SCHEMES else f"{scheme}://{user_info.partition(':')[0]}@"
 
 
 def public(text: str) -> str:
-    """For messages: the text without the passwords and the queries of the URLs in it."""
+    """Return the text for use in a message, without the passwords and queries of the URLs in it."""
     if "://" not in text:
         return text
     return _WEB_QUERY.sub(r"\1", _USER_INFO.sub(_without_password, without_query(text)))
 
 
-def _identifying(query: str) -> str:
-    """A query that holds no secret stays as it is."""
+def _query_without_secrets(query: str) -> str:
+    """Remove the secret and signing parameters from a query. A query without secrets is returned unchanged."""
     parameters = [(text.partition("=")[0], text) for text in re.split("[&;#]", query)]
     names = [name for name, _ in parameters]
-    if not any(name == _SECRET_OR_NAME or _SECRET_PARAMETER.fullmatch(name) for name in names):
+    if not any(name == _AMBIGUOUS_PARAMETER or _SECRET_PARAMETER.fullmatch(name) for name in names):
         return query
     dropped = (_SECRET_PARAMETER, _SIGNING_PARAMETER, *([_AZURE_PARAMETER] if "sig" in names else []))
     return "&".join(
         f"{name}=~{xxhash.xxh3_64_hexdigest(text.encode())[:10]}"
-        if name == _SECRET_OR_NAME and "=~" not in text
+        if name == _AMBIGUOUS_PARAMETER and "=~" not in text
         else text
         for name, text in parameters
         if not any(pattern.fullmatch(name) for pattern in dropped)
@@ -82,26 +83,26 @@ def _identifying(query: str) -> str:
 def identity(url: str) -> str:
     """Return the URL as a dataset records it: without its secrets, and with a hash in place of the rest of its query.
 
-    A parameter of any name may be a secret, but may also be all that tells two files apart. A URL that is in this form
-    already stays as it is, and one that dsio 0.1 recorded gives the same result as the URL that it came from.
+    A parameter of any name may be a secret, but may also be all that distinguishes two files. A URL that is already in
+    this form is unchanged, and a URL that dsio 0.1 recorded gives the same result as the original URL.
     """
     if "?" not in url and "@" not in url:
         return url
     url = without_secrets(url)
-    place, _, query = url.partition("?")
+    base, _, query = url.partition("?")
     if not (query and is_web(url)) or _HASHED_QUERY.fullmatch(query):
         return url
-    return f"{place}?~{hashlib.sha256(query.encode(errors='surrogatepass')).hexdigest()[:_HASH_DIGITS]}"
+    return f"{base}?~{hashlib.sha256(query.encode(errors='surrogatepass')).hexdigest()[:_HASH_DIGITS]}"
 
 
 def for_record(text: str) -> str:
     """Return a text that is to be stored, such as an error message, with each URL in it as its `identity`."""
 
-    def hidden(match: re.Match[str]) -> str:
+    def redact(match: re.Match[str]) -> str:
         is_hashed = _HASHED_QUERY.fullmatch(match[0].partition("?")[2].rstrip(".,:;)"))
         return match[0] if is_hashed else identity(match[0])
 
-    return _WEB_QUERY.sub(hidden, _USER_INFO.sub(_without_password, text)) if "://" in text else text
+    return _WEB_QUERY.sub(redact, _USER_INFO.sub(_without_password, text)) if "://" in text else text
 
 
 def without_secrets(url: str) -> str:
@@ -113,10 +114,10 @@ def without_secrets(url: str) -> str:
         return url
     if user_info := _USER_INFO.match(url):
         url = _without_password(user_info) + url[user_info.end() :]
-    place, _, query = url.partition("?")
+    base, _, query = url.partition("?")
     if not (query and is_web(url)):
         return url
-    return f"{place}?{_identifying(query)}".removesuffix("?")
+    return f"{base}?{_query_without_secrets(query)}".removesuffix("?")
 
 
 def join(folder: str, name: str) -> str:
@@ -143,7 +144,7 @@ def is_within(url: str, folder: str) -> bool:
 
 
 def common_folder(files: Collection[str]) -> str:
-    """The longest start, up to a slash, that all these URLs share."""
+    """Return the longest prefix that ends with a slash and that all the URLs share."""
     lowest, highest = (choose(files, default="").split("/")[:-1] for choose in (min, max))
     shared = takewhile(lambda parts: parts[0] == parts[1], zip(lowest, highest, strict=False))
     return "".join(f"{part}/" for part, _ in shared)

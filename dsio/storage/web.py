@@ -1,7 +1,7 @@
-"""Web servers and Hugging Face's Hub, where telling that a file has changed takes more than fsspec does."""
+"""Accesses HTTP servers and the Hugging Face Hub, where fsspec alone cannot detect that a file has changed."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -15,28 +15,26 @@ _SAMPLED_BYTES = 2**18
 
 
 class WebBackend(RemoteBackend):
-    """A file with neither an ETag nor a time is known by its first and last bytes."""
+    """Reads HTTP URLs. If a file has no ETag or modification time, a hash of its first and last bytes replaces them."""
 
     def stat(self, url: str) -> FileInfo | None:
         info = super().stat(url)
         if info and info.stamp == "0":
             ends = {(0, min(info.size, _SAMPLED_BYTES)), (max(0, info.size - _SAMPLED_BYTES), info.size)}
-            with suppress(StorageError):  # a server without ranges still serves whole files
+            with suppress(StorageError):  # A server that does not support ranges still serves whole files.
                 sample = b"".join(self._read_range(url, *span) for span in sorted(ends))
                 return msgspec.structs.replace(info, stamp=xxhash.xxh3_64_hexdigest(sample))
         return info
 
 
 class HubBackend(RemoteBackend):
-    """Its file system caches listings whatever it is told, so none is shared, and each look asks anew."""
+    """Accesses the Hub. Its file system always caches listings, so it is not shared, and every lookup refreshes it."""
 
-    def _connection(self) -> AbstractContextManager[FileSystem]:
-        if self._fs is None:
-            self._fs = self._kind(**self._settings, skip_instance_cache=True)
-        return nullcontext(self._fs)
+    def _connect(self) -> FileSystem:
+        return self._fs_class(**self._settings, skip_instance_cache=True)
 
     def _details(self, fs: FileSystem, url: str) -> Mapping[str, Any]:
-        return dict(fs.info(self._path(url), refresh=True, expand_info=True))  # else without the blob's id
+        return dict(fs.info(self._path(url), refresh=True, expand_info=True))  # `expand_info` adds the blob id.
 
     def _entries(self, fs: FileSystem, path: str) -> list[dict[str, Any]]:
         return list(fs.ls(path, detail=True, refresh=True))
