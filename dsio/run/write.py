@@ -22,25 +22,25 @@ from dsio.errors import (
 )
 from dsio.features import schema
 from dsio.formats import DEFAULT_FORMAT
-from dsio.run.cautions import (
+from dsio.run.checks import (
     about_idle_flags,
     about_missing_columns,
     check_adds_changed_files,
     check_label_numbers,
     check_reading_options,
 )
-from dsio.run.draft import ConversionPlan
+from dsio.run.conversion_plan import ConversionPlan
 from dsio.run.dry_run import describe_plan
 from dsio.run.engines import EngineChoice
 from dsio.run.job import Job, WriteSettings
-from dsio.run.placement import Placement
-from dsio.run.placer import Placer, command_of
 from dsio.run.progress import Progress
 from dsio.run.report import Report, closing_warnings, split_sizes, storage_notes
 from dsio.run.rewrite import CheckShards
 from dsio.run.runner import open_run
+from dsio.run.scope_resolver import Placer, command_of
 from dsio.run.stage import WorkerEnv
 from dsio.run.units import Conversion, PlannedUnit, unseen_by_all
+from dsio.run.write_scope import Placement
 from dsio.sizes import counted
 from dsio.sources.feed import Feed
 from dsio.sources.scratch import Scratch

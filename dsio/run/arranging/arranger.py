@@ -28,11 +28,11 @@ from dsio.run.convert import UnitResult
 from dsio.run.exchange.drops import Drops
 from dsio.run.exchange.sorted_files import Sizing
 from dsio.run.exchange.spreading import PartitionSettings
-from dsio.run.placement import Placement
 from dsio.run.rewrite import Rewrite
 from dsio.run.runner import Runner
 from dsio.run.stage import WriteResult
 from dsio.run.units import PlannedUnit, unseen_by_all
+from dsio.run.write_scope import Placement
 from dsio.sizes import counted
 from dsio.sources.cutting import UnitSplitter
 from dsio.storage.checksums import digest

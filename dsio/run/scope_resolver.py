@@ -8,7 +8,8 @@ import msgspec
 from dsio.errors import DatasetError
 from dsio.features import schema
 from dsio.features.media.kinds import KINDS
-from dsio.run.cautions import about_overwrite, about_skipped
+from dsio.run.checks import about_overwrite, about_skipped
+from dsio.run.dataset_facts import ListedInputs, StoredDataset
 from dsio.run.decision import (
     Append,
     Command,
@@ -21,9 +22,8 @@ from dsio.run.decision import (
     decide,
     repair_for,
 )
-from dsio.run.facts import ListedInputs, StoredDataset
 from dsio.run.job import Job, WriteSettings
-from dsio.run.placement import EarlierIngest, Placement
+from dsio.run.write_scope import EarlierIngest, Placement
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.recognising import sample_stem

@@ -16,15 +16,15 @@ from dsio.run.convert import Convert
 from dsio.run.exchange.sorted_files import Sizing
 from dsio.run.exchange.spreading import PartitionSettings
 from dsio.run.job import Job, WriteSettings
-from dsio.run.losses import Losses, count_lost_rows
 from dsio.run.pipeline import PlanSummary
-from dsio.run.placement import Placement
-from dsio.run.placer import Placer
 from dsio.run.reconcile import check_held_out_column
 from dsio.run.rewrite import placeholder
+from dsio.run.row_loss import Losses, count_lost_rows
 from dsio.run.runner import Runner
+from dsio.run.scope_resolver import Placer
 from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
 from dsio.run.units import Conversion, PlannedUnit, unit_ids
+from dsio.run.write_scope import Placement
 from dsio.sources.cutting import UnitSplitter
 from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.interface import Tick
