@@ -1,1 +1,1 @@
-"""Runs: stages of tasks on an engine, with checkpoints, that end in one transaction on a table."""
+"""Runs commands as stages of tasks on an engine, with checkpoints, and commits their results as one version."""

@@ -1,4 +1,4 @@
-"""Checks of a planned or converted job: refusals where its result could be wrong, and warnings where it is right."""
+"""Checks a planned or converted job. A check raises if the result could be wrong, and otherwise may warn."""
 
 from contextlib import suppress
 from operator import itemgetter
@@ -19,10 +19,10 @@ from dsio.table.records import IngestRecord, Input
 from dsio.table.snapshot import Snapshot
 
 
-def about_skipped(
+def skipped_input_warnings(
     job: Job, base: Snapshot, known: Recognised, ingests: list[IngestRecord], recorded: list[FileIndex[Input]]
 ) -> list[str]:
-    """Tell what an append leaves out because the dataset has it. `recorded` has the inputs of each intake."""
+    """Return warnings about the inputs that an append skips. `recorded` lists the inputs of each ingest."""
     warnings = []
     if known.urls:
         warnings.append(f"skipped {counted(len(known.urls), job.feed.input_noun)} that the dataset has already")
@@ -35,9 +35,8 @@ def about_skipped(
                 "the dataset's rows still hold the old paths. Leave a link at the old place, "
                 "or convert everything again with --overwrite"
             )
-    with_bad = [
-        (it.counts().rejected, inputs) for it, inputs in zip(ingests, recorded, strict=True) if it.rejected_files()
-    ]
+    pairs = zip(ingests, recorded, strict=True)
+    with_bad = [(ingest.counts().rejected, inputs) for ingest, inputs in pairs if ingest.rejected_files()]
     skipped = known.recorded_urls.sorted() if with_bad else FileIndex()
     if rejected := sum(count for count, inputs in with_bad if inputs.among(skipped, url_of)):
         warnings.append(
@@ -48,8 +47,8 @@ def about_skipped(
     return warnings
 
 
-def about_overwrite(job: Job, base: Snapshot) -> list[str]:
-    """Plain rows may be the dataset's own, filtered in Python, and nothing tells."""
+def overwrite_warnings(job: Job, base: Snapshot) -> list[str]:
+    """Warn if saving plain Python rows drops the ingest records. They may be the dataset's own rows, filtered."""
     if job.feed.operation != "save" or job.feed.functions or job.feed.stored:
         return []
     with suppress(DatasetError):
@@ -61,8 +60,8 @@ def about_overwrite(job: Job, base: Snapshot) -> list[str]:
     return []
 
 
-def about_idle_flags(job: Job, features: Columns) -> list[str]:
-    """Warn of a transcoding flag that no column needs. Raises if a column of untyped bytes may have been meant."""
+def check_transcode_flags(job: Job, features: Columns) -> list[str]:
+    """Return warnings about transcoding flags with no effect. Raise if one may be meant for an untyped column."""
     untyped = [path for path, leaf in types.leaves(features) if leaf == Value("binary") or type(leaf) is File]
     warnings = []
     for name in (kind.__name__.lower() for kind in job.transcodes if not types.holds(features, kind)):
@@ -75,8 +74,8 @@ def about_idle_flags(job: Job, features: Columns) -> list[str]:
     return warnings
 
 
-def about_missing_columns(job: Job, missing: Columns, taken: FileIndex[Input]) -> list[str]:
-    """Warn of the dataset's columns that no new row has. Raises if that is because a class folder was given alone."""
+def check_missing_columns(job: Job, missing: Columns, taken: FileIndex[Input]) -> list[str]:
+    """Return a warning about columns that no new row has. Raise if a single class folder was given as the source."""
     options = job.pipeline.options
     lacks_labels = isinstance(missing.get("label"), ClassLabel) and not (options.drop_labels or options.split)
     extensions = {urls.extension(found.url) for found in taken} if lacks_labels else set()
@@ -90,7 +89,7 @@ def about_missing_columns(job: Job, missing: Columns, taken: FileIndex[Input]) -
 
 
 def check_adds_changed_files(changed: FileIndex[str], plan: Plan) -> None:
-    """Refuse `--if-changed add` for a file that gives no rows itself, such as a picture that a known manifest names."""
+    """Refuse `--if-changed add` for a file that has no rows of its own, such as an image that a known table names."""
     if left_out := changed and changed.without(FileIndex.of(plan.inputs)):
         raise SourceError(
             f"{left_out[0]} has changed, but its row comes from a table that has not, so it cannot be added again. "
@@ -99,7 +98,7 @@ def check_adds_changed_files(changed: FileIndex[str], plan: Plan) -> None:
 
 
 def check_label_numbers(job: Job, planned: Columns, stored: Columns) -> None:
-    """Refuse the recipe's filter on a label's number, if this source numbers its classes unlike the dataset."""
+    """Refuse the recipe's filter on a label's number, if this source numbers its classes differently."""
     pushdown = job.pipeline.pushdown
     if not (pushdown.filter and "filters" in job.inherited):
         return
@@ -116,7 +115,7 @@ def check_label_numbers(job: Job, planned: Columns, stored: Columns) -> None:
 
 
 def check_reading_options(job: Job, recipe: recipes.Recipe) -> None:
-    """Refuse rows that have none of the dataset's columns, if the options that read its first source were left out."""
+    """Refuse rows that have none of the dataset's columns, if the first source's read options were left out."""
     if left_out := [name for name in recipes.READING if name in recipe and name not in job.recipe]:
         raise OptionError(
             f"the new rows have none of the dataset's columns. Its first source was read with "

@@ -1,4 +1,4 @@
-"""The version that a job would make of one base: its plan, the units that it can keep, and the transaction."""
+"""Plans a conversion on top of one version: its units, the results that it can reuse, and its transaction."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -15,23 +15,22 @@ from dsio.run.checksumming import Checksumming
 from dsio.run.convert import Convert
 from dsio.run.exchange.sorted_files import Sizing
 from dsio.run.exchange.spreading import PartitionSettings
-from dsio.run.job import Job, WriteSettings
+from dsio.run.job import WriteSettings
 from dsio.run.pipeline import PlanSummary
 from dsio.run.reconcile import check_held_out_column
 from dsio.run.rewrite import placeholder
-from dsio.run.row_loss import Losses, count_lost_rows
+from dsio.run.row_loss import RowLossGuard, count_lost_rows
 from dsio.run.runner import Runner
-from dsio.run.scope_resolver import Placer
+from dsio.run.scope_resolver import ScopeResolver
 from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
 from dsio.run.units import Conversion, PlannedUnit, unit_ids
-from dsio.run.write_scope import Placement
+from dsio.run.write_scope import WriteScope
 from dsio.sources.cutting import UnitSplitter
 from dsio.sources.feed import Recognised, present_urls
-from dsio.sources.interface import Tick
 from dsio.sources.scratch import Scratch
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
-from dsio.table import layout, mapped_rows, versions
+from dsio.table import layout, mapped_rows
 from dsio.table.files import not_whole
 from dsio.table.inputs import url_of, urls_of, with_inputs
 from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata, UnitRecord
@@ -44,63 +43,59 @@ def _labels(features: Columns) -> Columns:
 
 
 class ConversionPlan:
-    """Making one plans the job. Nothing changes the dataset until its `transaction` is committed."""
+    """Plans the job on construction. The dataset does not change until `transaction` is committed."""
 
     def __init__(
         self,
-        job: Job,
-        placer: Placer,
-        placement: Placement,
-        head: versions.Head,
+        resolver: ScopeResolver,
+        scope: WriteScope,
+        runner: Runner,
         writing: WriteSettings,
-        *,
         format: str,
-        run: str,
-        tick: Tick,
         scratch: Scratch,
         may_guess: bool,
     ) -> None:
-        self._job, self._inputs, self._head, self._writing = job, placer.inputs, head, writing
-        self.placement, self._earlier = placement, placement.earlier
+        self._job = job = resolver.job
+        self._listed, self._head, self._runner, self._writing = resolver.inputs, resolver.head, runner, writing
+        self.scope, self._earlier = scope, scope.earlier
         self._own = self._earlier.own if self._earlier else None
-        self._job_id = placer.job_id
+        self._job_id = resolver.job_id
         self._splitter = UnitSplitter(job.shard_size, self._own.unit_bytes if self._own else 0, may_guess)
-        self.plan, self.units = job.plan(
-            placement.skip,
+        self.source_plan, self.units = job.plan(
+            scope.skip,
             self._splitter,
-            tick,
+            runner.progress.tick,
             scratch,
-            placer.folder.storage,
-            placement.stored_rows,
-            placement.later_rows,
-            placement.first_new_rows,
+            resolver.folder.storage,
+            scope.stored_rows,
+            scope.later_rows,
+            scope.first_new_rows,
         )
         is_dict = job.feed.is_dict or bool(job.pipeline.arrangement.holdout)
-        if kept := placement.kept:
-            is_dict = kept.version.metadata.is_dict or not set(self.plan.splits) <= set(kept.version.splits)
-        self._target = WriteTarget(
-            placer.folder, format, is_dict, job.shard_size, run, kept.version.metadata.sidecar_columns if kept else []
-        )
-        self._keeps_history = placement.operation == "rerun" and not writing.is_cache
+        if kept := scope.kept:
+            is_dict = kept.version.metadata.is_dict or not set(self.source_plan.splits) <= set(kept.version.splits)
+        run, sidecar_columns = runner.checkpoints.run, kept.version.metadata.sidecar_columns if kept else []
+        self._target = WriteTarget(resolver.folder, format, is_dict, job.shard_size, run, sidecar_columns)
+        self._keeps_history = scope.operation == "rerun" and not writing.is_cache
         self._checksums: FileIndex[tuple[str, str]] = FileIndex()
 
     @cached_property
     def stage(self) -> Convert:
-        job, worth_processes = self._job, Stage.min_bytes_for_processes
-        if job.feed.functions:  # nothing tells how much a generator will make
-            worth_processes = -1
+        job, min_bytes = self._job, Stage.min_bytes_for_processes
+        if job.feed.functions:  # a generator's output size is unknown, so it always gets processes
+            min_bytes = -1
         elif job.is_gil_bound:
-            worth_processes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
+            min_bytes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
         return Convert(
             pipeline=job.pipeline,
-            plan_summary=PlanSummary.of(self.plan),
+            plan_summary=PlanSummary.of(self.source_plan),
             target=self._target,
-            features=self.placement.floor,
+            features=self.scope.base_features,
             labels=self._known_labels(),
             budget=job.max_rejected,
-            min_bytes_for_processes=worth_processes,
+            min_bytes_for_processes=min_bytes,
             is_one_pass=job.feed.one_pass,
-            dataset_columns=list(schema.loads(self.placement.floor)),
+            dataset_columns=list(schema.loads(self.scope.base_features)),
             spreading=self._spreading() if job.pipeline.arrangement else None,
             variant=job.variant,
             checksumming=self._checksumming,
@@ -108,95 +103,101 @@ class ConversionPlan:
 
     @cached_property
     def _checksumming(self) -> Checksumming | None:
-        """A cache is never appended to, so it needs no checksums."""
+        """Returns the policy for source checksums. A cache needs none, because nothing is appended to it."""
         is_wanted = self._job.feed.files and not self._writing.is_cache
         return Checksumming(self._job.media, self._job.opens_media) if is_wanted else None
 
     def _spreading(self) -> PartitionSettings:
         sizing = Sizing.of(sum(unit.weight for unit in self.units), self._job.shard_size)
-        root = urls.common_folder(urls_of(self._inputs))
+        root = urls.common_folder(urls_of(self._listed))
         return PartitionSettings(self._job.pipeline.arrangement, sizing, root, self._first_shard)
 
-    def arranged(self, runner: Runner, units: list[PlannedUnit], features: str) -> Arranged:
-        """The units as they are, unless their rows are still to be deduped, held out or shuffled."""
+    def arranged(self, units: list[PlannedUnit], features: str) -> Arranged:
+        """Deduplicate, hold out and shuffle the units' rows, if the job asks for that."""
         checksums = chain.from_iterable(unit.done.checksums_by_input() for unit in units)
-        self._checksums = FileIndex.of(checksums, tuple[str, str])  # the arranged units no longer have them
+        self._checksums = FileIndex.of(checksums, tuple[str, str])  # the arranged units do not carry them
         if not (self.stage.spreading and any(unit.done.spread for unit in units)):
             return Arranged(units)
         is_grouped = bool(self._job.pipeline.pushdown.keep_together)
-        arranger = Arranger(runner, self.stage.spreading, self._target, self.placement, features, is_grouped)
-        return arranger.arrange(units, self.plan.splits)
+        arranger = Arranger(self._runner, self.stage.spreading, self._target, self.scope, features, is_grouped)
+        return arranger.arrange(units, self.source_plan.splits)
 
     def check_holdout(self, features: Columns) -> None:
-        """Refuse rows with these types if a value of `--holdout-by` could then be in two splits."""
+        """Raise if these types could put one value of `--holdout-by` into two splits."""
         pipeline = self._job.pipeline
         if column := pipeline.arrangement.holdout_by:
-            check_held_out_column(column, schema.loads(self.placement.floor), features, pipeline.pushdown.declared)
+            check_held_out_column(column, schema.loads(self.scope.base_features), features, pipeline.pushdown.declared)
 
     def _planned_labels(self) -> Columns:
         pushdown = self._job.pipeline.pushdown
         if not pushdown.is_stored_as_read:
             return {}
-        return {pushdown.rename.get(name, name): feature for name, feature in _labels(self.plan.features).items()}
+        return {
+            pushdown.rename.get(name, name): feature for name, feature in _labels(self.source_plan.features).items()
+        }
 
     def _stored_labels(self) -> Columns:
         return _labels(schema.loads(self._head.snapshot.version.metadata.features)) if self._head.snapshot else {}
 
     def _known_labels(self) -> Columns:
-        """Those of the dataset keep their numbers, and new ones follow in the plan's order."""
-        known = self._stored_labels() if self._keeps_history or self.placement.kept else {}
-        return known | {name: merge(known.get(name, it), it) for name, it in self._planned_labels().items()}
+        """Return the label columns. Stored classes keep their numbers, and new ones follow in the plan's order."""
+        known = self._stored_labels() if self._keeps_history or self.scope.kept else {}
+        return known | {name: merge(known.get(name, new), new) for name, new in self._planned_labels().items()}
 
     @cached_property
-    def taken(self) -> FileIndex[Input]:
-        """The plan's inputs, in the feed's order."""
-        planned = FileIndex.of(self.plan.inputs)
-        if planned == urls_of(self._inputs):
-            return self._inputs
-        taken = self._inputs.among(planned, url_of)
-        return taken.without(self.placement.skip, url_of) if self.placement.first_new_rows else taken
+    def inputs(self) -> FileIndex[Input]:
+        """Returns the inputs that this plan converts, in the feed's order."""
+        planned = FileIndex.of(self.source_plan.inputs)
+        if planned == urls_of(self._listed):
+            return self._listed
+        inputs = self._listed.among(planned, url_of)
+        return inputs.without(self.scope.skip, url_of) if self.scope.first_new_rows else inputs
 
     @cached_property
     def _recognised(self) -> Recognised:
-        """Those, against the ones that this job took in before. A moved file has new rows, since they hold its path."""
+        """Compares `inputs` with this job's earlier ingest. A moved file counts as new: its rows contain its path."""
         if self._earlier is None:
             return Recognised()
-        known, taken = self._earlier.known, urls_of(self.taken)
-        return Recognised(same=known.same.among(taken, itemgetter(0)), changed=known.changed)
+        known = self._earlier.known
+        return Recognised(same=known.same.among(urls_of(self.inputs), itemgetter(0)), changed=known.changed)
 
     @cached_property
     def _is_source_unchanged(self) -> bool:
         known = self._recognised
-        if self._earlier is None or not len(known.same) == len(self.taken) == len(self._earlier.own_inputs):
+        if self._earlier is None or not len(known.same) == len(self.inputs) == len(self._earlier.own_inputs):
             return False
         return self._job.feed.has_own_order or known.recorded_urls == urls_of(self._earlier.own_inputs)
 
     @cached_property
     def _ids(self) -> list[str]:
-        return list(unit_ids(self._job_id, PlanSummary.of(self.plan), self.units))
+        return list(unit_ids(self._job_id, PlanSummary.of(self.source_plan), self.units))
 
     @property
     def _first_shard(self) -> int:
         if self._own:
             return self._own.first_shard
-        return self.placement.kept.version.next_shard if self.placement.kept else 0
+        return self.scope.kept.version.next_shard if self.scope.kept else 0
 
     def planned_units(self) -> list[PlannedUnit]:
-        """Each with its result, where the dataset has its rows already and they are whole."""
+        """Return the units, each with its result if the dataset already has its rows intact."""
         numbered = enumerate(zip(self._ids, self.units, strict=True), self._first_shard)
         units = [PlannedUnit(unit_id, number, unit.split, unit) for number, (unit_id, unit) in numbered]
         if self._earlier is None or self._own is None:
             return units
-        starts_afresh = not (self._keeps_history or self.placement.kept)
+        starts_afresh = not (self._keeps_history or self.scope.kept)
         has_other_labels = self._stored_labels() != self._planned_labels()
-        if starts_afresh and has_other_labels and ("label" in self._planned_labels() or not self._is_as_first_made):
-            return units  # their labels would keep numbers and names that the source no longer gives
+        if (
+            starts_afresh
+            and has_other_labels
+            and ("label" in self._planned_labels() or not self._is_first_conversion_current)
+        ):
+            return units  # reused rows would keep label numbers that differ from the source's
         recorded = {unit.id for unit in self._own.units}
-        results = self._earlier.whole_results(recorded if self._is_source_unchanged else set(self._ids))
+        results = self._earlier.intact_results(recorded if self._is_source_unchanged else set(self._ids))
         if self._own.deduped and not_whole(self._target.folder, self._own.deduped.files()):
             return units
         if self._is_source_unchanged and len(results) == len(recorded) and recorded != set(self._ids):
-            # Its rows were arranged, or another release cut the same source in another way.
+            # Its rows were arranged, or another release partitioned the same source differently.
             numbered_records = enumerate(self._own.units, self._first_shard)
             units = [PlannedUnit(unit.id, number, unit.split, None) for number, unit in numbered_records]
         for unit in units:
@@ -204,24 +205,24 @@ class ConversionPlan:
         return units
 
     @property
-    def _is_as_first_made(self) -> bool:
+    def _is_first_conversion_current(self) -> bool:
         base = self._head.snapshot
         return self._is_source_unchanged and base is not None and base.version.operation.name != "rerun"
 
     @cached_property
-    def _losses(self) -> Losses | None:
+    def _loss_guard(self) -> RowLossGuard | None:
         base, limit = self._head.snapshot, self._writing.max_removed
-        if base is None or self._writing.is_cache or self.placement.operation == "append":
+        if base is None or self._writing.is_cache or self.scope.operation == "append":
             return None
         if self._earlier is None or not self._keeps_history:
-            return Losses(base, limit)
+            return RowLossGuard(base, limit)
         known, planned = self._recognised, set(self._ids)
         later, counts = self._earlier.ingests[self._earlier.position + 1 :], self._earlier.own.counts()
-        return Losses(
+        return RowLossGuard(
             base,
             limit,
             noun=self._job.feed.input_noun,
-            gone=() if self._job.feed.stored else self._earlier.gone,  # a stored dataset is never half there
+            gone=() if self._job.feed.stored else self._earlier.gone,  # a dataset is never partly present
             changed=present_urls(known.changed),
             has_later_duplicates=any(ingest.deduped and ingest.deduped.dropped for ingest in later),
             used_every_file=not (counts.filtered or counts.rejected),
@@ -229,34 +230,33 @@ class ConversionPlan:
         )
 
     def forecast(self) -> list[str]:
-        """Warnings of the rows that will go. Raises if they are more than `max_removed`."""
-        return self._losses.forecast(self._writing.dry_run) if self._losses else []
+        """Return warnings about the rows that will be removed. Raise if they exceed `--max-removed`."""
+        return self._loss_guard.forecast(self._writing.dry_run) if self._loss_guard else []
 
-    def guard_rows(self, runner: Runner, units: list[PlannedUnit], features: str) -> list[str]:
-        """Count the committed rows that go, and tag the version that has them. Returns warnings."""
-        losses, written = self._losses, sum(unit.done.counts.written for unit in units)
-        if losses is None:
+    def guard_row_loss(self, units: list[PlannedUnit], features: str) -> list[str]:
+        """Count the committed rows that this write removes, tag the version that has them, and return warnings."""
+        guard, written = self._loss_guard, sum(unit.done.counts.written for unit in units)
+        if guard is None:
             return []
-        if self._earlier is None or not self._keeps_history:  # nothing tells which rows these replace
-            lost = max(0, losses.base.version.rows - written)
+        if self._earlier is None or not self._keeps_history:  # it is unknown which rows the new ones replace
+            lost = max(0, guard.base.version.rows - written)
         else:
-            lost = max(losses.certain, self._earlier.own.counts().written - written)
-            if not (losses.is_certain and self._is_explained and lost == losses.certain):
-                old = [it for fragments in self._earlier.own_fragments().values() for it in fragments]
-                new = [it for unit in units for it in unit.done.fragments]
-                lost = max(lost, count_lost_rows(runner, old, losses.base.version.metadata.features, new, features))
-        losses.check(lost)
-        if (
-            self.placement.carried
-            and not self.placement.kept
-            and len(self.plan.splits) < len(losses.base.version.splits)
-        ):
-            return losses.keep_splits([name for name in losses.base.version.splits if name not in self.plan.splits])
-        return losses.keep(lost) if self._keeps_history else []
+            lost = max(guard.certain, self._earlier.own.counts().written - written)
+            if not (guard.is_certain and self._only_removals_differ and lost == guard.certain):
+                stored = guard.base.version.metadata.features
+                old = list(chain.from_iterable(self._earlier.own_fragments().values()))
+                new = [fragment for unit in units for fragment in unit.done.fragments]
+                lost = max(lost, count_lost_rows(self._runner, old, stored, new, features))
+        guard.check(lost)
+        if self.scope.carried and not self.scope.kept and len(self.source_plan.splits) < len(guard.base.version.splits):
+            return guard.keep_splits(
+                [name for name in guard.base.version.splits if name not in self.source_plan.splits]
+            )
+        return guard.keep(lost) if self._keeps_history else []
 
     @property
-    def _is_explained(self) -> bool:
-        """Whether the lost files are the only reason why a row can differ from the last run's."""
+    def _only_removals_differ(self) -> bool:
+        """Returns whether removed files are the only possible reason for a row to differ from the last run."""
         if not (self._job.is_pure and self._earlier):
             return False
         return (
@@ -275,13 +275,13 @@ class ConversionPlan:
 
     @property
     def sole_job(self) -> str:
-        return "" if self.placement.kept or self.placement.carried else self._job_id
+        return "" if self.scope.kept or self.scope.carried else self._job_id
 
     def _records(self, units: list[PlannedUnit]) -> Iterator[Input]:
-        """Each input with the rows that it gave."""
+        """Yield the record of each input, with the number of rows that it produced."""
         is_counted = self._own or all(unit.done.input_rows or not unit.done.counts.written for unit in units)
         pairs = chain.from_iterable(unit.done.rows_by_input() for unit in units) if is_counted else ()
-        rows = FileIndex.of(pairs, tuple[str, int]).keyed_by(itemgetter(0)).matches(self.taken, url_of)
+        rows = FileIndex.of(pairs, tuple[str, int]).keyed_by(itemgetter(0)).matches(self.inputs, url_of)
         same = self._recognised.same.keyed_by(itemgetter(0))
         for (found, counts), records in same.matches(rows, lambda pair: pair[0].url):
             count = sum(map(itemgetter(1), counts)) if counts else None
@@ -290,31 +290,37 @@ class ConversionPlan:
             else:
                 yield Input(found.url, found.size, found.stamp, found.root, count)
 
-    def _records_with_checksums(self, runner: Runner, units: list[PlannedUnit]) -> Iterator[Input]:
+    def _records_with_checksums(self, units: list[PlannedUnit]) -> Iterator[Input]:
         records = FileIndex.of(self._records(units), Input)
         if self._writing.is_cache:
             return iter(records)
         more = self._job.feed.describe(records.where(lambda record: not record.checksum))
-        complete = self._checksumming.complete(runner, records, self._checksums) if self._checksumming else records
+        complete = (
+            self._checksumming.complete(self._runner, records, self._checksums) if self._checksumming else records
+        )
         return (
-            msgspec.structs.replace(it, checksum=f"{it.checksum} {more[it.url]}".strip()) if it.url in more else it
-            for it in complete
+            msgspec.structs.replace(record, checksum=f"{record.checksum} {more[record.url]}".strip())
+            if record.url in more
+            else record
+            for record in complete
         )
 
-    def _ingest(self, runner: Runner, arranged: Arranged) -> IngestRecord:
+    def _ingest(self, arranged: Arranged) -> IngestRecord:
         units = arranged.units
         schemas = {text: number for number, text in enumerate(dict.fromkeys(unit.done.features for unit in units))}
-        taken = [
-            UnitRecord(unit.id, unit.split, it.counts, schemas[it.features], it.rejected, it.warnings, it.unseen)
-            for unit, it in ((unit, unit.done) for unit in units)
+        records = [
+            UnitRecord(
+                unit.id, unit.split, done.counts, schemas[done.features], done.rejected, done.warnings, done.unseen
+            )
+            for unit, done in ((unit, unit.done) for unit in units)
         ]
         ingest = IngestRecord(
             job=self._job_id,
             sources=self._job.feed.names[:100],
             inputs=[],
-            units=taken,
+            units=records,
             schemas=list(schemas),
-            planned=self.plan.counts,
+            planned=self.source_plan.counts,
             first_shard=self._first_shard,
             unit_bytes=max(1, self._splitter.target),
             deduped=arranged.deduped,
@@ -322,21 +328,19 @@ class ConversionPlan:
         )
 
         def begin() -> str:
-            runner.start()
+            self._runner.start()
             return self._target.new_attempt()
 
-        return with_inputs(
-            ingest, self._records_with_checksums(runner, units), len(self.taken), self._target.folder, begin
-        )
+        return with_inputs(ingest, self._records_with_checksums(units), len(self.inputs), self._target.folder, begin)
 
     def transaction(
-        self, conversion: Conversion, runner: Runner, arranged: Arranged, features: str
+        self, conversion: Conversion, arranged: Arranged, features: str
     ) -> tuple[Transaction, TableMetadata]:
-        """With the units' results in it, and the rows that stay brought to their schema."""
-        kept, earlier, units = self.placement.kept, self._earlier, arranged.units
+        """Build the transaction from the units' results, rewriting kept rows if their schema has changed."""
+        kept, earlier, units = self.scope.kept, self._earlier, arranged.units
         info = self._job.feed.info | (kept.version.metadata.info if kept else {})
         updated, maps = (kept.version.metadata.updated, kept.version.metadata.maps) if kept else ({}, None)
-        target, recipe = self._target, self.placement.recipe
+        target, recipe = self._target, self.scope.recipe
         metadata = TableMetadata(
             target.format, features, target.is_dict, info, target.sidecar_columns, updated, recipe, maps
         )
@@ -344,7 +348,7 @@ class ConversionPlan:
         if kept is None:
             transaction.clear()
         own: dict[str, list[Fragment]] = {
-            split: [] for split in (*(kept.version.splits if kept else ()), *self.plan.splits)
+            split: [] for split in (*(kept.version.splits if kept else ()), *self.source_plan.splits)
         }
         for unit in units:
             own[unit.split] += unit.done.fragments
@@ -355,19 +359,19 @@ class ConversionPlan:
             else:
                 transaction.replace(split, before[split] + fragments + after[split])
             if not transaction.rows(split):
-                transaction.replace(split, [placeholder(runner, self._target, self._head.snapshot, split, metadata)])
+                transaction.replace(split, [placeholder(self._runner, target, self._head.snapshot, split, metadata)])
         if earlier:
             ingests = list(earlier.ingests)
             on_record = [(unit.id, unit.counts, unit.rejected) for unit in earlier.own.units]
             found = [(unit.id, unit.done.counts, unit.done.rejected) for unit in units]
             if not self._is_source_unchanged or found != on_record or arranged.deduped:
-                ingests[earlier.position] = self._ingest(runner, arranged)
+                ingests[earlier.position] = self._ingest(arranged)
             transaction.replace_ingests(ingests)
-        elif kept is None or self.placement.carried:
-            transaction.replace_ingests([*self.placement.carried, self._ingest(runner, arranged)])
-        elif units or self.plan.inputs:
-            transaction.record(self._ingest(runner, arranged))
-        if loaded := self.placement.loaded:
+        elif kept is None or self.scope.carried:
+            transaction.replace_ingests([*self.scope.carried, self._ingest(arranged)])
+        elif units or self.source_plan.inputs:
+            transaction.record(self._ingest(arranged))
+        if loaded := self.scope.loaded:
             metadata = mapped_rows.after_saving_in_place(
                 metadata, loaded, {split: transaction.rows(split) for split in own}
             )
@@ -376,8 +380,8 @@ class ConversionPlan:
     def _others(
         self, conversion: Conversion, splits: list[str], features: str
     ) -> tuple[dict[str, list[Fragment]], dict[str, list[Fragment]]] | tuple[None, None]:
-        """The fragments that stay, before the job's own and after them. None for an append that need not read them."""
-        kept = self.placement.kept
+        """Return the kept fragments before and after the job's own, or Nones if an append can leave them unread."""
+        kept = self.scope.kept
         before: dict[str, list[Fragment]] = {split: [] for split in splits}
         after = dict(before)
         if kept is None:
@@ -394,6 +398,5 @@ class ConversionPlan:
                 before[split] = [fragment for fragment in kept.fragments(split) if fragment.rows]
         if not must_rewrite:
             return before, after
-        return conversion.rewrite(before, stored.features, features), conversion.rewrite(
-            after, stored.features, features
-        )
+        before = conversion.rewrite(before, stored.features, features)
+        return before, conversion.rewrite(after, stored.features, features)

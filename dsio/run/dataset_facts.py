@@ -1,14 +1,13 @@
-"""Reading what `decide` needs to know about a dataset, and about the source's files."""
+"""Reads what `decide` needs to know about a dataset and about the source's files."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 
 from dsio.errors import DatasetError
-from dsio.run.decision import (
-    DamagedRecordsError,
-)
+from dsio.run.decision import DamagedRecordsError
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.storage.file_index import FileIndex
 from dsio.table import recipes, versions
@@ -21,7 +20,7 @@ from dsio.table.snapshot import Snapshot
 
 
 class StoredDataset:
-    """The facts about a dataset that `decide` asks for. Each is read when it is first needed."""
+    """Implements `DatasetFacts` for a stored dataset. Each fact is read when it is first needed."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.folder = snapshot, snapshot.folder
@@ -33,7 +32,7 @@ class StoredDataset:
             yield
         except DatasetError as error:
             damaged = DamagedRecordsError(str(error).partition(". ")[0])  # the first sentence names the file
-            damaged.way_out = versions.way_out(self.folder, self.number)
+            damaged.advice = versions.way_out(self.folder, self.number)
             raise damaged from None
 
     @cached_property
@@ -64,20 +63,20 @@ class StoredDataset:
         _ = self.fragments, self.inputs
 
     def damaged_shard(self) -> str | None:
-        shards = (part.shard for listed in self.fragments.values() for it in listed for part in it.parts())
+        shards = (part.shard for fragment in chain(*self.fragments.values()) for part in fragment.parts())
         return min(not_whole(self.folder, shards), default=None)
 
     def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
         by_unit = defaultdict(list)
-        for fragment in (fragment for listed in self.fragments.values() for fragment in listed):
+        for fragment in chain(*self.fragments.values()):
             by_unit[fragment.unit].append(fragment)
         ingests = [self.ingests[position] for position in positions]
-        groups = [([it for unit in ingest.units for it in by_unit[unit.id]], ingest.files()) for ingest in ingests]
+        groups = [([own for unit in ingest.units for own in by_unit[unit.id]], ingest.files()) for ingest in ingests]
         return [n for n, is_whole in zip(positions, whole_groups(self.folder, groups), strict=True) if not is_whole]
 
 
 class ListedInputs:
-    """The feed's inputs, which `decide` has compared with a dataset's records."""
+    """Implements `ListedFiles` by comparing a feed's inputs with a dataset's records."""
 
     def __init__(self, feed: Feed, inputs: FileIndex[Input], dataset: StoredDataset, is_cache: bool) -> None:
         self._feed, self._inputs, self._dataset, self._is_cache = feed, inputs, dataset, is_cache
@@ -87,7 +86,7 @@ class ListedInputs:
         return self._feed.label(url)
 
     def compared_with(self, positions: Sequence[int]) -> Recognised:
-        """A file that belongs to one of the other intakes is no copy of what these have."""
+        """Compare the inputs with these ingests. A file that another ingest recorded does not count as a copy."""
         if not self._inputs:
             return Recognised()
         every, wanted = self._dataset.inputs, set(positions)
@@ -109,7 +108,7 @@ class ListedInputs:
         return [position for position, inputs in enumerate(self._dataset.inputs) if inputs.among(wanted, url_of)]
 
     def gone_from(self, position: int) -> FileIndex[Input]:
-        """Return the records of an intake's files that the source no longer has, under any name."""
+        """Return the records of an ingest's files that the source no longer has, under any name."""
         recorded = self._dataset.inputs[position].where(lambda record: not record.url.startswith(ERASED))
         return recorded.without(self.compared_with_own(position).recorded_urls, url_of)
 

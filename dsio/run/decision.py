@@ -1,4 +1,4 @@
-"""Deciding what a write does to the dataset in its output. Nothing here reads or writes a file."""
+"""Decides what a write does to the dataset in its output. Nothing here reads or writes a file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ _NO_RECIPE = "--no-recipe appends with only the options that you give"
 
 
 class DatasetFacts(Protocol):
-    """What is known of the dataset in the output. Facts that are costly to find are asked for only when needed."""
+    """Provides facts about the existing dataset. `decide` asks for the costly ones only when it needs them."""
 
     @property
     def name(self) -> str: ...
@@ -29,11 +29,11 @@ class DatasetFacts(Protocol):
     def sole_job(self) -> str: ...
     @property
     def edits(self) -> list[str]:
-        """Descriptions of the updates and deletes that its rows hold, newest first."""
+        """Describes the updates and deletes that the rows have had, newest first."""
 
     @property
     def ingests(self) -> list[IngestRecord]:
-        """Raises `DamagedRecordsError` if they cannot be read."""
+        """Returns the ingest records, or raises `DamagedRecordsError` if they cannot be read."""
 
     def check_records(self) -> None:
         """Raise `DamagedRecordsError` unless its manifests and its lists of source files can be read."""
@@ -42,34 +42,34 @@ class DatasetFacts(Protocol):
         """Return the name of a shard that is missing or damaged."""
 
     def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
-        """Return those of these intakes that have a missing or damaged file."""
+        """Return the positions, among these, of the ingests that have a missing or damaged file."""
 
 
 class ListedFiles(Protocol):
-    """The source's files, as they are now."""
+    """Compares the source's current files with the dataset's records."""
 
     def compared_with(self, positions: Sequence[int]) -> Recognised:
-        """Find the files that these intakes have on record."""
+        """Return the files that the ingests at these positions have on record."""
 
     def ingests_with(self, recorded_urls: Sequence[str]) -> list[int]:
-        """Return the positions of the intakes that took in any of these files."""
+        """Return the positions of the ingests that recorded any of these files."""
 
     def label(self, url: str) -> str:
-        """Return what a message calls one of them."""
+        """Return the name of a file as messages show it."""
 
     def lacking_from(self, position: int) -> str | None:
-        """Return a file of this intake that the source no longer has."""
+        """Return a file of this ingest that is missing from the source."""
 
 
 class DamagedRecordsError(DatasetError):
-    """A dataset's records cannot be read. The message names the file, and `way_out` says what to do."""
+    """Signals that a dataset's records cannot be read. The message names the file, and `advice` says what to do."""
 
-    way_out = ""
+    advice = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
-    """What the user asks for."""
+    """Describes what the user asks for."""
 
     mode: str = "create"
     job_id: str = ""
@@ -84,21 +84,21 @@ class Command:
 
 @dataclass(frozen=True)
 class Create:
-    """Convert the whole source into an output that has no dataset."""
+    """Converts the whole source into an output that has no dataset."""
 
 
 @dataclass(frozen=True)
 class Overwrite:
-    """Convert the whole source, and drop all rows. A save in place keeps the record of what went in."""
+    """Converts the whole source, and drops all existing rows. A save in place keeps the ingest records."""
 
     is_in_place: bool = False
 
 
 @dataclass(frozen=True)
 class Append:
-    """Keep all rows, and convert what is not `known`.
+    """Keeps all rows, and converts the inputs that are not `known`.
 
-    The `continued` intakes took in a file that now gives more rows, so they can no longer be converted again alone.
+    The `continued` ingests contain a file that gets further rows, so they can never again be redone on their own.
     """
 
     known: Recognised
@@ -107,7 +107,7 @@ class Append:
 
 @dataclass(frozen=True)
 class Rerun:
-    """Convert the source again in place of one intake, but for the files that the other intakes have.
+    """Converts the source again in place of one ingest, except for the files that other ingests have.
 
     Without a `position`, the records are damaged, and all rows are made again.
     """
@@ -119,7 +119,7 @@ class Rerun:
 
 @dataclass(frozen=True)
 class Repair:
-    """Convert the files of one intake again, and nothing else. The command is then decided anew."""
+    """Converts only the files of one ingest again. The command is then decided anew."""
 
     position: int
 
@@ -128,7 +128,7 @@ Decision = Create | Overwrite | Append | Rerun | Repair
 
 
 def decide(dataset: DatasetFacts | None, files: ListedFiles, command: Command) -> Decision:
-    """Return what the command does, or raise its refusal."""
+    """Return what the command does, or raise if it is refused."""
     if dataset is None:
         return Create()
     if command.mode == "overwrite":
@@ -141,7 +141,7 @@ def decide(dataset: DatasetFacts | None, files: ListedFiles, command: Command) -
         why = "this job alone cannot make it again"
         if command.mode == "append":
             why = "an append cannot tell what is new without it"
-        raise DatasetError(f"{error}, and {why}. {error.way_out}") from None
+        raise DatasetError(f"{error}, and {why}. {error.advice}") from None
 
 
 def _overwrite(dataset: DatasetFacts, command: Command) -> Overwrite:
@@ -159,7 +159,7 @@ def _overwrite(dataset: DatasetFacts, command: Command) -> Overwrite:
 
 
 def check_keeps_edits(name: str, edits: list[str], command: Command) -> None:
-    """Refuse an overwrite that would undo these edits, unless the user allows that."""
+    """Raise if an overwrite would undo these edits, unless the user allows that."""
     if edits and not command.discard_edits:
         more = f" and {counted(len(edits) - 1, 'earlier edit')}" if edits[1:] else ""
         raise DatasetError(
@@ -245,7 +245,7 @@ def _replacing(dataset: DatasetFacts, files: ListedFiles, command: Command, know
 
 
 def repair_for(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Repair | None:
-    """For an append that has nothing new, return the repair of an earlier append of the same job, if one is damaged."""
+    """Return the repair of a damaged earlier append of the same job, for an append that has nothing new."""
     own = [position for position, ingest in enumerate(dataset.ingests) if _can_convert_again(ingest, command)]
     for position in dataset.damaged_ingests(own) if own else ():
         if lacking := files.lacking_from(position):

@@ -1,4 +1,4 @@
-"""One schema for all units, and what must be done about those that differ from it."""
+"""Merges the units' schemas, and decides how to redo the rows that differ from the result."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -12,7 +12,7 @@ from dsio.steps.conform import with_known_labels
 
 
 class Redo(IntEnum):
-    """What rows need to get the final schema."""
+    """Says how rows get the final schema."""
 
     NOTHING = 0
     FROM_SHARDS = 1
@@ -20,12 +20,12 @@ class Redo(IntEnum):
 
 
 def final_features(schemas: Iterable[str], declared: Columns, labels: Columns) -> str:
-    """The narrowest schema that holds all these, in which `labels` keep their numbers."""
+    """Return the narrowest schema that fits all of `schemas`, in which `labels` keep their numbers."""
     undeclared = (
         {name: NULL if name in declared else feature for name, feature in schema.loads(text).items()}
         for text in dict.fromkeys(schemas)
     )
-    merged = {name: with_known_labels(it, labels.get(name)) for name, it in merge_columns(undeclared).items()}
+    merged = {name: with_known_labels(found, labels.get(name)) for name, found in merge_columns(undeclared).items()}
     return schema.dumps(merged | declared)
 
 
@@ -43,7 +43,7 @@ def check_held_out_column(column: str, stored: Columns, new: Columns, declared: 
 
 
 class Reconciler:
-    """Judges stored schemas against the final one."""
+    """Compares stored schemas with the final one."""
 
     def __init__(self, final: str, declared: Columns) -> None:
         self._final, self._declared = schema.loads(final), declared

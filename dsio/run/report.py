@@ -1,4 +1,4 @@
-"""What a job tells when it ends."""
+"""Defines the report that a command returns, and builds its notes and warnings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,33 +10,33 @@ from dsio.table.copied_sizes import copied_bytes
 from dsio.table.records import Counts, Version
 from dsio.table.snapshot import Snapshot
 
-_MOST_UNIT_WARNINGS = 20
+_MAX_UNIT_WARNINGS = 20
 
 
 @dataclass(frozen=True)
 class Report:
-    """`splits` describes the whole dataset, and `samples`, `units` and `ignored` this job's share of it."""
+    """Describes what a command did."""
 
     output: str
     format: str
-    splits: dict[str, dict[str, int]]
-    samples: dict[str, int]
-    units: dict[str, int]
-    ignored: int
+    splits: dict[str, dict[str, int]]  # the rows, shards and bytes of the whole dataset
+    samples: dict[str, int]  # how many this job read, wrote, filtered and rejected
+    units: dict[str, int]  # how many this job has in total, converted and reused
+    ignored: int  # the source files that belong to no sample
     engine: str
     nodes: int
     seconds: float
     warnings: list[str]
     notes: list[str] = field(default_factory=list)
-    plan: dict[str, Any] | None = None  # only of a dry run
-    edit: dict[str, Any] | None = None  # what an update, a delete or a compaction did, or in a dry run would
+    plan: dict[str, Any] | None = None  # set only by a dry run
+    edit: dict[str, Any] | None = None  # what an update, delete or compaction did, or would do in a dry run
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def sample_counts(counts: Counts) -> dict[str, int]:
-    """As a report has them."""
+    """Return the counts in the form of `Report.samples`."""
     return {name: getattr(counts, name) for name in ("read", "written", "filtered", "rejected", "added", "duplicates")}
 
 
@@ -49,7 +49,7 @@ def split_sizes(snapshot: Snapshot) -> dict[str, dict[str, int]]:
 
 
 def storage_notes(version: Version) -> list[str]:
-    """What a user should know about where the media and the columns lie."""
+    """Return notes on media and columns that are stored outside the shards."""
     notes = []
     if names := version.metadata.sidecar_columns:
         notes.append(
@@ -66,17 +66,17 @@ def storage_notes(version: Version) -> list[str]:
 
 
 def about_json_columns(features: types.Columns) -> Iterator[str]:
-    """Warnings for those whose types were inferred."""
+    """Yield a warning for each of these inferred columns or fields that is stored as JSON text."""
     for path, leaf in types.leaves(features):
         if isinstance(leaf, types.Json):
             yield f"{path!r} has values that share no type, so it is stored as JSON text; dsio reads back the originals"
 
 
-def closing_warnings(version: Version, of_units: list[dict[str, str]], declared: types.Columns) -> Iterator[str]:
-    """The first of each topic that the units warned of, and those about the dataset as a whole."""
+def closing_warnings(version: Version, unit_warnings: list[dict[str, str]], declared: types.Columns) -> Iterator[str]:
+    """Yield the units' first warning on each topic, and then the warnings about the whole dataset."""
     by_topic: dict[str, str] = {}
-    for warnings in of_units:
-        for topic, message in warnings.items() if len(by_topic) < _MOST_UNIT_WARNINGS else ():
+    for warnings in unit_warnings:
+        for topic, message in warnings.items() if len(by_topic) < _MAX_UNIT_WARNINGS else ():
             by_topic.setdefault(topic, message)
     yield from by_topic.values()
     inferred = {

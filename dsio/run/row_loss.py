@@ -1,4 +1,4 @@
-"""No surprise removes rows: before a rerun drops committed ones, it says so and tags the version that has them."""
+"""Guards against losing rows: before a rerun drops committed rows, it warns and tags the version that has them."""
 
 import heapq
 from collections import Counter
@@ -27,34 +27,14 @@ from dsio.table.snapshot import Snapshot
 _FILES_NAMED = 5
 
 
-def _some(first: Sequence[str], count: int) -> str:
+def _listed(first: Sequence[str], count: int) -> str:
     more = f" and {count - _FILES_NAMED:,} more" if count > _FILES_NAMED else ""
     return ", ".join(first[:_FILES_NAMED]) + more
 
 
 @dataclass(frozen=True)
-class AutoTag:
-    """Keeps a version whose values the user may not expect to lose."""
-
-    base: Snapshot
-
-    @property
-    def _name(self) -> str:
-        return f"auto-{self.base.number}"
-
-    def create(self) -> None:
-        """Just before the commit."""
-        tags.create(self.base.folder, self._name, self.base.number)
-
-    def advice(self) -> str:
-        """The end of the warning."""
-        free = versions.command("tag", self.base.folder, self._name, "--delete")
-        return f"The tag {self._name} keeps the dataset as it was; to free its files: {free}"
-
-
-@dataclass(frozen=True)
-class Losses:
-    """What a rerun does to the rows of `base`, as far as its inputs tell.
+class RowLossGuard:
+    """Estimates from the inputs which rows of `base` a rerun removes, and refuses or warns.
 
     Without a `limit`, it may remove no row if files are `gone`, or if later appends dropped duplicates of its rows.
     """
@@ -64,37 +44,43 @@ class Losses:
     noun: str = ""
     gone: Sequence[Input] = ()
     changed: Sequence[str] = ()
-    at_most: int = 0  # the rows of the units that the plan no longer has
+    at_most: int = 0  # an upper bound: the rows of the recorded units that are not in the plan
     has_later_duplicates: bool = False
     used_every_file: bool = False  # no sample was filtered or rejected, so each file that is gone was in a row
 
     @property
-    def _tag(self) -> AutoTag:
-        return AutoTag(self.base)
+    def _tag(self) -> str:
+        return f"auto-{self.base.number}"
+
+    def _tag_advice(self) -> str:
+        free = versions.command("tag", self.base.folder, self._tag, "--delete")
+        return f"The tag {self._tag} keeps the dataset as it was; to free its files: {free}"
 
     @cached_property
     def certain(self) -> int:
-        """The rows that are known to go."""
+        """Returns the number of rows that are known to be removed."""
         return sum(found.rows or 0 for found in self.gone)
 
     @cached_property
     def is_certain(self) -> bool:
-        """Whether no others can."""
+        """Returns whether no other rows can be removed."""
         return not self.changed and all(found.rows is not None for found in self.gone)
 
     def _causes(self) -> str:
         causes = []
         if self.gone:
-            largest = [it.url for it in heapq.nlargest(_FILES_NAMED, self.gone, key=lambda found: found.rows or 0)]
+            largest = [file.url for file in heapq.nlargest(_FILES_NAMED, self.gone, key=lambda file: file.rows or 0)]
             causes.append(
-                f"the source no longer has {counted(len(self.gone), self.noun)} ({_some(largest, len(self.gone))})"
+                f"the source no longer has {counted(len(self.gone), self.noun)} ({_listed(largest, len(self.gone))})"
             )
         if self.changed:
-            causes.append(f"{counted(len(self.changed), self.noun)} changed ({_some(self.changed, len(self.changed))})")
+            causes.append(
+                f"{counted(len(self.changed), self.noun)} changed ({_listed(self.changed, len(self.changed))})"
+            )
         return f", because {', and '.join(causes)}" if causes else ""
 
     def check(self, rows: int, is_upper_bound: bool = False) -> None:
-        """Refuse to remove more than `max_removed` allows."""
+        """Raise if removing this many rows is not allowed."""
         total = self.base.version.rows
         count = f"up to {rows:,}" if is_upper_bound else f"{rows:,}"
         what = f"this would remove {count} of the {counted(total, 'row')} in {self.base.folder}{self._causes()}"
@@ -114,13 +100,13 @@ class Losses:
             )
 
     def forecast(self, is_dry_run: bool) -> list[str]:
-        """Return warnings for before any work is done. A dry run cannot count the rows later, so it refuses now."""
+        """Return warnings to show before any work is done. A dry run cannot count rows later, so it refuses now."""
         self.check(self.certain)
         if is_dry_run and self.limit is None and self.gone and self.used_every_file:
             self.check(self.at_most, is_upper_bound=True)
         if self.is_certain:
             what = f"removes {counted(self.certain, 'row')}"
-            return [f"this rerun {what}{self._causes()}. {self._tag.advice()}"] if self.certain else []
+            return [f"this rerun {what}{self._causes()}. {self._tag_advice()}"] if self.certain else []
         what = f"may remove or change up to {counted(self.at_most, 'row')}"
         if self.certain:
             what = f"will remove {counted(self.certain, 'row')}, and {what} in all"
@@ -128,25 +114,25 @@ class Losses:
         return [f"this rerun {what}{self._causes()}. If it does, {outcome}"]
 
     def keep(self, rows: int) -> list[str]:
-        """Just before the commit that removes or changes this many rows. Returns warnings."""
+        """Tag `base` just before a commit that removes or changes this many rows, and return warnings."""
         if not (rows or self.certain):
             return []
-        self._tag.create()
+        tags.create(self.base.folder, self._tag, self.base.number)
         if self.is_certain and rows <= self.certain:
             return []
-        return [f"this rerun removes or changes {counted(rows, 'row')}{self._causes()}. {self._tag.advice()}"]
+        return [f"this rerun removes or changes {counted(rows, 'row')}{self._causes()}. {self._tag_advice()}"]
 
     def keep_splits(self, names: list[str]) -> list[str]:
-        """Like `keep`, for a dataset that is saved onto its own path without these splits."""
-        self._tag.create()
+        """Tag `base` just before it is saved in place without these splits, and return a warning."""
+        tags.create(self.base.folder, self._tag, self.base.number)
         return [
-            f"this save removes the splits that it was not given ({_some(names, len(names))}). {self._tag.advice()}"
+            f"this save removes the splits that it was not given ({_listed(names, len(names))}). {self._tag_advice()}"
         ]
 
 
 @dataclass
 class HashRows(Stage[tuple[Fragment, str], Ints]):
-    """A hash of each row of a fragment, over the columns with these `names`. A damaged shard has no rows to lose."""
+    """Hashes each row of a fragment over the columns in `names`. A damaged shard counts as having no rows."""
 
     phase = "comparing old and new rows"
 
@@ -172,7 +158,7 @@ def _content(fragment: Fragment) -> tuple[str, ...]:
 
 
 def count_lost_rows(runner: Runner, old: list[Fragment], old_features: str, new: list[Fragment], features: str) -> int:
-    """How many rows of the `old` fragments are in none of the `new` ones. Shards with equal content are not read."""
+    """Return how many rows of the `old` fragments are not in the `new` ones. Identical shards are not read."""
     common = Counter(map(_content, old)) & Counter(map(_content, new))
 
     def differing(fragments: list[Fragment], text: str) -> list[Task[tuple[Fragment, str]]]:

@@ -1,4 +1,4 @@
-"""Profiles of all columns and their fields, in parallel. Nothing is written."""
+"""Profiles all columns and their nested fields in parallel, without writing anything."""
 
 import math
 from collections import defaultdict
@@ -28,28 +28,28 @@ from dsio.table.rows import Rows, even_share
 _BYTES_A_TASK = 2**27
 _FILE = np.dtype([("key", np.uint64), ("size", np.int64), ("seconds", np.float64)])
 
-Stretches = list[tuple[float, float]]
+Intervals = list[tuple[float, float]]
 
 
-def _joined(stretches: Stretches) -> Stretches:
-    joined: Stretches = []
-    for start, end in sorted(stretches):
-        if joined and start <= joined[-1][1]:
-            start, end = joined[-1][0], max(end, joined.pop()[1])
-        joined.append((start, end))
-    return joined
+def _union(intervals: Intervals) -> Intervals:
+    merged: Intervals = []
+    for start, end in sorted(intervals):
+        if merged and start <= merged[-1][1]:
+            start, end = merged[-1][0], max(end, merged.pop()[1])
+        merged.append((start, end))
+    return merged
 
 
-def _length(stretches: Stretches) -> float:
-    return sum(max(0, end - start) for start, end in stretches)
+def _length(intervals: Intervals) -> float:
+    return sum(max(0, end - start) for start, end in intervals)
 
 
 def _key(path: str) -> int:
     return xxhash.xxh3_64_intdigest(path.encode())
 
 
-def _measured(value: StoredMedia) -> tuple[int, float] | None:
-    """Its bytes and seconds, from its headers. None for one that is missing or cannot be read."""
+def _measure(value: StoredMedia) -> tuple[int, float] | None:
+    """Return a media value's size and duration from its headers, or None if it is missing or unreadable."""
     if value.data is None and urls.is_web(value.path or ""):
         return None
     with suppress(MediaError, TypeMismatch, MissingFileError):
@@ -61,10 +61,10 @@ def _measured(value: StoredMedia) -> tuple[int, float] | None:
 
 @dataclass
 class _WholeFiles:
-    """The distinct files that rows name by their paths. There may be many millions, so each takes only 24 bytes."""
+    """Collects the distinct files that rows name by path. There may be millions, so each takes only 24 bytes."""
 
-    parts: list[Numbers] = field(default_factory=list)  # of `_FILE`; only the first is sure to have no repeats
-    unchecked: int = 0  # the files in the other parts
+    parts: list[Numbers] = field(default_factory=list)  # arrays of `_FILE`; only the first is deduplicated
+    unchecked: int = 0  # the number of files in the other parts
 
     def add(self, files: Numbers) -> None:
         self.parts.append(files)
@@ -81,15 +81,15 @@ class _WholeFiles:
 
 @dataclass
 class MediaProfile:
-    """The sizes and durations of one column's media. A file counts once, in however many rows and shards it is named.
+    """Sums up the sizes and durations of one column's media. A file counts once, however many rows name it.
 
-    Of a file that rows name only segments of, the time that those cover counts.
+    If rows name only segments of a file, its duration is the time that those segments cover.
     """
 
     embedded: Spread = field(default_factory=Spread)  # the sizes of values that have their own bytes
     embedded_seconds: float = 0
     whole: _WholeFiles = field(default_factory=_WholeFiles)
-    segmented: dict[int, tuple[int, Stretches]] = field(default_factory=dict)  # the size and the segments, by key
+    segmented: dict[int, tuple[int, Intervals]] = field(default_factory=dict)  # the size and the segments, by key
     unreadable: int = 0
 
     def add(self, values: list[StoredMedia], random: "np.random.Generator") -> None:
@@ -99,34 +99,34 @@ class MediaProfile:
         files = [named[0].whole() for named in by_file.values()]
         measure = map if all(file.data is not None for file in files) else in_threads
         sizes, whole = [], []
-        for (path, named), found in zip(by_file.items(), measure(_measured, files), strict=True):
+        for (path, named), found in zip(by_file.items(), measure(_measure, files), strict=True):
             if found is None:
                 self.unreadable += len(named)
                 continue
             size, seconds = found
             segments = [value.segment for value in named if value.segment]
-            stretches = [(segment.start, min(seconds, segment.end or math.inf)) for segment in segments]
+            intervals = [(segment.start, min(seconds, segment.end or math.inf)) for segment in segments]
             if not isinstance(path, str):
                 sizes.append(size)
-                self.embedded_seconds += _length(stretches) if segments else seconds
+                self.embedded_seconds += _length(intervals) if segments else seconds
             elif len(segments) < len(named):
                 whole.append((_key(path), size, seconds))
             else:
-                self._add_segments(_key(path), size, stretches)
+                self._add_segments(_key(path), size, intervals)
         self.embedded.add(np.array(sizes, np.int64), random)
         if whole:
             self.whole.add(np.array(whole, _FILE))
 
-    def _add_segments(self, key: int, size: int, stretches: Stretches) -> None:
-        self.segmented[key] = size, _joined(stretches + self.segmented.get(key, (0, []))[1])
+    def _add_segments(self, key: int, size: int, intervals: Intervals) -> None:
+        self.segmented[key] = size, _union(intervals + self.segmented.get(key, (0, []))[1])
 
     def merge(self, other: "MediaProfile") -> None:
         self.embedded.merge(other.embedded)
         self.embedded_seconds += other.embedded_seconds
         self.unreadable += other.unreadable
         self.whole.add(other.whole.distinct())
-        for key, (size, stretches) in other.segmented.items():
-            self._add_segments(key, size, stretches)
+        for key, (size, intervals) in other.segmented.items():
+            self._add_segments(key, size, intervals)
 
     def to_dict(self, kind: Feature) -> dict[str, Any]:
         whole, keys = self.whole.distinct(), np.array(sorted(self.segmented), np.uint64)
@@ -134,13 +134,18 @@ class MediaProfile:
         sizes, random = replace(self.embedded), np.random.default_rng(0)
         sizes.add(whole["size"], random)
         sizes.add(np.array([size for size, _ in segmented], np.int64), random)
-        told = {"files": sizes.count, "bytes": int(sizes.total), "size": sizes.to_dict(), "unreadable": self.unreadable}
+        summary = {
+            "files": sizes.count,
+            "bytes": int(sizes.total),
+            "size": sizes.to_dict(),
+            "unreadable": self.unreadable,
+        }
         seconds = self.embedded_seconds + float(whole["seconds"].sum()) + sum(_length(parts) for _, parts in segmented)
-        return told | {"hours": seconds / 3600} if isinstance(kind, Audio | Video) else told
+        return summary | {"hours": seconds / 3600} if isinstance(kind, Audio | Video) else summary
 
 
 def _with_fields(path: str, column: pa.Array, feature: Feature) -> Iterator[tuple[str, pa.Array, Feature]]:
-    """The items of a list have its path and `[]`."""
+    """Yield a column and all its nested fields with their paths. The items of a list have its path plus `[]`."""
     yield path, column, feature
     if isinstance(feature, dict):
         for name, inner in columnar.fields_of(column).items():
@@ -151,7 +156,7 @@ def _with_fields(path: str, column: pa.Array, feature: Feature) -> Iterator[tupl
 
 @dataclass
 class Profiles:
-    """By the paths of columns and fields."""
+    """Contains the profiles of some rows, by the path of each column or field."""
 
     values: dict[str, Profile] = field(default_factory=dict)
     media: defaultdict[str, MediaProfile] = field(default_factory=lambda: defaultdict(MediaProfile))
@@ -165,10 +170,9 @@ class Profiles:
                 for path, column, inner in _with_fields(name, media.locate(chunk[name], feature), feature):
                     profiles.values.setdefault(path, Profile(inner)).add(column, random)
                     if isinstance(inner, File):
-                        files = (it for it in column.to_pylist() if it)
-                        profiles.media[path].add(
-                            [StoredMedia(inner, it["bytes"], it["path"], media.storage) for it in files], random
-                        )
+                        files = filter(None, column.to_pylist())
+                        values = [StoredMedia(inner, file["bytes"], file["path"], media.storage) for file in files]
+                        profiles.media[path].add(values, random)
         return profiles
 
     def merge(self, other: "Profiles") -> None:
@@ -179,14 +183,14 @@ class Profiles:
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         return {
-            path: it.to_dict() | (self.media[path].to_dict(it.feature) if isinstance(it.feature, File) else {})
-            for path, it in self.values.items()
+            path: found.to_dict() | (self.media[path].to_dict(found.feature) if isinstance(found.feature, File) else {})
+            for path, found in self.values.items()
         }
 
 
 @dataclass
 class ProfileRows(Stage[tuple[str, int, int], Profiles]):
-    """A task has a split, and the start and the stop of some of its rows."""
+    """Profiles a range of rows. A task's work is the split, the start and the stop."""
 
     phase = "reading"
 
@@ -199,14 +203,14 @@ class ProfileRows(Stage[tuple[str, int, int], Profiles]):
 
 
 def profile(splits: dict[str, Rows], media: MediaAccess, runner: Runner) -> dict[str, Any]:
-    """For each split, its `rows` and `columns`. Results are added up as they come, so that the driver holds few."""
+    """Return each split's `rows` and `columns`. Results are merged as they arrive, to bound the driver's memory."""
     tasks = []
     for split, rows in splits.items():
         count = max(1, min(len(rows), math.ceil(len(rows) * rows.row_bytes / _BYTES_A_TASK)))
-        shares = (even_share(len(rows), count, number) for number in range(count))
-        tasks += [
-            Task(f"{split} {it.start}", int(len(it) * rows.row_bytes), (split, it.start, it.stop)) for it in shares
-        ]
+        for number in range(count):
+            share = even_share(len(rows), count, number)
+            weight = int(len(share) * rows.row_bytes)
+            tasks.append(Task(f"{split} {share.start}", weight, (split, share.start, share.stop)))
     whole = {split: Profiles() for split in splits}
     for task, part in runner.execute(ProfileRows(splits, media), tasks, [task.weight for task in tasks]):
         whole[task.work[0]].merge(part)

@@ -1,4 +1,4 @@
-"""Bringing every unit of a plan to a result, all with one schema, doing only what is not done yet."""
+"""Converts the units of a plan that have no result yet, and brings all results to one schema."""
 
 import itertools
 from collections.abc import Iterator
@@ -26,17 +26,17 @@ from dsio.table import layout
 from dsio.table.files import read_record
 from dsio.table.records import Counts, Fragment, RejectionFile
 
-_MOST_ROUNDS = 3
+_MAX_ROUNDS = 3
 
 
 @dataclass(slots=True)
 class PlannedUnit:
-    """A unit's place in the dataset, and its result once it has one."""
+    """Records a unit's position in the dataset, and its result once it has one."""
 
     id: str
     number: int
     split: str
-    unit: Unit | None  # None for one that is known only from the dataset's record
+    unit: Unit | None  # None if the unit is known only from the dataset's records
     result: UnitResult | None = None
 
     @property
@@ -46,9 +46,9 @@ class PlannedUnit:
 
 
 def unit_ids(job: str, plan_summary: PlanSummary, units: list[Unit]) -> Iterator[str]:
-    """A unit is reused only for the same files, sizes and stamps, and the same findings of the plan.
+    """Yield each unit's id, which hashes the job, the plan's findings, and the names, sizes and ETags of its files.
 
-    The names of labels are no part of that, since stored numbers can be mapped by name.
+    Label names are left out, because stored label numbers can be remapped by name.
     """
     features = {
         name: ClassLabel(["label"]) if isinstance(feature, ClassLabel) else feature
@@ -66,13 +66,13 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def unseen_by_all(units: list[PlannedUnit]) -> dict[str, str]:
-    """The columns that the options name or the dataset has, and that none of these units met."""
+    """Return the columns that the options name or the dataset has, and that no unit saw, each with a hint."""
     unseen = [unit.done.unseen for unit in units if unit.done.counts.read] or [{}]
     return {name: unseen[0][name] for name in sorted(set(unseen[0]).intersection(*unseen))}
 
 
 class Conversion:
-    """The stages of one job's units. `converted` gathers the ids of those that are read from the source."""
+    """Runs the stages that convert a job's units. `converted` collects the ids of the units read from the source."""
 
     def __init__(self, runner: Runner, stage: Convert, units: list[PlannedUnit], converted: set[str]) -> None:
         self._runner, self._stage, self._units, self._converted = runner, stage, units, converted
@@ -93,10 +93,10 @@ class Conversion:
             raise over_budget(read_record(self._folder, file, RejectionFile).rejections[0], self._budget)
 
     def reconcile(self) -> str:
-        """Redo the units whose schema differs from that of all together, and return that."""
+        """Merge the units' schemas, redo the units that differ from the result, and return that schema."""
         stage, declared = self._stage, self._stage.pipeline.pushdown.declared
         final = final_features([stage.features, *(unit.done.features for unit in self._units)], declared, stage.labels)
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             reconciler = Reconciler(final, declared)
             needs = [(unit, self._redo(unit, reconciler)) for unit in self._units]
             from_shards = [unit for unit, redo in needs if redo is Redo.FROM_SHARDS]
@@ -115,13 +115,13 @@ class Conversion:
         raise SchemaError("the rows have other types each time they are made; give the types with --features")
 
     def rewrite(self, fragments: dict[str, list[Fragment]], stored: str, final: str) -> dict[str, list[Fragment]]:
-        """Other jobs' fragments, by split, with the `final` schema and in their right folder."""
+        """Rewrite other jobs' fragments, given by split, with the `final` schema and into the right folder."""
         reconciler = Reconciler(final, self._stage.pipeline.pushdown.declared)
         if any(fragments.values()) and reconciler.needed([stored]) is Redo.FROM_SOURCE:
             raise reconciler.refusal([stored], "an append does not read the earlier sources again")
         rewrite, tasks = Rewrite(self._stage.target, final), []
         for split, listed in fragments.items():
-            for _, run in itertools.groupby(listed, lambda it: (it.unit, layout.shard_number(it.shard.name))):
+            for _, run in itertools.groupby(listed, lambda old: (old.unit, layout.shard_number(old.shard.name))):
                 adjacent = list(run)
                 tasks.append(rewrite.task(split, WriteResult(adjacent, [stored] * len(adjacent))))
         rewritten: dict[str, list[Fragment]] = {split: [] for split in fragments}
@@ -141,7 +141,7 @@ class Conversion:
                     "read again. Give its type with --features"
                 )
             return Redo.FROM_SOURCE if key else Redo.NOTHING  # other columns are widened when the rows are arranged
-        are_in_place = (it.shard.name.rpartition("data-")[0] == folder for it in result.fragments)
+        are_in_place = (fragment.shard.name.rpartition("data-")[0] == folder for fragment in result.fragments)
         if redo is Redo.NOTHING and all(are_in_place) and all(map(stage.target.has_layout_of, result.fragments)):
             return redo
         if redo is Redo.FROM_SOURCE and not can_read_again:
@@ -150,11 +150,11 @@ class Conversion:
         return Redo.FROM_SOURCE if redo is Redo.FROM_SOURCE or (is_grouped and can_read_again) else Redo.FROM_SHARDS
 
     def _from_source(self, stage: Convert, units: list[PlannedUnit]) -> None:
-        typing = digest(
+        settings = digest(
             [stage.features, stage.target.is_dict, stage.spreading and stage.spreading.root, *stage.variant]
         )[:8]
-        # An iterator's result is kept whatever the dataset has become meanwhile: it could not be made again.
-        by_key = {unit.id if stage.is_one_pass else f"{unit.id}-{typing}": unit for unit in units}
+        # An iterator's result stays valid even if the dataset has changed meanwhile, because it cannot be redone.
+        by_key = {unit.id if stage.is_one_pass else f"{unit.id}-{settings}": unit for unit in units}
         for key, result in self._runner.finished(stage, list(by_key)).items():
             by_key.pop(key).result = result
         if stage.is_one_pass and any(unit.id in self._converted for unit in by_key.values()):
@@ -185,9 +185,8 @@ class Conversion:
                 planned.result = result
                 is_first_of_many = not self._converted and len(by_key) > 1
                 self._converted.add(planned.id)
-                if is_first_of_many and (
-                    result.counts.written or not stage.spreading
-                ):  # a typo shows now, and not hours later
+                # Warn after the first unit, so that a misspelled column shows now and not hours later.
+                if is_first_of_many and (result.counts.written or not stage.spreading):
                     for name, hint in result.unseen.items():
                         if name not in stage.dataset_columns:
                             self._runner.progress.warn(f"no sample so far has a column {name!r}{hint}")

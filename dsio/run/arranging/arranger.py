@@ -32,7 +32,7 @@ from dsio.run.rewrite import Rewrite
 from dsio.run.runner import Runner
 from dsio.run.stage import WriteResult
 from dsio.run.units import PlannedUnit, unseen_by_all
-from dsio.run.write_scope import Placement
+from dsio.run.write_scope import WriteScope
 from dsio.sizes import counted
 from dsio.sources.cutting import UnitSplitter
 from dsio.storage.checksums import digest
@@ -83,7 +83,7 @@ class Arranger:
     runner: Runner
     spreading: PartitionSettings
     target: WriteTarget
-    placement: Placement
+    scope: WriteScope
     features: str
     is_grouped: bool
 
@@ -117,7 +117,7 @@ class Arranger:
 
         Rows that a holdout has drawn are no given set, so nothing is lost when they give way to stored rows.
         """
-        kept = self.placement.kept
+        kept = self.scope.kept
         stored = [rank_of(name) for name, split in kept.version.splits.items() if split.rows] if kept else []
         ranks = {rank_of(unit.split) for unit in units if unit.done.counts.written}
         return {rank for rank in ranks if rank < max(stored, default=rank)}
@@ -127,9 +127,9 @@ class Arranger:
 
         The record does not say in which split a row lies, so the splits up to the rank `told_apart` are read too.
         """
-        kept, earlier = self.placement.kept, self.placement.earlier
+        kept, earlier = self.scope.kept, self.scope.earlier
         if kept is None:  # a save in place carries the records over
-            deleted = deleted_hashes(self.target.folder, self.placement.carried, column)
+            deleted = deleted_hashes(self.target.folder, self.scope.carried, column)
             return [StoredHashes(file, DELETED_RANK) for file in deleted], []
         ingests = [ingest for ingest in earlier.ingests if ingest is not earlier.own] if earlier else kept.ingests()
         replaced = {unit.id for unit in earlier.own.units} if earlier else set()
