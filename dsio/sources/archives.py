@@ -1,4 +1,4 @@
-"""A listing with its zips and tars replaced by their members."""
+"""Replaces the zips and tars in a listing with their members."""
 
 import posixpath
 import re
@@ -24,14 +24,14 @@ from dsio.storage.checksums import digest
 from dsio.storage.file_index import FileIndex
 from dsio.storage.parallel import in_threads
 
-_MOST_GROWTH = 1000  # of a compressed file that is unpacked to scratch; media hardly grows, and text by twenty
-_FREE_BYTES = 2**30
-_MOST_NESTING = 3
+_MAX_RATIO = 1000  # the largest compression ratio allowed; media has about 1, and text about 20
+_FREE_BYTES = 2**30  # any file may unpack to this much, whatever its ratio
+_MAX_NESTING = 3
 
 
 @dataclass
 class ArchiveContents:
-    """`passed_over` are the members whose names are taken already, or lead out of their archive's folder."""
+    """Lists the files after unpacking. The members in `passed_over` have a taken name, or one with `..` in it."""
 
     files: FileIndex[SourceFile]
     passed_over: list[SourceFile] = field(default_factory=list)
@@ -47,7 +47,7 @@ class ArchiveContents:
 
 
 def unpacked_to_scratch(request: PlanRequest, file: SourceFile, packed_as: str | None) -> ArchiveMember:
-    """The file's content, where any unit can seek in it. It is read from its source this once."""
+    """Decompress a file to scratch, reading it once, and return the copy, in which any unit can seek."""
     files, shown = request.reading.files, urls.public(file.url)
 
     def blocks() -> Iterator[bytes]:
@@ -55,15 +55,13 @@ def unpacked_to_scratch(request: PlanRequest, file: SourceFile, packed_as: str |
         with Unpacked(lambda: files.open(file.url, sequential=True), packed_as, shown) as stream:
             while block := stream.read(2**22):
                 size += len(block)
-                if size > _FREE_BYTES + _MOST_GROWTH * file.size:
-                    raise SourceError(
-                        f"{shown} unpacks to more than {_MOST_GROWTH:,} times its size, which is the limit"
-                    )
+                if size > _FREE_BYTES + _MAX_RATIO * file.size:
+                    raise SourceError(f"{shown} unpacks to more than {_MAX_RATIO:,} times its size, which is the limit")
                 yield block
 
     files.add([file])
     key = digest([urls.without_secrets(archive_of(file).url), file.name, file.size, file.stamp])
-    size = request.scratch.take_over(key) or request.scratch.put(key, blocks(), 20 * file.size).size
+    size = request.scratch.reuse(key) or request.scratch.put(key, blocks(), 20 * file.size).size
     return ArchiveMember(file.url + UNPACKED, size, file.stamp, file.name, archive_of(file), 0, key)
 
 
@@ -82,7 +80,7 @@ def _plain_tar(request: PlanRequest, tar: SourceFile) -> ArchiveMember:
 
 
 def _members(request: PlanRequest, tar: ArchiveMember) -> list[ArchiveMember]:
-    """With their names in the tar, and no URLs yet."""
+    """Return the tar's members with their names inside it. Their URLs are still empty."""
     request.reading.files.add([tar])
     with request.reading.files.open(tar.url, sequential=True) as file:
         members, end = read_index(file, request.reading.notes.check_stop)
@@ -90,7 +88,7 @@ def _members(request: PlanRequest, tar: ArchiveMember) -> list[ArchiveMember]:
         raise SourceError(f"{tar.name} is damaged, so what it holds cannot be told: {end.damage}")
     request.tick(len(members))
     members = follow_links(members)
-    found = {}  # as in unpacking, the last member of a name is the one that stays
+    found = {}  # as with `tar -x`, the last member of a name wins
     for name, kind, start, size in zip(
         members.names.to_pylist(), members.kinds.tolist(), members.starts.tolist(), members.sizes.tolist(), strict=True
     ):
@@ -103,16 +101,16 @@ def _members(request: PlanRequest, tar: ArchiveMember) -> list[ArchiveMember]:
     return list(found.values())
 
 
-def _placed(members: list[ArchiveMember], url: str, name: str) -> list[ArchiveMember]:
-    """Below a folder, given as the start of the members' URLs and of their names."""
+def _with_prefixes(members: list[ArchiveMember], url: str, name: str) -> list[ArchiveMember]:
+    """Return the members with `url` and `name` put before their URLs and names."""
     return [
-        ArchiveMember(url + it.name, it.size, it.stamp, name + it.name, it.archive, it.member, it.made)
-        for it in members
+        ArchiveMember(url + file.name, file.size, file.stamp, name + file.name, file.archive, file.member, file.made)
+        for file in members
     ]
 
 
 def _folder_for(tar: SourceFile, members: list[ArchiveMember], tars: list[SourceFile]) -> str:
-    """A tar is unpacked where it lies, unless that would lose a class or a split that only its name tells."""
+    """Return the folder to unpack a tar into. It is "" unless only the tar's name shows a class or a split."""
     own, other = tar_stem(tar), tar_stem(tars[0] if tar is not tars[0] else tars[-1])
     if tar.archive:
         return f"{own}/"
@@ -132,15 +130,18 @@ def _tar_members(request: PlanRequest, tars: list[SourceFile], keeps_apart: bool
     for tar, members in zip(tars, in_threads(lambda tar: _members(request, tar), plain), strict=True):
         folder = f"{urls.base_name(tar.name)}/" if keeps_apart else _folder_for(tar, members, tars)
         above = tar.name.removesuffix(urls.base_name(tar.name))
-        found += _placed(members, f"{urls.parent(tar.url)}/{folder}", above + folder)
-    inner = [file for file in found if is_tar(file) and file.size >= 0] if nesting < _MOST_NESTING else []
+        found += _with_prefixes(members, f"{urls.parent(tar.url)}/{folder}", above + folder)
+    inner = [file for file in found if is_tar(file) and file.size >= 0] if nesting < _MAX_NESTING else []
     if not inner:
         return found
     return [file for file in found if not is_tar(file)] + _tar_members(request, inner, keeps_apart, nesting + 1)
 
 
 def open_archives(request: PlanRequest, with_tars: bool, keeps_apart: bool = False) -> ArchiveContents:
-    """With `keeps_apart`, each tar is a folder of its whole name, so that members of one name may lie in several."""
+    """Replace the zips, and the tars if `with_tars`, with their members.
+
+    With `keeps_apart`, each tar becomes a folder with its full name, so that several may have members of one name.
+    """
     files, storage = request.files, request.reading.files
     zips = [file for file in request.without_media if suffix(file) == "zip" and file.size >= 0]
     tars = [file for file in request.without_media if is_tar(file) and file.size >= 0] if with_tars else []
@@ -167,7 +168,7 @@ def open_archives(request: PlanRequest, with_tars: bool, keeps_apart: bool = Fal
 
 
 def _have_one_checksum(first: SourceFile, second: SourceFile) -> bool:
-    """Only a zip has checksums of its members."""
+    """Return whether both are zip members with the same CRC. A tar has no checksums of its members."""
     return (
         first.stamp == second.stamp and not isinstance(first, ArchiveMember) and not isinstance(second, ArchiveMember)
     )

@@ -1,9 +1,9 @@
-"""The one record that flows from a source, through every step, to a shard."""
+"""Defines `Batch`, the record that carries rows from a source, through every step, to a shard."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,40 +15,46 @@ from dsio.features.columnar import Ints, Mask
 from dsio.features.hashing import Hashes
 from dsio.features.media import segments
 from dsio.features.types import ClassLabel, Columns, File, List
-from dsio.sources.files import SourceFile
 
 BATCH_BYTES = 4 * 2**20
 
 
 class Fault(NamedTuple):
-    """Why a sample is bad. `cause` is a few words, the same for all samples that fail this way."""
+    """Says why a sample is bad. `cause` is a few words that all such samples share, and `reason` gives the details."""
 
     cause: str
     reason: str
-    key: str | None = None  # where it is more exact than the row's own: a tar's member
+    key: str | None = None  # a more exact name than the row's own, such as a tar member's
 
 
 Faults: TypeAlias = dict[int, Fault]
 
 
+class _NamedFile(Protocol):
+    @property
+    def input_url(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+
+
 @dataclass(frozen=True)
 class Origin:
-    """Where the rows of a batch came from, by their `ids`."""
+    """Maps the `ids` of a batch's rows to the places that they came from."""
 
-    place: Callable[[int], tuple[str, str]]  # a row's file, and its place in that
+    place: Callable[[int], tuple[str, str]]  # returns a row's file and its place in that file
     rows_by_input: Callable[[Ints], Mapping[str, int]]
-    has_keys: bool = False  # a place is a sample's own key or path, and no mere number
+    has_keys: bool = False  # places are the samples' own keys or paths, not row numbers
     may_repeat: bool = False  # other rows may have the same file and place
-    shuffled_as: str | None = None  # stands for the file in a shuffle, where its name says how the data was given
-    table: str = ""  # the input whose own lines or rows the ids number, if it is a table
+    shuffled_as: str | None = None  # replaces the file's name in a shuffle, if that depends on how the data was given
+    table: str = ""  # the input, if it is a table and the ids are its line or row numbers
 
     def name(self, number: Any) -> str:
-        """Of the row with this id, for a message."""
+        """Return what a message calls the row with this id."""
         return ", ".join(self.place(int(number)))
 
     @staticmethod
-    def of_files(files: Sequence[SourceFile]) -> "Origin":
-        """For ids that number these files."""
+    def of_files(files: Sequence[_NamedFile]) -> "Origin":
+        """Return the origin of rows whose ids are indices into `files`."""
         return Origin(
             lambda row: (files[row].input_url, files[row].name),
             lambda ids: Counter(files[row].input_url for row in ids.tolist()),
@@ -57,35 +63,35 @@ class Origin:
 
     @staticmethod
     def within(name: str, noun: str, input_url: str) -> "Origin":
-        """For ids that number the lines or rows of one input."""
+        """Return the origin of rows whose ids are the line or row numbers of one input."""
         return Origin(lambda number: (name, f"{noun} {number}"), lambda ids: {input_url: len(ids)})
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows, as Arrow columns with their features. The rows in `faults` are bad, and go no further than one step."""
+    """Contains rows as Arrow columns with their features. The rows in `faults` are rejected before the next step."""
 
     columns: dict[str, pa.Array]
     features: Columns
     ids: Ints
     origin: Origin
     faults: Faults = field(default_factory=dict)
-    groups: Ints | None = None  # rows with one number share a shard
-    positions: Ints | None = None  # of each row among those that its unit has read
-    keys: Hashes | None = None  # of what each row's sample is known by, where a holdout needs it
-    resolve: Callable[["Batch"], "Batch"] | None = None  # work that the source leaves until the filter has run
+    groups: Ints | None = None  # rows with the same number must share a shard
+    positions: Ints | None = None  # each row's index among the rows that its unit has read
+    keys: Hashes | None = None  # a hash of each sample's identity, if a holdout needs it
+    resolve: Callable[["Batch"], "Batch"] | None = None  # work that the source defers until after the filter
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def slice(self, start: int, stop: int) -> "Batch":
-        """These rows, without a copy."""
+        """Return the rows from `start` to `stop`, without copying them."""
         columns = {name: column[start:stop] for name, column in self.columns.items()}
         faults = {row - start: fault for row, fault in self.faults.items() if start <= row < stop}
         return self.with_rows(slice(start, stop), columns, faults)
 
     def filter(self, keep: Any) -> "Batch":
-        """The rows where `keep`, an array of booleans, is true."""
+        """Return the rows where `keep`, an array or list of booleans, is true."""
         mask: Mask = columnar.to_mask(keep) if isinstance(keep, pa.Array) else np.asarray(keep, bool)
         if len(mask) != len(self):
             raise OptionError(f"a batch of {len(self):,} rows cannot be filtered by {len(mask):,} booleans")
@@ -93,10 +99,10 @@ class Batch:
             return self
         arrow_mask, places = pa.array(mask), np.cumsum(mask) - 1
         columns = {name: column.filter(arrow_mask) for name, column in self.columns.items()}
-        return self.with_rows(mask, columns, {int(places[row]): it for row, it in self.faults.items() if mask[row]})
+        return self.with_rows(mask, columns, {int(places[row]): why for row, why in self.faults.items() if mask[row]})
 
     def with_column(self, name: str, values: Any) -> "Batch":
-        """Add or replace a column. `values` is an Arrow array, or anything that `pyarrow.array` takes."""
+        """Add or replace the column `name`. `values` is an Arrow array, or anything that `pyarrow.array` takes."""
         column = columnar.one_array(values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values))
         if len(column) != len(self):
             raise OptionError(f"column {name!r} has {len(column):,} values for a batch of {len(self):,} rows")
@@ -106,12 +112,18 @@ class Batch:
         return replace(self, columns=self.columns | {name: column}, features=features)
 
     def with_media(self, name: str, kind: File, urls: Any) -> "Batch":
-        """Add or replace a column of media, given as the URLs of files that `reading.files` knows, or nulls."""
+        """Add or replace the column `name` with media of type `kind`. `urls` are listed files' URLs, or nulls."""
         column = columnar.make_media(None, pa.array(urls, pa.string()))
         return replace(self, columns=self.columns | {name: column}, features=self.features | {name: kind})
 
     def with_segments(self, name: str, starts: Any, durations: Any = None) -> "Batch":
-        """Make each value of a column of audio or video a stretch of its file. A null is its start, or its end."""
+        """Turn the audio or video in the column `name` into segments of its files.
+
+        Args:
+            name: The column.
+            starts: Each segment's start in seconds. A null is the start of the file.
+            durations: Each segment's length in seconds. A null reaches to the end of the file.
+        """
         column, failures = segments.with_segments(self.columns[name], starts, durations)
         feature: Any = self.features[name]
         changed = replace(self, columns=self.columns | {name: column})
@@ -120,25 +132,24 @@ class Batch:
         return changed.with_faults({row: Fault("invalid segment", reason) for row, reason in failures.items()})
 
     def with_labels(self, name: str, field: str, labels: ClassLabel) -> "Batch":
-        """In a column of lists of structs, turn one field's texts into the labels of those names."""
+        """Turn the texts in `field` of the column `name`, a list of structs, into the class labels `labels`."""
         feature = self.features.get(name)
         if not (isinstance(feature, List) and isinstance(feature.feature, dict) and field in feature.feature):
             return self
         items = self.columns[name].flatten()
         fields = columnar.fields_of(items)
-        fields[field] = pc.index_in(fields[field].cast(pa.string()), pa.array(labels.names, pa.string())).cast(
-            pa.int64()
-        )
+        numbers = pc.index_in(fields[field].cast(pa.string()), pa.array(labels.names, pa.string()))
+        fields[field] = numbers.cast(pa.int64())
         column = columnar.with_items(self.columns[name], columnar.make_structs(fields, columnar.null_mask(items)))
         features = self.features | {name: List(feature.feature | {field: labels})}
         return replace(self, columns=self.columns | {name: column}, features=features)
 
     def with_faults(self, faults: Faults) -> "Batch":
-        """Mark these rows as bad samples. A row that is bad already keeps its first fault."""
+        """Mark the rows whose indices `faults` has as bad samples. A row that is bad already keeps its first fault."""
         return replace(self, faults=faults | self.faults) if faults else self
 
     def with_rows(self, rows: Any, columns: dict[str, pa.Array], faults: Faults) -> "Batch":
-        """New content for the rows that this numpy index picks."""
+        """Return the rows that the numpy index `rows` selects, with new `columns` and `faults`."""
         return replace(
             self,
             columns=columns,
@@ -151,12 +162,12 @@ class Batch:
 
 
 def bad_sample(url: str, key: str, fault: Fault) -> Batch:
-    """For a part of a file that gives no row at all."""
+    """Return a batch of one rejected sample, for a part of a file that gives no row at all."""
     return Batch({}, {}, np.zeros(1, np.int64), Origin(lambda row: (url, key), lambda ids: {}), {0: fault})
 
 
 def spans(weights: Ints, limit: float) -> Iterator[tuple[int, int]]:
-    """Runs of rows that weigh at most `limit`, or are one row."""
+    """Yield the start and stop of consecutive runs of rows that weigh at most `limit`, or are a single row."""
     ends = np.cumsum(weights)
     start = 0
     while start < len(ends):

@@ -1,4 +1,4 @@
-"""Parsers for the small binary files found in tars. None of them runs code from the data."""
+"""Parses the small binary files that tars contain. No parser runs code from the data."""
 
 import io
 import math
@@ -17,18 +17,18 @@ from dsio.sources.json_column import check_depth
 from dsio.sources.unpacking import TOO_LARGE
 
 _TEN_MAGIC = b"~TenBin~"
-_MOST_EMPTY_ROWS = 2**16
-_ARRAY_BYTES = 256  # what a small one weighs in Python
+_MAX_EMPTY_ROWS = 2**16
+_ARRAY_BYTES = 256  # the memory that a small array takes in Python
 
 
 def _check_shape(shape: tuple[int, ...], data: bytes) -> None:
-    """An array without numbers, such as (400000000, 0), still costs an offset for each row."""
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > max(len(data), _MOST_EMPTY_ROWS):
+    """Refuse a shape that the data cannot fill. Even an empty (400000000, 0) costs an offset for each row."""
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > max(len(data), _MAX_EMPTY_ROWS):
         raise ValueError(f"its shape is {shape}")
 
 
 def parse_npy(data: bytes) -> Any:
-    """An array of objects is a pickle, and stays bytes."""
+    """Parse a .npy file. An array of objects is a pickle, so it is returned as bytes."""
     file = io.BytesIO(data)
     try:
         is_first_version = np.lib.format.read_magic(file) == (1, 0)
@@ -38,7 +38,7 @@ def parse_npy(data: bytes) -> Any:
             return data
         _check_shape(shape, data)
         return np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if is_fortran else "C")
-    except Exception as error:  # numpy's header parser raises all kinds
+    except Exception as error:  # numpy's header parser raises many types of error
         raise TypeMismatch(f"it is not a valid npy file: {error}") from None
 
 
@@ -74,7 +74,7 @@ def parse_msgpack(data: bytes) -> Any:
 
 
 def parse_ten(data: bytes) -> list[Any]:
-    """WebDataset's tensor format: for each array a chunk with its dtype and shape, then a chunk with its numbers."""
+    """Parse WebDataset's tensor format. Each array is a chunk with its dtype and shape, and a chunk of numbers."""
     chunks: list[bytes] = []
     position = 0
     try:

@@ -1,4 +1,4 @@
-"""Typing a source's values into columns, as narrowly as what has been met so far allows."""
+"""Builds typed columns from a source's values, with the narrowest types that fit the values seen so far."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,23 +19,23 @@ from dsio.sources.batch import Batch, Fault, Faults, Origin
 
 
 def note_mismatches(faults: Faults, failures: Failures, column: str) -> None:
-    """Make a bad sample of each row whose value does not fit."""
+    """Add a fault for each row whose value does not fit the column's type."""
     for row, reason in failures.items():
         faults.setdefault(row, Fault("value does not fit its type", f"column {column!r}: {reason}"))
 
 
 @dataclass(frozen=True)
 class Pushdown:
-    """What will be wanted of the rows. A source may use it to read less, and to type values while it has the text."""
+    """Tells a source which columns, rows and types the job wants, so that it can read less and parse only once."""
 
-    columns: list[str] | None = None  # by their own names or their new ones; None is all
+    columns: list[str] | None = None  # by original or new name; None selects all
     rename: dict[str, str] = field(default_factory=dict)
-    declared: Columns = field(default_factory=dict)  # by their new names
+    declared: Columns = field(default_factory=dict)  # the types from `--features`, by new name
     filter: RowFilter | None = None
     keep_together: str | None = None
-    segment: tuple[str, ...] = ()  # the columns of a start and a duration
+    segment: tuple[str, ...] = ()  # the start and duration columns of `--segment`
     probes: bool = False
-    is_stored_as_read: bool = True  # no code of the user's comes between the source and the shard
+    is_stored_as_read: bool = True  # no user code runs between the source and the shard
     lists_nulls: bool = False  # tables of text add the column that `table/explicit_nulls.py` describes
     null_text: str = ""  # how a CSV cell spells null
 
@@ -43,33 +43,33 @@ class Pushdown:
         return self.columns is None or name in self.columns or self.rename.get(name) in self.columns
 
     def needs(self, name: str) -> bool:
-        """Whether the column, a path into it or its description is wanted by any step."""
+        """Return whether any step uses the column, a field inside it, or its probed `_info` column."""
         if self.is_selected(name) or name == self.keep_together:
             return True
         renamed = [old for old, new in self.rename.items() if new in (self.columns or ())]
         paths = [f"{path}." for path in (*(self.columns or ()), *renamed, *self.segment)]
         return any(
-            any(path.startswith(f"{it}.") for path in paths) or (self.filter is not None and self.filter.may_use(it))
-            for it in ([name, f"{name}_info"] if self.probes else [name])
+            any(path.startswith(f"{top}.") for path in paths) or (self.filter is not None and self.filter.may_use(top))
+            for top in ([name, f"{name}_info"] if self.probes else [name])
         )
 
 
 @dataclass
 class ColumnBuilder:
-    """Follows the types of one unit's columns from batch to batch."""
+    """Builds one unit's columns, and widens their types from batch to batch."""
 
     pushdown: Pushdown = field(default_factory=Pushdown)
-    features: Columns = field(default_factory=dict)  # of the source's columns, so far
-    output: Columns = field(default_factory=dict)  # of the stored columns, so far; the steps keep it up to date
-    seen: set[str] = field(default_factory=set)  # every column met, wanted or not
+    features: Columns = field(default_factory=dict)  # the types of the source's columns so far
+    output: Columns = field(default_factory=dict)  # the stored columns' types so far; the steps update them
+    seen: set[str] = field(default_factory=set)  # every column seen, whether or not it is wanted
     fixed: Columns = field(default_factory=dict)  # types that the source itself states
-    needed: set[str] = field(default_factory=set)  # by the source itself, whatever is to be stored
+    needed: set[str] = field(default_factory=set)  # columns that the source needs even if they are not stored
 
     def _output_name(self, name: str) -> str:
         return self.pushdown.rename.get(name, name) if self.pushdown.is_stored_as_read else ""
 
     def wants(self, name: str) -> bool:
-        """Whether a column must be read at all."""
+        """Record that the source has this column, and return whether it must be read."""
         self.seen.add(name)
         return self.pushdown.needs(name) or name in self.needed
 
@@ -77,11 +77,11 @@ class ColumnBuilder:
         return self.pushdown.declared.get(self._output_name(name)) or self.fixed.get(name)
 
     def current(self, name: str) -> Feature:
-        """The type that values of this column get unless they need a wider one."""
+        """Return the type that this column's values get unless they need a wider one."""
         return self.declared(name) or self.widen(name, NULL)
 
     def widen(self, name: str, found: Feature) -> Feature:
-        """Sources convert straight to the type that the output has reached, while they still hold the originals."""
+        """Merge `found` and the output's type into the column's, so that values are converted only once."""
         if name not in self.features:
             check_column_count(len(self.features) + 1)
         stored = self.output.get(self._output_name(name), NULL)
@@ -92,26 +92,26 @@ class ColumnBuilder:
         return self.features[name]
 
     def type_for(self, name: str, values: Sequence[object]) -> Feature:
-        """Widen the column's type to hold these Python values."""
+        """Widen the column's type to fit these Python values, and return it."""
         feature = self.declared(name)
         if feature is None:
             stored, found = self.output.get(self._output_name(name)), infer(values, name)
-            is_plain = isinstance(found, types.Value)  # a path, or a label's number, for a column known to be such
+            is_plain = isinstance(found, types.Value)  # in a media or label column, a path or a label's number
             feature = self.widen(name, stored if is_plain and isinstance(stored, File | ClassLabel) else found)
-            if self._is_one_map_too_many(feature, values):
+            if self._is_too_sparse(feature, values):
                 feature = types.Json()
         self.features[name] = feature
         return feature
 
-    def _is_one_map_too_many(self, feature: Feature, values: Sequence[object]) -> bool:
-        """The limit on sparse fields holds for all columns together."""
+    def _is_too_sparse(self, feature: Feature, values: Sequence[object]) -> bool:
+        """Return whether the column is a sparse struct, and all columns together have too many nested fields."""
         if sparse.leaf_count(feature) == 1:
             return False
-        nested = sum(sparse.leaf_count(it) - 1 for it in self.features.values())
+        nested = sum(sparse.leaf_count(other) - 1 for other in self.features.values())
         return nested > limits.SPARSE_LEAVES and sparse.is_sparse(values, feature)
 
     def encode(self, name: str, values: Sequence[object], faults: Faults) -> pa.Array:
-        """Python values in the type that the column has."""
+        """Convert Python values to an array of the column's current type."""
         column, failures = encode_leniently(values, self.features[name])
         note_mismatches(faults, failures, name)
         return column
@@ -127,7 +127,7 @@ class ColumnBuilder:
         return column
 
     def batch(self, columns: dict[str, pa.Array], ids: Ints, origin: Origin, faults: Faults) -> Batch:
-        """These columns, and nulls for the others that the source is known to have."""
+        """Return a batch of these columns, with nulls for the source's other known columns."""
         whole = {
             name: columns[name] if name in columns else pa.nulls(len(ids), types.arrow_type(feature))
             for name, feature in self.features.items()

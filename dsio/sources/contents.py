@@ -1,6 +1,6 @@
-"""Checksums of source files, by which a file is known again under another name or time.
+"""Computes and compares checksums of source files, to recognise a file after it is renamed or touched.
 
-`Input.checksum` holds fields of the form `name:value`, with spaces between them. docs/format.md lists them.
+`Input.checksum` contains space-separated fields of the form `name:value`. docs/format.md lists them.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from dsio.storage import Storage, urls
 from dsio.table.inputs import ERASED
 from dsio.table.records import Input
 
-UNREAD = "unread:"  # the checksum of a media file whose bytes went into no row, such as one that rows only point to
+UNREAD = "unread:"  # the checksum of a media file that was not read, such as one that rows only refer to
 
 _NO_STAMP = ("", "0")
 _SAMPLED_ABOVE = 2**20
@@ -37,7 +37,7 @@ def hash_start(file: BinaryIO, length: int) -> str:
 
 
 def _sample_spans(size: int) -> list[tuple[int, int]]:
-    """A small file is its own sample. That of a large one is a piece from its start, its middle and its end."""
+    """Return the byte ranges of a file's sample: all of a small file, or the start, middle and end of a large one."""
     if size <= _SAMPLED_ABOVE:
         return [(0, size)]
     return [(start, start + _SAMPLE_PIECE) for start in (0, size // 2, size - _SAMPLE_PIECE)]
@@ -74,22 +74,22 @@ def has_same_stamp(found: Input, record: Input) -> bool:
 
 
 def _is_etag(stamp: str) -> bool:
-    """An ETag follows from the content, and a time does not."""
+    """Return whether a stamp is an ETag, which depends on the content, and not a modification time."""
     text = stamp.strip('"').partition("-")[0]
     return len(text) >= 32 and all(character in "0123456789abcdef" for character in text)
 
 
-def _is_telling(stamp: str) -> bool:
-    """Build tools and archives give many files one time, in whole seconds. Files hardly ever share a finer time."""
+def _is_distinctive(stamp: str) -> bool:
+    """Return whether a stamp identifies a file. Times in whole seconds do not: tools give them to many files."""
     return _is_etag(stamp) or (stamp.isdecimal() and len(stamp) > 10 and not stamp.endswith("0" * 9))
 
 
 class ContentComparer:
-    """Compares listed files with records, and reads as little as it can. `real_url` gives a listed file's own URL."""
+    """Compares listed files with records, reading as little as it can. `real_url` restores a URL's secrets."""
 
     def __init__(self, storage: Storage, real_url: Callable[[str], str]) -> None:
         self._storage, self._real_url = storage, real_url
-        self._hashes: dict[tuple[str, str], str] = {}  # of large files, by URL and stamp
+        self._hashes: dict[tuple[str, str], str] = {}  # full hashes of large files, by URL and stamp
 
     def _sample(self, file: Input) -> str:
         return _sample_of_file(self._storage, self._real_url(file.url), file.size)
@@ -100,7 +100,7 @@ class ContentComparer:
         return self._hashes[file.url, file.stamp]
 
     def _is_still_there(self, record: Input) -> bool:
-        """Return whether the recorded file can stand in for its missing checksum. Web URLs are never fetched."""
+        """Return whether the recorded file is unchanged and can be read to hash it. Web URLs are never fetched."""
         if not record.url.startswith(("/", *urls.OBJECT_STORES)):
             return False
         try:
@@ -116,8 +116,8 @@ class ContentComparer:
         return self._sample(record) if self._is_still_there(record) else None
 
     def _has_content_of(self, found: Input, record: Input) -> bool:
-        """For files whose samples are equal. A large file that `mv` has moved need not be read whole."""
-        if found.size <= _SAMPLED_ABOVE or (found.stamp == record.stamp and _is_telling(found.stamp)):
+        """Compare two files whose samples are equal. A large file that kept its stamp is not read in full."""
+        if found.size <= _SAMPLED_ABOVE or (found.stamp == record.stamp and _is_distinctive(found.stamp)):
             return True
         return self._hash(found) == (fields_of(record).get("all") or self._hash(record))
 
@@ -130,7 +130,7 @@ class ContentComparer:
         return "all" in fields_of(record) and bool(self.is_copy(found, record))
 
     def is_copy(self, found: Input, record: Input) -> bool | None:
-        """Return whether the file has the content of this record, or None if nothing tells."""
+        """Return whether the file has the content of this record, or None if that cannot be determined."""
         if found.size != record.size:
             return False
         if _is_etag(found.stamp) and _is_etag(record.stamp) and found.stamp == record.stamp:
@@ -142,11 +142,11 @@ class ContentComparer:
         return False if _is_etag(found.stamp) and _is_etag(record.stamp) else None
 
     def finder(self, records: Sequence[Input]) -> Callable[[Input], Input | None]:
-        """Return a function that finds a file's record among these of its size, whatever their names are.
+        """Return a function that finds a file's record by content, among these records of the same size.
 
-        Files on a store are compared only by their ETags, since most files of one size are no copies.
+        Files on an object store are compared only by ETag, since most files of equal size are not copies.
         """
-        by_stamp = {record.stamp: record for record in records if _is_telling(record.stamp)}
+        by_stamp = {record.stamp: record for record in records if _is_distinctive(record.stamp)}
         by_sample: dict[str, list[Input]] = {}
         for record in records:
             if record.url.startswith(("/", ERASED)) and (sample := self._recorded_sample(record)):

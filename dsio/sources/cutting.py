@@ -1,4 +1,4 @@
-"""Cutting a source into units, so that a change to it moves only the cuts near that change."""
+"""Partitions a source into units, so that a change to the source moves only the boundaries near it."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -11,16 +11,16 @@ from dsio.features.columnar import Ints, Mask, offsets_of
 
 T = TypeVar("T")
 
-_LEAST_UNIT_BYTES = 2**25
-_LEAST_FILL = 0.4
+_MIN_UNIT_BYTES = 2**25
+_MIN_FILL = 0.4
 _TOLERATED_DRIFT = 4
-_MOST_ITEMS = 2**15  # of a unit, whose worker holds something of each
+_MOST_ITEMS = 2**15  # per unit, since its worker keeps each item in memory
 
 
 class UnitSplitter:
     """Splits a source into units. `earlier` is the unit size of this job's previous run, or 0 if there was none.
 
-    With `may_guess`, a source may make cuts that only reading can prove. If it cannot, it raises `WrongCutError`.
+    With `may_guess`, a source may guess boundaries that only reading confirms. A wrong one raises `WrongCutError`.
     """
 
     def __init__(self, shard_size: int, earlier: int = 0, may_guess: bool = False) -> None:
@@ -30,49 +30,46 @@ class UnitSplitter:
         self.target = 0
 
     def aim(self, total: float) -> int:
-        """Choose the most that a unit weighs: about a sixteenth of the source, and less than a shard."""
+        """Set and return the target weight of a unit: about a sixteenth of `total`, and less than a shard."""
         share = 1 << max(0, int(total // 16).bit_length() - 1)
-        self.target = max(1, min(max(share, _LEAST_UNIT_BYTES), int(0.95 * self._shard_size)))
+        self.target = max(1, min(max(share, _MIN_UNIT_BYTES), int(0.95 * self._shard_size)))
         if self._earlier and self.target / _TOLERATED_DRIFT <= self._earlier <= self.target * _TOLERATED_DRIFT:
-            self.target = self._earlier  # another size would move every cut
+            self.target = self._earlier  # another size would move every boundary
         return self.target
 
     def cut(self, weights: Ints, name_of: Callable[[int], str]) -> Iterator[tuple[int, int]]:
-        """Runs of items that weigh at most the target, or are one item.
+        """Yield the start and stop of runs of items that weigh at most the target, or are a single item.
 
-        Of the items that could begin the next unit, the one whose name has the highest hash does. Two slightly
-        different lists soon choose the same item, and agree from there on. Filling each unit to the brim would carry
-        the difference to the end.
+        Among the items that could begin the next unit, the one whose name has the highest hash is chosen. Two slightly
+        different lists soon choose the same item, and agree from there on. Filling each unit completely would shift
+        every later boundary.
         """
-        before = offsets_of(weights).data  # the items of a memory view are quicker than those of numpy
+        before = offsets_of(weights).data  # a memoryview is faster to index than a numpy array
         start = 0
         while start < len(weights):
             stop = max(start + 1, bisect_right(before, before[start] + self.target) - 1)
-            earliest = max(start + 1, bisect_left(before, before[start] + _LEAST_FILL * self.target))
+            earliest = max(start + 1, bisect_left(before, before[start] + _MIN_FILL * self.target))
             if stop - start > _MOST_ITEMS:
-                stop, earliest = start + _MOST_ITEMS, min(earliest, start + int(_LEAST_FILL * _MOST_ITEMS))
+                stop, earliest = start + _MOST_ITEMS, min(earliest, start + int(_MIN_FILL * _MOST_ITEMS))
             if earliest < stop < len(weights):
                 stop = max(range(earliest, stop + 1), key=lambda item: xxhash.xxh3_64_intdigest(name_of(item).encode()))
             yield start, stop
             start = stop
 
     def cut_long(self, weights: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, int, int]]:
-        """The runs of `cut`, each with its weight, from lists of which only a window is held."""
+        """Yield the runs of `cut` with their weights, keeping only a window of the lists in memory."""
         width, first = 4 * _MOST_ITEMS, 0
         while first < len(weights):
-            window, its_names = (
-                np.fromiter(weights[first : first + width], np.int64),
-                list(names[first : first + width]),
-            )
-            runs = list(self.cut(window, its_names.__getitem__))
+            window = np.fromiter(weights[first : first + width], np.int64)
+            runs = list(self.cut(window, list(names[first : first + width]).__getitem__))
             if first + width < len(weights):
-                runs.pop()  # it might go on
+                runs.pop()  # the last run may continue in the next window
             yield from ((first + start, first + stop, int(window[start:stop].sum())) for start, stop in runs)
             first += runs[-1][1]
 
 
 class Packer(Generic[T]):
-    """Gathers rows, which have no names to be cut by, into groups of about `target`."""
+    """Packs table rows, which have no names to hash, into groups that weigh about `target`."""
 
     def __init__(self, target: int) -> None:
         self._target = target
@@ -80,9 +77,9 @@ class Packer(Generic[T]):
         self.weights: list[int] = []
 
     def add(self, weights: Ints, run: Callable[[int, int], T], may_start: Mask | None, apart: bool) -> None:
-        """`run(start, stop)` makes the piece for these items. A group begins only where `may_start` is set.
+        """Add items to the groups. `run(start, stop)` makes a group's entry for a range of them.
 
-        With `apart`, one begins at the first item if it may.
+        A group begins only where `may_start` is true. With `apart`, the first item begins a new group if it may.
         """
         before = np.concatenate([[0], np.cumsum(weights)])
         cuts = np.arange(len(weights)) if may_start is None else np.flatnonzero(may_start)

@@ -1,4 +1,4 @@
-"""What a run is fed from: files on storage, or data that Python holds."""
+"""Defines `Feed`, which supplies a run with its inputs: files on storage, or Python data."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -21,7 +21,7 @@ def present_urls(matches: FileIndex[Match]) -> FileIndex[str]:
 
 @dataclass
 class Recognised:
-    """A feed's inputs that a dataset has on record."""
+    """Sorts the inputs that a dataset has on record by what has happened to them since."""
 
     same: FileIndex[Match] = field(default_factory=FileIndex)  # in the order of the inputs
     moved: FileIndex[Match] = field(default_factory=FileIndex)  # the same content, but on record under another URL
@@ -31,30 +31,30 @@ class Recognised:
 
     @property
     def urls(self) -> FileIndex[str]:
-        """The present URLs of the inputs that are the same or have moved."""
+        """Return the present URLs of the inputs that are the same or have moved."""
         return present_urls(FileIndex.concat([self.same, self.moved]))
 
     @property
     def recorded_urls(self) -> FileIndex[str]:
-        """The URLs in all the records that were matched."""
+        """Return the URLs in all the records that were matched."""
         matches = FileIndex.concat([self.same, self.moved, self.changed, FileIndex.of(self.grown, Match)])
         return matches.map(itemgetter(1)).map(attrgetter("url"), str)
 
 
 class ComparisonPurpose(Enum):
-    """Why inputs are compared with records, which decides how closely."""
+    """Says why inputs are compared with records, which decides how closely they are compared."""
 
     CACHE = 1  # only URLs and stamps count
     RERUN = 2  # the records are the job's own, and whatever differs is converted again
-    APPEND = 3
+    APPEND = 3  # tables and datasets that have grown are detected too
 
 
 @dataclass(kw_only=True)
 class Feed:
-    """It is looked at anew by each `discover`."""
+    """Lists a job's inputs, compares them with a dataset's records, and plans their units."""
 
-    names: list[str]  # for people
-    identity: Any  # with the options, what makes two runs one job
+    names: list[str]  # what messages call the source
+    identity: Any  # hashed with the options to give the job's id
     operation: str  # the name of the command that takes it
     input_noun: str
     is_dict: bool = True
@@ -63,14 +63,14 @@ class Feed:
     functions: list[Any] = field(default_factory=list)  # the user's code that makes the rows
     is_pure: bool = True  # the same inputs are sure to give the same rows
     stored: list[Split] = field(default_factory=list)  # the stored rows that it reads
-    unchecked: list[Split] = field(default_factory=list)  # those of them whose shards it does not check as it reads
-    scattered: dict[str, int] = field(default_factory=dict)  # the rows of each split that it reads in another order
-    has_own_order: bool = False  # the order of its inputs follows from their names, and so never changes
-    is_on_disk: bool = False  # `discover` reaches no store
+    unchecked: list[Split] = field(default_factory=list)  # the stored rows whose shards it does not verify
+    scattered: dict[str, int] = field(default_factory=dict)  # the row count of each split that it reads out of order
+    has_own_order: bool = False  # its inputs are sorted by name, so their order is stable
+    is_on_disk: bool = False  # `discover` makes no request to an object store
     files: FileIndex[SourceFile] = field(default_factory=FileIndex)
 
     def discover(self, output: str | None, tick: Tick) -> FileIndex[Input]:
-        """Look at the source as it is now. Returns its inputs."""
+        """List the source afresh, and return its inputs."""
         raise NotImplementedError
 
     def recognise(self, inputs: FileIndex[Input], recorded: FileIndex[Input], purpose: ComparisonPurpose) -> Recognised:
@@ -78,7 +78,7 @@ class Feed:
         raise NotImplementedError
 
     def describe(self, inputs: FileIndex[Input]) -> dict[str, str]:
-        """Return more fields for the checksums of some of these inputs, by which growth can be told later."""
+        """Return extra checksum fields for some inputs, by URL, so that a later append can detect that they grew."""
         raise NotImplementedError
 
     def label(self, url: str) -> str:
@@ -86,9 +86,9 @@ class Feed:
         return url
 
     def landmarks(self) -> list[Input]:
-        """A few files by which a worker can tell that it sees this source."""
+        """Return a few files that a worker checks to confirm that it sees the same source."""
         return []
 
     def plan(self, request: PlanRequest) -> Plan:
-        """Cut what `discover` found into units."""
+        """Split the inputs that `discover` found into units."""
         raise NotImplementedError

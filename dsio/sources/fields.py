@@ -1,4 +1,4 @@
-"""A column of small files, typed by their extension: tar members, and the sidecars of media files."""
+"""Parses a column of small files, such as tar members or sidecars, according to their extension."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +37,7 @@ _PARSERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {
 
 
 def packing_of(column: str) -> str | None:
-    """`gz` for `txt.gz`. A bare `gz` names no content, and stays as it is."""
+    """Return a column's compression, such as `gz` for `txt.gz`. A bare `gz` is not decompressed, and gives None."""
     content, _, last = column.rpartition(".")
     return last if content and last in UNPACKERS else None
 
@@ -67,7 +67,7 @@ def _text(data: pa.Array, faults: Faults) -> pa.Array:
 
 
 def _media_kind(columns: ColumnBuilder, name: str, data: pa.Array) -> File | None:
-    """Where the extension promises video, the column's first files decide."""
+    """Return the column's media type, if any. For a video extension, the content of the first files decides."""
     kind = KINDS.get(extension_of(name))
     if kind != Video() or data.null_count == len(data):
         return kind
@@ -82,7 +82,7 @@ def _media_kind(columns: ColumnBuilder, name: str, data: pa.Array) -> File | Non
 def read_field(
     columns: ColumnBuilder, name: str, data: pa.Array, paths: Callable[[], pa.Array], faults: Faults
 ) -> pa.Array:
-    """`data` holds each file's unpacked bytes, or null; `paths` gives the files' names."""
+    """Return the typed column. `data` has each file's decompressed bytes or null, and `paths()` returns their names."""
     extension, declared = extension_of(name), columns.declared(name)
     declared_family = family(declared.dtype) if isinstance(declared, Value) else None
     if declared_family == "binary":
@@ -97,11 +97,8 @@ def read_field(
     if not declared and extension not in (*_TEXT, *_INTEGER):
         return columns.from_arrow(name, data, Value("binary"), faults)
     text = _text(data, faults)
-    if (
-        extension in _INTEGER
-        or isinstance(declared, ClassLabel)
-        or (isinstance(declared, Value) and is_number(declared.dtype))
-    ):
+    is_numeric = isinstance(declared, ClassLabel) or (isinstance(declared, Value) and is_number(declared.dtype))
+    if is_numeric or extension in _INTEGER:
         text = pc.utf8_trim_whitespace(text)
     if declared:
         return as_declared(columns, name, text, declared, faults)

@@ -1,4 +1,4 @@
-"""A source's files, with the members of its archives as if they were unpacked."""
+"""Reads a source's files, and the members of its archives as if they were unpacked."""
 
 import io
 import itertools
@@ -27,7 +27,7 @@ from dsio.storage.memory_cache import LruCache
 from dsio.storage.range_reader import slice_of
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
-UNPACKED = "/unpacked"  # ends the URL of a scratch file, after that of the file that it was made from
+UNPACKED = "/unpacked"  # a scratch file's URL is that of the file it was made from, plus this
 _UTF8_FLAG = 0x800
 _OPEN_ZIPS = 16
 _HELD_BYTES = 2**26
@@ -37,55 +37,55 @@ _ZIPPED_BYTES_HELD = 2**24
 
 
 class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A listed file, or a member of an archive. `stamp` changes when its content does."""
+    """Describes a listed file, or a member of an archive."""
 
     url: str
     size: int
-    stamp: str
+    stamp: str  # the ETag, modification time or CRC, which changes when the content does
     name: str  # the path below its source, which gives splits and labels
-    archive: FileInfo | None = None  # the listed file that it lies in
-    member: int = 0
+    archive: FileInfo | None = None  # the listed archive that contains it
+    member: int = 0  # its index in a zip, or its byte offset in a tar
 
     @property
     def input_url(self) -> str:
-        """Of the file on storage that this is or lies in, as a dataset records it."""
+        """Return the URL that a dataset records for this file, or for the archive that contains it."""
         return urls.identity((self.archive or self).url)
 
     @property
     def place(self) -> str:
-        """Its URL, as a rejected sample records it."""
+        """Return the URL that the record of a rejected sample shows for this file."""
         return urls.identity(self.url.removesuffix(UNPACKED))
 
 
 class ArchiveMember(SourceFile, frozen=True, array_like=True, gc=False):
-    """The bytes from the offset `member` on: of its archive, or of the scratch file that was `made` from that."""
+    """Describes a byte range, from the offset `member`, of its archive or of the scratch file with the key `made`."""
 
     made: str = ""
 
 
 def archive_of(file: SourceFile) -> FileInfo:
-    """The listed file that it is, or lies in."""
+    """Return the listed archive that contains the file, or the file itself if it is not in one."""
     return file.archive or FileInfo(file.url, file.size, file.stamp, 0)
 
 
 def folder_of(file: SourceFile) -> str:
-    """Below its source."""
+    """Return the file's folder, relative to its source."""
     return file.name.rpartition("/")[0]
 
 
 def suffix(file: SourceFile) -> str:
-    """Its extension, in lower case."""
+    """Return the extension of `file`, in lower case and without the dot."""
     return file.name[file.name.rfind(".") + 1 :].lower()
 
 
 def is_hidden(name: str) -> bool:
-    """Of an archive's member, as of a listed file."""
+    """Return whether an archive member is hidden, by the rule that listings use, or is macOS metadata."""
     return any((part.startswith(".") and part != "..") or part == "__MACOSX" for part in name.split("/"))
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
     name = member.filename
-    if not member.flag_bits & _UTF8_FLAG:  # macOS writes UTF-8 and does not say so
+    if not member.flag_bits & _UTF8_FLAG:  # macOS writes UTF-8 without setting the flag
         with suppress(UnicodeError):
             name = name.encode("cp437").decode()
     return name.replace("\\", "/").removeprefix("./").lstrip("/")
@@ -100,9 +100,9 @@ def _unzipping(file: SourceFile) -> Iterator[None]:
 
 
 class SourceFiles(Storage):
-    """Storage that knows the sizes of listed files, and reads archives' members by the paths that they would have.
+    """Reads listed files without asking for their sizes, and archive members by their unpacked paths.
 
-    `scratch` reaches the files in `made`.
+    `scratch` is the storage of the files in `made`.
     """
 
     def __init__(self, options: Mapping[str, Any] | None, made: ScratchFiles, scratch: Storage) -> None:
@@ -146,8 +146,8 @@ class SourceFiles(Storage):
             return cast(BinaryIO, archive.open(archive.infolist()[file.member]))
 
     @contextmanager
-    def _at_hand(self, members: Iterable[str]) -> Iterator[None]:
-        """Fetches those that lie in zips on a store together, for this thread to unpack."""
+    def _prefetching(self, members: Iterable[str]) -> Iterator[None]:
+        """Prefetch the members that are in remote zips in parallel, for this thread to unpack inside the block."""
         by_archive = defaultdict[FileInfo, list[int]](list)
         for file in map(self.known.__getitem__, members):
             if file.archive and not urls.is_local(file.archive.url):
@@ -158,22 +158,22 @@ class SourceFiles(Storage):
             yield
 
     def add_made(self, name: str, url: str, size: int) -> None:
-        """A file that a step has written to the output, by the name that rows hold."""
+        """Register a file that a step has written to the output, under the name that rows refer to it by."""
         self.made = self.made | {name: url}
         self.add([ArchiveMember(name, size, "", name, FileInfo(url, size, "", 0), 0, name)])
 
     def hold(self, url: str, data: bytes) -> None:
-        """Keep a file's content for a while, so that the next to read it need not fetch it."""
+        """Cache a file's content, so that the next read need not fetch it."""
         self._held.put(url, data, len(data))
 
     def fetch(self, files: Sequence[SourceFile]) -> None:
-        """`hold` these. One that is damaged is left to whoever reads it."""
-        for file, data in zip(files, self.read_each([(it.url, it.size) for it in files]), strict=True):
+        """Read these files into the cache. A damaged one is skipped, and fails when it is read."""
+        for file, data in zip(files, self.read_each([(file.url, file.size) for file in files]), strict=True):
             if isinstance(data, bytes):
                 self.hold(file.url, data)
 
     def _download(self, file: SourceFile, check_stop: Callable[[], None]) -> BinaryIO:
-        """To a file without a name, so that a killed worker leaves nothing."""
+        """Download to an unnamed temporary file, so that a killed worker leaves nothing behind."""
         with ExitStack() as unless_done:
             copy = unless_done.enter_context(tempfile.TemporaryFile())
             with self.open(file.url, file.size, sequential=True) as original:
@@ -186,7 +186,7 @@ class SourceFiles(Storage):
 
     @contextmanager
     def downloaded(self, files: Iterable[SourceFile], check_stop: Callable[[], None]) -> Iterator[None]:
-        """Meanwhile, those that lie loose on a store are read from copies on this disk, where it has room for them."""
+        """Inside the block, read remote files that are not in archives from local copies, if the disk has room."""
         with ExitStack() as stack:
             for file in files if os.path.isdir(_OPEN_FILES) else ():
                 is_loose = not (file.archive or urls.is_local(file.url))
@@ -205,7 +205,7 @@ class SourceFiles(Storage):
         if isinstance(self.known[url], ArchiveMember):
             return self._read_plain([(url, self.known[url].size)])[0]
         size = self.known[url].size
-        with self._at_hand([url]), self._open_member(self.known[url]) as member, _unzipping(self.known[url]):
+        with self._prefetching([url]), self._open_member(self.known[url]) as member, _unzipping(self.known[url]):
             if size > limits.VALUE_BYTES:
                 raise ValueError("it unpacks to more than 2 GB, which is the limit")
             data = member.read(size + 1)
@@ -213,8 +213,8 @@ class SourceFiles(Storage):
                 raise ValueError("it is shorter than the zip says")
             return data
 
-    def _place(self, url: str) -> tuple[Storage, bytes | str, int]:
-        """Of a file that is not in a zip: the content or the URL that holds its bytes, and where they start."""
+    def _locate(self, url: str) -> tuple[Storage, bytes | str, int]:
+        """Return the storage, the content or URL, and the offset of a file that is not in a zip."""
         file = self.known.get(url)
         if not isinstance(file, ArchiveMember):
             return self, self._downloads.get(url, url), 0
@@ -227,7 +227,7 @@ class SourceFiles(Storage):
         contents: list[bytes] = [b""] * len(files)
         wanted: defaultdict[Storage, dict[int, Range]] = defaultdict(dict)
         for number, (url, size) in enumerate(files):
-            storage, holder, start = self._place(url)
+            storage, holder, start = self._locate(url)
             if isinstance(holder, bytes):
                 contents[number] = holder[start : start + size]
             else:
@@ -241,7 +241,7 @@ class SourceFiles(Storage):
         return self.in_archive(url) and not isinstance(self.known[url], ArchiveMember)
 
     def read_each(self, files: Sequence[tuple[str, int]]) -> list[bytes | TypeMismatch]:
-        """Whole files by URL and size, with the error in place of each zip member that is damaged."""
+        """Read whole files, given as (URL, size). A damaged zip member gives its error in place of its bytes."""
 
         def unpack(url: str) -> bytes | TypeMismatch:
             try:
@@ -249,15 +249,13 @@ class SourceFiles(Storage):
             except TypeMismatch as error:
                 return error
 
-        at_hand = [self._is_zipped(url) or self._held.get(url) is not None for url, _ in files]
-        plain = iter(
-            self._read_plain([file for file, is_at_hand in zip(files, at_hand, strict=True) if not is_at_hand])
-        )
-        with self._at_hand(url for url, _ in files if self._is_zipped(url) and self._held.get(url) is None):
-            return [unpack(url) if is_near else next(plain) for (url, _), is_near in zip(files, at_hand, strict=True)]
+        in_bulk = [not self._is_zipped(url) and self._held.get(url) is None for url, _ in files]
+        plain = iter(self._read_plain(list(itertools.compress(files, in_bulk))))
+        with self._prefetching(url for url, _ in files if self._is_zipped(url) and self._held.get(url) is None):
+            return [next(plain) if is_plain else unpack(url) for (url, _), is_plain in zip(files, in_bulk, strict=True)]
 
     def read_column(self, files: Sequence[tuple[str, int]]) -> pa.Array | None:
-        """Like `read_each`, straight into one array. None unless all are plain files of this disk."""
+        """Read whole files straight into one binary array, or return None unless all are plain local files."""
         if not all(url.startswith("/") and not self.in_archive(url) for url, _ in files):
             return None
         offsets = offsets_of([size for _, size in files])
@@ -273,15 +271,15 @@ class SourceFiles(Storage):
             return super().open(self._downloads.get(url, url), file.size if file else size, sequential=sequential)
         if not isinstance(file, ArchiveMember):
             return self._open_zipped(file, sequential)
-        storage, holder, start = self._place(url)
+        storage, holder, start = self._locate(url)
         if isinstance(holder, bytes):
             whole: BinaryIO = io.BytesIO(holder)
-        else:  # as if it ended with the part, so that nothing after that is fetched
+        else:  # the archive is opened as if it ended with the member, so that read-ahead stops there
             whole = Storage.open(storage, holder, start + file.size, sequential=sequential)
         return slice_of(whole, start, file.size)
 
     def _open_zipped(self, file: SourceFile, sequential: bool) -> BinaryIO:
-        """Only a large table is unpacked as it is read, since seeking back then starts again."""
+        """Open a zip member. Only a large sequential read is streamed, since seeking back would restart it."""
         if sequential and file.size > _ZIPPED_BYTES_HELD:
             return io.BufferedReader(Unpacked(lambda: self._open_member(file), None, file.name))
         data = self._last_unpacked.get(file.url) or self.read(file.url)

@@ -1,4 +1,4 @@
-"""Runs of adjacent rows with one value, which `keep_together` keeps in one shard."""
+"""Finds the runs of adjacent rows with equal values, which `--keep-together` keeps in one shard."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from dsio.features.columnar import Ints, Mask, to_mask
 
 
 class GroupNumbers:
-    """Follows the runs across batches."""
+    """Numbers the runs of equal values in a column, continuing from batch to batch."""
 
     def __init__(self) -> None:
         self._last: list[object] = []
@@ -38,7 +38,7 @@ class GroupNumbers:
 
 
 def group_column(columns: Mapping[str, pa.Array], name: str) -> pa.Array:
-    """The column that `keep_together` names."""
+    """Return the column that `--keep-together` names, or raise `OptionError`."""
     if name not in columns:
         raise OptionError(f"--keep-together names {name!r}, which is no column{did_you_mean(name, columns)}")
     return columns[name]

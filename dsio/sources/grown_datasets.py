@@ -1,4 +1,4 @@
-"""Knowing the rows of a stored dataset again: the same ones, those that it had before it grew, or changed ones."""
+"""Detects whether a stored dataset is unchanged, has grown or has changed since it was ingested."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ def _is_whole(split: Split) -> bool:
 
 
 def _content(split: Split) -> str:
-    """Name these rows in whichever folder they lie."""
+    """Return an identifier of these rows that does not depend on their folder."""
     return replace(split, folder=None).stamp or ""
 
 
@@ -32,12 +32,12 @@ def _origin(split: Split) -> str:
 
 
 def _is_small(split: Split) -> bool:
-    most = row_digests.MOST_BYTES if split.folder and split.folder.is_local else row_digests.MOST_REMOTE_BYTES
-    return len(split.rows) * split.rows.row_bytes <= most
+    limit = row_digests.MOST_BYTES if split.folder and split.folder.is_local else row_digests.MOST_REMOTE_BYTES
+    return len(split.rows) * split.rows.row_bytes <= limit
 
 
 def checksum_of_rows(split: Split) -> str:
-    """Return what a dataset records about stored rows that it takes in."""
+    """Return the checksum that a dataset records for the stored rows that it ingests."""
     if split.folder is None:
         return ""
     fields = [f"shards:{_content(split)}", *([f"from:{_origin(split)}"] if _is_whole(split) else [])]
@@ -97,7 +97,8 @@ def find_earlier(split: Split, records: Sequence[Input]) -> tuple[Input, int | N
         if earlier:
             break
     if _is_whole(split):
-        earlier = next((it for it in reversed(records) if fields_of(it).get("from") == _origin(split)), earlier)
+        from_here = (record for record in reversed(records) if fields_of(record).get("from") == _origin(split))
+        earlier = next(from_here, earlier)
     if (count := _rows_in_common(split, latest := earlier or records[-1])) is not None:
         return latest, count
     return (earlier, None) if earlier else None

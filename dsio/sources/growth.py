@@ -1,4 +1,4 @@
-"""What a document would weigh as Python objects, told before it is parsed. Two bytes, `{}`, can become two hundred."""
+"""Estimates the memory that a document takes once parsed, to refuse it first. `{}` alone takes two hundred bytes."""
 
 from dsio import limits
 from dsio.errors import TypeMismatch
@@ -11,29 +11,29 @@ _TOO_LARGE = (
     "keep it unparsed by giving its column the type binary with --features"
 )
 
-# MessagePack's markers from 0xc0 on: the bytes of a length that follows, and the bytes that are there in any case.
+# For each MessagePack scalar marker: the width of the length that follows it, and the fixed size of its payload.
 _SCALARS = {
     0xC4: (1, 0), 0xC5: (2, 0), 0xC6: (4, 0), 0xC7: (1, 1), 0xC8: (2, 1), 0xC9: (4, 1), 0xCA: (0, 4), 0xCB: (0, 8),
     0xCC: (0, 1), 0xCD: (0, 2), 0xCE: (0, 4), 0xCF: (0, 8), 0xD0: (0, 1), 0xD1: (0, 2), 0xD2: (0, 4), 0xD3: (0, 8),
     0xD4: (0, 2), 0xD5: (0, 3), 0xD6: (0, 5), 0xD7: (0, 9), 0xD8: (0, 17), 0xD9: (1, 0), 0xDA: (2, 0), 0xDB: (4, 0),
 }  # fmt: skip
-_CONTAINERS = {0xDC: (2, False), 0xDD: (4, False), 0xDE: (2, True), 0xDF: (4, True)}  # bytes of the count; is a map
+_CONTAINERS = {0xDC: (2, False), 0xDD: (4, False), 0xDE: (2, True), 0xDF: (4, True)}  # count's width; is it a map
 
 
 def json_weight(data: bytes) -> int:
-    """Marks inside strings count too, which errs only for a text with millions of them."""
+    """Estimate the parsed size in bytes. Punctuation in strings counts too, which matters only for huge texts."""
     weights = {b",": _ITEM, b"[": _LIST, b"{": _DICT, b":": _ENTRY}
     return sum(data.count(mark) * weight for mark, weight in weights.items())
 
 
 def check_json(data: bytes) -> None:
-    """Raises `TypeMismatch`."""
+    """Raise `TypeMismatch` if the JSON would take too much memory when parsed."""
     if len(data) > SURELY_SMALL and json_weight(data) > limits.PARSED_BYTES:
         raise TypeMismatch(_TOO_LARGE)
 
 
 def check_msgpack(data: bytes) -> None:
-    """Raises `TypeMismatch`. What is not valid is left to the parser."""
+    """Raise `TypeMismatch` if the MessagePack would take too much memory when parsed. Its validity is not checked."""
     if len(data) <= SURELY_SMALL:
         return
     position, weight, values_left = 0, 0, 1

@@ -1,4 +1,4 @@
-"""Many JSON documents at once: through Arrow's reader where that is sure to agree with `json.loads`."""
+"""Parses columns of JSON documents, with Arrow's reader where that is sure to agree with `json.loads`."""
 
 import json
 from collections.abc import Callable
@@ -60,10 +60,10 @@ def _refuse_rounded(column: pa.Array, feature: Feature, rows: columnar.Ints) -> 
 
 
 def read_objects(documents: pa.Array, fields: Columns) -> pa.Array | None:
-    """A binary array of JSON objects as structs of these fields. None unless each one fits them exactly."""
+    """Parse a binary array of JSON objects as structs of these fields. Return None unless all fit them exactly."""
     if not fields or not _is_plain(fields):
         return None
-    if (pc.max(pc.binary_length(documents)).as_py() or 0) > growth.SURELY_SMALL:  # each is then checked against limits
+    if (pc.max(pc.binary_length(documents)).as_py() or 0) > growth.SURELY_SMALL:  # needs a check against the limits
         return None
     try:
         texts = pc.ascii_trim(documents.drop_null().cast(pa.string()), _WHITE_SPACE)
@@ -92,7 +92,7 @@ def read_objects(documents: pa.Array, fields: Columns) -> pa.Array | None:
 
 
 def parse_each(documents: pa.Array, parse: Callable[[bytes], Any]) -> tuple[list[Any], dict[int, str]]:
-    """The values, with None in place of those that do not parse, and why each does not."""
+    """Return the parsed values, with None for each that does not parse, and the reasons by row."""
     values, failures = [], {}
     for row, data in enumerate(documents.to_pylist()):
         try:

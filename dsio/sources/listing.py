@@ -1,4 +1,4 @@
-"""From what the user typed (folders, files, globs, brace ranges) to a list of files."""
+"""Expands what the user typed (folders, files, globs and brace ranges) into a list of files."""
 
 import glob
 import os
@@ -18,44 +18,44 @@ from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.file_index import FileIndex
 from dsio.storage.parallel import batched, in_threads
 
-_MOST_NAMES = 10**7
+_MAX_NAMES = 10**7
 _SOURCES_AT_ONCE = 32
 
 
 class NoFilesError(SourceError):
-    """A source names nothing."""
+    """Signals that a source does not exist, is empty, or matches no file."""
 
 
 @dataclass
 class Listing:
-    """What the sources hold."""
+    """Contains the files of the sources, and the folders that were listed in full."""
 
     files: FileIndex[SourceFile]
-    folders: list[str]  # that were taken whole
+    folders: list[str]
 
 
 @dataclass
 class _Found:
     root: str
-    files: Iterable[FileInfo]  # can be read once
-    folders: list[str]  # complete once the files are read
+    files: Iterable[FileInfo]  # can be iterated only once
+    folders: list[str]  # complete only after `files` is exhausted
 
 
 class _Listed(msgspec.Struct, array_like=True, gc=False):
     url: str
     size: int
     stamp: str
-    found: int  # the number of its `_Found`
+    found: int  # the index of the `_Found` that has it
 
 
 def check_name(url: str) -> None:
-    """Records hold names as UTF-8, and a disk allows any bytes."""
+    """Refuse a file name that is not valid UTF-8. A disk allows any bytes, but records do not."""
     if not url.isascii() and url.encode(errors="replace").decode() != url:
         raise SourceError(f"the name of {url!a} is not valid UTF-8; rename it")
 
 
 def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Whether the pattern matches this path, or a folder above it."""
+    """Return whether the glob pattern matches this path, or a folder above it."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
@@ -69,7 +69,7 @@ def _if_any(files: Iterator[FileInfo]) -> Iterator[FileInfo] | None:
 
 
 def _matching(files: Iterator[FileInfo], root: str, pattern: list[str], folders: list[str]) -> Iterator[FileInfo]:
-    """Adds the folders that match as a whole to `folders`."""
+    """Yield the files that match the pattern, and add the folders that match in full to `folders`."""
     matched = set()
     for info in files:
         parts = info.url[len(root) + 1 :].split("/")
@@ -113,7 +113,7 @@ class _Lister:
         return found
 
     def _names(self, url: str) -> list[str | _Found]:
-        """A path that exists is taken literally before it is taken as a pattern."""
+        """Expand the braces in a URL, unless a path with that literal name exists."""
         if not re.search(r"\{.*(\.\.|,).*\}", url):
             return [url]
         if found := self._literal(url):
@@ -124,14 +124,14 @@ class _Lister:
         try:
             for name in braceexpand.braceexpand(url, escape=False):
                 names.append(name)
-                if len(names) > _MOST_NAMES:
-                    raise ValueError(f"it stands for more than {_MOST_NAMES:,} names")
+                if len(names) > _MAX_NAMES:
+                    raise ValueError(f"it stands for more than {_MAX_NAMES:,} names")
         except ValueError as error:
             raise SourceError(f"cannot expand the braces in {urls.public(url)}: {error}") from None
         return names
 
     def find(self, sources: Sequence[str]) -> Iterator[tuple[int, _Found]]:
-        """In order, each with the number of its source."""
+        """Yield what each expanded name finds, in order, with the index of its source."""
 
         def expanded(named: tuple[int, str | _Found]) -> tuple[int, _Found]:
             number, name = named
@@ -145,23 +145,23 @@ class _Lister:
 
 @dataclass(slots=True)
 class _Root:
-    """Of one `_Found`."""
+    """Tracks whether all top folders below the root of one `_Found` are splits."""
 
     url: str
     source: int
-    holds_splits: bool | None = None  # until a file is seen in a folder
+    has_splits: bool | None = None  # None until a file is seen in a folder
 
     def note(self, files: list[FileInfo]) -> None:
-        if self.holds_splits is not False:
+        if self.has_splits is not False:
             tops = {top_folder(info.url[len(self.url) + 1 :]) for info in files} - {""}
-            self.holds_splits = all(map(split_of_folder, tops)) if tops else self.holds_splits
+            self.has_splits = all(map(split_of_folder, tops)) if tops else self.has_splits
 
 
 def list_sources(sources: Sequence[str], storage: Storage, tick: Callable[[int], None]) -> Listing:
-    """Sources keep their order, and each one's files are sorted by path.
+    """List the sources' files. Sources keep their order, and each one's files are sorted by path.
 
-    Several sources are named as if their common folder had been given, so that `data/train data/test` are splits
-    and `pets/cat pets/dog` classes. One that has split folders of its own keeps them.
+    Files of several sources are named relative to their common folder, so that `data/train data/test` are splits and
+    `pets/cat pets/dog` are classes. A source that has split folders of its own keeps them.
     """
     roots: list[_Root] = []
     folders: list[str] = []
@@ -184,6 +184,9 @@ def list_sources(sources: Sequence[str], storage: Storage, tick: Callable[[int],
         listed = listed.derive(next(same) for _, same in groupby(listed, attrgetter("url")))
         listed = listed.sorted(lambda file: roots[file.found].source)
     common = urls.common_folder({f"{root.url}/" for root in roots}).removesuffix("/")
-    skips = [len(urls.join(it.url if it.holds_splits or not common.strip("/") else common, "")) for it in roots]
-    named = (SourceFile(it.url, it.size, it.stamp, urls.without_query(it.url)[skips[it.found] :]) for it in listed)
+    skips = [len(urls.join(root.url if root.has_splits or not common.strip("/") else common, "")) for root in roots]
+    named = (
+        SourceFile(file.url, file.size, file.stamp, urls.without_query(file.url)[skips[file.found] :])
+        for file in listed
+    )
     return Listing(FileIndex.of(named, SourceFile), folders)

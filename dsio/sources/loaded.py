@@ -1,4 +1,4 @@
-"""Rows that can be reached by their numbers, as data to save: a dsio or Hugging Face dataset, or an Arrow table."""
+"""Reads random-access rows for `save_to_disk`: a dsio dataset, a Hugging Face dataset or an Arrow table."""
 
 import copy
 from bisect import bisect_left
@@ -22,7 +22,11 @@ _BYTES_THAT_STAY_CACHED = 2**30
 
 
 class Loaded(SplitData):
-    """`stored` is the dsio split that Hugging Face has mapped. `shuffled_as` tells it from other parts of its split."""
+    """Reads the rows of a loaded split in slices.
+
+    `stored` is the dsio split behind a Hugging Face dataset. `shuffled_as` distinguishes these rows in a shuffle from
+    other parts of the same split.
+    """
 
     def __init__(self, split: Split, stored: Split | None = None, shuffled_as: str = "") -> None:
         super().__init__(split.stamp)
@@ -68,7 +72,7 @@ class Loaded(SplitData):
         rows, folder = self._rows.select(slice(piece.start, piece.stop)), self._folder
         rows = rows.with_columns([name for name in rows.names if reading.columns.wants(name)] or rows.names[:1])
         if folder:
-            reading.files.options = reading.files.options or folder.storage.options  # its copied media lies with it
+            reading.files.options = reading.files.options or folder.storage.options  # to read its copied media
         media, features, start = MediaAccess(reading.files, folder), rows.features, piece.start
         origin = piece.origin(self.name, self._shuffled_as)
         chunks = checked_chunks(rows) if self.checks_shards and reading.checks_shards else rows.chunks()

@@ -1,4 +1,4 @@
-"""What `save_to_disk` is fed from: rows that Python holds, loads or makes."""
+"""Feeds `save_to_disk` from Python data: lists, iterators, loaded datasets and generator functions."""
 
 import os
 import secrets
@@ -23,7 +23,7 @@ from dsio.table.records import Input
 
 
 class DataSlice(NamedTuple):
-    """A unit's share of one split's data. What `start` and `stop` count is the data's own matter."""
+    """Describes a unit's share of one split. Each `SplitData` decides what `start` and `stop` count."""
 
     input: str
     start: int = 0
@@ -32,27 +32,27 @@ class DataSlice(NamedTuple):
 
 
 class SplitData:
-    """One split's rows. It reaches each worker once; units only say which piece is theirs."""
+    """Provides one split's rows. It is sent to each worker once, and units only name their slice of it."""
 
     name = "the given data"
     one_pass = False
     stored: Split | None = None  # the stored rows that it comes from
-    checks_shards = False  # as it reads them
-    scattered_rows = 0  # all its rows, if it gives them in another order than their own
+    checks_shards = False  # it verifies the shards while it reads them
+    scattered_rows = 0  # its row count if it yields the rows out of order, else 0
 
     def __init__(self, stamp: str | None = None) -> None:
-        self.is_known_again = stamp is not None  # else it is new data each time
+        self._has_identity = stamp is not None  # without a stamp, it counts as new data each time
         self.stamp = stamp or secrets.token_hex(8)
 
     def inputs(self) -> list[str]:
-        return [self.stamp] if self.is_known_again else []
+        return [self.stamp] if self._has_identity else []
 
     def stored_rows(self, name: str) -> Split | None:
         """Return the rows of one of its inputs, if they are those of a dataset on storage."""
         return None
 
     def in_stored_order(self) -> "SplitData":
-        """For a job that can put the rows back in order. Their ids then say where each belongs."""
+        """Return the data in storage order, for a job that can restore the rows' own order from their ids."""
         return self
 
     def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
@@ -63,14 +63,14 @@ class SplitData:
 
 
 class DataUnit(Unit, frozen=True, gc=False):
-    """A `DataSlice` of the data of its split."""
+    """Reads one `DataSlice` of its split's data."""
 
     input: str
     start: int
     stop: int
 
     def origin(self, name: str, shuffled_as: str = "") -> Origin:
-        """`shuffled_as` tells its rows from others of the split that have the same numbers."""
+        """Return the rows' origin. `shuffled_as` distinguishes them from other rows with the same numbers."""
         return replace(Origin.within(name, "row", f"{self.split}:{self.input}"), shuffled_as=shuffled_as)
 
     def sample_count(self) -> int:
@@ -82,13 +82,13 @@ class DataUnit(Unit, frozen=True, gc=False):
 
 
 class _ScatteredUnit(DataUnit, frozen=True, gc=False):
-    """It has other rows than a plain unit with the same numbers, so it must have another id."""
+    """Reads a slice in storage order. Its extra field gives it another id than the plain unit of that slice."""
 
     in_stored_order: bool = True
 
 
 class Items(SplitData):
-    """A list or an iterator, of rows or of Arrow batches."""
+    """Reads a list or an iterator of rows or of Arrow batches."""
 
     def __init__(self, items: Iterable[Any]) -> None:
         super().__init__()
@@ -101,14 +101,14 @@ class Items(SplitData):
 
 @dataclass(frozen=True)
 class Generate:
-    """Rows that `function(shard)` yields, for each shard, on the workers."""
+    """Describes the rows that `function(shard)` yields on the workers, for each shard."""
 
     function: Callable[[Any], Iterable[Any]]
     shards: list[Any]
 
 
 def _plain(shard: Any) -> Any:
-    """So that `np.arange(3)` gives the shards of `range(3)`, and a path that of its text."""
+    """Normalise a shard, so that `np.arange(3)` has the identity of `range(3)`, and a path that of its text."""
     match shard:
         case np.integer() | np.floating() | np.str_():
             return shard.item()
@@ -124,7 +124,7 @@ def _shard_digest(shard: Any, shallow: bool = False) -> str:
 
 
 class Generated(SplitData):
-    """Each shard is an input, known by its value and the function's name."""
+    """Runs a generator function. Each shard is an input, identified by its value and the function's signature."""
 
     def __init__(self, recipe: Generate) -> None:
         identity = user_code.identify(recipe.function)
@@ -143,7 +143,7 @@ class Generated(SplitData):
         return f"{self.function_name}/{_shard_digest(self._shards[name], shallow=True)}"
 
     def pieces(self, request: PlanRequest) -> Iterator[DataSlice]:
-        repeats: Counter[str] = Counter()  # a shard's place in the list is no part of its unit
+        repeats: Counter[str] = Counter()  # a unit's id must not depend on its shard's position in the list
         for name in self._inputs:
             yield DataSlice(name, repeats[name])
             repeats[name] += 1
@@ -155,7 +155,7 @@ class Generated(SplitData):
 
 
 class DataFeed(Feed):
-    """Data by split."""
+    """Feeds a run from one `SplitData` for each split."""
 
     def __init__(self, splits: dict[str, SplitData], is_dict: bool, info: dict[str, Any]) -> None:
         if not splits:
@@ -163,6 +163,7 @@ class DataFeed(Feed):
         self._splits = splits
         identity = [is_dict, {split: data.stamp for split, data in splits.items()}]
         functions = [data.function for data in splits.values() if isinstance(data, Generated)]
+        stored = [(data, part) for data in splits.values() if data.stored for part in data.stored.stored()]
         super().__init__(
             names=list(dict.fromkeys(data.name for data in splits.values())),
             identity=identity,
@@ -173,10 +174,8 @@ class DataFeed(Feed):
             one_pass=any(data.one_pass for data in splits.values()),
             functions=functions,
             is_pure=not functions,
-            stored=[it for data in splits.values() if data.stored for it in data.stored.stored() if it.folder],
-            unchecked=[
-                it for data in splits.values() if data.stored and not data.checks_shards for it in data.stored.stored()
-            ],
+            stored=[part for _, part in stored if part.folder],
+            unchecked=[part for data, part in stored if not data.checks_shards],
             scattered={split: data.scattered_rows for split, data in splits.items() if data.scattered_rows},
         )
 
@@ -208,19 +207,15 @@ class DataFeed(Feed):
                 changed.append((url, in_doubt))
             else:
                 others.append(url)
-        known = (
-            self._recognise_stored(others, list(by_name.values()))
-            if purpose is ComparisonPurpose.APPEND
-            else Recognised()
-        )
+        known = self._recognise_stored(others if purpose is ComparisonPurpose.APPEND else [], list(by_name.values()))
         return replace(known, same=FileIndex.of(same), changed=FileIndex.of([*known.changed, *changed]))
 
     def _recognise_stored(self, unknown: list[str], records: list[Input]) -> Recognised:
-        """Find the stored datasets that went in from another folder, or before they grew or changed."""
+        """Find the stored datasets that were ingested from another folder, or before they grew or changed."""
         known, moved, changed = Recognised(), [], []
         for url in unknown:
             split, rows = url.partition(":")[0], self._stored_rows(url)
-            earlier = rows and find_earlier(rows, [it for it in records if it.url.startswith(f"{split}:")])
+            earlier = rows and find_earlier(rows, [old for old in records if old.url.startswith(f"{split}:")])
             if not (rows and earlier):
                 continue
             record, count = earlier

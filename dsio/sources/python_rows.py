@@ -1,4 +1,4 @@
-"""Rows and tables that Python code gives, as batches of bounded size."""
+"""Turns the rows and tables that Python code yields into batches of bounded size."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
@@ -19,7 +19,7 @@ from dsio.sources.columns import ColumnBuilder, note_mismatches
 
 
 def copy_value(columns: ColumnBuilder, name: str, value: Any, row: int, faults: Faults) -> tuple[Any, int]:
-    """A copy that the caller's later changes do not reach, and about its size. None for a value that is bad."""
+    """Return a copy of the value, safe from later mutation, and its approximate size. A bad value gives None."""
     try:
         return snapshot(value, columns.declared(name))
     except TypeMismatch as error:
@@ -28,7 +28,7 @@ def copy_value(columns: ColumnBuilder, name: str, value: Any, row: int, faults: 
 
 
 class RowBuffer:
-    """Copies of rows, until they weigh a batch."""
+    """Collects copies of rows until they are as large as a batch."""
 
     def __init__(self, columns: ColumnBuilder) -> None:
         self._columns = columns
@@ -55,7 +55,7 @@ class RowBuffer:
         self.rows.append(copy)
 
     def values(self) -> dict[str, list[Any]]:
-        """By column."""
+        """Return the buffered values by column."""
         names = dict.fromkeys(chain.from_iterable(self.rows))
         check_column_count(len(names))
         return {name: [row.get(name) for row in self.rows] for name in names}
@@ -64,7 +64,7 @@ class RowBuffer:
 def arrow_batch(
     columns: ColumnBuilder, arrays: dict[str, pa.Array], features: Columns, rows: range | Ints, origin: Origin
 ) -> Batch:
-    """From arrays that are in the form of their features. `rows` numbers them."""
+    """Return a batch of arrays that already have the types `features`. `rows` are the ids of their rows."""
     faults: Faults = {}
     wanted = [name for name in arrays if columns.wants(name)]
     typed = {name: columns.from_arrow(name, arrays[name], features[name], faults) for name in wanted}
@@ -85,7 +85,7 @@ def _table_batches(
 def row_batches(
     columns: ColumnBuilder, items: Iterable[Any], origin: Origin, check_stop: Callable[[], None]
 ) -> Iterator[Batch]:
-    """Each item is a row, an Arrow table or batch of rows, or the `Fault` of a bad sample."""
+    """Yield the items in batches. Each item is a row, an Arrow table or record batch, or a bad sample's `Fault`."""
     buffer, count = RowBuffer(columns), 0
 
     def flush() -> Iterator[Batch]:

@@ -1,4 +1,4 @@
-"""Telling which listed files a dataset has on record: unchanged, copied or moved, grown, or changed."""
+"""Matches listed files to a dataset's records, as unchanged, copied or moved, grown, or changed."""
 
 import os
 from collections import Counter, defaultdict
@@ -18,11 +18,11 @@ from dsio.table.inputs import ERASED, erased_url, url_of, urls_of
 from dsio.table.records import Input
 
 Pair = tuple[Input, Input]  # a listed file, and a record
-Compared = tuple[Input, Input, bool | None]  # with whether they have one content, where that can be told
+Compared = tuple[Input, Input, bool | None]  # a pair, and whether their content is equal (None if unknown)
 FirstNewRow = Callable[[Input, Input], int | None]
 
 _SIZES_THAT_PROVE_A_COPY = 3
-_SHARE_THAT_PROVES_A_COPY = 0.25  # of the files that have recorded namesakes; a few may be equal by chance
+_SHARE_THAT_PROVES_A_COPY = 0.25  # among files with a recorded name, since a few may be equal by chance
 _TABLES_TRIED = 3
 _base_name, _size = attrgetter("base_name"), attrgetter("size")
 
@@ -43,13 +43,13 @@ def _is_table(file: Input) -> bool:
     return table_format(urls.base_name(file.url)) is not None
 
 
-def _holds_samples(file: Input) -> bool:
-    """A file of many samples is known under any name. A .json is more often the description of one."""
+def _has_many_samples(file: Input) -> bool:
+    """Return whether the file is an archive or a table. A .json more often describes a single sample."""
     return _is_archive(file) or (urls.extension(file.url) != "json" and _is_table(file))
 
 
 def _partitions(file: Input) -> list[str]:
-    """Folders such as `lang=en` give a column, so equal files in two of them hold different rows."""
+    """Return the Hive partition folders, such as `lang=en`. Equal files in different ones give different rows."""
     return [folder for folder in urls.parent(file.url).split("/") if "=" in folder]
 
 
@@ -62,10 +62,7 @@ def _unmatched(files: FileIndex[Input], matches: FileIndex[Any]) -> FileIndex[In
 
 
 def recognise_files(
-    inputs: FileIndex[Input],
-    recorded: FileIndex[Input],
-    contents: ContentComparer | None,
-    first_new_row: FirstNewRow,
+    inputs: FileIndex[Input], recorded: FileIndex[Input], contents: ContentComparer | None, first_new_row: FirstNewRow
 ) -> Recognised:
     """Compare the listed files with the records. Without `contents`, only URLs and stamps count."""
     if not (inputs and recorded):
@@ -81,11 +78,11 @@ def recognise_files(
         return known
     unknown = others.without(differing.map(lambda pair: pair[0].url, str), url_of)
     gone = recorded.without(urls_of(inputs), url_of) if unknown else FileIndex[Input]()
-    copies = _under_any_name(unknown, recorded, gone, erased, contents)
+    copies = _copies_by_content(unknown, recorded, gone, erased, contents)
     unknown = _unmatched(unknown, copies)
     namesakes = _with_the_same_name(unknown, recorded, erased)
     compared = _best_of_each(FileIndex.of(((*pair, contents.is_copy(*pair)) for pair in namesakes), Compared))
-    changed_elsewhere, is_other_folder = _judge_elsewhere(copies, compared, known)
+    changed_elsewhere, is_other_folder = _classify_relocated(copies, compared, known)
     may_have_grown = differing.map(itemgetter(0), Input)
     if not is_other_folder:
         may_have_grown = FileIndex.concat([may_have_grown, _unmatched(unknown, known.moved)])
@@ -140,7 +137,7 @@ def _find_grown(
         for found in alike:
             candidates[found] += records[-_TABLES_TRIED:]
     for found, records in candidates.items():
-        starts = {first: it for it in dict.fromkeys(records) if (first := first_new_row(found, it)) is not None}
+        starts = {first: old for old in dict.fromkeys(records) if (first := first_new_row(found, old)) is not None}
         if starts:
             known.first_new_rows[found.url] = max(starts)
             known.grown += [(found.url, record) for record in starts.values()]
@@ -156,7 +153,7 @@ def _groups(
     yield from (pair for pair in records.keyed_by(key).matches(groups, lambda alike: key(alike[0])) if pair[1])
 
 
-def _under_any_name(
+def _copies_by_content(
     unknown: FileIndex[Input],
     recorded: FileIndex[Input],
     gone: FileIndex[Input],
@@ -165,7 +162,7 @@ def _under_any_name(
 ) -> FileIndex[Match]:
     """Find copies of archives and tables, media that was renamed or moved with its captions, and deleted media.
 
-    A copy of other media needs its name too, since one picture in two class folders is two samples.
+    A copy of other media needs its name too, since one image in two class folders is two samples.
     """
 
     def copies(files: FileIndex[Input], records: FileIndex[Input], key: Callable[[Input], Any]) -> FileIndex[Match]:
@@ -181,11 +178,11 @@ def _under_any_name(
         moved = copies(_unmatched(files, renamed), gone, attrgetter("size", "base_name"))
         return FileIndex.concat([renamed, moved.where(lambda match: not os.path.exists(match[1].url))])
 
-    of_many = copies(unknown.where(_holds_samples), recorded, lambda file: (file.size, *_partitions(file)))
+    of_many = copies(unknown.where(_has_many_samples), recorded, lambda file: (file.size, *_partitions(file)))
     media = unknown.where(_is_media)
     moved = moves(media)
     deleted = copies(_unmatched(media, moved), erased, _size)
-    captions = unknown.where(lambda file: not (_is_media(file) or _holds_samples(file)))
+    captions = unknown.where(lambda file: not (_is_media(file) or _has_many_samples(file)))
     captions = captions.among(moved.map(lambda match: sample_stem(match[0]), str), lambda file: sample_stem(file.url))
     return FileIndex.concat([of_many, moved, deleted, moves(captions)])
 
@@ -201,7 +198,7 @@ def _tails(url: str) -> Iterator[str]:
 
 
 def _namesakes(files: list[Input], records: Sequence[Input]) -> Iterator[tuple[Input, list[Input]]]:
-    """Yield each file with its namesakes, oldest first. The name below the source of one ends the other's path."""
+    """Yield each file with its namesakes, oldest first: the records whose path ends in its name, or the reverse."""
     by_name, by_tail = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
     for number, record in enumerate(records):
         by_name[record.url[record.root :]].append(number)
@@ -219,7 +216,7 @@ def _with_the_same_name(
     """Pair each file with its namesakes of the same size, and with its newest one."""
     for alike, records in _groups(unknown, recorded, _base_name):
         for found, namesakes in _namesakes(alike, records):
-            yield from ((found, it) for it in namesakes if it.size == found.size or it is namesakes[-1])
+            yield from ((found, old) for old in namesakes if old.size == found.size or old is namesakes[-1])
     for found, records in erased.keyed_by(_base_name).matches(unknown if erased else (), _erased_name):
         yield from ((found, record) for record in records if record.size == found.size)
 
@@ -239,14 +236,14 @@ def _best_of_each(compared: FileIndex[Compared]) -> FileIndex[Compared]:
     return compared.derive(max(reversed(list(group)), key=lambda pair: rank[pair[2]]) for _, group in groups)
 
 
-def _judge_elsewhere(
+def _classify_relocated(
     copies: FileIndex[Match], compared: FileIndex[Compared], known: Recognised
 ) -> tuple[FileIndex[Match], bool]:
-    """Put the files that are on record under other URLs into `known.moved`, and return those that may have changed.
+    """Put the files that are on record under other URLs into `known.moved`.
 
-    The media and the archives tell whether the source is a copy of a recorded folder, or another one with the same
-    names; that is returned too. In a copy, a file that differs has changed. In another folder, a caption or a manifest
-    that is equal describes new media.
+    Return the files that may have changed, and whether the source is a different folder that only has the same names as
+    a recorded one. Its media and archives decide that. In a copy of the folder, a file that differs has changed. In a
+    different folder, an equal caption or manifest describes new media.
     """
     verdicts = Counter(is_same for found, _, is_same in compared if _is_content(found))
     sizes_in_doubt = {found.size for found, _, is_same in compared if is_same is None and _is_media(found)}
@@ -261,13 +258,13 @@ def _judge_elsewhere(
     def has_changed(found: Input, is_same: bool | None) -> bool:
         if is_same is None:
             return not (is_copy or is_other_folder)
-        return is_copy and not is_same and not _holds_frames(found)
+        return is_copy and not is_same and not _has_own_rows(found)
 
     copies = copies.where(lambda match: _is_content(Input(match[0])) or not is_other_folder)
     known.moved = FileIndex.concat([copies, _matches(pair for pair in compared if is_known(pair[0], pair[2]))])
     return _matches(pair for pair in compared if has_changed(pair[0], pair[2])), is_other_folder
 
 
-def _holds_frames(file: Input) -> bool:
-    """Parquet beside media holds rows of its own, as LeRobot's frames do, unless it is named as metadata."""
+def _has_own_rows(file: Input) -> bool:
+    """Return whether this is Parquet with rows of its own, such as LeRobot's frames, and not metadata of media."""
     return urls.extension(file.url) == "parquet" and "metadata" not in file.base_name

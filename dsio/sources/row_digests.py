@@ -1,4 +1,4 @@
-"""A digest of a table's first rows, which does not depend on how they are cut into batches or files."""
+"""Computes a digest of a table's first rows that does not depend on how they are split into batches or files."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,29 +10,29 @@ import xxhash
 from dsio.features import columnar
 from dsio.storage.checksums import digest
 
-MOST_BYTES = 2**26  # of the tables and datasets that one job reads a second time to take such digests
-MOST_REMOTE_BYTES = 2**20  # of those on a store that may hold media, where a second read doubles the traffic
+MOST_BYTES = 2**26  # the most that one job reads a second time to compute these digests
+MOST_REMOTE_BYTES = 2**20  # the same for remote data that may contain media, where it doubles the traffic
 
 _Hashers = defaultdict[tuple[str, ...], "xxhash.xxh3_64"]
 
 
-def row_digest(chunks: Iterable[Mapping[str, pa.Array]], most_rows: int | None = None) -> str:
-    """Return `COUNT:DIGEST` for all rows of these chunks of columns, or for the first `most_rows`."""
+def row_digest(chunks: Iterable[Mapping[str, pa.Array]], max_rows: int | None = None) -> str:
+    """Return `COUNT:DIGEST` for all rows of these chunks of columns, or for the first `max_rows`."""
     hashers: _Hashers = defaultdict(xxhash.xxh3_64)
     count = 0
     for chunk in chunks:
         rows = min(map(len, chunk.values()), default=0)
-        rows = rows if most_rows is None else min(rows, most_rows - count)
+        rows = rows if max_rows is None else min(rows, max_rows - count)
         for name, column in chunk.items() if rows else ():
             _update(hashers, (name,), column.slice(0, rows))
         count += rows
-        if count == most_rows:
+        if count == max_rows:
             break
     return f"{count}:{digest(sorted((path, hasher.hexdigest()) for path, hasher in hashers.items()))}"
 
 
 def _update(hashers: _Hashers, path: tuple[str, ...], array: pa.Array) -> None:
-    """Each part of a column has a hasher of its own, so that it does not matter where a chunk ends."""
+    """Hash an array. Each buffer of a column has its own hasher, so the chunk boundaries do not matter."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if pa.types.is_dictionary(array.type):

@@ -1,4 +1,4 @@
-"""Files that planning makes and units read: a compressed tar unpacked, or annotations put in order."""
+"""Stores the temporary files that planning writes and units read, such as a decompressed tar."""
 
 import atexit
 import itertools
@@ -13,13 +13,13 @@ from dsio.storage import FileInfo, Folder
 from dsio.storage.checksums import checksum, uploading
 
 SUFFIX = ".scratch"
-_BYTES_IN_MEMORY = 2**24  # of all files together; those reach the workers with the job
+_BYTES_IN_MEMORY = 2**24  # up to this total, files stay in memory and are sent to the workers with the job
 
 ScratchFiles = dict[str, bytes | str]  # by key: the content, or its URL
 
 
 class ScratchFile(NamedTuple):
-    """What was put."""
+    """Describes a file that `Scratch.put` has stored."""
 
     size: int
     checksum: str
@@ -32,7 +32,10 @@ def _temporary_folder() -> Folder:
 
 
 class Scratch:
-    """`place` gives a folder that the workers see, when one is first needed. `earlier` finds a killed run's file."""
+    """Stores temporary files in memory or in a folder that the workers can read.
+
+    `place` returns that folder when it is first needed. `earlier` finds a file that a killed run left behind.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Scratch:
         self.made: ScratchFiles = {}
 
     def put(self, key: str, blocks: Iterable[bytes], expected_size: int = 0) -> ScratchFile:
-        """Under a key that is new, or has this content already."""
+        """Store the blocks under `key`. A key that was put before is assumed to have the same content."""
         if key in self._stored:
             return self._stored[key]
         blocks, held, size = iter(blocks), [], 0
@@ -61,8 +64,8 @@ class Scratch:
         self._stored[key] = ScratchFile(size, checksum(content))
         return self._stored[key]
 
-    def take_over(self, key: str) -> int | None:
-        """The size of the file that a killed run of this job left under the key. It appeared whole or not at all."""
+    def reuse(self, key: str) -> int | None:
+        """Adopt the file that a killed run left under `key`, and return its size. Such a file is never partial."""
         found = None if key in self._stored else self._earlier(key)
         if found:
             self.made[key] = found.url

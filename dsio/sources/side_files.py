@@ -1,4 +1,4 @@
-"""What the name of a file that dsio does not read says about it: that it is harmless, or which format it has."""
+"""Classifies the files that dsio does not read by their names: as harmless, or as data in a known format."""
 
 import posixpath
 import re
@@ -40,7 +40,7 @@ _HARMLESS_SUFFIXES = frozenset(
     "md5 sha1 sha256 sha512 sfv crc sig asc torrent idx index "
     "xmp aae thm arw cr2 cr3 dng nef orf raf rw2 bak tmp cache ckpt safetensors onnx".split()
 )
-# A text whose name holds one of these words is about the download. A table has to have no other word in its name.
+# A text file with one of these words in its name describes the download. So does a table with only that word.
 _ABOUT_THE_DOWNLOAD = re.compile(
     r"read_?me|licen[cs](es?|ing)(?!.?plate)|copying|copyright|citation|change_?log|checksums?|(md5|sha\d*)(sums?)?\b"
     r"|^(notice|authors|contributors|credits|attributions?|acknowledge?ments?|terms|requirements|makefile|dockerfile)",
@@ -57,7 +57,7 @@ _UNFINISHED_SUFFIXES = ("part", "partial", "crdownload", "incomplete", "aria2")
 
 
 def is_harmless(file: SourceFile) -> bool:
-    """Tell whether the file cannot hold annotations: a README, a licence, a script, a checksum list and the like."""
+    """Return whether the file cannot contain annotations, like a README, a licence, a script or a checksum list."""
     name = posixpath.basename(file.name)
     if file.size <= 0 or suffix(file) in _HARMLESS_SUFFIXES or _MADE_BY_A_TOOL.search(name):
         return True
@@ -67,12 +67,12 @@ def is_harmless(file: SourceFile) -> bool:
 
 
 def is_unfinished_download(file: SourceFile) -> bool:
-    """Tell whether the file has the extension that a browser or a download tool gives it until it is whole."""
+    """Return whether the file has an extension that browsers and download tools give to partial files."""
     return suffix(file) in _UNFINISHED_SUFFIXES
 
 
 def is_illustration(file: SourceFile) -> bool:
-    """Tell whether a media file is named like one that illustrates a README."""
+    """Return whether a media file is named like one that illustrates a README."""
     return bool(_ILLUSTRATION.search(file.name))
 
 

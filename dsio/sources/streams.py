@@ -11,7 +11,7 @@ from dsio.sources.unpacking import UNPACK_ERRORS, UNPACKERS
 
 
 class Unpacked(io.RawIOBase):
-    """Seeking back starts again from the beginning. `name` is for the error if the data is damaged.
+    """Decompresses a file as it is read. Seeking back restarts from the beginning. Errors call the file `name`.
 
     `packing` is None for a file that unpacks itself, as a zip's member does.
     """

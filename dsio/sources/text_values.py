@@ -1,4 +1,4 @@
-"""Text as numbers and booleans, but only where nothing that was written is lost."""
+"""Parses text as numbers and booleans, but only where that loses nothing that was written."""
 
 import math
 from contextlib import suppress
@@ -20,12 +20,12 @@ _FLOAT = r"^-?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?|(?i:n
 
 
 def all_match(text: pa.Array, pattern: str) -> bool:
-    # Most columns of words are told by their first values.
+    # The first values rule out most columns of words, without a full scan.
     return all(pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py() for part in (text[:16], text[16:]))
 
 
 def as_integers(text: pa.Array) -> pa.Array | None:
-    """None unless every value is an int64 in its plain spelling: `007` and `+49` are text."""
+    """Return the text as int64, or None unless every value is a plain integer. `007` and `+49` stay text."""
     with suppress(pa.ArrowInvalid):
         numbers = text.cast(pa.int64())
         if numbers.cast(pa.string()).equals(text):
@@ -34,7 +34,7 @@ def as_integers(text: pa.Array) -> pa.Array | None:
 
 
 def as_floats(text: pa.Array) -> pa.Array | None:
-    """None unless every value is a number, and a float64 holds it: long digit strings are text."""
+    """Return the text as float64, or None unless every value is a number that fits. Long digit strings stay text."""
     if not all_match(text, _FLOAT):
         return None
     try:
@@ -53,18 +53,14 @@ def as_booleans(text: pa.Array) -> pa.Array | None:
 
 
 def _literal(text: str, feature: Feature) -> Any:
-    """What the text stands for in a column of this type. Text that stands for nothing stays, and will not fit."""
+    """Parse one cell as the declared type. Text that does not parse is returned as is, and is rejected later."""
     if isinstance(feature, ClassLabel) and (text in feature.names or any(map(str.isdigit, feature.names))):
         return text
     with suppress(ArithmeticError, ValueError, TypeMismatch):
         if isinstance(feature, ClassLabel) or (isinstance(feature, Value) and is_number(feature.dtype)):
             exact, is_float = Decimal(text.replace("_", "!")), isinstance(feature, Value) and "float" in feature.dtype
-            if (
-                exact.is_finite()
-                and abs(exact) < 2**64
-                and exact == int(exact)
-                and (not is_float or text.lstrip("-").isdigit())
-            ):
+            is_integer = exact.is_finite() and abs(exact) < 2**64 and exact == int(exact)
+            if is_integer and (not is_float or text.lstrip("-").isdigit()):
                 return int(exact)
             return float(exact) if is_float and math.isfinite(exact) == exact.is_finite() else text
         if feature == Value("bool"):

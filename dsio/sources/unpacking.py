@@ -1,4 +1,4 @@
-"""Opening compressed data, so that damage anywhere in it is an error."""
+"""Decompresses gzip, bzip2, xz and Zstandard data, and raises an error for damage anywhere in it."""
 
 import bz2
 import gzip
@@ -23,7 +23,7 @@ TOO_LARGE = f"it unpacks to more than {format_bytes(limits.UNPACKED_BYTES)}, whi
 
 
 class _EveryStream(io.RawIOBase):
-    """`lzma.open` and `bz2.open` take a damaged or padded later stream for the end of the file."""
+    """Reads all concatenated streams. `lzma.open` and `bz2.open` stop silently at a damaged or padded one."""
 
     def __init__(self, file: IO[bytes], new_decompressor: Callable[[], Any]) -> None:
         self._file, self._new_decompressor = file, new_decompressor
