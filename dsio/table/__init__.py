@@ -1,1 +1,1 @@
-"""A stored dataset: versions, manifests and fragments, and how they are read, changed and cleaned up."""
+"""Reads, changes and cleans up a stored dataset, which consists of versions, manifests and fragments."""

@@ -1,4 +1,4 @@
-"""Several datasets as one, or one with other types. Rows are still read only when they are asked for."""
+"""Presents several datasets as one, or one dataset with another schema, without reading any rows in advance."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from dsio.table.rows import Arrays, Rows, row_count, taken
 
 
 class CombinedShards:
-    """All shards of the parts, with these `features`. A shard's number tells its part by its remainder."""
+    """Presents all parts' shards with one schema. Shard `n` belongs to part `n % len(parts)`."""
 
     def __init__(self, parts: list[Split], features: Columns) -> None:
         self._parts, self.features = parts, features
@@ -40,20 +40,20 @@ class CombinedShards:
         return self._parts[part].rows.shards.batch_starts(own)
 
     def _part(self, shard: int, names: tuple[str, ...]) -> tuple[Split, int, tuple[str, ...]]:
-        """The part, its own number for the shard, and those of the names that it has."""
+        """Return the shard's part, the shard's number within that part, and the columns to read from it."""
         own, number = divmod(shard, len(self._parts))
         part = self._parts[number]
         return part, own, tuple(name for name in names if name in part.rows.names) or part.rows.names[:1]
 
     def read(self, shard: int, batch: int, names: tuple[str, ...], keep: bool = True) -> Arrays:
-        part, own, its_names = self._part(shard, names)
-        return self._conformed(part, part.rows.shards.read(own, batch, its_names, keep), names)
+        part, own, part_names = self._part(shard, names)
+        return self._conformed(part, part.rows.shards.read(own, batch, part_names, keep), names)
 
     def read_some(self, shard: int, batch: int, names: tuple[str, ...], rows: Ints, keep: bool) -> Arrays | None:
-        part, own, its_names = self._part(shard, names)
+        part, own, part_names = self._part(shard, names)
         shards = part.rows.shards
-        arrays = shards.read_some(own, batch, its_names, rows, keep)
-        arrays = arrays or taken(shards.read(own, batch, its_names, keep), rows)
+        arrays = shards.read_some(own, batch, part_names, rows, keep)
+        arrays = arrays or taken(shards.read(own, batch, part_names, keep), rows)
         return self._conformed(part, arrays, names)
 
     def through(self, change: Callable[[Folder], Folder]) -> "CombinedShards":
@@ -68,21 +68,23 @@ class CombinedShards:
             raise SchemaError(f"the stored values do not fit the type that they were cast to: {error}") from None
 
 
+def _selects_all(rows: Rows) -> bool:
+    return isinstance(rows.positions, range) and rows.positions == range(rows.shards.count)
+
+
 def combined(parts: list[Split], features: Columns) -> Split:
-    """Their rows in turn. A column that a part lacks is null there."""
+    """Return the concatenated rows of the parts. A column that a part lacks is null in that part's rows."""
     shards = CombinedShards([replace(part, rows=replace(part.rows, positions=range(0))) for part in parts], features)
     rows = Rows.all(shards)
     if len(parts) == 1:
         rows = replace(rows, positions=parts[0].rows.positions)
-    elif not all(
-        isinstance(it.rows.positions, range) and it.rows.positions == range(it.rows.shards.count) for it in parts
-    ):
-        moved = (
-            np.asarray(it.rows.positions, np.int64) + first for it, first in zip(parts, shards.firsts, strict=False)
-        )
-        rows = replace(rows, positions=np.concatenate(list(moved)))
+    elif not all(_selects_all(part.rows) for part in parts):
+        offset_parts = zip(parts, shards.firsts, strict=False)
+        shifted = [np.asarray(part.rows.positions, np.int64) + first for part, first in offset_parts]
+        rows = replace(rows, positions=np.concatenate(shifted))
     stamps = [part.stamp for part in parts]
     fingerprint = digest([stamps, schema.dumps(features)]) if all(stamps) else None
     folders = [part.folder for part in parts if part.folder]
-    folder = next((it for it in folders if not it.is_local), folders[0] if folders else None)  # for its credentials
+    # A remote folder is preferred, because it carries the credentials.
+    folder = next((folder for folder in folders if not folder.is_local), folders[0] if folders else None)
     return Split(rows, fingerprint, parts[0].info, folder, bases=[base for part in parts for base in part.stored()])

@@ -1,4 +1,4 @@
-"""Adding up the media that a dataset has copied into its media/ folder."""
+"""Adds up the size of the media that a dataset has copied into its media/ folder."""
 
 from contextlib import suppress
 
@@ -14,9 +14,9 @@ _FILE = np.dtype([("name_hash", np.int64), ("size", np.int64)])
 
 
 def copied_bytes(snapshot: Snapshot, split: str) -> int:
-    """Return the size of the files under media/ that a split's rows name. A file counts once, however many name it.
+    """Return the size of the files under media/ that a split's rows reference. Each file counts once.
 
-    Shards may share files, so the records hold no total, and this reads one small list for each shard that has copies.
+    Shards may share files, so no total is recorded, and this reads one small list for each shard that has copies.
     A list that is damaged adds nothing: reporting that is left to `verify`.
     """
     folder = snapshot.folder

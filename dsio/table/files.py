@@ -1,4 +1,4 @@
-"""Stored files against their records: writing, reading and checking them."""
+"""Writes and reads a dataset's files, and checks them against their recorded sizes and checksums."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -19,13 +19,13 @@ _BYTES_WORTH_A_THREAD = 2**20
 
 
 def write_checked(folder: Folder, name: str, data: bytes) -> StoredFile:
-    """Store a small file, and note its checksum."""
+    """Store a small file, and return its name, size and checksum."""
     folder.write(name, data)
     return StoredFile(name, len(data), checksum(data))
 
 
 def read_checked(folder: Folder, file: StoredFile) -> bytes:
-    """What `write_checked` stored, if its checksum still holds."""
+    """Return the content of a small file. Raise `DatasetError` if it is missing or its checksum differs."""
     data = folder.read_if_present(check_inside(folder, "a record", file.name))
     if data is None:
         raise gone(folder, file.name)
@@ -35,17 +35,17 @@ def read_checked(folder: Folder, file: StoredFile) -> bytes:
 
 
 def write_record(folder: Folder, name: str, record: Any) -> StoredFile:
-    """Store it as JSON."""
+    """Store a record as a JSON file."""
     return write_checked(folder, name, msgspec.json.encode(record))
 
 
 def read_record(folder: Folder, file: StoredFile, kind: type[T]) -> T:
-    """What `write_record` stored, if its checksum still holds."""
+    """Return the record in a JSON file, after verifying the file's checksum."""
     return msgspec.json.decode(read_checked(folder, file), type=kind)
 
 
 def read_links(folder: Folder, fragment: Fragment) -> MediaLinks:
-    """The media that a fragment's rows hold only the path of."""
+    """Return the media files that a fragment's rows reference by path."""
     whole = MediaLinks([], {})
     for part in fragment.parts():
         if file := part.links or (part.receipt if part.copied else None):
@@ -55,14 +55,15 @@ def read_links(folder: Folder, fragment: Fragment) -> MediaLinks:
 
 
 def with_media(folder: Folder, fragments: list[Fragment]) -> list[StoredFile]:
-    """All files of these fragments."""
+    """Return all files of these fragments, including their copied media."""
     with_copies = [fragment for fragment in fragments if fragment.has_copies]
     links = folder.overlapped(lambda fragment: read_links(folder, fragment), with_copies)
-    return [file for fragment in fragments for file in fragment.files()] + [file for it in links for file in it.media]
+    media = [file for linked in links for file in linked.media]
+    return [file for fragment in fragments for file in fragment.files()] + media
 
 
 def check_inside(folder: Folder, where: str, name: Any) -> str:
-    """Refuse a name, read from a file, that leads out of the dataset."""
+    """Return a file name that was read from `where`, or raise if the name points outside the dataset."""
     is_relative = isinstance(name, str) and not name.startswith("/") and urls.is_local(name)
     if not is_relative or ".." in name.replace("\\", "/").split("/"):
         raise DatasetError(f"{where} of {folder} names {name!r}, which lies outside the dataset's folder")
@@ -70,19 +71,19 @@ def check_inside(folder: Folder, where: str, name: Any) -> str:
 
 
 def gone(folder: Folder, name: str) -> DatasetError:
-    """The error for a file that should be there."""
+    """Return the error for a missing file."""
     return DatasetError(
         f"{folder}/{name} is missing. If the dataset was replaced since it was opened, open it again. {REPAIR}"
     )
 
 
 def find_shard(folder: Folder, name: str) -> FileInfo | None:
-    """Wherever it lies now: a shard that only a tag needs has left its split's folder."""
+    """Look up a shard, which may have been moved out of its split's folder if only an older version needs it."""
     return next(filter(None, (folder.storage.stat(folder / place) for place in layout.places(name))), None)
 
 
 def fault(folder: Folder, file: StoredFile, found: FileInfo | None, hashed: bool) -> str | None:
-    """What is wrong with a file, if anything."""
+    """Return what is wrong with a file, or None. The content is read only if `hashed` is set."""
     if found is None:
         return "missing"
     if found.size != file.size:
@@ -95,22 +96,24 @@ def fault(folder: Folder, file: StoredFile, found: FileInfo | None, hashed: bool
     return None
 
 
-def check_shard(folder: Folder, shard: StoredFile) -> None:
-    """Before its rows are written anew: that would give any damage a fresh checksum."""
-    found = find_shard(folder, shard.name)
-    if found is None:
-        raise gone(folder, shard.name)
-    if problem := fault(folder, shard, found, hashed=True):
-        raise DatasetError(f"{folder}/{shard.name} is {problem}. {REPAIR}")
-
-
-def fetch_shard(folder: Folder, shard: StoredFile, target: Folder) -> None:
-    """Like `check_shard`, and leaves a copy under its name in `target`, so that it need not be fetched again."""
+def _require_shard(folder: Folder, shard: StoredFile, hashed: bool) -> FileInfo:
+    """Look up a shard, and raise `DatasetError` if it is missing or damaged."""
     found = find_shard(folder, check_inside(folder, "a manifest", shard.name))
     if found is None:
         raise gone(folder, shard.name)
-    if problem := fault(folder, shard, found, hashed=False):
+    if problem := fault(folder, shard, found, hashed):
         raise DatasetError(f"{folder}/{shard.name} is {problem}. {REPAIR}")
+    return found
+
+
+def check_shard(folder: Folder, shard: StoredFile) -> None:
+    """Raise unless a shard is intact. Call this before a rewrite, which would give any damage a fresh checksum."""
+    _require_shard(folder, shard, hashed=True)
+
+
+def fetch_shard(folder: Folder, shard: StoredFile, target: Folder) -> None:
+    """Verify a shard while copying it to the same name in `target`, so that it is fetched only once."""
+    found = _require_shard(folder, shard, hashed=False)
     with uploading(target.storage, target / shard.name, shard.size) as copy:
         copy.take_file(folder.storage, found.url, found.size)
         if copy.checksum != shard.checksum:
@@ -118,7 +121,10 @@ def fetch_shard(folder: Folder, shard: StoredFile, target: Folder) -> None:
 
 
 def not_whole(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
-    """The names of those that cannot be reused. Nothing waited for a disk to sync, so there the content is checked."""
+    """Return the names of the files that are missing or damaged, and so cannot be reused.
+
+    Records and local files are also hashed, because a local file may not have been synced before a crash.
+    """
     by_name = {file.name: file for file in files}
     present = folder.stat_all(by_name)
 
@@ -133,7 +139,7 @@ def not_whole(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
 
 
 def whole_groups(folder: Folder, groups: list[tuple[list[Fragment], list[StoredFile]]]) -> list[bool]:
-    """For each group of fragments and further files, whether all of it can be reused."""
+    """Return, for each group of fragments and other files, whether all of its files are intact."""
 
     def files_of(group: tuple[list[Fragment], list[StoredFile]]) -> list[StoredFile] | None:
         try:

@@ -1,4 +1,4 @@
-"""Format 1, read as if it were format 2. A transaction on it stores the same shards under the new records."""
+"""Reads a dataset of format 1 as if it were format 2. The first commit on it lists the same shards in new records."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,7 +10,9 @@ from msgspec import Struct
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table.files import read_record
+from dsio.table.inputs import erased_url
 from dsio.table.records import (
+    ANY_NAME,
     Counts,
     Fragment,
     IngestRecord,
@@ -48,6 +50,10 @@ class _Entry(Struct, frozen=True, gc=False):
     split: str
     shards: list[_Shard]
     counts: _Counts
+
+    @property
+    def rejected(self) -> StoredFile | None:
+        return self.receipt if self.counts.rejected else None
 
 
 class _Part(Struct, frozen=True):
@@ -90,7 +96,7 @@ class _Receipt(Struct, frozen=True):
 
 
 def with_receipt(folder: Folder, fragment: Fragment) -> Fragment:
-    """The fragment with what its receipt says, if it has one."""
+    """Return the fragment with the batch index and the grouping that format 1 stored in a separate receipt file."""
     if fragment.receipt is None:
         return fragment
     receipt = read_record(folder, fragment.receipt, _Receipt)
@@ -109,12 +115,12 @@ def without_channels(described: Any) -> Any:
     return {
         key: without_channels(value)
         for key, value in described.items()
-        if not (key in ("mono", "num_channels") and isinstance(value, int))  # a column of that name is no number
+        if not (key in ("mono", "num_channels") and isinstance(value, int))  # This spares a column so named.
     }
 
 
-def _share(count: int, shards: int, index: int) -> int:
-    """Format 1 counts paths by unit. Any shard of the unit may hold some, so none of them gets zero."""
+def _path_count(count: int, shards: int, index: int) -> int:
+    """Return one shard's share of a unit's path count. Any shard of the unit may contain paths, so none gets 0."""
     if not count:
         return 0
     return max(1, count - shards + 1) if index == 0 else 1
@@ -126,8 +132,8 @@ def _fragments(entry: _Entry) -> list[Fragment]:
             shard=StoredFile(shard.name, shard.size, shard.checksum),
             rows=shard.rows,
             unit=entry.unit,
-            referenced=_share(entry.counts.referenced, len(entry.shards), index),
-            copied=_share(entry.counts.copied, len(entry.shards), index),
+            referenced=_path_count(entry.counts.referenced, len(entry.shards), index),
+            copied=_path_count(entry.counts.copied, len(entry.shards), index),
             receipt=entry.receipt,
         )
         for index, shard in enumerate(entry.shards)
@@ -146,11 +152,11 @@ def _split(contents: _Contents, name: str) -> StoredSplit:
 
 def _inputs_ref(part: _Part) -> InputsRef:
     counts = Counts.total(counts.of_samples() for counts in (part.counts, *(entry.counts for entry in part.entries)))
-    return InputsRef(part.inputs, len(part.entries), counts, ("", "\U0010ffff"))
+    return InputsRef(part.inputs, len(part.entries), counts, ANY_NAME)
 
 
 def _with_function_names(inputs: list[Input], sources: list[str]) -> list[Input]:
-    """Format 1 knew a generator by a digest of its module. That becomes the stamp, and the name takes its place."""
+    """Rename generator inputs after their function. The code digest that named them becomes the stamp."""
     names = [source.removeprefix(_FUNCTION) for source in sources if source.startswith(_FUNCTION)]
     if not names:
         return inputs
@@ -166,7 +172,7 @@ def _with_function_names(inputs: list[Input], sources: list[str]) -> list[Input]
 
 @dataclass(frozen=True)
 class Format1Snapshot(Snapshot):
-    """Each part of the commit is an intake, and each of its units' shards a fragment."""
+    """Presents each part of a format 1 commit as an ingest record, and each shard as a fragment."""
 
     format_version: ClassVar[int] = 1
 
@@ -181,10 +187,8 @@ class Format1Snapshot(Snapshot):
             sources=part.sources,
             inputs=_with_function_names(read_record(self.folder, part.inputs, list[Input]), part.sources),
             units=[
-                UnitRecord(
-                    it.unit, it.split, it.counts.of_samples(), rejected=it.receipt if it.counts.rejected else None
-                )
-                for it in part.entries
+                UnitRecord(entry.unit, entry.split, entry.counts.of_samples(), rejected=entry.rejected)
+                for entry in part.entries
             ],
             schemas=[self.version.metadata.features],
             planned=part.counts.of_samples(),
@@ -196,7 +200,7 @@ class Format1Snapshot(Snapshot):
         return list(dict.fromkeys(source for part in self.commit.contents.parts for source in part.sources))
 
     def rejected_files(self) -> list[StoredFile]:
-        return [entry.receipt for part in self.commit.contents.parts for entry in part.entries if entry.counts.rejected]
+        return [entry.rejected for part in self.commit.contents.parts for entry in part.entries if entry.rejected]
 
     def records(self) -> list[StoredFile]:
         return super().records() + [entry.receipt for part in self.commit.contents.parts for entry in part.entries]
@@ -208,8 +212,18 @@ class Format1Snapshot(Snapshot):
         return self.commit.kept_old
 
 
+def redacted_commit(data: bytes, sources: set[str]) -> bytes | None:
+    """Return a commit file's content without the sources that `sources` has as erased, or None if unchanged."""
+    commit, is_changed = msgspec.json.decode(data), False
+    for part in commit["contents"]["parts"]:
+        named = [erased_url(source) if erased_url(source) in sources else source for source in part["sources"]]
+        is_changed |= named != part["sources"]
+        part["sources"] = named
+    return msgspec.json.encode(commit) if is_changed else None
+
+
 def decode(folder: Folder, data: bytes) -> Snapshot:
-    """From the content of a commit file."""
+    """Return the snapshot in the content of a format 1 commit file."""
     commit = msgspec.json.decode(data, type=_Commit)
     contents = commit.contents
     version = Version(

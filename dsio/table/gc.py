@@ -1,4 +1,4 @@
-"""Removing what killed runs, superseded versions and deleted tags left."""
+"""Removes the files that killed runs, superseded versions and deleted tags left behind."""
 
 import time
 from contextlib import suppress
@@ -13,17 +13,18 @@ from dsio.table import hf_files, layout, removal, replaced, tags, versions
 from dsio.table.redaction import redact_commits
 from dsio.table.snapshot import Snapshot
 
-_LEAST_CLAIM_SECONDS = 3600  # whatever `older_than` says: a writer is seconds from its commit once it has claimed
+# A writer commits within seconds of claiming its files, so a younger claim is kept whatever `older_than` says.
+_MIN_CLAIM_SECONDS = 3600
 
 
 @dataclass(frozen=True)
 class GcReport:
-    """What `gc` removed, or in a dry run would."""
+    """Lists what `gc` removed, or would remove in a dry run."""
 
     removed: list[str]
     bytes: int
     aborted_uploads: list[str]
-    too_recent: int  # left, because a running job or reader may need them
+    too_recent: int  # the number of files kept because a running job or reader may need them
     dry_run: bool
     warnings: list[str] = field(default_factory=list)
 
@@ -33,7 +34,7 @@ def _is_older(info: FileInfo, seconds: float) -> bool:
 
 
 def _is_ours(folder: Folder, name: str, info: FileInfo) -> bool:
-    if layout.is_media(name):  # another tool may name its files by a hash too
+    if layout.is_media(name):  # Another tool may also name its files by a hash.
         with suppress(MissingFileError):
             return hash_file(folder.storage, info.url, info.size) == layout.media_checksum(name)
         return False
@@ -41,7 +42,7 @@ def _is_ours(folder: Folder, name: str, info: FileInfo) -> bool:
 
 
 def _history(newest: Snapshot | None, files: dict[str, FileInfo]) -> tuple[set[str], set[str]]:
-    """The records of the earlier versions that can still be read, and the files that any commit superseded."""
+    """Return the record files of the earlier versions that are still readable, and all superseded files."""
     if newest is None:
         return set(), set()
     folder, whole_since = newest.folder, newest.version.whole_since
@@ -57,11 +58,11 @@ def _history(newest: Snapshot | None, files: dict[str, FileInfo]) -> tuple[set[s
 
 
 class _Garbage(NamedTuple):
-    """The files of a folder that the newest version does not need."""
+    """Classifies the files that the newest version does not need."""
 
-    certain: list[str]  # that a version has used
-    uncommitted: list[str]  # that a running job may yet commit
-    spared: list[str]  # for older versions
+    certain: list[str]  # files that a committed version used
+    uncommitted: list[str]  # files that a running job may still commit
+    spared: list[str]  # files that older versions need
     too_recent: int
 
 
@@ -86,7 +87,7 @@ def _find_garbage(folder: Folder, files: dict[str, FileInfo], newest: Snapshot |
             certain.append(name)
         elif version or _is_ours(folder, name, info):
             is_claim = version or name.startswith(layout.REMOVALS)
-            wait = max(older_than, _LEAST_CLAIM_SECONDS) if is_claim else older_than
+            wait = max(older_than, _MIN_CLAIM_SECONDS) if is_claim else older_than
             if layout.run_of(name) in ended_runs or _is_older(info, wait):
                 uncommitted.append(name)
             else:
@@ -97,14 +98,14 @@ def _find_garbage(folder: Folder, files: dict[str, FileInfo], newest: Snapshot |
 def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
     """Remove the files that nothing needs.
 
-    Those that no commit has used, and those that an update or a compaction has replaced, go only once they are
-    `older_than` these seconds.
+    Files that no commit has used, and files that an update or a compaction has replaced, are removed only when they are
+    at least `older_than` seconds old.
     """
-    files = folder.files()  # before the version is read, so that a commit made meanwhile protects its files
+    files = folder.files()  # Listing comes first, so that a concurrent commit protects its files.
     newest = versions.newest(folder)
     if newest is None and not versions.is_claimed(folder):
         raise versions.no_dataset(folder)
-    if newest and not (newest.is_settled or dry_run):  # its writer was killed, or has not finished yet
+    if newest and not (newest.is_finalized or dry_run):  # Its writer was killed, or is still cleaning up.
         if newest.version.keeps_replaced and older_than:
             replaced.record(newest)
         if newest.version.last_delete == newest.number:
@@ -112,11 +113,11 @@ def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
     garbage = _find_garbage(folder, files, newest, older_than)
     if not dry_run:
         if newest:
-            versions.mend(newest)
+            versions.repair_copies(newest)
             hf_files.publish(newest)
         _remove(folder, garbage)
-        if newest and not newest.is_settled:
-            versions.mark_settled(newest)
+        if newest and not newest.is_finalized:
+            versions.mark_finalized(newest)
     aborted, recent_uploads, warnings = _abort_uploads(folder, older_than, dry_run)
     removed = sorted(garbage.certain + garbage.uncommitted)
     return GcReport(
@@ -129,22 +130,22 @@ def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
     )
 
 
-def _may_hold_rows(name: str) -> bool:
+def _may_contain_rows(name: str) -> bool:
     """Return False for the files that another process writes while it finishes the same delete."""
     finished = finished_name(name)
     return finished == name or layout.is_stored_file(finished) or finished.startswith(layout.COMMITS)
 
 
 def finish_delete(snapshot: Snapshot) -> None:
-    """Remove all that may still hold the rows which this version has deleted, except what a tag keeps.
+    """Remove every file that may still contain the rows which this version deleted, except what a tag keeps.
 
-    A killed job cannot be told from a running one, so the files of both go. A running job finds that it has lost the
-    race for this version, and makes them again.
+    A killed job cannot be distinguished from a running one, so the files of both are removed. A running job then finds
+    that it has lost the race for this version, and writes its files again.
     """
     folder = snapshot.folder
-    files = {name: info for name, info in folder.files().items() if _may_hold_rows(name)}
+    files = {name: info for name, info in folder.files().items() if _may_contain_rows(name)}
     newest = versions.require_newest(folder)
-    if newest.number != snapshot.number or newest.is_settled:  # another process has done this, and may be writing now
+    if newest.number != snapshot.number or newest.is_finalized:  # Another process has finished, and may be writing.
         return
     _abort_uploads(folder, 0, dry_run=False)
     _remove(folder, _find_garbage(folder, files, snapshot, 0))
@@ -153,7 +154,7 @@ def finish_delete(snapshot: Snapshot) -> None:
 
 
 def _abort_uploads(folder: Folder, older_than: float, dry_run: bool) -> tuple[list[str], int, list[str]]:
-    """The names of the abandoned uploads, how many are too recent to tell, and warnings."""
+    """Abort abandoned multipart uploads. Return their names, the number that are too recent, and any warnings."""
     aborted, too_recent = [], 0
     try:
         for info, upload_id in folder.storage.unfinished_uploads(folder.url):
@@ -178,15 +179,15 @@ def _abort_uploads(folder: Folder, older_than: float, dry_run: bool) -> tuple[li
 def _remove(folder: Folder, garbage: _Garbage) -> None:
     """Delete the garbage, and move the spared shards out of their splits' folders.
 
-    The lists of superseded files go last, in case this is killed.
+    The lists of superseded files are deleted last, so that a killed process can be resumed.
     """
     certain, uncommitted = garbage.certain, garbage.uncommitted
     lists = [name for name in certain if name.startswith(layout.SUPERSEDED)]
     others = [name for name in certain if not name.startswith((layout.SUPERSEDED, layout.ASIDE, layout.REPLACED))]
-    folder.delete_all(name for name in uncommitted if layout.version_of(name))  # claims that have lapsed
-    folder.delete_all(filter(layout.replaced_by, certain))  # which would still keep their files
+    folder.delete_all(name for name in uncommitted if layout.version_of(name))  # These are expired claims.
+    folder.delete_all(filter(layout.replaced_by, certain))  # These lists would keep their files alive.
     removal.remove(folder, superseded=others + garbage.spared, uncommitted=uncommitted)
-    removal.sort_aside(folder)
+    removal.resolve_aside(folder)
     folder.delete_all(lists)
     for run in {layout.run_of(name) for name in uncommitted if name.startswith(layout.RUNS)}:
         folder.remove_if_empty(f"{layout.RUNS}/{run}")

@@ -1,4 +1,4 @@
-"""The files that Hugging Face reads. They are derived from the newest version, and can always be derived again."""
+"""Derives the files that Hugging Face reads from the newest version. They can be regenerated at any time."""
 
 import functools
 import glob
@@ -24,7 +24,7 @@ _CARD_KEYS = ("configs", "dataset_info")
 
 Appended = dict[str, tuple[StoredSplit, list[str]]]  # each split as it was before, and the shards added to it
 _Read = Callable[[str], bytes | None]
-_Respell = Callable[[Any], Any]  # changes Hugging Face's description of the features
+_Adjust = Callable[[Any], Any]  # changes Hugging Face's description of the features
 
 
 def _json(value: Any) -> bytes:
@@ -33,9 +33,8 @@ def _json(value: Any) -> bytes:
 
 def _features(version: Version) -> Columns:
     metadata = version.metadata
-    in_shards = {
-        name: it for name, it in schema.loads(metadata.features).items() if name not in metadata.sidecar_columns
-    }
+    features = schema.loads(metadata.features)
+    in_shards = {name: feature for name, feature in features.items() if name not in metadata.sidecar_columns}
     return shard_format(metadata.format).stored_features(in_shards)
 
 
@@ -48,7 +47,7 @@ def _manifests_digest(split: StoredSplit) -> str:
 
 
 def _shard_names(snapshot: Snapshot, split: str, appended: Appended | None, read: _Read) -> list[str]:
-    """After an append they come from the present state.json, if that is of the version before."""
+    """Return a split's shard names. After an append, extend the list in state.json if it is one version behind."""
     if appended and split in appended:
         before, added = appended[split]
         prefix = _prefix(snapshot.version, split)
@@ -60,7 +59,7 @@ def _shard_names(snapshot: Snapshot, split: str, appended: Appended | None, read
     return [fragment.shard.name for fragment in snapshot.fragments(split)]
 
 
-def _split_files(snapshot: Snapshot, name: str, shards: list[str], respell: _Respell) -> dict[str, bytes]:
+def _split_files(snapshot: Snapshot, name: str, shards: list[str], adjust: _Adjust) -> dict[str, bytes]:
     version = snapshot.version
     split, prefix = version.splits[name], _prefix(version, name)
     sizes = {"name": name, "num_bytes": split.bytes, "num_examples": split.rows}
@@ -78,13 +77,13 @@ def _split_files(snapshot: Snapshot, name: str, shards: list[str], respell: _Res
     if snapshot.format_version > 1:
         state[_MANIFESTS_KEY] = _manifests_digest(split)
     return {
-        prefix + INFO: _json(info | {"features": respell(hf_json(_features(version))), "splits": {name: sizes}}),
+        prefix + INFO: _json(info | {"features": adjust(hf_json(_features(version))), "splits": {name: sizes}}),
         prefix + STATE: _json(state),
     }
 
 
-def _card(version: Version, shards: dict[str, list[str]], present: bytes | None, respell: _Respell) -> bytes | None:
-    """The dataset card, with whatever a person added to the present one. None where there should be none."""
+def _card(version: Version, shards: dict[str, list[str]], present: bytes | None, adjust: _Adjust) -> bytes | None:
+    """Return the dataset card, keeping what a person added to the `present` one, or None if there should be none."""
     new_text = shard_format(version.metadata.format).dataset_card or ""
     if present is None and not new_text:
         return None
@@ -101,9 +100,9 @@ def _card(version: Version, shards: dict[str, list[str]], present: bytes | None,
         files = [
             {"split": name, "path": [glob.escape(shard) for shard in shards[name]]}
             for name, split in version.splits.items()
-            if split.rows  # an empty one would keep Hugging Face from loading any
+            if split.rows  # An empty split would keep Hugging Face from loading any split.
         ]
-        features = respell(hf_yaml(_features(version)))
+        features = adjust(hf_yaml(_features(version)))
         ours = {"configs": [{"config_name": "default", "data_files": files}], "dataset_info": {"features": features}}
         if front | ours == front:
             return present
@@ -120,22 +119,22 @@ def _card(version: Version, shards: dict[str, list[str]], present: bytes | None,
 
 
 def stale(snapshot: Snapshot, appended: Appended | None = None) -> dict[str, bytes | None]:
-    """The derived files that are not as they should be, with their right content: None for one that should go."""
+    """Return the right content for each derived file that is out of date, or None for a file to delete."""
     version, read = snapshot.version, functools.cache(snapshot.folder.read_if_present)
     shards = {split: _shard_names(snapshot, split, appended, read) for split in version.splits}
 
-    def derived(respell: _Respell) -> dict[str, bytes | None]:
+    def derived(adjust: _Adjust) -> dict[str, bytes | None]:
         files: dict[str, bytes | None] = {}
         for split in version.splits:
-            files |= _split_files(snapshot, split, shards[split], respell)
+            files |= _split_files(snapshot, split, shards[split], adjust)
         files[SPLITS] = _json({"splits": list(version.splits)}) if version.metadata.is_dict else None
-        files[CARD] = _card(version, shards, read(CARD), respell)
+        files[CARD] = _card(version, shards, read(CARD), adjust)
         return files
 
     wanted = derived(lambda described: described)
-    if snapshot.format_version == 1:  # a file that is still as that release wrote it is right too
+    if snapshot.format_version == 1:  # A file that is still as format 1 wrote it is also right.
         wanted |= {name: data for name, data in derived(format1.without_channels).items() if read(name) == data}
-    for name in snapshot.folder.files(depth=2) if appended is None else ():  # a split may have gone, or moved
+    for name in snapshot.folder.files(depth=2) if appended is None else ():  # A split may have been removed or moved.
         is_old_state = name.rpartition("/")[2] == STATE and name not in wanted
         if is_old_state and OWN_KEY.encode() in (read(name) or b""):
             wanted |= {name.removesuffix(STATE) + INFO: None, name: None}
@@ -143,7 +142,7 @@ def stale(snapshot: Snapshot, appended: Appended | None = None) -> dict[str, byt
 
 
 def publish(snapshot: Snapshot, appended: Appended | None = None) -> None:
-    """Bring the derived files up to date, again if the dataset moved on meanwhile."""
+    """Bring the derived files up to date, and repeat that if another version was committed meanwhile."""
     folder = snapshot.folder
     while True:
         try:
@@ -151,7 +150,7 @@ def publish(snapshot: Snapshot, appended: Appended | None = None) -> None:
         except DatasetError:
             if versions.is_newest(snapshot):
                 raise
-            changes = {}  # a later commit has removed this version's manifests
+            changes = {}  # A later commit has removed this version's manifests.
         for name, data in changes.items():
             if data is None:
                 folder.delete_all([name])

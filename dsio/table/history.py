@@ -1,4 +1,4 @@
-"""A dataset's versions: listing them, finding one, and keeping one by a tag."""
+"""Lists a dataset's versions, finds one by number or tag, and adds and deletes tags."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ from dsio.table.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class VersionInfo:
-    """One version. It is `available` while its files are kept."""
+    """Describes one version. A version is `available` as long as its files are kept."""
 
     number: int
     created: str
@@ -55,27 +55,27 @@ def _head(folder: Folder) -> versions.Head:
 
 
 def describe(snapshot: Snapshot, tagged: dict[str, int], available: bool = True) -> VersionInfo:
-    """`tagged` has the version of each tag."""
+    """Return the description of a version. `tagged` maps each tag to its version number."""
     version = snapshot.version
     names = [name for name, number in tagged.items() if number == version.number]
     return VersionInfo(version.number, version.created, version.operation.name, version.rows, names, available)
 
 
 def list_versions(folder: Folder) -> list[VersionInfo]:
-    """Oldest first."""
+    """Return all versions, oldest first."""
     head, tagged = _head(folder), tags.read_all(folder)
 
-    def about(number: int) -> VersionInfo:
+    def info_of(number: int) -> VersionInfo:
         snapshot = _read(folder, head, number)
         if snapshot is None:
             return VersionInfo(number, "", "damaged", 0, [name for name in tagged if tagged[name] == number], False)
         return describe(snapshot, tagged, _is_available(snapshot, head, number in tagged.values()))
 
-    return list(folder.overlapped(about, sorted({*versions.numbers(folder), head.number})))
+    return list(folder.overlapped(info_of, sorted({*versions.numbers(folder), head.number})))
 
 
 def find(folder: Folder, version: int | str) -> Snapshot:
-    """By a number or a tag. Refuses one whose files are gone."""
+    """Return the version with this number or tag. Raise `DatasetError` if its files have been removed."""
     head, listing = _head(folder), versions.command("versions", folder)
     is_number = str(version).isascii() and str(version).isdigit()
     if not is_number and not tags.is_name(version):
@@ -98,7 +98,7 @@ def find(folder: Folder, version: int | str) -> Snapshot:
 
 
 def add_tag(folder: Folder, name: str) -> VersionInfo:
-    """Keep the newest version."""
+    """Tag the newest version, so that its files are kept."""
     tags.file_of(name)
     while True:
         snapshot = settling.settled_head(folder).readable()
@@ -110,15 +110,15 @@ def add_tag(folder: Folder, name: str) -> VersionInfo:
                 f"the tag {name} keeps version {number} of {folder} already. Choose another name, or first: "
                 f"{versions.command('tag', folder, name, '--delete')}"
             )
-        if versions.is_newest(snapshot):  # so every later commit will see the tag before it removes anything
+        if versions.is_newest(snapshot):  # Every later commit will then see the tag before it removes anything.
             return describe(snapshot, tags.read_all(folder))
         folder.delete_all([tags.file_of(name)])
 
 
 def delete_tag(folder: Folder, name: str) -> None:
-    """Delete a tag, and the files that only it kept. Where a damaged record hides those, they wait for gc.
+    """Delete a tag and the files that only it kept. If a damaged record hides those files, they are left for gc.
 
-    The files are listed before the tag goes, so that the same command finishes the work after a kill.
+    The files are listed before the tag is deleted, so that the same command can finish the work after a kill.
     """
     _head(folder)
     freed_list = tags.freed_list_of(name)
@@ -132,7 +132,7 @@ def delete_tag(folder: Folder, name: str) -> None:
             files.write_record(folder, freed_list, sorted(freed))
     folder.delete_all([tags.file_of(name)])
     with suppress(DatasetError):
-        settling.settled_head(folder)  # a killed delete has more to remove than the tag's files
+        settling.settled_head(folder)  # A killed delete has more to remove than the tag's files.
         removal.remove(folder, superseded=freed)
-        removal.sort_aside(folder)
+        removal.resolve_aside(folder)
     folder.delete_all([freed_list])

@@ -1,4 +1,4 @@
-"""The record of which source files went in. Many are kept in lists of their own, so that nothing holds them all."""
+"""Records which source files were ingested. Long lists are stored in separate files, to keep them out of memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
@@ -15,62 +15,65 @@ from dsio.table import layout
 from dsio.table.files import read_checked, write_checked
 from dsio.table.records import ANY_NAME, IngestRecord, Input, InputList
 
-_MOST_INLINE = 4096
-_A_LIST = 2**15
+_MAX_INLINE = 4096
+_INPUTS_PER_LIST = 2**15
 ERASED = "erased:"
 
 url_of = attrgetter("url")
 
 
 def urls_of(inputs: FileIndex[Input]) -> FileIndex[str]:
-    """In their order."""
+    """Return the inputs' URLs, in order."""
     return inputs.map(url_of, str)
 
 
 def erased_url(url: str) -> str:
-    """Return what a record holds in place of the URL of a file whose rows were deleted.
+    """Return the placeholder that a record stores instead of the URL of a file whose rows were deleted.
 
-    It has a digest of the URL, and one of the file's own name, by which a copy in another folder is found.
+    It consists of a digest of the URL and a digest of the base name, by which a copy in another folder is found.
     """
     return url if url.startswith(ERASED) else f"{ERASED}{digest(urls.identity(url))}/{digest(urls.base_name(url))}"
 
 
 def erased(record: Input) -> Input:
-    """Return the record without the file's name. An append still knows the file by it, so its rows stay out."""
+    """Return the record without the file's name. An append still recognises the file, so its rows stay deleted."""
     return msgspec.structs.replace(record, url=erased_url(record.url), root=0)
 
 
 def with_inputs(
     ingest: IngestRecord, inputs: Iterable[Input], count: int, folder: Folder, begin: Callable[[], str]
 ) -> IngestRecord:
-    """Any lists that these need are files of a run. `begin` gives the attempt that names them."""
+    """Return the ingest record with these inputs, inline if they are few, and otherwise in list files.
+
+    The list files belong to a run. `begin` starts the run, and returns the attempt id for their names.
+    """
 
     def write(numbered: tuple[int, list[Input]]) -> InputList:
         number, some = numbered
         file = write_checked(folder, layout.input_list_name(attempt, number), pack(some))
         return InputList(file, len(some), ANY_NAME)
 
-    if count <= _MOST_INLINE:
+    if count <= _MAX_INLINE:
         return msgspec.structs.replace(ingest, inputs=list(inputs))
     attempt = begin()
-    lists = folder.overlapped(write, enumerate(batched(inputs, _A_LIST)), threads=2)
+    lists = folder.overlapped(write, enumerate(batched(inputs, _INPUTS_PER_LIST)), threads=2)
     return msgspec.structs.replace(ingest, input_lists=list(lists))
 
 
 def _each_input(folder: Folder, ingest: IngestRecord) -> Iterator[Input]:
     yield from ingest.inputs
-    for data in folder.overlapped(lambda it: read_checked(folder, it.file), ingest.input_lists):
+    for data in folder.overlapped(lambda listed: read_checked(folder, listed.file), ingest.input_lists):
         yield from unpack(data, list[Input])
 
 
 def _with_hashed_query(record: Input) -> Input:
-    """dsio 0.1 recorded a URL's query in the clear. Hashing it here lets the record match today's form of the URL."""
+    """Replace a URL's query, which dsio 0.1 recorded in the clear, with the hash by which URLs are compared."""
     return msgspec.structs.replace(record, url=urls.identity(record.url)) if "?" in record.url else record
 
 
 def read_inputs(folder: Folder, ingests: Sequence[IngestRecord]) -> list[FileIndex[Input]]:
-    """Those of each intake."""
+    """Return the inputs of each ingest record."""
     records = chain.from_iterable(_each_input(folder, ingest) for ingest in ingests)
     every = FileIndex.of(map(_with_hashed_query, records), Input)
-    counts = (len(ingest.inputs) + sum(it.count for it in ingest.input_lists) for ingest in ingests)
+    counts = (len(ingest.inputs) + sum(listed.count for listed in ingest.input_lists) for ingest in ingests)
     return [every[start:stop] for start, stop in pairwise([0, *accumulate(counts)])]

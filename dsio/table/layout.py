@@ -1,4 +1,4 @@
-"""The names of a dataset's files. dsio deletes only names that it would have given."""
+"""Defines the names of a dataset's files. dsio deletes only files whose names it could have chosen itself."""
 
 import re
 
@@ -24,7 +24,7 @@ ASIDE = f"{STATE}/aside"
 RUNS = f"{STATE}/runs"
 REMOVALS = f"{STATE}/removals"
 
-FORMAT_1 = "format 1"  # stands for the run of every file that format 1 named
+FORMAT_1 = "format 1"  # the run id that `run_of` gives for every file of format 1
 
 # A run's id is 8 digits for its job and 6 of its own. Each attempt at a task adds 6 more.
 _RUN = r"(?P<run>[0-9a-f]{14})"
@@ -41,26 +41,29 @@ _OF_A_VERSION = re.compile(r"\.dsio/(?:manifests|inputs|superseded)/v(\d{8,})-[0
 _MEDIA = re.compile(r"(?:^|/)media/([0-9a-f]{32})\.[0-9a-z]{1,8}$")
 _REPLACED_LIST = re.compile(r"\.dsio/replaced/(\d{8,})\.json")
 _HF_CACHE = re.compile(r"(?:\w[\w.]*/)?cache-[^/]+\.arrow")
-_MOVED = ".moved"  # so that no **/*.parquet counts the file
+_MOVED = ".moved"  # This suffix keeps globs such as **/*.parquet from matching a moved shard.
 
 
 def shard_folder(split: str, format: str, is_dict: bool) -> str:
-    """Hugging Face's `load_dataset` refuses a root state.json, so Parquet always lies in split folders."""
+    """Return the folder of a split's shards, with a trailing slash, or "" for the dataset's root.
+
+    Hugging Face's `load_dataset` refuses a state.json in the root, so a format that it loads always has split folders.
+    """
     return f"{split}/" if is_dict or shard_format(format).dataset_card else ""
 
 
 def shard_name(folder: str, number: int, part: int, attempt: str, format: str) -> str:
-    """`number` and `part` only sort the names. `attempt` makes them unique."""
+    """Return a shard's file name. `number` and `part` only order the names, and `attempt` makes them unique."""
     return f"{folder}data-{number:06d}-{part:04d}-{attempt}.{format}"
 
 
 def column_file_name(number: int, attempt: str) -> str:
-    """It is an Arrow stream, under a name that no **/*.arrow counts."""
+    """Return a column file's name. The file is an Arrow stream, but a glob for `*.arrow` must not match it."""
     return f"{COLUMNS}/{attempt}-{number}.columns"
 
 
 def input_list_name(attempt: str, number: int) -> str:
-    """For one of the files that list the inputs of a large intake."""
+    """Return the name of one of the files that list the inputs of a large ingest."""
     return f"{INPUT_LISTS}/{attempt}-{number}.json.zst"
 
 
@@ -70,34 +73,34 @@ def _match_shard(name: str) -> re.Match[str] | None:
 
 
 def is_shard(name: str) -> bool:
-    """Whether dsio would give a shard this name, in either format version."""
+    """Return whether dsio could have given a shard this name, in either format version."""
     return _match_shard(name) is not None
 
 
 def shard_number(name: str) -> int:
-    """The `number` that `shard_name` was given."""
+    """Return the `number` that was passed to `shard_name`."""
     match = _match_shard(name)
     return int(match["number"]) if match else 0
 
 
 def shard_part(name: str) -> int:
-    """The `part` that `shard_name` was given."""
+    """Return the `part` that was passed to `shard_name`."""
     match = _match_shard(name)
     return int(match["part"]) if match else 0
 
 
 def with_attempt(shard: str, attempt: str) -> str:
-    """A new name that sorts where the shard's own does."""
+    """Return a new name for a shard that sorts in the same place as the old name."""
     return f"{shard.rpartition('-')[0]}-{attempt}.{shard.rpartition('.')[2]}"
 
 
 def job_of_shard(name: str) -> str:
-    """The first 8 digits of the id of the job that wrote it."""
+    """Return the first 8 digits of the id of the job that wrote a shard."""
     return name.rpartition("-")[2][:8]
 
 
 def run_of(name: str) -> str | None:
-    """The run that wrote this file, finished or not. None for a file that no run owns."""
+    """Return the id of the run that wrote a file, even a half-written one, or None if no run owns the file."""
     name = finished_name(name)
     if match := _match_shard(name):
         return match["run"] or FORMAT_1
@@ -107,17 +110,17 @@ def run_of(name: str) -> str | None:
 
 
 def commit_name(number: int) -> str:
-    """The file whose creation makes this version the dataset."""
+    """Return the name of the file whose creation commits this version."""
     return f"{COMMITS}/{number:08d}.json"
 
 
 def record_name(folder: str, number: int, version_id: str, count: int) -> str:
-    """For a record that is written for the version with this number, before that is committed."""
+    """Return the name of a record file that is written for version `number`, before that version is committed."""
     return f"{folder}/v{number:08d}-{version_id[:8]}-{count}.json"
 
 
 def version_of(name: str) -> int | None:
-    """The `number` that `record_name` was given. None for any other file."""
+    """Return the `number` that was passed to `record_name`, or None for any other file."""
     match = _OF_A_VERSION.fullmatch(name)
     return int(match[1]) if match else None
 
@@ -144,37 +147,37 @@ def is_hf_cache(name: str) -> bool:
 
 
 def moved_name(folder: str, name: str) -> str:
-    """Where a file lies while it is in `KEPT` or `ASIDE`."""
+    """Return the name that a file has while it is in the folder `KEPT` or `ASIDE`."""
     return f"{folder}/{name}{_MOVED}"
 
 
 def original_name(folder: str, moved: str) -> str | None:
-    """The reverse of `moved_name`. None for a file that dsio did not move there."""
+    """Reverse `moved_name`. Return None for a file that dsio did not move there."""
     name = moved.removeprefix(f"{folder}/").removesuffix(_MOVED)
     return name if moved == moved_name(folder, name) and (is_shard(name) or is_media(name)) else None
 
 
 def places(shard: str) -> list[str]:
-    """Where to look for a shard, in this order."""
+    """Return the names under which a shard may be found, in the order in which to try them."""
     return [shard, moved_name(KEPT, shard), moved_name(ASIDE, shard)]
 
 
 def media_name(checksum: str, extension: str) -> str:
-    """For a copied media file."""
+    """Return the name of a copied media file."""
     return f"media/{checksum}.{extension if re.fullmatch('[0-9a-z]{1,8}', extension) else 'bin'}"
 
 
 def media_checksum(path: str) -> str | None:
-    """The checksum that the name of a copied media file holds, in this dataset or another."""
+    """Return the checksum in the name of a copied media file of any dataset, or None for another path."""
     match = _MEDIA.search(path)
     return match[1] if match else None
 
 
 def is_media(name: str) -> bool:
-    """Whether it names a copied media file of this dataset."""
+    """Return whether this is the name of a copied media file of this dataset."""
     return _MEDIA.match(name) is not None
 
 
 def is_unfinished(name: str) -> bool:
-    """Whether it is a local file that was still being written."""
+    """Return whether this is the temporary name of a local file that was still being written."""
     return finished_name(name) != name

@@ -1,4 +1,4 @@
-"""Finding the versions that a dataset's present rows descend from."""
+"""Finds the versions from which a dataset's current rows descend."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from dsio.table import versions
 from dsio.table.records import Version
 
 _EDITS = ("update", "delete")
-_CHANGE_ROWS = ("filters", "map", "steps")
+_ROW_CHANGING_OPTIONS = ("filters", "map", "steps")
 
 
 def is_save_in_place(version: Version) -> bool:
@@ -21,7 +21,7 @@ def lineage(folder: Folder, number: int) -> Iterator[Version]:
     A restore is replaced by the version that it brought back. Commits that cannot be read are left out.
     """
     wanted = number
-    for snapshot in folder.overlapped(lambda it: versions.read(folder, it), range(number, 0, -1)):
+    for snapshot in folder.overlapped(lambda earlier: versions.read(folder, earlier), range(number, 0, -1)):
         if snapshot is None or snapshot.number > wanted:
             continue
         version = snapshot.version
@@ -34,12 +34,12 @@ def lineage(folder: Folder, number: int) -> Iterator[Version]:
 
 
 def edits_in(folder: Folder, number: int) -> list[str]:
-    """Describe each edit that this version holds and that its sources lack, newest first."""
+    """Describe each edit that this version contains and that its sources lack, newest first."""
     edits = []
     later: Version | None = None
     for version in lineage(folder, number):
         if later and is_save_in_place(later):
-            has_steps = any(name in later.operation.options for name in _CHANGE_ROWS)
+            has_steps = any(name in later.operation.options for name in _ROW_CHANGING_OPTIONS)
             if has_steps or later.rows < version.rows:
                 edits.append(f"the save in place of version {later.number}")
         if version.operation.name in _EDITS:

@@ -1,7 +1,7 @@
-"""The record of which rows have had each map of an update.
+"""Records which rows each map of `dsio update` has processed.
 
 The record is a number of named sets of rows. Nearly always a set is the first rows of each split, and
-`TableMetadata.updated` holds their count. A set with gaps, which `--where` and failed rows leave, is stored in a file
+`TableMetadata.updated` stores their count. A set with gaps, which `--where` and failed rows leave, is stored in a file
 beside the version's other records, and the version then requires `SCATTERED_ROWS`.
 
 Appends, updates and compaction keep every row's number, so only a delete or a save in place changes the record.
@@ -63,13 +63,13 @@ def after_deleting(folder: Folder, metadata: TableMetadata, deleted: Mapping[str
 def after_saving_in_place(metadata: TableMetadata, loaded: TableMetadata, rows: Mapping[str, int]) -> TableMetadata:
     """Return `metadata` with the record of the version whose rows were loaded and then saved in any order and number.
 
-    Each row may now hold the results of any map, and none is known to have had it.
+    Each row may then contain the results of any map, but no row is known to have been processed by it.
     """
     if not loaded.updated:
         return metadata
     records = dict(loaded.maps.commands) if loaded.maps else {}
     functions = {record.function for record in records.values()}
-    for name in loaded.updated.keys() - records.keys() - functions:  # dsio 0.1 did not say what a set stands for
+    for name in loaded.updated.keys() - records.keys() - functions:  # dsio 0.1 recorded no function for a set.
         records[name] = MapRecord(name, is_complete=False)
     updated = {name: dict[str, int]() for name in sorted(records)}
     updated |= {name: dict(rows) for name in sorted(record.function for record in records.values())}
@@ -79,7 +79,7 @@ def after_saving_in_place(metadata: TableMetadata, loaded: TableMetadata, rows: 
 def stored(
     folder: Folder, metadata: TableMetadata, base: TableMetadata | None, write: Callable[[_Encoded], StoredFile]
 ) -> TableMetadata:
-    """Return the metadata as a commit holds it: it shares the file of `base`, or has one that `write` has stored."""
+    """Return the metadata to commit. It shares the sets' file with `base`, or gets a new file through `write`."""
     if metadata.maps is None or (base and base.maps == metadata.maps):
         return metadata
     scattered = _scattered(folder, metadata)

@@ -1,4 +1,4 @@
-"""Media that rows hold only the path of: finding those paths, and storing files once under media/."""
+"""Finds the media that rows reference by path, and copies media files into media/, storing each content once."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -21,7 +21,7 @@ _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpg", b"II*\0": "tiff", b"WA
 
 
 def bare_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[str]:
-    """The paths of the media values that have no bytes, and how often each occurs."""
+    """Count how often each path occurs among the media values that have no bytes."""
     found: Counter[str] = Counter()
 
     def collect(leaf: pa.Array, feature: Feature, rows: columnar.Ints) -> pa.Array:
@@ -40,7 +40,10 @@ def bare_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[st
 
 
 def links_of(paths: Collection[str], sizes: Mapping[str, int]) -> MediaLinks:
-    """For rows with these bare paths. `sizes` has every copied file, and the outside ones that are to be recorded."""
+    """Return the link record for rows with these paths.
+
+    `sizes` covers every copied file, and those external files whose size should be recorded.
+    """
     copies = filter(layout.is_media, paths)
     return MediaLinks(
         media=[StoredFile(name, sizes[name], str(layout.media_checksum(name))) for name in copies],
@@ -49,29 +52,29 @@ def links_of(paths: Collection[str], sizes: Mapping[str, int]) -> MediaLinks:
 
 
 def check_copy(url: str, content: str) -> None:
-    """A dataset's copy of a file is named by its checksum. Storing it anew would give any damage a fresh one."""
+    """Raise unless a copied file has the checksum in its name. Copying it again would otherwise hide the damage."""
     if layout.media_checksum(url) != content:
         raise DatasetError(f"{urls.public(url)} is damaged: its checksum differs. {REPAIR}")
 
 
-def _is_there(folder: Folder, file: StoredFile) -> bool:
+def _is_stored(folder: Folder, file: StoredFile) -> bool:
     return not fault(folder, file, folder.storage.stat(folder / file.name), hashed=folder.is_local)
 
 
 def copy_bytes(folder: Folder, data: bytes, name: str | None) -> StoredFile:
-    """`name` gives the extension; without one, the content does."""
+    """Store bytes under media/. The extension is taken from `name`, or else detected from the content."""
     extension = urls.extension(name or "") or next(
         (kind for mark, kind in _SIGNATURES.items() if mark in data[:12]), ""
     )
     content = checksum(data)
     file = StoredFile(layout.media_name(content, extension), len(data), content)
-    if not _is_there(folder, file):
+    if not _is_stored(folder, file):
         folder.storage.write(folder / file.name, data)
     return file
 
 
 def copy_file(folder: Folder, source: Storage, url: str, size: int, is_copy: bool) -> StoredFile:
-    """A large file is read twice, for its name and then for its content, so that it is never held."""
+    """Copy a file into media/. A large file is streamed twice: once for its checksum, and once for the copy."""
     if size <= HELD_IN_MEMORY:
         data = source.read(url)
         if is_copy:
@@ -81,7 +84,7 @@ def copy_file(folder: Folder, source: Storage, url: str, size: int, is_copy: boo
     if is_copy:
         check_copy(url, content)
     file = StoredFile(layout.media_name(content, urls.extension(url)), size, content)
-    if not _is_there(folder, file):
+    if not _is_stored(folder, file):
         with uploading(folder.storage, folder / file.name, size) as upload:
             upload.take_file(source, url, size)
             if upload.checksum != content:

@@ -1,4 +1,4 @@
-"""The media rule: whether a row keeps a file's path, gets its bytes, or points at a copy. docs/media.md states it."""
+"""Decides whether a row keeps a media file's path, embeds its bytes, or references a copy. See docs/media.md."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -6,11 +6,11 @@ from enum import Enum
 from dsio.storage import urls
 from dsio.table import layout
 
-_MANY_TIMES = 8
+_MIN_USES_TO_COPY = 8
 
 
 class Action(Enum):
-    """What becomes of a media value that is only a path."""
+    """Says what happens to a media value that is only a path."""
 
     KEEP = 1
     EMBED = 2
@@ -19,10 +19,10 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class MediaRule:
-    """Planning asks it what units will weigh, and the step that places media what to do."""
+    """Applies `--media`. Planning uses it to estimate the size of units, and `PlaceMedia` to place each file."""
 
     mode: str
-    output: str | None  # a stream has none
+    output: str | None  # None when streaming
 
     @property
     def _output_is_local(self) -> bool:
@@ -38,7 +38,11 @@ class MediaRule:
         is_copy: bool = False,
         has_segments: bool = False,
     ) -> Action:
-        """`is_shared` is what `copies_column` said. `is_copy` is set for a file under some dataset's media/."""
+        """Choose the action for a file.
+
+        `is_shared` is the result of `copies_column` for the file's column. `is_copy` is set for a file in the media/
+        folder of any dataset.
+        """
         if self.output is None:
             return Action.EMBED if in_archive else Action.KEEP
         if self.mode == "embed":
@@ -57,15 +61,18 @@ class MediaRule:
         return Action.EMBED
 
     def copies_column(self, values: int, distinct_files: int) -> bool:
-        """Judged from a column's first rows: embedding would store the same files many times."""
-        return self.mode == "copy" or (self.mode == "auto" and values >= _MANY_TIMES * distinct_files)
+        """Return whether to copy a column's files, because embedding would store each many times.
+
+        The counts come from the column's first rows.
+        """
+        return self.mode == "copy" or (self.mode == "auto" and values >= _MIN_USES_TO_COPY * distinct_files)
 
     @property
     def copies_bytes(self) -> bool:
-        """Whether a value that comes with its bytes goes to media/."""
+        """Tells whether a value that arrives with its bytes is stored under media/."""
         return self.mode == "copy" and self.output is not None
 
     def prefers_path(self, path: str) -> bool:
-        """For a value that comes with bytes, and with the path of a local file that holds the same."""
+        """Return whether to store only the path of a value that has both bytes and an identical local file."""
         keeps_paths = self.mode == "reference" or (self.mode == "auto" and self._output_is_local)
         return keeps_paths and not layout.media_checksum(path)

@@ -1,6 +1,6 @@
-"""Rows in memory, with the face of stored shards."""
+"""Gives an in-memory table the interface of stored shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 
 import pyarrow as pa
@@ -15,7 +15,7 @@ _BATCH_BYTES = 4 * 2**20
 
 
 class MemoryShards:
-    """A table as one shard."""
+    """Presents an Arrow table as a single shard."""
 
     is_mapped = has_random_access = True
 
@@ -23,11 +23,8 @@ class MemoryShards:
         self.features, self.size = features, table.nbytes
         self.count = len(table)
         self._table = table
-        self._batch_starts = [0, *accumulate(map(len, self._cut()))]
-
-    def _cut(self) -> Sequence[pa.RecordBatch]:
-        rows = max(1, len(self._table) * _BATCH_BYTES // max(1, self.size))
-        return [batch for batch in self._table.to_batches(rows) if len(batch)]
+        batch_rows = max(1, self.count * _BATCH_BYTES // max(1, self.size))
+        self._batch_starts = [0, *accumulate(len(batch) for batch in table.to_batches(batch_rows) if len(batch))]
 
     def locate(self, position: int) -> tuple[int, int, int]:
         return 0, 0, self.count

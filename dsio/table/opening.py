@@ -1,4 +1,4 @@
-"""Opening a stored dataset: dsio's by a version, and anything else by Hugging Face's files."""
+"""Opens a stored dataset: one of dsio's through a version, and any other through Hugging Face's files."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ from dsio.table.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    """What Hugging Face records about a dataset beside its rows."""
+    """Contains the descriptive fields that Hugging Face stores beside a dataset's rows."""
 
     description: str = ""
     citation: str = ""
@@ -35,33 +35,33 @@ class DatasetInfo:
 
 
 def kept_info(info: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of Hugging Face's dataset_info.json that dsio keeps."""
+    """Return the part of Hugging Face's dataset_info.json that dsio keeps."""
     return {key: info[key] for key in vars(DatasetInfo()) if info.get(key)}
 
 
 @dataclass(frozen=True)
 class Split:
-    """Rows, and where they come from."""
+    """Pairs rows with a description of where they come from."""
 
     rows: Rows
-    fingerprint: str | None = None  # None where nothing names the content
+    fingerprint: str | None = None  # None if nothing identifies the content
     info: dict[str, Any] = field(default_factory=dict)
-    folder: Folder | None = None  # where relative media paths lie
-    version: int | None = None  # of the dsio dataset in `folder`
-    bases: list["Split"] = field(default_factory=list)  # that it was combined from
-    name: str = ""  # of the split in `folder`
+    folder: Folder | None = None  # the base of relative media paths
+    version: int | None = None  # the version of the dsio dataset in `folder`
+    bases: list["Split"] = field(default_factory=list)  # the splits that it was combined from
+    name: str = ""  # the split's name in `folder`
 
     def stored(self) -> list["Split"]:
-        """The splits whose own shards hold its rows."""
+        """Return the underlying splits whose shards contain these rows."""
         return self.bases or [self]
 
     def through(self, change: Callable[[Folder], Folder]) -> "Split":
-        """The same rows, with their shards reached in another way."""
+        """Return the same rows with `change` applied to their shards' folders."""
         return replace(self, rows=replace(self.rows, shards=self.rows.shards.through(change)))
 
     @property
     def stamp(self) -> str | None:
-        """Names exactly these rows and columns."""
+        """Identifies exactly these rows and columns. It is None if the content has no fingerprint."""
         positions = self.rows.positions
         chosen = repr(positions) if isinstance(positions, range) else checksum(np.ascontiguousarray(positions))
         return self.fingerprint and digest([self.fingerprint, str(self.folder), self.rows.names, chosen])
@@ -69,7 +69,7 @@ class Split:
 
 @dataclass(frozen=True)
 class OpenedDataset:
-    """A stored dataset. One that Hugging Face saved has no snapshot."""
+    """Contains the splits of a stored dataset. A dataset that Hugging Face saved has no snapshot."""
 
     splits: dict[str, Split]
     is_dict: bool
@@ -77,7 +77,7 @@ class OpenedDataset:
 
 
 def open_dataset(folder: Folder, version: int | str | None = None) -> OpenedDataset:
-    """By default at its newest version. No manifest and no shard of dsio's is read."""
+    """Open a version, by default the newest. For a dsio dataset, this reads no manifest and no shard."""
     if snapshot := versions.newest(folder) if version is None else history.find(folder, version):
         return _open_snapshot(snapshot)
     if state := _read_json(folder, hf_files.STATE):
@@ -133,9 +133,12 @@ def _open_hf_split(folder: Folder, prefix: str) -> Split:
 
 
 def _listed_rows(folder: Folder, prefix: str, listed: list[Any], described: Columns | None) -> tuple[Rows, list[str]]:
-    """Hugging Face records no row counts, so each shard's headers are read."""
+    """Return the rows of the listed files, and each file's ETag or modification time.
 
-    def survey(item: Any) -> tuple[Fragment, pa.Schema, str]:
+    Hugging Face records no row counts, so the headers of each file are read.
+    """
+
+    def read_headers(item: Any) -> tuple[Fragment, pa.Schema, str]:
         given = item.get("filename") if isinstance(item, dict) else item
         name = prefix + files.check_inside(folder, hf_files.STATE, given)
         found = folder.storage.stat(folder / name)
@@ -147,17 +150,17 @@ def _listed_rows(folder: Folder, prefix: str, listed: list[Any], described: Colu
 
     fragments: list[Fragment] = []
     stamps, features = [], described or {}
-    for fragment, arrow, stamp in in_threads(survey, listed):
+    for fragment, arrow, stamp in in_threads(read_headers, listed):
         found = foreign.features_of(arrow, described)
-        features = merge_columns([features, found]) if fragments else found  # an append may have added labels
+        features = merge_columns([features, found]) if fragments else found  # An append may have added labels.
         fragments.append(fragment)
         stamps.append(stamp)
     rows = rows_of(folder, fragments, features)
     if any("skip" in item or "take" in item for item in listed):
-        spans = []
+        selected = []
         firsts = accumulate((fragment.rows for fragment in fragments), initial=0)
         for item, first, fragment in zip(listed, firsts, fragments, strict=False):
             kept = np.arange(first, first + fragment.rows)[item.get("skip") or 0 :]
-            spans.append(kept if item.get("take") in (None, -1) else kept[: item["take"]])
-        rows = replace(rows, positions=np.concatenate(spans))
+            selected.append(kept if item.get("take") in (None, -1) else kept[: item["take"]])
+        rows = replace(rows, positions=np.concatenate(selected))
     return rows, stamps

@@ -1,4 +1,4 @@
-"""Grouping records into files of bounded size, so that few are written by a commit and few are read after many."""
+"""Groups records into files of bounded size, so that a commit writes few files and a reader opens few."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ Ref = TypeVar("Ref", ManifestRef, InputsRef)
 
 @dataclass(frozen=True)
 class Packing(Generic[Item, Ref]):
-    """How one kind of item is sized, read from a file and written to one."""
+    """Packs one kind of item into files, given how to measure, read and write the items."""
 
     limit: int
     size_of_item: Callable[[Item], int]
@@ -21,13 +21,14 @@ class Packing(Generic[Item, Ref]):
     read: Callable[[Ref], list[Item]]
     write: Callable[[list[Item]], Ref]
 
-    def pack(self, pieces: Iterable[Ref | Item]) -> list[Ref]:
-        """Store the loose items. Like a carry in binary counting, they take in the small files just before them.
+    def pack(self, entries: Iterable[Ref | Item]) -> list[Ref]:
+        """Write the loose items to files, and return the references to all files in order.
 
-        So n appends leave about log n files, and each item is written about log n times.
+        Like a carry in binary counting, a run of loose items absorbs the small files just before it. So n appends leave
+        about log n files, and each item is written about log n times.
         """
         refs: list[Ref] = []
-        for is_loose, run in itertools.groupby(pieces, lambda piece: isinstance(piece, Fragment | IngestRecord)):
+        for is_loose, run in itertools.groupby(entries, lambda entry: isinstance(entry, Fragment | IngestRecord)):
             items: list[Any] = list(run)
             if not is_loose:
                 refs += items

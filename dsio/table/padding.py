@@ -1,4 +1,4 @@
-"""Finding the shards that hold bytes of the rows after them.
+"""Finds the shards that contain bytes of the rows after them.
 
 dsio 0.1 let Arrow pad a batch's buffers with up to 63 bytes of the rows that followed it. So to remove a row without a
 trace from such a dataset, the shards just before the row's own may have to be written again too.
@@ -17,15 +17,15 @@ from dsio.table import format1
 from dsio.table.records import Fragment
 from dsio.table.scan import reading
 
-_PADDING_ROWS = 64  # how far the padding reaches if each row has one byte in a buffer
+_PADDING_ROWS = 64  # The padding reaches this far if each row has one byte in a buffer.
 
 
 def padded_neighbours(
     folder: Folder, fragments: Sequence[Fragment], changed: Collection[str], features: Columns
 ) -> list[Fragment]:
-    """Return the other fragments that may hold bytes of those whose shards are named in `changed`.
+    """Return the other fragments that may contain bytes of the fragments whose shards are in `changed`.
 
-    `fragments` are all of one split's, in order. Writing a returned fragment again removes those bytes.
+    `fragments` lists all fragments of one split, in order. Writing a returned fragment again removes those bytes.
     """
     suspects, rows_between = [], _PADDING_ROWS
     for fragment in reversed(fragments):
@@ -52,7 +52,7 @@ def padded_neighbours(
 
 
 def _last_batches(folder: Folder, part: Fragment, features: Columns, rows: int) -> Iterator[pa.RecordBatch]:
-    """Yield the stored batches that hold the last `rows` rows of an Arrow file, from its end backwards."""
+    """Yield the stored batches that contain the last `rows` rows of an Arrow file, from its end backwards."""
     part, schema = format1.with_receipt(folder, part), types.arrow_schema(features)
     for number in reversed(range(len(part.batch_rows))):
         if rows <= 0:

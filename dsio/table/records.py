@@ -1,6 +1,6 @@
-"""What format 2 stores about a dataset. docs/format.md describes it.
+"""Defines the records that format 2 stores about a dataset. docs/format.md describes the format.
 
-Readers pass over fields that they do not know. So a field that they may ignore can simply be added, and one that
+Readers skip the fields that they do not know. So a field that they may ignore can simply be added, and a field that
 they must understand is added together with a name in `Version.requires`. Any other change needs a new FORMAT_VERSION.
 """
 
@@ -18,14 +18,14 @@ COLUMN_FILES = "column files"
 INPUT_LISTS = "input lists"
 SCATTERED_ROWS = "scattered mapped rows"
 # The names in `Version.requires` that this release can honour.
-UNDERSTOOD = frozenset([COLUMN_FILES, INPUT_LISTS, SCATTERED_ROWS])
+SUPPORTED_REQUIREMENTS = frozenset([COLUMN_FILES, INPUT_LISTS, SCATTERED_ROWS])
 # dsio 0.1 stored the range of the source files' names, and its appends skip a record whose range lacks a name. Commits
-# are never deleted, so they must not name a file. This range holds every name, so 0.1 still reads each record.
+# are never deleted, so they must not name a file. This range includes every name, so 0.1 still reads each record.
 ANY_NAME = ("", "\U0010ffff")
 
 
 class StoredFile(Struct, frozen=True, gc=False):
-    """A file of the dataset, by its name relative to the dataset's folder."""
+    """Identifies a file of the dataset by its name relative to the dataset's folder, its size and its checksum."""
 
     name: str
     size: int
@@ -33,15 +33,15 @@ class StoredFile(Struct, frozen=True, gc=False):
 
 
 class Counts(Struct, omit_defaults=True, gc=False):
-    """What became of the samples that were read."""
+    """Counts what happened to the samples that were read."""
 
     read: int = 0
     written: int = 0
     filtered: int = 0
     rejected: int = 0
-    ignored: int = 0  # files that are no sample
-    added: int = 0  # a map's extra rows
-    duplicates: int = 0  # a share of `filtered`
+    ignored: int = 0  # files that are not samples
+    added: int = 0  # the extra rows that a map returned
+    duplicates: int = 0  # also counted in `filtered`
 
     @staticmethod
     def total(parts: Iterable["Counts"]) -> "Counts":
@@ -49,7 +49,7 @@ class Counts(Struct, omit_defaults=True, gc=False):
 
 
 class Rejection(Struct, frozen=True):
-    """A bad sample that was passed over."""
+    """Describes a bad sample that was skipped."""
 
     source: str
     key: str
@@ -62,13 +62,13 @@ class Rejection(Struct, frozen=True):
 
 
 class RejectionFile(Struct, frozen=True):
-    """The file with the rejected samples of one unit."""
+    """Lists the rejected samples of one unit."""
 
     rejections: list[Rejection]
 
 
 class SortedFile(Struct, frozen=True, gc=False):
-    """Records in the order of their keys, in cells of equal width. `run/exchange/sorted_files.py` has the layout."""
+    """Describes a file of records sorted by key, in cells of equal width. `sorted_files.py` defines the layout."""
 
     file: StoredFile
     rows: int
@@ -78,71 +78,71 @@ class SortedFile(Struct, frozen=True, gc=False):
 
 
 class Duplicate(Struct, frozen=True, gc=False):
-    """A line about a dropped sample, and the one with the same value that stayed."""
+    """Names a dropped sample, and the sample with the same value that was kept."""
 
     sample: str
     kept: str
 
 
 class DedupeRecord(Struct, frozen=True, omit_defaults=True):
-    """What `--dedupe` found in one intake, and the hashes that later appends compare their rows with."""
+    """Records what `--dedupe` found in one ingest, and the hashes with which later appends compare their rows."""
 
-    column: str  # empty once the column's values have changed, since the hashes then no longer hold
-    hashes: list[SortedFile]  # of the intake's rows that stayed
+    column: str  # empty once the column's values have changed, since that invalidates the hashes
+    hashes: list[SortedFile]  # the hashes of the ingested rows that were kept
     dropped: list[StoredFile]  # JSON Lines of `Duplicate`
-    other_hashes: list[SortedFile] = []  # of earlier rows that had no hashes on record, so that this intake read them
+    other_hashes: list[SortedFile] = []  # the hashes that this ingest computed for earlier rows that had none
     other_units: list[str] = []  # the `Fragment.unit` of those rows
     deleted: dict[str, list[SortedFile]] = {}  # by column, the hashes of deleted rows, which must not come back
-    features: str = ""  # the column's type when it was hashed, as a schema of one column; version 0.1 left it out
+    features: str = ""  # the column's type when it was hashed, as a schema of one column; absent in dsio 0.1
 
     def files(self) -> list[StoredFile]:
         of_deleted = [hashes for listed in self.deleted.values() for hashes in listed]
         return [hashes.file for hashes in (*self.hashes, *self.other_hashes, *of_deleted)] + self.dropped
 
     def without_hashes(self) -> "DedupeRecord":
-        """Return the record for rows whose values may have changed. The hashes of deleted rows still hold."""
+        """Return the record for rows whose values may have changed. The hashes of deleted rows stay valid."""
         column_in_use: dict[str, list[SortedFile]] = {self.column: []} if self.column else {}
         return DedupeRecord("", [], self.dropped, deleted=column_in_use | self.deleted)
 
 
 class MediaLinks(Struct, frozen=True):
-    """The file that lists the media which a fragment's rows hold only the path of."""
+    """Lists the media files that a fragment's rows reference by path."""
 
-    media: list[StoredFile]  # under media/
-    referenced: dict[str, int] = {}  # the sizes of outside files, unless they are recorded as inputs
+    media: list[StoredFile]  # the files copied into media/
+    referenced: dict[str, int] = {}  # the sizes of external files, unless they are recorded as inputs
 
     def sizes(self) -> dict[str, int]:
         return self.referenced | {file.name: file.size for file in self.media}
 
 
 class ColumnFile(Struct, frozen=True, gc=False):
-    """Columns of a fragment's rows that lie beside its shard, as an Arrow stream with batches of its own."""
+    """Describes columns that are stored beside a fragment's shard, as an Arrow stream with its own batches."""
 
     names: list[str]
     part: "Fragment"
 
 
 class Fragment(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A run of rows. A split without rows has one fragment, whose shard holds only the schema."""
+    """Describes a run of stored rows. An empty split has one fragment, whose shard contains only the schema."""
 
     shard: StoredFile
     rows: int
     batch_rows: list[int] = []
     batch_offsets: list[int] = []
     unit: str = ""  # the `UnitRecord` that its rows came from
-    grouped: bool = False  # it holds groups that must stay in one shard
-    referenced: int = 0  # values that are paths outside the dataset
-    copied: int = 0  # values that are paths into media/
+    grouped: bool = False  # whether it contains groups that must stay in one shard
+    referenced: int = 0  # the number of values that are paths outside the dataset
+    copied: int = 0  # the number of values that are paths into media/
     links: StoredFile | None = None
-    receipt: StoredFile | None = None  # of a shard from format 1: it has the batches, `grouped` and the links
+    receipt: StoredFile | None = None  # the file in which format 1 stored the batch index, `grouped` and the links
     lacks: list[str] = []  # the columns that its shard does not have; null where no column file has them
     columns: list[ColumnFile] = []
     ranges: dict[str, tuple[Any, Any]] = {}  # the lowest and highest value of some of its shard's columns and fields
-    seconds: dict[str, float] = {}  # that its shard's columns of sound and video last, where the rows say so
+    seconds: dict[str, float] = {}  # the total duration of each audio and video column of its shard, if known
 
     def parts(self) -> list["Fragment"]:
-        """Itself, and its column files. Each has its own links, counts of paths, and ranges."""
-        return [self, *(it.part for it in self.columns)]
+        """Return this fragment and those of its column files. Each has its own links, path counts and ranges."""
+        return [self, *(file.part for file in self.columns)]
 
     @property
     def size(self) -> int:
@@ -153,12 +153,12 @@ class Fragment(Struct, frozen=True, omit_defaults=True, gc=False):
         return any(part.copied for part in self.parts())
 
     def files(self) -> list[StoredFile]:
-        """All but its copied media, which `links` or `receipt` lists."""
+        """Return the fragment's files except its copied media, which `links` or `receipt` lists."""
         return [file for part in self.parts() for file in (part.shard, part.links, part.receipt) if file]
 
 
 class ManifestRef(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A version's line about one manifest, which is a file with a list of fragments."""
+    """References and summarises one manifest, which is a file with a list of fragments."""
 
     file: StoredFile | None
     fragments: int
@@ -189,7 +189,7 @@ class ManifestRef(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class StoredSplit(Struct, frozen=True):
-    """The rows of one split, in the order of its manifests."""
+    """Lists the manifests of one split, in row order."""
 
     manifests: list[ManifestRef]
     fingerprint: str  # changes with the content, for Hugging Face's cache
@@ -208,14 +208,14 @@ class StoredSplit(Struct, frozen=True):
 
 
 class Input(Struct, frozen=True, array_like=True, gc=False):
-    """A source file, or a shard of a generator."""
+    """Describes a source file, or a shard of a generator."""
 
     url: str
     size: int = 0
-    stamp: str = ""
-    root: int = 0  # how much of the URL lies above the source's folder; 0 where that is not known
-    rows: int | None = None  # that it gave; None where it only adds to the rows of another file, or is not known
-    checksum: str = ""  # of its content, where that is known; `sources/contents.py` describes the forms
+    stamp: str = ""  # its ETag or modification time
+    root: int = 0  # the length of the URL's prefix above the source's folder; 0 if unknown
+    rows: int | None = None  # the number of rows that it gave; None if unknown, or if it only adds to other rows
+    checksum: str = ""  # empty if unknown; `contents.py` in the sources describes its forms
 
     @property
     def base_name(self) -> str:
@@ -226,39 +226,39 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
 
 
 class InputList(Struct, frozen=True, gc=False):
-    """A file with some of an intake's inputs, as JSON in a Zstandard frame."""
+    """References a file that lists some inputs of an ingest, as JSON in a Zstandard frame."""
 
     file: StoredFile
     count: int
-    names: tuple[str, str]  # `ANY_NAME`
+    names: tuple[str, str]  # always `ANY_NAME`
 
 
 class UnitRecord(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A piece of a source that was converted as one. A rerun keeps the rows of the units that it finds again."""
+    """Records a part of a source that one task converted. A rerun keeps the rows of the units that it finds again."""
 
     id: str
     split: str
     counts: Counts
-    schema: int = 0  # of the intake's `schemas`, the one that its own data needs
+    schema: int = 0  # the index in `IngestRecord.schemas` of the schema that its own data needs
     rejected: StoredFile | None = None
     warnings: dict[str, str] = {}  # by topic
-    unseen: dict[str, str] = {}  # columns that the options name and it never met, each with a hint
+    unseen: dict[str, str] = {}  # columns that the options name and that it never saw, each with a hint
 
 
 class IngestRecord(Struct, frozen=True, omit_defaults=True):
-    """What one job has taken in. An append adds an intake, and a rerun replaces its own."""
+    """Records what one job ingested. An append adds a record, and a rerun replaces its job's record."""
 
     job: str
     sources: list[str]
-    inputs: list[Input]  # if they are few
+    inputs: list[Input]  # empty if the inputs are so many that they are in `input_lists`
     units: list[UnitRecord]
     schemas: list[str]
-    planned: Counts  # what planning settled without any unit
+    planned: Counts  # the samples that planning accounted for, outside any unit
     first_shard: int = 0  # the number in the name of its first unit's shards
     unit_bytes: int = 0  # the target size of its units; 0 if format 1 stored it
     is_edited: bool = False  # its rows were changed afterwards, so no rerun may make them again
     deduped: DedupeRecord | None = None
-    input_lists: list[InputList] = []  # otherwise
+    input_lists: list[InputList] = []
     recipe: dict[str, Any] | None = None  # the options of its job; None where dsio 0.1 stored it
 
     @property
@@ -273,12 +273,12 @@ class IngestRecord(Struct, frozen=True, omit_defaults=True):
         return [unit.rejected for unit in self.units if unit.rejected]
 
     def files(self) -> list[StoredFile]:
-        lists = [it.file for it in self.input_lists]
+        lists = [listed.file for listed in self.input_lists]
         return self.rejected_files() + (self.deduped.files() if self.deduped else []) + lists
 
 
 class InputsRef(Struct, frozen=True, omit_defaults=True):
-    """A version's line about one inputs file, which is a list of intakes."""
+    """References and summarises one inputs file, which is a list of ingest records."""
 
     file: StoredFile
     entries: int
@@ -289,7 +289,7 @@ class InputsRef(Struct, frozen=True, omit_defaults=True):
 
 
 class Operation(Struct, frozen=True, omit_defaults=True):
-    """What made a version."""
+    """Describes the command that made a version."""
 
     name: str
     sources: list[str] = []
@@ -298,41 +298,39 @@ class Operation(Struct, frozen=True, omit_defaults=True):
 
 
 class MapRecord(Struct, frozen=True, omit_defaults=True):
-    """What one update with a map has done. Its key names the set of the rows that need not be mapped again."""
+    """Records what one update with a map did. Its key names the set of rows that need not be mapped again."""
 
     function: str  # names the set of the rows that hold results of this function, from any version of its code
-    aliases: list[str] = []  # digests of the function's name and of its code, either of which tells it after a change
+    aliases: list[str] = []  # digests of the function's name and of its code, which identify it after a change
     dependencies: str = ""  # a digest of the user's modules that it imported
     wrote: list[str] = []  # the columns in which it changed values
     added: list[str] = []  # those of them that the dataset did not have before
-    is_complete: bool = True  # false where it stands for runs of dsio 0.1, which did not record the columns
+    is_complete: bool = True  # False for runs of dsio 0.1, which did not record the columns
 
 
 class MapHistory(Struct, frozen=True, omit_defaults=True):
     """Records which rows each update's map has processed. `mapped_rows.py` reads and changes it."""
 
     commands: dict[str, MapRecord] = {}
-    scattered: StoredFile | None = None  # holds the sets of rows that have gaps
+    scattered: StoredFile | None = None  # the file with the sets of rows that have gaps
     unstored: dict[str, dict[str, bytes]] = {}  # never stored: that file's content, until the commit writes it
 
 
 class TableMetadata(Struct, frozen=True, omit_defaults=True):
-    """What all splits of a version share."""
+    """Contains what all splits of a version share."""
 
     format: str
     features: str
     is_dict: bool
     info: dict[str, Any]
-    sidecar_columns: list[str] = msgspec.field(name="apart", default_factory=list)  # they lie in column files only
-    updated: dict[
-        str, dict[str, int]
-    ] = {}  # for each map of an update, how many of each split's first rows have had it
+    sidecar_columns: list[str] = msgspec.field(name="apart", default_factory=list)  # stored only in column files
+    updated: dict[str, dict[str, int]] = {}  # by map and split, the number of leading rows that the map has processed
     recipe: dict[str, Any] | None = None  # the options that prepared the rows; read it with `recipes.recipe_of`
     maps: MapHistory | None = None
 
 
 class Version(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """The dataset as one commit left it."""
+    """Describes the dataset as one commit left it."""
 
     number: int
     id: str
@@ -344,13 +342,13 @@ class Version(Struct, frozen=True, omit_defaults=True, kw_only=True):
     inputs: list[InputsRef]
     next_shard: int  # an append's shards are numbered from here, so that a glob gives the rows in order
     whole_since: int  # no shard with rows was removed since this version, so all from it on can be read
-    sole_job: str = ""  # the job that made all rows in one intake, if there is one
+    sole_job: str = ""  # the job that made all rows in one ingest, if there is one
     superseded: StoredFile | None = None  # lists the files that this commit removes
     keeps_old: bool = False  # those files stay for running readers, until gc
     keeps_replaced: bool = False  # those files stay for a day, outside the splits' folders; see `replaced.py`
     last_delete: int = 0  # the number of the newest version that a delete made, which may be this one
-    ended_runs: list[str] = []  # whose checkpoints and unused files this commit removes
-    requires: list[str] = []
+    ended_runs: list[str] = []  # the runs whose checkpoints and unused files this commit removes
+    requires: list[str] = []  # the features that a reader must support
 
     @property
     def rows(self) -> int:

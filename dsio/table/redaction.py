@@ -1,12 +1,11 @@
-"""Removing the names of source files from earlier commits, which are never deleted."""
+"""Removes the names of source files from earlier commit files, which are never deleted."""
 
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from dsio.errors import MissingFileError
-from dsio.table import layout, versions
+from dsio.table import format1, layout, versions
 from dsio.table.inputs import erased_url
 from dsio.table.records import ANY_NAME, FORMAT_VERSION, Version
 from dsio.table.snapshot import Snapshot
@@ -18,19 +17,10 @@ def _redacted(version: Version, sources: set[str]) -> Version:
     return replace(version, operation=replace(version.operation, sources=named), inputs=inputs)
 
 
-def _redacted_format_1(data: bytes, sources: set[str]) -> bytes | None:
-    commit, is_changed = msgspec.json.decode(data), False
-    for part in commit["contents"]["parts"]:
-        named = [erased_url(source) if erased_url(source) in sources else source for source in part["sources"]]
-        is_changed |= named != part["sources"]
-        part["sources"] = named
-    return msgspec.json.encode(commit) if is_changed else None
-
-
 def redact_commits(newest: Snapshot) -> None:
-    """Rewrite each earlier commit that names a source which the dataset no longer has on record.
+    """Rewrite each earlier commit that names a source which is absent from the newest version's records.
 
-    Its rows, its schema and its options stay as they are, so a tag keeps its version whole.
+    The commit's rows, schema and options do not change, so a tagged version stays complete.
     """
     folder, sources = newest.folder, set(newest.sources())
 
@@ -39,12 +29,12 @@ def redact_commits(newest: Snapshot) -> None:
         if snapshot is None:
             return
         if snapshot.format_version < FORMAT_VERSION:
-            data = _redacted_format_1(folder.read(name), sources)
+            data = format1.redacted_commit(folder.read(name), sources)
         else:
             version = _redacted(snapshot.version, sources)
             data = None if version == snapshot.version else versions.encode(version)
         if data is not None:
-            # Another process that is finishing the same delete may take the unfinished file.
+            # Another process that is finishing the same delete may remove the half-written file.
             with suppress(MissingFileError):
                 folder.write(name, data)
                 folder.sync([name])

@@ -1,10 +1,10 @@
-"""Removing files that a running writer may be about to commit, without a lock.
+"""Removes files safely, without a lock, even if a running writer is about to commit them.
 
-Each side first says what it will do, and then looks at what the other has said. So at least one sees the other.
+Each side first announces what it will do, and then checks the other's announcement, so at least one backs off.
 
-- A writer stores the manifests of its next version, which claim its new files. Then it asks `unusable`, and commits.
-- `remove` announces the uncommitted files that it will delete, and moves copied media aside, since a writer may use
-  that name again at any time. Then it reads the claims, the newest version and the tags, and spares what they name.
+- A writer stores the manifests of its next version, which claim its new files. It then calls `unusable`, and commits.
+- `remove` announces the uncommitted files that it will delete, and moves copied media aside, since a writer may reuse
+  such a name at any time. It then reads the claims, the newest version and the tags, and spares the files they list.
 """
 
 import secrets
@@ -23,23 +23,23 @@ from dsio.table.records import Fragment, IngestRecord, StoredFile
 
 @dataclass(frozen=True)
 class InUse:
-    """The names of the files that something needs."""
+    """Lists the names of the files that are still needed, by what needs them."""
 
     by_newest: Collection[str]
     by_tags: Collection[str]
     by_claims: Collection[str]
-    by_readers: Collection[str]  # that an update or a compaction has replaced only lately
+    by_readers: Collection[str]  # files that an update or a compaction replaced recently
 
     def __contains__(self, name: str) -> bool:
         return name in self.by_newest or name in self.by_claims or self.by_older_versions(name)
 
     def by_older_versions(self, name: str) -> bool:
-        """Return whether the file stays for a version before the newest."""
+        """Return whether the file is kept for a version before the newest."""
         return name in self.by_tags or name in self.by_readers
 
 
 def _claimed_by(folder: Folder, record: str) -> list[StoredFile]:
-    with suppress(MissingFileError, DatasetError, ValueError):  # its writer has given up, or will
+    with suppress(MissingFileError, DatasetError, ValueError):  # The record's writer has given up, or will.
         data = folder.read(record)
         if record.startswith(layout.MANIFESTS):
             return with_media(folder, msgspec.json.decode(data, type=list[Fragment]))
@@ -65,9 +65,9 @@ def tagged_files(folder: Folder, but: int) -> set[str]:
 
 
 def in_use(folder: Folder, replaced_seconds: float = replaced.KEPT_SECONDS) -> InUse:
-    """Return the files that are needed, counting those replaced within these seconds.
+    """Return the files that are needed, including those replaced within the last `replaced_seconds`.
 
-    Raises where a damaged record hides what is needed.
+    Raises `DatasetError` if a damaged record hides which files are needed.
     """
     while True:
         number = versions.head(folder).number
@@ -77,16 +77,19 @@ def in_use(folder: Folder, replaced_seconds: float = replaced.KEPT_SECONDS) -> I
         newest = versions.newest(folder)
         try:
             if (newest.number if newest else 0) == number:
-                young = replaced.lists(folder, newest.version, replaced_seconds)[0] if newest else []
-                tagged, for_readers = tagged_files(folder, but=number), replaced.files_in(folder, young)
+                active = replaced.lists(folder, newest.version, replaced_seconds)[0] if newest else []
+                tagged, for_readers = tagged_files(folder, but=number), replaced.files_in(folder, active)
                 return InUse(newest.files() if newest else (), tagged, claimed, for_readers)
         except DatasetError:
-            if versions.head(folder).number == number:  # else a later commit removed what was being read
+            if versions.head(folder).number == number:  # Otherwise a later commit removed what was being read.
                 raise
 
 
 def unusable(folder: Folder, files: Collection[StoredFile]) -> set[str]:
-    """Of the new files of a version whose manifests are stored, the names that it must not be committed with."""
+    """Return the names of a writer's new files that are damaged, missing or announced for removal.
+
+    The writer must have stored its manifests before it calls this.
+    """
     if not files:
         return set()
     announced: set[str] = set()
@@ -99,24 +102,24 @@ def unusable(folder: Folder, files: Collection[StoredFile]) -> set[str]:
 
 def _move_all(folder: Folder, moves: Iterable[tuple[str, str]]) -> None:
     def move(names: tuple[str, str]) -> None:
-        with suppress(MissingFileError):  # another process was quicker
+        with suppress(MissingFileError):  # Another process has moved the file.
             folder.storage.move(folder / names[0], folder / names[1])
 
     list(folder.overlapped(move, moves))
 
 
-def set_aside(folder: Folder, names: Iterable[str]) -> None:
-    """Take files out of other tools' sight, until `sort_aside` can tell whether they are needed."""
+def move_aside(folder: Folder, names: Iterable[str]) -> None:
+    """Move files to where other tools do not see them, until `resolve_aside` can decide whether they are needed."""
     _move_all(folder, ((name, layout.moved_name(layout.ASIDE, name)) for name in names))
 
 
-def set_kept(folder: Folder, shards: Iterable[str]) -> None:
+def move_to_kept(folder: Folder, shards: Iterable[str]) -> None:
     """Move shards that only older versions need out of their splits' folders. dsio's readers still find them."""
     _move_all(folder, ((name, layout.moved_name(layout.KEPT, name)) for name in shards))
 
 
-def sort_aside(folder: Folder) -> None:
-    """Put back the files set aside that turned out to be needed, and delete those that nothing needs."""
+def resolve_aside(folder: Folder) -> None:
+    """Restore the files that were set aside and are needed, and delete the others."""
     aside = {name: moved for moved in folder.files(layout.ASIDE) if (name := layout.original_name(layout.ASIDE, moved))}
     if not aside:
         return
@@ -131,8 +134,8 @@ def sort_aside(folder: Folder) -> None:
 
 
 def remove(folder: Folder, superseded: Collection[str] = (), uncommitted: Collection[str] = ()) -> None:
-    """Delete those of these files that nothing needs. A shard that only older versions need leaves its folder."""
-    names = sorted({*superseded, *uncommitted})  # records first, so that none names a shard that is gone
+    """Delete the given files unless they are needed. A shard that only older versions need is moved to `KEPT`."""
+    names = sorted({*superseded, *uncommitted})  # Records sort first, so none is left listing a deleted shard.
     if not names:
         return
     announcement = f"{layout.REMOVALS}/{secrets.token_hex(8)}.json"
@@ -140,14 +143,14 @@ def remove(folder: Folder, superseded: Collection[str] = (), uncommitted: Collec
         write_record(folder, announcement, [name for name in uncommitted if not layout.is_media(name)])
     used = in_use(folder)
     shards = [name for name in names if layout.is_shard(name) and name not in used.by_newest]
-    set_kept(folder, filter(used.by_older_versions, shards))
-    # A claim may be that of a writer that was killed, whose shards must not stay where a glob counts them.
-    set_aside(folder, (name for name in shards if name in used.by_claims and not used.by_older_versions(name)))
-    set_aside(folder, (name for name in names if layout.is_media(name) and name not in used))
+    move_to_kept(folder, filter(used.by_older_versions, shards))
+    # A claim may come from a killed writer, whose shards must not stay where a glob would match them.
+    move_aside(folder, (name for name in shards if name in used.by_claims and not used.by_older_versions(name)))
+    move_aside(folder, (name for name in names if layout.is_media(name) and name not in used))
     folder.delete_all(name for name in names if name not in used and not layout.is_media(name))
     unkept = [name for name in superseded if layout.is_shard(name) and name not in used]
     if unkept and (kept := folder.files(layout.KEPT)):
         folder.delete_all(kept.keys() & {layout.moved_name(layout.KEPT, name) for name in unkept})
-    sort_aside(folder)
+    resolve_aside(folder)
     if uncommitted:
         folder.storage.delete(folder / announcement)

@@ -1,8 +1,8 @@
-"""The files that an update or a compaction has replaced, which stay for a day.
+"""Keeps the files that an update or a compaction has replaced for one day.
 
-Each such commit leaves a list of them under `.dsio/replaced/`. While the list is young, nothing removes a file that it
-names, so running readers go on and the version before can be restored. A delete ends all earlier lists, since their
-files may hold the deleted rows.
+Each such commit leaves a list of the files under `.dsio/replaced/`. Until the list expires, none of them is removed, so
+running readers can continue and the previous version can be restored. A delete expires all earlier lists, since their
+files may contain the deleted rows.
 """
 
 import time
@@ -30,17 +30,17 @@ def record(snapshot: Snapshot) -> set[str]:
 
 def lists(folder: Folder, newest: Version, seconds: float = KEPT_SECONDS) -> tuple[list[str], list[str]]:
     """Return the names of the lists that still keep their files, and of those that have expired."""
-    young: list[str] = []
+    active: list[str] = []
     expired: list[str] = []
     for name, info in folder.files(layout.REPLACED).items():
         if number := layout.replaced_by(name):
-            is_young = seconds > 0 and time.time() - info.modified < seconds
-            (young if is_young and number > newest.last_delete else expired).append(name)
-    return young, expired
+            is_recent = seconds > 0 and time.time() - info.modified < seconds
+            (active if is_recent and number > newest.last_delete else expired).append(name)
+    return active, expired
 
 
 def files_in(folder: Folder, list_names: Iterable[str]) -> set[str]:
-    """Return the names of the files in these lists. A list that is gone or damaged keeps nothing."""
+    """Return the names of the files in these lists. A list that is missing or damaged keeps nothing."""
     names: set[str] = set()
     for data in folder.overlapped(folder.read_if_present, list_names):
         with suppress(ValueError):

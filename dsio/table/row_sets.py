@@ -1,4 +1,4 @@
-"""Sets of row numbers, held as runs, so that their size follows the number of gaps and not the number of rows."""
+"""Stores sets of row numbers as runs, so that a set's size depends on its number of gaps rather than rows."""
 
 import zlib
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from dsio.features.columnar import Ints, Mask, offsets_of
 
 
 class RowSet:
-    """A set of row numbers. `edges` ascends: the first run is `edges[0]` up to `edges[1]`, and so on."""
+    """Represents a set of row numbers by ascending `edges`: the first run is `range(edges[0], edges[1])`, and so on."""
 
     def __init__(self, edges: Ints | list[int] | None = None) -> None:
         # An edge that comes twice bounds an empty run or an empty gap, so the pair cancels out.
@@ -28,12 +28,12 @@ class RowSet:
 
     @staticmethod
     def joined(parts: Iterable[tuple[int, "RowSet"]]) -> "RowSet":
-        """Return the rows of sets that do not overlap, each of which counts from the row that is given with it."""
+        """Return the union of disjoint sets, each shifted by the offset that is paired with it."""
         return RowSet(np.concatenate([np.zeros(0, np.int64), *(rows.edges + first for first, rows in parts)]))
 
     @staticmethod
     def decode(data: bytes) -> "RowSet":
-        """Return the set that `encode` gave these bytes for."""
+        """Reverse `encode`."""
         return RowSet(np.frombuffer(zlib.decompress(data), "<i8").cumsum())
 
     def encode(self) -> bytes:
@@ -61,11 +61,11 @@ class RowSet:
 
     @property
     def leading(self) -> int:
-        """The number of rows from row 0 up to the first that is not in the set."""
+        """Gives the number of consecutive rows in the set, starting at row 0."""
         return int(self.edges[1]) if len(self.edges) and self.edges[0] == 0 else 0
 
     def contains(self, numbers: Ints) -> Mask:
-        """Tell for each of these rows whether it is in the set."""
+        """Return a mask that tells which of these rows are in the set."""
         is_inside: Mask = self.edges.searchsorted(numbers, "right") % 2 == 1
         return is_inside
 
@@ -76,7 +76,7 @@ class RowSet:
         return numbers
 
     def window(self, first: int, count: int) -> "RowSet":
-        """Return those of the `count` rows from `first` on that are in the set, numbered from `first`."""
+        """Return the part of the set in `range(first, first + count)`, renumbered from 0."""
         low, high = self.edges.searchsorted([first, first + count], "right")
         return RowSet(self.edges[low - low % 2 : high + high % 2].clip(first, first + count) - first)
 

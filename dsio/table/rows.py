@@ -1,4 +1,4 @@
-"""A selection of the rows and columns of some shards, as Arrow arrays."""
+"""Selects rows and columns from shards, and reads them as Arrow arrays."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
@@ -18,54 +18,54 @@ T = TypeVar("T")
 R = TypeVar("R")
 Arrays: TypeAlias = dict[str, pa.Array]
 
-THIN_ROW_BYTES = 2**11  # below this, a few rows cost a request for each of their columns
+THIN_ROW_BYTES = 2**11  # Below this row size, fetching a few rows costs a request for each column.
 _GATHERED_BYTES = 32 * 2**20
-_REQUESTS_AT_ONCE = 64
-_ROW_GROUPS_AT_ONCE = 24  # each may have to be read whole
+_PARALLEL_REQUESTS = 64
+_PARALLEL_ROW_GROUPS = 24  # Each row group may have to be read whole.
 _READ_AHEAD = 4
-_READ_AHEAD_IF_NARROW = 16  # such requests wait longer than they transfer
+_READ_AHEAD_IF_NARROW = 16  # Requests for a few small columns are dominated by latency.
 
 
 def row_count(arrays: Arrays) -> int:
-    """The length of these columns."""
+    """Return the length of these columns."""
     return len(next(iter(arrays.values()), ()))
 
 
 def taken(arrays: Arrays, rows: Ints) -> Arrays:
-    """These ascending rows. A run of them is not copied."""
+    """Return the given ascending rows of each column. Consecutive rows are sliced rather than copied."""
     if rows[-1] - rows[0] == len(rows) - 1 and (len(rows) < 3 or (rows[1:] != rows[:-1]).all()):
         return {name: column.slice(int(rows[0]), len(rows)) for name, column in arrays.items()}
     return {name: column.take(indices(rows)) for name, column in arrays.items()}
 
 
 class Shards(Protocol):
-    """Numbered shards, each made of batches. A position counts rows over all of them."""
+    """Gives access to numbered shards, each made of batches. A position is a row number across all shards."""
 
     features: Columns
     count: int
     size: int
-    is_mapped: bool  # whether any row can be reached at no cost
-    has_random_access: bool  # whether any run of rows can be read at its own bytes
+    is_mapped: bool  # whether the rows are in memory or memory-mapped
+    has_random_access: bool  # whether any run of rows can be fetched by its byte range
 
     def locate(self, position: int) -> tuple[int, int, int]:
-        """The shard that holds this row, its first position, and the position after its last."""
+        """Return the shard that contains this row, the shard's first position, and the position after its last."""
 
     def batch_starts(self, shard: int) -> list[int]:
-        """The first row of each of its batches, and then its number of rows."""
+        """Return the first row of each of a shard's batches, followed by the shard's row count."""
 
     def read(self, shard: int, batch: int, names: tuple[str, ...], keep: bool = True) -> Arrays: ...
 
     def read_some(self, shard: int, batch: int, names: tuple[str, ...], rows: Ints, keep: bool) -> Arrays | None:
-        """These ascending rows of a batch, at about their own bytes. None where `read` is the better way.
+        """Fetch only these ascending rows of a batch, or return None if `read` is cheaper.
 
-        `keep` says that others of the batch may be asked for later.
+        `keep` says that other rows of the batch may be requested later.
         """
 
     def through(self, change: Callable[[Folder], Folder]) -> "Shards":
-        """The same shards, with their folders reached in another way."""
+        """Return the same shards with `change` applied to their folders, for example to read through a cache."""
 
 
-class _Span(NamedTuple):
+class _BatchSlice(NamedTuple):
     shard: int
     batch: int
     offset: int
@@ -75,11 +75,11 @@ class _Span(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Nothing is read until rows are asked for."""
+    """Selects rows and columns of some shards. Nothing is read until the rows are requested."""
 
     shards: Shards
     names: tuple[str, ...]
-    positions: range | Ints  # in the shards, of each row
+    positions: range | Ints  # the position of each selected row in `shards`
 
     @classmethod
     def all(cls, shards: Shards) -> "Rows":
@@ -110,7 +110,7 @@ class Rows:
         return {name: pa.array([], types.arrow_type(feature)) for name, feature in self.features.items()}
 
     def batch_of(self, position: int) -> tuple[int, int, range]:
-        """The shard and the batch that hold this position, and all positions of that batch."""
+        """Return the shard and the batch that contain this position, and all positions of that batch."""
         shard, first, _ = self.shards.locate(position)
         starts = self.shards.batch_starts(shard)
         batch = bisect_right(starts, position - first) - 1
@@ -119,16 +119,18 @@ class Rows:
     def row(self, index: int) -> Arrays:
         position = int(self.positions[index])
         shard, batch, whole = self.batch_of(position)
-        position -= whole.start
-        some = self.shards.read_some(shard, batch, self.names, np.array([position]), keep=True)
-        return some or {name: it.slice(position, 1) for name, it in self.shards.read(shard, batch, self.names).items()}
+        offset = position - whole.start
+        if some := self.shards.read_some(shard, batch, self.names, np.array([offset]), keep=True):
+            return some
+        arrays = self.shards.read(shard, batch, self.names)
+        return {name: column.slice(offset, 1) for name, column in arrays.items()}
 
     def chunks(self) -> Iterator[Arrays]:
-        """All rows in order, in pieces of bounded size."""
+        """Yield all rows in order, in chunks of bounded size."""
         if isinstance(self.positions, range) and self.positions.step == 1:
             is_narrow = len(self.names) < len(self.shards.features) and not types.holds(self.features, File | Array)
             ahead = _READ_AHEAD_IF_NARROW if is_narrow else _READ_AHEAD
-            yield from self._overlapped(self._read_span, self._spans(self.positions), ahead)
+            yield from self._in_parallel(self._read_slice, self._slices(self.positions), ahead)
             return
         step = max(1, int(_GATHERED_BYTES / self.row_bytes))
         for start in range(0, len(self), step):
@@ -138,36 +140,36 @@ class Rows:
         schema = types.arrow_schema(self.features)
         return pa.Table.from_batches([pa.record_batch(list(chunk.values()), schema) for chunk in self.chunks()], schema)
 
-    def _overlapped(self, call: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    def _in_parallel(self, call: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
         is_alone = isinstance(items, list) and len(items) == 1
         return map(call, items) if self.shards.is_mapped or is_alone else in_threads(call, items, threads)
 
-    def _spans(self, positions: range) -> Iterator[_Span]:
+    def _slices(self, positions: range) -> Iterator[_BatchSlice]:
         position = positions.start
         while position < positions.stop:
             shard, batch, whole = self.batch_of(position)
             length = min(positions.stop, whole.stop) - position
-            yield _Span(shard, batch, position - whole.start, length, is_partial=length < len(whole))
+            yield _BatchSlice(shard, batch, position - whole.start, length, is_partial=length < len(whole))
             position += length
 
-    def _read_span(self, span: _Span) -> Arrays:
-        if span.is_partial:
-            rows = np.arange(span.offset, span.offset + span.length)
-            if some := self.shards.read_some(span.shard, span.batch, self.names, rows, keep=True):
+    def _read_slice(self, part: _BatchSlice) -> Arrays:
+        if part.is_partial:
+            rows = np.arange(part.offset, part.offset + part.length)
+            if some := self.shards.read_some(part.shard, part.batch, self.names, rows, keep=True):
                 return some
         # The next slice will want the rest of a batch that is read in part.
-        arrays = self.shards.read(span.shard, span.batch, self.names, keep=span.is_partial)
-        return {name: array.slice(span.offset, span.length) for name, array in arrays.items()}
+        arrays = self.shards.read(part.shard, part.batch, self.names, keep=part.is_partial)
+        return {name: array.slice(part.offset, part.length) for name, array in arrays.items()}
 
     @property
     def is_ascending(self) -> bool:
-        """Whether they are in the order in which they are stored."""
+        """Tells whether the rows are in their stored order."""
         if isinstance(self.positions, range):
             return self.positions.step > 0 or len(self.positions) < 2
         return bool((np.diff(self.positions) >= 0).all())
 
     def by_shard(self) -> Iterator[tuple[int, range | Ints]]:
-        """Of ascending rows: each shard that holds any, and their positions within it."""
+        """Yield each shard that contains any of these rows, with their positions in it. The rows must be ascending."""
         left = self.positions
         while len(left):
             shard, first, stop = self.shards.locate(int(left[0]))
@@ -176,7 +178,7 @@ class Rows:
             yield shard, range(own.start - first, own.stop - first, own.step) if isinstance(own, range) else own - first
 
     def shards_used(self) -> list[int]:
-        """The numbers of those that hold any of these rows."""
+        """Return the numbers of the shards that contain any of these rows."""
         if isinstance(self.positions, range):
             ascending: range | Ints = self.positions if self.positions.step > 0 else self.positions[::-1]
         else:
@@ -184,11 +186,14 @@ class Rows:
         return [shard for shard, _ in replace(self, positions=ascending).by_shard()]
 
     def in_pieces(self, keep: bool) -> list[Arrays]:
-        """Of ascending rows: those of each batch. `keep` says that other rows of these batches may be wanted later."""
+        """Read the rows, which must be ascending, and return one chunk for each batch that contains any.
+
+        `keep` says that other rows of these batches may be requested later.
+        """
         wanted = []
         by_shard = list(self.by_shard())
-        layouts = self._overlapped(self.shards.batch_starts, [shard for shard, _ in by_shard], _REQUESTS_AT_ONCE)
-        for (shard, rows), starts in zip(by_shard, layouts, strict=True):
+        batch_starts = self._in_parallel(self.shards.batch_starts, [shard for shard, _ in by_shard], _PARALLEL_REQUESTS)
+        for (shard, rows), starts in zip(by_shard, batch_starts, strict=True):
             wanted += [(shard, batch, offsets) for batch, offsets in _by_batch(np.asarray(rows), starts)]
 
         def take(place: tuple[int, int, Ints]) -> Arrays:
@@ -198,41 +203,37 @@ class Rows:
             whole = self.shards.read(shard, batch, self.names, keep)
             if self.shards.is_mapped or len(offsets) == row_count(whole):
                 return taken(whole, offsets)
-            return {
-                name: column.take(indices(offsets)) for name, column in whole.items()
-            }  # a slice would hold on to all
+            # A slice would keep the whole batch in memory.
+            return {name: column.take(indices(offsets)) for name, column in whole.items()}
 
-        return list(
-            self._overlapped(take, wanted, _REQUESTS_AT_ONCE if self.shards.has_random_access else _ROW_GROUPS_AT_ONCE)
-        )
+        threads = _PARALLEL_REQUESTS if self.shards.has_random_access else _PARALLEL_ROW_GROUPS
+        return list(self._in_parallel(take, wanted, threads))
 
     def _gather(self, positions: Ints) -> Iterator[Arrays]:
-        """Read each batch that these rows lie in once, several at a time."""
+        """Yield the rows at arbitrary positions, reading each batch once and several batches in parallel."""
         order = np.argsort(positions, kind="stable")
-        pieces = list(map(pa.record_batch, replace(self, positions=positions[order]).in_pieces(keep=True)))
-        if len(positions) > 1 and sum(piece.nbytes for piece in pieces) > 2**30:  # one Arrow array could not hold them
-            del pieces
+        batches = list(map(pa.record_batch, replace(self, positions=positions[order]).in_pieces(keep=True)))
+        if len(positions) > 1 and sum(batch.nbytes for batch in batches) > 2**30:  # They would not fit one Arrow array.
+            del batches
             for half in np.array_split(positions, 2):
                 yield from self._gather(half)
             return
-        gathered = pa.concat_batches(pieces).take(indices(np.argsort(order)))
+        gathered = pa.concat_batches(batches).take(indices(np.argsort(order)))
         yield dict(zip(self.names, gathered.columns, strict=True))
 
 
 def _by_batch(ascending: Ints, starts: list[int]) -> list[tuple[int, Ints]]:
-    """Positions by the batch that they lie in, each relative to the start of its batch."""
+    """Group ascending positions by batch, and make them relative to the start of their batch."""
     first = bisect_right(starts, ascending[0]) - 1
     if ascending[-1] < starts[first + 1]:
         return [(first, ascending - starts[first])]
-    pieces, firsts = np.unique(np.searchsorted(starts, ascending, "right") - 1, return_index=True)
-    return [
-        (piece, rows - starts[piece])
-        for piece, rows in zip(pieces.tolist(), np.split(ascending, firsts[1:]), strict=True)
-    ]
+    batches, firsts = np.unique(np.searchsorted(starts, ascending, "right") - 1, return_index=True)
+    groups = np.split(ascending, firsts[1:])
+    return [(batch, rows - starts[batch]) for batch, rows in zip(batches.tolist(), groups, strict=True)]
 
 
 def even_share(count: int, parts: int, index: int) -> range:
-    """The larger shares come first."""
+    """Return share `index` of `count` rows that are divided evenly into `parts`. The larger shares come first."""
     size, extra = divmod(count, parts)
     start = index * size + min(index, extra)
     return range(start, start + (size + 1 if index < extra else size))

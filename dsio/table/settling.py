@@ -1,6 +1,6 @@
-"""What follows a commit: Hugging Face's files, and removing what it made needless.
+"""Does the work that follows a commit: writes Hugging Face's files, and removes the files that are not needed.
 
-Every step can be done twice. A writer that finds the newest version unsettled does all of it before its own work.
+Every step is idempotent. A writer that finds the newest version not finalized repeats all steps before its own work.
 """
 
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from dsio.table.snapshot import Snapshot
 
 
 def _media_in(folder: Folder, links_files: list[str]) -> set[str]:
-    """Return the copied media that these lists name. No run owns such a file, so only the lists tell who wrote it."""
+    """Return the copied media in these link files. No run owns a media file, so only they show who wrote it."""
     names: set[str] = set()
     for data in folder.overlapped(folder.read_if_present, links_files):
         with suppress(ValueError):
@@ -26,10 +26,10 @@ def _media_in(folder: Folder, links_files: list[str]) -> set[str]:
 
 def end_runs(folder: Folder, runs: Collection[str], may_have_leftovers: bool, committed: Collection[str] = ()) -> None:
     """Remove the checkpoints of these runs, and their files that no version uses."""
-    if may_have_leftovers and runs:  # finding them takes a listing of the whole dataset
+    if may_have_leftovers and runs:  # Finding leftovers takes a listing of the whole dataset.
         own = [name for name in folder.files() if layout.run_of(name) in runs and name not in committed]
         media = _media_in(folder, [name for name in own if name.startswith(layout.LINKS)]).difference(committed)
-        with suppress(DatasetError):  # a damaged record hides what is needed, so they wait for gc
+        with suppress(DatasetError):  # If a damaged record hides what is needed, the files are left for gc.
             removal.remove(folder, uncommitted=[*media, *(name for name in own if not name.startswith(layout.RUNS))])
     for run in runs:
         folder.delete_all(folder.files(f"{layout.RUNS}/{run}"))
@@ -38,23 +38,23 @@ def end_runs(folder: Folder, runs: Collection[str], may_have_leftovers: bool, co
 
 def _remove_superseded(snapshot: Snapshot) -> None:
     if snapshot.version.keeps_replaced:
-        removal.set_kept(snapshot.folder, filter(layout.is_shard, replaced.record(snapshot)))
+        removal.move_to_kept(snapshot.folder, filter(layout.is_shard, replaced.record(snapshot)))
         names = set()
     else:
         names = set(snapshot.superseded()) - set(snapshot.left_for_readers())
     try:
         removal.remove(snapshot.folder, superseded=names)
     except DatasetError:
-        removal.set_aside(snapshot.folder, filter(layout.is_shard, names))
+        removal.move_aside(snapshot.folder, filter(layout.is_shard, names))
     if snapshot.version.superseded and not snapshot.version.keeps_old:
         snapshot.folder.delete_all([snapshot.version.superseded.name])
 
 
 def _remove_expired(snapshot: Snapshot) -> None:
-    """Remove the files that earlier commits have replaced, once their day is over."""
+    """Remove the files that earlier commits replaced more than a day ago."""
     folder = snapshot.folder
     if expired := replaced.lists(folder, snapshot.version)[1]:
-        with suppress(DatasetError):  # a damaged record hides what is needed, so they wait for gc
+        with suppress(DatasetError):  # If a damaged record hides what is needed, the files are left for gc.
             removal.remove(folder, superseded=replaced.files_in(folder, expired))
             folder.delete_all(expired)
 
@@ -65,25 +65,28 @@ def settle(
     may_have_leftovers: bool = True,
     new_files: Collection[str] = (),
 ) -> None:
-    """The writer of the version can tell what it changed, which spares listing and reading the rest."""
+    """Do all the work that follows a commit.
+
+    The version's writer passes what it changed, which saves listing and reading the rest of the dataset.
+    """
     folder = snapshot.folder
     with suppress(DatasetError):
-        removal.sort_aside(folder)
+        removal.resolve_aside(folder)
     hf_files.publish(snapshot, appended)
     _remove_superseded(snapshot)
     end_runs(folder, snapshot.version.ended_runs, may_have_leftovers, new_files)
     _remove_expired(snapshot)
     if snapshot.version.last_delete == snapshot.number:
         gc.finish_delete(snapshot)
-    versions.mark_settled(snapshot)
+    versions.mark_finalized(snapshot)
 
 
 def settled_head(folder: Folder) -> versions.Head:
-    """Where a writer starts from."""
+    """Return the head from which a writer starts, after finishing any cleanup that the last writer left undone."""
     head = versions.head(folder)
     if head.snapshot:
-        versions.mend(head.snapshot)
-        if not head.snapshot.is_settled and head.snapshot.format_version > 1:
-            with suppress(DatasetError):  # a damaged manifest: this writer may be about to replace it
+        versions.repair_copies(head.snapshot)
+        if not head.snapshot.is_finalized and head.snapshot.format_version > 1:
+            with suppress(DatasetError):  # This writer may be about to replace a damaged manifest.
                 settle(head.snapshot)
     return head

@@ -1,4 +1,4 @@
-"""One version of a dataset, whose manifests and inputs are read when they are needed."""
+"""Gives access to one version of a dataset, reading its manifests and ingest records on demand."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,26 +24,26 @@ from dsio.table.records import (
 )
 
 
-class _Named(msgspec.Struct):
-    """An intake without its units and inputs, which may be many."""
+class _IngestSources(msgspec.Struct):
+    """Decodes only the sources of an ingest record, skipping its many units and inputs."""
 
     sources: list[str]
 
 
 def read_manifest(folder: Folder, manifest: ManifestRef) -> list[Fragment]:
-    """Its fragments, in order."""
+    """Return a manifest's fragments, in order."""
     return read_record(folder, manifest.file, list[Fragment]) if manifest.file else manifest.inline
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A version and the folder that it lies in."""
+    """Pairs a version with the folder in which it is stored."""
 
     format_version: ClassVar[int] = FORMAT_VERSION
 
     folder: Folder
     version: Version
-    is_settled: bool = False  # the cleaning up after its commit is known to be done
+    is_finalized: bool = False  # whether the cleanup after its commit is known to be done
 
     @property
     def number(self) -> int:
@@ -58,18 +58,17 @@ class Snapshot:
         return read_record(self.folder, ref.file, list[IngestRecord])
 
     def ingests(self, refs: list[InputsRef] | None = None) -> list[IngestRecord]:
-        """Oldest first; by default all."""
+        """Return the ingest records in these files, oldest first. The default is all of the version's files."""
         listed = self.folder.overlapped(self.read_inputs, self.version.inputs if refs is None else refs)
         return [ingest for ingests in listed for ingest in ingests]
 
     def sources(self) -> list[str]:
-        """As the users named them."""
+        """Return the distinct sources that were ingested, as the users named them."""
         listed = self.folder.overlapped(
-            lambda ref: read_record(self.folder, ref.file, list[_Named]), self.version.inputs
+            lambda ref: read_record(self.folder, ref.file, list[_IngestSources]), self.version.inputs
         )
-        return list(
-            dict.fromkeys(urls.identity(it) for ingests in listed for ingest in ingests for it in ingest.sources)
-        )
+        sources = (source for ingests in listed for ingest in ingests for source in ingest.sources)
+        return list(dict.fromkeys(map(urls.identity, sources)))
 
     def rejected_files(self) -> list[StoredFile]:
         ingests = self.ingests([ref for ref in self.version.inputs if ref.counts.rejected])
@@ -80,12 +79,12 @@ class Snapshot:
         return [ingest.deduped for ingest in ingests if ingest.deduped]
 
     def ingest_files(self) -> list[StoredFile]:
-        """The rejected samples, the duplicates, and the lists of inputs."""
+        """Return the files that list rejected samples, duplicates, hashes and inputs."""
         refs = [ref for ref in self.version.inputs if ref.counts.rejected or ref.has_deduped or ref.has_input_lists]
         return [file for ingest in self.ingests(refs) for file in ingest.files()]
 
     def duplicates(self) -> Iterator[Duplicate]:
-        """Oldest intake first, and in no order within one."""
+        """Yield the dropped duplicates, oldest ingest first, and in no particular order within an ingest."""
         for file in (file for deduped in self._deduped() for file in deduped.dropped):
             check_shard(self.folder, file)
             with self.folder.storage.open(self.folder / file.name, file.size, sequential=True) as lines:
@@ -97,25 +96,25 @@ class Snapshot:
             yield from rejected.rejections
 
     def records(self) -> list[StoredFile]:
-        """The files that the version itself names."""
+        """Return the record files that the commit references directly."""
         manifests = [manifest.file for manifest in self.version.manifests() if manifest.file]
         maps = self.version.metadata.maps
         mapped = [maps.scattered] if maps and maps.scattered else []
         return manifests + [ref.file for ref in self.version.inputs] + mapped
 
     def files(self) -> dict[str, StoredFile]:
-        """Every file that it needs, but for its commit and what is derived from it."""
+        """Return every file that the version needs, except its commit file and the derived Hugging Face files."""
         fragments = [fragment for split in self.version.splits for fragment in self.fragments(split)]
         files = self.records() + self.ingest_files() + with_media(self.folder, fragments)
         return {file.name: file for file in files}
 
     def superseded(self) -> list[str]:
-        """The files that its commit made needless, and that may still be there."""
+        """Return the files that this version's commit made unnecessary, and that may still exist."""
         try:
             return read_record(self.folder, self.version.superseded, list[str]) if self.version.superseded else []
-        except DatasetError:  # the list is deleted last
+        except DatasetError:  # The list is deleted after the files in it.
             return []
 
     def left_for_readers(self) -> list[str]:
-        """The superseded files that stay until gc."""
+        """Return the superseded files that `--keep-old` leaves in place until gc."""
         return self.superseded() if self.version.keeps_old else []

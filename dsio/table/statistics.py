@@ -1,4 +1,4 @@
-"""The little that a fragment's record says of its values: ranges, by which a search skips it, and durations."""
+"""Collects a fragment's statistics: the value ranges that let a filter skip it, and the duration of its media."""
 
 import math
 from collections import defaultdict
@@ -14,8 +14,8 @@ from dsio.features.merge import is_number
 from dsio.features.types import STRING, Audio, ClassLabel, Columns, Feature, Value, Video
 from dsio.table.records import Fragment
 
-_MOST_RANGES = 16
-_LONGEST_TEXT = 48  # a key or a name; the range of captions would rule nothing out
+_MAX_RANGES = 16
+_MAX_TEXT_LENGTH = 48  # This fits keys and names. The range of long text, such as captions, rules nothing out.
 
 
 def _is_ordered_number(feature: Feature) -> bool:
@@ -31,19 +31,19 @@ def _ordered_paths(feature: Feature, path: str) -> Iterator[str]:
 
 
 class Statistics:
-    """Of one shard, as its batches are written."""
+    """Accumulates the statistics of one shard as its batches are written."""
 
     def __init__(self, features: Columns) -> None:
         self._features = features
         paths = sorted(_ordered_paths(features, ""), key=lambda path: path not in features)
-        self._bounds: dict[str, list[Any]] = {path: [] for path in paths[:_MOST_RANGES]}
+        self._bounds: dict[str, list[Any]] = {path: [] for path in paths[:_MAX_RANGES]}
         self._timed = [name for name, feature in features.items() if isinstance(feature, Audio | Video)]
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def add(self, columns: dict[str, pa.Array]) -> None:
         for path, bounds in list(self._bounds.items()):
             found = columnar.find_field(columns, self._features, path)
-            if found is None or (found[1] == STRING and found[0].nbytes > (_LONGEST_TEXT + 8) * len(found[0])):
+            if found is None or (found[1] == STRING and found[0].nbytes > (_MAX_TEXT_LENGTH + 8) * len(found[0])):
                 del self._bounds[path]
             elif found[0].null_count < len(found[0]):
                 bounds += pc.min_max(found[0]).as_py().values()
@@ -52,7 +52,7 @@ class Statistics:
                 self.seconds[name] += seconds
 
     def _seconds(self, columns: dict[str, pa.Array], name: str) -> float:
-        """From `--probe`, or from the ends of a sound's segments. Those of video often overlap."""
+        """Return a column's duration from `--probe`, or from its audio segments. Video segments often overlap."""
         probed = columnar.find_field(columns, self._features, f"{name}_info.duration")
         if probed and pa.types.is_floating(probed[0].type):
             return float(pc.sum(probed[0].filter(pc.is_finite(probed[0]))).as_py() or 0)
@@ -68,11 +68,12 @@ class Statistics:
     @property
     def ranges(self) -> dict[str, tuple[Any, Any]]:
         def is_small(value: Any) -> bool:
-            return len(value) <= 2 * _LONGEST_TEXT if isinstance(value, str) else math.isfinite(value)
+            return len(value) <= 2 * _MAX_TEXT_LENGTH if isinstance(value, str) else math.isfinite(value)
 
-        return {path: (min(it), max(it)) for path, it in self._bounds.items() if it and all(map(is_small, it))}
+        usable = {path: bounds for path, bounds in self._bounds.items() if bounds and all(map(is_small, bounds))}
+        return {path: (min(bounds), max(bounds)) for path, bounds in usable.items()}
 
 
 def ranges_of(fragment: Fragment) -> dict[str, tuple[Any, Any]]:
-    """With those of its column files."""
+    """Return the value ranges of a fragment's shard and column files."""
     return {path: bounds for part in fragment.parts() for path, bounds in part.ranges.items()}

@@ -1,4 +1,4 @@
-"""Tags: one small file each, which names the version whose files must stay."""
+"""Stores tags. A tag is a small file with the number of a version whose files must be kept."""
 
 import re
 
@@ -17,12 +17,12 @@ class _Tag(msgspec.Struct):
 
 
 def is_name(name: object) -> bool:
-    """A name is safe as a file's, and is never a version's number."""
+    """Return whether this is a valid tag name: safe as a file name, and not a version number."""
     return isinstance(name, str) and re.fullmatch(_NAME, name) is not None
 
 
 def file_of(name: str) -> str:
-    """The file of the tag with this name."""
+    """Return the name of a tag's file. Raise `OptionError` if the tag name is invalid."""
     if not is_name(name):
         raise OptionError(
             f"{name!r} cannot name a tag: use up to 100 letters, digits and _ . + -, and not digits alone"
@@ -31,7 +31,7 @@ def file_of(name: str) -> str:
 
 
 def freed_list_of(name: str) -> str:
-    """Return the name of the file that lists what a tag has kept, from its deletion until those files are gone."""
+    """Return the name of the file that lists a deleted tag's files until they have been removed."""
     return file_of(name).removesuffix(".json") + _FREED
 
 
@@ -51,27 +51,27 @@ def _decode(folder: Folder, name: str, data: bytes) -> int:
 
 
 def read(folder: Folder, name: str) -> int | None:
-    """The number of the version that it keeps. None where there is no such tag."""
+    """Return the number of the tagged version, or None if there is no such tag."""
     data = folder.read_if_present(file_of(name))
     return None if data is None else _decode(folder, name, data)
 
 
 def names(folder: Folder) -> list[str]:
-    """Of all tags, sorted."""
+    """Return the sorted names of all tags."""
     files = (file.removeprefix(f"{layout.TAGS}/") for file in folder.files(layout.TAGS) if file.endswith(".json"))
     return sorted(filter(is_name, (file.removesuffix(".json") for file in files)))
 
 
 def read_all(folder: Folder) -> dict[str, int]:
-    """The version of each tag."""
+    """Return the version number of each tag."""
     listed = names(folder)
     numbers = folder.overlapped(lambda name: read(folder, name), listed)
     return {name: number for name, number in zip(listed, numbers, strict=True) if number is not None}
 
 
 def create(folder: Folder, name: str, number: int) -> int:
-    """Returns the version that the tag keeps, which is another if it was there already."""
-    versions.bar_older_writers(folder)
+    """Create a tag, and return its version number. That differs from `number` if the tag already existed."""
+    versions.upgrade_marker(folder)
     stored = folder.storage.create(folder / file_of(name), msgspec.json.encode(_Tag(number)))
     folder.sync([file_of(name)])
     return _decode(folder, name, stored)

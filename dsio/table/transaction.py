@@ -1,9 +1,10 @@
-"""A change to a version, committed by creating the next number. Its cost follows what it changes."""
+"""Builds a change to a version, and commits it as the next version. The cost depends only on what changes."""
 
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, TypeVar
 
 from dsio.errors import DatasetError, MissingFileError
@@ -12,7 +13,7 @@ from dsio.storage.checksums import digest
 from dsio.storage.faults import back_off
 from dsio.table import hf_files, layout, mapped_rows, removal, settling, versions
 from dsio.table.files import with_media, write_record
-from dsio.table.packing import Item, Packing
+from dsio.table.packing import Packing
 from dsio.table.records import (
     ANY_NAME,
     COLUMN_FILES,
@@ -42,45 +43,48 @@ _INPUTS_ENTRIES = 4096
 
 @dataclass(frozen=True)
 class CommitConflict:
-    """Nothing was committed: another writer took the number, or these new files were removed meanwhile."""
+    """Reports that nothing was committed: another writer took the number, or the new `files` were removed."""
 
     files: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
 class CommitCleanup:
-    """What a commit does beside changing the dataset."""
+    """Says what a commit does besides changing the dataset."""
 
-    runs: list[str] = field(default_factory=list)  # that end with it
+    runs: list[str] = field(default_factory=list)  # the runs that end with this commit
     may_have_leftovers: bool = True  # whether they may have written files that it does not use
     keep_old: bool = False
     fsync: bool = False
     keeps_replaced: bool = False  # the files that it replaces stay for a day, unless `keep_old` leaves them in place
-    is_delete: bool = False  # whatever may still hold its rows goes, unless a tag needs it
+    is_delete: bool = False  # files that may contain the deleted rows are removed, unless a tag needs them
 
 
 def until_committed(
     folder: Folder, read_head: Callable[[Folder], versions.Head], attempt: Callable[[versions.Head], T | None]
 ) -> T:
-    """An attempt that gives None has lost the race for the next number, and is made again from the winner's version."""
+    """Repeat `attempt` on the newest version until it returns a result.
+
+    An attempt returns None if it lost the race for the next version number.
+    """
     for count in range(_COMMIT_ATTEMPTS):
         head = read_head(folder)
         try:
             if (result := attempt(head)) is not None:
                 return result
-        except (DatasetError, MissingFileError):  # the winner removes what the loser is working on
+        except (DatasetError, MissingFileError):  # The winner may have removed files that this attempt used.
             if versions.head(folder).number == head.number:
                 raise
         back_off(0.1 * 2 ** min(count, 3))
     raise DatasetError(f"other writers keep changing {folder}; run the same command again")
 
 
-def _entries(ingest: IngestRecord) -> int:
+def _entry_count(ingest: IngestRecord) -> int:
     return 1 + len(ingest.inputs) + len(ingest.input_lists) + len(ingest.units)
 
 
 class Transaction:
-    """Starts as the version at `head`, or empty if there is none that can be read."""
+    """Collects changes to the version at `head`. It starts empty if there is no readable version."""
 
     def __init__(self, folder: Folder, head: versions.Head) -> None:
         self._folder, self._head, self._base = folder, head, head.snapshot
@@ -93,45 +97,45 @@ class Transaction:
             self._inputs = list(self._base.version.inputs)
 
     def clear(self) -> None:
-        """Remove all splits, and forget what was taken in."""
+        """Remove all splits and all ingest records."""
         self._splits, self._inputs = {}, []
 
     def rows(self, split: str) -> int:
-        """As the split now stands."""
-        return sum(piece.rows for piece in self._splits.get(split, ()))
+        """Return the number of rows that a split has in this transaction."""
+        return sum(entry.rows for entry in self._splits.get(split, ()))
 
     def add(self, split: str, fragments: list[Fragment]) -> None:
-        """At the end of a split, which is made if it is new."""
-        pieces = self._splits.setdefault(split, [])
+        """Append fragments to a split, creating the split if it is new."""
+        entries = self._splits.setdefault(split, [])
         if fragments and not self.rows(split):
-            pieces.clear()
-        pieces += fragments
+            entries.clear()
+        entries += fragments
 
     def replace(self, split: str, fragments: list[Fragment]) -> None:
-        """Make these all the fragments of a split. The manifests that still hold are shared with the base."""
+        """Replace all fragments of a split. Manifests whose fragments are unchanged are shared with the base."""
         old = self._base.version.splits.get(split) if self._base else None
         by_first = {}
         for manifest in old.manifests if old else ():
             if listed := self._readable(manifest):
                 by_first[listed[0].shard.name] = manifest, listed
-        pieces: list[ManifestRef | Fragment] = []
+        entries: list[ManifestRef | Fragment] = []
         position = 0
         while position < len(fragments):
             shared, listed = by_first.get(fragments[position].shard.name, (None, []))
             if shared and fragments[position : position + len(listed)] == listed:
-                pieces.append(shared)
+                entries.append(shared)
                 position += len(listed)
             else:
-                pieces.append(fragments[position])
+                entries.append(fragments[position])
                 position += 1
-        self._splits[split] = pieces
+        self._splits[split] = entries
 
     def record(self, ingest: IngestRecord) -> None:
-        """Add to what was taken in."""
+        """Add an ingest record."""
         self._inputs.append(ingest)
 
     def replace_ingests(self, ingests: list[IngestRecord]) -> None:
-        """Make these all that was taken in."""
+        """Replace all ingest records."""
         try:
             is_same = self._base is not None and self._base.ingests() == ingests
         except DatasetError:
@@ -139,7 +143,7 @@ class Transaction:
         self._inputs = list(self._base.version.inputs) if self._base and is_same else list(ingests)
 
     def changes(self, metadata: TableMetadata) -> bool:
-        """Whether a commit would differ from the base."""
+        """Return whether a commit would differ from the base."""
         if self._base is None:
             return True
         base = self._base.version
@@ -147,9 +151,9 @@ class Transaction:
         return (metadata, list(self._splits.items()), self._inputs) != (base.metadata, splits, base.inputs)
 
     def commit(
-        self, metadata: TableMetadata, operation: Operation, ending: CommitCleanup, sole_job: str = ""
+        self, metadata: TableMetadata, operation: Operation, cleanup: CommitCleanup, sole_job: str = ""
     ) -> Snapshot | CommitConflict:
-        """Returns the new version, after settling it."""
+        """Commit the changes, do the cleanup that follows, and return the new version or the conflict."""
         folder, base, number = self._folder, self._base, self._head.number + 1
         if base and base.format_version < FORMAT_VERSION:
             self._unpack_format_1(base)
@@ -167,31 +171,32 @@ class Transaction:
             dsio_version=__version__,
             operation=operation,
             metadata=metadata,
-            splits={name: self._stored_split(pieces, metadata) for name, pieces in self._splits.items()},
+            splits={name: self._stored_split(entries, metadata) for name, entries in self._splits.items()},
             inputs=inputs,
             next_shard=self._next_shard(),
             whole_since=base.version.whole_since if base and not ends_base else number,
             sole_job=sole_job,
             superseded=self._write(layout.SUPERSEDED, sorted(superseded)) if superseded else None,
-            keeps_old=ending.keep_old,
-            keeps_replaced=ending.keeps_replaced and not ending.keep_old,
-            last_delete=number if ending.is_delete else base.version.last_delete if base else 0,
-            ended_runs=ending.runs,
+            keeps_old=cleanup.keep_old,
+            keeps_replaced=cleanup.keeps_replaced and not cleanup.keep_old,
+            last_delete=number if cleanup.is_delete else base.version.last_delete if base else 0,
+            ended_runs=cleanup.runs,
             requires=[name for name, is_needed in needs.items() if is_needed],
         )
         unusable = removal.unusable(folder, new_files.values())
-        is_durable = ending.fsync or (bool(dropped) and not ending.keep_old)  # new data is safe before old data goes
+        # The new data must be synced before old data is removed.
+        is_durable = cleanup.fsync or (bool(dropped) and not cleanup.keep_old)
         if is_durable and not unusable:
-            folder.sync([*new_files, *self._written, *(Snapshot(folder, version).files() if ending.fsync else ())])
+            folder.sync([*new_files, *self._written, *(Snapshot(folder, version).files() if cleanup.fsync else ())])
         if unusable or not versions.create(folder, version):
             folder.delete_all(self._written)
             return CommitConflict(unusable)
         if is_durable:
             folder.sync([layout.commit_name(number)])
         if base is None or base.format_version < FORMAT_VERSION:
-            versions.bar_older_writers(folder)
+            versions.upgrade_marker(folder)
         snapshot = Snapshot(folder, version)
-        settling.settle(snapshot, appended, ending.may_have_leftovers, new_files)
+        settling.settle(snapshot, appended, cleanup.may_have_leftovers, new_files)
         return snapshot
 
     def _readable(self, manifest: ManifestRef) -> list[Fragment] | None:
@@ -201,93 +206,93 @@ class Transaction:
             return None
 
     def _unpack_format_1(self, base: Snapshot) -> None:
-        """Its records cannot be shared, so all that stays of them is stored anew."""
-        for name, pieces in self._splits.items():
-            self._splits[name] = [it for piece in pieces for it in _unpacked(piece, lambda ref: ref.inline)]
-        self._inputs = [it for piece in self._inputs for it in _unpacked(piece, base.read_inputs)]
+        """Replace references to format 1's records, which cannot be shared, with their content."""
+        for name, entries in self._splits.items():
+            listed = (entry.inline if isinstance(entry, ManifestRef) else [entry] for entry in entries)
+            self._splits[name] = list(chain.from_iterable(listed))
+        ingests = (base.read_inputs(entry) if isinstance(entry, InputsRef) else [entry] for entry in self._inputs)
+        self._inputs = list(chain.from_iterable(ingests))
 
-    def _loose(self) -> list[Fragment]:
-        return [piece for pieces in self._splits.values() for piece in pieces if isinstance(piece, Fragment)]
+    def _loose_fragments(self) -> list[Fragment]:
+        return [entry for entries in self._splits.values() for entry in entries if isinstance(entry, Fragment)]
+
+    def _shared_manifests(self) -> list[ManifestRef]:
+        return [entry for entries in self._splits.values() for entry in entries if isinstance(entry, ManifestRef)]
 
     def _difference(self) -> tuple[dict[str, StoredFile], set[str], bool]:
-        """The files that come, the names of those that go, and whether the base is no longer whole without them."""
+        """Return the added files, the names of the removed files, and whether the base becomes unreadable."""
         folder, base = self._folder, self._base
-        shared = {piece.file for pieces in self._splits.values() for piece in pieces if isinstance(piece, ManifestRef)}
-        unshared = [it for it in (base.version.manifests() if base else ()) if it.file not in shared]
+        shared = {manifest.file for manifest in self._shared_manifests()}
+        unshared = [manifest for manifest in (base.version.manifests() if base else ()) if manifest.file not in shared]
         listed = list(folder.overlapped(self._readable, unshared))
         before = {tuple(fragment.files()): fragment for fragments in listed for fragment in fragments or ()}
-        after = {tuple(fragment.files()): fragment for fragment in self._loose()}
-        coming = with_media(folder, [fragment for files, fragment in after.items() if files not in before])
-        coming += [file for piece in self._inputs if isinstance(piece, IngestRecord) for file in piece.files()]
+        after = {tuple(fragment.files()): fragment for fragment in self._loose_fragments()}
+        added = with_media(folder, [fragment for files, fragment in after.items() if files not in before])
+        added += [file for entry in self._inputs if isinstance(entry, IngestRecord) for file in entry.files()]
         leaving = [fragment for files, fragment in before.items() if files not in after]
-        going = {file.name for fragment in leaving for file in _files_if_readable(folder, fragment)}
+        removed = {file.name for fragment in leaving for file in _files_if_readable(folder, fragment)}
         if base and not all(ref in self._inputs for ref in base.version.inputs):
-            going |= _ingest_files_if_readable(base)
-        new_files = {file.name: file for file in coming if file.name not in going}
+            removed |= _ingest_files_if_readable(base)
+        new_files = {file.name: file for file in added if file.name not in removed}
         is_unknown = None in listed or self._head.damage is not None
         if is_unknown:
-            going |= self._shards_of_no_run() - {it.shard.name for it in after.values()} - self._shared_shards()
-        going -= {file.name for file in coming}
-        removes_rows = any(part.shard.name in going for it in leaving if it.rows for part in it.parts())
-        removes_lists = any(name.startswith(f"{layout.INPUT_LISTS}/") for name in going)
-        return new_files, going, is_unknown or removes_rows or removes_lists
-
-    def _shared_shards(self) -> set[str]:
-        shared = (piece for pieces in self._splits.values() for piece in pieces if isinstance(piece, ManifestRef))
-        return {fragment.shard.name for manifest in shared for fragment in read_manifest(self._folder, manifest)}
+            kept = chain(after.values(), *(read_manifest(folder, manifest) for manifest in self._shared_manifests()))
+            removed |= self._shards_of_no_run() - {fragment.shard.name for fragment in kept}
+        removed -= {file.name for file in added}
+        removes_rows = any(part.shard.name in removed for old in leaving if old.rows for part in old.parts())
+        removes_lists = any(name.startswith(f"{layout.INPUT_LISTS}/") for name in removed)
+        return new_files, removed, is_unknown or removes_rows or removes_lists
 
     def _shards_of_no_run(self) -> set[str]:
-        """Where a damaged record hides which shards the base had, these are the ones that it may have had."""
+        """Return the shards that no unfinished run owns. If a record is damaged, the base may use any of them."""
         running = set(map(layout.run_of, self._folder.files(layout.RUNS)))
         shards = filter(layout.is_shard, self._folder.files(depth=2))
         return {name for name in shards if layout.run_of(name) not in running}
 
     def _abandoned(self, new_files: Iterable[str], ends_base: bool) -> set[str]:
-        """Files that the base does not use, and that nothing can use after this commit."""
+        """Return the files that the base does not use, and that nothing can use after this commit."""
         folder, base, names = self._folder, self._base, set()
-        if base is None or base.format_version < FORMAT_VERSION:  # the unfinished jobs of format 1 cannot go on
+        if base is None or base.format_version < FORMAT_VERSION:  # Unfinished jobs of format 1 cannot resume.
             names = {name for name in folder.files() if layout.run_of(name) == layout.FORMAT_1} - set(new_files)
             if base:
                 fragments = [fragment for manifest in base.version.manifests() for fragment in manifest.inline]
-                names -= {it.shard.name for it in fragments} | {file.name for file in base.records()}
+                names -= {fragment.shard.name for fragment in fragments} | {file.name for file in base.records()}
                 names -= set(base.left_for_readers())
-        if ends_base:  # the records of the versions that can no longer be read
+        if ends_base:  # Remove the records of the versions that become unreadable.
             since = base.version.whole_since if base else 1
             records = [*folder.files(layout.MANIFESTS), *folder.files(layout.INPUTS)]
             names |= {name for name in records if since <= (layout.version_of(name) or 0) <= self._head.number}
-            if base:  # the oldest of them may have shared records with the version before it
+            if base:  # The oldest of them may share records with the version before it.
                 oldest = versions.read(folder, since) if since < base.number else None
                 names |= {file.name for snapshot in (base, oldest) if snapshot for file in snapshot.records()}
         return names
 
     def _appended(self, metadata: TableMetadata) -> hf_files.Appended | None:
-        """None unless each split of the base only grew at its end."""
+        """Return the shards added to each split of the base, or None unless every split only grew at its end."""
         base = self._base
-        if base is None or (metadata.format, metadata.is_dict) != (
-            base.version.metadata.format,
-            base.version.metadata.is_dict,
-        ):
+        if base is None:
+            return None
+        if (metadata.format, metadata.is_dict) != (base.version.metadata.format, base.version.metadata.is_dict):
             return None
         appended = {}
         for name, split in base.version.splits.items():
-            pieces, count = self._splits.get(name, []), len(split.manifests)
-            added = [piece.shard.name for piece in pieces[count:] if isinstance(piece, Fragment)]
-            if pieces[:count] != split.manifests:
+            entries, count = self._splits.get(name, []), len(split.manifests)
+            added = [entry.shard.name for entry in entries[count:] if isinstance(entry, Fragment)]
+            if entries[:count] != split.manifests:
                 return None
             appended[name] = split, added
         return appended
 
     def _next_shard(self) -> int:
-        shares = any(isinstance(piece, ManifestRef) for pieces in self._splits.values() for piece in pieces)
-        floor = self._base.version.next_shard if self._base and shares else 0
-        return max([floor, *(layout.shard_number(it.shard.name) + 1 for it in self._loose() if it.rows)])
+        floor = self._base.version.next_shard if self._base and self._shared_manifests() else 0
+        return max([floor, *(layout.shard_number(new.shard.name) + 1 for new in self._loose_fragments() if new.rows)])
 
     def _write(self, kind: str, record: Any) -> StoredFile:
         name = layout.record_name(kind, self._head.number + 1, self._id, len(self._written))
         self._written.append(name)
         return write_record(self._folder, name, record)
 
-    def _stored_split(self, pieces: list[ManifestRef | Fragment], metadata: TableMetadata) -> StoredSplit:
+    def _stored_split(self, entries: list[ManifestRef | Fragment], metadata: TableMetadata) -> StoredSplit:
         packing = Packing[Fragment, ManifestRef](
             limit=MANIFEST_FRAGMENTS,
             size_of_item=lambda fragment: 1,
@@ -295,7 +300,7 @@ class Transaction:
             read=lambda manifest: read_manifest(self._folder, manifest),
             write=lambda fragments: ManifestRef.of(fragments, self._write(layout.MANIFESTS, fragments)),
         )
-        manifests = packing.pack(pieces)
+        manifests = packing.pack(entries)
         return StoredSplit(manifests, digest([metadata.features, [manifest.content for manifest in manifests]]))
 
     def _stored_inputs(self) -> list[InputsRef]:
@@ -303,7 +308,7 @@ class Transaction:
             has_inputs = any(ingest.inputs or ingest.input_lists for ingest in ingests)
             return InputsRef(
                 file=self._write(layout.INPUTS, ingests),
-                entries=sum(map(_entries, ingests)),
+                entries=sum(map(_entry_count, ingests)),
                 counts=Counts.total(ingest.counts() for ingest in ingests),
                 names=ANY_NAME if has_inputs else None,
                 has_deduped=any(ingest.deduped for ingest in ingests),
@@ -312,7 +317,7 @@ class Transaction:
 
         packing = Packing[IngestRecord, InputsRef](
             limit=_INPUTS_ENTRIES,
-            size_of_item=_entries,
+            size_of_item=_entry_count,
             size_of_ref=lambda ref: ref.entries,
             read=lambda ref: self._base.read_inputs(ref) if self._base else [],
             write=write,
@@ -320,12 +325,8 @@ class Transaction:
         return packing.pack(self._inputs)
 
 
-def _unpacked(piece: Any, read: Callable[[Any], list[Item]]) -> list[Item]:
-    return read(piece) if isinstance(piece, ManifestRef | InputsRef) else [piece]
-
-
 def _files_if_readable(folder: Folder, fragment: Fragment) -> list[StoredFile]:
-    """Copied media that a damaged record hides is left for gc."""
+    """Return a fragment's files. Copied media that a damaged record hides is left for gc."""
     try:
         return with_media(folder, [fragment]) if fragment.has_copies else fragment.files()
     except DatasetError:

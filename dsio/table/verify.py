@@ -1,8 +1,9 @@
-"""Checking a stored dataset against its records."""
+"""Checks a stored dataset against its records."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any, Protocol
 
 from dsio.errors import DatasetError
@@ -20,8 +21,8 @@ from dsio.table.scan import rows_of
 from dsio.table.snapshot import Snapshot, read_manifest
 
 
-class Watcher(Protocol):
-    """Is told of each phase, and counts its `noun`s."""
+class ProgressSink(Protocol):
+    """Receives the start of each phase, and counts the items done in it."""
 
     def phase(self, name: str, noun: str = "") -> None: ...
 
@@ -30,14 +31,14 @@ class Watcher(Protocol):
 
 @dataclass(frozen=True)
 class Problem:
-    """A file, and what is wrong with it."""
+    """Names a file, and says what is wrong with it."""
 
     file: str
     problem: str
 
     @property
     def is_damage(self) -> bool:
-        """Whether it is a file of the dataset that is there, with the wrong content."""
+        """Tells whether the file exists but has the wrong content."""
         return self.problem.startswith(("cut:", "damaged:"))
 
     def __str__(self) -> str:
@@ -46,7 +47,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """How much was checked, and what was found."""
+    """Tells how much was checked, and which problems were found."""
 
     files: int
     bytes: int
@@ -64,8 +65,10 @@ class VerifyReport:
         return {"ok": self.ok, **asdict(self)}
 
 
-def verify(folder: Folder, version: int | str | None, quick: bool, source: Storage, progress: Watcher) -> VerifyReport:
-    """`source` reaches the referenced files."""
+def verify(
+    folder: Folder, version: int | str | None, quick: bool, source: Storage, progress: ProgressSink
+) -> VerifyReport:
+    """Check a version's files, and the external files that it references, which are reached through `source`."""
     progress.phase("listing the dataset")
     snapshot = versions.newest(folder) if version is None else history.find(folder, version)
     if snapshot is None:
@@ -74,7 +77,7 @@ def verify(folder: Folder, version: int | str | None, quick: bool, source: Stora
         raise versions.no_dataset(folder)
     present, is_newest = folder.files(), versions.is_newest(snapshot)
     fragments, used, is_complete = _readable(snapshot, is_newest)
-    by_gc, size = versions.command("gc", folder), sum(file.size for file in used.values())
+    gc_command, size = versions.command("gc", folder), sum(file.size for file in used.values())
     progress.phase(f"verifying {counted(len(used), 'file')} ({format_bytes(size)})", "files")
 
     def check(file: StoredFile) -> Problem | None:
@@ -83,31 +86,31 @@ def verify(folder: Folder, version: int | str | None, quick: bool, source: Stora
         is_suspect = not is_complete and file.name.startswith(layout.MANIFESTS)
         fault = files.fault(folder, file, found, hashed=is_suspect or not quick)
         if found is None and layout.moved_name(layout.ASIDE, file.name) in present:
-            fault = f"set aside by a command that was killed; put it back with: {by_gc}"
+            fault = f"set aside by a command that was killed; put it back with: {gc_command}"
         progress.tick(1)
         return Problem(file.name, fault) if fault else None
 
     problems = [problem for problem in in_threads(check, used.values()) if problem]
     if is_newest:
         problems += [
-            Problem(name, f"cut or damaged; repair it with: {by_gc}") for name in versions.damaged_copies(snapshot)
+            Problem(name, f"cut or damaged; repair it with: {gc_command}") for name in versions.damaged_copies(snapshot)
         ]
     if is_newest and is_complete:
         problems += [Problem(name, "stale: it does not match the commit") for name in hf_files.stale(snapshot)]
-        advice = f"finish the job that wrote it, or if none is running: {by_gc} --older-than 0s"
+        advice = f"finish the job that wrote it, or if none is running: {gc_command} --older-than 0s"
         problems += [
             Problem(name, f"not in the dataset, but a glob counts it; {advice}")
             for name in _strays(snapshot, present, used)
         ]
     damaged = {problem.file for problem in problems}
-    whole = [it for it in fragments if damaged.isdisjoint(part.shard.name for part in it.parts())]
-    referenced = _referenced(snapshot, whole, progress)
+    intact = [fragment for fragment in fragments if damaged.isdisjoint(part.shard.name for part in fragment.parts())]
+    referenced = _referenced(snapshot, intact, progress)
     problems += _check_referenced(referenced, source, progress)
     return VerifyReport(len(used), size, len(referenced), problems)
 
 
 def _readable(snapshot: Snapshot, is_newest: bool) -> tuple[list[Fragment], dict[str, StoredFile], bool]:
-    """The fragments and files that no damaged record hides, and whether all manifests could be read."""
+    """Return the fragments and files that the intact records list, and whether all manifests could be read."""
     folder, fragments, used, is_complete = snapshot.folder, [], snapshot.records(), True
     for manifest in snapshot.version.manifests():
         try:
@@ -129,7 +132,7 @@ def _readable(snapshot: Snapshot, is_newest: bool) -> tuple[list[Fragment], dict
 
 
 def _strays(snapshot: Snapshot, present: dict[str, FileInfo], used: dict[str, StoredFile]) -> list[str]:
-    """Shards that lie among the dataset's own. Those that `keep_old` left are there on purpose."""
+    """Return the shards in the dataset's folders that it does not use, except those kept by `--keep-old`."""
     strays = {name for name in present if layout.is_shard(name) and name not in used} - set(snapshot.left_for_readers())
     if strays:
         earlier = {layout.version_of(name) for name in present if name.startswith(layout.SUPERSEDED)}
@@ -139,8 +142,8 @@ def _strays(snapshot: Snapshot, present: dict[str, FileInfo], used: dict[str, St
     return sorted(strays)
 
 
-def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Watcher) -> dict[str, int | None]:
-    """The outside files that rows hold only the path of, each with the size that it had, where that is on record."""
+def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: ProgressSink) -> dict[str, int | None]:
+    """Return the external files that rows reference by path, each with its recorded size or None."""
     folder, features = snapshot.folder, schema.loads(snapshot.version.metadata.features)
     fragments = [fragment for fragment in fragments if any(part.referenced for part in fragment.parts())]
     names = [name for name, feature in features.items() if types.holds(feature, File)]
@@ -151,17 +154,17 @@ def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Watcher
         progress.tick(row_count(chunk))
     sizes: dict[str, int] = {}
     progress.phase("reading their recorded sizes")
-    with suppress(DatasetError):  # reported as a damaged file
+    with suppress(DatasetError):  # A damaged record has already been reported.
         if paths:
-            recorded = read_inputs(folder, snapshot.ingests())
+            recorded = chain.from_iterable(read_inputs(folder, snapshot.ingests()))
             by_identity = {urls.identity(path): path for path in paths}
-            sizes |= {by_identity[it.url]: it.size for inputs in recorded for it in inputs if it.url in by_identity}
+            sizes |= {by_identity[file.url]: file.size for file in recorded if file.url in by_identity}
         for fragment in fragments:
             sizes |= files.read_links(folder, fragment).referenced
     return {path: sizes.get(path) for path in sorted(paths)}
 
 
-def _check_referenced(sizes: dict[str, int | None], source: Storage, progress: Watcher) -> Iterator[Problem]:
+def _check_referenced(sizes: dict[str, int | None], source: Storage, progress: ProgressSink) -> Iterator[Problem]:
     progress.phase(f"checking {counted(len(sizes), 'referenced file')}", "files")
     for (path, size), found in zip(sizes.items(), in_threads(source.stat, sizes), strict=True):
         progress.tick(1)

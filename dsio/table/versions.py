@@ -1,4 +1,4 @@
-"""The numbered commit files. Creating the next one is the single moment at which a dataset changes."""
+"""Reads and creates the numbered commit files. A dataset changes only at the moment when the next one is created."""
 
 import re
 import secrets
@@ -13,7 +13,7 @@ from dsio.formats import SHARD_FORMATS
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import checksum
 from dsio.table import format1, layout
-from dsio.table.records import FORMAT_VERSION, UNDERSTOOD, Version
+from dsio.table.records import FORMAT_VERSION, SUPPORTED_REQUIREMENTS, Version
 from dsio.table.snapshot import Snapshot
 from dsio.version import __version__
 
@@ -31,21 +31,21 @@ class _Marker(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Head:
-    """The highest number that is taken, and its version if that can be read."""
+    """Gives the highest version number that is taken, and that version's snapshot if it can be read."""
 
     number: int
     snapshot: Snapshot | None
     damage: DamagedVersionError | None = None
 
     def readable(self) -> Snapshot | None:
-        """None where there is no version yet."""
+        """Return the snapshot, or None if nothing is committed yet. Raise if the commit is damaged."""
         if self.damage:
             raise self.damage
         return self.snapshot
 
 
 def command(name: str, folder: Folder, *arguments: object) -> str:
-    """A dsio command on this dataset, as it can be pasted into a shell."""
+    """Return a dsio command on this dataset, quoted so that it can be pasted into a shell."""
     return shlex.join(["dsio", name, str(folder), *map(str, arguments)])
 
 
@@ -54,13 +54,13 @@ def _too_new(folder: Folder, what: str) -> DatasetError:
 
 
 def encode(version: Version) -> bytes:
-    """The content of a commit file."""
+    """Return the content of a version's commit file."""
     record = msgspec.json.encode(version)
     return msgspec.json.encode(_Envelope(FORMAT_VERSION, checksum(record), msgspec.Raw(record)))
 
 
 def _decode(folder: Folder, data: bytes) -> Snapshot | None:
-    """None for damaged data."""
+    """Return the snapshot in a commit file's content, or None if the content is damaged."""
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.format_version > FORMAT_VERSION:
@@ -72,7 +72,7 @@ def _decode(folder: Folder, data: bytes) -> Snapshot | None:
         version = msgspec.json.decode(envelope.version, type=Version)
     except (ValueError, KeyError):
         return None
-    if unknown := set(version.requires) - UNDERSTOOD:
+    if unknown := set(version.requires) - SUPPORTED_REQUIREMENTS:
         raise _too_new(folder, min(unknown))
     if version.metadata.format not in SHARD_FORMATS:
         raise _too_new(folder, f"shards in the format {version.metadata.format}")
@@ -85,18 +85,18 @@ def _read(folder: Folder, name: str) -> Snapshot | None:
 
 
 def numbers(folder: Folder) -> list[int]:
-    """Of all commit files, damaged ones too, in ascending order."""
+    """Return the numbers of all commit files, including damaged ones, in ascending order."""
     names = (name.rpartition("/")[2] for name in folder.files(layout.COMMITS))
     return sorted(int(name.removesuffix(".json")) for name in names if re.fullmatch(r"\d+\.json", name))
 
 
 def read(folder: Folder, number: int) -> Snapshot | None:
-    """None if its commit file is absent or damaged."""
+    """Return a version, or None if its commit file is missing or damaged."""
     return _read(folder, layout.commit_name(number))
 
 
 def way_out(folder: Folder, number: int) -> str:
-    """What to do when the newest version, which has this number, is damaged for good."""
+    """Return the advice for a dataset whose newest version, `number`, is damaged beyond repair."""
     overwrite = "Run the command that made the dataset again with --overwrite"
     if number == 1:
         return overwrite
@@ -109,7 +109,7 @@ def _damaged(folder: Folder, number: int, what: str = "cut or damaged") -> Head:
 
 
 def _is_deleted(folder: Folder, number: int) -> bool:
-    """Whether a commit was made and is gone: its records are there, and the run that wrote them has ended."""
+    """Return whether a commit file was lost: the version's records exist, and the run that wrote them has ended."""
     has_records = any(layout.version_of(name) == number for name in folder.files(layout.MANIFESTS))
     return (
         has_records and not folder.files(layout.RUNS) and not folder.storage.stat(folder / layout.commit_name(number))
@@ -117,7 +117,10 @@ def _is_deleted(folder: Folder, number: int) -> bool:
 
 
 def head(folder: Folder) -> Head:
-    """newest.json is a copy of a recent commit. It spares a listing, and stands in for a commit that is damaged."""
+    """Find the newest version.
+
+    newest.json is a copy of a recent commit, which saves a listing and stands in for a damaged commit file.
+    """
     copy = _read(folder, layout.NEWEST)
     if copy is None:
         number = max(numbers(folder), default=0)
@@ -128,17 +131,17 @@ def head(folder: Folder) -> Head:
         number, later = copy.number, None
         while (data := folder.read_if_present(layout.commit_name(number + 1))) is not None:
             number, later = number + 1, data
-        snapshot = replace(copy, is_settled=True) if later is None else _decode(folder, later)
+        snapshot = replace(copy, is_finalized=True) if later is None else _decode(folder, later)
     return Head(number, snapshot) if snapshot or not number else _damaged(folder, number)
 
 
 def newest(folder: Folder) -> Snapshot | None:
-    """The dataset as it is now. None where nothing is committed."""
+    """Return the newest version, or None if nothing is committed."""
     return head(folder).readable()
 
 
 def require_newest(folder: Folder) -> Snapshot:
-    """Like `newest`, where there has to be a dataset."""
+    """Return the newest version, or raise `DatasetError` if nothing is committed."""
     snapshot = newest(folder)
     if snapshot is None:
         raise no_dataset(folder)
@@ -146,39 +149,39 @@ def require_newest(folder: Folder) -> Snapshot:
 
 
 def is_newest(snapshot: Snapshot) -> bool:
-    """Whether no commit has followed it."""
+    """Return whether no commit has followed this version."""
     return snapshot.folder.read_if_present(layout.commit_name(snapshot.number + 1)) is None
 
 
 def create(folder: Folder, version: Version) -> bool:
-    """False if another writer took the number first.
+    """Commit a version. Return False if another writer took its number first.
 
-    Commits are never deleted: a slow writer could otherwise take a number that was already used.
+    Commit files are never deleted, because a slow writer could then take a number that was already used.
     """
     data = encode(version)
     stored = folder.storage.create(folder / layout.commit_name(version.number), data)
-    return stored == data or version.id.encode() in stored  # a later delete may have redacted it already
+    return stored == data or version.id.encode() in stored  # A later delete may already have redacted the file.
 
 
-def mark_settled(snapshot: Snapshot) -> None:
-    """Write newest.json. It comes last, so it also tells the next writer that nothing is left to clean up."""
+def mark_finalized(snapshot: Snapshot) -> None:
+    """Write newest.json. This is the last step after a commit, so it tells later writers that cleanup is done."""
     if snapshot.format_version == FORMAT_VERSION:
         snapshot.folder.write(layout.NEWEST, encode(snapshot.version))
 
 
 def damaged_copies(snapshot: Snapshot) -> list[str]:
-    """Of the newest version's commit file, newest.json and format.json, those that `mend` would write again."""
+    """Return the files that `repair_copies` would rewrite, among the newest commit, newest.json and format.json."""
     folder, commit = snapshot.folder, layout.commit_name(snapshot.number)
     names = [] if _marker(folder) else [layout.MARKER]
-    if snapshot.is_settled and _read(folder, commit) is None:
+    if snapshot.is_finalized and _read(folder, commit) is None:
         names.append(commit)
-    if not snapshot.is_settled and folder.storage.stat(folder / layout.NEWEST) and not _read(folder, layout.NEWEST):
+    if not snapshot.is_finalized and folder.storage.stat(folder / layout.NEWEST) and not _read(folder, layout.NEWEST):
         names.append(layout.NEWEST)
     return names
 
 
-def mend(snapshot: Snapshot) -> None:
-    """Write the `damaged_copies` again."""
+def repair_copies(snapshot: Snapshot) -> None:
+    """Rewrite the files that `damaged_copies` returns."""
     for name in damaged_copies(snapshot):
         if name == layout.MARKER:
             snapshot.folder.write(name, _new_marker(snapshot.format_version))
@@ -200,35 +203,38 @@ def _marker(folder: Folder) -> _Marker | None:
 
 
 def marker_id(folder: Folder) -> str | None:
-    """Unique to the folder, so that a worker can tell that it sees the driver's."""
+    """Return the folder's unique id, by which a worker checks that it sees the same folder as the driver."""
     marker = _marker(folder)
     return marker.id if marker else None
 
 
 def is_claimed(folder: Folder) -> bool:
-    """Whether dsio has begun to write here."""
+    """Return whether dsio has begun to write to this folder."""
     return _marker(folder) is not None or folder.storage.stat(folder / layout.MARKER) is not None
 
 
 def claim(folder: Folder) -> str:
-    """Mark the folder as dsio's. Returns its `marker_id`."""
+    """Mark the folder as dsio's, and return its `marker_id`."""
     if marker := _marker(folder):
         return marker.id
     folder.storage.create(folder / layout.MARKER, _new_marker(FORMAT_VERSION))
-    if _marker(folder) is None:  # one was there, and it is damaged
+    if _marker(folder) is None:  # A damaged marker was already there.
         folder.write(layout.MARKER, _new_marker(FORMAT_VERSION))
     return str(marker_id(folder))
 
 
-def bar_older_writers(folder: Folder) -> None:
-    """A release that knows only format 1 would delete what a tag keeps. It reads the marker before it writes."""
+def upgrade_marker(folder: Folder) -> None:
+    """Raise the marker's format version, so that a release that knows only format 1 refuses to write.
+
+    Such a release would delete the files that a tag keeps.
+    """
     marker = _marker(folder)
     if marker and marker.format_version < FORMAT_VERSION:
         folder.write(layout.MARKER, msgspec.json.encode(_Marker(FORMAT_VERSION, marker.id)))
 
 
 def no_dataset(folder: Folder) -> DatasetError:
-    """The error for a folder without a commit."""
+    """Return the error for a folder without a commit."""
     if is_claimed(folder):
         return DatasetError(
             f"{folder} holds an unfinished job and no dataset yet; run the same command again to finish it"
@@ -237,13 +243,14 @@ def no_dataset(folder: Folder) -> DatasetError:
 
 
 def check_writable(folder: Folder) -> None:
-    """Refuse an output that holds anything but dsio's own files."""
+    """Refuse an output that contains anything other than dsio's own files."""
     if is_claimed(folder):
         return
-    if (file := folder.storage.stat(folder.url)) and (file.size or folder.is_local):  # else a store's mark of a folder
+    # On an object store, an empty object may only mark a folder.
+    if (file := folder.storage.stat(folder.url)) and (file.size or folder.is_local):
         raise DatasetError(f"the output {folder} is a file; name a new or empty folder")
     other = next(folder.storage.walk(folder.url), None)
-    if other and not is_claimed(folder) and not numbers(folder):  # another writer may have just begun
+    if other and not is_claimed(folder) and not numbers(folder):  # Another writer may have just begun.
         raise DatasetError(
             f"the output {folder} holds something else ({folder.name_of(other.url)}), and dsio replaces only "
             "what it wrote; name a new or empty folder"
@@ -251,8 +258,9 @@ def check_writable(folder: Folder) -> None:
 
 
 def not_editable(folder: Folder) -> DatasetError:
-    """The error for an edit of a folder without a commit."""
-    if is_claimed(folder) or not any(folder.storage.stat(folder / it) for it in ("state.json", "dataset_dict.json")):
+    """Return the error for an attempt to edit a folder without a commit."""
+    hugging_face_files = ("state.json", "dataset_dict.json")
+    if is_claimed(folder) or not any(folder.storage.stat(folder / name) for name in hugging_face_files):
         return no_dataset(folder)
     outer = Folder(urls.parent(folder.url), folder.storage)
     if is_claimed(outer):

@@ -1,4 +1,4 @@
-"""Writing rows into fragments whose shards respect the size ceiling."""
+"""Writes rows into fragments whose shards stay within the shard size."""
 
 import secrets
 from collections import Counter
@@ -23,9 +23,9 @@ from dsio.table.records import ColumnFile, Fragment, StoredFile
 from dsio.table.rows import Arrays
 from dsio.table.statistics import Statistics
 
-STORED_BATCH_BYTES = 4 * 2**20  # what one remote row costs, at most
-_LEAST_BATCH_BYTES = 2**20
-_ANY_SIZE = 2**36
+STORED_BATCH_BYTES = 4 * 2**20  # Reading one remote row fetches at most this much.
+_MIN_BATCH_BYTES = 2**20
+_UNLIMITED_SIZE = 2**36
 
 
 def _stored_batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
@@ -38,7 +38,7 @@ def _stored_batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
 
 @dataclass(frozen=True)
 class WriteTarget:
-    """Where and how a run writes shards."""
+    """Says where and how a run writes shards."""
 
     folder: Folder
     format: str
@@ -49,35 +49,35 @@ class WriteTarget:
     is_for_column_files: bool = False
 
     def unlimited(self) -> "WriteTarget":
-        """For rows that must stay one fragment."""
-        return replace(self, shard_size=_ANY_SIZE)
+        """Return this target without a size limit, for rows that must stay in one fragment."""
+        return replace(self, shard_size=_UNLIMITED_SIZE)
 
     def for_column_files(self) -> "WriteTarget":
         return replace(self.unlimited(), format="arrow", sidecar_columns=[], is_for_column_files=True)
 
     def has_layout_of(self, fragment: Fragment) -> bool:
-        """Whether the same columns lie outside its shard."""
+        """Return whether the fragment stores the same columns outside its shard as this target does."""
         return set(fragment.lacks) == set(self.sidecar_columns)
 
     def shard_folder(self, split: str) -> str:
         return layout.shard_folder(split, self.format, self.is_dict)
 
     def new_attempt(self) -> str:
-        """Each attempt has names of its own, so a retried or orphaned task can only leave files that nobody names."""
+        """Return a unique id for file names, so that a retried or orphaned task leaves only unreferenced files."""
         return self.run + secrets.token_hex(3)
 
 
 class _OpenShard:
     def __init__(self, target: WriteTarget, name: str, features: Columns) -> None:
         self.name = name
-        self.features = {name: it for name, it in features.items() if name not in target.sidecar_columns}
+        self.features = {name: feature for name, feature in features.items() if name not in target.sidecar_columns}
         self.sink = HashingUpload(target.folder.storage.upload(target.folder / name, target.shard_size))
         self.file = shard_format(target.format).writer(self.sink, self.features)
         self.batch_rows: list[int] = []
         self.paths: Counter[str] = Counter()
         self.statistics = Statistics(self.features)
         self.is_full = self.is_grouped = False
-        self.beside: FragmentWriter | None = None  # of its column file, once that has a value
+        self.sidecar: FragmentWriter | None = None  # writes its column file, from the first non-null value on
 
     def write(self, batch: pa.RecordBatch) -> None:
         columns = dict(zip(self.features, batch.columns, strict=True))
@@ -88,10 +88,11 @@ class _OpenShard:
 
 
 class FragmentWriter:
-    """Starts a new shard when one is full, and when the schema changes: reconciling evens that out later.
+    """Writes rows to shards, starting a new shard when one is full and when the schema changes.
 
-    `sizes` has the size of each copied media file by the time that a row names it, and of the outside files whose size
-    is to be recorded. The shards are numbered from `first_part`. `after_full` is called once a full shard is stored.
+    Shards with different schemas are reconciled later. They are numbered from `first_part`, and `after_full` is called
+    each time a full shard has been stored. `sizes` must contain the size of each copied media file by the time that a
+    row references it, and the size of each external file that should be recorded.
     """
 
     def __init__(
@@ -116,77 +117,77 @@ class FragmentWriter:
         self._pending_starts: list[Mask] = []
         self._pending_bytes = 0
         self.fragments: list[Fragment] = []
-        self.stored_features: list[str] = []  # of each fragment
+        self.stored_features: list[str] = []  # the schema of each fragment
 
     def write(self, columns: Arrays, features: Columns, starts_group: Mask | None = None) -> int:
-        """A shard may begin only at rows where `starts_group` is set; by default at any. Returns the rows' bytes."""
+        """Add rows and return their size in bytes. If `starts_group` is given, a shard begins only where it is set."""
         batch = pa.RecordBatch.from_arrays(list(columns.values()), schema=types.arrow_schema(features))
         size: int = batch.nbytes
         if not same_storage(self._features, features):
             self.close()
-        self._features = features  # added labels leave the stored numbers as they are
+        self._features = features  # Added labels do not change the stored numbers.
         self._is_grouped = starts_group is not None
         self._pending.append(batch)
         self._pending_starts.append(np.ones(len(batch), bool) if starts_group is None else starts_group)
         self._pending_bytes += size
-        if self._pending_bytes >= _LEAST_BATCH_BYTES:
-            self._drain(hold_last_group=self._is_grouped)
+        if self._pending_bytes >= _MIN_BATCH_BYTES:
+            self._flush(hold_last_group=self._is_grouped)
         return size
 
-    def _drain(self, hold_last_group: bool) -> None:
+    def _flush(self, hold_last_group: bool) -> None:
         table = pa.Table.from_batches(self._pending)
         starts = np.concatenate(self._pending_starts)
-        cuts = np.flatnonzero(starts)
+        boundaries = np.flatnonzero(starts)
         stop = len(table)
-        if hold_last_group and len(cuts) and table.slice(cuts[-1]).nbytes <= self._target.shard_size:
-            stop = int(cuts[-1])  # it may go on, and then not fit the open shard
+        if hold_last_group and len(boundaries) and table.slice(boundaries[-1]).nbytes <= self._target.shard_size:
+            stop = int(boundaries[-1])  # The last group may continue, and then not fit the open shard.
         done = 0
         while done < stop:
-            later = cuts[np.searchsorted(cuts, done, "right") : np.searchsorted(cuts, stop)]
+            later = boundaries[np.searchsorted(boundaries, done, "right") : np.searchsorted(boundaries, stop)]
             done += self._write_some(table.slice(done, stop - done), np.append(later, stop) - done, bool(starts[done]))
         held = table.slice(stop)
         self._pending, self._pending_starts, self._pending_bytes = held.to_batches(), [starts[stop:]], held.nbytes
 
-    def _write_some(self, table: pa.Table, cuts: Ints, may_start_shard: bool) -> int:
-        """Write the rows up to one of `cuts`, or start a new shard. Returns how many were written."""
+    def _write_some(self, table: pa.Table, boundaries: Ints, may_start_shard: bool) -> int:
+        """Write the rows up to one of `boundaries`, or start a new shard. Return the number of rows written."""
 
-        def last_cut_up_to(rows: float) -> int:
-            return int(cuts[max(0, int(np.searchsorted(cuts, rows, "right")) - 1)])
+        def last_boundary_up_to(rows: float) -> int:
+            return int(boundaries[max(0, int(np.searchsorted(boundaries, rows, "right")) - 1)])
 
         if self._open and self._open.is_full and may_start_shard:
             self._finish()
             self._after_full()
         shard = self._open or self._begin(self._features)
         own = table.select(list(shard.features)) if self._target.sidecar_columns else table
-        rows = last_cut_up_to(len(own) * 4 * STORED_BATCH_BYTES / max(1, own.nbytes))
+        rows = last_boundary_up_to(len(own) * 4 * STORED_BATCH_BYTES / max(1, own.nbytes))
         while True:
             batches = list(_stored_batches(own.slice(0, rows)))
             size = shard.file.size_with(batches, self._target.shard_size)
             if size <= self._target.shard_size:
                 break
             shard.is_full = True
-            if rows == cuts[0]:
+            if rows == boundaries[0]:
                 if shard.batch_rows and may_start_shard:
                     return 0
                 break
             used = shard.sink.size
-            rows = last_cut_up_to(0.97 * rows * (self._target.shard_size - used) / (size - used))
-        self._write_beside(shard, table.slice(0, rows))
+            rows = last_boundary_up_to(0.97 * rows * (self._target.shard_size - used) / (size - used))
+        self._write_sidecar(shard, table.slice(0, rows))
         for batch in batches:
             shard.write(batch)
         shard.is_grouped |= self._is_grouped
         return rows
 
-    def _write_beside(self, shard: _OpenShard, table: pa.Table) -> None:
-        features = {name: it for name, it in self._features.items() if name not in shard.features}
-        if not shard.beside:
+    def _write_sidecar(self, shard: _OpenShard, table: pa.Table) -> None:
+        features = {name: feature for name, feature in self._features.items() if name not in shard.features}
+        if not shard.sidecar:
             if all(table[name].null_count == len(table) for name in features):
                 return
-            shard.beside = FragmentWriter(self._target.for_column_files(), "", self._number, sizes=self._sizes)
+            shard.sidecar = FragmentWriter(self._target.for_column_files(), "", self._number, sizes=self._sizes)
             for count in shard.batch_rows:
-                shard.beside.write({name: pa.nulls(count, table[name].type) for name in features}, features)
+                shard.sidecar.write({name: pa.nulls(count, table[name].type) for name in features}, features)
         for batch in table.select(list(features)).to_batches():
-            shard.beside.write(dict(zip(features, batch.columns, strict=True)), features)
+            shard.sidecar.write(dict(zip(features, batch.columns, strict=True)), features)
 
     def _begin(self, features: Columns) -> _OpenShard:
         target, part = self._target, self._first_part + len(self.fragments)
@@ -207,8 +208,8 @@ class FragmentWriter:
         shard = self._open
         if shard is None:
             return
-        if shard.beside:
-            shard.beside.close()
+        if shard.sidecar:
+            shard.sidecar.close()
         shard.file.close()
         shard.sink.commit()
         self._open = None
@@ -225,7 +226,7 @@ class FragmentWriter:
             copied=copied,
             links=self._links(shard.paths),
             lacks=lacks,
-            columns=[ColumnFile(lacks, part) for part in shard.beside.fragments] if shard.beside else [],
+            columns=[ColumnFile(lacks, part) for part in shard.sidecar.fragments] if shard.sidecar else [],
             ranges=shard.statistics.ranges,
             seconds=dict(shard.statistics.seconds),
         )
@@ -233,21 +234,21 @@ class FragmentWriter:
         self.stored_features.append(schema.dumps(self._features))
 
     def close(self) -> None:
-        """Write all rows that were given."""
+        """Write all pending rows, and finish the open shard."""
         if self._pending:
-            self._drain(hold_last_group=False)
+            self._flush(hold_last_group=False)
         self._pending, self._pending_starts = [], []
         self._finish()
 
     def abandon(self) -> None:
-        """Give up the open shard. The finished ones stay."""
+        """Discard the open shard. The finished shards stay."""
         if self._open:
             self._open.sink.discard()
-            if self._open.beside:
-                self._open.beside.abandon()
+            if self._open.sidecar:
+                self._open.sidecar.abandon()
 
     def write_empty(self, features: Columns) -> Fragment:
-        """The one fragment of a split without rows."""
+        """Write and return the only fragment of a split without rows."""
         self._begin(features)
         self._finish()
         return self.fragments[-1]
