@@ -1,4 +1,4 @@
-"""Shards as Arrow IPC streams, which Hugging Face's `load_from_disk` reads."""
+"""Reads and writes shards as Arrow IPC streams, the format of Hugging Face's `load_from_disk`."""
 
 import mmap
 import struct
@@ -11,40 +11,40 @@ import pyarrow as pa
 
 from dsio.features.hf import hf_schema
 from dsio.features.types import Columns
-from dsio.formats.arrow_runs import BufferLayout, can_cut, cut, layout_of
+from dsio.formats.arrow_slices import BufferLayout, can_slice, layout_of, read_slice
 from dsio.formats.interface import BatchIndex, ShardFormat
-from dsio.formats.pieces import WHOLE_BELOW, FetchedRange, Span, fetch, find
+from dsio.formats.pieces import READ_WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.checksums import HashingUpload
 from dsio.storage.memory_cache import LruCache, SharedCalls
 
 _END_OF_STREAM = 8
 _HEADER_GUESS = 2**13
-_SMALL_BUFFER = 2**15  # it is fetched whole, and kept for the batch's other rows
-_MOST_ROWS_WITH_SMALL_COLUMNS = 1024
-_HEADER, _HEADER_A_COLUMN = 512, 192
-_BYTES_A_ROW_BEFORE, _BYTES_A_ROW_AFTER = 8, 48  # a guess at the small columns around a large one
+_SMALL_BUFFER = 2**15  # A buffer up to this size is fetched whole, and cached for the batch's other rows.
+_MAX_ROWS_WITH_SMALL_COLUMNS = 1024
+_HEADER, _HEADER_PER_COLUMN = 512, 192
+_ROW_BYTES_BEFORE, _ROW_BYTES_AFTER = 8, 48  # the estimated size of the small columns around a large one
 
 
-class _Outline(NamedTuple):
-    """What is known of a batch without its large values."""
+class _BatchLayout(NamedTuple):
+    """Caches a batch's buffer layouts, and the bytes that were fetched of its header and small buffers."""
 
     layouts: dict[str, BufferLayout]
-    pieces: list[FetchedRange]
+    fetched: list[FetchedRange]
 
 
-_joints: SharedCalls[FetchedRange] = SharedCalls(2**24)
-_outlines: LruCache[_Outline] = LruCache(2**25)
+_boundaries: SharedCalls[FetchedRange] = SharedCalls(2**24)
+_batch_layouts: LruCache[_BatchLayout] = LruCache(2**25)
 
 
 def _small_buffers(layout: BufferLayout) -> Iterator[Span]:
-    yield from (it for it in layout.buffers if 0 < it[1] - it[0] <= _SMALL_BUFFER)
+    yield from (span for span in layout.buffers if 0 < span[1] - span[0] <= _SMALL_BUFFER)
     for child in layout.children:
         yield from _small_buffers(child)
 
 
 class ArrowWriter:
-    """Writes an uncompressed stream, and notes where each batch lies."""
+    """Writes an uncompressed stream, and records the offset of each batch."""
 
     def __init__(self, sink: HashingUpload, features: Columns) -> None:
         self._sink, schema = sink, hf_schema(features)
@@ -63,16 +63,16 @@ class ArrowWriter:
 
 
 class ArrowReader:
-    """Maps a stream on a disk, and reads it by range requests elsewhere."""
+    """Reads a stream through a memory map if it is local, and with range requests otherwise."""
 
     def __init__(self, storage: Storage, file: FileInfo, index: BatchIndex | None, schema: pa.Schema | None) -> None:
         self._storage, self._file, self._schema = storage, file, schema
-        self._token = object()  # for the caches: another reader may find another file under this name
+        self._token = object()  # This keys the caches, since another file may later have the same name.
         self._is_mapped = urls.is_local(file.url)
         if self._is_mapped:
             with pa.memory_map(file.url) as mapping:
-                self._mapped = mapping.read_buffer()  # outlives the descriptor
-        self.index = index or self._walk()
+                self._mapped = mapping.read_buffer()  # The buffer outlives the file descriptor.
+        self.index = index or self._scan_headers()
 
     def schema(self) -> pa.Schema:
         return self._schema
@@ -81,7 +81,7 @@ class ArrowReader:
         return self._storage.read_ranges([(self._file.url, start, min(stop, self._file.size))])[0]
 
     def _header_only(self, start: int, stop: int, known: Any = b"") -> Any:
-        """A message's place in memory with only its header filled in. Pages that stay untouched cost nothing."""
+        """Return memory of a message's size with only the header filled in. Untouched pages cost nothing."""
         if self._is_mapped:
             return self._mapped.slice(start, stop - start)
         header = bytes(known[: stop - start] or self._fetch(start, min(stop, start + _HEADER_GUESS)))
@@ -92,7 +92,7 @@ class ArrowReader:
         space[: len(header)] = header
         return space
 
-    def _walk(self) -> BatchIndex:
+    def _scan_headers(self) -> BatchIndex:
         """Find the batches and the schema from the stream's headers."""
         offsets: list[int] = []
         rows: list[int] = []
@@ -115,86 +115,83 @@ class ArrowReader:
         start, stop = self.index.offsets[batch : batch + 2]
         if self._is_mapped:
             data = self._mapped.slice(start, stop - start)
-        elif len(names) == len(self.schema()) or stop - start < WHOLE_BELOW:
+        elif len(names) == len(self.schema()) or stop - start < READ_WHOLE_BELOW:
             data = pa.py_buffer(self._fetch(start, stop))
-        elif self._can_cut(names):
-            return self._cut(batch, names, [range(self.index.rows[batch])])[0]
+        elif self._sliceable.issuperset(names):
+            return self._read_slices(batch, names, [range(self.index.rows[batch])])[0]
         else:
             data = self._with_columns(start, stop, names)
         return pa.ipc.read_record_batch(data, self._schema)
 
     def _with_columns(self, start: int, stop: int, names: Sequence[str]) -> pa.Buffer:
-        """The message with only these columns' buffers fetched. Reading it empty shows where they lie."""
+        """Return a message with only these columns' buffers fetched. Parsing the bare header locates the buffers."""
         space = self._header_only(start, stop)
         data = pa.py_buffer(space)
         empty = pa.ipc.read_record_batch(data, self._schema)
-        buffers = [
-            buffer for name in names for buffer in empty.column(name).buffers() if buffer is not None and buffer.size
-        ]
+        buffers = [buffer for name in names for buffer in empty.column(name).buffers() if buffer]
         origin = data.address - start
-        spans = [(it.address - origin, it.address - origin + it.size) for it in buffers]
-        for first, piece in fetch(self._storage, self._file.url, spans):
-            space[first - start : first - start + len(piece)] = piece
+        spans = [(buffer.address - origin, buffer.address - origin + buffer.size) for buffer in buffers]
+        for first, content in fetch(self._storage, self._file.url, spans):
+            space[first - start : first - start + len(content)] = content
         return data
 
     @cached_property
-    def _cuttable(self) -> set[str]:
-        return {field.name for field in self.schema() if can_cut(field.type)}
-
-    def _can_cut(self, names: Sequence[str]) -> bool:
-        return self._cuttable.issuperset(names)
+    def _sliceable(self) -> set[str]:
+        return {field.name for field in self.schema() if can_slice(field.type)}
 
     def read_runs(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch] | None:
         start, stop = self.index.offsets[batch : batch + 2]
-        if self._is_mapped or stop - start < WHOLE_BELOW or not self._can_cut(names):
+        if self._is_mapped or stop - start < READ_WHOLE_BELOW or not self._sliceable.issuperset(names):
             return None
-        return self._cut(batch, names, runs)
+        return self._read_slices(batch, names, runs)
 
-    def _piece(self, start: int, stop: int) -> FetchedRange:
+    def _fetch_range(self, start: int, stop: int) -> FetchedRange:
         return FetchedRange(start, memoryview(self._fetch(start, stop)))
 
-    def _joint(self, number: int) -> Future[FetchedRange]:
-        """The end of one batch and the start of the next, where the header and the small columns lie."""
-        rows = (self.index.rows[it] if 0 <= it < len(self.index.rows) else 0 for it in (number - 1, number))
-        before, after = (count if count <= _MOST_ROWS_WITH_SMALL_COLUMNS else 0 for count in rows)
-        start = max(0, self.index.offsets[number] - _BYTES_A_ROW_AFTER * before)
-        stop = (
-            self.index.offsets[number] + _HEADER + _HEADER_A_COLUMN * len(self.schema()) + _BYTES_A_ROW_BEFORE * after
-        )
-        return _joints.begin((self._token, number), partial(self._piece, start, stop), stop - start)
+    def _boundary(self, number: int) -> Future[FetchedRange]:
+        """Start fetching the end of one batch and the start of the next, where the header and small columns are."""
+        rows = (self.index.rows[batch] if 0 <= batch < len(self.index.rows) else 0 for batch in (number - 1, number))
+        before, after = (count if count <= _MAX_ROWS_WITH_SMALL_COLUMNS else 0 for count in rows)
+        start = max(0, self.index.offsets[number] - _ROW_BYTES_AFTER * before)
+        header = _HEADER + _HEADER_PER_COLUMN * len(self.schema())
+        stop = self.index.offsets[number] + header + _ROW_BYTES_BEFORE * after
+        return _boundaries.begin((self._token, number), partial(self._fetch_range, start, stop), stop - start)
 
-    def _outline(self, batch: int) -> _Outline:
-        if known := _outlines.get((self._token, batch)):
+    def _batch_layout(self, batch: int) -> _BatchLayout:
+        if known := _batch_layouts.get((self._token, batch)):
             return known
         start, stop = self.index.offsets[batch : batch + 2]
-        pieces = [joint.result() for joint in [self._joint(batch), self._joint(batch + 1)]]
-        image = pa.py_buffer(self._header_only(start, stop, pieces[0].data[start - pieces[0].start :]))
+        fetched = [boundary.result() for boundary in [self._boundary(batch), self._boundary(batch + 1)]]
+        image = pa.py_buffer(self._header_only(start, stop, fetched[0].data[start - fetched[0].start :]))
         empty = pa.ipc.read_record_batch(image, self._schema)
         if len(empty) != self.index.rows[batch]:
             raise pa.ArrowInvalid("a batch has the wrong number of rows")
-        layouts = {name: layout_of(empty.column(name), image.address - start) for name in self._cuttable}
-        small = sum(last - first for it in layouts.values() for first, last in _small_buffers(it))
-        cost = small + sum(len(data) for _, data in pieces)
-        return _outlines.put((self._token, batch), _Outline(layouts, pieces), cost)
+        layouts = {name: layout_of(empty.column(name), image.address - start) for name in self._sliceable}
+        small = sum(last - first for layout in layouts.values() for first, last in _small_buffers(layout))
+        cost = small + sum(len(data) for _, data in fetched)
+        return _batch_layouts.put((self._token, batch), _BatchLayout(layouts, fetched), cost)
 
-    def _cut(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch]:
-        """Each round fetches what the last one showed to be needed: offsets first, and then their values."""
-        layouts, kept = self._outline(batch)
-        small = [it for name in names for it in _small_buffers(layouts[name]) if find(kept, it) is None]
-        lacking, pieces = list(small), list(kept)
+    def _read_slices(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch]:
+        """Read runs of a batch's rows.
+
+        Each round fetches what the last one located: offsets first, then their values.
+        """
+        layouts, kept = self._batch_layout(batch)
+        small = [span for name in names for span in _small_buffers(layouts[name]) if find(kept, span) is None]
+        missing, fetched = list(small), list(kept)
 
         def lookup(span: Span) -> memoryview | None:
-            if (found := find(pieces, span)) is None:
-                lacking.append(span)
+            if (found := find(fetched, span)) is None:
+                missing.append(span)
             return found
 
         while True:
-            arrays = [[cut(layouts[name], run.start, run.stop, lookup) for name in names] for run in runs]
-            if not lacking:
+            arrays = [[read_slice(layouts[name], run.start, run.stop, lookup) for name in names] for run in runs]
+            if not missing:
                 break
-            pieces += fetch(self._storage, self._file.url, lacking)
-            lacking.clear()
-        kept += [FetchedRange(span[0], memoryview(bytes(find(pieces, span) or b""))) for span in small]
+            fetched += fetch(self._storage, self._file.url, missing)
+            missing.clear()
+        kept += [FetchedRange(span[0], memoryview(bytes(find(fetched, span) or b""))) for span in small]
         return [pa.record_batch(columns, list(names)) for columns in arrays]
 
 

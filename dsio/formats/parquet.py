@@ -1,4 +1,4 @@
-"""Shards as Parquet files. pyarrow.parquet is slow to import, so only those who use it do."""
+"""Reads and writes shards as Parquet files. pyarrow.parquet is slow to import, so it is imported where it is used."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,22 +14,22 @@ from dsio.features.foreign import adopt_columns
 from dsio.features.hf import hf_schema
 from dsio.features.types import MEDIA_TYPE, Columns, without_lengths
 from dsio.formats.interface import BatchIndex, RowLimit, ShardFormat
-from dsio.formats.parquet_pages import Page, index_spans, pages_holding, pages_in, sparse_file
-from dsio.formats.pieces import WHOLE_BELOW, FetchedRange, Span, fetch, find
+from dsio.formats.parquet_pages import Page, index_spans, pages_containing, pages_in, sparse_file
+from dsio.formats.pieces import READ_WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage
 from dsio.storage.checksums import HashingUpload
 from dsio.storage.memory_cache import LruCache
 
-_LONGEST_STATISTIC = 4096
-_PAGE_BYTES, _PAGE_ROWS, _ROWS_AT_ONCE = 2**20, 20_000, 1024
-_MEDIA_PAGE_BYTES = 2**15  # about what one remote row costs
+_MAX_STATISTIC_BYTES = 4096
+_PAGE_BYTES, _PAGE_ROWS, _WRITE_BATCH_ROWS = 2**20, 20_000, 1024
+_MEDIA_PAGE_BYTES = 2**15  # Reading one remote row fetches about this much.
 _MEDIA_ROW_BYTES = 2**11
-_PAGE_COST = 200  # bytes of memory
-_FILE_END = 8  # the footer's length, and a mark
+_PAGE_COST = 200  # the bytes of memory for a cached page location
+_FILE_END = 8  # the footer's length and the magic number
 
 
 def _leaves(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """Parquet's columns, by their paths."""
+    """Yield the path and the values of each Parquet leaf column within a column."""
     if pa.types.is_struct(column.type):
         for index, field in enumerate(column.type):
             yield from _leaves(f"{name}.{field.name}", column.field(index))
@@ -53,29 +53,32 @@ class ParquetWriter:
         schema = hf_schema(self._stored, marks_in_lists=False)
         self._sink, self._schema = sink, schema
         # Media is compressed already, and statistics of it would only copy it into the footer.
-        self._packed = [
+        self._compressed = [
             path
             for field in schema
             for path, leaf in _leaves(field.name, pa.array([], field.type))
             if not _is_binary(leaf)
         ]
-        self._page_bytes, self._rows_at_once = _PAGE_BYTES, _ROWS_AT_ONCE
-        self._frame = self._trial([])
-        self._footer = self._frame
+        self._page_bytes, self._write_batch_rows = _PAGE_BYTES, _WRITE_BATCH_ROWS
+        self._empty_size = self._trial_size([])
+        self._footer = self._empty_size
         self._writer: Any = None
         self._stream: Any = None
 
     def _choose_pages(self, batch: pa.RecordBatch) -> None:
-        """By the first rows. pyarrow ends a page only between two of its own batches, and small ones are slow."""
+        """Choose the page size from the first rows.
+
+        pyarrow ends a page only between two of its write batches, and small write batches are slow.
+        """
         leaves = (leaf for name in batch.schema.names for _, leaf in _leaves(name, batch[name]))
         row_bytes = sum(leaf.nbytes for leaf in leaves if _is_binary(leaf)) // max(1, len(batch))
         if row_bytes >= _MEDIA_ROW_BYTES:
-            self._page_bytes, self._rows_at_once = _MEDIA_PAGE_BYTES, max(1, _MEDIA_PAGE_BYTES // row_bytes)
+            self._page_bytes, self._write_batch_rows = _MEDIA_PAGE_BYTES, max(1, _MEDIA_PAGE_BYTES // row_bytes)
 
     def _opened(self) -> Any:
         if self._writer is None:
             self._stream = pa.PythonFile(self._sink, "w")
-            if self._page_bytes == _MEDIA_PAGE_BYTES:  # or each page would be two calls into Python
+            if self._page_bytes == _MEDIA_PAGE_BYTES:  # Unbuffered, each page would be two calls into Python.
                 self._stream = pa.BufferedOutputStream(self._stream, _PAGE_BYTES)
             self._writer = self._open(self._stream)
         return self._writer
@@ -86,18 +89,19 @@ class ParquetWriter:
         return pq.ParquetWriter(
             sink,
             self._schema,
-            compression=dict.fromkeys(self._packed, "snappy") or "none",
-            use_dictionary=self._packed,
-            write_statistics=self._packed,
+            compression=dict.fromkeys(self._compressed, "snappy") or "none",
+            use_dictionary=self._compressed,
+            write_statistics=self._compressed,
             write_page_index=True,
             data_page_size=self._page_bytes,
-            write_batch_size=self._rows_at_once,
+            write_batch_size=self._write_batch_rows,
         )
 
     def _as_stored(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         return pa.record_batch(adopt_columns(batch, self._stored))
 
-    def _trial(self, batches: Sequence[pa.RecordBatch]) -> int:
+    def _trial_size(self, batches: Sequence[pa.RecordBatch]) -> int:
+        """Return the size of a file that contains only these batches."""
         counter = pa.MockOutputStream()
         with self._open(counter) as writer:
             for batch in batches:
@@ -105,12 +109,12 @@ class ParquetWriter:
         return int(counter.size())
 
     def _footer_bound(self, batch: pa.RecordBatch) -> int:
-        """The most that a row group adds to the footer and the page index, which come only at the close."""
+        """Return the most bytes that a row group adds to the footer and the page index, which `close` writes."""
         total = 64
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             for path, leaf in _leaves(name, column):
                 is_text = pa.types.is_string(leaf.type) or pa.types.is_large_string(leaf.type)
-                statistic = min(_LONGEST_STATISTIC, pc.max(pc.binary_length(leaf)).as_py() or 0) if is_text else 32
+                statistic = min(_MAX_STATISTIC_BYTES, pc.max(pc.binary_length(leaf)).as_py() or 0) if is_text else 32
                 pages = 2 + len(batch) // _PAGE_ROWS + min(len(leaf), 4 * leaf.nbytes // self._page_bytes)
                 levels = 10 * path.count(".")
                 total += 160 + len(path.encode()) + 2 * statistic + pages * (48 + levels + 2 * statistic)
@@ -124,7 +128,7 @@ class ParquetWriter:
         rough = size + 2 * footers + 8 * sum(batch.nbytes + len(batch) for batch in batches)
         if rough <= limit:
             return int(rough)
-        return size + self._trial(batches) - self._frame + footers // 8  # larger offsets take more digits
+        return size + self._trial_size(batches) - self._empty_size + footers // 8  # Larger offsets take more bytes.
 
     def write(self, batch: pa.RecordBatch) -> None:
         self._opened().write_batch(self._as_stored(batch), len(batch))
@@ -136,14 +140,14 @@ class ParquetWriter:
         self._stream.flush()
 
 
-class _Outline(NamedTuple):
-    """Of a row group: the pages of its large leaves, by their columns, and the values of all other leaves."""
+class _RowGroupIndex(NamedTuple):
+    """Caches the page locations of a row group's large leaf columns, and the values of its other leaf columns."""
 
     pages: dict[str, list[Page]]
     rest: pa.Table
 
 
-_outlines: LruCache[_Outline] = LruCache(2**25)
+_row_group_indexes: LruCache[_RowGroupIndex] = LruCache(2**25)
 
 
 def _span_of(chunk: Any) -> Span:
@@ -152,12 +156,12 @@ def _span_of(chunk: Any) -> Span:
 
 
 class ParquetReader:
-    """Reads by row group, and a few rows of media by their pages."""
+    """Reads whole row groups, or only the pages that contain a few rows of media."""
 
     def __init__(self, storage: Storage, file: FileInfo, index: BatchIndex | None, schema: pa.Schema | None) -> None:
         self._storage, self._file = storage, file
         self._footer: Any = None
-        self._token = object()  # for the cache: another reader may find another file under this name
+        self._token = object()  # This keys the cache, since another file may later have the same name.
         with self._opened() as parquet:
             self._footer, self._schema = parquet.metadata, parquet.schema_arrow
         groups = range(self._footer.num_row_groups)
@@ -177,10 +181,10 @@ class ParquetReader:
         with self._opened() as parquet:
             return parquet.read_row_group(batch, list(names), use_threads=False)
 
-    def _over(self, pieces: list[FetchedRange], buffer_size: int = 0) -> Any:
+    def _open_sparse(self, fetched: list[FetchedRange], buffer_size: int = 0) -> Any:
         import pyarrow.parquet as pq
 
-        file = sparse_file(pieces, self._file.size)
+        file = sparse_file(fetched, self._file.size)
         return pq.ParquetFile(file, metadata=self._footer, pre_buffer=False, buffer_size=buffer_size)
 
     @cached_property
@@ -189,20 +193,20 @@ class ParquetReader:
         return index_spans(fetch(self._storage, self._file.url, [(stop - self._footer.serialized_size, stop)])[0].data)
 
     def _paged_leaves(self, batch: int, names: Sequence[str]) -> dict[str, int]:
-        """Those that hold large bytes of these columns, and whose pages can be read apart."""
+        """Return, by column name, the number of each large binary leaf whose pages can be read separately."""
         group, leaves = self._footer.row_group(batch), {}
         paths = {name: name for name in names if self._schema.field(name).type == pa.binary()}
         paths |= {f"{name}.bytes": name for name in names if self._schema.field(name).type == MEDIA_TYPE}
         for leaf in range(group.num_columns):
             chunk = group.column(leaf)
-            is_large = chunk.total_compressed_size >= WHOLE_BELOW
+            is_large = chunk.total_compressed_size >= READ_WHOLE_BELOW
             if is_large and chunk.path_in_schema in paths and chunk.has_offset_index and not chunk.has_dictionary_page:
                 leaves[paths[chunk.path_in_schema]] = leaf
         return leaves
 
-    def _outline(self, batch: int, names: Sequence[str], paged: dict[str, int]) -> _Outline:
+    def _row_group_index(self, batch: int, names: Sequence[str], paged: dict[str, int]) -> _RowGroupIndex:
         key = self._token, batch, tuple(names)
-        if known := _outlines.get(key):
+        if known := _row_group_indexes.get(key):
             return known
         group = self._footer.row_group(batch)
         others = [name for name in names if name not in paged]
@@ -210,32 +214,33 @@ class ParquetReader:
         starts, indexes = tuple(f"{name}." for name in others), self._index_spans[batch]
         chunks = map(group.column, range(group.num_columns))
         spans = [_span_of(chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts)]
-        pieces = fetch(self._storage, self._file.url, spans + [indexes[leaf] for leaf in paged.values()])
-        pages = {name: pages_in(find(pieces, indexes[leaf])) for name, leaf in paged.items()}
-        rest = self._over(pieces).read_row_group(batch, others, use_threads=False)
-        return _outlines.put(key, _Outline(pages, rest), rest.nbytes + _PAGE_COST * sum(map(len, pages.values())))
+        fetched = fetch(self._storage, self._file.url, spans + [indexes[leaf] for leaf in paged.values()])
+        pages = {name: pages_in(find(fetched, indexes[leaf])) for name, leaf in paged.items()}
+        rest = self._open_sparse(fetched).read_row_group(batch, others, use_threads=False)
+        cost = rest.nbytes + _PAGE_COST * sum(map(len, pages.values()))
+        return _row_group_indexes.put(key, _RowGroupIndex(pages, rest), cost)
 
     def _from_pages(self, batch: int, leaf: int, pages: list[Page], runs: Sequence[range]) -> Iterator[pa.Array]:
         first_rows = [*(page.first_row for page in pages), self.index.rows[batch]]
-        chosen = [pages_holding(pages, run) for run in runs]
-        spans = [(pages[it][0].start, pages[it][-1].start + pages[it][-1].size) for it in chosen]
-        pieces, path = fetch(self._storage, self._file.url, spans), self._footer.schema.column(leaf).path
+        chosen = [pages_containing(pages, run) for run in runs]
+        spans = [(pages[some][0].start, pages[some][-1].start + pages[some][-1].size) for some in chosen]
+        fetched, path = fetch(self._storage, self._file.url, spans), self._footer.schema.column(leaf).path
         for run, some, span in zip(runs, chosen, spans, strict=True):
-            data, first = memoryview(find(pieces, span) or b""), first_rows[some.start]
-            reader = self._over([FetchedRange(pages[0].start, data)], buffer_size=len(data))
+            data, first = memoryview(find(fetched, span) or b""), first_rows[some.start]
+            reader = self._open_sparse([FetchedRange(pages[0].start, data)], buffer_size=len(data))
             rows = next(reader.iter_batches(first_rows[some.stop] - first, [batch], [path], use_threads=False))
-            yield rows.column(0).take(np.arange(run.start, run.stop) - first)  # a slice would hold on to all
+            yield rows.column(0).take(np.arange(run.start, run.stop) - first)  # A slice would keep all pages alive.
 
     def read_runs(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch] | None:
         if not (paged := self._paged_leaves(batch, names)):
             return None
-        pages, rest = self._outline(batch, names, paged)
-        if all(len(its) == 1 for its in pages.values()):
+        pages, rest = self._row_group_index(batch, names, paged)
+        if all(len(of_column) == 1 for of_column in pages.values()):
             return None
-        found = [{name: one_array(rest[name][it.start : it.stop]) for name in rest.column_names} for it in runs]
+        found = [{name: one_array(rest[name][run.start : run.stop]) for name in rest.column_names} for run in runs]
         for name, leaf in paged.items():
             for columns, large in zip(found, self._from_pages(batch, leaf, pages[name], runs), strict=True):
-                if name in columns:  # it has the media's paths
+                if name in columns:  # The media's paths were read with the small leaves.
                     large = make_structs(fields_of(large) | fields_of(columns[name]), null_mask(large))
                 columns[name] = large
         return list(map(pa.record_batch, found))

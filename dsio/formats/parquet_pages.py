@@ -1,4 +1,4 @@
-"""Where the pages of a Parquet file lie. pyarrow writes that index, and has no way to read it."""
+"""Reads the page index of a Parquet file. pyarrow writes that index, but has no API to read it."""
 
 import io
 from bisect import bisect_left, bisect_right
@@ -10,15 +10,15 @@ import pyarrow as pa
 from dsio.formats.pieces import FetchedRange, Span
 from dsio.storage.range_reader import RangeReader
 
-# The numbers of fields, as in parquet.thrift.
+# These are field numbers from parquet.thrift.
 _ROW_GROUPS, _COLUMNS, _INDEX_OFFSET, _INDEX_LENGTH, _LOCATIONS = 4, 1, 4, 5, 1
-# The types of Thrift's compact protocol.
+# These are the type ids of Thrift's compact protocol.
 _TRUE, _FALSE, _BYTE, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 3, 7, 8, 9, 12
 _INTEGERS = (4, 5, 6)
 
 
 class Page(NamedTuple):
-    """`start` and `size` are in the file, and `first_row` in its row group."""
+    """Locates a page by its byte range in the file and its first row in the row group."""
 
     start: int
     size: int
@@ -26,7 +26,7 @@ class Page(NamedTuple):
 
 
 class _Thrift:
-    """A struct is read as a dict by the numbers of its fields."""
+    """Parses Thrift's compact protocol. A struct becomes a dict keyed by field number."""
 
     def __init__(self, data: Any) -> None:
         self._file = io.BytesIO(data)
@@ -70,7 +70,7 @@ class _Thrift:
 
 
 def index_spans(footer: Any) -> list[list[Span]]:
-    """For each row group and leaf column, where its index lies. It is empty where there is none."""
+    """Return the byte range of the offset index of each row group and leaf column, empty if there is no index."""
 
     def span(chunk: dict[int, Any]) -> Span:
         start = chunk.get(_INDEX_OFFSET, 0)
@@ -80,24 +80,24 @@ def index_spans(footer: Any) -> list[list[Span]]:
 
 
 def pages_in(index: Any) -> list[Page]:
-    """Of one column in one row group."""
-    return [Page(it[1], it[2], it[3]) for it in _Thrift(index).struct()[_LOCATIONS]]
+    """Return the pages that the offset index of one column chunk lists."""
+    return [Page(location[1], location[2], location[3]) for location in _Thrift(index).struct()[_LOCATIONS]]
 
 
-def pages_holding(pages: Sequence[Page], rows: range) -> slice:
-    """The fewest that hold these rows."""
+def pages_containing(pages: Sequence[Page], rows: range) -> slice:
+    """Return the shortest slice of `pages` that contains these rows."""
     firsts = [page.first_row for page in pages]
     return slice(bisect_right(firsts, rows.start) - 1, bisect_left(firsts, rows.stop))
 
 
-def sparse_file(pieces: list[FetchedRange], size: int) -> RangeReader:
+def sparse_file(fetched: list[FetchedRange], size: int) -> RangeReader:
     """Return a file that contains these ranges, and zeros elsewhere.
 
     pyarrow reads a column from its start, so it treats any pages that are placed there as the column's first pages.
     """
 
     def read(first: int, stop: int) -> bytes:
-        found = (data[first - start : stop - start] for start, data in pieces if start <= first < start + len(data))
+        found = (data[first - start : stop - start] for start, data in fetched if start <= first < start + len(data))
         return bytes(next(found, b"")).ljust(stop - first, b"\0")
 
     return RangeReader(read, size)

@@ -1,25 +1,25 @@
-"""Parts of a file, fetched with few requests."""
+"""Fetches byte ranges of a file with few requests."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from dsio.storage import Storage
 
-Span = tuple[int, int]  # a start and a stop in the file
+Span = tuple[int, int]  # the start and stop offsets
 
-CLOSE_ENOUGH = 2**15  # a gap that costs less than another request
-WHOLE_BELOW = 2**18  # a batch that is not worth reading in parts
+MERGE_GAP = 2**15  # Reading a smaller gap costs less than another request.
+READ_WHOLE_BELOW = 2**18  # A smaller batch is not worth reading in parts.
 
 
 class FetchedRange(NamedTuple):
-    """Bytes of the file, and where they start."""
+    """Contains bytes of a file, and the offset at which they start."""
 
     start: int
     data: memoryview
 
 
-def fetch(storage: Storage, url: str, spans: Iterable[Span], gap: int = CLOSE_ENOUGH) -> list[FetchedRange]:
-    """Spans that lie closer than `gap` come as one piece."""
+def fetch(storage: Storage, url: str, spans: Iterable[Span], gap: int = MERGE_GAP) -> list[FetchedRange]:
+    """Fetch the ranges, merging those that are less than `gap` bytes apart."""
     merged: list[Span] = []
     for start, stop in sorted(spans):
         if merged and start - merged[-1][1] < gap:
@@ -30,9 +30,9 @@ def fetch(storage: Storage, url: str, spans: Iterable[Span], gap: int = CLOSE_EN
     return [FetchedRange(span[0], memoryview(data)) for span, data in zip(merged, fetched, strict=True)]
 
 
-def find(pieces: Iterable[FetchedRange], span: Span) -> memoryview | None:
-    """None unless one piece holds all of it."""
-    for start, data in pieces:
+def find(fetched: Iterable[FetchedRange], span: Span) -> memoryview | None:
+    """Return the bytes of a range, or None unless a single fetched range contains all of them."""
+    for start, data in fetched:
         if start <= span[0] and span[1] <= start + len(data):
             return data[span[0] - start : span[1] - start]
     return None

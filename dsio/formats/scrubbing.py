@@ -1,7 +1,7 @@
-"""Removing from Arrow arrays the bytes that belong to none of their values.
+"""Removes from Arrow arrays the bytes that belong to none of their values.
 
 A slice shares its parent's buffers, and Arrow's writer pads each buffer with whatever follows the slice there: up to
-63 bytes of other rows. It also writes whatever lies under a null. Every batch that goes into a file is scrubbed first.
+63 bytes of other rows. It also writes the bytes masked by a null. Every batch is scrubbed before it is written.
 """
 
 from typing import Any
@@ -19,15 +19,15 @@ _VIEW_TYPES = {pa.string_view().id, pa.binary_view().id}
 
 
 def scrubbed(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Return an equal batch whose buffers hold its own values and nothing else.
+    """Return an equal batch whose buffers contain its own values and nothing else.
 
-    Equal batches then serialize to equal bytes. The values are not copied, unless something lies under a null.
+    Equal batches then serialize to equal bytes. The values are not copied, unless a null masks some bytes.
     """
     return pa.RecordBatch.from_arrays([_scrubbed(column, None) for column in batch.columns], schema=batch.schema)
 
 
-def holds_foreign_bytes(batch: pa.RecordBatch) -> bool:
-    """Return whether a batch that was read from a file may hold bytes that are not its values'."""
+def has_foreign_bytes(batch: pa.RecordBatch) -> bool:
+    """Return whether a batch that was read from a file may contain bytes that belong to none of its values."""
     return not batch.serialize().equals(scrubbed(batch).serialize())
 
 

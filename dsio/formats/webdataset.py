@@ -1,4 +1,4 @@
-"""Rows as the samples of a WebDataset, under the names that its readers look for, and back again."""
+"""Converts rows to WebDataset samples and back, with the names and index files that the usual readers expect."""
 
 import io
 import re
@@ -16,21 +16,21 @@ from dsio.features.types import STRING, Array, ClassLabel, Columns, Feature, Fil
 from dsio.storage import urls
 
 RECORD = "dsio-export.json"
-KEY, URL = "__key__", "__url__"  # a reader makes these itself
+KEY, URL = "__key__", "__url__"  # Readers generate these fields themselves.
 END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 
-_LONGEST_NAME = 100  # wids reads no more of it
+_MAX_NAME_BYTES = 100  # wids truncates longer member names.
 _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,39}")
 _PLAIN_KEY = re.compile(r"(?!__)[\w-]+(/[\w-]+)*")
 _CAPTIONS = ("text", "caption", "sentence", "transcript", "transcription", "prompt")
 _SIGNATURES = {b"\xff\xd8\xff": ("jpg", "jpeg"), b"\x89PNG": ("png",), b"fLaC": ("flac",), b"II*\0": ("tiff", "tif")}
 _MARKS = {b"WEBP": "webp", b"WAVE": "wav", b"ftyp": "mp4"}
 
-Members = dict[str, bytes]  # by field
+Members = dict[str, bytes]  # the content of each member, by field name
 
 
 class ExportedTar(msgspec.Struct, frozen=True):
-    """By its name below the export."""
+    """Describes an exported tar, whose name is relative to the export's folder."""
 
     name: str
     samples: int
@@ -39,7 +39,7 @@ class ExportedTar(msgspec.Struct, frozen=True):
 
 
 class Export(msgspec.Struct, frozen=True):
-    """The file `RECORD`, by which dsio reads an export back with its names and types."""
+    """Defines the content of the file `RECORD`, from which dsio restores an export's column names and types."""
 
     job: str
     features: str
@@ -47,7 +47,7 @@ class Export(msgspec.Struct, frozen=True):
 
 
 def _encoding(feature: Feature) -> str | None:
-    """The extension of a member that holds one value of this type."""
+    """Return the extension of a member that contains one value of this type, or None if there is no such encoding."""
     if feature == STRING:
         return "txt"
     if isinstance(feature, ClassLabel) or (isinstance(feature, Value) and "int" in feature.dtype):
@@ -60,7 +60,7 @@ def _encoding(feature: Feature) -> str | None:
 
 
 def _extension(data: bytes, path: str | None) -> str:
-    """By the content where that is plain, since readers choose their decoder by it."""
+    """Return a media file's extension, preferring its magic number to its path, since readers decode by extension."""
     named = urls.extension(path or "")
     if known := next((names for start, names in _SIGNATURES.items() if data.startswith(start)), None):
         return named if named in known else known[0]
@@ -96,24 +96,25 @@ def _each_file(value: Any, feature: Feature, change: Callable[[Any], Any]) -> An
 
 
 class Fields:
-    """Which member holds which column. It follows from the features alone.
+    """Maps columns to the members of a sample, using only the schema.
 
-    The first column of each kind of media, of text and of labels gets a bare extension. What has no member of its own
-    goes into one of JSON, where nested media is the field of its member.
+    The first column of each media kind, of text and of labels gets a bare extension as its field name. Columns without
+    a member of their own go into a JSON member, in which nested media is replaced by the field name of its member.
     """
 
     def __init__(self, features: Columns) -> None:
-        self._features = {name: it for name, it in features.items() if name not in (KEY, URL)}
+        self._features = {name: feature for name, feature in features.items() if name not in (KEY, URL)}
         self._has_keys = features.get(KEY) == STRING
         if KEY in features and not self._has_keys:
             self._features[KEY] = features[KEY]
         self._stems = self._distinct_stems()
         self.plain = self._plain_fields()
         self.rest = "json" if "json" not in self.plain.values() else f"{self._stems['']}.json"
-        media = {name: it for name, it in self._features.items() if isinstance(it, File)}
-        self._named_as_files = {name for name, it in media.items() if self._kind(name) is type(it)}
-        self._first_of_kind = {type(it): name for name, it in reversed(media.items())}
-        self._by_field = {field: name for name, field in self.plain.items()} | {it: it for it in self._named_as_files}
+        media = {name: feature for name, feature in self._features.items() if isinstance(feature, File)}
+        self._named_as_files = {name for name, feature in media.items() if self._kind(name) is type(feature)}
+        self._first_of_kind = {type(feature): name for name, feature in reversed(media.items())}
+        self._by_field = {field: name for name, field in self.plain.items()}
+        self._by_field |= {name: name for name in self._named_as_files}
         self._by_stem = {stem: name for name, stem in self._stems.items() if name in media}
 
     @staticmethod
@@ -122,7 +123,7 @@ class Fields:
         return type(kind) if kind else None
 
     def _distinct_stems(self) -> dict[str, str]:
-        """For each column, and under "" for the rest, a name that starts no other column's."""
+        """Return a unique field prefix for each column, and under the key "" the prefix of the JSON member."""
         taken, stems = {name.partition(".")[0] for name in self._features if "." in name}, dict[str, str]()
         for number, name in enumerate([*self._features, ""]):
             stem = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:30] or "rest"
@@ -132,13 +133,13 @@ class Fields:
         return stems
 
     def _plain_fields(self) -> dict[str, str]:
-        encodings = {name: found for name, it in self._features.items() if (found := _encoding(it))}
+        encodings = {name: found for name, feature in self._features.items() if (found := _encoding(feature))}
         fields = {
             name: name
             for name, encoding in encodings.items()
             if _PLAIN_NAME.fullmatch(name) and name.rpartition(".")[2] == encoding
         }
-        labels = [name for name, it in self._features.items() if isinstance(it, ClassLabel)]
+        labels = [name for name, feature in self._features.items() if isinstance(feature, ClassLabel)]
         for bare, names in (("txt", _CAPTIONS), ("cls", [*labels, "label"])):
             first = next((name for name in names if encodings.get(name) == bare and name not in fields), None)
             if first and bare not in fields:
@@ -154,7 +155,10 @@ class Fields:
         return extension if is_free else f"{self._stems[name]}.{extension}"
 
     def _members(self, row: dict[str, Any]) -> tuple[Members, dict[str, Any]]:
-        """For a row whose media has its bytes; and what is left for the member of JSON. A null has no member."""
+        """Return a row's members and the values left for the JSON member.
+
+        Media must have its bytes. Nulls get no member.
+        """
         members: Members = {}
         rest: dict[str, Any] = {}
 
@@ -179,12 +183,12 @@ class Fields:
     ) -> tuple[str, Members]:
         """Return a row's key and members.
 
-        The row gets `spare_key` if some reader would not take its own key, or if that `is_repeat` of an earlier row's.
-        Its own key then goes into the JSON member. `saves_key` puts it there in any case.
+        The row gets `spare_key` if some reader would not accept its own key, or if its key repeats an earlier row's
+        (`is_repeat`). Its own key then goes into the JSON member. `saves_key` puts the key there in any case.
         """
         members, rest = self._members(row)
         key = row[KEY] if self._has_keys else None
-        room = _LONGEST_NAME - 1 - max(map(len, [*members, self.rest]))
+        room = _MAX_NAME_BYTES - 1 - max(map(len, [*members, self.rest]))
         keeps_key = key and not is_repeat and _PLAIN_KEY.fullmatch(key) and len(key.encode()) <= room
         if self._has_keys and (saves_key or not keeps_key):
             rest[KEY] = key
@@ -193,7 +197,7 @@ class Fields:
         return str(key) if keeps_key else spare_key, members
 
     def row(self, key: str, members: Members) -> dict[str, Any]:
-        """The reverse of `sample`. Raises `ValueError` or `KeyError` for members that it did not make."""
+        """Reverse `sample`. Raise `ValueError` or `KeyError` for members that `sample` did not make."""
 
         def file(field: str) -> dict[str, Any]:
             return {"bytes": members[field], "path": f"{key}.{field}"}
@@ -211,7 +215,7 @@ class Fields:
 
 
 def tar_blocks(key: str, members: Members) -> Iterator[bytes]:
-    """Of one sample. Its headers say nothing of the time or the user, so equal rows give equal bytes."""
+    """Yield the tar blocks of one sample. The headers have no time or user, so equal rows give equal bytes."""
     for field, data in sorted(members.items()):
         header = tarfile.TarInfo(f"{key}.{field}")
         header.size, header.mode = len(data), 0o444

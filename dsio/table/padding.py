@@ -11,7 +11,7 @@ import pyarrow as pa
 from dsio.features import types
 from dsio.features.types import Columns
 from dsio.formats import format_of
-from dsio.formats.scrubbing import holds_foreign_bytes
+from dsio.formats.scrubbing import has_foreign_bytes
 from dsio.storage import Folder
 from dsio.table import format1
 from dsio.table.records import Fragment
@@ -41,7 +41,7 @@ def padded_neighbours(
         files = [(fragment, [name for name in features if name not in fragment.lacks])]
         files += [(file.part, file.names) for file in fragment.columns]
         return any(
-            holds_foreign_bytes(batch)
+            has_foreign_bytes(batch)
             for part, names in files
             if format_of(part.shard.name) == "arrow"
             for batch in _last_batches(folder, part, {name: features[name] for name in names}, rows)

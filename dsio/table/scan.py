@@ -1,4 +1,4 @@
-"""The shards of one split. Manifests and shards are opened when they are first needed."""
+"""Reads the shards of one split. Manifests and shards are opened when they are first needed."""
 
 import tempfile
 from bisect import bisect_right
@@ -20,7 +20,7 @@ from dsio.features.columnar import Ints
 from dsio.features.types import Columns
 from dsio.formats import DEFAULT_FORMAT, format_of, shard_format
 from dsio.formats.interface import BatchIndex, FileReader
-from dsio.formats.pieces import CLOSE_ENOUGH, WHOLE_BELOW
+from dsio.formats.pieces import MERGE_GAP, READ_WHOLE_BELOW
 from dsio.storage import FileInfo, Folder
 from dsio.storage.memory_cache import LruCache, SharedCalls
 from dsio.storage.parallel import Background
@@ -36,23 +36,23 @@ _CACHED_BYTES = 128 * 2**20
 _MAPPED_BATCH_COST = 2**15
 
 
-class _Manifest(NamedTuple):
+class _LoadedManifest(NamedTuple):
     starts: list[int]  # the first position of each fragment, and then the position after the last
-    fragments: list[bytes]  # packed, since lists of Python integers would take eight times the memory
+    fragments: list[bytes]  # packed as MessagePack, since lists of Python integers would take eight times the memory
 
 
 class _OpenShard(NamedTuple):
     name: str
     reader: FileReader
-    starts: list[int]  # of the runs of rows that lie in one batch of the shard, and in one of each column file
-    own_starts: list[int]  # of the shard's batches
+    starts: list[int]  # the first row of each run that stays within one batch of the shard and of each column file
+    own_starts: list[int]  # the first row of each of the shard's own batches
     lacks: frozenset[str]
     columns: list[tuple[ColumnFile, list[int]]]  # each with the starts of its batches
 
 
 @contextmanager
 def reading(folder: Folder, name: str) -> Iterator[None]:
-    """Name the shard in any error from reading it."""
+    """Turn any error from reading a shard into a `DatasetError` that names the shard."""
     try:
         yield
     except MissingFileError:
@@ -62,7 +62,7 @@ def reading(folder: Folder, name: str) -> Iterator[None]:
 
 
 class StoredShards:
-    """It holds no open file, and pickles as its list of manifests."""
+    """Implements `Shards` for a stored split. It keeps no file open, and pickles as its list of manifests."""
 
     def __init__(self, folder: Folder, manifests: list[ManifestRef], features: Columns, format: str) -> None:
         self.folder, self.manifests, self.features, self._format = folder, manifests, features, format
@@ -73,13 +73,13 @@ class StoredShards:
         self.has_random_access = shard_format(format).has_random_access
         self.is_mapped = folder.is_local and self.has_random_access
         self._schema = types.arrow_schema(features)
-        self._manifests: LruCache[_Manifest] = LruCache(_CACHED_BYTES)
+        self._manifests: LruCache[_LoadedManifest] = LruCache(_CACHED_BYTES)
         self._open: LruCache[_OpenShard] = LruCache(max_items=_OPEN_SHARDS)
         self._batches: LruCache[Arrays] = LruCache(_CACHED_BYTES)
         self._column_batches: SharedCalls[Arrays] = SharedCalls(_CACHED_BYTES)
         self._column_rows: LruCache[Rows] = LruCache(max_items=_OPEN_SHARDS)
-        self._spent: Counter[Hashable] = Counter()  # on parts of each batch, in bytes
-        self._next_row: Hashable = None  # after the last part that was read
+        self._spent: Counter[Hashable] = Counter()  # the bytes spent on partial reads of each batch
+        self._next_row: Hashable = None  # the row after the last partial read
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredShards, (self.folder, self.manifests, self.features, self._format)
@@ -87,11 +87,11 @@ class StoredShards:
     def through(self, change: Callable[[Folder], Folder]) -> "StoredShards":
         return StoredShards(change(self.folder), self.manifests, self.features, self._format)
 
-    def _load_manifest(self, number: int) -> _Manifest:
+    def _load_manifest(self, number: int) -> _LoadedManifest:
         fragments = read_manifest(self.folder, self.manifests[number])
         starts = list(accumulate((fragment.rows for fragment in fragments), initial=self._first_rows[number]))
         packed = list(map(msgspec.msgpack.encode, fragments))
-        return self._manifests.put(number, _Manifest(starts, packed), sum(map(len, packed)))
+        return self._manifests.put(number, _LoadedManifest(starts, packed), sum(map(len, packed)))
 
     def locate(self, position: int) -> tuple[int, int, int]:
         number = bisect_right(self._first_rows, position) - 1
@@ -104,39 +104,42 @@ class StoredShards:
         manifest = self._manifests.get(number) or self._load_manifest(number)
         return msgspec.msgpack.decode(manifest.fragments[shard - self._first_shards[number]], type=Fragment)
 
-    def _open_shard(self, shard: int, looks_first: bool) -> _OpenShard:
+    def _open_shard(self, shard: int, stat_first: bool) -> _OpenShard:
         folder, fragment = self.folder, self.fragment(shard)
         name = files.check_inside(folder, "a manifest", fragment.shard.name)
-        found = files.find_shard(folder, name) if looks_first else FileInfo(folder / name, fragment.shard.size, "", 0)
+        found = files.find_shard(folder, name) if stat_first else FileInfo(folder / name, fragment.shard.size, "", 0)
         if found is None:
             raise files.gone(folder, name)
         if fault := files.fault(folder, fragment.shard, found, hashed=False):
             raise DatasetError(f"{folder}/{name} is {fault}. {files.REPAIR}")
         if self.has_random_access:
-            with suppress(DatasetError):  # then the reader finds the batches itself
+            with suppress(DatasetError):  # Without an index, the reader finds the batches itself.
                 fragment = format1.with_receipt(folder, fragment)
         index = BatchIndex(fragment.batch_rows, fragment.batch_offsets) if fragment.batch_offsets else None
         lacks = frozenset(fragment.lacks)
-        schema = pa.schema([it for it in self._schema if it.name not in lacks]) if lacks else self._schema
+        schema = pa.schema([field for field in self._schema if field.name not in lacks]) if lacks else self._schema
         with reading(folder, name):
             reader = shard_format(self._format).reader(folder.storage, found, index, schema)
         own = [0, *accumulate(reader.index.rows)]
-        columns = [(it, [0, *accumulate(it.part.batch_rows)]) for it in fragment.columns]
-        starts = sorted({*own, *(start for _, its in columns for start in its)}) if columns else own
+        columns = [(file, [0, *accumulate(file.part.batch_rows)]) for file in fragment.columns]
+        starts = sorted({*own, *(start for _, of_file in columns for start in of_file)}) if columns else own
         return self._open.put(shard, _OpenShard(name, reader, starts, own, lacks, columns))
 
-    def _using(self, shard: int, use: Callable[[_OpenShard], T]) -> T:
-        """A store is asked where a shard lies, and for its size, only once reading it has failed."""
+    def _with_open_shard(self, shard: int, use: Callable[[_OpenShard], T]) -> T:
+        """Call `use` with an open shard.
+
+        On an object store, the shard's location and size are checked only after a failure.
+        """
         try:
-            return use(self._open.get(shard) or self._open_shard(shard, looks_first=self.folder.is_local))
+            return use(self._open.get(shard) or self._open_shard(shard, stat_first=self.folder.is_local))
         except TransientError:
             raise
         except (DatasetError, StorageError):
             self._open.forget(shard)
-        return use(self._open_shard(shard, looks_first=True))
+        return use(self._open_shard(shard, stat_first=True))
 
     def _opened(self, shard: int) -> _OpenShard:
-        return self._open.get(shard) or self._using(shard, lambda opened: opened)
+        return self._open.get(shard) or self._with_open_shard(shard, lambda opened: opened)
 
     def batch_starts(self, shard: int) -> list[int]:
         return self._opened(shard).starts
@@ -155,35 +158,38 @@ class StoredShards:
         )
 
     def _read_joined(self, shard: int, batch: int, names: tuple[str, ...]) -> Arrays:
-        """The column files are fetched while the shard is."""
+        """Read a batch from the shard and its column files, which are fetched in parallel."""
         opened = self._opened(shard)
         if not opened.lacks:
             return self._read(shard, batch, names)
         start, stop = opened.starts[batch : batch + 2]
-        coming = []
+        pending = []
         for file, starts in opened.columns:
             if not set(file.names).isdisjoint(names):
-                its = bisect_right(starts, start) - 1
-                coming.append((self._column_batch(file, its), start - starts[its]))
+                file_batch = bisect_right(starts, start) - 1
+                pending.append((self._column_batch(file, file_batch), start - starts[file_batch]))
         found: Arrays = {}
         if own := tuple(name for name in names if name not in opened.lacks):
-            its = bisect_right(opened.own_starts, start) - 1
-            is_part = opened.own_starts[its : its + 2] != [start, stop]
-            whole = self._cached((opened.name, its, own), lambda: self._read(shard, its, own), keep=is_part)
-            found = {name: it.slice(start - opened.own_starts[its], stop - start) for name, it in whole.items()}
-        for arrays, offset in coming:
-            found |= {name: it.slice(offset, stop - start) for name, it in arrays.result().items()}
-        return {
-            name: found[name] if name in found else pa.nulls(stop - start, self._schema.field(name).type)
-            for name in names
-        }
+            file_batch = bisect_right(opened.own_starts, start) - 1
+            is_part = opened.own_starts[file_batch : file_batch + 2] != [start, stop]
+            read = partial(self._read, shard, file_batch, own)
+            whole = self._cached((opened.name, file_batch, own), read, keep=is_part)
+            offset = start - opened.own_starts[file_batch]
+            found = {name: column.slice(offset, stop - start) for name, column in whole.items()}
+        for arrays, offset in pending:
+            found |= {name: column.slice(offset, stop - start) for name, column in arrays.result().items()}
+        return self._with_nulls(found, names, stop - start)
+
+    def _with_nulls(self, found: Arrays, names: tuple[str, ...], rows: int) -> Arrays:
+        """Return the named columns, filling those that the fragment does not store with nulls."""
+        return {name: found[name] if name in found else pa.nulls(rows, self._schema.field(name).type) for name in names}
 
     def _rows_in(self, file: ColumnFile) -> Rows:
         name, features = file.part.shard.name, {name: self.features[name] for name in file.names}
         return self._column_rows.get(name) or self._column_rows.put(name, rows_of(self.folder, [file.part], features))
 
     def _column_batch(self, file: ColumnFile, batch: int) -> Future[Arrays]:
-        """One serves many batches of its shard, whose readers all wait for the one request."""
+        """Start reading a batch of a column file. It covers many shard batches, whose readers share the request."""
         read = partial(self._rows_in(file).shards.read, 0, batch, tuple(file.names), False)
         size = file.part.batch_offsets[batch + 1] - file.part.batch_offsets[batch]
         cost = _MAPPED_BATCH_COST + (0 if self.folder.is_local else size)
@@ -197,14 +203,14 @@ class StoredShards:
                     raise pa.ArrowInvalid("a batch has the wrong number of rows")
                 return foreign.adopt_columns(data, {name: self.features[name] for name in names})
 
-        return self._using(shard, read)
+        return self._with_open_shard(shard, read)
 
     def _is_whole_better(self, key: tuple[int, int, tuple[str, ...]], rows: Ints, batch_rows: int) -> bool:
-        """For a reader that goes on where it stopped, and for one that keeps coming back to a small dataset."""
+        """Return whether to read the whole batch: for sequential access, or repeated access to a small dataset."""
         follows, self._next_row = self._next_row == (key, rows[0]), (key, rows[-1] + 1)
         if self.size <= _CACHED_BYTES:
             row_bytes = self.size // self.count
-            self._spent[key] += len(rows) * row_bytes if row_bytes >= THIN_ROW_BYTES else WHOLE_BELOW
+            self._spent[key] += len(rows) * row_bytes if row_bytes >= THIN_ROW_BYTES else READ_WHOLE_BELOW
             return follows or self._spent[key] > batch_rows * row_bytes / 2
         return bool(follows)
 
@@ -215,56 +221,58 @@ class StoredShards:
         start, stop = opened.starts[batch : batch + 2]
         if len(rows) >= stop - start or (keep and self._is_whole_better(key, rows, stop - start)):
             return None
-        coming = [
+        pending = [
             self._some_of_column_file(file, starts, start + rows)
             for file, starts in opened.columns
             if not set(file.names).isdisjoint(names)
         ]
         found: Arrays | None = {}
         if own := tuple(name for name in names if name not in opened.lacks):
-            its = bisect_right(opened.own_starts, start) - 1
-            found = self._using(shard, lambda it: self._read_runs(it, its, own, start - it.own_starts[its] + rows))
+            file_batch = bisect_right(opened.own_starts, start) - 1
+            own_rows = start - opened.own_starts[file_batch] + rows
+            found = self._with_open_shard(shard, lambda reopened: self._read_runs(reopened, file_batch, own, own_rows))
         if found is None:
             return None
-        for arrays in coming:
+        for arrays in pending:
             found |= arrays()
-        return {
-            name: found[name] if name in found else pa.nulls(len(rows), self._schema.field(name).type) for name in names
-        }
+        return self._with_nulls(found, names, len(rows))
 
     def _some_of_column_file(self, file: ColumnFile, starts: list[int], rows: Ints) -> Callable[[], Arrays]:
-        """Begins to fetch rows of one of its batches. The result waits for them."""
+        """Start fetching rows from one batch of a column file, and return a function that waits for them."""
         batch = bisect_right(starts, rows[0]) - 1
-        if self.folder.is_local or file.part.batch_offsets[batch + 1] - file.part.batch_offsets[batch] < WHOLE_BELOW:
+        size = file.part.batch_offsets[batch + 1] - file.part.batch_offsets[batch]
+        if self.folder.is_local or size < READ_WHOLE_BELOW:
             whole = self._column_batch(file, batch)
             return lambda: taken(whole.result(), rows - starts[batch])
-        pieces = Background(self._rows_in(file).select(rows).in_pieces, False)
-        return lambda: pieces.result()[0]
+        fetching = Background(self._rows_in(file).select(rows).in_pieces, False)
+        return lambda: fetching.result()[0]
 
     def _read_runs(self, opened: _OpenShard, batch: int, names: tuple[str, ...], rows: Ints) -> Arrays | None:
-        (gaps,) = (rows[1:] - rows[:-1] > 1 + CLOSE_ENOUGH * self.count // self.size).nonzero()
+        (gaps,) = (rows[1:] - rows[:-1] > 1 + MERGE_GAP * self.count // self.size).nonzero()
         groups = np.split(rows, gaps + 1) if len(gaps) else [rows]
-        runs = [range(it[0], it[-1] + 1) for it in groups]
+        runs = [range(group[0], group[-1] + 1) for group in groups]
         with reading(self.folder, opened.name):
             if not (batches := opened.reader.read_runs(batch, names, runs)):
                 return None
             features = {name: self.features[name] for name in names}
             parts = [
-                taken(foreign.adopt_columns(data, features), it - it[0])
-                for data, it in zip(batches, groups, strict=True)
+                taken(foreign.adopt_columns(data, features), group - group[0])
+                for data, group in zip(batches, groups, strict=True)
             ]
-        return parts[0] if len(parts) == 1 else {name: pa.concat_arrays([it[name] for it in parts]) for name in names}
+        if len(parts) == 1:
+            return parts[0]
+        return {name: pa.concat_arrays([part[name] for part in parts]) for name in names}
 
 
 def rows_of(folder: Folder, fragments: list[Fragment], features: Columns) -> Rows:
-    """All rows of these fragments, which share their features and format."""
+    """Return all rows of these fragments, which must share their schema and format."""
     format = format_of(fragments[0].shard.name) if fragments else DEFAULT_FORMAT
     return Rows.all(StoredShards(folder, [ManifestRef.of(fragments, None)], features, format))
 
 
 @contextmanager
 def checked_rows(folder: Folder, fragment: Fragment, features: Columns) -> Iterator[Rows]:
-    """Of a fragment whose checksums hold. One in a store is fetched once, into the folder for temporary files."""
+    """Yield a fragment's rows after verifying its checksums. A remote fragment is fetched to a temporary folder."""
     if folder.is_local:
         for part in fragment.parts():
             files.check_shard(folder, part.shard)
@@ -276,7 +284,7 @@ def checked_rows(folder: Folder, fragment: Fragment, features: Columns) -> Itera
 
 
 def checked_chunks(rows: Rows) -> Iterator[Arrays]:
-    """Like `chunks`, for ascending rows of a dsio dataset. Each shard is checked before any of its rows is given."""
+    """Yield `rows.chunks()` for ascending rows of a dsio dataset, verifying each shard before its first row."""
     shards = rows.shards
     assert isinstance(shards, StoredShards)
     for shard, positions in rows.by_shard():

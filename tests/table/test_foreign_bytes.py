@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import dsio
-from dsio.formats.scrubbing import holds_foreign_bytes, scrubbed
+from dsio.formats.scrubbing import has_foreign_bytes, scrubbed
 from dsio.storage import Folder
 from dsio.table.padding import padded_neighbours
 from tests.support.build import fragments_of
@@ -63,7 +63,7 @@ def test_the_bytes_of_a_scrubbed_batch_follow_from_its_values_alone():
         batch.validate(full=True)
         assert batch["a"].to_pylist() == dirty.to_pylist()
         assert batch.serialize().equals(scrubbed(pa.record_batch({"a": rebuilt})).serialize()), dirty.type
-        assert not holds_foreign_bytes(pa.ipc.read_record_batch(batch.serialize(), batch.schema))
+        assert not has_foreign_bytes(pa.ipc.read_record_batch(batch.serialize(), batch.schema))
 
 
 def test_media_is_not_copied():

@@ -1,4 +1,4 @@
-"""A run of rows out of one stored Arrow batch, from just the bytes that hold it."""
+"""Reads a slice of a stored Arrow batch from only the bytes that contain the slice."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,42 +8,37 @@ import pyarrow as pa
 
 from dsio.formats.pieces import Span
 
-Lookup = Callable[[Span], Any]  # gives the bytes, or None for "not yet"
+Lookup = Callable[[Span], Any]  # returns the bytes, or None if they have not been fetched yet
 
-_NOWHERE = (0, 0)
+_ABSENT = (0, 0)
 _WITH_OFFSETS = {pa.list_(pa.null()).id, pa.binary().id, pa.string().id}
 
 
 class BufferLayout(NamedTuple):
-    """Where an array's own buffers lie, and its children's."""
+    """Locates an array's buffers, and those of its children, in the file."""
 
     type: pa.DataType
     buffers: list[Span]
     children: list["BufferLayout"]
 
 
-def can_cut(kind: pa.DataType) -> bool:
-    """True for all that dsio writes."""
+def can_slice(kind: pa.DataType) -> bool:
+    """Return whether `read_slice` supports this type. It supports every type that dsio writes."""
     if pa.types.is_struct(kind) or pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
-        return all(can_cut(kind.field(number).type) for number in range(kind.num_fields))
-    return bool(_has_offsets(kind) or pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or kind == pa.null())
-
-
-def _has_offsets(kind: pa.DataType) -> bool:
-    return kind.id in _WITH_OFFSETS
+        return all(can_slice(kind.field(number).type) for number in range(kind.num_fields))
+    is_fixed_width = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
+    return bool(is_fixed_width or kind.id in _WITH_OFFSETS or kind == pa.null())
 
 
 def layout_of(array: pa.Array, origin: int) -> BufferLayout:
-    """Of an array that was read from the file's image in memory, whose first byte would lie at the address `origin`."""
+    """Return the layout of an array read from a memory image of the file, which starts at the address `origin`."""
 
     def take(kind: pa.DataType, spans: Iterator[Span]) -> BufferLayout:
         own = [next(spans) for _ in range(kind.num_buffers)]
         return BufferLayout(kind, own, [take(kind.field(number).type, spans) for number in range(kind.num_fields)])
 
-    buffers = array.buffers()
-    return take(
-        array.type, ((it.address - origin, it.address - origin + it.size) if it else _NOWHERE for it in buffers)
-    )
+    spans = ((buf.address - origin, buf.address - origin + buf.size) if buf else _ABSENT for buf in array.buffers())
+    return take(array.type, spans)
 
 
 def _part(buffer: Span, start: int, stop: int, lookup: Lookup) -> Any:
@@ -59,14 +54,17 @@ def _bits(buffer: Span, start: int, stop: int, lookup: Lookup) -> Any:
     return np.packbits(np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[start % 8 :], bitorder="little")
 
 
-def cut(layout: BufferLayout, start: int, stop: int, lookup: Lookup) -> pa.Array | None:
-    """None while bytes are lacking. Each call asks `lookup` for all that it can tell that it needs."""
+def read_slice(layout: BufferLayout, start: int, stop: int, lookup: Lookup) -> pa.Array | None:
+    """Return rows `start` to `stop` of an array, or None if `lookup` lacks some of the bytes.
+
+    Each call asks `lookup` for every range that it can already locate, so that the caller can fetch them together.
+    """
     kind, buffers, count = layout.type, layout.buffers, stop - start
     if not count or pa.types.is_null(kind):
         return pa.nulls(count, kind)
-    has_nulls = buffers[0] != _NOWHERE
+    has_nulls = buffers[0] != _ABSENT
     own = [_bits(buffers[0], start, stop, lookup)] if has_nulls else []
-    if _has_offsets(kind):
+    if kind.id in _WITH_OFFSETS:
         if (data := _part(buffers[1], 4 * start, 4 * stop + 4, lookup)) is None:
             return None
         offsets = np.frombuffer(data, "<i4")
@@ -79,8 +77,8 @@ def cut(layout: BufferLayout, start: int, stop: int, lookup: Lookup) -> pa.Array
         own.append(_bits(buffers[1], start, stop, lookup))
     elif not layout.children:
         values = _part(buffers[1], start * kind.byte_width, stop * kind.byte_width, lookup)
-        own.append(None if values is None else np.frombuffer(values, np.uint8).copy())  # so that it is aligned
-    children = [cut(child, start, stop, lookup) for child in layout.children]
+        own.append(None if values is None else np.frombuffer(values, np.uint8).copy())  # The copy is aligned.
+    children = [read_slice(child, start, stop, lookup) for child in layout.children]
     if any(part is None for part in (*own, *children)):
         return None
     whole = ([] if has_nulls else [None]) + list(map(pa.py_buffer, own))
