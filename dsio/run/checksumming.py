@@ -1,4 +1,4 @@
-"""Taking the checksums of a job's source files, mostly while their bytes are still in memory."""
+"""Computes the checksums of a job's source files, mostly while their bytes are still in memory."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,12 +25,12 @@ from dsio.table.records import Input
 
 Checksums = dict[str, str]  # by URL
 
-_BYTES_A_TASK = 2**28
-_FILES_A_TASK = 2**12
+_BYTES_PER_TASK = 2**28
+_FILES_PER_TASK = 2**12
 
 
 class NotingFiles(SourceFiles):
-    """Notes the checksums of the files that it reads into a column, so that those need not be read again."""
+    """Records the checksums of the files that it reads into a column, so that they need not be read again."""
 
     def __init__(self, options: Mapping[str, Any] | None, made: ScratchFiles, scratch: Storage) -> None:
         super().__init__(options, made, scratch)
@@ -56,25 +56,25 @@ def _files_in(value: Any) -> Iterator[SourceFile]:
 
 @dataclass(frozen=True)
 class Checksumming:
-    """Says which source files get a checksum. Files on a store get none, since they have ETags."""
+    """Decides which source files get a checksum. Files in an object store get none, because they have ETags."""
 
     media: MediaRule
     opens_media: bool
 
-    def only_points_to(self, url: str) -> bool:
-        """Return whether rows hold only the path of this file."""
+    def is_only_referenced(self, url: str) -> bool:
+        """Return whether rows contain only the path of this file."""
         is_media = urls.extension(url) in KINDS
         return is_media and not self.opens_media and self.media.action(url, in_archive=False) is Action.KEEP
 
     def of_unit(self, unit: Unit, noted: Checksums, used_media: Collection[str] | None) -> Checksums:
         """Return the checksums of the local files that a unit has just read, and that are still cached.
 
-        Where a filter ran, `used_media` are the files of the rows that it kept. A file that is spread over several
+        If a filter ran, `used_media` are the files of the rows that it kept. A file that is spread over several
         units is left to `complete`.
         """
         found, room = dict(noted), unit.weight
         for file in map(archive_of, _files_in(unit)):
-            if file.url in found or not file.url.startswith("/") or self.only_points_to(file.url):
+            if file.url in found or not file.url.startswith("/") or self.is_only_referenced(file.url):
                 continue
             if used_media is not None and urls.extension(file.url) in KINDS and file.url not in used_media:
                 found[file.url] = UNREAD
@@ -89,7 +89,7 @@ class Checksumming:
         def with_checksums(inputs: FileIndex[Input], pairs: FileIndex[tuple[str, str]]) -> Iterator[Input]:
             for found, matches in pairs.keyed_by(itemgetter(0)).matches(inputs, url_of):
                 checksum = found.checksum or min((text for _, text in matches), key=UNREAD.__eq__, default="")
-                checksum = checksum or (UNREAD if self.only_points_to(found.url) else "")
+                checksum = checksum or (UNREAD if self.is_only_referenced(found.url) else "")
                 yield msgspec.structs.replace(found, checksum=checksum)
 
         so_far = FileIndex.of(with_checksums(inputs, known), Input)
@@ -103,13 +103,13 @@ def _tasks(files: FileIndex[Input]) -> Iterator[Task[FileIndex[Input]]]:
     start = weight = 0
     for stop, file in enumerate(files, 1):
         weight += file.size
-        if weight >= _BYTES_A_TASK or stop - start == _FILES_A_TASK or stop == len(files):
+        if weight >= _BYTES_PER_TASK or stop - start == _FILES_PER_TASK or stop == len(files):
             yield Task(f"checksums-{start}", weight, files[start:stop])
             start, weight = stop, 0
 
 
 class _ChecksumFiles(Stage[FileIndex[Input], bytes]):
-    """A file that has changed since it was listed gets no checksum, because its rows came from other bytes."""
+    """Checksums local files. A file that changed after the listing gets none: its rows came from other bytes."""
 
     phase = "taking checksums of the source"
 

@@ -1,4 +1,4 @@
-"""A job: what is to be read, what is done to it, and how it is stored."""
+"""Defines a job: what to read, what to do to it, and how to store it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ from dsio.table.rows import Rows
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """It is whole when it is made, and never changes."""
+    """Contains everything that a conversion needs, built once from the user's options."""
 
     feed: Feed
     pipeline: Pipeline
@@ -30,35 +30,35 @@ class Job:
     media: MediaRule
     opens_media: bool  # a step decodes media, whether or not it is stored
     transcodes: tuple[type[File], ...]
-    changes_media: bool  # so that the source's size tells nothing of the output's
-    is_gil_bound: bool  # of the interpreter, so that only processes can share its work
+    changes_media: bool  # if so, the source's size does not predict the output's
+    is_gil_bound: bool  # if so, only processes can run its work in parallel
     functions: list[Any]  # all the user's code
     format: str | None  # by default the dataset's own, or Arrow for a new one
     shard_size: int
     max_rejected: Budget
-    described: dict[str, Any] = field(default_factory=dict)  # its options, for a version's record
-    recipe: Recipe = field(default_factory=dict)  # its options, those that it took over from the dataset included
+    described: dict[str, Any] = field(default_factory=dict)  # its options, as the version records them
+    recipe: Recipe = field(default_factory=dict)  # its options, including those inherited from the dataset
     given: frozenset[str] = frozenset()  # the names of the options that the user gave
-    inherited: tuple[str, ...] = ()  # the names of the options that it took over from the dataset
-    needs_train: bool = True  # false where a holdout only repeats the dataset's, so that other splits can be appended
+    inherited: tuple[str, ...] = ()  # the names of the options inherited from the dataset
+    needs_train: bool = True  # false if the holdout only repeats the dataset's, so that any split can be appended
     with_whole_episodes: Callable[["Job"], "Job"] | None = None  # changes the job if its rows turn out to be frames
-    same_as: "Job | None" = None  # the job whose id it has, since the user gave the same command
+    same_as: "Job | None" = None  # the job that `with_whole_episodes` made this from, whose id it keeps
 
     @property
     def is_pure(self) -> bool:
-        """Whether the same inputs are sure to give the same rows. The user's code is not trusted to."""
+        """Returns whether the same inputs are sure to give the same rows, which is not assumed of the user's code."""
         return self.feed.is_pure and not self.functions
 
     def id(self, format: str) -> str:
-        """Two runs are one job if they differ only in the engine, the budgets or the mode."""
+        """Return the job's id. Runs that differ only in the engine, the budgets or the mode have the same id."""
         if self.same_as:
             return self.same_as.id(format)
         return digest([self.feed.identity, self.pipeline.fingerprint(), format, self.shard_size])
 
     @property
     def variant(self) -> list[Any]:
-        """What changes the rows without changing the job's id. Unfinished work is reused only if this is the same."""
-        return [it for it in (self.recipe.get(DEPENDENCIES), self.same_as is not None) if it]
+        """Returns what changes the rows but not the job's id. Unfinished work is reused only if this is equal."""
+        return [part for part in (self.recipe.get(DEPENDENCIES), self.same_as is not None) if part]
 
     def plan(
         self,
@@ -71,7 +71,7 @@ class Job:
         later_rows: Callable[[], list[Rows]] = list,
         first_new_rows: Mapping[str, int] | None = None,
     ) -> tuple[Plan, list[Unit]]:
-        """For what the feed has discovered, but for the inputs in `skip`. `output` reaches the scratch files."""
+        """Plan the units for the discovered inputs, except those in `skip`. Scratch files are stored on `output`."""
         is_stream, plan_summary = self.media.output is None, PlanSummary(made=scratch.made)
         request = PlanRequest(
             files=self.feed.files,
@@ -90,9 +90,8 @@ class Job:
         plan = self.feed.plan(request)
         self.pipeline.check_keeps_episodes(plan.features)
         if row_filter := self.pipeline.pushdown.filter:
-            row_filter.check_fields(
-                {name: it for name, it in plan.features.items() if name not in self.pipeline.pushdown.declared}
-            )
+            declared = self.pipeline.pushdown.declared
+            row_filter.check_fields({name: feature for name, feature in plan.features.items() if name not in declared})
         units = list(plan.units)
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
         splits = self.pipeline.arrangement.with_held_out(splits, self.needs_train) if units else splits

@@ -1,4 +1,4 @@
-"""The account of one unit: every sample that it reads is written, filtered or rejected."""
+"""Accounts for the samples of one unit: each sample that it reads is written, filtered or rejected."""
 
 import re
 from collections import Counter
@@ -41,7 +41,7 @@ class Budget:
 
 
 def over_budget(rejection: Rejection, budget: Budget) -> BadSampleError:
-    """The error for one bad sample too many."""
+    """Return the error for a bad sample that exceeds the budget."""
     if str(budget) == "0":
         return BadSampleError(f"bad sample: {rejection}. To record bad samples and go on, give --max-rejected N or P%")
     return BadSampleError(
@@ -51,7 +51,7 @@ def over_budget(rejection: Rejection, budget: Budget) -> BadSampleError:
 
 
 class Ledger:
-    """`allowed` is what is left of the job's `budget` of bad samples; None is no limit."""
+    """Counts samples and records rejections. `allowed` is what remains of the job's `budget`, or None for no limit."""
 
     def __init__(self, allowed: int | None = None, budget: Budget | None = None) -> None:
         self._allowed, self._budget = allowed, budget or Budget()
@@ -60,7 +60,7 @@ class Ledger:
         self.rows_by_input: Counter[str] = Counter()
 
     def has_room(self) -> bool:
-        """Whether one more sample may be rejected."""
+        """Return whether one more sample may be rejected."""
         return self._allowed is None or self.counts.rejected < self._allowed
 
     def reject(self, position: int, rejection: Rejection) -> None:
@@ -70,13 +70,13 @@ class Ledger:
         self.rejections.append((position, rejection))
 
     def numbered(self, batch: Batch) -> Batch:
-        """Count rows as they leave their source."""
+        """Count the rows of a batch as read, and return the batch with their positions in the unit."""
         first = self.counts.read
         self.counts.read += len(batch)
         return replace(batch, positions=np.arange(first, self.counts.read))
 
     def without_bad(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Record the bad samples, and pass on the rest. A batch without rows still carries its types."""
+        """Reject the bad samples, and yield the rest. An empty batch is kept if it has columns, for their types."""
         for batch in batches:
             if batch.faults:
                 assert batch.positions is not None

@@ -1,4 +1,4 @@
-"""Rows straight from a source, through the same steps as a conversion, with nothing written."""
+"""Streams rows from a source through the same steps as a conversion, without writing anything."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from dsio.storage import Storage
 from dsio.storage.file_index import FileIndex
 from dsio.table.rows import Arrays
 
-_MOST_SAMPLES_TOLD = 20
+_MAX_SAMPLE_WARNINGS = 20
 
 
 @dataclass(frozen=True)
 class Stream:
-    """The units of one split. Each iteration reads them anew."""
+    """Iterates over the batches of one split. Each iteration reads the source again."""
 
     pipeline: Pipeline
     plan_summary: PlanSummary
@@ -31,23 +31,23 @@ class Stream:
 
     def __iter__(self) -> Iterator[tuple[Arrays, Columns]]:
         ledger = Ledger(self.budget.left(0), self.budget)
-        notes, told = ReadNotes(tolerates_bad_samples=ledger.has_room), set()
+        notes, shown = ReadNotes(tolerates_bad_samples=ledger.has_room), set()
         reading = self.pipeline.reading(self.source, notes, self.plan_summary, streaming=True)
         flow = PipelineRun(self.pipeline, reading, ledger, self.plan_summary)
         self.pipeline.setup()
 
-        def tell() -> None:
-            skipped = (f"skipped a bad sample: {it}" for _, it in ledger.rejections[:_MOST_SAMPLES_TOLD])
+        def show_warnings() -> None:
+            skipped = (f"skipped a bad sample: {bad}" for _, bad in ledger.rejections[:_MAX_SAMPLE_WARNINGS])
             for message in (*notes.warnings.values(), *skipped):
-                if message not in told:
-                    told.add(message)
+                if message not in shown:
+                    shown.add(message)
                     self.progress.warn(message)
 
         for unit in self.units:
             for batch in flow.finished(flow.read(unit)):
-                tell()
+                show_warnings()
                 yield batch.columns, batch.features
-        tell()
+        show_warnings()
         if not self.budget.allows(ledger.counts.rejected, ledger.counts.read):
             raise over_budget(ledger.rejections[0][1], self.budget)
         if ledger.counts.read:
@@ -56,14 +56,13 @@ class Stream:
 
 
 def open_streams(job: Job, progress: Progress) -> dict[str, Stream]:
-    """By split."""
+    """Plan the job, and return a stream for each split."""
     job.feed.discover(None, progress.tick)
     plan, units = job.plan(FileIndex(), UnitSplitter(job.shard_size), progress.tick, Scratch())
     for message in plan.warnings:
         progress.warn(message)
-    by_split = {split: [unit for unit in units if unit.split == split] for split in plan.splits}
-    plan_summary = PlanSummary.of(plan)
-    return {
-        split: Stream(job.pipeline, plan_summary, its_units, job.source, job.max_rejected, progress)
-        for split, its_units in by_split.items()
-    }
+    summary, streams = PlanSummary.of(plan), {}
+    for split in plan.splits:
+        in_split = [unit for unit in units if unit.split == split]
+        streams[split] = Stream(job.pipeline, summary, in_split, job.source, job.max_rejected, progress)
+    return streams
