@@ -12,8 +12,8 @@ import pyarrow as pa
 from dsio.features.hf import hf_schema
 from dsio.features.types import Columns
 from dsio.formats.arrow_slices import BufferLayout, can_slice, layout_of, read_slice
+from dsio.formats.byte_ranges import READ_WHOLE_BELOW, ByteRange, FetchedRange, fetch, find
 from dsio.formats.interface import BatchIndex, ShardFormat
-from dsio.formats.pieces import READ_WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.checksums import HashingUpload
 from dsio.storage.memory_cache import LruCache, SharedCalls
@@ -37,7 +37,7 @@ _boundaries: SharedCalls[FetchedRange] = SharedCalls(2**24)
 _batch_layouts: LruCache[_BatchLayout] = LruCache(2**25)
 
 
-def _small_buffers(layout: BufferLayout) -> Iterator[Span]:
+def _small_buffers(layout: BufferLayout) -> Iterator[ByteRange]:
     yield from (span for span in layout.buffers if 0 < span[1] - span[0] <= _SMALL_BUFFER)
     for child in layout.children:
         yield from _small_buffers(child)
@@ -180,7 +180,7 @@ class ArrowReader:
         small = [span for name in names for span in _small_buffers(layouts[name]) if find(kept, span) is None]
         missing, fetched = list(small), list(kept)
 
-        def lookup(span: Span) -> memoryview | None:
+        def lookup(span: ByteRange) -> memoryview | None:
             if (found := find(fetched, span)) is None:
                 missing.append(span)
             return found

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dsio.formats.pieces import Span
+from dsio.formats.byte_ranges import ByteRange
 
-Lookup = Callable[[Span], Any]  # returns the bytes, or None if they have not been fetched yet
+Lookup = Callable[[ByteRange], Any]  # returns the bytes, or None if they have not been fetched yet
 
 _ABSENT = (0, 0)
 _WITH_OFFSETS = {pa.list_(pa.null()).id, pa.binary().id, pa.string().id}
@@ -18,7 +18,7 @@ class BufferLayout(NamedTuple):
     """Locates an array's buffers, and those of its children, in the file."""
 
     type: pa.DataType
-    buffers: list[Span]
+    buffers: list[ByteRange]
     children: list["BufferLayout"]
 
 
@@ -33,7 +33,7 @@ def can_slice(kind: pa.DataType) -> bool:
 def layout_of(array: pa.Array, origin: int) -> BufferLayout:
     """Return the layout of an array read from a memory image of the file, which starts at the address `origin`."""
 
-    def take(kind: pa.DataType, spans: Iterator[Span]) -> BufferLayout:
+    def take(kind: pa.DataType, spans: Iterator[ByteRange]) -> BufferLayout:
         own = [next(spans) for _ in range(kind.num_buffers)]
         return BufferLayout(kind, own, [take(kind.field(number).type, spans) for number in range(kind.num_fields)])
 
@@ -41,13 +41,13 @@ def layout_of(array: pa.Array, origin: int) -> BufferLayout:
     return take(array.type, spans)
 
 
-def _part(buffer: Span, start: int, stop: int, lookup: Lookup) -> Any:
+def _part(buffer: ByteRange, start: int, stop: int, lookup: Lookup) -> Any:
     if not 0 <= start <= stop <= buffer[1] - buffer[0]:
         raise pa.ArrowInvalid("a value lies outside its buffer")
     return lookup((buffer[0] + start, buffer[0] + stop)) if stop > start else b""
 
 
-def _bits(buffer: Span, start: int, stop: int, lookup: Lookup) -> Any:
+def _bits(buffer: ByteRange, start: int, stop: int, lookup: Lookup) -> Any:
     data = _part(buffer, start // 8, (stop + 7) // 8, lookup)
     if data is None:
         return None

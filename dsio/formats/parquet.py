@@ -13,9 +13,9 @@ from dsio.features.columnar import fields_of, make_structs, null_mask, one_array
 from dsio.features.foreign import adopt_columns
 from dsio.features.hf import hf_schema
 from dsio.features.types import MEDIA_TYPE, Columns, without_lengths
+from dsio.formats.byte_ranges import READ_WHOLE_BELOW, ByteRange, FetchedRange, fetch, find
 from dsio.formats.interface import BatchIndex, RowLimit, ShardFormat
 from dsio.formats.parquet_pages import Page, index_spans, pages_containing, pages_in, sparse_file
-from dsio.formats.pieces import READ_WHOLE_BELOW, FetchedRange, Span, fetch, find
 from dsio.storage import FileInfo, Storage
 from dsio.storage.checksums import HashingUpload
 from dsio.storage.memory_cache import LruCache
@@ -150,7 +150,7 @@ class _RowGroupIndex(NamedTuple):
 _row_group_indexes: LruCache[_RowGroupIndex] = LruCache(2**25)
 
 
-def _span_of(chunk: Any) -> Span:
+def _span_of(chunk: Any) -> ByteRange:
     start = chunk.dictionary_page_offset if chunk.has_dictionary_page else chunk.data_page_offset
     return start, start + chunk.total_compressed_size
 
@@ -188,7 +188,7 @@ class ParquetReader:
         return pq.ParquetFile(file, metadata=self._footer, pre_buffer=False, buffer_size=buffer_size)
 
     @cached_property
-    def _index_spans(self) -> list[list[Span]]:
+    def _index_spans(self) -> list[list[ByteRange]]:
         stop = self._file.size - _FILE_END
         return index_spans(fetch(self._storage, self._file.url, [(stop - self._footer.serialized_size, stop)])[0].data)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from dsio.formats.pieces import FetchedRange, Span
+from dsio.formats.byte_ranges import ByteRange, FetchedRange
 from dsio.storage.range_reader import RangeReader
 
 # These are field numbers from parquet.thrift.
@@ -69,10 +69,10 @@ class _Thrift:
         return fields
 
 
-def index_spans(footer: Any) -> list[list[Span]]:
+def index_spans(footer: Any) -> list[list[ByteRange]]:
     """Return the byte range of the offset index of each row group and leaf column, empty if there is no index."""
 
-    def span(chunk: dict[int, Any]) -> Span:
+    def span(chunk: dict[int, Any]) -> ByteRange:
         start = chunk.get(_INDEX_OFFSET, 0)
         return start, start + chunk.get(_INDEX_LENGTH, 0)
 

@@ -31,7 +31,7 @@ from dsio.sources.scratch import Scratch
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
 from dsio.table import layout, mapped_rows
-from dsio.table.files import not_whole
+from dsio.table.files import damaged_files
 from dsio.table.inputs import url_of, urls_of, with_inputs
 from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata, UnitRecord
 from dsio.table.transaction import Transaction
@@ -194,7 +194,7 @@ class ConversionPlan:
             return units  # reused rows would keep label numbers that differ from the source's
         recorded = {unit.id for unit in self._own.units}
         results = self._earlier.intact_results(recorded if self._is_source_unchanged else set(self._ids))
-        if self._own.deduped and not_whole(self._target.folder, self._own.deduped.files()):
+        if self._own.deduped and damaged_files(self._target.folder, self._own.deduped.files()):
             return units
         if self._is_source_unchanged and len(results) == len(recorded) and recorded != set(self._ids):
             # Its rows were arranged, or another release partitioned the same source differently.

@@ -11,7 +11,7 @@ from dsio.run.decision import DamagedRecordsError
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.storage.file_index import FileIndex
 from dsio.table import recipes, versions
-from dsio.table.files import not_whole, whole_groups
+from dsio.table.files import damaged_files, whole_groups
 from dsio.table.inputs import ERASED, read_inputs, url_of, urls_of
 from dsio.table.lineage import edits_in
 from dsio.table.recipes import Recipe
@@ -32,7 +32,7 @@ class StoredDataset:
             yield
         except DatasetError as error:
             damaged = DamagedRecordsError(str(error).partition(". ")[0])  # the first sentence names the file
-            damaged.advice = versions.way_out(self.folder, self.number)
+            damaged.advice = versions.recovery_advice(self.folder, self.number)
             raise damaged from None
 
     @cached_property
@@ -64,7 +64,7 @@ class StoredDataset:
 
     def damaged_shard(self) -> str | None:
         shards = (part.shard for fragment in chain(*self.fragments.values()) for part in fragment.parts())
-        return min(not_whole(self.folder, shards), default=None)
+        return min(damaged_files(self.folder, shards), default=None)
 
     def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
         by_unit = defaultdict(list)

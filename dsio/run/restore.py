@@ -13,7 +13,7 @@ from dsio.run.runner import Runner, open_run
 from dsio.run.stage import WorkerEnv
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.table import files, history, layout, settling, tags, versions
+from dsio.table import files, history, layout, post_commit, tags, versions
 from dsio.table.records import Fragment, Operation
 from dsio.table.snapshot import Snapshot
 from dsio.table.transaction import CommitCleanup, CommitConflict, Transaction, until_committed
@@ -38,14 +38,14 @@ def _copy(target: WriteTarget, fragment: Fragment) -> Fragment:
         except MissingFileError:
             continue
         return msgspec.structs.replace(fragment, shard=msgspec.structs.replace(shard, name=name))
-    raise files.gone(folder, shard.name)
+    raise files.missing_file_error(folder, shard.name)
 
 
 def restore(folder: Folder, version: int | str) -> history.VersionInfo:
     """Commit `version` again. Shards that the newest version lacks are copied within the store, or linked on a disk."""
     env = WorkerEnv(folder, folder.storage)
     with open_run(env, digest("restore"), EngineChoice(), Progress(), mode="restore") as runner:
-        return until_committed(folder, settling.settled_head, partial(_attempt, runner, folder, version))
+        return until_committed(folder, post_commit.finalized_head, partial(_attempt, runner, folder, version))
 
 
 def _attempt(runner: Runner, folder: Folder, version: int | str, head: versions.Head) -> history.VersionInfo | None:
@@ -73,6 +73,6 @@ def _attempt(runner: Runner, folder: Folder, version: int | str, head: versions.
     if not isinstance(made, CommitConflict):
         return history.describe(made, {})
     if made.files and versions.head(folder).number == head.number:
-        settling.end_runs(folder, runs, may_have_leftovers=True)
+        post_commit.end_runs(folder, runs, may_have_leftovers=True)
         raise DatasetError(f"version {wanted.number} cannot be restored: {folder}/{min(made.files)} is missing or cut")
     return None

@@ -47,7 +47,7 @@ def placeholder(
         is_alike = msgspec.structs.replace(base.version.metadata, **unrelated) == metadata
         with suppress(DatasetError):
             (old,) = base.fragments(split)
-            if is_alike and not files.not_whole(base.folder, [old.shard]):
+            if is_alike and not files.damaged_files(base.folder, [old.shard]):
                 return old
     runner.start()
     return FragmentWriter(target, split, 0).write_empty(schema.loads(metadata.features))

@@ -53,7 +53,7 @@ class RowLossGuard:
         return f"auto-{self.base.number}"
 
     def _tag_advice(self) -> str:
-        free = versions.command("tag", self.base.folder, self._tag, "--delete")
+        free = versions.shell_command("tag", self.base.folder, self._tag, "--delete")
         return f"The tag {self._tag} keeps the dataset as it was; to free its files: {free}"
 
     @cached_property

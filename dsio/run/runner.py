@@ -13,7 +13,7 @@ from dsio.run.engines import EngineChoice, EngineChooser
 from dsio.run.progress import Heartbeat, Meter, Progress
 from dsio.run.report import Report, sample_counts
 from dsio.run.stage import BoundStage, Stage, Task, WorkerEnv, WriteResult
-from dsio.table import settling, versions
+from dsio.table import post_commit, versions
 from dsio.table.records import Counts, StoredFile, TableMetadata
 from dsio.table.writer import WriteTarget
 
@@ -159,7 +159,7 @@ class Runner:
             yield
         except refusals:
             if self.checkpoints.is_started:
-                settling.end_runs(self._output, [self.checkpoints.run], may_have_leftovers=True)
+                post_commit.end_runs(self._output, [self.checkpoints.run], may_have_leftovers=True)
             raise
 
     def warn(self, messages: Iterable[str]) -> None:

@@ -41,7 +41,7 @@ from dsio.sources.scratch import Scratch
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.storage.file_index import FileIndex
-from dsio.table import hf_files, layout, recipes, settling, versions
+from dsio.table import hf_files, layout, post_commit, recipes, versions
 from dsio.table.inputs import url_of, urls_of
 from dsio.table.records import Counts, Input, Operation
 from dsio.table.snapshot import Snapshot
@@ -109,7 +109,7 @@ class _Write:
         return replace(self._output, url=self._output / f"{layout.RUNS}/{self._runner.checkpoints.run}")
 
     def _read_head(self) -> versions.Head:
-        return versions.head(self._output) if self._writing.dry_run else settling.settled_head(self._output)
+        return versions.head(self._output) if self._writing.dry_run else post_commit.finalized_head(self._output)
 
     def _choose_format(self) -> str:
         given, base, mode = self._job.format, self._head.snapshot, self._writing.mode
@@ -302,7 +302,7 @@ class _Write:
         assert snapshot
         hf_files.publish(snapshot)
         runs = self._runner.checkpoints.runs_to_end(self._shares_its_job)
-        settling.end_runs(self._output, runs, may_have_leftovers=True)
+        post_commit.end_runs(self._output, runs, may_have_leftovers=True)
         return snapshot
 
     def _stray_shard_warnings(self) -> list[str]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import BinaryIO
 
-from dsio.formats.pieces import FetchedRange, Span, fetch, find
+from dsio.formats.byte_ranges import ByteRange, FetchedRange, fetch, find
 from dsio.storage import FileInfo, Storage
 from dsio.storage.range_reader import RangeReader
 
@@ -43,7 +43,7 @@ class RemoteZip(zipfile.ZipFile):
     def _starts(self) -> list[int]:
         return sorted(member.header_offset for member in self.infolist())
 
-    def _span(self, member: zipfile.ZipInfo) -> Span:
+    def _span(self, member: zipfile.ZipInfo) -> ByteRange:
         """Return the member's byte range. Its header's length is unknown, so the range extends to the next member."""
         start, after = member.header_offset, bisect_right(self._starts, member.header_offset)
         stop = self._starts[after] if after < len(self._starts) else start + member.compress_size + _GAP

@@ -56,8 +56,8 @@ class CombinedShards:
         arrays = arrays or taken(shards.read(own, batch, part_names, keep), rows)
         return self._conformed(part, arrays, names)
 
-    def through(self, change: Callable[[Folder], Folder]) -> "CombinedShards":
-        return CombinedShards([part.through(change) for part in self._parts], self.features)
+    def with_folders(self, change: Callable[[Folder], Folder]) -> "CombinedShards":
+        return CombinedShards([part.with_folders(change) for part in self._parts], self.features)
 
     def _conformed(self, part: Split, arrays: Arrays, names: tuple[str, ...]) -> Arrays:
         media, stored = MediaAccess(DISK, part.folder), part.rows.features

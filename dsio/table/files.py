@@ -28,7 +28,7 @@ def read_checked(folder: Folder, file: StoredFile) -> bytes:
     """Return the content of a small file. Raise `DatasetError` if it is missing or its checksum differs."""
     data = folder.read_if_present(check_inside(folder, "a record", file.name))
     if data is None:
-        raise gone(folder, file.name)
+        raise missing_file_error(folder, file.name)
     if checksum(data) != file.checksum:
         raise DatasetError(f"{folder}/{file.name} is damaged: its checksum differs. {REPAIR}")
     return data
@@ -70,7 +70,7 @@ def check_inside(folder: Folder, where: str, name: Any) -> str:
     return str(name)
 
 
-def gone(folder: Folder, name: str) -> DatasetError:
+def missing_file_error(folder: Folder, name: str) -> DatasetError:
     """Return the error for a missing file."""
     return DatasetError(
         f"{folder}/{name} is missing. If the dataset was replaced since it was opened, open it again. {REPAIR}"
@@ -82,7 +82,7 @@ def find_shard(folder: Folder, name: str) -> FileInfo | None:
     return next(filter(None, (folder.storage.stat(folder / place) for place in layout.places(name))), None)
 
 
-def fault(folder: Folder, file: StoredFile, found: FileInfo | None, hashed: bool) -> str | None:
+def find_problem(folder: Folder, file: StoredFile, found: FileInfo | None, hashed: bool) -> str | None:
     """Return what is wrong with a file, or None. The content is read only if `hashed` is set."""
     if found is None:
         return "missing"
@@ -100,8 +100,8 @@ def _require_shard(folder: Folder, shard: StoredFile, hashed: bool) -> FileInfo:
     """Look up a shard, and raise `DatasetError` if it is missing or damaged."""
     found = find_shard(folder, check_inside(folder, "a manifest", shard.name))
     if found is None:
-        raise gone(folder, shard.name)
-    if problem := fault(folder, shard, found, hashed):
+        raise missing_file_error(folder, shard.name)
+    if problem := find_problem(folder, shard, found, hashed):
         raise DatasetError(f"{folder}/{shard.name} is {problem}. {REPAIR}")
     return found
 
@@ -120,7 +120,7 @@ def fetch_shard(folder: Folder, shard: StoredFile, target: Folder) -> None:
             raise DatasetError(f"{folder}/{shard.name} is damaged: its checksum differs. {REPAIR}")
 
 
-def not_whole(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
+def damaged_files(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
     """Return the names of the files that are missing or damaged, and so cannot be reused.
 
     Records and local files are also hashed, because a local file may not have been synced before a crash.
@@ -131,7 +131,7 @@ def not_whole(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
     def check(file: StoredFile) -> str | None:
         is_record = file.name.startswith(layout.STATE) and not file.name.startswith((layout.RUNS, layout.COLUMNS))
         is_hashed = folder.is_local or is_record
-        return file.name if fault(folder, file, present.get(file.name), is_hashed) else None
+        return file.name if find_problem(folder, file, present.get(file.name), is_hashed) else None
 
     large = [file for file in by_name.values() if file.size >= _BYTES_WORTH_A_THREAD]
     small = [file for file in by_name.values() if file.size < _BYTES_WORTH_A_THREAD]
@@ -148,5 +148,5 @@ def whole_groups(folder: Folder, groups: list[tuple[list[Fragment], list[StoredF
             return None
 
     listed = list(folder.overlapped(files_of, groups))
-    bad = not_whole(folder, (file for files in listed for file in files or ()))
+    bad = damaged_files(folder, (file for files in listed for file in files or ()))
     return [files is not None and not any(file.name in bad for file in files) for files in listed]

@@ -6,7 +6,7 @@ from typing import Any
 
 from dsio.errors import DatasetError, OptionError
 from dsio.storage import Folder
-from dsio.table import files, layout, removal, replaced, settling, tags, versions
+from dsio.table import files, layout, post_commit, removal, replaced, tags, versions
 from dsio.table.snapshot import Snapshot
 
 
@@ -76,7 +76,7 @@ def list_versions(folder: Folder) -> list[VersionInfo]:
 
 def find(folder: Folder, version: int | str) -> Snapshot:
     """Return the version with this number or tag. Raise `DatasetError` if its files have been removed."""
-    head, listing = _head(folder), versions.command("versions", folder)
+    head, listing = _head(folder), versions.shell_command("versions", folder)
     is_number = str(version).isascii() and str(version).isdigit()
     if not is_number and not tags.is_name(version):
         raise OptionError(f"a version is a number or a tag's name, not {version!r}")
@@ -101,14 +101,14 @@ def add_tag(folder: Folder, name: str) -> VersionInfo:
     """Tag the newest version, so that its files are kept."""
     tags.file_of(name)
     while True:
-        snapshot = settling.settled_head(folder).readable()
+        snapshot = post_commit.finalized_head(folder).readable()
         if snapshot is None:
             raise versions.no_dataset(folder)
         number = tags.read(folder, name) or tags.create(folder, name, snapshot.number)
         if number != snapshot.number:
             raise DatasetError(
                 f"the tag {name} keeps version {number} of {folder} already. Choose another name, or first: "
-                f"{versions.command('tag', folder, name, '--delete')}"
+                f"{versions.shell_command('tag', folder, name, '--delete')}"
             )
         if versions.is_newest(snapshot):  # Every later commit will then see the tag before it removes anything.
             return describe(snapshot, tags.read_all(folder))
@@ -132,7 +132,7 @@ def delete_tag(folder: Folder, name: str) -> None:
             files.write_record(folder, freed_list, sorted(freed))
     folder.delete_all([tags.file_of(name)])
     with suppress(DatasetError):
-        settling.settled_head(folder)  # A killed delete has more to remove than the tag's files.
+        post_commit.finalized_head(folder)  # A killed delete has more to remove than the tag's files.
         removal.remove(folder, superseded=freed)
         removal.resolve_aside(folder)
     folder.delete_all([freed_list])

@@ -13,7 +13,7 @@ from dsio.features.types import Audio, Columns, Feature, File, Video
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import checksum, hash_file, uploading
 from dsio.table import layout
-from dsio.table.files import REPAIR, fault
+from dsio.table.files import REPAIR, find_problem
 from dsio.table.records import MediaLinks, StoredFile
 
 HELD_IN_MEMORY = 8 * 2**20
@@ -58,7 +58,7 @@ def check_copy(url: str, content: str) -> None:
 
 
 def _is_stored(folder: Folder, file: StoredFile) -> bool:
-    return not fault(folder, file, folder.storage.stat(folder / file.name), hashed=folder.is_local)
+    return not find_problem(folder, file, folder.storage.stat(folder / file.name), hashed=folder.is_local)
 
 
 def copy_bytes(folder: Folder, data: bytes, name: str | None) -> StoredFile:

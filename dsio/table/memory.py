@@ -41,5 +41,5 @@ class MemoryShards:
     def read_some(self, shard: int, batch: int, names: tuple[str, ...], rows: Ints, keep: bool) -> None:
         return None
 
-    def through(self, change: Callable[[Folder], Folder]) -> "MemoryShards":
+    def with_folders(self, change: Callable[[Folder], Folder]) -> "MemoryShards":
         return self

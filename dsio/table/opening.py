@@ -55,9 +55,9 @@ class Split:
         """Return the underlying splits whose shards contain these rows."""
         return self.bases or [self]
 
-    def through(self, change: Callable[[Folder], Folder]) -> "Split":
+    def with_folders(self, change: Callable[[Folder], Folder]) -> "Split":
         """Return the same rows with `change` applied to their shards' folders."""
-        return replace(self, rows=replace(self.rows, shards=self.rows.shards.through(change)))
+        return replace(self, rows=replace(self.rows, shards=self.rows.shards.with_folders(change)))
 
     @property
     def stamp(self) -> str | None:
@@ -143,7 +143,7 @@ def _listed_rows(folder: Folder, prefix: str, listed: list[Any], described: Colu
         name = prefix + files.check_inside(folder, hf_files.STATE, given)
         found = folder.storage.stat(folder / name)
         if found is None:
-            raise files.gone(folder, name)
+            raise files.missing_file_error(folder, name)
         with reading(folder, name):
             reader = shard_format(format_of(name)).reader(folder.storage, found, None, None)
         return Fragment(StoredFile(name, found.size, ""), sum(reader.index.rows)), reader.schema(), found.stamp

@@ -17,7 +17,7 @@ import msgspec
 from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import Folder
 from dsio.table import layout, replaced, tags, versions
-from dsio.table.files import fault, with_media, write_record
+from dsio.table.files import find_problem, with_media, write_record
 from dsio.table.records import Fragment, IngestRecord, StoredFile
 
 
@@ -59,7 +59,7 @@ def tagged_files(folder: Folder, but: int) -> set[str]:
         except DatasetError as error:
             raise DatasetError(
                 f"the version that the tag {name} keeps cannot be read ({str(error).partition('. ')[0]}). "
-                f"To give it up: {versions.command('tag', folder, name, '--delete')}"
+                f"To give it up: {versions.shell_command('tag', folder, name, '--delete')}"
             ) from None
     return found
 
@@ -97,7 +97,8 @@ def unusable(folder: Folder, files: Collection[StoredFile]) -> set[str]:
         with suppress(MissingFileError, ValueError):
             announced.update(msgspec.json.decode(folder.read(record), type=list[str]))
     present = folder.stat_all([file.name for file in files])
-    return {file.name for file in files if file.name in announced or fault(folder, file, present.get(file.name), False)}
+    damaged = {file.name for file in files if find_problem(folder, file, present.get(file.name), hashed=False)}
+    return damaged | (announced & {file.name for file in files})
 
 
 def _move_all(folder: Folder, moves: Iterable[tuple[str, str]]) -> None:

@@ -185,7 +185,7 @@ class Rows:
             ascending = np.sort(self.positions)
         return [shard for shard, _ in replace(self, positions=ascending).by_shard()]
 
-    def in_pieces(self, keep: bool) -> list[Arrays]:
+    def read_by_batch(self, keep: bool) -> list[Arrays]:
         """Read the rows, which must be ascending, and return one chunk for each batch that contains any.
 
         `keep` says that other rows of these batches may be requested later.
@@ -212,7 +212,7 @@ class Rows:
     def _gather(self, positions: Ints) -> Iterator[Arrays]:
         """Yield the rows at arbitrary positions, reading each batch once and several batches in parallel."""
         order = np.argsort(positions, kind="stable")
-        batches = list(map(pa.record_batch, replace(self, positions=positions[order]).in_pieces(keep=True)))
+        batches = list(map(pa.record_batch, replace(self, positions=positions[order]).read_by_batch(keep=True)))
         if len(positions) > 1 and sum(batch.nbytes for batch in batches) > 2**30:  # They would not fit one Arrow array.
             del batches
             for half in np.array_split(positions, 2):

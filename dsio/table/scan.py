@@ -19,8 +19,8 @@ from dsio.features import foreign, types
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns
 from dsio.formats import DEFAULT_FORMAT, format_of, shard_format
+from dsio.formats.byte_ranges import MERGE_GAP, READ_WHOLE_BELOW
 from dsio.formats.interface import BatchIndex, FileReader
-from dsio.formats.pieces import MERGE_GAP, READ_WHOLE_BELOW
 from dsio.storage import FileInfo, Folder
 from dsio.storage.memory_cache import LruCache, SharedCalls
 from dsio.storage.parallel import Background
@@ -56,7 +56,7 @@ def reading(folder: Folder, name: str) -> Iterator[None]:
     try:
         yield
     except MissingFileError:
-        raise files.gone(folder, name) from None
+        raise files.missing_file_error(folder, name) from None
     except (pa.ArrowException, OSError, EOFError) as error:
         raise DatasetError(f"{folder}/{name} is damaged: {error}") from None
 
@@ -84,7 +84,7 @@ class StoredShards:
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredShards, (self.folder, self.manifests, self.features, self._format)
 
-    def through(self, change: Callable[[Folder], Folder]) -> "StoredShards":
+    def with_folders(self, change: Callable[[Folder], Folder]) -> "StoredShards":
         return StoredShards(change(self.folder), self.manifests, self.features, self._format)
 
     def _load_manifest(self, number: int) -> _LoadedManifest:
@@ -109,8 +109,8 @@ class StoredShards:
         name = files.check_inside(folder, "a manifest", fragment.shard.name)
         found = files.find_shard(folder, name) if stat_first else FileInfo(folder / name, fragment.shard.size, "", 0)
         if found is None:
-            raise files.gone(folder, name)
-        if fault := files.fault(folder, fragment.shard, found, hashed=False):
+            raise files.missing_file_error(folder, name)
+        if fault := files.find_problem(folder, fragment.shard, found, hashed=False):
             raise DatasetError(f"{folder}/{name} is {fault}. {files.REPAIR}")
         if self.has_random_access:
             with suppress(DatasetError):  # Without an index, the reader finds the batches itself.
@@ -244,7 +244,7 @@ class StoredShards:
         if self.folder.is_local or size < READ_WHOLE_BELOW:
             whole = self._column_batch(file, batch)
             return lambda: taken(whole.result(), rows - starts[batch])
-        fetching = Background(self._rows_in(file).select(rows).in_pieces, False)
+        fetching = Background(self._rows_in(file).select(rows).read_by_batch, False)
         return lambda: fetching.result()[0]
 
     def _read_runs(self, opened: _OpenShard, batch: int, names: tuple[str, ...], rows: Ints) -> Arrays | None:

@@ -46,7 +46,7 @@ def _decode(folder: Folder, name: str, data: bytes) -> int:
     except ValueError:
         raise DatasetError(
             f"{folder}/{file_of(name)} is cut or damaged. Remove it with: "
-            f"{versions.command('tag', folder, name, '--delete')}"
+            f"{versions.shell_command('tag', folder, name, '--delete')}"
         ) from None
 
 

@@ -11,7 +11,7 @@ from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.storage.faults import back_off
-from dsio.table import hf_files, layout, mapped_rows, removal, settling, versions
+from dsio.table import hf_files, layout, mapped_rows, post_commit, removal, versions
 from dsio.table.files import with_media, write_record
 from dsio.table.packing import Packing
 from dsio.table.records import (
@@ -196,7 +196,7 @@ class Transaction:
         if base is None or base.format_version < FORMAT_VERSION:
             versions.upgrade_marker(folder)
         snapshot = Snapshot(folder, version)
-        settling.settle(snapshot, appended, cleanup.may_have_leftovers, new_files)
+        post_commit.finalize(snapshot, appended, cleanup.may_have_leftovers, new_files)
         return snapshot
 
     def _readable(self, manifest: ManifestRef) -> list[Fragment] | None:

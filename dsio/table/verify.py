@@ -77,14 +77,14 @@ def verify(
         raise versions.no_dataset(folder)
     present, is_newest = folder.files(), versions.is_newest(snapshot)
     fragments, used, is_complete = _readable(snapshot, is_newest)
-    gc_command, size = versions.command("gc", folder), sum(file.size for file in used.values())
+    gc_command, size = versions.shell_command("gc", folder), sum(file.size for file in used.values())
     progress.phase(f"verifying {counted(len(used), 'file')} ({format_bytes(size)})", "files")
 
     def check(file: StoredFile) -> Problem | None:
         places = layout.places(file.name)
         found = present.get(file.name) if is_newest else next(filter(None, map(present.get, places)), None)
         is_suspect = not is_complete and file.name.startswith(layout.MANIFESTS)
-        fault = files.fault(folder, file, found, hashed=is_suspect or not quick)
+        fault = files.find_problem(folder, file, found, hashed=is_suspect or not quick)
         if found is None and layout.moved_name(layout.ASIDE, file.name) in present:
             fault = f"set aside by a command that was killed; put it back with: {gc_command}"
         progress.tick(1)

@@ -44,7 +44,7 @@ class Head:
         return self.snapshot
 
 
-def command(name: str, folder: Folder, *arguments: object) -> str:
+def shell_command(name: str, folder: Folder, *arguments: object) -> str:
     """Return a dsio command on this dataset, quoted so that it can be pasted into a shell."""
     return shlex.join(["dsio", name, str(folder), *map(str, arguments)])
 
@@ -95,16 +95,16 @@ def read(folder: Folder, number: int) -> Snapshot | None:
     return _read(folder, layout.commit_name(number))
 
 
-def way_out(folder: Folder, number: int) -> str:
+def recovery_advice(folder: Folder, number: int) -> str:
     """Return the advice for a dataset whose newest version, `number`, is damaged beyond repair."""
     overwrite = "Run the command that made the dataset again with --overwrite"
     if number == 1:
         return overwrite
-    return f"{overwrite}, or go back to the version before: {command('restore', folder, number - 1)}"
+    return f"{overwrite}, or go back to the version before: {shell_command('restore', folder, number - 1)}"
 
 
 def _damaged(folder: Folder, number: int, what: str = "cut or damaged") -> Head:
-    message = f"{folder}/{layout.commit_name(number)} is {what}. {way_out(folder, number)}"
+    message = f"{folder}/{layout.commit_name(number)} is {what}. {recovery_advice(folder, number)}"
     return Head(number, None, DamagedVersionError(message))
 
 

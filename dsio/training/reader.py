@@ -73,7 +73,7 @@ class Reader:
     def read(self, numbers: Ints, keep: bool) -> list[Arrays]:
         """These rows in their order, in pieces. `keep` says that their neighbours may be wanted later."""
         rows = self.rows.select(numbers)
-        return rows.in_pieces(keep) if rows.is_ascending else list(rows.chunks())
+        return rows.read_by_batch(keep) if rows.is_ascending else list(rows.chunks())
 
     def row(self, number: int) -> dict[str, Any]:
         return self.decoder.only_row(self.split.rows.row(number))
@@ -87,4 +87,4 @@ class Reader:
 
         storage = CachedStorage(self.media.storage.options, cache, fixed)
         media = MediaAccess(storage, self.media.folder, self.media.decode)
-        return replace(self, split=self.split.through(through_cache), media=media)
+        return replace(self, split=self.split.with_folders(through_cache), media=media)

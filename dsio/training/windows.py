@@ -113,7 +113,7 @@ class WindowReader(Reader):
 
     def _columns(self, names: list[str], numbers: Ints, keep: bool) -> Arrays:
         rows = self.split.rows.with_columns(names).select(numbers)
-        pieces = rows.in_pieces(keep) if rows.is_ascending else list(rows.chunks())
+        pieces = rows.read_by_batch(keep) if rows.is_ascending else list(rows.chunks())
         return {name: pa.concat_arrays([piece[name] for piece in pieces]) for name in names}
 
     def _group_codes(self, numbers: Ints, keep: bool) -> Ints:

@@ -13,7 +13,7 @@ from dsio.errors import DatasetError
 from dsio.features import hashing, schema
 from dsio.features.types import Feature
 from dsio.storage import Folder
-from dsio.table.files import not_whole
+from dsio.table.files import damaged_files
 from dsio.table.records import DedupeRecord, Fragment, IngestRecord, SortedFile
 
 COMPACTED = ""  # the unit of a fragment that a compaction wrote, whose rows may come from several units
@@ -44,7 +44,7 @@ def recorded_hashes(
     feature = hashing.type_at(schema.loads(features), column)
     known_units = {COMPACTED, *(unit.id for ingest in ingests for unit in ingest.units)}
     records = [(ingest, ingest.deduped) for ingest in ingests if ingest.deduped and ingest.deduped.column == column]
-    damaged = not_whole(
+    damaged = damaged_files(
         folder, (hashes.file for _, record in records for hashes in record.hashes + record.other_hashes)
     )
     files: list[SortedFile] = []
@@ -66,7 +66,7 @@ def recorded_hashes(
 def deleted_hashes(folder: Folder, ingests: list[IngestRecord], column: str) -> list[SortedFile]:
     """Return the hashes of the deleted rows. Nothing can compute them again, so damage is an error."""
     files = [hashes for ingest in ingests if ingest.deduped for hashes in ingest.deduped.deleted.get(column, ())]
-    if damaged := not_whole(folder, (hashes.file for hashes in files)):
+    if damaged := damaged_files(folder, (hashes.file for hashes in files)):
         raise DatasetError(
             f"{folder}/{min(damaged)} is missing or damaged, so --dedupe cannot keep the deleted rows out. "
             "Put it back from a copy, or give --dedupe '' to append without that check"

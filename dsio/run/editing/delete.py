@@ -261,7 +261,7 @@ def _tags_that_hold(context: EditContext, touched: list[Fragment]) -> dict[str, 
 
 def _about_tags(folder: Folder, told: dict[str, Any]) -> list[str]:
     return [
-        f"the tag {name} {verb} deleted rows; to free them: {versions.command('tag', folder, name, '--delete')}"
+        f"the tag {name} {verb} deleted rows; to free them: {versions.shell_command('tag', folder, name, '--delete')}"
         for key, verb in (("tags", "still holds"), ("tags_that_may", "has older shards, which may still hold"))
         for name in told[key]
     ]

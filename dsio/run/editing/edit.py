@@ -19,7 +19,7 @@ from dsio.run.runner import Runner, open_run
 from dsio.run.stage import WorkerEnv
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
-from dsio.table import settling, versions
+from dsio.table import post_commit, versions
 from dsio.table.records import Counts, Fragment, IngestRecord, Operation, TableMetadata
 from dsio.table.rows import Rows
 from dsio.table.scan import rows_of
@@ -112,7 +112,7 @@ class Editor:
         """A loser of the race for the next number plans again, and does only the fragments that the winner touched."""
         job, mode = digest([edit.operation, edit.identity]), self.writing.mode
         env = WorkerEnv(self.folder, self.source, edit.functions)
-        read_head = versions.head if self.writing.dry_run else settling.settled_head
+        read_head = versions.head if self.writing.dry_run else post_commit.finalized_head
         run = open_run(
             env,
             job,
@@ -163,7 +163,7 @@ class Editor:
             transaction.replace(split, fragments or [placeholder(runner, target, context.base, split, change.metadata)])
         runs = checkpoints.runs_to_end()
         if (change.fragments, change.metadata) == (context.fragments, context.metadata):
-            settling.end_runs(self.folder, runs, may_have_leftovers=True)
+            post_commit.end_runs(self.folder, runs, may_have_leftovers=True)
             return context.base
         self.progress.phase("committing")
         transaction.replace_ingests(_edited_ingests(context.base, change))

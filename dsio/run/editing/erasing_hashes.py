@@ -22,7 +22,7 @@ from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.storage import Folder
 from dsio.storage.checksums import checksum, digest, uploading
 from dsio.table import layout
-from dsio.table.files import not_whole
+from dsio.table.files import damaged_files
 from dsio.table.records import DedupeRecord, Duplicate, IngestRecord, SortedFile, StoredFile
 from dsio.table.writer import WriteTarget
 
@@ -172,7 +172,7 @@ def erase_hashes(context: EditContext, ingests: list[IngestRecord], traces: list
             parts.append(result.hashes)
         deleted[column] = _write_deleted(context, _decoded(parts))
     lists = [file for record in records if record.column for file in record.dropped]
-    lists = sorted(set(lists) - {file for file in lists if not_whole(folder, [file])}, key=lambda file: file.name)
+    lists = sorted(set(lists) - {file for file in lists if damaged_files(folder, [file])}, key=lambda file: file.name)
     list_stage = RemoveDuplicates(context.target, {name for result in results.values() for name in result.samples})
     results |= zip((file.name for file in lists), runner.complete(list_stage, list_stage.tasks(lists)), strict=True)
 

@@ -23,7 +23,7 @@ from dsio.sources.batch import spans
 from dsio.storage import Folder
 from dsio.storage.checksums import uploading
 from dsio.table import layout
-from dsio.table.files import gone
+from dsio.table.files import missing_file_error
 from dsio.table.records import SortedFile, StoredFile
 
 KEYS = 2**62  # all keys are below this. A record's first column is its key.
@@ -158,7 +158,8 @@ class SortedReader:
                 [(folder / name, *it[1:]) for name, it in zip(names, ranges, strict=True)]
             )
         except MissingFileError:
-            raise gone(folder, min(set(names) - folder.stat_all(names).keys(), default=names[0])) from None
+            missing = set(names) - folder.stat_all(names).keys()
+            raise missing_file_error(folder, min(missing, default=names[0])) from None
 
     def _damaged(self, number: int) -> DatasetError:
         name = self._files[number].file.name

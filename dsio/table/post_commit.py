@@ -59,7 +59,7 @@ def _remove_expired(snapshot: Snapshot) -> None:
             folder.delete_all(expired)
 
 
-def settle(
+def finalize(
     snapshot: Snapshot,
     appended: hf_files.Appended | None = None,
     may_have_leftovers: bool = True,
@@ -81,12 +81,12 @@ def settle(
     versions.mark_finalized(snapshot)
 
 
-def settled_head(folder: Folder) -> versions.Head:
+def finalized_head(folder: Folder) -> versions.Head:
     """Return the head from which a writer starts, after finishing any cleanup that the last writer left undone."""
     head = versions.head(folder)
     if head.snapshot:
         versions.repair_copies(head.snapshot)
         if not head.snapshot.is_finalized and head.snapshot.format_version > 1:
             with suppress(DatasetError):  # This writer may be about to replace a damaged manifest.
-                settle(head.snapshot)
+                finalize(head.snapshot)
     return head
