@@ -61,7 +61,7 @@ class Shards(Protocol):
         `keep` says that other rows of the batch may be requested later.
         """
 
-    def through(self, change: Callable[[Folder], Folder]) -> "Shards":
+    def with_folders(self, change: Callable[[Folder], Folder]) -> "Shards":
         """Return the same shards with `change` applied to their folders, for example to read through a cache."""
 
 
