@@ -21,7 +21,7 @@ from dsio.sources.table.formats import first_row, is_metadata, read_distinct, re
 from dsio.sources.table.json_stream import JsonStream
 from dsio.sources.table.text import decode_text, open_bytes, open_text
 from dsio.sources.unusable import fault_of_file
-from dsio.steps.interface import Step
+from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.storage import urls
 from dsio.storage.parallel import in_threads
 from dsio.table.rows import Rows
@@ -30,7 +30,7 @@ __all__ = [  # noqa: RUF022 - grouped by topic
     # Defining a source
     "Source", "PlanRequest", "Plan", "Unit", "ReadContext", "SourceFile", "Rows",
     # Defining a step
-    "Step",
+    "Step", "StepContext", "Traits", "Phase",
     # Rows, their types, and errors
     "Batch", "Fault", "fault_of_file", "Audio", "ClassLabel", "Image", "Value", "Video", "SourceError", "TypeMismatch",
     # What a file's name says

@@ -1,7 +1,9 @@
 """The source and the step that docs/extending.md shows, as files outside the package."""
 
+import gzip
 import importlib
 import json
+import pkgutil
 import re
 import shutil
 import sys
@@ -10,6 +12,8 @@ import tomllib
 import pytest
 
 import dsio
+import dsio.steps
+from dsio import plugins
 from dsio.sources import registry
 from tests.support import published
 from tests.support.build import ROOT, png, rows_of, run, write
@@ -180,3 +184,119 @@ def test_a_built_in_layout_needs_only_its_line_in_the_registry(plug_in, source, 
     plug_in()
     monkeypatch.setitem(registry.LAYOUTS, "clips", "detected:Clips")
     assert "--kind clips" in dsio.convert(write(source, CLIPS), out).notes[0]
+
+
+class FirstOfEachText(dsio.Step):
+    """Drops a row if an earlier row of its unit had the same text."""
+
+    def run(self, batches, context):
+        seen = set()
+        for batch in batches:
+            keep = []
+            for text in batch.columns["text"].to_pylist():
+                keep.append(text not in seen)
+                seen.add(text)
+            if not all(keep):
+                context.warn("repeats", "some texts are repeated")
+            yield batch.filter(keep)
+
+
+class OneRowAtATime(dsio.Step):
+    traits = plugins.Traits(phase=plugins.Phase.FILTER, may_drop_rows=False)
+
+    def run(self, batches, context):
+        return (batch.slice(row, row + 1) for batch in batches for row in range(len(batch)))
+
+
+def texts(folder, *values):
+    return write(folder, {"a.jsonl": "".join(json.dumps({"text": value}) + "\n" for value in values)})
+
+
+def test_a_step_that_overrides_run_keeps_state_between_batches(source, out):
+    options = {"steps": [FirstOfEachText, OneRowAtATime]}  # The second step's phase puts it first.
+    report = dsio.convert(texts(source, *"abacb"), out, **options)
+    assert [row["text"] for row in rows_of(out)] == list("abc")
+    assert (report.samples["filtered"], report.warnings) == (2, ["some texts are repeated"])
+    assert dsio.convert(source, out, **options).units["converted"] == 0
+    assert list(dsio.load_dataset(source, split="train", streaming=True, **options)) == rows_of(out)
+
+
+def test_an_edit_to_run_changes_the_fingerprint():
+    def fingerprint(body):
+        names = {"__name__": "notebook", "dsio": dsio}
+        exec(f"class Mine(dsio.Step):\n def run(self, batches, context): {body}", names)
+        return names["Mine"]().fingerprint()
+
+    assert fingerprint("return batches") == fingerprint("return batches") != fingerprint("return filter(len, batches)")
+
+
+class NumberRows(dsio.Step):
+    """Numbers the rows of a unit, and fails midway for as long as a file exists."""
+
+    def __init__(self, obstacle):
+        self.obstacle = obstacle
+
+    def run(self, batches, context):
+        for number, row in enumerate(OneRowAtATime().run(batches, context)):
+            if number == 150 and self.obstacle.exists():
+                raise dsio.DsioError("interrupted")
+            yield row.with_column("number", [number])
+
+
+def test_a_stateful_step_sees_its_whole_unit_again_after_an_interruption(tmp_path, source, out):
+    write(source, {"a.jsonl.gz": gzip.compress(b'{"text": "%b"}\n' % (b"x" * 100) * 200)})
+    options = {"steps": [NumberRows(tmp_path / "obstacle")], "shard_size": 5000, "engine": "local"}
+    (tmp_path / "obstacle").touch()
+    with pytest.raises(dsio.DsioError, match="interrupted"):
+        dsio.convert(source, out, **options)
+    (tmp_path / "obstacle").unlink()
+    dsio.convert(source, out, **options)
+    assert [row["number"] for row in rows_of(out)] == list(range(200))
+
+
+class FirstBatch(dsio.Step):
+    def run(self, batches, context):
+        yield next(batches)
+
+
+class Twice(dsio.Step):
+    traits = plugins.Traits(may_add_rows=True)
+
+    def run(self, batches, context):
+        for batch in batches:
+            context.progress.added += len(batch)
+            yield batch
+            yield batch
+
+
+def test_every_row_is_counted_when_a_step_returns_early_or_adds_rows(source, out):
+    report = dsio.convert(texts(source, *"abc"), out, steps=[OneRowAtATime, FirstBatch, Twice])
+    assert rows_of(out) == [{"text": "a"}] * 2
+    assert report.samples == {"read": 3, "written": 2, "filtered": 2, "rejected": 0, "added": 1, "duplicates": 0}
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [
+        (lambda batch: [batch, batch], "gave more rows than it took"),
+        (lambda batch: [], "dropped rows, although"),
+        (lambda batch: [batch.columns], "run must yield a dsio.Batch, not dict"),
+    ],
+)
+def test_a_step_is_held_to_its_traits(source, out, outputs, message):
+    class Wrong(dsio.Step):
+        traits = plugins.Traits(may_drop_rows=False)
+
+        def run(self, batches, context):
+            for batch in batches:
+                yield from outputs(batch)
+
+    with pytest.raises(dsio.DsioError, match=message):
+        dsio.convert(texts(source, "a"), out, steps=[Wrong], engine="local")
+
+
+def test_no_built_in_step_ties_job_ids_to_the_source_code_of_dsio():
+    for module in pkgutil.iter_modules(dsio.steps.__path__):
+        importlib.import_module(f"dsio.steps.{module.name}")
+    built_in = [step for step in dsio.Step.__subclasses__() if step.__module__.startswith("dsio.")]
+    assert built_in and [step for step in built_in if step.fingerprint is dsio.Step.fingerprint] == []

@@ -94,7 +94,7 @@ def update(
         step = jobs.map_step(jobs.load_map(map), parsed, tuple(requests), is_last=True)
         step = replace(step, is_for_update=True, why_rows_must_align="an update must give one row for each")
         values = Mapped(step, Options.parse({"columns": reads}).columns)
-    media_steps: list[Step] = [Transcode(requests, parsed.media == "embed")] if requests else []
+    media_steps: list[Step] = [Transcode(parsed.image, parsed.audio, parsed.video, parsed.media)] if requests else []
     media_steps.append(PlaceMedia(MediaRule(parsed.media, folder.url), check=False, looks_up_beside_bytes=True))
     selection = Selection(parsed.split, None if where is None else RowFilter(where), all_matches)
     edit = Update(values, parsed.features, media_steps, parsed.max_rejected, selection)

@@ -22,17 +22,15 @@ from dsio.sizes import printable
 from dsio.sources.columns import Pushdown
 from dsio.sources.feed import Feed
 from dsio.sources.interface import SourceOptions
+from dsio.steps.assembly import in_running_order, load_step, step_from_options
 from dsio.steps.conform import Conform
-from dsio.steps.fetch import Fetch
 from dsio.steps.filter import Filter
-from dsio.steps.interface import Step
+from dsio.steps.interface import Phase, Step, main_method
 from dsio.steps.map import Map
 from dsio.steps.place_media import PlaceMedia
-from dsio.steps.probe import SUFFIX, Probe
-from dsio.steps.sample_keys import SampleKeys
+from dsio.steps.probe import SUFFIX, RefreshProbe
 from dsio.steps.segment import MakeSegments
 from dsio.steps.select import Select
-from dsio.steps.transcode import Transcode
 from dsio.storage import Folder, Storage, urls
 from dsio.table.media_rule import MediaRule
 
@@ -71,15 +69,6 @@ def map_step(function: Any, options: Options, encoded_later: tuple[type[File], .
         encoded_later=encoded_later,
         why_rows_must_align=_why_rows_must_align(options),
     )
-
-
-def _load_step(given: Any) -> Step:
-    step = user_code.load(given, "--step")
-    if isinstance(step, type) and issubclass(step, Step):
-        step = step()
-    if not isinstance(step, Step):
-        raise OptionError(f"--step takes a dsio.Step or a subclass of it, not {given!r}")
-    return step
 
 
 def described(options: Options) -> dict[str, str]:
@@ -127,38 +116,46 @@ def _with_whole_episodes(job: Job, options: Options, output: str | None) -> Job:
     )
 
 
+def _step_classes(options: Options) -> list[str]:
+    wanted = {
+        "dsio.steps.sample_keys:SampleKeys": options.holdout,
+        "dsio.steps.transcode:Transcode": requests_of(options),
+        "dsio.steps.probe:Probe": options.probe,
+    }
+    return [path for path, value in wanted.items() if value]
+
+
 def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     """`output` is None for a stream."""
     has_filter = options.filters is not None and not (isinstance(options.filters, list | tuple) and not options.filters)
     row_filter = RowFilter(options.filters) if has_filter else None
     function = None if options.map is None else load_map(options.map)
-    own_steps = list(map(_load_step, options.steps))
-    functions = [*([function] if function else []), *(step.apply for step in own_steps)]
+    own_steps = list(map(load_step, options.steps))
+    option_steps = [step_from_options(path, partial(getattr, options)) for path in _step_classes(options)]
+    transforms = own_steps + [step for step in option_steps if step.traits.phase is Phase.TRANSFORM]
+    functions = [*([function] if function else []), *map(main_method, own_steps)]
     from_python, rule = feed.operation == "save", MediaRule(options.media, output)
     first_column = options.columns[0] if options.columns else ""
     requests = requests_of(options)
-    embeds, opens_media = options.media == "embed" and output is not None, options.check_media or options.probe
-    opens_media |= bool(functions or requests)
+    embeds = options.media == "embed" and output is not None
     asked_for = [*(row_filter.names if row_filter else ()), *(options.columns or ())]
-    probes_first = options.probe and (bool(functions) or any(SUFFIX in name for name in asked_for))
+    probes_first = options.probe and (bool(function or transforms) or any(SUFFIX in name for name in asked_for))
     rename = {old + SUFFIX: new + SUFFIX for old, new in options.rename.items() if probes_first} | options.rename
     arrangement = Arrangement(options.dedupe, options.holdout, options.holdout_by, options.shuffle, feed.scattered)
     if arrangement and output is None:
         raise OptionError("dedupe, holdout and shuffle need all rows at once, so they do not go with streaming=True")
+    segments = MakeSegments(*options.segment) if options.segment else None
     steps: list[Step] = [
-        Filter(
-            row_filter, options.keep_together, MakeSegments(*options.segment) if options.segment else None, probes_first
-        ),
-        *([SampleKeys(options.keep_together)] if options.holdout else []),
+        Filter(row_filter, options.keep_together, segments, probes_first),
         *([Select(options.columns, rename)] if options.columns or options.rename else []),
-        *([Fetch((File,) if options.check_media else tuple(requests))] if opens_media else []),
-        *([map_step(function, options, tuple(requests), is_last=not own_steps)] if function else []),
+        *([map_step(function, options, tuple(requests), is_last=not transforms)] if function else []),
         *own_steps,
-        *([Transcode(requests, embeds)] if requests else []),
-        *([Probe(only_again=not options.probe)] if options.probe or requests else []),
-        Conform(options.features, stand_in=options.rename.get(first_column, first_column), cuts_segments=embeds),
+        *option_steps,
+        *([RefreshProbe()] if requests and not options.probe else []),
+        Conform(options.features, options.rename.get(first_column, first_column), extracts_segments=embeds),
         PlaceMedia(rule, options.check_media, looks_up_beside_bytes=from_python),
     ]
+    steps = in_running_order(steps)
     pushdown = Pushdown(
         columns=options.columns,
         rename=options.rename,
@@ -167,7 +164,7 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         keep_together=options.keep_together,
         segment=options.segment,
         probes=options.probe,
-        is_stored_as_read=not functions,
+        is_stored_as_read=not (function or transforms),
     )
     looks_up_paths = from_python or bool(functions)
     return Job(
@@ -177,10 +174,10 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         ),
         source=Storage(options.source_options),
         media=rule,
-        opens_media=opens_media,
+        opens_media=any(step.traits.opens_media for step in steps),
         transcodes=tuple(requests),
-        changes_media=bool(function or requests),
-        is_gil_bound=options.check_media or bool(functions),
+        changes_media=any(step.traits.changes_media for step in steps),
+        is_gil_bound=any(step.traits.is_gil_bound for step in steps),
         functions=functions + feed.functions,
         format=options.format,
         shard_size=options.shard_size,

@@ -20,14 +20,13 @@ from dsio.run.checksumming import Checksumming, Checksums, NotingFiles
 from dsio.run.crashes import CRASHED
 from dsio.run.exchange.spreading import PartitionResult, PartitionSettings, PartitionWriter
 from dsio.run.ledger import Budget, Ledger
-from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary
+from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary, request_resources
 from dsio.run.progress import Heartbeat, SlowCall
-from dsio.run.stage import Attempt, Resources, Stage, Task, WriteResult
+from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import ReadNotes, Unit
-from dsio.steps.interface import Step
-from dsio.steps.map import RAISED, Map
+from dsio.steps.map import RAISED
 from dsio.storage.compressed_json import pack, unpack
 from dsio.storage.parallel import read_ahead
 from dsio.table import layout
@@ -97,12 +96,6 @@ def _map_raised(rejections: list[tuple[int, Rejection]]) -> bool:
     return any(rejection.cause.startswith((RAISED, CRASHED)) for _, rejection in rejections)
 
 
-def _cpus(steps: list[Step]) -> float:
-    """A map may ask for less than one, for work that mostly waits."""
-    asked = [step.cpus for step in steps if step.cpus != 1]
-    return max(asked, default=1)
-
-
 @dataclass(kw_only=True)
 class Convert(Stage[UnitWork, UnitResult]):
     """`features` is the schema that each unit starts from, and `labels` the numbers that labels have already."""
@@ -124,11 +117,7 @@ class Convert(Stage[UnitWork, UnitResult]):
     checksumming: Checksumming | None
 
     def __post_init__(self) -> None:
-        steps = self.pipeline.steps
-        self.resources = Resources(_cpus(steps), max(step.gpus for step in steps))
-        maps = [step for step in steps if isinstance(step, Map)]
-        self.uses_actors = bool(self.resources.gpus) or any(step.is_class for step in maps)
-        self.requires_resources = any(Resources(step.cpus, step.gpus) != Resources() for step in maps)
+        request_resources(self, self.pipeline.steps)
 
     def setup(self) -> None:
         self.pipeline.setup()
@@ -186,7 +175,7 @@ class _Pass:
             self._work.unit.split,
             self._work.number,
             unit=self._work.id,
-            sizes=self._flow.context.sizes,
+            sizes=self._flow.context.media.sizes,
             first_part=len(partial.fragments),
             after_full=self._note_progress,
         )
@@ -194,7 +183,8 @@ class _Pass:
             stage.spreading, self._target, self._work.unit.split, self._work.number, self._flow.context
         )
         self._unfinished: deque[Ints | range] = deque()  # the positions of the rows that are in no finished shard
-        self._notes_progress = self._work.unit.is_repeatable and not self._spreader
+        is_stateful = any(step.traits.is_stateful for step in stage.pipeline.steps)
+        self._notes_progress = self._work.unit.is_repeatable and not (self._spreader or is_stateful)
         self._noted_fragments = 0
         self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
         self._trace = attempt.trace
@@ -205,16 +195,17 @@ class _Pass:
 
     def _heartbeat(self) -> Heartbeat:
         counts = self._ledger.counts
-        call = self._flow.context.call
+        context = self._flow.context
+        call = context.progress.call
         waiting = call and SlowCall(time.monotonic() - call.began, call.origin.name(call.id))
         return Heartbeat(
-            counts.written, self._bytes + self._flow.context.copied_bytes, counts.rejected, waiting, self._share_done()
+            counts.written, self._bytes + context.media.copied_bytes, counts.rejected, waiting, self._share_done()
         )
 
     def _share_done(self) -> float | None:
         """Of the unit's samples, those that have been through the steps. None where their number cannot be told."""
         unit, read = self._work.unit, self._ledger.counts.read
-        done = max(self._position, self._flow.context.reached)
+        done = max(self._position, self._flow.context.progress.done)
         if count := unit.sample_count():
             return done / count
         return (
@@ -253,7 +244,7 @@ class _Pass:
             starts = None
             if batch.groups is not None:
                 starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]
-            if self._flow.context.added or self._ledger.counts.added:  # a sample's rows may then lie in two shards
+            if self._flow.context.progress.added:  # a sample's rows may then lie in two shards
                 self._notes_progress = False
             if self._notes_progress:
                 assert batch.positions is not None

@@ -14,7 +14,7 @@ from dsio.run.pipeline import PipelineRun, PlanSummary
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Plan, ReadNotes, Unit
-from dsio.steps.growth import media_bytes, media_columns
+from dsio.steps.media import media_bytes
 from dsio.table.media import bare_paths
 from dsio.table.media_rule import Action
 from dsio.table.records import Input
@@ -26,9 +26,7 @@ _MOST_ROWS_TRIED = 50_000
 
 def _bytes_of(batch: Batch, files: SourceFiles | None) -> int:
     """With `files`, also of the listed files that it names."""
-    named = sum(
-        media_bytes(batch, name, files).sum() - media_bytes(batch, name, None).sum() for name in media_columns(batch)
-    )
+    named = media_bytes(batch, files).sum() - media_bytes(batch).sum()
     return sum(column.nbytes for column in batch.columns.values()) + int(named)
 
 

@@ -29,6 +29,7 @@ from dsio.run.stage import Attempt, Stage, Task, WorkerEnv, WriteResult
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.files import SourceFiles
 from dsio.steps.interface import StepContext
+from dsio.steps.media import MediaStore
 from dsio.steps.place_media import PlaceMedia
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest, uploading
@@ -88,7 +89,7 @@ class WriteTars(Stage[TarWork, WrittenTar]):
         folder, features = self.splits[split].folder, rows.features
         assert folder
         files = SourceFiles(self.source.options, {}, DISK)
-        context = StepContext(files, lambda: None, {}, set(), trusted=("/", *urls.OBJECT_STORES, folder / ""))
+        context = StepContext(files, media=MediaStore(trusted=("/", *urls.OBJECT_STORES, folder / "")))
         media, origin = MediaAccess(files, folder), Origin.within(f"{folder}, {split}", "row", "")
         ledger, fields, decoder = Ledger(0), Fields(features), RowDecoder(features, UNDECODED)
 

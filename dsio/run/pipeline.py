@@ -1,5 +1,6 @@
-"""A unit's batches through the steps. Conversions, saves, dry runs and streams all share this."""
+"""Runs a unit's batches through the steps, for conversions, saves, dry runs and streams alike."""
 
+from collections import deque
 from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,27 +13,23 @@ from dsio.formats import DEFAULT_FORMAT, shard_format
 from dsio.formats.interface import RowLimit
 from dsio.run.exchange.arrangement import Arrangement
 from dsio.run.ledger import Ledger
+from dsio.run.stage import Resources, Stage
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Plan, ReadContext, ReadNotes, SourceOptions, Unit
 from dsio.sources.scratch import ScratchFiles
-from dsio.steps.conform import Conform
-from dsio.steps.filter import Filter
 from dsio.steps.interface import Step, StepContext
-from dsio.steps.map import Map
-from dsio.steps.place_media import PlaceMedia
-from dsio.steps.select import Select
+from dsio.steps.media import MediaStore
 from dsio.storage import Folder, Storage
 from dsio.table.media import bare_paths
 
 _RENAMED = "; a filter sees the source's own column names, before any is renamed or becomes media"
-_KEEP_EVERY_ROW = (Select, Conform, PlaceMedia)
 
 
 @dataclass(frozen=True)
 class PlanSummary:
-    """What every unit needs of the plan."""
+    """Contains the parts of a plan that every unit needs."""
 
     features: Columns = field(default_factory=dict)
     copied: frozenset[str] = frozenset()
@@ -48,17 +45,17 @@ class PlanSummary:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """How a source is read, and the steps that its rows then take."""
+    """Says how a source is read, and which steps its rows go through."""
 
     options: SourceOptions
     pushdown: Pushdown
     steps: list[Step]
-    looks_up_paths: bool = False
+    looks_up_paths: bool = False  # the rows come from user code, so they may refer to any file
     arrangement: Arrangement = field(default_factory=Arrangement)
-    episode_column: str | None = None  # if the source has this column, the arrangement would tear its episodes apart
+    episode_column: str | None = None  # if the source has this column, the arrangement would split up episodes
 
     def fingerprint(self) -> Any:
-        """Settings at their defaults are left out, so that a later release can add some and still know this job."""
+        """Return the pipeline's part of the job id. Unset settings are left out, so that adding one changes no id."""
         settings = []
         for step in self.steps:
             own = step.fingerprint()
@@ -82,13 +79,13 @@ class Pipeline:
         checks_shards: bool = False,
         files_type: type[SourceFiles] = SourceFiles,
     ) -> ReadContext:
-        """For one unit, or one stream, whose types widen as it goes."""
+        """Return a new read context for one unit or one stream."""
         columns = ColumnBuilder(self.pushdown, dict(plan_summary.features))
         files = files_type(source.options, plan_summary.made, scratch)
         return ReadContext(self.options, files, columns, notes, plan_summary.shared, streaming, careful, checks_shards)
 
     def check_keeps_episodes(self, columns: Collection[str]) -> None:
-        """Raise if the source has these columns and is about to be torn apart. The job then starts again, grouped."""
+        """Raise if these columns show episodes that would be split up. The job then restarts with the rows grouped."""
         if self.episode_column in columns:
             raise SplitEpisodesError(
                 f"the rows have a column {self.episode_column!r}, so they are frames of episodes, which a holdout or a "
@@ -96,9 +93,9 @@ class Pipeline:
             )
 
     def check_unseen(self, unseen: dict[str, str]) -> list[str]:
-        """For columns that the options name and that no sample had. Returns warnings where that loses nothing.
+        """Raise for options that name a column which no sample had, or return warnings where no data is lost.
 
-        A hint that suggests another column shows a misspelt name, and that is always refused.
+        `unseen` maps each name to a hint. A hint that suggests another column indicates a typo, which always raises.
         """
         pushdown, warnings = self.pushdown, []
         named = {*pushdown.rename, *pushdown.rename.values(), *pushdown.declared}
@@ -119,6 +116,14 @@ class Pipeline:
         return warnings
 
 
+def request_resources(stage: Stage[Any, Any], steps: list[Step]) -> None:
+    """Make a stage ask its engine for what these steps need. A step that mostly waits may ask for less than one CPU."""
+    cpus = max((step.cpus for step in steps if step.cpus != 1), default=1)
+    stage.resources = Resources(cpus, max(step.gpus for step in steps))
+    stage.uses_actors = any(step.gpus or step.traits.needs_actor for step in steps)
+    stage.requires_resources = any(step.traits.needs_ray for step in steps)
+
+
 def _within_row_limit(batch: Batch, limit: RowLimit) -> Batch:
     """Mark the rows that are too large for the shard format as bad."""
 
@@ -132,7 +137,7 @@ def _within_row_limit(batch: Batch, limit: RowLimit) -> Batch:
 
 
 class PipelineRun:
-    """One pass of rows through a pipeline. `output` is the schema that they start from and widen."""
+    """Runs rows through a pipeline once, and counts them in `ledger`. `output` is the schema to start from."""
 
     def __init__(
         self,
@@ -148,23 +153,21 @@ class PipelineRun:
     ) -> None:
         self._pipeline, self.reading, self.ledger = pipeline, reading, ledger
         self._row_limit, self._first_new_rows = shard_format(format).row_limit, plan_summary.first_new_rows
-        self.used_media: set[str] | None = None  # if it is set, it gathers the files of the rows that pass the filter
+        self.used_media: set[str] | None = None  # if set, collects the media paths of the rows that pass the filter
         reading.columns.output |= output or {}
+        shared_columns = frozenset(pipeline.pushdown.rename.get(name, name) for name in plan_summary.copied)
         self.context = StepContext(
             files=reading.files,
             check_stop=reading.notes.check_stop,
             output=reading.columns.output,
             seen=reading.columns.seen,
             labels=labels or {},
-            shared_columns=frozenset(pipeline.pushdown.rename.get(name, name) for name in plan_summary.copied),
-            folder=folder,
             warn=reading.notes.warn,
-            looks_up_paths=pipeline.looks_up_paths,
-            trusted=plan_summary.trusted,
+            media=MediaStore(folder, shared_columns, plan_summary.trusted, trusts_all=pipeline.looks_up_paths),
         )
 
     def read(self, unit: Unit) -> Iterator[Batch]:
-        """The source's own batches, counted. They end early if it must start over."""
+        """Yield the source's batches, counted and numbered. They end early if the unit must start over."""
         for batch in unit.read(self.reading):
             self.context.check_stop()
             if self._pipeline.episode_column:
@@ -172,7 +175,7 @@ class PipelineRun:
             yield self.ledger.numbered(self._only_new(batch) if self._first_new_rows else batch)
 
     def _only_new(self, batch: Batch) -> Batch:
-        """Leave out the rows that a grown table had when it last went in."""
+        """Drop the rows that a grown table already had when it was last ingested."""
         if batch.origin.table:
             return batch.filter(batch.ids >= self._first_new_rows.get(batch.origin.table, 0))
         for url in self._first_new_rows.keys() & batch.origin.rows_by_input(batch.ids).keys():
@@ -182,51 +185,56 @@ class PipelineRun:
             )
         return batch
 
-    def _noting_media(self, batches: Iterator[Batch], used: set[str]) -> Iterator[Batch]:
+    def _recording_media(self, batches: Iterator[Batch], used: set[str]) -> Iterator[Batch]:
         for batch in batches:
             used.update(bare_paths(batch.columns, batch.features))
             yield batch
 
     def finished(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
-        """After all steps. None is empty, and each has the output's schema as it then stands."""
+        """Yield the non-empty batches that come out of the last step, each with the output schema so far."""
         batches = self.ledger.without_bad(batches)
         for step in self._pipeline.steps:
             batches = self.ledger.without_bad(self._counted(step, batches))
-            if isinstance(step, Filter) and self.used_media is not None:
-                batches = self._noting_media(batches, self.used_media)
+            if step is self._pipeline.steps[0] and self.used_media is not None:
+                batches = self._recording_media(batches, self.used_media)
         if limit := self._row_limit:
             batches = self.ledger.without_bad(_within_row_limit(batch, limit) for batch in batches)
         for batch in batches:
             if len(batch):
                 self.ledger.note_written(batch)
                 yield batch
+        counts, added = self.ledger.counts, self.context.progress.added
+        counts.filtered += added - counts.added  # `_counted` has subtracted the added rows.
+        counts.added = added
 
     def _counted(self, step: Step, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """The rows that go in and do not come out are filtered."""
+        """Run a step, check it against its traits, and count the rows that it leaves out as filtered."""
+        name, traits = type(step).__name__, step.traits
         rows_in = rows_out = 0
 
-        def given() -> Iterator[Batch]:
+        def count_inputs() -> Iterator[Batch]:
             nonlocal rows_in
             for batch in batches:
                 rows_in += len(batch)
                 yield batch
 
-        for batch in step.run(given(), self.context):
+        inputs = count_inputs()
+        for batch in step.run(inputs, self.context):
+            if not isinstance(batch, Batch):
+                raise OptionError(f"{name}.run must yield a dsio.Batch, not {type(batch).__name__}")
             rows_out += len(batch)
-            if rows_out > rows_in and not isinstance(step, Map):
-                raise OptionError(f"the step {type(step).__name__} gave more rows than it took")
+            if rows_out > rows_in + (self.context.progress.added if traits.may_add_rows else 0):
+                raise OptionError(f"the step {name} gave more rows than it took")
             yield batch
-        assert rows_in == rows_out or not isinstance(step, _KEEP_EVERY_ROW), step
-        if isinstance(step, Map):
-            self.ledger.counts.added += self.context.added
-            rows_in, self.context.added = rows_in + self.context.added, 0
+        deque(inputs, maxlen=0)  # If the step returned early, the remaining rows must still be read and counted.
+        if rows_out < rows_in and not traits.may_drop_rows:
+            raise OptionError(f"the step {name} dropped rows, although its traits say may_drop_rows=False")
         self.ledger.counts.filtered += rows_in - rows_out
 
     def unseen_columns(self, expected: Collection[str] = ()) -> dict[str, str]:
-        """Those that the options name or that are `expected`, each with what may have been meant."""
+        """Return the columns that the options name or that are `expected` but that no row had, each with a hint."""
         pushdown, seen = self._pipeline.pushdown, self.context.seen
         missing = {*(pushdown.columns or ()), *pushdown.rename, *pushdown.declared, *pushdown.segment, *expected} - seen
-        if pushdown.filter:
-            missing |= (pushdown.filter.names | (self.context.compared or set())) - self.context.filtered_on
+        missing.update(*(step.missing_columns(self.context) for step in self._pipeline.steps))
         fields = {path for path, _ in types.leaves(self.reading.columns.features)} if missing else set()
         return {name: _RENAMED if name in seen else did_you_mean(name, seen | fields) for name in sorted(missing)}

@@ -1,1 +1,1 @@
-"""What happens to batches between a source and a shard. Each step has a file."""
+"""Contains the steps that transform batches on their way from a source to a shard, one step per file."""

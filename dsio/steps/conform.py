@@ -1,4 +1,4 @@
-"""Bringing each batch to the output's schema, which widens to hold it."""
+"""Casts each batch to the output schema, and widens that schema where a batch needs it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,21 +12,23 @@ from dsio.features.merge import check_column_count, merge, with_segments_of
 from dsio.features.types import NULL, Audio, ClassLabel, Columns, Feature, Video
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.sources.columns import note_mismatches
-from dsio.steps.interface import Step, StepContext
+from dsio.steps.interface import Phase, Step, StepContext, Traits
 
 
 def with_known_labels(feature: Feature, known: Feature | None) -> Feature:
-    """Labels that have numbers already keep them."""
+    """Return the type, with the labels that the dataset has already keeping their numbers."""
     return merge(known, feature) if known and isinstance(feature, ClassLabel) else feature
 
 
 @dataclass
 class Conform(Step):
-    """`stand_in` names the column that rows get if they have none, since Arrow could not count them."""
+    """Gives every batch the same columns and types, with nulls for the columns that a batch lacks."""
+
+    traits = Traits(phase=Phase.FINISH, may_drop_rows=False)
 
     declared: Columns
-    stand_in: str | None = None
-    cuts_segments: bool = False  # so that none is stored
+    placeholder: str | None = None  # a null column for rows without any column, which Arrow could not count
+    extracts_segments: bool = False  # segments will be stored as files of their own
 
     def fingerprint(self) -> Any:
         return {"features": schema.dumps(self.declared) if self.declared else None}
@@ -42,16 +44,16 @@ class Conform(Step):
         for name, feature in features.items():
             if output.get(name, NULL) == NULL:
                 feature = with_known_labels(feature, context.labels.get(name))
-            if self.cuts_segments and isinstance(feature, Audio | Video):
+            if self.extracts_segments and isinstance(feature, Audio | Video):
                 feature = replace(feature, has_segments=False)
             known = output.get(name, NULL)
             if declared := self.declared.get(name):
                 output[name] = with_segments_of(with_segments_of(declared, known), feature)
             else:
                 output[name] = merge(known, feature, name)
-        output |= {name: it for name, it in self.declared.items() if output.get(name) != it}
-        if not output and self.stand_in:
-            output[self.stand_in] = NULL
+        output |= {name: declared for name, declared in self.declared.items() if output.get(name) != declared}
+        if not output and self.placeholder:
+            output[self.placeholder] = NULL
         check_column_count(len(output))
 
 

@@ -1,4 +1,4 @@
-"""Fetching media from a store ahead of the steps that open it: many files at once, and each once."""
+"""Prefetches remote media in parallel for the steps that open it, and fetches each file only once."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,52 +6,52 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.features import columnar
 from dsio.features.columnar import Ints
-from dsio.features.types import Feature, File
+from dsio.features.types import File
 from dsio.sources.batch import Batch, spans
 from dsio.sources.files import SourceFile, archive_of
-from dsio.steps.growth import media_bytes, media_columns
-from dsio.steps.interface import Step, StepContext
+from dsio.steps.interface import Phase, Step, StepContext, Traits
+from dsio.steps.media import map_media, media_bytes
 from dsio.storage import urls
 from dsio.storage.parallel import Background
 
-_BYTES_AT_ONCE = 2**23  # a larger file is not fetched ahead: a reader may want only a part of it
+_BYTES_AT_ONCE = 2**23  # A larger file is not prefetched, since a reader may need only a part of it.
 _FILES_AT_ONCE = 256
 
 
 def _remote_files(batch: Batch, context: StepContext, kinds: tuple[type[File], ...] = (File,)) -> dict[SourceFile, int]:
-    """Each with a row that names it, in a column the first. A segment's path is no listed file, so it is left out."""
+    """Return the listed remote files in a batch, each with its first row. A segment's path is not a listed file."""
     found: dict[SourceFile, int] = {}
 
-    def collect(leaf: pa.Array, feature: Feature, rows: Ints) -> pa.Array:
-        if isinstance(feature, kinds):
-            data, names = leaf.flatten()
-            distinct = pc.unique(names.filter(data.is_null())).drop_null()
-            firsts = rows[columnar.to_numpy(pc.index_in(distinct, names))]
+    def collect(name: str, leaf: pa.Array, kind: File, rows: Ints) -> pa.Array:
+        if isinstance(kind, kinds):
+            data, paths = leaf.flatten()
+            distinct = pc.unique(paths.filter(data.is_null())).drop_null()
+            firsts = rows[columnar.to_numpy(pc.index_in(distinct, paths))]
             for file, row in zip(map(context.files.known.get, distinct.to_pylist()), firsts.tolist(), strict=True):
                 if file and not urls.is_local(archive_of(file).url):
                     found.setdefault(file, row)
         return leaf
 
-    for name in media_columns(batch):
-        columnar.map_leaves(batch.columns[name], batch.features[name], collect)
+    map_media(batch, collect)
     return found
 
 
-def _wanted(batch: Batch, context: StepContext) -> list[SourceFile]:
+def _small_files(batch: Batch, context: StepContext) -> list[SourceFile]:
     return [file for file in _remote_files(batch, context) if 0 <= file.size <= _BYTES_AT_ONCE]
 
 
 @dataclass
 class Fetch(Step):
-    """It changes no row. `SourceFiles` holds what it fetched, for the later steps."""
+    """Loads remote files into `context.files` for the later steps, and changes no row."""
 
-    read_whole: tuple[type[File], ...] = ()  # the kinds of media that a later step reads from end to end
+    traits = Traits(phase=Phase.SELECT, may_drop_rows=False)
+
+    read_whole: tuple[type[File], ...] = ()  # the media types that a later step reads from start to end
 
     def fingerprint(self) -> Any:
         return {}
@@ -60,7 +60,7 @@ class Fetch(Step):
         return self._with_small_files(self._with_large_files(batches, context), context)
 
     def _with_large_files(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
-        """Each lies on this disk from its first row until the next such file's."""
+        """Download each large file, and keep it on the local disk until a row needs the next large file."""
         seen: set[SourceFile] = set()
         for batch in batches:
             by_row = defaultdict[int, list[SourceFile]](list)
@@ -77,15 +77,14 @@ class Fetch(Step):
 
     def _with_small_files(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         for batch in batches:
-            if not _wanted(batch, context):
+            if not _small_files(batch, context):
                 yield batch
                 continue
-            weights = np.full(len(batch), _BYTES_AT_ONCE // _FILES_AT_ONCE)
-            weights += sum(media_bytes(batch, name, context.files) for name in media_columns(batch))
+            weights = media_bytes(batch, context.files) + _BYTES_AT_ONCE // _FILES_AT_ONCE
             pieces = [batch.slice(start, stop) for start, stop in spans(weights, _BYTES_AT_ONCE)]
-            fetching = Background(context.files.fetch, _wanted(pieces[0], context))
+            fetching = Background(context.files.fetch, _small_files(pieces[0], context))
             for piece, following in zip(pieces, [*pieces[1:], None], strict=True):
                 fetching.result()
                 if following is not None:
-                    fetching = Background(context.files.fetch, _wanted(following, context))
+                    fetching = Background(context.files.fetch, _small_files(following, context))
                 yield piece

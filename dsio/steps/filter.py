@@ -1,28 +1,39 @@
-"""The first step: numbering groups and choosing rows, both by the source's own columns."""
+"""Filters rows and numbers their groups. This is the first step, so it sees the source's own columns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsio.errors import OptionError
 from dsio.features import columnar
+from dsio.features.columnar import Mask
 from dsio.features.types import File
 from dsio.filters import RowFilter
 from dsio.sources.batch import Batch
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.steps.fetch import Fetch
-from dsio.steps.interface import Step, StepContext
+from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.steps.probe import SUFFIX, probed
 from dsio.steps.segment import MakeSegments
 
 
 @dataclass
-class Filter(Step):
-    """Drop the rows that fail the filter, before any media is read.
+class _ResolvedNames:
+    """Remembers which of the filter's names have turned out to be columns."""
 
-    The source then finds the media of the rows that stay. With `probes` it does so first, since the filter reads
-    descriptions of the media.
+    found: set[str] = field(default_factory=set)
+    bare_words: frozenset[str] | None = None  # the unquoted words that were read as columns; None before the first row
+
+
+@dataclass
+class Filter(Step):
+    """Drops the rows that fail the filter, before any media is read.
+
+    The source then resolves the media of the remaining rows. With `probes`, media is resolved first, because the
+    filter reads the probed metadata.
     """
+
+    traits = Traits(phase=Phase.FILTER)
 
     filter: RowFilter | None
     keep_together: str | None
@@ -33,54 +44,60 @@ class Filter(Step):
         own = {"filter": self.filter.identity if self.filter else None, "keep_together": self.keep_together}
         return own | {"segment": self.segment and [self.segment.start, self.segment.duration]}
 
-    def _finished(self, batch: Batch, context: StepContext) -> Batch:
+    def missing_columns(self, context: StepContext) -> set[str]:
+        resolved = context.state(_ResolvedNames)
+        return {*self.filter.names, *(resolved.bare_words or ())} - resolved.found if self.filter else set()
+
+    def _with_media(self, batch: Batch, context: StepContext) -> Batch:
+        """Let the source finish the work that it deferred until after the filter, and then apply `--segment`."""
         if batch.resolve:
             batch = batch.resolve(replace(batch, resolve=None))
             context.seen.update(batch.columns)
         return self.segment.apply(batch, context) if self.segment else batch
 
-    def _mask(self, batch: Batch, context: StepContext) -> Any:
+    def _mask(self, batch: Batch, context: StepContext) -> Mask:
         assert self.filter
         used = self.filter.for_columns({name: column.type for name, column in batch.columns.items()}).names
         _check_media_fields(used, batch)
-        names = used - self.filter.names
-        if late := context.compared is not None and len(batch) and sorted(names - context.compared):
-            raise OptionError(about_late_column(late[0]))
-        context.compared = names if len(batch) else context.compared
-        return self.filter.mask(batch.columns, batch.features, len(batch), context.filtered_on)
+        resolved, bare_words = context.state(_ResolvedNames), used - self.filter.names
+        if len(batch):
+            if resolved.bare_words is not None and (late := bare_words - resolved.bare_words):
+                raise OptionError(about_late_column(min(late)))
+            resolved.bare_words = bare_words
+        return self.filter.mask(batch.columns, batch.features, len(batch), resolved.found)
 
     def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         groups, checked = GroupNumbers(), None
         for batch in batches:
             context.seen.update(batch.columns)
             if self.filter and checked != batch.features:
-                # At first `seen` has only the source's columns, also those not read. Later steps add their own.
+                # Only on the first batch is `seen` exactly the source's columns. Later steps add their own.
                 self.filter.check_words(batch.features, context.seen if checked is None else ())
                 checked = batch.features
             if self.keep_together and len(batch):
                 batch = replace(batch, groups=groups.number(group_column(batch.columns, self.keep_together)))
             if not self.probes:
-                yield self._finished(batch.filter(self._mask(batch, context)) if self.filter else batch, context)
+                yield self._with_media(batch.filter(self._mask(batch, context)) if self.filter else batch, context)
                 continue
             start = 0
-            for piece in Fetch().run(iter([self._finished(batch, context)]), context):
-                yield self._probed(batch.slice(start, start + len(piece)), piece, context)
+            for piece in Fetch().run(iter([self._with_media(batch, context)]), context):
+                yield self._probe_and_filter(batch.slice(start, start + len(piece)), piece, context)
                 start += len(piece)
 
-    def _probed(self, as_read: Batch, finished: Batch, context: StepContext) -> Batch:
-        """The filter sees the rows as they were read, with the descriptions of their media."""
-        finished = probed(finished, context)
+    def _probe_and_filter(self, as_read: Batch, with_media: Batch, context: StepContext) -> Batch:
+        """Probe the media, and filter on the source's columns together with the probed metadata."""
+        with_media = probed(with_media, context)
         if not self.filter:
-            return finished
-        added = {name: it for name, it in finished.features.items() if name.endswith(SUFFIX)}
-        columns = as_read.columns | {name: finished.columns[name] for name in added}
+            return with_media
+        added = {name: feature for name, feature in with_media.features.items() if name.endswith(SUFFIX)}
+        columns = as_read.columns | {name: with_media.columns[name] for name in added}
         keep = self._mask(replace(as_read, columns=columns, features=as_read.features | added), context)
-        keep[list(finished.faults)] = True  # a file that cannot be probed is a bad sample, and not a mismatch
-        return finished.filter(keep)
+        keep[list(with_media.faults)] = True  # A file that cannot be probed counts as rejected, not as filtered.
+        return with_media.filter(keep)
 
 
 def _check_media_fields(used: frozenset[str], batch: Batch) -> None:
-    """Raise if the filter reads a field of media that is still only a path, and so not what will be stored."""
+    """Raise if the filter reads `bytes` or `path` of media that is not loaded yet, as those may still change."""
     for name in sorted(used):
         outer = name.rpartition(".")[0]
         found = None if name in batch.columns else columnar.find_field(batch.columns, batch.features, outer)
@@ -94,7 +111,7 @@ def _check_media_fields(used: frozenset[str], batch: Batch) -> None:
 
 
 def about_late_column(name: str) -> str:
-    """For a word of the filter that is a column of only some samples."""
+    """Return the error message for an unquoted word of the filter that is a column in only some samples."""
     return (
         f"the filter has the word {name}, which is a column of only some samples. "
         f"Write ({name}) for the column, or put quotes around it for the text"

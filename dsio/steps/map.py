@@ -1,4 +1,4 @@
-"""Running the user's `map` function over rows."""
+"""Runs the user's `map` function on decoded rows, and encodes the results as batches."""
 
 import time
 import traceback
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsio import limits, user_code
-from dsio.errors import MediaError, MissingDecoderError, OptionError, SourceError, StorageError, TypeMismatch
+from dsio.errors import OptionError, SourceError, StorageError, TypeMismatch
 from dsio.features import types
 from dsio.features.columnar import Ints
 from dsio.features.decode import MediaAccess, RowDecoder
@@ -26,51 +26,61 @@ from dsio.features.types import NULL, Columns, Feature, File, Json, List, Value
 from dsio.sources.batch import Batch, Fault, Faults
 from dsio.sources.columns import ColumnBuilder, Pushdown, note_mismatches
 from dsio.sources.python_rows import RowBuffer
-from dsio.steps.growth import Growth
-from dsio.steps.interface import PendingCall, Step, StepContext
+from dsio.steps.growth import GrowthMonitor
+from dsio.steps.interface import PendingCall, Step, StepContext, Traits
+from dsio.steps.media import or_fault
 from dsio.storage.parallel import Background
 
-RAISED = "map raised"  # begins the cause of a sample on which the function did
-RETURNED = "\0returned"  # an update must tell a key that a row lacks from one that is None
-INSIDE = "\x1f"  # follows the key of a dict there, alone and before each of that dict's own keys
+RAISED = "map raised"  # the prefix of a fault's cause if the function raised
+RETURNED = "\0returned"  # a hidden column of each row's keys, by which an update detects missing keys
+INSIDE = "\x1f"  # in that column, `key + INSIDE` marks a dict, and is the prefix of the dict's own keys
 
 
 class _Entry(NamedTuple):
-    """A decoded row, and its place."""
+    """Pairs a decoded row with its batch and its index in that batch."""
 
     batch: Batch
     number: int
     row: dict[str, Any]
 
-    def afresh(self, context: StepContext) -> "_Entry":
-        """Without what a failed call did to its values."""
+    def redecoded(self, context: StepContext) -> "_Entry":
+        """Decode the row again, since a failed call may have modified its values."""
         alone = self.batch.slice(self.number, self.number + 1)
         return self._replace(row=RowDecoder(alone.features, MediaAccess(context.files)).only_row(alone.columns))
 
 
-Outcome = list[Any] | Fault  # of one sample: its rows, or why it is bad
-Caller = Callable[[Callable[[Any], Any], Ints, dict[str, Any]], Any]  # takes a function, the rows' ids and its argument
+Outcome = list[Any] | Fault  # the rows that one sample became, or the reason why it is bad
+Caller = Callable[[Callable[[Any], Any], Ints, dict[str, Any]], Any]  # takes the function, row ids and the argument
 
 
 @dataclass
 class Map(Step):
-    """The function is a source of its own, whose values are typed by `declared` and by the output so far.
+    """Calls a function on each row or batch, and types its results by `declared` and by the output schema so far.
 
-    A class is made once for each unit that runs at a time in a process. `encoded_later` are the kinds of media that a
-    later step transcodes.
+    A class is instantiated once for each unit that runs concurrently in a process, and its instances are reused.
     """
 
     function: Any
     declared: Columns
-    is_last: bool  # no step of the user's follows
+    is_last: bool  # no other transform follows, so the results are stored as they are
     batch_size: int | None = None
     timeout: float | None = None
     cpus: float = 1
     gpus: float = 0
-    encoded_later: tuple[type[File], ...] = ()
-    why_rows_must_align: str = ""  # set where a batch may not change its length
-    is_for_update: bool = False  # it gives one row for each, which says in `RETURNED` which keys it had
+    encoded_later: tuple[type[File], ...] = ()  # the media types that a later step transcodes
+    why_rows_must_align: str = ""  # if set, a batch must keep its length, and the error gives this reason
+    is_for_update: bool = False  # each row must map to one row, which gets the column `RETURNED`
     _idle: list[Any] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.traits = Traits(
+            opens_media=True,
+            changes_media=True,
+            is_gil_bound=True,
+            may_add_rows=True,
+            needs_actor=user_code.class_of(self.function) is not None,
+            needs_ray=(self.cpus, self.gpus) != (1, 0),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": []}
@@ -78,38 +88,28 @@ class Map(Step):
     def fingerprint(self) -> Any:
         return {"map": user_code.identify(self.function).code, "batch_size": self.batch_size}
 
-    @property
-    def is_class(self) -> bool:
-        return user_code.class_of(self.function) is not None
-
     @contextmanager
     def _callable(self) -> Iterator[Callable[[Any], Any]]:
-        if not self.is_class:
+        """Yield the function, or an instance of the class that no other unit is using."""
+        if user_code.class_of(self.function) is None:
             yield self.function
             return
-        instance = None
-        with suppress(IndexError):
+        try:
             instance = self._idle.pop()
-        instance = self._made() if instance is None else instance
+        except IndexError:
+            instance = None
+        try:
+            instance = self.function() if instance is None else instance
+        except Exception as error:
+            raise SourceError(f"the map's class cannot be made:\n{_user_traceback(error)}") from None
         try:
             yield instance
         finally:
             self._idle.append(instance)
 
-    def _made(self) -> Any:
-        try:
-            return self.function()
-        except Exception as error:
-            raise SourceError(f"the map's class cannot be made:\n{_shown(error)}") from None
-
     def run(self, batches: Iterator[Batch], context: StepContext, caller: Caller | None = None) -> Iterator[Batch]:
-        """Yield the mapped rows. An update may give a `caller`, which then makes each call of the function."""
-        pushdown = Pushdown(declared=self.declared, is_stored_as_read=self.is_last)
-        output = _Output(
-            ColumnBuilder(pushdown, output=context.output, seen=context.seen),
-            context,
-            Growth(context, self.encoded_later),
-        )
+        """Yield the mapped rows. An update may pass a `caller`, which wraps each call of the function."""
+        output = _Output(self, context)
         with self._callable() as function:
             waiting: list[_Entry] = []
 
@@ -119,10 +119,12 @@ class Map(Step):
                     yield from output.add(entry, _with_keys(outcome) if self.is_for_update else outcome)
 
             for batch in batches:
-                for number, row in enumerate(_decoded(batch, context)):
+                decode = RowDecoder(batch.features, MediaAccess(context.files)).by_row(batch.columns)
+                for number in range(len(batch)):
+                    row = or_fault(decode, number)
                     context.check_stop()
                     if isinstance(row, Fault):
-                        yield _bad(batch, number, row)
+                        yield _rejected_row(batch, number, row)
                         continue
                     waiting.append(_Entry(batch, number, row))
                     if len(waiting) == (self.batch_size or 1):
@@ -137,20 +139,20 @@ class Map(Step):
     def _outcomes(
         self, function: Any, caller: Caller | None, entries: list[_Entry], context: StepContext
     ) -> Iterator[Outcome]:
-        """A batch that fails is halved until its bad rows are alone."""
+        """Yield the outcome of each entry. A batch that fails is bisected until its bad rows are isolated."""
         if not entries:
             return
         first = entries[0]
-        context.call = PendingCall(time.monotonic(), first.batch.origin, first.batch.ids[first.number])
+        context.progress.call = PendingCall(time.monotonic(), first.batch.origin, first.batch.ids[first.number])
         call = function
         if caller:
             call = partial(caller, function, np.array([entry.batch.ids[entry.number] for entry in entries]))
         if self.batch_size is None:
-            result = self._guarded(lambda: [_rows_of(call(first.row), self.declared, first.batch.features)])
+            result = self._call_safely(lambda: [_rows_of(call(first.row), self.declared, first.batch.features)])
         else:
             why = self.why_rows_must_align
-            result = self._guarded(lambda: _shared_out(call(_columns_of(entries)), len(entries), why))
-        context.call = None
+            result = self._call_safely(lambda: _split_by_sample(call(_columns_of(entries)), len(entries), why))
+        context.progress.call = None
         if not isinstance(result, Fault):
             yield from result
         elif len(entries) == 1:
@@ -158,29 +160,30 @@ class Map(Step):
         else:
             has_bad_row = False
             for half in entries[: len(entries) // 2], entries[len(entries) // 2 :]:
-                for outcome in self._outcomes(function, caller, [entry.afresh(context) for entry in half], context):
+                for outcome in self._outcomes(function, caller, [entry.redecoded(context) for entry in half], context):
                     has_bad_row |= isinstance(outcome, Fault)
                     yield outcome
             if not has_bad_row:
                 cause = result.reason.strip().rpartition("\n")[2]
                 context.warn("halved", f"the map failed on a batch, and worked on its rows in smaller ones: {cause}")
 
-    def _guarded(self, call: Callable[[], list[Outcome]]) -> list[Outcome] | Fault:
+    def _call_safely(self, call: Callable[[], list[Outcome]]) -> list[Outcome] | Fault:
+        """Make the call, and return a `Fault` if user code raises or times out."""
         try:
             if self.timeout is None:
                 return call()
-            running = Background(call)  # a thread cannot be stopped, so one that is late is left to itself
+            running = Background(call)  # A thread cannot be killed, so a call that times out is abandoned.
             if wait([running], self.timeout).done:
                 return running.result()
             return Fault(f"{RAISED} a time-out", f"the map function took more than {self.timeout:g} s")
         except (StorageError, OptionError, KeyboardInterrupt):
             raise
         except BaseException as error:
-            return Fault(f"{RAISED} {type(error).__name__}", f"the map function failed:\n{_shown(error)}\n")
+            return Fault(f"{RAISED} {type(error).__name__}", f"the map function failed:\n{_user_traceback(error)}\n")
 
 
-def _shown(error: BaseException) -> str:
-    """Its traceback, from where it enters the user's code."""
+def _user_traceback(error: BaseException) -> str:
+    """Format the error's traceback, starting at the first frame of user code."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("dsio.", "concurrent.")):
         frames = frames.tb_next
@@ -188,7 +191,10 @@ def _shown(error: BaseException) -> str:
 
 
 def _rows_of(result: Any, declared: Columns, old: Columns) -> list[Any]:
-    """A generator may reuse its row, and may make more frames than fit in memory, so each is copied as it comes."""
+    """Return a result as a list of rows.
+
+    A generator's rows are copied one by one, since it may reuse a row or yield more frames than fit in memory.
+    """
     if not isinstance(result, Iterator):
         return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
     return [
@@ -204,12 +210,12 @@ def _columns_of(entries: list[_Entry]) -> dict[str, list[Any]]:
     return {name: [entry.row.get(name) for entry in entries] for name in names}
 
 
-def _shared_out(result: Any, count: int, why_rows_must_align: str) -> list[Outcome]:
-    """The rows of a dict of lists, one for each sample. Where their number differs, the last sample makes up for it."""
+def _split_by_sample(result: Any, count: int, why_rows_must_align: str) -> list[Outcome]:
+    """Split a dict of lists into one row per sample. The last sample gets any surplus rows."""
     if result is None:
         return [[]] * count
     if not isinstance(result, Mapping) or not all(
-        hasattr(it, "__len__") and not isinstance(it, str | bytes | Mapping) for it in result.values()
+        hasattr(column, "__len__") and not isinstance(column, str | bytes | Mapping) for column in result.values()
     ):
         raise OptionError("with --batch-size, the map must return a dict of lists")
     if len(set(lengths := list(map(len, result.values())))) > 1:
@@ -229,7 +235,7 @@ def _with_keys(outcome: Outcome) -> Outcome:
 
 
 def _keys_in(row: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[str]:
-    """Yield the keys of a row, and those of the dicts in it as `INSIDE` describes."""
+    """Yield the keys of a row and of its nested dicts, in the form that `INSIDE` describes."""
     for name, value in row.items():
         if is_unicode(key := f"{prefix}{name}"):
             yield key
@@ -238,30 +244,33 @@ def _keys_in(row: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterat
                 yield from _keys_in(value, key + INSIDE, depth + 1)
 
 
-def _bad(batch: Batch, number: int, fault: Fault) -> Batch:
+def _rejected_row(batch: Batch, number: int, fault: Fault) -> Batch:
     return replace(batch.with_rows([number], {}, {0: fault}), features={})
 
 
 def _converts_media(feature: Feature) -> bool:
+    """Return whether the type contains media with decoding settings, such as a sampling rate."""
     return any(isinstance(leaf, File) and leaf != type(leaf)() for _, leaf in types.leaves(feature))
 
 
 class _Output:
-    """Gathers the map's rows into batches, each from one batch of the source."""
+    """Collects the map's rows into batches. All rows of an output batch come from the same input batch."""
 
-    def __init__(self, builder: ColumnBuilder, context: StepContext, growth: Growth) -> None:
-        self._builder, self._context, self._growth = builder, context, growth
-        self._buffer, self._numbers = RowBuffer(builder), list[int]()
+    def __init__(self, step: Map, context: StepContext) -> None:
+        pushdown = Pushdown(declared=step.declared, is_stored_as_read=step.is_last)
+        self._builder = ColumnBuilder(pushdown, output=context.output, seen=context.seen)
+        self._progress, self._growth = context.progress, GrowthMonitor(context, step.encoded_later)
+        self._buffer, self._numbers = RowBuffer(self._builder), list[int]()
         self._batch: Batch | None = None
         self._converted: Columns = {}
 
-    def _with_own_files(self, row: Any) -> Any:
-        """Media that was converted on reading can keep its file, since its column goes on converting it."""
+    def _with_original_files(self, row: Any) -> Any:
+        """Keep the original file of media that was converted on decoding, since its column type converts it again."""
         if not self._converted or not isinstance(row, Mapping):
             return row
         row = dict(row)
         for name in self._converted.keys() & row.keys():
-            with suppress(TypeMismatch):  # the buffer meets it again, and makes a bad sample of the row
+            with suppress(TypeMismatch):  # The buffer hits the same error, and rejects the row.
                 row[name] = snapshot(row[name], self._builder.declared(name), self._converted[name])[0]
         return row
 
@@ -269,15 +278,17 @@ class _Output:
         if entry.batch is not self._batch:
             yield from self.flush()
             self._batch = entry.batch
-            self._converted = {name: it for name, it in entry.batch.features.items() if _converts_media(it)}
+            features = entry.batch.features
+            self._converted = {name: feature for name, feature in features.items() if _converts_media(feature)}
         if entry.batch.positions is not None:
-            self._context.reached = int(entry.batch.positions[entry.number]) + 1
-        if isinstance(outcome, Fault):  # at once, since it may be one too many
-            yield _bad(entry.batch, entry.number, outcome)
+            self._progress.done = int(entry.batch.positions[entry.number]) + 1
+        if isinstance(outcome, Fault):  # Report it at once, since it may exceed --max-rejected.
+            yield _rejected_row(entry.batch, entry.number, outcome)
             return
-        for count, row in enumerate(row for row in outcome if row is not None):
-            self._context.added += count > 0
-            self._buffer.add(self._with_own_files(row))
+        rows = [row for row in outcome if row is not None]
+        self._progress.added += max(0, len(rows) - 1)
+        for row in rows:
+            self._buffer.add(self._with_original_files(row))
             self._numbers.append(entry.number)
             if self._buffer.is_full:
                 yield from self.flush()
@@ -285,25 +296,14 @@ class _Output:
     def flush(self) -> Iterator[Batch]:
         if self._batch is not None and self._numbers:
             mapped = _batch_of(self._builder, self._buffer, self._batch, self._numbers)
-            self._growth.note(self._batch, self._numbers, mapped)
+            self._growth.observe(self._batch, self._numbers, mapped)
             self._buffer, self._numbers = RowBuffer(self._builder), []
             yield mapped
 
 
-def _decoded(batch: Batch, context: StepContext) -> Iterator[dict[str, Any] | Fault]:
-    decoded = RowDecoder(batch.features, MediaAccess(context.files)).by_row(batch.columns)
-    for row in range(len(batch)):
-        try:
-            yield decoded(row)
-        except MissingDecoderError:
-            raise
-        except (MediaError, TypeMismatch) as error:
-            yield Fault("cannot be decoded", str(error))
-
-
 def _batch_of(builder: ColumnBuilder, buffer: RowBuffer, batch: Batch, rows: list[int]) -> Batch:
     columns = {
-        name: _column(builder, name, values, batch.features.get(name, NULL), buffer.faults)
+        name: _encode_column(builder, name, values, batch.features.get(name, NULL), buffer.faults)
         for name, values in buffer.values().items()
     }
     mapped = builder.batch(columns, batch.ids[rows], batch.origin, buffer.faults)
@@ -328,8 +328,8 @@ def _with_unsigned(values: list[Any], found: Feature, old: Feature) -> Feature:
     return found
 
 
-def _column(builder: ColumnBuilder, name: str, values: list[Any], old: Feature, faults: Faults) -> pa.Array:
-    """`old` is the type that the map was given under this name."""
+def _encode_column(builder: ColumnBuilder, name: str, values: list[Any], old: Feature, faults: Faults) -> pa.Array:
+    """Encode a returned column, keeping as much as fits of `old`, the type that the input had under this name."""
     if builder.declared(name):
         return builder.from_values(name, values, faults)
     inferred = infer(values, name)

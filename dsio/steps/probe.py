@@ -1,89 +1,108 @@
-"""Adding to each media column a struct that describes its files."""
+"""Adds a `<column>_info` struct of metadata, such as size or duration, for each media column."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import MediaError, MissingDecoderError, OptionError, TypeMismatch
+from dsio.errors import OptionError
 from dsio.features import columnar, types
+from dsio.features.columnar import Ints
 from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.info import info_fields, media_info
 from dsio.features.types import Feature, File, List
 from dsio.sources.batch import Batch, Fault, Faults
-from dsio.steps.interface import Step, StepContext
+from dsio.steps.interface import Phase, Step, StepContext, Traits
+from dsio.steps.media import or_fault
 from dsio.storage.parallel import in_threads
 
 SUFFIX = "_info"
-_MOST_KEPT = 10_000
+_MAX_CACHED = 10_000
 
 
-def _described(feature: Feature) -> Feature | None:
+class _ProbeCache(dict[tuple[type[File], str | None], dict[str, Any] | Fault]):
+    """Caches metadata by media type and path. One file may be the video of one column and the audio of another."""
+
+
+def _info_type(feature: Feature) -> Feature | None:
+    """Return the type of the metadata for media or for lists of media, and None for any other type."""
     if isinstance(feature, List):
-        inner = _described(feature.feature)
+        inner = _info_type(feature.feature)
         return inner and List(inner)
     return info_fields(feature) if isinstance(feature, File) else None
 
 
-def _about(value: StoredMedia) -> dict[str, Any] | Fault:
-    try:
-        return media_info(value)
-    except MissingDecoderError:
-        raise
-    except (MediaError, TypeMismatch) as error:
-        return Fault("cannot be decoded", str(error))
+def _probe_values(column: pa.Array, kind: File, context: StepContext) -> list[dict[str, Any] | Fault | None]:
+    """Return the metadata of each value. A file that many rows refer to is opened once."""
+
+    def media_of(value: dict[str, Any]) -> StoredMedia | None:
+        media = StoredMedia(kind, value["bytes"], value["path"], context.files)
+        return media if media.data is not None or context.may_open(media.whole().path) else None
+
+    cache, probe = context.state(_ProbeCache), partial(or_fault, media_info)
+    if len(cache) > _MAX_CACHED:
+        cache.clear()
+    values = [value and media_of(value) for value in column.to_pylist()]
+    referenced = {(type(kind), media.path): media for media in values if media and media.data is None}
+    new = {key: media for key, media in referenced.items() if key not in cache}
+    cache.update(zip(new, in_threads(probe, new.values()), strict=True))
+
+    def info_of(media: StoredMedia) -> dict[str, Any] | Fault:
+        return cache[type(kind), media.path] if media.data is None else probe(media)
+
+    return [info_of(media) if media else None for media in values]
 
 
-def probed(batch: Batch, context: StepContext, only_again: bool = False) -> Batch:
-    """With a description of each column of media, or of lists of it. A file that many rows name is opened once."""
+def probed(batch: Batch, context: StepContext, refresh_only: bool = False) -> Batch:
+    """Return the batch with a metadata column for each media column. `refresh_only` updates only existing ones."""
     faults: Faults = {}
 
-    def describe(column: pa.Array, feature: Feature, rows: Any) -> pa.Array:
+    def describe(column: pa.Array, feature: Feature, rows: Ints) -> pa.Array:
         if isinstance(feature, List):
             items = describe(column.flatten(), feature.feature, rows.repeat(columnar.list_lengths(column)))
             return columnar.make_lists(columnar.list_lengths(column), items, columnar.null_mask(column))
         assert isinstance(feature, File)
-        values = [it and StoredMedia(feature, it["bytes"], it["path"], context.files) for it in column.to_pylist()]
-        values = [it if it and (it.data is not None or context.may_open(it.whole().path)) else None for it in values]
-        if len(context.described) > _MOST_KEPT:
-            context.described.clear()
-        kind = type(feature)  # one file may be the video of one column and the sound of another
-        linked = {(kind, it.path): it for it in values if it and it.data is None}
-        new = {key: it for key, it in linked.items() if key not in context.described}
-        context.described.update(zip(new, in_threads(_about, new.values()), strict=True))
-        found = [it and (context.described[kind, it.path] if it.data is None else _about(it)) for it in values]
-        faults.update((int(row), it) for row, it in zip(rows, found, strict=True) if isinstance(it, Fault))
-        return pa.array([None if isinstance(it, Fault) else it for it in found], types.arrow_type(info_fields(feature)))
+        found = _probe_values(column, feature, context)
+        faults.update((int(row), info) for row, info in zip(rows, found, strict=True) if isinstance(info, Fault))
+        infos = [None if isinstance(info, Fault) else info for info in found]
+        return pa.array(infos, types.arrow_type(info_fields(feature)))
 
     columns, features = dict(batch.columns), dict(batch.features)
     for name, feature in batch.features.items():
-        if described := _described(feature):
-            own = features.get(name + SUFFIX)
-            paths = dict(types.leaves(own)).keys() if own else set[str]()
-            is_probed = "bytes" in paths and paths <= dict(types.leaves(described)).keys()
-            if only_again and not is_probed:
+        if info_type := _info_type(feature):
+            existing = features.get(name + SUFFIX)
+            paths = dict(types.leaves(existing)).keys() if existing else set[str]()
+            is_probed = "bytes" in paths and paths <= dict(types.leaves(info_type)).keys()
+            if refresh_only and not is_probed:
                 continue
-            if own is not None and not is_probed:
+            if existing is not None and not is_probed:
                 raise OptionError(
                     f"--probe would replace the column {name + SUFFIX!r}; give that another name with --rename"
                 )
             columns[name + SUFFIX] = describe(batch.columns[name], feature, np.arange(len(batch)))
-            features[name + SUFFIX] = described
+            features[name + SUFFIX] = info_type
     return replace(batch, columns=columns, features=features).with_faults(faults)
 
 
-@dataclass
 class Probe(Step):
-    """It describes the media as it is stored. The filter probes the source's files itself, where it must."""
+    """Describes media as it will be stored. A filter that needs the metadata probes the source's files itself."""
 
-    only_again: bool = False  # for transcoded media, whose old description would be wrong
+    traits = Traits(phase=Phase.FINISH, opens_media=True, may_drop_rows=False)
+    refresh_only = False
 
     def fingerprint(self) -> Any:
-        return {"probe": not self.only_again}
+        return {"probe": not self.refresh_only}
 
     def run(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
         for batch in batches:
             context.check_stop()
-            yield probed(batch, context, self.only_again)
+            yield probed(batch, context, self.refresh_only)
+
+
+class RefreshProbe(Probe):
+    """Updates the metadata columns that the source already has, which transcoding would leave stale."""
+
+    refresh_only = True

@@ -1,4 +1,4 @@
-"""Noting what each sample is known by, before later steps drop or change that. A holdout goes by it."""
+"""Records each sample's identity for `--holdout`, before later steps drop or change the columns that give it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,21 +8,23 @@ from dsio.features import hashing
 from dsio.features.types import File
 from dsio.sources.batch import Batch
 from dsio.sources.splits import split_of_folder
-from dsio.steps.interface import Step, StepContext
+from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.storage import urls
 
 _KEY_COLUMN = "__key__"
 
 
-def _below_split(path: str) -> str:
-    """So that it is the same whether `data` or `data/train` is given as the source."""
+def _without_split(path: str) -> str:
+    """Strip a leading split folder, so that a key is the same whether the source is `data` or `data/train`."""
     top, slash, rest = path.partition("/")
     return rest if slash and split_of_folder(top) else path
 
 
 @dataclass
 class SampleKeys(Step):
-    """That is its group, else its key or path, else its first media by path or bytes, else all its values."""
+    """Hashes the first of these that a sample has: its group, its key or path, its first media, or all its values."""
+
+    traits = Traits(phase=Phase.FILTER, may_drop_rows=False)
 
     keep_together: str | None
 
@@ -34,24 +36,27 @@ class SampleKeys(Step):
             yield replace(batch, keys=hashing.holdout_keys(self._keys(batch, context)))
 
     def _keys(self, batch: Batch, context: StepContext) -> list[Any]:
-        def below_source(url: str) -> str:
-            return _below_split(context.files.known[url].name) if url in context.files.known else urls.base_name(url)
+        def relative_path(url: str) -> str:
+            return _without_split(context.files.known[url].name) if url in context.files.known else urls.base_name(url)
 
         def values(name: str) -> list[Any]:
-            return hashing.plain_values(batch.columns[name], batch.features[name], below_source)
+            return hashing.plain_values(batch.columns[name], batch.features[name], relative_path)
 
         if self.keep_together in batch.columns:
             return values(self.keep_together)
         if batch.origin.has_keys:
-            return [_below_split(batch.origin.place(number)[1]) for number in batch.ids.tolist()]
+            return [_without_split(batch.origin.place(number)[1]) for number in batch.ids.tolist()]
         media = [name for name, feature in batch.features.items() if isinstance(feature, File)]
         keys: list[Any] = [None] * len(batch)
         for name in (_KEY_COLUMN, *media):
             if name in batch.columns and None in keys:
                 keys = [other if key is None else key for key, other in zip(keys, values(name), strict=True)]
             if name == _KEY_COLUMN:
-                keys = [_below_split(key) if isinstance(key, str) else key for key in keys]
+                keys = [_without_split(key) if isinstance(key, str) else key for key in keys]
         if None not in keys:
             return keys
         columns = {name: values(name) for name in batch.columns}
-        return [{name: it[row] for name, it in columns.items()} if key is None else key for row, key in enumerate(keys)]
+        for row, key in enumerate(keys):
+            if key is None:
+                keys[row] = {name: column[row] for name, column in columns.items()}
+        return keys

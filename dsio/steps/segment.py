@@ -1,4 +1,4 @@
-"""Making a row's audio or video a stretch of its file."""
+"""Narrows a row's audio or video to a segment of its file, as `--segment` asks."""
 
 import re
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ _END = re.compile(r"(end|stop)(time|timestamp|secs?|seconds|s)?")
 _DURATIONS = {"duration", "dur", "length", "len"}
 
 
-def _names_an_end(name: str) -> bool:
-    """By its words, however they are joined: `end_time`, `end-time`, `clipEnd`."""
+def _is_end_time(name: str) -> bool:
+    """Return whether a column's name means an end time, such as `end_time`, `end-time` or `clipEnd`."""
     words = [word.lower() for word in _WORD.findall(name)]
     return any(map(_END.fullmatch, words)) and _DURATIONS.isdisjoint(words)
 
@@ -28,7 +28,7 @@ def _column(batch: Batch, path: str) -> pa.Array | None:
     return found[0] if found else None
 
 
-def _between(starts: pa.Array | None, ends: pa.Array) -> pa.Array:
+def _durations_between(starts: pa.Array | None, ends: pa.Array) -> pa.Array:
     try:
         return pc.subtract(ends.cast(pa.float64()), 0 if starts is None else starts.cast(pa.float64()).fill_null(0))
     except pa.ArrowException:
@@ -37,7 +37,7 @@ def _between(starts: pa.Array | None, ends: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class MakeSegments:
-    """`start` and `duration` name columns of seconds, or paths into structs. The filter's step applies it."""
+    """Makes segments from two columns or struct fields of seconds. The `Filter` step applies it."""
 
     start: str
     duration: str | None = None
@@ -51,8 +51,8 @@ class MakeSegments:
                 f"--segment needs a column of audio or video, and there are only {', '.join(batch.columns)}"
             )
         starts, durations = times[self.start], times.get(self.duration or "")
-        if durations is not None and _names_an_end(str(self.duration)):
-            durations = _between(starts, durations)
+        if durations is not None and _is_end_time(str(self.duration)):
+            durations = _durations_between(starts, durations)
         for name in names:
             batch = batch.with_segments(name, starts, durations)
         return batch

@@ -1,4 +1,4 @@
-"""Choosing and renaming columns."""
+"""Selects and renames columns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,12 +14,14 @@ from dsio.features.conform import conform
 from dsio.features.merge import merge
 from dsio.features.types import Columns
 from dsio.sources.batch import Batch, Fault, Faults
-from dsio.steps.interface import Step, StepContext
+from dsio.steps.interface import Phase, Step, StepContext, Traits
 
 
 @dataclass
 class Select(Step):
-    """`columns` go by their old names or their new ones. Two columns that are given one name merge."""
+    """Keeps `columns`, given by their old or new names. Two columns that are renamed to the same name are merged."""
+
+    traits = Traits(phase=Phase.SELECT, may_drop_rows=False)
 
     columns: list[str] | None
     rename: dict[str, str]
@@ -34,17 +36,16 @@ class Select(Step):
             context.seen.update(batch.columns)
             yield batch
 
-    def _names(self, batch: Batch) -> list[str]:
+    def _selected_names(self, batch: Batch) -> list[str]:
         if self.columns is None:
             return list(batch.columns)
         chosen = self.columns
         asked_as = {name: name if name in chosen else self.rename.get(name, "") for name in batch.columns}
-        return sorted(
-            (name for name in asked_as if asked_as[name] in chosen), key=lambda it: chosen.index(asked_as[it])
-        )
+        kept = [name for name in asked_as if asked_as[name] in chosen]
+        return sorted(kept, key=lambda name: chosen.index(asked_as[name]))
 
     def _with_fields(self, batch: Batch) -> Batch:
-        """A path into a struct becomes a column of that name."""
+        """Add a column for each selected struct field, named by the field's dotted path."""
         columns, features = dict(batch.columns), dict(batch.features)
         for path in (*(self.columns or ()), *(old for old, new in self.rename.items() if new in (self.columns or ()))):
             if path not in columns and (found := columnar.find_field(batch.columns, batch.features, path)):
@@ -55,7 +56,7 @@ class Select(Step):
         columns: dict[str, pa.Array] = {}
         features: Columns = {}
         faults: Faults = {}
-        for name in self._names(batch):
+        for name in self._selected_names(batch):
             new, column, feature = self.rename.get(name, name), batch.columns[name], batch.features[name]
             if new in columns:
                 reason = f"--rename makes {name!r} into {new!r}, which this sample has already"

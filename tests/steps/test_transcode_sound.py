@@ -8,7 +8,6 @@ import soundfile
 
 import dsio
 from dsio.features.media.requests import TranscodeSettings
-from dsio.features.types import Audio
 from dsio.steps.transcode import Transcode
 from tests.support.build import write
 from tests.support.ffmpeg import pictures
@@ -198,5 +197,5 @@ def test_bits_beyond_16_are_kept_from_any_container(stored, ffmpeg, name, codec,
 
 def test_a_request_without_the_newer_settings_keeps_its_place_in_a_jobs_id():
     released = {"format": "mp3", "quality": 90, "max_side": None, "rate": None, "bitrate": None, "mono": 0, "crf": 23}
-    steps = [Transcode({Audio: TranscodeSettings.parse("audio", text)}, embeds=False) for text in ("mp3", "mp3,stereo")]
+    steps = [Transcode(audio=TranscodeSettings.parse("audio", text)) for text in ("mp3", "mp3,stereo")]
     assert [step.fingerprint() for step in steps] == [{"Audio": released}, {"Audio": released | {"stereo": 1}}]

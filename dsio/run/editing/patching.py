@@ -23,14 +23,16 @@ from dsio.run.editing.patch import Patch, differing
 from dsio.run.editing.read_guard import EarlierResults, ReadGuard
 from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed, fitted
 from dsio.run.ledger import Budget, Ledger
+from dsio.run.pipeline import request_resources
 from dsio.run.progress import Heartbeat, SlowCall
-from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Attempt, Resources, Stage, Task, WriteResult
+from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Attempt, Stage, Task, WriteResult
 from dsio.run.task_writer import TaskWriter
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.sources.columns import note_mismatches
 from dsio.sources.files import SourceFile, SourceFiles
 from dsio.steps.interface import Step, StepContext
 from dsio.steps.map import RAISED
+from dsio.steps.media import MediaStore
 from dsio.steps.probe import SUFFIX, Probe
 from dsio.storage.parallel import read_ahead
 from dsio.table import files
@@ -90,10 +92,7 @@ class PatchFragments(Stage[UpdateWork, Patched]):
         features = schema.loads(self.features)
         reads_media = any(types.holds(features[name], File) for name in self.reads)
         if isinstance(self.values, Mapped):
-            step = self.values.step
-            self.resources = Resources(step.cpus, step.gpus)
-            self.uses_actors = bool(step.gpus) or step.is_class
-            self.requires_resources = self.resources != Resources()
+            request_resources(self, [self.values.step])
         if reads_media:
             self.min_bytes_for_processes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
         elif not (self.target.folder.is_local or self.uses_actors):
@@ -128,11 +127,10 @@ class _Patching:
         self._context = StepContext(
             files=SourceFiles(attempt.env.source.options, {}, DISK),
             check_stop=attempt.check_stop,
-            output={},
-            seen=set(),
-            folder=self._folder if stage.checkpoint_type else None,
             warn=self._warn,
-            looks_up_paths=isinstance(stage.values, Mapped),
+            media=MediaStore(
+                self._folder if stage.checkpoint_type else None, trusts_all=isinstance(stage.values, Mapped)
+            ),
             is_traced=attempt.trace is not None,
         )
         self._media = MediaAccess(self._context.files, self._folder)
@@ -143,9 +141,9 @@ class _Patching:
         self._warnings.setdefault(topic, message)
 
     def _heartbeat(self) -> Heartbeat:
-        call = self._context.call
+        call = self._context.progress.call
         waiting = call and SlowCall(time.monotonic() - call.began, call.origin.name(call.id))
-        done = self._context.reached
+        done = self._context.progress.done
         return Heartbeat(
             done, self._patch.size, self._ledger.counts.rejected, waiting, done / max(1, len(self._chosen))
         )
@@ -284,10 +282,10 @@ class _Patching:
         old = [name for it in replaced for name in it.names]
         for it in replaced:
             files.check_shard(self._folder, it.part.shard)
-            self._context.sizes |= files.read_links(self._folder, it.part).sizes()
+            self._context.media.sizes |= files.read_links(self._folder, it.part).sizes()
         wanted = {name: feature for name, feature in features.items() if name in old or name in changed}
         with TaskWriter(self._attempt, self._stage.target.for_column_files(), "", 0) as writer:
-            writer.sizes |= self._context.sizes
+            writer.sizes |= self._context.media.sizes
             for columns in self._patched(self._rows.with_columns(old), wanted):
                 writer.write(columns, wanted)
         return writer.result()
@@ -297,7 +295,7 @@ class _Patching:
         sidecar_columns = target.sidecar_columns + [name for name in features if name not in self._stored]
         target = replace(target, sidecar_columns=sidecar_columns)
         with TaskWriter(self._attempt, target, self._work.split, fragment) as writer:
-            writer.sizes |= self._context.sizes
+            writer.sizes |= self._context.media.sizes
             writer.rewrite_fragment(fragment, self._stored, features, lambda rows: self._patched(rows, features))
         return writer.result()
 

@@ -56,7 +56,7 @@ class _Shards:
     """One split's rows of a unit, in their order."""
 
     def __init__(self, target: WriteTarget, split: str, number: int, context: StepContext) -> None:
-        self._writer = FragmentWriter(target, split, number, sizes=context.sizes)
+        self._writer = FragmentWriter(target, split, number, sizes=context.media.sizes)
         self._last_group = -1
         self.fragments, self.stored_features = self._writer.fragments, self._writer.stored_features
         self.sorted: list[SortedFile] = []
@@ -82,7 +82,7 @@ class _Exchanged:
         self.sorted = self._writer.files
 
     def _sizes(self, cell: pa.RecordBatch) -> bytes:
-        if not (sizes := self._context.sizes):
+        if not (sizes := self._context.media.sizes):
             return b""
         paths = bare_paths(dict(zip(self._features, cell.columns[2:], strict=True)), self._features)
         self._copies.update(filter(layout.is_media, paths))
@@ -102,7 +102,7 @@ class _Exchanged:
             links = None
             if self._copies:
                 name = f"{layout.LINKS}/{self._attempt}-{len(self.fragments)}.json"
-                links = write_record(self._folder, name, links_of(self._copies, self._context.sizes))
+                links = write_record(self._folder, name, links_of(self._copies, self._context.media.sizes))
             self.fragments.append(Fragment(new.file, new.rows, copied=len(self._copies), links=links))
             self.stored_features.append(schema.dumps(self._features))
             self._copies = set()

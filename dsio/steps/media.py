@@ -1,0 +1,83 @@
+"""Provides what the steps that handle media have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dsio.errors import MediaError, MissingDecoderError, TypeMismatch
+from dsio.features import columnar, types
+from dsio.features.columnar import Ints
+from dsio.features.types import Feature, File
+from dsio.sources.batch import Batch, Fault
+from dsio.sources.files import SourceFiles
+from dsio.storage import Folder
+from dsio.table.records import StoredFile
+
+T = TypeVar("T")
+
+
+@dataclass
+class MediaStore:
+    """Tracks where a unit's media may be read from, where it is copied to, and how large it is."""
+
+    folder: Folder | None = None  # the dataset, or None if nothing is to be written
+    shared_columns: frozenset[str] = frozenset()  # the columns in which many rows refer to the same file
+    trusted: tuple[str, ...] = ()  # the URL prefixes that rows may refer to
+    trusts_all: bool = False  # the rows come from user code, which may refer to any file
+    sizes: dict[str, int] = field(default_factory=dict)  # by path, for the files that rows refer to
+    copied_bytes: int = 0
+
+    def trusts(self, path: str) -> bool:
+        """Return whether rows may refer to this path even though the source did not list it."""
+        return self.trusts_all or path in self.sizes or (path.startswith(self.trusted) and ".." not in path.split("/"))
+
+    def record_copy(self, copy: StoredFile) -> StoredFile:
+        """Count a file that was copied into the dataset, and return it."""
+        self.copied_bytes += copy.size
+        self.sizes[copy.name] = copy.size
+        return copy
+
+
+def or_fault(function: Callable[..., T], *arguments: Any, cause: str = "cannot be decoded") -> T | Fault:
+    """Call a function that decodes media, and return a `Fault` if the media is bad. A missing decoder still raises."""
+    try:
+        return function(*arguments)
+    except MissingDecoderError:
+        raise
+    except (MediaError, TypeMismatch) as error:
+        return Fault(cause, str(error))
+
+
+def map_media(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Array]) -> Batch:
+    """Replace each media array, at any depth, with `change(column name, array, type, the row of each value)`."""
+
+    def at_leaf(name: str, leaf: pa.Array, feature: Feature, rows: Ints) -> pa.Array:
+        return change(name, leaf, feature, rows) if isinstance(feature, File) else leaf
+
+    changed = {
+        name: columnar.map_leaves(batch.columns[name], feature, partial(at_leaf, name))
+        for name, feature in batch.features.items()
+        if types.holds(feature, File)
+    }
+    return replace(batch, columns=batch.columns | changed)
+
+
+def media_bytes(batch: Batch, files: SourceFiles | None = None) -> Ints:
+    """Return the size of each row's embedded media. With `files`, the listed files that a row refers to count too."""
+    sizes = np.zeros(len(batch), np.int64)
+
+    def add(name: str, leaf: pa.Array, kind: File, rows: Ints) -> pa.Array:
+        data, paths = leaf.flatten()
+        np.add.at(sizes, rows, columnar.to_numpy(pc.binary_length(data).fill_null(0)))
+        if files and data.null_count:
+            listed = (files.known.get(path) for path in pc.if_else(data.is_null(), paths, None).to_pylist())
+            np.add.at(sizes, rows, np.array([max(0, file.size) if file else 0 for file in listed], np.int64))
+        return leaf
+
+    map_media(batch, add)
+    return sizes
