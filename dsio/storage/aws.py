@@ -10,7 +10,7 @@ from typing import Any
 
 from dsio.errors import AccessDeniedError
 
-LENT = "dsio_lent"  # the storage option that carries the result of `lend` to a worker
+DRIVER_SETTINGS = "dsio_lent"  # the storage option that carries the result of `driver_settings` to a worker
 _CREDENTIAL_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE")
 
 
@@ -32,7 +32,7 @@ def _credentials(session: Any) -> list[dict[str, str]]:
     return [*profile, {}, {"key": key, "secret": secret, "token": token}]
 
 
-def lend(options: Mapping[str, Any]) -> dict[str, Any]:
+def driver_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the S3 settings that this process takes from its environment and profile, in addition to the options."""
     from botocore.exceptions import BotoCoreError, ClientError
     from botocore.session import Session

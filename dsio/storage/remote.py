@@ -15,7 +15,7 @@ from fsspec.utils import tokenize
 
 from dsio.errors import MissingFileError, OptionError, StorageError, TransientError
 from dsio.storage import range_reader, urls
-from dsio.storage.aws import LENT
+from dsio.storage.aws import DRIVER_SETTINGS
 from dsio.storage.backend import FileInfo, Range, Upload
 from dsio.storage.faults import classify, retrying
 from dsio.storage.parallel import in_threads
@@ -86,7 +86,7 @@ class RemoteBackend:
             raise OptionError(f"cannot open {urls.public(url)}: {error}") from error
         self._settings = self._fs_class._get_kwargs_from_urls(url) | {"use_listings_cache": False, **options}
         self._secrets = list(_secrets([self._settings, _aws_variables()]))
-        self._settings.pop(LENT, None)
+        self._settings.pop(DRIVER_SETTINGS, None)
         self._timeout = {"timeout": _TIMEOUT_SECONDS} if self._fs_class.async_impl else {}
         self._fs: FileSystem = None
 

@@ -73,7 +73,7 @@ class S3Backend(RemoteBackend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         self._settings["config_kwargs"] = _CONFIG | self._settings.get("config_kwargs", {})
-        self._credential_choices = aws.with_driver_settings(self._settings, options.get(aws.LENT, {}))
+        self._credential_choices = aws.with_driver_settings(self._settings, options.get(aws.DRIVER_SETTINGS, {}))
         self._keeps_versions = False
 
     def _file_system(self, settings: dict[str, Any]) -> FileSystem:

@@ -30,7 +30,8 @@ _CRASHES = (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, 
 
 def _with_aws_settings(options: dict[str, Any], url: str) -> dict[str, Any]:
     """Add the driver's AWS settings. They must not go into `runtime_env`, which Ray shows to anyone who sees a job."""
-    return options | {aws.LENT: aws.lend(options)} if url.startswith(("s3://", "s3a://")) else options
+    is_s3 = url.startswith(("s3://", "s3a://"))
+    return options | {aws.DRIVER_SETTINGS: aws.driver_settings(options)} if is_s3 else options
 
 
 def _ship(bound: BoundStage) -> Any:
