@@ -25,8 +25,8 @@ members = st.lists(st.tuples(names, contents) | st.builds(link, names, names), m
     st.sampled_from([2**12, 2**22]),
 )
 def test_the_reader_agrees_with_tarfile(monkeypatch, tars, piece):
-    monkeypatch.setattr(index, "_PIECE", piece)
-    monkeypatch.setattr(index, "_SMALL_PIECE", piece)
+    monkeypatch.setattr(index, "_CHUNK", piece)
+    monkeypatch.setattr(index, "_SMALL_CHUNK", piece)
 
     def written(members, format):
         try:

@@ -1,4 +1,4 @@
-"""WebDataset tars."""
+"""Reads WebDataset tars."""
 
 from dsio.sources.tar.planning import TarSource, is_tar, is_tar_name, tar_stem
 

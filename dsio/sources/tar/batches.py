@@ -1,4 +1,4 @@
-"""Samples, and the bytes that their members lie in, as batches."""
+"""Builds batches from a tar's samples and the bytes of their members."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,12 +26,12 @@ KEY, URL = "__key__", "__url__"
 
 
 def _stored_name(column: str) -> str:
-    """A member must not take the place of the columns that every row gets."""
+    """Return the name of a member's column. A leading dot keeps it from replacing `__key__` or `__url__`."""
     return f".{column}" if column in (KEY, URL) else column
 
 
 def member_faults(samples: Samples) -> Faults:
-    """The samples that have a member whose bytes are not to be read."""
+    """Return a fault for each sample with a member that is too large, sparse or a broken link."""
     members, faults = samples.members, {}
     too_large = np.bincount(samples.sample, members.sizes, len(samples))[samples.sample] > limits.SAMPLE_BYTES
     for row in np.flatnonzero((members.kinds != Kind.FILE) | (members.sizes > limits.VALUE_BYTES) | too_large):
@@ -48,7 +48,7 @@ def member_faults(samples: Samples) -> Faults:
 def to_batches(
     builder: ColumnBuilder, tars: pa.Array, samples: Samples, data: Bytes, starts: Ints, faults: Faults
 ) -> Iterator[Batch]:
-    """`tars` has each sample's URL, and `starts` says where in `data` each member lies."""
+    """Yield the samples as batches. `tars` has each sample's URL, and `starts` has each member's offset in `data`."""
     used = np.flatnonzero(np.bincount(samples.column)).tolist()
     wanted = {
         number: samples.columns[number] for number in used if builder.wants(_stored_name(samples.columns[number]))
@@ -70,7 +70,7 @@ def to_batches(
     origin = Origin(
         lambda row: (tars[row].as_py(), samples.keys[row].as_py()), partial(_rows_by_tar, tars), has_keys=True
     )
-    for start, stop, contents in _unpacked(raw, len(samples), faults, member_name):
+    for start, stop, contents in _decompressed_runs(raw, len(samples), faults, member_name):
         found = {row - start: fault for row, fault in faults.items() if start <= row < stop}
         keys = samples.keys[start:stop]
         columns = {
@@ -82,50 +82,50 @@ def to_batches(
             paths = partial(samples.members.names.take, member_of[name][start:stop])
             own: Faults = {}
             stored = _stored_name(name)
-            columns[stored] = read_field(builder, stored, content, partial(_unpacked_names, paths, name), own)
+            columns[stored] = read_field(builder, stored, content, partial(_decompressed_names, paths, name), own)
             for row, fault in own.items():
                 found.setdefault(row, fault._replace(key=member_name(name, start + row)))
         yield builder.batch(columns, np.arange(start, stop), origin, found)
 
 
 def _rows_by_tar(tars: pa.Array, ids: Ints) -> dict[str, int]:
-    if tars[ids[0]] == tars[ids[-1]]:  # as in nearly every batch, since a tar's samples follow each other
+    if tars[ids[0]] == tars[ids[-1]]:  # This is the usual case, because a tar's samples are consecutive.
         return {tars[ids[0]].as_py(): len(ids)}
     urls, counts = pc.value_counts(tars.take(ids)).flatten()
     return dict(zip(urls.to_pylist(), counts.to_pylist(), strict=True))
 
 
-def _unpacked_names(paths: Callable[[], pa.Array], column: str) -> pa.Array:
+def _decompressed_names(paths: Callable[[], pa.Array], column: str) -> pa.Array:
     packed = packing_of(column)
     return pc.utf8_slice_codeunits(paths(), 0, -len(packed) - 1) if packed else paths()
 
 
-def _unpacked(
+def _decompressed_runs(
     raw: dict[str, pa.Array], count: int, faults: Faults, member_name: Callable[[str, int], str]
 ) -> Iterator[tuple[int, int, dict[str, pa.Array]]]:
-    """Runs of samples with their compressed members unpacked, bounded by their unpacked size."""
-    growing = [name for name in raw if packing_of(name) or extension_of(name) == "npz"]
-    if not growing:
+    """Yield runs of samples with their members decompressed. The decompressed size limits each run."""
+    compressed = [name for name in raw if packing_of(name) or extension_of(name) == "npz"]
+    if not compressed:
         yield 0, count, raw
         return
     start, size = 0, 0
-    values: dict[str, list[bytes | None]] = {name: [] for name in growing}
+    values: dict[str, list[bytes | None]] = {name: [] for name in compressed}
     for row in range(count):
-        sample, sample_size = _unpacked_sample({name: raw[name][row] for name in growing})
+        sample, sample_size = _decompress_sample({name: raw[name][row] for name in compressed})
         if isinstance(sample, Fault):
             faults.setdefault(row, sample._replace(key=member_name(str(sample.key), row)))
             sample = {}
         size += sample_size
-        for name in growing:
+        for name in compressed:
             values[name].append(sample.pop(name, None))
         if size > 2 * BATCH_BYTES or row + 1 == count:
             run = {name: column[start : row + 1] for name, column in raw.items()}
-            yield start, row + 1, run | {name: pa.array(values.pop(name), pa.binary()) for name in growing}
-            start, size, values = row + 1, 0, {name: [] for name in growing}
+            yield start, row + 1, run | {name: pa.array(values.pop(name), pa.binary()) for name in compressed}
+            start, size, values = row + 1, 0, {name: [] for name in compressed}
 
 
-def _unpacked_sample(members: dict[str, pa.BinaryScalar]) -> tuple[dict[str, bytes] | Fault, int]:
-    """The members by column, and the size that they will reach. A fault's `key` is its column."""
+def _decompress_sample(members: dict[str, pa.BinaryScalar]) -> tuple[dict[str, bytes] | Fault, int]:
+    """Return a sample's decompressed members by column, and their decoded size. A fault's `key` is its column."""
     contents, size, added = {}, 0, 0
     for name, member in members.items():
         if (data := member.as_py()) is None:
@@ -139,7 +139,6 @@ def _unpacked_sample(members: dict[str, pa.BinaryScalar]) -> tuple[dict[str, byt
         size, added = size + own, added + max(own, parsed) - len(data)
         if added > limits.UNPACKED_SAMPLE_BYTES:
             limit = format_bytes(limits.UNPACKED_SAMPLE_BYTES)
-            return Fault(
-                "too large", f"unpacking and parsing add more than {limit} to its sample, which is the limit", name
-            ), 0
+            reason = f"unpacking and parsing add more than {limit} to its sample, which is the limit"
+            return Fault("too large", reason, name), 0
     return contents, size

@@ -1,4 +1,4 @@
-"""What is wrong with one tar as a whole: repeated names, holes, and how it ends."""
+"""Detects the problems of a tar as a whole: repeated names, gaps, and a damaged end."""
 
 from collections.abc import Iterator
 
@@ -17,14 +17,14 @@ _RECORD = 20 * BLOCK
 
 
 class DamageCheck:
-    """Is shown the members of a tar in order, and then its end."""
+    """Checks one tar. Call `check_members` with its members in order, and then `finish`."""
 
     def __init__(self, reading: ReadContext, file: SourceFile, start: int = 0) -> None:
         self._reading, self._notes, self._size, self._reached = reading, reading.notes, file.size, start
         self.file, self.url = file, file.input_url
 
-    def note(self, members: Members, samples: Samples) -> None:
-        """Zeros between members are the end of one tar in `cat a.tar b.tar`, or else a hole where members were."""
+    def check_members(self, members: Members, samples: Samples) -> None:
+        """Report gaps and repeated names. Zeros that are not an end marker, as in `cat a.tar b.tar`, are a gap."""
         ends = np.append(self._reached, members.ends)
         gaps, self._reached = members.headers - ends[:-1], int(ends[-1])
         is_marker = (gaps == 2 * BLOCK) | ((members.headers % _RECORD == 0) & (gaps < _RECORD + 2 * BLOCK))
@@ -38,9 +38,9 @@ class DamageCheck:
             self._notes.warn("repeated", f"{self.url} holds {samples.repeated} twice; each repeat starts a new sample")
 
     def finish(self, end: TarEnding, stream: TarStream, incomplete: int = 0) -> Iterator[Batch]:
-        """What cannot be read, with the `incomplete` samples before it, counts as one bad sample."""
+        """Yield one bad sample for the unreadable rest of the tar, if any, and the `incomplete` samples before it."""
         damage = end.damage
-        if damage is None and stream.is_cut:
+        if damage is None and stream.is_truncated:
             damage = "its compressed data is cut"
         if damage is None and not self._size:
             damage = "it is empty"
@@ -50,7 +50,7 @@ class DamageCheck:
             return
         if not (end.readable or stream.corruption):
             damage += ", or it is no tar"
-        if stream.is_packed:
+        if stream.is_compressed:
             reason = f"{damage}; the rest of its {format_bytes(self._size)} cannot be read"
         else:
             reason = f"{damage}; its last {format_bytes(self._size - end.readable)} cannot be read"

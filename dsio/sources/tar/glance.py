@@ -1,4 +1,4 @@
-"""What the first members of a tar tell of it."""
+"""Detects what a tar contains from the names of its first members."""
 
 import posixpath
 import re
@@ -14,12 +14,12 @@ from dsio.sources.tar.headers import Kind, scan
 from dsio.sources.tar.planning import tar_stem
 from dsio.sources.tar.stream import open_tar
 
-_BYTES = 2**20
+_SNIFFED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class TarSample:
-    """The names of the files that begin in its first megabyte."""
+    """Lists the files that begin in the first megabyte of a tar."""
 
     names: list[str]
     is_packed: bool
@@ -29,26 +29,26 @@ class TarSample:
         if tar.size <= 0:
             return TarSample([], False)
         with open_tar(files, tar) as stream:
-            buffer = np.empty(_BYTES, np.uint8)
+            buffer = np.empty(_SNIFFED_BYTES, np.uint8)
             members = scan(buffer[: stream.fill(buffer)], 0).members
         names = members.names.filter(members.kinds != Kind.FOLDER).to_pylist()
-        return TarSample([name for name in map(posixpath.normpath, names) if not is_hidden(name)], stream.is_packed)
+        return TarSample([name for name in map(posixpath.normpath, names) if not is_hidden(name)], stream.is_compressed)
 
     @property
     def is_like_a_folder(self) -> bool:
-        """Its files lie in folders, and seldom share a key as a WebDataset's do."""
+        """Returns whether the files are in folders and, unlike those of a WebDataset, seldom share a key."""
         keys = {(folder, base.partition(".")[0]) for folder, base in map(posixpath.split, self.names)}
         return any(folder for folder, _ in keys) and len(self.names) < 1.5 * len(keys)
 
-    def _class_in(self, tar: SourceFile, tar_count: int) -> str | None:
-        """Return a member whose folder, or whose tar, may be its class. A shard's own folder is none."""
+    def _labelled_member(self, tar: SourceFile, tar_count: int) -> str | None:
+        """Return a member whose folder or tar may name its class. A folder named after its shard is not a class."""
         media, stem = [name for name in self.names if kind_of(name)], tar_stem(tar)
-        if tar_count > 1 and re.fullmatch(r"n\d{8}", stem) and media == self.names:  # ImageNet has a tar for each class
+        if tar_count > 1 and re.fullmatch(r"n\d{8}", stem) and media == self.names:  # ImageNet has one tar per class.
             return next(iter(media), None)
 
         def is_class(folder: str) -> bool:
-            is_of_shard = tar_count > 1 and folder == stem and re.search(r"\d", stem)
-            return not (is_of_shard or is_container(folder) or split_of_folder(folder))
+            is_shard_folder = tar_count > 1 and folder == stem and re.search(r"\d", stem)
+            return not (is_shard_folder or is_container(folder) or split_of_folder(folder))
 
         in_classes = (name for name in media if any(map(is_class, name.split("/")[:-1])))
         return next(in_classes, None) if self.is_like_a_folder else None
@@ -62,7 +62,7 @@ class TarSample:
         data = [name for name in self.names if not posixpath.basename(name).upper().startswith(("README", "LICEN"))]
         if data and all(name.lower().endswith((".csv", ".tsv", ".jsonl", ".parquet")) for name in data):
             raise SourceError(f"{tar.name} holds tables. To read their rows, give --kind table; {plain}")
-        if example := self._class_in(tar, tar_count):
+        if example := self._labelled_member(tar, tar_count):
             raise SourceError(
                 f"{tar.name} looks like a tarred folder ({example}), whose labels and splits would be lost. {advice}"
             )

@@ -1,7 +1,7 @@
-"""Cutting a tar on a store between samples, from a look at each place, since its headers alone cost all its bytes.
+"""Splits a remote tar between samples by probing it, because reading all its headers would fetch all its bytes.
 
-A cut is a guess: the header may lie inside a member, and a sample may have members on both sides. Reading proves it.
-Each range must end exactly where the next begins, and no two may hold one key.
+Each boundary is a guess: the header may be inside a member's data, or a sample may have members on both sides. Reading
+verifies the guess: each range must end exactly where the next begins, and no two ranges may contain the same key.
 """
 
 import math
@@ -20,66 +20,66 @@ from dsio.sources.tar.stream import packing
 from dsio.storage import urls
 from dsio.storage.parallel import in_threads
 
-_LOOK, _LONGEST_LOOK = 2**17, 2**22
-_MOST_LOOKS_AT_HEADERS = 32
-_PLACES_AT_ONCE = 16
+_PROBE_BYTES, _MAX_PROBE_BYTES = 2**17, 2**22
+_MAX_HEADER_PROBES = 32
+_THREADS = 16
 
 
-class _Cut(NamedTuple):
+class _Boundary(NamedTuple):
     offset: int
-    columns: frozenset[str]  # of the sample before it
+    columns: frozenset[str]  # the columns of the preceding sample
 
 
-def wrong_cut(url: str, why: str) -> WrongCutError:
-    """The error that makes the job plan again, with whole tars."""
-    return WrongCutError(f"{urls.public(url)} cannot be spread over workers, since {why}")
+def wrong_boundary(url: str, reason: str) -> WrongCutError:
+    """Return the error that makes the job plan again without splitting tars."""
+    return WrongCutError(f"{urls.public(url)} cannot be spread over workers, since {reason}")
 
 
-def claims_of(url: str, keys: Collection[str]) -> bytes:
-    """For `Notes.claims`."""
+def hash_keys(url: str, keys: Collection[str]) -> bytes:
+    """Return the hashes of a range's keys, with which the driver detects a key that two ranges share."""
     seed = xxhash.xxh3_64_intdigest(url.encode())
     return b"".join(xxhash.xxh3_64_digest(key.encode(), seed) for key in keys)
 
 
-def _look(reading: ReadContext, tar: SourceFile, start: int, length: int) -> Bytes:
+def _probe(reading: ReadContext, tar: SourceFile, start: int, length: int) -> Bytes:
     return np.frombuffer(reading.files.read_ranges([(tar.url, start, min(start + length, tar.size))])[0], np.uint8)
 
 
 def _next_header(reading: ReadContext, tar: SourceFile, start: int, stop: int) -> int | None:
-    length = _LOOK
+    length = _PROBE_BYTES
     while start < stop:
-        if (found := first_header(_look(reading, tar, start, length))) is not None:
+        if (found := first_header(_probe(reading, tar, start, length))) is not None:
             return start + found
-        start, length = start + length, min(2 * length, _LONGEST_LOOK)
+        start, length = start + length, min(2 * length, _MAX_PROBE_BYTES)
     return None
 
 
-def _cut_after(reading: ReadContext, tar: SourceFile, start: int, reach: int) -> _Cut | None:
-    """Before the third sample from here. The first may have begun earlier, and the second shows the columns."""
-    position, seen = _next_header(reading, tar, start, min(start + reach, tar.size)), list[Members]()
-    while position is not None and position < tar.size and len(seen) < _MOST_LOOKS_AT_HEADERS:
-        found = scan(_look(reading, tar, position, _LOOK), position)
+def _boundary_after(reading: ReadContext, tar: SourceFile, start: int, max_distance: int) -> _Boundary | None:
+    """Return the start of the third sample. The first sample may be partial, and the second shows the columns."""
+    position, seen = _next_header(reading, tar, start, min(start + max_distance, tar.size)), list[Members]()
+    while position is not None and position < tar.size and len(seen) < _MAX_HEADER_PROBES:
+        found = scan(_probe(reading, tar, position, _PROBE_BYTES), position)
         if found.damage or found.at_marker:
             return None
         seen.append(found.members)
         samples = group(Members.concat(seen), reading.options.key_at)
-        if not samples.are_adjacent or samples.repeated or samples.members.kinds.any():
+        if not samples.are_contiguous or samples.repeated or samples.members.kinds.any():
             return None
-        if len(samples) > 3:  # and one more, by which the last range can judge damage
+        if len(samples) > 3:  # The last range needs a fourth sample to judge whether damage removed members.
             columns = frozenset(samples.columns[number] for number in samples.slice(1, 2).column)
-            return _Cut(int(samples.slice(2, 3).members.headers[0]), columns)
+            return _Boundary(int(samples.slice(2, 3).members.headers[0]), columns)
         position = found.end
     return None
 
 
-def guess_cuts(reading: ReadContext, tar: SourceFile, target: int) -> list[int]:
-    """Offsets about `target` apart. Empty for a compressed tar, or one that seems to be sorted by column."""
-    if packing(_look(reading, tar, 0, BLOCK).tobytes()):
+def guess_boundaries(reading: ReadContext, tar: SourceFile, target: int) -> list[int]:
+    """Return offsets about `target` bytes apart, or none if the tar is compressed or seems to be sorted by column."""
+    if packing(_probe(reading, tar, 0, BLOCK).tobytes()):
         return []
     count = math.ceil(tar.size / target)
-    places = [number * tar.size // count // BLOCK * BLOCK for number in range(count)]
-    first, *others = in_threads(lambda start: _cut_after(reading, tar, start, target // 4), places, _PLACES_AT_ONCE)
-    cuts = [cut for cut in others if cut]
-    if first is None or not first.columns.intersection(*(cut.columns for cut in cuts)):
+    offsets = [number * tar.size // count // BLOCK * BLOCK for number in range(count)]
+    first, *others = in_threads(lambda start: _boundary_after(reading, tar, start, target // 4), offsets, _THREADS)
+    boundaries = [boundary for boundary in others if boundary]
+    if first is None or not first.columns.intersection(*(boundary.columns for boundary in boundaries)):
         return []
-    return sorted({cut.offset for cut in cuts})
+    return sorted({boundary.offset for boundary in boundaries})

@@ -1,4 +1,4 @@
-"""Finding, checking and chaining all the headers in a piece of a tar at once, with numpy."""
+"""Finds, validates and chains all the headers in a chunk of a tar at once, with numpy."""
 
 import posixpath
 from dataclasses import dataclass, fields
@@ -18,20 +18,22 @@ Bytes = npt.NDArray[np.uint8]
 
 _NAME, _SIZE, _CHECKSUM, _TYPE = slice(0, 100), slice(124, 136), slice(148, 156), 156
 _LINK, _MAGIC, _PREFIX = slice(157, 257), slice(257, 263), slice(345, 500)
-_PAX_KEYS_THAT_MATTER = r"[0-9] (path|linkpath|size|GNU\.sparse\.[a-z]+)="
+_RELEVANT_PAX_KEYS = r"[0-9] (path|linkpath|size|GNU\.sparse\.[a-z]+)="
 
 
-def _one_of(characters: bytes) -> Mask:
+def _byte_table(characters: bytes) -> Mask:
     table = np.zeros(256, bool)
     table[list(characters)] = True
     return table
 
 
-_OCTAL_OR_SPACE, _IN_NUMBER = _one_of(b"01234567 "), _one_of(b"01234567 \0")
-_EXTENSION, _WITHOUT_DATA = _one_of(b"xXgLK"), _one_of(b"123456")
+_OCTAL_OR_SPACE, _IN_NUMBER = _byte_table(b"01234567 "), _byte_table(b"01234567 \0")
+_EXTENSION, _WITHOUT_DATA = _byte_table(b"xXgLK"), _byte_table(b"123456")
 
 
 class Kind(IntEnum):
+    """Classifies a member by its header's type flag."""
+
     FILE = 0
     HARD_LINK = 1
     SYMBOLIC_LINK = 2
@@ -53,13 +55,13 @@ for _flags, _kind in (
 
 @dataclass(frozen=True)
 class Members:
-    """Offsets count from the start of the tar."""
+    """Describes tar members as parallel arrays. Offsets are relative to the start of the tar."""
 
     names: pa.Array
-    links: pa.Array  # the member that a link leads to
+    links: pa.Array  # the name of a link's target
     kinds: Ints
-    headers: Ints  # where its first header starts
-    starts: Ints
+    headers: Ints  # the offset of the member's first header, which may be an extension header
+    starts: Ints  # the offset of the member's data
     sizes: Ints
 
     def __len__(self) -> int:
@@ -67,7 +69,7 @@ class Members:
 
     @property
     def ends(self) -> Ints:
-        """Where the header after each would start."""
+        """Returns the offset after each member's data and padding."""
         ends: Ints = self.starts + self.sizes + -self.sizes % BLOCK
         return ends
 
@@ -99,17 +101,19 @@ class Members:
 
 @dataclass(frozen=True)
 class Scan:
-    members: Members  # the last one's data may reach past the piece
+    """Contains the result of scanning one chunk."""
+
+    members: Members  # The last member's data may extend past the chunk.
     end: int  # where the next scan starts
-    at_marker: bool  # the last thing read was an end marker
+    at_marker: bool  # whether the scan ended after an end-of-archive marker
     damage: str | None  # why nothing can be read at `end`
 
 
 def _octal(field: Bytes) -> Ints:
-    """-1 where it is no number."""
+    """Parse an octal field of each header. An invalid field gives -1."""
     digits = np.ascontiguousarray(field.T) - np.uint8(ord("0"))
     is_digit = digits < 8
-    if (is_digit == is_digit[:, :1]).all():  # one writer spells all its numbers alike
+    if (is_digit == is_digit[:, :1]).all():  # Usually all the fields have their digits in the same positions.
         places = digits[is_digit[:, 0]] if len(field) else digits
         values = np.zeros(len(field), np.int64)
         for place in places:
@@ -118,9 +122,8 @@ def _octal(field: Bytes) -> Ints:
         values = np.zeros(len(field), np.int64)
         for place, present in zip(digits, is_digit, strict=True):
             values = np.where(present, values * 8 + place, values)
-    is_number = (is_digit | (digits == np.uint8(256 - ord("0"))) | (digits == np.uint8(256 + ord(" ") - ord("0")))).all(
-        axis=0
-    )
+    is_padding = (digits == np.uint8(256 - ord("0"))) | (digits == np.uint8(256 + ord(" ") - ord("0")))
+    is_number = (is_digit | is_padding).all(axis=0)
     return np.where(is_number, values, -1)
 
 
@@ -132,7 +135,7 @@ def _sizes(heads: Bytes) -> Ints:
 
 
 def _find_headers(blocks: Bytes) -> tuple[Ints, Bytes]:
-    """The blocks whose checksum holds. Some may lie inside a member's data."""
+    """Return the numbers and contents of the blocks with a valid checksum. Some may be inside a member's data."""
     at = np.flatnonzero(_OCTAL_OR_SPACE[blocks[:, _CHECKSUM.start]])
     at = at[_IN_NUMBER[blocks[at, _CHECKSUM.stop - 1]]]
     heads = blocks.take(at, axis=0)
@@ -142,19 +145,19 @@ def _find_headers(blocks: Bytes) -> tuple[Ints, Bytes]:
     valid = halves[0::2].astype(np.int64) + halves[1::2] == stated
     if valid.all():
         return at, heads
-    valid[~valid] = heads[~valid].view(np.int8).sum(axis=1) == stated[~valid]  # old tars add signed bytes
+    valid[~valid] = heads[~valid].view(np.int8).sum(axis=1) == stated[~valid]  # Old tars sum signed bytes.
     valid &= stated >= 0
     return at[valid], heads[valid]
 
 
 def first_header(view: Bytes) -> int | None:
-    """The offset of the first block that looks like one."""
+    """Return the offset of the first block that looks like a header."""
     at, _ = _find_headers(view[: len(view) - len(view) % BLOCK].reshape(-1, BLOCK))
     return int(at[0]) * BLOCK if len(at) else None
 
 
 def _chain(blocks: Bytes, at: Ints, sizes: Ints) -> tuple[Ints, int, bool, bool]:
-    """Follow the headers from block 0. Returns them, the block after, and whether it follows a marker or is damaged."""
+    """Follow the headers from block 0. Return their indices, the next block, `at_marker` and `is_damaged`."""
     following = at + 1 + (sizes + BLOCK - 1) // BLOCK
     run_ends = np.append(np.flatnonzero(following[:-1] != at[1:]), len(at) - 1)
     runs = [np.empty(0, np.int64)]
@@ -167,13 +170,9 @@ def _chain(blocks: Bytes, at: Ints, sizes: Ints) -> tuple[Ints, int, bool, bool]
             runs.append(np.arange(first, last + 1))
             position, at_marker = int(following[last]), False
         elif blocks[position:next_header].any():
-            return (
-                np.concatenate(runs),
-                position + int(blocks[position:next_header].any(axis=1).argmax()),
-                at_marker,
-                True,
-            )
-        else:  # an end marker, after which another tar may follow
+            damaged = position + int(blocks[position:next_header].any(axis=1).argmax())
+            return np.concatenate(runs), damaged, at_marker, True
+        else:  # These zeros are an end marker, and another tar may follow.
             position, at_marker = next_header, True
     return np.concatenate(runs), position, at_marker, False
 
@@ -182,7 +181,7 @@ def _strings(heads: Bytes, rows: Ints, field: slice) -> pa.Array:
     width = field.stop - field.start
     lengths = np.empty(len(rows), np.int64)
     pending = np.arange(len(rows))
-    for tried in (32, width):  # most names are short
+    for tried in (32, width):  # Most names are short.
         is_end = heads[rows[pending], field.start : field.start + tried] == 0
         ends = is_end.argmax(axis=1)
         found = is_end[np.arange(len(pending)), ends]
@@ -205,14 +204,14 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
 
 
 def _extensions(view: Bytes, at: Ints, flags: Bytes, sizes: Ints, owners: Ints) -> dict[int, dict[bytes, bytes]]:
-    """What long-name and PAX headers say about each member that has any that matter."""
+    """Return the relevant records of GNU long-name headers and PAX headers, keyed by member."""
     contents = cut_ranges(view, (at + 1) * BLOCK, (at + 1) * BLOCK + sizes)
-    matters = (flags != ord("g")) & (
-        (flags < ord("X")) | to_mask(pc.match_substring_regex(contents, _PAX_KEYS_THAT_MATTER))
+    is_relevant = (flags != ord("g")) & (
+        (flags < ord("X")) | to_mask(pc.match_substring_regex(contents, _RELEVANT_PAX_KEYS))
     )
     found: dict[int, dict[bytes, bytes]] = {}
     for owner, flag, data in zip(
-        owners[matters].tolist(), flags[matters].tolist(), contents.filter(matters).to_pylist(), strict=True
+        owners[is_relevant].tolist(), flags[is_relevant].tolist(), contents.filter(is_relevant).to_pylist(), strict=True
     ):
         records = found.setdefault(owner, {})
         if flag in b"LK":
@@ -248,9 +247,8 @@ def _members(heads: Bytes, rows: Ints, extensions: dict[int, dict[bytes, bytes]]
         names = pc.if_else(has_prefix, pc.binary_join_element_wise(_strings(heads, rows, _PREFIX), names, b"/"), names)
     names = _as_text(_overridden(names, extensions, b"path", b"GNU.sparse.name"))
     kinds = _KINDS[heads[rows, _TYPE]]
-    kinds[[row for row, records in extensions.items() if any(key.startswith(b"GNU.sparse") for key in records)]] = (
-        Kind.SPARSE
-    )
+    sparse = [row for row, records in extensions.items() if any(key.startswith(b"GNU.sparse") for key in records)]
+    kinds[sparse] = Kind.SPARSE
     kinds[to_mask(pc.ends_with(names, "/")) & (kinds == Kind.FILE)] = Kind.FOLDER
     links = pa.nulls(len(rows), pa.string())
     if ((kinds == Kind.HARD_LINK) | (kinds == Kind.SYMBOLIC_LINK)).any():
@@ -266,7 +264,7 @@ def _link_target(name: str, target: str, kind: int) -> str | None:
 
 
 def scan(view: Bytes, base: int) -> Scan:
-    """The members whose headers lie wholly in `view`, which starts at a header, at offset `base` of the tar."""
+    """Find the members whose headers are entirely in `view`, which starts with a header at the tar offset `base`."""
     blocks = view[: len(view) - len(view) % BLOCK].reshape(-1, BLOCK)
     at, heads = _find_headers(blocks)
     sizes = _sizes(heads)
@@ -278,7 +276,7 @@ def scan(view: Bytes, base: int) -> Scan:
         chained = candidates[chained]
         real = np.flatnonzero(~is_extension[chained])
         whole = real[-1] + 1 if len(real) else 0
-        if whole < len(chained) and not at_marker and not is_damaged:  # their member's header is in the next piece
+        if whole < len(chained) and not at_marker and not is_damaged:  # The member's header is in the next chunk.
             end = int(at[chained[whole]])
         rows, extra = chained[real], np.flatnonzero(is_extension[chained[:whole]])
         extensions = {}
@@ -298,7 +296,7 @@ def scan(view: Bytes, base: int) -> Scan:
 def _apply_sizes(
     extensions: dict[int, dict[bytes, bytes]], rows: Ints, sizes: Ints, usable: Mask, heads: Bytes
 ) -> bool:
-    """Take PAX sizes and damage into account. Returns whether the chain must be followed again."""
+    """Apply PAX sizes and exclude damaged PAX headers. Return whether the chain must be followed again."""
     for member, records in extensions.items():
         row = rows[member]
         if b"" in records:

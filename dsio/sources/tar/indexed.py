@@ -1,4 +1,4 @@
-"""Reading a seekable tar through its index, which works wherever members lie and follows links."""
+"""Reads a seekable tar through its index, which supports links and samples whose members are not adjacent."""
 
 from collections.abc import Iterator
 from typing import IO, Any, cast
@@ -14,22 +14,24 @@ from dsio.sources.tar.batches import member_faults, to_batches
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.headers import BLOCK, Bytes
 from dsio.sources.tar.index import TarEnding, read_index
-from dsio.sources.tar.names import check_holds_no_split, inspect_names
+from dsio.sources.tar.names import check_names, check_no_split_folder
 from dsio.sources.tar.samples import Samples, follow_links, group
 
-_GAP_WORTH_A_SEEK = 2**14
+_MAX_GAP_READ = 2**14
 
 
 def index_samples(reading: ReadContext, file: IO[bytes], damage: DamageCheck) -> tuple[Samples, TarEnding]:
+    """Index a tar, group its members into samples, and check them."""
     members, end = read_index(file, reading.notes.check_stop)
     samples = group(follow_links(members), reading.options.key_at)
-    damage.note(members, samples)
-    inspect_names(samples, damage.url, reading, is_whole=True)
-    check_holds_no_split(reading, samples, damage.file)
+    damage.check_members(members, samples)
+    check_names(samples, damage.url, reading, is_whole=True)
+    check_no_split_folder(reading, samples, damage.file)
     return samples, end
 
 
-def gather(reading: ReadContext, file: IO[bytes], samples: Samples, url: str) -> Iterator[Batch]:
+def read_samples(reading: ReadContext, file: IO[bytes], samples: Samples, url: str) -> Iterator[Batch]:
+    """Read the members of these samples, and yield them as batches."""
     samples = samples.sorted()
     weights = np.bincount(samples.sample, samples.members.sizes + BLOCK, len(samples))
     for start, stop in spans(weights, 2 * BATCH_BYTES):
@@ -42,16 +44,16 @@ def gather(reading: ReadContext, file: IO[bytes], samples: Samples, url: str) ->
 
 
 def _read_members(file: IO[bytes], starts: Ints, sizes: Ints, url: str) -> tuple[Bytes, Ints]:
-    """Read these ranges, near ones together. Returns the bytes, and where in them each range starts."""
+    """Read the ranges, coalescing nearby ranges. Return the bytes, and each range's offset in them."""
     order = np.argsort(starts, kind="stable")
     ascending, reach = starts[order], np.maximum.accumulate((starts + sizes)[order])
-    begins_run = np.append(True, ascending[1:] - reach[:-1] > _GAP_WORTH_A_SEEK)
+    begins_run = np.append(True, ascending[1:] - reach[:-1] > _MAX_GAP_READ)
     run_starts, run_stops = ascending[begins_run], reach[np.append(begins_run[1:], True)]
-    places = offsets_of(run_stops - run_starts)
-    data = np.empty(places[-1], np.uint8)
-    for start, first, last in zip(run_starts.tolist(), places[:-1].tolist(), places[1:].tolist(), strict=True):
+    offsets = offsets_of(run_stops - run_starts)
+    data = np.empty(offsets[-1], np.uint8)
+    for start, first, last in zip(run_starts.tolist(), offsets[:-1].tolist(), offsets[1:].tolist(), strict=True):
         file.seek(start)
         if cast(Any, file).readinto(data[first:last]) != last - first:
             raise SourceError(f"{url} changed while it was read; run the command again")
     run = np.searchsorted(run_starts, starts, "right") - 1
-    return data, starts - run_starts[run] + places[run]
+    return data, starts - run_starts[run] + offsets[run]

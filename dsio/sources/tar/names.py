@@ -1,4 +1,4 @@
-"""Telling from a tar's names that it is no WebDataset, or that its keys end elsewhere."""
+"""Detects from its members' names that a tar is not a WebDataset, or that its keys do not end at the first dot."""
 
 from collections import Counter
 
@@ -17,13 +17,13 @@ from dsio.sources.tar.samples import Samples
 _HELD_OUT_FOLDER = r"(?i)(^|/)(test|testing|val|valid|validation|dev|eval|evaluation)/"
 
 
-def _check_is_webdataset(samples: Samples, uses: dict[str, int], tar: str) -> None:
+def _check_is_webdataset(samples: Samples, counts: dict[str, int], tar: str) -> None:
     kinds: Counter[str] = Counter()
-    for column, count in uses.items():
+    for column, count in counts.items():
         extension = extension_of(column)
         kinds[column_name(KINDS[extension]) if extension in KINDS else extension] += count
     members = len(samples.members)
-    untyped = sum(count for column, count in uses.items() if not is_typed(extension_of(column)))
+    untyped = sum(count for column, count in counts.items() if not is_typed(extension_of(column)))
     shares_nothing = members > 1 and members == len(samples) == len(kinds)
     if shares_nothing or (members < 1.3 * len(samples) and len(kinds) >= 3 and untyped > members / 2):
         raise SourceError(
@@ -34,7 +34,7 @@ def _check_is_webdataset(samples: Samples, uses: dict[str, int], tar: str) -> No
 
 
 def _dots_make_columns(samples: Samples, dotted: dict[str, int], is_whole: bool) -> bool:
-    """As in 1700000000.125.jpg, where no two samples share a column, or cat.1.jpg, where one sample has them all."""
+    """Return whether extra dots create bogus columns, as with 1700000000.125.jpg or cat.1.jpg."""
     if is_whole and len(samples) <= 2 and len(dotted) > 100:
         return True
     if len(samples) > 1 and len(dotted) == len(samples.members) >= 4:
@@ -42,7 +42,7 @@ def _dots_make_columns(samples: Samples, dotted: dict[str, int], is_whole: bool)
     return len(samples) > 1 and len(dotted) >= 8 and max(dotted.values()) <= max(1, len(samples) // 4)
 
 
-def check_holds_no_split(reading: ReadContext, samples: Samples, tar: SourceFile) -> None:
+def check_no_split_folder(reading: ReadContext, samples: Samples, tar: SourceFile) -> None:
     """Refuse a tar whose name gives no split, if it has a folder such as `test/`, whose rows would go into `train`."""
     options = reading.options
     if options.kind != "auto" or options.split or ord("/") not in raw_bytes(samples.keys)[0]:
@@ -55,15 +55,15 @@ def check_holds_no_split(reading: ReadContext, samples: Samples, tar: SourceFile
         )
 
 
-def inspect_names(samples: Samples, tar: str, reading: ReadContext, is_whole: bool) -> None:
-    """Judged from the start of a tar, and only where the user has not said where keys end."""
+def check_names(samples: Samples, tar: str, reading: ReadContext, is_whole: bool) -> None:
+    """Refuse names that do not follow the WebDataset convention, unless the user gave `--key-at`."""
     if reading.options.key_at:
         return
-    uses = {
+    counts = {
         samples.columns[column]: count for column, count in enumerate(np.bincount(samples.column).tolist()) if count
     }
-    _check_is_webdataset(samples, uses, tar)
-    if dotted := {column: count for column, count in uses.items() if "." in column}:
+    _check_is_webdataset(samples, counts, tar)
+    if dotted := {column: count for column, count in counts.items() if "." in column}:
         example = samples.members.names[int(np.argmax(samples.column == samples.columns.index(next(iter(dotted)))))]
         if _dots_make_columns(samples, dotted, is_whole):
             raise SourceError(
@@ -72,7 +72,7 @@ def inspect_names(samples: Samples, tar: str, reading: ReadContext, is_whole: bo
                 "If it is a tarred folder, give --kind folder"
             )
         numbers = {int(first) for column in dotted if (first := column.partition(".")[0]).isdecimal()}
-        are_frames = max(numbers, default=0) <= len(numbers)  # counted from 0 or 1, without gaps
+        are_frames = max(numbers, default=0) <= len(numbers)  # Frames are numbered from 0 or 1, without gaps.
         if len(numbers) >= 8 and not are_frames and samples.keys[0].as_py()[-1].isdigit():
             reading.refuse_unless_kind(
                 "dots",

@@ -1,4 +1,4 @@
-"""Tars as units: small ones packed together, and a large plain one spread over several."""
+"""Partitions tars into units. Small tars are grouped, and a large uncompressed tar is split over several units."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from dsio.sources.interface import Plan, PlanRequest, ReadContext, ReadNotes, So
 from dsio.sources.shards import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_path
 from dsio.sources.tar.damage import DamageCheck
-from dsio.sources.tar.guessing import guess_cuts
+from dsio.sources.tar.guessing import guess_boundaries
 from dsio.sources.tar.indexed import index_samples
 from dsio.sources.tar.reading import TarPart, read_tar
 from dsio.sources.tar.small import read_parts
@@ -27,11 +27,11 @@ from dsio.storage import urls
 from dsio.storage.parallel import in_threads
 
 _TAR_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tzst|tar\.(gz|bz2|xz|zstd?))$", re.IGNORECASE)
-_LARGE_SHARE = 1 / 6  # the driver looks into larger tars, so into five at most
+_LARGE_SHARE = 1 / 6  # The driver indexes only the tars above this share of the source, so at most five.
 
 
 def is_tar(file: SourceFile) -> bool:
-    """By its name."""
+    """Return whether the file's name is that of a tar."""
     return is_tar_name(file.name)
 
 
@@ -41,12 +41,12 @@ def is_tar_name(name: str) -> bool:
 
 
 def tar_stem(file: SourceFile) -> str:
-    """Its base name without the extensions of a tar."""
+    """Return the file's base name without its tar extensions."""
     return _TAR_NAME.sub("", urls.base_name(file.name))
 
 
 class TarUnit(Unit, frozen=True, gc=False):
-    """Whole tars, or parts of a large one."""
+    """Reads whole tars, or parts of a large tar."""
 
     is_repeatable = True
 
@@ -57,7 +57,7 @@ class TarUnit(Unit, frozen=True, gc=False):
 
 
 class TarSource(Source):
-    """Where no file is called like a tar, those that were `named` one by one are taken for tars."""
+    """Plans WebDataset tars. If no file has a tar extension, the files that the user `named` are read as tars."""
 
     title = "WebDataset tars"
     uses = ("key_at",)
@@ -110,54 +110,55 @@ def _units(request: PlanRequest, splits: dict[SourceFile, str]) -> Iterator[TarU
     reading, total = request.reading, sum(tar.size for tar in splits)
     target = request.splitter.aim(total)
     large = [] if reading.streaming else [tar for tar in splits if tar.size > max(2 * target, _LARGE_SHARE * total)]
-    pieces = dict(zip(large, in_threads(lambda tar: _cut(request, tar, target), large), strict=True))
+    partitions = dict(zip(large, in_threads(lambda tar: _partition(request, tar, target), large), strict=True))
     for split in in_usual_order(splits.values()):
-        tars = (tar for tar, its_split in splits.items() if its_split == split)
-        weighted = [piece for tar in tars for piece in pieces.get(tar) or [(TarPart(tar), tar.size)]]
+        tars = (tar for tar, tar_split in splits.items() if tar_split == split)
+        weighted = [part for tar in tars for part in partitions.get(tar) or [(TarPart(tar), tar.size)]]
         parts, weights = [part for part, _ in weighted], np.array([weight for _, weight in weighted])
         names = [part.file.name for part in parts]
         for start, stop in request.splitter.cut(weights, names.__getitem__):
             yield TarUnit(split, int(weights[start:stop].sum()), tuple(parts[start:stop]))
 
 
-def _ranges(tar: SourceFile, cuts: list[int]) -> list[tuple[TarPart, int]]:
-    bounds = pairwise([0, *cuts, tar.size])
+def _ranges(tar: SourceFile, boundaries: list[int]) -> list[tuple[TarPart, int]]:
+    bounds = pairwise([0, *boundaries, tar.size])
     return [(TarPart(tar, start, stop if stop < tar.size else None), stop - start) for start, stop in bounds]
 
 
-def _cut(request: PlanRequest, tar: SourceFile, target: int) -> list[tuple[TarPart, int]]:
-    """Ranges of whole samples, with their weights. Nothing for a tar that must stay whole."""
+def _partition(request: PlanRequest, tar: SourceFile, target: int) -> list[tuple[TarPart, int]]:
+    """Split a tar into parts of whole samples, each with its weight. Return nothing if the tar cannot be split."""
     reading = request.reading
     if not urls.is_local(tar.url):
-        if guessed := guess_cuts(reading, tar, target) if request.splitter.may_guess else []:
+        if guessed := guess_boundaries(reading, tar, target) if request.splitter.may_guess else []:
             request.splitter.has_guessed = True
         return _ranges(tar, guessed)
     with open_tar(reading.files, tar) as stream:
-        if stream.is_packed:
+        if stream.is_compressed:
             return []
         samples, end = index_samples(reading, stream.file, DamageCheck(reading, tar))
     request.tick(len(samples.members))
     members = samples.members
-    in_order = samples.are_adjacent and members.links.null_count == len(members) and not samples.repeated
+    in_order = samples.are_contiguous and members.links.null_count == len(members) and not samples.repeated
     is_plain = in_order and not members.kinds.any() and members.sizes.max(initial=0) < 2**30
     if len(samples) < 3 or (end.damage and not is_plain):
         return []
     samples = samples.sorted()
     reached = np.cumsum(np.bincount(samples.sample, samples.members.sizes + 1024))
     count = min(len(samples), math.ceil(tar.size / target))
-    cuts = np.searchsorted(reached, np.arange(1, count) * reached[-1] / count, "right")
-    cuts = np.unique(cuts.clip(1, len(samples) - 2)).tolist()  # the last range keeps a whole sample to judge damage by
+    boundaries = np.searchsorted(reached, np.arange(1, count) * reached[-1] / count, "right")
+    # The last range keeps a second sample, to judge whether damage removed members from the final sample.
+    boundaries = np.unique(boundaries.clip(1, len(samples) - 2)).tolist()
     if is_plain:
-        return _ranges(tar, members.headers[np.searchsorted(samples.sample, cuts)].tolist())
-    reading.notes.ignored += len(samples.strays)
-    runs = [samples.slice(start, stop).members for start, stop in pairwise([0, *cuts, len(samples)])]
+        return _ranges(tar, members.headers[np.searchsorted(samples.sample, boundaries)].tolist())
+    reading.notes.ignored += len(samples.ignored_headers)
+    runs = [samples.slice(start, stop).members for start, stop in pairwise([0, *boundaries, len(samples)])]
     return [(TarPart(tar, members=run.to_bytes()), int(run.sizes.sum()) + 1024 * len(run)) for run in runs]
 
 
 def _sampled_features(reading: ReadContext, tar: SourceFile) -> Columns:
-    """Of the first batch. Units that start from them seldom differ, and can parse JSON in bulk from the start."""
+    """Return the first batch's schema. Units that start from it seldom disagree, and can parse JSON in bulk."""
     columns = ColumnBuilder(replace(reading.columns.pushdown, filter=None))
     trial = replace(reading, columns=columns, notes=ReadNotes(), streaming=True)
-    with suppress(SourceError):  # the unit will meet it too, and say more
+    with suppress(SourceError):  # The unit will raise the same error, with more detail.
         next(read_tar(trial, TarPart(tar)), None)
     return columns.features

@@ -1,4 +1,4 @@
-"""Reading one tar: in one pass where its samples lie in order, else through an index."""
+"""Reads one tar: sequentially if its samples are contiguous, and otherwise through an index."""
 
 from collections.abc import Iterator
 
@@ -10,8 +10,8 @@ from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.headers import Members
-from dsio.sources.tar.index import TarEnding, whole_samples
-from dsio.sources.tar.indexed import gather, index_samples
+from dsio.sources.tar.index import TarEnding, complete_samples
+from dsio.sources.tar.indexed import index_samples, read_samples
 from dsio.sources.tar.one_pass import OnePass
 from dsio.sources.tar.samples import group
 from dsio.sources.tar.stream import SPOOLED_IN_MEMORY, open_tar, seekable
@@ -19,7 +19,7 @@ from dsio.storage import urls
 
 
 class TarPart(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A whole tar; or, of a large one, a range of bytes or the members of some samples."""
+    """Identifies a whole tar, a byte range of a tar, or the members of some of its samples."""
 
     file: SourceFile
     start: int = 0
@@ -31,7 +31,7 @@ def read_tar(reading: ReadContext, part: TarPart) -> Iterator[Batch]:
     if part.members is not None:
         samples = group(Members.from_bytes(part.members), reading.options.key_at)
         with reading.files.open(part.file.url) as file:
-            yield from gather(reading, file, samples, part.file.input_url)
+            yield from read_samples(reading, file, samples, part.file.input_url)
         return
     if not reading.careful or part.start or part.stop:
         with open_tar(reading.files, part.file, part.start, part.stop) as stream:
@@ -39,14 +39,14 @@ def read_tar(reading: ReadContext, part: TarPart) -> Iterator[Batch]:
             obstacle = yield from one_pass.batches()
         if obstacle is None:
             return
-        _check_can_start_again(reading, part, obstacle, one_pass.has_counted)
+        _check_can_restart(reading, part, obstacle, one_pass.has_counted)
         if one_pass.has_counted:
             reading.notes.must_start_over = True
             return
-    yield from _through_an_index(reading, part.file)
+    yield from _read_indexed(reading, part.file)
 
 
-def _check_can_start_again(reading: ReadContext, part: TarPart, obstacle: str, has_counted: bool) -> None:
+def _check_can_restart(reading: ReadContext, part: TarPart, obstacle: str, has_counted: bool) -> None:
     url = urls.public(part.file.url)
     if part.start or part.stop:
         raise SourceError(f"{url} changed after the job was planned ({obstacle}); run the command again")
@@ -55,14 +55,14 @@ def _check_can_start_again(reading: ReadContext, part: TarPart, obstacle: str, h
         raise SourceError(f"{url} cannot be streamed: {obstacle}. Convert it instead, which reads it twice")
 
 
-def _through_an_index(reading: ReadContext, tar: SourceFile) -> Iterator[Batch]:
+def _read_indexed(reading: ReadContext, tar: SourceFile) -> Iterator[Batch]:
     damage = DamageCheck(reading, tar)
     with open_tar(reading.files, tar) as stream, seekable(stream, tar, reading.notes.check_stop) as file:
         if stream.corruption:
             yield from damage.finish(TarEnding(stream.corruption, 0, False), stream)
             return
         samples, end = index_samples(reading, file, damage)
-        reading.notes.ignored += len(samples.strays)
-        whole = whole_samples(samples, end, 1)
-        yield from gather(reading, file, whole, damage.url)
-        yield from damage.finish(end, stream, len(samples) - len(whole))
+        reading.notes.ignored += len(samples.ignored_headers)
+        complete = complete_samples(samples, end, 1)
+        yield from read_samples(reading, file, complete, damage.url)
+        yield from damage.finish(end, stream, len(samples) - len(complete))

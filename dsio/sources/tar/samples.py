@@ -1,4 +1,4 @@
-"""Grouping a tar's members into samples."""
+"""Groups a tar's members into samples."""
 
 import posixpath
 from dataclasses import dataclass, replace
@@ -12,27 +12,30 @@ from dsio.features.media.kinds import KINDS
 from dsio.sources.fields import extension_of
 from dsio.sources.tar.headers import Kind, Members
 
-_NOTES = r"(^|/)(README|LICEN[CS]E)[^/]*$"
-_LITTER = r"(^|/)((__MACOSX|\.git|\.ipynb_checkpoints)/|(Thumbs\.db|desktop\.ini|[Rr]eadme\.(md|txt))$)"
-_LITTER_HINTS = (b"__MACOSX/", b".git/", b"_checkpoints/", b"Thumbs.", b"desktop.", b"eadme.")  # quick to look for
-_MOST_LINKS_IN_A_ROW = 40
+_README = r"(^|/)(README|LICEN[CS]E)[^/]*$"
+_JUNK = r"(^|/)((__MACOSX|\.git|\.ipynb_checkpoints)/|(Thumbs\.db|desktop\.ini|[Rr]eadme\.(md|txt))$)"
+_JUNK_HINTS = (b"__MACOSX/", b".git/", b"_checkpoints/", b"Thumbs.", b"desktop.", b"eadme.")  # a fast pre-check
+_MAX_LINK_DEPTH = 40
 
 
 @dataclass(frozen=True)
 class Samples:
-    members: Members  # those that belong to a sample
-    sample: Ints  # of each member; samples are numbered as they first appear
-    column: Ints  # of each member
-    keys: pa.Array  # of each sample
+    """Assigns each member to a sample and a column."""
+
+    members: Members  # the members that belong to a sample
+    sample: Ints  # each member's sample; samples are numbered in order of first appearance
+    column: Ints  # each member's index in `columns`
+    keys: pa.Array  # each sample's key
     columns: list[str]
-    strays: Ints  # where the headers of the ignored members start
+    ignored_headers: Ints  # the header offsets of the members that belong to no sample
     repeated: str | None  # a name that occurs twice
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @property
-    def are_adjacent(self) -> bool:
+    def are_contiguous(self) -> bool:
+        """Returns whether each sample's members are adjacent."""
         return bool((self.sample[1:] >= self.sample[:-1]).all())
 
     def sorted(self) -> "Samples":
@@ -42,7 +45,7 @@ class Samples:
         return replace(self, members=self.members.take(rows), sample=self.sample[rows], column=self.column[rows])
 
     def slice(self, start: int, stop: int) -> "Samples":
-        """Of samples whose members are adjacent."""
+        """Return a range of the samples, which must be contiguous."""
         part = self._with_members(np.arange(*np.searchsorted(self.sample, [start, stop])))
         return replace(part, sample=part.sample - start, keys=self.keys[start:stop])
 
@@ -52,7 +55,7 @@ class Samples:
 
 
 def _key_ends(names: pa.Array, last_dot: bool) -> tuple[Ints, Mask]:
-    """Where in the names' buffer each key ends, and which names have both a key and an extension."""
+    """Return where each key ends in the names' buffer, and which names have both a key and an extension."""
     data, offsets = raw_bytes(names)
     starts, stops = offsets[:-1], offsets[1:]
     slashes = np.append(-1, np.flatnonzero(data == ord("/")))
@@ -67,46 +70,43 @@ def _key_ends(names: pa.Array, last_dot: bool) -> tuple[Ints, Mask]:
     return ends, (bases < first) & (first < stops) & (ends + 1 < stops)
 
 
-def _numbered(values: pa.Array) -> tuple[Ints, pa.Array]:
+def _factorize(values: pa.Array) -> tuple[Ints, pa.Array]:
     encoded = pc.dictionary_encode(values)
     return to_numpy(encoded.indices).astype(np.int64), encoded.dictionary
 
 
-def group(members: Members, key_at: str | None, tar_of: Ints | None = None) -> Samples:
-    """`tar_of` numbers each member's tar, where they come from several."""
+def group(members: Members, key_at: str | None, tar_numbers: Ints | None = None) -> Samples:
+    """Group members into samples by key. If they come from several tars, `tar_numbers` gives each member's tar."""
     data, offsets = raw_bytes(members.names)
     ends, is_sample = _key_ends(members.names, key_at == "last-dot")
     is_sample &= (members.kinds != Kind.FOLDER) & (members.kinds != Kind.OTHER)
     text = data.tobytes()
-    if any(hint in text for hint in _LITTER_HINTS):
-        is_sample &= ~to_mask(pc.match_substring_regex(members.names, _LITTER))
+    if any(hint in text for hint in _JUNK_HINTS):
+        is_sample &= ~to_mask(pc.match_substring_regex(members.names, _JUNK))
     ends = np.where(is_sample, ends, offsets[:-1])
     keys = cut_ranges(data, offsets[:-1], ends).view(pa.string())
     suffixes = cut_ranges(data, np.where(is_sample, ends + 1, offsets[1:]), offsets[1:]).view(pa.string())
-    if b"README" in text or b"LICEN" in text:  # but LICENSE_PLATE_7.jpg and its caption are a sample
+    if b"README" in text or b"LICEN" in text:  # Ignore these, but keep LICENSE_PLATE_7.jpg and its caption.
         is_media = is_sample & np.array([extension_of(suffix.lower()) in KINDS for suffix in suffixes.to_pylist()])
-        is_note = to_mask(pc.match_substring_regex(members.names, _NOTES))
-        is_sample &= ~is_note | to_mask(pc.is_in(keys, keys.filter(is_media)))
-    strays = members.headers[~is_sample & (members.kinds != Kind.FOLDER)]
+        is_readme = to_mask(pc.match_substring_regex(members.names, _README))
+        is_sample &= ~is_readme | to_mask(pc.is_in(keys, keys.filter(is_media)))
+    ignored = members.headers[~is_sample & (members.kinds != Kind.FOLDER)]
     if not is_sample.all():
-        members, keys, suffixes = (
-            members.take(np.flatnonzero(is_sample)),
-            keys.filter(is_sample),
-            suffixes.filter(is_sample),
-        )
-    spelling, spellings = _numbered(suffixes)
-    column_of_spelling, columns = _numbered(pc.utf8_lower(spellings))
-    sample, distinct_keys = _numbered(keys)
-    if tar_of is not None:
-        sample, pairs = _numbered(pa.array(tar_of[is_sample] * len(distinct_keys) + sample))
+        members = members.take(np.flatnonzero(is_sample))
+        keys, suffixes = keys.filter(is_sample), suffixes.filter(is_sample)
+    spelling, spellings = _factorize(suffixes)
+    column_of_spelling, columns = _factorize(pc.utf8_lower(spellings))
+    sample, distinct_keys = _factorize(keys)
+    if tar_numbers is not None:
+        sample, pairs = _factorize(pa.array(tar_numbers[is_sample] * len(distinct_keys) + sample))
         distinct_keys = distinct_keys.take(to_numpy(pairs) % max(1, len(distinct_keys)))
-    samples = Samples(members, sample, column_of_spelling[spelling], distinct_keys, columns.to_pylist(), strays, None)
+    samples = Samples(members, sample, column_of_spelling[spelling], distinct_keys, columns.to_pylist(), ignored, None)
     cells = np.sort(sample * len(columns) + samples.column, kind="stable")
-    return _with_repeats_apart(samples) if (cells[1:] == cells[:-1]).any() else samples
+    return _split_repeats(samples) if (cells[1:] == cells[:-1]).any() else samples
 
 
-def _with_repeats_apart(samples: Samples) -> Samples:
-    """A name seen twice starts a new sample."""
+def _split_repeats(samples: Samples) -> Samples:
+    """Start a new sample wherever a name is repeated."""
     current: dict[int, tuple[int, set[int]]] = {}
     key_of_sample: list[int] = []
     numbers, repeated = [], None
@@ -122,18 +122,18 @@ def _with_repeats_apart(samples: Samples) -> Samples:
 
 
 def follow_links(members: Members) -> Members:
-    """Give each link the data of the member that it leads to. One that leads nowhere stays a link."""
+    """Give each link the data of its target. A broken link stays a link."""
     if members.links.null_count == len(members):
         return members
     names, targets = [*map(posixpath.normpath, members.names.to_pylist())], members.links.to_pylist()
     anywhere = {name: row for row, name in enumerate(names)}
     earlier: dict[str, int] = {}
-    leads_to = np.arange(len(members))
+    target_rows = np.arange(len(members))
     for row, (name, target) in enumerate(zip(names, targets, strict=True)):
         if target is not None:
-            leads_to[row] = (earlier if members.kinds[row] == Kind.HARD_LINK else anywhere).get(target, row)
+            target_rows[row] = (earlier if members.kinds[row] == Kind.HARD_LINK else anywhere).get(target, row)
         earlier[name] = row
-    final = leads_to
-    for _ in range(_MOST_LINKS_IN_A_ROW):
-        final = leads_to[final]
+    final = target_rows
+    for _ in range(_MAX_LINK_DEPTH):
+        final = target_rows[final]
     return replace(members, kinds=members.kinds[final], starts=members.starts[final], sizes=members.sizes[final])

@@ -1,4 +1,4 @@
-"""A tar's bytes, unpacked if need be, through a window that slides forward."""
+"""Reads a tar's bytes, decompressed if necessary, through a sliding window."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,39 +19,41 @@ SPOOLED_IN_MEMORY = 2**25
 
 
 def packing(first_block: bytes) -> str | None:
-    """By content, not by name: many a .tar is gzipped, and a browser unpacks many a .tar.gz."""
+    """Detect compression from the content. Many .tar files are gzipped, and browsers decompress .tar.gz files."""
     found = next((name for signature, name in _SIGNATURES.items() if first_block.startswith(signature)), None)
     return found if found and not scan(np.frombuffer(first_block, np.uint8), 0).end else None
 
 
 class TarStream:
+    """Reads a tar's decompressed bytes, and records truncation or corruption instead of raising."""
+
     def __init__(self, raw: Any, file: Any, url: str) -> None:
         self._raw, self.file, self._url = raw, file, url
-        self.is_packed = file is not raw
-        self.is_cut = False
-        self.corruption: str | None = None  # then nothing that was read can be trusted
+        self.is_compressed = file is not raw
+        self.is_truncated = False
+        self.corruption: str | None = None  # If this is set, nothing that was read can be trusted.
 
     def fill(self, buffer: Bytes) -> int:
         """Read until the buffer is full or the tar ends."""
-        filled = 0
+        filled, readinto = 0, self.file.readinto1 if self.is_compressed else self.file.readinto
         try:
-            while filled < len(buffer) and not (self.is_cut or self.corruption):
-                count = (self.file.readinto1 if self.is_packed else self.file.readinto)(buffer[filled : filled + 2**26])
-                if not count:
+            while filled < len(buffer) and not (self.is_truncated or self.corruption):
+                if not (count := readinto(buffer[filled : filled + 2**26])):
                     break
                 filled += count
         except EOFError:
-            self.is_cut = True
+            self.is_truncated = True
         except UNPACK_ERRORS as error:
             if getattr(error, "errno", None):
                 raise StorageError(f"cannot read {urls.public(self._url)}: {error}") from None
             self.corruption = f"its compressed data is damaged ({error})"
         return filled
 
-    def packed_share(self, unpacked: int) -> float:
-        return self._raw.tell() / max(1, unpacked) if self.is_packed else 1
+    def compression_ratio(self, unpacked: int) -> float:
+        """Return the stored bytes per decompressed byte, after `unpacked` bytes were read."""
+        return self._raw.tell() / max(1, unpacked) if self.is_compressed else 1
 
-    def rest(self, check_stop: Callable[[], None]) -> Iterator[Bytes]:
+    def remaining_blocks(self, check_stop: Callable[[], None]) -> Iterator[Bytes]:
         buffer = np.empty(2**22, np.uint8)
         while count := self.fill(buffer):
             check_stop()
@@ -60,7 +62,7 @@ class TarStream:
 
 @contextmanager
 def open_tar(storage: Storage, file: SourceFile, start: int = 0, stop: int | None = None) -> Iterator[TarStream]:
-    """Nothing after `stop` is fetched ahead."""
+    """Open a tar at the offset `start`. Nothing after `stop` is prefetched."""
     with ExitStack() as stack:
         raw = stack.enter_context(storage.open(file.url, stop or file.size, sequential=True))
         packed = None if start else packing(raw.read(BLOCK))
@@ -70,13 +72,13 @@ def open_tar(storage: Storage, file: SourceFile, start: int = 0, stop: int | Non
 
 @contextmanager
 def seekable(stream: TarStream, file: SourceFile, check_stop: Callable[[], None]) -> Iterator[IO[bytes]]:
-    """The plain tar, in a local file: itself, or a spool in the system's temporary folder."""
-    if urls.is_local(file.url) and not stream.is_packed:
+    """Provide the uncompressed tar as a seekable local file, spooling it to a temporary file if necessary."""
+    if urls.is_local(file.url) and not stream.is_compressed:
         yield stream.file
         return
     with tempfile.SpooledTemporaryFile(SPOOLED_IN_MEMORY) as spool:
         try:
-            for data in stream.rest(check_stop):
+            for data in stream.remaining_blocks(check_stop):
                 spool.write(data.data)
         except OSError as error:
             raise StorageError(
@@ -86,6 +88,8 @@ def seekable(stream: TarStream, file: SourceFile, check_stop: Callable[[], None]
 
 
 class Window:
+    """Buffers a range of a tar, and moves only forward."""
+
     def __init__(self, stream: TarStream, start: int, stop: int | None) -> None:
         self._stream, self._stop = stream, stop
         self.start = start
@@ -97,10 +101,10 @@ class Window:
         return self.start + len(self.data)
 
     def move(self, start: int, end: int) -> None:
-        """Forget what lies before `start`, and read on to `end`."""
+        """Discard the bytes before `start`, and read up to `end`."""
         end = end if self._stop is None else min(end, self._stop)
         kept = self.data[start - self.start :]
-        buffer = np.frombuffer(pa.allocate_buffer(end - start), np.uint8)  # from a pool: fresh pages are slow
+        buffer = np.frombuffer(pa.allocate_buffer(end - start), np.uint8)  # Arrow's pool avoids page faults.
         buffer[: len(kept)] = kept
         filled = len(kept) + self._stream.fill(buffer[len(kept) :])
         self.start, self.data = start, buffer[:filled]
