@@ -223,7 +223,7 @@ def test_a_step_that_overrides_run_keeps_state_between_batches(source, out):
 
 def test_an_edit_to_run_changes_the_fingerprint():
     def fingerprint(body):
-        names = {"__name__": "notebook", "dsio": dsio}
+        names = {"__name__": "__main__", "dsio": dsio}
         exec(f"class Mine(dsio.Step):\n def run(self, batches, context): {body}", names)
         return names["Mine"]().fingerprint()
 
