@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import dsio
-from dsio.options import Options
+from dsio.options import OPTIONS
 from tests.support.build import ROOT, run, write
 from tests.support.published import ramp
 
@@ -72,4 +72,4 @@ def test_the_speech_job_runs(s3, source):
 def test_links_lead_somewhere_and_every_option_is_listed():
     links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([^)#]+)", page.read_text())]
     assert [link for link in links if not link.exists()] == []
-    assert [name for name in Options.names() if f"`{name}" not in (ROOT / "docs/options.md").read_text()] == []
+    assert [name for name in OPTIONS if f"`{name}" not in (ROOT / "docs/options.md").read_text()] == []

@@ -1,34 +1,44 @@
-"""`convert` and `load_dataset`."""
+"""Provides the public functions that read a source: `convert` and `load_dataset`."""
 
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from dsio.api.display import Logged, progress_for
 from dsio.api.inheriting import job_for, with_standard_holdout
 from dsio.api.iterable import IterableDataset, IterableDatasetDict
-from dsio.api.jobs import make_job, run_job, source_options_of
+from dsio.api.jobs import make_job, run_job
 from dsio.api.stored import load_from_disk
 from dsio.errors import OptionError, no_such_split
 from dsio.features.decode import MediaAccess
 from dsio.formats import DEFAULT_FORMAT
-from dsio.options import Options
+from dsio.options import OPTIONS, Options
+from dsio.options.commands import ConvertArguments, LoadArguments, options_of
+from dsio.options.read import ReadOptions
 from dsio.run.progress import Progress
 from dsio.run.report import Report
 from dsio.run.stream import open_streams
 from dsio.sources.feed import Feed
 from dsio.sources.on_storage import FileFeed, Location, source_urls
+from dsio.sources.registry import KINDS, load_source
 from dsio.sources.stored import StoredFeed, is_stored_dataset
 from dsio.storage import Folder, Storage, urls
 from dsio.table import versions
 
 
+def check_kind(options: Options) -> None:
+    """Raise `OptionError` unless `kind` names a built-in source or a plug-in that can be loaded."""
+    if options.kind not in KINDS:
+        load_source(options.kind)
+
+
 def feed_of(source: Location | Iterable[Location], options: Options) -> Feed:
     """Return the feed that reads this source, which is a stored dataset or files."""
-    places, reading = source_urls(source), source_options_of(options)
+    check_kind(options)
+    places, reading = source_urls(source), options.group(ReadOptions)
     if options.kind == "dataset" or (
         options.kind == "auto" and is_stored_dataset(places[0], Storage(options.source_options))
     ):
@@ -39,22 +49,28 @@ def feed_of(source: Location | Iterable[Location], options: Options) -> Feed:
 def run_conversion(
     source: Location | Iterable[Location], out: Location, options: Options, progress: Progress
 ) -> Report:
-    """`convert`, for options that are parsed already."""
+    """Run `convert` with options that are already parsed."""
     output = Folder.at(out, options.storage_options)
     job = job_for(partial(feed_of, source_urls(source)), options, output)
     return run_job(job, output, options, progress)
 
 
-def newest_number(out: Location, options: Options) -> int:
-    """Of the versions in a conversion's output; 0 where it has none."""
+def newest_version(out: Location, options: Options) -> int:
+    """Return the number of the newest version in a conversion's output, or 0 if there is none."""
     output = Folder.at(out, options.storage_options)
     return versions.head(output).number if versions.is_claimed(output) else 0
 
 
-def convert(source: Location | Iterable[Location], out: Location, *, progress: bool = False, **options: Any) -> Report:
+def convert(
+    source: Location | Iterable[Location], out: Location, *, progress: bool = False, **options: Unpack[ConvertArguments]
+) -> Report:
     """Convert tars, folders, tables or a published layout into a dataset. To resume or repair it, call this again.
 
-    The options are those of `dsio convert`; docs/options.md lists them. `progress` shows progress on stderr.
+    Args:
+        source: A folder, archive, table, glob or brace range, as a path or URL, or a list of them.
+        out: The dataset's folder or URL.
+        progress: Whether to show progress on stderr.
+        **options: The options of `dsio convert`, such as `format`, `filters` and `map`. None stands for the default.
     """
     with progress_for(progress) as shown:
         return run_conversion(source, out, Options.parse(options), shown)
@@ -68,21 +84,27 @@ def load_dataset(
     cache_dir: Location | None = None,
     decode: bool = True,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[LoadArguments],
 ) -> Any:
-    """Any source of `convert` as a `DatasetDict`, or as the `Dataset` of one `split`.
+    """Open any source of `convert` as a `DatasetDict`, by converting it into a cache or by streaming it.
 
-    It converts into `cache_dir`, and reuses that as far as the source is unchanged; `mode="overwrite"` runs a map
-    again. With `streaming` it writes nothing, and gives an `IterableDatasetDict` or `IterableDataset`. The options
-    are `convert`'s.
+    Args:
+        path: The source, as for `convert`.
+        split: The split to return as a `Dataset`, instead of all splits.
+        streaming: Whether to write nothing, and return an `IterableDatasetDict` or an `IterableDataset`.
+        cache_dir: The cache's folder or URL, by default `~/.cache/dsio`. Unchanged source files are not converted
+            again. To run a map again, give `mode="overwrite"`.
+        decode: Whether rows contain decoded media, instead of its bytes and path.
+        progress: Whether to show progress on stderr.
+        **options: The options of `convert`, except those for appending, dry runs and removing rows.
     """
-    for name in options.keys() & {"dry_run", "max_removed", "recipe", "discard_edits", "if_changed"}:
+    for name in options.keys() & OPTIONS.keys() - {*options_of(LoadArguments)}:
         raise OptionError(f"load_dataset does not take {name}")
     parsed = with_standard_holdout(Options.parse(options))
     if parsed.mode == "append":
         raise OptionError("load_dataset cannot append; give it all the sources, or use convert")
     if not parsed.source_options and not (cache_dir and not urls.is_local(os.fspath(cache_dir))):
-        parsed = replace(parsed, source_options=parsed.storage_options)  # only one side is remote
+        parsed = replace(parsed, source_options=parsed.storage_options)  # Only the source can be remote.
     feed = feed_of(path, parsed)
     if streaming:
         job = make_job(feed, parsed, None)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ from dsio.features.decode import MediaAccess, RowDecoder, decoder
 from dsio.features.media.encoded import DISK
 from dsio.features.merge import merge_columns, with_segments_of
 from dsio.features.schema import Features
+from dsio.options.commands import SaveArguments
 from dsio.run.report import Report
 from dsio.table.combined import combined
 from dsio.table.opening import DatasetInfo, Split
@@ -208,7 +209,7 @@ class Dataset:
         """A lazy `ray.data.Dataset` of the stored values."""
         return handover.to_ray(self._split.rows, self._media)
 
-    def save_to_disk(self, path: str | os.PathLike[str], **options: Any) -> Report:
+    def save_to_disk(self, path: str | os.PathLike[str], **options: Unpack[SaveArguments]) -> Report:
         return save_to_disk(self, path, **options)
 
 
@@ -250,7 +251,7 @@ class DatasetDict(dict[str, Dataset]):
             {split: dataset.to_hf() for split, dataset in self.items()}
         )
 
-    def save_to_disk(self, path: str | os.PathLike[str], **options: Any) -> Report:
+    def save_to_disk(self, path: str | os.PathLike[str], **options: Unpack[SaveArguments]) -> Report:
         return save_to_disk(self, path, **options)
 
 

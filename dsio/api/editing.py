@@ -1,15 +1,19 @@
-"""`update`, `delete` and `compact`."""
+"""Provides the public functions that edit a stored dataset: `update`, `delete` and `compact`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
-from dsio.api import jobs, keyed_tables, table_reading
+from dsio.api import jobs, keyed_tables
 from dsio.api.display import progress_for
+from dsio.api.recipes import recorded_options, shortened
 from dsio.api.stored import Path
 from dsio.errors import OptionError
 from dsio.filters import RowFilter
 from dsio.options import Options
+from dsio.options.commands import CompactArguments, DeleteArguments, UpdateArguments, options_of
+from dsio.options.declaration import dashed
+from dsio.options.read import TableArguments
 from dsio.run.editing.compact import Compact
 from dsio.run.editing.delete import Delete
 from dsio.run.editing.edit import Edit, Editor
@@ -19,30 +23,25 @@ from dsio.run.report import Report
 from dsio.steps.interface import Step
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.transcode import Transcode
-from dsio.storage import Folder, Storage, urls
+from dsio.storage import Folder, Storage
 from dsio.table.media_rule import MediaRule
 
-_OF_ANY_EDIT = ("dry_run", "fsync")
-_OF_A_TABLE = (*table_reading.OPTIONS, "rename")
-_OF_A_MAP = ("map", "batch_size", "map_timeout", "cpus", "gpus", "mode")
-_OF_NEW_VALUES = ("columns", "features", "media", "image", "audio", "video", "max_rejected", "keep_old")
 
-
-def _run(edit: Edit, folder: Folder, options: Options, progress: bool, described: dict[str, Any]) -> Report:
+def _run(edit: Edit, folder: Folder, options: Options, progress: bool, arguments: dict[str, Any]) -> Report:
+    """Run an edit. Its commit records `arguments` beside the options."""
     source = Storage(options.source_options) if options.source_options else folder.storage
-    given = {name: f"{urls.public(str(value)):.200}" for name, value in described.items() if value is not None}
+    recorded = {name: shortened(value) for name, value in arguments.items() if value is not None}
+    recorded |= recorded_options(options)
     with progress_for(progress) as shown:
-        writing, engine = jobs.writing_of(options), jobs.engine_of(options)
-        return Editor(folder, source, writing, engine, shown, options.shard_size, given | jobs.described(options)).run(
-            edit
-        )
+        writing, engine = jobs.write_settings(options), jobs.engine_choice(options)
+        return Editor(folder, source, writing, engine, shown, options.shard_size, recorded).run(edit)
 
 
 def _refuse_without_table(given: dict[str, Any]) -> None:
-    for name in ("on", "columns", "null", "all_matches", *_OF_A_TABLE):
+    for name in ("on", "columns", "null", "all_matches", *options_of(TableArguments), "rename"):
         if given.get(name) is not None:
             hint = "; --reads names the columns that a map is given" if name == "columns" else ""
-            raise OptionError(f"--{name.replace('_', '-')} is about a table, and there is no --from{hint}")
+            raise OptionError(f"{dashed(name)} is about a table, and there is no --from{hint}")
 
 
 def update(
@@ -57,35 +56,34 @@ def update(
     all_matches: bool = False,
     overwrite: bool = False,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[UpdateArguments],
 ) -> Report:
-    """Add or replace columns, with the values that a function returns or that a table holds.
+    """Add or replace columns, with the values that a function returns or that a table contains.
 
     Args:
-        path: The dataset.
-        map: A function or a class that takes a row and returns the columns to set. Rows that have had it are skipped.
+        path: The dataset's folder or URL.
+        map: A function or a class that takes a row and returns the columns to set. Rows that had it are skipped.
         reads: The columns that `map` is given. By default it is given all.
         table: A file, rows, a dict of lists, or a pandas or Arrow table. A value that it lacks stays as it is.
         on: The column of keys in `table` and in the dataset, or several for a compound key.
         where: A filter. Only the rows that match it are updated.
-        null: The text that spells null in a CSV. With "", every missing value sets null.
-        all_matches: Lets one key of `table` update several rows.
-        overwrite: Also maps the rows that have had `map`, even where it then reads its own earlier results.
-        progress: Shows progress on stderr.
-        options: The other options, which docs/editing.md lists.
+        null: The text that stands for null in a CSV. With "", every missing value sets null.
+        all_matches: Whether one key of `table` may update several rows.
+        overwrite: Whether to map the rows that already had `map` too, even if it then reads its own earlier results.
+        progress: Whether to show progress on stderr.
+        **options: The other options of `dsio update`, such as `split`, `batch_size` and `dry_run`.
     """
     if (map is None) == (table is None):
         raise OptionError("update takes either --map, or --from with --on")
     if table is None:
-        _refuse_without_table(options | {"on": on, "null": null, "all_matches": all_matches or None})
+        _refuse_without_table({**options, "on": on, "null": null, "all_matches": all_matches or None})
     if isinstance(where, list | tuple) and not where:
         raise OptionError("where is empty; to update all rows, leave it out")
     if map is None and reads is not None:
         raise OptionError("--reads is about the map, and there is no --map")
-    options |= {"map": map, "mode": "overwrite"} if overwrite else {"map": map}
-    names = (*_OF_ANY_EDIT, *_OF_A_TABLE, *_OF_A_MAP, *_OF_NEW_VALUES, "split")
-    parsed = Options.parse_among(options, names, "update")
-    folder, requests = Folder.at(path, parsed.storage_options), jobs.requests_of(parsed)
+    given = {**options, "map": map} | ({"mode": "overwrite"} if overwrite else {})
+    parsed = Options.parse_for("update", [*options_of(UpdateArguments), "map"], given)
+    folder, requests = Folder.at(path, parsed.storage_options), jobs.transcode_settings(parsed)
     values: Mapped | Joined
     if map is None:
         values = Joined(keyed_tables.keyed_table(table, on, folder, parsed, gives_values=True, null=null))
@@ -109,14 +107,23 @@ def delete(
     table: Any = None,
     on: str | Iterable[str] | None = None,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[DeleteArguments],
 ) -> Report:
-    """Remove the rows that match the filter `where`, or whose key `on` is in `table`, with their bytes."""
+    """Delete rows from every file in the dataset's folder that no tag keeps.
+
+    Args:
+        path: The dataset's folder or URL.
+        where: A filter that chooses the rows.
+        table: A file or Python data with the keys of the rows, instead of `where`.
+        on: The column of keys in `table` and in the dataset, or several for a compound key.
+        progress: Whether to show progress on stderr.
+        **options: The other options of `dsio delete`, such as `split`, `max_removed` and `dry_run`.
+    """
     if (where is None) == (table is None) or (isinstance(where, list | tuple) and not where):
         raise OptionError("delete takes either --where, or --from with --on")
-    parsed = Options.parse_among(options, (*_OF_ANY_EDIT, *_OF_A_TABLE, "split", "max_removed"), "delete")
+    parsed = Options.parse_for("delete", options_of(DeleteArguments), options)
     if table is None:
-        _refuse_without_table(options | {"on": on})
+        _refuse_without_table({**options, "on": on})
     folder = Folder.at(path, parsed.storage_options)
     chosen = (
         keyed_tables.keyed_table(table, on, folder, parsed, gives_values=False) if where is None else RowFilter(where)
@@ -125,7 +132,13 @@ def delete(
     return _run(Delete(chosen, parsed.split), folder, parsed, progress, {"on": on})
 
 
-def compact(path: Path, *, progress: bool = False, **options: Any) -> Report:
-    """Join small shards up to `shard_size`, and fold column files in, so that other tools see all columns."""
-    parsed = Options.parse_among(options, (*_OF_ANY_EDIT, "shard_size", "keep_old"), "compact")
+def compact(path: Path, *, progress: bool = False, **options: Unpack[CompactArguments]) -> Report:
+    """Merge small shards, and move added columns into the shards so that other tools see them.
+
+    Args:
+        path: The dataset's folder or URL.
+        progress: Whether to show progress on stderr.
+        **options: The options of `dsio compact`, such as `shard_size` and `dry_run`.
+    """
+    parsed = Options.parse_for("compact", options_of(CompactArguments), options)
     return _run(Compact(parsed.shard_size), Folder.at(path, parsed.storage_options), parsed, progress, {})

@@ -1,12 +1,13 @@
 """`export`."""
 
-from typing import Any
+from typing import Unpack
 
 from dsio.api import jobs
 from dsio.api.display import progress_for
 from dsio.api.stored import Path
 from dsio.errors import OptionError
 from dsio.options import Options
+from dsio.options.commands import ExportArguments, options_of
 from dsio.run import export as exporting
 from dsio.run.report import Report
 from dsio.storage import Folder, Storage
@@ -21,7 +22,7 @@ def export(
     version: int | str | None = None,
     overwrite: bool = False,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[ExportArguments],
 ) -> Report:
     """Write a version as tars of about `shard_size` in `out/<split>/`, with the index files of their usual readers.
 
@@ -29,8 +30,9 @@ def export(
     """
     if format != "webdataset":
         raise OptionError(f"export writes webdataset, not {format!r}; for Arrow or Parquet, use dsio convert")
-    options |= {"mode": "overwrite"} if overwrite else {}
-    parsed = Options.parse_among(options, ("shard_size", "split", "mode", "dry_run"), "export")
+    if overwrite:
+        options["mode"] = "overwrite"
+    parsed = Options.parse_for("export", options_of(ExportArguments), options)
     folder = Folder.at(path, parsed.source_options or parsed.storage_options)
     with progress_for(progress) as shown:
         return exporting.export(
@@ -40,7 +42,7 @@ def export(
             source=Storage(folder.storage.options),
             split=parsed.split,
             tar_size=parsed.shard_size,
-            writing=jobs.writing_of(parsed),
-            engine=jobs.engine_of(parsed),
+            writing=jobs.write_settings(parsed),
+            engine=jobs.engine_choice(parsed),
             progress=shown,
         )

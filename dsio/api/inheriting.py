@@ -1,13 +1,13 @@
-"""Making the job for a command, with the options that it takes over from the dataset in its output."""
+"""Makes the job for a command, with the options that it inherits from the recipe of the dataset in its output."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from dsio.api.jobs import make_job
-from dsio.api.recipes import name_of
 from dsio.errors import DatasetError, OptionError
 from dsio.options import Options
+from dsio.options.map import code_name
 from dsio.run.exchange.arrangement import are_same_shares, in_standard_order
 from dsio.run.job import Job
 from dsio.sources.feed import Feed
@@ -20,7 +20,7 @@ MakeFeed = Callable[[Options], Feed]
 
 
 def with_standard_holdout(options: Options) -> Options:
-    """Order the holdout's shares, so that the order in which they were given does not matter."""
+    """Return the options with the holdout's shares sorted, so that their given order does not matter."""
     return replace(options, holdout=in_standard_order(options.holdout))
 
 
@@ -33,7 +33,7 @@ def job_for(make_feed: MakeFeed, options: Options, output: Folder) -> Job:
     if dataset is None or options.mode == "overwrite":
         return job
     if options.mode == "append":
-        return _appending(job, make_feed, options, dataset, recipe) if options.recipe else job
+        return _with_inherited(job, make_feed, options, dataset, recipe) if options.recipe else job
     alternatives = list(_earlier_forms(job, make_feed, options, dataset, recipe))
     return _rerun_among(job, alternatives, dataset) if alternatives else job
 
@@ -43,7 +43,7 @@ def _repeats_holdout(recipe: Recipe, options: Options) -> bool:
 
 
 def _with_holdout_of(recipe: Recipe, options: Options) -> Options:
-    """If the dataset has the same shares, take their order, so that each row goes to the same split again."""
+    """Return the options with the holdout in the recipe's order, if the shares match, so that rows keep their split."""
     if are_same_shares(recipe.get("holdout", {}), dict(options.holdout)):
         return replace(options, holdout=tuple(recipe.get("holdout", {}).items()))
     return with_standard_holdout(options)
@@ -51,8 +51,8 @@ def _with_holdout_of(recipe: Recipe, options: Options) -> Options:
 
 def _inherited(job: Job, options: Options, dataset: Snapshot, recipe: Recipe) -> Recipe:
     """Return the options of the recipe that the command does not give itself."""
-    names = list(recipes.PREPARING)
-    if options.map is not None and short_name(name_of(options.map)) == short_name(recipe.get("map", "")):
+    names = list(recipes.INHERITED)
+    if options.map is not None and short_name(code_name(options.map)) == short_name(recipe.get("map", "")):
         names.append("batch_size")
     reading = [name for name in recipes.READING if name in recipe or name in recipes.unknown_options(recipe)]
     is_known = all(name in recipe for name in reading)
@@ -63,13 +63,14 @@ def _inherited(job: Job, options: Options, dataset: Snapshot, recipe: Recipe) ->
 
 
 def _is_first_source(feed: Feed, dataset: Snapshot) -> bool:
+    """Return whether the feed reads the source that the dataset was first converted from."""
     first = dataset.ingests(dataset.version.inputs[:1])[:1]
-    return feed.operation == "convert" and [list(map(urls.identity, ingest.sources)) for ingest in first] == [
-        feed.names[:100]
-    ]
+    names = [list(map(urls.identity, ingest.sources)) for ingest in first]
+    return feed.operation == "convert" and names == [feed.names[:100]]
 
 
-def _appending(job: Job, make_feed: MakeFeed, options: Options, dataset: Snapshot, recipe: Recipe) -> Job:
+def _with_inherited(job: Job, make_feed: MakeFeed, options: Options, dataset: Snapshot, recipe: Recipe) -> Job:
+    """Return the job with the options that an append inherits, or `job` itself if it inherits none."""
     if not (inherited := _inherited(job, options, dataset, recipe)):
         return job
     try:
@@ -85,20 +86,20 @@ def _appending(job: Job, make_feed: MakeFeed, options: Options, dataset: Snapsho
 
 
 def _earlier_forms(job: Job, make_feed: MakeFeed, options: Options, dataset: Snapshot, recipe: Recipe) -> Iterator[Job]:
-    """Yield the other jobs that this command was, if it was run as an append before."""
+    """Yield the other jobs that this command may have stood for in an earlier run, such as an append."""
     with suppress(OptionError, DatasetError):
-        if options.recipe and (appending := _appending(job, make_feed, options, dataset, recipe)) is not job:
+        if options.recipe and (appending := _with_inherited(job, make_feed, options, dataset, recipe)) is not job:
             yield appending
-    if options.holdout != job.pipeline.arrangement.holdout:  # dsio 0.1 kept the order in which shares were given
+    if options.holdout != job.pipeline.arrangement.holdout:  # dsio 0.1 did not sort the shares.
         yield make_job(job.feed, options, dataset.folder.url)
 
 
 def _rerun_among(job: Job, alternatives: list[Job], dataset: Snapshot) -> Job:
-    """Return the job itself, unless only one of the alternatives has appended to the dataset."""
+    """Return the job if the dataset has run it, or else an alternative that has appended to the dataset, if any."""
     format = job.format or dataset.version.metadata.format
     try:
         done = [ingest.job for ingest in dataset.ingests()]
-    except DatasetError:  # which the write reports
+    except DatasetError:  # The write reports this error.
         return job
     if job.id(format) in done:
         return job

@@ -2,34 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from dsio.api.adapters import as_data, info_of
 from dsio.api.display import progress_for
 from dsio.api.inheriting import job_for
 from dsio.api.jobs import run_job
 from dsio.errors import OptionError
-from dsio.options import Options
+from dsio.options import Options, options_with
+from dsio.options.commands import SaveArguments
+from dsio.options.declaration import Trait
+from dsio.options.read import check_split_name
 from dsio.run.report import Report
 from dsio.sources.python_data import DataFeed, Generate
-from dsio.sources.splits import DEFAULT, check_split_name
+from dsio.sources.splits import DEFAULT
 from dsio.storage import Folder
-
-_ONLY_FOR_FILES = (
-    "kind",
-    "drop_labels",
-    "key_at",
-    "file_column",
-    "encoding",
-    "metadata",
-    "media_root",
-    "delimiter",
-    "header",
-    "quotes",
-    "pair",
-    "label_depth",
-    "config",
-)
 
 
 def generate(function: Callable[[Any], Iterable[Any]], shards: Iterable[Any] | int) -> Generate:
@@ -39,13 +26,15 @@ def generate(function: Callable[[Any], Iterable[Any]], shards: Iterable[Any] | i
     return Generate(function, list(range(shards) if isinstance(shards, int) else shards))
 
 
-def save_to_disk(data: Any, path: str | os.PathLike[str], *, progress: bool = False, **options: Any) -> Report:
+def save_to_disk(
+    data: Any, path: str | os.PathLike[str], *, progress: bool = False, **options: Unpack[SaveArguments]
+) -> Report:
     """Save rows, an Arrow table or reader, a dsio, Hugging Face or Ray dataset, or a dict of these by split.
 
     It takes `convert`'s options, but for those about source files.
     """
     parsed = Options.parse(options)
-    for name in _ONLY_FOR_FILES:
+    for name in options_with(Trait.READING):
         if getattr(parsed, name) != getattr(Options(), name):
             raise OptionError(f"{name} is about source files, so save_to_disk does not take it")
     if isinstance(data, Mapping):

@@ -17,14 +17,14 @@ from dsio.api.saving import save_to_disk
 from dsio.api.stored import load_from_disk
 from dsio.features.types import Columns, Feature, File
 from dsio.options import Options
+from dsio.options.commands import options_of
+from dsio.options.read import TableArguments
 from dsio.run.progress import Progress
 from dsio.run.report import Report
 from dsio.sizes import counted
 from dsio.sources.table.explicit_nulls import NULLS, null_paths
 from dsio.sources.table.formats import table_format
 from dsio.storage import Folder, urls
-
-OPTIONS = ("encoding", "delimiter", "header", "quotes", "file_column", "media_root")
 
 
 class ReadTable(NamedTuple):
@@ -100,7 +100,7 @@ def in_memory(table: Any, lists_nulls: bool) -> tuple[Any, bool]:
 
 
 def _convert(table: Any, path: str, options: Options, shaping: dict[str, Any], null_text: str | None) -> Report:
-    reading = {name: getattr(options, name) for name in OPTIONS}
+    reading = {name: getattr(options, name) for name in options_of(TableArguments)}
     reading["source_options"] = options.source_options or options.storage_options
     reading["max_rejected"] = options.max_rejected
     kind = {"kind": "table"} if format_of(table) else {}

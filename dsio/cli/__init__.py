@@ -1,1 +1,1 @@
-"""The `dsio` command: argument parsing and printing."""
+"""Implements the `dsio` command: it parses arguments, calls the API and prints the results."""

@@ -1,102 +1,101 @@
-"""Flags that several commands share, and the parsing of NAME=VALUE pairs."""
+"""Turns the declared options into flags, and groups the flags by topic in `--help`."""
 
-import json
-import re
+import functools
+import inspect
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from dsio.errors import OptionError
+from dsio.options import GROUPS, OPTIONS
+from dsio.options.declaration import Option
+from dsio.sources.registry import KINDS
 
-Text = str | None
-Texts = list[str] | None
-
-
-def option(help: str, *names: str, metavar: str | None = None) -> Any:
-    """Its default is told in its help."""
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+Command = Callable[..., None]
 
 
-DatasetPath = Annotated[str, typer.Argument(metavar="PATH", help="A dataset's folder or URL.", show_default=False)]
+def flag(help: str, *names: str, metavar: str | None = None, topic: str | None = None) -> Any:
+    """Declare a flag of one command. The help text must name the default, which is not shown otherwise."""
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False, rich_help_panel=topic)
+
+
+def argument(metavar: str, help: str) -> Any:
+    """Declare a positional argument."""
+    return typer.Argument(metavar=metavar, help=help, show_default=False)
+
+
+DatasetPath = Annotated[str, argument("PATH", "The dataset's folder or URL.")]
 Version = Annotated[
-    str | None,
-    typer.Option("--version", metavar="V", help="A number or a tag. Default: the newest.", show_default=False),
+    str | None, flag("Use the version with this number or tag. The default is the newest.", "--version", metavar="V")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, alone on stdout.")]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="No progress and no summary; warnings and errors stay.")]
-StorageOptions = Annotated[
-    list[str] | None, typer.Option("--storage-option", metavar="K=V", help="An fsspec option for the dataset's store.")
-]
-SourceOptions = Annotated[
-    list[str] | None, typer.Option("--source-option", metavar="K=V", help="An fsspec option for the source's store.")
-]
-Engine = Annotated[
-    Text, option("auto (default) is Ray, but for short jobs without a cluster.", metavar="auto|ray|local")
-]
-Address = Annotated[Text, option("Of a Ray cluster that this machine is a node of.", metavar="HOST:PORT")]
-Workers = Annotated[int | None, option("A cap on parallel units.", metavar="N")]
-BatchSize = Annotated[int | None, option("The map takes and returns a dict of lists.", metavar="N")]
-MapTimeout = Annotated[float | None, option("A longer call is a bad sample.", metavar="SECONDS")]
-Cpus = Annotated[float | None, option("That one worker of the map needs of Ray.", metavar="N")]
-Gpus = Annotated[float | None, option("That one worker of the map needs of Ray.", metavar="N")]
-Image = Annotated[
-    Text, option("Transcode: jpeg, png or webp; quality=90, max_side=N, first_frame.", metavar="FORMAT,…")
-]
-Audio = Annotated[Text, option("Transcode: flac, wav, opus or mp3; rate=N, mono, stereo.", metavar="FORMAT,…")]
-Video = Annotated[Text, option("Transcode: h264; crf=23, max_side=N, mono, stereo.", metavar="FORMAT,…")]
-Features = Annotated[Text, option("JSON with the types of some or all columns.", metavar="FILE")]
-MaxRejected = Annotated[Text, option("Bad samples to record and pass over. Default: 0.", metavar="N|P%")]
-KeepOld = Annotated[bool, option("Leave replaced shards for running readers, until gc.", "--keep-old")]
-Fsync = Annotated[bool, option("Sync local shards to disk before the commit.", "--fsync")]
-FileColumn = Annotated[
-    list[str] | None, option("The table's column of paths, if not file_name. Repeatable.", metavar="NAME")
-]
-MediaRoot = Annotated[
-    list[str] | None, option("Where a table's paths start, or a start to replace.", metavar="DIR|OLD=NEW")
-]
-Delimiter = Annotated[Text, option("Of a text table. Default: found among , ; tab |", metavar="C")]
-Header = Annotated[Texts, option("The columns of a text table that has no header.", metavar="A,B")]
-Quotes = Annotated[Text, option("none: a quote in a text table is part of its cell.", metavar="csv|none")]
-Encoding = Annotated[Text, option("Of text metadata and captions.", metavar="NAME")]
-ShardSize = Annotated[Text, option("A ceiling. Default: 500MB.", metavar="SIZE")]
-Rename = Annotated[list[str] | None, option("Repeatable. Two columns given one name merge.", metavar="OLD=NEW")]
+Json = Annotated[bool, flag("Print the result as JSON, and nothing else on stdout.", "--json")]
+Quiet = Annotated[bool, flag("Print only warnings and errors.", "--quiet", "-q")]
 
 
-def joined(given: Texts) -> Text:
-    """A list with commas, from a flag that may be repeated."""
-    return ",".join(given) if given else None
+def only(name: str, values: list[str] | None) -> str | None:
+    """Return the value of a flag that must not be repeated. The parser alone would silently keep the last value."""
+    if values and len(values) > 1:
+        raise OptionError(f"{name} can be given only once")
+    return values[0] if values else None
 
 
-def only(flag: str, given: Texts) -> Text:
-    """The parser would keep the last of several, and say nothing."""
-    if given and len(given) > 1:
-        raise OptionError(f"{flag} can be given only once")
-    return given[0] if given else None
+def _parameter(option: Option, own_help: str | None) -> inspect.Parameter:
+    """Return the function parameter from which typer makes the option's flag."""
+    value_type: Any = list[str] if option.parser.merge_flags else option.parser.flag_type
+    help = own_help or option.help
+    if option.name == "kind":
+        help += f" The built-in kinds are {', '.join(KINDS[1:])}."
+    if option.parser.merge_flags is list:
+        help += " You can repeat this flag."
+    declared = flag(help, option.flag, metavar=option.metavar, topic=None if own_help else option.topic)
+    annotation = Annotated[value_type | None, declared]
+    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def pairs(flag: str, given: list[str]) -> dict[str, str]:
-    if not all(re.match("[^=]+=", item) for item in given):
-        raise OptionError(f"{flag} takes NAME=VALUE")  # without the text, which may be a secret
-    return dict(item.split("=", 1) for item in given)
+def _value(option: Option, given: Any) -> Any:
+    """Return the keyword argument that a flag stands for, or None if the flag was not given."""
+    if option.parser.flag_type is bool:
+        return not option.flag.startswith("--no-") if given else None
+    if option.parser.merge_flags:
+        return option.parser.merge_flags(list(given)) if given else None
+    return given
 
 
-def renames(given: list[str] | None) -> dict[str, str]:
-    """One flag may hold several, with commas between them."""
-    return pairs("--rename", [part for it in given or () for part in (it.split(",") if it.count("=") > 1 else [it])])
+def with_options(names: Collection[str] = (), /, **own_help: str) -> Callable[[Command], Command]:
+    """Add the flags of declared options to a command, which receives those that were given as `**options`.
+
+    Args:
+        names: The options. `mode` gets no flag, since each command has its own `--append` or `--overwrite`.
+        **own_help: Options with a help text for this command. `--help` lists them first, under no topic.
+    """
+    options = [option for name, option in OPTIONS.items() if name in {*names, *own_help} and name != "mode"]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            given = {option.name: _value(option, values.pop(option.name)) for option in options}
+            command(**values, **{name: value for name, value in given.items() if value is not None})
+
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [_parameter(option, own_help.get(option.name)) for option in options]
+        run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        return run
+
+    return decorate
 
 
-def store_options(given: list[str] | None) -> dict[str, Any]:
-    """`anon=true` is a boolean and `client_kwargs={…}` JSON. Numbers stay text under names that hold credentials."""
-    options: dict[str, Any] = {}
-    for name, text in pairs("a store's option", given or []).items():
-        is_credential = re.search("key|secret|token|password|user|profile|account", name)
-        if text.lower() in ("true", "false"):
-            options[name] = text.lower() == "true"
-        elif text.startswith("{") or (text.isdigit() and not is_credential):
-            try:
-                options[name] = json.loads(text)
-            except ValueError:
-                raise OptionError(f"the value of {name} is not valid JSON") from None
-        else:
-            options[name] = text
-    return options
+class GroupedCommand(TyperCommand):
+    """Lists a command's flags by topic in `--help`. typer does that only through rich, which is slow to import."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        titles = ["Arguments", "Options", *(group.topic for group in GROUPS)]
+        sections: dict[str, list[Any]] = {title: [] for title in titles}
+        for parameter in self.get_params(ctx):
+            title = getattr(parameter, "rich_help_panel", None) or f"{parameter.param_type_name.title()}s"
+            sections[title].append(parameter.get_help_record(ctx))
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)

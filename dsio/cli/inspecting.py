@@ -1,4 +1,4 @@
-"""The commands on a stored dataset: reading it, its versions, and maintenance."""
+"""Defines the commands that inspect a stored dataset, manage its versions, and maintain its files."""
 
 from typing import Annotated, Any
 
@@ -6,28 +6,31 @@ import typer
 
 import dsio
 from dsio.cli import flags, printing
+from dsio.cli.flags import argument, flag, with_options
 from dsio.errors import no_such_split
+from dsio.options import Options
+from dsio.options.commands import StatsArguments, options_of
 from dsio.sizes import counted
 
 
+@with_options(["storage_options"])
 def info(
     path: flags.DatasetPath,
     version: flags.Version = None,
-    duplicates: Annotated[
-        bool, typer.Option("--duplicates", help="List what --dedupe dropped instead; with --json, as JSON Lines.")
-    ] = False,
-    rejected: Annotated[
-        bool, typer.Option("--rejected", help="List all rejected samples instead; with --json, as JSON Lines.")
-    ] = False,
+    duplicates: Annotated[bool, flag("List the samples that --dedupe dropped instead.", "--duplicates")] = False,
+    rejected: Annotated[bool, flag("List all rejected samples instead.", "--rejected")] = False,
     as_json: flags.Json = False,
-    storage_options: flags.StorageOptions = None,
+    **options: Any,
 ) -> None:
-    """Show a dataset's splits, rows, bytes, features, versions and rejected samples."""
+    """Show a dataset's splits, features, recipe and rejected samples.
+
+    With --json, the lists of --duplicates and --rejected are printed as JSON Lines.
+    """
     from dsio.api.stored import describe
     from dsio.storage import Folder
     from dsio.table.opening import open_dataset
 
-    folder = Folder.at(path, flags.store_options(storage_options))
+    folder = Folder.at(path, options.get("storage_options"))
     opened = open_dataset(folder, version)
     if duplicates:
         printing.duplicates(opened.snapshot.duplicates() if opened.snapshot else (), as_json)
@@ -37,147 +40,137 @@ def info(
         (printing.as_json if as_json else printing.info)(describe(folder, opened))
 
 
+@with_options(
+    ["storage_options"],
+    split="Show this split. The default is the first.",
+    filters="Show only the rows that match this filter, such as 'score > 0.5'.",
+    columns="Show only these columns, or these paths into structs.",
+)
 def head(
     path: flags.DatasetPath,
-    count: Annotated[int, typer.Option("-n", "--rows", min=0, help="How many rows.")] = 5,
-    split: Annotated[str | None, typer.Option(help="Default: the first.", show_default=False)] = None,
-    filters: Annotated[
-        list[str] | None,
-        flags.option("Only rows such as 'score > 0.5'. Repeat it for AND.", "--filter", metavar="TEXT"),
-    ] = None,
-    columns: Annotated[flags.Texts, flags.option("Only these, or paths into structs.", metavar="A,B")] = None,
+    count: Annotated[int, typer.Option("-n", "--rows", min=0, help="Show this many rows.")] = 5,
     version: flags.Version = None,
-    storage_options: flags.StorageOptions = None,
+    **options: Any,
 ) -> None:
     """Show the first rows as a table, with media summarised."""
     from dsio.api import reprs, views
-    from dsio.options import Options
     from dsio.storage import Folder
     from dsio.table.opening import open_dataset
 
-    splits = open_dataset(Folder.at(path, flags.store_options(storage_options)), version).splits
+    split, parsed = options.pop("split", None), Options.parse(options)
+    splits = open_dataset(Folder.at(path, parsed.storage_options), version).splits
     chosen = splits.get(name := split or next(iter(splits), ""))
     if chosen is None:
         raise no_such_split(split, splits)
-    rows = chosen.rows.select(views.matching(chosen.rows, filters, count)) if filters else chosen.rows
-    paths = Options.parse({"columns": flags.joined(columns)}).columns
-    printing.table(paths or rows.names, reprs.first_rows(rows, count, paths))
+    rows = chosen.rows.select(views.matching(chosen.rows, parsed.filters, count)) if parsed.filters else chosen.rows
+    printing.table(parsed.columns or rows.names, reprs.first_rows(rows, count, parsed.columns))
     if not split and len(splits) > 1:
-        printing.complain(f"This is {name}. For {' or '.join(list(splits)[1:])}, give --split.")
+        printing.to_stderr(f"This is {name}. For {' or '.join(list(splits)[1:])}, give --split.")
 
 
-def stats(
-    path: flags.DatasetPath,
-    split: Annotated[flags.Text, flags.option("Default: all.", metavar="NAME")] = None,
-    columns: Annotated[flags.Texts, flags.option("Read only these.", metavar="A,B")] = None,
-    version: flags.Version = None,
-    engine: flags.Engine = None,
-    address: flags.Address = None,
-    workers: flags.Workers = None,
-    as_json: flags.Json = False,
-    storage_options: flags.StorageOptions = None,
-    source_options: flags.SourceOptions = None,
-) -> None:
-    """Read all rows, and show each column's nulls, range, quantiles and common values; for media, sizes and hours."""
-    stores = {
-        "storage_options": flags.store_options(storage_options),
-        "source_options": flags.store_options(source_options),
-    }
-    options: dict[str, Any] = {
-        "split": split,
-        "columns": flags.joined(columns),
-        "engine": engine,
-        "address": address,
-        "workers": workers,
-    }
-    with printing.stdout_kept_clear(as_json):
-        found = dsio.stats(path, version=version, progress=True, **options | stores)
-    (printing.as_json if as_json else printing.stats)(found)
+@with_options(options_of(StatsArguments), split="Describe only this split.", columns="Read only these columns.")
+def stats(path: flags.DatasetPath, version: flags.Version = None, as_json: flags.Json = False, **options: Any) -> None:
+    """Read all rows, and show statistics for each column.
+
+    These are nulls, range, quantiles and common values. For media, they are file sizes and total duration.
+    """
+    with printing.stdout_to_stderr(as_json):
+        statistics = dsio.stats(path, version=version, progress=True, **options)
+    (printing.as_json if as_json else printing.stats)(statistics)
 
 
+@with_options(["storage_options"])
 def preview(
     path: flags.DatasetPath,
-    output: Annotated[str, typer.Option("-o", "--output", help="The page to write.")] = "preview.html",
-    count: Annotated[int, typer.Option("-n", "--rows", min=1, help="Sample rows of each split.")] = 12,
+    output: Annotated[str, typer.Option("-o", "--output", help="Write the page to this file.")] = "preview.html",
+    count: Annotated[int, typer.Option("-n", "--rows", min=1, help="Show this many rows of each split.")] = 12,
     version: flags.Version = None,
-    storage_options: flags.StorageOptions = None,
+    **options: Any,
 ) -> None:
-    """Write one HTML page that needs no network: pictures, players, label balance, shard sizes, rejected samples."""
+    """Write an HTML page that shows a sample of the dataset.
+
+    The page needs no network. It has images, players, the balance of labels, shard sizes and rejected samples.
+    """
     from dsio.api.preview import render
-    from dsio.storage import Folder, Storage, urls
+    from dsio.storage import Folder, urls
 
-    options = flags.store_options(storage_options)
-    page = render(Folder.at(path, options), count, version)
-    Storage(options).write(urls.absolute(output), page.encode(errors="replace"))
-    printing.say(f"Wrote {urls.public(output)}")
+    folder = Folder.at(path, options.get("storage_options"))
+    page = render(folder, count, version)
+    folder.storage.write(urls.absolute(output), page.encode(errors="replace"))
+    printing.to_stdout(f"Wrote {urls.public(output)}")
 
 
-def versions(
-    path: flags.DatasetPath, as_json: flags.Json = False, storage_options: flags.StorageOptions = None
-) -> None:
-    """List a dataset's versions, oldest first, with their tags and whether their files are kept."""
-    found = dsio.versions(path, storage_options=flags.store_options(storage_options))
+@with_options(["storage_options"])
+def versions(path: flags.DatasetPath, as_json: flags.Json = False, **options: Any) -> None:
+    """List a dataset's versions, oldest first.
+
+    The list shows each version's tags, and whether its files are still available.
+    """
+    history = dsio.versions(path, **options)
     if as_json:
-        printing.as_json([version.to_dict() for version in found])
+        printing.as_json([version.to_dict() for version in history])
     else:
-        printing.versions(found)
+        printing.versions(history)
 
 
+@with_options(["storage_options"])
 def tag(
     path: flags.DatasetPath,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="Letters, digits and _ . + -", show_default=False)],
-    delete: Annotated[bool, typer.Option("--delete", help="Remove the tag, and the files only it kept.")] = False,
-    storage_options: flags.StorageOptions = None,
+    name: Annotated[str, argument("NAME", "The tag, which may contain _ . + - as well as letters and digits.")],
+    delete: Annotated[bool, flag("Delete the tag, and the files that only it kept.", "--delete")] = False,
+    **options: Any,
 ) -> None:
-    """Keep the newest version's files until the tag is deleted."""
-    kept = dsio.tag(path, name, delete, storage_options=flags.store_options(storage_options))
-    if kept:
-        printing.say(f"The tag {name} keeps version {kept.number} ({counted(kept.rows, 'row')})")
+    """Tag the newest version, which keeps its files available."""
+    if kept := dsio.tag(path, name, delete, **options):
+        printing.to_stdout(f"The tag {name} keeps version {kept.number} ({counted(kept.rows, 'row')})")
     else:
-        printing.say(f"Deleted the tag {name}")
+        printing.to_stdout(f"Deleted the tag {name}")
 
 
+@with_options(["storage_options"])
 def restore(
     path: flags.DatasetPath,
-    version: Annotated[str, typer.Argument(metavar="VERSION", help="A number or a tag.", show_default=False)],
-    storage_options: flags.StorageOptions = None,
+    version: Annotated[str, argument("VERSION", "The version's number or tag.")],
+    **options: Any,
 ) -> None:
-    """Make a kept version the newest, as a new commit. Tag the present one first if you may want it back."""
-    newest = dsio.restore(path, version, storage_options=flags.store_options(storage_options))
-    printing.say(f"The newest version is {newest.number}, with the {counted(newest.rows, 'row')} of {version}")
+    """Make an earlier version the newest again.
+
+    This adds a new commit. Tag the current version first if you may want it back.
+    """
+    newest = dsio.restore(path, version, **options)
+    printing.to_stdout(f"The newest version is {newest.number}, with the {counted(newest.rows, 'row')} of {version}")
 
 
+@with_options(["storage_options", "source_options"])
 def verify(
     path: flags.DatasetPath,
-    quick: Annotated[bool, typer.Option("--quick", help="Check only presence and size.")] = False,
+    quick: Annotated[bool, flag("Check only that each file exists and has the right size.", "--quick")] = False,
     version: flags.Version = None,
     as_json: flags.Json = False,
-    storage_options: flags.StorageOptions = None,
-    source_options: flags.SourceOptions = None,
+    **options: Any,
 ) -> None:
-    """Check every file against its checksum, and referenced files against their sizes. Exits with 1 on any problem."""
-    found = dsio.verify(
-        path,
-        version=version,
-        quick=quick,
-        progress=True,
-        storage_options=flags.store_options(storage_options),
-        source_options=flags.store_options(source_options),
-    )
+    """Check every file of a dataset against its checksum.
+
+    Referenced media files are checked against their sizes. The exit status is 1 if there is any problem.
+    """
+    report = dsio.verify(path, version=version, quick=quick, progress=True, **options)
     if as_json:
-        printing.as_json(found.to_dict())
+        printing.as_json(report.to_dict())
     else:
-        printing.verified(found)
-    raise typer.Exit(0 if found.ok else 1)
+        printing.verification(report)
+    raise typer.Exit(0 if report.ok else 1)
 
 
+@with_options(["storage_options"], dry_run="List the files, and remove nothing.")
 def gc(
     path: flags.DatasetPath,
-    older_than: Annotated[str, typer.Option(help="Leave newer files: a running job or reader may need them.")] = "24h",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
-    storage_options: flags.StorageOptions = None,
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="Keep newer files, which a running job or reader may need.")
+    ] = "24h",
+    **options: Any,
 ) -> None:
-    """Remove replaced files and what killed jobs left. It touches only files that dsio wrote."""
-    printing.collected(
-        dsio.gc(path, older_than=older_than, dry_run=dry_run, storage_options=flags.store_options(storage_options))
-    )
+    """Remove replaced files, and the files that killed jobs left.
+
+    Only files that dsio wrote are removed.
+    """
+    printing.garbage_collection(dsio.gc(path, older_than=older_than, **options))

@@ -1,6 +1,6 @@
-"""The entry point: commands, signals and exit statuses.
+"""Registers the commands, and turns errors and signals into exit statuses.
 
-The modules of `cli` import the library only inside their commands, so that help and mistakes are answered at once.
+The modules of `cli` import the API only inside their commands, so that help and usage errors appear at once.
 """
 
 import functools
@@ -8,17 +8,16 @@ import gc
 import importlib
 import signal
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from dsio.cli import converting, editing, inspecting, printing
+from dsio.cli import converting, editing, flags, inspecting, printing
 from dsio.errors import DsioError, OptionError, TransientError
 from dsio.version import __version__
 
 FAILED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
-_GO_ON = "Finished work is kept: run the same command again to go on."
+_HOW_TO_RESUME = "Finished work is kept: run the same command again to go on."
 
 app = typer.Typer(
     add_completion=False,
@@ -31,25 +30,27 @@ app = typer.Typer(
 
 @functools.cache
 def _load_library() -> None:
-    """What the imports make stays, so no collection need walk it, least of all the one at exit."""
+    """Import the API, and exempt its long-lived objects from garbage collection, which speeds up start and exit."""
     gc.disable()
     importlib.import_module("dsio.api.converting")
     gc.freeze()
     gc.enable()
 
 
-def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
+def _with_exit_status(command: flags.Command) -> flags.Command:
+    """Wrap a command so that an expected error prints one message, and no traceback."""
+
     @functools.wraps(command)
-    def guarded(*arguments: Any, **options: Any) -> None:
-        advice = f" {_GO_ON}" if command.__module__ != inspecting.__name__ else ""
+    def guarded(**arguments: Any) -> None:
+        advice = f" {_HOW_TO_RESUME}" if command.__module__ != inspecting.__name__ else ""
         try:
             _load_library()
-            command(*arguments, **options)
+            command(**arguments)
         except DsioError as error:
-            printing.complain(f"error: {error}" + (f".{advice}" if isinstance(error, TransientError) else ""))
+            printing.to_stderr(f"error: {error}" + (f".{advice}" if isinstance(error, TransientError) else ""))
             raise typer.Exit(WRONG_USAGE if isinstance(error, OptionError) else FAILED) from None
         except KeyboardInterrupt:
-            printing.complain(f"Interrupted.{advice}")
+            printing.to_stderr(f"Interrupted.{advice}")
             raise typer.Exit(INTERRUPTED) from None
 
     return guarded
@@ -73,7 +74,7 @@ for _command in (
     converting.run,
     converting.submit,
 ):
-    app.command()(_with_exit_status(_command))
+    app.command(cls=flags.GroupedCommand)(_with_exit_status(_command))
 
 
 def _show_version(asked: bool) -> None:
@@ -85,10 +86,10 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _about(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print dsio's version.")
     ] = False,
 ) -> None:
-    """Turn WebDataset tars and media folders into sharded Arrow or Parquet datasets.
+    """Turn WebDataset tars, media folders and tables into sharded Arrow or Parquet datasets.
 
     \b
     Examples:
@@ -99,6 +100,7 @@ def _about(
 
 
 def main() -> None:
+    """Run the command line. SIGTERM interrupts a job just as Ctrl-C does."""
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, signal.default_int_handler)
     if hasattr(sys.stdout, "reconfigure"):

@@ -1,4 +1,4 @@
-"""Results for people. Text from the data is never markup, and never steers the terminal."""
+"""Prints the results of commands. Text from the data is escaped, so it cannot act as markup or control the terminal."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ _CELL_CHARACTERS = 120
 _EXAMPLES = 3
 
 
-def say(*lines: str) -> None:
+def to_stdout(*lines: str) -> None:
     print("\n".join(printable(line) for line in lines))
 
 
-def complain(message: str) -> None:
+def to_stderr(message: str) -> None:
     print(printable(message, keep="\n"), file=sys.stderr)
 
 
-def stdout_kept_clear(is_wanted: bool) -> AbstractContextManager[Any]:
-    """For JSON. A map may print, and so does Ray when a node is lost."""
-    return redirect_stdout(sys.stderr) if is_wanted else nullcontext()
+def stdout_to_stderr(enabled: bool) -> AbstractContextManager[Any]:
+    """Redirect stdout to keep it clean for JSON. A map may print, and so does Ray when a node is lost."""
+    return redirect_stdout(sys.stderr) if enabled else nullcontext()
 
 
 def as_json(value: Any) -> None:
@@ -39,6 +39,7 @@ def as_json(value: Any) -> None:
 
 
 def table(names: Iterable[str], rows: list[dict[str, str]]) -> None:
+    """Print rows as a table. Long cells are shortened, and lines wrap only on a terminal."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -62,13 +63,12 @@ def _aligned(pairs: dict[str, str]) -> list[str]:
     return [f"  {name:<{width}}  {text}" for name, text in pairs.items()]
 
 
+def _split_summary(split: dict[str, int]) -> str:
+    return f"{counted(split['rows'], 'row')}, {counted(split['shards'], 'shard')}, {format_bytes(split['bytes'])}"
+
+
 def _splits(splits: dict[str, dict[str, int]]) -> list[str]:
-    return _aligned(
-        {
-            name: f"{counted(it['rows'], 'row')}, {counted(it['shards'], 'shard')}, {format_bytes(it['bytes'])}"
-            for name, it in splits.items()
-        }
-    )
+    return _aligned({name: _split_summary(split) for name, split in splits.items()})
 
 
 def _features(described: dict[str, Any]) -> list[str]:
@@ -89,40 +89,41 @@ def _samples(counts: dict[str, int]) -> str:
     return "Samples: " + ", ".join(text for name, text in shown.items() if name != "duplicates")
 
 
-def report(done: Report, is_unchanged: bool) -> None:
-    if plan := done.plan:
-        say(
-            f"Would write about {format_bytes(plan['expected_bytes'])} of {done.format} to {done.output}, "
-            f"on the {done.engine} engine",
-            *done.notes,
+def conversion(report: Report, is_unchanged: bool) -> None:
+    """Print the report of a conversion, or the plan of a dry run."""
+    if plan := report.plan:
+        to_stdout(
+            f"Would write about {format_bytes(plan['expected_bytes'])} of {report.format} to {report.output}, "
+            f"on the {report.engine} engine",
+            *report.notes,
             *_aligned({split: counted(units, "unit") for split, units in plan["units"].items()}),
             *_features(plan["features"]),
             "First rows:",
         )
         table(plan["features"], plan["rows"])
         return
-    units = done.units
+    units = report.units
     if is_unchanged:
-        headline, samples = f"Nothing changed: {done.output} is up to date", []
+        headline, samples = f"Nothing changed: {report.output} is up to date", []
     else:
-        headline = f"Wrote {done.output}" if units["converted"] else f"Nothing to convert for {done.output}"
-        ignored = f"; {counted(done.ignored, 'file')} ignored" if done.ignored else ""
-        samples = [_samples(done.samples) + ignored]
-    where = f", on Ray with {counted(done.nodes, 'node')}" if done.engine == "ray" and done.nodes else ""
+        headline = f"Wrote {report.output}" if units["converted"] else f"Nothing to convert for {report.output}"
+        ignored = f"; {counted(report.ignored, 'file')} ignored" if report.ignored else ""
+        samples = [_samples(report.samples) + ignored]
+    where = f", on Ray with {counted(report.nodes, 'node')}" if report.engine == "ray" and report.nodes else ""
     lines = [
-        f"{headline} ({done.format}, {done.seconds:.1f} s)",
-        *_splits(done.splits),
+        f"{headline} ({report.format}, {report.seconds:.1f} s)",
+        *_splits(report.splits),
         *samples,
         f"Units: {units['converted']:,} converted, {units['reused']:,} reused{where}",
     ]
-    if done.samples["rejected"]:
+    if report.samples["rejected"]:
         lines.append("dsio info lists the rejected samples.")
-    if done.samples["duplicates"]:
+    if report.samples["duplicates"]:
         lines.append("dsio info --duplicates lists each duplicate, with the sample that stayed.")
-    say(*lines, *done.notes, f"Load it with: dsio.load_from_disk({done.output!r})")
+    to_stdout(*lines, *report.notes, f"Load it with: dsio.load_from_disk({report.output!r})")
 
 
-def _about_edit(edit: dict[str, Any], is_dry: bool) -> list[str]:
+def _edit_summary(edit: dict[str, Any], is_dry: bool) -> list[str]:
     rows, fragments = counted(edit["rows"], "row"), counted(edit["fragments"], "shard")
     verbs = {"update": "Updated", "delete": "Deleted", "compact": "Compacted"}
     verb = f"Would {edit['operation']}" if is_dry else verbs[edit["operation"]]
@@ -133,61 +134,70 @@ def _about_edit(edit: dict[str, Any], is_dry: bool) -> list[str]:
     return lines
 
 
-def edited(done: Report, is_dry: bool) -> None:
-    if done.edit is None:
-        headline = ["Would export to about this:" if is_dry else f"Exported to {done.output} ({done.seconds:.1f} s)"]
-        say(*headline, *_splits(done.splits), *done.notes)
+def edit(report: Report, is_dry: bool) -> None:
+    """Print the report of an update, a delete, a compaction or an export."""
+    if report.edit is None:
+        headline = [
+            "Would export to about this:" if is_dry else f"Exported to {report.output} ({report.seconds:.1f} s)"
+        ]
+        to_stdout(*headline, *_splits(report.splits), *report.notes)
     elif is_dry:
-        say(*_about_edit(done.edit, is_dry))
+        to_stdout(*_edit_summary(report.edit, is_dry))
     else:
-        version = f"{done.output} is at version {done.edit['version']} ({done.seconds:.1f} s)"
-        say(*_about_edit(done.edit, is_dry), version, *_splits(done.splits), *done.notes)
+        version = f"{report.output} is at version {report.edit['version']} ({report.seconds:.1f} s)"
+        to_stdout(*_edit_summary(report.edit, is_dry), version, *_splits(report.splits), *report.notes)
 
 
 def _duration(hours: float) -> str:
     return f"{hours:,.1f} hours" if hours >= 1 else f"{60 * hours:.1f} minutes"
 
 
-def _stats_row(name: str, told: dict[str, Any]) -> dict[str, str]:
-    spread, what = told.get("size") or told.get("length") or told, "length " * ("length" in told)
+def _stats_row(name: str, summary: dict[str, Any]) -> dict[str, str]:
+    spread, what = summary.get("size") or summary.get("length") or summary, "length " * ("length" in summary)
 
     def shown(value: Any) -> str:
         return (
-            format_bytes(int(value)) if "size" in told else f"{value:.6g}" if isinstance(value, float) else str(value)
+            format_bytes(int(value))
+            if "size" in summary
+            else f"{value:.6g}"
+            if isinstance(value, float)
+            else str(value)
         )
 
-    more = [f"{value!s:.30} ({count:,})" for value, count in told.get("common", ())[:_EXAMPLES] if count > 1]
-    if "files" in told:
-        more = [f"{counted(told['files'], 'file')}, {format_bytes(told['bytes'])}"]
-        more += [_duration(told["hours"])] if "hours" in told else []
-        more += [f"{told['unreadable']:,} missing or unreadable"] if told["unreadable"] else []
+    more = [f"{value!s:.30} ({count:,})" for value, count in summary.get("common", ())[:_EXAMPLES] if count > 1]
+    if "files" in summary:
+        more = [f"{counted(summary['files'], 'file')}, {format_bytes(summary['bytes'])}"]
+        more += [_duration(summary["hours"])] if "hours" in summary else []
+        more += [f"{summary['unreadable']:,} missing or unreadable"] if summary["unreadable"] else []
     return {
         "column": name,
-        "type": told["type"].partition("(")[0],
-        "nulls": f"{told['nulls']:,}",
+        "type": summary["type"].partition("(")[0],
+        "nulls": f"{summary['nulls']:,}",
         "range": f"{what}{shown(spread['min'])} to {shown(spread['max'])}" if "min" in spread else "",
         "quartiles": ", ".join(
-            shown(spread["quantiles"][it]) for it in ("0.25", "0.5", "0.75") if "quantiles" in spread
+            shown(spread["quantiles"][level]) for level in ("0.25", "0.5", "0.75") if "quantiles" in spread
         ),
         "common values, totals": ", ".join(more),
     }
 
 
-def stats(found: dict[str, Any]) -> None:
-    for split, told in found["splits"].items():
-        say(f"{split}: {counted(told['rows'], 'row')}")
-        rows = [_stats_row(name, column) for name, column in told["columns"].items()]
+def stats(statistics: dict[str, Any]) -> None:
+    """Print a table of column statistics for each split."""
+    for split, summary in statistics["splits"].items():
+        to_stdout(f"{split}: {counted(summary['rows'], 'row')}")
+        rows = [_stats_row(name, column) for name, column in summary["columns"].items()]
         table(rows[0] if rows else (), rows)
 
 
 def info(about: dict[str, Any]) -> None:
+    """Print the description of a dataset."""
     from dsio.table.recipes import as_flags
     from dsio.table.records import Rejection
 
     lines = [about["path"], *_splits(about["splits"]), *_features(about["features"])]
     lines += [f"{name.capitalize()}: {text:.200}" for name, text in about["info"].items() if isinstance(text, str)]
     if "format" not in about:
-        say(*lines, "Format: opened by Hugging Face's files; it has no dsio commit")
+        to_stdout(*lines, "Format: opened by Hugging Face's files; it has no dsio commit")
         return
     tagged = f", tagged {', '.join(about['tags'])}" if about["tags"] else ""
     lines += [
@@ -206,28 +216,31 @@ def info(about: dict[str, Any]) -> None:
             lines.append(f"  {Rejection(**sample | {'reason': last_line})}")
         if len(samples) > _EXAMPLES:
             lines.append("  … --rejected lists them all")
-    say(*lines, *about["notes"])
+    to_stdout(*lines, *about["notes"])
 
 
-def rejections(found: Iterable[Rejection], as_lines_of_json: bool) -> None:
+def rejections(records: Iterable[Rejection], as_json_lines: bool) -> None:
+    """Print a line for each rejected sample. As text, a traceback is shortened to its last line."""
     import msgspec
 
-    for it in found:
-        if as_lines_of_json:
-            print(json.dumps(msgspec.to_builtins(it)))
+    for record in records:
+        if as_json_lines:
+            print(json.dumps(msgspec.to_builtins(record)))
         else:
-            say(str(msgspec.structs.replace(it, reason=it.reason.strip().rpartition("\n")[2])))
+            to_stdout(str(msgspec.structs.replace(record, reason=record.reason.strip().rpartition("\n")[2])))
 
 
-def duplicates(found: Iterable[Duplicate], as_lines_of_json: bool) -> None:
-    for it in found:
-        if as_lines_of_json:
-            print(json.dumps({"sample": it.sample, "kept": it.kept}))
+def duplicates(records: Iterable[Duplicate], as_json_lines: bool) -> None:
+    """Print a line for each dropped duplicate, with the sample that was kept."""
+    for record in records:
+        if as_json_lines:
+            print(json.dumps({"sample": record.sample, "kept": record.kept}))
         else:
-            say(f"{it.sample}: the same as {it.kept}")
+            to_stdout(f"{record.sample}: the same as {record.kept}")
 
 
-def versions(found: list[VersionInfo]) -> None:
+def versions(history: list[VersionInfo]) -> None:
+    """Print a table of versions."""
     rows = [
         {
             "number": str(version.number),
@@ -237,30 +250,34 @@ def versions(found: list[VersionInfo]) -> None:
             "tags": ", ".join(version.tags),
             "available": "yes" if version.available else "no",
         }
-        for version in found
+        for version in history
     ]
     table(rows[0], rows)
 
 
-def verified(found: VerifyReport) -> None:
-    checked = f"{counted(found.files, 'file')} ({format_bytes(found.bytes)})"
-    if found.referenced:
-        checked += f" and {counted(found.referenced, 'referenced file')}"
-    if found.ok:
-        say(f"OK: {checked}")
+def verification(report: VerifyReport) -> None:
+    """Print the problems that `verify` found, and how to repair them."""
+    checked = f"{counted(report.files, 'file')} ({format_bytes(report.bytes)})"
+    if report.referenced:
+        checked += f" and {counted(report.referenced, 'referenced file')}"
+    if report.ok:
+        to_stdout(f"OK: {checked}")
         return
-    say(*map(str, found.problems), f"{counted(len(found.problems), 'problem')} in {checked}")
-    first = "delete the damaged files, and " if any(problem.is_damage for problem in found.problems) else ""
-    complain(f"Where no way out is named: {first}run the command that made the dataset again.")
+    to_stdout(*map(str, report.problems), f"{counted(len(report.problems), 'problem')} in {checked}")
+    first = "delete the damaged files, and " if any(problem.is_damage for problem in report.problems) else ""
+    to_stderr(f"Where no way out is named: {first}run the command that made the dataset again.")
 
 
-def collected(done: GcReport) -> None:
-    summary = f"{'Would remove' if done.dry_run else 'Removed'} {counted(len(done.removed), 'file')}"
-    summary += f" ({format_bytes(done.bytes)})"
-    if done.aborted_uploads:
-        summary += f" and {counted(len(done.aborted_uploads), 'abandoned upload')}"
-    say(*done.removed, *done.aborted_uploads, summary)
-    for warning in done.warnings:
-        complain(f"warning: {warning}")
-    if done.too_recent:
-        say(f"Left {counted(done.too_recent, 'recent file')} that a running job or reader may need; see --older-than")
+def garbage_collection(report: GcReport) -> None:
+    """Print the files that `gc` removed or would remove."""
+    summary = f"{'Would remove' if report.dry_run else 'Removed'} {counted(len(report.removed), 'file')}"
+    summary += f" ({format_bytes(report.bytes)})"
+    if report.aborted_uploads:
+        summary += f" and {counted(len(report.aborted_uploads), 'abandoned upload')}"
+    to_stdout(*report.removed, *report.aborted_uploads, summary)
+    for warning in report.warnings:
+        to_stderr(f"warning: {warning}")
+    if report.too_recent:
+        to_stdout(
+            f"Left {counted(report.too_recent, 'recent file')} that a running job or reader may need; see --older-than"
+        )

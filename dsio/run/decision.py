@@ -196,13 +196,13 @@ def _check_follows_recipe(dataset: DatasetFacts, command: Command) -> None:
             f"{dataset.name} was made with {recipes.as_flags(stored, lacking_code)}, and dsio never runs code that a "
             f"dataset names. Give it again, so that the new rows are prepared in the same way. {_NO_RECIPE}"
         )
-    unknown = [name for name in recipes.unknown_options(stored) if name in (*recipes.PREPARING, "steps")]
+    unknown = [name for name in recipes.unknown_options(stored) if name in (*recipes.INHERITED, "steps")]
     if lacking := [name for name in unknown if name not in command.given]:
         raise OptionError(
             f"{dataset.name} was made with {' and '.join(map(recipes.flag_of, lacking))}, but the value is not on "
             f"record. Give it again, so that the new rows are prepared in the same way. {_NO_RECIPE}"
         )
-    if any(name in stored and name not in own and name not in command.given for name in recipes.PREPARING):
+    if any(name in stored and name not in own and name not in command.given for name in recipes.INHERITED):
         raise DatasetError(f"another writer has changed the recipe of {dataset.name}; run the command again")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from dsio.features.media.encoded import DISK
 from dsio.features.types import File
-from dsio.run.ledger import Budget
+from dsio.options.write import Budget, WriteOptions
 from dsio.run.pipeline import Pipeline, PlanSummary
 from dsio.sources.cutting import UnitSplitter
 from dsio.sources.feed import Feed
@@ -99,15 +99,7 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WriteSettings:
-    """How a job treats the dataset that is in its output already."""
+class WriteSettings(WriteOptions):
+    """Says how a job writes its output, and how it treats a dataset that is already there."""
 
-    mode: str = "create"
-    recipe: bool = True  # an append follows the dataset's recipe
-    discard_edits: bool = False
-    if_changed: str = "refuse"
-    max_removed: Budget | None = None
-    keep_old: bool = False
-    fsync: bool = False
-    dry_run: bool = False
     is_cache: bool = False  # it simply follows its source

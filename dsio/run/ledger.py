@@ -1,43 +1,16 @@
 """Accounts for the samples of one unit: each sample that it reads is written, filtered or rejected."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from dsio.errors import BadSampleError, OptionError
+from dsio.errors import BadSampleError
+from dsio.options.write import Budget as Budget
 from dsio.sources.batch import Batch
 from dsio.storage import urls
 from dsio.table.records import Counts, Rejection
-
-
-@dataclass(frozen=True)
-class Budget:
-    """A limit that is a count, or a percentage of a whole."""
-
-    count: int = 0
-    percent: float | None = None
-
-    @classmethod
-    def parse(cls, given: Any, flag: str) -> "Budget":
-        if re.fullmatch(r"\d+", str(given)):
-            return cls(int(given))
-        if re.fullmatch(r"\d+(\.\d+)? *%", str(given)) and float(given[:-1]) <= 100:
-            return cls(percent=float(given[:-1]))
-        raise OptionError(f"{flag} takes a count or a percentage such as 1%, not {given!r}")
-
-    def left(self, spent: int) -> int | None:
-        """None for a percentage, which can be judged only at the end."""
-        return None if self.percent else self.count - spent
-
-    def allows(self, spent: int, whole: int) -> bool:
-        return 100 * spent <= self.percent * whole if self.percent else spent <= self.count
-
-    def __str__(self) -> str:
-        return f"{self.percent:g}%" if self.percent else str(self.count)
 
 
 def over_budget(rejection: Rejection, budget: Budget) -> BadSampleError:

@@ -11,13 +11,14 @@ from dsio.features.media.encoded import DISK
 from dsio.features.types import Columns
 from dsio.formats import DEFAULT_FORMAT, shard_format
 from dsio.formats.interface import RowLimit
+from dsio.options.read import ReadOptions
 from dsio.run.exchange.arrangement import Arrangement
 from dsio.run.ledger import Ledger
 from dsio.run.stage import Resources, Stage
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFiles
-from dsio.sources.interface import Plan, ReadContext, ReadNotes, SourceOptions, Unit
+from dsio.sources.interface import Plan, ReadContext, ReadNotes, Unit
 from dsio.sources.scratch import ScratchFiles
 from dsio.steps.interface import Step, StepContext
 from dsio.steps.media import MediaStore
@@ -47,7 +48,7 @@ class PlanSummary:
 class Pipeline:
     """Says how a source is read, and which steps its rows go through."""
 
-    options: SourceOptions
+    options: ReadOptions
     pushdown: Pushdown
     steps: list[Step]
     looks_up_paths: bool = False  # the rows come from user code, so they may refer to any file
@@ -61,7 +62,7 @@ class Pipeline:
             own = step.fingerprint()
             settings.append({name: value for name, value in own.items() if value} if isinstance(own, dict) else own)
         settings.append(self.arrangement.fingerprint())
-        return [self.options, [setting for setting in settings if setting != {}]]
+        return [self.options.non_default(), [setting for setting in settings if setting != {}]]
 
     def setup(self) -> None:
         for step in self.steps:

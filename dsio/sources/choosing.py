@@ -16,7 +16,7 @@ import msgspec
 
 from dsio.errors import OptionError, SourceError, StorageError
 from dsio.features.media.kinds import KINDS, kind_of
-from dsio.sources import registry
+from dsio.options.read import ReadOptions
 from dsio.sources.annotations import check_no_annotations
 from dsio.sources.archives import ArchiveContents, open_archives
 from dsio.sources.columns import ColumnBuilder
@@ -24,7 +24,7 @@ from dsio.sources.files import ArchiveMember, SourceFile, SourceFiles, folder_of
 from dsio.sources.folder import FolderSource
 from dsio.sources.given import are_given_tables_listed
 from dsio.sources.hints import column_of_files
-from dsio.sources.interface import PlanRequest, ReadContext, ReadNotes, Source, SourceOptions
+from dsio.sources.interface import PlanRequest, ReadContext, ReadNotes, Source
 from dsio.sources.listing import Listing
 from dsio.sources.registry import LAYOUTS
 from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
@@ -38,7 +38,6 @@ from dsio.sources.tar.glance import TarSample
 from dsio.storage import Storage, urls
 from dsio.storage.file_index import FileIndex
 
-BUILT_IN, plug_in = registry.KINDS, registry.load_source
 Layouts = Mapping[str, type[Source]]
 
 _MAX_PREVIEWS = 10  # loose media files that are tolerated beside WebDataset tars
@@ -46,7 +45,7 @@ _MAX_TARS_SEARCHED = 16
 _MAX_BYTES_SEARCHED = 2**28  # of compressed or remote tars that are opened to look for a layout
 
 
-def tables_of_media(listing: Listing, options: SourceOptions, storage: Storage, layouts: Layouts) -> list[SourceFile]:
+def tables_of_media(listing: Listing, options: ReadOptions, storage: Storage, layouts: Layouts) -> list[SourceFile]:
     """Return the listed files if they are all tables that name media and were given without their folder."""
     files = listing.files
     if listing.folders or options.kind not in ("auto", "folder", "table", *LAYOUTS) or options.metadata:

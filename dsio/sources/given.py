@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Sequence
 
 from dsio.errors import OptionError
+from dsio.options.read import ReadOptions
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import PlanRequest, SourceOptions
+from dsio.sources.interface import PlanRequest
 from dsio.sources.listing import Listing, NoFilesError, check_name, list_sources
 from dsio.storage import Storage, urls
 
@@ -19,7 +20,7 @@ def _lies_in(location: str, files: Sequence[SourceFile]) -> list[SourceFile]:
 
 
 def list_beside(
-    options: SourceOptions,
+    options: ReadOptions,
     folders: list[str],
     listing: Listing,
     output: str | None,

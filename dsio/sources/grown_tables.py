@@ -10,11 +10,12 @@ import xxhash
 
 from dsio.errors import DsioError
 from dsio.features.media.encoded import DISK
+from dsio.options.read import ReadOptions
 from dsio.sources import row_digests
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.contents import checksum_of_bytes, fields_of, hash_start
 from dsio.sources.files import SourceFile, SourceFiles
-from dsio.sources.interface import ReadContext, ReadNotes, SourceOptions
+from dsio.sources.interface import ReadContext, ReadNotes
 from dsio.sources.table.formats import read_table, table_format
 from dsio.sources.table.json_readers import has_lines
 from dsio.sources.table.text import content_name, file_encoding, open_bytes, open_text, packing_of
@@ -52,7 +53,7 @@ def tables_to_describe(inputs: Iterable[Input]) -> list[Input]:
     return tables if is_cheap else []
 
 
-def _reading(storage: Storage, options: SourceOptions) -> ReadContext:
+def _reading(storage: Storage, options: ReadOptions) -> ReadContext:
     return ReadContext(options, SourceFiles(storage.options, {}, DISK), ColumnBuilder(Pushdown()), ReadNotes())
 
 
@@ -74,7 +75,7 @@ def _closing_bytes(content: bytes) -> bytes:
     return found[0] if found else b""
 
 
-def describe_table(storage: Storage, options: SourceOptions, file: SourceFile) -> str:
+def describe_table(storage: Storage, options: ReadOptions, file: SourceFile) -> str:
     """Return the fields of a checksum by which `first_new_row` will know the table's present rows.
 
     A table on a store has no checksum of its bytes yet, so that is among them.
@@ -100,7 +101,7 @@ def _description(reading: ReadContext, file: SourceFile) -> str:
     return ""
 
 
-def first_new_row(storage: Storage, options: SourceOptions, file: SourceFile, record: Input) -> int | None:
+def first_new_row(storage: Storage, options: ReadOptions, file: SourceFile, record: Input) -> int | None:
     """Return the number of the first line or row that the record lacks, or None if the old rows have changed."""
     fields, reading = fields_of(record), _reading(storage, options)
     if record.rows is None and urls.extension(file.name) == "json" and "text" not in fields:

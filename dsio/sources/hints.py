@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from dsio.errors import OptionError
 from dsio.features.media.kinds import KINDS, kind_of
+from dsio.options.read import ReadOptions
 from dsio.sizes import counted
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.interface import ReadContext, SourceOptions
+from dsio.sources.interface import ReadContext
 from dsio.sources.side_files import is_harmless, unreadable_format
 from dsio.sources.splits import split_of_path
 from dsio.sources.table.formats import first_row, table_format
@@ -102,12 +103,12 @@ def about_ignored(reading: ReadContext, ignored: FileIndex[SourceFile], why_medi
         yield "; ".join([counts, *(_advice(reading, others) if advises else ())])
 
 
-def about_unused(options: SourceOptions, uses: Collection[str], what: str) -> Iterator[str]:
+def about_unused(options: ReadOptions, uses: Collection[str], what: str) -> Iterator[str]:
     """For the options that were given, and that a source of this kind does not follow.
 
     One that names annotations is refused, since the rows would lack them.
     """
-    for name in options.__struct_fields__:
+    for name in options.non_default():
         if getattr(options, name) and name not in (*uses, *_ALWAYS_USED):
             message = f"--{name.replace('_', '-')} has no effect: the source is read as {what}"
             if name in _NAME_ANNOTATIONS:

@@ -13,6 +13,7 @@ from dsio.errors import SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.features.schema import Features
 from dsio.features.types import Columns
+from dsio.options.read import ReadOptions
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.cutting import UnitSplitter
@@ -28,29 +29,6 @@ Tick = Callable[[int], None]
 
 PATH_BYTES = 100  # the weight that a row gets for each file that it names
 _MAX_WARNINGS = 20
-
-
-class SourceOptions(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The options that say how to read files."""
-
-    kind: str = "auto"
-    split: str | None = None
-    drop_labels: bool = False
-    key_at: str | None = None  # by default the first dot, with a check that this makes sense
-    file_column: str | tuple[str, ...] | None = None
-    encoding: str | None = None
-    metadata: tuple[tuple[str, str], ...] = ()  # each table's split, or "", and its location
-    media_root: tuple[tuple[str, str], ...] = ()  # each prefix to replace, or "", and its folder
-    delimiter: str | None = None
-    header: tuple[str, ...] | None = None
-    quotes: str | None = None
-    pair: tuple[tuple[str, str], ...] = ()  # each column and its folder
-    label_depth: int | None = None
-    config: str | None = None
-
-    @property
-    def file_columns(self) -> tuple[str, ...]:
-        return (self.file_column,) if isinstance(self.file_column, str) else self.file_column or ()
 
 
 @dataclass
@@ -76,7 +54,7 @@ class ReadNotes:
 class ReadContext:
     """Gives a unit the options, the files and the column types that it reads with."""
 
-    options: SourceOptions
+    options: ReadOptions
     files: SourceFiles
     columns: ColumnBuilder
     notes: ReadNotes

@@ -12,6 +12,7 @@ import msgspec
 
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
+from dsio.options.read import ReadOptions, check_split_name
 from dsio.sources.annotations import check_beside_a_layout, check_beside_tables, check_no_unreadable_format
 from dsio.sources.choosing import Layouts, SourceChoice, SourceDetector, tables_of_media
 from dsio.sources.contents import ContentComparer
@@ -20,12 +21,11 @@ from dsio.sources.files import SourceFile, suffix
 from dsio.sources.given import list_beside
 from dsio.sources.grown_tables import describe_table, first_new_row, tables_to_describe
 from dsio.sources.hints import about_ignored, about_unused
-from dsio.sources.interface import Plan, PlanRequest, SourceOptions, Tick
+from dsio.sources.interface import Plan, PlanRequest, Tick
 from dsio.sources.listing import Listing, list_sources
 from dsio.sources.pointers import POINTER_SIZES, check_are_fetched
 from dsio.sources.recognising import recognise_files
 from dsio.sources.registry import LAYOUTS, load_layouts
-from dsio.sources.splits import check_split_name
 from dsio.sources.table.doubts import check_is_no_managed_table
 from dsio.sources.table.source import TableSource
 from dsio.sources.tar import is_tar
@@ -58,7 +58,7 @@ def source_urls(given: Location | Iterable[Location]) -> list[str]:
 class FileFeed(Feed):
     """Lists the folders, files, globs and brace ranges that the user gave, and plans their conversion."""
 
-    def __init__(self, places: list[str], options: SourceOptions, storage_options: dict[str, Any]) -> None:
+    def __init__(self, places: list[str], options: ReadOptions, storage_options: dict[str, Any]) -> None:
         self._urls = places
         self._storage, self._options = Storage(storage_options), options
         self._beside: list[SourceFile] = []

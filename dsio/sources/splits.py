@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from dsio.errors import OptionError
+from dsio.options.read import DEFAULT_SPLIT
 
-DEFAULT = "train"
+DEFAULT = DEFAULT_SPLIT
 _WORDS = {
     word: split
     for split, words in {
@@ -21,21 +21,6 @@ _CONTAINER = re.compile(
     r"|(part|chunk|shard|batch|bucket)[-_ ]?\d+",
     re.IGNORECASE,
 )
-# A split is a top-level folder of a dataset or an export, beside these files. Some disks ignore letter case.
-_RESERVED = (
-    "readme.md", "state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "media",
-)  # fmt: skip
-
-
-def check_split_name(name: object) -> str:
-    """Return the name as text, if Hugging Face allows it for a split and no file of a dataset has it."""
-    if not re.fullmatch(r"\w+(\.\w+)*", str(name)):
-        raise OptionError(f"{name!r} cannot name a split: use letters, digits, underscores and dots")
-    if str(name).casefold() in _RESERVED:
-        raise OptionError(
-            f"{name!r} cannot name a split, since a dataset keeps a file or folder of that name; give another --split"
-        )
-    return str(name)
 
 
 def is_container(folder: str) -> bool:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from dsio.errors import SourceError, StorageError
+from dsio.options.read import ReadOptions
 from dsio.sources.batch import Batch
 from dsio.sources.hints import about_unused
-from dsio.sources.interface import Plan, PlanRequest, ReadContext, SourceOptions, Tick
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick
 from dsio.sources.loaded import Loaded
 from dsio.sources.python_data import DataFeed, DataSlice, DataUnit, SplitData
 from dsio.storage import Folder, Storage, urls
@@ -60,7 +61,7 @@ class _Joined(SplitData):
 class StoredFeed(DataFeed):
     """The job is known by the datasets' places, so a rerun follows them as it follows any source."""
 
-    def __init__(self, places: list[str], options: SourceOptions, storage_options: dict[str, Any]) -> None:
+    def __init__(self, places: list[str], options: ReadOptions, storage_options: dict[str, Any]) -> None:
         self._places, self._options = places, options
         by_split = defaultdict[str, list[Split]](list)
         self._trusted = [urls.join(root, "") for root in (*places, *(root for _, root in options.media_root))]

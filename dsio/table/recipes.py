@@ -1,4 +1,4 @@
-"""A recipe is the options that prepared a dataset's rows, as plain data.
+"""Reads, updates and describes recipes. A recipe is the options that prepared a dataset's rows, as plain data.
 
 Its keys are the options' Python names, and its values are what `dsio.convert` takes for them. An option at its default
 is absent. Code appears only by its name, which is never imported.
@@ -8,36 +8,23 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from dsio.options import OPTIONS, options_with
+from dsio.options.declaration import Trait
 from dsio.table.lineage import is_save_in_place, lineage
 from dsio.table.recorded_commands import UNKNOWN, recipe_from_command
 from dsio.table.snapshot import Snapshot
 
 Recipe = dict[str, Any]
 
-# These say how the files of one particular source are read.
-READING = (
-    "kind", "drop_labels", "key_at", "file_column", "encoding", "metadata", "media_root", "delimiter", "header",
-    "quotes", "pair", "label_depth", "config",
-)  # fmt: skip
-# An append takes these over from the dataset.
-PREPARING = (
-    "filters", "columns", "rename", "features", "segment", "keep_together", "image", "audio", "video", "probe",
-    "check_media", "dedupe", "holdout", "holdout_by", "shuffle", "media", "shard_size",
-)  # fmt: skip
-USER_CODE = ("map", "batch_size", "steps")
-OPTIONS = (*READING, "split", *PREPARING, *USER_CODE)
-# Only a job's own recipe has this key. It holds a digest of each module and variable that the user's code depends on.
+READING = options_with(Trait.READING)
+INHERITED = options_with(Trait.INHERITED)
+RECIPE_OPTIONS = [*READING, *(name for name in options_with(Trait.IN_RECIPE) if name not in READING)]
+# Only a job's own recipe has this key. It contains a digest of each module and variable that the user's code uses.
 DEPENDENCIES = "dependencies"
-
-# These hold for all rows from the moment that one command gives them.
-_LASTING = ("dedupe", "holdout", "holdout_by")
-_SET_BY_SAVE_IN_PLACE = ("image", "audio", "video", "probe", "shuffle", "media", "shard_size", *_LASTING)
-_FLAGS = {"filters": "--filter", "steps": "--step"}
-_REPEATED = ("filters", "steps", "metadata", "media_root", "file_column")
 
 
 def recipe_of(snapshot: Snapshot) -> Recipe:
-    """Return the dataset's recipe. Where dsio 0.1 stored the version, it is derived from the recorded commands."""
+    """Return the dataset's recipe. If dsio 0.1 stored the version, the recipe is derived from the recorded commands."""
     if (stored := snapshot.version.metadata.recipe) is not None:
         return stored
     ancestors = []
@@ -50,35 +37,35 @@ def recipe_of(snapshot: Snapshot) -> Recipe:
         if version.metadata.recipe is not None:
             recipe = version.metadata.recipe
         elif version.sole_job:
-            recipe = recipe_from_command(version, OPTIONS)
+            recipe = recipe_from_command(version, RECIPE_OPTIONS)
         elif is_save_in_place(version):
-            recipe = after_save_in_place(recipe, recipe_from_command(version, OPTIONS))
+            recipe = after_save_in_place(recipe, recipe_from_command(version, RECIPE_OPTIONS))
         elif version.operation.name == "append":
-            recipe = after_append(recipe, recipe_from_command(version, OPTIONS))
+            recipe = after_append(recipe, recipe_from_command(version, RECIPE_OPTIONS))
     return recipe
 
 
 def after_append(recipe: Recipe, appended: Recipe) -> Recipe:
-    """Return the dataset's recipe after an append. Only a first dedupe or holdout outlasts its command."""
-    added = [name for name in _LASTING if name in appended and name not in recipe]
+    """Return the dataset's recipe after an append. The append adds only the permanent options that are new."""
+    added = [name for name in options_with(Trait.PERMANENT) if name in appended and name not in recipe]
     return recipe | {name: appended[name] for name in added if name != "holdout_by" or "holdout" in added}
 
 
 def after_save_in_place(recipe: Recipe, saved: Recipe) -> Recipe:
     """Return the dataset's recipe after it was saved onto its own path.
 
-    The filter, the columns and the map of such a save see stored rows, and not those of a source, so they stay out.
+    The save's filter, columns and map are left out, because they apply to stored rows and not to a source's rows.
     """
     if "holdout" in saved:
         recipe = {name: value for name, value in recipe.items() if name != "holdout_by"}
-    changed = recipe | {name: saved[name] for name in _SET_BY_SAVE_IN_PLACE if name in saved}
+    changed = recipe | {name: saved[name] for name in options_with(Trait.SET_BY_SAVE) if name in saved}
     if "features" in saved:
         changed["features"] = recipe.get("features", {}) | saved["features"]
     return changed
 
 
 def unknown_options(recipe: Recipe) -> list[str]:
-    """Return the options that were given, but whose values are not on record."""
+    """Return the options that were given, but whose values were not recorded."""
     return list(recipe.get(UNKNOWN, ()))
 
 
@@ -89,11 +76,16 @@ def short_name(code: str) -> str:
 
 def flag_of(name: str) -> str:
     """Return the command line's flag for an option."""
-    return _FLAGS.get(name) or f"--{name.replace('_', '-')}"
+    return OPTIONS[name].flag
 
 
-def spelled(name: str, value: Any) -> str:
-    """Return an option's value as the command line takes it. Of `features`, only the columns are named."""
+def _is_repeated(name: str) -> bool:
+    """Return whether the command line takes each item of the option as a flag of its own."""
+    return OPTIONS[name].parser.merge_flags is list
+
+
+def _as_text(name: str, value: Any) -> str:
+    """Return an option's value as the command line takes it. For `features`, only the columns are named."""
     if name == "holdout":
         return ",".join(f"{split}={100 * share:g}%" for split, share in value.items())
     if name == "features":
@@ -101,12 +93,12 @@ def spelled(name: str, value: Any) -> str:
     if isinstance(value, Mapping):
         return ",".join(f"{left}={right}" for left, right in value.items())
     if isinstance(value, list):
-        return (" and " if name in _REPEATED else ",").join(map(str, value))
+        return (" and " if _is_repeated(name) else ",").join(map(str, value))
     return "given" if value is True else str(value)
 
 
-def as_flags(recipe: Recipe, names: Iterable[str] = OPTIONS) -> str:
-    """Return these options of the recipe as words of a command line."""
+def as_flags(recipe: Recipe, names: Iterable[str] = RECIPE_OPTIONS) -> str:
+    """Return the named options of the recipe as they are written on a command line."""
     words: list[str] = []
     for name in names:
         value, flag = recipe.get(name), flag_of(name)
@@ -115,10 +107,10 @@ def as_flags(recipe: Recipe, names: Iterable[str] = OPTIONS) -> str:
         elif value is True:
             words.append(flag)
         elif name == "features" and value:
-            words.append(f"{flag} ({spelled(name, value)})")
+            words.append(f"{flag} ({_as_text(name, value)})")
         elif value is not None:
-            each = value if name in _REPEATED else [spelled(name, value)]
-            words += [f"{flag} {shlex.quote(text)}" for text in each]
+            texts = value if _is_repeated(name) else [_as_text(name, value)]
+            words += [f"{flag} {shlex.quote(text)}" for text in texts]
     return " ".join(words)
 
 
@@ -126,8 +118,8 @@ def differences(before: Recipe, now: Recipe) -> list[str]:
     """Describe each option in which two recipes differ, such as `--image was jpeg,max_side=256`."""
     unknown = {*unknown_options(before), *unknown_options(now)}
     return [
-        f"{flag_of(name)} was {spelled(name, before[name]) if name in before else 'not given'}"
-        for name in OPTIONS
+        f"{flag_of(name)} was {_as_text(name, before[name]) if name in before else 'not given'}"
+        for name in RECIPE_OPTIONS
         if name not in unknown and before.get(name) != now.get(name)
     ]
 

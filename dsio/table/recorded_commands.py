@@ -1,4 +1,4 @@
-"""Deriving a recipe from a commit of dsio 0.1, which recorded each option as the first 200 characters of its `str`.
+"""Derives a recipe from a commit of dsio 0.1, which recorded each option as the first 200 characters of its `str`.
 
 The texts are only parsed as literals. Nothing in them is evaluated or imported.
 """
@@ -12,9 +12,10 @@ from dsio.errors import DsioError
 from dsio.features import schema
 from dsio.features.media.requests import TranscodeSettings
 from dsio.filters import RowFilter
+from dsio.options.read import pairs_as_text
 from dsio.table.records import Version
 
-UNKNOWN = "unknown"  # in a recipe: the options that were given, but whose values are not on record
+UNKNOWN = "unknown"  # the recipe's key for the options that were given, but whose values were not recorded
 
 _LONGEST_RECORDED = 200
 _TEXTS = (
@@ -25,7 +26,7 @@ _EXPRESSION = re.compile(r"<pyarrow\.compute\.Expression (.*?)>(?=, |\]$)")
 
 
 def recipe_from_command(version: Version, names: Iterable[str]) -> dict[str, Any]:
-    """Return those of the named options that the version's command gave."""
+    """Return the recipe of the version's command, limited to the named options."""
     recipe: dict[str, Any] = {}
     for name in names:
         if (text := version.operation.options.get(name)) is None:
@@ -40,11 +41,11 @@ def recipe_from_command(version: Version, names: Iterable[str]) -> dict[str, Any
 
 
 def _value(name: str, text: str) -> Any:
-    """Raises `ValueError` if the text does not tell the value."""
+    """Parse an option's recorded text, or raise `ValueError` if the value cannot be recovered."""
     if name == "map":
         return text
     if len(text) >= _LONGEST_RECORDED or "http://" in text or "https://" in text:
-        raise ValueError("it may have been cut, or have lost a URL's query")
+        raise ValueError("it may have been truncated, or have lost a URL's query")
     if name in _TEXTS:
         return "\t" if (name, text) == ("delimiter", "\\t") else text
     if name == "filters":
@@ -57,14 +58,14 @@ def _value(name: str, text: str) -> Any:
         return [text]
     value = ast.literal_eval(text)
     if name in ("metadata", "media_root", "pair"):
-        return [f"{left}={right}" if left else right for left, right in value]
+        return pairs_as_text(value)
     if name == "holdout":
         return dict(value)
     return list(value) if isinstance(value, tuple) else value
 
 
 def _filters(text: str) -> list[str]:
-    """The filter was a text, a pyarrow expression, a tuple, or a list of these."""
+    """Parse a recorded filter, which was text, a pyarrow expression, a tuple, or a list of these."""
     try:
         given = ast.literal_eval(_EXPRESSION.sub(lambda match: repr(match[1]), text))
     except (ValueError, SyntaxError):
@@ -77,6 +78,6 @@ def _filters(text: str) -> list[str]:
 
 
 def _declared_types(text: str, version: Version) -> dict[str, Any]:
-    """Take the declared columns' types from the stored schema, since their recorded text is often cut."""
+    """Return the declared columns' types from the stored schema, since their recorded text is often truncated."""
     stored = schema.Features(schema.loads(version.metadata.features)).to_dict()
     return {name: feature for name, feature in stored.items() if f"{name!r}: " in text}

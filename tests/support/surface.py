@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from dsio.cli.main import app
-from dsio.options import Options
+from dsio.options import OPTIONS, Options
 
 SNAPSHOT = Path(__file__).parents[1] / "public_surface.txt"
 REGENERATE = "python -m tests.support.surface"
@@ -76,7 +76,7 @@ def _describe_module(module):
 
 def _describe_convert_options():
     defaults = Options.parse({})
-    return [f"{name}={_literal(getattr(defaults, name))}" for name in sorted(Options.names())]
+    return [f"{name}={_literal(getattr(defaults, name))}" for name in sorted(OPTIONS)]
 
 
 def _describe_flag(flag):

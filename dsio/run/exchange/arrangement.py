@@ -1,7 +1,6 @@
 """What the options ask for beyond single rows."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,30 +11,8 @@ import xxhash
 from dsio.errors import OptionError
 from dsio.features.columnar import Ints
 from dsio.features.hashing import Hashes
-from dsio.sources.splits import DEFAULT, check_split_name
-
-Shares = tuple[tuple[str, float], ...]
-
-
-def parse_holdout(given: Any) -> Shares:
-    """From `validation=1%,test=0.02`, or a dict."""
-    wrong = OptionError(f"--holdout takes splits and shares, such as validation=1%,test=1%, not {given!r}")
-    given = ",".join(map(str, given)) if isinstance(given, list | tuple) else given
-    if not isinstance(given, str | Mapping) or not given:
-        raise wrong
-    pairs = given.items() if isinstance(given, Mapping) else [part.partition("=")[::2] for part in given.split(",")]
-    shares: dict[str, float] = {}
-    for name, share in pairs:
-        number = re.fullmatch(r" *(\d*\.?\d+(?:e-\d+)?) *(%?) *", str(share))
-        split = str(name).strip()
-        if not number or not float(number[1]) or split in shares:
-            raise wrong
-        shares[check_split_name(split)] = float(number[1]) / 100 if number[2] else float(number[1])
-    if DEFAULT in shares:
-        raise OptionError(f"--holdout moves rows out of {DEFAULT}, which keeps the rest; name only the other splits")
-    if round(sum(shares.values()), 9) >= 1:
-        raise OptionError(f"--holdout {given} leaves nothing in {DEFAULT}; it takes shares such as 1%, and no counts")
-    return tuple(shares.items())
+from dsio.options.arrange import Shares
+from dsio.sources.splits import DEFAULT
 
 
 def in_standard_order(shares: Shares) -> Shares:

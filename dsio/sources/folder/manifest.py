@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
-
 from dsio.features.schema import Features
 from dsio.sources.archives import unpacked_to_scratch
 from dsio.sources.batch import Batch
@@ -71,7 +69,7 @@ def open_manifest(reading: ReadContext, manifest: Manifest, file_columns: FileCo
     }
     reading.columns.fixed |= Features(manifest.features)
     reading.columns.needed.update(filter(None, (*manifest.needs, manifest.skip_column)))
-    options = msgspec.structs.replace(reading.options, **own)
+    options = replace(reading.options, **own)
     return open_table(replace(reading, options=options), manifest.file, file_columns)
 
 

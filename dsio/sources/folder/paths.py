@@ -43,7 +43,7 @@ def source_root(file: SourceFile) -> str:
 class PathResolver:
     """Only listed files are ever found, so no cell can reach outside the source and the media roots.
 
-    `media_roots` are `SourceOptions.media_root`. `top` is where paths start that lead nowhere from their table.
+    `media_roots` are `ReadOptions.media_root`. `top` is where paths start that lead nowhere from their table.
     """
 
     def __init__(self, files: Mapping[str, SourceFile], media_roots: Iterable[tuple[str, str]], top: str) -> None:

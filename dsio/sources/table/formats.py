@@ -7,8 +7,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from msgspec import structs
-
 from dsio.errors import SchemaError, SourceError, TypeMismatch
 from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.sources.batch import Batch
@@ -88,7 +86,7 @@ def read_distinct(reading: ReadContext, file: SourceFile, columns: list[str]) ->
 
 def first_row(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
     """Return the first valid row of the table `file`, for detection, or `{}` if it cannot be read."""
-    unquoted = structs.replace(reading.options, kind="table", quotes="none" if suffix(file) == "tsv" else "csv")
+    unquoted = replace(reading.options, kind="table", quotes="none" if suffix(file) == "tsv" else "csv")
     with suppress(SourceError, SchemaError, TypeMismatch):
         for batch in islice(read_table(_apart(replace(reading, options=unquoted), None), file), 1):
             for row in islice((row for row in range(len(batch)) if row not in batch.faults), 1):

@@ -1,0 +1,83 @@
+"""Says which options each command takes. Its flags, its keyword arguments and their check follow from this."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from dsio.options.arrange import ArrangeArguments
+from dsio.options.engine import EngineArguments
+from dsio.options.map import MapArguments, MapWorkerArguments
+from dsio.options.media import MediaArguments, TranscodeArguments
+from dsio.options.read import ReadArguments, TableArguments
+from dsio.options.select import ColumnArguments, SelectArguments
+from dsio.options.write import MediaMode, ShardArguments, WriteArguments
+
+
+class _PipelineArguments(SelectArguments, MediaArguments, ArrangeArguments, MapArguments, EngineArguments):
+    pass
+
+
+class LoadArguments(_PipelineArguments, ReadArguments, ShardArguments):
+    """Types the options of `load_dataset`."""
+
+
+class SaveArguments(_PipelineArguments, WriteArguments, total=False):
+    """Types the options of `save_to_disk`."""
+
+    split: str | None
+
+
+class ConvertArguments(ReadArguments, SaveArguments):
+    """Types the options of `convert`, which takes all of them."""
+
+
+class _EditArguments(EngineArguments, total=False):
+    dry_run: bool | None
+    fsync: bool | None
+
+
+class UpdateArguments(
+    _EditArguments, TableArguments, ColumnArguments, TranscodeArguments, MapWorkerArguments, total=False
+):
+    """Types the options of `update`."""
+
+    split: str | None
+    media: MediaMode | None
+    mode: Literal["overwrite"] | None
+    max_rejected: int | str | None
+    keep_old: bool | None
+
+
+class DeleteArguments(_EditArguments, TableArguments, total=False):
+    """Types the options of `delete`."""
+
+    split: str | None
+    rename: Mapping[str, str] | None
+    max_removed: int | str | None
+
+
+class CompactArguments(_EditArguments, total=False):
+    """Types the options of `compact`."""
+
+    shard_size: int | str | None
+    keep_old: bool | None
+
+
+class ExportArguments(EngineArguments, total=False):
+    """Types the options of `export`."""
+
+    split: str | None
+    shard_size: int | str | None
+    mode: Literal["overwrite"] | None
+    dry_run: bool | None
+
+
+class StatsArguments(EngineArguments, total=False):
+    """Types the options of `stats`."""
+
+    split: str | None
+    columns: str | Sequence[str] | None
+
+
+def options_of(arguments: type) -> list[str]:
+    """Return the names of the options in one of these classes, including the inherited ones."""
+    return list(arguments.__annotations__)

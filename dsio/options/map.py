@@ -1,0 +1,82 @@
+"""Declares the options that run the user's own code: a map, and steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
+
+from dsio.errors import OptionError
+from dsio.options.declaration import (
+    ANYTHING,
+    COUNT,
+    POSITIVE,
+    OptionGroup,
+    Parser,
+    Trait,
+    accepting,
+    as_list,
+    dashed,
+    is_number,
+    option,
+)
+
+
+def code_name(code: Any) -> str:
+    """Return the name of a map or a step, which is given as an object or as `module:name`."""
+    return code if isinstance(code, str) else getattr(code, "__qualname__", type(code).__qualname__)
+
+
+def _is_gpu_count(value: Any) -> bool:
+    return is_number(value) and (value <= 1 or value % 1 == 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapOptions(OptionGroup):
+    """Names the user's code, and says how it is run."""
+
+    topic = "Running your own code"
+
+    map: Any = option(
+        replace(ANYTHING, to_recipe=code_name),
+        "MODULE:NAME",
+        "Call this function or class with each row. It returns a row, several rows, or None to drop the row.",
+        Trait.IN_RECIPE,
+    )
+    batch_size: int | None = option(
+        COUNT, "N", "Call the map with N rows at a time. It then takes and returns a dict of lists.", Trait.IN_RECIPE
+    )
+    map_timeout: float | None = option(POSITIVE, "SECONDS", "Reject a sample if its call of the map takes longer.")
+    cpus: float | None = option(POSITIVE, "N", "Reserve this many CPUs on Ray for each map worker. The default is 1.")
+    gpus: float | None = option(
+        accepting(_is_gpu_count, "a whole number, or a share of one", float),
+        "N",
+        "Reserve this many GPUs on Ray for each map worker. A fraction lets workers share a GPU.",
+    )
+    steps: list[Any] = option(
+        Parser(as_list, merge_flags=list, to_recipe=lambda steps: [code_name(step) for step in steps]),
+        "MODULE:NAME",
+        "Run this dsio.Step on each batch, after the map.",
+        Trait.IN_RECIPE,
+        default=list,
+        flag="--step",
+    )
+
+    def check(self) -> None:
+        for name in MapWorkerArguments.__annotations__:
+            if getattr(self, name) and self.map is None:
+                raise OptionError(f"{dashed(name)} is about the map, and there is no --map")
+
+
+class MapWorkerArguments(TypedDict, total=False):
+    """Types the keyword arguments that need a map, which `update` takes too."""
+
+    batch_size: int | None
+    map_timeout: float | None
+    cpus: float | None
+    gpus: float | None
+
+
+class MapArguments(MapWorkerArguments, total=False):
+    """Types the keyword arguments of `MapOptions`."""
+
+    map: Callable[..., Any] | str | None
+    steps: Any

@@ -1,0 +1,60 @@
+"""Declares the options that transcode, probe and check media."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypedDict
+
+from dsio.features.media.requests import TranscodeSettings
+from dsio.options.declaration import SWITCH, OptionGroup, Parser, Trait, option
+
+_TRAITS = Trait.INHERITED | Trait.SET_BY_SAVE
+
+
+def _transcoding(kind: str, help: str) -> Any:
+    """Declare the option that transcodes one kind of media."""
+    parser = Parser(partial(TranscodeSettings.parse, kind), to_recipe=TranscodeSettings.as_text)
+    return option(parser, "FORMAT,…", help, _TRAITS, step="dsio.steps.transcode:Transcode")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaOptions(OptionGroup):
+    """Says what is done to each image, audio and video file."""
+
+    topic = "Processing media"
+
+    image: TranscodeSettings | None = _transcoding(
+        "image", "Transcode images to jpeg, png or webp. The settings are quality=90, max_side=N and first_frame."
+    )
+    audio: TranscodeSettings | None = _transcoding(
+        "audio",
+        "Transcode audio to flac, wav, opus or mp3. The settings are rate=N, bitrate=N, mono, stereo and first_stream.",
+    )
+    video: TranscodeSettings | None = _transcoding(
+        "video", "Transcode video to h264. The settings are crf=23, max_side=N, mono, stereo and first_stream."
+    )
+    probe: bool = option(
+        SWITCH,
+        None,
+        "Add a column COLUMN_info for each media column, with sizes, durations and rates.",
+        _TRAITS,
+        default=False,
+        step="dsio.steps.probe:Probe",
+    )
+    check_media: bool = option(
+        SWITCH, None, "Decode every media file, and reject the samples that fail.", Trait.INHERITED, default=False
+    )
+
+
+class TranscodeArguments(TypedDict, total=False):
+    """Types the keyword arguments for transcoding, which `update` takes too."""
+
+    image: str | None
+    audio: str | None
+    video: str | None
+
+
+class MediaArguments(TranscodeArguments, total=False):
+    """Types the keyword arguments of `MediaOptions`."""
+
+    probe: bool | None
+    check_media: bool | None

@@ -1,0 +1,119 @@
+"""Declares the options that choose rows and columns, and their names and types."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from dsio.errors import DsioError, OptionError
+from dsio.options.declaration import (
+    TEXT,
+    OptionGroup,
+    Parser,
+    Trait,
+    column_names,
+    name_value_pairs,
+    option,
+    resolve_path,
+)
+
+if TYPE_CHECKING:
+    from dsio.features.schema import Features
+
+
+def _renames(value: Any) -> dict[str, str] | None:
+    is_valid = isinstance(value, Mapping) and all(isinstance(new, str) and new for new in value.values())
+    return dict(value) if is_valid else None
+
+
+def _merge_renames(texts: list[str]) -> dict[str, str]:
+    """Combine the values of `--rename`, each of which may contain several pairs with commas between them."""
+    pairs = [pair for text in texts for pair in (text.split(",") if text.count("=") > 1 else [text])]
+    return name_value_pairs("--rename", pairs)
+
+
+def _features(given: Any = ()) -> "Features":
+    from dsio.features.schema import Features
+
+    is_file = isinstance(given, str | os.PathLike)
+    try:
+        described = json.loads(Path(given).read_bytes()) if is_file else given
+        if is_file and {"features", "description"} <= set(described):  # The file is a whole dataset_info.json.
+            described = described["features"]
+        return Features(described)
+    except (OSError, ValueError, TypeError, DsioError) as error:
+        raise OptionError(f"cannot read the features{f' in {given}' if is_file else ''}: {error}") from None
+
+
+def _resolve_features(value: Any, folder: Path) -> Any:
+    return resolve_path(value, folder) if isinstance(value, str) else value
+
+
+def _segment(value: Any) -> tuple[str, ...] | None:
+    return names if (names := column_names(value)) and len(names) <= 2 else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectOptions(OptionGroup):
+    """Chooses the rows and columns that are stored."""
+
+    topic = "Choosing rows and columns"
+
+    filters: Any = option(
+        Parser(lambda value: value, merge_flags=list),
+        "FILTER",
+        "Keep only the rows that match this filter, such as 'score > 0.5'. A row must match every filter.",
+        Trait.INHERITED,
+        flag="--filter",
+    )
+    columns: list[str] | None = option(
+        Parser(lambda value: list(column_names(value) or ()) or None, "column names", merge_flags=",".join),
+        "A,B",
+        "Keep only these columns, in this order.",
+        Trait.INHERITED,
+    )
+    rename: dict[str, str] = option(
+        Parser(_renames, "pairs of a name and a value", merge_flags=_merge_renames),
+        "OLD=NEW",
+        "Rename a column. Two columns that get the same name are merged.",
+        Trait.INHERITED,
+        default=dict,
+    )
+    features: "Features" = option(
+        Parser(_features, to_recipe=lambda features: features.to_dict(), resolve_paths=_resolve_features),
+        "FILE",
+        "Take the types of some or all columns from this JSON file, instead of inferring them.",
+        Trait.INHERITED,
+        default=_features,
+    )
+    segment: tuple[str, ...] = option(
+        Parser(_segment, "START or START,DURATION, as column names"),
+        "START[,DURATION]",
+        "Limit each row's audio or video to the segment that these columns give in seconds.",
+        Trait.INHERITED,
+        default=(),
+    )
+    keep_together: str | None = option(
+        TEXT,
+        "COLUMN",
+        "Keep adjacent rows with one value in one shard, also through a holdout or shuffle.",
+        Trait.INHERITED,
+    )
+
+
+class ColumnArguments(TypedDict, total=False):
+    """Types the keyword arguments for columns, which `update` takes too."""
+
+    columns: str | Sequence[str] | None
+    rename: Mapping[str, str] | None
+    features: Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+class SelectArguments(ColumnArguments, total=False):
+    """Types the keyword arguments of `SelectOptions`."""
+
+    filters: Any
+    segment: str | Sequence[str] | None
+    keep_together: str | None
