@@ -11,7 +11,6 @@ from dsio.features import schema
 from dsio.features.merge import merge, same_storage
 from dsio.features.types import ClassLabel, Columns
 from dsio.run.arranging.arranger import Arranged, Arranger
-from dsio.run.checksumming import Checksumming
 from dsio.run.convert import Convert
 from dsio.run.exchange.sorted_files import Sizing
 from dsio.run.exchange.spreading import PartitionSettings
@@ -22,6 +21,7 @@ from dsio.run.rewrite import placeholder
 from dsio.run.row_loss import RowLossGuard, count_lost_rows
 from dsio.run.runner import Runner
 from dsio.run.scope_resolver import ScopeResolver
+from dsio.run.source_checksums import Checksumming
 from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
 from dsio.run.units import Conversion, PlannedUnit, unit_ids
 from dsio.run.write_scope import WriteScope

@@ -16,12 +16,12 @@ from dsio.features import schema
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns
 from dsio.run.checkpoints import Checkpoints
-from dsio.run.checksumming import Checksumming, Checksums, NotingFiles
 from dsio.run.crashes import CRASHED
 from dsio.run.exchange.spreading import PartitionResult, PartitionSettings, PartitionWriter
 from dsio.run.ledger import Budget, Ledger
 from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary, request_resources
 from dsio.run.progress import Heartbeat, SlowCall
+from dsio.run.source_checksums import Checksumming, Checksums, NotingFiles
 from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFiles
