@@ -21,7 +21,7 @@ from dsio.run.rewrite import placeholder
 from dsio.run.row_loss import RowLossGuard, count_lost_rows
 from dsio.run.runner import Runner
 from dsio.run.scope_resolver import ScopeResolver
-from dsio.run.source_checksums import Checksumming
+from dsio.run.source_checksums import ChecksumPolicy
 from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
 from dsio.run.units import Conversion, PlannedUnit, unit_ids
 from dsio.run.write_scope import WriteScope
@@ -98,14 +98,14 @@ class ConversionPlan:
             dataset_columns=list(schema.loads(self.scope.base_features)),
             spreading=self._spreading() if job.pipeline.arrangement else None,
             variant=job.variant,
-            checksumming=self._checksumming,
+            checksum_policy=self._checksum_policy,
         )
 
     @cached_property
-    def _checksumming(self) -> Checksumming | None:
+    def _checksum_policy(self) -> ChecksumPolicy | None:
         """Returns the policy for source checksums. A cache needs none, because nothing is appended to it."""
         is_wanted = self._job.feed.files and not self._writing.is_cache
-        return Checksumming(self._job.media, self._job.opens_media) if is_wanted else None
+        return ChecksumPolicy(self._job.media, self._job.opens_media) if is_wanted else None
 
     def _spreading(self) -> PartitionSettings:
         sizing = Sizing.of(sum(unit.weight for unit in self.units), self._job.shard_size)
@@ -296,7 +296,7 @@ class ConversionPlan:
             return iter(records)
         more = self._job.feed.describe(records.where(lambda record: not record.checksum))
         complete = (
-            self._checksumming.complete(self._runner, records, self._checksums) if self._checksumming else records
+            self._checksum_policy.complete(self._runner, records, self._checksums) if self._checksum_policy else records
         )
         return (
             msgspec.structs.replace(record, checksum=f"{record.checksum} {more[record.url]}".strip())

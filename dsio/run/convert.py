@@ -1,4 +1,4 @@
-"""The stage that turns a unit of a source into fragments."""
+"""Defines the stage that converts a unit of a source into fragments."""
 
 import sys
 import time
@@ -21,7 +21,7 @@ from dsio.run.exchange.spreading import PartitionResult, PartitionSettings, Part
 from dsio.run.ledger import Budget, Ledger
 from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary, request_resources
 from dsio.run.progress import Heartbeat, SlowCall
-from dsio.run.source_checksums import Checksumming, Checksums, NotingFiles
+from dsio.run.source_checksums import ChecksummingFiles, ChecksumPolicy, Checksums
 from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFiles
@@ -36,32 +36,32 @@ from dsio.table.writer import FragmentWriter, WriteTarget
 
 
 class UnitWork(msgspec.Struct, frozen=True, gc=False):
-    """A unit, and its place in the run."""
+    """Describes the conversion of one unit."""
 
     unit: Unit
     id: str
     number: int  # for its shards' names
-    allowed: int | None  # bad samples
-    own_features: str | None = None  # where this is a second pass: what the first found
+    allowed: int | None  # how many bad samples it may have, or None for no limit
+    own_features: str | None = None  # on a second pass, the schema that the first pass inferred
     earlier_partial: str | None = None
 
 
 class UnitResult(WriteResult, frozen=True, gc=False):
-    """A unit's result."""
+    """Records what converting one unit produced."""
 
     counts: Counts
-    features: str  # what the unit's own data needs, before any reconciling
+    features: str  # the schema that the unit's own data needs, before reconciling
     rejected: StoredFile | None
     warnings: dict[str, str]  # by topic
     unseen: dict[str, str]
-    input_rows: list[bytes]  # packed, since the driver keeps it; empty where it is not known
+    input_rows: list[bytes]  # rows per input, compressed because the driver keeps it; empty if unknown
     map_raised: bool = False
-    spread: PartitionResult | None = None  # where its rows are still to be arranged
+    spread: PartitionResult | None = None  # set if its rows still have to be arranged
     claims: bytes = b""  # see `ReadNotes`
-    checksums: bytes = b""  # of its source files, by URL; packed, since the driver keeps it
+    checksums: bytes = b""  # of its source files by URL, compressed because the driver keeps it
 
     def rows_by_input(self) -> Iterator[tuple[str, int]]:
-        """An input may come more than once."""
+        """Yield each input's URL with a number of its rows. An input may appear more than once."""
         for packed in self.input_rows:
             yield from unpack(packed, dict[str, int]).items()
 
@@ -69,7 +69,7 @@ class UnitResult(WriteResult, frozen=True, gc=False):
         return unpack(self.checksums, Checksums).items() if self.checksums else ()
 
     def other_files(self) -> list[StoredFile]:
-        hashes = [it.file for it in self.spread.hashes] if self.spread else []
+        hashes = [part.file for part in self.spread.hashes] if self.spread else []
         return [self.rejected, *hashes] if self.rejected else hashes
 
     def shared(self) -> "UnitResult":
@@ -83,7 +83,7 @@ class UnitResult(WriteResult, frozen=True, gc=False):
 
 
 class PartialResult(WriteResult, frozen=True, gc=False):
-    """The finished shards of a unit that is still running, which account for the first `samples` that it read."""
+    """Lists the finished shards of a running unit, which cover the first `samples` that it read."""
 
     samples: int = 0
     rejections: list[tuple[int, Rejection]] = msgspec.field(default_factory=list)
@@ -92,13 +92,13 @@ class PartialResult(WriteResult, frozen=True, gc=False):
 
 
 def _map_raised(rejections: list[tuple[int, Rejection]]) -> bool:
-    """The cause may have passed, as with a service that was down."""
+    """Return whether the map raised or crashed on a sample. A rerun retries those, since the cause may be transient."""
     return any(rejection.cause.startswith((RAISED, CRASHED)) for _, rejection in rejections)
 
 
 @dataclass(kw_only=True)
 class Convert(Stage[UnitWork, UnitResult]):
-    """`features` is the schema that each unit starts from, and `labels` the numbers that labels have already."""
+    """Converts units. `features` is the schema that each starts from, and `labels` fixes the known label numbers."""
 
     phase = "converting"
     checkpoint_type = UnitResult
@@ -108,13 +108,13 @@ class Convert(Stage[UnitWork, UnitResult]):
     target: WriteTarget
     features: str
     labels: Columns
-    dataset_columns: list[str]  # of the rows that stay
+    dataset_columns: list[str]  # the columns of the rows that the dataset keeps
     budget: Budget
     spreading: PartitionSettings | None
     min_bytes_for_processes: float
     is_one_pass: bool
     variant: list[Any]  # see `Job.variant`
-    checksumming: Checksumming | None
+    checksum_policy: ChecksumPolicy | None
 
     def __post_init__(self) -> None:
         request_resources(self, self.pipeline.steps)
@@ -124,7 +124,7 @@ class Convert(Stage[UnitWork, UnitResult]):
 
     def __call__(self, task: Task[UnitWork], attempt: Attempt) -> UnitResult:
         partial = self._resumed(task, attempt)
-        while (result := _Pass(self, task, attempt, partial).run()) is None:
+        while (result := _UnitPass(self, task, attempt, partial).run()) is None:
             attempt.is_retry = True
             partial = PartialResult([], [], careful=True)
         return result
@@ -140,8 +140,8 @@ class Convert(Stage[UnitWork, UnitResult]):
         return PartialResult([], [])
 
 
-class _Pass:
-    """One reading of a unit. The samples that `partial` accounts for are read again, but take no step."""
+class _UnitPass:
+    """Reads and writes a unit once. The samples that `partial` covers are read again, but skip the steps."""
 
     def __init__(self, stage: Convert, task: Task[UnitWork], attempt: Attempt, partial: PartialResult) -> None:
         self._work, self._partial, self._dataset_columns = task.work, partial, stage.dataset_columns
@@ -158,7 +158,7 @@ class _Pass:
                 scratch=attempt.env.output.storage,
                 careful=partial.careful,
                 checks_shards=True,
-                files_type=NotingFiles if stage.checksumming else SourceFiles,
+                files_type=ChecksummingFiles if stage.checksum_policy else SourceFiles,
             ),
             self._ledger,
             stage.plan_summary,
@@ -167,8 +167,8 @@ class _Pass:
             folder=self._target.folder,
             format=self._target.format,
         )
-        self._checksumming = stage.checksumming
-        if stage.checksumming and stage.pipeline.pushdown.filter and not partial.samples:
+        self._checksum_policy = stage.checksum_policy
+        if stage.checksum_policy and stage.pipeline.pushdown.filter and not partial.samples:
             self._flow.used_media = set()
         self._writer = FragmentWriter(
             self._target,
@@ -177,20 +177,20 @@ class _Pass:
             unit=self._work.id,
             sizes=self._flow.context.media.sizes,
             first_part=len(partial.fragments),
-            after_full=self._note_progress,
+            after_full=self._save_progress,
         )
-        self._spreader = stage.spreading and PartitionWriter(
+        self._partitioner = stage.spreading and PartitionWriter(
             stage.spreading, self._target, self._work.unit.split, self._work.number, self._flow.context
         )
         self._unfinished: deque[Ints | range] = deque()  # the positions of the rows that are in no finished shard
         is_stateful = any(step.traits.is_stateful for step in stage.pipeline.steps)
-        self._notes_progress = self._work.unit.is_repeatable and not (self._spreader or is_stateful)
-        self._noted_fragments = 0
+        self._saves_progress = self._work.unit.is_repeatable and not (self._partitioner or is_stateful)
+        self._saved_fragments = 0
         self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
         self._trace = attempt.trace
         self._flow.context.is_traced = attempt.trace is not None
         self._reads_ahead = stage.uses_actors and not (stage.is_one_pass or attempt.trace)
-        self._position = partial.samples  # after the last row that is written
+        self._position = partial.samples  # the position after the last written row
         attempt.heartbeat = self._heartbeat
 
     def _heartbeat(self) -> Heartbeat:
@@ -203,37 +203,35 @@ class _Pass:
         )
 
     def _share_done(self) -> float | None:
-        """Of the unit's samples, those that have been through the steps. None where their number cannot be told."""
+        """Return the fraction of the unit's samples that have passed the steps, or None if that is unknown."""
         unit, read = self._work.unit, self._ledger.counts.read
         done = max(self._position, self._flow.context.progress.done)
         if count := unit.sample_count():
             return done / count
-        return (
-            done / read * self._notes.bytes_read / unit.weight
-            if read and self._notes.bytes_read and unit.weight
-            else None
-        )
+        is_known = read and self._notes.bytes_read and unit.weight
+        return done / read * self._notes.bytes_read / unit.weight if is_known else None
 
     def run(self) -> UnitResult | None:
-        """None if the source has found that it must be read again, with care."""
+        """Convert the unit. Return None if the source asks to be read again in careful mode."""
         try:
             self._write_rows()
             if not self._notes.must_start_over:
-                (self._spreader or self._writer).close()
+                (self._partitioner or self._writer).close()
                 return self._result()
         except BaseException:
-            with suppress(DsioError):  # the rerun or `gc` takes what is left
-                self._discard(kept=self._noted_fragments)
+            with suppress(DsioError):  # a rerun or `gc` removes what is left
+                self._discard(kept=self._saved_fragments)
             raise
         self._discard(kept=0)
         self._target.folder.delete_all([self._partial_name])
         return None
 
     def _discard(self, kept: int) -> None:
-        if self._spreader:
-            self._target.folder.delete_all(file.name for file in self._spreader.abandon())
+        if self._partitioner:
+            self._target.folder.delete_all(file.name for file in self._partitioner.abandon())
         self._writer.abandon()
-        self._target.folder.delete_all(file.name for it in self._writer.fragments[kept:] for file in it.files())
+        unsaved = self._writer.fragments[kept:]
+        self._target.folder.delete_all(file.name for fragment in unsaved for file in fragment.files())
 
     def _write_rows(self) -> None:
         last_group = -1
@@ -244,15 +242,15 @@ class _Pass:
             starts = None
             if batch.groups is not None:
                 starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]
-            if self._flow.context.progress.added:  # a sample's rows may then lie in two shards
-                self._notes_progress = False
-            if self._notes_progress:
+            if self._flow.context.progress.added:  # a sample's rows may then span two shards
+                self._saves_progress = False
+            if self._saves_progress:
                 assert batch.positions is not None
                 span = range(batch.positions[0], batch.positions[-1] + 1)
-                self._unfinished.append(span if len(span) == len(batch) else batch.positions)  # a shard has millions
+                self._unfinished.append(span if len(span) == len(batch) else batch.positions)  # a range saves memory
             self._position = self._position if batch.positions is None else int(batch.positions[-1]) + 1
-            if self._spreader:
-                self._bytes += self._spreader.write(batch)
+            if self._partitioner:
+                self._bytes += self._partitioner.write(batch)
             else:
                 self._bytes += self._writer.write(batch.columns, batch.features, starts)
 
@@ -270,29 +268,29 @@ class _Pass:
                 batch = batch.slice(done, len(batch))
             yield batch
 
-    def _note_progress(self) -> None:
-        if not self._notes_progress:
+    def _save_progress(self) -> None:
+        if not self._saves_progress:
             return
-        new = self._writer.fragments[self._noted_fragments :]
+        new = self._writer.fragments[self._saved_fragments :]
         rows = sum(fragment.rows for fragment in new)
         while rows > len(self._unfinished[0]):
             rows -= len(self._unfinished.popleft())
         samples = int(self._unfinished[0][rows - 1]) + 1
         self._unfinished[0] = self._unfinished[0][rows:]
-        rejections = [(position, it) for position, it in self._ledger.rejections if position < samples]
+        rejections = [(position, bad) for position, bad in self._ledger.rejections if position < samples]
         if _map_raised(rejections):  # a rerun must try those samples again, so it may keep no shard after them
-            self._notes_progress = False
+            self._saves_progress = False
             return
         seen = frozenset(self._flow.context.seen)
         note = PartialResult(
             *self._written(), samples=samples, rejections=rejections, seen=seen, careful=self._partial.careful
         )
         write_record(self._target.folder, self._partial_name, note)
-        self._noted_fragments = len(self._writer.fragments)
+        self._saved_fragments = len(self._writer.fragments)
 
     def _written(self) -> tuple[list[Fragment], list[str]]:
-        if self._spreader:
-            return self._spreader.written()
+        if self._partitioner:
+            return self._partitioner.written()
         partial, writer = self._partial, self._writer
         return partial.fragments + writer.fragments, partial.stored_features + writer.stored_features
 
@@ -305,8 +303,8 @@ class _Pass:
         rejected = None
         if ledger.rejections:
             name = f"{layout.REJECTED}/{self._target.new_attempt()}-{self._work.number}.json"
-            rejected = write_record(self._target.folder, name, RejectionFile([it for _, it in ledger.rejections]))
-        is_exact = ledger.rows_by_input.total() == counts.written  # not so if a resumed part had dropped rows
+            rejected = write_record(self._target.folder, name, RejectionFile([bad for _, bad in ledger.rejections]))
+        is_exact = ledger.rows_by_input.total() == counts.written  # false if the resumed part had dropped rows
         return UnitResult(
             *self._written(),
             counts=counts,
@@ -314,8 +312,8 @@ class _Pass:
             rejected=rejected,
             warnings=self._notes.warnings,
             unseen=self._flow.unseen_columns(self._dataset_columns)
-            | (self._spreader.unseen_columns() if self._spreader else {}),
-            spread=self._spreader.spread() if self._spreader else None,
+            | (self._partitioner.unseen_columns() if self._partitioner else {}),
+            spread=self._partitioner.spread() if self._partitioner else None,
             input_rows=[pack(ledger.rows_by_input)] if is_exact and counts.written else [],
             claims=b"".join(self._notes.claims),
             map_raised=_map_raised(ledger.rejections),
@@ -324,7 +322,7 @@ class _Pass:
 
     def _checksums(self) -> bytes:
         files = self._flow.reading.files
-        if not (self._checksumming and isinstance(files, NotingFiles)):
+        if not (self._checksum_policy and isinstance(files, ChecksummingFiles)):
             return b""
-        found = self._checksumming.of_unit(self._work.unit, files.checksums, self._flow.used_media)
+        found = self._checksum_policy.of_unit(self._work.unit, files.checksums, self._flow.used_media)
         return pack(found) if found else b""

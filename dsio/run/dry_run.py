@@ -1,4 +1,4 @@
-"""What a job would do, from its plan and the first rows of its first units."""
+"""Describes what a job would do, from its plan and the first rows of a few units."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -20,27 +20,27 @@ from dsio.table.media_rule import Action
 from dsio.table.records import Input
 
 _SAMPLE_ROWS = 5
-_UNITS_TRIED, _ROWS_TRIED_IN_A_UNIT = 3, 32
-_MOST_ROWS_TRIED = 50_000
+_UNITS_TRIED, _ROWS_TRIED_PER_UNIT = 3, 32
+_MAX_ROWS_TRIED = 50_000
 
 
 def _bytes_of(batch: Batch, files: SourceFiles | None) -> int:
-    """With `files`, also of the listed files that it names."""
+    """Return the size of a batch. With `files`, add the sizes of the listed files that it refers to."""
     named = media_bytes(batch, files).sum() - media_bytes(batch).sum()
     return sum(column.nbytes for column in batch.columns.values()) + int(named)
 
 
-def _after_the_steps(job: Job, plan_summary: PlanSummary, units: list[Unit]) -> int:
-    """The first samples of a few units take all steps, and the rest are taken to grow or shrink as those do."""
+def _size_after_steps(job: Job, plan_summary: PlanSummary, units: list[Unit]) -> int:
+    """Estimate the output's size from how the steps change the first samples of a few units."""
     weighed = stored = 0.0
     for unit in units[:: 1 + (len(units) - 1) // _UNITS_TRIED]:
         notes = ReadNotes()
         flow = PipelineRun(job.pipeline, job.pipeline.reading(job.source, notes, plan_summary), Ledger(), plan_summary)
         for batch in islice(filter(len, flow.read(unit)), 1):
             tried = 0
-            while tried < len(batch) and flow.ledger.counts.written < _ROWS_TRIED_IN_A_UNIT // 4:  # few may pass
-                some = batch.slice(tried, tried := min(len(batch), tried + _ROWS_TRIED_IN_A_UNIT))
-                stored += sum(_bytes_of(it, None) for it in flow.finished(iter([some])))
+            while tried < len(batch) and flow.ledger.counts.written < _ROWS_TRIED_PER_UNIT // 4:  # few may pass
+                some = batch.slice(tried, tried := min(len(batch), tried + _ROWS_TRIED_PER_UNIT))
+                stored += sum(_bytes_of(done, None) for done in flow.finished(iter([some])))
             if count := unit.sample_count():
                 weighed += unit.weight * tried / count
             else:
@@ -49,16 +49,16 @@ def _after_the_steps(job: Job, plan_summary: PlanSummary, units: list[Unit]) -> 
 
 
 def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Input]) -> tuple[dict[str, Any], list[str]]:
-    """`inputs` are the plan's. Also returns warnings."""
+    """Return the `plan` field of a dry run's report, and warnings. `inputs` are the plan's inputs."""
     ledger, notes, plan_summary = Ledger(), ReadNotes(), PlanSummary.of(plan)
     flow = PipelineRun(job.pipeline, job.pipeline.reading(job.source, notes, plan_summary), ledger, plan_summary)
     job.pipeline.setup()
 
     def first_batches(unit: Unit) -> Iterator[Batch]:
-        """A filter may let nothing through for long."""
+        """Yield a unit's batches, but give up if a filter lets nothing through for too long."""
         for batch in flow.read(unit):
             yield batch
-            if ledger.counts.read - ledger.counts.written > _MOST_ROWS_TRIED:
+            if ledger.counts.read - ledger.counts.written > _MAX_ROWS_TRIED:
                 return
 
     rows: list[dict[str, Any]] = []
@@ -76,11 +76,11 @@ def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Inpu
             rows += [summarise_row(decoded(row), batch.features) for row in range(count)]
     expected = sum(unit.weight for unit in units)
     if job.changes_media and units:
-        expected = _after_the_steps(job, plan_summary, units)
+        expected = _size_after_steps(job, plan_summary, units)
     elif notes.bytes_read:
         expected = expected * stored // notes.bytes_read
     else:
-        if job.opens_media and keeps_paths:  # files that are only checked or mapped weigh on a unit, but are not stored
+        if job.opens_media and keeps_paths:  # files that are only read count in a unit's weight, but are not stored
             expected -= sum(found.size for found in inputs)
         expected = max(stored, expected)
     described = {

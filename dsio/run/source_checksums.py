@@ -29,7 +29,7 @@ _BYTES_PER_TASK = 2**28
 _FILES_PER_TASK = 2**12
 
 
-class NotingFiles(SourceFiles):
+class ChecksummingFiles(SourceFiles):
     """Records the checksums of the files that it reads into a column, so that they need not be read again."""
 
     def __init__(self, options: Mapping[str, Any] | None, made: ScratchFiles, scratch: Storage) -> None:
@@ -55,7 +55,7 @@ def _files_in(value: Any) -> Iterator[SourceFile]:
 
 
 @dataclass(frozen=True)
-class Checksumming:
+class ChecksumPolicy:
     """Decides which source files get a checksum. Files in an object store get none, because they have ETags."""
 
     media: MediaRule
