@@ -14,12 +14,13 @@ from tests.support.ffmpeg import pictures
 
 RATE = 16000
 COUNTS = {"2.1": 3, "4.0": 4, "quad": 4, "5.0": 5, "5.1(side)": 6, "6.0": 6, "6.1": 7, "7.1": 8, "7.1.4": 12}
+SPEAKERS_7_1_4 = "FL+FR+FC+LFE+BL+BR+SL+SR+TFL+TFR+TBL+TBR"  # FFmpeg 5.1 has no name for this layout.
 
 
 def channel_tones(layout, level=0.3):
     """An input in which channel n has 40 + 10 n Hz, which is low enough for an LFE channel."""
     tones = "|".join(f"{level}*sin(2*PI*{40 + 10 * number}*t)" for number in range(COUNTS[layout]))
-    return f"-f lavfi -i 'aevalsrc={tones}:c={layout}:s={RATE}:d=0.5'"
+    return f"-f lavfi -i 'aevalsrc={tones}:c={layout.replace('7.1.4', SPEAKERS_7_1_4)}:s={RATE}:d=0.5'"
 
 
 def pitches(samples, rate):
@@ -49,7 +50,8 @@ def stored(convert, tmp_path):
 
 def assert_in_place(ffmpeg, path, layout, stored_layout):
     stream = ffmpeg.stream(path, "a")
-    assert stream.get("channel_layout") == stored_layout
+    found = stream.get("channel_layout")
+    assert ("7.1.4" if found == f"12 channels ({SPEAKERS_7_1_4})" else found) == stored_layout
     assert pitches(ffmpeg.samples(path), int(stream["sample_rate"])) == [40 + 10 * n for n in range(COUNTS[layout])]
 
 
