@@ -66,7 +66,6 @@ class Feed:
     unchecked: list[Split] = field(default_factory=list)  # the stored rows whose shards it does not verify
     scattered: dict[str, int] = field(default_factory=dict)  # the row count of each split that it reads out of order
     has_own_order: bool = False  # its inputs are sorted by name, so their order is stable
-    is_on_disk: bool = False  # `discover` makes no request to an object store
     files: FileIndex[SourceFile] = field(default_factory=FileIndex)
 
     def discover(self, output: str | None, tick: Tick) -> FileIndex[Input]:

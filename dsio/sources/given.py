@@ -1,4 +1,4 @@
-"""The files that options name beside the source: the tables of `--metadata`, and what lies in media roots."""
+"""Finds the files that options name in addition to the source: the tables of `--metadata`, and media roots."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,8 +11,8 @@ from dsio.sources.listing import Listing, NoFilesError, check_name, list_sources
 from dsio.storage import Storage, urls
 
 
-def _lies_in(location: str, files: Sequence[SourceFile]) -> list[SourceFile]:
-    """The files of the source that a relative location means: at its top, or else in a folder or an archive."""
+def _in_source(location: str, files: Sequence[SourceFile]) -> list[SourceFile]:
+    """Return the source's files that a relative path may mean: the one at its top, or else those in any folder."""
     if not urls.is_local(location) or os.path.isabs(location):
         return []
     name = os.path.normpath(location)
@@ -27,11 +27,11 @@ def list_beside(
     storage: Storage,
     tick: Callable[[int], None],
 ) -> list[SourceFile]:
-    """Those that are not in the `listing` already. `folders` hold the media of tables that are the source."""
+    """List the `--metadata` tables, the media roots and `folders`, except the files that `listing` has already."""
     found: list[SourceFile] = []
     for _, location in options.metadata:
         url = urls.absolute(location)
-        if not _lies_in(location, listing.files) and (info := storage.stat(url)):
+        if not _in_source(location, listing.files) and (info := storage.stat(url)):
             check_name(url)
             found.append(SourceFile(url, info.size, info.stamp, urls.base_name(url)))
     for root in dict.fromkeys([*(root for _, root in options.media_root), *folders]):
@@ -48,21 +48,21 @@ def list_beside(
     return [file for file in reversed(by_url.values()) if not (output and file.url.startswith(f"{output}/"))]
 
 
-def _meant_by(location: str, request: PlanRequest) -> list[SourceFile]:
+def _resolve(location: str, request: PlanRequest) -> list[SourceFile]:
     url = urls.absolute(location)
-    return _lies_in(location, request.files) or [it for it in request.within_reach if it.url == url]
+    return _in_source(location, request.files) or [file for file in request.within_reach if file.url == url]
 
 
 def are_given_tables_listed(request: PlanRequest) -> bool:
-    """False also for one that lies in an archive which is still closed."""
-    return all(_meant_by(location, request) for _, location in request.reading.options.metadata)
+    """Return whether every `--metadata` table is listed. One inside an unopened archive is not."""
+    return all(_resolve(location, request) for _, location in request.reading.options.metadata)
 
 
 def given_tables(request: PlanRequest) -> list[tuple[str, SourceFile]]:
-    """Those of `--metadata`, each with its split or ""."""
+    """Return the split ("" if none was given) and the file of each table that `--metadata` names in `request`."""
     tables = []
     for split, location in request.reading.options.metadata:
-        found = _meant_by(location, request)
+        found = _resolve(location, request)
         if not found:
             raise OptionError(
                 f"--metadata names {urls.public(location)}, which is no file, in the source or outside it"

@@ -1,4 +1,4 @@
-"""Telling whether a table has only gained rows at its end since it went into a dataset, and where those begin."""
+"""Detects whether a table has only gained rows at its end since it was ingested, and where those rows begin."""
 
 import io
 import re
@@ -24,32 +24,33 @@ from dsio.storage.range_reader import slice_of
 from dsio.table.records import Input
 
 _COLUMNAR = ("parquet", "arrow")
-_MOST_TABLES = 1000
+_MAX_TABLES = 1000
 _TAIL_BYTES = 256
 _END_OF_ARRAY = re.compile(rb"\s*\]\s*\}?\s*\Z")  # the array may be the last value of an object
-_MOST_UNPACKED = 8 * row_digests.MOST_BYTES
+_MAX_UNPACKED = 8 * row_digests.MOST_BYTES
 
 
 def _needs_description(name: str) -> bool:
-    """Return whether rows can be added to such a table without its old bytes staying at its start."""
+    """Return whether appending rows to a table of this format can change its earlier bytes."""
     is_packed, format = content_name(name) != name, table_format(name)
     return format is not None and (format in _COLUMNAR or is_packed or urls.extension(name) == "json")
 
 
 def _is_worth_describing(found: Input) -> bool:
-    """A .json that gave no rows of its own describes a media file."""
+    """Return whether the table needs extra checksum fields. A .json without rows only describes a media file."""
     name = urls.base_name(found.url)
     lacks_checksum = not urls.is_local(found.url) and table_format(name) is not None
     return (_needs_description(name) or lacks_checksum) and (found.rows is not None or urls.extension(name) != "json")
 
 
 def tables_to_describe(inputs: Iterable[Input]) -> list[Input]:
-    """Return the tables that a job reads a second time for `describe_table`, which it does only while that is cheap."""
-    tables = list(islice(filter(_is_worth_describing, inputs), _MOST_TABLES + 1))
-    costly = {it for it in tables if not urls.is_local(it.url) and table_format(urls.base_name(it.url)) in _COLUMNAR}
+    """Return the tables to read a second time for `describe_table`, or none if that would be expensive."""
+    tables = list(islice(filter(_is_worth_describing, inputs), _MAX_TABLES + 1))
+    remote = (found for found in tables if not urls.is_local(found.url))
+    costly = {found for found in remote if table_format(urls.base_name(found.url)) in _COLUMNAR}
     if sum(found.size for found in costly) > row_digests.MOST_REMOTE_BYTES:
         tables = [found for found in tables if found not in costly]
-    is_cheap = len(tables) <= _MOST_TABLES and sum(found.size for found in tables) <= row_digests.MOST_BYTES
+    is_cheap = len(tables) <= _MAX_TABLES and sum(found.size for found in tables) <= row_digests.MOST_BYTES
     return tables if is_cheap else []
 
 
@@ -67,7 +68,7 @@ def _row_digest(reading: ReadContext, file: SourceFile, most_rows: int | None = 
 
 def _content(reading: ReadContext, file: SourceFile) -> bytes:
     with open_bytes(reading, file) as stream:
-        return stream.read(_MOST_UNPACKED)
+        return stream.read(_MAX_UNPACKED)
 
 
 def _closing_bytes(content: bytes) -> bytes:
@@ -76,12 +77,12 @@ def _closing_bytes(content: bytes) -> bytes:
 
 
 def describe_table(storage: Storage, options: ReadOptions, file: SourceFile) -> str:
-    """Return the fields of a checksum by which `first_new_row` will know the table's present rows.
+    """Return the checksum fields by which `first_new_row` will recognise the table's present rows.
 
-    A table on a store has no checksum of its bytes yet, so that is among them.
+    A table in an object store has no checksum of its bytes yet, so that is included.
     """
     reading = _reading(storage, options)
-    with suppress(DsioError):  # its job has rejected what cannot be read, and a later change is then no growth
+    with suppress(DsioError):  # an unreadable table gets no fields, so a later change never counts as growth
         if urls.is_local(file.url):
             return _description(reading, file)
         content = storage.read(file.url)
@@ -95,7 +96,7 @@ def _description(reading: ReadContext, file: SourceFile) -> str:
         if table_format(file.name) in _COLUMNAR:
             return f"rows:{_row_digest(reading, file)}"
         is_array = _is_json_array(reading, file)
-        if (is_array or packing_of(file)) and len(content := _content(reading, file)) < _MOST_UNPACKED:
+        if (is_array or packing_of(file)) and len(content := _content(reading, file)) < _MAX_UNPACKED:
             start = content.removesuffix(_closing_bytes(content)) if is_array else content
             return f"text:{len(start)}:{xxhash.xxh3_64_hexdigest(start)}"
     return ""
@@ -126,7 +127,7 @@ def _after_text(reading: ReadContext, file: SourceFile, length: int, expected: s
 
 
 def _after_items(reading: ReadContext, file: SourceFile, length: int) -> int | None:
-    """Count the items of the array as it was. They are numbered from 0."""
+    """Return the number of the first new item of a JSON array. Items are numbered from 0."""
     content = _content(reading, file)
     start, rest = content[:length], content[length:].lstrip()
     if not (start.endswith(b"[") or rest.startswith((b",", b"]"))):
@@ -138,7 +139,7 @@ def _after_items(reading: ReadContext, file: SourceFile, length: int) -> int | N
 
 
 def _after_lines(reading: ReadContext, file: SourceFile, length: int) -> int | None:
-    """Count the lines of the text as it was. They are numbered from 1."""
+    """Return the number of the first new line of a text file. Lines are numbered from 1."""
     encoding, count, last = file_encoding(reading, file), 0, "\n"
     start = slice_of(open_bytes(reading, file), 0, length)
     with io.TextIOWrapper(start, encoding, errors="replace", newline="") as lines:

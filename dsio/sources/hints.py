@@ -1,4 +1,4 @@
-"""Saying what was not understood: files that were left out, and options that had no effect."""
+"""Words the warnings about files that were left out, and about options that had no effect."""
 
 import heapq
 import re
@@ -18,7 +18,7 @@ from dsio.sources.tar import is_tar
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
 
-_MEDIA = KINDS.keys() - {"ts"}  # which is more often TypeScript
+_MEDIA = KINDS.keys() - {"ts"}  # .ts is more often TypeScript than video
 _IMG2DATASET_STATS = re.compile(r"\d{4,}_stats\.json")
 _TABLES_OPENED = 3
 _ALWAYS_USED = ("kind", "split")
@@ -26,19 +26,19 @@ _NAME_ANNOTATIONS = ("metadata", "pair")
 
 
 def is_img2dataset_sidecar(file: SourceFile) -> bool:
-    """Of the two that it writes for each shard, the one that nothing else does."""
+    """Return whether this is the statistics file that img2dataset writes for each shard."""
     return file.name.endswith("_stats.json") and bool(_IMG2DATASET_STATS.fullmatch(urls.base_name(file.name)))
 
 
 def without_img2dataset_sidecars(files: FileIndex[SourceFile]) -> FileIndex[SourceFile]:
-    """Leave out the statistics and the Parquet file of each shard, which only repeat what its samples hold."""
+    """Leave out the statistics and the Parquet file of each shard, which only repeat its samples' metadata."""
     sidecars = {file.url for file in files if is_img2dataset_sidecar(file)}
     sidecars |= {url.removesuffix("_stats.json") + ".parquet" for url in sidecars}
     return files.where(lambda file: file.url not in sidecars) if sidecars else files
 
 
 def column_of_files(row: dict[str, object]) -> str | None:
-    """The first whose value looks like the path of a media file."""
+    """Return the first column whose value in this row looks like the path of a media file."""
     paths = (
         name for name, value in row.items() if isinstance(value, str) and not urls.is_web(value) and kind_of(value)
     )
@@ -59,7 +59,7 @@ def table_flags(
 ) -> str | None:
     """Return the flags that read this table, and those of other splits among `files`, as metadata.
 
-    A column names the media if it holds a media file's path, or one of these `stems`.
+    A column names the media if it contains a media file's path, or one of these `stems`.
     """
     flags = _flags_for(reading, table, stems)
     if flags is None:
@@ -94,7 +94,7 @@ def _advice(reading: ReadContext, files: FileIndex[SourceFile]) -> Iterator[str]
 
 
 def about_ignored(reading: ReadContext, ignored: FileIndex[SourceFile], why_media: str, advises: bool) -> Iterator[str]:
-    """A sidecar that a known tool writes is counted, and not warned of."""
+    """Yield the warnings about ignored files. Harmless files and the sidecars of known tools get none."""
     if media := ignored.where(lambda file: suffix(file) in _MEDIA):
         yield f"ignored {counted(len(media), 'media file')} {why_media}, such as {media[0].name}"
     others = without_img2dataset_sidecars(ignored.where(lambda file: suffix(file) not in _MEDIA))
@@ -104,9 +104,9 @@ def about_ignored(reading: ReadContext, ignored: FileIndex[SourceFile], why_medi
 
 
 def about_unused(options: ReadOptions, uses: Collection[str], what: str) -> Iterator[str]:
-    """For the options that were given, and that a source of this kind does not follow.
+    """Yield a warning for each given option that the source does not use.
 
-    One that names annotations is refused, since the rows would lack them.
+    An unused option that names annotations is refused instead, since the rows would lack them.
     """
     for name in options.non_default():
         if getattr(options, name) and name not in (*uses, *_ALWAYS_USED):

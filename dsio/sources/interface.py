@@ -246,7 +246,7 @@ class Source:
     summary_file = ""
 
     def recognises(self, request: PlanRequest) -> bool:
-        """Return whether the files are of this kind. This is asked of every source without `--kind`, so be quick."""
+        """Return whether the files are of this kind. Every conversion without `--kind` asks, so be quick."""
         return False
 
     def indexes_tars(self, request: PlanRequest) -> bool:

@@ -75,7 +75,6 @@ class FileFeed(Feed):
             input_noun="source file",
             is_pure=self._layouts.keys() == LAYOUTS.keys(),  # a plug-in's code may change between runs
             has_own_order=True,
-            is_on_disk=all(map(urls.is_local, self._given)),
         )
 
     def discover(self, output: str | None, tick: Tick) -> FileIndex[Input]:

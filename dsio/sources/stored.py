@@ -1,4 +1,4 @@
-"""Datasets that dsio or Hugging Face stored, as the source of a conversion."""
+"""Feeds a conversion from datasets that dsio or Hugging Face has stored."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -22,14 +22,14 @@ from dsio.table.records import Input
 
 
 def is_stored_dataset(url: str, storage: Storage) -> bool:
-    """Whether the folder has dsio's marker, or the files of Hugging Face's `save_to_disk`."""
+    """Return whether the folder has dsio's marker, or the files of Hugging Face's `save_to_disk`."""
     if urls.is_web(url) or urls.extension(url) in ("tar", "gz", "tgz", "zip") or any(mark in url for mark in "*{"):
         return False
     folder = Folder(url, storage)
     marks = {layout.MARKER: b"", hf_files.SPLITS: b'"splits"', hf_files.STATE: b'"_data_files"'}
 
     def has(name: str) -> bool:
-        with suppress(StorageError):  # the listing will meet it too
+        with suppress(StorageError):  # listing the source will report the same error
             return marks[name] in folder.read(name)
         return False
 
@@ -37,7 +37,7 @@ def is_stored_dataset(url: str, storage: Storage) -> bool:
 
 
 class _Joined(SplitData):
-    """One split of several datasets."""
+    """Reads one split of several datasets, one after another."""
 
     def __init__(self, splits: list[Split]) -> None:
         parts = [Loaded(split, shuffled_as=str(number or "")) for number, split in enumerate(splits)]
@@ -59,7 +59,7 @@ class _Joined(SplitData):
 
 
 class StoredFeed(DataFeed):
-    """The job is known by the datasets' places, so a rerun follows them as it follows any source."""
+    """Feeds a run from stored datasets. Their URLs identify the job, so a rerun picks up their changes."""
 
     def __init__(self, places: list[str], options: ReadOptions, storage_options: dict[str, Any]) -> None:
         self._places, self._options = places, options
@@ -68,7 +68,7 @@ class StoredFeed(DataFeed):
         for opened in (open_dataset(Folder.at(place, storage_options)) for place in places):
             for name, split in opened.splits.items():
                 by_split[options.split or name].append(split)
-            if opened.snapshot:  # its paths were looked up when it was made. Web URLs are never fetched.
+            if opened.snapshot:  # dsio checked its paths when it stored them; web URLs are never fetched
                 self._trusted += ["/", *urls.OBJECT_STORES]
         stored = [split for splits in by_split.values() for split in splits]
         joined = {name: _Joined(splits) for name, splits in by_split.items()}

@@ -39,8 +39,8 @@ class Manifest:
     header: tuple[str, ...] | None = None
     quotes: str | None = None
     has_segments: bool = False
-    skip_column: str | None = None  # a row with a truthy value in this column is dropped, and counts as filtered
     split_folders: Mapping[str, str] = field(default_factory=dict)  # with no `split`: these stand for the top folders
+    skip_column: str | None = None  # a row with a truthy value in this column is dropped, and counts as filtered
 
     def split_of_file(self, name: str) -> str:
         """Return the split of a row that names this file, for a table that has no split of its own."""
