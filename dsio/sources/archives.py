@@ -18,7 +18,7 @@ from dsio.sources.tar import is_tar, tar_stem
 from dsio.sources.tar.headers import BLOCK, Kind
 from dsio.sources.tar.index import read_index
 from dsio.sources.tar.samples import follow_links
-from dsio.sources.tar.stream import packing
+from dsio.sources.tar.stream import detect_compression
 from dsio.storage import urls
 from dsio.storage.checksums import digest
 from dsio.storage.file_index import FileIndex
@@ -69,7 +69,7 @@ def _plain_tar(request: PlanRequest, tar: SourceFile) -> ArchiveMember:
     files = request.reading.files
     files.add([tar])
     with files.open(tar.url, sequential=tar.archive is not None) as file:
-        packed_as = packing(file.read(BLOCK))
+        packed_as = detect_compression(file.read(BLOCK))
     if packed_as or (tar.archive and not isinstance(tar, ArchiveMember)):
         return unpacked_to_scratch(request, tar, packed_as)
     return (

@@ -41,7 +41,7 @@ class HashingUpload:
 
     close = flush
 
-    def take_file(self, storage: Storage, url: str, size: int | None) -> None:
+    def write_file(self, storage: Storage, url: str, size: int | None) -> None:
         """Write the whole content of another file."""
         with storage.open(url, size, sequential=True) as file:
             while block := file.read(2**21):
@@ -69,5 +69,5 @@ def uploading(storage: Storage, url: str, expected_size: int = 0) -> AbstractCon
 def hash_file(storage: Storage, url: str, size: int | None) -> str:
     """Return the checksum of a file, which is read in blocks."""
     sink = HashingUpload(None)
-    sink.take_file(storage, url, size)
+    sink.write_file(storage, url, size)
     return sink.checksum

@@ -85,7 +85,7 @@ class LruCache(Generic[T]):
             BUDGET.charge(size)
         return stored[0]
 
-    def forget(self, key: Hashable) -> T | None:
+    def pop(self, key: Hashable) -> T | None:
         """Remove the key, and return its value or None."""
         value, size = self._entries.pop(key, (None, 0))
         self.size -= size
@@ -117,7 +117,7 @@ class SharedCalls(Generic[T]):
         if known := self._calls.get(key):
             if not (known.done() and known.exception()):
                 return known
-            self._calls.forget(key)
+            self._calls.pop(key)
         # The future is stored before the call starts, because starting a thread lets the other threads run.
         stored = self._calls.setdefault(key, future := Future[T](), size)
         if stored is future:

@@ -67,7 +67,7 @@ class SignedRanges:
         with self._signing:
             if not self._is_direct:
                 return None
-        self._urls.forget(path)
+        self._urls.pop(path)
         url = urlsplit(self._fs.url(path, expires=5 * _URL_REUSE_SECONDS, **self._fs.req_kw))
         target = f"{url.path}?{url.query}".removesuffix("?")
         return self._urls.put(path, _SignedUrl(url.scheme, url.netloc, target, time.time() + _URL_REUSE_SECONDS))
@@ -98,7 +98,7 @@ class SignedRanges:
                 self._idle[url.host].append((connection, time.monotonic()))
                 return data
         connection.close()
-        self._urls.forget(path)
+        self._urls.pop(path)
         self._failures, self._retry_at = self._failures + 1, time.monotonic() + _DISABLED_SECONDS
         return None
 

@@ -115,7 +115,7 @@ def fetch_shard(folder: Folder, shard: StoredFile, target: Folder) -> None:
     """Verify a shard while copying it to the same name in `target`, so that it is fetched only once."""
     found = _require_shard(folder, shard, hashed=False)
     with uploading(target.storage, target / shard.name, shard.size) as copy:
-        copy.take_file(folder.storage, found.url, found.size)
+        copy.write_file(folder.storage, found.url, found.size)
         if copy.checksum != shard.checksum:
             raise DatasetError(f"{folder}/{shard.name} is damaged: its checksum differs. {REPAIR}")
 

@@ -86,7 +86,7 @@ def copy_file(folder: Folder, source: Storage, url: str, size: int, is_copy: boo
     file = StoredFile(layout.media_name(content, urls.extension(url)), size, content)
     if not _is_stored(folder, file):
         with uploading(folder.storage, folder / file.name, size) as upload:
-            upload.take_file(source, url, size)
+            upload.write_file(source, url, size)
             if upload.checksum != content:
                 raise SourceError(f"{urls.public(url)} changed while it was being copied; run the command again")
     return file

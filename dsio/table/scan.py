@@ -135,7 +135,7 @@ class StoredShards:
         except TransientError:
             raise
         except (DatasetError, StorageError):
-            self._open.forget(shard)
+            self._open.pop(shard)
         return use(self._open_shard(shard, stat_first=True))
 
     def _opened(self, shard: int) -> _OpenShard:

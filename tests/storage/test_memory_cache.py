@@ -46,7 +46,7 @@ def test_memory_that_was_freed_does_not_count():
         LruCache().put(0, "collected", 10)
         cache.put(key, "a", 5)
         cache.put("other", "removed", 20)
-        cache.forget("other")
+        cache.pop("other")
     assert keys_of(cache) == list(range(10))
 
 
@@ -56,7 +56,7 @@ def test_threads_leave_the_sizes_right():
     def use(seed):
         for number in range(20_000):
             caches[(seed + number) % 3].put(number % 20, "a", 10)
-            caches[number % 3].forget(seed * number % 20)
+            caches[number % 3].pop(seed * number % 20)
 
     list(in_threads(use, range(4)))
     assert [cache.size for cache in caches] == [10 * len(keys_of(cache)) for cache in caches]

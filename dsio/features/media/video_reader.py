@@ -54,7 +54,7 @@ class VideoReader:
                 if self._decoder is None:
                     file = self._origin.whole()
                     self._key = video_decoder.pool_key(file)
-                    self._decoder = video_decoder.idle_decoders.forget(self._key) or Decoder(file)
+                    self._decoder = video_decoder.idle_decoders.pop(self._key) or Decoder(file)
                     self._is_positioned = self._decoder.is_at_start and not self._segment.start
                 yield self._decoder
         except BaseException:

@@ -16,7 +16,7 @@ from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.tar.headers import BLOCK, Bytes, Members, first_header, scan
 from dsio.sources.tar.samples import group
-from dsio.sources.tar.stream import packing
+from dsio.sources.tar.stream import detect_compression
 from dsio.storage import urls
 from dsio.storage.parallel import in_threads
 
@@ -74,7 +74,7 @@ def _boundary_after(reading: ReadContext, tar: SourceFile, start: int, max_dista
 
 def guess_boundaries(reading: ReadContext, tar: SourceFile, target: int) -> list[int]:
     """Return offsets about `target` bytes apart, or none if the tar is compressed or seems to be sorted by column."""
-    if packing(_probe(reading, tar, 0, BLOCK).tobytes()):
+    if detect_compression(_probe(reading, tar, 0, BLOCK).tobytes()):
         return []
     count = math.ceil(tar.size / target)
     offsets = [number * tar.size // count // BLOCK * BLOCK for number in range(count)]

@@ -18,7 +18,7 @@ _SIGNATURES = {b"\x1f\x8b\x08": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28
 SPOOLED_IN_MEMORY = 2**25
 
 
-def packing(first_block: bytes) -> str | None:
+def detect_compression(first_block: bytes) -> str | None:
     """Detect compression from the content. Many .tar files are gzipped, and browsers decompress .tar.gz files."""
     found = next((name for signature, name in _SIGNATURES.items() if first_block.startswith(signature)), None)
     return found if found and not scan(np.frombuffer(first_block, np.uint8), 0).end else None
@@ -65,7 +65,7 @@ def open_tar(storage: Storage, file: SourceFile, start: int = 0, stop: int | Non
     """Open a tar at the offset `start`. Nothing after `stop` is prefetched."""
     with ExitStack() as stack:
         raw = stack.enter_context(storage.open(file.url, stop or file.size, sequential=True))
-        packed = None if start else packing(raw.read(BLOCK))
+        packed = None if start else detect_compression(raw.read(BLOCK))
         raw.seek(start)
         yield TarStream(raw, stack.enter_context(UNPACKERS[packed](raw)) if packed else raw, file.url)
 
