@@ -21,8 +21,9 @@ from dsio.features.columnar import offsets_of
 from dsio.sources.remote_zip import RemoteZip
 from dsio.sources.scratch import ScratchFiles
 from dsio.sources.streams import Unpacked
-from dsio.storage import FileInfo, Storage, local, urls
+from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.backend import Range
+from dsio.storage.backends import local
 from dsio.storage.memory_cache import LruCache
 from dsio.storage.range_reader import slice_of
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from dsio.errors import MissingFileError
-from dsio.storage import local, urls
+from dsio.storage import urls
 from dsio.storage.backend import Backend, FileInfo, Range, Upload, committing
+from dsio.storage.backends import local
 from dsio.storage.parallel import in_threads
 
 if TYPE_CHECKING:
-    from dsio.storage.remote import RemoteBackend
+    from dsio.storage.backends.remote import RemoteBackend
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,7 +40,7 @@ class Storage:
     def _remote(self, url: str) -> "RemoteBackend":
         key = os.getpid(), "/".join(url.split("/", 3)[:3])  # A connection does not survive a fork.
         if key not in self._remotes:
-            from dsio.storage.schemes import backend_for  # fsspec is slow to import.
+            from dsio.storage.backends.schemes import backend_for  # fsspec is slow to import.
 
             self._remotes[key] = backend_for(url, self.options)
         return self._remotes[key]

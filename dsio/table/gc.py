@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dsio.errors import AccessDeniedError, MissingFileError
 from dsio.storage import FileInfo, Folder
+from dsio.storage.backends.local import finished_name
 from dsio.storage.checksums import hash_file
-from dsio.storage.local import finished_name
 from dsio.table import hf_files, layout, removal, replaced, tags, versions
 from dsio.table.redaction import redact_commits
 from dsio.table.snapshot import Snapshot

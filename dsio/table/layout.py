@@ -3,7 +3,7 @@
 import re
 
 from dsio.formats import SHARD_FORMATS, shard_format
-from dsio.storage.local import finished_name
+from dsio.storage.backends.local import finished_name
 
 STATE = ".dsio"
 MARKER = f"{STATE}/format.json"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsio.storage.s3_listing import list_keys
+from dsio.storage.backends.s3_listing import list_keys
 
 
 class Store:

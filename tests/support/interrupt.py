@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from dsio.storage.local import LocalBackend, LocalUpload
+from dsio.storage.backends.local import LocalBackend, LocalUpload
 
 OPERATIONS = {
     LocalBackend: "stat walk read read_ranges open upload create copy move delete",

@@ -19,7 +19,8 @@ from dsio.run.engines.ray_actors import ActorPool
 from dsio.run.engines.ray_nodes import Liveness, check_nodes, count_slots
 from dsio.run.progress import Heartbeat, Progress, stall_seconds
 from dsio.run.stage import BoundStage, Resources, Task, TaskOutcome
-from dsio.storage import Folder, Storage, aws
+from dsio.storage import Folder, Storage
+from dsio.storage.backends import aws
 from dsio.user_code import packed
 
 _MAX_LOSSES = 6

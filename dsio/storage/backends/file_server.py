@@ -14,10 +14,10 @@ from fsspec.utils import tokenize
 from dsio.errors import MissingFileError, StorageError
 from dsio.storage import urls
 from dsio.storage.backend import Range, Upload, committing
-from dsio.storage.local import temporary_name
+from dsio.storage.backends.local import temporary_name
+from dsio.storage.backends.remote import FileSystem, RemoteBackend
+from dsio.storage.backends.remote_upload import PART_BYTES
 from dsio.storage.parallel import gather
-from dsio.storage.remote import FileSystem, RemoteBackend
-from dsio.storage.remote_files import PART_BYTES
 
 _CONNECTIONS = 4  # per process and server, because servers limit them
 _TIMEOUT_SECONDS = 30

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dsio.storage.ftp import FtpBackend
-from dsio.storage.remote import RemoteBackend
-from dsio.storage.s3 import S3Backend
-from dsio.storage.sftp import SftpBackend
-from dsio.storage.web import HubBackend, WebBackend
+from dsio.storage.backends.ftp import FtpBackend
+from dsio.storage.backends.remote import RemoteBackend
+from dsio.storage.backends.s3 import S3Backend
+from dsio.storage.backends.sftp import SftpBackend
+from dsio.storage.backends.web import HubBackend, WebBackend
 
 _BACKENDS: dict[str, type[RemoteBackend]] = {
     "s3": S3Backend,

@@ -15,11 +15,11 @@ from fsspec.utils import tokenize
 
 from dsio.errors import MissingFileError, OptionError, StorageError, TransientError
 from dsio.storage import range_reader, urls
-from dsio.storage.aws import DRIVER_SETTINGS
 from dsio.storage.backend import FileInfo, Range, Upload
+from dsio.storage.backends.aws import DRIVER_SETTINGS
+from dsio.storage.backends.remote_upload import RemoteUpload
 from dsio.storage.faults import classify, retrying
 from dsio.storage.parallel import in_threads
-from dsio.storage.remote_files import RemoteUpload
 
 T = TypeVar("T")
 FileSystem = Any

@@ -9,7 +9,7 @@ import xxhash
 
 from dsio.errors import StorageError
 from dsio.storage.backend import FileInfo
-from dsio.storage.remote import FileSystem, RemoteBackend
+from dsio.storage.backends.remote import FileSystem, RemoteBackend
 
 _SAMPLED_BYTES = 2**18
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from dsio.storage.file_server import FileServer
-from dsio.storage.remote import FileSystem
+from dsio.storage.backends.file_server import FileServer
+from dsio.storage.backends.remote import FileSystem
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from typing import Any
 
 from dsio.errors import AccessDeniedError, StorageError, TransientError
 from dsio.storage import faults
-from dsio.storage.file_server import FileServer
-from dsio.storage.remote import FileSystem
+from dsio.storage.backends.file_server import FileServer
+from dsio.storage.backends.remote import FileSystem
 
 
 def _sftp_details(path: str, status: Any) -> dict[str, Any]:
@@ -20,7 +20,7 @@ class SftpBackend(FileServer):
     """Implements `Backend` for SFTP. It opens its own `Connection`, because fsspec reads no known_hosts file."""
 
     def _connect(self) -> FileSystem:
-        from dsio.storage.ssh import Connection  # paramiko is an optional dependency.
+        from dsio.storage.backends.ssh import Connection  # paramiko is an optional dependency.
 
         return Connection(**self._settings)
 

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from aiobotocore.session import AioSession
 
 from dsio.errors import AccessDeniedError, MissingFileError
-from dsio.storage import aws, faults, urls
+from dsio.storage import faults, urls
 from dsio.storage.backend import FileInfo, Range, Upload
-from dsio.storage.parallel import gather
-from dsio.storage.remote import (
+from dsio.storage.backends import aws
+from dsio.storage.backends.remote import (
     CONCURRENT_REQUESTS,
     FileSystem,
     Listing,
@@ -24,8 +24,9 @@ from dsio.storage.remote import (
     file_info,
     is_hidden,
 )
-from dsio.storage.s3_listing import list_keys
-from dsio.storage.s3_ranges import signed_ranges
+from dsio.storage.backends.s3_listing import list_keys
+from dsio.storage.backends.s3_ranges import signed_ranges
+from dsio.storage.parallel import gather
 
 T = TypeVar("T")
 
