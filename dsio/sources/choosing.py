@@ -34,7 +34,7 @@ from dsio.sources.table.formats import first_row, is_metadata, table_format
 from dsio.sources.table.hub import find_repository, read_card
 from dsio.sources.table.source import TableSource
 from dsio.sources.tar import TarSource, is_tar
-from dsio.sources.tar.glance import TarSample
+from dsio.sources.tar.sniff import TarSample
 from dsio.storage import Storage, urls
 from dsio.storage.file_index import FileIndex
 
