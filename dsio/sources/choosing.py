@@ -34,7 +34,7 @@ from dsio.sources.table.formats import first_row, is_metadata, table_format
 from dsio.sources.table.hub import find_repository, read_card
 from dsio.sources.table.source import TableSource
 from dsio.sources.tar import TarSource, is_tar
-from dsio.sources.tar.sniff import TarSample
+from dsio.sources.tar.sniff import SniffedTar
 from dsio.storage import Storage, urls
 from dsio.storage.file_index import FileIndex
 
@@ -207,14 +207,14 @@ class SourceDetector:
         if not are_given_tables_listed(request):  # so they are inside a tar
             kind = self._recognised(contents := self._opened())
             return self._layout(kind, contents) if kind else self._folder()
-        sample = TarSample.at(first, request.reading.files)
+        sample = SniffedTar.of(first, request.reading.files)
         is_hinted = any(self._ask(kind, partial(_has_typical_member, sample.names)) for kind in self._layouts)
-        if is_hinted or sample.is_like_a_folder or self._options.metadata:
+        if is_hinted or sample.looks_like_folder or self._options.metadata:
             if kind := self._recognised(self._opened(with_tars=False)):
                 return self._layout(kind)
             if self._options.metadata:
                 return self._folder()
-            is_seekable = urls.is_local(first.url) and not sample.is_packed
+            is_seekable = urls.is_local(first.url) and not sample.is_compressed
             is_cheap = is_seekable or sum(tar.size for tar in self._tars) < _MAX_BYTES_SEARCHED
             if is_hinted or (is_cheap and len(self._tars) <= _MAX_TARS_SEARCHED):
                 with suppress(SourceError):  # a damaged tar may still give most of its samples as a WebDataset
@@ -223,12 +223,12 @@ class SourceDetector:
         if self._options.pair or self._options.label_depth:
             return self._folder()
         if not self._options.key_at:
-            sample.check_is_no_tarred_folder(first, len(self._tars))
+            sample.check_is_webdataset(first, len(self._tars))
         if not request.is_plain:
             self._check_beside_tars(sample)
         return SourceChoice("tar", TarSource(self._named), self._as_listed)
 
-    def _check_beside_tars(self, sample: TarSample) -> None:
+    def _check_beside_tars(self, sample: SniffedTar) -> None:
         """Refuse annotations, media and zips beside WebDataset tars, since they would be left out."""
         request = self._request
         others = request.files.where(lambda file: not is_tar(file))

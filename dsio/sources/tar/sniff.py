@@ -18,24 +18,25 @@ _SNIFFED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class TarSample:
+class SniffedTar:
     """Lists the files that begin in the first megabyte of a tar."""
 
     names: list[str]
-    is_packed: bool
+    is_compressed: bool
 
     @staticmethod
-    def at(tar: SourceFile, files: SourceFiles) -> "TarSample":
+    def of(tar: SourceFile, files: SourceFiles) -> "SniffedTar":
         if tar.size <= 0:
-            return TarSample([], False)
+            return SniffedTar([], False)
         with open_tar(files, tar) as stream:
             buffer = np.empty(_SNIFFED_BYTES, np.uint8)
             members = scan(buffer[: stream.fill(buffer)], 0).members
         names = members.names.filter(members.kinds != Kind.FOLDER).to_pylist()
-        return TarSample([name for name in map(posixpath.normpath, names) if not is_hidden(name)], stream.is_compressed)
+        visible = [name for name in map(posixpath.normpath, names) if not is_hidden(name)]
+        return SniffedTar(visible, stream.is_compressed)
 
     @property
-    def is_like_a_folder(self) -> bool:
+    def looks_like_folder(self) -> bool:
         """Returns whether the files are in folders and, unlike those of a WebDataset, seldom share a key."""
         keys = {(folder, base.partition(".")[0]) for folder, base in map(posixpath.split, self.names)}
         return any(folder for folder, _ in keys) and len(self.names) < 1.5 * len(keys)
@@ -51,9 +52,9 @@ class TarSample:
             return not (is_shard_folder or is_container(folder) or split_of_folder(folder))
 
         in_classes = (name for name in media if any(map(is_class, name.split("/")[:-1])))
-        return next(in_classes, None) if self.is_like_a_folder else None
+        return next(in_classes, None) if self.looks_like_folder else None
 
-    def check_is_no_tarred_folder(self, tar: SourceFile, tar_count: int) -> None:
+    def check_is_webdataset(self, tar: SourceFile, tar_count: int) -> None:
         """Refuse a tar whose labels or rows would be lost if it were read as a WebDataset."""
         plain = "to read it as a WebDataset, --kind tar"
         advice = f"To read it as if it were unpacked, give --kind folder; {plain}"
