@@ -112,9 +112,10 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     functions = [*([function] if function else []), *map(main_method, user_steps)]
     from_python, rule = feed.operation == "save", MediaRule(options.media, output)
     first_column = options.columns[0] if options.columns else ""
-    requests = transcode_settings(options)
+    transcodes = transcode_settings(options)
     embeds = options.media == "embed" and output is not None
     asked_for = [*(row_filter.names if row_filter else ()), *(options.columns or ())]
+    # Media is probed before the filter if the filter, the columns or later code may use the results.
     probes_first = options.probe and (bool(function or transforms) or any(SUFFIX in name for name in asked_for))
     rename = {old + SUFFIX: new + SUFFIX for old, new in options.rename.items() if probes_first} | options.rename
     arrangement = Arrangement(options.dedupe, options.holdout, options.holdout_by, options.shuffle, feed.scattered)
@@ -124,10 +125,10 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     steps: list[Step] = [
         Filter(row_filter, options.keep_together, segments, probes_first),
         *([Select(options.columns, rename)] if options.columns or options.rename else []),
-        *([map_step(function, options, tuple(requests), is_last=not transforms)] if function else []),
+        *([map_step(function, options, tuple(transcodes), is_last=not transforms)] if function else []),
         *user_steps,
         *option_steps,
-        *([RefreshProbe()] if requests and not options.probe else []),
+        *([RefreshProbe()] if transcodes and not options.probe else []),
         Conform(options.features, options.rename.get(first_column, first_column), extracts_segments=embeds),
         PlaceMedia(rule, options.check_media, looks_up_beside_bytes=from_python),
     ]
@@ -151,7 +152,7 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         source=Storage(options.source_options),
         media=rule,
         opens_media=any(step.traits.opens_media for step in steps),
-        transcodes=tuple(requests),
+        transcodes=tuple(transcodes),
         changes_media=any(step.traits.changes_media for step in steps),
         is_gil_bound=any(step.traits.is_gil_bound for step in steps),
         functions=functions + feed.functions,

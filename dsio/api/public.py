@@ -1,6 +1,8 @@
-"""The public names, which `dsio` loads when the first is asked for."""
+"""Collects the public names, which `dsio` imports when the first of them is used."""
 
 # ruff: noqa: F401
+# Type checkers must see these imports as exports, or every public name would be `Any` to them.
+# mypy: implicit-reexport
 from dsio.api.converting import convert, load_dataset
 from dsio.api.dataset import Dataset, DatasetDict, concatenate_datasets
 from dsio.api.editing import compact, delete, update

@@ -137,10 +137,8 @@ def _edit_summary(edit: dict[str, Any], is_dry: bool) -> list[str]:
 def edit(report: Report, is_dry: bool) -> None:
     """Print the report of an update, a delete, a compaction or an export."""
     if report.edit is None:
-        headline = [
-            "Would export to about this:" if is_dry else f"Exported to {report.output} ({report.seconds:.1f} s)"
-        ]
-        to_stdout(*headline, *_splits(report.splits), *report.notes)
+        exported = f"Exported to {report.output} ({report.seconds:.1f} s)"
+        to_stdout("Would export to about this:" if is_dry else exported, *_splits(report.splits), *report.notes)
     elif is_dry:
         to_stdout(*_edit_summary(report.edit, is_dry))
     else:
@@ -153,16 +151,12 @@ def _duration(hours: float) -> str:
 
 
 def _stats_row(name: str, summary: dict[str, Any]) -> dict[str, str]:
-    spread, what = summary.get("size") or summary.get("length") or summary, "length " * ("length" in summary)
+    spread, prefix = summary.get("size") or summary.get("length") or summary, "length " * ("length" in summary)
 
     def shown(value: Any) -> str:
-        return (
-            format_bytes(int(value))
-            if "size" in summary
-            else f"{value:.6g}"
-            if isinstance(value, float)
-            else str(value)
-        )
+        if "size" in summary:
+            return format_bytes(int(value))
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
 
     more = [f"{value!s:.30} ({count:,})" for value, count in summary.get("common", ())[:_EXAMPLES] if count > 1]
     if "files" in summary:
@@ -173,7 +167,7 @@ def _stats_row(name: str, summary: dict[str, Any]) -> dict[str, str]:
         "column": name,
         "type": summary["type"].partition("(")[0],
         "nulls": f"{summary['nulls']:,}",
-        "range": f"{what}{shown(spread['min'])} to {shown(spread['max'])}" if "min" in spread else "",
+        "range": f"{prefix}{shown(spread['min'])} to {shown(spread['max'])}" if "min" in spread else "",
         "quartiles": ", ".join(
             shown(spread["quantiles"][level]) for level in ("0.25", "0.5", "0.75") if "quantiles" in spread
         ),

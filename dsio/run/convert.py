@@ -15,10 +15,11 @@ from dsio.errors import DsioError
 from dsio.features import schema
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns
+from dsio.options.write import Budget
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.crashes import CRASHED
 from dsio.run.exchange.spreading import PartitionResult, PartitionSettings, PartitionWriter
-from dsio.run.ledger import Budget, Ledger
+from dsio.run.ledger import Ledger
 from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary, request_resources
 from dsio.run.progress import Heartbeat, SlowCall
 from dsio.run.source_checksums import ChecksummingFiles, ChecksumPolicy, Checksums

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dsio.errors import BadSampleError
-from dsio.options.write import Budget as Budget
+from dsio.options.write import Budget
 from dsio.sources.batch import Batch
 from dsio.storage import urls
 from dsio.table.records import Counts, Rejection

@@ -14,7 +14,7 @@ from dsio.features import schema
 from dsio.features.columnar import Ints
 from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.features.hashing import comparable
-from dsio.run.ledger import Budget
+from dsio.options.write import Budget
 from dsio.run.runner import Runner
 from dsio.run.stage import Attempt, Stage, Task
 from dsio.sizes import counted

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsio.features.types import Columns
+from dsio.options.write import Budget
 from dsio.run.job import Job
-from dsio.run.ledger import Budget, Ledger, over_budget
+from dsio.run.ledger import Ledger, over_budget
 from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary
 from dsio.run.progress import Progress
 from dsio.sources.cutting import UnitSplitter

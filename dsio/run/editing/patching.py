@@ -17,12 +17,13 @@ from dsio.features.decode import MediaAccess
 from dsio.features.media.encoded import DISK
 from dsio.features.merge import merge
 from dsio.features.types import NULL, Columns, Feature, File
+from dsio.options.write import Budget
 from dsio.run.editing.descriptions import description_in, is_description, with_descriptions
 from dsio.run.editing.new_values import FragmentContext, Joined, Mapped, NewValues
 from dsio.run.editing.patch import Patch, differing
 from dsio.run.editing.read_guard import EarlierResults, ReadGuard
 from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed, fitted
-from dsio.run.ledger import Budget, Ledger
+from dsio.run.ledger import Ledger
 from dsio.run.pipeline import request_resources
 from dsio.run.progress import Heartbeat, SlowCall
 from dsio.run.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Attempt, Stage, Task, WriteResult

@@ -12,6 +12,7 @@ from dsio.features import schema, types
 from dsio.features.merge import same_storage
 from dsio.features.types import NULL, ClassLabel, Columns
 from dsio.filters import RowFilter
+from dsio.options.write import Budget
 from dsio.run.editing.choosing import FragmentRows, check_unmatched_keys, choose, whole_fragments
 from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.editing.map_history import MapIdentity, MapProgress
@@ -19,7 +20,7 @@ from dsio.run.editing.new_values import Joined, Mapped
 from dsio.run.editing.patching import REJECTIONS_KEPT, Patched, PatchFragments, UpdateWork
 from dsio.run.editing.read_guard import reads_own_results
 from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed
-from dsio.run.ledger import Budget, over_budget
+from dsio.run.ledger import over_budget
 from dsio.run.reconcile import Reconciler, Redo, final_features
 from dsio.run.report import about_json_columns
 from dsio.run.rewrite import Rewrite
