@@ -244,8 +244,8 @@ class NumberRows(dsio.Step):
 
 
 def test_a_stateful_step_sees_its_whole_unit_again_after_an_interruption(tmp_path, source, out):
-    write(source, {"a.jsonl.gz": gzip.compress(b'{"text": "%b"}\n' % (b"x" * 100) * 200)})
-    options = {"steps": [NumberRows(tmp_path / "obstacle")], "shard_size": 5000, "engine": "local"}
+    write(source, {"a.jsonl.gz": gzip.compress(b'{"text": "%b"}\n' % (b"x" * 50_000) * 200)})
+    options = {"steps": [NumberRows(tmp_path / "obstacle")], "shard_size": "1MB", "engine": "local"}
     (tmp_path / "obstacle").touch()
     with pytest.raises(dsio.DsioError, match="interrupted"):
         dsio.convert(source, out, **options)
