@@ -37,7 +37,7 @@ class UnitSplitter:
             self.target = self._earlier  # another size would move every boundary
         return self.target
 
-    def cut(self, weights: Ints, name_of: Callable[[int], str]) -> Iterator[tuple[int, int]]:
+    def partition(self, weights: Ints, name_of: Callable[[int], str]) -> Iterator[tuple[int, int]]:
         """Yield the start and stop of runs of items that weigh at most the target, or are a single item.
 
         Among the items that could begin the next unit, the one whose name has the highest hash is chosen. Two slightly
@@ -56,12 +56,12 @@ class UnitSplitter:
             yield start, stop
             start = stop
 
-    def cut_long(self, weights: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, int, int]]:
-        """Yield the runs of `cut` with their weights, keeping only a window of the lists in memory."""
+    def partition_in_windows(self, weights: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+        """Yield the runs of `partition` with their weights, keeping only a window of the lists in memory."""
         width, first = 4 * _MOST_ITEMS, 0
         while first < len(weights):
             window = np.fromiter(weights[first : first + width], np.int64)
-            runs = list(self.cut(window, list(names[first : first + width]).__getitem__))
+            runs = list(self.partition(window, list(names[first : first + width]).__getitem__))
             if first + width < len(weights):
                 runs.pop()  # the last run may continue in the next window
             yield from ((first + start, first + stop, int(window[start:stop].sum())) for start, stop in runs)

@@ -16,10 +16,10 @@ from dsio.features.types import ClassLabel, File, Value, Video
 from dsio.sources import binary_formats
 from dsio.sources.batch import Fault, Faults
 from dsio.sources.columns import ColumnBuilder
+from dsio.sources.incomplete import EMPTY_MEDIA
 from dsio.sources.json_column import parse_each, parse_json, read_objects
 from dsio.sources.text_values import as_declared, as_integers
 from dsio.sources.unpacking import UNPACKERS
-from dsio.sources.unusable import EMPTY_MEDIA
 
 _TEXT = ("txt", "text", "transcript")
 _INTEGER = ("cls", "cls2", "index", "inx", "id")

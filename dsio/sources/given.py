@@ -50,7 +50,7 @@ def list_beside(
 
 def _resolve(location: str, request: PlanRequest) -> list[SourceFile]:
     url = urls.absolute(location)
-    return _in_source(location, request.files) or [file for file in request.within_reach if file.url == url]
+    return _in_source(location, request.files) or [file for file in request.reachable_files if file.url == url]
 
 
 def are_given_tables_listed(request: PlanRequest) -> bool:

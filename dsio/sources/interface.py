@@ -137,7 +137,7 @@ class PlanRequest:
         return FileIndex.of(self.files).where(lambda file: suffix(file) not in KINDS)
 
     @property
-    def within_reach(self) -> FileIndex[SourceFile]:
+    def reachable_files(self) -> FileIndex[SourceFile]:
         """Return all files that rows may name: the source's own, and those in `beside`."""
         files = FileIndex.of(self.files)
         return FileIndex.concat([files, files.derive(self.beside)])
@@ -166,7 +166,7 @@ class PlanRequest:
         """Split the files into runs that make one unit each, and yield each run with its weight."""
         weights = np.array([PATH_BYTES + max(0, file.size) for file in files], np.int64)
         self.splitter.aim(int(weights.sum()))
-        for start, stop in self.splitter.cut(weights, lambda item: files[item].name):
+        for start, stop in self.splitter.partition(weights, lambda item: files[item].name):
             yield files[start:stop], int(weights[start:stop].sum())
 
     def pack_groups(self, groups: Sequence[Sequence[SourceFile]]) -> Iterator[tuple[slice, int]]:
@@ -181,7 +181,7 @@ class PlanRequest:
         weights = np.array([sum(map(weight, group)) for group in groups], np.int64)
         if not self.splitter.target:
             self.splitter.aim(sum(map(weight, self.files)))
-        for start, stop in self.splitter.cut(weights, lambda item: groups[item][0].name):
+        for start, stop in self.splitter.partition(weights, lambda item: groups[item][0].name):
             yield slice(start, stop), int(weights[start:stop].sum())
 
     def plan_of(self, units: Iterable[Unit], used: Iterable[SourceFile], known: Iterable[SourceFile] = ()) -> "Plan":

@@ -21,9 +21,9 @@ from dsio.sources.files import SourceFile, suffix
 from dsio.sources.given import list_beside
 from dsio.sources.grown_tables import describe_table, first_new_row, tables_to_describe
 from dsio.sources.hints import about_ignored, about_unused
+from dsio.sources.incomplete import POINTER_SIZES, check_are_fetched
 from dsio.sources.interface import Plan, PlanRequest, Tick
 from dsio.sources.listing import Listing, list_sources
-from dsio.sources.pointers import POINTER_SIZES, check_are_fetched
 from dsio.sources.recognising import recognise_files
 from dsio.sources.registry import LAYOUTS, load_layouts
 from dsio.sources.table.doubts import check_is_no_managed_table
@@ -156,7 +156,7 @@ class FileFeed(Feed):
                 check_no_unreadable_format(request.without_media, None)
             raise SourceError(self._about_nothing(request))
         inputs, plan.first_new_rows = FileIndex.of(plan.inputs), request.first_new_rows
-        small = request.within_reach.where(lambda file: file.size in POINTER_SIZES)
+        small = request.reachable_files.where(lambda file: file.size in POINTER_SIZES)
         suspects = small.where(lambda file: suffix(file) in KINDS or is_tar(file))
         check_are_fetched(request.reading.files, suspects.among(inputs, _input_url))
         if plan.ignored is None:

@@ -69,7 +69,7 @@ class FolderSource(Source):
         metadata = list(filter(is_metadata, request.without_media))  # any in a media root describes something else
         if tables or metadata or options.pair:
             request = request.in_memory()
-        folder = FolderStructure(request.within_reach, request.reading.files)
+        folder = FolderStructure(request.reachable_files, request.reading.files)
         folder.metadata = metadata
         if not (folder.media or tables or options.pair or 0 < len(folder.metadata) < len(folder.files)):
             return Plan([], [])

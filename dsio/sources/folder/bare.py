@@ -23,12 +23,12 @@ from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.hints import is_img2dataset_sidecar
+from dsio.sources.incomplete import fault_of_file
 from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest, ReadContext, Unit
 from dsio.sources.splits import in_usual_order
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.text import decode_text
 from dsio.sources.text_values import as_declared
-from dsio.sources.unusable import fault_of_file
 from dsio.storage.file_index import FileIndex, Lookup
 
 LABEL = "label"
@@ -187,7 +187,9 @@ class _Split:
     def units(self, request: PlanRequest, has_splits: bool) -> Iterator[MediaUnit]:
         """Their lists are slices, so the driver holds nothing for each file."""
         taken = 0
-        for start, stop, weight in request.splitter.cut_long(self.weights, self.media.map(attrgetter("name"))):
+        for start, stop, weight in request.splitter.partition_in_windows(
+            self.weights, self.media.map(attrgetter("name"))
+        ):
             count = sum(len(sidecars) for _, sidecars in self._rows[start:stop]) if self.sidecars else 0
             yield MediaUnit(self.name, weight, self.media[start:stop], self.sidecars[taken : taken + count], has_splits)
             taken += count

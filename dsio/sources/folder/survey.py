@@ -51,7 +51,7 @@ def plan_manifests(request: PlanRequest, manifests: Iterable[Manifest], known: I
     manifests = list(manifests)
     if split := request.reading.options.split:
         manifests = [replace(manifest, split=split) for manifest in manifests]
-    return plan_described(request, FolderStructure(request.within_reach, request.reading.files), manifests, known)
+    return plan_described(request, FolderStructure(request.reachable_files, request.reading.files), manifests, known)
 
 
 def plan_described(
@@ -227,7 +227,7 @@ class _Survey:
         """Each metadata file was packed apart, so that a change to one moves no cut in the next. Small ones join."""
         kinds, packer = self._kinds_as_text(), self._packers[split]
         names = [runs[0][0].file.name for runs in packer.groups]
-        for start, stop in self._request.splitter.cut(np.array(packer.weights, np.int64), names.__getitem__):
+        for start, stop in self._request.splitter.partition(np.array(packer.weights, np.int64), names.__getitem__):
             runs, weight = (
                 [run for group in packer.groups[start:stop] for run in group],
                 sum(packer.weights[start:stop]),

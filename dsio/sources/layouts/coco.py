@@ -210,7 +210,7 @@ class Coco(Source):
                 join = _AnnotationJoin(spool)
                 for file in files:
                     join.add(request, file)
-                root = _image_root(request.within_reach, near, name, join.images)
+                root = _image_root(request.reachable_files, near, name, join.images)
                 if root is None and join.images and len(sets) > 1 and not given:
                     warnings.append(f"{files[0].name} is left out: the source does not have its first images")
                     skipped += files

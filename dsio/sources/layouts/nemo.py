@@ -113,7 +113,7 @@ class Nemo(Source):
 
     def indexes_tars(self, request: PlanRequest) -> bool:
         """Return whether a manifest names the tar of each row, as that of a tarred set does."""
-        named = (file for file in request.within_reach if "manifest" in file.name)
+        named = (file for file in request.reachable_files if "manifest" in file.name)
         tables = [file for file in named if plugins.table_format(file.name) == "json"]
         rows = (plugins.first_row(request.reading, table) for table in tables[:3])
         return any("shard_id" in row and row.keys() & _PATH_KEYS for row in rows)

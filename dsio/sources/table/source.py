@@ -133,7 +133,7 @@ def _units(request: PlanRequest, split: str, files: list[SourceFile], card: str)
     weighted = [piece for pieces in cut for piece in pieces]
     weights = np.array([weight for _, weight in weighted], np.int64)
     names = [f"{part.file.name} {part.stop}" for part, _ in weighted]
-    for start, stop in request.splitter.cut(weights, names.__getitem__):
+    for start, stop in request.splitter.partition(weights, names.__getitem__):
         yield TableUnit(split, int(weights[start:stop].sum()), _joined([it for it, _ in weighted[start:stop]]), card)
 
 

@@ -14,8 +14,8 @@ from dsio.features.types import Columns
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
+from dsio.sources.incomplete import check_no_shard_is_missing
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, ReadNotes, Source, Unit
-from dsio.sources.shards import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_path
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.guessing import guess_boundaries
@@ -116,7 +116,7 @@ def _units(request: PlanRequest, splits: dict[SourceFile, str]) -> Iterator[TarU
         weighted = [part for tar in tars for part in partitions.get(tar) or [(TarPart(tar), tar.size)]]
         parts, weights = [part for part, _ in weighted], np.array([weight for _, weight in weighted])
         names = [part.file.name for part in parts]
-        for start, stop in request.splitter.cut(weights, names.__getitem__):
+        for start, stop in request.splitter.partition(weights, names.__getitem__):
             yield TarUnit(split, int(weights[start:stop].sum()), tuple(parts[start:stop]))
 
 
