@@ -29,6 +29,7 @@ plugins:
             merge_init_into_class: true
             filters: ["!^_"]
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_source: false
             separate_signature: true

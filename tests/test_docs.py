@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 import dsio
+from dsio import plugins
 from dsio.options import OPTIONS
+from scripts import reference
 from tests.support.build import ROOT, run, write
 from tests.support.published import ramp
 
@@ -69,7 +71,25 @@ def test_the_speech_job_runs(s3, source):
     assert {(it["sampling_rate"], it["array"].shape) for it in data["validation"]["audio"]} == {(16000, (16000,))}
 
 
-def test_links_lead_somewhere_and_every_option_is_listed():
+def test_links_lead_somewhere():
     links = [page.parent / target for page in PAGES for target in re.findall(r"\]\(([^)#]+)", page.read_text())]
     assert [link for link in links if not link.exists()] == []
-    assert [name for name in OPTIONS if f"`{name}" not in (ROOT / "docs/options.md").read_text()] == []
+
+
+def test_the_files_that_the_manual_and_the_source_name_exist():
+    in_manual = r"`((?:cluster|dsio|jobs|scripts|tests)/[\w./-]*)`"
+    named = {name for page in PAGES for name in re.findall(in_manual, page.read_text())}
+    named |= {name for file in ROOT.glob("dsio/**/*.py") for name in re.findall(r"docs/\w+\.md", file.read_text())}
+    assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
+
+
+def test_the_command_reference_is_current_and_lists_every_option():
+    text = reference.PAGE.read_text()
+    assert text == reference.page(), "run `python -m scripts.reference`"
+    assert [name for name in OPTIONS if f"`{name}" not in text] == []
+
+
+def test_the_api_reference_lists_every_public_name():
+    listed = re.findall(r"^::: dsio\.(\S+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert {"plugins", "torch.IterableDataset"} <= set(listed)
+    assert set(dsio.__all__) - {*listed, *plugins.__all__} == {"__version__"}
