@@ -1,4 +1,4 @@
-"""`export`."""
+"""Defines `export`, which writes a stored dataset in another tool's format."""
 
 from typing import Unpack
 
@@ -8,9 +8,9 @@ from dsio.api.stored import Path
 from dsio.errors import OptionError
 from dsio.options import Options
 from dsio.options.commands import ExportArguments, options_of
-from dsio.run import export as exporting
+from dsio.run.export import DEFAULT_EXPORTER, EXPORTERS, command
 from dsio.run.report import Report
-from dsio.storage import Folder, Storage
+from dsio.storage import Folder
 from dsio.table.opening import open_dataset
 
 
@@ -18,30 +18,39 @@ def export(
     path: Path,
     out: Path,
     *,
-    format: str = "webdataset",
+    format: str = DEFAULT_EXPORTER,
     version: int | str | None = None,
     overwrite: bool = False,
     progress: bool = False,
     **options: Unpack[ExportArguments],
 ) -> Report:
-    """Write a version as tars of about `shard_size` in `out/<split>/`, with the index files of their usual readers.
+    """Write one version of a dataset in another tool's format. To resume an export, call this again.
 
-    `storage_options` reach `out`, and the dataset too unless `source_options` are given.
+    Args:
+        path: The dataset's folder or URL.
+        out: An empty folder or URL for the export.
+        format: The export format. "webdataset" writes tars to `out/<split>/`, with their usual readers' index files.
+        version: A version number or a tag. The default is the newest version.
+        overwrite: Whether to replace an earlier export in `out`.
+        progress: Whether to show progress on stderr.
+        **options: Options such as `shard_size`, `split` and `engine`. `storage_options` apply to `out`, and to the
+            dataset too unless `source_options` are given.
     """
-    if format != "webdataset":
-        raise OptionError(f"export writes webdataset, not {format!r}; for Arrow or Parquet, use dsio convert")
+    if format not in EXPORTERS:
+        formats = " or ".join(EXPORTERS)
+        raise OptionError(f"export writes {formats}, not {format!r}; for Arrow or Parquet, use dsio convert")
     if overwrite:
         options["mode"] = "overwrite"
     parsed = Options.parse_for("export", options_of(ExportArguments), options)
     folder = Folder.at(path, parsed.source_options or parsed.storage_options)
     with progress_for(progress) as shown:
-        return exporting.export(
+        return command.export(
             open_dataset(folder, version),
             folder,
             Folder.at(out, parsed.storage_options),
-            source=Storage(folder.storage.options),
+            format=format,
             split=parsed.split,
-            tar_size=parsed.shard_size,
+            shard_size=parsed.shard_size,
             writing=jobs.write_settings(parsed),
             engine=jobs.engine_choice(parsed),
             progress=shown,

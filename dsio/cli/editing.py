@@ -7,6 +7,7 @@ import dsio
 from dsio.cli import flags, printing
 from dsio.cli.flags import argument, flag, only, with_options
 from dsio.options.commands import CompactArguments, DeleteArguments, ExportArguments, UpdateArguments, options_of
+from dsio.run.export import EXPORTERS
 
 Texts = list[str] | None
 Table = Annotated[Texts, flag("Read keys, and any new values, from this table file.", "--from", metavar="TABLE")]
@@ -112,7 +113,7 @@ def compact(path: flags.DatasetPath, as_json: flags.Json = False, quiet: flags.Q
 def export(
     path: flags.DatasetPath,
     out: Annotated[str, argument("OUT", "An empty folder or URL for the export.")],
-    format: Annotated[str | None, flag("Export in this format.", metavar="webdataset")] = None,
+    format: Annotated[str | None, flag("Export in this format.", metavar="|".join(EXPORTERS))] = None,
     version: flags.Version = None,
     overwrite: Annotated[bool, flag("Replace the export in OUT.", "--overwrite")] = False,
     as_json: flags.Json = False,

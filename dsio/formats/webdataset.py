@@ -1,6 +1,7 @@
 """Converts rows to WebDataset samples and back, with the names and index files that the usual readers expect."""
 
 import io
+import json
 import re
 import tarfile
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 _MAX_NAME_BYTES = 100  # wids truncates longer member names.
 _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,39}")
 _PLAIN_KEY = re.compile(r"(?!__)[\w-]+(/[\w-]+)*")
+_ENERGON = ".nv-meta"
+_ENERGON_SPLITS = {"validation": "val"}
 _CAPTIONS = ("text", "caption", "sentence", "transcript", "transcription", "prompt")
 _SIGNATURES = {b"\xff\xd8\xff": ("jpg", "jpeg"), b"\x89PNG": ("png",), b"fLaC": ("flac",), b"II*\0": ("tiff", "tif")}
 _MARKS = {b"WEBP": "webp", b"WAVE": "wav", b"ftyp": "mp4"}
@@ -44,6 +47,37 @@ class Export(msgspec.Struct, frozen=True):
     job: str
     features: str
     splits: dict[str, list[ExportedTar]]
+
+    def file_names(self) -> list[str]:
+        """Return the names of the export's files, except this record."""
+        tars = [tar.name for listed in self.splits.values() for tar in listed]
+        return [*tars, *(f"{name}.idx" for name in tars), *index_files(self.splits)]
+
+
+def index_files(splits: dict[str, list[ExportedTar]]) -> dict[str, bytes]:
+    """Return the content of the index files for wids, open_clip and Energon, by name."""
+    import yaml
+
+    jsons: dict[str, object] = {}
+    for split, tars in splits.items():
+        by_name = {urls.base_name(tar.name): tar for tar in tars}
+        shards = [
+            {"url": name, "nsamples": tar.samples, "md5sum": tar.md5, "filesize": tar.size}
+            for name, tar in by_name.items()
+        ]
+        wids = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "name": split, "shardlist": shards}
+        jsons[f"{split}/shardindex.json"] = wids
+        jsons[f"{split}/sizes.json"] = {name: tar.samples for name, tar in by_name.items()}
+    counts = {tar.name: tar.samples for tars in splits.values() for tar in tars}
+    jsons[f"{_ENERGON}/.info.json"] = {"energon_version": None, "shard_counts": counts}
+    parts: dict[str, list[str]] = {"train": [], "val": [], "test": []}
+    parts |= {_ENERGON_SPLITS.get(split, split): [tar.name for tar in tars] for split, tars in splits.items()}
+    yamls = {
+        f"{_ENERGON}/split.yaml": {"split_parts": parts, "exclude": []},
+        f"{_ENERGON}/dataset.yaml": {"__module__": "megatron.energon", "__class__": "CrudeWebdataset"},
+    }
+    files = {name: json.dumps(content, indent=1).encode() for name, content in jsons.items()}
+    return files | {name: yaml.safe_dump(content, sort_keys=False).encode() for name, content in yamls.items()}
 
 
 def _encoding(feature: Feature) -> str | None:

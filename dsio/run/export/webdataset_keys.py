@@ -1,4 +1,4 @@
-"""Giving each sample of an exported split a key that no other sample has."""
+"""Gives each sample of an exported split a unique key."""
 
 from itertools import count
 
@@ -24,12 +24,12 @@ def _is_set(bits: bytes, position: int) -> bool:
 
 
 class KeyPlan(msgspec.Struct, frozen=True, gc=False):
-    """What the writer of one tar must know about the keys of the whole split. Rows are numbered within the split."""
+    """Tells the writer of one tar about the keys of the whole split. Rows are numbered within the split."""
 
     first: int = 0  # the tar's first row, where the bits below begin
     repeats: bytes = b""  # a bit for each row whose key an earlier row has
     taken: bytes = b""  # a bit for each row whose number is some row's key
-    suffix: str = ""  # no key is a number with this after it
+    suffix: str = ""  # a suffix that no key has after its number
     split_has_repeats: bool = False
 
     def is_repeat(self, number: int) -> bool:
@@ -41,9 +41,9 @@ class KeyPlan(msgspec.Struct, frozen=True, gc=False):
 
 
 class SplitKeys:
-    """Reads a split's keys, and finds the repeats by their hashes.
+    """Reads a split's keys, and finds the repeated keys by their hashes.
 
-    Should two hashes collide, a sample only gets its row's number though it could have kept its key.
+    If two hashes collide, the only effect is that a sample gets its row number although it could have kept its key.
     """
 
     def __init__(self, rows: Rows, progress: Progress) -> None:
@@ -61,7 +61,7 @@ class SplitKeys:
         self._has_repeats = bool(self._repeats.any())
 
     def _note_numbers(self, keys: pa.Array) -> None:
-        """Note the keys that look like spare ones, as img2dataset's do."""
+        """Record the keys that look like spare keys, as img2dataset's do."""
         digits, suffixes = pc.extract_regex(keys, r"^(?P<digits>[0-9]{9,18})(?P<suffix>_*)$").drop_null().flatten()
         numbers = columnar.to_numpy(digits.cast(pa.int64()))
         self._taken[numbers[numbers < len(self._taken)]] = True
