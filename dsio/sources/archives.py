@@ -72,11 +72,9 @@ def _plain_tar(request: PlanRequest, tar: SourceFile) -> ArchiveMember:
         packed_as = detect_compression(file.read(BLOCK))
     if packed_as or (tar.archive and not isinstance(tar, ArchiveMember)):
         return unpacked_to_scratch(request, tar, packed_as)
-    return (
-        tar
-        if isinstance(tar, ArchiveMember)
-        else ArchiveMember(f"{tar.url}/", tar.size, tar.stamp, tar.name, archive_of(tar))
-    )
+    if isinstance(tar, ArchiveMember):
+        return tar
+    return ArchiveMember(f"{tar.url}/", tar.size, tar.stamp, tar.name, archive_of(tar))
 
 
 def _members(request: PlanRequest, tar: ArchiveMember) -> list[ArchiveMember]:
@@ -169,6 +167,4 @@ def open_archives(request: PlanRequest, with_tars: bool, keeps_apart: bool = Fal
 
 def _have_one_checksum(first: SourceFile, second: SourceFile) -> bool:
     """Return whether both are zip members with the same CRC. A tar has no checksums of its members."""
-    return (
-        first.stamp == second.stamp and not isinstance(first, ArchiveMember) and not isinstance(second, ArchiveMember)
-    )
+    return first.stamp == second.stamp and ArchiveMember not in (type(first), type(second))

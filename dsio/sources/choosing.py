@@ -7,10 +7,10 @@ tars, tables, or a folder of media.
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -73,8 +73,7 @@ def _is_media_or_archive(file: SourceFile) -> bool:
     return is_tar(file) or suffix(file) in (*KINDS, "zip")
 
 
-@dataclass
-class SourceChoice:
+class SourceChoice(NamedTuple):
     """Pairs the chosen source with the files that it is to read."""
 
     kind: str

@@ -22,7 +22,6 @@ _BLOCK = 2**20
 
 
 def fields_of(record: Input) -> dict[str, str]:
-    """Return the fields of the record's checksum."""
     return dict(field.split(":", 1) for field in record.checksum.split())
 
 
@@ -54,7 +53,6 @@ def _hash_of_file(storage: Storage, url: str, size: int) -> str:
 
 
 def checksum_of_bytes(data: memoryview) -> str:
-    """Return the checksum of a file that is in memory."""
     whole = f"all:{xxhash.xxh3_64_hexdigest(data)}"
     if len(data) <= _SAMPLED_ABOVE:
         return whole
@@ -63,7 +61,6 @@ def checksum_of_bytes(data: memoryview) -> str:
 
 
 def checksum_of_file(storage: Storage, url: str, size: int) -> str:
-    """Read the file, and return its checksum."""
     sample = _sample_of_file(storage, url, size)
     return f"all:{sample}" if size <= _SAMPLED_ABOVE else f"all:{_hash_of_file(storage, url, size)} sample:{sample}"
 

@@ -80,9 +80,9 @@ def _matching(files: Iterator[FileInfo], root: str, pattern: list[str], folders:
     folders += sorted(matched)
 
 
+@dataclass
 class _Lister:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    _storage: Storage
 
     def _literal(self, url: str) -> _Found | None:
         info = self._storage.stat(url)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, cast
@@ -116,10 +117,8 @@ class FileFeed(Feed):
 
     def describe(self, inputs: FileIndex[Input]) -> dict[str, str]:
         tables = tables_to_describe(inputs)
-        return dict(zip(map(url_of, tables), in_threads(self._described, tables), strict=True))
-
-    def _described(self, found: Input) -> str:
-        return describe_table(self._storage, self._options, self._file_of(found))
+        fields = in_threads(partial(describe_table, self._storage, self._options), list(map(self._file_of, tables)))
+        return dict(zip(map(url_of, tables), fields, strict=True))
 
     def landmarks(self) -> list[Input]:
         spread = [*self.files[:: max(1, len(self.files) // 4)], *self.files[-1:]]
@@ -142,7 +141,7 @@ class FileFeed(Feed):
             check_is_no_managed_table(request)
         if isinstance(choice.source, TableSource) and not request.is_plain:
             check_beside_tables(request, choice.source.repository(request))
-        if choice.kind in ("tar", "folder"):
+        if is_default := choice.kind in ("tar", "folder"):
             if not self._tables:
                 _check_contains_no_dataset(listed)
             plan = choice.source.plan(request)
@@ -167,12 +166,10 @@ class FileFeed(Feed):
         reading, title = request.reading, choice.source.title or f"--kind {choice.kind}"
         plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored
         plan.warnings += [*choice.contents.warnings(), *reading.notes.warnings.values()]
-        plan.warnings += about_ignored(
-            reading, FileIndex.of(plan.ignored), plan.why_media_is_ignored, choice.kind in ("tar", "folder")
-        )
+        plan.warnings += about_ignored(reading, FileIndex.of(plan.ignored), plan.why_media_is_ignored, is_default)
         if choice.source.uses is not None:
             plan.warnings += about_unused(self._options, choice.source.uses, title)
-        if kind == "auto" and choice.kind not in ("tar", "folder"):
+        if kind == "auto" and not is_default:
             plan.notes.insert(0, f"The source is read as {title} (--kind {choice.kind}).")
         return plan
 

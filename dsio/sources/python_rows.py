@@ -55,7 +55,6 @@ class RowBuffer:
         self.rows.append(copy)
 
     def values(self) -> dict[str, list[Any]]:
-        """Return the buffered values by column."""
         names = dict.fromkeys(chain.from_iterable(self.rows))
         check_column_count(len(names))
         return {name: [row.get(name) for row in self.rows] for name in names}

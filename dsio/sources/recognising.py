@@ -24,7 +24,7 @@ FirstNewRow = Callable[[Input, Input], int | None]
 _SIZES_THAT_PROVE_A_COPY = 3
 _SHARE_THAT_PROVES_A_COPY = 0.25  # among files with a recorded name, since a few may be equal by chance
 _TABLES_TRIED = 3
-_base_name, _size = attrgetter("base_name"), attrgetter("size")
+_base_name = attrgetter("base_name")
 
 
 def _is_media(file: Input) -> bool:
@@ -181,7 +181,7 @@ def _copies_by_content(
     of_many = copies(unknown.where(_has_many_samples), recorded, lambda file: (file.size, *_partitions(file)))
     media = unknown.where(_is_media)
     moved = moves(media)
-    deleted = copies(_unmatched(media, moved), erased, _size)
+    deleted = copies(_unmatched(media, moved), erased, attrgetter("size"))
     captions = unknown.where(lambda file: not (_is_media(file) or _has_many_samples(file)))
     captions = captions.among(moved.map(lambda match: sample_stem(match[0]), str), lambda file: sample_stem(file.url))
     return FileIndex.concat([of_many, moved, deleted, moves(captions)])

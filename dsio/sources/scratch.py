@@ -19,8 +19,6 @@ ScratchFiles = dict[str, bytes | str]  # by key: the content, or its URL
 
 
 class ScratchFile(NamedTuple):
-    """Describes a file that `Scratch.put` has stored."""
-
     size: int
     checksum: str
 

@@ -76,7 +76,9 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
                     if reading.columns.wants(camera):
                         batch = self._with_camera(reading, batch, camera, clips, videos)
                         if camera in self.depth:
-                            batch = batch.with_column(f"{camera}_quantization", _repeated(self.depth[camera], batch))
+                            batch = batch.with_column(
+                                f"{camera}_quantization", pa.repeat(self.depth[camera], len(batch))
+                            )
                 yield replace(batch, resolve=partial(self._finished, reading, data))
 
     def _finished(self, reading: ReadContext, data: FrameFile, batch: Batch) -> Batch:
@@ -116,10 +118,6 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
             rows, frames = rows[frames <= last + 1], frames[frames <= last + 1]
             files[rows], starts[rows], ends[rows] = file.url, frames.clip(0, last) / fps, end or np.nan
         return batch.with_media(camera, Video(), files).with_segments(camera, starts, ends - starts)
-
-
-def _repeated(settings: dict[str, float | bool], batch: Batch) -> pa.Array:
-    return pa.repeat(pa.scalar(settings), len(batch))
 
 
 def _rate_and_duration(reading: ReadContext, file: SourceFile) -> tuple[float, float]:
@@ -195,7 +193,7 @@ class _Set:
     def _check_episodes(self) -> Iterator[str]:
         """Refuse a set that lacks episodes, or does not say which split one is in. Yields warnings."""
         meta = self.meta
-        if missing := meta.missing_episodes(Numbers.total(self._numbers.values()).episodes):
+        if missing := meta.missing_episodes(self._old.episodes | self.numbers.episodes):
             self._refuse(missing, f"Finish the download, or give {_ANYWAY} to convert the episodes that are there")
         strays = [episode for episode in sorted(self.numbers.episodes) if not meta.declared_split(episode)]
         if strays and not self._request.reading.options.split:

@@ -5,7 +5,7 @@ Every set counts from 0. So a set that follows other rows, on an append or as a 
 numbers depend only on the set and on the rows before it, so a rerun finds them again.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -36,19 +36,10 @@ class Numbers:
     tasks: dict[int, str | None] = field(default_factory=dict)  # with each one's text, where it is known
 
     def add(self, other: "Numbers") -> None:
-        """Add the numbers of more rows."""
         self.episodes |= other.episodes
         frames = self.frames | other.frames
         self.frames = {min(frames), max(frames)} if frames else frames
         self.tasks |= {number: text or self.tasks.get(number) for number, text in other.tasks.items()}
-
-    @staticmethod
-    def total(parts: Iterable["Numbers"]) -> "Numbers":
-        """Return the numbers of all these rows together."""
-        total = Numbers()
-        for part in parts:
-            total.add(part)
-        return total
 
     @staticmethod
     def of_columns(columns: Mapping[str, pa.Array]) -> "Numbers":
