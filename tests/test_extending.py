@@ -70,6 +70,18 @@ def test_both_stream_resume_and_append(site, source, out):
         dsio.convert(source, out, kind="str")
 
 
+def test_the_source_is_detected_and_a_step_keeps_state(site, source, out):
+    write(source, {"a.srt": cues("Hello", "Hello", "Bye")})
+    dsio.convert(source, out, steps=[importlib.import_module("repeats").DropRepeats()])
+    assert [row["text"] for row in rows_of(out)] == ["Hello", "Bye"]
+
+
+def test_the_source_of_manifests_reads_its_media(site, source, out, monkeypatch):
+    monkeypatch.setitem(registry.LAYOUTS, "clips", "clips:Clips")
+    dsio.convert(write(source, {"clips.list": "shot;n\na.png;1\n", "a.png": png(0)}), out, kind="clips", media="embed")
+    assert rows_of(out) == [{"image": png(0), "n": 1}]
+
+
 PICTURES = """
 import dsio
 
