@@ -19,8 +19,8 @@ from dsio.features.types import Columns
 from dsio.run.engines import ray_private, ray_session
 from dsio.sources.batch import Batch, spans
 from dsio.sources.interface import PlanRequest, ReadContext
-from dsio.sources.loaded import Loaded
-from dsio.sources.python_data import DataSlice, DataUnit, Generate, Generated, Items, SplitData
+from dsio.sources.python.data import DataSlice, DataUnit, Generate, Generated, Items, SplitData
+from dsio.sources.python.loaded import Loaded
 from dsio.sources.python_rows import arrow_batch, row_batches
 from dsio.storage import Folder
 from dsio.table import layout

@@ -22,9 +22,9 @@ from dsio.run.progress import Progress
 from dsio.run.report import Report
 from dsio.run.stream import open_streams
 from dsio.sources.feed import Feed
-from dsio.sources.on_storage import FileFeed, Location, source_urls
+from dsio.sources.file_feed import FileFeed, Location, source_urls
+from dsio.sources.python.stored import StoredFeed, is_stored_dataset
 from dsio.sources.registry import KINDS, load_source
-from dsio.sources.stored import StoredFeed, is_stored_dataset
 from dsio.storage import Folder, Storage, urls
 from dsio.table import versions
 

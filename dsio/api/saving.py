@@ -14,7 +14,7 @@ from dsio.options.commands import SaveArguments
 from dsio.options.declaration import Trait
 from dsio.options.read import check_split_name
 from dsio.run.report import Report
-from dsio.sources.python_data import DataFeed, Generate
+from dsio.sources.python.data import DataFeed, Generate
 from dsio.sources.splits import DEFAULT
 from dsio.storage import Folder
 

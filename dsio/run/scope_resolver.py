@@ -25,8 +25,8 @@ from dsio.run.decision import (
 from dsio.run.job import Job, WriteSettings
 from dsio.run.write_scope import EarlierIngest, WriteScope
 from dsio.sizes import counted
+from dsio.sources.changes.matching import sample_stem
 from dsio.sources.feed import Recognised, present_urls
-from dsio.sources.recognising import sample_stem
 from dsio.sources.tar import is_tar_name
 from dsio.storage import Folder, urls
 from dsio.storage.file_index import FileIndex

@@ -12,7 +12,7 @@ from dsio.features.media.encoded import DISK
 from dsio.features.media.kinds import KINDS
 from dsio.run.runner import Runner
 from dsio.run.stage import Attempt, Stage, Task
-from dsio.sources.contents import UNREAD, checksum_of_bytes, checksum_of_file
+from dsio.sources.changes.checksums import UNREAD, checksum_of_bytes, checksum_of_file
 from dsio.sources.files import SourceFile, SourceFiles, archive_of
 from dsio.sources.interface import Unit
 from dsio.sources.scratch import ScratchFiles

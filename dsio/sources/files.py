@@ -18,9 +18,9 @@ import pyarrow as pa
 from dsio import limits
 from dsio.errors import SourceError, TypeMismatch
 from dsio.features.columnar import offsets_of
-from dsio.sources.remote_zip import RemoteZip
+from dsio.sources.archives.remote_zip import RemoteZip
+from dsio.sources.archives.streams import Unpacked
 from dsio.sources.scratch import ScratchFiles
-from dsio.sources.streams import Unpacked
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.backend import Range
 from dsio.storage.backends import local

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import dsio
-from dsio.sources.row_digests import row_digest
+from dsio.sources.changes.row_digests import row_digest
 from tests.support import published
 from tests.support.build import UNIT, classes, jsonl, numbered_tars, png, samples, snapshot, tar, wav, write
 
@@ -252,7 +252,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_a_dataset_that_has_grown_gives_its_new_rows(tmp_path, out, way, is_large, monkeypatch):
     if is_large:  # so that only its history tells
-        monkeypatch.setattr("dsio.sources.row_digests.MOST_BYTES", 0)
+        monkeypatch.setattr("dsio.sources.changes.row_digests.MOST_BYTES", 0)
     raw = tmp_path / "raw"
     for added in ([{"n": 0}, {"n": 1}], [{"n": 2, "more": "a"}], [{"n": 3}]):
         dsio.save_to_disk({"train": added}, raw, mode="append")

@@ -54,7 +54,7 @@ def test_ray_does_not_take_the_home_away_while_a_store_is_listed(s3, source, out
             time.sleep(0.1)
         raise dsio.DsioError("enough")
 
-    monkeypatch.setattr("dsio.sources.on_storage.list_sources", listing)
+    monkeypatch.setattr("dsio.sources.file_feed.list_sources", listing)
     monkeypatch.setattr("dsio.run.engines.ray_session.connect", lambda *_, **__: pytest.fail("Ray was started"))
     with pytest.raises(dsio.DsioError, match="enough"):
         dsio.convert(url, out, source_options=s3.options, engine="ray")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsio.features.infer import infer
-from dsio.sources.json_column import read_objects
+from dsio.sources.parsing.json_column import read_objects
 from tests.support.build import plain, tar
 
 scalars = [

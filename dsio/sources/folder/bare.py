@@ -14,21 +14,21 @@ from dsio.errors import OptionError, TypeMismatch
 from dsio.features import columnar
 from dsio.features.media.kinds import column_name
 from dsio.features.types import NULL, ClassLabel
-from dsio.sources.annotations import check_is_the_data, check_no_annotations
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
-from dsio.sources.fields import read_field
+from dsio.sources.checks.annotations import check_is_the_data, check_no_annotations
+from dsio.sources.checks.hints import is_img2dataset_sidecar
 from dsio.sources.files import SourceFile, folder_of, suffix
 from dsio.sources.folder.labels import Labels, choose_labels, folders_of, last_folder
 from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
-from dsio.sources.hints import is_img2dataset_sidecar
-from dsio.sources.incomplete import fault_of_file
 from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest, ReadContext, Unit
+from dsio.sources.listing.incomplete import fault_of_file
+from dsio.sources.parsing.fields import read_field
+from dsio.sources.parsing.text_values import as_declared
 from dsio.sources.splits import in_usual_order
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.text import decode_text
-from dsio.sources.text_values import as_declared
 from dsio.storage.file_index import FileIndex, Lookup
 
 LABEL = "label"

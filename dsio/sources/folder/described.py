@@ -18,8 +18,8 @@ from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest
 from dsio.sources.folder.media_kinds import MEDIA_KINDS, MediaKinds
 from dsio.sources.folder.paths import PathResolver, name_in_source
-from dsio.sources.incomplete import fault_of_file
 from dsio.sources.interface import ReadContext, Unit
+from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import DEFAULT
 from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
 from dsio.sources.table.reader import Chunk, Position

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsio.features.schema import Features
-from dsio.sources.archives import unpacked_to_scratch
+from dsio.sources.archive_members import unpacked_to_scratch
 from dsio.sources.batch import Batch
 from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of
 from dsio.sources.folder.layout import split_of

@@ -12,8 +12,8 @@ from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.split_folders import find_split_folders, split_in
-from dsio.sources.incomplete import fault_of_file
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Unit
+from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder
 
 _KINDS = "kinds of the pair"  # in a plan's `shared`

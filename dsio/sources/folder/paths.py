@@ -11,7 +11,7 @@ from dsio.features.media.kinds import kind_of
 from dsio.sources.batch import Fault
 from dsio.sources.files import UNPACKED, SourceFile
 from dsio.sources.folder.manifest import Manifest
-from dsio.sources.incomplete import fault_of_file
+from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import split_of_path
 from dsio.sources.table.formats import is_metadata
 from dsio.storage import urls

@@ -9,7 +9,7 @@ from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.split_folders import SplitFolders, find_split_folders, split_in
 from dsio.sources.interface import PlanRequest
-from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
+from dsio.sources.listing.side_files import MOST_ILLUSTRATIONS, is_illustration
 from dsio.storage.file_index import FileIndex
 
 _FOLD = re.compile(r"(?:^|/)((?:fold|split|cv)[-_]?\d+)/", re.IGNORECASE)

@@ -13,7 +13,7 @@ from dsio.features.merge import family, is_number
 from dsio.features.types import NULL, STRING, Value
 from dsio.sources.batch import Fault, Faults
 from dsio.sources.interface import ReadContext
-from dsio.sources.text_values import as_booleans, as_declared, as_floats, as_integers
+from dsio.sources.parsing.text_values import as_booleans, as_declared, as_floats, as_integers
 
 NO_VALUE = ["NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 _THOUSANDS = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"

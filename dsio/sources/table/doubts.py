@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.incomplete import check_no_shard_is_missing
 from dsio.sources.interface import PlanRequest
+from dsio.sources.listing.incomplete import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, split_of_folder
 from dsio.sources.table.formats import first_row
 from dsio.sources.table.hub import Repository

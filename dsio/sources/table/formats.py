@@ -12,8 +12,8 @@ from dsio.features.decode import UNDECODED, RowDecoder
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.incomplete import check_are_fetched
 from dsio.sources.interface import ReadContext, ReadNotes
+from dsio.sources.listing.incomplete import check_are_fetched
 from dsio.sources.table.columnar_readers import ArrowTableReader, ParquetTableReader
 from dsio.sources.table.csv_reader import CsvReader
 from dsio.sources.table.file_columns import FileColumns

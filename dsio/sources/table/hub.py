@@ -9,13 +9,13 @@ from typing import Any
 from dsio.errors import DsioError, OptionError, SourceError, did_you_mean
 from dsio.features import schema
 from dsio.features.types import Columns, Feature, List
-from dsio.sources.cards import parse_yaml
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
-from dsio.sources.listing import matches
+from dsio.sources.listing.patterns import matches
 from dsio.sources.splits import DEFAULT
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.partitions import split_of_table
+from dsio.sources.whole_files import parse_yaml
 from dsio.storage import urls
 
 NEVER_DATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")

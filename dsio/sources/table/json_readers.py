@@ -17,7 +17,7 @@ from dsio.features.merge import check_column_count
 from dsio.sources.batch import Fault, Faults
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
-from dsio.sources.json_column import parse_each, parse_json, read_objects
+from dsio.sources.parsing.json_column import parse_each, parse_json, read_objects
 from dsio.sources.splits import split_of_folder
 from dsio.sources.table.explicit_nulls import NULLS, NULLS_TYPE, nulls_of_objects
 from dsio.sources.table.json_stream import JsonStream

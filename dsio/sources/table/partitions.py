@@ -12,8 +12,8 @@ from dsio.features.types import STRING, Value
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
+from dsio.sources.parsing.text_values import as_declared, as_integers
 from dsio.sources.splits import split_of_folder, split_of_path
-from dsio.sources.text_values import as_declared, as_integers
 
 _PARTITION = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)/")
 _NULL = "__HIVE_DEFAULT_PARTITION__"

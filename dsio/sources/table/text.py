@@ -9,10 +9,10 @@ import chardetng_py
 
 from dsio import limits
 from dsio.errors import SourceError, TypeMismatch
+from dsio.sources.archives.compression import UNPACKERS
+from dsio.sources.archives.streams import Unpacked
 from dsio.sources.files import UNPACKED, SourceFile, suffix
 from dsio.sources.interface import ReadContext
-from dsio.sources.streams import Unpacked
-from dsio.sources.unpacking import UNPACKERS
 from dsio.storage import urls
 
 # The encodings that are taken without --encoding. No detector tells the other legacy ones apart reliably.

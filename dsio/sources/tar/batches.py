@@ -13,13 +13,13 @@ from dsio.features import types
 from dsio.features.columnar import Ints, cut_ranges
 from dsio.features.merge import check_column_count
 from dsio.sizes import format_bytes
-from dsio.sources import binary_formats, growth
+from dsio.sources.archives.compression import unpack
 from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.sources.columns import ColumnBuilder
-from dsio.sources.fields import extension_of, packing_of, read_field
+from dsio.sources.parsing import binary_formats, parsed_size
+from dsio.sources.parsing.fields import extension_of, packing_of, read_field
 from dsio.sources.tar.headers import Bytes, Kind
 from dsio.sources.tar.samples import Samples
-from dsio.sources.unpacking import unpack
 
 _LARGE_JSON = 2**16
 KEY, URL = "__key__", "__url__"
@@ -135,7 +135,7 @@ def _decompress_sample(members: dict[str, pa.BinaryScalar]) -> tuple[dict[str, b
             own = binary_formats.npz_size(contents[name]) if extension_of(name) == "npz" else len(contents[name])
         except TypeMismatch as error:
             return Fault("cannot be unpacked", str(error), name), 0
-        parsed = growth.json_weight(contents[name]) if extension_of(name) == "json" and own > _LARGE_JSON else 0
+        parsed = parsed_size.json_weight(contents[name]) if extension_of(name) == "json" and own > _LARGE_JSON else 0
         size, added = size + own, added + max(own, parsed) - len(data)
         if added > limits.UNPACKED_SAMPLE_BYTES:
             limit = format_bytes(limits.UNPACKED_SAMPLE_BYTES)

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 from dsio.errors import SourceError
 from dsio.features.columnar import raw_bytes
 from dsio.features.media.kinds import KINDS, column_name
-from dsio.sources.fields import extension_of, is_typed
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
+from dsio.sources.parsing.fields import extension_of, is_typed
 from dsio.sources.splits import split_of_path
 from dsio.sources.tar.samples import Samples
 

@@ -14,8 +14,8 @@ from dsio.features.types import Columns
 from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
-from dsio.sources.incomplete import check_no_shard_is_missing
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, ReadNotes, Source, Unit
+from dsio.sources.listing.incomplete import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_path
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.guessing import guess_boundaries

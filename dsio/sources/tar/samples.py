@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dsio.features.columnar import Ints, Mask, cut_ranges, raw_bytes, to_mask, to_numpy
 from dsio.features.media.kinds import KINDS
-from dsio.sources.fields import extension_of
+from dsio.sources.parsing.fields import extension_of
 from dsio.sources.tar.headers import Kind, Members
 
 _README = r"(^|/)(README|LICEN[CS]E)[^/]*$"

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.errors import StorageError
+from dsio.sources.archives.compression import UNPACK_ERRORS, UNPACKERS
 from dsio.sources.files import SourceFile
 from dsio.sources.tar.headers import BLOCK, Bytes, scan
-from dsio.sources.unpacking import UNPACK_ERRORS, UNPACKERS
 from dsio.storage import Storage, urls
 
 _SIGNATURES = {b"\x1f\x8b\x08": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zst", b"P*M\x18": "zst"}

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 from dsio.errors import SourceError
-from dsio.sources.unpacking import UNPACK_ERRORS, UNPACKERS
+from dsio.sources.archives.compression import UNPACK_ERRORS, UNPACKERS
 
 
 class Unpacked(io.RawIOBase):

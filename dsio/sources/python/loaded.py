@@ -12,7 +12,7 @@ from dsio.features.decode import MediaAccess
 from dsio.sources.batch import Batch
 from dsio.sources.groups import GroupNumbers
 from dsio.sources.interface import PlanRequest, ReadContext
-from dsio.sources.python_data import DataSlice, DataUnit, SplitData
+from dsio.sources.python.data import DataSlice, DataUnit, SplitData
 from dsio.sources.python_rows import arrow_batch
 from dsio.table.opening import Split
 from dsio.table.rows import row_count

@@ -16,7 +16,7 @@ from dsio.features import columnar, types
 from dsio.features.json_text import TOO_DEEP
 from dsio.features.merge import FLOAT_BITS
 from dsio.features.types import Columns, Feature, List, Value
-from dsio.sources import growth
+from dsio.sources.parsing import parsed_size
 
 _JSON_DTYPES = ("null", "bool", "int64", "float64", "string")
 _WHITE_SPACE = " \t\r\n"
@@ -35,7 +35,7 @@ def check_depth(value: Any) -> Any:
 
 
 def parse_json(data: bytes) -> Any:
-    growth.check_json(data)
+    parsed_size.check_json(data)
     try:
         value = json.loads(data)
     except RecursionError:
@@ -63,7 +63,7 @@ def read_objects(documents: pa.Array, fields: Columns) -> pa.Array | None:
     """Parse a binary array of JSON objects as structs of these fields. Return None unless all fit them exactly."""
     if not fields or not _is_plain(fields):
         return None
-    if (pc.max(pc.binary_length(documents)).as_py() or 0) > growth.SURELY_SMALL:  # needs a check against the limits
+    if (pc.max(pc.binary_length(documents)).as_py() or 0) > parsed_size.SURELY_SMALL:  # it may exceed the limits
         return None
     try:
         texts = pc.ascii_trim(documents.drop_null().cast(pa.string()), _WHITE_SPACE)

@@ -14,18 +14,18 @@ import msgspec
 from dsio.errors import OptionError, SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.options.read import ReadOptions, check_split_name
-from dsio.sources.annotations import check_beside_a_layout, check_beside_tables, check_no_unreadable_format
-from dsio.sources.choosing import Layouts, SourceChoice, SourceDetector, tables_of_media
-from dsio.sources.contents import ContentComparer
+from dsio.sources.changes.checksums import ContentComparer
+from dsio.sources.changes.grown_tables import describe_table, first_new_row, tables_to_describe
+from dsio.sources.changes.matching import recognise_files
+from dsio.sources.checks.annotations import check_beside_a_layout, check_beside_tables, check_no_unreadable_format
+from dsio.sources.checks.hints import about_ignored, about_unused
+from dsio.sources.detection import Layouts, SourceChoice, SourceDetector, tables_of_media
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.given import list_beside
-from dsio.sources.grown_tables import describe_table, first_new_row, tables_to_describe
-from dsio.sources.hints import about_ignored, about_unused
-from dsio.sources.incomplete import POINTER_SIZES, check_are_fetched
 from dsio.sources.interface import Plan, PlanRequest, Tick
-from dsio.sources.listing import Listing, list_sources
-from dsio.sources.recognising import recognise_files
+from dsio.sources.listing.incomplete import POINTER_SIZES, check_are_fetched
+from dsio.sources.listing.option_files import list_beside
+from dsio.sources.listing.patterns import Listing, list_sources
 from dsio.sources.registry import LAYOUTS, load_layouts
 from dsio.sources.table.doubts import check_is_no_managed_table
 from dsio.sources.table.source import TableSource

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from dsio.errors import SourceError
 from dsio.features.media.kinds import KINDS
 from dsio.sizes import counted
+from dsio.sources.archives.streams import Unpacked
 from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of, is_hidden, suffix
 from dsio.sources.interface import PlanRequest
-from dsio.sources.side_files import is_harmless
+from dsio.sources.listing.side_files import is_harmless
 from dsio.sources.splits import split_of_path
-from dsio.sources.streams import Unpacked
 from dsio.sources.table.formats import is_metadata
 from dsio.sources.tar import is_tar, tar_stem
 from dsio.sources.tar.headers import BLOCK, Kind

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from dsio.errors import SourceError, TypeMismatch
+from dsio.sources.checks.hints import table_flags, without_img2dataset_sidecars
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.hints import table_flags, without_img2dataset_sidecars
 from dsio.sources.interface import PlanRequest, ReadContext
-from dsio.sources.side_files import is_harmless, is_unfinished_download, unreadable_format
+from dsio.sources.listing.side_files import is_harmless, is_unfinished_download, unreadable_format
 from dsio.sources.splits import split_of_folder, split_of_path, words_in
 from dsio.sources.table.formats import table_format
 from dsio.sources.table.hub import Repository

@@ -12,8 +12,8 @@ import numpy as np
 from dsio import user_code
 from dsio.errors import OptionError
 from dsio.sources.batch import Batch, Origin
+from dsio.sources.changes.grown_datasets import checksum_of_rows, find_earlier
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
-from dsio.sources.grown_datasets import checksum_of_rows, find_earlier
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick, Unit
 from dsio.sources.python_rows import row_batches
 from dsio.storage.checksums import digest

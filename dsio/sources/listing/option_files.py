@@ -7,7 +7,7 @@ from dsio.errors import OptionError
 from dsio.options.read import ReadOptions
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import PlanRequest
-from dsio.sources.listing import Listing, NoFilesError, check_name, list_sources
+from dsio.sources.listing.patterns import Listing, NoFilesError, check_name, list_sources
 from dsio.storage import Storage, urls
 
 

@@ -11,9 +11,9 @@ import xxhash
 from dsio.errors import DsioError
 from dsio.features.media.encoded import DISK
 from dsio.options.read import ReadOptions
-from dsio.sources import row_digests
+from dsio.sources.changes import row_digests
+from dsio.sources.changes.checksums import checksum_of_bytes, fields_of, hash_start
 from dsio.sources.columns import ColumnBuilder, Pushdown
-from dsio.sources.contents import checksum_of_bytes, fields_of, hash_start
 from dsio.sources.files import SourceFile, SourceFiles
 from dsio.sources.interface import ReadContext, ReadNotes
 from dsio.sources.table.formats import read_table, table_format

@@ -7,8 +7,8 @@ import numpy as np
 
 from dsio.errors import DatasetError
 from dsio.features import schema
-from dsio.sources import row_digests
-from dsio.sources.contents import fields_of
+from dsio.sources.changes import row_digests
+from dsio.sources.changes.checksums import fields_of
 from dsio.storage.checksums import digest
 from dsio.table import versions
 from dsio.table.opening import Split

@@ -11,10 +11,10 @@ import numpy as np
 
 from dsio import limits
 from dsio.errors import TypeMismatch
-from dsio.sources import growth
+from dsio.sources.archives.compression import TOO_LARGE
 from dsio.sources.files import ZIP_ERRORS
-from dsio.sources.json_column import check_depth
-from dsio.sources.unpacking import TOO_LARGE
+from dsio.sources.parsing import parsed_size
+from dsio.sources.parsing.json_column import check_depth
 
 _TEN_MAGIC = b"~TenBin~"
 _MAX_EMPTY_ROWS = 2**16
@@ -66,7 +66,7 @@ def parse_npz(data: bytes) -> dict[str, Any]:
 
 
 def parse_msgpack(data: bytes) -> Any:
-    growth.check_msgpack(data)
+    parsed_size.check_msgpack(data)
     try:
         return check_depth(msgspec.msgpack.decode(data))
     except (ValueError, TypeError, RecursionError, MemoryError) as error:

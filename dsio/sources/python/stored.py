@@ -9,10 +9,10 @@ from typing import Any
 from dsio.errors import SourceError, StorageError
 from dsio.options.read import ReadOptions
 from dsio.sources.batch import Batch
-from dsio.sources.hints import about_unused
+from dsio.sources.checks.hints import about_unused
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick
-from dsio.sources.loaded import Loaded
-from dsio.sources.python_data import DataFeed, DataSlice, DataUnit, SplitData
+from dsio.sources.python.data import DataFeed, DataSlice, DataUnit, SplitData
+from dsio.sources.python.loaded import Loaded
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest
 from dsio.storage.file_index import FileIndex

@@ -8,7 +8,7 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from dsio.features.media.kinds import KINDS
-from dsio.sources.contents import ContentComparer, has_same_stamp
+from dsio.sources.changes.checksums import ContentComparer, has_same_stamp
 from dsio.sources.feed import Match, Recognised
 from dsio.sources.table.formats import table_format
 from dsio.sources.tar import is_tar_name

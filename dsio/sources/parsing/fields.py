@@ -13,13 +13,13 @@ from dsio.features.media.encoded import StoredMedia
 from dsio.features.media.kinds import KINDS
 from dsio.features.merge import family, is_number
 from dsio.features.types import ClassLabel, File, Value, Video
-from dsio.sources import binary_formats
+from dsio.sources.archives.compression import UNPACKERS
 from dsio.sources.batch import Fault, Faults
 from dsio.sources.columns import ColumnBuilder
-from dsio.sources.incomplete import EMPTY_MEDIA
-from dsio.sources.json_column import parse_each, parse_json, read_objects
-from dsio.sources.text_values import as_declared, as_integers
-from dsio.sources.unpacking import UNPACKERS
+from dsio.sources.listing.incomplete import EMPTY_MEDIA
+from dsio.sources.parsing import binary_formats
+from dsio.sources.parsing.json_column import parse_each, parse_json, read_objects
+from dsio.sources.parsing.text_values import as_declared, as_integers
 
 _TEXT = ("txt", "text", "transcript")
 _INTEGER = ("cls", "cls2", "index", "inx", "id")

@@ -17,17 +17,17 @@ import msgspec
 from dsio.errors import OptionError, SourceError, StorageError
 from dsio.features.media.kinds import KINDS, kind_of
 from dsio.options.read import ReadOptions
-from dsio.sources.annotations import check_no_annotations
-from dsio.sources.archives import ArchiveContents, open_archives
+from dsio.sources.archive_members import ArchiveContents, open_archives
+from dsio.sources.checks.annotations import check_no_annotations
+from dsio.sources.checks.hints import column_of_files
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import ArchiveMember, SourceFile, SourceFiles, folder_of, suffix
 from dsio.sources.folder import FolderSource
-from dsio.sources.given import are_given_tables_listed
-from dsio.sources.hints import column_of_files
 from dsio.sources.interface import PlanRequest, ReadContext, ReadNotes, Source
-from dsio.sources.listing import Listing
+from dsio.sources.listing.option_files import are_given_tables_listed
+from dsio.sources.listing.patterns import Listing
+from dsio.sources.listing.side_files import MOST_ILLUSTRATIONS, is_illustration
 from dsio.sources.registry import LAYOUTS
-from dsio.sources.side_files import MOST_ILLUSTRATIONS, is_illustration
 from dsio.sources.splits import split_of_folder
 from dsio.sources.table.file_columns import FileColumns
 from dsio.sources.table.formats import first_row, is_metadata, table_format

@@ -11,7 +11,7 @@ from dsio.options.read import ReadOptions
 from dsio.sizes import counted
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import ReadContext
-from dsio.sources.side_files import is_harmless, unreadable_format
+from dsio.sources.listing.side_files import is_harmless, unreadable_format
 from dsio.sources.splits import split_of_path
 from dsio.sources.table.formats import first_row, table_format
 from dsio.sources.tar import is_tar

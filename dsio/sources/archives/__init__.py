@@ -1,0 +1,1 @@
+"""Decompresses files, and reads zips in object stores."""

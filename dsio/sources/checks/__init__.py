@@ -1,0 +1,1 @@
+"""Refuses or warns about data that a conversion would leave out."""

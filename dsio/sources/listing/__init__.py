@@ -1,0 +1,1 @@
+"""Lists a source's files, and classifies them by name and size."""

@@ -1,0 +1,1 @@
+"""Parses JSON, text and small binary files into typed columns."""

@@ -1,0 +1,1 @@
+"""Reads Python data and stored datasets."""
