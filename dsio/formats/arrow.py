@@ -66,16 +66,13 @@ class ArrowReader:
     """Reads a stream through a memory map if it is local, and with range requests otherwise."""
 
     def __init__(self, storage: Storage, file: FileInfo, index: BatchIndex | None, schema: pa.Schema | None) -> None:
-        self._storage, self._file, self._schema = storage, file, schema
+        self._storage, self._file, self.schema = storage, file, schema
         self._token = object()  # This keys the caches, since another file may later have the same name.
         self._is_mapped = urls.is_local(file.url)
         if self._is_mapped:
             with pa.memory_map(file.url) as mapping:
                 self._mapped = mapping.read_buffer()  # The buffer outlives the file descriptor.
         self.index = index or self._scan_headers()
-
-    def schema(self) -> pa.Schema:
-        return self._schema
 
     def _fetch(self, start: int, stop: int) -> bytes:
         return self._storage.read_ranges([(self._file.url, start, min(stop, self._file.size))])[0]
@@ -104,9 +101,9 @@ class ArrowReader:
             except EOFError:
                 return BatchIndex(rows, offsets)
             if offsets:
-                rows.append(len(pa.ipc.read_record_batch(message, self._schema)))
+                rows.append(len(pa.ipc.read_record_batch(message, self.schema)))
             else:
-                self._schema = pa.ipc.read_schema(message)
+                self.schema = pa.ipc.read_schema(message)
             position += stream.tell()
             offsets.append(position)
         raise pa.ArrowInvalid("it has no end marker, so it is cut")
@@ -115,19 +112,19 @@ class ArrowReader:
         start, stop = self.index.offsets[batch : batch + 2]
         if self._is_mapped:
             data = self._mapped.slice(start, stop - start)
-        elif len(names) == len(self.schema()) or stop - start < READ_WHOLE_BELOW:
+        elif len(names) == len(self.schema) or stop - start < READ_WHOLE_BELOW:
             data = pa.py_buffer(self._fetch(start, stop))
         elif self._sliceable.issuperset(names):
             return self._read_slices(batch, names, [range(self.index.rows[batch])])[0]
         else:
             data = self._with_columns(start, stop, names)
-        return pa.ipc.read_record_batch(data, self._schema)
+        return pa.ipc.read_record_batch(data, self.schema)
 
     def _with_columns(self, start: int, stop: int, names: Sequence[str]) -> pa.Buffer:
         """Return a message with only these columns' buffers fetched. Parsing the bare header locates the buffers."""
         space = self._header_only(start, stop)
         data = pa.py_buffer(space)
-        empty = pa.ipc.read_record_batch(data, self._schema)
+        empty = pa.ipc.read_record_batch(data, self.schema)
         buffers = [buffer for name in names for buffer in empty.column(name).buffers() if buffer]
         origin = data.address - start
         spans = [(buffer.address - origin, buffer.address - origin + buffer.size) for buffer in buffers]
@@ -137,7 +134,7 @@ class ArrowReader:
 
     @cached_property
     def _sliceable(self) -> set[str]:
-        return {field.name for field in self.schema() if can_slice(field.type)}
+        return {field.name for field in self.schema if can_slice(field.type)}
 
     def read_runs(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch] | None:
         start, stop = self.index.offsets[batch : batch + 2]
@@ -153,7 +150,7 @@ class ArrowReader:
         rows = (self.index.rows[batch] if 0 <= batch < len(self.index.rows) else 0 for batch in (number - 1, number))
         before, after = (count if count <= _MAX_ROWS_WITH_SMALL_COLUMNS else 0 for count in rows)
         start = max(0, self.index.offsets[number] - _ROW_BYTES_AFTER * before)
-        header = _HEADER + _HEADER_PER_COLUMN * len(self.schema())
+        header = _HEADER + _HEADER_PER_COLUMN * len(self.schema)
         stop = self.index.offsets[number] + header + _ROW_BYTES_BEFORE * after
         return _boundaries.begin((self._token, number), partial(self._fetch_range, start, stop), stop - start)
 
@@ -163,7 +160,7 @@ class ArrowReader:
         start, stop = self.index.offsets[batch : batch + 2]
         fetched = [boundary.result() for boundary in [self._boundary(batch), self._boundary(batch + 1)]]
         image = pa.py_buffer(self._header_only(start, stop, fetched[0].data[start - fetched[0].start :]))
-        empty = pa.ipc.read_record_batch(image, self._schema)
+        empty = pa.ipc.read_record_batch(image, self.schema)
         if len(empty) != self.index.rows[batch]:
             raise pa.ArrowInvalid("a batch has the wrong number of rows")
         layouts = {name: layout_of(empty.column(name), image.address - start) for name in self._sliceable}

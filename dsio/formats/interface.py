@@ -34,8 +34,8 @@ class FileReader(Protocol):
     """Reads the batches of one shard in any order. A reader keeps no file open, so any number can be cached."""
 
     index: BatchIndex
+    schema: pa.Schema
 
-    def schema(self) -> pa.Schema: ...
     def read(self, batch: int, names: Sequence[str]) -> pa.RecordBatch | pa.Table: ...
 
     def read_runs(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch] | None:

@@ -163,7 +163,7 @@ class ParquetReader:
         self._footer: Any = None
         self._token = object()  # This keys the cache, since another file may later have the same name.
         with self._opened() as parquet:
-            self._footer, self._schema = parquet.metadata, parquet.schema_arrow
+            self._footer, self.schema = parquet.metadata, parquet.schema_arrow
         groups = range(self._footer.num_row_groups)
         self.index = BatchIndex([self._footer.row_group(group).num_rows for group in groups], [])
 
@@ -173,9 +173,6 @@ class ParquetReader:
 
         with self._storage.open(self._file.url, self._file.size) as file:
             yield pq.ParquetFile(file, metadata=self._footer, pre_buffer=False)
-
-    def schema(self) -> pa.Schema:
-        return self._schema
 
     def read(self, batch: int, names: Sequence[str]) -> pa.Table:
         with self._opened() as parquet:
@@ -195,8 +192,8 @@ class ParquetReader:
     def _paged_leaves(self, batch: int, names: Sequence[str]) -> dict[str, int]:
         """Return, by column name, the number of each large binary leaf whose pages can be read separately."""
         group, leaves = self._footer.row_group(batch), {}
-        paths = {name: name for name in names if self._schema.field(name).type == pa.binary()}
-        paths |= {f"{name}.bytes": name for name in names if self._schema.field(name).type == MEDIA_TYPE}
+        paths = {name: name for name in names if self.schema.field(name).type == pa.binary()}
+        paths |= {f"{name}.bytes": name for name in names if self.schema.field(name).type == MEDIA_TYPE}
         for leaf in range(group.num_columns):
             chunk = group.column(leaf)
             is_large = chunk.total_compressed_size >= READ_WHOLE_BELOW
@@ -210,7 +207,7 @@ class ParquetReader:
             return known
         group = self._footer.row_group(batch)
         others = [name for name in names if name not in paged]
-        others += [f"{name}.path" for name in paged if self._schema.field(name).type == MEDIA_TYPE]
+        others += [f"{name}.path" for name in paged if self.schema.field(name).type == MEDIA_TYPE]
         starts, indexes = tuple(f"{name}." for name in others), self._index_spans[batch]
         chunks = map(group.column, range(group.num_columns))
         spans = [_span_of(chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts)]

@@ -1,13 +1,12 @@
 """Adds up the size of the media that a dataset has copied into its media/ folder."""
 
-from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
-from dsio.errors import DatasetError
-from dsio.table.files import read_links
-from dsio.table.records import Fragment, ManifestRef
-from dsio.table.snapshot import Snapshot, read_manifest
+from dsio.table.files import readable_media
+from dsio.table.records import Fragment
+from dsio.table.snapshot import Snapshot, readable_manifest
 
 _THREADS = 32
 _FILE = np.dtype([("name_hash", np.int64), ("size", np.int64)])
@@ -21,18 +20,12 @@ def copied_bytes(snapshot: Snapshot, split: str) -> int:
     """
     folder = snapshot.folder
 
-    def fragments_of(manifest: ManifestRef) -> list[Fragment]:
-        with suppress(DatasetError):
-            return [fragment for fragment in read_manifest(folder, manifest) if fragment.has_copies]
-        return []
-
     def files_of(fragment: Fragment) -> np.ndarray:
-        with suppress(DatasetError):
-            return np.array([(hash(file.name), file.size) for file in read_links(folder, fragment).media], _FILE)
-        return np.empty(0, _FILE)
+        return np.array([(hash(file.name), file.size) for file in readable_media(folder, fragment)], _FILE)
 
     manifests = [manifest for manifest in snapshot.version.splits[split].manifests if manifest.copied]
-    fragments = [fragment for listed in folder.overlapped(fragments_of, manifests) for fragment in listed]
+    listed = folder.overlapped(partial(readable_manifest, folder), manifests)
+    fragments = [fragment for fragments in listed for fragment in fragments or () if fragment.has_copies]
     files = np.concatenate([np.empty(0, _FILE), *folder.overlapped(files_of, fragments, _THREADS)])
     _, firsts = np.unique(files["name_hash"], return_index=True)
     return int(files["size"][firsts].sum())

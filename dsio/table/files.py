@@ -54,6 +54,14 @@ def read_links(folder: Folder, fragment: Fragment) -> MediaLinks:
     return whole
 
 
+def readable_media(folder: Folder, fragment: Fragment) -> list[StoredFile]:
+    """Return a fragment's copied media, or nothing if the record that lists it is damaged."""
+    try:
+        return read_links(folder, fragment).media if fragment.has_copies else []
+    except DatasetError:
+        return []
+
+
 def with_media(folder: Folder, fragments: list[Fragment]) -> list[StoredFile]:
     """Return all files of these fragments, including their copied media."""
     with_copies = [fragment for fragment in fragments if fragment.has_copies]
@@ -96,7 +104,7 @@ def find_problem(folder: Folder, file: StoredFile, found: FileInfo | None, hashe
     return None
 
 
-def _require_shard(folder: Folder, shard: StoredFile, hashed: bool) -> FileInfo:
+def require_shard(folder: Folder, shard: StoredFile, hashed: bool) -> FileInfo:
     """Look up a shard, and raise `DatasetError` if it is missing or damaged."""
     found = find_shard(folder, check_inside(folder, "a manifest", shard.name))
     if found is None:
@@ -108,12 +116,12 @@ def _require_shard(folder: Folder, shard: StoredFile, hashed: bool) -> FileInfo:
 
 def check_shard(folder: Folder, shard: StoredFile) -> None:
     """Raise unless a shard is intact. Call this before a rewrite, which would give any damage a fresh checksum."""
-    _require_shard(folder, shard, hashed=True)
+    require_shard(folder, shard, hashed=True)
 
 
 def fetch_shard(folder: Folder, shard: StoredFile, target: Folder) -> None:
     """Verify a shard while copying it to the same name in `target`, so that it is fetched only once."""
-    found = _require_shard(folder, shard, hashed=False)
+    found = require_shard(folder, shard, hashed=False)
     with uploading(target.storage, target / shard.name, shard.size) as copy:
         copy.write_file(folder.storage, found.url, found.size)
         if copy.checksum != shard.checksum:

@@ -146,7 +146,7 @@ def _listed_rows(folder: Folder, prefix: str, listed: list[Any], described: Colu
             raise files.missing_file_error(folder, name)
         with reading(folder, name):
             reader = shard_format(format_of(name)).reader(folder.storage, found, None, None)
-        return Fragment(StoredFile(name, found.size, ""), sum(reader.index.rows)), reader.schema(), found.stamp
+        return Fragment(StoredFile(name, found.size, ""), sum(reader.index.rows)), reader.schema, found.stamp
 
     fragments: list[Fragment] = []
     stamps, features = [], described or {}

@@ -107,11 +107,9 @@ class StoredShards:
     def _open_shard(self, shard: int, stat_first: bool) -> _OpenShard:
         folder, fragment = self.folder, self.fragment(shard)
         name = files.check_inside(folder, "a manifest", fragment.shard.name)
-        found = files.find_shard(folder, name) if stat_first else FileInfo(folder / name, fragment.shard.size, "", 0)
-        if found is None:
-            raise files.missing_file_error(folder, name)
-        if fault := files.find_problem(folder, fragment.shard, found, hashed=False):
-            raise DatasetError(f"{folder}/{name} is {fault}. {files.REPAIR}")
+        found = FileInfo(folder / name, fragment.shard.size, "", 0)
+        if stat_first:
+            found = files.require_shard(folder, fragment.shard, hashed=False)
         if self.has_random_access:
             with suppress(DatasetError):  # Without an index, the reader finds the batches itself.
                 fragment = format1.with_receipt(folder, fragment)

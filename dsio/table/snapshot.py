@@ -35,6 +35,14 @@ def read_manifest(folder: Folder, manifest: ManifestRef) -> list[Fragment]:
     return read_record(folder, manifest.file, list[Fragment]) if manifest.file else manifest.inline
 
 
+def readable_manifest(folder: Folder, manifest: ManifestRef) -> list[Fragment] | None:
+    """Return a manifest's fragments, or None if it is missing or damaged."""
+    try:
+        return read_manifest(folder, manifest)
+    except DatasetError:
+        return None
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """Pairs a version with the folder in which it is stored."""

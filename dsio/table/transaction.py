@@ -2,8 +2,10 @@
 
 import secrets
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -12,7 +14,7 @@ from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.storage.faults import back_off
 from dsio.table import hf_files, layout, mapped_rows, post_commit, removal, versions
-from dsio.table.files import with_media, write_record
+from dsio.table.files import readable_media, with_media, write_record
 from dsio.table.packing import Packing
 from dsio.table.records import (
     ANY_NAME,
@@ -31,7 +33,7 @@ from dsio.table.records import (
     TableMetadata,
     Version,
 )
-from dsio.table.snapshot import Snapshot, read_manifest
+from dsio.table.snapshot import Snapshot, read_manifest, readable_manifest
 from dsio.version import __version__
 
 T = TypeVar("T")
@@ -116,7 +118,7 @@ class Transaction:
         old = self._base.version.splits.get(split) if self._base else None
         by_first = {}
         for manifest in old.manifests if old else ():
-            if listed := self._readable(manifest):
+            if listed := readable_manifest(self._folder, manifest):
                 by_first[listed[0].shard.name] = manifest, listed
         entries: list[ManifestRef | Fragment] = []
         position = 0
@@ -199,12 +201,6 @@ class Transaction:
         post_commit.finalize(snapshot, appended, cleanup.may_have_leftovers, new_files)
         return snapshot
 
-    def _readable(self, manifest: ManifestRef) -> list[Fragment] | None:
-        try:
-            return read_manifest(self._folder, manifest)
-        except DatasetError:
-            return None
-
     def _unpack_format_1(self, base: Snapshot) -> None:
         """Replace references to format 1's records, which cannot be shared, with their content."""
         for name, entries in self._splits.items():
@@ -224,15 +220,16 @@ class Transaction:
         folder, base = self._folder, self._base
         shared = {manifest.file for manifest in self._shared_manifests()}
         unshared = [manifest for manifest in (base.version.manifests() if base else ()) if manifest.file not in shared]
-        listed = list(folder.overlapped(self._readable, unshared))
+        listed = list(folder.overlapped(partial(readable_manifest, folder), unshared))
         before = {tuple(fragment.files()): fragment for fragments in listed for fragment in fragments or ()}
         after = {tuple(fragment.files()): fragment for fragment in self._loose_fragments()}
         added = with_media(folder, [fragment for files, fragment in after.items() if files not in before])
         added += [file for entry in self._inputs if isinstance(entry, IngestRecord) for file in entry.files()]
         leaving = [fragment for files, fragment in before.items() if files not in after]
-        removed = {file.name for fragment in leaving for file in _files_if_readable(folder, fragment)}
+        removed = {file.name for fragment in leaving for file in fragment.files() + readable_media(folder, fragment)}
         if base and not all(ref in self._inputs for ref in base.version.inputs):
-            removed |= _ingest_files_if_readable(base)
+            with suppress(DatasetError):  # The files that a damaged record hides are left for gc.
+                removed |= {file.name for file in base.ingest_files()}
         new_files = {file.name: file for file in added if file.name not in removed}
         is_unknown = None in listed or self._head.damage is not None
         if is_unknown:
@@ -323,18 +320,3 @@ class Transaction:
             write=write,
         )
         return packing.pack(self._inputs)
-
-
-def _files_if_readable(folder: Folder, fragment: Fragment) -> list[StoredFile]:
-    """Return a fragment's files. Copied media that a damaged record hides is left for gc."""
-    try:
-        return with_media(folder, [fragment]) if fragment.has_copies else fragment.files()
-    except DatasetError:
-        return fragment.files()
-
-
-def _ingest_files_if_readable(snapshot: Snapshot) -> set[str]:
-    try:
-        return {file.name for file in snapshot.ingest_files()}
-    except DatasetError:
-        return set()

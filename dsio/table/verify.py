@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
@@ -18,7 +19,7 @@ from dsio.table.media import bare_paths
 from dsio.table.records import Fragment, StoredFile
 from dsio.table.rows import row_count
 from dsio.table.scan import rows_of
-from dsio.table.snapshot import Snapshot, read_manifest
+from dsio.table.snapshot import Snapshot, readable_manifest
 
 
 class ProgressSink(Protocol):
@@ -111,24 +112,15 @@ def verify(
 
 def _readable(snapshot: Snapshot, is_newest: bool) -> tuple[list[Fragment], dict[str, StoredFile], bool]:
     """Return the fragments and files that the intact records list, and whether all manifests could be read."""
-    folder, fragments, used, is_complete = snapshot.folder, [], snapshot.records(), True
-    for manifest in snapshot.version.manifests():
-        try:
-            fragments += [fragment for fragment in read_manifest(folder, manifest) if fragment.rows or is_newest]
-        except DatasetError:
-            is_complete = False
+    folder, used = snapshot.folder, snapshot.records()
+    listed = [readable_manifest(folder, manifest) for manifest in snapshot.version.manifests()]
+    fragments = [fragment for some in listed for fragment in some or () if fragment.rows or is_newest]
     used += [file for fragment in fragments for file in fragment.files()]
     with suppress(DatasetError):
         used += snapshot.ingest_files()
-
-    def copies(fragment: Fragment) -> list[StoredFile]:
-        with suppress(DatasetError):
-            return files.read_links(folder, fragment).media
-        return []
-
-    for media in folder.overlapped(copies, [fragment for fragment in fragments if fragment.has_copies]):
-        used += media
-    return fragments, {file.name: file for file in used}, is_complete
+    with_copies = [fragment for fragment in fragments if fragment.has_copies]
+    used += chain.from_iterable(folder.overlapped(partial(files.readable_media, folder), with_copies))
+    return fragments, {file.name: file for file in used}, None not in listed
 
 
 def _strays(snapshot: Snapshot, present: dict[str, FileInfo], used: dict[str, StoredFile]) -> list[str]:
