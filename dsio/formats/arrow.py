@@ -66,7 +66,8 @@ class ArrowReader:
     """Reads a stream through a memory map if it is local, and with range requests otherwise."""
 
     def __init__(self, storage: Storage, file: FileInfo, index: BatchIndex | None, schema: pa.Schema | None) -> None:
-        self._storage, self._file, self.schema = storage, file, schema
+        self._storage, self._file = storage, file
+        self.schema: pa.Schema = schema  # If it is None, `_scan_headers` finds it.
         self._token = object()  # This keys the caches, since another file may later have the same name.
         self._is_mapped = urls.is_local(file.url)
         if self._is_mapped:

@@ -14,7 +14,7 @@ from dsio.run.stage import WriteResult
 from dsio.sources import scratch
 from dsio.storage import FileInfo, Folder
 from dsio.table import layout
-from dsio.table.files import whole_groups
+from dsio.table.files import are_intact
 
 R = TypeVar("R", bound=WriteResult)
 
@@ -23,8 +23,8 @@ _STARTED, _PARTIAL = ".started", ".partial"
 
 def intact_results(folder: Folder, results: dict[str, R]) -> dict[str, R]:
     """Return the results whose files all exist and have their recorded sizes."""
-    are_intact = whole_groups(folder, [(result.fragments, result.other_files()) for result in results.values()])
-    return dict(compress(results.items(), are_intact))
+    is_reusable = are_intact(folder, [(result.fragments, result.other_files()) for result in results.values()])
+    return dict(compress(results.items(), is_reusable))
 
 
 class Checkpoints:

@@ -11,7 +11,7 @@ from dsio.run.decision import DamagedRecordsError
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.storage.file_index import FileIndex
 from dsio.table import recipes, versions
-from dsio.table.files import damaged_files, whole_groups
+from dsio.table.files import are_intact, damaged_files
 from dsio.table.inputs import ERASED, read_inputs, url_of, urls_of
 from dsio.table.lineage import edits_in
 from dsio.table.recipes import Recipe
@@ -72,7 +72,7 @@ class StoredDataset:
             by_unit[fragment.unit].append(fragment)
         ingests = [self.ingests[position] for position in positions]
         groups = [([own for unit in ingest.units for own in by_unit[unit.id]], ingest.files()) for ingest in ingests]
-        return [n for n, is_whole in zip(positions, whole_groups(self.folder, groups), strict=True) if not is_whole]
+        return [n for n, is_whole in zip(positions, are_intact(self.folder, groups), strict=True) if not is_whole]
 
 
 class ListedInputs:

@@ -146,7 +146,7 @@ def damaged_files(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
     return {*filter(None, in_threads(check, large)), *filter(None, folder.overlapped(check, small))}
 
 
-def whole_groups(folder: Folder, groups: list[tuple[list[Fragment], list[StoredFile]]]) -> list[bool]:
+def are_intact(folder: Folder, groups: list[tuple[list[Fragment], list[StoredFile]]]) -> list[bool]:
     """Return, for each group of fragments and other files, whether all of its files are intact."""
 
     def files_of(group: tuple[list[Fragment], list[StoredFile]]) -> list[StoredFile] | None:
