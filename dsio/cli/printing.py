@@ -176,7 +176,6 @@ def _stats_row(name: str, summary: dict[str, Any]) -> dict[str, str]:
 
 
 def stats(statistics: dict[str, Any]) -> None:
-    """Print a table of column statistics for each split."""
     for split, summary in statistics["splits"].items():
         to_stdout(f"{split}: {counted(summary['rows'], 'row')}")
         rows = [_stats_row(name, column) for name, column in summary["columns"].items()]
@@ -184,7 +183,6 @@ def stats(statistics: dict[str, Any]) -> None:
 
 
 def info(about: dict[str, Any]) -> None:
-    """Print the description of a dataset."""
     from dsio.table.recipes import as_flags
     from dsio.table.records import Rejection
 
@@ -234,7 +232,6 @@ def duplicates(records: Iterable[Duplicate], as_json_lines: bool) -> None:
 
 
 def versions(history: list[VersionInfo]) -> None:
-    """Print a table of versions."""
     rows = [
         {
             "number": str(version.number),

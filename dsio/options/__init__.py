@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from dsio.errors import OptionError, did_you_mean
 from dsio.options.arrange import ArrangeOptions
-from dsio.options.declaration import Option, OptionGroup, Trait
+from dsio.options.declaration import OptionGroup, Trait
 from dsio.options.engine import EngineOptions
 from dsio.options.map import MapOptions
 from dsio.options.media import MediaOptions
@@ -66,7 +66,7 @@ class Options(ReadOptions, SelectOptions, MediaOptions, ArrangeOptions, WriteOpt
 
 
 GROUPS: tuple[type[OptionGroup], ...] = Options.__bases__
-OPTIONS = {field.name: Option(field.name, group.topic, **field.metadata) for group in GROUPS for field in fields(group)}
+OPTIONS = {option.name: option for group in GROUPS for option in group.declarations()}
 
 
 def options_with(trait: Trait) -> list[str]:

@@ -11,8 +11,6 @@ from dsio.options.read import DEFAULT_SPLIT, check_split_name
 
 Shares = tuple[tuple[str, float], ...]  # each held-out split, with its fraction of the rows
 
-_TRAITS = Trait.INHERITED | Trait.PERMANENT | Trait.SET_BY_SAVE
-
 
 def _only_column(columns: list[str]) -> str:
     if len(columns) > 1:
@@ -49,22 +47,21 @@ class ArrangeOptions(OptionGroup):
     """Decides which rows are duplicates, and the split and position of each other row."""
 
     topic = "Deduplicating, splitting and shuffling"
+    traits = Trait.INHERITED | Trait.PERMANENT | Trait.SET_BY_SAVE
 
     dedupe: str | None = option(
         replace(TEXT, merge_flags=_only_column),
         "COLUMN",
         "Keep one row for each value of this column. Media is compared by its bytes.",
-        _TRAITS,
     )
     holdout: Shares = option(
         Parser(_shares, "splits and shares, such as validation=1%,test=1%", merge_flags=",".join, to_recipe=dict),
         "SPLIT=P%,…",
         "Move these shares of train to other splits by a stable hash, as in validation=1%,test=1%.",
-        _TRAITS,
         default=(),
         step="dsio.steps.sample_keys:SampleKeys",
     )
-    holdout_by: str | None = option(TEXT, "COLUMN", "Hold out rows with the same value together.", _TRAITS)
+    holdout_by: str | None = option(TEXT, "COLUMN", "Hold out rows with the same value together.")
     shuffle: int | None = option(
         Parser(_seed, "a seed, which is a whole number such as 0"),
         "SEED",
@@ -78,8 +75,6 @@ class ArrangeOptions(OptionGroup):
 
 
 class ArrangeArguments(TypedDict, total=False):
-    """Types the keyword arguments of `ArrangeOptions`."""
-
     dedupe: str | None
     holdout: str | Sequence[str] | Mapping[str, str | float] | None
     holdout_by: str | None

@@ -13,7 +13,7 @@ from dsio.options.write import MediaMode, ShardArguments, WriteArguments
 
 
 class _PipelineArguments(SelectArguments, MediaArguments, ArrangeArguments, MapArguments, EngineArguments):
-    pass
+    """Types the options that every conversion and save takes."""
 
 
 class LoadArguments(_PipelineArguments, ReadArguments, ShardArguments):
@@ -21,8 +21,6 @@ class LoadArguments(_PipelineArguments, ReadArguments, ShardArguments):
 
 
 class SaveArguments(_PipelineArguments, WriteArguments, total=False):
-    """Types the options of `save_to_disk`."""
-
     split: str | None
 
 
@@ -38,8 +36,6 @@ class _EditArguments(EngineArguments, total=False):
 class UpdateArguments(
     _EditArguments, TableArguments, ColumnArguments, TranscodeArguments, MapWorkerArguments, total=False
 ):
-    """Types the options of `update`."""
-
     split: str | None
     media: MediaMode | None
     mode: Literal["overwrite"] | None
@@ -48,23 +44,17 @@ class UpdateArguments(
 
 
 class DeleteArguments(_EditArguments, TableArguments, total=False):
-    """Types the options of `delete`."""
-
     split: str | None
     rename: Mapping[str, str] | None
     max_removed: int | str | None
 
 
 class CompactArguments(_EditArguments, total=False):
-    """Types the options of `compact`."""
-
     shard_size: int | str | None
     keep_old: bool | None
 
 
 class ExportArguments(EngineArguments, total=False):
-    """Types the options of `export`."""
-
     split: str | None
     shard_size: int | str | None
     mode: Literal["overwrite"] | None
@@ -72,8 +62,6 @@ class ExportArguments(EngineArguments, total=False):
 
 
 class StatsArguments(EngineArguments, total=False):
-    """Types the options of `stats`."""
-
     split: str | None
     columns: str | Sequence[str] | None
 

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -65,7 +65,7 @@ def option(
     parser: Parser,
     metavar: str | None,
     help: str,
-    traits: Trait = Trait.NONE,
+    traits: Trait | None = None,
     *,
     default: Any = None,
     flag: str | None = None,
@@ -77,16 +77,15 @@ def option(
         parser: Checks and converts the given value.
         metavar: The placeholder for the value in `--help`, or None for a switch.
         help: Whole sentences for `--help` and the reference, which name the default where that is not obvious.
-        traits: How recipes and commit records treat the option.
-        default: The default value, or a function that returns it.
+        traits: How recipes and commit records treat the option, if that differs from the rest of its group.
+        default: The default value, or a function that returns it. A switch is off unless this is True.
         flag: The flag, if it is not the field's name with dashes.
         step: The built-in step that the option turns on, as `module:Class`.
     """
-    if traits & (Trait.INHERITED | Trait.READING):
-        traits |= Trait.IN_RECIPE
+    default = bool(default) if parser is SWITCH else default
     declared = {"parser": parser, "metavar": metavar, "help": help, "traits": traits, "own_flag": flag, "step": step}
     factory = default if callable(default) else lambda: default
-    return dataclasses.field(default_factory=factory, repr=Trait.SECRET not in traits, metadata=declared)
+    return dataclasses.field(default_factory=factory, repr=not (traits and Trait.SECRET in traits), metadata=declared)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +93,15 @@ class OptionGroup:
     """Contains the parsed options of one topic."""
 
     topic: ClassVar[str]  # the heading in `--help`
+    traits: ClassVar[Trait] = Trait.NONE  # for the options that declare none of their own
+
+    @classmethod
+    def declarations(cls) -> Iterator[Option]:
+        """Yield the group's options in the order of their fields."""
+        for field in dataclasses.fields(cls):
+            traits = cls.traits if field.metadata["traits"] is None else field.metadata["traits"]
+            traits |= Trait.IN_RECIPE if traits & (Trait.INHERITED | Trait.READING) else Trait.NONE
+            yield Option(field.name, cls.topic, **{**field.metadata, "traits": traits})
 
     def check(self) -> None:
         """Raise `OptionError` if options of this group contradict each other."""

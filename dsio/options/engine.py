@@ -68,8 +68,6 @@ class EngineOptions(OptionGroup):
 
 
 class EngineArguments(TypedDict, total=False):
-    """Types the keyword arguments of `EngineOptions`."""
-
     engine: Literal["auto", "ray", "local"] | None
     address: str | None
     workers: int | None

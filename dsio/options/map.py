@@ -76,7 +76,5 @@ class MapWorkerArguments(TypedDict, total=False):
 
 
 class MapArguments(MapWorkerArguments, total=False):
-    """Types the keyword arguments of `MapOptions`."""
-
     map: Callable[..., Any] | str | None
     steps: Any

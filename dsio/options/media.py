@@ -7,13 +7,11 @@ from typing import Any, TypedDict
 from dsio.features.media.requests import TranscodeSettings
 from dsio.options.declaration import SWITCH, OptionGroup, Parser, Trait, option
 
-_TRAITS = Trait.INHERITED | Trait.SET_BY_SAVE
-
 
 def _transcoding(kind: str, help: str) -> Any:
     """Declare the option that transcodes one kind of media."""
     parser = Parser(partial(TranscodeSettings.parse, kind), to_recipe=TranscodeSettings.as_text)
-    return option(parser, "FORMAT,…", help, _TRAITS, step="dsio.steps.transcode:Transcode")
+    return option(parser, "FORMAT,…", help, step="dsio.steps.transcode:Transcode")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +19,7 @@ class MediaOptions(OptionGroup):
     """Says what is done to each image, audio and video file."""
 
     topic = "Processing media"
+    traits = Trait.INHERITED | Trait.SET_BY_SAVE
 
     image: TranscodeSettings | None = _transcoding(
         "image", "Transcode images to jpeg, png or webp. The settings are quality=90, max_side=N and first_frame."
@@ -36,12 +35,10 @@ class MediaOptions(OptionGroup):
         SWITCH,
         None,
         "Add a column COLUMN_info for each media column, with sizes, durations and rates.",
-        _TRAITS,
-        default=False,
         step="dsio.steps.probe:Probe",
     )
     check_media: bool = option(
-        SWITCH, None, "Decode every media file, and reject the samples that fail.", Trait.INHERITED, default=False
+        SWITCH, None, "Decode every media file, and reject the samples that fail.", Trait.INHERITED
     )
 
 
@@ -54,7 +51,5 @@ class TranscodeArguments(TypedDict, total=False):
 
 
 class MediaArguments(TranscodeArguments, total=False):
-    """Types the keyword arguments of `MediaOptions`."""
-
     probe: bool | None
     check_media: bool | None

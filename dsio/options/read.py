@@ -123,72 +123,60 @@ class ReadOptions(OptionGroup):
     """Tells a source how to read its files. Job ids depend on the order of the fields, so add new ones last."""
 
     topic = "Reading the source"
+    traits = Trait.READING
 
     # The API checks `kind`, because the registry of sources is in a higher layer.
-    kind: str = option(
-        ANYTHING, "KIND", "Read the source as this kind. By default, dsio detects it.", Trait.READING, default="auto"
-    )
+    kind: str = option(ANYTHING, "KIND", "Read the source as this kind. By default, dsio detects it.", default="auto")
     split: str | None = option(Parser(check_split_name), "NAME", "Put all rows in this split.", Trait.IN_RECIPE)
-    drop_labels: bool = option(SWITCH, None, "Do not make labels from folder names.", Trait.READING, default=False)
+    drop_labels: bool = option(SWITCH, None, "Do not make labels from folder names.")
     key_at: str | None = option(
         one_of(["first-dot", "last-dot"]),
         "first-dot|last-dot",
         "End a tar member's sample key at this dot in its name. By default, dsio uses the first and checks the result.",
-        Trait.READING,
     )
     file_column: str | tuple[str, ...] | None = option(
         Parser(_file_columns, "column names", merge_flags=list, to_recipe=as_list),
         "NAME",
         "Read the paths of media files from this column of the table. The default is file_name.",
-        Trait.READING,
     )
     encoding: str | None = option(
         Parser(_encoding, "a text encoding such as utf-8 or cp1252"),
         "NAME",
         "Decode text tables and captions with this encoding. By default, dsio detects UTF-8, UTF-16 and cp1252.",
-        Trait.READING,
     )
     metadata: Pairs = option(
         Parser(_metadata, merge_flags=list, to_recipe=pairs_as_text, resolve_paths=_resolve_metadata),
         "[SPLIT=]FILE",
         "Take the rows from this table, which names and describes the media files.",
-        Trait.READING,
         default=(),
     )
     media_root: Pairs = option(
         Parser(_media_roots, merge_flags=list, to_recipe=pairs_as_text, resolve_paths=_resolve_media_roots),
         "DIR|OLD=NEW",
         "Resolve a table's media paths against DIR, or replace their prefix OLD with NEW.",
-        Trait.READING,
         default=(),
     )
     delimiter: str | None = option(
         Parser(_delimiter, "one character, or tab"),
         "CHARACTER",
         "Split a text table at this character. By default, dsio detects a comma, semicolon, tab or |.",
-        Trait.READING,
     )
     header: tuple[str, ...] | None = option(
         Parser(column_names, "column names", merge_flags=",".join),
         "A,B",
         "Use these column names for a text table that has no header row.",
-        Trait.READING,
     )
     quotes: str | None = option(
-        one_of(["csv", "none"]),
-        "csv|none",
-        "Read a text table's quotes as CSV quoting, or as plain text.",
-        Trait.READING,
+        one_of(["csv", "none"]), "csv|none", "Read a text table's quotes as CSV quoting, or as plain text."
     )
     pair: Pairs = option(
         Parser(partial(_pairs, "pair"), merge_flags=",".join, to_recipe=pairs_as_text),
         "COLUMN=FOLDER,…",
         "Join the files with the same name in these folders into one row, as in image=images,mask=masks.",
-        Trait.READING,
         default=(),
     )
-    label_depth: int | None = option(COUNT, "N", "Take the label from the Nth folder below the split.", Trait.READING)
-    config: str | None = option(TEXT, "NAME", "Read this configuration of a Hugging Face repository.", Trait.READING)
+    label_depth: int | None = option(COUNT, "N", "Take the label from the Nth folder below the split.")
+    config: str | None = option(TEXT, "NAME", "Read this configuration of a Hugging Face repository.")
 
     @property
     def file_columns(self) -> tuple[str, ...]:

@@ -60,46 +60,39 @@ class SelectOptions(OptionGroup):
     """Chooses the rows and columns that are stored."""
 
     topic = "Choosing rows and columns"
+    traits = Trait.INHERITED
 
     filters: Any = option(
         Parser(lambda value: value, merge_flags=list),
         "FILTER",
         "Keep only the rows that match this filter, such as 'score > 0.5'. A row must match every filter.",
-        Trait.INHERITED,
         flag="--filter",
     )
     columns: list[str] | None = option(
         Parser(lambda value: list(column_names(value) or ()) or None, "column names", merge_flags=",".join),
         "A,B",
         "Keep only these columns, in this order.",
-        Trait.INHERITED,
     )
     rename: dict[str, str] = option(
         Parser(_renames, "pairs of a name and a value", merge_flags=_merge_renames),
         "OLD=NEW",
         "Rename a column. Two columns that get the same name are merged.",
-        Trait.INHERITED,
         default=dict,
     )
     features: "Features" = option(
         Parser(_features, to_recipe=lambda features: features.to_dict(), resolve_paths=_resolve_features),
         "FILE",
         "Take the types of some or all columns from this JSON file, instead of inferring them.",
-        Trait.INHERITED,
         default=_features,
     )
     segment: tuple[str, ...] = option(
         Parser(_segment, "START or START,DURATION, as column names"),
         "START[,DURATION]",
         "Limit each row's audio or video to the segment that these columns give in seconds.",
-        Trait.INHERITED,
         default=(),
     )
     keep_together: str | None = option(
-        TEXT,
-        "COLUMN",
-        "Keep adjacent rows with one value in one shard, also through a holdout or shuffle.",
-        Trait.INHERITED,
+        TEXT, "COLUMN", "Keep adjacent rows with one value in one shard, also through a holdout or shuffle."
     )
 
 
@@ -112,8 +105,6 @@ class ColumnArguments(TypedDict, total=False):
 
 
 class SelectArguments(ColumnArguments, total=False):
-    """Types the keyword arguments of `SelectOptions`."""
-
     filters: Any
     segment: str | Sequence[str] | None
     keep_together: str | None

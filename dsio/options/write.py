@@ -87,16 +87,16 @@ class WriteOptions(OptionGroup):
         "refuse (the default), replace its rows, add its rows beside the old ones, or skip it.",
         default="refuse",
     )
-    discard_edits: bool = option(SWITCH, None, "Allow --overwrite to undo updates and deletes.", default=False)
+    discard_edits: bool = option(SWITCH, None, "Allow --overwrite to undo updates and deletes.")
     max_rejected: Budget = option(
         _BUDGET, "N|P%", "Skip and record up to this many bad samples. The default is 0.", default=Budget()
     )
     max_removed: Budget | None = option(
         _BUDGET, "N|P%", "Allow a rerun to remove this many rows. By default, it is refused if source files are gone."
     )
-    keep_old: bool = option(SWITCH, None, "Keep replaced shards for running readers, until dsio gc.", default=False)
-    fsync: bool = option(SWITCH, None, "Flush local files to disk before the commit.", default=False)
-    dry_run: bool = option(SWITCH, None, "Show what the command would do, and write nothing.", default=False)
+    keep_old: bool = option(SWITCH, None, "Keep replaced shards for running readers, until dsio gc.")
+    fsync: bool = option(SWITCH, None, "Flush local files to disk before the commit.")
+    dry_run: bool = option(SWITCH, None, "Show what the command would do, and write nothing.")
 
     def check(self) -> None:
         if self.discard_edits and self.mode != "overwrite":
@@ -116,8 +116,6 @@ class ShardArguments(TypedDict, total=False):
 
 
 class WriteArguments(ShardArguments, total=False):
-    """Types the keyword arguments of `WriteOptions`."""
-
     recipe: bool | None
     if_changed: Literal["refuse", "replace", "add", "skip"] | None
     discard_edits: bool | None
