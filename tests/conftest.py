@@ -13,6 +13,7 @@ from tests.support import s3 as s3_server
 from tests.support.build import rows_of, write
 from tests.support.environment import stay_on_this_machine
 from tests.support.ffmpeg import Ffmpeg
+from tests.support.markers import markers_of
 
 stay_on_this_machine()
 settings.register_profile(
@@ -24,6 +25,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # The markers must be set before `-m` selects by them.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for name in markers_of(item):
+            item.add_marker(name)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,7 +54,7 @@ def s3(tmp_path_factory):
 
 
 def lacking(what):
-    """CI sets the variable, so that a tool that was not installed cannot pass for a success."""
+    """Skip a test that needs a missing tool. CI sets DSIO_TEST_NO_SKIPS, which makes the test fail instead."""
     (pytest.fail if os.environ.get("DSIO_TEST_NO_SKIPS") else pytest.skip)(f"needs {what}; see scripts/install-tools")
 
 
@@ -59,7 +67,7 @@ def minio(s3):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The seconds that dsio would wait before each retry. Neither it nor botocore, whose retries nest, does wait."""
+    """Record the seconds that dsio would wait before each retry, and stop both dsio and botocore from waiting."""
     asked = []
     monkeypatch.setattr("dsio.storage.faults.back_off", asked.append)
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
