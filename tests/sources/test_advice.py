@@ -39,7 +39,7 @@ def test_a_rerun_follows_a_change_of_level(convert):
     (result.source / "cat/right").rename(result.source / "left")
     (result.source / "dog").mkdir()
     (result.source / "left").rename(result.source / "dog/left")
-    dsio.convert(result.source, result.out, max_removed=1)
+    dsio.convert(result.source, result.out, max_removed=2)  # One row is gone, and the other gets a new label.
     train = dsio.load_from_disk(result.out)["train"]
     assert [train.features["label"].names[n] for n in train["label"]] == ["cat", "dog"]
 
