@@ -1,1 +1,1 @@
-"""The public functions and classes."""
+"""Implements the public functions and classes, which `public.py` lists."""

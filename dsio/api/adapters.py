@@ -1,4 +1,4 @@
-"""Whatever `save_to_disk` is given, as one split's data."""
+"""Wraps each kind of data that `save_to_disk` accepts in a `SplitData`, which a job can read."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,10 +29,10 @@ from dsio.table.opening import Split, kept_info, open_dataset
 from dsio.table.rows import Rows, row_count
 from dsio.table.snapshot import Snapshot
 
-_HF_ROWS_A_BATCH = 256
+_HF_BATCH_ROWS = 256
 
 
-class _Streamed(SplitData):
+class _StreamData(SplitData):
     one_pass = True
 
     def __init__(self, stream: IterableDataset) -> None:
@@ -50,7 +50,7 @@ class _Streamed(SplitData):
 
 
 class _RayBlocks(SplitData):
-    """Each block is read where a worker fetches it, so none passes through the driver."""
+    """Reads a Ray dataset. Workers fetch its blocks directly, so no block passes through the driver."""
 
     name = "the Ray dataset"
 
@@ -77,7 +77,7 @@ class _RayBlocks(SplitData):
 
 
 class _HfShards(MemoryShards):
-    """Pickled as Hugging Face's own table, which is only a list of paths where it maps files."""
+    """Reads a Hugging Face table. That table is what gets pickled, since a memory-mapped one pickles only its paths."""
 
     def __init__(self, table: Any, features: Columns) -> None:
         super().__init__(table.table, features)
@@ -91,19 +91,18 @@ def _from_hf(dataset: Any) -> SplitData:
     if not hasattr(dataset, "_fingerprint"):  # an IterableDataset
         if not dataset.features:
             return Items(dataset)
-        notes = dataset.features.arrow_schema.metadata
-        return Items(
-            table.replace_schema_metadata(notes) for table in dataset.with_format("arrow").iter(_HF_ROWS_A_BATCH)
-        )
+        tables = dataset.with_format("arrow").iter(_HF_BATCH_ROWS)
+        metadata = dataset.features.arrow_schema.metadata
+        return Items(table.replace_schema_metadata(metadata) for table in tables)
     described = schema.of_existing_data(dataset.features.to_dict())
     rows = Rows.all(_HfShards(dataset.data, foreign.features_of(dataset.data.schema, described)))
     if dataset._indices is not None:
         rows = rows.select(dataset._indices.column(0).to_numpy().astype(np.int64))
-    return Loaded(Split(rows, dataset._fingerprint), _stored_by_dsio(dataset))
+    return Loaded(Split(rows, dataset._fingerprint), _underlying_split(dataset))
 
 
-def _stored_by_dsio(dataset: Any) -> Split | None:
-    """The split that Hugging Face has mapped the shards of, if dsio wrote them."""
+def _underlying_split(dataset: Any) -> Split | None:
+    """Return the dsio split whose shards a Hugging Face dataset has memory-mapped, if there is one."""
     shard = Path(next((file["filename"] for file in dataset.cache_files), ""))
     for parent in shard.parents[:2] if layout.is_shard(shard.name) else ():
         with suppress(DsioError):
@@ -115,33 +114,34 @@ def _stored_by_dsio(dataset: Any) -> Split | None:
 
 
 def _with_mapped_version(split: Split, newest: Snapshot, dataset: Any) -> Split:
-    """Hugging Face knows no versions, so its shards tell whether it has the newest. If not, the version is 0."""
+    """Return the split, with version 0 (unknown) unless Hugging Face has mapped exactly the newest version's files."""
     mapped = {name for file in dataset.cache_files if layout.is_shard(name := Path(file["filename"]).name)}
     stored = {Path(fragment.shard.name).name for fragment in newest.fragments(split.name)}
     return split if mapped == stored and not newest.version.metadata.sidecar_columns else replace(split, version=0)
 
 
-def _library_of(data: Any) -> set[str]:
+def libraries_of(data: Any) -> set[str]:
+    """Return the packages that define the object's class and its bases, to detect a type without importing it."""
     return {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
 
 
 def _split_of(data: Any) -> Split | None:
-    """Of a dsio `Dataset`. That class can save itself, so it imports this module and not the reverse."""
-    split = getattr(data, "_split", None) if "dsio" in _library_of(data) else None
+    """Return the split of a dsio `Dataset`, or None. That class imports this module, so it cannot be imported here."""
+    split = getattr(data, "_split", None) if "dsio" in libraries_of(data) else None
     return split if isinstance(split, Split) else None
 
 
-def as_data(data: Any) -> SplitData:
-    """Refuses what is no rows."""
+def as_split_data(data: Any) -> SplitData:
+    """Return the adapter for one split's data. Raise `OptionError` if the data does not consist of rows."""
     if split := _split_of(data):
         return Loaded(split)
     if isinstance(data, IterableDataset):
-        return _Streamed(data)
+        return _StreamData(data)
     if isinstance(data, Generate):
         return Generated(data)
-    if "datasets" in _library_of(data):
+    if "datasets" in libraries_of(data):
         return _from_hf(data)
-    if "ray" in _library_of(data) and ray_private.is_dataset(data):
+    if "ray" in libraries_of(data) and ray_private.is_dataset(data):
         return _RayBlocks(data)
     if isinstance(data, pa.RecordBatchReader):
         return Items(chain([pa.Table.from_batches([], data.schema)], data))
@@ -157,5 +157,5 @@ def as_data(data: Any) -> SplitData:
 
 
 def info_of(data: Any) -> dict[str, Any]:
-    """The description, licence and so on that the data carries."""
-    return kept_info(vars(data.info)) if _split_of(data) or "datasets" in _library_of(data) else {}
+    """Return the description, licence and similar fields of a dsio or Hugging Face dataset."""
+    return kept_info(vars(data.info)) if _split_of(data) or "datasets" in libraries_of(data) else {}

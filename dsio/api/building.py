@@ -25,11 +25,11 @@ def _raise_first(faults: Faults, first_row: int) -> None:
 
 
 def _arrow_chunks(builder: ColumnBuilder, name: str, column: pa.ChunkedArray) -> Iterator[pa.Array]:
-    found = foreign.features_of(pa.schema([(name, column.type)]))[name]
+    feature = foreign.features_of(pa.schema([(name, column.type)]))[name]
     faults: Faults = {}
     first_row = 0
     for chunk in column.chunks or [pa.array([], column.type)]:
-        yield builder.from_arrow(name, foreign.adopt(columnar.one_array(chunk), found), found, faults)
+        yield builder.from_arrow(name, foreign.adopt(columnar.one_array(chunk), feature), feature, faults)
         _raise_first(faults, first_row)
         first_row += len(chunk)
 
@@ -70,5 +70,4 @@ def split_of_columns(given: Mapping[str, Any], declared: Columns) -> Split:
 
 
 def split_of_table(table: pa.Table, features: Columns) -> Split:
-    """Return a split that reads from an Arrow table, whose columns have the types in `features`."""
     return Split(Rows.all(MemoryShards(table, features)))

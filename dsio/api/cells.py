@@ -1,9 +1,10 @@
-"""One value as what the page shows for it: pictures, a player with a waveform, or text."""
+"""Turns a stored value into what a preview shows for it: thumbnails, an audio clip with its waveform, or text."""
 
 import base64
 import io
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,36 +23,36 @@ from dsio.storage import Storage, urls
 
 Item = dict[str, Any]
 
-_THUMBNAIL = 160
-_FRAMES = 3
+_THUMBNAIL_PIXELS = 160
+_VIDEO_FRAMES = 3
 _AUDIO_SECONDS, _AUDIO_RATE = 10, 24_000
 _WAVE_BARS = 100
-_MOST_ITEMS = 4
-_MOST_CHARACTERS = 400
+_MAX_LIST_ITEMS = 4
+_MAX_CHARACTERS = 400
 
 
-def _data_url(kind: str, file: io.BytesIO) -> str:
-    return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+def _data_url(mime_type: str, file: io.BytesIO) -> str:
+    return f"data:{mime_type};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _thumbnail(picture: PIL.Image.Image) -> str:
-    if picture.mode.startswith(("I", "F")):  # stretch depth maps and the like, which would be all black or white
-        values = np.nan_to_num(np.asarray(picture, np.float64), posinf=0, neginf=0)
-        picture = PIL.Image.fromarray((255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8))
-    picture = picture.convert("RGBA")
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+def _thumbnail(pixels: PIL.Image.Image) -> str:
+    if pixels.mode.startswith(("I", "F")):  # Normalise depth maps and the like, which would be all black or white.
+        values = np.nan_to_num(np.asarray(pixels, np.float64), posinf=0, neginf=0)
+        pixels = PIL.Image.fromarray((255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8))
+    pixels = pixels.convert("RGBA")
+    pixels.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
     file = io.BytesIO()
-    picture.save(file, "WEBP", quality=80)
+    pixels.save(file, "WEBP", quality=80)
     return _data_url("image/webp", file)
 
 
-def _picture(value: StoredMedia) -> Item:
-    picture = image.decode(value)
-    return {"pictures": [_thumbnail(picture)], "caption": f"{picture.width}×{picture.height} {picture.mode}"}  # noqa: RUF001
+def _preview_image(value: StoredMedia) -> Item:
+    decoded = image.decode(value)
+    return {"images": [_thumbnail(decoded)], "caption": f"{decoded.width}×{decoded.height} {decoded.mode}"}  # noqa: RUF001
 
 
-def _opening(value: StoredMedia) -> Iterator[Block]:
-    """The first seconds of a sound. The rest is never decoded."""
+def _first_seconds(value: StoredMedia) -> Iterator[Block]:
+    """Yield the start of an audio file, without decoding the rest."""
     left: float = _AUDIO_SECONDS
     with closing(audio_blocks.blocks(value)) as blocks:
         for samples, rate in blocks:
@@ -61,8 +62,8 @@ def _opening(value: StoredMedia) -> Iterator[Block]:
                 return
 
 
-def _sound(value: StoredMedia) -> Item:
-    samples = audio.concatenate(_opening(value), Audio(_AUDIO_RATE, mono=True)).samples[:, 0]
+def _preview_audio(value: StoredMedia) -> Item:
+    samples = audio.concatenate(_first_seconds(value), Audio(_AUDIO_RATE, mono=True)).samples[:, 0]
     peaks = np.array([np.abs(part).max(initial=0) for part in np.array_split(np.nan_to_num(samples), _WAVE_BARS)])
     file = io.BytesIO()
     soundfile.write(file, samples.clip(-1, 1), _AUDIO_RATE, format="MP3")
@@ -70,40 +71,40 @@ def _sound(value: StoredMedia) -> Item:
     if seconds > _AUDIO_SECONDS - 0.01:
         seconds = max(seconds, audio_blocks.seconds(value))
     return {
-        "sound": _data_url("audio/mpeg", file),
+        "audio": _data_url("audio/mpeg", file),
         "wave": (1 + 39 * peaks / (peaks.max() or 1)).round(1).tolist(),
         "caption": f"{seconds:.1f} s" + (f", showing the first {_AUDIO_SECONDS}" if seconds > _AUDIO_SECONDS else ""),
     }
 
 
-def _video(value: StoredMedia) -> Item:
+def _preview_video(value: StoredMedia) -> Item:
     with VideoReader(value) as reader:
-        about = reader.get_metadata()["video"]
-        times = np.arange(_FRAMES) * about["duration"][0] / _FRAMES
+        metadata = reader.get_metadata()["video"]
+        times = np.arange(_VIDEO_FRAMES) * metadata["duration"][0] / _VIDEO_FRAMES
         frames = [frame["data"] for seconds in times if (frame := next(reader.seek(seconds), None))]
-    pictures = [
-        _thumbnail(PIL.Image.fromarray(frame[0] if len(frame) == 1 else frame.transpose(1, 2, 0))) for frame in frames
-    ]
-    return {"pictures": pictures, "caption": f"{about['duration'][0]:.1f} s, {about['fps'][0]:.4g} fps"}
+    arrays = (frame[0] if len(frame) == 1 else frame.transpose(1, 2, 0) for frame in frames)
+    images = [_thumbnail(PIL.Image.fromarray(array)) for array in arrays]
+    return {"images": images, "caption": f"{metadata['duration'][0]:.1f} s, {metadata['fps'][0]:.4g} fps"}
 
 
-_SHOWN = {Image: _picture, Audio: _sound, Video: _video}
+_PREVIEWERS = {Image: _preview_image, Audio: _preview_audio, Video: _preview_video}
 
 
-def cell(value: Any, feature: Feature, storage: Storage) -> list[Item]:
+def preview_value(value: Any, feature: Feature, storage: Storage) -> list[Item]:
+    """Return the items that show an undecoded value in a table cell. preview/page.html renders their keys."""
     if value is not None and types.holds(feature, File):
         if isinstance(feature, List):
-            more = [{"text": f"… {len(value)} items"}] * (len(value) > _MOST_ITEMS)
-            return [item for inner in value[:_MOST_ITEMS] for item in cell(inner, feature.feature, storage)] + more
+            more = [{"text": f"… {len(value)} items"}] * (len(value) > _MAX_LIST_ITEMS)
+            elements = (preview_value(element, feature.feature, storage) for element in value[:_MAX_LIST_ITEMS])
+            return [*chain.from_iterable(elements), *more]
         if isinstance(feature, dict):
-            return [
-                item | {"name": name} for name, inner in value.items() for item in cell(inner, feature[name], storage)
-            ]
+            fields = {name: preview_value(field, feature[name], storage) for name, field in value.items()}
+            return [item | {"name": name} for name, items in fields.items() for item in items]
         if isinstance(feature, Image | Audio | Video):
             try:
-                shown = _SHOWN[type(feature)](StoredMedia(feature, value["bytes"], value["path"], storage))
+                shown = _PREVIEWERS[type(feature)](StoredMedia(feature, value["bytes"], value["path"], storage))
             except (DsioError, ValueError, OSError) as error:
                 return [{"error": str(error)}]
             return [shown | {"file": urls.base_name(value["path"] or "")}]
     text = summarise(value, feature)
-    return [{"text": text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS), "is_null": value is None}]
+    return [{"text": text[:_MAX_CHARACTERS] + "…" * (len(text) > _MAX_CHARACTERS), "is_null": value is None}]

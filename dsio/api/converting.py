@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from dsio.api.display import Logged, progress_for
+from dsio.api.dataset import load_from_disk
+from dsio.api.display import LoggedWarnings, progress_for
 from dsio.api.inheriting import job_for, with_standard_holdout
 from dsio.api.iterable import IterableDataset, IterableDatasetDict
 from dsio.api.jobs import make_job, run_job
-from dsio.api.stored import load_from_disk
 from dsio.errors import OptionError, no_such_split
 from dsio.features.decode import MediaAccess
 from dsio.formats import DEFAULT_FORMAT
@@ -38,12 +38,10 @@ def check_kind(options: Options) -> None:
 def feed_of(source: Location | Iterable[Location], options: Options) -> Feed:
     """Return the feed that reads this source, which is a stored dataset or files."""
     check_kind(options)
-    places, reading = source_urls(source), options.group(ReadOptions)
-    if options.kind == "dataset" or (
-        options.kind == "auto" and is_stored_dataset(places[0], Storage(options.source_options))
-    ):
-        return StoredFeed(places, reading, options.source_options)
-    return FileFeed(places, reading, options.source_options)
+    locations = source_urls(source)
+    is_detected = options.kind == "auto" and is_stored_dataset(locations[0], Storage(options.source_options))
+    feed_class = StoredFeed if is_detected or options.kind == "dataset" else FileFeed
+    return feed_class(locations, options.group(ReadOptions), options.source_options)
 
 
 def run_conversion(
@@ -108,7 +106,7 @@ def load_dataset(
     feed = feed_of(path, parsed)
     if streaming:
         job = make_job(feed, parsed, None)
-        media, streams = MediaAccess(job.source, decode=decode), open_streams(job, Logged())
+        media, streams = MediaAccess(job.source, decode=decode), open_streams(job, LoggedWarnings())
         splits: Any = IterableDatasetDict({name: IterableDataset(stream, media) for name, stream in streams.items()})
     else:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsio")

@@ -1,7 +1,7 @@
-"""`Dataset` and `DatasetDict`: a thin face on the reader."""
+"""Defines `Dataset` and `DatasetDict`, and the functions that open and concatenate them."""
 
 import operator
-import os
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from dsio.api import handover, reprs, views
 from dsio.api.building import split_of_columns
-from dsio.api.iterable import ChunksOf, IterableDataset
+from dsio.api.iterable import IterableDataset, RowChunks
 from dsio.api.saving import save_to_disk
 from dsio.api.windows import Windows, windows_of
 from dsio.errors import NoSuchName, OptionError, did_you_mean, no_such_split
@@ -24,13 +24,15 @@ from dsio.features.merge import merge_columns, with_segments_of
 from dsio.features.schema import Features
 from dsio.options.commands import SaveArguments
 from dsio.run.report import Report
+from dsio.sources.file_feed import Location
+from dsio.storage import Folder, Storage
 from dsio.table.combined import combined
-from dsio.table.opening import DatasetInfo, Split
+from dsio.table.opening import DatasetInfo, Split, open_dataset
 from dsio.table.rows import Rows, even_share
 
 
 class Dataset:
-    """Rows that are read only when they are asked for. Get one from `load_from_disk`, `from_dict` or `from_list`."""
+    """Gives random access to rows, which are read on demand. `load_from_disk` and `from_dict` return one."""
 
     def __init__(self, split: Split, media: MediaAccess) -> None:
         self._split, self._media = split, media
@@ -40,20 +42,20 @@ class Dataset:
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any], features: Any = None) -> "Dataset":
-        """`features` gives the types of some or all columns; the others are inferred."""
+        """Build an in-memory dataset from a `mapping` of columns. Types that `features` does not give are inferred."""
         return cls(split_of_columns(mapping, Features(features or {})), MediaAccess(DISK))
 
     @classmethod
     def from_list(cls, mapping: Iterable[Mapping[str, Any]], features: Any = None) -> "Dataset":
+        """Build an in-memory dataset from the row dicts in `mapping`. `features` is as for `from_dict`."""
         rows = list(mapping)
         if not all(isinstance(row, Mapping) for row in rows):
             raise OptionError("from_list takes rows that are dicts")
-        return cls.from_dict(
-            {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))}, features
-        )
+        names = dict.fromkeys(chain.from_iterable(rows))
+        return cls.from_dict({name: [row.get(name) for row in rows] for name in names}, features)
 
     def __getattr__(self, name: str) -> Any:
-        raise views.no_such_method(self, name)
+        raise handover.no_such_method(self, name)
 
     def __len__(self) -> int:
         return len(self._split.rows)
@@ -92,7 +94,7 @@ class Dataset:
         if isinstance(key, int | np.integer):
             rows = self._split.rows
             if not -len(rows) <= key < len(rows):
-                raise views.no_row(int(key), len(rows))
+                raise views.no_such_row(int(key), len(rows))
             return self._decoder.only_row(rows.row(int(key)))
         if isinstance(key, str):
             return self._values_at(key)
@@ -103,20 +105,21 @@ class Dataset:
         return columns
 
     def _values_at(self, path: str) -> list[Any]:
-        """Of a column, or of a field in one."""
+        """Return the decoded values of a column, or of a nested field such as `json.score`."""
         name, feature = views.find_column(self._split.rows.features, path)
         rows, decode = self._split.rows.with_columns([name]), decoder(feature, self._media)
-        found = (columnar.find_field(chunk, rows.features, path) for chunk in rows.chunks())
-        return [value for it in found if it for value in decode(it[0])]
+        fields = (columnar.find_field(chunk, rows.features, path) for chunk in rows.chunks())
+        return [value for array, _ in filter(None, fields) for value in decode(array)]
 
     def __getitems__(self, keys: list[int]) -> list[dict[str, Any]]:
-        """By this, torch's `DataLoader` fetches a batch's rows together."""
+        """Return several rows at once. PyTorch's `DataLoader` calls this to fetch a batch."""
         return list(self.select(keys))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return iter(self.to_iterable_dataset())
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[dict[str, list[Any]]]:
+        """Yield dicts of columns with `batch_size` rows each. `drop_last_batch` omits a final, smaller batch."""
         return self.to_iterable_dataset().iter(batch_size, drop_last_batch)
 
     def _rows_at(self, key: slice | Iterable[int]) -> Rows:
@@ -130,10 +133,11 @@ class Dataset:
         return Dataset(replace(self._split, rows=rows), self._media)
 
     def select(self, indices: Iterable[int]) -> "Dataset":
-        """By row numbers, or by a boolean for each row."""
+        """Return a view of the rows at `indices`, which are row numbers or a boolean mask."""
         return self._with_rows(self._rows_at(indices))
 
     def select_columns(self, column_names: str | Iterable[str]) -> "Dataset":
+        """Return a view with only the columns in `column_names`, in that order."""
         names = [column_names] if isinstance(column_names, str) else list(dict.fromkeys(column_names))
         if not names:
             raise OptionError("select at least one column")
@@ -143,9 +147,11 @@ class Dataset:
         return self._with_rows(self._split.rows.with_columns(names))
 
     def filter(self, function: Any, input_columns: str | Iterable[str] | None = None) -> "Dataset":
-        """The rows that match a filter such as `json.score > 0.5`, for which only the columns that it names are read.
+        """Return a view of the rows that match a filter.
 
-        A function is given each decoded row, or the values of its `input_columns`.
+        Args:
+            function: A filter such as `json.score > 0.5`, which reads only its columns, or a function of a decoded row.
+            input_columns: The columns whose values a function is given as arguments, instead of the row.
         """
         if not callable(function):
             return self.select(views.matching(self._split.rows, function))
@@ -160,7 +166,14 @@ class Dataset:
         shuffle: bool = True,
         seed: int | None = None,
     ) -> "DatasetDict":
-        """Sizes are shares or numbers of rows; by default a quarter is for testing."""
+        """Divide the rows into the views `train` and `test`.
+
+        Args:
+            test_size: A fraction or a number of rows. The default is what `train_size` leaves, or else a quarter.
+            train_size: A fraction or a number of rows. The default is all other rows.
+            shuffle: Whether to choose rows at random. Otherwise the training rows come first.
+            seed: The seed of the shuffle.
+        """
         train, test = views.split_sizes(len(self), test_size, train_size)
         if not shuffle:
             return DatasetDict(train=self.select(range(train)), test=self.select(range(train, train + test)))
@@ -168,64 +181,71 @@ class Dataset:
         return DatasetDict(train=self.select(order[test : test + train]), test=self.select(order[:test]))
 
     def cast_column(self, column: str, feature: Any) -> "Dataset":
-        """With another type for a column. `Audio(sampling_rate=16000)` resamples as rows are read."""
+        """Return a view in which `column` has the type `feature`. `Audio(sampling_rate=16000)` resamples on reading."""
         wanted = with_segments_of(Features({column: feature})[column], self.select_columns(column).features[column])
         return Dataset(combined([self._split], self._split.rows.features | {column: wanted}), self._media)
 
     def windows(self, offsets: Mapping[str, Iterable[int]], group: str | None = None) -> Windows:
-        """Row i of each named column becomes a stack of the rows at these offsets from i; of a camera, their frames.
+        """Return a view in which some columns stack the values, or the video frames, of neighbouring rows.
 
-        A stack stays in the run of rows that have one `group`: it repeats the end, and `<column>_is_pad` says where.
+        Args:
+            offsets: The offsets from each row to stack, by column, as in `{"action": [0, 1, 2]}`.
+            group: A column such as `episode_index`. A window stays within the consecutive rows that share its value.
+                Beyond them it repeats the first or last row, and `<column>_is_pad` marks those positions.
         """
         return windows_of(self._split, self._media, offsets, group)
 
     def shuffle(self, seed: int | None = None) -> "Dataset":
+        """Return a view of the rows in a random order, which `seed` makes repeatable."""
         return self.select(np.random.default_rng(seed).permutation(len(self)))
 
     def shard(self, num_shards: int, index: int, contiguous: bool = True) -> "Dataset":
+        """Return part `index` of `num_shards` even parts. Without `contiguous`, the parts take rows in turn."""
         if not 0 <= operator.index(index) < num_shards:
             raise OptionError(f"index {index} is not one of {num_shards} shards")
-        return self.select(
-            even_share(len(self), num_shards, index) if contiguous else range(index, len(self), num_shards)
-        )
+        indices = even_share(len(self), num_shards, index) if contiguous else range(index, len(self), num_shards)
+        return self.select(indices)
 
     def to_iterable_dataset(self) -> IterableDataset:
-        return IterableDataset(ChunksOf(self._split.rows), self._media, self._split.rows.features, self._split)
+        return IterableDataset(RowChunks(self._split.rows), self._media, self._split.rows.features, self._split)
 
     def to_arrow(self) -> pa.Table:
-        """The stored values, with paths of copied media made whole. Local Arrow shards are mapped, not read."""
+        """Return the undecoded values as a table, with absolute media paths. Local Arrow shards are memory-mapped."""
         return handover.to_arrow(self._split.rows, self._media)
 
     def to_pandas(self) -> Any:
-        """The stored values as a `pandas.DataFrame`."""
-        handover.optional("pandas", "hf")
+        """Return the undecoded values as a `pandas.DataFrame`."""
+        handover.import_optional("pandas", "hf")
         return self.to_arrow().to_pandas()
 
     def to_hf(self) -> Any:
-        """A Hugging Face `datasets.Dataset`. Unless the shards are local Arrow files, it holds the rows in memory."""
+        """Return a Hugging Face `datasets.Dataset`. Rows are loaded into memory unless they are local Arrow shards."""
         return handover.to_hf(self._split, self._media)
 
     def to_ray(self) -> Any:
-        """A lazy `ray.data.Dataset` of the stored values."""
+        """Return a lazy `ray.data.Dataset` of the undecoded values."""
         return handover.to_ray(self._split.rows, self._media)
 
-    def save_to_disk(self, path: str | os.PathLike[str], **options: Unpack[SaveArguments]) -> Report:
+    def save_to_disk(self, path: Location, **options: Unpack[SaveArguments]) -> Report:
+        """Save the rows as a dataset in `path`, with the `options` of `dsio.save_to_disk`."""
         return save_to_disk(self, path, **options)
 
 
 class DatasetDict(dict[str, Dataset]):
-    """Datasets by split."""
+    """Maps split names to datasets."""
 
     def __missing__(self, split: str) -> Dataset:
         raise no_such_split(split, self)
 
     def __getattr__(self, name: str) -> Any:
-        raise views.no_such_method(self, name)
+        raise handover.no_such_method(self, name)
 
     def filter(self, function: Any, input_columns: str | Iterable[str] | None = None) -> "DatasetDict":
+        """Apply `Dataset.filter` with this `function` and these `input_columns` to each split."""
         return DatasetDict({split: dataset.filter(function, input_columns) for split, dataset in self.items()})
 
     def cast_column(self, column: str, feature: Any) -> "DatasetDict":
+        """Return views of the splits in which `column` has the type `feature`."""
         return DatasetDict({split: dataset.cast_column(column, feature) for split, dataset in self.items()})
 
     @property
@@ -237,26 +257,47 @@ class DatasetDict(dict[str, Dataset]):
         return {split: dataset.column_names for split, dataset in self.items()}
 
     def __repr__(self) -> str:
-        return (
-            "DatasetDict({\n"
-            + "".join(f"    {split!r}: {dataset!r}".replace("\n", "\n    ") + ",\n" for split, dataset in self.items())
-            + "})"
-        )
+        splits = "".join(f"{split!r}: {dataset!r},\n" for split, dataset in self.items())
+        return "DatasetDict({\n" + textwrap.indent(splits, "    ") + "})"
 
     def _repr_html_(self) -> str:
         return "".join(reprs.as_html(dataset._split.rows, dataset._media, split) for split, dataset in self.items())
 
     def to_hf(self) -> Any:
-        return handover.optional("datasets", "hf").DatasetDict(
-            {split: dataset.to_hf() for split, dataset in self.items()}
-        )
+        datasets = handover.import_optional("datasets", "hf")
+        return datasets.DatasetDict({split: dataset.to_hf() for split, dataset in self.items()})
 
-    def save_to_disk(self, path: str | os.PathLike[str], **options: Unpack[SaveArguments]) -> Report:
+    def save_to_disk(self, path: Location, **options: Unpack[SaveArguments]) -> Report:
+        """Save all splits as one dataset in `path`, with the `options` of `dsio.save_to_disk`."""
         return save_to_disk(self, path, **options)
 
 
+def load_from_disk(
+    path: Location,
+    *,
+    version: int | str | None = None,
+    decode: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    source_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Open the `Dataset` or `DatasetDict` that dsio or Hugging Face saved. Rows are read on demand.
+
+    Args:
+        path: The dataset's folder or URL.
+        version: A version number or a tag. The default is the newest version.
+        decode: Whether rows contain decoded media, instead of `{"bytes": ..., "path": ...}`.
+        storage_options: The fsspec options for `path`, such as credentials.
+        source_options: The fsspec options for referenced media files, if those are in another store.
+    """
+    folder = Folder.at(path, storage_options)
+    opened = open_dataset(folder, version)
+    media = MediaAccess(Storage(source_options) if source_options else folder.storage, folder, decode)
+    splits = DatasetDict({name: Dataset(split, media) for name, split in opened.splits.items()})
+    return splits if opened.is_dict else next(iter(splits.values()))
+
+
 def concatenate_datasets(dsets: Iterable[Dataset]) -> Dataset:
-    """Their rows in turn, as a view. Types are merged as an append merges them, and labels by their names."""
+    """Return a view of the rows of all `dsets`, in order. Types are merged as in an append, and labels by name."""
     datasets = list(dsets)
     if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
         raise OptionError(

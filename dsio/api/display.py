@@ -1,4 +1,4 @@
-"""Showing progress: a live bar on a terminal, plain lines in a log, or only warnings."""
+"""Shows progress as a live bar on a terminal, as plain lines in a log, or not at all except for warnings."""
 
 import logging
 import sys
@@ -12,22 +12,22 @@ from typing import Any
 from dsio.run.progress import Heartbeat, Progress
 from dsio.sizes import counted, format_bytes, printable
 
-_LOG_SECONDS = 10
+_MAX_SECONDS_BETWEEN_LINES = 10
 
 
-class Logged(Progress):
+class LoggedWarnings(Progress):
     def warn(self, message: str) -> None:
         logging.getLogger("dsio").warning("%s", printable(message, keep="\n"))
 
 
-class Lines(Progress):
-    """A line when a phase has lasted a while, and then one at intervals."""
+class ProgressLines(Progress):
+    """Prints a status line to stderr after two seconds, and then at growing intervals."""
 
     def __init__(self) -> None:
         self.phase("starting")
 
     def phase(self, name: str, noun: str = "") -> None:
-        self._name, self._noun, self._began = name, noun, time.monotonic()
+        self._name, self._noun, self._started = name, noun, time.monotonic()
         self._count = 0
         self._done: Heartbeat | None = None
         self.fraction: float | None = None
@@ -42,16 +42,12 @@ class Lines(Progress):
         print(f"warning: {printable(message, keep=chr(10))}", file=sys.stderr)
 
     def status(self) -> str:
-        seconds, done, fraction = max(1e-3, time.monotonic() - self._began), self._done, self.fraction
+        seconds, done, fraction = max(1e-3, time.monotonic() - self._started), self._done, self.fraction
         rate = f"{self._count / seconds:,.0f}/s" if self._count >= seconds else f"in {seconds:.0f} s"
         parts = [f"{self._count:,} {self._noun}", rate] if self._count else []
         if done:
-            parts = [
-                f"{fraction or 0:.0%}",
-                counted(done.rows, "row"),
-                format_bytes(done.bytes),
-                f"{format_bytes(done.bytes / seconds)}/s",
-            ]
+            size, speed = format_bytes(done.bytes), f"{format_bytes(done.bytes / seconds)}/s"
+            parts = [f"{fraction or 0:.0%}", counted(done.rows, "row"), size, speed]
             parts += [f"{timedelta(seconds=round(seconds / fraction - seconds))} left"] if fraction else []
             parts.append(f"{done.rejected:,} rejected")
         return f"{self._name}: {', '.join(parts) or f'{seconds:.0f} s'}"
@@ -62,7 +58,7 @@ class Lines(Progress):
             wait = 2
             while not ended.wait(wait):
                 print(self.status(), file=sys.stderr, flush=True)
-                wait = min(_LOG_SECONDS, 2 * wait)
+                wait = min(_MAX_SECONDS_BETWEEN_LINES, 2 * wait)
 
         ended = threading.Event()
         threading.Thread(target=report, daemon=True).start()
@@ -72,17 +68,15 @@ class Lines(Progress):
             ended.set()
 
 
-class Bar(Lines):
+class LiveBar(ProgressLines):
     def __rich__(self) -> Any:
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
+        bar = ProgressBar(None if self.fraction is None else 1, self.fraction or 0, width=20)
         line = Table.grid(padding=(0, 1))
-        line.add_row(
-            ProgressBar(None if self.fraction is None else 1, self.fraction or 0, width=20),
-            Text(self.status(), no_wrap=True),
-        )
+        line.add_row(bar, Text(self.status(), no_wrap=True))
         return line
 
     @contextmanager
@@ -96,9 +90,10 @@ class Bar(Lines):
 
 @contextmanager
 def progress_for(shown: bool, quiet: Progress | None = None) -> Iterator[Progress]:
+    """Yield the display that suits stderr. If progress is not `shown`, yield `quiet`, or else only log warnings."""
     if not shown:
-        yield quiet or Logged()
+        yield quiet or LoggedWarnings()
         return
-    display = Bar() if sys.stderr.isatty() else Lines()
+    display = LiveBar() if sys.stderr.isatty() else ProgressLines()
     with display.running():
         yield display

@@ -7,7 +7,6 @@ from typing import Any, Unpack
 from dsio.api import jobs, keyed_tables
 from dsio.api.display import progress_for
 from dsio.api.recipes import recorded_options, shortened
-from dsio.api.stored import Path
 from dsio.errors import OptionError
 from dsio.filters import RowFilter
 from dsio.options import Options
@@ -19,7 +18,9 @@ from dsio.run.editing.delete import Delete
 from dsio.run.editing.edit import Edit, Editor
 from dsio.run.editing.new_values import Joined, Mapped
 from dsio.run.editing.update import Selection, Update
+from dsio.run.job import WriteSettings
 from dsio.run.report import Report
+from dsio.sources.file_feed import Location
 from dsio.steps.interface import Step
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.transcode import Transcode
@@ -33,7 +34,7 @@ def _run(edit: Edit, folder: Folder, options: Options, progress: bool, arguments
     recorded = {name: shortened(value) for name, value in arguments.items() if value is not None}
     recorded |= recorded_options(options)
     with progress_for(progress) as shown:
-        writing, engine = jobs.write_settings(options), jobs.engine_choice(options)
+        writing, engine = options.group(WriteSettings), jobs.engine_choice(options)
         return Editor(folder, source, writing, engine, shown, options.shard_size, recorded).run(edit)
 
 
@@ -45,7 +46,7 @@ def _refuse_without_table(given: dict[str, Any]) -> None:
 
 
 def update(
-    path: Path,
+    path: Location,
     *,
     map: Any = None,
     reads: str | Iterable[str] | None = None,
@@ -83,25 +84,25 @@ def update(
         raise OptionError("--reads is about the map, and there is no --map")
     given = {**options, "map": map} | ({"mode": "overwrite"} if overwrite else {})
     parsed = Options.parse_for("update", [*options_of(UpdateArguments), "map"], given)
-    folder, requests = Folder.at(path, parsed.storage_options), jobs.transcode_settings(parsed)
+    folder, transcodes = Folder.at(path, parsed.storage_options), jobs.transcode_settings(parsed)
     values: Mapped | Joined
     if map is None:
         values = Joined(keyed_tables.keyed_table(table, on, folder, parsed, gives_values=True, null=null))
         values.check()
     else:
-        step = jobs.map_step(jobs.load_map(map), parsed, tuple(requests), is_last=True)
+        step = jobs.map_step(jobs.load_map(map), parsed, tuple(transcodes), is_last=True)
         step = replace(step, is_for_update=True, why_rows_must_align="an update must give one row for each")
         values = Mapped(step, Options.parse({"columns": reads}).columns)
-    media_steps: list[Step] = [Transcode(parsed.image, parsed.audio, parsed.video, parsed.media)] if requests else []
-    media_steps.append(PlaceMedia(MediaRule(parsed.media, folder.url), check=False, looks_up_beside_bytes=True))
+    steps: list[Step] = [Transcode(parsed.image, parsed.audio, parsed.video, parsed.media)] if transcodes else []
+    steps.append(PlaceMedia(MediaRule(parsed.media, folder.url), check=False, looks_up_beside_bytes=True))
     selection = Selection(parsed.split, None if where is None else RowFilter(where), all_matches)
-    edit = Update(values, parsed.features, media_steps, parsed.max_rejected, selection)
+    edit = Update(values, parsed.features, steps, parsed.max_rejected, selection)
     # The filter is not recorded: it may quote what is later taken down.
     return _run(edit, folder, parsed, progress, {"reads": reads, "on": on})
 
 
 def delete(
-    path: Path,
+    path: Location,
     *,
     where: Any = None,
     table: Any = None,
@@ -132,7 +133,7 @@ def delete(
     return _run(Delete(chosen, parsed.split), folder, parsed, progress, {"on": on})
 
 
-def compact(path: Path, *, progress: bool = False, **options: Unpack[CompactArguments]) -> Report:
+def compact(path: Location, *, progress: bool = False, **options: Unpack[CompactArguments]) -> Report:
     """Merge small shards, and move added columns into the shards so that other tools see them.
 
     Args:

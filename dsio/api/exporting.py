@@ -4,19 +4,20 @@ from typing import Unpack
 
 from dsio.api import jobs
 from dsio.api.display import progress_for
-from dsio.api.stored import Path
 from dsio.errors import OptionError
 from dsio.options import Options
 from dsio.options.commands import ExportArguments, options_of
 from dsio.run.export import DEFAULT_EXPORTER, EXPORTERS, command
+from dsio.run.job import WriteSettings
 from dsio.run.report import Report
+from dsio.sources.file_feed import Location
 from dsio.storage import Folder
 from dsio.table.opening import open_dataset
 
 
 def export(
-    path: Path,
-    out: Path,
+    path: Location,
+    out: Location,
     *,
     format: str = DEFAULT_EXPORTER,
     version: int | str | None = None,
@@ -51,7 +52,7 @@ def export(
             format=format,
             split=parsed.split,
             shard_size=parsed.shard_size,
-            writing=jobs.write_settings(parsed),
+            writing=parsed.group(WriteSettings),
             engine=jobs.engine_choice(parsed),
             progress=shown,
         )

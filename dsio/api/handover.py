@@ -1,9 +1,8 @@
-"""Giving rows to Arrow, Hugging Face and Ray Data."""
+"""Converts a dataset for Arrow, Hugging Face and Ray Data, and names replacements for Hugging Face's methods."""
 
 import importlib
 import math
 import secrets
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -19,64 +18,76 @@ from dsio.table.rows import Rows, even_share
 
 _RAY_BLOCK_BYTES = 64 * 2**20
 
+_BY_UPDATE = "dsio.update(path, map=…) changes a stored dataset, and save_to_disk(path, map=…) writes a new one"
+_BY_SAVING = "select_columns chooses columns, and save_to_disk(path, rename=…) renames them"
+_BY_TORCH = "dsio.torch.IterableDataset(dataset, transform=…) feeds PyTorch"
+_ALTERNATIVES = {
+    "map": _BY_UPDATE,
+    "add_column": "dsio.update(path, table=…, on=…) or dsio.update(path, map=…) adds a column to a stored dataset",
+    "add_item": "save_to_disk(rows, path, mode='append') adds rows",
+    **dict.fromkeys(("remove_columns", "rename_column", "rename_columns", "flatten"), _BY_SAVING),
+    **dict.fromkeys(("set_format", "with_format", "set_transform", "with_transform"), _BY_TORCH),
+    "sort": "select(numpy.argsort(dataset[column])) sorts",
+    "unique": "set(dataset[column]) gives the distinct values, and dsio.stats(path) the common ones",
+    **dict.fromkeys(("cast", "class_encode_column"), "cast_column changes one column's type"),
+    **dict.fromkeys(("take", "skip"), "select(range(start, stop)) gives a run of rows"),
+    "to_parquet": "save_to_disk(path, format='parquet') writes Parquet",
+    **dict.fromkeys(("to_csv", "to_json", "to_dict", "to_list", "to_polars"), "to_pandas() and to_arrow() give tables"),
+    "push_to_hub": "to_hf().push_to_hub(…) uploads it",
+}
 
-def optional(module: str, extra: str) -> Any:
+
+def no_such_method(owner: Any, name: str) -> AttributeError:
+    """Return the error for a missing attribute. For a Hugging Face method, the message names dsio's alternative."""
+    instead = _ALTERNATIVES.get(name)
+    advice = f": {instead}. to_hf() gives a dataset with all of Hugging Face's methods" if instead else ""
+    return AttributeError(f"dsio's {type(owner).__name__} has no {name!r}{advice}", name=name, obj=owner)
+
+
+def import_optional(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise OptionError(f"this needs {module} ({error}); install dsio with its [{extra}] extra") from None
 
 
-def _batches(rows: Rows, media: MediaAccess) -> Iterator[pa.RecordBatch]:
-    features, schema = rows.features, types.arrow_schema(rows.features)
-    for chunk in rows.chunks():
-        yield pa.record_batch([media.locate(column, features[name]) for name, column in chunk.items()], schema)
-
-
 def to_arrow(rows: Rows, media: MediaAccess) -> pa.Table:
-    """Its schema carries the features, so that saving the table keeps them."""
-    table = pa.Table.from_batches(_batches(rows, media), types.arrow_schema(rows.features))
-    return table.replace_schema_metadata(hf_schema(rows.features).metadata)
+    """Return the rows as a table whose schema metadata contains the features, so that saving it preserves them."""
+    features, schema = rows.features, types.arrow_schema(rows.features)
+    chunks = ([media.locate(column, features[name]) for name, column in chunk.items()] for chunk in rows.chunks())
+    table = pa.Table.from_batches((pa.record_batch(columns, schema) for columns in chunks), schema)
+    return table.replace_schema_metadata(hf_schema(features).metadata)
 
 
 def to_hf(split: Split, media: MediaAccess) -> Any:
-    datasets = optional("datasets", "hf")
+    datasets = import_optional("datasets", "hf")
     features = datasets.Features.from_dict(hf_json(split.rows.features))
-    typed = to_arrow(split.rows, media).cast(features.arrow_schema)
-    return datasets.Dataset(
-        typed, datasets.DatasetInfo(features=features, **split.info), fingerprint=split.stamp or secrets.token_hex(8)
-    )
+    table = to_arrow(split.rows, media).cast(features.arrow_schema)
+    info = datasets.DatasetInfo(features=features, **split.info)
+    return datasets.Dataset(table, info, fingerprint=split.stamp or secrets.token_hex(8))
 
 
-def _tables(rows: Rows, media: MediaAccess) -> Iterator[pa.Table]:
-    yield to_arrow(rows, media).replace_schema_metadata()
+def _read_ray_blocks(rows: Rows, media: MediaAccess) -> list[pa.Table]:
+    return [to_arrow(rows, media).replace_schema_metadata()]
 
 
 def to_ray(rows: Rows, media: MediaAccess) -> Any:
     keep_ray_running()
-    data, block = optional("ray.data", "ray-data"), optional("ray.data.block", "ray-data")
+    data, block = import_optional("ray.data", "ray-data"), import_optional("ray.data.block", "ray-data")
+
+    def read_task(share: range) -> Any:
+        size = int(len(share) * rows.row_bytes)
+        metadata = block.BlockMetadata(num_rows=len(share), size_bytes=size, input_files=None, exec_stats=None)
+        return data.ReadTask(partial(_read_ray_blocks, rows.select(slice(share.start, share.stop)), media), metadata)
 
     class DsioDatasource(data.Datasource):  # type: ignore[misc, name-defined]
         def estimate_inmemory_data_size(self) -> int:
             return int(len(rows) * rows.row_bytes)
 
         def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
-            count = max(
-                1, min(len(rows), max(parallelism, math.ceil(self.estimate_inmemory_data_size() / _RAY_BLOCK_BYTES)))
-            )
-            shares = [even_share(len(rows), count, index) for index in range(count)]
-            return [
-                data.ReadTask(
-                    partial(_tables, rows.select(slice(share.start, share.stop)), media),
-                    block.BlockMetadata(
-                        num_rows=len(share),
-                        size_bytes=int(len(share) * rows.row_bytes),
-                        input_files=None,
-                        exec_stats=None,
-                    ),
-                )
-                for share in shares
-            ]
+            wanted = max(parallelism, math.ceil(self.estimate_inmemory_data_size() / _RAY_BLOCK_BYTES))
+            count = max(1, min(len(rows), wanted))
+            return [read_task(even_share(len(rows), count, index)) for index in range(count)]
 
     dataset = data.read_datasource(DsioDatasource())
     dataset.context.execution_options.preserve_order = True

@@ -1,4 +1,4 @@
-"""Rows that are read in order: from a source, or from a dataset."""
+"""Defines `IterableDataset`, which streams rows in order from a source or from a stored dataset."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from dsio.table.rows import Arrays, Rows, row_count
 
 Chunks = Iterable[tuple[Arrays, Columns]]
 
-_ROWS_DECODED_TOGETHER = 1024
+_DECODE_BATCH_ROWS = 1024
 
 
 def _sliced(arrays: Arrays, start: int, stop: int) -> Arrays:
@@ -22,7 +22,7 @@ def _sliced(arrays: Arrays, start: int, stop: int) -> Arrays:
 
 
 @dataclass(frozen=True)
-class ChunksOf:
+class RowChunks:
     rows: Rows
 
     def __iter__(self) -> Iterator[tuple[Arrays, Columns]]:
@@ -31,7 +31,7 @@ class ChunksOf:
 
 
 @dataclass(frozen=True)
-class _Between:
+class _SlicedChunks:
     chunks: Chunks
     start: int
     stop: int
@@ -47,17 +47,17 @@ class _Between:
 
 
 class IterableDataset:
-    """Each iteration starts anew. Get one from `load_dataset(streaming=True)` or `to_iterable_dataset()`."""
+    """Streams rows, from the start on each iteration. `load_dataset(streaming=True)` returns one for each split."""
 
     def __init__(
         self, chunks: Chunks, media: MediaAccess, features: Columns | None = None, stored: Split | None = None
     ) -> None:
         self._chunks, self._media, self._features = chunks, media, features
-        self._stored = stored  # the rows that the chunks are, if they are a dataset's
+        self._stored = stored  # the same rows as a split, if they come from a `Dataset`
 
     @property
     def features(self) -> Features:
-        """Of a source, those of its first rows: later rows may add columns or widen types."""
+        """Gives the column types. A source's come from its first rows, and later rows may add or widen columns."""
         if self._features is None:
             self._features = next((features for _, features in self._chunks), {})
         return Features(self._features)
@@ -69,49 +69,52 @@ class IterableDataset:
     def __repr__(self) -> str:
         return f"IterableDataset(columns={self.column_names})"
 
-    def _decodable(self) -> Iterator[tuple[Arrays, RowDecoder]]:
+    def _chunks_with_decoders(self) -> Iterator[tuple[Arrays, RowDecoder]]:
         decoder = None
         for arrays, features in self._chunks:
             if decoder is None or decoder.features != features:
                 decoder = RowDecoder(features, self._media)
             yield arrays, decoder
 
-    def _makers(self) -> Iterator[RowMaker]:
-        for arrays, decoder in self._decodable():
-            for start in range(0, row_count(arrays), _ROWS_DECODED_TOGETHER):
-                yield from decoder.makers(_sliced(arrays, start, start + _ROWS_DECODED_TOGETHER))
+    def _row_makers(self) -> Iterator[RowMaker]:
+        for arrays, decoder in self._chunks_with_decoders():
+            for start in range(0, row_count(arrays), _DECODE_BATCH_ROWS):
+                yield from decoder.makers(_sliced(arrays, start, start + _DECODE_BATCH_ROWS))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return with_media_ahead(self._makers(), [self._media] if self._stored else [])
+        return with_media_ahead(self._row_makers(), [self._media] if self._stored else [])
 
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[dict[str, list[Any]]]:
+        """Yield dicts of columns with `batch_size` rows each. `drop_last_batch` omits a final, smaller batch."""
         if batch_size < 1:
             raise OptionError(f"batch_size must be at least 1, not {batch_size}")
         batch: dict[str, list[Any]] = {}
-        held = 0
-        for arrays, decoder in self._decodable():
+        filled = 0
+        for arrays, decoder in self._chunks_with_decoders():
             start = 0
             while start < row_count(arrays):
-                piece = _sliced(arrays, start, start + batch_size - held)
-                for name, values in decoder.columns(piece).items():
-                    batch.setdefault(name, [None] * held).extend(values)
-                start, held = start + row_count(piece), held + row_count(piece)
-                if held == batch_size:
+                part = _sliced(arrays, start, start + batch_size - filled)
+                for name, values in decoder.columns(part).items():
+                    batch.setdefault(name, [None] * filled).extend(values)
+                start, filled = start + row_count(part), filled + row_count(part)
+                if filled == batch_size:
                     yield batch
-                    batch, held = {}, 0
-        if held and not drop_last_batch:
+                    batch, filled = {}, 0
+        if filled and not drop_last_batch:
             yield batch
 
     def take(self, n: int) -> "IterableDataset":
-        return self._between(0, n)
+        """Return a stream of the first `n` rows."""
+        return self._slice(0, n)
 
     def skip(self, n: int) -> "IterableDataset":
-        return self._between(n, sys.maxsize)
+        """Return a stream without the first `n` rows."""
+        return self._slice(n, sys.maxsize)
 
-    def _between(self, start: int, stop: int) -> "IterableDataset":
+    def _slice(self, start: int, stop: int) -> "IterableDataset":
         stored = self._stored and replace(self._stored, rows=self._stored.rows.select(slice(start, stop)))
-        return IterableDataset(_Between(self._chunks, start, stop), self._media, self._features, stored)
+        return IterableDataset(_SlicedChunks(self._chunks, start, stop), self._media, self._features, stored)
 
 
 class IterableDatasetDict(dict[str, IterableDataset]):
-    """Streams by split."""
+    """Maps split names to streams."""

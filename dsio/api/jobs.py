@@ -76,13 +76,7 @@ def transcode_settings(options: Options) -> dict[type[File], TranscodeSettings]:
 
 
 def engine_choice(options: Options) -> EngineChoice:
-    """Return the options that decide where the tasks run."""
     return EngineChoice(options.engine, options.address, options.workers)
-
-
-def write_settings(options: Options, is_cache: bool = False) -> WriteSettings:
-    """Return the options that decide how the output is written."""
-    return dataclasses.replace(options.group(WriteSettings), is_cache=is_cache)
 
 
 def _episode_column(options: Options) -> str | None:
@@ -168,4 +162,5 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
 
 def run_job(job: Job, output: Folder, options: Options, progress: Progress, is_cache: bool = False) -> Report:
     """Write the job's dataset."""
-    return write(job, output, write_settings(options, is_cache), engine_choice(options), progress)
+    settings = dataclasses.replace(options.group(WriteSettings), is_cache=is_cache)
+    return write(job, output, settings, engine_choice(options), progress)

@@ -1,17 +1,17 @@
-"""Collects the public names, which `dsio` imports when the first of them is used."""
+"""Lists the public names. Every name that is imported here becomes part of `dsio.__all__`."""
 
 # ruff: noqa: F401
 # Type checkers must see these imports as exports, or every public name would be `Any` to them.
 # mypy: implicit-reexport
 from dsio.api.converting import convert, load_dataset
-from dsio.api.dataset import Dataset, DatasetDict, concatenate_datasets
+from dsio.api.dataset import Dataset, DatasetDict, concatenate_datasets, load_from_disk
 from dsio.api.editing import compact, delete, update
 from dsio.api.exporting import export
 from dsio.api.iterable import IterableDataset, IterableDatasetDict
 from dsio.api.mixing import Mix, mix
 from dsio.api.saving import generate, save_to_disk
 from dsio.api.statistics import stats
-from dsio.api.stored import gc, load_from_disk, restore, tag, verify, versions
+from dsio.api.stored import gc, restore, tag, verify, versions
 from dsio.api.windows import Windows
 from dsio.errors import BadSampleError, DsioError
 from dsio.features.media.video_reader import VideoReader

@@ -1,4 +1,4 @@
-"""How a dataset shows itself in a shell and in a notebook."""
+"""Formats a dataset as text for a shell, and as HTML for a notebook."""
 
 from html import escape
 from typing import Any
@@ -16,7 +16,7 @@ _CELL_CHARACTERS = 200
 
 
 def first_rows(rows: Rows, count: int, paths: list[str] | None = None) -> list[dict[str, str]]:
-    """Summarised. `paths` are columns or fields in them; by default all columns."""
+    """Return text summaries of the first rows. `paths` selects columns or nested fields, by default all columns."""
     found = {path: find_column(rows.features, path) for path in paths or rows.names}
     rows = rows.with_columns(dict.fromkeys(name for name, _ in found.values()))
 
@@ -34,14 +34,14 @@ def as_text(rows: Rows) -> str:
 
 
 def _cell(value: Any, feature: Feature, media: MediaAccess) -> str:
-    """Pictures, and frames of a video, are shown. All else is text."""
+    """Return a table cell's HTML: thumbnails for images and videos, and text for other values."""
     text = escape(summarise(value, feature)[:_CELL_CHARACTERS])
     if not holds(feature, Image | Video):
         return text
-    from dsio.api.cells import cell  # the decoders are slow to import
+    from dsio.api.cells import preview_value  # The decoders are slow to import.
 
-    pictures = [url for item in cell(value, feature, media.storage) for url in item.get("pictures", ())]
-    return "".join(f'<img src="{url}" alt="{text}">' for url in pictures) or text
+    images = [url for item in preview_value(value, feature, media.storage) for url in item.get("images", ())]
+    return "".join(f'<img src="{url}" alt="{text}">' for url in images) or text
 
 
 def as_html(rows: Rows, media: MediaAccess, title: str) -> str:

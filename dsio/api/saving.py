@@ -1,10 +1,9 @@
-"""`save_to_disk` and `generate`."""
+"""Provides the public functions that save Python data as a dataset: `save_to_disk` and `generate`."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
 
-from dsio.api.adapters import as_data, info_of
+from dsio.api.adapters import as_split_data, info_of
 from dsio.api.display import progress_for
 from dsio.api.inheriting import job_for
 from dsio.api.jobs import run_job
@@ -14,24 +13,33 @@ from dsio.options.commands import SaveArguments
 from dsio.options.declaration import Trait
 from dsio.options.read import check_split_name
 from dsio.run.report import Report
+from dsio.sources.file_feed import Location
 from dsio.sources.python.data import DataFeed, Generate
 from dsio.sources.splits import DEFAULT
 from dsio.storage import Folder
 
 
 def generate(function: Callable[[Any], Iterable[Any]], shards: Iterable[Any] | int) -> Generate:
-    """Data for `save_to_disk` that is made on the workers: `function(shard)` yields each shard's rows."""
+    """Return data for `save_to_disk` that the workers generate in parallel.
+
+    Args:
+        function: A function that takes one shard and yields its rows.
+        shards: The values to call `function` with. A number `n` stands for `range(n)`.
+    """
     if not callable(function):
         raise OptionError(f"generate takes a function, not a {type(function).__name__}")
     return Generate(function, list(range(shards) if isinstance(shards, int) else shards))
 
 
-def save_to_disk(
-    data: Any, path: str | os.PathLike[str], *, progress: bool = False, **options: Unpack[SaveArguments]
-) -> Report:
-    """Save rows, an Arrow table or reader, a dsio, Hugging Face or Ray dataset, or a dict of these by split.
+def save_to_disk(data: Any, path: Location, *, progress: bool = False, **options: Unpack[SaveArguments]) -> Report:
+    """Save Python data as a dataset.
 
-    It takes `convert`'s options, but for those about source files.
+    Args:
+        data: Rows, an Arrow table or reader, a dsio, Hugging Face or Ray dataset, the result of `generate`, or a dict
+            of these by split.
+        path: The dataset's folder or URL.
+        progress: Whether to show progress on stderr.
+        **options: The options of `convert`, except those about source files.
     """
     parsed = Options.parse(options)
     for name in options_with(Trait.READING):
@@ -43,7 +51,7 @@ def save_to_disk(
         if any(isinstance(rows, list) and rows and not isinstance(rows[0], Mapping) for rows in data.values()):
             raise OptionError("a dict is saved as splits; for columns, use dsio.Dataset.from_dict(columns)")
     splits = data if isinstance(data, Mapping) else {parsed.split or DEFAULT: data}
-    by_split = {check_split_name(name): as_data(rows) for name, rows in splits.items()}
+    by_split = {check_split_name(name): as_split_data(rows) for name, rows in splits.items()}
     info = {key: value for rows in reversed(list(splits.values())) for key, value in info_of(rows).items()}
 
     def make_feed(final: Options) -> DataFeed:

@@ -1,28 +1,42 @@
-"""`stats`."""
+"""Describes a stored dataset: `stats` reads all of its rows, and `describe` only its metadata."""
 
+from collections import Counter
 from typing import Any, Unpack
+
+import msgspec
 
 from dsio.api import jobs
 from dsio.api.display import progress_for
-from dsio.api.stored import Path
 from dsio.errors import OptionError, did_you_mean, no_such_split
 from dsio.features.decode import MediaAccess
+from dsio.features.schema import Features
 from dsio.options import Options
 from dsio.options.commands import StatsArguments, options_of
+from dsio.run.report import sample_counts, split_sizes, storage_notes
 from dsio.run.runner import open_run
 from dsio.run.stage import WorkerEnv
 from dsio.run.stats import profile
+from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
-from dsio.table.opening import open_dataset
+from dsio.table import history, tags
+from dsio.table.opening import OpenedDataset, open_dataset
+from dsio.table.recipes import recipe_of
+from dsio.table.scan import StoredShards
 
 
 def stats(
-    path: Path, *, version: int | str | None = None, progress: bool = False, **options: Unpack[StatsArguments]
+    path: Location, *, version: int | str | None = None, progress: bool = False, **options: Unpack[StatsArguments]
 ) -> dict[str, Any]:
-    """For each column and field: nulls, range, quantiles and common values; for media, sizes and hours.
+    """Return each column's nulls, range, quantiles and common values, and for media the file sizes and total hours.
 
-    They are under `["splits"][split]["columns"][name]`. It takes `split`, `columns`, and the engine's options.
+    The statistics of a column or a nested field are under `["splits"][split]["columns"][name]`.
+
+    Args:
+        path: The dataset's folder or URL.
+        version: A version number or a tag. The default is the newest version.
+        progress: Whether to show progress on stderr.
+        **options: The options of `dsio stats`, such as `split`, `columns` and `engine`.
     """
     parsed = Options.parse_for("stats", options_of(StatsArguments), options)
     folder = Folder.at(path, parsed.storage_options)
@@ -38,3 +52,45 @@ def stats(
     env, engine = WorkerEnv(folder, media.storage), jobs.engine_choice(parsed)
     with progress_for(progress) as shown, open_run(env, digest("stats"), engine, shown, claims_output=False) as runner:
         return {"path": str(folder), "splits": profile(splits, media, runner)}
+
+
+def describe(folder: Folder, opened: OpenedDataset, max_units: int | None = None) -> dict[str, Any]:
+    """Return what `dsio info --json` prints. Rejected samples are listed from at most `max_units` units."""
+    splits = {
+        name: {"rows": len(split.rows), "shards": shards.shard_count, "bytes": shards.size}
+        for name, split in opened.splits.items()
+        if isinstance(shards := split.rows.shards, StoredShards)
+    }
+    first = next(iter(opened.splits.values()), None)
+    summary: dict[str, Any] = {
+        "path": str(folder),
+        "splits": splits,
+        "features": Features(first.rows.features if first else {}).to_dict(),
+        "info": first.info if first else {},
+    }
+    if not (snapshot := opened.snapshot):
+        return summary
+    version, seconds = snapshot.version, Counter[str]()
+    for manifest in version.manifests():
+        seconds.update(manifest.seconds)
+    by_cause: dict[str, list[Any]] = {}
+    for rejection in snapshot.rejections(max_units):
+        by_cause.setdefault(rejection.cause, []).append(msgspec.to_builtins(rejection))
+    return summary | {
+        "splits": split_sizes(snapshot),
+        "format": version.metadata.format,
+        "format_version": snapshot.format_version,
+        "dsio_version": version.dsio_version,
+        "commit": version.number,
+        "created": version.created,
+        "operation": version.operation.name,
+        "options": version.operation.options,
+        "recipe": recipe_of(snapshot),
+        "tags": history.describe(snapshot, tags.read_all(folder)).tags,
+        "sources": snapshot.sources(),
+        "samples": sample_counts(version.counts()),
+        "rejected": dict(sorted(by_cause.items(), key=lambda item: -len(item[1]))),
+        "hours": {name: total / 3600 for name, total in seconds.items()},
+        "column_files": version.metadata.sidecar_columns,
+        "notes": storage_notes(version),
+    }

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dsio.api.handover import optional
+from dsio.api.handover import import_optional
 from dsio.api.job_file import JobFile
 from dsio.errors import ClusterError, OptionError
 from dsio.options import Options
@@ -27,15 +27,14 @@ _UNSET_ADDRESSES = {"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}  # Ray 
 def _copy_user_code(job: JobFile, name: str, target: Path) -> None:
     """Copy the package or module of `name`, and the modules beside it. Installed packages are not copied."""
     top = name.partition(":")[0].partition(".")[0]
-    places = [str(job.folder), str(Path.cwd()), *(place for place in sys.path if "-packages" not in place)]
-    spec = importlib.machinery.PathFinder.find_spec(top, places) if top else None
+    search_path = [str(job.folder), str(Path.cwd()), *(path for path in sys.path if "-packages" not in path)]
+    spec = importlib.machinery.PathFinder.find_spec(top, search_path) if top else None
     if spec is None:
         return
     folders = list(spec.submodule_search_locations or ())
     if folders:
-        shutil.copytree(
-            folders[0], target / top, ignore=shutil.ignore_patterns("__pycache__", ".*"), dirs_exist_ok=True
-        )
+        ignored = shutil.ignore_patterns("__pycache__", ".*")
+        shutil.copytree(folders[0], target / top, ignore=ignored, dirs_exist_ok=True)
     for module in Path(folders[0] if folders else str(spec.origin)).parent.glob("*.py"):
         shutil.copy(module, target)
 
@@ -52,8 +51,8 @@ class Submission:
     def __init__(self, job: JobFile, address: str) -> None:
         if not urls.is_web(address):
             raise OptionError(f"--address takes the URL of Ray's dashboard, such as http://HOST:8265, not {address}")
-        optional("aiohttp_cors", "cluster")
-        jobs = optional("ray.job_submission", "cluster")
+        import_optional("aiohttp_cors", "cluster")
+        jobs = import_optional("ray.job_submission", "cluster")
         logging.getLogger("ray").setLevel(logging.ERROR)
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
         self._address = urls.public(address)

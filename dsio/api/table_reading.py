@@ -1,4 +1,4 @@
-"""Reading the table of an update or a delete into memory. It is converted as any source is, in a temporary folder."""
+"""Loads the table of an update or a delete into memory, by converting it like any source in a temporary folder."""
 
 import os
 import tempfile
@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.api import jobs
+from dsio.api.adapters import libraries_of
 from dsio.api.converting import feed_of
-from dsio.api.dataset import Dataset
+from dsio.api.dataset import Dataset, load_from_disk
 from dsio.api.iterable import IterableDataset
 from dsio.api.saving import save_to_disk
-from dsio.api.stored import load_from_disk
 from dsio.features.types import Columns, Feature, File
 from dsio.options import Options
 from dsio.options.commands import options_of
@@ -27,8 +27,8 @@ from dsio.sources.table.formats import table_format
 from dsio.storage import Folder, urls
 
 
-class ReadTable(NamedTuple):
-    """A table's values and their types. Where it can lack values, it has the column `NULLS` too."""
+class LoadedTable(NamedTuple):
+    """Contains a table's values and types. If a value can be absent as well as null, `NULLS` lists the nulls."""
 
     values: pa.Table
     features: Columns
@@ -37,28 +37,26 @@ class ReadTable(NamedTuple):
 
 
 def is_file(table: Any) -> bool:
-    """Tell whether the table is given by its location, and not as Python data."""
     return isinstance(table, str | os.PathLike)
 
 
 def format_of(table: Any) -> str | None:
-    """Return `csv`, `json`, `parquet` or `arrow` for a file with such a name."""
+    """Return `csv`, `json`, `parquet` or `arrow` according to the file's extension, or else None."""
     name = urls.public(os.fspath(table)) if is_file(table) else ""
     return "csv" if name.endswith(".txt") else table_format(name)
 
 
 def is_data_frame(table: Any) -> bool:
-    """Tell whether the table is one of pandas, without importing that."""
+    """Return whether the table is a pandas DataFrame, without importing pandas."""
     return type(table).__name__ == "DataFrame" and hasattr(table, "iloc")
 
 
 def _is_plain_rows(table: Any) -> bool:
-    libraries = {kind.__module__.partition(".")[0] for kind in type(table).__mro__}
-    is_typed = isinstance(table, Dataset | IterableDataset) or "datasets" in libraries
+    is_typed = isinstance(table, Dataset | IterableDataset | bytes) or "datasets" in libraries_of(table)
     return isinstance(table, Iterable) and not (is_typed or hasattr(table, "__arrow_c_stream__"))
 
 
-def _nulls_of_columns(columns: Mapping[Any, list[Any]], count: int) -> pa.Array:
+def _null_paths_by_row(columns: Mapping[Any, list[Any]], count: int) -> pa.Array:
     paths: list[list[str]] = [[] for _ in range(count)]
     for name, values in columns.items():
         for row, value in zip(paths, values, strict=False):
@@ -67,30 +65,30 @@ def _nulls_of_columns(columns: Mapping[Any, list[Any]], count: int) -> pa.Array:
     return pa.array(paths, pa.list_(pa.string()))
 
 
-def _of_columns(table: Mapping[str, Any]) -> tuple[Dataset, bool]:
-    """Only the dicts in a dict of lists can lack anything."""
+def _from_columns(table: Mapping[str, Any]) -> tuple[Dataset, bool]:
+    """Do what `in_memory` does for a dict of columns. Only columns of dicts can have absent values."""
     lists = {name: values for name, values in table.items() if isinstance(values, list | tuple)}
     if not any(isinstance(value, Mapping) for values in lists.values() for value in values):
         return Dataset.from_dict(table), False
     arrays = {name: values for name, values in table.items() if isinstance(values, pa.Array | pa.ChunkedArray)}
     columns = {name: list(values) for name, values in lists.items()} | pa.table(arrays).to_pydict()
-    return Dataset.from_dict({**table, NULLS: _nulls_of_columns(columns, max(map(len, lists.values())))}), True
+    return Dataset.from_dict({**table, NULLS: _null_paths_by_row(columns, max(map(len, lists.values())))}), True
 
 
 def in_memory(table: Any, lists_nulls: bool) -> tuple[Any, bool]:
-    """Return Python data in a form that can be saved more than once, and whether it has gained the column `NULLS`."""
+    """Return Python data in a form that can be read repeatedly, and whether the column `NULLS` was added to it."""
     if isinstance(table, Mapping):
-        return _of_columns(table) if lists_nulls else (Dataset.from_dict(table), False)
+        return _from_columns(table) if lists_nulls else (Dataset.from_dict(table), False)
     if is_data_frame(table):
         values = pa.Table.from_pandas(table, preserve_index=any(table.index.names))
         if not lists_nulls:
             return values, False
         # pandas marks a missing value with NaN, NA or NaT, so only None is an explicit null.
         objects = {name: list(column) for name, column in table.items() if column.dtype == np.dtype(object)}
-        return values.append_column(NULLS, _nulls_of_columns(objects, len(table))), True
+        return values.append_column(NULLS, _null_paths_by_row(objects, len(table))), True
     if isinstance(table, pa.RecordBatchReader):
         return table.read_all(), False
-    if not _is_plain_rows(table) or isinstance(table, bytes):
+    if not _is_plain_rows(table):
         return table, False
     rows = [
         {**row, **({NULLS: null_paths(row)} if lists_nulls else {})} if isinstance(row, Mapping) else row
@@ -99,21 +97,20 @@ def in_memory(table: Any, lists_nulls: bool) -> tuple[Any, bool]:
     return rows, lists_nulls and any(isinstance(row, Mapping) for row in rows)
 
 
-def _convert(table: Any, path: str, options: Options, shaping: dict[str, Any], null_text: str | None) -> Report:
+def _convert(table: Any, path: str, options: Options, given: dict[str, Any], null_text: str | None) -> Report:
     reading = {name: getattr(options, name) for name in options_of(TableArguments)}
     reading["source_options"] = options.source_options or options.storage_options
     reading["max_rejected"] = options.max_rejected
     kind = {"kind": "table"} if format_of(table) else {}
-    columns = shaping["columns"]
-    parsed = replace(Options.parse(shaping | kind | {"columns": columns and [*columns, NULLS]}), **reading)
+    columns = given["columns"]
+    parsed = replace(Options.parse(given | kind | {"columns": columns and [*columns, NULLS]}), **reading)
     job = jobs.make_job(feed_of(table, parsed), parsed, path)
-    # `NULLS` is selected but not demanded, since only the readers of text add it.
+    # `NULLS` is selected but not required, since only the readers of text formats add it.
     pushdown = replace(
         job.pipeline.pushdown, columns=columns, lists_nulls=null_text is not None, null_text=null_text or ""
     )
-    return jobs.run_job(
-        replace(job, pipeline=replace(job.pipeline, pushdown=pushdown)), Folder.at(path), parsed, Progress()
-    )
+    job = replace(job, pipeline=replace(job.pipeline, pushdown=pushdown))
+    return jobs.run_job(job, Folder.at(path), parsed, Progress())
 
 
 def _is_named_by_kind(name: str, feature: Feature) -> bool:
@@ -122,21 +119,21 @@ def _is_named_by_kind(name: str, feature: Feature) -> bool:
 
 def read_table(
     table: Any, options: Options, columns: list[str] | None, declared: Columns, null_text: str | None
-) -> ReadTable:
-    """Read a file, or what `in_memory` returned. With a `null_text`, also an empty one, a file lists its nulls."""
-    shaping: dict[str, Any] = {"rename": options.rename, "columns": columns, "features": declared}
-    shaping |= {"engine": "local", "media": "embed", "split": "all"}
+) -> LoadedTable:
+    """Load a file, or data from `in_memory`. A file gains the column `NULLS` unless `null_text` is None."""
+    given: dict[str, Any] = {"rename": options.rename, "columns": columns, "features": declared}
+    given |= {"engine": "local", "media": "embed", "split": "all"}
     with tempfile.TemporaryDirectory(prefix="dsio") as path:
         if is_file(table):
-            report = _convert(table, path, options, shaping, null_text)
+            report = _convert(table, path, options, given, null_text)
         else:
-            report = save_to_disk(table, path, **shaping)
+            report = save_to_disk(table, path, **given)
         stored = load_from_disk(path)["all"]
-        whole, features = stored.to_arrow(), dict(stored.features)  # the mapping outlives the files
-    if isinstance(options.file_column, str):  # a conversion names a lone one by its kind
+        values, features = stored.to_arrow(), dict(stored.features)  # The memory map outlives the files.
+    if isinstance(options.file_column, str):  # A conversion names a single file column by its kind, as in `image`.
         names = [options.file_column if _is_named_by_kind(*column) else column[0] for column in features.items()]
-        whole, features = whole.rename_columns(names), dict(zip(names, features.values(), strict=True))
+        values, features = values.rename_columns(names), dict(zip(names, features.values(), strict=True))
     warnings, rejected = report.warnings, report.samples["rejected"]
     if rejected:
         warnings = [*warnings, f"the table has {counted(rejected, 'bad row')}, which changed nothing"]
-    return ReadTable(whole, features, warnings, rejected)
+    return LoadedTable(values, features, warnings, rejected)

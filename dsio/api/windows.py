@@ -1,4 +1,4 @@
-"""`Windows`, which `Dataset.windows` gives."""
+"""Defines `Windows`, the view that `Dataset.windows` returns."""
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,11 +15,11 @@ from dsio.features.types import ClassLabel, Value
 from dsio.table.opening import Split
 from dsio.training.windows import PAD, WindowReader, check_rows_are_frames
 
-_BYTES_TOGETHER, _ROWS_TOGETHER = 2**24, 1024
+_READ_BYTES, _MAX_READ_ROWS = 2**24, 1024
 
 
 class Windows:
-    """Rows whose named columns are stacks of their neighbours' values. A selection keeps those neighbours."""
+    """Gives rows in which some columns stack neighbouring rows' values. Selecting rows does not change a window."""
 
     def __init__(self, reader: WindowReader) -> None:
         self._reader = reader
@@ -54,34 +54,35 @@ class Windows:
         return {name: [row[name] for row in rows] for name in self.column_names}
 
     def __getitems__(self, keys: list[int]) -> list[dict[str, Any]]:
-        """By this, torch's `DataLoader` fetches a batch's rows together."""
+        """Return several rows at once. PyTorch's `DataLoader` calls this to fetch a batch."""
         return list(self.select(keys))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         reader = self._reader
-        step = int(max(1, min(_ROWS_TOGETHER, _BYTES_TOGETHER / reader.row_bytes)))
+        step = int(max(1, min(_MAX_READ_ROWS, _READ_BYTES / reader.row_bytes)))
         parts = (np.arange(start, min(len(self), start + step)) for start in range(0, len(self), step))
-        pieces = (piece for numbers in parts for piece in reader.read(numbers, keep=True))
-        return with_media_ahead((it for piece in pieces for it in reader.decoder.makers(piece)), [reader.media])
+        chunks = (chunk for numbers in parts for chunk in reader.read(numbers, keep=True))
+        return with_media_ahead((make for chunk in chunks for make in reader.decoder.makers(chunk)), [reader.media])
 
     def select(self, indices: Iterable[int]) -> "Windows":
-        """By row numbers, or by a boolean for each row."""
+        """Return the windows at `indices`, which are row numbers or a boolean mask."""
         numbers, chosen = views.row_numbers(indices, len(self)), self._reader.chosen
         chosen = chosen.start + chosen.step * numbers if isinstance(chosen, range) else chosen[numbers]
         return Windows(replace(self._reader, chosen=chosen))
 
     def filter(self, function: Any) -> "Windows":
-        """Those whose own row matches a filter such as `frame_index > 0`. A function is given each window."""
+        """Return the windows that match `function`: a filter on the row at offset 0, or a function of the window."""
         if callable(function):
             return self.select([number for number, row in enumerate(self) if function(row)])
         return self.select(views.matching(self._reader.rows, function))
 
     def shuffle(self, seed: int | None = None) -> "Windows":
+        """Return the windows in a random order, which `seed` makes repeatable."""
         return self.select(np.random.default_rng(seed).permutation(len(self)))
 
 
 def windows_of(split: Split, media: MediaAccess, offsets: Mapping[str, Iterable[int]], group: str | None) -> Windows:
-    """With the arguments checked."""
+    """Check the arguments of `Dataset.windows`, and return the view."""
     features = split.rows.features
     try:
         steps = {name: list(map(operator.index, given)) for name, given in offsets.items()}

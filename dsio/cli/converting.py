@@ -20,10 +20,10 @@ JobPath = Annotated[Path, argument("JOB.toml", "The job file. Its keys are sourc
 def _execute(sources: list[str], out: str, given: dict[str, Any], as_json: bool, quiet: bool) -> None:
     """Run a conversion and print its report."""
     from dsio.api.converting import newest_version, run_conversion
-    from dsio.api.display import Lines, progress_for
+    from dsio.api.display import ProgressLines, progress_for
 
     options = Options.parse(given)
-    with progress_for(not quiet, Lines()) as progress, printing.stdout_to_stderr(as_json):
+    with progress_for(not quiet, ProgressLines()) as progress, printing.stdout_to_stderr(as_json):
         before = None if as_json or quiet or options.dry_run else newest_version(out, options)
         report = run_conversion(sources, out, options, progress)
     if as_json:

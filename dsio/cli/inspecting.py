@@ -26,7 +26,7 @@ def info(
 
     With --json, the lists of --duplicates and --rejected are printed as JSON Lines.
     """
-    from dsio.api.stored import describe
+    from dsio.api.statistics import describe
     from dsio.storage import Folder
     from dsio.table.opening import open_dataset
 

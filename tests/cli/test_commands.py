@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import dsio
-from dsio.api.display import Lines
+from dsio.api.display import ProgressLines
 from dsio.cli.main import app
 from dsio.run.progress import Heartbeat
 from dsio.sources.registry import KINDS
@@ -136,8 +136,8 @@ def test_verify_advises_deleting_only_what_is_there(source, out):
 
 def test_verify_tells_each_phase_and_its_size(source, out, monkeypatch):
     dsio.convert(write(source, {f"{n}.png": png(n) for n in range(3)}), out)
-    shown, tick = [], Lines.tick
-    monkeypatch.setattr(Lines, "tick", lambda self, count: (tick(self, count), shown.append(self.status())))
+    shown, tick = [], ProgressLines.tick
+    monkeypatch.setattr(ProgressLines, "tick", lambda self, count: (tick(self, count), shown.append(self.status())))
     assert call("verify", out).exit_code == 0
     assert any(re.match(r"verifying \d+ files \(.*B\): \d+ files", line) for line in shown)
     assert any(line.startswith("finding the referenced files: 3 rows") for line in shown)
@@ -215,7 +215,7 @@ def test_help_and_version():
 
 
 def test_progress_tells_rows_bytes_rate_time_and_rejected():
-    display = Lines()
+    display = ProgressLines()
     display.phase("converting")
     display.update(Heartbeat(1200, 5_000_000, 2), 0.25)
     assert re.fullmatch(r"converting: 25%, 1,200 rows, 5\.0 MB, .*B/s, 0:00:\d\d left, 2 rejected", display.status())

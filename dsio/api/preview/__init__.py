@@ -1,13 +1,14 @@
-"""One self-contained HTML page that shows a sample of a dataset."""
+"""Renders a self-contained HTML page that shows a sample of a dataset."""
 
+import math
 from importlib import resources
 from typing import Any
 
 import jinja2
 import numpy as np
 
-from dsio.api.cells import cell
-from dsio.api.stored import describe
+from dsio.api.cells import preview_value
+from dsio.api.statistics import describe
 from dsio.features import types
 from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder
 from dsio.features.types import Array, File, Tensor
@@ -19,68 +20,63 @@ from dsio.table.opening import open_dataset
 from dsio.table.rows import Rows, row_count
 from dsio.table.scan import StoredShards
 
-_PLACES = 4  # that a remote split's sample rows come from; each costs a stored batch
-_LABEL_PLACES, _LABELS_A_PLACE = 32, 100
-_LABELS_COUNTED_WHOLE = 200_000
-_MOST_HISTOGRAMS = 12
-_MOST_SHARD_BARS = 200
-_MOST_SHARDS = 100_000
-_MOST_UNITS = 100
+_REMOTE_RUNS = 4  # Rows that are not memory-mapped are sampled in few runs, since each run costs a stored batch.
+_PLOT_RUNS, _PLOT_RUN_ROWS = 32, 100
+_MAX_ROWS_PLOTTED_IN_FULL = 200_000
+_MAX_HISTOGRAMS = 12
+_MAX_SHARD_BARS = 200
+_MAX_SHARDS = 100_000
+_MAX_UNITS = 100
 
 
-def _spread(rows: Rows, places: int, each: int) -> Rows:
-    """Short runs of rows, evenly spaced."""
-    if len(rows) <= places * each:
+def _sample(rows: Rows, runs: int, run_length: int) -> Rows:
+    """Return evenly spaced runs of consecutive rows."""
+    if len(rows) <= runs * run_length:
         return rows
-    starts = np.linspace(0, len(rows) - each, places).astype(np.int64)
-    return rows.select((starts[:, None] + np.arange(each)).ravel())
+    starts = np.linspace(0, len(rows) - run_length, runs).astype(np.int64)
+    return rows.select((starts[:, None] + np.arange(run_length)).ravel())
 
 
 def _plots(rows: Rows) -> dict[str, Any]:
-    """The balance of labels, and histograms of numbers, from what `dsio stats` would say of all rows or a sample."""
-    narrow = rows.with_columns(name for name, it in rows.features.items() if not types.holds(it, File | Array | Tensor))
-    is_cheap = len(rows) <= _LABELS_COUNTED_WHOLE and (rows.shards.is_mapped or rows.shards.size < 2**25)
-    sample = narrow if is_cheap else _spread(narrow, _LABEL_PLACES, _LABELS_A_PLACE)
-    columns = Profiles.of(sample, UNDECODED).to_dict() if narrow.names else {}
+    """Return the label counts and the histograms that `dsio stats` computes, for all rows or for a sample."""
+    names = [name for name, feature in rows.features.items() if not types.holds(feature, File | Array | Tensor)]
+    narrow = rows.with_columns(names)
+    is_cheap = len(rows) <= _MAX_ROWS_PLOTTED_IN_FULL and (rows.shards.is_mapped or rows.shards.size < 2**25)
+    sample = narrow if is_cheap else _sample(narrow, _PLOT_RUNS, _PLOT_RUN_ROWS)
+    columns = Profiles.of(sample, UNDECODED).to_dict() if names else {}
     labels, histograms = [], []
-    for name, told in columns.items():
-        if "common" in told and (told["type"].startswith("ClassLabel") or name in ("cls", "label")):
-            bars = told["common"] + ([["none", told["nulls"]]] if told["nulls"] else [])
+    for name, stats in columns.items():
+        if "common" in stats and (stats["type"].startswith("ClassLabel") or name in ("cls", "label")):
+            bars = stats["common"] + ([["none", stats["nulls"]]] if stats["nulls"] else [])
             bars.sort(key=lambda bar: -bar[1])
-            labels.append({"name": name, "bars": bars, "more": (told["distinct"] or 0) - len(told["common"])})
-        elif "histogram" in told and told["min"] < told["max"]:
-            histograms.append({"name": name, **told})
+            labels.append({"name": name, "bars": bars, "more": (stats["distinct"] or 0) - len(stats["common"])})
+        elif "histogram" in stats and stats["min"] < stats["max"]:
+            histograms.append({"name": name, **stats})
     sampled = len(sample) if len(sample) < len(rows) else 0
-    return {"labels": labels, "histograms": histograms[:_MOST_HISTOGRAMS], "sampled": sampled}
+    return {"labels": labels, "histograms": histograms[:_MAX_HISTOGRAMS], "sampled": sampled}
 
 
-def _split(rows: Rows, media: MediaAccess, count: int) -> dict[str, Any]:
-    features = rows.features
-    sample = (
-        _spread(rows, count, 1) if rows.shards.is_mapped else _spread(rows, min(count, _PLACES), -(-count // _PLACES))
-    )
+def _split_section(rows: Rows, media: MediaAccess, count: int) -> dict[str, Any]:
+    features, storage = rows.features, media.storage
+    runs = count if rows.shards.is_mapped else min(count, _REMOTE_RUNS)
+    sample = _sample(rows, runs, math.ceil(count / runs))
     decoder = RowDecoder(features, media)
     values = [row for chunk in sample.chunks() for row in map(decoder.by_row(chunk), range(row_count(chunk)))]
     sizes = []
     if isinstance(shards := rows.shards, StoredShards):
-        sizes = [shards.fragment(number).shard.size for number in range(min(shards.shard_count, _MOST_SHARDS))]
+        sizes = [shards.fragment(number).shard.size for number in range(min(shards.shard_count, _MAX_SHARDS))]
+    cells = in_threads(lambda row: [preview_value(row[name], features[name], storage) for name in features], values)
     return {
-        "rows": list(
-            zip(
-                map(int, sample.positions),
-                in_threads(lambda row: [cell(row[name], features[name], media.storage) for name in features], values),
-                strict=True,
-            )
-        ),
+        "rows": list(zip(map(int, sample.positions), cells, strict=True)),
         **_plots(rows),
-        "shard_sizes": sizes[:: max(1, -(-len(sizes) // _MOST_SHARD_BARS))],
+        "shard_sizes": sizes[:: max(1, math.ceil(len(sizes) / _MAX_SHARD_BARS))],
         "smallest": min(sizes, default=0),
         "largest": max(sizes, default=0),
     }
 
 
-def render(folder: Folder, rows_a_split: int, version: str | None) -> str:
-    """The page, for one version or the newest."""
+def render(folder: Folder, rows_per_split: int, version: str | None) -> str:
+    """Return the page's HTML for one version of a dataset, by default the newest."""
     opened = open_dataset(folder, version)
     media = MediaAccess(folder.storage, folder, decode=False)
     environment = jinja2.Environment(
@@ -90,7 +86,7 @@ def render(folder: Folder, rows_a_split: int, version: str | None) -> str:
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     features = next((split.rows.features for split in opened.splits.values()), {})
     return template.render(
-        about=describe(folder, opened, _MOST_UNITS),
+        summary=describe(folder, opened, _MAX_UNITS),
         features={name: types.describe(feature) for name, feature in features.items()},
-        splits={name: _split(split.rows, media, rows_a_split) for name, split in opened.splits.items()},
+        splits={name: _split_section(split.rows, media, rows_per_split) for name, split in opened.splits.items()},
     )
