@@ -11,7 +11,7 @@ from typing import Any, Unpack, overload
 import numpy as np
 import pyarrow as pa
 
-from dsio.api import handover, reprs, views
+from dsio.api import interop, reprs, selection
 from dsio.api.building import split_of_columns
 from dsio.api.iterable import IterableDataset, RowChunks
 from dsio.api.saving import save_to_disk
@@ -55,7 +55,7 @@ class Dataset:
         return cls.from_dict({name: [row.get(name) for row in rows] for name in names}, features)
 
     def __getattr__(self, name: str) -> Any:
-        raise handover.no_such_method(self, name)
+        raise interop.no_such_method(self, name)
 
     def __len__(self) -> int:
         return len(self._split.rows)
@@ -94,7 +94,7 @@ class Dataset:
         if isinstance(key, int | np.integer):
             rows = self._split.rows
             if not -len(rows) <= key < len(rows):
-                raise views.no_such_row(int(key), len(rows))
+                raise selection.no_such_row(int(key), len(rows))
             return self._decoder.only_row(rows.row(int(key)))
         if isinstance(key, str):
             return self._values_at(key)
@@ -106,7 +106,7 @@ class Dataset:
 
     def _values_at(self, path: str) -> list[Any]:
         """Return the decoded values of a column, or of a nested field such as `json.score`."""
-        name, feature = views.find_column(self._split.rows.features, path)
+        name, feature = selection.find_column(self._split.rows.features, path)
         rows, decode = self._split.rows.with_columns([name]), decoder(feature, self._media)
         fields = (columnar.find_field(chunk, rows.features, path) for chunk in rows.chunks())
         return [value for array, _ in filter(None, fields) for value in decode(array)]
@@ -127,7 +127,7 @@ class Dataset:
             key = slice(key.start, key.stop, key.step)
         if isinstance(key, slice):
             return self._split.rows.select(key)
-        return self._split.rows.select(views.row_numbers(key, len(self)))
+        return self._split.rows.select(selection.row_numbers(key, len(self)))
 
     def _with_rows(self, rows: Rows) -> "Dataset":
         return Dataset(replace(self._split, rows=rows), self._media)
@@ -154,7 +154,7 @@ class Dataset:
             input_columns: The columns whose values a function is given as arguments, instead of the row.
         """
         if not callable(function):
-            return self.select(views.matching(self._split.rows, function))
+            return self.select(selection.matching(self._split.rows, function))
         if input_columns is None:
             return self.select([number for number, row in enumerate(self) if function(row)])
         return self.select([n for n, row in enumerate(self.select_columns(input_columns)) if function(*row.values())])
@@ -174,7 +174,7 @@ class Dataset:
             shuffle: Whether to choose rows at random. Otherwise the training rows come first.
             seed: The seed of the shuffle.
         """
-        train, test = views.split_sizes(len(self), test_size, train_size)
+        train, test = selection.split_sizes(len(self), test_size, train_size)
         if not shuffle:
             return DatasetDict(train=self.select(range(train)), test=self.select(range(train, train + test)))
         order = np.random.default_rng(seed).permutation(len(self))
@@ -211,20 +211,20 @@ class Dataset:
 
     def to_arrow(self) -> pa.Table:
         """Return the undecoded values as a table, with absolute media paths. Local Arrow shards are memory-mapped."""
-        return handover.to_arrow(self._split.rows, self._media)
+        return interop.to_arrow(self._split.rows, self._media)
 
     def to_pandas(self) -> Any:
         """Return the undecoded values as a `pandas.DataFrame`."""
-        handover.import_optional("pandas", "hf")
+        interop.import_optional("pandas", "hf")
         return self.to_arrow().to_pandas()
 
     def to_hf(self) -> Any:
         """Return a Hugging Face `datasets.Dataset`. Rows are loaded into memory unless they are local Arrow shards."""
-        return handover.to_hf(self._split, self._media)
+        return interop.to_hf(self._split, self._media)
 
     def to_ray(self) -> Any:
         """Return a lazy `ray.data.Dataset` of the undecoded values."""
-        return handover.to_ray(self._split.rows, self._media)
+        return interop.to_ray(self._split.rows, self._media)
 
     def save_to_disk(self, path: Location, **options: Unpack[SaveArguments]) -> Report:
         """Save the rows as a dataset in `path`, with the `options` of `dsio.save_to_disk`."""
@@ -238,7 +238,7 @@ class DatasetDict(dict[str, Dataset]):
         raise no_such_split(split, self)
 
     def __getattr__(self, name: str) -> Any:
-        raise handover.no_such_method(self, name)
+        raise interop.no_such_method(self, name)
 
     def filter(self, function: Any, input_columns: str | Iterable[str] | None = None) -> "DatasetDict":
         """Apply `Dataset.filter` with this `function` and these `input_columns` to each split."""
@@ -264,7 +264,7 @@ class DatasetDict(dict[str, Dataset]):
         return "".join(reprs.as_html(dataset._split.rows, dataset._media, split) for split, dataset in self.items())
 
     def to_hf(self) -> Any:
-        datasets = handover.import_optional("datasets", "hf")
+        datasets = interop.import_optional("datasets", "hf")
         return datasets.DatasetDict({split: dataset.to_hf() for split, dataset in self.items()})
 
     def save_to_disk(self, path: Location, **options: Unpack[SaveArguments]) -> Report:

@@ -3,7 +3,7 @@
 from html import escape
 from typing import Any
 
-from dsio.api.views import find_column
+from dsio.api.selection import find_column
 from dsio.errors import DsioError
 from dsio.features import columnar
 from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder, decoder
@@ -38,7 +38,7 @@ def _cell(value: Any, feature: Feature, media: MediaAccess) -> str:
     text = escape(summarise(value, feature)[:_CELL_CHARACTERS])
     if not holds(feature, Image | Video):
         return text
-    from dsio.api.cells import preview_value  # The decoders are slow to import.
+    from dsio.api.value_previews import preview_value  # The decoders are slow to import.
 
     images = [url for item in preview_value(value, feature, media.storage) for url in item.get("images", ())]
     return "".join(f'<img src="{url}" alt="{text}">' for url in images) or text

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dsio.api import views
+from dsio.api import selection
 from dsio.errors import NoSuchName, OptionError, did_you_mean
 from dsio.features.decode import MediaAccess, with_media_ahead
 from dsio.features.schema import Features
@@ -47,7 +47,7 @@ class Windows:
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int | np.integer):
-            return self._reader.row(int(views.row_numbers([key], len(self))[0]))
+            return self._reader.row(int(selection.row_numbers([key], len(self))[0]))
         if isinstance(key, str):
             return [row[key] for row in self]
         rows = list(self.select(range(len(self))[key] if isinstance(key, slice) else key))
@@ -66,7 +66,7 @@ class Windows:
 
     def select(self, indices: Iterable[int]) -> "Windows":
         """Return the windows at `indices`, which are row numbers or a boolean mask."""
-        numbers, chosen = views.row_numbers(indices, len(self)), self._reader.chosen
+        numbers, chosen = selection.row_numbers(indices, len(self)), self._reader.chosen
         chosen = chosen.start + chosen.step * numbers if isinstance(chosen, range) else chosen[numbers]
         return Windows(replace(self._reader, chosen=chosen))
 
@@ -74,7 +74,7 @@ class Windows:
         """Return the windows that match `function`: a filter on the row at offset 0, or a function of the window."""
         if callable(function):
             return self.select([number for number, row in enumerate(self) if function(row)])
-        return self.select(views.matching(self._reader.rows, function))
+        return self.select(selection.matching(self._reader.rows, function))
 
     def shuffle(self, seed: int | None = None) -> "Windows":
         """Return the windows in a random order, which `seed` makes repeatable."""

@@ -26,7 +26,7 @@ def info(
 
     With --json, the lists of --duplicates and --rejected are printed as JSON Lines.
     """
-    from dsio.api.statistics import describe
+    from dsio.api.inspecting import describe
     from dsio.storage import Folder
     from dsio.table.opening import open_dataset
 
@@ -53,7 +53,7 @@ def head(
     **options: Any,
 ) -> None:
     """Show the first rows as a table, with media summarised."""
-    from dsio.api import reprs, views
+    from dsio.api import reprs, selection
     from dsio.storage import Folder
     from dsio.table.opening import open_dataset
 
@@ -62,7 +62,7 @@ def head(
     chosen = splits.get(name := split or next(iter(splits), ""))
     if chosen is None:
         raise no_such_split(split, splits)
-    rows = chosen.rows.select(views.matching(chosen.rows, parsed.filters, count)) if parsed.filters else chosen.rows
+    rows = chosen.rows.select(selection.matching(chosen.rows, parsed.filters, count)) if parsed.filters else chosen.rows
     printing.table(parsed.columns or rows.names, reprs.first_rows(rows, count, parsed.columns))
     if not split and len(splits) > 1:
         printing.to_stderr(f"This is {name}. For {' or '.join(list(splits)[1:])}, give --split.")
