@@ -38,7 +38,7 @@ def _cell(value: Any, feature: Feature, media: MediaAccess) -> str:
     text = escape(summarise(value, feature)[:_CELL_CHARACTERS])
     if not holds(feature, Image | Video):
         return text
-    from dsio.api.value_previews import preview_value  # The decoders are slow to import.
+    from dsio.api.preview.values import preview_value  # The decoders are slow to import.
 
     images = [url for item in preview_value(value, feature, media.storage) for url in item.get("images", ())]
     return "".join(f'<img src="{url}" alt="{text}">' for url in images) or text

@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 
 from dsio.api.inspecting import describe
-from dsio.api.value_previews import preview_value
+from dsio.api.preview.values import preview_value
 from dsio.features import types
 from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder
 from dsio.features.types import Array, File, Tensor

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.api.table_reading import LoadedTable, format_of, in_memory, is_data_frame, is_file, read_table
-from dsio.api.table_types import check_class_cells, types_to_read, with_integers
+from dsio.api.keyed_tables.column_types import check_class_cells, types_to_read, with_integers
+from dsio.api.keyed_tables.reading import LoadedTable, format_of, in_memory, is_data_frame, is_file, read_table
 from dsio.errors import BadSampleError, OptionError, SourceError, did_you_mean
 from dsio.features import columnar, types
 from dsio.features.columnar import Mask
