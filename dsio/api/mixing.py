@@ -11,8 +11,8 @@ from dsio.errors import OptionError
 from dsio.features.merge import merge
 from dsio.features.types import ClassLabel, Columns, Feature, List, leaves
 from dsio.table.combined import combined
-from dsio.training.lanes import Team
-from dsio.training.loading import Loading
+from dsio.training.assignment import Team
+from dsio.training.epoch_reader import Loading
 from dsio.training.reader import Reader
 
 _ENDS = {"first_exhausted": min, "all_exhausted": max}

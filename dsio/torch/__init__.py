@@ -28,8 +28,8 @@ from dsio.torch._passes import Passes
 from dsio.torch._ranks import Ranks
 from dsio.torch._saving import checked_state, current_state
 from dsio.torch._schedule import AcceleratePass, Schedule, Steps
-from dsio.training.lanes import REMAINDERS, Team
-from dsio.training.loading import Loading
+from dsio.training.assignment import REMAINDERS, Team
+from dsio.training.epoch_reader import Loading
 
 __all__ = ["IterableDataset"]
 

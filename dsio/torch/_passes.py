@@ -12,9 +12,9 @@ from dsio.torch._callers import Caller, batch_counter, find_caller, reopen_resto
 from dsio.torch._ranks import CANNOT_TELL, Ranks
 from dsio.torch._schedule import Schedule, Steps
 from dsio.torch._shared import ENDED, PassRecord
-from dsio.training.chance import key_of
-from dsio.training.loading import Loading
-from dsio.training.progress import Seat, State
+from dsio.training.epoch_reader import Loading
+from dsio.training.rng import key_of
+from dsio.training.state import Seat, State
 
 
 @dataclass

@@ -6,7 +6,7 @@ import torch.distributed
 
 from dsio.errors import OptionError
 from dsio.torch._callers import Caller
-from dsio.training.lanes import Team
+from dsio.training.assignment import Team
 
 CANNOT_TELL = (
     "Accelerate runs on several processes, and dsio cannot tell whether it splits this dataset's rows over them. "

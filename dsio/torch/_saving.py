@@ -13,10 +13,10 @@ from dsio.torch._callers import is_called_by_loader
 from dsio.torch._passes import Passes
 from dsio.torch._schedule import AcceleratePass, Schedule, Steps
 from dsio.torch._shared import PassRecord
-from dsio.training import first_release
-from dsio.training.lanes import Team
-from dsio.training.loading import Loading
-from dsio.training.progress import Leg, State
+from dsio.training import legacy_order
+from dsio.training.assignment import Team
+from dsio.training.epoch_reader import Loading
+from dsio.training.state import Leg, State
 
 _SAY_HOW_FAR = "so say how far training is: state_dict(batches=…, batch_size=…)"
 _OUT_OF_ORDER = "with in_order=False nothing says which rows the loop has had; make the loader without that option"
@@ -110,7 +110,7 @@ def checked_state(saved: Mapping[str, Any], loading: Loading, worker: int) -> St
     fresh = loading.fresh
     try:
         if "order" in saved:
-            state = first_release.adopted(saved, fresh, loading.count, worker)
+            state = legacy_order.adopted(saved, fresh, loading.count, worker)
         else:
             state = msgspec.convert(saved, State)
     except (msgspec.ValidationError, KeyError, TypeError, ValueError) as error:

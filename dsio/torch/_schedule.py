@@ -7,9 +7,9 @@ from typing import Any
 from dsio.errors import OptionError
 from dsio.torch._callers import Caller, PreparedLoader, TrainerPass
 from dsio.torch._shared import Shared
-from dsio.training.lanes import Team
-from dsio.training.loading import Loading
-from dsio.training.progress import Leg, State
+from dsio.training.assignment import Team
+from dsio.training.epoch_reader import Loading
+from dsio.training.state import Leg, State
 
 _REGISTER = "call accelerator.register_for_checkpointing(dataset)"
 

@@ -13,7 +13,7 @@ import torch.utils.data
 
 from dsio.errors import OptionError
 from dsio.features.columnar import Ints
-from dsio.training.progress import State
+from dsio.training.state import State
 
 ENDED = 2**62  # in place of the rows that a worker has given, once it has no more
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dsio.features import columnar
 from dsio.features.columnar import Ints
-from dsio.training.chance import key_of, permuted
+from dsio.training.rng import key_of, permuted
 
 
 class Found(NamedTuple):

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsio.training.chance import permuted
+from dsio.training.assignment import EvenDeal, Places, Team
 from dsio.training.epoch import EvenBlocks, Mixed, Share, StoredBlocks
-from dsio.training.lanes import EvenDeal, Places, Team
-from dsio.training.progress import Leg, seat
+from dsio.training.rng import permuted
+from dsio.training.state import Leg, seat
 
 
 def batches_of_rank(count, reach, legs, team, rank, batch_size):

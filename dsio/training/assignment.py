@@ -15,7 +15,7 @@ import numpy as np
 
 from dsio.features.columnar import Ints
 from dsio.table.rows import even_share
-from dsio.training.chance import draws, key_of
+from dsio.training.rng import draws, key_of
 
 REMAINDERS = ("pad", "drop", "uneven")
 _WIDEST_GAP = 1024  # between numbers that are looked up in one range

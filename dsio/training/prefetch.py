@@ -13,8 +13,8 @@ from dsio.features.columnar import Ints, indices
 from dsio.features.decode import RowMaker, with_media_ahead
 from dsio.storage.parallel import in_threads
 from dsio.table.rows import THIN_ROW_BYTES, Arrays, row_count
+from dsio.training.assignment import Lane, Places
 from dsio.training.epoch import Epoch
-from dsio.training.lanes import Lane, Places
 from dsio.training.reader import Reader
 
 _PLACES_AT_ONCE = 2**16

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dsio.training.lanes import Deal, Places, Team, nested
+from dsio.training.assignment import Deal, Places, Team, nested
 
 
 class Leg(msgspec.Struct, frozen=True):

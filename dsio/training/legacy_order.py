@@ -10,9 +10,9 @@ import numpy as np
 
 from dsio.features.columnar import Ints
 from dsio.table.rows import even_share
+from dsio.training.assignment import Lane, Places, Team
 from dsio.training.epoch import Found
-from dsio.training.lanes import Lane, Places, Team
-from dsio.training.progress import Leg, State
+from dsio.training.state import Leg, State
 
 _BLOCKS_A_WINDOW = 16
 _LEAST_WINDOW_ROWS = 1024

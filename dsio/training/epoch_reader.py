@@ -11,13 +11,13 @@ from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads
 from dsio.table.rows import THIN_ROW_BYTES, Rows
 from dsio.table.writer import STORED_BATCH_BYTES
-from dsio.training.chance import key_of
+from dsio.training.assignment import Deal, EvenDeal, Places, Team
 from dsio.training.epoch import Epoch, EvenBlocks, Mixed, Share, StoredBlocks
-from dsio.training.feeding import Way, rows_of_lane
-from dsio.training.first_release import FirstOrder
-from dsio.training.lanes import Deal, EvenDeal, Places, Team
-from dsio.training.progress import Seat, State, seat
+from dsio.training.legacy_order import FirstOrder
+from dsio.training.prefetch import Way, rows_of_lane
 from dsio.training.reader import Reader
+from dsio.training.rng import key_of
+from dsio.training.state import Seat, State, seat
 
 _BLOCKS_A_BUFFER = 320  # a batch of 64 from so many is nearly as mixed as one from anywhere
 _LEAST_BLOCK_BYTES, _FEWEST_BLOCKS = 2**17, 32
