@@ -11,9 +11,10 @@ from dsio.errors import OptionError
 from dsio.features.merge import merge
 from dsio.features.types import ClassLabel, Columns, Feature, List, leaves
 from dsio.table.combined import combined
-from dsio.training.assignment import Team
-from dsio.training.epoch_reader import Loading
+from dsio.training.assignment import Topology
+from dsio.training.epoch_reader import EpochReader
 from dsio.training.reader import Reader
+from dsio.training.state import find_cursor
 
 _ENDS = {"first_exhausted": min, "all_exhausted": max}
 _BUFFER_BYTES = 2**28
@@ -33,8 +34,9 @@ class Mix:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Unshuffled."""
-        loading = Loading(self._readers, self.counts, None, _BUFFER_BYTES)
-        return loading.rows(loading.fresh, loading.seat(loading.fresh, Team(1, 1, "uneven"), 0, 0), 0)
+        reader = EpochReader(self._readers, self.counts, None, _BUFFER_BYTES)
+        state = reader.initial_state
+        return reader.rows(state, find_cursor(state, reader.count, Topology(1, 1, "uneven"), rank=0, worker=0))
 
 
 def _reader_of(dataset: Any) -> Reader:

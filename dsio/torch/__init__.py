@@ -1,4 +1,4 @@
-"""A dsio dataset for PyTorch's `DataLoader`."""
+"""Feeds a stored dataset to PyTorch's `DataLoader`."""
 
 import operator
 import os
@@ -24,30 +24,45 @@ from dsio.torch._callers import (
     is_counted_by_hugging_face_trainer,
     starting_iterator,
 )
-from dsio.torch._passes import Passes
+from dsio.torch._passes import PassFactory
 from dsio.torch._ranks import Ranks
 from dsio.torch._saving import checked_state, current_state
-from dsio.torch._schedule import AcceleratePass, Schedule, Steps
-from dsio.training.assignment import REMAINDERS, Team
-from dsio.training.epoch_reader import Loading
+from dsio.torch._schedule import AcceleratePass, Schedule
+from dsio.training.assignment import Topology
+from dsio.training.epoch_reader import EpochReader
 
 __all__ = ["IterableDataset"]
 
 
-def _bytes_in(name: str, size: str | int) -> int:
+def _checked_size(name: str, size: str | int) -> int:
     if not (count := parse_bytes(size)):
         raise OptionError(f"{name} takes a size such as 256MB, not {size!r}")
     return count
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise OptionError(f"{name} takes a whole number from {least} on, not {value!r}")
+def _checked_int(name: str, value: Any, minimum: int) -> int:
+    if not isinstance(value, int | np.integer) or value < minimum:
+        raise OptionError(f"{name} takes a whole number from {minimum} on, not {value!r}")
     return int(value)
 
 
 class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
-    """Gives each row once an epoch, split over ranks and loader workers. docs/training.md has the options."""
+    """Yields each row once per epoch, shuffled and divided among ranks and loader workers.
+
+    Args:
+        dataset: One split of a stored dataset, its windows, or a mix.
+        seed: The seed that, together with the epoch, determines the order. None keeps the stored order.
+        shuffle: Whether to shuffle the rows.
+        rank: This process's rank. The default comes from `torch.distributed`.
+        world_size: The number of ranks. The default comes from `torch.distributed`.
+        remainder: What to do if the rows do not divide evenly among the ranks. "pad" makes some ranks repeat a row,
+            "drop" leaves out the extra rows, and "uneven" does neither.
+        transform: A function to apply to each row.
+        batch_size: The loader's batch size. Without it, each worker ends with its own short batch.
+        shuffle_buffer: The most row data that each worker keeps in memory.
+        cache_dir: A local folder in which to cache remote data.
+        cache_size: The size limit of that cache. The default is half of the disk's free space.
+    """
 
     def __init__(
         self,
@@ -65,76 +80,79 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         cache_size: str | int | None = None,
     ) -> None:
         ranks = Ranks(
-            None if rank is None else _whole("rank", rank, 0),
-            None if world_size is None else _whole("world_size", world_size, 1),
+            None if rank is None else _checked_int("rank", rank, 0),
+            None if world_size is None else _checked_int("world_size", world_size, 1),
             remainder,
-            None if batch_size is None else _whole("batch_size", batch_size, 1),
+            None if batch_size is None else _checked_int("batch_size", batch_size, 1),
         )
-        ranks.own_place()
-        if remainder not in REMAINDERS:
+        ranks.configured()  # This rejects a rank that is out of range.
+        if remainder not in ("pad", "drop", "uneven"):
             raise OptionError(f"remainder takes 'pad', 'drop' or 'uneven', not {remainder!r}")
         if cache_size is not None and cache_dir is None:
             raise OptionError("cache_size needs a cache_dir")
         mixed = as_mix(dataset)
         readers = mixed._readers
         if cache_dir is not None:
-            size = None if cache_size is None else _bytes_in("cache_size", cache_size)
-            readers = [reader.cached(DiskCache(cache_dir, size, reader.contents())) for reader in readers]
-        used_seed = _whole("seed", seed, 0) if shuffle and seed is not None else None
-        loading = Loading(readers, mixed.counts, used_seed, _bytes_in("shuffle_buffer", shuffle_buffer))
-        self._passes = Passes(loading, ranks, Schedule(loading), transform)
+            size = None if cache_size is None else _checked_size("cache_size", cache_size)
+            readers = [reader.cached(DiskCache(cache_dir, size, reader.content_hash())) for reader in readers]
+        used_seed = _checked_int("seed", seed, 0) if shuffle and seed is not None else None
+        reader = EpochReader(readers, mixed.counts, used_seed, _checked_size("shuffle_buffer", shuffle_buffer))
+        self._passes = PassFactory(reader, ranks, Schedule(reader), transform)
 
-    def _own_passes(self) -> Passes:
-        self._passes.schedule.shared.leave_other_ranks()
+    def _synced_passes(self) -> PassFactory:
+        self._passes.schedule.shared.detach_from_other_ranks()
         if not torch.utils.data.get_worker_info():
             self._passes.finish_watched()
         return self._passes
 
     def _before_worker_starts(self) -> Caller:
-        passes, caller, (iterator, _) = self._own_passes(), find_caller(self._as_source()), starting_iterator()
+        passes, caller, (iterator, _) = self._synced_passes(), find_caller(self._as_source()), starting_iterator()
         if iterator is not None:
             passes.watch(iterator, caller)
         return caller
 
     def _as_source(self) -> "IterableDataset | None":
-        """Return the dataset, unless a subclass stands between its rows and the loader."""
+        """Return the dataset, or None if a subclass's `__iter__` comes between its rows and the loader."""
         return self if type(self).__iter__ is IterableDataset.__iter__ else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_passes": self._passes.for_worker(self._before_worker_starts())}
 
     def __len__(self) -> int:
-        """Return the rows that this rank gives in a whole epoch. For Accelerate, which splits them, those are all."""
+        """Return this rank's row count for a whole epoch. If Accelerate splits the rows, that is all of them."""
         ranks, caller = self._passes.ranks, find_caller(self._as_source())
         if ranks.world_size is None and is_counted_by_hugging_face_trainer():
-            return self._passes.loading.count
-        rank, world_size = ranks.place(caller) if caller.accelerate else ranks.own_place()
-        return Team(world_size, 1, ranks.remainder).rank_rows(self._passes.loading.count, rank)
+            return self._passes.reader.count
+        rank, world_size = ranks.for_caller(caller) if caller.is_accelerate else ranks.configured()
+        return Topology(world_size, 1, ranks.remainder).rank_rows(self._passes.reader.count, rank)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._own_passes().start(self._as_source())
+        return self._synced_passes().start(self._as_source())
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the following passes. A loaded position holds until the epoch changes.
+        """Set the epoch of the following passes. A loaded position applies until the epoch changes.
 
-        Until this is called, each finished pass moves on to the next epoch.
+        Until this is first called, each complete pass advances to the next epoch.
         """
-        passes, epoch = self._own_passes(), operator.index(epoch)
+        passes, epoch = self._synced_passes(), operator.index(epoch)
         if loader := PreparedLoader.find():
             caller = find_caller(self._as_source())
-            steps = Steps.of(caller, passes.ranks.team(caller, caller.loader.workers))
-            passes.schedule.follow_accelerate(epoch, AcceleratePass(loader, caller, steps))
+            batching = passes.ranks.batching(caller, caller.loader.workers)
+            passes.schedule.follow_accelerate(epoch, AcceleratePass(loader, caller, batching))
         else:
             passes.schedule.set_epoch(epoch)
-            passes.forget(but_of_epoch=epoch)
+            passes.forget(kept_epoch=epoch)
 
     def state_dict(self, batches: int | None = None, batch_size: int | None = None) -> dict[str, Any]:
-        """Return the position as plain values.
+        """Return the position in the epoch as plain values.
 
-        With loader workers only the training loop knows how far it is, so give the `batches` that it has taken in
-        this epoch, and their `batch_size`. Under Accelerate neither is needed.
+        Loader workers read ahead, so both arguments are needed with workers, except under Accelerate.
+
+        Args:
+            batches: The number of batches that the training loop has consumed in this epoch.
+            batch_size: The number of rows in each of these batches.
         """
-        passes = self._own_passes()
+        passes = self._synced_passes()
         own_size = passes.ranks.batch_size
         if own_size and batch_size not in (None, own_size):
             raise OptionError(f"this dataset was made for batches of {own_size}, not {batch_size}")
@@ -142,13 +160,13 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return dict(msgspec.to_builtins(current_state(passes, batches, batch_size or own_size)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state of any rank, at any world size and number of workers."""
-        passes, worker = self._own_passes(), torch.utils.data.get_worker_info()
-        shared, loaded = passes.schedule.shared, checked_state(state, passes.loading, worker.id if worker else 0)
-        passes.asked_before_load = shared.asked_epoch
+        """Resume from a `state` that any rank saved, with any world size and number of workers."""
+        passes, worker = self._synced_passes(), torch.utils.data.get_worker_info()
+        shared, loaded = passes.schedule.shared, checked_state(state, passes.reader, worker.id if worker else 0)
+        passes.pending_before_load = shared.epoch if shared.is_epoch_pending else -1
         if worker:
             passes.restored = loaded
-            shared.begin(max(loaded.epoch, passes.asked_before_load))
+            shared.begin(max(loaded.epoch, passes.pending_before_load))
         else:
             passes.schedule.load(loaded, is_called_by_loader())
             passes.forget()

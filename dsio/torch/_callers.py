@@ -1,10 +1,10 @@
-"""Finding out which loader and which trainer are reading a dataset.
+"""Detects which loader and which trainer are reading a dataset.
 
-Accelerate splits an iterable dataset over the processes itself, and Lightning tells it nothing of the epoch. Neither
-they nor PyTorch's loader make themselves known to a dataset, so this module looks for them on the call stack. A forked
-worker has the stack of the call that started it; for a spawned one, the dataset looks when it is pickled.
+Accelerate splits an iterable dataset over the processes itself, and Lightning never tells it the epoch. Neither they
+nor PyTorch's loader identify themselves to a dataset, so this module looks for them on the call stack. A forked worker
+inherits the stack of the call that started it. For a spawned worker, the dataset looks when it is pickled.
 
-All that dsio knows of these libraries' internals is in this file. tests/training/test_trainers.py checks it.
+Everything that dsio knows about these libraries' internals is in this file. tests/training/test_trainers.py checks it.
 """
 
 import math
@@ -21,7 +21,7 @@ import torch.utils.data
 _TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 _LOADERS = ("torch.utils.data.dataloader", _TORCHDATA)
 _ACCELERATE = "accelerate.data_loader"
-_SHARDS = (_ACCELERATE, "transformers.trainer_pt_utils")  # each has a class IterableDatasetShard
+_SHARDS = (_ACCELERATE, "transformers.trainer_pt_utils")  # Each has a class named IterableDatasetShard
 
 
 def _lightning(module: str) -> tuple[str, str]:
@@ -55,7 +55,7 @@ def _is_shard(dataset: Any) -> bool:
 
 @dataclass(frozen=True)
 class LoaderSettings:
-    """The settings of a `DataLoader` that decide which rows it takes from its dataset, and when."""
+    """Contains the settings of a `DataLoader` that decide which rows it takes from its dataset, and when."""
 
     workers: int = 0
     batch_size: int = 1
@@ -68,30 +68,28 @@ class LoaderSettings:
 
 @dataclass(frozen=True)
 class AccelerateSettings:
-    """How Accelerate deals one stream of rows to the processes."""
+    """Describes how Accelerate distributes one stream of rows to the processes. By default, it does not."""
 
-    process_index: int
-    processes: int  # 1 if it does not split the rows
-    batches_a_step: int = 1  # that it takes from the loader and deals out, with `dispatch_batches`
-    shards: int = 1  # without that, the loader reads this many rows for each one that it keeps
+    process_index: int = 0
+    processes: int = 1
+    batches_per_step: int = 1  # With `dispatch_batches`, it takes this many from the loader and distributes them.
+    rows_read_per_row: int = 1  # Without that option, the loader reads this many rows for each row that it keeps.
 
 
 @dataclass(frozen=True)
 class TrainerPass:
-    """Where a trainer that does not call `set_epoch` is when it starts a pass."""
+    """Records the position at which a trainer that does not call `set_epoch` starts a pass."""
 
-    counter: int  # its own number of the epoch
-    resumed_epoch: int | None = None  # where it goes on from a checkpoint, the number of whole epochs before that
-    resumed_batches: int = 0  # and the batches of this epoch on which it has trained
-    is_discarded: bool = (
-        False  # whether it will start the pass again for this epoch, and so needs no rows from this one
-    )
+    counter: int  # the trainer's own epoch number
+    resumed_epoch: int | None = None  # when it resumes from a checkpoint, the number of complete epochs before that
+    resumed_batches: int = 0  # when it resumes, the batches of this epoch that it has already trained on
+    is_discarded: bool = False  # whether it will restart the pass for this epoch, and so needs no rows from this one
     reload_every: int = 0
     reloaded_at: int = 0
     length: float = math.inf  # the batches after which it ends an epoch
 
     def following(self) -> "TrainerPass":
-        """Return the next pass. A persistent worker has to work that out, since it cannot see the trainer."""
+        """Predict the next pass for a persistent worker, which cannot see the trainer."""
         if self.is_discarded:
             return replace(self, is_discarded=False)
         counter = self.counter + 1
@@ -101,39 +99,27 @@ class TrainerPass:
 
 @dataclass(frozen=True)
 class Caller:
-    """Who is reading the dataset."""
+    """Describes the loader and the trainer that are reading the dataset."""
 
-    loader: LoaderSettings = LoaderSettings()
-    accelerate: AccelerateSettings | None = None
-    trainer: TrainerPass | None = None
-    is_lightning: bool = False
-    is_only_saved: bool = False  # whether Lightning starts the pass just to save it, having dropped the real one
-    is_unclear: bool = False  # whether Accelerate runs on several processes, and may or may not split these rows
+    loader: LoaderSettings
+    accelerate: AccelerateSettings
+    trainer: TrainerPass | None
+    is_accelerate: bool
+    is_lightning: bool
+    is_only_saved: bool  # whether Lightning has dropped the real pass, and starts this one only to save it
+    is_split_unclear: bool  # whether Accelerate runs on several processes, and may or may not split these rows
 
     @property
     def is_split(self) -> bool:
-        """Whether Accelerate splits the rows over the processes, so that the dataset must give them all."""
-        return self.accelerate is not None and self.accelerate.processes > 1
+        """Tells whether Accelerate splits the rows over the processes, so that the dataset must yield them all."""
+        return self.accelerate.processes > 1
 
     @property
     def is_watched(self) -> bool:
-        """Whether the main process sees each pass of this loader's workers start, and how much of it is taken."""
+        """Tells whether the main process sees each pass of the loader's workers start, and how much is consumed."""
         loader = self.loader
-        is_plain = not (self.accelerate or self.is_lightning or loader.is_stateful or loader.is_persistent)
+        is_plain = not (self.is_accelerate or self.is_lightning or loader.is_stateful or loader.is_persistent)
         return is_plain and loader.is_direct and loader.workers > 0
-
-    @property
-    def shards(self) -> int:
-        return self.accelerate.shards if self.accelerate else 1
-
-    @property
-    def batch_rows(self) -> int:
-        """The rows that one of the loader's batches takes from the dataset."""
-        return self.loader.batch_size * self.shards
-
-    @property
-    def batches_a_step(self) -> int:
-        return self.accelerate.batches_a_step if self.accelerate else 1
 
 
 def _prepared_calls() -> list[FrameType]:
@@ -144,23 +130,21 @@ def _dispatches(prepared: Any) -> bool:
     return isinstance(prepared, sys.modules[_ACCELERATE].DataLoaderDispatcher)
 
 
-def _accelerate_place() -> tuple[int, int]:
+def _accelerate_process() -> tuple[int, int]:
     """Return the number of this process and the count of processes, as Accelerate sees them."""
     module = sys.modules.get("accelerate.state")
     state = module.PartialState._shared_state if module else {}
     return state.get("process_index", 0), state.get("num_processes", 1)
 
 
-def _accelerate_settings(prepared: Any, shard: Any) -> AccelerateSettings | None:
+def _accelerate_settings(prepared: Any, shard: Any) -> AccelerateSettings:
     if shard is not None:
-        return AccelerateSettings(shard.process_index, shard.num_processes, shards=shard.num_processes)
-    if prepared is None:
-        return None
-    if not _dispatches(prepared):
-        return AccelerateSettings(0, 1)
-    index, processes = _accelerate_place()
-    own = vars(prepared)  # a stateful loader starts a pass before its constructor has set these
-    takes_one = own.get("split_batches") or own.get("submesh_tp")
+        return AccelerateSettings(shard.process_index, shard.num_processes, rows_read_per_row=shard.num_processes)
+    if prepared is None or not _dispatches(prepared):
+        return AccelerateSettings()
+    index, processes = _accelerate_process()
+    settings = vars(prepared)  # A stateful loader starts a pass before its constructor has set these.
+    takes_one = settings.get("split_batches") or settings.get("submesh_tp")
     return AccelerateSettings(index, processes, 1 if takes_one else processes)
 
 
@@ -177,18 +161,18 @@ def _lightning_pass(trainer: Any, loaders: Any) -> TrainerPass:
     epoch, is_discarded = counter - bool(batches and not is_epoch_open), False
     if loop.restarting and has_ended:
         # Lightning starts this pass before it closes the saved epoch. Unless it saved right after the last batch,
-        # it runs that epoch on until this pass ends, and then starts another.
+        # it continues that epoch until this pass ends, and then starts another.
         epoch, counter = counter + is_epoch_open, counter + 1
         is_discarded = progress.total.completed == progress.total.processed or progress.current.processed < length
     if 0 < length < math.inf:
-        # Its counter grows by one with each stop at `max_steps`, so the batches are the better measure.
+        # Lightning's counter grows with each stop at `max_steps`, so the batch count is more reliable.
         whole_epochs, rest = divmod(progress.total.processed - batches, length)
         epoch = epoch if rest else min(epoch, whole_epochs)
     return TrainerPass(counter, epoch, batches, is_discarded, *reloads, length)
 
 
 def running_fetcher() -> Any:
-    """Return the object that PyTorch's loader makes for each of its passes, if that is reading now."""
+    """Return the fetcher that PyTorch's loader creates for each pass, if one is reading from the dataset."""
     return _innermost("_IterableDatasetFetcher", "torch.utils.data._utils.fetch")
 
 
@@ -213,9 +197,9 @@ def find_caller(dataset: Any) -> Caller:
             is_stateful=hasattr(loader, "state_dict"),
             is_persistent=loader.persistent_workers,
         )
-    accelerate = _accelerate_settings(prepared, shard)
-    if accelerate:
-        is_unclear = accelerate.processes == 1  # as with tensor parallelism, where all must get the same rows
+    accelerate, is_accelerate = _accelerate_settings(prepared, shard), prepared is not None or shard is not None
+    if is_accelerate:
+        is_unclear = accelerate.processes == 1  # With tensor parallelism, for example, all must get the same rows.
     else:
         is_unclear = threading.current_thread() is not threading.main_thread() and not any(_frames(*_LOADERS))
     loaders = _innermost("CombinedLoader", *_lightning("utilities.combined_loader"))
@@ -224,8 +208,9 @@ def find_caller(dataset: Any) -> Caller:
     if lightning is not None and lightning.training:
         trainer = _lightning_pass(lightning, loaders)
     calls = {frame.f_code.co_name for frame in _frames(*_lightning("utilities.combined_loader"))}
-    is_unclear = is_unclear and _accelerate_place()[1] > 1
-    return Caller(settings, accelerate, trainer, lightning is not None, "_state_dicts" in calls, is_unclear)
+    is_unclear = is_unclear and _accelerate_process()[1] > 1
+    is_lightning, is_only_saved = lightning is not None, "_state_dicts" in calls
+    return Caller(settings, accelerate, trainer, is_accelerate, is_lightning, is_only_saved, is_unclear)
 
 
 def starting_iterator() -> tuple[Any, Any]:
@@ -235,7 +220,7 @@ def starting_iterator() -> tuple[Any, Any]:
 
 
 def batch_counter(iterator: Any) -> Callable[[], int]:
-    """Return a function that counts the batches which a loader's iterator has given, also after that is gone."""
+    """Return a function that counts the batches that a loader's iterator has yielded, even after it is freed."""
     attributes = vars(iterator)
     return lambda: int(attributes["_num_yielded"])
 
@@ -251,13 +236,13 @@ def is_counted_by_hugging_face_trainer() -> bool:
 
 
 class _StepCounter(int):
-    """A prepared loader's `skip_batches`, with the same value, which notes how far the loader is.
+    """Stands in for a prepared loader's `skip_batches`, with the same value, and records the loader's progress.
 
-    The loader reads ahead and keeps its count in a local variable. But just before it gives a batch to the training
+    The loader reads ahead and keeps its count in a local variable. But just before it yields a batch to the training
     loop, it evaluates `batch_index >= self.skip_batches`, on every process.
     """
 
-    loader: weakref.ref[Any]  # a cycle would keep the loader's workers alive until the garbage is collected
+    loader: weakref.ref[Any]  # A cycle would keep the loader's workers alive until the next garbage collection.
     steps = 0
     has_finished = False
 
@@ -270,15 +255,15 @@ class _StepCounter(int):
 
 
 class PreparedLoader:
-    """A loader that `accelerator.prepare` returned, from a moment when it called the dataset's `set_epoch`.
+    """Observes a loader from `accelerator.prepare`, from the moment at which it calls the dataset's `set_epoch`.
 
-    `is_starting` says whether it called because a pass starts, and not because the program or `Trainer` called it.
+    `is_starting` says whether the call comes from the start of a pass, rather than from the program or `Trainer`.
     """
 
     def __init__(self, calls: list[FrameType]) -> None:
         loader = calls[0].f_locals["self"]
         self.is_starting = any(frame.f_code.co_name == "__iter__" for frame in calls)
-        self.is_of_trainer = any(_frames("transformers.trainer"))
+        self.is_hugging_face_trainer = any(_frames("transformers.trainer"))
         self.skipped_batches = int(loader.skip_batches)
         self.dispatches = _dispatches(loader)
         self.is_restoring = getattr(loader.base_dataloader, "next_iter_state", None) is not None
@@ -300,19 +285,19 @@ class PreparedLoader:
 
     @property
     def has_finished(self) -> bool:
-        """Whether this pass has given its last batch."""
+        """Tells whether this pass has yielded its last batch."""
         return self._counter.has_finished or getattr(self._counter.loader(), "iteration", 0) > self._iteration
 
     @property
     def steps_taken(self) -> int | None:
-        """How many batches this pass has given to the training loop or skipped, if any."""
+        """Counts the batches that this pass has yielded to the training loop or skipped, if any."""
         return self._counter.steps or None
 
 
 def reopen_restored_loader() -> None:
-    """Make the torchdata loader that is loading a state read on, although its saved pass had ended.
+    """Make the torchdata loader that is loading a state continue to read, even though its saved pass had ended.
 
-    Without workers it restores a flag that says so. Lightning would then train for a whole epoch on no rows.
+    Without workers, it restores a flag that marks the end. Lightning would then train for a whole epoch on no rows.
     """
     for frame in _method_calls("_StatefulSingleProcessDataLoaderIter", _TORCHDATA):
         if fetcher := frame.f_locals.get("state_dict", {}).get("fetcher_state"):

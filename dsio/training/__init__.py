@@ -1,1 +1,1 @@
-"""The order in which training gets rows, where it stands, and reading in that order. It needs no torch."""
+"""Orders a dataset's rows for training, records a position in that order, and reads the rows. It needs no torch."""

@@ -1,197 +1,171 @@
-"""Dealing an epoch's places to ranks and loader workers, and dealing again what they have left.
+"""Assigns an epoch's slots to ranks and loader workers, and finds the slots that they have not consumed.
 
-Each worker of each rank has a lane: a run of neighbouring places, which it gives in a shuffled order. Nothing is held
-that grows with the dataset, so a sequence of places is only asked for a part at a time.
+Each worker gets a range of adjacent slots, which it shuffles within a sliding window. Memory use must not grow with the
+dataset, so a sequence of slots is computed one part at a time.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
-from typing import NamedTuple, Protocol
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from dsio.features.columnar import Ints
 from dsio.table.rows import even_share
-from dsio.training.rng import draws, key_of
+from dsio.training.rng import key_of, random_bits
 
-REMAINDERS = ("pad", "drop", "uneven")
-_WIDEST_GAP = 1024  # between numbers that are looked up in one range
+_MAX_GAP = 1024  # between indices that are looked up as one range
 
 
-class Places(NamedTuple):
-    """`between` takes a start and a stop."""
+class Slots(NamedTuple):
+    """Represents a sequence of slots lazily. `between(start, stop)` computes a part of it."""
 
     size: int
     between: Callable[[int, int], Ints]
 
     @staticmethod
-    def of(places: Ints) -> "Places":
-        return Places(len(places), lambda start, stop: places[start:stop])
+    def of(slots: Ints) -> "Slots":
+        return Slots(len(slots), lambda start, stop: slots[start:stop])
 
-    def part(self, some: range) -> "Places":
-        return Places(len(some), lambda start, stop: self.between(some.start + start, some.start + stop))
+    def part(self, span: range) -> "Slots":
+        return Slots(len(span), lambda start, stop: self.between(span.start + start, span.start + stop))
 
-    def at(self, numbers: Ints) -> Ints:
-        """Return the places at these ascending positions, without computing those in long gaps between them."""
-        if not len(numbers):
-            return numbers
-        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > _WIDEST_GAP) + 1)
+    def at(self, indices: Ints) -> Ints:
+        """Return the slots at these ascending indices, without computing the slots in long gaps between them."""
+        if not len(indices):
+            return indices
+        runs = np.split(indices, np.flatnonzero(np.diff(indices) > _MAX_GAP) + 1)
         return np.concatenate([self.between(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs])
 
 
-def nested(selections: Sequence[Places]) -> Places:
-    """Return the places of the last selection, where each selection holds ascending positions in the one before it.
-
-    The selections are applied in a loop and not by recursion, since an epoch has one for each change of its readers.
-    """
+def composed(selections: Sequence[Slots]) -> Slots:
+    """Return the slots of the last selection, where each selection consists of ascending indices into the previous."""
 
     def between(start: int, stop: int) -> Ints:
-        numbers: Ints = np.arange(start, stop)
-        for selection in reversed(selections):
-            numbers = selection.at(numbers)
-        return numbers
+        indices: Ints = np.arange(start, stop)
+        for selection in reversed(selections):  # Each change of topology adds one, so recursion could be too deep.
+            indices = selection.at(indices)
+        return indices
 
-    return Places(selections[-1].size, between)
+    return Slots(selections[-1].size, between)
 
 
-def chained(parts: Sequence[Places]) -> Places:
-    """One after another."""
+def _concatenated(parts: Sequence[Slots]) -> Slots:
     firsts = [0, *accumulate(part.size for part in parts)]
 
     def between(start: int, stop: int) -> Ints:
         found = [np.zeros(0, np.int64)]
         while start < stop:
-            number = bisect_right(firsts, start) - 1
-            end = min(stop, firsts[number + 1])
-            found.append(parts[number].between(start - firsts[number], end - firsts[number]))
+            index = bisect_right(firsts, start) - 1
+            end = min(stop, firsts[index + 1])
+            found.append(parts[index].between(start - firsts[index], end - firsts[index]))
             start = end
         return np.concatenate(found)
 
-    return Places(firsts[-1], between)
+    return Slots(firsts[-1], between)
 
 
-class Lane(NamedTuple):
-    """What one worker has still to give."""
+class WorkerStream(NamedTuple):
+    """Lists the slots that one worker has yet to yield."""
 
-    given: Places  # in the order in which it gives them
-    fetched: Places  # the same, in the order in which it fetches them
-    padding: list[int]  # places that it then gives again
+    yield_order: Slots
+    fetch_order: Slots  # the same slots, before the worker shuffles them
+    padding: list[int]  # slots that are repeated at the end, so that all ranks get the same number of rows
 
 
-class Team(NamedTuple):
-    """Who reads. A worker's share is a multiple of `batch_size`, but for the rank's last rows."""
+class Topology(NamedTuple):
+    """Describes the ranks and the workers that read an epoch. Saved states store the fields in this order."""
 
     world_size: int
     workers: int
     remainder: str
-    batch_size: int = 1
+    batch_size: int = 1  # Each worker gets a multiple of this many rows, except the one with the rank's last rows.
 
-    def real_rows(self, count: int, rank: int) -> range:
-        """A rank's share of so many places."""
+    def rank_span(self, count: int, rank: int) -> range:
+        """Return a rank's part of `count` slots, without padding."""
         kept = count - count % self.world_size if self.remainder == "drop" else count
         return even_share(kept, self.world_size, rank)
 
     def rank_rows(self, count: int, rank: int) -> int:
-        return len(self.real_rows(count, 0 if self.remainder == "pad" else rank))
+        """Return the number of rows that a rank yields, including padding."""
+        return len(self.rank_span(count, 0 if self.remainder == "pad" else rank))
 
-    def lengths(self, count: int, rank: int) -> list[int]:
-        """Of a rank's lanes. Its short batch is the one that a loader draws last."""
+    def worker_rows(self, count: int, rank: int) -> list[int]:
+        """Return the number of rows that each of a rank's workers yields. A loader gets the short batch last."""
         batches, short = divmod(self.rank_rows(count, rank), self.batch_size)
-        lengths = [len(even_share(batches, self.workers, it)) * self.batch_size for it in range(self.workers)]
+        lengths = [len(even_share(batches, self.workers, worker)) * self.batch_size for worker in range(self.workers)]
         lengths[batches % self.workers] += short
         return lengths
 
 
-class Deal(Protocol):
-    """Places, dealt to a team."""
+def _order_around(size: int, window: int, key: int, start: int, stop: int) -> tuple[range, Ints]:
+    """Return the indices that the shuffle can move to between `start` and `stop`, and their shuffled order.
 
-    @property
-    def team(self) -> Team: ...
-    @property
-    def count(self) -> int: ...
-    def lane(self, rank: int, worker: int, taken: int) -> Lane: ...
-
-    def rest(self, taken: Callable[[int], Sequence[int]], workers: Sequence[int]) -> Places:
-        """What these workers of all ranks have not given. `taken` has the counts of a rank's lanes."""
-
-
-def _order_around(size: int, reach: int, key: int, start: int, stop: int) -> tuple[range, Ints]:
-    """Return the positions that a shuffle may put between `start` and `stop`, and their shuffled order."""
-    near = range(max(0, start - reach), min(size, stop + reach))
-    numbers = np.arange(near.start, near.stop)
-    delays = (draws(key, numbers) >> 11) * (reach / 2**53)
-    return near, np.argsort(numbers + delays, kind="stable")
+    The shuffle delays each index by a random distance below `window`. A worker therefore buffers at most `window` rows,
+    starts before its buffer is full, and can compute any part of the order from the indices near that part.
+    """
+    near = range(max(0, start - window), min(size, stop + window))
+    indices = np.arange(near.start, near.stop)
+    delays = (random_bits(key, indices) >> 11) * (window / 2**53)
+    return near, np.argsort(indices + delays, kind="stable")
 
 
 @lru_cache(16)
-def _left_near(size: int, reach: int, key: int, taken: int) -> Ints:
-    """Return the ascending positions within `reach` of `taken` that are not among the first `taken` of a shuffle."""
-    near, order = _order_around(size, reach, key, taken, taken)
-    left: Ints = near.start + np.sort(order[taken - near.start :])
-    return left
+def _remaining_near(size: int, window: int, key: int, consumed: int) -> Ints:
+    """Return the ascending indices within `window` of `consumed` that are not among the shuffle's first `consumed`."""
+    near, order = _order_around(size, window, key, consumed, consumed)
+    remaining: Ints = near.start + np.sort(order[consumed - near.start :])
+    return remaining
 
 
 @dataclass(frozen=True)
-class _Jumbled:
-    """Each place is put off by a random number of places under `reach`.
+class Assignment:
+    """Gives each worker of each rank a range of `slots`."""
 
-    So a reader holds `reach` places at a time, starts with few, and any part of the order follows from its neighbours.
-    """
-
-    places: Places
-    reach: int
-    key: int
-    taken: int
-
-    def given(self) -> Places:
-        def between(start: int, stop: int) -> Ints:
-            near, order = _order_around(self.places.size, self.reach, self.key, start, stop)
-            return self.places.between(near.start, near.stop)[order[start - near.start : stop - near.start]]
-
-        return Places(self.places.size, between).part(range(self.taken, self.places.size))
-
-    def left(self) -> Places:
-        def near(start: int, stop: int) -> Ints:
-            return self.places.at(_left_near(self.places.size, self.reach, self.key, self.taken)[start:stop])
-
-        far = range(min(self.places.size, self.taken + self.reach) if self.taken else 0, self.places.size)
-        return chained([Places(far.start - self.taken, near), self.places.part(far)])
-
-
-@dataclass(frozen=True)
-class EvenDeal:
-    """Each lane is a run of `places`."""
-
-    places: Places
-    team: Team
-    reach: int
+    slots: Slots
+    topology: Topology
+    window: int  # of each worker's shuffle
     key: int
 
     @property
     def count(self) -> int:
-        return self.places.size
+        return self.slots.size
 
-    def _jumbled(self, rank: int, taken: Sequence[int]) -> list[_Jumbled]:
-        real, firsts = self.team.real_rows(self.count, rank), [0, *accumulate(self.team.lengths(self.count, rank))]
-        runs = [real[firsts[worker] : firsts[worker + 1]] for worker in range(self.team.workers)]
-        return [
-            _Jumbled(self.places.part(run), self.reach, key_of(self.key, run.start), min(count, len(run)))
-            for run, count in zip(runs, taken, strict=True)
-        ]
+    def _spans(self, rank: int) -> list[range]:
+        span, lengths = self.topology.rank_span(self.count, rank), self.topology.worker_rows(self.count, rank)
+        return [span[start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
 
-    def lane(self, rank: int, worker: int, taken: int) -> Lane:
-        own, padding = self._jumbled(rank, [taken] * self.team.workers)[worker], []
-        if self.team.lengths(self.count, rank)[worker] > max(taken, own.places.size):
-            # A first row is repeated, as it has surely been seen when the padding comes.
-            first = self._jumbled(rank if rank < self.count else 0, [0] * self.team.workers)[0]
-            padding = first.given().between(0, 1).tolist()
-        return Lane(own.given(), own.left(), padding)
+    def _shuffled(self, span: range) -> Slots:
+        def between(start: int, stop: int) -> Ints:
+            near, order = _order_around(len(span), self.window, key_of(self.key, span.start), start, stop)
+            return self.slots.part(span).between(near.start, near.stop)[order[start - near.start : stop - near.start]]
 
-    def rest(self, taken: Callable[[int], Sequence[int]], workers: Sequence[int]) -> Places:
-        by_rank = (self._jumbled(rank, taken(rank)) for rank in range(self.team.world_size))
-        parts = [lanes[worker].left() for lanes in by_rank for worker in workers]
-        dropped = range(self.team.real_rows(self.count, self.team.world_size - 1).stop, self.count)
-        return chained([*parts, self.places.part(dropped)] if 0 in workers else parts)
+        return Slots(len(span), between)
+
+    def _remaining(self, span: range, consumed: int) -> Slots:
+        slots, key, consumed = self.slots.part(span), key_of(self.key, span.start), min(consumed, len(span))
+
+        def near(start: int, stop: int) -> Ints:
+            return slots.at(_remaining_near(len(span), self.window, key, consumed)[start:stop])
+
+        far = range(min(len(span), consumed + self.window) if consumed else 0, len(span))
+        return _concatenated([Slots(far.start - consumed, near), slots.part(far)])
+
+    def stream(self, rank: int, worker: int, consumed: int) -> WorkerStream:
+        """Return what one worker has left after `consumed` rows."""
+        span, padding = self._spans(rank)[worker], []
+        if self.topology.worker_rows(self.count, rank)[worker] > max(consumed, len(span)):
+            # The padding repeats a first row, because that row has certainly been seen by then.
+            padding = self._shuffled(self._spans(rank if rank < self.count else 0)[0]).between(0, 1).tolist()
+        shuffled = self._shuffled(span).part(range(len(span))[consumed:])
+        return WorkerStream(shuffled, self._remaining(span, consumed), padding)
+
+    def remaining(self, consumed: Callable[[int], Sequence[int]], workers: Sequence[int]) -> Slots:
+        """Return the slots that these workers of all ranks have left. `consumed(rank)` has a count for each worker."""
+        by_rank = ((self._spans(rank), consumed(rank)) for rank in range(self.topology.world_size))
+        parts = [self._remaining(spans[worker], counts[worker]) for spans, counts in by_rank for worker in workers]
+        dropped = range(self.topology.rank_span(self.count, self.topology.world_size - 1).stop, self.count)
+        return _concatenated([*parts, self.slots.part(dropped)] if 0 in workers else parts)

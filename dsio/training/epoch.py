@@ -1,135 +1,114 @@
-"""An epoch as numbered places, each with a row. Neighbouring places have rows that are fetched together."""
+"""Maps an epoch's slots, numbered from 0, to rows. Adjacent slots get the rows of a block, which is fetched whole."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from dsio.features import columnar
-from dsio.features.columnar import Ints
+from dsio.features.columnar import Ints, offsets_of
 from dsio.training.rng import key_of, permuted
-
-
-class Found(NamedTuple):
-    """The places that one dataset has among some."""
-
-    dataset: int
-    which: Ints  # of those that were asked for
-    rows: Ints
-    blocks: Ints  # equal for the rows that are fetched together
-
-
-class Epoch(Protocol):
-    """`count` places."""
-
-    @property
-    def count(self) -> int: ...
-    def find(self, places: Ints) -> Iterator[Found]: ...
 
 
 @dataclass(frozen=True)
 class EvenBlocks:
-    """Blocks of `size` rows, but for a shorter last one."""
+    """Partitions `count` rows into blocks of `size` rows. The last block may be shorter."""
 
     count: int
     size: int
 
-    def find(self, key: int, places: Ints) -> tuple[Ints, Ints]:
-        """The rows at these places, when the blocks are in the order of this key; and their blocks."""
+    def find(self, key: int, slots: Ints) -> tuple[Ints, Ints]:
+        """Return the row and the block in each slot, with the blocks shuffled by `key`."""
         whole, short = divmod(self.count, self.size)
         short_start = key % (whole + 1) * self.size
-        is_short = (short_start <= places) & (places < short_start + short)
-        slots, offsets = np.divmod(np.where(places < short_start + short, places, places - short), self.size)
-        slots[~is_short] = permuted(key, whole, slots[~is_short])
-        slots[is_short] = whole
-        return slots * self.size + offsets, slots
+        is_short = (short_start <= slots) & (slots < short_start + short)
+        blocks, offsets = np.divmod(np.where(slots < short_start + short, slots, slots - short), self.size)
+        blocks[~is_short] = permuted(key, whole, blocks[~is_short])
+        blocks[is_short] = whole
+        return blocks * self.size + offsets, blocks
 
     def blocks_of(self, rows: Ints) -> Ints:
         return rows // self.size
 
-    def cut(self, key: int, start: int, count: int) -> "EvenBlocks":
-        """Return blocks for `count` places from `start` on, so that those can be shuffled again."""
+    def section(self, key: int, start: int, count: int) -> "EvenBlocks":
+        """Return the blocks of `count` slots from `start`, so that these slots can be shuffled again."""
         return EvenBlocks(count, self.size)
 
 
 @dataclass(frozen=True, eq=False)
 class StoredBlocks:
-    """Blocks that are the stored batches. `starts` has the first row of each, and then the number of rows."""
+    """Partitions rows into their stored batches. It has the same methods as `EvenBlocks`."""
 
-    starts: Ints
+    starts: Ints  # the first row of each batch, followed by the row count
 
     @property
     def count(self) -> int:
         return int(self.starts[-1])
 
     def _shuffled(self, key: int) -> tuple[Ints, Ints]:
-        """Return the blocks in the order of this key, and the first place of each."""
+        """Return the blocks in shuffled order, and the first slot of each."""
         order = permuted(key, len(self.starts) - 1, np.arange(len(self.starts) - 1))
-        return order, columnar.offsets_of(np.diff(self.starts)[order])
+        return order, offsets_of(np.diff(self.starts)[order])
 
-    def find(self, key: int, places: Ints) -> tuple[Ints, Ints]:
-        """Like that of `EvenBlocks`."""
+    def find(self, key: int, slots: Ints) -> tuple[Ints, Ints]:
         order, firsts = self._shuffled(key)
-        slots = firsts.searchsorted(places, "right") - 1
-        return self.starts[order[slots]] + places - firsts[slots], order[slots]
+        indices = firsts.searchsorted(slots, "right") - 1
+        return self.starts[order[indices]] + slots - firsts[indices], order[indices]
 
     def blocks_of(self, rows: Ints) -> Ints:
         return self.starts.searchsorted(rows, "right") - 1
 
-    def cut(self, key: int, start: int, count: int) -> "StoredBlocks":
-        """Return the blocks of `count` places from `start` on, which go on at place 0 after the last."""
-        firsts = (self._shuffled(key)[1].astype(np.int64) - start) % self.count
+    def section(self, key: int, start: int, count: int) -> "StoredBlocks":
+        firsts = (self._shuffled(key)[1] - start) % self.count  # The section wraps around after the last slot.
         return StoredBlocks(np.unique([0, *firsts[firsts < count], count]))
 
 
 @dataclass(frozen=True, eq=False)
 class Share:
-    """`rows` of one dataset in an epoch; more than it has are further passes over it."""
+    """Orders the rows that one dataset contributes to an epoch."""
 
-    rows: int
+    count: int  # If this exceeds the dataset's length, the dataset is repeated.
     blocks: EvenBlocks | StoredBlocks
-    as_stored: Ints | None = None  # the rows of a view in the order in which they lie, where that is another
-    turn: int = 0  # the number of earlier epochs that took their rows from the same order
+    key: int | None  # None keeps the rows in order.
+    stored_order: Ints | None = None  # a view's rows in their stored order, if the view has reordered them
+    earlier_epochs: int = 0  # the number of epochs that already took their rows from the same permutation
 
-    def find(self, key: int | None, places: Ints) -> tuple[Ints, Ints]:
-        """The rows and their blocks. Without a key they keep their order."""
-        if start := self.turn * self.rows % self.blocks.count:
-            if key is not None and start + self.rows > self.blocks.count:
-                # These places overlap those of the first turn, which must not come in the same order again.
-                places, _ = self.blocks.cut(key_of(key, 0), start, self.rows).find(key_of(key, "again"), places)
-            places = (places + start) % self.blocks.count
-        passes, rows = np.divmod(places, self.blocks.count)
+    def find(self, slots: Ints) -> tuple[Ints, Ints]:
+        """Return the row and the block in each of the share's own slots."""
+        key, length = self.key, self.blocks.count
+        if start := self.earlier_epochs * self.count % length:
+            if key is not None and start + self.count > length:
+                # These slots wrap around to those of the first epoch, whose order must not be repeated.
+                slots, _ = self.blocks.section(key_of(key, 0), start, self.count).find(key_of(key, "again"), slots)
+            slots = (slots + start) % length
+        repeats, rows = np.divmod(slots, length)
         if key is None:
             return rows, self.blocks.blocks_of(rows)
         blocks = np.empty_like(rows)
-        for number in np.unique(passes).tolist():
-            own = passes == number
-            rows[own], blocks[own] = self.blocks.find(key_of(key, number), rows[own])
-        return rows if self.as_stored is None else self.as_stored[rows], blocks + passes * self.blocks.count
+        for repeat in np.unique(repeats).tolist():
+            mask = repeats == repeat
+            rows[mask], blocks[mask] = self.blocks.find(key_of(key, repeat), rows[mask])
+        return rows if self.stored_order is None else self.stored_order[rows], blocks + repeats * length
 
 
-@dataclass(frozen=True)
-class Mixed:
-    """The shares take turns so evenly that any run of places has them in their proportions."""
+class FoundRows(NamedTuple):
+    """Lists the rows that one dataset has in the requested slots."""
 
-    shares: list[Share]
-    key: int | None
-    own_keys: Mapping[int, int] = field(default_factory=dict)  # for shares that go on in an earlier epoch's order
+    dataset: int
+    indices: Ints  # into the requested slots
+    rows: Ints
+    blocks: Ints  # equal for rows that are fetched together
 
-    @property
-    def count(self) -> int:
-        return sum(share.rows for share in self.shares)
 
-    def find(self, places: Ints) -> Iterator[Found]:
-        which, left = np.arange(len(places)), self.count
-        for number, share in enumerate(self.shares):
-            if not len(places):
-                return
-            exact = places if left < 2**31 else places.astype(object)
-            before, after = ((it * share.rows // left).astype(np.int64) for it in (exact, exact + 1))
-            is_own = after > before
-            if is_own.any():
-                key = None if self.key is None else key_of(self.own_keys.get(number, self.key), number)
-                yield Found(number, which[is_own], *share.find(key, before[is_own]))
-            which, places, left = which[~is_own], (places - before)[~is_own], left - share.rows
+def find_rows(shares: list[Share], slots: Ints) -> Iterator[FoundRows]:
+    """Yield each dataset's rows in these slots. The shares are interleaved so that any range has their proportions."""
+    indices, total = np.arange(len(slots)), sum(share.count for share in shares)
+    for dataset, share in enumerate(shares):
+        if not len(slots):
+            return
+        exact = slots if total < 2**31 else slots.astype(object)
+        before, after = ((bound * share.count // total).astype(np.int64) for bound in (exact, exact + 1))
+        is_own = after > before
+        if is_own.any():
+            yield FoundRows(dataset, indices[is_own], *share.find(before[is_own]))
+        indices, slots, total = indices[~is_own], (slots - before)[~is_own], total - share.count

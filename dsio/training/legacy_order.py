@@ -1,88 +1,67 @@
-"""The order of the first release, for the rest of an epoch that it began. There, a place is a row's number."""
+"""Reproduces the row order of dsio's first release, to finish an epoch that was begun with it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-import msgspec
 import numpy as np
 
 from dsio.features.columnar import Ints
 from dsio.table.rows import even_share
-from dsio.training.assignment import Lane, Places, Team
-from dsio.training.epoch import Found
-from dsio.training.state import Leg, State
+from dsio.training.assignment import Slots, Topology, WorkerStream
 
-_BLOCKS_A_WINDOW = 16
-_LEAST_WINDOW_ROWS = 1024
-
-
-def adopted(saved: Mapping[str, Any], fresh: State, count: int, worker: int) -> State | None:
-    """Its state as one of today. None if it is of another seed, or of data of another length."""
-    its_count, block_rows, seed, world_size, remainder = saved["order"]
-    if (its_count, seed, len(fresh.block_rows)) != (count, fresh.seed, 1):
-        return None
-    team = Team(world_size, max(1, saved["workers"]), remainder)
-    state = msgspec.structs.replace(fresh, epoch=saved["epoch"], first_order=(block_rows, team))
-    if "worker_rows" in saved:
-        return msgspec.structs.replace(state, legs=[Leg(team, saved["worker_rows"], 1, worker)])
-    batches, size = saved["rows"] // saved["batch_size"], saved["batch_size"]
-    leg = Leg(team, batches, size) if team.workers > 1 else Leg(team, saved["rows"], 1)
-    return state.with_leg(leg, batches if size > 1 else None)
+_BLOCKS_PER_WINDOW = 16
+_MIN_WINDOW_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class FirstOrder:
-    """Both the epoch and its first deal: blocks in a seeded order, and then the rows of a few blocks at a time."""
+class LegacyAssignment:
+    """Shuffles the blocks, and then the rows of a few blocks at a time. Its slots are simply row numbers."""
 
     count: int
     block_rows: int
-    team: Team
+    topology: Topology
     seed: int | None
     epoch: int
 
-    def find(self, places: Ints) -> Iterator[Found]:
-        yield Found(0, np.arange(len(places)), places, places // self.block_rows)
-
     @cached_property
     def _blocks(self) -> Ints:
-        order = np.arange(self.count // self.block_rows + 1)  # the short block stays last
+        order = np.arange(self.count // self.block_rows + 1)  # The short block stays last.
         if self.seed is not None:
             np.random.default_rng([self.seed, self.epoch]).shuffle(order[:-1])
         return order
 
-    def _rows_at(self, slots: range) -> Ints:
-        blocks, offsets = np.divmod(np.arange(slots.start, slots.stop) % max(1, self.count), self.block_rows)
+    def _rows_at(self, span: range) -> Ints:
+        blocks, offsets = np.divmod(np.arange(span.start, span.stop) % max(1, self.count), self.block_rows)
         rows: Ints = self._blocks[blocks] * self.block_rows + offsets
         return rows
 
     def _windows(self, rank: int, worker: int) -> Iterator[Ints]:
-        team = self.team
-        dealt = sum(team.rank_rows(self.count, it) for it in range(team.world_size))
-        of_rank = even_share(dealt, team.world_size, rank)
-        own = even_share(len(of_rank), team.workers, worker)
-        slots = of_rank[own.start : own.stop]
-        size = max(_LEAST_WINDOW_ROWS if self.block_rows == 1 else 0, _BLOCKS_A_WINDOW * self.block_rows)
-        yield np.zeros(0, np.int64)
-        for start in range(0, len(slots), size):
-            rows = self._rows_at(slots[start : start + size])
+        topology = self.topology
+        assigned = sum(topology.rank_rows(self.count, other) for other in range(topology.world_size))
+        rank_span = even_share(assigned, topology.world_size, rank)
+        part = even_share(len(rank_span), topology.workers, worker)
+        span = rank_span[part.start : part.stop]
+        size = _MIN_WINDOW_ROWS if self.block_rows == 1 else _BLOCKS_PER_WINDOW * self.block_rows
+        yield np.zeros(0, np.int64)  # so that there is always something to concatenate
+        for start in range(0, len(span), size):
+            rows = self._rows_at(span[start : start + size])
             if self.seed is not None:
-                np.random.default_rng([self.seed, self.epoch, slots[start]]).shuffle(rows)
+                np.random.default_rng([self.seed, self.epoch, span[start]]).shuffle(rows)
             yield rows
 
-    def lane(self, rank: int, worker: int, taken: int) -> Lane:
+    def stream(self, rank: int, worker: int, consumed: int) -> WorkerStream:
         left = []
         for window in self._windows(rank, worker):
-            left.append(window[taken:])
-            taken = max(0, taken - len(window))
-        return Lane(Places.of(np.concatenate(left)), Places.of(np.concatenate(list(map(np.sort, left)))), [])
+            left.append(window[consumed:])
+            consumed = max(0, consumed - len(window))
+        return WorkerStream(Slots.of(np.concatenate(left)), Slots.of(np.concatenate(list(map(np.sort, left)))), [])
 
-    def rest(self, taken: Callable[[int], Sequence[int]], workers: Sequence[int]) -> Places:
+    def remaining(self, consumed: Callable[[int], Sequence[int]], workers: Sequence[int]) -> Slots:
         is_left, is_seen = np.full(self.count, 0 in workers), np.zeros(self.count, bool)
-        for rank in range(self.team.world_size):
-            for worker, count in enumerate(taken(rank)):
+        for rank in range(self.topology.world_size):
+            for worker, count in enumerate(consumed(rank)):
                 rows = np.concatenate(list(self._windows(rank, worker)))
                 is_left[rows], is_seen[rows[:count]] = worker in workers, True
         rows = self._rows_at(range(self.count))
-        return Places.of(rows[(is_left & ~is_seen)[rows]])
+        return Slots.of(rows[(is_left & ~is_seen)[rows]])

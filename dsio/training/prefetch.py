@@ -1,4 +1,4 @@
-"""Reading a lane: blocks are fetched ahead in their order, and each is held until its last row is given."""
+"""Reads a worker's stream. Blocks are prefetched in order, and each is kept until its last row has been yielded."""
 
 import itertools
 from bisect import bisect_right
@@ -10,124 +10,120 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.features.columnar import Ints, indices
-from dsio.features.decode import RowMaker, with_media_ahead
+from dsio.features.decode import RowMaker
 from dsio.storage.parallel import in_threads
 from dsio.table.rows import THIN_ROW_BYTES, Arrays, row_count
-from dsio.training.assignment import Lane, Places
-from dsio.training.epoch import Epoch
+from dsio.training.assignment import Slots, WorkerStream
+from dsio.training.epoch import Share, find_rows
 from dsio.training.reader import Reader
 
-_PLACES_AT_ONCE = 2**16
-_THIN_ROWS_TOGETHER = 1024  # so that Arrow, and not Python, goes through their columns
-_MAPPED_BATCHES = 4096
-
-_RowAt = Callable[[int], dict[str, Any]]
+_SLOTS_AT_ONCE = 2**16
+_THIN_ROWS_AT_ONCE = 1024  # Small rows are decoded together, so that Arrow loops over their columns and not Python.
+_MAX_MAPPED_BATCHES = 4096
 
 
-class Way(NamedTuple):
-    """How one dataset is read."""
+class ReadPlan(NamedTuple):
+    """Says how one dataset is fetched."""
 
     reader: Reader
-    is_held_whole: bool
-    blocks_ahead: int
+    block_rows: int
+    blocks_ahead: int = 1
+    is_preloaded: bool = False  # whether the whole dataset is kept in memory
 
 
-def _in_parts(places: Places, size: int) -> Iterator[Ints]:
-    return (places.between(start, min(places.size, start + size)) for start in range(0, places.size, size))
+def _in_parts(slots: Slots, size: int) -> Iterator[Ints]:
+    return (slots.between(start, min(slots.size, start + size)) for start in range(0, slots.size, size))
 
 
-def _blocks(epoch: Epoch, places: Places, dataset: int) -> Iterator[tuple[Ints, Ints]]:
-    """The places and the rows of each of the dataset's blocks."""
-    begun = np.zeros((3, 0), np.int64)
-    for some in _in_parts(places, _PLACES_AT_ONCE):
-        for found in (it for it in epoch.find(some) if it.dataset == dataset):
-            table = np.hstack([begun, [some[found.which], found.rows, found.blocks]])
-            *whole, begun = np.hsplit(table, np.flatnonzero(np.diff(table[2])) + 1)
-            yield from ((block[0], block[1]) for block in whole)
-    if begun.size:
-        yield begun[0], begun[1]
+def _blocks(shares: list[Share], slots: Slots, dataset: int) -> Iterator[tuple[Ints, Ints]]:
+    """Yield the slots and the rows of each of the dataset's blocks."""
+    unfinished = np.zeros((3, 0), np.int64)
+    for part in _in_parts(slots, _SLOTS_AT_ONCE):
+        for found in find_rows(shares, part):
+            if found.dataset == dataset:
+                table = np.hstack([unfinished, [part[found.indices], found.rows, found.blocks]])
+                *finished, unfinished = np.hsplit(table, np.flatnonzero(np.diff(table[2])) + 1)
+                yield from ((block[0], block[1]) for block in finished)
+    if unfinished.size:
+        yield unfinished[0], unfinished[1]
 
 
-def _gathered(spots: Sequence[tuple[Arrays, int]]) -> Arrays:
-    """Each spot is a piece and one of its rows."""
-    _, firsts, pieces = np.unique([id(piece) for piece, _ in spots], return_index=True, return_inverse=True)
-    order, rows = np.argsort(pieces, kind="stable"), np.array([row for _, row in spots])
-    by_piece = np.split(rows[order], np.cumsum(np.bincount(pieces))[:-1])
+def _gather(locations: Sequence[tuple[Arrays, int]]) -> Arrays:
+    """Copy rows into one chunk. Each location is a chunk and a row number in it."""
+    _, firsts, chunks = np.unique([id(chunk) for chunk, _ in locations], return_index=True, return_inverse=True)
+    order, rows = np.argsort(chunks, kind="stable"), np.array([row for _, row in locations])
+    by_chunk = np.split(rows[order], np.cumsum(np.bincount(chunks))[:-1])
     parts = [
-        pa.record_batch(spots[first][0]).take(indices(own))
-        for first, own in zip(firsts.tolist(), by_piece, strict=True)
+        pa.record_batch(locations[first][0]).take(indices(chunk_rows))
+        for first, chunk_rows in zip(firsts.tolist(), by_chunk, strict=True)
     ]
     whole = pa.concat_batches(parts).take(indices(np.argsort(order)))
     return dict(zip(whole.schema.names, whole.columns, strict=True))
 
 
-class _Supply:
-    """One dataset's rows in a lane. Thin rows are held as their pieces, and others as what decodes those."""
+class _RowBuffer:
+    """Buffers one dataset's rows: small rows as their Arrow chunks, and others as functions that decode a chunk."""
 
-    def __init__(self, way: Way, blocks: Iterator[tuple[Ints, Ints]]) -> None:
-        self._reader, self._is_held_whole = way.reader, way.is_held_whole
-        self._is_thin = way.reader.row_bytes < THIN_ROW_BYTES
-        self._held: dict[int, tuple[Any, int]] = {}
+    def __init__(self, plan: ReadPlan, blocks: Iterator[tuple[Ints, Ints]]) -> None:
+        self._reader, self._is_preloaded = plan.reader, plan.is_preloaded
+        self._is_thin = plan.reader.row_bytes < THIN_ROW_BYTES
+        self._locations: dict[int, tuple[Any, int]] = {}  # by slot, or by row if the dataset is preloaded
         self._mapped_starts: list[int] = []
-        self._mapped: list[tuple[range, _RowAt]] = []
-        if way.is_held_whole:
-            everything = np.arange(len(way.reader.rows))
-            blocks = iter([(everything, everything)])
-        self._fetched = in_threads(lambda block: (block[0], way.reader.read(block[1], False)), blocks, way.blocks_ahead)
+        self._mapped: list[tuple[range, Callable[[int], dict[str, Any]]]] = []
+        if plan.is_preloaded:
+            all_rows = np.arange(len(plan.reader.rows))
+            blocks = iter([(all_rows, all_rows)])
+        read = partial(plan.reader.read, keep=False)
+        self._fetched = in_threads(lambda block: (block[0], read(block[1])), blocks, plan.blocks_ahead)
 
-    def _spot(self, place: int, row: int) -> tuple[Any, int]:
-        while (row if self._is_held_whole else place) not in self._held:
-            keys, pieces = next(self._fetched)
-            held = pieces if self._is_thin else map(self._reader.decoder.lazily, pieces)
-            spots = (zip(itertools.repeat(it), range(row_count(its))) for it, its in zip(held, pieces, strict=True))
-            self._held.update(zip(keys.tolist(), itertools.chain.from_iterable(spots), strict=True))
-        return self._held[row] if self._is_held_whole else self._held.pop(place)
+    def _locate(self, slot: int, row: int) -> tuple[Any, int]:
+        while (row if self._is_preloaded else slot) not in self._locations:
+            keys, chunks = next(self._fetched)
+            kept = zip(chunks if self._is_thin else map(self._reader.decoder.lazily, chunks), chunks, strict=True)
+            locations = (zip(itertools.repeat(source), range(row_count(chunk))) for source, chunk in kept)
+            self._locations.update(zip(keys.tolist(), itertools.chain.from_iterable(locations), strict=True))
+        return self._locations[row] if self._is_preloaded else self._locations.pop(slot)
 
-    def _from_mapped(self, position: int) -> RowMaker:
-        at = bisect_right(self._mapped_starts, position)
-        if not at or position not in self._mapped[at - 1][0]:
-            if len(self._mapped) == _MAPPED_BATCHES:
-                self._mapped_starts, self._mapped, at = [], [], 0
+    def _mapped_maker(self, position: int) -> RowMaker:
+        index = bisect_right(self._mapped_starts, position)
+        if not index or position not in self._mapped[index - 1][0]:
+            if len(self._mapped) == _MAX_MAPPED_BATCHES:
+                self._mapped_starts, self._mapped, index = [], [], 0
             rows = self._reader.rows
             shard, batch, positions = rows.batch_of(position)
             row_at = self._reader.decoder.lazily(rows.shards.read(shard, batch, rows.names, keep=False))
-            self._mapped_starts.insert(at, positions.start)
-            self._mapped.insert(at, (positions, row_at))
-            at += 1
-        positions, row_at = self._mapped[at - 1]
+            self._mapped_starts.insert(index, positions.start)
+            self._mapped.insert(index, (positions, row_at))
+            index += 1
+        positions, row_at = self._mapped[index - 1]
         return partial(row_at, position - positions.start)
 
-    def _thin_makers(self, spots: Iterator[tuple[Arrays, int]], rows: Ints) -> Iterator[RowMaker]:
-        reader = self._reader
-        for start in range(0, len(rows), _THIN_ROWS_TOGETHER):
-            some = rows[start : start + _THIN_ROWS_TOGETHER]
-            is_mapped = reader.rows.shards.is_mapped
-            for piece in reader.read(some, True) if is_mapped else [_gathered([next(spots) for _ in some])]:
-                yield from reader.decoder.makers(piece)
+    def _thin_makers(self, locations: Iterator[tuple[Arrays, int]], rows: Ints) -> Iterator[RowMaker]:
+        reader, is_mapped = self._reader, self._reader.rows.shards.is_mapped
+        for start in range(0, len(rows), _THIN_ROWS_AT_ONCE):
+            part = rows[start : start + _THIN_ROWS_AT_ONCE]
+            for chunk in reader.read(part, keep=True) if is_mapped else [_gather([next(locations) for _ in part])]:
+                yield from reader.decoder.makers(chunk)
 
-    def makers(self, places: Ints, rows: Ints) -> Iterator[RowMaker]:
-        reader, spots = self._reader, map(self._spot, places.tolist(), rows.tolist())
+    def makers(self, slots: Ints, rows: Ints) -> Iterator[RowMaker]:
+        reader, locations = self._reader, map(self._locate, slots.tolist(), rows.tolist())
         if self._is_thin:
-            return self._thin_makers(spots, rows)
+            return self._thin_makers(locations, rows)
         if not reader.rows.shards.is_mapped:
-            return itertools.starmap(partial, spots)
-        if reader.gives_stored_batches:
-            return map(self._from_mapped, np.asarray(reader.rows.select(rows).positions).tolist())
+            return itertools.starmap(partial, locations)
+        if reader.yields_stored_rows:
+            return map(self._mapped_maker, np.asarray(reader.rows.select(rows).positions).tolist())
         return (partial(reader.row, row) for row in rows.tolist())
 
 
-def _makers(epoch: Epoch, lane: Lane, ways: list[Way], reach: int) -> Iterator[RowMaker]:
-    supplies = [_Supply(way, _blocks(epoch, lane.fetched, number)) for number, way in enumerate(ways)]
-    for places in _in_parts(lane.given, max(_PLACES_AT_ONCE, reach)):
-        datasets, makers = np.empty_like(places), {}
-        for found in epoch.find(places):
-            datasets[found.which] = found.dataset
-            makers[found.dataset] = supplies[found.dataset].makers(places[found.which], found.rows)
+def row_makers(shares: list[Share], stream: WorkerStream, plans: list[ReadPlan], window: int) -> Iterator[RowMaker]:
+    """Yield a function that decodes each row of the stream. `window` is the size of the stream's shuffle window."""
+    buffers = [_RowBuffer(plan, _blocks(shares, stream.fetch_order, dataset)) for dataset, plan in enumerate(plans)]
+    for slots in _in_parts(stream.yield_order, max(_SLOTS_AT_ONCE, window)):
+        datasets, makers = np.empty_like(slots), {}
+        for found in find_rows(shares, slots):
+            datasets[found.indices] = found.dataset
+            makers[found.dataset] = buffers[found.dataset].makers(slots[found.indices], found.rows)
         yield from map(next, map(makers.__getitem__, datasets.tolist()))
-    for found in epoch.find(np.array(lane.padding, np.int64)):
-        yield from (partial(ways[found.dataset].reader.row, row) for row in found.rows.tolist())
-
-
-def rows_of_lane(epoch: Epoch, lane: Lane, ways: list[Way], reach: int) -> Iterator[dict[str, Any]]:
-    """`reach` is that of the lane's shuffle."""
-    return with_media_ahead(_makers(epoch, lane, ways, reach), [way.reader.media for way in ways])
+    for found in find_rows(shares, np.array(stream.padding, np.int64)):
+        yield from (partial(plans[found.dataset].reader.row, row) for row in found.rows.tolist())

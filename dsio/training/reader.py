@@ -1,4 +1,4 @@
-"""One dataset, as training reads it."""
+"""Reads and decodes one dataset's rows for training."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +17,7 @@ from dsio.table.opening import Split
 from dsio.table.rows import Arrays, Rows
 
 
-def _content(split: Split) -> str:
+def _content_hash(split: Split) -> str:
     if split.fingerprint:
         return split.fingerprint
     sink = HashingUpload(None)
@@ -26,16 +26,21 @@ def _content(split: Split) -> str:
     return sink.checksum
 
 
-def name_of(positions: range | Ints) -> Any:
-    """The same for the same selection."""
+def selection_id(positions: range | Ints) -> Any:
+    """Return a plain value that identifies a selection of rows."""
     if isinstance(positions, range):
         return [positions.start, positions.stop, positions.step]
     return checksum(np.ascontiguousarray(positions, np.int64))
 
 
+def read_chunks(rows: Rows, keep: bool) -> list[Arrays]:
+    """Read the rows in their order. `keep` says that adjacent rows may be requested later."""
+    return rows.read_by_batch(keep) if rows.is_ascending else list(rows.chunks())
+
+
 @dataclass(frozen=True)
 class Reader:
-    """Its rows are read as Arrow arrays, and decoded only when they are given."""
+    """Reads rows as Arrow arrays, which are decoded only when they are yielded."""
 
     split: Split
     media: MediaAccess
@@ -45,46 +50,42 @@ class Reader:
 
     @property
     def rows(self) -> Rows:
-        """Where its rows lie."""
         return self.split.rows
 
     @property
     def row_bytes(self) -> float:
-        """In memory."""
         return self.rows.row_bytes
 
     @property
-    def gives_stored_batches(self) -> bool:
-        """Whether a batch of its shards holds its rows as they are, with nothing computed."""
+    def yields_stored_rows(self) -> bool:
+        """Tells whether the shards' batches contain the rows as they are yielded, with nothing computed."""
         return not self.split.bases
 
     @cached_property
     def decoder(self) -> RowDecoder:
         return RowDecoder(self.split.rows.features, self.media)
 
-    def contents(self) -> str:
-        """A name for the stored data, whichever of its rows and columns are chosen."""
-        return digest(list(map(_content, self.split.stored())))
+    def content_hash(self) -> str:
+        """Identify the stored data, regardless of which rows and columns are selected."""
+        return digest(list(map(_content_hash, self.split.stored())))
 
-    def identity(self) -> str:
-        """Of its rows and their order, wherever the dataset lies, and whichever columns are chosen."""
-        return digest([self.contents(), name_of(self.rows.positions)])
+    def fingerprint(self) -> str:
+        """Identify the rows and their order, regardless of the dataset's location and the selected columns."""
+        return digest([self.content_hash(), selection_id(self.rows.positions)])
 
-    def read(self, numbers: Ints, keep: bool) -> list[Arrays]:
-        """These rows in their order, in pieces. `keep` says that their neighbours may be wanted later."""
-        rows = self.rows.select(numbers)
-        return rows.read_by_batch(keep) if rows.is_ascending else list(rows.chunks())
+    def read(self, indices: Ints, keep: bool) -> list[Arrays]:
+        return read_chunks(self.rows.select(indices), keep)
 
-    def row(self, number: int) -> dict[str, Any]:
-        return self.decoder.only_row(self.split.rows.row(number))
+    def row(self, index: int) -> dict[str, Any]:
+        return self.decoder.only_row(self.split.rows.row(index))
 
     def cached(self, cache: DiskCache) -> Self:
-        """With what is remote kept on a local disk."""
-        fixed = {split.folder.url: self.contents() for split in self.split.stored() if split.folder}
+        """Return a reader that keeps remote shards and files in a local cache."""
+        hashes = {split.folder.url: self.content_hash() for split in self.split.stored() if split.folder}
 
         def through_cache(folder: Folder) -> Folder:
-            return replace(folder, storage=CachedStorage(folder.storage.options, cache, fixed))
+            return replace(folder, storage=CachedStorage(folder.storage.options, cache, hashes))
 
-        storage = CachedStorage(self.media.storage.options, cache, fixed)
+        storage = CachedStorage(self.media.storage.options, cache, hashes)
         media = MediaAccess(storage, self.media.folder, self.media.decode)
         return replace(self, split=self.split.with_folders(through_cache), media=media)

@@ -1,4 +1,4 @@
-"""Seeded draws that any part of can be computed alone. Saved states rest on them, so they must never change."""
+"""Computes any part of a seeded random sequence on its own. Saved states depend on it, so it must never change."""
 
 import functools
 
@@ -7,18 +7,18 @@ import numpy as np
 from dsio.features.columnar import Ints
 from dsio.storage.checksums import digest
 
-_SORTED_UP_TO = 2**16
-_ROUNDS = 6
+_MAX_SORTED_PERMUTATION = 2**16
+_FEISTEL_ROUNDS = 6
 
 
 def key_of(*parts: object) -> int:
-    """For any plain values."""
+    """Derive a random key from plain values, such as a seed and an epoch."""
     return int(digest(parts), 16)
 
 
-def draws(key: int, numbers: Ints) -> Ints:
-    """64 random bits for each number, by SplitMix64."""
-    bits = (numbers.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + key % 2**64
+def random_bits(key: int, counters: Ints) -> Ints:
+    """Return 64 random bits for each counter, using SplitMix64."""
+    bits = (counters.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + key % 2**64
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
     mixed: Ints = bits ^ (bits >> 31)
@@ -27,20 +27,20 @@ def draws(key: int, numbers: Ints) -> Ints:
 
 @functools.lru_cache(16)
 def _whole_permutation(key: int, count: int) -> Ints:
-    return np.argsort(draws(key, np.arange(count)), kind="stable")
+    return np.argsort(random_bits(key, np.arange(count)), kind="stable")
 
 
-def permuted(key: int, count: int, numbers: Ints) -> Ints:
-    """What a random order of `range(count)` has at these places."""
-    if count <= _SORTED_UP_TO:
-        return _whole_permutation(key, count)[numbers]
-    # A Feistel network permutes a range of 2 * half bits. A result beyond `count` goes through it again.
-    half, found = ((count - 1).bit_length() + 1) // 2, numbers.astype(np.uint64)
-    beyond = np.arange(len(found))
-    while len(beyond):
-        left, right = np.divmod(found[beyond], 2**half)
-        for turn in range(_ROUNDS):
-            left, right = right, left ^ (draws(key + turn, right) >> (64 - half))
-        found[beyond] = (left << half) | right
-        beyond = beyond[found[beyond] >= count]
-    return found.astype(np.int64)
+def permuted(key: int, count: int, indices: Ints) -> Ints:
+    """Return the elements at these indices of a random permutation of `range(count)`."""
+    if count <= _MAX_SORTED_PERMUTATION:
+        return _whole_permutation(key, count)[indices]
+    # A Feistel network permutes the numbers of 2 * half bits. A result that is out of range goes through it again.
+    half, result = ((count - 1).bit_length() + 1) // 2, indices.astype(np.uint64)
+    pending = np.arange(len(result))
+    while len(pending):
+        left, right = np.divmod(result[pending], 2**half)
+        for round_number in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (random_bits(key + round_number, right) >> (64 - half))
+        result[pending] = (left << half) | right
+        pending = pending[result[pending] >= count]
+    return result.astype(np.int64)

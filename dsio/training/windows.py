@@ -1,4 +1,4 @@
-"""Rows with their neighbours: the values around a row as one stack, which ends where its group does."""
+"""Reads windows, which stack the values of the rows around a row without crossing the bounds of its group."""
 
 import itertools
 from collections.abc import Callable
@@ -20,15 +20,15 @@ from dsio.features.types import Array, ClassLabel, Columns, Feature, Image, List
 from dsio.storage.checksums import digest
 from dsio.table.rows import Arrays, Rows
 from dsio.training.groups import bounds_among, bounds_by_scanning
-from dsio.training.reader import Reader, name_of
+from dsio.training.reader import Reader, read_chunks, selection_id
 
 PAD = "_is_pad"
 
 
-def _dtype(feature: Feature) -> str | None:
-    """Of one whose values stack into an array."""
+def _stack_dtype(feature: Feature) -> str | None:
+    """Return the dtype of the array into which values of this type stack, if there is one."""
     if isinstance(feature, List):
-        return _dtype(feature.feature)
+        return _stack_dtype(feature.feature)
     if isinstance(feature, Array | Tensor):
         return feature.dtype
     if isinstance(feature, Value) and (is_number(feature.dtype) or feature.dtype == "bool"):
@@ -36,19 +36,18 @@ def _dtype(feature: Feature) -> str | None:
     return "int64" if isinstance(feature, ClassLabel) else None
 
 
-def _pictures(images: list[Any]) -> Any:
-    """As a video's frames are."""
-    stack = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
-    return stack.transpose(0, 3, 1, 2)
+def _stack_images(images: list[Any]) -> Any:
+    """Stack images in the layout of video frames: (images, channels, height, width)."""
+    return np.stack([np.atleast_3d(np.asarray(image)) for image in images]).transpose(0, 3, 1, 2)
 
 
-def _stacking(name: str, feature: Feature, media: MediaAccess) -> Decoder:
-    decode, dtype = decoder(List(feature), media), _dtype(feature)
+def _stack_decoder(name: str, feature: Feature, media: MediaAccess) -> Decoder:
+    decode, dtype = decoder(List(feature), media), _stack_dtype(feature)
     stack: Callable[[list[Any]], Any]
     if isinstance(feature, Image | Video) and media.decode and feature.decode:
-        stack = first_frames if isinstance(feature, Video) else _pictures
+        stack = first_frames if isinstance(feature, Video) else _stack_images
     elif dtype:
-        stack = lambda values: np.array(values, dtype)  # noqa: E731
+        stack = partial(np.array, dtype=dtype)
     else:
         return decode
 
@@ -62,9 +61,9 @@ def _stacking(name: str, feature: Feature, media: MediaAccess) -> Decoder:
 
 
 def check_rows_are_frames(rows: Rows, name: str) -> None:
-    """Rows that all name one whole video would all give its first frame."""
+    """Reject a column whose rows refer to the same whole video, since each would yield that video's first frame."""
     if isinstance(rows.features[name], Video) and len(rows) > 1:
-        first, second = (rows.with_columns([name]).row(number)[name][0].as_py() for number in (0, 1))
+        first, second = (rows.with_columns([name]).row(index)[name][0].as_py() for index in (0, 1))
         if first and first == second and not segments.split(first["path"] or "")[1]:
             raise OptionError(
                 f"the rows of {name!r} name whole videos, so nothing says which frame is whose; "
@@ -74,7 +73,7 @@ def check_rows_are_frames(rows: Rows, name: str) -> None:
 
 @dataclass(frozen=True)
 class WindowReader(Reader):
-    """Of the split's `chosen` rows. A group is a run of rows with one value in that column."""
+    """Reads a window around each of the split's `chosen` rows. `group` names the column that defines the groups."""
 
     offsets: dict[str, list[int]]
     group: str | None
@@ -82,85 +81,82 @@ class WindowReader(Reader):
 
     @cached_property
     def rows(self) -> Rows:
-        chosen = self.chosen
-        is_run = isinstance(chosen, range) and chosen.step == 1
-        return self.split.rows.select(
-            slice(chosen[0], chosen[-1] + 1) if is_run and len(chosen) else np.asarray(chosen, np.int64)
-        )
+        if isinstance(self.chosen, range) and self.chosen and self.chosen.step == 1:
+            return self.split.rows.select(slice(self.chosen.start, self.chosen.stop))
+        return self.split.rows.select(np.asarray(self.chosen, np.int64))
 
     @property
     def row_bytes(self) -> float:
         return self.split.rows.row_bytes * (1 + sum(map(len, self.offsets.values())) / len(self.split.rows.names))
 
     @property
-    def gives_stored_batches(self) -> bool:
+    def yields_stored_rows(self) -> bool:
         return False
 
     @property
     def features(self) -> Columns:
         features = self.split.rows.features
         stacks = {name: List(features[name]) for name in self.offsets}
-        return features | stacks | {name + PAD: types.shaped((len(it),), "bool") for name, it in self.offsets.items()}
+        masks = {name + PAD: types.shaped((len(offsets),), "bool") for name, offsets in self.offsets.items()}
+        return features | stacks | masks
 
     @cached_property
     def decoder(self) -> RowDecoder:
         stored = self.split.rows.features
-        stacks = {name: _stacking(name, stored[name], self.media) for name in self.offsets}
+        stacks = {name: _stack_decoder(name, stored[name], self.media) for name in self.offsets}
         return RowDecoder(self.features, self.media, stacks | {name + PAD: _masks for name in self.offsets})
 
-    def identity(self) -> str:
-        return digest([super().identity(), name_of(self.chosen)])
+    def fingerprint(self) -> str:
+        return digest([super().fingerprint(), selection_id(self.chosen)])
 
-    def _columns(self, names: list[str], numbers: Ints, keep: bool) -> Arrays:
-        rows = self.split.rows.with_columns(names).select(numbers)
-        pieces = rows.read_by_batch(keep) if rows.is_ascending else list(rows.chunks())
-        return {name: pa.concat_arrays([piece[name] for piece in pieces]) for name in names}
+    def _columns(self, names: list[str], indices: Ints, keep: bool) -> Arrays:
+        chunks = read_chunks(self.split.rows.with_columns(names).select(indices), keep)
+        return {name: pa.concat_arrays([chunk[name] for chunk in chunks]) for name in names}
 
-    def _group_codes(self, numbers: Ints, keep: bool) -> Ints:
-        """Return a number for each of these ascending rows, which is equal for equal values of the group column."""
+    def _group_codes(self, indices: Ints, keep: bool) -> Ints:
         assert self.group
-        return _codes(self._columns([self.group], numbers, keep)[self.group])
+        return _codes(self._columns([self.group], indices, keep)[self.group])
 
-    def _around(self, near: Ints, centres: Ints, keep: bool) -> Arrays:
-        """Read the rows `near` the centres. Where those are many more, only the columns that need them are read."""
-        is_scattered = len(near) > 2 * len(centres)
+    def _around(self, near: Ints, centers: Ints, keep: bool) -> Arrays:
+        """Read the rows `near` the centers. If these are many more, read only the window and group columns."""
+        is_scattered = len(near) > 2 * len(centers)
         names = dict.fromkeys(filter(None, [*self.offsets, self.group])) if is_scattered else self.split.rows.names
         return self._columns(list(names), near, keep)
 
-    def read(self, numbers: Ints, keep: bool) -> list[Arrays]:
+    def read(self, indices: Ints, keep: bool) -> list[Arrays]:
         chosen, count = self.chosen, len(self.split.rows)
-        centres = chosen.start + chosen.step * numbers if isinstance(chosen, range) else chosen[numbers]
-        steps = {name: [max(-count, min(count, step)) for step in own] for name, own in self.offsets.items()}
-        reach = np.unique([0, *itertools.chain(*steps.values())])
-        if self.group and reach[-1] - reach[0] < 2 * len(reach):
-            # The offsets lie close together, so one read of the whole span also shows where the groups end.
-            near = np.unique((centres[:, None] + np.arange(reach[0], reach[-1] + 1)).clip(0, count - 1))
-            columns = self._around(near, centres, keep)
-            first, last = bounds_among(near, _codes(columns[self.group]), centres)
+        centers = chosen.start + chosen.step * indices if isinstance(chosen, range) else chosen[indices]
+        limited = {name: [max(-count, min(count, step)) for step in given] for name, given in self.offsets.items()}
+        steps = np.unique([0, *itertools.chain(*limited.values())])
+        if self.group and steps[-1] - steps[0] < 2 * len(steps):
+            # The offsets are close together, so one read of the whole span also shows where the groups end.
+            near = np.unique((centers[:, None] + np.arange(steps[0], steps[-1] + 1)).clip(0, count - 1))
+            columns = self._around(near, centers, keep)
+            first, last = bounds_among(near, _codes(columns[self.group]), centers)
         else:
-            first, last = (centres + reach[0]).clip(0), (centres + reach[-1]).clip(None, count - 1)
+            first, last = (centers + steps[0]).clip(0), (centers + steps[-1]).clip(None, count - 1)
             if self.group:
-                first, last = bounds_by_scanning(partial(self._group_codes, keep=keep), centres, first, last)
-            near = np.unique((centres[:, None] + reach).clip(first[:, None], last[:, None]))
-            columns = self._around(near, centres, keep)
-        at = near.searchsorted(centres)
-        found = {name: column.take(at) for name, column in columns.items() if name not in self.offsets}
+                first, last = bounds_by_scanning(partial(self._group_codes, keep=keep), centers, first, last)
+            near = np.unique((centers[:, None] + steps).clip(first[:, None], last[:, None]))
+            columns = self._around(near, centers, keep)
+        center_indices = near.searchsorted(centers)
+        found = {name: column.take(center_indices) for name, column in columns.items() if name not in self.offsets}
         if others := [name for name in self.split.rows.names if name not in columns]:
-            found |= self._columns(others, centres, keep)
-        for name, offsets in steps.items():
-            wanted, lengths = centres[:, None] + offsets, np.full(len(at), len(offsets))
+            found |= self._columns(others, centers, keep)
+        for name, offsets in limited.items():
+            wanted, lengths = centers[:, None] + offsets, np.full(len(centers), len(offsets))
             clamped = wanted.clip(first[:, None], last[:, None])
             found[name] = columnar.make_lists(lengths, columns[name].take(near.searchsorted(clamped.ravel())))
             found[name + PAD] = columnar.make_lists(lengths, pa.array((clamped != wanted).ravel()))
         return [found]
 
-    def row(self, number: int) -> dict[str, Any]:
-        return self.decoder.only_row(self.read(np.array([number]), keep=True)[0])
+    def row(self, index: int) -> dict[str, Any]:
+        return self.decoder.only_row(self.read(np.array([index]), keep=True)[0])
 
 
 def _codes(column: pa.Array) -> Ints:
-    codes: Ints = columnar.to_numpy(column.dictionary_encode(null_encoding="encode").indices)
-    return codes
+    """Return a number for each row, which is equal for equal values."""
+    return columnar.to_numpy(column.dictionary_encode(null_encoding="encode").indices)
 
 
 def _masks(column: pa.Array) -> list[Any]:

@@ -8,68 +8,71 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsio.training.assignment import EvenDeal, Places, Team
-from dsio.training.epoch import EvenBlocks, Mixed, Share, StoredBlocks
+from dsio.training.assignment import Assignment, Slots, Topology
+from dsio.training.epoch import EvenBlocks, Share, StoredBlocks, find_rows
 from dsio.training.rng import permuted
-from dsio.training.state import Leg, seat
+from dsio.training.state import Consumed, State, find_cursor
 
 
-def batches_of_rank(count, reach, legs, team, rank, batch_size):
-    """As a loader draws them."""
-
-    def deal(places, team):
-        return EvenDeal(places, team, reach, key=places.size)
-
-    lanes = []
-    for worker in range(team.workers):
-        at = seat(lambda team: deal(Places(count, np.arange), team), deal, legs, team, rank, worker)
-        given, fetched, padding = at.deal.lane(rank, at.worker, at.taken)
-        places = given.between(0, given.size).tolist()
-        assert sorted(fetched.between(0, fetched.size)) == sorted(places)
-        places += padding
-        lanes.append([places[start : start + batch_size] for start in range(0, len(places), batch_size)])
-    return [batch for turn in itertools.zip_longest(*lanes) for batch in turn if batch]
+def batches_of_rank(count, window, history, topology, rank, batch_size):
+    """Return a rank's batches in the order in which a loader takes them."""
+    state = State(fingerprint="", seed=0, epoch=0, block_rows=[1], shuffle_window=window, history=history)
+    streams = []
+    for worker in range(topology.workers):
+        cursor = find_cursor(state, count, topology, rank, worker)
+        given, fetched, padding = cursor.assignment.stream(rank, cursor.worker, cursor.consumed)
+        slots = given.between(0, given.size).tolist()
+        assert sorted(fetched.between(0, fetched.size)) == sorted(slots)
+        slots += padding
+        streams.append([slots[start : start + batch_size] for start in range(0, len(slots), batch_size)])
+    return [batch for turn in itertools.zip_longest(*streams) for batch in turn if batch]
 
 
-def teams(remainders=("pad", "drop", "uneven")):
-    return st.builds(Team, st.integers(1, 5), st.integers(1, 4), st.sampled_from(remainders), st.sampled_from([1, 4]))
+def topologies(remainders=("pad", "drop", "uneven")):
+    return st.builds(
+        Topology, st.integers(1, 5), st.integers(1, 4), st.sampled_from(remainders), st.sampled_from([1, 4])
+    )
 
 
-REACHES = st.sampled_from([0, 1, 7, 50, 5000])
+WINDOWS = st.sampled_from([0, 1, 7, 50, 5000])
 
 
-@given(st.integers(0, 300), REACHES, st.lists(teams(), min_size=1, max_size=5), st.data())
-def test_each_row_comes_once_through_any_changes(count, reach, changes, data):
-    legs, seen = [], set()
-    for team in changes:
+@given(st.integers(0, 300), WINDOWS, st.lists(topologies(), min_size=1, max_size=5), st.data())
+def test_each_row_comes_once_through_any_changes(count, window, changes, data):
+    history, seen = [], set()
+    for topology in changes:
         batch_size = data.draw(st.integers(1, 7))
-        by_rank = [batches_of_rank(count, reach, legs, team, rank, batch_size) for rank in range(team.world_size)]
-        rest = Counter(place for batches in by_rank for batch in batches for place in batch)
+        by_rank = [
+            batches_of_rank(count, window, history, topology, rank, batch_size) for rank in range(topology.world_size)
+        ]
+        rest = Counter(slot for batches in by_rank for batch in batches for slot in batch)
         unseen, repeated = set(range(count)) - seen, rest.total() - len(rest.keys() - seen)
-        assert repeated < (team.world_size if team.remainder == "pad" else 1)
-        assert len(unseen - rest.keys()) < (team.world_size if team.remainder == "drop" else 1)
+        assert repeated < (topology.world_size if topology.remainder == "pad" else 1)
+        assert len(unseen - rest.keys()) < (topology.world_size if topology.remainder == "drop" else 1)
         assert rest.keys() <= set(range(count))
-        assert team.remainder == "uneven" or len({tuple(map(len, batches)) for batches in by_rank}) == 1
+        assert topology.remainder == "uneven" or len({tuple(map(len, batches)) for batches in by_rank}) == 1
         steps = data.draw(st.integers(0, len(by_rank[0])))
-        seen |= {place for batches in by_rank for batch in batches[:steps] for place in batch}
-        legs += [Leg(team, steps, batch_size)] if steps else []
+        seen |= {slot for batches in by_rank for batch in batches[:steps] for slot in batch}
+        history += [Consumed(topology, steps, batch_size)] if steps else []
 
 
-@given(st.integers(1, 200), REACHES, teams(), st.integers(1, 7), st.data())
-def test_the_same_team_goes_on_with_exactly_the_remaining_batches(count, reach, team, batch_size, data):
-    rank, legs, done = data.draw(st.integers(0, team.world_size - 1)), [], 0
-    whole = batches_of_rank(count, reach, [], team, rank, batch_size)
+@given(st.integers(1, 200), WINDOWS, topologies(), st.integers(1, 7), st.data())
+def test_the_same_topology_continues_with_exactly_the_remaining_batches(count, window, topology, batch_size, data):
+    rank, history, done = data.draw(st.integers(0, topology.world_size - 1)), [], 0
+    whole = batches_of_rank(count, window, [], topology, rank, batch_size)
     for _ in range(2):
-        legs.append(Leg(team, data.draw(st.integers(0, len(whole) - done)), batch_size))
-        done += legs[-1].batches
-        assert batches_of_rank(count, reach, legs, team, rank, batch_size) == whole[done:]
+        history.append(Consumed(topology, data.draw(st.integers(0, len(whole) - done)), batch_size))
+        done += history[-1].batches
+        assert batches_of_rank(count, window, history, topology, rank, batch_size) == whole[done:]
 
 
-@given(st.integers(0, 200), teams(), st.integers(1, 9))
-def test_a_known_batch_size_leaves_one_short_batch(count, team, batch_size):
-    team = team._replace(batch_size=batch_size)
-    full, short = divmod(team.rank_rows(count, 0), batch_size)
-    assert list(map(len, batches_of_rank(count, 7, [], team, 0, batch_size))) == [batch_size] * full + [short][:short]
+@given(st.integers(0, 200), topologies(), st.integers(1, 9))
+def test_a_known_batch_size_leaves_one_short_batch(count, topology, batch_size):
+    topology = topology._replace(batch_size=batch_size)
+    full, short = divmod(topology.rank_rows(count, 0), batch_size)
+    assert (
+        list(map(len, batches_of_rank(count, 7, [], topology, 0, batch_size))) == [batch_size] * full + [short][:short]
+    )
 
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.integers(0, 150), st.integers(0, 9)), min_size=1, max_size=4))
@@ -77,14 +80,15 @@ def test_a_mix_has_each_share_evenly_and_repeats_only_whole_passes(parts):
     def blocks(count, size):
         return EvenBlocks(count, size) if size else StoredBlocks(np.unique([0, count // 5, count // 2, count]))
 
-    epoch = Mixed([Share(rows, blocks(count, size)) for count, rows, size in parts], key=1)
-    found = {it.dataset: it for it in epoch.find(np.arange(epoch.count))}
-    assert sorted(place for it in found.values() for place in it.which) == list(range(epoch.count))
-    for number, it in found.items():
-        count, rows, _ = parts[number]
-        uses = np.bincount(it.rows, minlength=count)
+    shares = [Share(rows, blocks(count, size), key) for key, (count, rows, size) in enumerate(parts)]
+    total = sum(share.count for share in shares)
+    by_dataset = list(find_rows(shares, np.arange(total)))
+    assert sorted(index for found in by_dataset for index in found.indices) == list(range(total))
+    for found in by_dataset:
+        count, rows, _ = parts[found.dataset]
+        uses = np.bincount(found.rows, minlength=count)
         assert (uses.sum(), len(uses), np.ptp(uses) <= 1) == (rows, count, True)
-        assert np.abs(it.which * rows / epoch.count - np.arange(rows)).max() <= len(parts)
+        assert np.abs(found.indices * rows / total - np.arange(rows)).max() <= len(parts)
 
 
 @pytest.mark.parametrize("count", [5, 70_000, 2**17 + 1])
@@ -96,8 +100,8 @@ def test_any_row_may_come_anywhere(count):
 
 
 def test_a_trillion_rows_need_no_memory():
-    count, team = 10**12, Team(1000, 8, "pad")
-    epoch = Mixed([Share(count, EvenBlocks(count, 24))], key=1)
-    deal = EvenDeal(Places(count, np.arange), team, 10_000, key=1)
-    (found,) = epoch.find(deal.lane(999, 7, 10**8).given.between(0, 1000))
+    count, topology = 10**12, Topology(1000, 8, "pad")
+    shares = [Share(count, EvenBlocks(count, 24), key=1)]
+    assignment = Assignment(Slots(count, np.arange), topology, 10_000, key=1)
+    (found,) = find_rows(shares, assignment.stream(999, 7, 10**8).yield_order.between(0, 1000))
     assert (len(set(found.rows)), found.rows.max() > 0.9 * count) == (1000, True)
