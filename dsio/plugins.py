@@ -11,8 +11,8 @@ from dsio.sizes import counted
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.folder.manifest import Manifest, write_table
+from dsio.sources.folder.manifest_planning import plan_manifests
 from dsio.sources.folder.split_folders import split_in
-from dsio.sources.folder.survey import plan_manifests
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.listing.option_files import given_tables

@@ -37,7 +37,7 @@ from dsio.run.report import Report
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import Manifest, write_table
-from dsio.sources.folder.survey import plan_manifests
+from dsio.sources.folder.manifest_planning import plan_manifests
 from dsio.sources.interface import Plan, Source, Unit
 from dsio.sources.table.formats import read_records, read_table
 from dsio.steps.interface import Step

@@ -4,14 +4,14 @@ from operator import attrgetter
 
 from dsio.sources.checks.annotations import check_no_annotations
 from dsio.sources.files import SourceFile, suffix
-from dsio.sources.folder.bare import plan_media
-from dsio.sources.folder.layout import FolderStructure, split_of
 from dsio.sources.folder.manifest import Manifest
+from dsio.sources.folder.manifest_planning import plan_described
+from dsio.sources.folder.media_files import plan_media
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.pairs import plan_pairs
-from dsio.sources.folder.placing import check_each_split_has_rows, finds_splits, with_split_folders
+from dsio.sources.folder.split_assignment import check_each_split_has_rows, finds_splits, with_split_folders
 from dsio.sources.folder.split_folders import split_in
-from dsio.sources.folder.survey import plan_described
+from dsio.sources.folder.structure import FolderStructure, split_of
 from dsio.sources.interface import Plan, PlanRequest, Source
 from dsio.sources.listing.option_files import given_tables
 from dsio.sources.splits import DEFAULT, split_of_path

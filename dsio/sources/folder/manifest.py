@@ -9,8 +9,8 @@ from dsio.features.schema import Features
 from dsio.sources.archive_members import unpacked_to_scratch
 from dsio.sources.batch import Batch
 from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of
-from dsio.sources.folder.layout import split_of
 from dsio.sources.folder.split_folders import split_in
+from dsio.sources.folder.structure import split_of
 from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.splits import DEFAULT
 from dsio.sources.table.file_columns import FileColumns

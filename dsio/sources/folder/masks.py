@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import islice
 
 from dsio.sources.files import SourceFile, folder_of
-from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.split_folders import is_split_name
+from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.interface import PlanRequest
 from dsio.sources.splits import words_in
 from dsio.storage import urls

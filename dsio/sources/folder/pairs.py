@@ -10,8 +10,8 @@ from dsio.features.types import Columns, File
 from dsio.sizes import counted
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.split_folders import find_split_folders, split_in
+from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Unit
 from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder

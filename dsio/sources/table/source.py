@@ -13,8 +13,8 @@ from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
+from dsio.sources.table.checks import check_tables
 from dsio.sources.table.columnar_readers import CARD_FEATURES, ColumnarReader
-from dsio.sources.table.doubts import check_tables
 from dsio.sources.table.formats import open_table, table_format
 from dsio.sources.table.hub import NEVER_DATA, Repository, find_repository
 from dsio.sources.table.partitions import partition_types, split_of_table, with_partitions

@@ -15,7 +15,8 @@ from dsio.features.types import File, Video
 from dsio.sizes import format_bytes
 from dsio.sources.cutting import Packer
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.described import (
+from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest, seekable
+from dsio.sources.folder.manifest_reading import (
     ANY_COLUMN,
     TOP,
     MetadataRows,
@@ -26,10 +27,9 @@ from dsio.sources.folder.described import (
     prepared,
     row_splits,
 )
-from dsio.sources.folder.layout import FolderStructure
-from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest, seekable
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
 from dsio.sources.folder.paths import PathResolver, source_root
+from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest
 from dsio.sources.splits import DEFAULT, in_usual_order

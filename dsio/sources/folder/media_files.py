@@ -19,9 +19,9 @@ from dsio.sources.checks.annotations import check_is_the_data, check_no_annotati
 from dsio.sources.checks.hints import is_img2dataset_sidecar
 from dsio.sources.files import SourceFile, folder_of, suffix
 from dsio.sources.folder.labels import Labels, choose_labels, folders_of, last_folder
-from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.media_kinds import MEDIA_KINDS
+from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest, ReadContext, Unit
 from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.parsing.fields import read_field

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from dsio.errors import SourceError
 from dsio.sources.files import ArchiveMember, SourceFile, folder_of
-from dsio.sources.folder.layout import FolderStructure
 from dsio.sources.folder.masks import check_no_masks
 from dsio.sources.folder.split_folders import SplitFolders, find_split_folders, split_in
+from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.interface import PlanRequest
 from dsio.sources.listing.side_files import MOST_ILLUSTRATIONS, is_illustration
 from dsio.storage.file_index import FileIndex
