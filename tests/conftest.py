@@ -128,13 +128,13 @@ def convert(tmp_path):
 
 @pytest.fixture
 def short_lists(monkeypatch):
-    """Lists of a few files spill, and are recorded, as those of millions do."""
+    """Lower the thresholds, so that a few files spill to disk and are recorded as millions would be."""
     for name, value in {
         "storage.file_index._MAX_IN_MEMORY": 3,
         "storage.file_index._BLOCK_ITEMS": 2,
         "storage.file_index._LOOKUP_BATCH": 5,
         "sources.cutting._MOST_ITEMS": 3,
-        "table.inputs._MOST_INLINE": 1,
-        "table.inputs._A_LIST": 7,
+        "table.inputs._MAX_INLINE": 1,
+        "table.inputs._INPUTS_PER_LIST": 7,
     }.items():
         monkeypatch.setattr(f"dsio.{name}", value)

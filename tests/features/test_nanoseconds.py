@@ -83,7 +83,7 @@ def test_the_values_compare_pickle_and_come_back_from_json(name):
 
 
 def test_a_column_of_microseconds_refuses_nanoseconds():
-    with pytest.raises(dsio.errors.Misfit, match="does not fit"):
+    with pytest.raises(dsio.errors.TypeMismatch, match="does not fit"):
         encode([pd.Timestamp(1)], dsio.Value("timestamp[us]"))
 
 

@@ -3,7 +3,6 @@
 import io
 import itertools
 import math
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
@@ -219,11 +218,6 @@ def blocks(value: StoredMedia, track: int = 0) -> Generator[Block, None, None]:
         yield block
     if is_empty:
         raise EmptySegmentError(f"{value} starts at {segment.start:g} s, after the end of its file")
-
-
-def check(value: StoredMedia) -> None:
-    """Decode all the audio and discard it, to raise any decoding error."""
-    deque(blocks(value), 0)
 
 
 def seconds(value: StoredMedia) -> float:

@@ -15,7 +15,6 @@ def unnamed(count: int) -> str:
 
 
 def names_speakers(layout: str) -> bool:
-    """Return whether the layout assigns each channel to a speaker."""
     return not layout.endswith(" channels")
 
 

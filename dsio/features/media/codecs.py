@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +63,6 @@ def _is_array(value: Any) -> bool:
 
 
 def file_has_content(path: str, data: bytes) -> bool:
-    """Return whether a local file exists with exactly this content."""
     return (
         urls.is_local(path) and os.path.isfile(path) and os.path.getsize(path) == len(data) and DISK.read(path) == data
     )
@@ -150,4 +150,7 @@ def check(value: StoredMedia) -> None:
         with value.open() as file:
             if framing.is_truncated(file):
                 raise MediaError(f"{value} is cut: it ends before its container does")
-        (audio_blocks if isinstance(value.kind, Audio) else video).check(value)
+        if isinstance(value.kind, Video):
+            video.check(value)
+        else:
+            deque(audio_blocks.blocks(value), maxlen=0)

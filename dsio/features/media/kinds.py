@@ -14,7 +14,6 @@ KINDS: dict[str, File] = {extension: kind() for kind, names in _EXTENSIONS.items
 
 
 def kind_of(name: str) -> File | None:
-    """Return the kind of media that a file name's extension implies, or None if it implies no media."""
     return KINDS.get(urls.extension(name))
 
 

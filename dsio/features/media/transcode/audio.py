@@ -61,7 +61,6 @@ def loudest_after_mixing(layout: str, mix_to: int | None) -> float:
 
 
 def warn_if_attenuated(value: StoredMedia, decibels: float, warn: Warn) -> None:
-    """Warn once per run that audio was attenuated."""
     if decibels:
         warn(
             "turned down",

@@ -62,7 +62,6 @@ class LossyEncoder:
         self._converter = VideoReformatter()
 
     def add_stream(self, container: Any, fps: Fraction) -> Any:
-        """Add the stream that encodes the frames from `convert`."""
         options = {"crf": str(self._crf), **X264_OPTIONS}
         options["x264-params"] = ":".join([options["x264-params"], *_mastering_settings(self._first)])
         stream = container.add_stream(
@@ -108,7 +107,6 @@ class LosslessEncoder:
         return bits_of(pixel_format) <= (16 if is_deep_grey(pixel_format) else 8)
 
     def add_stream(self, container: Any, fps: Fraction) -> Any:
-        """Add the stream that encodes the frames from `convert`."""
         x264 = {"qp": "0", **X264_OPTIONS}
         codec, options = ("ffv1", {"threads": "1", "g": "1"}) if self._is_grey else ("libx264rgb", x264)
         return container.add_stream(
