@@ -1,4 +1,4 @@
-"""`mix`."""
+"""Defines `mix`, which interleaves the rows of several datasets in given proportions."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,12 +16,12 @@ from dsio.training.epoch_reader import EpochReader
 from dsio.training.reader import Reader
 from dsio.training.state import find_cursor
 
-_ENDS = {"first_exhausted": min, "all_exhausted": max}
+_STOPPING_STRATEGIES = {"first_exhausted": min, "all_exhausted": max}
 _BUFFER_BYTES = 2**28
 
 
 class Mix:
-    """Datasets that take turns. `counts` are the rows that each gives in an epoch. Get one from `mix`."""
+    """Interleaves datasets, as returned by `mix`. `counts` lists how many rows each contributes to an epoch."""
 
     def __init__(self, readers: list[Reader], counts: list[int]) -> None:
         self._readers, self.counts = readers, counts
@@ -33,7 +33,7 @@ class Mix:
         return f"Mix(counts={self.counts})"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Unshuffled."""
+        """Yield one epoch's rows without shuffling."""
         reader = EpochReader(self._readers, self.counts, None, _BUFFER_BYTES)
         state = reader.initial_state
         return reader.rows(state, find_cursor(state, reader.count, Topology(1, 1, "uneven"), rank=0, worker=0))
@@ -48,16 +48,15 @@ def _reader_of(dataset: Any) -> Reader:
 
 
 def as_mix(dataset: Any) -> Mix:
-    """One dataset is a mix of itself."""
+    """Return a `Mix` unchanged, or wrap a single dataset in one."""
     return dataset if isinstance(dataset, Mix) else Mix([_reader_of(dataset)], [len(dataset)])
 
 
 def _with_labels(feature: Feature, labels: Columns, path: str = "") -> Any:
-    """Return the feature with each label in it, at any depth, replaced by the one that `labels` has for its path."""
+    """Return the feature with each nested `ClassLabel` replaced by the entry for its path in `labels`."""
     if isinstance(feature, dict):
-        return {
-            name: _with_labels(inner, labels, f"{path}.{name}" if path else name) for name, inner in feature.items()
-        }
+        prefix = f"{path}." if path else ""
+        return {name: _with_labels(inner, labels, prefix + name) for name, inner in feature.items()}
     if isinstance(feature, List):
         return List(_with_labels(feature.feature, labels, path), feature.length)
     return labels[path] if isinstance(feature, ClassLabel) else feature
@@ -81,19 +80,22 @@ def mix(
     weights: Iterable[float] | None = None,
     stopping_strategy: str = "first_exhausted",
 ) -> Mix:
-    """Rows of several datasets in these proportions, by default equal ones, for `dsio.torch.IterableDataset`.
+    """Interleave the rows of several datasets, for `dsio.torch.IterableDataset`.
 
-    An epoch ends when the first dataset has given all its rows; with "all_exhausted", when the last has.
+    Args:
+        datasets: The datasets or windows to mix.
+        weights: Each dataset's relative share of the rows. By default the shares are equal.
+        stopping_strategy: "first_exhausted" ends an epoch when any dataset runs out, and "all_exhausted" when all have.
     """
     readers = list(map(_reader_of, datasets))
     shares = [1.0] * len(readers) if weights is None else list(map(float, weights))
-    if len(shares) != len(readers) or not any(shares) or not all(0 <= it < math.inf for it in shares):
+    if len(shares) != len(readers) or not any(shares) or not all(0 <= share < math.inf for share in shares):
         raise OptionError(f"mix takes a weight from 0 on for each dataset, and one above 0; not {shares}")
-    if stopping_strategy not in _ENDS:
+    if stopping_strategy not in _STOPPING_STRATEGIES:
         raise OptionError(f"stopping_strategy takes 'first_exhausted' or 'all_exhausted', not {stopping_strategy!r}")
     scales = [len(reader.rows) / share for reader, share in zip(readers, shares, strict=True) if share]
     if not all(scales):
         raise OptionError("a dataset of the mix has no rows; leave it out, or give it the weight 0")
-    scale = _ENDS[stopping_strategy](scales)
+    scale = _STOPPING_STRATEGIES[stopping_strategy](scales)
     counts = [max(1, round(scale * share)) if share else 0 for share in shares]
     return Mix(list(_with_shared_labels(readers)), counts)
