@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dsio.api.building import split_of_table
-from dsio.api.iterable import IterableDataset
+from dsio.api.datasets.building import split_of_table
+from dsio.api.datasets.iterable import IterableDataset
 from dsio.errors import DsioError, OptionError
 from dsio.features import foreign, schema
 from dsio.features.types import Columns

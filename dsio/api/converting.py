@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from dsio.api.dataset import load_from_disk
+from dsio.api.datasets.dataset import load_from_disk
+from dsio.api.datasets.iterable import IterableDataset, IterableDatasetDict
 from dsio.api.display import LoggedWarnings, progress_for
 from dsio.api.inheriting import job_for, with_standard_holdout
-from dsio.api.iterable import IterableDataset, IterableDatasetDict
 from dsio.api.jobs import make_job, run_job
 from dsio.errors import OptionError, no_such_split
 from dsio.features.decode import MediaAccess

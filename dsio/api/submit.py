@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dsio.api.interop import import_optional
+from dsio.api.datasets.interop import import_optional
 from dsio.api.job_file import JobFile
 from dsio.errors import ClusterError, OptionError
 from dsio.options import Options

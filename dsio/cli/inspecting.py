@@ -53,7 +53,7 @@ def head(
     **options: Any,
 ) -> None:
     """Show the first rows as a table, with media summarised."""
-    from dsio.api import reprs, selection
+    from dsio.api.datasets import reprs, selection
     from dsio.storage import Folder
     from dsio.table.opening import open_dataset
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import torch.utils.data
 
-from dsio.api.dataset import Dataset
-from dsio.api.mixing import Mix, as_mix
-from dsio.api.windows import Windows
+from dsio.api.datasets.dataset import Dataset
+from dsio.api.datasets.mixing import Mix, as_mix
+from dsio.api.datasets.windows import Windows
 from dsio.errors import OptionError
 from dsio.sizes import parse_bytes
 from dsio.storage.disk_cache import DiskCache

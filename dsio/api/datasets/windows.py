@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dsio.api import selection
+from dsio.api.datasets import selection
 from dsio.errors import NoSuchName, OptionError, did_you_mean
 from dsio.features.decode import MediaAccess, with_media_ahead
 from dsio.features.schema import Features

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from dsio.api.dataset import Dataset
-from dsio.api.windows import Windows
+from dsio.api.datasets.dataset import Dataset
+from dsio.api.datasets.windows import Windows
 from dsio.errors import OptionError
 from dsio.features.merge import merge
 from dsio.features.types import ClassLabel, Columns, Feature, List, leaves

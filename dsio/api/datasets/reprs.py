@@ -3,7 +3,7 @@
 from html import escape
 from typing import Any
 
-from dsio.api.selection import find_column
+from dsio.api.datasets.selection import find_column
 from dsio.errors import DsioError
 from dsio.features import columnar
 from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder, decoder

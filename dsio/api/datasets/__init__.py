@@ -1,0 +1,1 @@
+"""Defines the classes through which users read rows: `Dataset`, `IterableDataset`, `Windows` and `Mix`."""
