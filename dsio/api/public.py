@@ -7,12 +7,12 @@ from dsio.api.converting import convert, load_dataset
 from dsio.api.datasets.dataset import Dataset, DatasetDict, concatenate_datasets, load_from_disk
 from dsio.api.datasets.iterable import IterableDataset, IterableDatasetDict
 from dsio.api.datasets.mixing import Mix, mix
+from dsio.api.datasets.saving import generate, save_to_disk
 from dsio.api.datasets.windows import Windows
 from dsio.api.editing import compact, delete, update
 from dsio.api.exporting import export
 from dsio.api.inspecting import stats
 from dsio.api.maintenance import gc, restore, tag, verify, versions
-from dsio.api.saving import generate, save_to_disk
 from dsio.errors import BadSampleError, DsioError
 from dsio.features.media.video_reader import VideoReader
 from dsio.features.schema import Features

@@ -1,1 +1,1 @@
-"""Defines the classes through which users read rows: `Dataset`, `IterableDataset`, `Windows` and `Mix`."""
+"""Defines `Dataset`, `IterableDataset`, `Windows` and `Mix`, and saves them and other Python data."""

@@ -14,8 +14,8 @@ import pyarrow as pa
 from dsio.api.datasets import interop, reprs, selection
 from dsio.api.datasets.building import split_of_columns
 from dsio.api.datasets.iterable import IterableDataset, RowChunks
+from dsio.api.datasets.saving import save_to_disk
 from dsio.api.datasets.windows import Windows, windows_of
-from dsio.api.saving import save_to_disk
 from dsio.errors import NoSuchName, OptionError, did_you_mean, no_such_split
 from dsio.features import columnar
 from dsio.features.decode import MediaAccess, RowDecoder, decoder

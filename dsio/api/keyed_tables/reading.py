@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.api import jobs
-from dsio.api.adapters import libraries_of
 from dsio.api.converting import feed_of
+from dsio.api.datasets.adapters import libraries_of
 from dsio.api.datasets.dataset import Dataset, load_from_disk
 from dsio.api.datasets.iterable import IterableDataset
-from dsio.api.saving import save_to_disk
+from dsio.api.datasets.saving import save_to_disk
 from dsio.features.types import Columns, Feature, File
 from dsio.options import Options
 from dsio.options.commands import options_of

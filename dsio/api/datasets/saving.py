@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Unpack
 
-from dsio.api.adapters import as_split_data, info_of
+from dsio.api.datasets.adapters import as_split_data, info_of
 from dsio.api.display import progress_for
 from dsio.api.inheriting import job_for
 from dsio.api.jobs import run_job
