@@ -17,7 +17,7 @@ from dsio.run.editing.compact import Compact
 from dsio.run.editing.delete import Delete
 from dsio.run.editing.edit import Edit, Editor
 from dsio.run.editing.new_values import Joined, Mapped
-from dsio.run.editing.update import Selection, Update
+from dsio.run.editing.update import Update
 from dsio.run.job import WriteSettings
 from dsio.run.report import Report
 from dsio.sources.file_feed import Location
@@ -95,8 +95,8 @@ def update(
         values = Mapped(step, Options.parse({"columns": reads}).columns)
     steps: list[Step] = [Transcode(parsed.image, parsed.audio, parsed.video, parsed.media)] if transcodes else []
     steps.append(PlaceMedia(MediaRule(parsed.media, folder.url), check=False, looks_up_beside_bytes=True))
-    selection = Selection(parsed.split, None if where is None else RowFilter(where), all_matches)
-    edit = Update(values, parsed.features, steps, parsed.max_rejected, selection)
+    row_filter = None if where is None else RowFilter(where)
+    edit = Update(values, parsed.features, steps, parsed.max_rejected, parsed.split, row_filter, all_matches)
     # The filter is not recorded: it may quote what is later taken down.
     return _run(edit, folder, parsed, progress, {"reads": reads, "on": on})
 

@@ -65,7 +65,7 @@ def test_spans_of_an_exchange_give_each_record_once_in_order(tmp_path_factory, b
     folder, schema = Folder.at(tmp_path_factory.mktemp("x")), pa.schema([("key", pa.int64()), ("text", pa.string())])
     writer, records = SortedWriter(folder, "part", Sizing(600, cells)), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sorted_files, "_LEAST_CELL_BYTES", 1)
+        patch.setattr(sorted_files, "_MIN_CELL_BYTES", 1)
         for keys in batches:
             new = [{"key": key, "text": str(len(records) + number)} for number, key in enumerate(keys)]
             writer.add(pa.RecordBatch.from_pylist(new, schema))
@@ -151,7 +151,7 @@ class TestShuffle:
         assert {fragment.rows % 7 for fragment in fragments_of(out)} == {0}
 
     def test_large_rows_and_many_pieces(self, out, monkeypatch):
-        monkeypatch.setattr(sorted_files, "_MOST_PIECE_BYTES", 10**6)
+        monkeypatch.setattr(sorted_files, "_MAX_BUFFER_BYTES", 10**6)
         rows = [{"n": n, "data": bytes([n]) * (400_000 if n % 2 else 300_000)} for n in range(30)]
         assert sorted(saved(rows, out, shuffle=0)["train"], key=lambda row: row["n"]) == rows
 
@@ -264,7 +264,7 @@ class TestDedupe:
         assert_tidy(out)
 
     def test_hashes_in_many_pieces(self, out, monkeypatch):
-        monkeypatch.setattr(sorted_files, "_MOST_PIECE_BYTES", 20_000)
+        monkeypatch.setattr(sorted_files, "_MAX_BUFFER_BYTES", 20_000)
         values = [0 if n % 2 else n % 1300 for n in range(4000)]
         data = saved(pa.table({"value": values, "n": range(4000)}), out, dedupe="value", shard_size=8000)
         assert list(data["train"]["n"]) == sorted(map(values.index, set(values)))

@@ -1,1 +1,1 @@
-"""The stages that need all rows at once: finding duplicates, shuffling, and evening out the shards."""
+"""Contains the stages that need all rows at once: deduplicating, shuffling, and rebalancing the shards."""

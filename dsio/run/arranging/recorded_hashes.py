@@ -1,7 +1,7 @@
-"""The hashes that a dataset has on record for `--dedupe`, and which of its rows they cover.
+"""Tracks the hashes that a dataset has recorded for `--dedupe`, and which of its rows they cover.
 
-Every hash that counts belongs to a row that the dataset has, or that a delete took from it. Rows are covered unit by
-unit, so an append has to read only the fragments of the other units.
+Every valid hash belongs to a row that the dataset contains or that was deleted from it. Rows are covered unit by
+unit, so an append must read only the fragments of the units that are not covered.
 """
 
 from collections.abc import Collection, Iterable
@@ -20,51 +20,54 @@ COMPACTED = ""  # the unit of a fragment that a compaction wrote, whose rows may
 
 
 class RecordedHashes(NamedTuple):
-    """The files that can be trusted, and the units whose rows are all in them."""
+    """Lists the hash files that can be trusted, and the units whose rows they cover completely."""
 
     files: list[SortedFile]
     units: set[str]
     is_intact: bool  # no file on record is damaged or out of date
 
 
-def _holds_for(record: DedupeRecord, feature: Feature, trusts_text: bool) -> bool:
+def _is_valid_for(record: DedupeRecord, feature: Feature, trusts_text: bool) -> bool:
     """Return whether the record's rows would get the same hashes in a column of this type."""
     if not record.features:
         return hashing.hashes_hold_for_any_history(feature, trusts_text)
     return hashing.keeps_hashes(schema.loads(record.features)[record.column], feature)
 
 
+def _records_of(ingests: list[IngestRecord], column: str) -> list[tuple[IngestRecord, DedupeRecord]]:
+    return [(ingest, ingest.deduped) for ingest in ingests if ingest.deduped and ingest.deduped.column == column]
+
+
 def recorded_hashes(
     folder: Folder, ingests: list[IngestRecord], column: str, features: str, trusts_text: bool = False
 ) -> RecordedHashes:
-    """Return the hashes that these intakes have for a column, as far as they hold for its type in `features`.
+    """Return the hashes that these ingests have for a column, if they are valid for its type in `features`.
 
-    With `trusts_text`, a text column that version 0.1 hashed is taken to have been text then too.
+    With `trusts_text`, a text column that dsio 0.1 hashed is assumed to have been text then too.
     """
     feature = hashing.type_at(schema.loads(features), column)
     known_units = {COMPACTED, *(unit.id for ingest in ingests for unit in ingest.units)}
-    records = [(ingest, ingest.deduped) for ingest in ingests if ingest.deduped and ingest.deduped.column == column]
-    damaged = damaged_files(
-        folder, (hashes.file for _, record in records for hashes in record.hashes + record.other_hashes)
-    )
+    records = _records_of(ingests, column)
+    listed_files = [hashes.file for _, record in records for hashes in record.hashes + record.other_hashes]
+    damaged = damaged_files(folder, listed_files)
     files: list[SortedFile] = []
-    covered: dict[bool, set[str]] = {True: set(), False: set()}  # by whether the intake is edited
-    faulty: list[IngestRecord] = []
+    covered: dict[bool, set[str]] = {True: set(), False: set()}  # by whether the ingest is edited
+    invalid: list[IngestRecord] = []
     for ingest, record in records:
-        own_units, holds = [unit.id for unit in ingest.units], _holds_for(record, feature, trusts_text)
+        own_units, is_valid = [unit.id for unit in ingest.units], _is_valid_for(record, feature, trusts_text)
         for listed, units in ((record.hashes, own_units), (record.other_hashes, record.other_units)):
-            if holds and known_units.issuperset(units) and damaged.isdisjoint(hashes.file.name for hashes in listed):
+            if is_valid and known_units.issuperset(units) and damaged.isdisjoint(hashes.file.name for hashes in listed):
                 files += listed
                 covered[ingest.is_edited].update(units)
             else:
-                faulty.append(ingest)
-    if any(ingest.is_edited for ingest in faulty):  # compacted rows depend on the files of all edited intakes
+                invalid.append(ingest)
+    if any(ingest.is_edited for ingest in invalid):  # compacted rows depend on the files of all edited ingests
         covered[True].discard(COMPACTED)
-    return RecordedHashes(files, covered[True] | covered[False], is_intact=not faulty)
+    return RecordedHashes(files, covered[True] | covered[False], is_intact=not invalid)
 
 
 def deleted_hashes(folder: Folder, ingests: list[IngestRecord], column: str) -> list[SortedFile]:
-    """Return the hashes of the deleted rows. Nothing can compute them again, so damage is an error."""
+    """Return the hashes of the deleted rows. They cannot be recomputed, so a damaged file is an error."""
     files = [hashes for ingest in ingests if ingest.deduped for hashes in ingest.deduped.deleted.get(column, ())]
     if damaged := damaged_files(folder, (hashes.file for hashes in files)):
         raise DatasetError(
@@ -75,12 +78,12 @@ def deleted_hashes(folder: Folder, ingests: list[IngestRecord], column: str) -> 
 
 
 def hashed_columns(ingests: list[IngestRecord]) -> set[str]:
-    """Return the columns for which these intakes have hashes of present rows."""
+    """Return the columns for which these ingests have hashes of existing rows."""
     return {ingest.deduped.column for ingest in ingests if ingest.deduped and ingest.deduped.column}
 
 
 def without_hashes(ingests: list[IngestRecord], columns: Collection[str]) -> list[IngestRecord]:
-    """Return the intakes without their hashes of these columns, which the next append then computes again."""
+    """Return the ingests without their hashes of these columns. The next append recomputes them."""
     return [
         replace(ingest, deduped=ingest.deduped.without_hashes())
         if ingest.deduped and ingest.deduped.column in columns
@@ -92,18 +95,14 @@ def without_hashes(ingests: list[IngestRecord], columns: Collection[str]) -> lis
 def after_compacting(
     folder: Folder, ingests: list[IngestRecord], rewritten: Iterable[Fragment], features: str
 ) -> list[IngestRecord]:
-    """Return the intakes for a version in which the rows of these fragments have the unit `COMPACTED`."""
-    units = {fragment.unit for fragment in rewritten}
+    """Return the ingests for a version in which the rows of the `rewritten` fragments have the unit `COMPACTED`."""
+    ingests, units = list(ingests), {fragment.unit for fragment in rewritten}
     for column in hashed_columns(ingests):
         recorded = recorded_hashes(folder, ingests, column, features)
         if not (recorded.is_intact and units <= recorded.units):
             ingests = without_hashes(ingests, [column])
         elif COMPACTED not in recorded.units:
-            position, record = next(
-                (position, ingest.deduped)
-                for position, ingest in enumerate(ingests)
-                if ingest.deduped and ingest.deduped.column == column
-            )
+            ingest, record = _records_of(ingests, column)[0]
             record = replace(record, other_units=[*record.other_units, COMPACTED])
-            ingests = [*ingests[:position], replace(ingests[position], deduped=record), *ingests[position + 1 :]]
+            ingests[ingests.index(ingest)] = replace(ingest, deduped=record)
     return ingests

@@ -1,1 +1,1 @@
-"""Changing a stored dataset: each edit touches only the fragments that it must."""
+"""Updates, deletes from and compacts a stored dataset. Each edit rewrites only the fragments that it must."""

@@ -1,24 +1,21 @@
-"""Removing rows and their bytes, by writing anew only the fragments that hold them."""
+"""Deletes rows and their bytes, by rewriting only the fragments that contain them."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from dsio.errors import SourceError
-from dsio.features import schema
-from dsio.features.columnar import Mask
 from dsio.features.decode import MediaAccess
 from dsio.features.types import Columns
 from dsio.filters import RowFilter
-from dsio.run.editing.choosing import check_unmatched_keys
+from dsio.run.editing.choosing import FindRows, FragmentRows, check_unmatched_keys, rows_by_split, whole_fragments
 from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.editing.erasing import Eraser
-from dsio.run.editing.keys import KeyedTable, find_key
-from dsio.run.editing.traces import TraceCollector, Traces, Wanted
+from dsio.run.editing.keys import KeyedTable
+from dsio.run.editing.traces import TraceCollector, TraceKinds, Traces
 from dsio.run.rewrite import Rewrite
 from dsio.run.stage import Attempt, Stage, Task, WriteResult
 from dsio.run.task_writer import TaskWriter
@@ -31,140 +28,108 @@ from dsio.table.records import Counts, Fragment
 from dsio.table.row_sets import RowSet
 from dsio.table.rows import Arrays, Rows, row_count
 from dsio.table.scan import rows_of
-from dsio.table.statistics import ranges_of
 from dsio.table.writer import WriteTarget
 
 
-class DeleteWork(msgspec.Struct, frozen=True, gc=False):
-    """One fragment to delete from. `first` is the number of its first row in the split."""
-
-    split: str
-    fragment: Fragment
-    first: int
-
-
 class Deleted(WriteResult, frozen=True, gc=False):
-    """It has a fragment only where some rows went and some stayed."""
+    """Describes what one fragment lost. It lists a new fragment only if some rows were deleted and some remain."""
 
     count: int = 0
-    rows: bytes = b""  # those of the fragment that went, as an encoded `RowSet`
-    matched: list[int] = msgspec.field(default_factory=list)  # rows of the table
+    rows: bytes = b""  # the deleted rows, as an encoded `RowSet`
+    matched: list[int] = msgspec.field(default_factory=list)  # the table's row for each deleted row
     traces: Traces = msgspec.field(default_factory=Traces)
 
 
 @dataclass
-class DeleteRows(Stage[DeleteWork, Deleted]):
-    """Writes a fragment again without the chosen rows. Without a `checkpoint_type` it only counts them."""
+class DeleteRows(Stage[FragmentRows, Deleted]):
+    """Rewrites a fragment without the matching rows. Without a `checkpoint_type`, it only counts them."""
 
     phase = "deleting"
 
     target: WriteTarget
-    features: str
-    chosen: RowFilter | KeyedTable
-    wanted: Wanted
+    features: Columns
+    find_rows: FindRows
+    trace_kinds: TraceKinds
     checkpoint_type: type[WriteResult] | None
 
-    def _find(self, fragment: Fragment, features: Columns, attempt: Attempt) -> tuple[Mask, list[int]]:
-        chosen, rows = self.chosen, rows_of(attempt.env.output, [fragment], features)
-        names = chosen.columns_among(features) if isinstance(chosen, RowFilter) else chosen.key_columns(features)
-        masks, matched = [], []
-        for chunk in rows.with_columns(names or rows.names[:1]).chunks():
-            attempt.check_stop()
-            if isinstance(chosen, RowFilter):
-                masks.append(chosen.mask(chunk, features, row_count(chunk), set()))
-            else:
-                found = chosen.match(chunk, features)
-                masks.append(found >= 0)
-                matched += found[found >= 0].tolist()
-        return np.concatenate(masks), matched
-
-    def __call__(self, task: Task[DeleteWork], attempt: Attempt) -> Deleted:
-        output, fragment, features = attempt.env.output, task.work.fragment, schema.loads(self.features)
-        goes, matched = self._find(fragment, features, attempt)
-        found = Deleted([], [], int(goes.sum()), RowSet.of_mask(goes).encode(), matched)
-        if not (self.checkpoint_type and found.count):
-            return found
+    def __call__(self, task: Task[FragmentRows], attempt: Attempt) -> Deleted:
+        output, fragment, features = attempt.env.output, task.work.fragment, self.features
+        (part,), matched, _ = self.find_rows(task, attempt)
+        result = Deleted([], [], len(part.rows), part.rows.encode(), matched)
+        if not (self.checkpoint_type and result.count):
+            return result
         sizes = files.read_links(output, fragment).sizes()
-        collector = TraceCollector(self.wanted, features, MediaAccess(attempt.env.source, output), sizes)
-        if found.count == fragment.rows:  # only the columns with traces are read, and only if there are any
+        collector = TraceCollector(self.trace_kinds, features, MediaAccess(attempt.env.source, output), sizes)
+        if result.count == fragment.rows:  # nothing is rewritten, so only the columns with traces are read
             names = collector.columns()
             for chunk in rows_of(output, [fragment], features).with_columns(names).chunks() if names else ():
                 attempt.check_stop()
                 collector.add(chunk, np.ones(row_count(chunk), bool))
-            return msgspec.structs.replace(found, traces=collector.result())
+            return msgspec.structs.replace(result, traces=collector.result())
 
         def remaining(rows: Rows) -> Iterator[Arrays]:
             start = 0
             for chunk in rows.chunks():
-                deleted = goes[start : (start := start + row_count(chunk))]
-                collector.add(chunk, deleted)
-                if not deleted.all():
-                    yield {name: column.filter(~deleted) for name, column in chunk.items()}
+                is_deleted = part.rows.contains(np.arange(start, start := start + row_count(chunk)))
+                collector.add(chunk, is_deleted)
+                if not is_deleted.all():
+                    yield {name: column.filter(~is_deleted) for name, column in chunk.items()}
 
-        with TaskWriter(attempt, self.target.unlimited(), task.work.split, fragment) as writer:
+        with TaskWriter(attempt, self.target.unlimited(), part.split, fragment) as writer:
             writer.rewrite_fragment(fragment, features, features, remaining)
         written = writer.result()
-        return msgspec.structs.replace(
-            found, fragments=written.fragments, stored_features=written.stored_features, traces=collector.result()
+        return Deleted(
+            written.fragments, written.stored_features, result.count, result.rows, matched, collector.result()
         )
 
 
 class Delete(Edit):
-    """Removes the rows that match a filter, or whose keys a table has, with every trace of them."""
+    """Deletes the rows that match a filter or have a key of a table, and erases them from the dataset's records."""
 
     operation = "delete"
     is_delete = True
 
-    def __init__(self, chosen: RowFilter | KeyedTable, split: str | None) -> None:
-        self._chosen, self._split = chosen, split
-        self.identity = [chosen.identity if isinstance(chosen, RowFilter) else chosen.checksum, split]
-        self._deleted_shard: str | None = None  # one of them, to ask the store about
+    def __init__(self, selector: RowFilter | KeyedTable, split: str | None) -> None:
+        self._where = selector if isinstance(selector, RowFilter) else None
+        self._table = selector if isinstance(selector, KeyedTable) else None
+        self._split = split
+        self.identity = [selector.identity if isinstance(selector, RowFilter) else selector.checksum, split]
+        self._deleted_shard: str | None = None  # any replaced shard, for asking the store whether it keeps old files
 
-    def _search(self, context: EditContext, wanted: Wanted) -> list[tuple[DeleteWork, Deleted]]:
-        """Run `DeleteRows` on the fragments whose ranges allow a match."""
-        chosen, metadata, features = self._chosen, context.metadata, schema.loads(context.metadata.features)
-        if isinstance(chosen, RowFilter):
-            chosen = chosen.for_stored(features)
-            may_match = chosen.may_hold
-        else:
-            may_match = partial(chosen.may_match, feature=find_key(features, chosen.on, str(context.base.folder)))
-        tasks, settings = [], digest([metadata.features, metadata.sidecar_columns, metadata.is_dict, wanted])
-        for split in context.splits(self._split):
-            first = 0
-            for fragment in context.fragments[split]:
-                if may_match(ranges_of(fragment)):
-                    key = digest([fragment.files(), settings])
-                    tasks.append(Task(key, fragment.size, DeleteWork(split, fragment, first)))
-                first += fragment.rows
-        stage = DeleteRows(
-            context.target, metadata.features, chosen, wanted, None if context.writing.dry_run else Deleted
-        )
-        return list(zip((task.work for task in tasks), context.runner.complete(stage, tasks), strict=True))
+    def _search(self, context: EditContext, trace_kinds: TraceKinds) -> list[tuple[FragmentRows, Deleted]]:
+        """Run `DeleteRows` on the fragments whose statistics allow a match."""
+        metadata, find_rows = context.metadata, FindRows(context, self._where, self._table)
+        parts = list(filter(find_rows.may_match, whole_fragments(context, self._split)))
+        settings = digest([metadata.features, metadata.sidecar_columns, metadata.is_dict, trace_kinds])
+        tasks = [Task(digest([part.fragment.files(), settings]), part.fragment.size, part) for part in parts]
+        checkpoint_type = None if context.writing.dry_run else Deleted
+        stage = DeleteRows(context.target, context.features, find_rows, trace_kinds, checkpoint_type)
+        return list(zip(parts, context.runner.complete(stage, tasks), strict=True))
 
     def change(self, context: EditContext) -> Change:
         folder, eraser = context.base.folder, Eraser(context)
-        removal.tagged_files(folder, but=context.base.number)  # while a tag cannot be read, no file can be removed
-        searched = self._search(context, eraser.wanted())
-        touched = [(work, result) for work, result in searched if result.count]
+        removal.tagged_files(folder, but=context.base.number)  # fails early: an unreadable tag blocks all removal
+        searched = self._search(context, eraser.trace_kinds())
+        touched = [(part, result) for part, result in searched if result.count]
         deleted = sum(result.count for _, result in touched)
         matched = [row for _, result in searched for row in result.matched]
         with context.runner.discarding_on(SourceError):  # refuse a delete that is probably a mistake
             _check_count(context, deleted)
-            if isinstance(self._chosen, KeyedTable):
-                check_unmatched_keys(context, self._split, self._chosen, matched)
-        told: dict[str, Any] = {"rows": deleted, "fragments": len(touched)}
-        told |= _tags_that_hold(context, [work.fragment for work, _ in touched])
+            if self._table:
+                check_unmatched_keys(context, self._split, self._table, matched)
+        report: dict[str, Any] = {"rows": deleted, "fragments": len(touched)}
+        report |= _tags_with_deleted_rows(context, [part.fragment for part, _ in touched])
         warnings = [] if deleted else ["no row matches, so nothing is deleted"]
-        if isinstance(self._chosen, KeyedTable):
-            counts, about_keys = self._chosen.account(matched, context.example_rows())
-            told, warnings = told | counts, warnings + about_keys
+        if self._table:
+            key_counts, key_warnings = self._table.summarize(matched, context.example_rows())
+            report, warnings = report | key_counts, warnings + key_warnings
         read = sum(context.base.version.splits[split].rows for split in context.splits(self._split))
-        counts_of_rows = Counts(read=read, written=read - deleted, filtered=deleted)
-        warnings += _about_tags(folder, told)
-        change = Change(context.fragments, context.metadata, counts_of_rows, len(searched), told, warnings=warnings)
+        counts = Counts(read=read, written=read - deleted, filtered=deleted)
+        warnings += _tag_warnings(folder, report)
+        change = Change(context.fragments, context.metadata, counts, len(searched), report, warnings=warnings)
         self._deleted_shard = touched[0][0].fragment.shard.name if touched else None
         if self._deleted_shard:
-            folder.keeps_deleted_files(self._deleted_shard)  # the store can tell only while the file is there
+            folder.keeps_deleted_files(self._deleted_shard)  # versioning is detected while the file still exists
         return change if context.writing.dry_run or not touched else _without_rows(context, change, touched, eraser)
 
     def after_commit(self, context: EditContext, change: Change) -> Change:
@@ -183,7 +148,8 @@ class Delete(Edit):
                 f"the store of {folder} does not tell whether it keeps deleted files. If it has versioning or soft "
                 "delete, the deleted rows stay in it until you remove the old versions under this prefix"
             )
-        return replace(change, told=change.told | {"store_keeps_bytes": is_kept}, warnings=change.warnings + warnings)
+        report = change.report | {"store_keeps_bytes": is_kept}
+        return replace(change, report=report, warnings=change.warnings + warnings)
 
 
 def _check_count(context: EditContext, deleted: int) -> None:
@@ -200,68 +166,61 @@ def _check_count(context: EditContext, deleted: int) -> None:
     raise SourceError(f"this would remove {what}, so the dataset is unchanged{advice}")
 
 
-def _without_padding(context: EditContext, changed: Collection[str]) -> dict[str, list[Fragment]]:
-    """Write again the other fragments that hold bytes of the `changed` ones. Return them by their old shards' names."""
+def _rewrite_padded_neighbours(context: EditContext, changed: Collection[str]) -> dict[str, list[Fragment]]:
+    """Rewrite the fragments whose padding contains bytes of the `changed` shards. Return them by old shard name."""
     features = context.metadata.features
     stage = Rewrite(context.target.unlimited(), features, phase="deleting")
     tasks = {
         fragment.shard.name: stage.task(split, WriteResult([fragment], [features]))
         for split, listed in context.fragments.items()
-        for fragment in padded_neighbours(context.base.folder, listed, changed, schema.loads(features))
+        for fragment in padded_neighbours(context.base.folder, listed, changed, context.features)
     }
     results = context.runner.complete(stage, list(tasks.values()))
     return {name: written.fragments for name, written in zip(tasks, results, strict=True)}
 
 
 def _without_rows(
-    context: EditContext, change: Change, touched: list[tuple[DeleteWork, Deleted]], eraser: Eraser
+    context: EditContext, change: Change, touched: list[tuple[FragmentRows, Deleted]], eraser: Eraser
 ) -> Change:
-    """Return the change with the fragments, the metadata and the records that the dataset has without the rows."""
+    """Return the change with the fragments, metadata and ingest records that remain after the delete."""
     context.runner.start()
-    new = {work.fragment.shard.name: result.fragments for work, result in touched}
-    new |= _without_padding(context, new)
-    units = {work.fragment.unit for work, _ in touched}
+    new = {part.fragment.shard.name: result.fragments for part, result in touched}
+    new |= _rewrite_padded_neighbours(context, new)
+    units = {part.fragment.unit for part, _ in touched}
     fragments = {
         split: [eraser.without_receipt(kept, units) for old in listed for kept in new.get(old.shard.name, [old])]
         for split, listed in context.fragments.items()
     }
-    gone = {
-        split: RowSet.joined(
-            (work.first, RowSet.decode(result.rows)) for work, result in touched if work.split == split
-        )
-        for split in context.fragments
-    }
-    traces = [(work.fragment.unit, result.traces) for work, result in touched]
+    deleted = rows_by_split((part, RowSet.decode(result.rows)) for part, result in touched)
+    traces = [(part.fragment.unit, result.traces) for part, result in touched]
     ingests = eraser.ingests(traces, {fragment.unit for listed in fragments.values() for fragment in listed})
     return replace(
         change,
         fragments=fragments,
-        metadata=mapped_rows.after_deleting(context.base.folder, context.metadata, gone),
+        metadata=mapped_rows.after_deleting(context.base.folder, context.metadata, deleted),
         ingests=ingests,
         warnings=change.warnings + eraser.warnings([found for _, found in traces]),
     )
 
 
-def _tags_that_hold(context: EditContext, touched: list[Fragment]) -> dict[str, list[str]]:
-    """A tag whose version has shards that the newest has not may have the rows in those."""
-    present = {it.shard.checksum for listed in context.fragments.values() for it in listed}
-    holding: dict[str, list[str]] = {"tags": [], "tags_that_may": []}
+def _tags_with_deleted_rows(context: EditContext, touched: list[Fragment]) -> dict[str, list[str]]:
+    """Return the tags that contain deleted rows, and the tags that may, in shards that the newest version lacks."""
+    current = {fragment.shard.checksum for listed in context.fragments.values() for fragment in listed}
+    found: dict[str, list[str]] = {"tags": [], "tags_that_may": []}
     for name, number in tags.read_all(context.base.folder).items() if touched else ():
         tagged = versions.read(context.base.folder, number)
-        splits = tagged.version.splits if tagged else {}
-        shards = (
-            {it.shard.checksum for split in splits for it in tagged.fragments(split) if it.rows} if tagged else None
-        )
-        if shards and any(it.shard.checksum in shards for it in touched):
-            holding["tags"].append(name)
-        elif shards is None or shards - present:
-            holding["tags_that_may"].append(name)
-    return holding
+        fragments = [old for split in tagged.version.splits for old in tagged.fragments(split)] if tagged else []
+        shards = {fragment.shard.checksum for fragment in fragments if fragment.rows}
+        if any(fragment.shard.checksum in shards for fragment in touched):
+            found["tags"].append(name)
+        elif not tagged or shards - current:
+            found["tags_that_may"].append(name)
+    return found
 
 
-def _about_tags(folder: Folder, told: dict[str, Any]) -> list[str]:
+def _tag_warnings(folder: Folder, report: dict[str, Any]) -> list[str]:
     return [
         f"the tag {name} {verb} deleted rows; to free them: {versions.shell_command('tag', folder, name, '--delete')}"
         for key, verb in (("tags", "still holds"), ("tags_that_may", "has older shards, which may still hold"))
-        for name in told[key]
+        for name in report[key]
     ]

@@ -1,7 +1,8 @@
-"""What all edits share: working on the newest version, committing, and starting again after a lost race."""
+"""Runs an edit against the newest version, commits it, and plans it again after a commit conflict."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from dsio import user_code
 from dsio.errors import no_such_split
 from dsio.features import schema
+from dsio.features.types import Columns
 from dsio.run.arranging.recorded_hashes import hashed_columns, without_hashes
 from dsio.run.engines import EngineChoice
 from dsio.run.job import WriteSettings
@@ -30,7 +32,7 @@ from dsio.table.writer import WriteTarget
 
 @dataclass(frozen=True)
 class EditContext:
-    """What an edit works on and with. `fragments` are those of `base` that have rows, by split."""
+    """Contains the version that an edit starts from, and the means to write. `fragments` omits empty ones."""
 
     base: Snapshot
     fragments: dict[str, list[Fragment]]
@@ -42,13 +44,17 @@ class EditContext:
     def metadata(self) -> TableMetadata:
         return self.base.version.metadata
 
+    @cached_property
+    def features(self) -> Columns:
+        return schema.loads(self.metadata.features)
+
     def example_rows(self) -> Rows:
-        """Those of the first fragment."""
+        """Return the rows of the first fragment."""
         first = [fragment for listed in self.fragments.values() for fragment in listed][:1]
-        return rows_of(self.base.folder, first, schema.loads(self.metadata.features))
+        return rows_of(self.base.folder, first, self.features)
 
     def splits(self, only: str | None) -> list[str]:
-        """All, or the one that the user has named."""
+        """Return the split that the user named, or else all splits."""
         if only is not None and only not in self.fragments:
             raise no_such_split(only, self.fragments)
         return list(self.fragments) if only is None else [only]
@@ -56,36 +62,36 @@ class EditContext:
 
 @dataclass(frozen=True)
 class Change:
-    """What an edit makes of a version. Of a dry run, only what is told."""
+    """Describes the version that an edit produces. In a dry run, only the counts, report and warnings are used."""
 
     fragments: dict[str, list[Fragment]]
     metadata: TableMetadata
     counts: Counts
     tasks: int
-    told: dict[str, Any]
+    report: dict[str, Any]
     changed_columns: Collection[str] = ()
     warnings: list[str] = field(default_factory=list)
-    ingests: list[IngestRecord] | None = None  # where the edit has changed the record of what went in
+    ingests: list[IngestRecord] | None = None  # set if the edit changes the ingest records
 
 
 class Edit:
-    """`identity` makes two runs one job, so that the second takes over the first's finished tasks."""
+    """Defines one kind of edit. A run reuses the finished tasks of an earlier run with the same `identity`."""
 
     operation: str
     identity: Any
     functions: tuple[Any, ...] = ()  # the user's code
-    is_delete = False  # the files that it replaces must go at once; those of other edits stay for a day
+    is_delete = False  # if set, replaced files are removed at once instead of after a day
 
     def change(self, context: EditContext) -> Change:
         raise NotImplementedError
 
     def after_commit(self, context: EditContext, change: Change) -> Change:
-        """Return the change with what can be reported only once it is made. A dry run calls this too."""
+        """Return the change with the facts that are known only after the commit. A dry run calls this too."""
         return change
 
 
-def _edited_ingests(base: Snapshot, change: Change) -> list[IngestRecord]:
-    """Return the intakes marked as edited, and without the hashes of any column whose values have changed."""
+def _marked_as_edited(base: Snapshot, change: Change) -> list[IngestRecord]:
+    """Return the ingest records marked as edited, without the hashes of any column whose values changed."""
     ingests = base.ingests() if change.ingests is None else change.ingests
     stale = [
         column
@@ -98,7 +104,7 @@ def _edited_ingests(base: Snapshot, change: Change) -> list[IngestRecord]:
 
 @dataclass(frozen=True)
 class Editor:
-    """`source` reaches the files that rows refer to. `described` are the options, for the version's record."""
+    """Runs edits on one dataset. `source` reads the files that its rows reference."""
 
     folder: Folder
     source: Storage
@@ -106,10 +112,10 @@ class Editor:
     engine: EngineChoice
     progress: Progress
     shard_size: int
-    described: dict[str, Any]
+    recorded_options: dict[str, Any]  # stored with the new version
 
     def run(self, edit: Edit) -> Report:
-        """A loser of the race for the next number plans again, and does only the fragments that the winner touched."""
+        """Run and commit an edit. After a conflict, only the fragments that the other writer changed are redone."""
         job, mode = digest([edit.operation, edit.identity]), self.writing.mode
         env = WorkerEnv(self.folder, self.source, edit.functions)
         read_head = versions.head if self.writing.dry_run else post_commit.finalized_head
@@ -127,38 +133,37 @@ class Editor:
 
     def _attempt(self, edit: Edit, head: versions.Head, runner: Runner) -> Report | None:
         base = head.readable()
-        runner.was_retried |= runner.checkpoints.is_started  # so an attempt came before, whose files may be of no use
+        runner.was_retried |= runner.checkpoints.is_started  # an earlier attempt may have left unused files
         runner.forget_missing()
         if base is None:
             raise versions.not_editable(self.folder)
-        metadata = base.version.metadata
-        fragments = {split: [it for it in base.fragments(split) if it.rows] for split in base.version.splits}
+        metadata, splits = base.version.metadata, base.version.splits
+        fragments = {split: [fragment for fragment in base.fragments(split) if fragment.rows] for split in splits}
         context = EditContext(base, fragments, runner, runner.write_target(metadata, self.shard_size), self.writing)
         change = edit.change(context)
-        made = base if self.writing.dry_run else self._commit(edit, head, context, change)
-        if isinstance(made, CommitConflict):
-            runner.forget(made.files)
+        committed = base if self.writing.dry_run else self._commit(edit, head, context, change)
+        if isinstance(committed, CommitConflict):
+            runner.forget(committed.files)
             return None
         change = edit.after_commit(context, change)
         runner.warn(change.warnings)
+        summary = {"operation": edit.operation, "dry_run": self.writing.dry_run, "version": committed.number}
         return runner.report(
             change.counts,
             change.tasks,
             min(runner.executed, change.tasks),
             format=metadata.format,
-            splits=split_sizes(made),
-            notes=storage_notes(made.version),
-            edit={"operation": edit.operation, "dry_run": self.writing.dry_run, "version": made.number} | change.told,
+            splits=split_sizes(committed),
+            notes=storage_notes(committed.version),
+            edit=summary | change.report,
         )
 
     def _commit(
         self, edit: Edit, head: versions.Head, context: EditContext, change: Change
     ) -> Snapshot | CommitConflict:
         runner, checkpoints = context.runner, context.runner.checkpoints
-        target, transaction = (
-            replace(context.target, sidecar_columns=change.metadata.sidecar_columns),
-            Transaction(self.folder, head),
-        )
+        target = replace(context.target, sidecar_columns=change.metadata.sidecar_columns)
+        transaction = Transaction(self.folder, head)
         for split, fragments in change.fragments.items():
             transaction.replace(split, fragments or [placeholder(runner, target, context.base, split, change.metadata)])
         runs = checkpoints.runs_to_end()
@@ -166,10 +171,11 @@ class Editor:
             post_commit.end_runs(self.folder, runs, may_have_leftovers=True)
             return context.base
         self.progress.phase("committing")
-        transaction.replace_ingests(_edited_ingests(context.base, change))
-        used = {file for fragments in change.fragments.values() for it in fragments for file in it.files()}
+        transaction.replace_ingests(_marked_as_edited(context.base, change))
+        used = {file for listed in change.fragments.values() for fragment in listed for file in fragment.files()}
         is_resumed = any(run != checkpoints.run for run in runs)
         has_leftovers = is_resumed or runner.was_retried or not used.issuperset(runner.written_files())
         keep_old, fsync, is_delete = self.writing.keep_old, self.writing.fsync, edit.is_delete
-        ending = CommitCleanup(runs, has_leftovers, keep_old, fsync, keeps_replaced=not is_delete, is_delete=is_delete)
-        return transaction.commit(change.metadata, Operation(edit.operation, [], self.described, change.counts), ending)
+        cleanup = CommitCleanup(runs, has_leftovers, keep_old, fsync, keeps_replaced=not is_delete, is_delete=is_delete)
+        operation = Operation(edit.operation, [], self.recorded_options, change.counts)
+        return transaction.commit(change.metadata, operation, cleanup)

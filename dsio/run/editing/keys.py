@@ -1,10 +1,11 @@
-"""A table whose rows are matched to the dataset's by a key. Each worker holds all of it."""
+"""Matches the rows of a user's table to a dataset's rows by key. Each worker keeps the whole table in memory."""
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,15 +29,15 @@ _PADDED_NUMBER = re.compile(r"0*(\d+)(?:\.0+)?")
 
 
 def _as_texts(column: pa.Array, feature: Feature) -> list[str | None]:
-    """So that 7 in a CSV file is the key "7". Media goes by its path."""
+    """Return the values as text, so that 7 in a CSV file matches the key "7". Media is represented by its path."""
     if isinstance(feature, File):
         column, feature = column.flatten()[1], types.STRING
     values = hashing.plain_values(column, feature, str)
-    return [it if it is None or isinstance(it, str) else str(hashing.comparable(it)) for it in values]
+    return [value if isinstance(value, str | None) else str(hashing.comparable(value)) for value in values]
 
 
-def _some(keys: Iterable[Any]) -> str:
-    return ", ".join(f"{key!r:.80}" for key, _ in zip(keys, range(_EXAMPLES), strict=False))
+def _examples(keys: Iterable[Any]) -> str:
+    return ", ".join(f"{key!r:.80}" for key in islice(keys, _EXAMPLES))
 
 
 def without_padding(key: Key) -> Key:
@@ -47,11 +48,12 @@ def without_padding(key: Key) -> Key:
     return number[1] if number else key
 
 
-def columns_holding(path: str, names: Collection[str]) -> list[str]:
-    """Return the column of this name, or else those that the dotted path leads into."""
-    if path in names:
-        return [path]
-    return [path[: dot.start()] for dot in re.finditer(r"\.", path) if path[: dot.start()] in names]
+def columns_containing(paths: Iterable[str], names: Collection[str]) -> list[str]:
+    """Return the columns among `names` that the paths name, or else that the dotted paths lead into."""
+    found = []
+    for path in paths:
+        found += [path] if path in names else [path[: dot.start()] for dot in re.finditer(r"\.", path)]
+    return [name for name in dict.fromkeys(found) if name in names]
 
 
 def find_key(features: Columns, on: Sequence[str], whose: str, otherwise: str = "") -> Columns:
@@ -69,38 +71,32 @@ def find_key(features: Columns, on: Sequence[str], whose: str, otherwise: str = 
 
 @dataclass(frozen=True)
 class ExplicitNulls:
-    """Which nulls of a table stand for null, and not for a value that it lacks. Each mask is over its rows."""
+    """Marks the nulls of a table that mean "set to null" rather than "not given". Each mask covers all its rows."""
 
-    everywhere: Mask  # the rows of a format that cannot lack a value, such as Parquet
+    everywhere: Mask  # rows from a format that cannot omit a value, such as Parquet
     by_path: dict[str, Mask] = field(default_factory=dict)
-
-    def at(self, path: str, rows: Ints) -> Mask:
-        """Tell for each of these rows whether a null at this dotted path is explicit."""
-        found: Mask = self.everywhere[rows]
-        return found | self.by_path[path][rows] if path in self.by_path else found
 
 
 @dataclass(frozen=True)
 class KeyedTable:
-    """The columns of its key have the names in `on`, as in the dataset."""
+    """Contains a table's rows, indexed by key. `on` names the key columns, here and in the dataset."""
 
     name: str
     rows: Rows
     on: tuple[str, ...]
     nulls: ExplicitNulls
-    warnings: list[str]  # of reading it
+    warnings: list[str]  # from reading the table
 
     def __post_init__(self) -> None:
-        find_key(
-            self.rows.features, self.on, self.name, ". --rename OLD=NEW or --header A,B gives its columns other names"
-        )
+        advice = ". --rename OLD=NEW or --header A,B gives its columns other names"
+        find_key(self.rows.features, self.on, self.name, advice)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"name": self.name, "rows": self.rows, "on": self.on, "nulls": self.nulls, "warnings": []}
 
     def key_columns(self, names: Collection[str]) -> list[str]:
-        """Return those of these columns that are the key, or hold it."""
-        return list(dict.fromkeys(name for path in self.on for name in columns_holding(path, names)))
+        """Return the columns among `names` that are part of the key or contain a part."""
+        return columns_containing(self.on, names)
 
     def keys_of(self, chunk: Arrays, features: Columns) -> Sequence[Key | None]:
         """Return each row's key. A row has none if any part of it is null."""
@@ -117,7 +113,8 @@ class KeyedTable:
         return [key for chunk in rows.chunks() for key in self.keys_of(chunk, rows.features)]
 
     @cached_property
-    def _first_rows(self) -> dict[Key | None, int]:
+    def first_rows(self) -> dict[Key | None, int]:
+        """Maps each key to the first row that has it."""
         numbers = range(len(self._keys))
         return {key: row for key, row in zip(reversed(self._keys), reversed(numbers), strict=True) if key is not None}
 
@@ -132,55 +129,56 @@ class KeyedTable:
             sink.write(memoryview(self.nulls.everywhere.tobytes()))
         return digest([sink.checksum, ",".join(self.on), self.rows.names])
 
-    def has(self, key: Key) -> bool:
-        """Tell whether any row of the table has this key."""
-        return key in self._first_rows
-
     def match(self, chunk: Arrays, features: Columns) -> Ints:
         """Return, for each of the dataset's rows, the first row of the table with its key; -1 where there is none."""
-        return np.array([self._first_rows.get(key, -1) for key in self.keys_of(chunk, features)], np.int64)
+        return np.array([self.first_rows.get(key, -1) for key in self.keys_of(chunk, features)], np.int64)
 
     def is_given(self, rows: Ints, path: str, values: pa.Array) -> Mask:
-        """Tell which of these values, which these rows have at a dotted path, are to be set. A key is never set."""
+        """Return which of the `values`, found at `path` in these `rows`, are to be set. A key is never set."""
         if path in self.on:
             return np.zeros(len(rows), bool)
-        return columnar.to_mask(values.is_valid()) | self.nulls.at(path, rows)
+        is_set: Mask = columnar.to_mask(values.is_valid()) | self.nulls.everywhere[rows]
+        return is_set | self.nulls.by_path[path][rows] if path in self.nulls.by_path else is_set
 
     @cached_property
     def _sorted_keys(self) -> dict[tuple[str, type], Any]:
         found: dict[tuple[str, type], Any] = {}
         for number, path in enumerate(self.on):
-            texts = sorted(key[number] if isinstance(key, tuple) else str(key) for key in self._first_rows)
+            texts = sorted(key[number] if isinstance(key, tuple) else str(key) for key in self.first_rows)
             whole = pa.array(texts, pa.string())
             integers = whole.filter(pc.match_substring_regex(whole, r"^-?\d+$")).to_pylist()
             found |= {(path, str): texts, (path, int): sorted(map(int, integers))}
         return found
 
-    def may_match(self, ranges: Ranges, feature: Columns) -> bool:
-        """Tell whether a fragment with these ranges may hold any of the keys. `feature` is what `find_key` returns."""
+    def may_match(self, ranges: Ranges, key_features: Columns) -> bool:
+        """Return whether a fragment with these ranges may contain any key. `key_features` comes from `find_key`."""
         for path in self.on:
-            if path in ranges and not isinstance(feature[path], ClassLabel):
+            if path in ranges and not isinstance(key_features[path], ClassLabel):
                 lowest, highest = ranges[path]
                 keys = self._sorted_keys.get((path, type(lowest)))
                 if keys is not None and bisect_left(keys, lowest) >= bisect_right(keys, highest):
                     return False
         return True
 
+    def _repeats(self) -> list[int]:
+        return [row for row, key in enumerate(self._keys) if key is not None and self.first_rows[key] != row]
+
     def check_is_unambiguous(self) -> None:
-        """Refuse a key that the table has twice with other values. A row that merely repeats another is harmless."""
-        repeats = [row for row, key in enumerate(self._keys) if key is not None and self._first_rows[key] != row]
+        """Refuse a key that occurs twice with different values. An exact repeat of a row is harmless."""
+        if not (repeats := self._repeats()):
+            return
         again = np.array(repeats, np.int64)
-        firsts = np.array([self._first_rows[self._keys[row]] for row in repeats], np.int64)
+        firsts = np.array([self.first_rows[self._keys[row]] for row in repeats], np.int64)
         differs = np.zeros(len(repeats), bool)
         later, earlier = (self.rows.select(rows).table() for rows in (again, firsts))
-        for name, feature in self.rows.features.items() if repeats else ():
+        for name, feature in self.rows.features.items():
             differs |= differing(columnar.one_array(later[name]), feature, columnar.one_array(earlier[name]), feature)
         for mask in self.nulls.by_path.values():
             differs |= mask[again] != mask[firsts]
         if keys := dict.fromkeys(self._keys[row] for row in again[differs]):
             raise SourceError(
                 f"{self.name} has {counted(len(keys), 'key')} more than once with other values, such as "
-                f"{_some(keys)}. Keep one row for each, or name more columns in --on"
+                f"{_examples(keys)}. Keep one row for each, or name more columns in --on"
             )
 
     def rows_without_key(self) -> Ints:
@@ -192,45 +190,43 @@ class KeyedTable:
         with_values: Ints = rows[has_value]
         return with_values
 
-    def _uses(self, matched: Iterable[int]) -> Ints:
+    def _match_counts(self, matched: Iterable[int]) -> Ints:
         return np.bincount(np.fromiter(matched, np.int64), minlength=len(self._keys))
 
     def unmatched(self, matched: Iterable[int]) -> list[Key]:
-        """Return the keys that no row has. `matched` has the table's row for each of the dataset's that matched."""
-        uses = self._uses(matched)
-        return [key for key, row in self._first_rows.items() if key is not None and not uses[row]][::-1]
+        """Return the keys that no row of the dataset has. `matched` is as in `Matches`."""
+        match_counts = self._match_counts(matched)
+        return [key for key, row in self.first_rows.items() if key is not None and not match_counts[row]][::-1]
 
     def check_matches_once(self, matched: Iterable[int]) -> None:
         """Refuse a key that several rows of the dataset have."""
-        if shared := [self._keys[row] for row in np.flatnonzero(self._uses(matched) > 1).tolist()]:
+        if shared := [self._keys[row] for row in np.flatnonzero(self._match_counts(matched) > 1).tolist()]:
             raise SourceError(
-                f"{counted(len(shared), 'key')} of {self.name} matched several rows each, such as {_some(shared)}, so "
-                "nothing is changed. To update all of those rows, give --all-matches. To tell them apart, name more "
+                f"{counted(len(shared), 'key')} of {self.name} matched several rows each, such as {_examples(shared)}, "
+                "so nothing is changed. To update all of those rows, give --all-matches. To tell them apart, name more "
                 "columns in --on, or give --where or --split"
             )
 
-    def account(
-        self, matched: Iterable[int], examples: Rows, expects_several: bool = False
+    def summarize(
+        self, matched: list[int], examples: Rows, expects_several: bool = False
     ) -> tuple[dict[str, int], list[str]]:
-        """Return counts and warnings, from the table's row for each of the dataset's that matched."""
-        matched = list(matched)
-        uses, unmatched = self._uses(matched), self.unmatched(matched)
-        repeated = [key for row, key in enumerate(self._keys) if key is not None and self._first_rows[key] != row]
-        shared = [] if expects_several else [self._keys[row] for row in np.flatnonzero(uses > 1).tolist()]
-
-        def warnings() -> Iterator[str]:
-            for keys, what in (
-                (unmatched, "matched no row"),
-                (list(dict.fromkeys(repeated)), "came more than once in the table"),
-                (shared, "matched several rows each"),
-            ):
-                if keys:
-                    yield f"{counted(len(keys), 'key')} of {self.name} {what}, such as {_some(keys)}"
-            if len(examples) and not uses.any():
-                first = examples.with_columns(self.key_columns(examples.names)).row(0)
-                yield f"the dataset's keys are like {_some(self.keys_of(first, examples.features))}"
-            if empty := self._keys.count(None):
-                yield f"{counted(empty, 'row')} of {self.name} had no key"
-
-        counts = {"keys": len(self._first_rows), "matched": int(np.count_nonzero(uses)), "unmatched": len(unmatched)}
-        return counts, [*warnings(), *self.warnings]
+        """Return the report's counts and warnings about the keys. `examples` are some rows of the dataset."""
+        match_counts, unmatched = self._match_counts(matched), self.unmatched(matched)
+        shared = [] if expects_several else [self._keys[row] for row in np.flatnonzero(match_counts > 1).tolist()]
+        problems: dict[str, Collection[Key | None]] = {
+            "matched no row": unmatched,
+            "came more than once in the table": {self._keys[row]: None for row in self._repeats()},
+            "matched several rows each": shared,
+        }
+        warnings = [
+            f"{counted(len(keys), 'key')} of {self.name} {problem}, such as {_examples(keys)}"
+            for problem, keys in problems.items()
+            if keys
+        ]
+        if len(examples) and not matched:
+            first = examples.with_columns(self.key_columns(examples.names)).row(0)
+            warnings.append(f"the dataset's keys are like {_examples(self.keys_of(first, examples.features))}")
+        if empty := self._keys.count(None):
+            warnings.append(f"{counted(empty, 'row')} of {self.name} had no key")
+        counts = {"keys": len(self.first_rows), "matched": len(set(matched)), "unmatched": len(unmatched)}
+        return counts, warnings + self.warnings

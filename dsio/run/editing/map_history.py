@@ -1,4 +1,4 @@
-"""What earlier updates mean for a map: which rows it can skip, and which hold results that it must not read."""
+"""Uses the record of earlier updates to find the rows that a map can skip, and the results it must not read."""
 
 import dis
 import functools
@@ -24,7 +24,7 @@ from dsio.table.snapshot import Snapshot
 
 
 def _functions_in(value: Any, seen: set[int]) -> Iterator[Any]:
-    """Yield the plain functions that a callable consists of: its methods, and those that it wraps."""
+    """Yield the plain functions that a callable consists of: its methods and the functions that it wraps."""
     if id(value) in seen:
         return
     seen.add(id(value))
@@ -44,7 +44,7 @@ def _functions_in(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _instructions(code: CodeType) -> list[Any]:
-    """Return what the code does, without its name, its docstring and its place in the file."""
+    """Return the code's bytecode, which omits its name, its docstring and its position in the file."""
     return [
         [step.opname, _instructions(step.argval) if isinstance(step.argval, CodeType) else step.argval]
         for step in dis.get_instructions(code)
@@ -53,13 +53,13 @@ def _instructions(code: CodeType) -> list[Any]:
 
 @dataclass(frozen=True)
 class MapIdentity:
-    """The digests by which a dataset knows a map again. `MapRecord` stores them."""
+    """Contains the digests by which a dataset recognizes a map. `MapRecord` stores them."""
 
     function: str
     dependencies: str
     same: list[str]  # a map that shares one of these is this function, after an edit or under another name
     similar: list[str]  # a map that shares one of these may be this function, or one like it with other arguments
-    names: list[str]  # by which a recipe may name it
+    names: list[str]  # the names that a recipe may have recorded for it
 
     @staticmethod
     def of(function: Any) -> "MapIdentity":
@@ -83,7 +83,7 @@ class MapIdentity:
 
 
 class MapProgress:
-    """The history of one version, as it bears on one update. `command` is a digest of the map and its options."""
+    """Tracks which rows of one version a map has processed. `command` is a digest of the map and its options."""
 
     def __init__(self, base: Snapshot, command: str, identity: MapIdentity) -> None:
         metadata = base.version.metadata
@@ -106,21 +106,21 @@ class MapProgress:
 
     @property
     def has_run(self) -> bool:
-        """Whether the dataset has a record of this command."""
+        """Says whether the dataset has a record of this command."""
         return self._command in self._sets
 
     def done(self, split: str) -> RowSet:
-        """Return the rows that have had this very command, and still hold its results."""
+        """Return the rows that this exact command has mapped, and that still contain its results."""
         rows, own = self._rows(self._command, split), self._records.get(self._command)
         if own:
             return rows if own.dependencies == self._identity.dependencies else RowSet()
-        for key, record in self._related.items():  # dsio 0.1 ran the command, so any that has a record came later
+        for key, record in self._related.items():  # dsio 0.1 ran this command, so any recorded one came later
             if record.wrote and record.function == self._identity.function:
                 rows -= self._rows(key, split)
         return rows
 
     def earlier_results(self, split: str, first: int, chosen: RowSet) -> list[EarlierResults]:
-        """Return what this map, or one like it, has left in the `chosen` rows, which are numbered from `first`."""
+        """Return the results of this map or a similar one in the `chosen` rows, which are numbered from `first`."""
         found = [EarlierResults(chosen.encode(), None, [], is_own=False)] if self._is_in_recipe else []
         for key, record in self._related.items():
             rows = self._rows(record.function, split).window(first, int(chosen.edges[-1])) & chosen
@@ -138,14 +138,14 @@ class MapProgress:
         changed: Collection[str],
         added: Collection[str],
     ) -> TableMetadata:
-        """Return the metadata with this run in its record. The rows are given by split."""
+        """Return the metadata with this run added to the map history. `tried` and `failed` are keyed by split."""
         command, identity = self._command, self._identity
         sets = {name: dict(splits) for name, splits in self._sets.items()}
         sets[command] = {split: self.done(split) for split in sets.get(command, {})}
         replaced = [key for key, record in self._related.items() if not set(record.wrote).isdisjoint(changed)]
         for split, rows in tried.items():
             mapped = rows - failed[split]
-            for key in replaced:  # going back to that command has to map these rows again
+            for key in replaced:  # rerunning that command must map these rows again
                 sets[key][split] = self._rows(key, split) - mapped
             sets[command][split] = (self.done(split) - failed[split]) | mapped
             sets.setdefault(identity.function, {})[split] = self._rows(identity.function, split) | mapped

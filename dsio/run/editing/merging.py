@@ -1,4 +1,4 @@
-"""Laying a table's values over the stored ones. What the table lacks stays, at any depth of structs."""
+"""Merges a table's values into the stored values. What the table omits is kept, at any depth of structs."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,18 +15,18 @@ from dsio.features.encode import encode
 from dsio.features.infer import infer
 from dsio.features.merge import merge
 from dsio.features.types import NULL, Columns, Feature, File, Json
-from dsio.run.editing.keys import columns_holding
+from dsio.run.editing.keys import columns_containing
 from dsio.run.editing.typing_rules import fitted
 
 
 class Typed(NamedTuple):
-    """An array and its feature."""
+    """Pairs an array with its feature."""
 
     values: pa.Array
     feature: Feature
 
 
-# Takes a dotted path of the table and the values there. Tells which of them are given: not null, or explicitly null.
+# Takes a dotted path of the table and its values. Returns which are given: not null, or explicitly null.
 IsGiven: TypeAlias = Callable[[str, pa.Array], Mask]
 
 
@@ -37,7 +37,7 @@ def _fields(struct: Typed) -> dict[str, Typed]:
 
 def _struct(fields: dict[str, Typed], is_null: Mask) -> Typed:
     values = columnar.make_structs({name: field.values for name, field in fields.items()})
-    if is_null.any():  # `take` also empties the fields, so that no erased value lies under a null
+    if is_null.any():  # `take` also clears the fields, so that no erased value remains under a null
         values = values.take(pa.array(np.arange(len(is_null)), mask=is_null))
     return Typed(values, {name: field.feature for name, field in fields.items()})
 
@@ -47,7 +47,7 @@ def _is_null(column: Typed) -> Mask:
 
 
 def _as_given(new: Typed, path: str, is_given: IsGiven) -> list[Any]:
-    """Return the values as Python's, with only those keys in each dict that the table gave."""
+    """Return the values as Python objects. Each dict has only the keys that the table gave."""
     if not isinstance(new.feature, dict):
         return decoder(new.feature, UNDECODED)(new.values)
     fields = {
@@ -67,7 +67,7 @@ def _overlaid(old: Any, new: Any) -> Any:
 
 
 def _merged_as_json(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) -> Typed:
-    """Merge value by value, where either side has dicts that share no struct type."""
+    """Merge the values one by one, for dicts on either side that have no common struct type."""
     triples = zip(decoder(old.feature, UNDECODED)(old.values), _as_given(new, path, is_given), given, strict=True)
     values = [_overlaid(before, after) if has_value else before for before, after, has_value in triples]
     found = old.feature if isinstance(old.feature, Json) and not old.feature.only_empty else infer(values, path)
@@ -99,14 +99,14 @@ def merged(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) ->
 def column_set_by(path: str, stored: Columns) -> str:
     """Return the column that a table's column sets: the struct or JSON that its dotted name leads into, or itself."""
     if path not in stored:
-        for name in columns_holding(path, stored):
+        for name in columns_containing([path], stored):
             if isinstance(stored[name], dict | Json):
                 return name
     return path
 
 
 def _nested(columns: dict[str, Typed], path: str, stored: Feature, is_given: IsGiven, masks: dict[str, Mask]) -> Typed:
-    """Return columns that are named as paths into `path` as one struct. `masks` gains the given rows of each part."""
+    """Combine columns whose names are paths below `path` into one struct. Add each part's given rows to `masks`."""
     known, groups = stored if isinstance(stored, dict) else {}, defaultdict[str, dict[str, Typed]](dict)
     for column_path, column in columns.items():
         name = column_set_by(column_path.removeprefix(f"{path}."), known)
@@ -122,7 +122,7 @@ def _nested(columns: dict[str, Typed], path: str, stored: Feature, is_given: IsG
 
 
 def merged_fields(old: Typed, columns: dict[str, Typed], path: str, is_given: IsGiven) -> tuple[Typed, Mask]:
-    """Merge columns that are named as fields of `path`, none inside another. Also return the rows that they give."""
+    """Merge columns named as fields of `path`, none nested in another. Also return the rows that are given a value."""
     masks: dict[str, Mask] = {}
     new = _nested(columns, path, old.feature, is_given, masks)
 

@@ -1,4 +1,4 @@
-"""Where an update's values come from: the user's map, or a table that is joined by key."""
+"""Produces an update's new values, from the user's map or from a table that is joined by key."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ from dsio.errors import OptionError, SchemaError, did_you_mean
 from dsio.features import columnar, types
 from dsio.features.columnar import Ints, Mask
 from dsio.features.types import Columns, Feature
-from dsio.run.editing.keys import KeyedTable, columns_holding, find_key
+from dsio.run.editing.keys import KeyedTable, columns_containing, find_key
 from dsio.run.editing.merging import IsGiven, Typed, column_set_by, merged, merged_fields
 from dsio.run.editing.read_guard import ReadGuard
 from dsio.run.ledger import Ledger
@@ -23,19 +23,19 @@ from dsio.steps.interface import StepContext
 from dsio.steps.map import INSIDE, RETURNED, Map
 from dsio.table.rows import Arrays, row_count
 
-StoredValues: TypeAlias = Callable[[Iterable[str], Ints], Arrays]  # gives these columns of these rows, if they exist
+StoredValues: TypeAlias = Callable[[Iterable[str], Ints], Arrays]  # reads these columns of these rows, if they exist
 
 
 class NewValues(NamedTuple):
-    """New values for some rows. Each column counts only in the rows that `given` marks."""
+    """Contains new values for some rows. Each column applies only to the rows that `given` marks."""
 
     batch: Batch
     given: dict[str, Mask]
-    old: Arrays  # of the same rows, for the columns that the dataset has
+    old: Arrays  # the stored values of the same rows, in the columns that the dataset has
 
 
 class FragmentContext(NamedTuple):
-    """What a source of values works with on one fragment."""
+    """Contains what `Mapped` and `Joined` need to produce the values for one fragment."""
 
     stored: Columns
     old: StoredValues
@@ -46,32 +46,30 @@ class FragmentContext(NamedTuple):
 
 @dataclass(frozen=True)
 class Mapped:
-    """The values that a function returns. `reads` are the columns that it is given; None is all."""
+    """Produces values by calling the user's function. `reads` are the columns that it is given, or None for all."""
 
     step: Map
     reads: list[str] | None
 
     @property
     def identity(self) -> Any:
-        """The batch size is no part of it, so rows that have had the map in other batches are left alone."""
+        """Identifies the map. The batch size is left out, so that changing it does not map any row again."""
         return [self.step.fingerprint()["map"], self.reads]
 
     def columns(self, features: Columns, whose: str) -> list[str]:
-        """Return the columns that it needs of the dataset."""
+        """Return the dataset's columns that the map reads. `whose` names the dataset in an error."""
         paths = dict(types.fields(features))
         for name in self.reads or ():
             if name not in paths:
-                raise OptionError(
-                    f"--reads names {name!r}, which is no column of {whose}{did_you_mean(name, features)}"
-                )
-        return _columns_holding(self.reads or features, features)
+                hint = did_you_mean(name, features)
+                raise OptionError(f"--reads names {name!r}, which is no column of {whose}{hint}")
+        return columns_containing(self.reads or features, features)
 
     def values(self, batches: Iterator[Batch], context: FragmentContext) -> Iterator[NewValues]:
         """Yield what the function returns for these rows."""
         step_context, call = context.step_context, context.guard.call if context.guard else None
-        for batch in filter(
-            len, context.ledger.without_bad(self.step.run(Fetch().run(batches, step_context), step_context, call))
-        ):
+        mapped = self.step.run(Fetch().run(batches, step_context), step_context, call)
+        for batch in filter(len, context.ledger.without_bad(mapped)):
             was_returned = _was_returned(batch.columns[RETURNED])
             given = {name: was_returned(name) for name in batch.columns if name != RETURNED}
             old = context.old(given, batch.ids)
@@ -82,14 +80,14 @@ class Mapped:
 
 
 def _was_returned(keys: pa.Array) -> Callable[[str], Mask]:
-    """Return a function that tells which rows have a key, from the map's column `RETURNED`."""
+    """Return a function that marks the rows for which the map returned a key. `keys` is the `RETURNED` column."""
     encoded = keys.dictionary_encode()
     key_sets, numbers = [set(text.split("\0")) for text in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
     return lambda key: np.array([key in key_set for key_set in key_sets])[numbers]
 
 
 def _check_keeps_fields(old: pa.Array, feature: Feature, key: str, was_returned: Callable[[str], Mask]) -> None:
-    """Refuse a returned dict that lacks a field with a value: the map may mean to drop that, or to leave it."""
+    """Refuse a returned dict that omits a non-null field, since the map may mean either to drop or to keep it."""
     if not isinstance(feature, dict) or not (is_dict := was_returned(key + INSIDE)).any():
         return
     for name, values in columnar.fields_of(old).items():
@@ -105,12 +103,12 @@ def _check_keeps_fields(old: pa.Array, feature: Feature, key: str, was_returned:
 
 @dataclass(frozen=True)
 class Joined:
-    """The values in every column of a table but its key."""
+    """Produces values from a table: every column except its key."""
 
     table: KeyedTable
 
     def check(self) -> None:
-        if not self.names:
+        if not self.value_columns:
             key = ",".join(self.table.on)
             raise OptionError(f"{self.table.name} has only the key {key!r}, and no column to update")
         self.table.check_is_unambiguous()
@@ -120,32 +118,26 @@ class Joined:
         return self.table.checksum
 
     @property
-    def names(self) -> list[str]:
-        """The names of the columns that it gives."""
+    def value_columns(self) -> list[str]:
         return [name for name in self.table.rows.names if name not in self.table.on]
 
     def columns(self, features: Columns, whose: str) -> list[str]:
-        """Return the columns that it needs of the dataset to find its rows."""
+        """Return the dataset's key columns. `whose` names the dataset in an error."""
         find_key(features, self.table.on, whose)
         return self.table.key_columns(features)
 
-    def _by_column(self, stored: Columns) -> dict[str, list[str]]:
-        """Return, for each column that it sets, the table's columns that are that one or are named as its fields."""
-        found = defaultdict[str, list[str]](list)
-        for path in self.names:
-            found[column_set_by(path, stored)].append(path)
-        return found
-
     def values(self, batches: Iterator[Batch], context: FragmentContext) -> Iterator[NewValues]:
         """Yield the table's values for these rows, each of which has a key of the table."""
-        by_column = self._by_column(context.stored)
+        by_column = defaultdict[str, list[str]](list)  # the table's columns that set each column or its fields
+        for path in self.value_columns:
+            by_column[column_set_by(path, context.stored)].append(path)
         for batch in batches:
             found = self.table.match(batch.columns, batch.features)
-            rows, start = self.table.rows.with_columns(self.names).select(found), 0
+            rows, start = self.table.rows.with_columns(self.value_columns).select(found), 0
             for chunk in rows.chunks():
                 stop = start + row_count(chunk)
-                some, is_given = batch.slice(start, stop), partial(self.table.is_given, found[start:stop])
-                old, features = context.old(by_column, some.ids), rows.features
+                part, is_given = batch.slice(start, stop), partial(self.table.is_given, found[start:stop])
+                old, features = context.old(by_column, part.ids), rows.features
                 columns, given = {}, {}
                 for name, paths in by_column.items():
                     before = Typed(old[name], context.stored[name]) if name in old else None
@@ -153,24 +145,20 @@ class Joined:
                     columns[name], given[name] = _joined_column(name, before, new, is_given)
                 arrays = {name: column.values for name, column in columns.items()}
                 typed = {name: column.feature for name, column in columns.items()}
-                yield NewValues(replace(some, columns=arrays, features=typed), given, old)
+                yield NewValues(replace(part, columns=arrays, features=typed), given, old)
                 start = stop
 
 
 def _joined_column(name: str, old: Typed | None, new: dict[str, Typed], is_given: IsGiven) -> tuple[Typed, Mask]:
-    """Return a column's values, and the rows that are given one, from the table's columns for it and for its fields."""
+    """Return a column's new values and the rows that are given one. `new` has the column or its fields."""
     if old is None or not isinstance(old.feature, dict | types.Json):
         return new[name], is_given(name, new[name].values)
     column, given = old, np.zeros(len(old.values), bool)
     if name in new:
         given = is_given(name, new[name].values)
         column = merged(column, new[name], given, name, is_given)
-    for depth in sorted({path.count(".") for path in new if path != name}):  # a field comes before those inside it
+    for depth in sorted({path.count(".") for path in new if path != name}):  # outer fields are merged first
         fields = {path: values for path, values in new.items() if path.count(".") == depth}
         column, has_field = merged_fields(column, fields, name, is_given)
         given = given | has_field
     return column, given
-
-
-def _columns_holding(paths: Iterable[str], features: Columns) -> list[str]:
-    return list(dict.fromkeys(name for path in paths for name in columns_holding(path, features)))

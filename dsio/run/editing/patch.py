@@ -1,8 +1,8 @@
-"""The new values for one fragment. They wait in a temporary file until it is known which columns change."""
+"""Buffers one fragment's new values in a temporary file, until it is known which columns change."""
 
 import tempfile
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -19,12 +19,12 @@ _BYTES_IN_MEMORY = 2**25
 
 
 def _comparable(column: pa.Array, feature: Feature, rows: Ints) -> pa.Array:
-    """Return times as integers, since Python's own have no nanoseconds."""
+    """Return nanosecond times as integers, since Python's time types would round them."""
     return column.view(pa.int64()) if getattr(column.type, "unit", None) == "ns" else column
 
 
 def differing(new: pa.Array, found: Feature, old: pa.Array, stored: Feature) -> Mask:
-    """Tell for each row whether its new value differs from the one that it has."""
+    """Return for each row whether its new value differs from its old value."""
     if not same_storage(found, stored) and not same_storage(stored, found):
         return columnar.to_mask(new.is_valid()) | columnar.to_mask(old.is_valid())
     if new.equals(old):
@@ -33,42 +33,39 @@ def differing(new: pa.Array, found: Feature, old: pa.Array, stored: Feature) -> 
     return np.array([a != b and repr(a) != repr(b) for a, b in zip(after, before, strict=True)], bool)
 
 
-class _Piece(NamedTuple):
+class _Segment(NamedTuple):
     first: int
     last: int
     feature: Feature
-    start: int  # in the file
+    start: int  # byte offset in the temporary file
     size: int
 
 
 class Patch:
-    """Rows are numbered within the fragment. Each column's are added, and then asked for, in ascending order.
+    """Stores new values by row number in the fragment. Each column must be added and read in ascending row order.
 
-    Values count only once `settle` has followed, so that a row which fails in one column changes in none.
+    Values take effect only at `confirm`, so that a row that fails in one column changes in none.
     """
 
     def __init__(self, rows: int) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 - it ends with this object
-        self._pieces: defaultdict[str, deque[_Piece]] = defaultdict(deque)
-        self._unsettled: list[tuple[str, Ints, _Piece]] = []
-        self._unsettled_replaced: list[tuple[str, Ints]] = []
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 - closed with this object
+        self._segments: defaultdict[str, deque[_Segment]] = defaultdict(deque)
+        self._pending: list[tuple[str, Ints, _Segment]] = []
+        self._pending_replaced: list[tuple[str, Ints]] = []
         self._has_failed = np.zeros(rows, bool)
-        self.features: Columns = {}  # of the new values, also of columns in which none differs
-        self.replaced: Counter[str] = Counter()  # the rows that keep no old value of the old type
+        self.features: Columns = {}  # the types of the new values, even in columns where no value differs
+        self.replaced: Counter[str] = Counter()  # for each column, how many rows keep no old value of the old type
         self.is_changed = np.zeros(rows, bool)
         self.size = 0
 
     @property
-    def changed(self) -> list[str]:
-        return list(self._pieces)
-
-    def changes(self, name: str) -> bool:
-        """Tell whether any value of this column changes."""
-        return name in self._pieces
+    def changed(self) -> Collection[str]:
+        """Names the columns in which any value changes."""
+        return self._segments.keys()
 
     def note_replaced(self, name: str, rows: Ints) -> None:
         """Note that these rows keep no old value in this column."""
-        self._unsettled_replaced.append((name, rows))
+        self._pending_replaced.append((name, rows))
 
     def add(self, name: str, rows: Ints, column: pa.Array, feature: Feature) -> None:
         self.features[name] = merge(
@@ -76,42 +73,40 @@ class Patch:
         )
         if len(rows):
             data = pa.record_batch([pa.array(rows), column], ["row", "value"]).serialize()
-            self._unsettled.append((name, rows, _Piece(int(rows[0]), int(rows[-1]), feature, self.size, data.size)))
+            self._pending.append((name, rows, _Segment(int(rows[0]), int(rows[-1]), feature, self.size, data.size)))
             self.size += self._file.write(memoryview(data))
 
-    def settle(self, failed: Ints) -> None:
+    def confirm(self, failed: Ints) -> None:
         """Keep what was added since the last call, except in the `failed` rows."""
         self._has_failed[failed] = True
-        for name, rows, piece in self._unsettled:
+        for name, rows, segment in self._pending:
             if len(good := rows[~self._has_failed[rows]]):
-                self._pieces[name].append(piece)
+                self._segments[name].append(segment)
                 self.is_changed[good] = True
-        for name, rows in self._unsettled_replaced:
+        for name, rows in self._pending_replaced:
             self.replaced[name] += int(np.count_nonzero(~self._has_failed[rows]))
-        self._unsettled, self._unsettled_replaced = [], []
+        self._pending, self._pending_replaced = [], []
 
-    def _read(self, piece: _Piece) -> pa.RecordBatch:
-        self._file.seek(piece.start)
-        schema = pa.schema([("row", pa.int64()), ("value", types.arrow_type(piece.feature))])
-        records = pa.ipc.read_record_batch(pa.py_buffer(self._file.read(piece.size)), schema)
+    def _read(self, segment: _Segment) -> pa.RecordBatch:
+        self._file.seek(segment.start)
+        schema = pa.schema([("row", pa.int64()), ("value", types.arrow_type(segment.feature))])
+        records = pa.ipc.read_record_batch(pa.py_buffer(self._file.read(segment.size)), schema)
         has_failed = self._has_failed[columnar.to_numpy(records["row"])]
         return records.filter(~has_failed) if has_failed.any() else records
 
-    def over(self, name: str, rows: range, old: Callable[[Ints], pa.Array], wanted: Feature) -> pa.Array:
-        """Return the column for these rows. `old` gives the values of those that have no new one, by their places."""
-        pieces, places, values = self._pieces[name], [], []
-        while pieces and pieces[0].last < rows.start:
-            pieces.popleft()
-        for piece in takewhile(lambda piece: piece.first < rows.stop, pieces):
-            records = self._read(piece)
+    def apply(self, name: str, rows: range, old: Callable[[Ints], pa.Array], wanted: Feature) -> pa.Array:
+        """Return the patched column for these rows. `old` reads the unchanged values, by their positions in `rows`."""
+        segments, positions, values = self._segments[name], [], []
+        while segments and segments[0].last < rows.start:
+            segments.popleft()
+        for segment in takewhile(lambda segment: segment.first < rows.stop, segments):
+            records = self._read(segment)
             numbers = columnar.to_numpy(records["row"])
             start, stop = numbers.searchsorted([rows.start, rows.stop])
-            places.append(numbers[start:stop] - rows.start)
-            values.append(conform(records["value"][start:stop], piece.feature, wanted))
-        others = np.setdiff1d(
-            np.arange(len(rows)), np.concatenate([np.zeros(0, np.int64), *places]), assume_unique=True
-        )
+            positions.append(numbers[start:stop] - rows.start)
+            values.append(conform(records["value"][start:stop], segment.feature, wanted))
+        others = np.delete(np.arange(len(rows)), np.concatenate([np.zeros(0, np.int64), *positions]))
         if len(others):
-            places.append(others)
+            positions.append(others)
             values.append(old(others))
-        return values[0] if len(values) == 1 else pa.concat_arrays(values).take(np.argsort(np.concatenate(places)))
+        return values[0] if len(values) == 1 else pa.concat_arrays(values).take(np.argsort(np.concatenate(positions)))

@@ -1,7 +1,7 @@
-"""Stopping a map that reads its own earlier results, and so would be applied twice.
+"""Stops a map that reads its own earlier results, and so would be applied twice.
 
-Without `--reads` a map is given every column, but most use only a few. So on rows that hold earlier results, the map
-gets a dict that notes which keys are looked at.
+Without `--reads`, a map is given every column, but most maps use only a few. So for rows that contain earlier results,
+the map gets a dict that records which keys it reads.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,16 +15,15 @@ from dsio.table.row_sets import RowSet
 
 
 class EarlierResults(msgspec.Struct, frozen=True, gc=False):
-    """What one earlier update has left in a fragment."""
+    """Describes the results that one earlier update left in a fragment."""
 
     rows: bytes  # an encoded `RowSet`
     wrote: list[str] | None  # the columns; None where they were not recorded
     added: list[str]
-    is_own: bool  # it surely ran this function. Otherwise it counts only where this one changes a column that it reads.
+    is_own: bool  # it certainly ran this function; otherwise, only changing a column that was read is refused
 
 
-def reads_own_results(column: str) -> OptionError:
-    """Return the refusal of a map that reads this column."""
+def own_results_error(column: str) -> OptionError:
     return OptionError(
         f"the map reads {column!r}, in rows where that holds its own earlier results, so it would be applied twice. "
         "Those rows count as not mapped after a change to its code, its imports or its options, or a save in place. "
@@ -34,16 +33,16 @@ def reads_own_results(column: str) -> OptionError:
 
 
 class _WatchedRow(dict[str, Any]):
-    """A row, or a batch, that tells `note` of each key that is read before the map has set it."""
+    """Wraps a row or a batch, and calls `on_read` for each key that the map reads before setting it."""
 
-    def __init__(self, values: dict[str, Any], note: Callable[[str], None], assigned: Iterable[str] = ()) -> None:
+    def __init__(self, values: dict[str, Any], on_read: Callable[[str], None], assigned: Iterable[str] = ()) -> None:
         super().__init__(values)
-        self._note, self._assigned = note, set(assigned)
+        self._on_read, self._assigned = on_read, set(assigned)
 
     def _read(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._assigned:
-                self._note(name)
+                self._on_read(name)
 
     def plain(self) -> dict[str, Any]:
         """Return a copy, without reading anything."""
@@ -61,7 +60,7 @@ class _WatchedRow(dict[str, Any]):
         return super().__iter__()
 
     def __or__(self, other: Any) -> Any:
-        return _WatchedRow(self.plain() | other, self._note, [*self._assigned, *other])
+        return _WatchedRow(self.plain() | other, self._on_read, [*self._assigned, *other])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -94,21 +93,21 @@ class _WatchedRow(dict[str, Any]):
 
 
 class ReadGuard:
-    """Watches the calls of a map on one fragment, whose rows are known by their numbers in it."""
+    """Watches a map's calls on one fragment. Rows are identified by their numbers in the fragment."""
 
     def __init__(self, earlier: list[EarlierResults]) -> None:
         self._earlier = [(RowSet.decode(results.rows), results) for results in earlier]
         self._read: set[str] = set()
 
     def _in_rows(self, rows: Ints) -> list[EarlierResults]:
-        return [results for held, results in self._earlier if held.contains(rows).any()]
+        return [results for mapped, results in self._earlier if mapped.contains(rows).any()]
 
     def call(self, function: Callable[[Any], Any], rows: Ints, given: dict[str, Any]) -> Any:
-        """Return `function(given)`, unless it reads a column that it has written in these rows."""
+        """Return `function(given)`, or raise if the function reads a column that it wrote earlier in these rows."""
         if not (earlier := self._in_rows(rows)):
             return function(given)
         own = [results for results in earlier if results.is_own]
-        # The columns that it added are left out, as on its first run, so that copying the whole row reads none.
+        # Hide the columns that the map added, as on its first run, so that copying the whole row reads none.
         hidden = {name for results in own for name in results.added}
         read: set[str] = set()
         try:
@@ -117,10 +116,10 @@ class ReadGuard:
         finally:
             self._read |= read
             for name in (name for results in own for name in results.wrote or () if name in read):
-                raise reads_own_results(name) from None
+                raise own_results_error(name) from None
 
     def check_change(self, name: str, rows: Ints) -> None:
-        """Refuse new values in a column that the map has read, in rows where a map like it has written that."""
+        """Refuse to change a column that the map has read, in rows where a similar map wrote that column."""
         if name in self._read and any(
             results.wrote is None or name in results.wrote for results in self._in_rows(rows)
         ):

@@ -1,8 +1,9 @@
-"""What a dataset's records may know deleted rows by: their hashes, the names of their files, and their text."""
+"""Collects the traces by which a dataset's records may identify deleted rows: hashes, file names and text."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 
 import msgspec
 import numpy as np
@@ -20,24 +21,24 @@ from dsio.table import layout
 from dsio.table.rows import Arrays
 
 _URL_COLUMN = "__url__"
-_QUOTED_LENGTH = 24  # messages cut long values short, so a text is known by its beginning
+_QUOTED_LENGTH = 24  # messages truncate long values, so a text is matched by its prefix
 _WORD_START = re.compile(r"(?<![^\W_])\S")
 
 
 class Traces(msgspec.Struct, frozen=True, gc=False):
-    """The traces of the rows that one fragment loses. What its other rows have too is no trace."""
+    """Lists the traces of the rows that one fragment loses. A value that its other rows share is not a trace."""
 
     hashes: dict[str, bytes] = {}  # by column, as `hashing.hashes_of` gives them
     unreadable: list[str] = []  # referenced files that could not be hashed
     files: list[str] = []  # the paths of their media, and the tars that they came from
-    copy_sizes: list[int] = []  # of their copied media, whose names say nothing about the source
-    has_anonymous_rows: bool = False  # a row has neither of those two
-    texts: list[str] = []  # the beginnings of their strings
+    copy_sizes: list[int] = []  # sizes of their copied media, whose names do not reveal the source
+    has_anonymous_rows: bool = False  # some row has neither a path nor copied media
+    texts: list[str] = []  # the prefixes of their strings
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """Which traces the dataset's records can hold. A large delete has many, so the others are not collected."""
+class TraceKinds:
+    """Says which traces the dataset's records can contain. The others are not collected, to save memory."""
 
     hashed_columns: list[str]
     media_paths: bool
@@ -56,8 +57,8 @@ def _leaves(column: pa.Array, feature: Feature) -> list[tuple[pa.Array, Feature,
     return found
 
 
-class _Values:
-    """The distinct strings that only deleted rows have."""
+class _DeletedStrings:
+    """Collects the distinct strings that only deleted rows have."""
 
     def __init__(self) -> None:
         self._deleted: list[pa.Array] = []
@@ -79,35 +80,35 @@ class _Values:
 class TraceCollector:
     """Collects the `Traces` of one fragment from its chunks. `sizes` has the size of each copied media file."""
 
-    def __init__(self, wanted: Wanted, features: Columns, media: MediaAccess, sizes: dict[str, int]) -> None:
-        self._wanted, self._features, self._media, self._sizes = wanted, features, media, sizes
-        self._hashes: dict[str, list[bytes]] = {column: [] for column in wanted.hashed_columns}
+    def __init__(self, kinds: TraceKinds, features: Columns, media: MediaAccess, sizes: dict[str, int]) -> None:
+        self._kinds, self._features, self._media, self._sizes = kinds, features, media, sizes
+        self._hashes: dict[str, list[bytes]] = {column: [] for column in kinds.hashed_columns}
         self._checksums: dict[str, str] = {}
         self._unreadable: list[str] = []
-        self._files, self._texts = _Values(), _Values()
+        self._files, self._texts = _DeletedStrings(), _DeletedStrings()
         self._has_anonymous_rows = not self.columns()
 
     def columns(self) -> list[str]:
         """Return the columns that `add` needs."""
-        wanted = self._wanted
+        kinds = self._kinds
         return [
             name
             for name, feature in self._features.items()
-            if wanted.texts
+            if kinds.texts
             or name == _URL_COLUMN
-            or (wanted.media_paths and types.holds(feature, File))
-            or any(f"{column}.".startswith(f"{name}.") for column in wanted.hashed_columns)
+            or (kinds.media_paths and types.holds(feature, File))
+            or any(f"{column}.".startswith(f"{name}.") for column in kinds.hashed_columns)
         ]
 
     def add(self, chunk: Arrays, is_deleted: Mask) -> None:
-        """Take in the fragment's next rows."""
+        """Collect the traces in the fragment's next chunk."""
         is_named = np.zeros(len(is_deleted), bool)
         for name in self.columns():
             for leaf, kind, rows in _leaves(chunk[name], self._features[name]):
                 if isinstance(kind, File):
                     data, leaf = leaf.flatten()
                     leaf = segments.split_all(leaf)[0] if isinstance(kind, Audio | Video) else leaf
-                    if self._wanted.media_paths:  # embedded files of one name may come from several folders
+                    if self._kinds.media_paths:  # embedded files of one name may come from several folders
                         self._files.add(leaf, is_deleted[rows], may_be_shared=data.null_count > 0)
                         is_named[rows[columnar.to_mask(leaf.is_valid())]] = True
                 elif not (pa.types.is_string(leaf.type) or pa.types.is_large_string(leaf.type)):
@@ -115,7 +116,7 @@ class TraceCollector:
                 elif name == _URL_COLUMN:
                     self._files.add(leaf, is_deleted[rows])
                     is_named[rows[columnar.to_mask(leaf.is_valid())]] = True
-                if self._wanted.texts:
+                if self._kinds.texts:
                     self._texts.add(pc.utf8_slice_codeunits(leaf, 0, _QUOTED_LENGTH), is_deleted[rows])
         self._has_anonymous_rows |= bool((is_deleted & ~is_named).any())
         for column, hashes in self._hashes.items() if is_deleted.any() else ():
@@ -124,7 +125,7 @@ class TraceCollector:
                 hashes.append(hashing.hashes_of(values)[hashing.are_present(values)].astype("<u8").tobytes())
 
     def _checksum(self, path: str) -> str:
-        """Return the checksum of a file. A takedown often removes the source file first, and must work all the same."""
+        """Return a file's checksum, or its path if it is unreadable: a takedown often removes the source first."""
         if path not in self._checksums:
             try:
                 self._checksums[path] = file_checksum(self._media.storage, self._media.located(path))
@@ -136,7 +137,6 @@ class TraceCollector:
         return self._checksums[path]
 
     def result(self) -> Traces:
-        """Return the traces of all rows that were added."""
         paths = self._files.result()
         return Traces(
             hashes={column: b"".join(hashes) for column, hashes in self._hashes.items()},
@@ -148,20 +148,18 @@ class TraceCollector:
         )
 
 
-class Quotes:
-    """Tells whether a message quotes any of the `Traces.texts`."""
+class QuoteMatcher:
+    """Detects whether a message quotes any of the `Traces.texts`."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._texts = set(texts)
         self._lengths = set(map(len, self._texts))
 
-    def _candidates(self, message: str) -> Iterator[str]:
-        for match in _WORD_START.finditer(message):
-            for length in self._lengths:
-                stop = match.start() + length
-                if length == _QUOTED_LENGTH or not message[stop : stop + 1].isalnum():
-                    yield message[match.start() : stop]
-
-    def are_in(self, message: str) -> bool:
-        """Return whether one of the texts stands in the message as whole words."""
-        return not self._texts.isdisjoint(self._candidates(message))
+    def matches(self, message: str) -> bool:
+        """Return whether one of the texts occurs in the message as whole words."""
+        for word, length in product(_WORD_START.finditer(message), self._lengths):
+            stop = word.start() + length
+            is_whole = length == _QUOTED_LENGTH or not message[stop : stop + 1].isalnum()
+            if is_whole and message[word.start() : stop] in self._texts:
+                return True
+        return False

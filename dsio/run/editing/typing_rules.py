@@ -1,4 +1,4 @@
-"""The types of updated columns: keeping the stored type where new values fit it, and refusing a type that loses."""
+"""Decides the types of updated columns: keeps the stored type if the new values fit, and refuses lossy changes."""
 
 from contextlib import suppress
 
@@ -17,7 +17,7 @@ _ADVICE = "so nothing is changed. Correct the new values, or give the column's n
 
 
 def fitted(column: pa.Array, found: Feature, old: Feature) -> tuple[pa.Array, Feature]:
-    """Return new values in the `old` type as far as they fit it exactly, and the type that they then have."""
+    """Convert new values to the `old` type as far as they fit it exactly. Return them with their resulting type."""
     if old == NULL or same_storage(found, old) or isinstance(found, File):
         return column, found
     with suppress(TypeMismatch):
@@ -28,7 +28,7 @@ def fitted(column: pa.Array, found: Feature, old: Feature) -> tuple[pa.Array, Fe
             wider = merge(old, ClassLabel(names))
             return conform(column, found, wider), wider
         is_whole_number = isinstance(found, Value) and isinstance(old, Value) and "int" in found.dtype
-        # Integers of 64 bits without a sign are inferred as JSON, and so are labels given by name and by number.
+        # Unsigned 64-bit integers are inferred as JSON, and so is a mix of label names and numbers.
         may_fit = isinstance(found, Json) and (old == Value("uint64") or isinstance(old, ClassLabel))
         if is_like(found, old) or may_fit or (is_whole_number and "float" in types.describe(old)):
             return encode(decoder(found, UNDECODED)(column), old, rounding=False), old
@@ -46,7 +46,7 @@ def fitted(column: pa.Array, found: Feature, old: Feature) -> tuple[pa.Array, Fe
 
 
 def check_stays_typed(name: str, old: Feature, merged: Feature) -> None:
-    """Refuse a stray value that would turn the values that a column keeps into text."""
+    """Refuse a stray new value that would turn a column's remaining values into text."""
     before = dict(types.leaves(old, name))
     for path, leaf in types.leaves(merged, name):
         kept = before.get(path, NULL)
@@ -55,7 +55,7 @@ def check_stays_typed(name: str, old: Feature, merged: Feature) -> None:
 
 
 def check_keeps_meaning(path: str, old: Feature, new: Feature) -> None:
-    """Refuse a new type that loses the names of classes or is JSON text, even where all values are replaced."""
+    """Refuse a new type that loses class names or is JSON text, even if all values are replaced."""
     if NULL in (old, new) or isinstance(old, Json):
         return
     if isinstance(old, dict) and isinstance(new, dict):

@@ -1,1 +1,1 @@
-"""How units hand rows and hashes to later stages: through files in the output, and never through the driver."""
+"""Passes rows and hashes from units to later stages, through files in the output and never through the driver."""

@@ -1,4 +1,4 @@
-"""What the options ask for beyond single rows."""
+"""Describes the options that work across rows: dedupe, holdout and shuffle."""
 
 import math
 from collections.abc import Mapping
@@ -27,34 +27,35 @@ def are_same_shares(first: Mapping[str, float], second: Mapping[str, float]) -> 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """`scattered` has the rows of each split that is read in its stored order, and must be put back in its own."""
+    """Says how rows are deduped, assigned to splits and ordered. It is false if nothing is asked for."""
 
     dedupe: str | None = None
     holdout: Shares = ()
     holdout_by: str | None = None
     seed: int | None = None
+    # The row count of each split that is read in storage order, and whose rows must be put back in their own order.
     scattered: Mapping[str, int] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self != Arrangement()
 
     def fingerprint(self) -> dict[str, Any]:
-        """Of what changes the dataset."""
+        """Return the settings that shape the dataset."""
         given = {"dedupe": self.dedupe, "holdout": self.holdout or None, "by": self.holdout_by, "shuffle": self.seed}
         return {name: value for name, value in given.items() if value is not None}
 
     def exchanges(self, split: str) -> bool:
-        """Whether the rows that are read for this split go through the exchange."""
+        """Return whether the rows that are read for this split go through the exchange."""
         return self.seed is not None or split in self.scattered
 
     def targets(self, split: str) -> list[str]:
-        """The splits that those rows may go to."""
+        """Return the splits to which the rows that are read for this split may go."""
         return [*(name for name, _ in self.holdout if split == DEFAULT), split]
 
     def held_out(self, keys: Hashes) -> Ints:
-        """For each key, the number of its split among `targets`.
+        """Return, for each key, the index of its split in `targets`.
 
-        Each split draws by a hash of its own, so a later holdout takes its full share of what an earlier one left.
+        Each split draws with its own hash, so a later holdout takes its full share of what an earlier one left.
         """
         targets, left = np.full(len(keys), len(self.holdout)), 1.0
         for number, (split, share) in enumerate(self.holdout):
@@ -64,7 +65,7 @@ class Arrangement:
         return targets
 
     def with_held_out(self, splits: list[str], needs_train: bool) -> list[str]:
-        """Return the splits of the dataset, for those of a source."""
+        """Return the source's splits, followed by the held-out splits."""
         if self.holdout and DEFAULT not in splits and needs_train:
             raise OptionError(
                 f"--holdout moves rows out of {DEFAULT}, and the source has only {', '.join(splits)}. "

@@ -1,4 +1,4 @@
-"""The duplicates, as the stages that write the final shards are told of them."""
+"""Tells the stages that write the final shards which rows are duplicates."""
 
 from dataclasses import dataclass
 
@@ -13,30 +13,30 @@ from dsio.table.records import SortedFile
 DROPS = pa.schema([("key", pa.int64()), ("position", pa.int64())])
 
 
+def position_scale(rows: int) -> int:
+    """Return the factor that spreads the positions of this many rows over all keys."""
+    return KEYS // max(1, rows)
+
+
+def dropped_positions(reader: SortedReader, keys: range) -> Ints:
+    return np.concatenate([np.zeros(0, np.int64), *(cell.records["position"] for cell in reader.read(keys))])
+
+
 @dataclass(frozen=True)
 class Drops:
-    """The rows to leave out, by their positions among all of the job's `rows`, split after split.
+    """Lists the rows to drop, by their positions among all of the job's `rows`, split after split.
 
-    Their keys are those of the shuffle, and without one their positions, spread over all keys.
+    The files are sorted by shuffle key or, without a shuffle, by position times `position_scale`.
     """
 
     files: list[SortedFile]
     rows: int
     sizing: Sizing
 
-    @property
-    def scale(self) -> int:
-        return KEYS // max(1, self.rows)
-
-    def reader(self, folder: Folder, span: range) -> SortedReader:
-        return SortedReader(folder, self.files, span, lambda file: DROPS, self.sizing.piece)
-
-    @staticmethod
-    def within(reader: SortedReader, span: range) -> Ints:
-        """The positions of those with these keys."""
-        return np.concatenate([np.zeros(0, np.int64), *(cell.records["position"] for cell in reader.read(span))])
+    def reader(self, folder: Folder, keys: range) -> SortedReader:
+        return SortedReader(folder, self.files, keys, lambda file: DROPS, self.sizing.buffer_bytes)
 
     def among(self, folder: Folder, positions: range) -> Ints:
-        """Where there is no shuffle."""
-        span = range(positions.start * self.scale, positions.stop * self.scale)
-        return self.within(self.reader(folder, span), span)
+        """Return the dropped positions in this range. It works only without a shuffle."""
+        keys = range(positions.start * position_scale(self.rows), positions.stop * position_scale(self.rows))
+        return dropped_positions(self.reader(folder, keys), keys)

@@ -1,4 +1,4 @@
-"""The records that deduping exchanges: a hash for each row, and never its value."""
+"""Defines the records that deduplication exchanges: a hash for each row, and never the row's value."""
 
 from typing import Any
 
@@ -12,19 +12,19 @@ from dsio.storage import Storage
 from dsio.storage.checksums import hash_file
 from dsio.table import layout
 
-# What a dataset keeps of its rows. `key` and `rest` are the hash.
+# The record that a dataset stores for each row. `key` and `rest` are the two halves of the hash.
 KEPT = pa.schema([("key", pa.int64()), ("rest", pa.uint64()), ("sample", pa.string())])
-# A new row also has the number of its split among its unit's, its place in that, and its key in a shuffle.
+# A new row also has its split's index in the unit's targets, its number in that split, and its shuffle key.
 NEW = pa.schema([*KEPT, ("target", pa.int64()), ("place", pa.int64()), ("shuffle_key", pa.int64())])
 
 
 def file_checksum(storage: Storage, path: str) -> str:
-    """Of media that a row has only the path of. A dataset's own copy has it in its name."""
+    """Return the checksum of a media file. A file that was copied into the dataset has it in its name."""
     return layout.media_checksum(path) or hash_file(storage, path, None)
 
 
-def records(values: list[Any], names: list[str], *further: Ints) -> pa.RecordBatch:
-    """Of `NEW` with its `further` columns, else of `KEPT`. Rows without a value have none."""
+def records(values: list[Any], names: list[str], *new_columns: Ints) -> pa.RecordBatch:
+    """Return `KEPT` records, or `NEW` records if their `new_columns` are given. Null values get no record."""
     hashes = hashing.hashes_of(values)
-    columns = [(hashes[:, 0] % KEYS).astype(np.int64), hashes[:, 1], names, *further]
-    return pa.record_batch(columns, NEW if further else KEPT).filter(pa.array(hashing.are_present(values)))
+    columns = [(hashes[:, 0] % KEYS).astype(np.int64), hashes[:, 1], names, *new_columns]
+    return pa.record_batch(columns, NEW if new_columns else KEPT).filter(pa.array(hashing.are_present(values)))

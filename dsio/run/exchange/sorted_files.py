@@ -1,7 +1,8 @@
-"""An exchange between stages: tasks write files sorted by a key, and each later task reads one span of keys from all.
+"""Implements the exchange: tasks write files sorted by key, and each later task reads one key range from all files.
 
-A file is its cells, and then the offset of each and of their end. Cells cut the file's keys into equal widths. One
-with records holds a checksum, two lengths, an Arrow message, and a note. All numbers have 64 bits, little-endian.
+A file consists of its cells, followed by the offset of each cell and of their end. The cells split the file's key
+range into equal widths. A cell that has records contains a checksum, two lengths, an Arrow message, and a note. All
+numbers are 64-bit and little-endian.
 """
 
 import math
@@ -26,43 +27,41 @@ from dsio.table import layout
 from dsio.table.files import missing_file_error
 from dsio.table.records import SortedFile, StoredFile
 
-KEYS = 2**62  # all keys are below this. A record's first column is its key.
+KEYS = 2**62  # exceeds every key; a record's key is its first column
 SUFFIX = ".sorted"
 
-_HEAD = struct.Struct("<QQQ")
-_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 2**25, 2**29
+_HEADER = struct.Struct("<QQQ")
+_MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 2**25, 2**29
 _REQUEST_BYTES = 2**16
-_LEAST_CELL_BYTES = 2**13
-_CELLS_A_READ = 16  # a read fetches whole cells, so it wastes one of these on average
+_MIN_CELL_BYTES = 2**13
+_CELLS_PER_READ = 16  # a read fetches whole cells, so it wastes one of these on average
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """`piece` is what a task holds of the exchange at once, when it writes and when it reads."""
+    """Says how many bytes of the exchange a task buffers when it writes or reads, and how many cells a file has."""
 
-    piece: int
+    buffer_bytes: int
     cells: int
 
     @staticmethod
-    def of(total: int, most_a_task: int) -> "Sizing":
-        """Every read asks every file. So pieces grow with the root of a large total, to keep requests worth making."""
-        piece = min(max(_LEAST_PIECE_BYTES, math.isqrt(total * _REQUEST_BYTES)), _MOST_PIECE_BYTES)
-        reads = total // min(piece, most_a_task) if total else 64  # nothing tells what a generator will make
-        return Sizing(piece, _CELLS_A_READ * max(16, reads))
+    def of(total: int, max_task_bytes: int) -> "Sizing":
+        """Size an exchange of `total` bytes, or of unknown size if that is 0, as for a generator.
+
+        Every read sends a request to every file. So buffers grow with the square root of the total, to keep the
+        requests large enough.
+        """
+        buffer_bytes = min(max(_MIN_BUFFER_BYTES, math.isqrt(total * _REQUEST_BYTES)), _MAX_BUFFER_BYTES)
+        reads = total // min(buffer_bytes, max_task_bytes) if total else 64
+        return Sizing(buffer_bytes, _CELLS_PER_READ * max(16, reads))
 
 
 def equal_spans(span: range, count: int) -> list[range]:
-    """Of keys."""
     return [range(*ends) for ends in pairwise(span.start + len(span) * part // count for part in range(count + 1))]
 
 
 def keys_of(records: pa.RecordBatch) -> Ints:
-    """Their first column."""
     return columnar.to_numpy(records.column(0))
-
-
-def _cell_of(file: SortedFile, key: int) -> int:
-    return (min(max(key, file.lowest), file.highest) - file.lowest) // _width(file.lowest, file.highest, file.cells)
 
 
 def _width(lowest: int, highest: int, cells: int) -> int:
@@ -70,7 +69,7 @@ def _width(lowest: int, highest: int, cells: int) -> int:
 
 
 class SortedWriter:
-    """Files are named `stem`, a number and `SUFFIX`. Records with one key keep their order, over all files too."""
+    """Writes files named `stem`, a number and `SUFFIX`. Records with equal keys keep their order, across files too."""
 
     def __init__(
         self, folder: Folder, stem: str, sizing: Sizing, note: Callable[[pa.RecordBatch], bytes] = lambda cell: b""
@@ -81,20 +80,20 @@ class SortedWriter:
         self.files: list[SortedFile] = []
 
     def add(self, records: pa.RecordBatch) -> None:
-        """They must have the schema of those that were added since the last `flush`."""
+        """Buffer records. All records between two calls of `flush` must have the same schema."""
         size = records.nbytes
-        if self._pending_bytes + size > self._sizing.piece:
+        if self._pending_bytes + size > self._sizing.buffer_bytes:
             self.flush()
         if len(records):
             self._pending.append(records)
             self._pending_bytes += size
 
     def flush(self) -> None:
-        """Write what was added as one file."""
+        """Write the buffered records as one file."""
         if not self._pending:
             return
         records = self._pending[0] if len(self._pending) == 1 else pa.concat_batches(self._pending)
-        cells = min(self._sizing.cells, 1 + self._pending_bytes // _LEAST_CELL_BYTES)
+        cells = min(self._sizing.cells, 1 + self._pending_bytes // _MIN_CELL_BYTES)
         self._pending, self._pending_bytes = [], 0
         order = np.argsort(keys_of(records), kind="stable")
         keys = keys_of(records)[order]
@@ -114,11 +113,11 @@ class SortedWriter:
         note += b" " * (-len(note) % 8)  # Arrow wants the next message aligned
         content = xxhash.xxh3_64(message)
         content.update(note)
-        return [_HEAD.pack(content.intdigest(), len(message), len(note)), message, note]
+        return [_HEADER.pack(content.intdigest(), len(message), len(note)), message, note]
 
 
 class Cell(NamedTuple):
-    """Records from the file with this number."""
+    """Contains records from the reader's file with the index `file`."""
 
     file: int
     records: pa.RecordBatch
@@ -126,12 +125,12 @@ class Cell(NamedTuple):
 
 
 class SortedReader:
-    """For keys within `span`. `schema` gives that of the file with a number."""
+    """Reads the records whose keys are in `span` from many files. `schema` returns the schema for a file's index."""
 
     def __init__(
-        self, folder: Folder, files: list[SortedFile], span: range, schema: Callable[[int], pa.Schema], piece: int
+        self, folder: Folder, files: list[SortedFile], span: range, schema: Callable[[int], pa.Schema], max_bytes: int
     ) -> None:
-        self._folder, self._files, self._schema, self._piece = folder, files, schema, piece
+        self._folder, self._files, self._schema, self._max_bytes = folder, files, schema, max_bytes
         wanted = {number: _cells_in(file, span) for number, file in enumerate(files)}
         self._first_cells = {number: cells.start for number, cells in wanted.items() if cells}
         ranges = []
@@ -148,15 +147,14 @@ class SortedReader:
 
     @property
     def size(self) -> int:
-        """The bytes of the cells that the span touches."""
+        """Counts the bytes of the cells that overlap the span."""
         return sum(offsets[-1] - offsets[0] for offsets in self._offsets.values())
 
     def _fetch(self, ranges: list[tuple[int, int, int]]) -> list[bytes]:
         folder, names = self._folder, [self._files[number].file.name for number, _, _ in ranges]
+        requests = [(folder / name, start, stop) for name, (_, start, stop) in zip(names, ranges, strict=True)]
         try:
-            return folder.storage.read_ranges(
-                [(folder / name, *it[1:]) for name, it in zip(names, ranges, strict=True)]
-            )
+            return folder.storage.read_ranges(requests)
         except MissingFileError:
             missing = set(names) - folder.stat_all(names).keys()
             raise missing_file_error(folder, min(missing, default=names[0])) from None
@@ -168,22 +166,23 @@ class SortedReader:
         return DatasetError(f"{self._folder}/{name} is damaged: its checksum differs. Run the same command again")
 
     def read(self, span: range) -> Iterator[Cell]:
-        """The records in a part of the reader's span, file after file. About a piece is fetched at once."""
+        """Yield the records in a part of the reader's span, file after file, fetching about `max_bytes` at a time."""
         ranges = []
         for number, offsets in self._offsets.items():
             cells, first = _cells_in(self._files[number], span), self._first_cells[number]
             if cells and offsets[cells.start - first] < offsets[cells.stop - first]:
                 ranges.append((number, offsets[cells.start - first], offsets[cells.stop - first]))
-        for start, stop in spans(np.array([end - begin for _, begin, end in ranges], np.int64), self._piece):
+        for start, stop in spans(np.array([end - begin for _, begin, end in ranges], np.int64), self._max_bytes):
             for (number, _, _), data in zip(ranges[start:stop], self._fetch(ranges[start:stop]), strict=True):
                 yield from self._cells(number, data, span)
 
     def _cells(self, number: int, data: bytes, span: range) -> Iterator[Cell]:
         view, schema = memoryview(data), self._schema(number)
         while view:
-            content, length, note_length = _HEAD.unpack_from(view) if len(view) >= _HEAD.size else (0, 0, 0)
-            cell, view = view[_HEAD.size :][: length + note_length], view[_HEAD.size + length + note_length :]
-            if xxhash.xxh3_64_intdigest(cell) != content:
+            checksum, length, note_length = _HEADER.unpack_from(view) if len(view) >= _HEADER.size else (0, 0, 0)
+            end = _HEADER.size + length + note_length
+            cell, view = view[_HEADER.size : end], view[end:]
+            if xxhash.xxh3_64_intdigest(cell) != checksum:
                 raise self._damaged(number)
             records = pa.ipc.read_record_batch(pa.py_buffer(cell[:length]), schema)
             start, stop = np.searchsorted(keys_of(records), [span.start, span.stop]).tolist()
@@ -192,6 +191,6 @@ class SortedReader:
 
 
 def _cells_in(file: SortedFile, span: range) -> range:
-    if not span or span.start > file.highest or span.stop <= file.lowest:
-        return range(0)
-    return range(_cell_of(file, span.start), _cell_of(file, span.stop - 1) + 1)
+    first, last = max(span.start, file.lowest), min(span.stop - 1, file.highest)
+    width = _width(file.lowest, file.highest, file.cells)
+    return range((first - file.lowest) // width, (last - file.lowest) // width + 1) if first <= last else range(0)

@@ -1,4 +1,4 @@
-"""The first half, inside each unit: rows go to their splits, in shards or in the exchange, and hashes to theirs."""
+"""Partitions a unit's rows by split, into shards or exchange files, and writes their hashes for deduplication."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -25,35 +25,35 @@ from dsio.table.media import bare_paths, links_of
 from dsio.table.records import Fragment, SortedFile, StoredFile
 from dsio.table.writer import FragmentWriter, WriteTarget
 
-_FILES_REMEMBERED = 4096
+_CACHED_CHECKSUMS = 4096
 
 
 class PartitionResult(msgspec.Struct, frozen=True, gc=False):
-    """What a unit's result says beside its fragments, of which some or all are files of the exchange."""
+    """Describes a partitioned unit's fragments, some or all of which are exchange files."""
 
-    splits: list[str]  # of each fragment
-    sorted: dict[str, SortedFile]  # by their names, the fragments that are no shards
+    splits: list[str]  # the split of each fragment
+    sorted: dict[str, SortedFile]  # the fragments that are exchange files, by name
     hashes: list[SortedFile]
 
 
 @dataclass(frozen=True)
 class PartitionSettings:
-    """`root` is the start that all inputs' URLs share, which must not decide the order."""
+    """Configures how all units of a job partition their rows."""
 
     arrangement: Arrangement
     sizing: Sizing
-    root: str
-    first_number: int  # of the job's units
+    root: str  # the common prefix of the inputs' URLs, which must not affect the order
+    first_number: int  # the number of the job's first unit
 
 
-def exchanged_schema(features: Columns) -> pa.Schema:
-    """A row's key, its place among its unit's rows of that split, and its columns by number."""
+def exchange_schema(features: Columns) -> pa.Schema:
+    """Return the schema of exchanged rows: a key, the row's number in its unit and split, and the columns."""
     own = [(str(number), types.arrow_type(feature)) for number, feature in enumerate(features.values())]
     return pa.schema([("key", pa.int64()), ("place", pa.int64()), *own])
 
 
-class _Shards:
-    """One split's rows of a unit, in their order."""
+class _ShardPart:
+    """Writes a unit's rows of one split to shards, in their order."""
 
     def __init__(self, target: WriteTarget, split: str, number: int, context: StepContext) -> None:
         self._writer = FragmentWriter(target, split, number, sizes=context.media.sizes)
@@ -69,8 +69,8 @@ class _Shards:
         self._writer.write(batch.columns, batch.features, starts)
 
 
-class _Exchanged:
-    """One split's rows of a unit, by their keys. A cell's note has the sizes of the files that its rows name."""
+class _ExchangePart:
+    """Writes a unit's rows of one split to exchange files. A cell's note has the sizes of its rows' media files."""
 
     def __init__(self, target: WriteTarget, sizing: Sizing, context: StepContext) -> None:
         self._folder, self._context, self._attempt = target.folder, context, target.new_attempt()
@@ -93,11 +93,11 @@ class _Exchanged:
             self.close()
         self._features = batch.features
         columns = [pa.array(keys), pa.array(places), *batch.columns.values()]
-        self._writer.add(pa.RecordBatch.from_arrays(columns, schema=exchanged_schema(batch.features)))
-        self._note_file()
+        self._writer.add(pa.RecordBatch.from_arrays(columns, schema=exchange_schema(batch.features)))
+        self._add_fragments()
 
-    def _note_file(self) -> None:
-        """As a fragment, so that a resumed run checks it and its copied media as it would a shard."""
+    def _add_fragments(self) -> None:
+        """Record each new file as a fragment, so that a resumed run checks it and its copied media like a shard."""
         for new in self.sorted[len(self.fragments) :]:
             links = None
             if self._copies:
@@ -109,20 +109,19 @@ class _Exchanged:
 
     def close(self) -> None:
         self._writer.flush()
-        self._note_file()
+        self._add_fragments()
 
     def abandon(self) -> None:
-        """No file is open between calls."""
+        """Do nothing, since no file is open between calls."""
 
 
-class _Groups:
-    """Follows groups from batch to batch."""
+class _FirstInGroup:
+    """Gives each row the value of its group's first row. A group may span several batches."""
 
     def __init__(self) -> None:
         self._last_group, self._last_value = -1, 0
 
-    def of_first(self, groups: Ints, values: Ints) -> Ints:
-        """For each row, the value of its group's first."""
+    def values_for(self, groups: Ints, values: Ints) -> Ints:
         starts = np.diff(groups, prepend=self._last_group) != 0
         values = np.append(self._last_value, values[starts]).take(np.cumsum(starts))
         self._last_group, self._last_value = groups[-1], values[-1]
@@ -130,80 +129,80 @@ class _Groups:
 
 
 class PartitionWriter:
-    """Takes the place of a unit's `FragmentWriter`."""
+    """Replaces a unit's `FragmentWriter` if the job dedupes, holds out or reorders rows."""
 
     def __init__(
-        self, spreading: PartitionSettings, target: WriteTarget, split: str, number: int, context: StepContext
+        self, settings: PartitionSettings, target: WriteTarget, split: str, number: int, context: StepContext
     ) -> None:
-        self._spreading, self._asked = spreading, spreading.arrangement
+        self._settings, self._arrangement = settings, settings.arrangement
         self._split, self._number, self._context = split, number, context
         self._parts = {
-            name: _Exchanged(target, spreading.sizing, context)
-            if self._asked.exchanges(split)
-            else _Shards(target, name, number, context)
-            for name in self._asked.targets(split)
+            name: _ExchangePart(target, settings.sizing, context)
+            if self._arrangement.exchanges(split)
+            else _ShardPart(target, name, number, context)
+            for name in self._arrangement.targets(split)
         }
         self._rows: Counter[str] = Counter()
         stem = f"{layout.RUNS}/{target.run}/{target.new_attempt()}"
-        self._hashes = SortedWriter(target.folder, stem, spreading.sizing)
-        self._of_file = lru_cache(_FILES_REMEMBERED)(lambda path: hashes.file_checksum(context.files, path))
+        self._hashes = SortedWriter(target.folder, stem, settings.sizing)
+        self._checksum_of = lru_cache(_CACHED_CHECKSUMS)(lambda path: hashes.file_checksum(context.files, path))
         self._found: set[str] = set()
         self._last_sample, self._repeats = -1, 0
-        self._group_targets, self._group_keys = _Groups(), _Groups()
+        self._group_targets, self._group_keys = _FirstInGroup(), _FirstInGroup()
 
     def _values(self, batch: Batch, column: str) -> list[object]:
         found = columnar.find_field(batch.columns, batch.features, column)
         if found is None:
             return [None] * len(batch)
         self._found.add(column)
-        return hashing.plain_values(*found, self._of_file)
+        return hashing.plain_values(*found, self._checksum_of)
 
     def _targets(self, batch: Batch) -> Ints:
-        """The number of each row's split. Rows without a value to hold them out by go by their samples' keys."""
+        """Return the index of each row's split. A row without a `--holdout-by` value is drawn by its sample's key."""
         if len(self._parts) == 1:
             return np.zeros(len(batch), np.int64)
         keys = batch.keys
         assert keys is not None
-        if self._asked.holdout_by:
-            values = self._values(batch, self._asked.holdout_by)
+        if self._arrangement.holdout_by:
+            values = self._values(batch, self._arrangement.holdout_by)
             keys = np.where(hashing.are_present(values), hashing.holdout_keys(values), keys)
-        targets = self._asked.held_out(keys)
-        return targets if batch.groups is None else self._group_targets.of_first(batch.groups, targets)
+        targets = self._arrangement.held_out(keys)
+        return targets if batch.groups is None else self._group_targets.values_for(batch.groups, targets)
 
     def _random_keys(self, batch: Batch) -> Ints:
-        """From the seed and each sample's name, so that no cut into units matters."""
+        """Derive keys from the seed and each sample's name, so that they do not depend on the split into units."""
         assert batch.positions is not None
-        origin, root, keys = batch.origin, self._spreading.root, []
+        origin, root, keys = batch.origin, self._settings.root, []
         for number, position in zip(batch.ids.tolist(), batch.positions.tolist(), strict=True):
-            self._repeats = self._repeats + 1 if position == self._last_sample else 0  # a map's further rows
+            self._repeats = self._repeats + 1 if position == self._last_sample else 0  # for one-to-many maps
             self._last_sample = position
             file, place = origin.place(number)
             if origin.may_repeat:
-                place = f"{self._number - self._spreading.first_number} {position}"
+                place = f"{self._number - self._settings.first_number} {position}"
             file = file.removeprefix(root) if origin.shuffled_as is None else origin.shuffled_as
-            name = f"{self._asked.seed}\0{self._split}\0{file}\0{place}\0{self._repeats}"
+            name = f"{self._arrangement.seed}\0{self._split}\0{file}\0{place}\0{self._repeats}"
             keys.append(xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) % KEYS)
         return np.array(keys, np.int64)
 
     def _keys(self, batch: Batch) -> Ints:
-        """By which the exchange orders the rows. All of a group have the key of its first."""
-        if self._asked.seed is None:
-            return batch.ids * (KEYS // self._asked.scattered.get(self._split, KEYS))
+        """Return the keys by which the exchange orders the rows. All rows of a group get its first row's key."""
+        if self._arrangement.seed is None:
+            return batch.ids * (KEYS // self._arrangement.scattered.get(self._split, KEYS))
         keys = self._random_keys(batch)
-        return keys if batch.groups is None else self._group_keys.of_first(batch.groups, keys)
+        return keys if batch.groups is None else self._group_keys.values_for(batch.groups, keys)
 
     def write(self, batch: Batch) -> int:
-        """Returns the rows' bytes."""
+        """Write a batch, and return its size in bytes."""
         targets, keys, places = self._targets(batch), self._keys(batch), np.zeros(len(batch), np.int64)
         for number, (split, part) in enumerate(self._parts.items()):
-            is_its = targets == number
-            if count := int(is_its.sum()):
-                places[is_its] = np.arange(self._rows[split], self._rows[split] + count)
+            is_in_split = targets == number
+            if count := int(is_in_split.sum()):
+                places[is_in_split] = np.arange(self._rows[split], self._rows[split] + count)
                 self._rows[split] += count
-                part.write(batch.filter(is_its), keys[is_its], places[is_its])
-        if self._asked.dedupe:
+                part.write(batch.filter(is_in_split), keys[is_in_split], places[is_in_split])
+        if dedupe := self._arrangement.dedupe:
             names = list(map(batch.origin.name, batch.ids.tolist()))
-            self._hashes.add(hashes.records(self._values(batch, self._asked.dedupe), names, targets, places, keys))
+            self._hashes.add(hashes.records(self._values(batch, dedupe), names, targets, places, keys))
         return sum(column.nbytes for column in batch.columns.values())
 
     def close(self) -> None:
@@ -212,31 +211,32 @@ class PartitionWriter:
         self._hashes.flush()
 
     def abandon(self) -> list[StoredFile]:
-        """Returns the files that are finished."""
+        """Discard the unfinished files, and return the finished files."""
         for part in self._parts.values():
             part.abandon()
-        return [file for it in self.written()[0] for file in it.files()] + [it.file for it in self._hashes.files]
+        files = [file for fragment in self.written()[0] for file in fragment.files()]
+        return files + [sorted_file.file for sorted_file in self._hashes.files]
 
     def written(self) -> tuple[list[Fragment], list[str]]:
-        """The fragments, and the features of each."""
-        parts = self._parts.values()
-        return [it for part in parts for it in part.fragments], [it for part in parts for it in part.stored_features]
+        """Return the fragments, and the schema of each."""
+        fragments = [fragment for part in self._parts.values() for fragment in part.fragments]
+        return fragments, [features for part in self._parts.values() for features in part.stored_features]
 
     def spread(self) -> PartitionResult:
         return PartitionResult(
             splits=[split for split, part in self._parts.items() for _ in part.fragments],
-            sorted={it.file.name: it for part in self._parts.values() for it in part.sorted},
+            sorted={file.file.name: file for part in self._parts.values() for file in part.sorted},
             hashes=self._hashes.files,
         )
 
     def unseen_columns(self) -> dict[str, str]:
-        """Those that it was to go by and never met, each with what may have been meant."""
+        """Return the `--dedupe` and `--holdout-by` columns that no batch had, each with a hint for the user."""
         output = self._context.output
         stored = {*output, *(path for path, _ in types.leaves(output))}
         dropped = "; it sees the columns as they are stored, after --columns, --rename and the map"
         columns = f"; the columns are {', '.join(output)}"
         return {
             name: dropped if name in self._context.seen else did_you_mean(name, stored) or columns
-            for name in (self._asked.dedupe, self._asked.holdout_by)
+            for name in (self._arrangement.dedupe, self._arrangement.holdout_by)
             if name and name not in self._found and name not in stored
         }
