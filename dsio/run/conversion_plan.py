@@ -12,8 +12,8 @@ from dsio.features.merge import merge, same_storage
 from dsio.features.types import ClassLabel, Columns
 from dsio.run.arranging.arranger import Arranged, Arranger
 from dsio.run.convert import Convert
+from dsio.run.exchange.partitioning import PartitionSettings
 from dsio.run.exchange.sorted_files import Sizing
-from dsio.run.exchange.spreading import PartitionSettings
 from dsio.run.job import WriteSettings
 from dsio.run.pipeline import PlanSummary
 from dsio.run.reconcile import check_held_out_column

@@ -18,7 +18,7 @@ from dsio.features.types import Columns
 from dsio.options.write import Budget
 from dsio.run.checkpoints import Checkpoints
 from dsio.run.crashes import CRASHED
-from dsio.run.exchange.spreading import PartitionResult, PartitionSettings, PartitionWriter
+from dsio.run.exchange.partitioning import PartitionResult, PartitionSettings, PartitionWriter
 from dsio.run.ledger import Ledger
 from dsio.run.pipeline import Pipeline, PipelineRun, PlanSummary, request_resources
 from dsio.run.progress import Heartbeat, SlowCall

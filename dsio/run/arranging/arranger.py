@@ -21,12 +21,12 @@ from dsio.run.arranging.dedupe import (
     StoredHashes,
     rank_of,
 )
-from dsio.run.arranging.evening import FILL, PlacedFragment, rebalance
+from dsio.run.arranging.rebalance import FILL, PlacedFragment, rebalance
 from dsio.run.arranging.recorded_hashes import deleted_hashes, recorded_hashes
 from dsio.run.arranging.shuffle import ExchangeFile, Gather
 from dsio.run.convert import UnitResult
 from dsio.run.exchange.drops import Drops, position_scale
-from dsio.run.exchange.spreading import PartitionSettings
+from dsio.run.exchange.partitioning import PartitionSettings
 from dsio.run.rewrite import Rewrite
 from dsio.run.runner import Runner
 from dsio.run.units import PlannedUnit, unseen_by_all

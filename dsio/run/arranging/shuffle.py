@@ -14,8 +14,8 @@ from dsio.features import columnar, schema
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns
 from dsio.run.exchange.drops import Drops, dropped_positions
+from dsio.run.exchange.partitioning import exchange_schema
 from dsio.run.exchange.sorted_files import KEYS, Cell, SortedReader, equal_spans, keys_of
-from dsio.run.exchange.spreading import exchange_schema
 from dsio.run.progress import Heartbeat
 from dsio.run.rewrite import conformed
 from dsio.run.stage import Attempt, Stage, Task, WriteResult

@@ -11,10 +11,10 @@ from dsio.errors import SourceError
 from dsio.features.decode import MediaAccess
 from dsio.features.types import Columns
 from dsio.filters import RowFilter
-from dsio.run.editing.choosing import FindRows, FragmentRows, check_unmatched_keys, rows_by_split, whole_fragments
 from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.editing.erasing import Eraser
 from dsio.run.editing.keys import KeyedTable
+from dsio.run.editing.selection import FindRows, FragmentRows, check_unmatched_keys, rows_by_split, whole_fragments
 from dsio.run.editing.traces import TraceCollector, TraceKinds, Traces
 from dsio.run.rewrite import Rewrite
 from dsio.run.stage import Attempt, Stage, Task, WriteResult

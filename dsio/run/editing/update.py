@@ -14,14 +14,14 @@ from dsio.features.merge import same_storage
 from dsio.features.types import NULL, ClassLabel, Columns
 from dsio.filters import RowFilter
 from dsio.options.write import Budget
-from dsio.run.editing.choosing import FragmentRows, check_unmatched_keys, rows_by_split, select_rows, whole_fragments
 from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.editing.keys import KeyedTable
 from dsio.run.editing.map_history import MapIdentity, MapProgress
 from dsio.run.editing.new_values import Joined, Mapped
-from dsio.run.editing.patching import REJECTIONS_KEPT, Patched, PatchFragments, UpdateWork
 from dsio.run.editing.read_guard import own_results_error
+from dsio.run.editing.selection import FragmentRows, check_unmatched_keys, rows_by_split, select_rows, whole_fragments
 from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed
+from dsio.run.editing.update_stage import REJECTIONS_KEPT, Patched, PatchFragments, UpdateWork
 from dsio.run.ledger import over_budget
 from dsio.run.reconcile import Reconciler, Redo, final_features
 from dsio.run.report import about_json_columns

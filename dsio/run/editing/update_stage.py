@@ -18,11 +18,11 @@ from dsio.features.media.encoded import DISK
 from dsio.features.merge import merge
 from dsio.features.types import NULL, Columns, Feature, File
 from dsio.options.write import Budget
-from dsio.run.editing.choosing import FragmentRows
-from dsio.run.editing.descriptions import is_probe_column, merge_probed
 from dsio.run.editing.new_values import FragmentContext, Joined, Mapped, NewValues
 from dsio.run.editing.patch import Patch, differing
+from dsio.run.editing.probe_columns import is_probe_column, merge_probed
 from dsio.run.editing.read_guard import EarlierResults, ReadGuard
+from dsio.run.editing.selection import FragmentRows
 from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed, fitted
 from dsio.run.ledger import Ledger
 from dsio.run.pipeline import request_resources
