@@ -16,7 +16,7 @@ from dsio.options.read import TableArguments
 from dsio.run.editing.compact import Compact
 from dsio.run.editing.delete import Delete
 from dsio.run.editing.edit import Edit, Editor
-from dsio.run.editing.new_values import Joined, Mapped
+from dsio.run.editing.new_values import MapValues, TableValues
 from dsio.run.editing.update import Update
 from dsio.run.job import WriteSettings
 from dsio.run.report import Report
@@ -85,14 +85,13 @@ def update(
     given = {**options, "map": map} | ({"mode": "overwrite"} if overwrite else {})
     parsed = Options.parse_for("update", [*options_of(UpdateArguments), "map"], given)
     folder, transcodes = Folder.at(path, parsed.storage_options), jobs.transcode_settings(parsed)
-    values: Mapped | Joined
+    values: MapValues | TableValues
     if map is None:
-        values = Joined(keyed_tables.keyed_table(table, on, folder, parsed, gives_values=True, null=null))
-        values.check()
+        values = TableValues(keyed_tables.keyed_table(table, on, folder, parsed, gives_values=True, null=null))
     else:
         step = jobs.map_step(jobs.load_map(map), parsed, tuple(transcodes), is_last=True)
         step = replace(step, is_for_update=True, why_rows_must_align="an update must give one row for each")
-        values = Mapped(step, Options.parse({"columns": reads}).columns)
+        values = MapValues(step, Options.parse({"columns": reads}).columns)
     steps: list[Step] = [Transcode(parsed.image, parsed.audio, parsed.video, parsed.media)] if transcodes else []
     steps.append(PlaceMedia(MediaRule(parsed.media, folder.url), check=False, looks_up_beside_bytes=True))
     row_filter = None if where is None else RowFilter(where)

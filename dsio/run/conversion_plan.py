@@ -96,7 +96,7 @@ class ConversionPlan:
             min_bytes_for_processes=min_bytes,
             is_one_pass=job.feed.one_pass,
             dataset_columns=list(schema.loads(self.scope.base_features)),
-            spreading=self._spreading() if job.pipeline.arrangement else None,
+            partitioning=self._partitioning() if job.pipeline.arrangement else None,
             variant=job.variant,
             checksum_policy=self._checksum_policy,
         )
@@ -107,7 +107,7 @@ class ConversionPlan:
         is_wanted = self._job.feed.files and not self._writing.is_cache
         return ChecksumPolicy(self._job.media, self._job.opens_media) if is_wanted else None
 
-    def _spreading(self) -> PartitionSettings:
+    def _partitioning(self) -> PartitionSettings:
         sizing = Sizing.of(sum(unit.weight for unit in self.units), self._job.shard_size)
         root = urls.common_folder(urls_of(self._listed))
         return PartitionSettings(self._job.pipeline.arrangement, sizing, root, self._first_shard)
@@ -116,10 +116,10 @@ class ConversionPlan:
         """Deduplicate, hold out and shuffle the units' rows, if the job asks for that."""
         checksums = chain.from_iterable(unit.done.checksums_by_input() for unit in units)
         self._checksums = FileIndex.of(checksums, tuple[str, str])  # the arranged units do not carry them
-        if not (self.stage.spreading and any(unit.done.spread for unit in units)):
+        if not (self.stage.partitioning and any(unit.done.spread for unit in units)):
             return Arranged(units)
         is_grouped = bool(self._job.pipeline.pushdown.keep_together)
-        arranger = Arranger(self._runner, self.stage.spreading, self._target, self.scope, features, is_grouped)
+        arranger = Arranger(self._runner, self.stage.partitioning, self._target, self.scope, features, is_grouped)
         return arranger.arrange(units, self.source_plan.splits)
 
     def check_holdout(self, features: Columns) -> None:

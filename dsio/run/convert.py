@@ -111,7 +111,7 @@ class Convert(Stage[UnitWork, UnitResult]):
     labels: Columns
     dataset_columns: list[str]  # the columns of the rows that the dataset keeps
     budget: Budget
-    spreading: PartitionSettings | None
+    partitioning: PartitionSettings | None
     min_bytes_for_processes: float
     is_one_pass: bool
     variant: list[Any]  # see `Job.variant`
@@ -180,8 +180,8 @@ class _UnitPass:
             first_part=len(partial.fragments),
             after_full=self._save_progress,
         )
-        self._partitioner = stage.spreading and PartitionWriter(
-            stage.spreading, self._target, self._work.unit.split, self._work.number, self._flow.context
+        self._partitioner = stage.partitioning and PartitionWriter(
+            stage.partitioning, self._target, self._work.unit.split, self._work.number, self._flow.context
         )
         self._unfinished: deque[Ints | range] = deque()  # the positions of the rows that are in no finished shard
         is_stateful = any(step.traits.is_stateful for step in stage.pipeline.steps)
@@ -314,7 +314,7 @@ class _UnitPass:
             warnings=self._notes.warnings,
             unseen=self._flow.unseen_columns(self._dataset_columns)
             | (self._partitioner.unseen_columns() if self._partitioner else {}),
-            spread=self._partitioner.spread() if self._partitioner else None,
+            spread=self._partitioner.result() if self._partitioner else None,
             input_rows=[pack(ledger.rows_by_input)] if is_exact and counts.written else [],
             claims=b"".join(self._notes.claims),
             map_raised=_map_raised(ledger.rejections),

@@ -133,8 +133,8 @@ class Conversion:
         stage, result = self._stage, unit.done
         redo, folder = reconciler.needed(result.stored_features), stage.target.shard_folder(unit.split)
         can_read_again = unit.unit is not None and not stage.is_one_pass
-        if result.spread and stage.spreading and redo is not Redo.FROM_SOURCE:
-            key = reconciler.changed_key(result.stored_features, stage.spreading.arrangement) if redo else None
+        if result.spread and stage.partitioning and redo is not Redo.FROM_SOURCE:
+            key = reconciler.changed_key(result.stored_features, stage.partitioning.arrangement) if redo else None
             if key and not can_read_again:
                 raise SchemaError(
                     f"column {key!r} changed its type after some rows were hashed by it, and an iterator cannot be "
@@ -151,7 +151,7 @@ class Conversion:
 
     def _from_source(self, stage: Convert, units: list[PlannedUnit]) -> None:
         settings = digest(
-            [stage.features, stage.target.is_dict, stage.spreading and stage.spreading.root, *stage.variant]
+            [stage.features, stage.target.is_dict, stage.partitioning and stage.partitioning.root, *stage.variant]
         )[:8]
         # An iterator's result stays valid even if the dataset has changed meanwhile, because it cannot be redone.
         by_key = {unit.id if stage.is_one_pass else f"{unit.id}-{settings}": unit for unit in units}
@@ -186,7 +186,7 @@ class Conversion:
                 is_first_of_many = not self._converted and len(by_key) > 1
                 self._converted.add(planned.id)
                 # Warn after the first unit, so that a misspelled column shows now and not hours later.
-                if is_first_of_many and (result.counts.written or not stage.spreading):
+                if is_first_of_many and (result.counts.written or not stage.partitioning):
                     for name, hint in result.unseen.items():
                         if name not in stage.dataset_columns:
                             self._runner.progress.warn(f"no sample so far has a column {name!r}{hint}")

@@ -32,7 +32,7 @@ from dsio.table.writer import WriteTarget
 
 @dataclass(frozen=True)
 class EditContext:
-    """Contains the version that an edit starts from, and the means to write. `fragments` omits empty ones."""
+    """Contains an edit's base version, its non-empty `fragments` by split, and the runner and write settings."""
 
     base: Snapshot
     fragments: dict[str, list[Fragment]]

@@ -67,7 +67,7 @@ class Eraser:
         return replace(unit, warnings={}, unseen={}, rejected=unit.rejected and self._rejected(unit.rejected, quotes))
 
     def _rejected(self, file: StoredFile, quotes: QuoteMatcher) -> StoredFile | None:
-        """Return the file of rejected samples, in which any that quotes a deleted row keeps only its cause."""
+        """Return the file of rejected samples. A rejection that quotes a deleted row keeps only its cause."""
         try:
             old = read_record(self._folder, file, RejectionFile).rejections
         except DatasetError:  # a damaged file may quote anything, so it is dropped

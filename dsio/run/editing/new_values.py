@@ -35,7 +35,7 @@ class NewValues(NamedTuple):
 
 
 class FragmentContext(NamedTuple):
-    """Contains what `Mapped` and `Joined` need to produce the values for one fragment."""
+    """Contains what `MapValues` and `TableValues` need to produce the values for one fragment."""
 
     stored: Columns
     old: StoredValues
@@ -45,7 +45,7 @@ class FragmentContext(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Mapped:
+class MapValues:
     """Produces values by calling the user's function. `reads` are the columns that it is given, or None for all."""
 
     step: Map
@@ -102,12 +102,12 @@ def _check_keeps_fields(old: pa.Array, feature: Feature, key: str, was_returned:
 
 
 @dataclass(frozen=True)
-class Joined:
+class TableValues:
     """Produces values from a table: every column except its key."""
 
     table: KeyedTable
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         if not self.value_columns:
             key = ",".join(self.table.on)
             raise OptionError(f"{self.table.name} has only the key {key!r}, and no column to update")

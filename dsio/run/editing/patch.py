@@ -64,7 +64,7 @@ class Patch:
         return self._segments.keys()
 
     def note_replaced(self, name: str, rows: Ints) -> None:
-        """Note that these rows keep no old value in this column."""
+        """Record that these rows keep no old value in this column."""
         self._pending_replaced.append((name, rows))
 
     def add(self, name: str, rows: Ints, column: pa.Array, feature: Feature) -> None:

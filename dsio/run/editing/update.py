@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -17,11 +17,11 @@ from dsio.options.write import Budget
 from dsio.run.editing.edit import Change, Edit, EditContext
 from dsio.run.editing.keys import KeyedTable
 from dsio.run.editing.map_history import MapIdentity, MapProgress
-from dsio.run.editing.new_values import Joined, Mapped
+from dsio.run.editing.new_values import MapValues, TableValues
 from dsio.run.editing.read_guard import own_results_error
 from dsio.run.editing.selection import FragmentRows, check_unmatched_keys, rows_by_split, select_rows, whole_fragments
 from dsio.run.editing.typing_rules import check_keeps_meaning, check_stays_typed
-from dsio.run.editing.update_stage import REJECTIONS_KEPT, Patched, PatchFragments, UpdateWork
+from dsio.run.editing.update_stage import REJECTIONS_KEPT, UpdateFragments, UpdateResult, UpdateWork
 from dsio.run.ledger import over_budget
 from dsio.run.reconcile import Reconciler, Redo, final_features
 from dsio.run.report import about_json_columns
@@ -37,24 +37,21 @@ _TRIAL_ROWS = 32
 _MAX_CLASSES_SHOWN = 10
 
 
-class _TypedFragment(NamedTuple):
-    """Pairs a fragment with the types of its columns. A column for which it has no values has the null type."""
-
-    fragment: Fragment
-    features: Columns
+_TypedFragment: TypeAlias = tuple[Fragment, Columns]  # a column for which the fragment has no values has the null type
 
 
 def _as_stored(fragment: Fragment, features: Columns) -> _TypedFragment:
     empty = set(fragment.lacks).difference(*(file.names for file in fragment.columns))
-    return _TypedFragment(fragment, features | dict.fromkeys(empty, NULL))
+    return fragment, features | dict.fromkeys(empty, NULL)
 
 
-def _updated(old: Fragment, features: Columns, result: Patched | None) -> _TypedFragment:
+def _updated(old: Fragment, features: Columns, result: UpdateResult | None) -> _TypedFragment:
+    """Return the fragment and its column types after its task, if it had one."""
     if result is None or not result.changed:
         return _as_stored(old, features)
     if not result.fragments:  # a dry run
-        given = schema.loads(result.features)
-        return _TypedFragment(old, _as_stored(old, features).features | {name: given[name] for name in result.changed})
+        given, (_, before) = schema.loads(result.features), _as_stored(old, features)
+        return old, before | {name: given[name] for name in result.changed}
     (new,), written = result.fragments, schema.loads(result.stored_features[0])
     if not result.is_column_file:
         return _as_stored(new, written)
@@ -78,7 +75,7 @@ class Update(Edit):
 
     operation = "update"
 
-    values: Mapped | Joined
+    values: MapValues | TableValues
     declared: Columns
     media_steps: list[Step]  # transcode the media among the new values, and then store it
     budget: Budget
@@ -89,8 +86,8 @@ class Update(Edit):
     def __post_init__(self) -> None:
         values, steps = self.values, [step.fingerprint() for step in self.media_steps]
         self.identity = [values.identity, schema.dumps(self.declared), steps]
-        self.functions = (values.step.function,) if isinstance(values, Mapped) else ()
-        self._map = MapIdentity.of(values.step.function) if isinstance(values, Mapped) else None
+        self.functions = (values.step.function,) if isinstance(values, MapValues) else ()
+        self._map = MapIdentity.of(values.step.function) if isinstance(values, MapValues) else None
 
     def _tasks(
         self, context: EditContext, parts: list[FragmentRows], history: MapProgress | None
@@ -149,15 +146,15 @@ class Update(Edit):
         metadata, stored, is_dry = context.metadata, context.features, context.writing.dry_run
         values, history = self.values, None
         reads = values.columns(stored, str(context.base.folder))
-        if isinstance(values, Mapped):
+        if isinstance(values, MapValues):
             assert self._map
             history = MapProgress(context.base, digest(self.identity), self._map)
             plan = self._plan_map(context, history, reads if values.reads else None)
         else:
             plan = self._plan_join(context, values.table)
-        tasks, is_trial = plan.tasks, is_dry and isinstance(values, Mapped)
+        tasks, is_trial = plan.tasks, is_dry and isinstance(values, MapValues)
         settings = (values, reads, self.declared, self.media_steps, self.budget)
-        stage = PatchFragments(context.target, stored, *settings, None if is_dry else Patched)
+        stage = UpdateFragments(context.target, stored, *settings, None if is_dry else UpdateResult)
         results = context.runner.complete(stage, _trial_tasks(tasks) if is_trial else tasks)
         counts = Counts.total(result.counts for result in results)
         # Skipped rows count too, or else a rerun in which only the failed rows are left would always be at 100%.
@@ -190,7 +187,7 @@ class Update(Edit):
         return Change(fragments, metadata, counts, len(tasks), report, changed, warnings)
 
     def _summarize(
-        self, plan: _Plan, results: list[Patched], changed: list[str], is_trial: bool
+        self, plan: _Plan, results: list[UpdateResult], changed: list[str], is_trial: bool
     ) -> tuple[dict[str, Any], list[str]]:
         """Return the update's report fields and warnings."""
         rewritten = sum(1 for result in results if not result.is_column_file)
@@ -206,11 +203,11 @@ class Update(Edit):
             warnings.append(
                 f"{count} failed and kept the old values, and the same command tries again; one is {rejections[0]}"
             )
-        if isinstance(self.values, Mapped) and plan.tasks and not changed:
+        if isinstance(self.values, MapValues) and plan.tasks and not changed:
             warnings.append("the map changed no value")
         return report | plan.report, warnings + plan.warnings
 
-    def _final_features(self, stored: Columns, fragments: list[_TypedFragment], results: list[Patched]) -> Columns:
+    def _final_features(self, stored: Columns, fragments: list[_TypedFragment], results: list[UpdateResult]) -> Columns:
         """Return the schema after the update: the dataset's columns in their order, and then the new columns."""
         given = [name for result in results for name in schema.loads(result.features)]
         names: Columns = dict.fromkeys([*stored, *given], NULL)
@@ -265,7 +262,6 @@ class Update(Edit):
 
 
 def _new_class_warnings(stored: Columns, final: Columns) -> Iterator[str]:
-    """Yield a warning for each label that has gained classes."""
     after = dict(types.leaves(final))
     for path, old in types.leaves(stored):
         new = after.get(path)

@@ -18,7 +18,7 @@ from dsio.features.media.encoded import DISK
 from dsio.features.merge import merge
 from dsio.features.types import NULL, Columns, Feature, File
 from dsio.options.write import Budget
-from dsio.run.editing.new_values import FragmentContext, Joined, Mapped, NewValues
+from dsio.run.editing.new_values import FragmentContext, MapValues, NewValues, TableValues
 from dsio.run.editing.patch import Patch, differing
 from dsio.run.editing.probe_columns import is_probe_column, merge_probed
 from dsio.run.editing.read_guard import EarlierResults, ReadGuard
@@ -56,7 +56,7 @@ class UpdateWork(NamedTuple):
     untried: int = 0  # further rows that a dry run skips, and assumes to behave like these
 
 
-class Patched(WriteResult, frozen=True, gc=False):
+class UpdateResult(WriteResult, frozen=True, gc=False):
     """Describes an updated fragment. `fragments` has its replacement, a new column file, or nothing."""
 
     is_column_file: bool
@@ -73,14 +73,14 @@ class Patched(WriteResult, frozen=True, gc=False):
 
 
 @dataclass
-class PatchFragments(Stage[UpdateWork, Patched]):
+class UpdateFragments(Stage[UpdateWork, UpdateResult]):
     """Updates fragments. `media_steps` transcode and store new media. Without a `checkpoint_type`, it is a dry run."""
 
     phase = "updating"
 
     target: WriteTarget
     features: Columns
-    values: Mapped | Joined
+    values: MapValues | TableValues
     reads: list[str]
     declared: Columns
     media_steps: list[Step]
@@ -88,14 +88,14 @@ class PatchFragments(Stage[UpdateWork, Patched]):
     checkpoint_type: type[WriteResult] | None
 
     def __post_init__(self) -> None:
-        if isinstance(self.values, Mapped):
+        if isinstance(self.values, MapValues):
             request_resources(self, [self.values.step])
         if any(types.holds(self.features[name], File) for name in self.reads):
             self.min_bytes_for_processes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
         elif not (self.target.folder.is_local or self.uses_actors):
             self.threads_per_core = _THREADS_PER_CORE_FOR_OBJECT_STORE
 
-    def __call__(self, task: Task[UpdateWork], attempt: Attempt) -> Patched:
+    def __call__(self, task: Task[UpdateWork], attempt: Attempt) -> UpdateResult:
         return _FragmentUpdater(self, task.work, attempt).run()
 
 
@@ -116,7 +116,7 @@ def _without_faults(batches: Iterator[Batch], faults: Faults) -> Iterator[Batch]
 class _FragmentUpdater:
     """Runs one update task: collects the new values in a `Patch`, and then writes the changed columns."""
 
-    def __init__(self, stage: PatchFragments, work: UpdateWork, attempt: Attempt) -> None:
+    def __init__(self, stage: UpdateFragments, work: UpdateWork, attempt: Attempt) -> None:
         self._stage, self._attempt, self._folder = stage, attempt, attempt.env.output
         self._part, self._fragment, self._untried = work.part, work.part.fragment, work.untried
         self._stored, self._selected = stage.features, work.part.rows.numbers()
@@ -130,7 +130,7 @@ class _FragmentUpdater:
             files=SourceFiles(attempt.env.source.options, {}, DISK),
             check_stop=attempt.check_stop,
             warn=self._warn,
-            media=MediaStore(media_folder, trusts_all=isinstance(stage.values, Mapped)),
+            media=MediaStore(media_folder, trusts_all=isinstance(stage.values, MapValues)),
             is_traced=attempt.trace is not None,
         )
         self._media = MediaAccess(self._context.files, self._folder)
@@ -242,7 +242,7 @@ class _FragmentUpdater:
         check_stays_typed(name, kept, merged)
         return merged
 
-    def run(self) -> Patched:
+    def run(self) -> UpdateResult:
         batches, trace, fragment = self._batches(), self._attempt.trace, self._fragment
         if trace:
             batches = self._ledger.without_bad(trace.follow(batches))
@@ -261,7 +261,7 @@ class _FragmentUpdater:
             written = self._write_column_file(wanted, changed) if is_column_file else self._write_fragment(wanted)
         counts.written = counts.read - counts.rejected
         failed = self._selected[[position for position, _ in self._ledger.rejections]]
-        return Patched(
+        return UpdateResult(
             written.fragments,
             written.stored_features,
             is_column_file=is_column_file,

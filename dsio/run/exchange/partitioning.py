@@ -170,7 +170,7 @@ class PartitionWriter:
         return targets if batch.groups is None else self._group_targets.values_for(batch.groups, targets)
 
     def _random_keys(self, batch: Batch) -> Ints:
-        """Derive keys from the seed and each sample's name, so that they do not depend on the split into units."""
+        """Derive keys from the seed and each sample's name, so that they do not depend on unit boundaries."""
         assert batch.positions is not None
         origin, root, keys = batch.origin, self._settings.root, []
         for number, position in zip(batch.ids.tolist(), batch.positions.tolist(), strict=True):
@@ -222,7 +222,7 @@ class PartitionWriter:
         fragments = [fragment for part in self._parts.values() for fragment in part.fragments]
         return fragments, [features for part in self._parts.values() for features in part.stored_features]
 
-    def spread(self) -> PartitionResult:
+    def result(self) -> PartitionResult:
         return PartitionResult(
             splits=[split for split, part in self._parts.items() for _ in part.fragments],
             sorted={file.file.name: file for part in self._parts.values() for file in part.sorted},
