@@ -61,7 +61,7 @@ def tables_of_media(listing: Listing, options: ReadOptions, storage: Storage, la
     reading = ReadContext(options, SourceFiles(storage.options, {}, storage), ColumnBuilder(), ReadNotes())
     row, by_name = first_row(reading, files[0]), FileColumns(reading.columns, {})
     path_columns = row.keys() & {name for layout in layouts.values() for name in layout.path_columns}
-    cells = [value for name, value in row.items() if by_name.names_files(name) or name in path_columns]
+    cells = [value for name, value in row.items() if by_name.is_file_column(name) or name in path_columns]
     if cells and (is_metadata(files[0]) or options.media_root or path_columns):
         return list(files)
     paths = [cell[0] if isinstance(cell, list) and cell else cell for cell in cells]
@@ -280,6 +280,6 @@ class SourceDetector:
             return False
         images = [file for file in request.files if suffix(file) in KINDS]
         found = find_repository(request.files, request.reading)
-        if found.is_marked or not all(map(is_illustration, images)):
-            return found.is_marked
+        if found.is_from_hub or not all(map(is_illustration, images)):
+            return found.is_from_hub
         return not any(column_of_files(first_row(request.reading, table)) for table in list(found.splits)[:1])

@@ -62,7 +62,7 @@ def small_blocks(monkeypatch):
         (json_readers, "_CHUNK_CHARACTERS"),
     ):
         monkeypatch.setattr(module, name, 500)
-    monkeypatch.setattr(text, "_CHARACTERS_A_COLUMN", 1)
+    monkeypatch.setattr(text, "_CHARACTERS_PER_COLUMN", 1)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -211,7 +211,7 @@ def test_a_file_name_that_names_no_file_stays_text_in_a_table(source, out):
 
 
 def test_a_large_compressed_manifest_is_cut_into_units(convert, small_blocks, monkeypatch):
-    monkeypatch.setattr("dsio.sources.folder.manifest._PACKED_BYTES_READ_AGAIN", 0)
+    monkeypatch.setattr("dsio.sources.folder.manifest_planning._MIN_BYTES_TO_UNPACK", 0)
     lines = jsonl({"file_name": "a.png", "n": n} for n in range(200))
     result = convert({"a.png": png(0), "metadata.jsonl.gz": gzip.compress(lines.encode())}, shard_size=9000)
     assert (result.column("n"), result.report.units["total"] > 1) == (list(range(200)), True)

@@ -17,8 +17,8 @@ from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFile, SourceFiles
 from dsio.sources.interface import ReadContext, ReadNotes
 from dsio.sources.table.formats import read_table, table_format
-from dsio.sources.table.json_readers import has_lines
-from dsio.sources.table.text import content_name, file_encoding, open_bytes, open_text, packing_of
+from dsio.sources.table.json_readers import is_json_lines
+from dsio.sources.table.text import compression_of, content_name, file_encoding, open_bytes, open_text
 from dsio.storage import Storage, urls
 from dsio.storage.range_reader import slice_of
 from dsio.table.records import Input
@@ -59,7 +59,7 @@ def _reading(storage: Storage, options: ReadOptions) -> ReadContext:
 
 
 def _is_json_array(reading: ReadContext, file: SourceFile) -> bool:
-    return table_format(file.name) == "json" and not has_lines(reading, file)
+    return table_format(file.name) == "json" and not is_json_lines(reading, file)
 
 
 def _row_digest(reading: ReadContext, file: SourceFile, most_rows: int | None = None) -> str:
@@ -96,7 +96,7 @@ def _description(reading: ReadContext, file: SourceFile) -> str:
         if table_format(file.name) in _COLUMNAR:
             return f"rows:{_row_digest(reading, file)}"
         is_array = _is_json_array(reading, file)
-        if (is_array or packing_of(file)) and len(content := _content(reading, file)) < _MAX_UNPACKED:
+        if (is_array or compression_of(file)) and len(content := _content(reading, file)) < _MAX_UNPACKED:
             start = content.removesuffix(_closing_bytes(content)) if is_array else content
             return f"text:{len(start)}:{xxhash.xxh3_64_hexdigest(start)}"
     return ""

@@ -1,7 +1,7 @@
-"""Reading manifests: their rows, with the files that those name."""
+"""Reads the rows of manifests, and finds the media files that those rows name."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -12,132 +12,160 @@ import pyarrow.compute as pc
 from dsio.features import columnar, schema
 from dsio.features.columnar import Ints
 from dsio.features.decode import UNDECODED, RowDecoder
-from dsio.features.types import Feature, File
+from dsio.features.media.kinds import kind_of
+from dsio.features.schema import Features
+from dsio.features.types import Columns, File
 from dsio.sources.batch import Batch, Faults
 from dsio.sources.files import SourceFile
-from dsio.sources.folder.manifest import MANIFESTS, Manifest, file_columns_of, open_manifest
-from dsio.sources.folder.media_kinds import MEDIA_KINDS, MediaKinds
+from dsio.sources.folder.manifest import Manifest
+from dsio.sources.folder.media_kinds import MEDIA_KINDS, ColumnKinds, MediaKinds
 from dsio.sources.folder.paths import PathResolver, name_in_source
 from dsio.sources.interface import ReadContext, Unit
 from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import DEFAULT
-from dsio.sources.table.file_columns import ColumnKinds, FileColumns, kinds_among, no_file_column
-from dsio.sources.table.reader import Chunk, Position
+from dsio.sources.table.file_columns import FileColumns
+from dsio.sources.table.formats import open_table
+from dsio.sources.table.reader import Position
 from dsio.storage import urls
 
-TOP = "top folder"  # in a plan's `shared`: the source's own URL
-ANY_COLUMN = ""  # in `kinds`: the kind of a file column that names no file
+MANIFESTS = "manifests"  # the key in `Plan.shared` of the manifests, by their files' URLs
+SOURCE_ROOT = "top folder"  # the key in `Plan.shared` of the source's own URL
+DEFAULT_KIND = ""  # the key in `ManifestUnit.kinds` of the media type of a file column that names no file
 
 
-class MetadataRows(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Rows of one metadata file."""
+class ResolvedColumn:
+    """Finds the files that one file column of a batch may name. Each distinct cell is looked up once."""
+
+    def __init__(self, paths: PathResolver, manifest: Manifest, column: str, names: pa.Array, rows: Ints) -> None:
+        is_empty = pc.equal(pc.utf8_trim_whitespace(names), "")
+        distinct = pc.dictionary_encode(pc.if_else(is_empty, pa.scalar(None, pa.string()), names))
+        self.name = column  # its dotted path in the table
+        self.cells: list[str] = distinct.dictionary.to_pylist()
+        self.candidates = [paths.candidates(manifest, cell) for cell in self.cells]
+        self.nullable_indices = distinct.indices  # each cell's index in `cells`, or null if it is empty
+        self.indices = columnar.to_numpy(distinct.indices.drop_null())  # the same for the non-empty cells only
+        self.rows = rows[columnar.to_mask(distinct.is_valid())]  # the row of each non-empty cell
+
+    def kinds(self, media_kinds: MediaKinds) -> ColumnKinds:
+        names = [files[0].name if files else cell for cell, files in zip(self.cells, self.candidates, strict=True)]
+        by_name = {kind_of(ending.strip()) or File() for ending in {name[name.rfind(".") :] for name in names}}
+        if media_kinds.match_extensions:
+            return ColumnKinds(by_name, by_name)
+        return ColumnKinds(by_name, {media_kinds.of(file) or File() for files in self.candidates for file in files})
+
+    def files_of(self, rows: Ints) -> Iterator[SourceFile]:
+        """Yield all candidates of these rows, so that a cell that is ambiguous in the source is also so in its unit."""
+        start, stop = np.searchsorted(self.rows, [rows[0], rows[-1] + 1])
+        for cell in np.unique(self.indices[start:stop][np.isin(self.rows[start:stop], rows)]).tolist():
+            yield from self.candidates[cell]
+
+
+class ManifestReader:
+    """Opens a manifest's table, and resolves the paths in its rows. The user's options override the manifest's."""
+
+    def __init__(self, reading: ReadContext, manifest: Manifest, paths: PathResolver) -> None:
+        self._reading, self.manifest, self._paths = reading, manifest, paths
+        options, builder, own = reading.options, reading.columns, manifest.file_columns
+        # A single column that the user names is renamed after its kind of media. Several columns keep their names.
+        new_names = {name: name if len(options.file_columns) > 1 or own else "" for name in options.file_columns}
+        self.file_columns = FileColumns(builder, new_names | dict(own), by_name=not own)
+        builder.fixed |= Features(manifest.features)
+        builder.needed.update(filter(None, (*manifest.needs, manifest.skip_column)))
+        csv = {name: getattr(options, name) or getattr(manifest, name) for name in ("delimiter", "header", "quotes")}
+        self.table = open_table(replace(reading, options=replace(options, **csv)), manifest.file, self.file_columns)
+
+    def check_has_file_column(self, batch: Batch) -> None:
+        may_be_unread = self._reading.columns.pushdown.columns
+        if len(batch.faults) < len(batch) and not (self.file_columns.among(batch.features) or may_be_unread):
+            found = f"its columns are {', '.join(list(batch.features)[:20])}"
+            raise self.file_columns.missing_error(urls.public(self.manifest.file.url), found)
+
+    def resolve_columns(self, batch: Batch) -> list[ResolvedColumn]:
+        found = []
+
+        def collect(column: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
+            found.append(ResolvedColumn(self._paths, self.manifest, column, names, rows))
+            return names, File()
+
+        self.file_columns.to_media(batch, collect)
+        return found
+
+    def row_splits(self, columns: list[ResolvedColumn], row_count: int) -> Ints:
+        """Return each row's split, which is the split of the first file that the row names."""
+        splits = np.full(row_count, DEFAULT, object)
+        for column in reversed(columns):
+            names = [
+                files[0].name if files else name_in_source(self.manifest, cell)
+                for cell, files in zip(column.cells, column.candidates, strict=True)
+            ]
+            cell_splits = np.array([*map(self.manifest.split_of_file, names)], object)
+            splits[column.rows[::-1]] = cell_splits[column.indices[::-1]]
+        return splits
+
+    def with_media(self, kinds: Columns, batch: Batch) -> Batch:
+        """Turn the file columns into media. This runs after the filter, so dropped rows may name missing files."""
+        faults: Faults = {}
+
+        def locate(name: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
+            column = ResolvedColumn(self._paths, self.manifest, name, names, rows)
+            found = [
+                files[0].url if len(files) == 1 and not fault_of_file(files[0]) else None for files in column.candidates
+            ]
+            if None in found:
+                is_bad = np.array([url is None for url in found])[column.indices]
+                for row, cell in zip(column.rows[is_bad].tolist(), column.indices[is_bad].tolist(), strict=True):
+                    fault = self._paths.fault(self.manifest, column.cells[cell], column.candidates[cell])
+                    faults.setdefault(row, fault)
+            if name not in kinds and column.cells:  # Only streaming meets a column that planning did not see.
+                kinds[name] = column.kinds(self._reading.shared[MEDIA_KINDS]).common(File())
+            kind = kinds.get(name, kinds[DEFAULT_KIND])
+            assert isinstance(kind, File)
+            return columnar.make_media(None, pa.array(found, pa.string()).take(column.nullable_indices)), kind
+
+        return self.manifest.finish(self.file_columns.to_media(batch, locate).with_faults(faults))
+
+
+class RowRange(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Names consecutive rows of one manifest."""
 
     file: SourceFile
-    splits_by_file: bool  # each row goes to its file's split, so only some of these rows are the unit's
+    splits_by_file: bool  # each row is in its media file's split, so only some of these rows belong to the unit
     position: Position | None = None
     start: int = 0
     stop: int | None = None
 
 
-@dataclass(frozen=True)
-class Named:
-    """The cells of one file column in one batch, each distinct one looked up once."""
-
-    path: str
-    rows: Ints  # of the cells that are not empty
-    which: Ints  # of the distinct cells each of those is
-    cells: list[str]
-    candidates: list[list[SourceFile]]
-    indices: pa.Array  # like `which`, with a null for each empty cell
-
-    @classmethod
-    def look_up(cls, index: PathResolver, manifest: Manifest, path: str, names: pa.Array, rows: Ints) -> "Named":
-        is_empty = pc.equal(pc.utf8_trim_whitespace(names), "")
-        distinct = pc.dictionary_encode(pc.if_else(is_empty, pa.scalar(None, pa.string()), names))
-        cells = distinct.dictionary.to_pylist()
-        present, which = columnar.to_mask(distinct.is_valid()), columnar.to_numpy(distinct.indices.drop_null())
-        return cls(
-            path, rows[present], which, cells, [index.candidates(manifest, cell) for cell in cells], distinct.indices
-        )
-
-    def kinds(self, media_kinds: MediaKinds) -> ColumnKinds:
-        """Of the files that the cells name."""
-        names = [files[0].name if files else cell for cell, files in zip(self.cells, self.candidates, strict=True)]
-        by_name = kinds_among({name[name.rfind(".") :] for name in names})
-        if media_kinds.go_by_name:
-            return ColumnKinds(by_name, by_name)
-        return ColumnKinds(by_name, {media_kinds.of(file) or File() for files in self.candidates for file in files})
-
-
-def named_in(batch: Batch, file_columns: FileColumns, index: PathResolver, manifest: Manifest) -> list[Named]:
-    found = []
-
-    def note(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
-        found.append(Named.look_up(index, manifest, path, names, rows))
-        return names, File()
-
-    file_columns.to_media(batch, note)
-    return found
-
-
-def row_splits(named: list[Named], manifest: Manifest, count: int) -> columnar.Ints:
-    """Each row's split, which is that of the first file that it names."""
-    splits = np.full(count, DEFAULT, object)
-    for column in reversed(named):
-        names = [
-            files[0].name if files else name_in_source(manifest, cell)
-            for cell, files in zip(column.cells, column.candidates, strict=True)
-        ]
-        splits[column.rows[::-1]] = np.array([*map(manifest.split_of_file, names)], object)[column.which[::-1]]
-    return splits
-
-
-def prepared(manifest: Manifest, chunk: Chunk) -> Chunk:
-    return replace(chunk, batch=manifest.prepare(chunk.batch))
-
-
-def check_has_file_column(chunk: Chunk, file_columns: FileColumns, manifest: Manifest) -> None:
-    if len(chunk.batch.faults) < len(chunk.batch) and not file_columns.exist(chunk.batch.features):
-        raise no_file_column(
-            urls.public(manifest.file.url),
-            f"its columns are {', '.join(list(chunk.batch.features)[:20])}",
-            file_columns,
-        )
-
-
-class MetadataUnit(Unit, frozen=True, gc=False):
-    """Rows of metadata files."""
+class ManifestUnit(Unit, frozen=True, gc=False):
+    """Reads ranges of rows from manifests."""
 
     is_repeatable = True
 
-    spans: list[MetadataRows]
-    files: Sequence[SourceFile]  # that its rows name
-    kinds: str  # of each file column, as features
+    spans: list[RowRange]
+    files: Sequence[SourceFile]  # the files that its rows name
+    kinds: str  # the media type of each file column, as serialized features
 
     def sample_count(self) -> int:
         return sum((span.stop or 0) - span.start for span in self.spans)
 
     def read(self, reading: ReadContext) -> Iterator[Batch]:
         reading.files.add([*self.files, *(span.file for span in self.spans)])
-        index = PathResolver(reading.files.known, reading.options.media_root, reading.shared[TOP])
+        paths = PathResolver(reading.files.known, reading.options.media_root, reading.shared[SOURCE_ROOT])
         kinds = schema.loads(self.kinds)
         for span in self.spans:
             manifest: Manifest = reading.shared[MANIFESTS][span.file.url]
-            file_columns = file_columns_of(reading, manifest)
-            resolve = partial(_with_media, file_columns, index, manifest, kinds, reading.shared[MEDIA_KINDS])
-            for chunk in open_manifest(reading, manifest, file_columns).chunks(span.position):
-                chunk = prepared(manifest, chunk)
+            reader, stop = ManifestReader(reading, manifest, paths), np.inf if span.stop is None else span.stop
+            for chunk in reader.table.chunks(span.position):
+                batch = manifest.prepare(chunk.batch)
                 if reading.streaming:
-                    check_has_file_column(chunk, file_columns, manifest)
-                numbers = chunk.first_row + np.arange(len(chunk.batch))
-                is_own = (numbers >= span.start) & (numbers < (np.inf if span.stop is None else span.stop))
+                    reader.check_has_file_column(batch)
+                numbers = chunk.first_row + np.arange(len(batch))
+                is_own = (numbers >= span.start) & (numbers < stop)
                 if span.splits_by_file and is_own.any():
-                    named = named_in(chunk.batch, file_columns, index, manifest)
-                    is_own &= row_splits(named, manifest, len(is_own)) == self.split
+                    is_own &= reader.row_splits(reader.resolve_columns(batch), len(batch)) == self.split
                 if is_own.any():
-                    batch = replace(chunk.batch.filter(is_own), resolve=resolve)
+                    batch = replace(batch.filter(is_own), resolve=partial(reader.with_media, kinds))
                     yield _without_skipped_rows(reading, batch, manifest.skip_column)
-                if span.stop is not None and chunk.first_row + len(numbers) >= span.stop:
+                if chunk.first_row + len(numbers) >= stop:
                     break
 
 
@@ -149,32 +177,3 @@ def _without_skipped_rows(reading: ReadContext, batch: Batch, column: str | None
     is_skipped = np.array([bool(row_at(row)[column]) for row in range(len(batch))], bool)
     reading.notes.skipped += int(is_skipped.sum())
     return batch.filter(~is_skipped)
-
-
-def _with_media(
-    file_columns: FileColumns,
-    index: PathResolver,
-    manifest: Manifest,
-    kinds: dict[str, Feature],
-    media_kinds: MediaKinds,
-    batch: Batch,
-) -> Batch:
-    """This waits for the filter, so a row that it drops may name a file that is missing."""
-    faults: Faults = {}
-
-    def locate(path: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
-        named = Named.look_up(index, manifest, path, names, rows)
-        found = [
-            files[0].url if len(files) == 1 and not fault_of_file(files[0]) else None for files in named.candidates
-        ]
-        if None in found:
-            is_lost = np.array([url is None for url in found])[named.which]
-            for row, cell in zip(named.rows[is_lost].tolist(), named.which[is_lost].tolist(), strict=True):
-                faults.setdefault(row, index.why_not_found(manifest, named.cells[cell], named.candidates[cell]))
-        if path not in kinds and named.cells:  # only a stream meets a column that planning did not
-            kinds[path] = named.kinds(media_kinds).one(File())
-        kind = kinds.get(path, kinds[ANY_COLUMN])
-        assert isinstance(kind, File)
-        return columnar.make_media(None, pa.array(found, pa.string()).take(named.indices)), kind
-
-    return manifest.finish(file_columns.to_media(batch, locate).with_faults(faults))

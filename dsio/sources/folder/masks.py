@@ -1,4 +1,4 @@
-"""Telling when some media files are the masks or targets of others, and so no samples of their own."""
+"""Detects media files that are the masks or targets of other files, and so are not samples themselves."""
 
 import posixpath
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from dsio.sources.files import SourceFile, folder_of
-from dsio.sources.folder.split_folders import is_split_name
+from dsio.sources.folder.split_folders import parse_split_name
 from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.interface import PlanRequest
 from dsio.sources.splits import words_in
@@ -14,26 +14,26 @@ from dsio.storage import urls
 
 _TARGET = re.compile(r"masks?|labels?|\w*annot\w*|seg|segmentations?|depths?|gts?|(ground)?truths?|trimaps?|mattes?")
 _INPUT = re.compile(r"(jpeg)?images?|imgs?|rgb|photos?|frames|inputs?")
-# These also name classes, so their folders are pairs only if they hold files of the same names.
+# These words can also be classes, so their folders are pairs only if they contain files with the same names.
 _PAIRS = (("noisy", "clean"), ("input", "target"), ("inputs", "targets"), ("lr", "hr"), ("blur", "sharp"))
 _MASK_SUFFIX = re.compile(r"(.+?)[-_.](mask|gt|seg|segmentation|label)s?(_\d+)?", re.IGNORECASE)
-_FILES_JUDGED = 1000
+_SAMPLE_FILES = 1000
 
 
-def _first_with(pattern: re.Pattern[str], parts: list[str]) -> str | None:
+def _first_matching(pattern: re.Pattern[str], parts: list[str]) -> str | None:
     return next((part for part in parts if any(map(pattern.fullmatch, words_in(part)))), None)
 
 
 def _mask_folders(paths: list[list[str]]) -> tuple[str, str] | None:
-    """Return a folder of inputs and one of masks. Classes such as `mask` and `no_mask` have no folder of inputs."""
-    with_target = [(parts, _first_with(_TARGET, parts)) for parts in paths]
+    """Return a folder of inputs and its folder of masks. Classes such as `mask` and `no_mask` have no inputs."""
+    with_target = [(parts, _first_matching(_TARGET, parts)) for parts in paths]
     masks = [(parts, name) for parts, name in with_target if name]
     for mask_parts, mask in masks[:20]:
         for parts in (parts for parts, name in with_target if not name):
             own = [part for part in parts if part not in mask_parts]
-            if image := _first_with(_INPUT, own):
+            if image := _first_matching(_INPUT, own):
                 return image, mask
-            if len(own) == 1 and is_split_name(own[0]) and mask.startswith(own[0]):  # train and train_masks
+            if len(own) == 1 and parse_split_name(own[0]) and mask.startswith(own[0]):  # train and train_masks
                 return own[0], mask
     return None
 
@@ -46,41 +46,41 @@ def _most_are_among(stems: set[str], files: Iterable[SourceFile]) -> bool:
     return bool(stems) and 2 * len({stem for stem in map(_stem, files) if stem in stems}) > len(stems)
 
 
-def _paired_folders(layout: FolderStructure, paths: list[list[str]]) -> tuple[str, str] | None:
-    """Return two folders such as `noisy` and `clean`, if they hold files of the same names."""
+def _paired_folders(structure: FolderStructure, paths: list[list[str]]) -> tuple[str, str] | None:
+    """Return two folders such as `noisy` and `clean`, if they contain files with the same names."""
     by_word = {word: part for parts in paths for part in parts for word in words_in(part)}
 
     def files_in(word: str) -> Iterable[SourceFile]:
-        folders = {folder for folder in layout.folders if word in words_in(folder)}
-        return (file for file in layout.media if folder_of(file) in folders)
+        folders = {folder for folder in structure.folders if word in words_in(folder)}
+        return (file for file in structure.media if folder_of(file) in folders)
 
     for first, second in _PAIRS:
         are_present = first in by_word and second in by_word and by_word[first] != by_word[second]
-        if are_present and _most_are_among(set(map(_stem, islice(files_in(first), _FILES_JUDGED))), files_in(second)):
+        if are_present and _most_are_among(set(map(_stem, islice(files_in(first), _SAMPLE_FILES))), files_in(second)):
             return by_word[first], by_word[second]
     return None
 
 
-def _named_as_a_mask(layout: FolderStructure) -> SourceFile | None:
-    """Return a file such as `7_mask.png`, if most of those have a `7.png`."""
-    spread = islice(layout.media, 0, None, len(layout.media) // (20 * _FILES_JUDGED) * 2 + 1)
-    masks = {match[1]: file for file in spread if (match := _MASK_SUFFIX.fullmatch(_stem(file)))}
-    return next(iter(masks.values())) if _most_are_among(set(masks), layout.media) else None
+def _mask_by_name(structure: FolderStructure) -> SourceFile | None:
+    """Return a file such as `7_mask.png`, if most files that are named this way have a matching `7.png`."""
+    sample = islice(structure.media, 0, None, len(structure.media) // (20 * _SAMPLE_FILES) * 2 + 1)
+    masks = {match[1]: file for file in sample if (match := _MASK_SUFFIX.fullmatch(_stem(file)))}
+    return next(iter(masks.values())) if _most_are_among(set(masks), structure.media) else None
 
 
-def check_no_masks(request: PlanRequest, layout: FolderStructure) -> None:
+def check_no_masks(request: PlanRequest, structure: FolderStructure) -> None:
     """Refuse media in which images and their masks would become separate rows."""
-    around = urls.common_folder([f"{folder}/" for folder in layout.folders])
-    paths = [folder[len(around) :].split("/") for folder in sorted(layout.folders)]
+    common = urls.common_folder([f"{folder}/" for folder in structure.folders])
+    paths = [folder[len(common) :].split("/") for folder in sorted(structure.folders)]
     plain = "for a row for each file, --kind folder"
-    if pair := _mask_folders(paths) or _paired_folders(layout, paths):
+    if pair := _mask_folders(paths) or _paired_folders(structure, paths):
         columns = (re.sub(r"\W+", "_", re.sub("(?<!s)s$", "", name.lower())) for name in pair)
         flag = ",".join(f"{column}={name}" for column, name in zip(columns, pair, strict=True))
         request.refuse_unless_plain(
             f"{pair[1]} looks like a folder of masks or targets for {pair[0]}, but each file is a row of its own",
             f"To join the files of one name, give --pair {flag}; {plain}",
         )
-    elif mask := _named_as_a_mask(layout):
+    elif mask := _mask_by_name(structure):
         request.refuse_unless_plain(
             f"{mask.name} looks like the mask of another file, but is a row of its own",
             f"To join them, give a table with both paths as --metadata, or folders for --pair; {plain}",

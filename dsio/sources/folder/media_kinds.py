@@ -1,4 +1,4 @@
-"""Which kind of media each file of a folder is: by its name, and where that promises video, by its content."""
+"""Detects the kind of media in each file from its extension, and for video containers from its content."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -11,24 +11,19 @@ from dsio.features.types import File, Video
 from dsio.sources.files import SourceFile, SourceFiles, suffix
 from dsio.storage.file_index import FileIndex
 
-MEDIA_KINDS = "media kinds"  # in a plan's `shared`
+MEDIA_KINDS = "media kinds"  # the key in `Plan.shared`
 
 
-@dataclass(frozen=True)
 class MediaKinds:
-    """Holds only the exceptions: whole extensions where it can, and single files where it must."""
+    """Probes the files with video extensions, and records only the exceptions: by extension, or else by file."""
 
-    by_extension: dict[str, File | None] = field(default_factory=dict)
-    by_url: dict[str, File | None] = field(default_factory=dict)
-
-    @staticmethod
-    def probe(files: FileIndex[SourceFile], extensions: Iterable[str], storage: SourceFiles) -> "MediaKinds":
-        """`extensions` are all that the files have."""
-        kinds = MediaKinds()
+    def __init__(self, files: FileIndex[SourceFile], extensions: Iterable[str], storage: SourceFiles) -> None:
+        self._by_extension: dict[str, File | None] = {}
+        self._by_url: dict[str, File | None] = {}
         for extension in extensions:
             if KINDS.get(extension) == Video():
-                kinds._probe(files, extension, storage)
-        return kinds
+                self._probe(files, extension, storage)
+        self.match_extensions = not (self._by_extension or self._by_url)
 
     def _probe(self, files: FileIndex[SourceFile], extension: str, storage: SourceFiles) -> None:
         def as_value(file: SourceFile) -> StoredMedia:
@@ -38,25 +33,42 @@ class MediaKinds:
         present = files.where(lambda file: suffix(file) == extension and file.size >= 0)
         found = kinds_by_content(present.map(as_value), extension) if present else [Video()]
         if len(set(found)) > 1:
-            self.by_url.update((file.url, kind) for file, kind in zip(present, found, strict=True))
+            self._by_url.update((file.url, kind) for file, kind in zip(present, found, strict=True))
         elif found[0] != Video():
-            self.by_extension[extension] = found[0]
+            self._by_extension[extension] = found[0]
 
     def count(self, files: Iterable[SourceFile], extensions: Mapping[str, int]) -> Counter[File | None]:
-        """The files of each kind. `extensions` counts them by those, which is nearly always enough."""
-        if self.by_url:
+        """Count the files of each kind. Their counts by extension nearly always suffice, which saves a pass."""
+        if self._by_url:
             return Counter(map(self.of, files))
         counts: Counter[File | None] = Counter()
         for extension, count in extensions.items():
-            counts[self.by_extension.get(extension, KINDS.get(extension))] += count
+            counts[self._by_extension.get(extension, KINDS.get(extension))] += count
         return counts
 
-    @property
-    def go_by_name(self) -> bool:
-        """Whether every file is what its name promises."""
-        return not (self.by_extension or self.by_url)
-
     def of(self, file: SourceFile) -> File | None:
-        """None for a file that is no media."""
+        """Return the file's kind, or None if it is not media."""
         extension = suffix(file)
-        return self.by_url.get(file.url, self.by_extension.get(extension, KINDS.get(extension)))
+        return self._by_url.get(file.url, self._by_extension.get(extension, KINDS.get(extension)))
+
+
+@dataclass(frozen=True)
+class ColumnKinds:
+    """Collects the kinds of the files that one column names."""
+
+    by_name: set[File] = field(default_factory=set)
+    by_content: set[File] = field(default_factory=set)
+
+    def __or__(self, other: "ColumnKinds") -> "ColumnKinds":
+        return ColumnKinds(self.by_name | other.by_name, self.by_content | other.by_content)
+
+    @property
+    def known(self) -> set[File]:
+        """Returns the recognised kinds. A column of videos stays one even if some files have no video track."""
+        return (self.by_name if Video() in self.by_content or not self.by_content else self.by_content) - {File()}
+
+    def common(self, default: File) -> File:
+        """Return the column's type, ignoring unknown extensions. Files of several kinds give a plain `File`."""
+        if len(self.known) == 1:
+            return next(iter(self.known))
+        return File() if self.by_name else default

@@ -1,4 +1,4 @@
-"""Folders that hold the parts of the same samples, such as images and their masks."""
+"""Joins folders that contain different parts of the same samples, such as images and their masks (`--pair`)."""
 
 import posixpath
 from collections import defaultdict
@@ -16,13 +16,13 @@ from dsio.sources.interface import Plan, PlanRequest, ReadContext, Unit
 from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder
 
-_KINDS = "kinds of the pair"  # in a plan's `shared`
+_KINDS = "kinds of the pair"  # the key in `Plan.shared` of each column's media type
 
-Sample = dict[str, list[SourceFile]]  # by column
+Sample = dict[str, list[SourceFile]]  # the matching files for each column
 
 
 class PairUnit(Unit, frozen=True, gc=False):
-    """A run of samples."""
+    """Reads consecutive samples, each of which has one file for each column."""
 
     is_repeatable = True
 
@@ -46,23 +46,23 @@ def _row(sample: Sample) -> dict[str, Any] | Fault:
     return {column: files[0].url for column, files in sample.items()}
 
 
-def _key(file: SourceFile, folder: str) -> str | None:
-    """Its name without that folder and its extension. None if it lies in no such folder."""
+def _sample_key(file: SourceFile, folder: str) -> str | None:
+    """Return the file's name without `folder` and its extension, or None if the file is not in that folder."""
     above, found, below = f"/{file.name}".partition(f"/{folder.strip('/')}/")
     return f"{above}/{posixpath.splitext(below)[0]}" if found else None
 
 
-def plan_pairs(request: PlanRequest, layout: FolderStructure) -> Plan:
-    """One row for each stem. The folders may lie above the splits or below them."""
+def plan_pairs(request: PlanRequest, structure: FolderStructure) -> Plan:
+    """Plan one row for each file stem. The paired folders may be above or below the split folders."""
     options, samples = request.reading.options, defaultdict[str, Sample](dict)
     kinds: Columns = {}
     for column, folder in options.pair:
-        found = [(key, file) for file in layout.media if (key := _key(file, folder))]
-        found = found or [(key, file) for file in layout.others if (key := _key(file, folder))]
+        found = [(key, file) for file in structure.media if (key := _sample_key(file, folder))]
+        found = found or [(key, file) for file in structure.others if (key := _sample_key(file, folder))]
         if not found:
             raise OptionError(f"--pair names the folder {folder!r}, and no file of the source lies in one")
-        its_kinds = {layout.media_kinds.of(file) or File() for _, file in found}
-        kinds[column] = its_kinds.pop() if len(its_kinds) == 1 else File()
+        column_kinds = {structure.media_kinds.of(file) or File() for _, file in found}
+        kinds[column] = column_kinds.pop() if len(column_kinds) == 1 else File()
         for key, file in found:
             samples[key].setdefault(column, []).append(file)
     if len(kinds) > 1 and all(len(sample) == 1 for sample in samples.values()):
@@ -88,6 +88,6 @@ def plan_pairs(request: PlanRequest, layout: FolderStructure) -> Plan:
     plan = request.plan_of(units, used)
     plan.shared[_KINDS], plan.features, plan.why_media_is_ignored = kinds, dict(kinds), "outside the folders of --pair"
     for column in kinds:
-        if lacking := [key for key, sample in samples.items() if column not in sample]:
-            plan.warnings.append(f"{column!r} is null in {counted(len(lacking), 'row')}, such as {min(lacking)[1:]}")
+        if missing := [key for key, sample in samples.items() if column not in sample]:
+            plan.warnings.append(f"{column!r} is null in {counted(len(missing), 'row')}, such as {min(missing)[1:]}")
     return plan

@@ -1,4 +1,4 @@
-"""Finding the folders that are splits: `train`, but also `data/train`, `seg_train` and `cat/train`."""
+"""Finds the folders that are splits: `train`, but also `data/train`, `seg_train` and `cat/train`."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,8 +12,8 @@ _NEVER_A_CLASS = ("test", "testing", "val", "validation")  # unlike train, dev a
 _JOINED = re.compile(r"(train|training|test|testing|val|valid|validation)(set|data|images|imgs)")
 
 
-class _SplitName(NamedTuple):
-    """A folder's name that holds a split word. `rest` is its other words, without numbers."""
+class SplitName(NamedTuple):
+    """Describes a folder name that contains a split word. `rest` has its other words, without numbers."""
 
     split: str
     word: str
@@ -21,11 +21,12 @@ class _SplitName(NamedTuple):
 
     @property
     def is_held_out(self) -> bool:
-        """Tell whether this name alone shows a split that must stay out of `train`."""
+        """Returns whether this name alone identifies a split that must stay out of `train`."""
         return self.word in _NEVER_A_CLASS and all(is_container(word) or word == "set" for word in self.rest)
 
 
-def _parse(name: str) -> _SplitName | None:
+def parse_split_name(name: str) -> SplitName | None:
+    """Parse a folder name that contains the words of exactly one split, or else return None."""
     words: list[str] = []
     for word in words_in(name):
         words += joined.groups() if (joined := _JOINED.fullmatch(word)) else [word]
@@ -33,16 +34,11 @@ def _parse(name: str) -> _SplitName | None:
     if len(found) != 1:
         return None
     ((split, split_word),) = found.items()
-    return _SplitName(split, split_word, tuple(word for word in words if word != split_word))
-
-
-def is_split_name(name: str) -> bool:
-    """Tell whether a folder's name holds exactly one split word."""
-    return _parse(name) is not None
+    return SplitName(split, split_word, tuple(word for word in words if word != split_word))
 
 
 def split_in(folders: Mapping[str, str], path: str) -> str | None:
-    """Return the split of a path, given the splits of the folders that it may lie in."""
+    """Return the split of the folder that contains `path`, or None. `folders` maps folder paths to splits."""
     while path and path not in folders:
         path = path.rpartition("/")[0]
     return folders.get(path)
@@ -50,53 +46,53 @@ def split_in(folders: Mapping[str, str], path: str) -> str | None:
 
 @dataclass(frozen=True)
 class SplitFolders:
-    """The folders that are splits, which all lie at one depth."""
+    """Lists the folders that are splits, which are all at the same depth."""
 
-    splits: dict[str, str]  # by the path of each
+    splits: dict[str, str]  # by folder path
     depth: int
-    unplaced: list[str]  # the folders of media that lie in none of them
+    unplaced: list[str]  # the media folders that are outside all split folders
 
     def class_paths(self, folders: Collection[str]) -> dict[str, list[str]]:
-        """Return each folder's path without its split, and without the folders that surround all splits."""
+        """Return each folder's path components, without its split and the parent folders that all splits share."""
         paths = {folder: folder.split("/") for folder in folders}
-        below = self.depth + 1
+        first_below = self.depth + 1
         # An archive that is unpacked into a folder of its own name gives `train/train/`.
-        is_doubled = all(parts[below : below + 1] == [parts[self.depth]] for parts in paths.values())
+        is_doubled = all(parts[first_below : first_below + 1] == [parts[self.depth]] for parts in paths.values())
         varying = [level for level in range(self.depth) if len({parts[level] for parts in paths.values()}) > 1]
         return {
-            folder: [*(parts[level] for level in varying), *parts[below + is_doubled :]]
+            folder: [*(parts[level] for level in varying), *parts[first_below + is_doubled :]]
             for folder, parts in paths.items()
         }
 
 
-def _own_name(name: str) -> str:
+def _sanitized(name: str) -> str:
     return re.sub(r"\W+", "_", name)
 
 
-def _splits_among(names: set[str], are_all_folders: bool) -> dict[str, str]:
-    """Return the split of each of these sibling folders that is one.
+def _splits_among(names: set[str], contain_all_media: bool) -> dict[str, str]:
+    """Return the split of each of these sibling folders that is a split.
 
-    A class may be called `train`, `bullet_train` or `Val_Kilmer`, so one such name is not enough. `are_all_folders`
-    says that these folders hold all media and have one parent, so that a lone `test` among them is no class.
+    A class may be called `train`, `bullet_train` or `Val_Kilmer`, so a single split word is not enough evidence.
+    `contain_all_media` says that the folders have one parent and contain all media, so a lone `test` is not a class.
     """
-    parsed = {name: found for name in sorted(names) if (found := _parse(name))}
+    parsed = {name: found for name in sorted(names) if (found := parse_split_name(name))}
     by_pattern = defaultdict[tuple[str, ...], set[str]](set)
     for found in parsed.values():
         by_pattern[found.rest].add(found.split)
     patterns = {rest for rest, splits in by_pattern.items() if len(splits) > 1}
     are_all_splits = len(parsed) == len(names) and len({found.split for found in parsed.values()}) > 1
-    has_held_out = (len(names) > 1 or are_all_folders) and any(found.is_held_out for found in parsed.values())
+    has_held_out = (len(names) > 1 or contain_all_media) and any(found.is_held_out for found in parsed.values())
     if not (patterns or are_all_splits or has_held_out):
         return {}
-    # Two sets for testing keep their own names, and so does `seg_pred` beside `seg_train` and `seg_test`.
+    # Two test sets keep their own names, and so does `seg_pred` beside `seg_train` and `seg_test`.
     counts = Counter(found.split for found in parsed.values())
     splits = {
-        name: found.split if found.split in (DEFAULT, name.lower()) or counts[found.split] == 1 else _own_name(name)
+        name: found.split if found.split in (DEFAULT, name.lower()) or counts[found.split] == 1 else _sanitized(name)
         for name, found in parsed.items()
     }
     for name in sorted(names - parsed.keys()):
         if any(rest and set(rest) < set(words_in(name)) for rest in patterns):
-            splits[name] = _own_name(name)
+            splits[name] = _sanitized(name)
     if len({found.rest for found in parsed.values() if found.split == DEFAULT}) > 1:  # train_cats and train_dogs
         return {name: split for name, split in splits.items() if split != DEFAULT}
     return splits
@@ -108,8 +104,8 @@ def find_split_folders(folders: Collection[str]) -> SplitFolders | None:
     for depth in range(max(map(len, paths.values()), default=0)):
         names = {parts[depth] for parts in paths.values() if depth < len(parts)}
         parents = {tuple(parts[:depth]) for parts in paths.values()}
-        are_all_folders = len(parents) == 1 and all(depth < len(parts) for parts in paths.values())
-        by_name = _splits_among(names, are_all_folders and "" not in folders)
+        contain_all_media = len(parents) == 1 and all(depth < len(parts) for parts in paths.values())
+        by_name = _splits_among(names, contain_all_media and "" not in folders)
         if not by_name and depth == 0 and all(map(split_of_folder, names)):
             by_name = {name: str(split_of_folder(name)) for name in names}
         if by_name:

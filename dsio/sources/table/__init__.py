@@ -1,1 +1,1 @@
-"""Tables: reading each format in chunks, and tables as a source of their own."""
+"""Reads CSV, JSON, Parquet and Arrow tables in chunks, and provides tables as a source."""

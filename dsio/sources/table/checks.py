@@ -1,4 +1,4 @@
-"""Refusing tables that are not one whole dataset, as their rows would be taken to be."""
+"""Refuses tables whose rows would not form one complete dataset."""
 
 import os
 import posixpath
@@ -14,10 +14,10 @@ from dsio.sources.table.hub import Repository
 from dsio.sources.table.partitions import without_partitions
 from dsio.storage import urls
 
-_PLAIN = "--kind table"
-_TABLES_OPENED = 8
-# These keep replaced files beside the current ones, and only their logs tell which are which.
-_MANAGED = {
+_OVERRIDE = "--kind table"
+_MAX_TABLES_COMPARED = 8
+# These formats keep replaced files beside the current ones, and only their logs say which files are current.
+_MANAGED_TABLES = {
     "a Delta Lake table": re.compile(r"(^|/)_delta_log/"),
     "an Apache Iceberg table": re.compile(r"(^|/)metadata/[^/]*(\.metadata\.json(\.gz)?|version-hint\.text)$"),
     "an Apache Hudi table": re.compile(r"-\d+_\d+-\d+-\d+_\d{14,17}\.parquet$"),
@@ -26,44 +26,40 @@ _MANAGED = {
 }
 
 
-def _pattern(file: SourceFile) -> str:
+def _name_pattern(file: SourceFile) -> str:
     """Return the file's path without its extension, partitions, numbers and ids, which the parts of a table share."""
     folder, name = posixpath.split(without_partitions(file))
     path = re.sub(r"[0-9a-f]*\d[0-9a-f]*", "", f"{folder}/{name.partition('.')[0]}")
-    return re.sub(r"-(?:[a-f]{4,})?(?=-|$)", "", path)  # parts of a UUID may have no digit
+    return re.sub(r"-(?:[a-f]{4,})?(?=-|$)", "", path)  # Parts of a UUID may have no digit.
 
 
-def _series(files: list[SourceFile]) -> list[SourceFile]:
-    """Return one file of each pattern."""
-    return list({_pattern(file): file for file in files}.values())
-
-
-def _set_of(file: SourceFile) -> str:
-    """Return what the files of one held-out set share: a folder that is named for the split, or else a pattern."""
+def _evaluation_set(file: SourceFile) -> str:
+    """Return a key that the files of one evaluation set share: its split folder, or else its name pattern."""
     folders = without_partitions(file).split("/")[:-1]
     depth = next((depth for depth, folder in enumerate(folders, 1) if split_of_folder(folder)), None)
-    return "/".join(folders[:depth]) if depth else _pattern(file)
+    return "/".join(folders[:depth]) if depth else _name_pattern(file)
 
 
 def _check_sets_stay_apart(request: PlanRequest, split: str, files: list[SourceFile]) -> None:
-    """Refuse two held-out sets that would share a split. The parts of a training set belong together."""
-    sets = list({_set_of(file): file for file in files}.values())
+    """Refuse two evaluation sets that would share a split. The parts of a training set may be merged."""
+    sets = list({_evaluation_set(file): file for file in files}.values())
     if len(sets) > 1 and split != DEFAULT and not request.reading.options.split:
         request.refuse_unless_plain(
             f"{sets[0].name} and {sets[1].name} are both put in {split!r}",
-            f"To keep them apart, convert each with its own --split, and --append; to merge them, give {_PLAIN}",
+            f"To keep them apart, convert each with its own --split, and --append; to merge them, give {_OVERRIDE}",
         )
 
 
 def _check_same_columns(request: PlanRequest, files: list[SourceFile]) -> None:
-    if len(series := _series(files)[:_TABLES_OPENED]) < 2:
+    series = list({_name_pattern(file): file for file in files}.values())[:_MAX_TABLES_COMPARED]
+    if len(series) < 2:
         return
     first, *others = (first_row(request.reading, file).keys() for file in series)
     for file, names in zip(series[1:], others, strict=True):
         if names - first and first - names:
             request.refuse_unless_plain(
                 f"{series[0].name} and {file.name} have other columns, and their rows are stacked, not joined",
-                f"Give one of them as the source; to stack them, give {_PLAIN}",
+                f"Give one of them as the source; to stack them, give {_OVERRIDE}",
             )
             return
 
@@ -77,31 +73,30 @@ def _hudi_folder(file: SourceFile) -> str | None:
 
 
 def check_is_no_managed_table(request: PlanRequest) -> None:
-    """Refuse a table of Delta Lake or the like, whose files hold deleted rows, and one that Spark has not finished."""
+    """Refuse Delta Lake and similar tables, whose files contain deleted rows, and unfinished Spark output."""
     data = request.without_media.where(lambda file: suffix(file) in ("parquet", "lance"))
     if not data:
         return
-    marks = (
-        (file.name, name) for file in request.without_media for name in _MANAGED if _MANAGED[name].search(file.name)
-    )
+    names = (file.name for file in request.without_media)
+    markers = ((name, title) for name in names for title, marker in _MANAGED_TABLES.items() if marker.search(name))
     hudi = _hudi_folder(data[0])
-    if found := (hudi, "an Apache Hudi table") if hudi else next(marks, None):
+    if found := (hudi, "an Apache Hudi table") if hudi else next(markers, None):
         request.refuse_unless_plain(
             f"{found[0]} belongs to {found[1]}, whose files also hold deleted and replaced rows",
-            f"Export its current version as plain Parquet first. To read every file as it is, give {_PLAIN}",
+            f"Export its current version as plain Parquet first. To read every file as it is, give {_OVERRIDE}",
         )
     if unfinished := next((file for file in data if "/_temporary/" in f"/{file.name}"), None):
         request.refuse_unless_plain(
             f"{unfinished.name} is from a Spark or Hadoop job that has not finished",
-            f"Let it finish, or remove _temporary. To read every file as it is, give {_PLAIN}",
+            f"Let it finish, or remove _temporary. To read every file as it is, give {_OVERRIDE}",
         )
 
 
 def check_tables(request: PlanRequest, found: Repository, splits: Mapping[SourceFile, str]) -> None:
-    """Refuse tables that would lose or merge something. `splits` has all of them, also those that are not new."""
-    for problem, advice in found.doubts:
-        request.refuse_unless_plain(problem, f"{advice}; to go on without that, give {_PLAIN}")
-    check_no_shard_is_missing(request, splits, _PLAIN)
+    """Refuse tables that would lose or merge data. `splits` includes the tables that the dataset has already."""
+    for problem, advice in found.problems:
+        request.refuse_unless_plain(problem, f"{advice}; to go on without that, give {_OVERRIDE}")
+    check_no_shard_is_missing(request, splits, _OVERRIDE)
     for split in () if found.has_configs else dict.fromkeys(splits.values()):
         files = [file for file in splits if splits[file] == split]
         _check_sets_stay_apart(request, split, files)

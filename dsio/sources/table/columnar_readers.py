@@ -1,8 +1,9 @@
-"""Parquet and Arrow files that others wrote."""
+"""Reads Parquet and Arrow files that other tools wrote."""
 
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,23 +14,23 @@ from dsio.errors import SourceError
 from dsio.features import foreign, types
 from dsio.features.types import Columns
 from dsio.sources.batch import BATCH_BYTES, Faults
-from dsio.sources.table.reader import Chunk, Position, TableReader, origin_in
+from dsio.sources.table.reader import Chunk, Position, TableReader
 from dsio.storage import urls
 
-CARD_FEATURES = "features of the card"  # in a plan's `shared`: for files that do not state their own
+CARD_FEATURES = "features of the card"  # the key in `Plan.shared` of the features for files that state none
 _END_OF_STREAM = bytes(4)
-_GROUPS_JUDGED = 16
-_MOST_BATCH_ROWS = 2**15
-_NANOSECOND_MILLISECONDS = 2**63 // 10**6
+_SAMPLE_GROUPS = 16
+_MAX_BATCH_ROWS = 2**15
+_NANOSECOND_LIMIT = 2**63 // 10**6  # in milliseconds
 _YEAR_1, _YEAR_10000 = -62_135_596_800_000, 253_402_300_800_000  # in milliseconds
 
 
 def _batch_rows(row_bytes: float) -> int:
-    return int(min(_MOST_BATCH_ROWS, max(1, BATCH_BYTES / max(1, row_bytes))))
+    return int(min(_MAX_BATCH_ROWS, max(1, BATCH_BYTES / max(1, row_bytes))))
 
 
 def _decoded_bytes(column: pa.Array) -> int:
-    """Of the texts and bytes in it that are indices into a dictionary."""
+    """Return the size that the column's dictionary-encoded strings and bytes have once they are decoded."""
     kind = column.type
     if pa.types.is_dictionary(kind) and (pa.types.is_string(kind.value_type) or pa.types.is_binary(kind.value_type)):
         return int(pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0)
@@ -38,37 +39,35 @@ def _decoded_bytes(column: pa.Array) -> int:
     return _decoded_bytes(column.flatten()) if pa.types.is_list(kind) or pa.types.is_large_list(kind) else 0
 
 
-def _bounded(data: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Thousands of rows may share one long value, and take no room until they are decoded."""
+def _split_by_decoded_size(data: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Halve a batch until its parts are small when decoded. Thousands of rows may share one long value."""
     if len(data) > 1 and sum(map(_decoded_bytes, data.columns)) > 4 * BATCH_BYTES:
-        yield from _bounded(data.slice(0, len(data) // 2))
-        yield from _bounded(data.slice(len(data) // 2))
+        yield from _split_by_decoded_size(data.slice(0, len(data) // 2))
+        yield from _split_by_decoded_size(data.slice(len(data) // 2))
     else:
         yield data
 
 
-def _with_large_dictionaries(footer: Any) -> list[str]:
-    """The columns that are better read as indices, since a few bytes of them may stand for gigabytes."""
-    groups = map(footer.row_group, range(0, footer.num_row_groups, 1 + footer.num_row_groups // _GROUPS_JUDGED))
+def _large_dictionary_columns(footer: Any) -> list[str]:
+    """Return the columns to keep dictionary-encoded, because a few bytes of them may decode to gigabytes."""
+    groups = map(footer.row_group, range(0, footer.num_row_groups, 1 + footer.num_row_groups // _SAMPLE_GROUPS))
     chunks = (group.column(number) for group in groups for number in range(group.num_columns))
-    return sorted(
-        {
-            it.path_in_schema
-            for it in chunks
-            if it.physical_type == "BYTE_ARRAY" and it.has_dictionary_page and it.total_uncompressed_size > 2**14
-            if 2 * (it.data_page_offset - it.dictionary_page_offset) > it.total_compressed_size
-        }
-    )
+    paths = {
+        chunk.path_in_schema
+        for chunk in chunks
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and chunk.total_uncompressed_size > 2**14
+        if 2 * (chunk.data_page_offset - chunk.dictionary_page_offset) > chunk.total_compressed_size
+    }
+    return sorted(paths)
 
 
 class ColumnarReader(TableReader):
-    """Of a format that states its types, and can be cut without reading its rows."""
+    """Reads a format that has a schema, and that can be split without reading its rows."""
 
     format_name: str
-    skips_row_groups = True  # false where the filter also uses columns that the file lacks
 
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _open(self) -> Iterator[BinaryIO]:
         self._reading.files.add([self._file])
         try:
             with self._reading.files.open(self._file.url) as file:
@@ -77,12 +76,12 @@ class ColumnarReader(TableReader):
             raise SourceError(f"{self._url} is not {self.format_name} file, or is cut or damaged: {error}") from None
 
     def _features(self, schema: pa.Schema, names_only: bool) -> Columns:
-        """Of the columns to read. A stream and an empty file learn of all wanted ones here."""
+        """Return the types of the columns to read, and register all wanted columns, even for an empty file."""
         builder = self._reading.columns
         schema = pa.schema([field for field in schema if self._file_columns.wanted(field.name)], schema.metadata)
         described = foreign.described_in(schema) or self._reading.shared.get(CARD_FEATURES, {})
-        if self._file_columns.are_expected:  # a path in a media column was not checked, so it stays plain data
-            described = {name: it for name, it in described.items() if not types.holds(it, types.File)}
+        if self._file_columns.are_expected:  # Paths in media columns are not checked, so they stay plain data.
+            described = {name: feature for name, feature in described.items() if not types.holds(feature, types.File)}
         features = foreign.features_of(schema, described)
         for name, feature in features.items():
             builder.features[name] = builder.declared(name) or builder.widen(name, feature)
@@ -97,42 +96,36 @@ class ColumnarReader(TableReader):
         data.validate(full=True)
         adopted = foreign.adopt_columns(data, features)
         columns = {name: builder.from_arrow(name, column, features[name], faults) for name, column in adopted.items()}
-        batch = builder.batch(columns, np.arange(row, row + len(data)), origin_in(self._file, "row"), faults)
+        batch = builder.batch(columns, np.arange(row, row + len(data)), self.origin("row"), faults)
         return Chunk(position, row, batch, row_bytes)
 
-    def pieces(self) -> list[tuple[Position, int]]:
-        """Each place where reading can start, with the bytes up to the next. No row is read."""
-        raise NotImplementedError
-
-    def chunks(
-        self, start: Position | None = None, names_only: bool = False, stop: int | None = None
-    ) -> Iterator[Chunk]:
-        """No piece is read that begins at the row `stop` or later."""
+    def split_points(self) -> list[tuple[Position, int]]:
+        """Return each position at which reading can start, with the bytes up to the next. No row is read."""
         raise NotImplementedError
 
 
 class ParquetTableReader(ColumnarReader):
-    """A position is a row group."""
+    """Reads Parquet. Its positions are row groups."""
 
     format_name = "a Parquet"
 
-    def pieces(self) -> list[tuple[Position, int]]:
+    def split_points(self) -> list[tuple[Position, int]]:
         import pyarrow.parquet as pq
 
-        pieces, row = [], 0
-        with self._opened() as file:
+        split_points, row = [], 0
+        with self._open() as file:
             footer = pq.read_metadata(file)
         for number in range(footer.num_row_groups):
-            pieces.append((Position(str(number), 0, row), footer.row_group(number).total_byte_size))
+            split_points.append((Position(str(number), 0, row), footer.row_group(number).total_byte_size))
             row += footer.row_group(number).num_rows
-        return pieces
+        return split_points
 
     def _open_parquet(self, file: BinaryIO) -> Any:
-        """pyarrow wraps the INT96 times that Spark writes, where they lie outside the years 1678 to 2262."""
+        """Open the file with a time unit that fits Spark's INT96 times. Nanoseconds overflow outside 1678 to 2262."""
         import pyarrow.parquet as pq
 
         footer = pq.read_metadata(file)
-        settings = {"buffer_size": 2**20, "pre_buffer": False, "read_dictionary": _with_large_dictionaries(footer)}
+        settings = {"buffer_size": 2**20, "pre_buffer": False, "read_dictionary": _large_dictionary_columns(footer)}
 
         def opened(unit: str) -> Any:
             return pq.ParquetFile(file, metadata=footer, coerce_int96_timestamp_unit=unit, **settings)
@@ -155,28 +148,26 @@ class ParquetTableReader(ColumnarReader):
                     raise SourceError(
                         f"{self._url}: {path!r} has a time outside the years 1 to 9999; leave it out with --columns"
                     )
-                if max(-low, high) >= _NANOSECOND_MILLISECONDS:
+                if max(-low, high) >= _NANOSECOND_LIMIT:
                     unit = "us"
         for path in times if unit == "us" else ():
             for nanoseconds, microseconds in zip(ticks(path, "ns"), ticks(path, "us"), strict=True):
-                if pc.any(pc.not_equal(nanoseconds, pc.multiply(microseconds, 1000))).as_py():  # both wrap alike
+                if pc.any(pc.not_equal(nanoseconds, pc.multiply(microseconds, 1000))).as_py():  # Both overflow alike.
                     raise SourceError(
                         f"{self._url}: {path!r} has nanoseconds, which no type holds beside times outside the years "
                         "1678 to 2262; leave it out with --columns"
                     )
         return parquet if unit == "ns" else opened(unit)
 
-    def chunks(
-        self, start: Position | None = None, names_only: bool = False, stop: int | None = None
-    ) -> Iterator[Chunk]:
+    def chunks(self, start: Position | None = None, names_only: bool = False, stop: float = inf) -> Iterator[Chunk]:
         start, row_filter = start or Position(), self._reading.columns.pushdown.filter
-        with self._opened() as file:
+        with self._open() as file:
             parquet = self._open_parquet(file)
             features = self._features(parquet.schema_arrow, names_only)
             possible = row_filter.row_groups(file) if row_filter and self.skips_row_groups else None
             row = start.row
             for number in range(int(start.token), parquet.num_row_groups):
-                if stop is not None and row >= stop:
+                if row >= stop:
                     return
                 group = parquet.metadata.row_group(number)
                 position, row_bytes = Position(str(number), 0, row), group.total_byte_size / max(1, group.num_rows)
@@ -185,7 +176,7 @@ class ParquetTableReader(ColumnarReader):
                     row += group.num_rows
                     continue
                 batches = parquet.iter_batches(_batch_rows(row_bytes), [number], list(features), use_threads=False)
-                for data in itertools.chain.from_iterable(map(_bounded, batches)):
+                for data in itertools.chain.from_iterable(map(_split_by_decoded_size, batches)):
                     yield self._chunk(data, features, position, row, row_bytes)
                     row += len(data)
                 if row != position.row + group.num_rows:
@@ -193,14 +184,14 @@ class ParquetTableReader(ColumnarReader):
 
 
 class ArrowTableReader(ColumnarReader):
-    """A stream, as Hugging Face writes it, or the file format, which is also Feather. A position is a batch."""
+    """Reads Arrow IPC streams, as Hugging Face writes them, and Feather files. Its positions are record batches."""
 
     format_name = "an Arrow"
 
     def _batches(self, file: BinaryIO, first: int) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         is_file_format = file.read(6) == b"ARROW1"
         file.seek(0)
-        # Mapped, a batch that is stepped over is not read.
+        # With a memory map, the batches before `first` are not read.
         source = pa.memory_map(self._file.url) if self._is_on_disk else file
         if is_file_format:
             reader = pa.ipc.open_file(source)
@@ -216,29 +207,27 @@ class ArrowTableReader(ColumnarReader):
     def _is_on_disk(self) -> bool:
         return self._file.archive is None and urls.is_local(self._file.url)
 
-    def pieces(self) -> list[tuple[Position, int]]:
-        """Finding the batches of a remote file would take reading it."""
-        if not self._is_on_disk:
+    def split_points(self) -> list[tuple[Position, int]]:
+        if not self._is_on_disk:  # Finding the batches of a remote file would mean downloading it.
             return [(Position(), self._file.size)]
-        pieces, row = [], 0
-        with self._opened() as file:
+        split_points, row = [], 0
+        with self._open() as file:
             for number, data in enumerate(self._batches(file, 0)[1]):
-                pieces.append((Position(str(number), 0, row), data.get_total_buffer_size()))
+                split_points.append((Position(str(number), 0, row), data.get_total_buffer_size()))
                 row += len(data)
-        return pieces
+        return split_points
 
-    def chunks(
-        self, start: Position | None = None, names_only: bool = False, stop: int | None = None
-    ) -> Iterator[Chunk]:
+    def chunks(self, start: Position | None = None, names_only: bool = False, stop: float = inf) -> Iterator[Chunk]:
         start = start or Position()
-        with self._opened() as file:
+        with self._open() as file:
             schema, batches = self._batches(file, int(start.token))
             features, row = self._features(schema, names_only), start.row
             for number, data in enumerate(batches, int(start.token)):
-                if stop is not None and row >= stop:
+                if row >= stop:
                     return
                 position, row_bytes = Position(str(number), 0, row), data.get_total_buffer_size() / max(1, len(data))
-                for first in range(0, len(data), _batch_rows(row_bytes)):
-                    for piece in _bounded(data.select(list(features)).slice(first, _batch_rows(row_bytes))):
-                        yield self._chunk(piece, features, position, row, row_bytes)
-                        row += len(piece)
+                selected, step = data.select(list(features)), _batch_rows(row_bytes)
+                for first in range(0, len(data), step):
+                    for part in _split_by_decoded_size(selected.slice(first, step)):
+                        yield self._chunk(part, features, position, row, row_bytes)
+                        row += len(part)

@@ -1,4 +1,4 @@
-"""Cutting CSV text, as spreadsheets and people save it, into cells."""
+"""Splits CSV text into cells, tolerating the ways in which spreadsheets and people save it."""
 
 import importlib.util
 import io
@@ -21,11 +21,11 @@ from dsio.features.media.kinds import KINDS
 from dsio.sources.batch import Fault, Faults
 
 
-def _own_csv() -> ModuleType:
-    """A second instance of the module behind `csv`, which allows long cells.
+def _private_csv_module() -> ModuleType:
+    """Load a second instance of the module behind `csv`, and let it accept long cells.
 
-    NOT PUBLIC IN PYTHON: `csv.field_size_limit` holds for the whole process, and a reader has no limit of its own.
-    But each instance of `_csv` keeps its own (PEP 489). tests/sources/test_csv.py pins that.
+    NOT PUBLIC IN PYTHON: `csv.field_size_limit` applies to the whole process, and a reader has no limit of its own.
+    But each instance of `_csv` keeps its own limit (PEP 489). tests/sources/test_csv.py checks this.
     """
     spec = importlib.util.find_spec("_csv")
     assert spec and spec.loader
@@ -35,9 +35,10 @@ def _own_csv() -> ModuleType:
     return module
 
 
-_csv = _own_csv()
-_MOST_TITLES = 20
-_SELDOM_QUOTED = "\t|"
+_csv = _private_csv_module()
+_MAX_TITLE_LINES = 20
+_RARELY_QUOTED = "\t|"
+_DATA_CELL = re.compile(r"-?\d+\.\d+|.+\.(jpe?g|png|wav|mp3|flac|mp4)")
 
 
 @dataclass(frozen=True)
@@ -51,22 +52,20 @@ class Dialect:
 @dataclass(frozen=True)
 class Cells:
     columns: list[pa.Array]  # an empty cell is null
-    lines: Ints  # on which each row starts, counted from 0
+    lines: Ints  # the line on which each row starts, counted from 0
     line_count: int
     faults: Faults
     has_short_rows: bool = False
-    swallowing: int | None = None  # the line of a quoted cell that holds what looks like other rows
-    joining: int | None = None  # the line of a quoted cell whose every line is a whole row, in a TSV
+    suspect_quote: tuple[int, str] | None = None  # the line of a quoted cell that seems to span rows, and the error
 
 
-def _reader(lines: Iterable[str], separator: str, has_quotes: bool, **settings: Any) -> Any:
-    return _csv.reader(
-        lines, delimiter=separator, quoting=_csv.QUOTE_MINIMAL if has_quotes else _csv.QUOTE_NONE, **settings
-    )
+def _reader(lines: Iterable[str], separator: str, quotes: bool, skip_spaces: bool = True, strict: bool = False) -> Any:
+    quoting = _csv.QUOTE_MINIMAL if quotes else _csv.QUOTE_NONE
+    return _csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=skip_spaces, strict=strict)
 
 
 def _header_at(lines: list[str], start: int, separator: str, has_quotes: bool) -> tuple[Dialect, int]:
-    reader = _reader(islice(lines, start, None), separator, has_quotes, skipinitialspace=True)
+    reader = _reader(islice(lines, start, None), separator, has_quotes)
     header = [cell.strip() for cell in next(reader, [])]
     return Dialect(separator, f"{separator} " in lines[start], header, has_quotes), start + reader.line_num
 
@@ -74,17 +73,17 @@ def _header_at(lines: list[str], start: int, separator: str, has_quotes: bool) -
 def find_header(
     lines: list[str], is_file_column: Callable[[str], bool], separators: str, has_quotes: bool
 ) -> tuple[Dialect, int] | None:
-    """The first line with a file column settles title rows and the separator. Also returns the lines up to its end."""
+    """Return the dialect of the first line that has a file column, and the number of lines up to its end."""
     for start in range(len(lines)):
         candidates = [_header_at(lines, start, separator, has_quotes) for separator in separators]
-        if found := [it for it in candidates if any(map(is_file_column, it[0].header))]:
+        if found := [candidate for candidate in candidates if any(map(is_file_column, candidate[0].header))]:
             return max(found, key=lambda candidate: len(candidate[0].header))
     return None
 
 
-def _shape(lines: list[str], separator: str, has_quotes: bool) -> tuple[float, int, int]:
-    """The share of rows that have the usual number of cells, that number, and the line of the header."""
-    reader, rows, line = _reader(lines, separator, has_quotes, skipinitialspace=True), [], 0
+def _score_separator(lines: list[str], separator: str, has_quotes: bool) -> tuple[float, int, int]:
+    """Return the share of rows that have the most common cell count, that count, and the header's line."""
+    reader, rows, line = _reader(lines, separator, has_quotes), [], 0
     for cells in reader:
         if filled := sum(1 for cell in cells if cell.strip()):
             rows.append((line, len(cells), filled))
@@ -93,46 +92,46 @@ def _shape(lines: list[str], separator: str, has_quotes: bool) -> tuple[float, i
     if not rows:
         return 0, 0, 0
     width, count = Counter(cells for _, cells, _ in reversed(rows)).most_common(1)[0]
-    # A spreadsheet pads a title with separators. Of a header, only the first cell may be empty: pandas' index.
+    # A spreadsheet pads a title with separators. In a header, only the first cell (pandas' index) may be empty.
     headers = (line for line, cells, filled in rows if cells >= width and (filled > 1 or width < 3))
     return count / len(rows), width, next(headers, rows[0][0])
 
 
 def find_plain_header(lines: list[str], separators: str, has_quotes: bool) -> tuple[Dialect, int, int]:
-    """Where no column is known by name: the separator is the one that cuts most rows alike.
+    """Find the header when no column name is known, with the separator that gives the most rows the same width.
 
-    Also returns the header's first line, and the lines up to its end.
+    Return the dialect, the header's first line, and the number of lines up to its end.
     """
-    shapes = {separator: _shape(lines, separator, has_quotes) for separator in separators}
-    cutting = [
-        it for it, (_, width, start) in shapes.items() if width > 1 and (start < _MOST_TITLES or it == separators)
-    ]
-    separator = max(cutting, key=lambda it: (round(shapes[it][0], 1), -shapes[it][2]), default=separators[0])
-    dialect, count = _header_at(lines, shapes[separator][2], separator, has_quotes)
-    return dialect, shapes[separator][2], count
+    starts, scores = {}, {}
+    for separator in separators:
+        share, width, starts[separator] = _score_separator(lines, separator, has_quotes)
+        if width > 1 and (starts[separator] < _MAX_TITLE_LINES or len(separators) == 1):
+            scores[separator] = round(share, 1), -starts[separator]
+    best = max(scores, key=scores.__getitem__, default=separators[0])
+    dialect, count = _header_at(lines, starts[best], best, has_quotes)
+    return dialect, starts[best], count
 
 
-def recurs_below(dialect: Dialect, lines: list[str]) -> bool:
-    """Whether a cell of the header is a value of its column too, as a label in a file without a header is."""
-    rows = _reader(lines, dialect.separator, dialect.has_quotes, skipinitialspace=True)
-    alike = Counter(
-        name for row in rows for name, cell in zip(dialect.header, row, strict=False) if name == cell.strip()
-    )
-    return any(name and count > 1 for name, count in alike.items())
+def header_looks_like_a_row(dialect: Dialect, below: list[str]) -> bool:
+    """Return whether the supposed header has an id, a decimal or a file name, or a cell that recurs in its column."""
+    header = dialect.header
+    is_numbered = header == list(map(str, range(len(header))))  # pandas numbers unnamed columns from 0.
+    if (not is_numbered and header[0].isdecimal()) or any(map(_DATA_CELL.fullmatch, header)):
+        return True
+    rows = _reader(below, dialect.separator, dialect.has_quotes)
+    repeats = Counter(name for row in rows for name, cell in zip(header, row, strict=False) if name == cell.strip())
+    return any(name and count > 1 for name, count in repeats.items())
 
 
-def _regular(block: str, dialect: Dialect) -> Cells | None:
-    """In bulk, for a block in which each line is one well-formed row."""
+def _split_with_arrow(block: str, dialect: Dialect) -> Cells | None:
+    """Split a block in bulk if each line is one well-formed row, or else return None."""
     separator, width = re.escape(dialect.separator), len(dialect.header)
     if dialect.skips_spaces or width == 1 or block.startswith("\ufeff"):
         return None
     cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"\r\n{separator}][^\r\n{separator}]*|)'
     data = pa.array([block if block.endswith("\n") else block + "\n"]).cast(pa.binary())
-    if (
-        dialect.has_quotes
-        and '"' in block
-        and not pc.match_substring_regex(data, rf"^(?:{cell}(?:{separator}{cell})*\r?\n)*$")[0].as_py()
-    ):
+    well_formed = rf"^(?:{cell}(?:{separator}{cell})*\r?\n)*$"
+    if dialect.has_quotes and '"' in block and not pc.match_substring_regex(data, well_formed)[0].as_py():
         return None
     names = [str(number) for number in range(width)]
     try:
@@ -158,15 +157,15 @@ def _regular(block: str, dialect: Dialect) -> Cells | None:
     return Cells(columns, lines, len(table), {})
 
 
-def _records(lines: list[str], dialect: Dialect, more: Callable[[], str]) -> Iterator[tuple[int, list[str] | None]]:
-    """Each row with its line; None for one that cannot be told. A row that runs past `lines` takes `more`."""
+def _rows(lines: list[str], dialect: Dialect, next_line: Callable[[], str]) -> Iterator[tuple[int, list[str] | None]]:
+    """Yield each row's line and cells (None if malformed). `next_line` extends `lines` if the last row needs it."""
     position = 0
 
     def feed() -> Iterator[str]:
         nonlocal position
         while True:
             if position == len(lines):
-                if not (line := more()):
+                if not (line := next_line()):
                     return
                 lines.append(line)
             position += 1
@@ -175,27 +174,24 @@ def _records(lines: list[str], dialect: Dialect, more: Callable[[], str]) -> Ite
     reader = None
     while position < len(lines):
         start = position
-        reader = reader or _reader(
-            feed(), dialect.separator, dialect.has_quotes, skipinitialspace=dialect.skips_spaces, strict=True
-        )
+        reader = reader or _reader(feed(), dialect.separator, dialect.has_quotes, dialect.skips_spaces, strict=True)
         try:
             yield start, next(reader)
-        except _csv.Error:  # quotes that are part of the text, as in TSV files written by hand
+        except _csv.Error:  # The quotes may be part of the text, as in TSV files written by hand.
             position, reader = start + 1, None
             cells = lines[start].rstrip("\r\n").split(dialect.separator)
-            is_clear = len(cells) == len(dialect.header) and (
-                lines[start].count('"') % 2 == 0 or dialect.separator in _SELDOM_QUOTED
-            )
+            quotes_are_text = lines[start].count('"') % 2 == 0 or dialect.separator in _RARELY_QUOTED
+            is_clear = quotes_are_text and len(cells) == len(dialect.header)
             yield start, [cell.lstrip(" ") if dialect.skips_spaces else cell for cell in cells] if is_clear else None
 
 
-def split_cells(block: str, dialect: Dialect, more: Callable[[], str]) -> Cells:
-    if cells := _regular(block, dialect):
+def split_cells(block: str, dialect: Dialect, next_line: Callable[[], str]) -> Cells:
+    if cells := _split_with_arrow(block, dialect):
         return cells
     lines, width = io.StringIO(block, newline="").readlines(), len(dialect.header)
     rows: list[list[str]] = []
     numbers, faults, has_short_rows = [], {}, False
-    for number, row in _records(lines, dialect, more):
+    for number, row in _rows(lines, dialect, next_line):
         if row is None:
             faults[len(rows)] = Fault("malformed row", "a quote in it is never closed, or is followed by more text")
             row = []
@@ -209,21 +205,22 @@ def split_cells(block: str, dialect: Dialect, more: Callable[[], str]) -> Cells:
             has_short_rows |= any(dialect.header[len(row) :])
         rows.append(row if len(row) == width else (row + [""] * width)[:width])
         numbers.append(number)
-    columns = [
-        pa.array([cell or None for cell in column], pa.string())
-        for column in (zip(*rows, strict=True) if rows else [()] * width)
-    ]
+    transposed = zip(*rows, strict=True) if rows else [()] * width
+    columns = [pa.array([cell or None for cell in column], pa.string()) for column in transposed]
     starts = np.array(numbers, np.int64)
-    long_rows = np.flatnonzero(np.diff(starts, append=len(lines)) > 1).tolist()
-    like_a_row = re.compile(rf"\n[^\n]*\.(?i:{'|'.join(KINDS)}){re.escape(dialect.separator)}")
-    swallowing = next((numbers[row] for row in long_rows if any(map(like_a_row.search, rows[row]))), None)
-    joining = None
-    if dialect.separator in _SELDOM_QUOTED:
-        ends = [*numbers[1:], len(lines)]
-        joining = next((numbers[row] for row in long_rows if _are_rows(lines[numbers[row] : ends[row]], dialect)), None)
-    return Cells(columns, starts, len(lines), faults, has_short_rows, swallowing, joining)
+    return Cells(columns, starts, len(lines), faults, has_short_rows, _suspect_quote(lines, rows, starts, dialect))
 
 
-def _are_rows(lines: list[str], dialect: Dialect) -> bool:
-    """Whether two or more of these lines have the separators of a whole row."""
-    return sum(line.count(dialect.separator) >= max(1, len(dialect.header) - 1) for line in lines) > 1
+def _suspect_quote(lines: list[str], rows: list[list[str]], starts: Ints, dialect: Dialect) -> tuple[int, str] | None:
+    separator, stops = dialect.separator, np.append(starts[1:], len(lines))
+    multiline, per_row = np.flatnonzero(stops - starts > 1).tolist(), max(1, len(dialect.header) - 1)
+    for row in multiline if separator in _RARELY_QUOTED else ():
+        if sum(line.count(separator) >= per_row for line in lines[starts[row] : stops[row]]) > 1:
+            advice = "If its cells are not quoted, give --quotes none; if that cell has several lines, --quotes csv"
+            return int(starts[row]), f"a quote would join several rows into one. {advice}"
+    like_a_row = re.compile(rf"\n[^\n]*\.(?i:{'|'.join(KINDS)}){re.escape(separator)}")
+    for row in multiline:
+        if any(map(like_a_row.search, rows[row])):
+            advice = "If its quote is a stray one, give --quotes none; if not, --quotes csv"
+            return int(starts[row]), f"a quoted cell holds what looks like other rows. {advice}"
+    return None

@@ -1,10 +1,10 @@
-"""Telling a null that a table spells out from a value that it merely lacks, which only an update needs to know.
+"""Distinguishes a null that a table spells out from a value that it omits. Only updates need the difference.
 
-Both become null in a typed column. So a reader that is asked to adds the column `NULLS`, in which each row lists the
-dotted paths of its explicit nulls.
+Both become null in a typed column. With `Pushdown.lists_nulls`, a reader therefore adds the column `NULLS`, in which
+each row lists the dotted paths of its explicit nulls.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,31 +23,21 @@ NULLS_TYPE = List(STRING)
 UNCLEAR = "\0"  # separates a column's name from a word such as NA, which may mean null or may mean no change
 
 
-def _paths(row: Mapping[Any, Any], prefix: str) -> Iterator[str]:
+def _walk_nulls(row: Mapping[Any, Any], prefix: str) -> Iterator[str]:
     for name, value in row.items():
         if value is None:
             yield f"{prefix}{name}"
         elif isinstance(value, Mapping):
-            yield from _paths(value, f"{prefix}{name}.")
+            yield from _walk_nulls(value, f"{prefix}{name}.")
 
 
 def null_paths(row: Mapping[Any, Any]) -> list[str]:
     """Return the dotted paths of the keys whose value is None, at any depth of dicts."""
-    return list(filter(is_unicode, _paths(row, "")))
-
-
-def nulls_of_objects(rows: Iterable[Mapping[Any, Any] | None]) -> pa.Array:
-    """Return the `NULLS` column of parsed JSON objects."""
-    return pa.array([null_paths(row or {}) for row in rows], pa.list_(pa.string()))
-
-
-def without_null_text(cells: pa.Array, null_text: str) -> pa.Array:
-    """Return a CSV column in which the cells that spell null are empty."""
-    return pc.if_else(pc.equal(pc.utf8_trim_whitespace(cells), null_text), None, cells) if null_text else cells
+    return list(filter(is_unicode, _walk_nulls(row, "")))
 
 
 def nulls_of_cells(cells: Mapping[str, pa.Array], typed: Mapping[str, pa.Array], null_text: str, rows: int) -> pa.Array:
-    """Return the `NULLS` column of CSV rows, from their cells and the values that those were read as."""
+    """Return the `NULLS` column of CSV rows, given their raw `cells` and the `typed` values parsed from them."""
     paths: list[list[str]] = [[] for _ in range(rows)]
     for name, values in typed.items():
         if values.null_count > cells[name].null_count:
@@ -55,9 +45,9 @@ def nulls_of_cells(cells: Mapping[str, pa.Array], typed: Mapping[str, pa.Array],
             found = np.flatnonzero(to_mask(pc.and_(values.is_null(), pc.not_equal(words, ""))))
             for row, word in zip(found.tolist(), words.take(found).to_pylist(), strict=True):
                 paths[row].append(name if word == null_text else f"{name}{UNCLEAR}{word}")
-        if pa.types.is_struct(values.type):  # its cells are JSON objects
+        if pa.types.is_struct(values.type):  # Its cells are JSON objects.
             found = np.flatnonzero(to_mask(values.is_valid()))
             for row, text in zip(found.tolist(), cells[name].take(found).to_pylist(), strict=True):
-                with suppress(TypeMismatch):  # the path of a media file, which is a struct too
+                with suppress(TypeMismatch):  # A media column is a struct too, but its cells are paths.
                     paths[row] += null_paths({name: parse_json(text.encode())})
     return pa.array(paths, pa.list_(pa.string()))

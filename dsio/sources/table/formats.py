@@ -1,4 +1,4 @@
-"""Which files are tables, and which reader reads each."""
+"""Detects which files are tables, and opens each with the reader for its format."""
 
 import re
 from collections.abc import Iterator
@@ -17,20 +17,21 @@ from dsio.sources.listing.incomplete import check_are_fetched
 from dsio.sources.table.columnar_readers import ArrowTableReader, ParquetTableReader
 from dsio.sources.table.csv_reader import CsvReader
 from dsio.sources.table.file_columns import FileColumns
-from dsio.sources.table.json_readers import JsonArrayReader, JsonLinesReader, has_lines
+from dsio.sources.table.json_readers import JsonArrayReader, JsonLinesReader, is_json_lines
 from dsio.sources.table.reader import TableReader
 from dsio.sources.table.text import content_name
 from dsio.storage import urls
 
 _TEXT = {"csv": "csv", "tsv": "csv", "jsonl": "json", "ndjson": "json", "json": "json"}
 _COLUMNAR = {"parquet": "parquet", "pq": "parquet", "arrow": "arrow", "feather": "arrow", "ipc": "arrow"}
-_NAMES_A_FORMAT = re.compile(rf"\.(?i:{'|'.join([*_TEXT, *_COLUMNAR])})")
+_READERS = {"csv": CsvReader, "json": JsonLinesReader, "parquet": ParquetTableReader, "arrow": ArrowTableReader}
+_TABLE_EXTENSION = re.compile(rf"\.(?i:{'|'.join([*_TEXT, *_COLUMNAR])})")
 _METADATA_NAMES = {f"metadata.{extension}" for extension in ("csv", "tsv", "jsonl", "parquet")}
 
 
 def table_format(name: str) -> str | None:
     """Return `csv`, `json`, `parquet` or `arrow` for a file called `name`, or None if it is not named as a table."""
-    if not _NAMES_A_FORMAT.search(name):  # which is quick, for the millions of media files
+    if not _TABLE_EXTENSION.search(name):  # This quick test rules out the millions of media files.
         return None
     return _TEXT.get(urls.extension(content_name(name))) or _COLUMNAR.get(urls.extension(name))
 
@@ -42,17 +43,12 @@ def is_metadata(file: SourceFile) -> bool:
 
 
 def open_table(reading: ReadContext, file: SourceFile, file_columns: FileColumns | None = None) -> TableReader:
-    """A file of no known name is taken for delimited text. Without `file_columns`, no column names files."""
+    """Return the file's reader; an unknown extension means CSV. Without `file_columns`, no column names files."""
     check_are_fetched(reading.files, [file])
-    kind: type[TableReader] = CsvReader
-    match table_format(file.name):
-        case "parquet":
-            kind = ParquetTableReader
-        case "arrow":
-            kind = ArrowTableReader
-        case "json":
-            kind = JsonLinesReader if has_lines(reading, file) else JsonArrayReader
-    return kind(reading, file, file_columns or FileColumns.none(reading.columns))
+    reader = _READERS[table_format(file.name) or "csv"]
+    if reader is JsonLinesReader and not is_json_lines(reading, file):
+        reader = JsonArrayReader
+    return reader(reading, file, file_columns or FileColumns(reading.columns, {}, by_name=False))
 
 
 def read_table(reading: ReadContext, file: SourceFile, needs: Any = ()) -> Iterator[Batch]:
@@ -63,13 +59,13 @@ def read_table(reading: ReadContext, file: SourceFile, needs: Any = ()) -> Itera
     reading.notes.skipped += reader.skipped_rows
 
 
-def _apart(reading: ReadContext, columns: list[str] | None) -> ReadContext:
+def _isolated(reading: ReadContext, columns: list[str] | None) -> ReadContext:
     return replace(reading, columns=ColumnBuilder(Pushdown(columns)), notes=ReadNotes(), shared={})
 
 
 def read_records(reading: ReadContext, file: SourceFile, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
     """Yield the rows of the table `file` as dicts of `columns` (by default all), for planning. A bad row raises."""
-    for batch in read_table(_apart(reading, columns), file):
+    for batch in read_table(_isolated(reading, columns), file):
         for row, fault in batch.faults.items():
             raise SourceError(f"{batch.origin.name(batch.ids[row])}: {fault.reason}")
         yield from map(RowDecoder(batch.features, UNDECODED).by_row(batch.columns), range(len(batch)))
@@ -78,7 +74,7 @@ def read_records(reading: ReadContext, file: SourceFile, columns: list[str] | No
 def read_distinct(reading: ReadContext, file: SourceFile, columns: list[str]) -> dict[str, list[Any]]:
     """Return the distinct non-null values of each of `columns` that the table `file` has."""
     found: dict[str, dict[Any, None]] = {}
-    for batch in read_table(_apart(reading, columns), file):
+    for batch in read_table(_isolated(reading, columns), file):
         for name, column in batch.columns.items():
             found.setdefault(name, {}).update(dict.fromkeys(column.drop_null().unique().to_pylist()))
     return {name: list(values) for name, values in found.items()}
@@ -88,7 +84,7 @@ def first_row(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
     """Return the first valid row of the table `file`, for detection, or `{}` if it cannot be read."""
     unquoted = replace(reading.options, kind="table", quotes="none" if suffix(file) == "tsv" else "csv")
     with suppress(SourceError, SchemaError, TypeMismatch):
-        for batch in islice(read_table(_apart(replace(reading, options=unquoted), None), file), 1):
+        for batch in islice(read_table(_isolated(replace(reading, options=unquoted), None), file), 1):
             for row in islice((row for row in range(len(batch)) if row not in batch.faults), 1):
                 return RowDecoder(batch.features, UNDECODED).only_row(batch.slice(row, row + 1).columns)
     return {}

@@ -1,6 +1,6 @@
-"""Walking through a JSON text that is too large to hold, one value at a time.
+"""Parses a JSON text that is too large for memory, one value at a time.
 
-Each value goes through Python's own decoder, so it is what `json.loads` gives, and its place is known.
+Python's own decoder parses each value, so the result equals that of `json.loads`, and each value's position is known.
 """
 
 import json
@@ -22,85 +22,85 @@ class JsonStream:
 
     def __init__(self, text: TextIO, name: str) -> None:
         self._text, self._name = text, name
-        self._held, self._at = "", 0
-        self._blocks: list[tuple[int, int]] = []  # where each starts in what is held, and the file's `tell()` there
+        self._buffer, self._offset = "", 0
+        self._blocks: list[tuple[int, int]] = []  # each block's start in the buffer, and the file's `tell()` there
 
     def _read_more(self) -> bool:
         token = self._text.tell()
-        block = self._text.read(max(_BLOCK_CHARACTERS, len(self._held) - self._at))
-        later = [(start - self._at, it) for start, it in self._blocks if start > self._at]
-        current = [(start - self._at, it) for start, it in self._blocks if start <= self._at][-1:]
-        self._held, self._at = self._held[self._at :], 0
-        self._blocks = [*current, *later, (len(self._held), token)]
-        self._held += block
+        block = self._text.read(max(_BLOCK_CHARACTERS, len(self._buffer) - self._offset))
+        later = [(start - self._offset, told) for start, told in self._blocks if start > self._offset]
+        current = [(start - self._offset, told) for start, told in self._blocks if start <= self._offset][-1:]
+        self._buffer, self._offset = self._buffer[self._offset :], 0
+        self._blocks = [*current, *later, (len(self._buffer), token)]
+        self._buffer += block
         return bool(block)
 
     def tell(self) -> str:
-        """For `seek`."""
-        start, token = [block for block in self._blocks if block[0] <= self._at][-1]
-        return f"{token}+{self._at - start}"
+        """Return the current position, for `seek`."""
+        start, token = [block for block in self._blocks if block[0] <= self._offset][-1]
+        return f"{token}+{self._offset - start}"
 
     def seek(self, place: str) -> None:
         token, _, characters = place.partition("+")
         self._text.seek(int(token))
         self._text.read(int(characters))
-        self._held, self._at, self._blocks = "", 0, []
+        self._buffer, self._offset, self._blocks = "", 0, []
         self._read_more()
 
-    def _damaged(self, why: str, at: int) -> SourceError:
-        near = self._held[max(0, at - 30) : at + 30]
+    def _error(self, why: str, offset: int) -> SourceError:
+        near = self._buffer[max(0, offset - 30) : offset + 30]
         return SourceError(f"{self._name} is not valid JSON, or is cut: {why}, near {near!r}")
 
     def peek(self) -> str:
-        """The next character that is not white space; "" at the end."""
+        """Return the next character that is not white space, or "" at the end."""
         while True:
-            space = _SPACE.match(self._held, self._at)
+            space = _SPACE.match(self._buffer, self._offset)
             assert space
-            self._at = space.end()
-            if self._at < len(self._held) or not self._read_more():
-                return self._held[self._at : self._at + 1]
+            self._offset = space.end()
+            if self._offset < len(self._buffer) or not self._read_more():
+                return self._buffer[self._offset : self._offset + 1]
 
     def is_at_objects(self) -> bool:
-        """Whether an array comes next, whose first item is an object."""
+        """Return whether the next value is an array whose first item is an object."""
         if self.peek() != "[":
             return False
-        while not (first := _FIRST_ITEM.match(self._held, self._at)):
+        while not (first := _FIRST_ITEM.match(self._buffer, self._offset)):
             if not self._read_more():
                 return False
         return first[1] == "{"
 
     def take(self, wanted: str) -> str:
-        """One of these characters."""
+        """Consume and return the next character, which must be one of `wanted`."""
         found = self.peek()
         if not found or found not in wanted:
-            raise self._damaged(f"expected {' or '.join(wanted)}", self._at)
-        self._at += 1
+            raise self._error(f"expected {' or '.join(wanted)}", self._offset)
+        self._offset += 1
         return found
 
     def value(self) -> tuple[Any, str]:
-        """The next value, and its text."""
+        """Consume the next value, and return it with its text."""
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._held, self._at)
-                is_cut_number = isinstance(value, int | float) and len(self._held) - end <= len("e+")
-                if is_cut_number and self._read_more():
+                value, end = _DECODER.raw_decode(self._buffer, self._offset)
+                may_be_truncated = isinstance(value, int | float) and len(self._buffer) - end <= len("e+")
+                if may_be_truncated and self._read_more():
                     continue
-                value, end = _DECODER.raw_decode(self._held, self._at) if is_cut_number else (value, end)
-                text, self._at = self._held[self._at : end], end
+                value, end = _DECODER.raw_decode(self._buffer, self._offset) if may_be_truncated else (value, end)
+                text, self._offset = self._buffer[self._offset : end], end
                 return value, text
             except RecursionError:
-                raise self._damaged("it is nested too deeply", self._at) from None
+                raise self._error("it is nested too deeply", self._offset) from None
             except ValueError as error:
-                place = getattr(error, "pos", self._at) - self._at
-                if len(self._held) - self._at > limits.LINE_CHARACTERS:
+                place = getattr(error, "pos", self._offset) - self._offset
+                if len(self._buffer) - self._offset > limits.LINE_CHARACTERS:
                     why = f"{getattr(error, 'msg', error)}, or a value has over {limits.LINE_CHARACTERS:,} characters"
-                    raise self._damaged(why, self._at + place) from None
+                    raise self._error(why, self._offset + place) from None
                 if not self._read_more():
-                    raise self._damaged(str(getattr(error, "msg", error)), place) from None
+                    raise self._error(str(getattr(error, "msg", error)), place) from None
 
     def items(self, is_begun: bool = False) -> Iterator[tuple[Any, str]]:
-        """Of the array that comes next. One that `is_begun` stands after an item."""
+        """Yield each item of the next array with its text. With `is_begun`, continue after an item of an open array."""
         if not is_begun:
             self.take("[")
             if self.peek() == "]":
@@ -111,7 +111,7 @@ class JsonStream:
             yield self.value()
 
     def keys(self) -> Iterator[str]:
-        """Of the object that comes next. After each, the caller reads or skips its value."""
+        """Yield the keys of the next object. After each key, the caller must read or skip its value."""
         self.take("{")
         if self.peek() == "}":
             self.take("}")
@@ -124,7 +124,7 @@ class JsonStream:
                 return
 
     def skip(self) -> None:
-        """The next value, which may be a long array."""
+        """Skip the next value. An array is skipped item by item, so it may be of any length."""
         if self.peek() == "[":
             for _ in self.items():
                 pass
@@ -133,4 +133,4 @@ class JsonStream:
 
     def check_ended(self) -> None:
         if self.peek():
-            raise self._damaged("more follows its end", self._at)
+            raise self._error("more follows its end", self._offset)

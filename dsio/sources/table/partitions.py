@@ -1,4 +1,4 @@
-"""Folders such as `lang=en`, in which Hive, Spark and pyarrow keep a column's value for all rows below them."""
+"""Reads Hive partitions: folders such as `lang=en`, which give a column's value for all rows below them."""
 
 import re
 from collections.abc import Collection
@@ -20,13 +20,13 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 _SPLIT = "split"
 
 
-def _pairs(file: SourceFile) -> dict[str, str]:
+def _key_values(file: SourceFile) -> dict[str, str]:
     return {unquote(key): unquote(value) for key, value in _PARTITION.findall(file.name)}
 
 
 def partition_values(file: SourceFile) -> dict[str, str | None]:
-    """Return the columns that the file's folders give. `split=test` gives the split instead."""
-    return {key: None if value == _NULL else value for key, value in _pairs(file).items() if key != _SPLIT}
+    """Return the column values in the file's folder names, except `split=…`, which sets the split instead."""
+    return {key: None if value == _NULL else value for key, value in _key_values(file).items() if key != _SPLIT}
 
 
 def without_partitions(file: SourceFile) -> str:
@@ -35,8 +35,8 @@ def without_partitions(file: SourceFile) -> str:
 
 
 def split_of_table(file: SourceFile) -> str | None:
-    """Return the split that a table's path names. The value in `env=dev` is a column's, and names none."""
-    if value := _pairs(file).get(_SPLIT):
+    """Return the split that a table's path names. A partition value, as in `env=dev`, does not name one."""
+    if value := _key_values(file).get(_SPLIT):
         return split_of_folder(value) or re.sub(r"\W+", "_", value)
     return split_of_path(_PARTITION.sub("", file.name))
 
@@ -51,7 +51,7 @@ def partition_types(files: Collection[SourceFile]) -> dict[str, bool]:
 
 
 def with_partitions(builder: ColumnBuilder, batch: Batch, file: SourceFile, is_integer: dict[str, bool]) -> Batch:
-    """Add the columns that the file's folders give. A column that the file holds itself is kept."""
+    """Add the file's partition columns to the batch. A column that the file contains itself is kept."""
     columns, faults = dict(batch.columns), dict(batch.faults)
     for name, value in partition_values(file).items():
         if not builder.wants(name) or (name in columns and columns[name].null_count < len(batch)):

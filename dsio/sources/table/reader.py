@@ -1,7 +1,8 @@
-"""What the readers of tables have in common."""
+"""Defines the interface that the readers of all table formats implement."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import inf
 
 import msgspec
 
@@ -13,16 +14,16 @@ from dsio.storage import urls
 
 
 class Position(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Where a reader can start."""
+    """Marks a place in a table at which a reader can start."""
 
-    token: str = "0"  # a text file's `tell()`, or a row group
+    token: str = "0"  # a text file's `tell()`, or the number of a row group or record batch
     line: int = 1
     row: int = 0
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Rows that are typed, but not yet counted, filtered or resolved."""
+    """Contains rows that are typed, but not yet counted, filtered or matched to their media files."""
 
     position: Position  # at or before its first row
     first_row: int
@@ -30,22 +31,25 @@ class Chunk:
     row_bytes: float
 
 
-def origin_in(file: SourceFile, noun: str) -> Origin:
-    """For ids that number a table's lines or rows."""
-    return replace(Origin.within(file.place, noun, file.input_url), table=file.input_url)
-
-
 class TableReader:
-    """Of one file."""
+    """Reads one table file in chunks."""
 
     def __init__(self, reading: ReadContext, file: SourceFile, file_columns: FileColumns) -> None:
         self._reading, self._file, self._file_columns = reading, file, file_columns
         self._url = urls.public(file.place)
-        self.skipped_rows = 0  # that the filter ruled out without reading them
+        self.skips_row_groups = True  # false if the filter also uses columns that the file lacks
+        self.skipped_rows = 0  # the rows that predicate pushdown ruled out without reading them
 
-    def chunks(self, start: Position | None = None, names_only: bool = False) -> Iterator[Chunk]:
-        """With `names_only`, columns that planning does not need may be left null."""
+    def origin(self, noun: str) -> Origin:
+        """Return the origin of rows whose ids are line, row or item numbers, as `noun` says."""
+        return replace(Origin.within(self._file.place, noun, self._file.input_url), table=self._file.input_url)
+
+    def chunks(self, start: Position | None = None, names_only: bool = False, stop: float = inf) -> Iterator[Chunk]:
+        """Yield the chunks from `start` up to the first position at or after the row `stop`.
+
+        With `names_only`, the columns that planning does not need may be left null.
+        """
         raise NotImplementedError
 
-    def settle(self) -> None:
-        """Called when all tables have been read once."""
+    def finalize_types(self) -> None:
+        """Decide the column types that depend on all rows. Call this after every table has been read once."""

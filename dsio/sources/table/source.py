@@ -1,7 +1,9 @@
-"""Tables whose rows are the samples, with no files beside them."""
+"""Reads tables whose rows are the samples themselves, and name no media files."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
+from math import inf
 
 import msgspec
 import numpy as np
@@ -18,127 +20,99 @@ from dsio.sources.table.columnar_readers import CARD_FEATURES, ColumnarReader
 from dsio.sources.table.formats import open_table, table_format
 from dsio.sources.table.hub import NEVER_DATA, Repository, find_repository
 from dsio.sources.table.partitions import partition_types, split_of_table, with_partitions
-from dsio.sources.table.reader import Position, origin_in
-from dsio.sources.table.text import packing_of
+from dsio.sources.table.reader import Position
+from dsio.sources.table.text import compression_of
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads
 
-_ROOT = "root"  # in a plan's `shared`: where the relative paths of media start
+_MEDIA_ROOT = "root"  # the key in `Plan.shared` of the folder that media paths are relative to
 
 
 class TablePart(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """The rows of one file from a position on, up to the row `stop`."""
+    """Names the rows of one file from `position` up to the row `stop`."""
 
     file: SourceFile
     position: Position | None = None
     stop: int | None = None
 
 
-Weighted = list[tuple[TablePart, int]]
-
-
-class TableUnit(Unit, frozen=True, gc=False):
-    """Small tables, or a part of a large one."""
+class TableUnit(Unit, frozen=True, gc=False, omit_defaults=True):
+    """Reads several small tables, or a part of a large one."""
 
     is_repeatable = True
 
     parts: list[TablePart]
-    card: str  # a digest of the features that the dataset's card gives
+    card: str  # a digest of the features in the dataset card
+    is_integer: dict[str, bool] | None = None  # for each column that comes from folders such as `lang=en`
 
     def read(self, reading: ReadContext) -> Iterator[Batch]:
-        media = MediaAccess(reading.files, Folder(reading.shared[_ROOT], reading.files))
+        media = MediaAccess(reading.files, Folder(reading.shared[_MEDIA_ROOT], reading.files))
         for part in self.parts:
             for batch in self._batches(reading, part):
+                if self.is_integer:
+                    batch = with_partitions(reading.columns, batch, part.file, self.is_integer)
                 columns = {name: media.locate(column, batch.features[name]) for name, column in batch.columns.items()}
                 yield replace(batch, columns=columns)
 
     def _batches(self, reading: ReadContext, part: TablePart) -> Iterator[Batch]:
-        return _batches(reading, part)
-
-
-class PartitionedUnit(TableUnit, frozen=True, gc=False):
-    """Tables that lie in folders such as `lang=en`, which give their rows further columns."""
-
-    is_integer: dict[str, bool]  # for each of those columns
-
-    def _batches(self, reading: ReadContext, part: TablePart) -> Iterator[Batch]:
-        row_filter = reading.columns.pushdown.filter
-        filters_folders = bool(row_filter and any(map(row_filter.may_use, self.is_integer)))
-        for batch in _batches(reading, part, skips_row_groups=not filters_folders):
-            yield with_partitions(reading.columns, batch, part.file, self.is_integer)
-
-
-def _batches(reading: ReadContext, part: TablePart, skips_row_groups: bool = True) -> Iterator[Batch]:
-    reader = open_table(reading, part.file)
-    if isinstance(reader, ColumnarReader):
-        reader.skips_row_groups = skips_row_groups
-        is_empty = True
-        for chunk in reader.chunks(part.position, stop=part.stop):
+        reader, row_filter, is_empty = open_table(reading, part.file), reading.columns.pushdown.filter, True
+        reader.skips_row_groups = not (row_filter and any(map(row_filter.may_use, self.is_integer or ())))
+        for chunk in reader.chunks(part.position, stop=inf if part.stop is None else part.stop):
             is_empty = False
             reading.notes.bytes_read += int(chunk.row_bytes * len(chunk.batch))
             yield chunk.batch
-        if is_empty:  # its columns still count
-            yield reading.columns.batch({}, np.arange(0), origin_in(part.file, "row"), {})
+        if is_empty and isinstance(reader, ColumnarReader):  # Its schema still adds columns to the dataset.
+            yield reading.columns.batch({}, np.arange(0), reader.origin("row"), {})
         reading.notes.skipped += reader.skipped_rows
-        return
-    for chunk in reader.chunks(part.position):
-        reading.notes.bytes_read += int(chunk.row_bytes * len(chunk.batch))
-        yield chunk.batch
-        if part.stop is not None and chunk.first_row + len(chunk.batch) >= part.stop:
-            return
 
 
-def _surveyed(request: PlanRequest, file: SourceFile) -> list[tuple[Position, int]]:
-    """Text is read through once, to find where its rows start and to type each column by all of its values."""
-    reader, pieces = open_table(request.reading, file), []
+def _scan_text(request: PlanRequest, file: SourceFile) -> list[tuple[Position, int]]:
+    """Read a text table once to type each column by all its values, and return each chunk's position and size."""
+    reader, points = open_table(request.reading, file), []
     for chunk in reader.chunks():
         if len(chunk.batch):
-            pieces.append((chunk.position, int(chunk.row_bytes * len(chunk.batch))))
+            points.append((chunk.position, int(chunk.row_bytes * len(chunk.batch))))
             request.tick(len(chunk.batch))
-    reader.settle()
-    return pieces
+    reader.finalize_types()
+    return points
 
 
-def _cut(request: PlanRequest, file: SourceFile) -> Weighted:
-    """Only a large file is cut, and no compressed one."""
+def _weighted_parts(request: PlanRequest, file: SourceFile) -> list[tuple[TablePart, int]]:
+    """Split a large, uncompressed file into parts, each with its weight. Any other file is one part."""
     reading, format = request.reading, table_format(file.name) or "csv"
-    keeps_whole = reading.streaming or packing_of(file) or reading.columns.pushdown.keep_together
-    is_large = file.size > request.splitter.target and not keeps_whole
-    pieces: list[tuple[Position, int]] = []
-    if format in ("parquet", "arrow") and is_large:
+    stays_whole = reading.streaming or compression_of(file) or reading.columns.pushdown.keep_together
+    is_split = file.size > request.splitter.target and not stays_whole
+    points: list[tuple[Position, int]] = []
+    if format in ("parquet", "arrow") and is_split:
         reader = open_table(reading, file)
         assert isinstance(reader, ColumnarReader)
-        pieces = reader.pieces()
-    elif (format == "csv" and not reading.streaming) or is_large:
-        pieces = _surveyed(request, file)
-    if not is_large or len(pieces) < 2:
+        points = reader.split_points()
+    elif (format == "csv" and not reading.streaming) or is_split:
+        points = _scan_text(request, file)
+    if not is_split or len(points) < 2:
         return [(TablePart(file), file.size)]
-    stops = [*(position.row for position, _ in pieces[1:]), None]
-    return [(TablePart(file, position, stop), weight) for (position, weight), stop in zip(pieces, stops, strict=True)]
+    stops = [*(position.row for position, _ in points[1:]), None]
+    return [(TablePart(file, position, stop), weight) for (position, weight), stop in zip(points, stops, strict=True)]
 
 
-def _joined(parts: list[TablePart]) -> list[TablePart]:
-    joined: list[TablePart] = []
-    for part in parts:
-        if joined and joined[-1].file == part.file:
-            part = TablePart(part.file, joined.pop().position, part.stop)
-        joined.append(part)
-    return joined
-
-
-def _units(request: PlanRequest, split: str, files: list[SourceFile], card: str) -> Iterator[TableUnit]:
+def _pack(request: PlanRequest, files: list[SourceFile]) -> Iterator[tuple[int, list[TablePart]]]:
+    """Yield each unit's weight and parts. Consecutive parts of one file are merged."""
     are_columnar = all(table_format(file.name) in ("parquet", "arrow") for file in files)
-    cut = (in_threads if are_columnar else map)(lambda file: _cut(request, file), files)
-    weighted = [piece for pieces in cut for piece in pieces]
+    by_file = (in_threads if are_columnar else map)(lambda file: _weighted_parts(request, file), files)
+    weighted = list(chain.from_iterable(by_file))
     weights = np.array([weight for _, weight in weighted], np.int64)
     names = [f"{part.file.name} {part.stop}" for part, _ in weighted]
     for start, stop in request.splitter.partition(weights, names.__getitem__):
-        yield TableUnit(split, int(weights[start:stop].sum()), _joined([it for it, _ in weighted[start:stop]]), card)
+        parts: list[TablePart] = []
+        for part, _ in weighted[start:stop]:
+            continues = parts and parts[-1].file == part.file
+            parts.append(msgspec.structs.replace(parts.pop(), stop=part.stop) if continues else part)
+        yield int(weights[start:stop].sum()), parts
 
 
 class TableSource(Source):
-    """`named` are the URLs that were given one by one. Those are all data, whatever their names."""
+    """Reads tables. `named` has the URLs that the user gave one by one, which are data whatever their names."""
 
     title = "tables"
     opens_archives = True
@@ -159,22 +133,24 @@ class TableSource(Source):
 
     def plan(self, request: PlanRequest) -> Plan:
         reading, found = request.reading, self.repository(request)
-        new = {file: reading.options.split or split for file, split in found.splits.items() if request.is_new(file)}
+        tables = {file: reading.options.split or split for file, split in found.splits.items()}
+        new = list(filter(request.is_new, tables))
         for file in new:
             if file.size < 0:
                 raise SourceError(f"{file.name} is a link that leads nowhere")
-        check_tables(request, found, {file: reading.options.split or split for file, split in found.splits.items()})
+        check_tables(request, found, tables)
         request.splitter.aim(sum(file.size for file in new))
-        splits = in_usual_order(new.values())
-        card, units = digest(schema.dumps(found.features)), list[TableUnit]()
-        for split in splits:
-            units += _units(request, split, [file for file in new if new[file] == split], card)
-        if is_integer := partition_types(found.splits):
-            units = [PartitionedUnit(**msgspec.structs.asdict(unit), is_integer=is_integer) for unit in units]
-        known = [file for file in request.files if urls.base_name(file.name) in NEVER_DATA] + found.of_other_configs
+        splits = in_usual_order(tables[file] for file in new)
+        card, is_integer = digest(schema.dumps(found.features)), partition_types(tables) or None
+        units = [
+            TableUnit(split, weight, parts, card, is_integer)
+            for split in splits
+            for weight, parts in _pack(request, [file for file in new if tables[file] == split])
+        ]
+        known = [file for file in request.files if urls.base_name(file.name) in NEVER_DATA] + found.known_tables
         plan = request.plan_of(units, new, known)
         plan.splits, plan.notes, plan.features = splits, found.notes, reading.columns.features
         roots = [root for _, root in reading.options.media_root]
-        plan.shared = {_ROOT: (roots or [found.root])[0], CARD_FEATURES: found.features}
+        plan.shared = {_MEDIA_ROOT: (roots or [found.root])[0], CARD_FEATURES: found.features}
         plan.trusted = tuple(urls.join(root, "") for root in (found.root, *roots) if root and not urls.is_web(root))
         return plan

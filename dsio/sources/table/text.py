@@ -1,8 +1,9 @@
-"""Text tables, in blocks of whole lines that a unit can come back to."""
+"""Opens text files, detects their encodings, and reads them in blocks of whole lines."""
 
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import BinaryIO, TextIO
 
 import chardetng_py
@@ -15,15 +16,15 @@ from dsio.sources.files import UNPACKED, SourceFile, suffix
 from dsio.sources.interface import ReadContext
 from dsio.storage import urls
 
-# The encodings that are taken without --encoding. No detector tells the other legacy ones apart reliably.
+# These encodings are accepted without --encoding. No detector distinguishes the other legacy encodings reliably.
 _CODECS = {"utf-8": "utf_8", "utf-16le": "utf_16", "utf-16be": "utf_16", "windows-1252": "cp1252"}
 _SAMPLE_BYTES = 2**18
 _BLOCK_CHARACTERS = 2**19
-_CHARACTERS_A_COLUMN = 2**13
+_CHARACTERS_PER_COLUMN = 2**13
 
 
 def _encoding_of(reading: ReadContext, file: SourceFile, sample: bytes, is_whole: bool) -> str:
-    """Return the encoding that the user gave, or else that of the sample. Raises `TypeMismatch` if that is in doubt."""
+    """Return `--encoding`, or else detect the sample's encoding. Raise `TypeMismatch` if that is unreliable."""
     if reading.options.encoding:
         return reading.options.encoding
     from bs4.dammit import EncodingDetector  # slow to import
@@ -42,26 +43,27 @@ def _encoding_of(reading: ReadContext, file: SourceFile, sample: bytes, is_whole
 
 
 def content_name(name: str) -> str:
-    """`a.csv` for `a.csv.gz`."""
+    """Return the name without its compression extension: `a.csv` for `a.csv.gz`."""
     content, _, last = name.rpartition(".")
     return content if last.lower() in UNPACKERS else name
 
 
-def packing_of(file: SourceFile) -> str | None:
-    """None for a file that is not compressed, or has been unpacked to scratch."""
+def compression_of(file: SourceFile) -> str | None:
+    """Return the file's compression extension, or None if it has none or was decompressed to scratch storage."""
     return suffix(file) if suffix(file) in UNPACKERS and not file.url.endswith(UNPACKED) else None
 
 
 def open_bytes(reading: ReadContext, file: SourceFile) -> BinaryIO:
     """Open `file` for sequential binary reading, decompressing it if its extension is that of a compressed file."""
     reading.files.add([file])
-    if packing := packing_of(file):
-        return io.BufferedReader(Unpacked(lambda: reading.files.open(file.url, sequential=True), packing, file.name))
-    return reading.files.open(file.url, sequential=True)
+    open_raw = partial(reading.files.open, file.url, sequential=True)
+    if compression := compression_of(file):
+        return io.BufferedReader(Unpacked(open_raw, compression, file.name))
+    return open_raw()
 
 
 def file_encoding(reading: ReadContext, file: SourceFile) -> str:
-    """Return the encoding of a text file, judged from its start."""
+    """Return the encoding of a text file, detected from its start."""
     with open_bytes(reading, file) as raw:
         sample = raw.read(_SAMPLE_BYTES)
     try:
@@ -70,7 +72,7 @@ def file_encoding(reading: ReadContext, file: SourceFile) -> str:
         raise SourceError(f"cannot read {urls.public(file.url)}: {error}") from None
 
 
-def not_text(encoding: str, error: UnicodeError) -> str:
+def _decode_error_message(encoding: str, error: UnicodeError) -> str:
     return f"it is not {encoding} text ({error}); name its encoding with --encoding"
 
 
@@ -85,7 +87,7 @@ def decode_text(reading: ReadContext, file: SourceFile, data: bytes | TypeMismat
     try:
         return data.decode(encoding).removeprefix("\ufeff")
     except UnicodeError as error:
-        raise TypeMismatch(not_text(encoding, error)) from None
+        raise TypeMismatch(_decode_error_message(encoding, error)) from None
 
 
 @contextmanager
@@ -97,7 +99,7 @@ def open_text(reading: ReadContext, file: SourceFile, encoding: str | None = Non
         with io.TextIOWrapper(open_bytes(reading, file), codec, newline="") as text:
             yield text
     except UnicodeError as error:
-        raise SourceError(f"cannot read {urls.public(file.url)}: {not_text(encoding, error)}") from None
+        raise SourceError(f"cannot read {urls.public(file.url)}: {_decode_error_message(encoding, error)}") from None
 
 
 def read_line(text: TextIO, file: SourceFile) -> str:
@@ -110,5 +112,5 @@ def read_line(text: TextIO, file: SourceFile) -> str:
 
 
 def read_block(text: TextIO, file: SourceFile, columns: int = 1) -> str:
-    """Each column of a block has a fixed cost, so a wide table needs larger blocks to keep that in proportion."""
-    return text.read(max(_BLOCK_CHARACTERS, columns * _CHARACTERS_A_COLUMN)) + read_line(text, file)
+    """Read a block of whole lines. Each column has a fixed cost per block, so wide tables get larger blocks."""
+    return text.read(max(_BLOCK_CHARACTERS, columns * _CHARACTERS_PER_COLUMN)) + read_line(text, file)
