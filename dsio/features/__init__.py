@@ -1,1 +1,1 @@
-"""Column types: what they are, how they merge, and how values go in and come out."""
+"""Defines the column types, merges them, and converts between Python values and Arrow columns."""

@@ -1,8 +1,8 @@
-"""numpy arrays into nested Arrow lists, and back out as views."""
+"""Encodes numpy arrays as nested Arrow lists, and decodes them as views."""
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ Numbers = npt.NDArray[Any]
 
 
 def cast_numbers(values: Numbers, dtype: str, rounding: bool) -> Numbers:
-    """Change the dtype and no value. With `rounding`, a float may become the nearest narrower float."""
+    """Cast to `dtype`, and raise `TypeMismatch` if a value changes. `rounding` lets a float lose precision."""
     target = np.dtype(dtype)
     if values.dtype == target or values.size == 0:
         return values.astype(target, copy=False)
@@ -26,17 +26,17 @@ def cast_numbers(values: Numbers, dtype: str, rounding: bool) -> Numbers:
     with np.errstate(all="ignore"):
         result = values.astype(target)
         if rounding and values.dtype.kind == target.kind == "f":
-            kept = np.isfinite(result) == np.isfinite(values)
+            is_exact = np.isfinite(result) == np.isfinite(values)
         else:
-            kept = (result == values) & (result.astype(values.dtype) == values)
+            is_exact = (result == values) & (result.astype(values.dtype) == values)
             if target.kind == "f":
-                kept |= values != values
-    if not kept.all():
-        raise TypeMismatch(f"{values[~kept].flat[0]} does not fit {dtype}")
+                is_exact |= values != values
+    if not is_exact.all():
+        raise TypeMismatch(f"{values[~is_exact].flat[0]} does not fit {dtype}")
     return result
 
 
-def _fitted(value: Any, feature: Array | Tensor, rounding: bool) -> Numbers:
+def _checked_array(value: Any, feature: Array | Tensor, rounding: bool) -> Numbers:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -44,7 +44,7 @@ def _fitted(value: Any, feature: Array | Tensor, rounding: bool) -> Numbers:
     if isinstance(value, list | tuple) and array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():
         array = _without_rounding(value, array, feature.dtype)
     if isinstance(feature, Array):
-        if array.size == 0 and not isinstance(value, np.ndarray):  # an empty list does not show its inner shape
+        if array.size == 0 and not isinstance(value, np.ndarray):  # An empty list does not show its inner shape.
             array = array.reshape(*array.shape, *(size or 0 for size in feature.shape[array.ndim :]))
         if array.ndim != feature.rank or any(
             want not in (None, got) for want, got in zip(feature.shape, array.shape, strict=True)
@@ -54,7 +54,7 @@ def _fitted(value: Any, feature: Array | Tensor, rounding: bool) -> Numbers:
 
 
 def _without_rounding(nested: Any, as_floats: Numbers, dtype: str) -> Numbers:
-    """numpy turns a list into floats if it mixes very large integers with other numbers."""
+    """Recover the large integers that numpy rounded to floats because the list mixes them with other numbers."""
     exact = np.array(nested, object)
     if all(type(item) is int and 0 <= item < 2**64 for item in exact.flat):
         return exact.astype(np.uint64)
@@ -64,7 +64,7 @@ def _without_rounding(nested: Any, as_floats: Numbers, dtype: str) -> Numbers:
 
 
 def encode_arrays(values: Sequence[Any], feature: Array | Tensor, rounding: bool) -> pa.Array:
-    arrays = [None if value is None else _fitted(value, feature, rounding) for value in values]
+    arrays = [None if value is None else _checked_array(value, feature, rounding) for value in values]
     present = [array for array in arrays if array is not None]
     nulls = pa.array([array is None for array in arrays], pa.bool_()) if len(present) < len(arrays) else None
     items = pa.array(np.concatenate(present, axis=None) if present else np.empty(0, feature.dtype))
@@ -73,21 +73,10 @@ def encode_arrays(values: Sequence[Any], feature: Array | Tensor, rounding: bool
         shapes = pa.array([() if array is None else array.shape for array in arrays], pa.list_(pa.int64()))
         return columnar.make_structs({"data": data, "shape": shapes}, nulls)
     lengths = [0 if array is None else len(array) for array in arrays]
-    return _nest(items, lengths, feature.shape[1:], nulls)
-
-
-def _nest(items: pa.Array, lengths: Any, inner_shape: Sequence[Any], nulls: pa.Array | None) -> pa.Array:
-    """Flat numbers as arrays with these first dimensions."""
-    for level in reversed(range(len(inner_shape))):
-        count = int(np.sum(lengths)) * math.prod(inner_shape[:level])
-        items = columnar.make_lists(np.full(count, inner_shape[level]), items)
+    for axis in reversed(range(1, feature.rank)):
+        inner_shape: tuple[Any, ...] = feature.shape[1:axis]
+        items = columnar.make_lists(np.full(sum(lengths) * math.prod(inner_shape), feature.shape[axis]), items)
     return columnar.make_lists(lengths, items, nulls)
-
-
-def _read_only(items: pa.Array) -> Numbers:
-    view = columnar.to_numpy(items)  # a copy only for booleans, which Arrow packs into bits
-    view.flags.writeable = False
-    return view
 
 
 def decode_arrays(column: pa.Array, feature: Array | Tensor) -> list[Numbers | None]:
@@ -99,13 +88,11 @@ def decode_arrays(column: pa.Array, feature: Array | Tensor) -> list[Numbers | N
         items = column
         for _ in feature.shape:
             items = items.flatten()
-        shapes = [
-            None if count is None else (count, *feature.shape[1:]) for count in column.value_lengths().to_pylist()
-        ]
-    flat = _read_only(items)
-    bounds = [0]
-    for shape in shapes:
-        bounds.append(bounds[-1] + (0 if shape is None else math.prod(shape)))
+        lengths = column.value_lengths().to_pylist()
+        shapes = [None if length is None else (length, *feature.shape[1:]) for length in lengths]
+    flat = columnar.to_numpy(items)  # This copies only booleans, which Arrow packs into bits.
+    flat.flags.writeable = False
+    bounds = accumulate((0 if shape is None else math.prod(shape) for shape in shapes), initial=0)
     return [
         None if shape is None else flat[start:stop].reshape(shape)
         for shape, (start, stop) in zip(shapes, pairwise(bounds), strict=True)

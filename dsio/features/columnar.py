@@ -1,4 +1,4 @@
-"""Taking nested Arrow arrays apart and putting them together, without touching single values."""
+"""Takes nested Arrow arrays apart and assembles them, without looping over their values."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -23,10 +23,9 @@ def to_numpy(array: pa.Array) -> npt.NDArray[Any]:
 
 
 def indices(numbers: Ints) -> pa.Array:
-    """For `take`. pyarrow's own conversion imports pandas, which costs a reader's first rows a third of a second."""
-    return pa.Array.from_buffers(
-        pa.int64(), len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers, np.int64))]
-    )
+    """Wrap indices for `take`. pyarrow's own conversion imports pandas, which delays the first rows by 0.3 seconds."""
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, buffer])
 
 
 def to_mask(booleans: pa.Array) -> Mask:
@@ -50,7 +49,7 @@ def offsets_of(lengths: Any) -> Ints:
 
 
 def list_lengths(lists: pa.Array) -> Ints:
-    """Zero for a null, to match `flatten`."""
+    """Return each list's length. A null counts as 0, to match `flatten`."""
     return to_numpy(pc.list_value_length(lists).fill_null(0))
 
 
@@ -60,7 +59,7 @@ def make_lists(lengths: Any, items: pa.Array, nulls: pa.Array | None = None, fix
     lists = pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), items, mask=nulls)
     if fixed < 0:
         return lists
-    if nulls is not None:  # a null takes up room in a fixed-size list
+    if nulls is not None:  # A null takes up space in a fixed-size list.
         present = np.repeat(~to_mask(nulls), fixed)
         items = items.take(pa.array(np.cumsum(present) - 1, mask=~present))
     return pa.FixedSizeListArray.from_arrays(items, fixed, mask=nulls)
@@ -76,7 +75,7 @@ def fields_of(structs: pa.Array) -> dict[str, pa.Array]:
 
 
 def find_field(columns: dict[str, pa.Array], features: Columns, path: str) -> tuple[pa.Array, Feature] | None:
-    """A column of this name, or else the field at this dotted path into a struct."""
+    """Return the column with this name, or else the struct field at this dotted path, and its type."""
     if path in columns:
         return columns[path], features[path]
     for name, feature in features.items():
@@ -86,7 +85,7 @@ def find_field(columns: dict[str, pa.Array], features: Columns, path: str) -> tu
 
 
 def label_names(column: pa.Array, feature: Feature | None) -> pa.Array:
-    """Labels as text, with null for -1, which stands for no label. Any other column stays as it is."""
+    """Return labels as their names, with null for -1, which means no label. Other columns are returned unchanged."""
     if not isinstance(feature, ClassLabel):
         return column
     return pa.array(feature.names, pa.string()).take(pc.if_else(pc.less(column, 0), None, column))
@@ -97,17 +96,17 @@ def make_structs(fields: Mapping[str, pa.Array], nulls: pa.Array | None = None) 
 
 
 def make_media(data: pa.Array | None, paths: pa.Array) -> pa.Array:
-    """A media column. A value with neither bytes nor a path is null."""
+    """Build a media column. A value with neither bytes nor a path is null."""
     data = pa.nulls(len(paths), pa.binary()) if data is None else data
     nulls = pc.and_(data.is_null(), paths.is_null()) if data.null_count and paths.null_count else None
     return make_structs({"bytes": data, "path": paths}, nulls)
 
 
-def cut_ranges(data: Any, starts: Ints, stops: Ints, absent: Mask | None = None) -> pa.Array:
-    """These byte ranges of a buffer as a binary array, with one copy. A lone huge one is not copied."""
+def byte_ranges(data: Any, starts: Ints, stops: Ints, absent: Mask | None = None) -> pa.Array:
+    """Copy these byte ranges of a buffer into a binary array. A single huge range is not copied."""
     buffer = pa.py_buffer(data)
     sizes = stops - starts if absent is None else np.where(absent, 0, stops - starts)
-    if sizes.sum() > _LARGE_VALUE * len(sizes):  # `take` would grow its buffer step by step; this allocates once
+    if sizes.sum() > _LARGE_VALUE * len(sizes):  # This allocates once, whereas `take` grows its buffer repeatedly.
         whole = pa.Array.from_buffers(pa.uint8(), buffer.size, [None, buffer])
         if sizes.sum() == sizes.max() > _HUGE_VALUE:
             joined = whole.slice(starts[sizes.argmax()], sizes.max())
@@ -120,18 +119,16 @@ def cut_ranges(data: Any, starts: Ints, stops: Ints, absent: Mask | None = None)
         )
     bounds = np.empty(2 * len(starts) + 2, np.int64)
     bounds[0], bounds[1:-1:2], bounds[2::2], bounds[-1] = 0, starts, stops, buffer.size
-    # Every other value of this array is a gap, of any length, also negative. `take` never looks at those.
+    # Every second value of this array is a gap, whose length may even be negative. `take` never reads the gaps.
     spaced = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), buffer])
     return spaced.take(pa.array(np.arange(1, len(bounds) - 1, 2), mask=absent)).cast(pa.binary())
 
 
 def raw_bytes(strings: pa.Array) -> tuple[npt.NDArray[np.uint8], Ints]:
-    """The buffer under a string or binary array, and each value's offset in it."""
+    """Return the data buffer of a string or binary array, and each value's offset in it."""
     _, offsets, data = strings.buffers()
-    return (
-        np.frombuffer(data or b"", np.uint8),
-        np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset),
-    )
+    starts = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
+    return np.frombuffer(data or b"", np.uint8), starts
 
 
 def map_leaves(
@@ -140,7 +137,7 @@ def map_leaves(
     change: Callable[[pa.Array, Feature, Ints], pa.Array],
     rows: Ints | None = None,
 ) -> pa.Array:
-    """Rebuild a column with each leaf changed. `change` also gets the row that each of its values lies in."""
+    """Rebuild a column with `change` applied to each leaf array, its type, and the row number of each value."""
     rows = np.arange(len(array)) if rows is None else rows
     if isinstance(feature, dict):
         fields = {name: map_leaves(field, feature[name], change, rows) for name, field in fields_of(array).items()}

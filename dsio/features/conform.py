@@ -1,4 +1,4 @@
-"""An Arrow column of one type as a column of another. A value that would change is a `TypeMismatch`."""
+"""Casts an Arrow column from one feature type to another. A value that would change raises `TypeMismatch`."""
 
 import numpy as np
 import pyarrow as pa
@@ -39,9 +39,8 @@ def conform(column: pa.Array, old: Feature, new: Feature) -> pa.Array:
         case ClassLabel(), Value() if family(new.dtype) == "string":
             return columnar.label_names(column, old).cast(types.arrow_type(new))
         case ClassLabel(), ClassLabel():
-            numbers_of_old = column.to_pylist()
-            return encode([old.names[n] if n is not None and n >= 0 else n for n in numbers_of_old], new)
-        case File(), Value("binary") if not columnar.fields_of(column)["bytes"].null_count > column.null_count:
+            return encode([old.names[n] if n is not None and n >= 0 else n for n in column.to_pylist()], new)
+        case File(), Value("binary") if columnar.fields_of(column)["bytes"].null_count <= column.null_count:
             return columnar.fields_of(column)["bytes"]
     return encode(decoder(old, UNDECODED)(column), new)
 
@@ -56,10 +55,10 @@ def conform_columns(columns: dict[str, pa.Array], old: Columns, new: Columns, ro
 
 
 def conform_leniently(column: pa.Array, old: Feature, new: Feature) -> tuple[pa.Array, Failures]:
-    """The column, with nulls in place of the values that do not fit, and why each does not."""
+    """Cast a column, with nulls for the values that do not fit. Also return the reason for each such row."""
     try:
         return conform(column, old, new), {}
     except TypeMismatch:
-        failures = find_mismatches(len(column), lambda start, stop: conform(column[start:stop], old, new))
+        failures = find_mismatches(column, lambda part: conform(part, old, new))
     rows = np.arange(len(column))
     return conform(column.take(pa.array(rows, mask=np.isin(rows, list(failures)))), old, new), failures

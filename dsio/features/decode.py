@@ -1,4 +1,4 @@
-"""Arrow columns back into Python values."""
+"""Decodes Arrow columns into Python values."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,31 +14,58 @@ from dsio.features import columnar, json_text, nanoseconds, types
 from dsio.features.arrays import decode_arrays
 from dsio.features.media import codecs
 from dsio.features.media.encoded import DISK, StoredMedia
-from dsio.features.single_values import Getter, plain_getter, with_nulls
 from dsio.features.types import Array, Columns, Feature, File, Json, List, Tensor, Value
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.parallel import in_threads
 
 Decoder = Callable[[pa.Array], list[Any]]
-RowMaker = Callable[[], dict[str, Any]]
+RowMaker = Callable[[], dict[str, Any]]  # decodes one row when it is called
+_Getter = Callable[[int], Any]
 
 _FILES_AHEAD = 32
+_STRUCT_CODES = {pa.from_numpy_dtype(np.dtype(code)).id: code for code in "bBhHiIqQfd"}
+_as_stored: Decoder = operator.methodcaller("to_pylist")
+
+
+def _buffer_view(column: pa.Array, code: Any, width: int, extra: int = 0) -> Any:
+    start = column.offset * width
+    return memoryview(column.buffers()[1])[start : start + (len(column) + extra) * width].cast("B").cast(code)
+
+
+def _with_nulls(column: pa.Array, get: _Getter) -> _Getter:
+    if not column.null_count:
+        return get
+    bits, first = memoryview(column.buffers()[0]).cast("B"), column.offset
+    return lambda row: get(row) if bits[(first + row) // 8] >> (first + row) % 8 & 1 else None
+
+
+def _buffer_getter(column: pa.Array) -> _Getter | None:
+    """Read single numbers, strings or bytes directly from the buffers, several times faster than Arrow's scalars."""
+    kind = column.type
+    if kind.id in _STRUCT_CODES:
+        return _with_nulls(column, _buffer_view(column, _STRUCT_CODES[kind.id], kind.byte_width).__getitem__)
+    if not (pa.types.is_binary(kind) or pa.types.is_string(kind)):
+        return None
+    offsets, data = _buffer_view(column, "i", 4, extra=1), memoryview(column.buffers()[2] or b"")
+    if pa.types.is_string(kind):
+        return _with_nulls(column, lambda row: str(data[offsets[row] : offsets[row + 1]], "utf-8"))
+    return _with_nulls(column, lambda row: data[offsets[row] : offsets[row + 1]].tobytes())
 
 
 class MediaAccess:
-    """How stored media values are given to the caller. Relative paths without bytes lie in `folder`."""
+    """Reads and decodes stored media values. The relative paths of values without bytes are resolved in `folder`."""
 
     def __init__(self, storage: Storage, folder: Folder | None = None, decode: bool = True) -> None:
         self.storage, self.folder, self.decode = storage, folder, decode
-        self.has_fetched = False  # whether decoding has needed a store
+        self.has_fetched = False  # whether decoding has had to fetch a remote file
 
     def located(self, path: str) -> str:
         return self.folder / path if self.folder and urls.is_local(path) and not path.startswith("/") else path
 
     def locate(self, column: pa.Array, feature: Feature) -> pa.Array:
-        """The column with its relative paths made whole."""
+        """Return the column with its relative paths resolved."""
 
-        def whole(leaf: pa.Array, kind: Feature, rows: columnar.Ints) -> pa.Array:
+        def resolve(leaf: pa.Array, kind: Feature, rows: columnar.Ints) -> pa.Array:
             if not isinstance(kind, File) or leaf.field("bytes").null_count == 0:
                 return leaf
             data, paths = leaf.flatten()
@@ -45,7 +73,7 @@ class MediaAccess:
             located = pa.array(map(self.located, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
             return columnar.make_media(data, pc.if_else(data.is_null(), located, paths))
 
-        return columnar.map_leaves(column, feature, whole) if self.folder and types.holds(feature, File) else column
+        return columnar.map_leaves(column, feature, resolve) if self.folder and types.holds(feature, File) else column
 
     def values(self, column: pa.Array, feature: File) -> list[Any]:
         values: list[Any] = column.to_pylist()
@@ -59,9 +87,9 @@ class MediaAccess:
         self.has_fetched |= remote > 0
         return list(in_threads(_decoded, files, _FILES_AHEAD) if remote > 1 else map(_decoded, files))
 
-    def getter(self, column: pa.Array, feature: File) -> Getter:
-        """Like `values`, for one row at a time."""
-        data_at, path_at = (cast(Getter, plain_getter(column.field(name))) for name in ("bytes", "path"))
+    def getter(self, column: pa.Array, feature: File) -> _Getter:
+        """Return a function that decodes the value of one row, as `values` does for all rows."""
+        data_at, path_at = (cast(_Getter, _buffer_getter(column.field(name))) for name in ("bytes", "path"))
         is_decoded = self.decode and getattr(feature, "decode", False)
 
         def get(row: int) -> Any:
@@ -74,7 +102,7 @@ class MediaAccess:
             self.has_fetched |= _is_remote(file) and not isinstance(feature, types.Video)
             return _decoded(file)
 
-        return with_nulls(column, get)
+        return _with_nulls(column, get)
 
 
 UNDECODED = MediaAccess(DISK, decode=False)
@@ -86,11 +114,6 @@ def _is_remote(file: StoredMedia | None) -> bool:
 
 def _decoded(file: StoredMedia | None) -> Any:
     return None if file is None or (file.data is None and file.path is None) else codecs.decode(file)
-
-
-def _as_stored(column: pa.Array) -> list[Any]:
-    values: list[Any] = column.to_pylist()
-    return values
 
 
 def decoder(feature: Feature, media: MediaAccess, use_pandas: bool = True) -> Decoder:
@@ -127,21 +150,19 @@ def _struct_decoder(decoders: dict[str, Decoder]) -> Decoder:
     def decode(column: pa.Array) -> list[Any]:
         fields = [decode_field(field) for decode_field, field in zip(decoders.values(), column.flatten(), strict=True)]
         structs: list[Any] = [dict(zip(decoders, values, strict=True)) for values in zip(*fields, strict=True)]
-        if column.null_count:
-            return [
-                struct if valid else None for struct, valid in zip(structs, column.is_valid().to_pylist(), strict=True)
-            ]
-        return structs
+        if not column.null_count:
+            return structs
+        return [struct if valid else None for struct, valid in zip(structs, column.is_valid().to_pylist(), strict=True)]
 
     return decode
 
 
 class RowDecoder:
-    """`special` are decoders that take the place of some columns' own."""
+    """Decodes Arrow columns into rows. `overrides` replaces the decoders of some columns."""
 
-    def __init__(self, features: Columns, media: MediaAccess, special: dict[str, Decoder] | None = None) -> None:
-        self.features, self._access, self._special = features, media, special or {}
-        self._decoders = {name: decoder(feature, media) for name, feature in features.items()} | self._special
+    def __init__(self, features: Columns, media: MediaAccess, overrides: dict[str, Decoder] | None = None) -> None:
+        self.features, self._access, self._overrides = features, media, overrides or {}
+        self._decoders = {name: decoder(feature, media) for name, feature in features.items()} | self._overrides
         self._media = {name for name, feature in features.items() if types.holds(feature, File)}
 
     def columns(self, arrays: dict[str, pa.Array]) -> dict[str, list[Any]]:
@@ -151,32 +172,31 @@ class RowDecoder:
         return {name: decode(arrays[name])[0] for name, decode in self._decoders.items()}
 
     def by_row(self, arrays: dict[str, pa.Array]) -> Callable[[int], dict[str, Any]]:
-        """Media is read and decoded only when its row is asked for: a batch of it could fill the memory."""
+        """Return a function from row number to row. It decodes media on demand, since a batch could exhaust memory."""
         plain = {name: decode(arrays[name]) for name, decode in self._decoders.items() if name not in self._media}
         return lambda row: {
             name: plain[name][row] if name in plain else decode(arrays[name].slice(row, 1))[0]
             for name, decode in self._decoders.items()
         }
 
-    def _getter(self, name: str, column: pa.Array) -> Getter:
+    def _getter(self, name: str, column: pa.Array) -> _Getter:
         feature, decode = self.features[name], self._decoders[name]
-        if name not in self._special and isinstance(feature, File):
+        if name not in self._overrides and isinstance(feature, File):
             return self._access.getter(column, feature)
-        return (decode is _as_stored and plain_getter(column)) or (lambda row: decode(column.slice(row, 1))[0])
+        return (decode is _as_stored and _buffer_getter(column)) or (lambda row: decode(column.slice(row, 1))[0])
 
     def lazily(self, arrays: dict[str, pa.Array]) -> Callable[[int], dict[str, Any]]:
-        """Like `by_row`, but no value is touched before its row is asked for."""
+        """Return a function like that of `by_row`, which decodes no value before its row is requested."""
         getters = [(name, self._getter(name, arrays[name])) for name in self._decoders]
         return lambda row: {name: get(row) for name, get in getters}
 
     def makers(self, arrays: dict[str, pa.Array]) -> Iterator[RowMaker]:
-        """For each row, what decodes it."""
         row_at = self.by_row(arrays)
         return (partial(row_at, row) for row in range(len(next(iter(arrays.values())))))
 
 
 def with_media_ahead(makers: Iterator[RowMaker], media: list[MediaAccess]) -> Iterator[dict[str, Any]]:
-    """The rows in their order. Once one has needed a store, many are made at a time."""
+    """Yield the rows in order. Once one has fetched a remote file, decode many rows ahead in parallel."""
     for make in makers:
         yield make()
         for access in media:

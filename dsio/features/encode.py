@@ -1,4 +1,4 @@
-"""Python values into an Arrow column of a given type. A value that would change is a `TypeMismatch`."""
+"""Encodes Python values as an Arrow column of a given type. A value that would change raises `TypeMismatch`."""
 
 import os
 import reprlib
@@ -20,7 +20,7 @@ from dsio.features.merge import family, is_number
 from dsio.features.sparse import leaf_count
 from dsio.features.types import Array, ClassLabel, Feature, File, Json, List, Tensor, Value
 
-Failures = dict[int, str]
+Failures = dict[int, str]  # the reason why a value does not fit, by row
 
 _ACCEPTED: dict[str, Any] = {
     "null": type(None),
@@ -49,16 +49,16 @@ def _numbers(values: Sequence[Any], feature: Value, rounding: bool) -> pa.Array:
     _require(values, feature, int | float | np.integer | np.floating, refused=bool)
     result = np.zeros(len(values), feature.dtype)
     kinds = set(map(type, values))
-    for kind in kinds - {type(None)}:  # each kind alone, so that no integer passes through a float
-        at = slice(None) if len(kinds) == 1 else [row for row, value in enumerate(values) if type(value) is kind]
-        group = values if isinstance(at, slice) else [values[row] for row in at]
+    for kind in kinds - {type(None)}:  # Each type is cast separately, so that no integer passes through a float.
+        rows = slice(None) if len(kinds) == 1 else [row for row, value in enumerate(values) if type(value) is kind]
+        group = values if isinstance(rows, slice) else [values[row] for row in rows]
         try:
             exact = np.array(group, np.uint64 if issubclass(kind, int) and feature.dtype == "uint64" else None)
         except OverflowError:
             raise _mismatch(max(group, key=abs), feature) from None
         if issubclass(kind, int) and exact.dtype.kind not in "iu":
             raise _mismatch(max(group, key=abs), feature)
-        result[at] = cast_numbers(exact, feature.dtype, rounding)
+        result[rows] = cast_numbers(exact, feature.dtype, rounding)
     return pa.array(result, mask=np.array([value is None for value in values]) if type(None) in kinds else None)
 
 
@@ -77,16 +77,17 @@ def _scalars(values: Sequence[Any], feature: Value, rounding: bool) -> pa.Array:
             return pa.concat_arrays([_scalars([value], feature, rounding) for value in values])
         if pa.types.is_decimal(kind):
             values = [Decimal(str(value)) if isinstance(value, float) else value for value in values]
-        coarse, rests = zip(*map(nanoseconds.split, values), strict=True) if values else ((), ())
-        if any(rests):  # which Arrow's constructor would drop
+        coarse, nanos = zip(*map(nanoseconds.split, values), strict=True) if values else ((), ())
+        if any(nanos):  # Arrow's constructor would drop these nanoseconds.
             if getattr(kind, "unit", None) != "ns":
-                raise _mismatch(next(value for value, rest in zip(values, rests, strict=True) if rest), feature)
-            return pc.add_checked(_scalars(coarse, feature, rounding).view(pa.int64()), pa.array(rests)).view(kind)
-        # Times and decimals: Arrow's checked cast refuses what its constructor would cut.
-        own = pa.array(values, kind if getattr(kind, "unit", "") == "ns" and str not in map(type, values) else None)
-        if pa.types.is_timestamp(own.type) and (not pa.types.is_timestamp(kind) or bool(own.type.tz) != bool(kind.tz)):
-            raise TypeMismatch(f"a {own.type} does not fit {feature.dtype}")
-        return own.cast(kind)
+                raise _mismatch(next(value for value, nano in zip(values, nanos, strict=True) if nano), feature)
+            return pc.add_checked(_scalars(coarse, feature, rounding).view(pa.int64()), pa.array(nanos)).view(kind)
+        # For times and decimals, Arrow's checked cast rejects the values that its constructor would truncate.
+        array = pa.array(values, kind if getattr(kind, "unit", "") == "ns" and str not in map(type, values) else None)
+        found = array.type
+        if pa.types.is_timestamp(found) and (not pa.types.is_timestamp(kind) or bool(found.tz) != bool(kind.tz)):
+            raise TypeMismatch(f"a {found} does not fit {feature.dtype}")
+        return array.cast(kind)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise TypeMismatch(f"it does not fit {feature.dtype}: {error}") from None
 
@@ -152,27 +153,22 @@ def encode(values: Sequence[Any], feature: Feature, rounding: bool = True) -> pa
     return _structs(values, feature, rounding)
 
 
-def find_mismatches(count: int, attempt: Callable[[int, int], object]) -> Failures:
-    """The rows on which `attempt(start, stop)` fails, found by halving."""
-    failures: Failures = {}
-    ranges = [(0, count)]
-    while ranges:
-        start, stop = ranges.pop()
-        try:
-            attempt(start, stop)
-        except TypeMismatch as error:
-            if stop - start == 1:
-                failures[start] = str(error)
-            elif stop > start:
-                middle = (start + stop) // 2
-                ranges += [(middle, stop), (start, middle)]
-    return failures
+def find_mismatches(values: Any, convert: Callable[[Any], object], first: int = 0) -> Failures:
+    """Find by bisection the values on which `convert` fails. Rows are numbered from `first`."""
+    try:
+        convert(values)
+        return {}
+    except TypeMismatch as error:
+        if len(values) < 2:
+            return dict.fromkeys(range(first, first + len(values)), str(error))
+    half = len(values) // 2
+    return find_mismatches(values[:half], convert, first) | find_mismatches(values[half:], convert, first + half)
 
 
 def encode_leniently(values: Sequence[Any], feature: Feature) -> tuple[pa.Array, Failures]:
-    """The column, with nulls in place of the values that do not fit, and why each does not."""
+    """Encode a column, with nulls for the values that do not fit. Also return the reason for each such row."""
     try:
         return encode(values, feature), {}
     except TypeMismatch:
-        failures = find_mismatches(len(values), lambda start, stop: encode(values[start:stop], feature))
+        failures = find_mismatches(values, lambda part: encode(part, feature))
     return encode([None if row in failures else value for row, value in enumerate(values)], feature), failures

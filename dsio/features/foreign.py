@@ -1,4 +1,4 @@
-"""Arrow data that others wrote: its features, and its columns in dsio's layout."""
+"""Derives the features of Arrow data that other programs wrote, and casts its columns to dsio's layout."""
 
 import dataclasses
 import json
@@ -13,31 +13,29 @@ from dsio.features.merge import bits_needed
 from dsio.features.types import Array, Columns, Feature, File, Json, List, Tensor, Value
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_RESPELLED = {"string_view": "string", "binary_view": "binary", "large_string": "string", "large_binary": "binary"}
 
 
 def described_in(arrow: pa.Schema) -> Columns:
-    """The features that dsio or Hugging Face has noted in a schema, if any."""
+    """Return the features that dsio or Hugging Face has stored in a schema's metadata, if any."""
     try:
-        notes = arrow.metadata or {}
-        noted = (
-            json.loads(notes[b"dsio"]) if b"dsio" in notes else json.loads(notes[b"huggingface"])["info"]["features"]
-        )
-        return schema.of_existing_data(noted)
+        metadata = arrow.metadata or {}
+        if b"dsio" in metadata:
+            return schema.of_existing_data(json.loads(metadata[b"dsio"]))
+        return schema.of_existing_data(json.loads(metadata[b"huggingface"])["info"]["features"])
     except (KeyError, ValueError, TypeError, AttributeError, DsioError):
         return {}
 
 
 def features_of(arrow: pa.Schema, described: Columns | None = None) -> Columns:
-    """The schema decides names, order and layout. `described` adds meaning; by default, the schema's notes."""
+    """Return a schema's features. `described`, by default from its metadata, adds types such as labels and media."""
     return _fields(list(arrow), described_in(arrow) if described is None else described, "")
 
 
 def _fields(fields: list[pa.Field], described: Columns, prefix: str) -> Columns:
     names = [field.name for field in fields]
     if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise SchemaError(f"two columns are named {prefix + twice!r}; rename one")
+        duplicate = next(name for name in names if names.count(name) > 1)
+        raise SchemaError(f"two columns are named {prefix + duplicate!r}; rename one")
     return {field.name: _feature(field.type, described.get(field.name), prefix + field.name) for field in fields}
 
 
@@ -72,7 +70,7 @@ def _feature(kind: pa.DataType, described: Feature | None, path: str) -> Feature
     if isinstance(described, types.ClassLabel) and pa.types.is_integer(kind):
         return described
     name = "binary" if pa.types.is_fixed_size_binary(kind) else types.dtype_name(kind)
-    name = _RESPELLED.get(name, name)
+    name = name.removeprefix("large_").removesuffix("_view")
     if isinstance(described, Json) and name == "string":
         return described
     try:
@@ -82,7 +80,7 @@ def _feature(kind: pa.DataType, described: Feature | None, path: str) -> Feature
 
 
 def adopt(column: pa.Array, feature: Feature) -> pa.Array:
-    """The same values with the Arrow type of `feature`, which `features_of` found for them."""
+    """Cast a column to the Arrow type of `feature`, which `features_of` derived for it."""
     wanted = types.arrow_type(feature)
     kind = column.type
     if kind == wanted:
@@ -90,9 +88,8 @@ def adopt(column: pa.Array, feature: Feature) -> pa.Array:
     if _is_ray_tensor(kind) and isinstance(feature, Array | Tensor):
         return encode_arrays(list(column.to_numpy(zero_copy_only=False)), feature, rounding=False)
     if isinstance(kind, pa.FixedShapeTensorType) and isinstance(feature, Array | Tensor):
-        return encode_arrays(
-            [value.to_numpy() if value.is_valid else None for value in column], feature, rounding=False
-        )
+        arrays = [value.to_numpy() if value.is_valid else None for value in column]
+        return encode_arrays(arrays, feature, rounding=False)
     if isinstance(kind, pa.BaseExtensionType):
         return adopt(column.storage, feature)
     if isinstance(kind, pa.DictionaryType):
@@ -126,7 +123,7 @@ def adopt_columns(data: pa.RecordBatch | pa.Table, features: Columns) -> dict[st
 
 
 def with_evidence(column: pa.Array, feature: Feature) -> Feature:
-    """The feature, noting any 64-bit integers in the column that a float64 could not hold."""
+    """Return the feature with `bits` set wherever the column has integers that a float64 cannot represent."""
     if isinstance(feature, dict):
         return {name: with_evidence(field, feature[name]) for name, field in columnar.fields_of(column).items()}
     if isinstance(feature, List):

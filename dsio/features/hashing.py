@@ -1,4 +1,4 @@
-"""Hashes of values, for `--dedupe` and `--holdout`, and which changes of a column's type leave them as they are."""
+"""Hashes values for `--dedupe` and `--holdout`, and tells which changes of a column's type preserve the hashes."""
 
 import datetime
 from collections.abc import Callable
@@ -50,9 +50,9 @@ def comparable(value: Any, normalize: bool = False) -> Any:
 
 
 class _MediaByContent(MediaAccess):
-    def __init__(self, of_file: Callable[[str], str]) -> None:
+    def __init__(self, file_checksum: Callable[[str], str]) -> None:
         super().__init__(DISK)
-        self._of_file = of_file
+        self._file_checksum = file_checksum
 
     def values(self, column: pa.Array, feature: File) -> list[Any]:
         data, paths = (field.to_pylist() for field in column.flatten())
@@ -61,21 +61,21 @@ class _MediaByContent(MediaAccess):
     def _value(self, kind: File, data: bytes | None, path: str | None) -> str | None:
         file, segment = segments.split(path) if path and isinstance(kind, Audio | Video) else (path, None)
         if data is None:
-            return file and segments.join(self._of_file(file), segment)
+            return file and segments.join(self._file_checksum(file), segment)
         return segments.join(checksum(data), segment)
 
 
-def plain_values(column: pa.Array, feature: Feature, of_file: Callable[[str], str]) -> list[Any]:
-    """With labels as their names, and media as its checksum. `of_file` gives that for a value that is only a path."""
+def plain_values(column: pa.Array, feature: Feature, file_checksum: Callable[[str], str]) -> list[Any]:
+    """Decode a column for hashing: labels become names, and media becomes checksums, by `file_checksum` for a path."""
     if types.holds(feature, ClassLabel):
         column = columnar.map_leaves(column, feature, lambda leaf, kind, _: columnar.label_names(leaf, kind))
-    return decoder(feature, _MediaByContent(of_file), use_pandas=False)(column)
+    return decoder(feature, _MediaByContent(file_checksum), use_pandas=False)(column)
 
 
 def _digest(value: Any, normalize: bool) -> bytes:
     if isinstance(value, str):
         return xxhash.xxh3_128_digest(value.encode(errors="surrogatepass"))
-    if isinstance(value, bytes):  # so that it equals media with this content
+    if isinstance(value, bytes):  # Bytes get the same hash as media with this content.
         return xxhash.xxh3_128_digest(checksum(value).encode())
     return xxhash.xxh3_128_digest(ascii(value if type(value) is int else comparable(value, normalize)).encode(), seed=1)
 
@@ -86,7 +86,7 @@ def _hashes(values: list[Any], normalize: bool) -> Hashes:
 
 
 def hashes_of(values: list[Any]) -> Hashes:
-    """Return two numbers of 64 bits for each value, for `--dedupe`. Datasets store these, so they must never change."""
+    """Return two 64-bit numbers for each value, for `--dedupe`. Datasets store these, so they must never change."""
     return _hashes(values, normalize=True)
 
 
@@ -95,13 +95,13 @@ def holdout_keys(values: list[Any]) -> Hashes:
     return _hashes(values, normalize=False)[:, 0]
 
 
-def with_later_forms(column: pa.Array, feature: Feature, of_file: Callable[[str], str]) -> list[Any]:
-    """Return `plain_values`, and after them what those become if an append turns a CSV file's numbers into text.
+def with_later_forms(column: pa.Array, feature: Feature, file_checksum: Callable[[str], str]) -> list[Any]:
+    """Return `plain_values`, followed by the values that they become if an append turns CSV numbers into text.
 
-    This is for deleted rows, which cannot be hashed again when that happens.
+    Deleted rows need both forms, since they cannot be hashed again when that happens.
     """
     is_parsed = isinstance(feature, Value) and feature.from_text and family(feature.dtype) != "string"
-    return plain_values(column, feature, of_file) + (column.cast(pa.string()).to_pylist() if is_parsed else [])
+    return plain_values(column, feature, file_checksum) + (column.cast(pa.string()).to_pylist() if is_parsed else [])
 
 
 def type_at(features: Columns, path: str) -> Feature:
@@ -116,7 +116,7 @@ def keeps_hashes(old: Feature, new: Feature) -> bool:
             return all(name in new and keeps_hashes(inner, new[name]) for name, inner in old.items())
         case List(), List():
             return keeps_hashes(old.feature, new.feature)
-        case (ClassLabel(), Value("string")) | (Value("string") | ClassLabel(), ClassLabel()):  # a label is its name
+        case (ClassLabel(), Value("string")) | (Value("string") | ClassLabel(), ClassLabel()):  # Labels hash by name.
             return True
         case File(), File():
             return type(old) is type(new) or not getattr(old, "has_segments", False)
@@ -126,20 +126,21 @@ def keeps_hashes(old: Feature, new: Feature) -> bool:
 
 
 def keeps_holdout_keys(old: Feature, new: Feature) -> bool:
-    """Return whether `holdout_keys` gives the same for each value after such a change."""
+    """Return whether `holdout_keys` gives the same for each value after its type changes from `old` to `new`."""
 
-    def spellings(feature: Feature) -> set[tuple[str, Any]]:
+    def scales_and_zones(feature: Feature) -> set[tuple[str, Any]]:
         kinds = ((path, types.arrow_type(leaf)) for path, leaf in types.leaves(feature))
         return {(path, getattr(kind, "scale", getattr(kind, "tz", None))) for path, kind in kinds}
 
-    return keeps_hashes(old, new) and {pair for pair in spellings(old) if pair[1] is not None} <= spellings(new)
+    required = {pair for pair in scales_and_zones(old) if pair[1] is not None}
+    return keeps_hashes(old, new) and required <= scales_and_zones(new)
 
 
 def hashes_hold_for_any_history(feature: Feature, trusts_text: bool) -> bool:
-    """Return whether hashes that version 0.1 stored can be trusted for a column that now has this type.
+    """Return whether the hashes that version 0.1 stored can be trusted for a column of this type.
 
-    It did not record the type that it hashed, so text may have been numbers, and it hashed decimals and times as they
-    were spelt.
+    That version did not record the type that it hashed, so text may have been numbers. It also did not normalize
+    decimals and times.
     """
     trusted = ["binary", "bool", "int", "uint", "date", *["string"] * trusts_text]
     return all(
@@ -150,5 +151,5 @@ def hashes_hold_for_any_history(feature: Feature, trusts_text: bool) -> bool:
 
 
 def are_present(values: list[Any]) -> Mask:
-    """False for null, and for NaN, which tables use for a missing number."""
-    return np.array([it is not None and not (isinstance(it, float) and it != it) for it in values], bool)
+    """Return a mask that is false for null, and for NaN, which tables use for a missing number."""
+    return np.array([not (value is None or (isinstance(value, float) and value != value)) for value in values], bool)

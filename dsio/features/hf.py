@@ -1,6 +1,7 @@
-"""Features in the forms that every version of Hugging Face `datasets` reads."""
+"""Describes features in the forms that every version of Hugging Face `datasets` can read."""
 
 import json
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -9,8 +10,8 @@ from dsio.features import schema, types
 from dsio.features.types import Array, Audio, ClassLabel, Columns, Feature, File, Image, Json, List, Tensor, Value
 
 
-def _plain(feature: Feature) -> Feature:
-    """The stand-in for a type that Hugging Face lacks."""
+def _hf_equivalent(feature: Feature) -> Feature:
+    """Replace a type that Hugging Face lacks with the type that stores it."""
     if isinstance(feature, Json):
         return types.STRING
     if isinstance(feature, Tensor):
@@ -23,13 +24,13 @@ def _plain(feature: Feature) -> Feature:
 
 
 def hf_json(feature: Feature) -> Any:
-    feature = _plain(feature)
+    feature = _hf_equivalent(feature)
     settings: dict[str, Any] = {}
     match feature:
         case dict():
             return {name: hf_json(inner) for name, inner in feature.items()}
         case List() if types.is_struct(feature.feature):
-            return [hf_json(feature.feature)]  # a Sequence of a dict would mean a dict of lists
+            return [hf_json(feature.feature)]  # A Sequence of a dict would mean a dict of lists.
         case List():
             length = {"length": feature.length} if types.is_fixed(feature) else {}
             return {"feature": hf_json(feature.feature), **length, "_type": "Sequence"}
@@ -42,22 +43,22 @@ def hf_json(feature: Feature) -> Any:
         case Image() if feature.mode:
             settings = {"mode": feature.mode}
         case Audio():
-            # Up to version 3 it reads `mono`, which is true by default; later ones read `num_channels`.
+            # `datasets` reads `mono`, which is true by default, up to version 3. Later versions read `num_channels`.
             channels = 1 if feature.mono else feature.num_channels
             given = {"sampling_rate": feature.sampling_rate, "mono": feature.mono, "num_channels": channels}
             settings = {name: value for name, value in given.items() if value is not None}
-    if not getattr(feature, "decode", True) or getattr(feature, "has_segments", False):  # it knows no segments
+    if not getattr(feature, "decode", True) or getattr(feature, "has_segments", False):  # It cannot decode segments.
         settings["decode"] = False
     return {**settings, "_type": type(feature).__name__}
 
 
 def hf_yaml(features: Columns) -> list[dict[str, Any]]:
-    """The form that a dataset card's front matter holds."""
+    """Return the features as they appear in a dataset card's front matter."""
     return [{"name": name, **_yaml(feature)} for name, feature in features.items()]
 
 
 def _yaml(feature: Feature) -> dict[str, Any]:
-    feature = _plain(feature)
+    feature = _hf_equivalent(feature)
     if isinstance(feature, dict):
         return {"struct": hf_yaml(feature)}
     if isinstance(feature, List):
@@ -68,10 +69,7 @@ def _yaml(feature: Feature) -> dict[str, Any]:
     if isinstance(feature, Value):
         return {"dtype": feature.dtype}
     settings = hf_json(feature)
-    kind = settings.pop("_type")
-    name = (
-        "class_label" if kind == "ClassLabel" else kind.lower().replace("d", "_d" if kind.startswith("Array") else "d")
-    )
+    name = re.sub(r"(?<=.)(?=[A-Z])", "_", settings.pop("_type")).lower()  # such as class_label or array2_d
     return {"dtype": {name: settings}}
 
 
@@ -91,7 +89,7 @@ def _field(name: str, feature: Feature, marks_in_lists: bool) -> pa.Field:
 
 
 def hf_schema(features: Columns, marks_in_lists: bool = True) -> pa.Schema:
-    """The schema that shards are written with. Arrays are marked as Hugging Face's extension types."""
+    """Return the schema with which shards are written. Arrays are marked as Hugging Face's extension types."""
     metadata = {
         "huggingface": json.dumps({"info": {"features": hf_json(features)}}),
         "dsio": json.dumps(schema.to_json(features, evidence=False)),

@@ -1,4 +1,4 @@
-"""The type that holds some Python values without loss."""
+"""Infers the type that stores Python values without loss."""
 
 import datetime
 import decimal
@@ -19,7 +19,7 @@ from dsio.features.types import NULL, Feature, Json, List, Value
 
 
 def infer(values: Sequence[Any], path: str = "", depth: int = 0) -> Feature:
-    """Values that cannot be stored at all count as JSON, so that encoding refuses them one by one."""
+    """Return the type of these values. Unsupported values count as JSON, so that encoding rejects them one by one."""
     kinds = set(map(type, values))
     if len(kinds) > 1:
         groups = {kind: [value for value in values if type(value) is kind] for kind in dict.fromkeys(map(type, values))}
@@ -50,9 +50,8 @@ def _of_one_kind(values: Sequence[Any], path: str, depth: int) -> Feature:
         case float():
             return Value("float64")
         case np.ndarray():
-            return _merged(
-                list({(found, getattr(found, "bits", 0)): found for found in map(_of_array, values)}.values()), path
-            )
+            distinct = {(found, getattr(found, "bits", 0)): found for found in map(_of_array, values)}
+            return _merged(list(distinct.values()), path)
         case datetime.date() | datetime.time() | datetime.timedelta() | decimal.Decimal() | np.datetime64():
             return _of_arrow_scalars(values, path)
         case list() | tuple() | Mapping() if depth >= limits.NESTING:
@@ -98,7 +97,7 @@ def _of_mappings(values: Sequence[Mapping[Any, Any]], path: str, depth: int) -> 
 
 
 def _by_key(values: Sequence[Mapping[str, Any]], names: Collection[str]) -> dict[str, list[Any]]:
-    if 2 * sum(map(len, values)) > len(values) * len(names):  # quicker where most values have most keys
+    if 2 * sum(map(len, values)) > len(values) * len(names):  # This is faster if most values have most keys.
         return {name: [value.get(name) for value in values] for name in names}
     found: dict[str, list[Any]] = {name: [] for name in names}
     for value in values:

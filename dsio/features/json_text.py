@@ -1,4 +1,4 @@
-"""Values as JSON text. What JSON lacks is written as `{"$dsio": kind, "value": …}`."""
+"""Serializes values as JSON text. A type that JSON lacks is written as `{"$dsio": kind, "value": …}`."""
 
 import base64
 import datetime
@@ -49,7 +49,7 @@ def _plain(value: Any, depth: int) -> Any:
             return _tagged("pairs", [[_plain(key, depth), _plain(item, depth + 1)] for key, item in value.items()])
         case bytes() | bytearray() | memoryview():
             return _tagged("bytes", base64.b64encode(value).decode())
-        case np.datetime64() | np.timedelta64() if np.datetime_data(value.dtype)[0] == "ns":  # its item is an integer
+        case np.datetime64() | np.timedelta64() if np.datetime_data(value.dtype)[0] == "ns":  # Its `item` is an int.
             return _plain(nanoseconds.to_python(pa.array(np.array([value])))[0], depth)
         case np.generic():
             return _plain(value.item(), depth + 1)
@@ -75,7 +75,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def is_unicode(text: str) -> bool:
-    """Whether Arrow can hold it: Python strings may hold half of a surrogate pair."""
+    """Return whether Arrow can store the string. Python strings may contain half of a surrogate pair."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""New values for a column keep its type, such as float32 or its labels, as far as they fit that exactly."""
+"""Keeps a column's type, such as float32 or its labels, for new values that fit that type exactly."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from dsio.features.types import Array, ClassLabel, Feature, File, Json, List, Te
 
 
 def is_like(found: Feature, old: Feature) -> bool:
-    """Whether Python values of this kind are what a column of type `old` gives or takes."""
+    """Return whether values of the inferred type `found` are what a column of type `old` yields or accepts."""
     match found, old:
         case Value("null"), _:
             return True
@@ -32,7 +32,7 @@ def is_like(found: Feature, old: Feature) -> bool:
 
 
 def with_fields_kept(values: Sequence[Any], found: Feature, old: Feature) -> Feature:
-    """For values of the type `found` that do not fit `old` as a whole. Each field of a struct is judged by itself."""
+    """Return `found`, but with the type from `old` for each struct field or list item whose values fit that type."""
     match found, old:
         case List(), List():
             return List(_kept([item for value in values for item in value or ()], found.feature, old.feature))

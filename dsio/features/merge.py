@@ -1,4 +1,4 @@
-"""The narrowest type that holds the values of two types without loss, whatever their order."""
+"""Merges two types into the narrowest type that stores the values of both without loss, in any order."""
 
 import functools
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def is_number(dtype: str) -> bool:
 
 
 def bits_needed(dtype: str, low: int | None, high: int | None) -> int | None:
-    """The evidence to keep for 64-bit integers in this range: none where a float64 holds them all."""
+    """Return the `bits` to record for 64-bit integers in this range, or None if a float64 represents them all."""
     if low is None or high is None or max(-low, high) <= 2**FLOAT_BITS:
         return None
     return 64 if dtype == "uint64" and high >= 2**63 else 63
@@ -33,15 +33,15 @@ def _magnitude(feature: _Numeric) -> int:
     return feature.bits or min(FLOAT_BITS, 8 * dtype.itemsize - (dtype.kind == "i"))
 
 
-def _numbers(a: _Numeric, b: _Numeric) -> tuple[str, int | None] | None:
-    """The common dtype and its evidence. Magnitudes are tracked because numpy's promotion depends on order."""
+def _merge_numbers(a: _Numeric, b: _Numeric) -> tuple[str, int | None] | None:
+    """Return the common dtype and its `bits`. Magnitudes are tracked because numpy's promotion depends on order."""
     if a.dtype == b.dtype and a.bits == b.bits:
         return a.dtype, a.bits
     if not (is_number(a.dtype) and is_number(b.dtype)):
         return None
     magnitude = max((_magnitude(side) for side in (a, b) if side.dtype not in _MANTISSAS), default=0)
     if floats := [_MANTISSAS[side.dtype] for side in (a, b) if side.dtype in _MANTISSAS]:
-        return next(((name, None) for name, held in _MANTISSAS.items() if held >= max(magnitude, *floats)), None)
+        return next(((name, None) for name, bits in _MANTISSAS.items() if bits >= max(magnitude, *floats)), None)
     signed = a.dtype.startswith("i") or b.dtype.startswith("i")
     least = max(magnitude + signed, *(8 * np.dtype(side.dtype).itemsize for side in (a, b)))
     width = next((width for width in (8, 16, 32, 64) if width >= least), None)
@@ -52,13 +52,13 @@ def _numbers(a: _Numeric, b: _Numeric) -> tuple[str, int | None] | None:
 
 
 def family(dtype: str) -> str:
-    """Types of one family differ only in width or unit."""
+    """Return a dtype's name without its width or unit, such as "int" for "int32"."""
     name = dtype.removeprefix("large_").partition("[")[0].partition("(")[0]
     return name.rstrip("0123456789")
 
 
-def _values(a: Value, b: Value) -> Feature:
-    if number := _numbers(a, b):
+def _merge_values(a: Value, b: Value) -> Feature:
+    if number := _merge_numbers(a, b):
         return Value(number[0], bits=number[1], from_text=a.from_text and b.from_text)
     if a.from_text and b.from_text:
         return types.STRING
@@ -74,8 +74,8 @@ def _values(a: Value, b: Value) -> Feature:
     return Json()
 
 
-def _arrays(a: Array | Tensor, b: Array | Tensor) -> Feature:
-    number = _numbers(a, b)
+def _merge_arrays(a: Array | Tensor, b: Array | Tensor) -> Feature:
+    number = _merge_numbers(a, b)
     if number is None:
         return Json()
     if isinstance(a, Array) and isinstance(b, Array) and a.shape[1:] == b.shape[1:]:
@@ -84,7 +84,7 @@ def _arrays(a: Array | Tensor, b: Array | Tensor) -> Feature:
 
 
 def _as_json(a: Feature, b: Feature, path: str) -> Json:
-    if types.holds(a, File | ClassLabel) or types.holds(b, File | ClassLabel):
+    if not (sparse.can_be_json(a) and sparse.can_be_json(b)):
         raise SchemaError(
             f"column {path!r} is {types.describe(a)} in some samples and {types.describe(b)} in others; "
             "give it one type with --features"
@@ -99,9 +99,9 @@ def merge(a: Feature, b: Feature, path: str = "") -> Feature:
         return b
     match a, b:
         case Value(), Value():
-            return _values(a, b)
+            return _merge_values(a, b)
         case ((Array() | Tensor()), (Array() | Tensor())):
-            return _arrays(a, b)
+            return _merge_arrays(a, b)
         case List(), List():
             return List(merge(a.feature, b.feature, path), a.length if a.length == b.length else -1)
         case dict(), dict():
@@ -115,7 +115,7 @@ def merge(a: Feature, b: Feature, path: str = "") -> Feature:
         case ClassLabel(), ClassLabel():
             return a if a == b else ClassLabel(dict.fromkeys([*a.names, *b.names]))
         case File(), File():
-            if type(a) is type(b):  # settings that someone chose win over the defaults
+            if type(a) is type(b):  # Explicit settings win over the defaults.
                 chosen = min(a, b, key=lambda side: (side == type(side)(), repr(side)))
                 return with_segments_of(chosen, b if chosen is a else a)
             return File()
@@ -123,7 +123,7 @@ def merge(a: Feature, b: Feature, path: str = "") -> Feature:
 
 
 def with_segments_of(feature: Feature, other: Feature) -> Feature:
-    """The feature, noting that some values are segments if the other does."""
+    """Return the feature with `has_segments` set if `other` has it set."""
     if isinstance(feature, types.Audio | types.Video) and getattr(other, "has_segments", False):
         return replace(feature, has_segments=True)
     return feature
@@ -139,7 +139,7 @@ def _union(a: Columns, b: Columns, prefix: str) -> Columns:
 
 
 def merge_columns(schemas: Iterable[Columns]) -> Columns:
-    """Columns come in the order in which they first appear."""
+    """Merge schemas, with the columns in the order in which they first appear."""
     merged: Columns = functools.reduce(lambda a, b: _union(a, b, ""), schemas, {})
     check_column_count(len(merged))
     return merged
@@ -154,7 +154,7 @@ def check_column_count(count: int) -> None:
 
 
 def widens_exactly(old: Feature, new: Feature) -> bool:
-    """Whether stored values of `old` can become `new` and equal what the source would give."""
+    """Return whether values stored as `old` can be cast to `new` and still equal what the source would give."""
     if old in (new, NULL):
         return True
     match old, new:
@@ -164,11 +164,11 @@ def widens_exactly(old: Feature, new: Feature) -> bool:
             return new.length in (-1, old.length) and widens_exactly(old.feature, new.feature)
         case List(), Json():
             return widens_exactly(old.feature, new)
-        case Value(), Json():  # a float may have been an integer in the source
+        case Value(), Json():  # A float may have been an integer in the source.
             return not old.dtype.startswith("float")
-        case Value(from_text=True), Value("string"):  # 1.50 and TRUE have lost their spelling
+        case Value(from_text=True), Value("string"):  # 1.50 and TRUE have lost their spelling.
             return old.dtype == "int64"
-        case _, Json():  # a struct no longer knows which keys were absent, nor an array its first dtype
+        case _, Json():  # A struct has lost which keys were absent, and an array its original dtype.
             return False
         case ClassLabel(), ClassLabel():
             return set(old.names) <= set(new.names)
@@ -179,7 +179,7 @@ def widens_exactly(old: Feature, new: Feature) -> bool:
 
 
 def same_storage(old: Feature, new: Feature) -> bool:
-    """Whether a shard written as `old` is, untouched, a shard of `new`. Added labels change no stored number."""
+    """Return whether a shard written as `old` is valid as `new` unchanged. Added labels change no stored number."""
     match old, new:
         case dict(), dict():
             return list(old) == list(new) and all(same_storage(old[name], new[name]) for name in old)

@@ -1,7 +1,7 @@
-"""Python values for timestamps, times and durations that are finer than a microsecond.
+"""Represents timestamps, times and durations that are finer than a microsecond as Python values.
 
-pyarrow needs pandas for these, and cuts a time of day short even then. The classes here are Python's own with one more
-attribute, `nanosecond`, which they keep when they are compared, printed, pickled or stored. Arithmetic drops it.
+pyarrow needs pandas for these, and truncates a time of day even then. The classes here extend Python's own with a
+`nanosecond` attribute, which they keep when they are compared, printed, pickled or stored. Arithmetic drops it.
 """
 
 import datetime
@@ -18,7 +18,7 @@ TIMES = (datetime.datetime, datetime.time, datetime.timedelta)
 
 
 def split(value: Any) -> tuple[Any, int]:
-    """Return a value in Python's own class, and its nanoseconds beyond that. It takes pandas' values too."""
+    """Return a value in Python's own class, and its remaining nanoseconds. pandas' values are accepted too."""
     if type(value) in TIMES or not isinstance(value, TIMES):
         return value, 0
     rest = getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
@@ -71,15 +71,15 @@ class _WithNanoseconds:
 
 
 class Datetime(_WithNanoseconds, datetime.datetime):
-    """A timestamp with nanoseconds."""
+    """Adds nanoseconds to a timestamp."""
 
 
 class Time(_WithNanoseconds, datetime.time):
-    """A time of day with nanoseconds."""
+    """Adds nanoseconds to a time of day."""
 
 
 class Timedelta(_WithNanoseconds, datetime.timedelta):
-    """A duration with nanoseconds."""
+    """Adds nanoseconds to a duration."""
 
 
 def with_unit(kind: pa.DataType, unit: str) -> pa.DataType:
@@ -90,11 +90,11 @@ def with_unit(kind: pa.DataType, unit: str) -> pa.DataType:
 
 
 def to_python(column: pa.Array, use_pandas: bool = True) -> list[Any]:
-    """Return the values of a column that is not nested. With `use_pandas`, they are pandas' own if it is there."""
+    """Return the values of a column that is not nested. With `use_pandas`, they use pandas' classes if possible."""
     if getattr(column.type, "unit", None) != "ns":
         return list(column.to_pylist())
     if use_pandas and not pa.types.is_time(column.type):
-        with suppress(ValueError):  # without pandas
+        with suppress(ValueError):  # pyarrow raises this if pandas is missing.
             return list(column.to_pylist())
     microseconds, rests = divmod(columnar.to_numpy(column.view(pa.int64()).fill_null(0)), 1000)
     coarse = pa.array(microseconds, mask=columnar.to_mask(column.is_null())).view(with_unit(column.type, "us"))

@@ -1,4 +1,4 @@
-"""`Features`, and its JSON form: Hugging Face's, with dsio's own types added."""
+"""Defines `Features` and its JSON form, which is Hugging Face's with dsio's own types added."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from dsio.errors import DsioError, SchemaError
 from dsio.features import types
 from dsio.features.types import Audio, ClassLabel, Columns, Feature, File, Image, Json, List, Tensor, Value, Video
 
-# Hugging Face's kinds of file that dsio does not decode, by their names in JSON and in a card's YAML.
+# dsio does not decode these Hugging Face file types. Each has one name in JSON and another in a card's YAML.
 _OTHER_FILES = {
     "Pdf": "pdf",
     "Nifti": "nifti",
@@ -39,7 +39,7 @@ def to_json(feature: Feature, evidence: bool) -> Any:
 
 
 def from_json(described: Any) -> Feature:
-    """Read dsio's form, that of any Hugging Face version, or a bare name such as "int64" or "image"."""
+    """Parse a feature in the form of dsio or any Hugging Face version, or a bare name such as "int64" or "image"."""
     if isinstance(described, str):
         return _SHORTHAND.get(described.lower()) or Value(described)
     if isinstance(described, list) and len(described) == 1:
@@ -50,28 +50,28 @@ def from_json(described: Any) -> Feature:
     if not isinstance(kind, str):
         return types.checked({name: from_json(inner) for name, inner in described.items()})
     try:
-        return _typed(kind, described)
+        return _parse_typed(kind, described)
     except (KeyError, TypeError):
         raise SchemaError(f"cannot read the feature {dict(described)}") from None
 
 
 def of_existing_data(described: Mapping[str, Any]) -> Columns:
-    """Read the features that another program noted beside its data, for `foreign.features_of`.
+    """Parse the features that another program stored with its data, for `foreign.features_of`.
 
-    A type that dsio does not know counts as a `File`, as each new one of Hugging Face has been. Where the data is no
-    file, its Arrow type decides.
+    An unknown type counts as a `File`, as every new Hugging Face type has been. If the data is not a file, its Arrow
+    type decides.
     """
 
-    def known(feature: Any) -> Any:
+    def with_known_types(feature: Any) -> Any:
         if isinstance(feature, list):
-            return list(map(known, feature))
+            return list(map(with_known_types, feature))
         if not isinstance(feature, Mapping):
             return feature
         kind = feature.get("_type")
         if not isinstance(kind, str):
-            return {name: known(inner) for name, inner in feature.items()}
+            return {name: with_known_types(inner) for name, inner in feature.items()}
         if "feature" in feature and kind in _COMPOSITES:
-            return {**feature, "feature": known(feature["feature"])}
+            return {**feature, "feature": with_known_types(feature["feature"])}
         if kind == "Value":
             try:
                 from_json(feature)
@@ -79,10 +79,10 @@ def of_existing_data(described: Mapping[str, Any]) -> Columns:
                 return "file"
         return feature if kind in _CLASSES or kind in _COMPOSITES else "file"
 
-    return {name: from_json(known(feature)) for name, feature in described.items()}
+    return {name: from_json(with_known_types(feature)) for name, feature in described.items()}
 
 
-def _typed(kind: str, described: Mapping[str, Any]) -> Feature:
+def _parse_typed(kind: str, described: Mapping[str, Any]) -> Feature:
     if kind in ("List", "LargeList", "Sequence"):
         inner, length = from_json(described["feature"]), described.get("length", -1)
         if kind == "Sequence" and isinstance(inner, dict):
@@ -116,7 +116,7 @@ def loads(text: str) -> Columns:
 
 
 class Features(dict[str, Feature]):
-    """The types of a dataset's columns, by name."""
+    """Maps column names to types. It takes the arguments of `dict`; a type may also be JSON or a name like "image"."""
 
     def __init__(self, columns: Any = (), /, **more: Any) -> None:
         if type(columns).__module__.startswith("datasets."):
@@ -125,9 +125,11 @@ class Features(dict[str, Feature]):
 
     @classmethod
     def from_dict(cls, described: Mapping[str, Any]) -> "Features":
+        """Parse features that are `described` in the JSON form of dsio or Hugging Face."""
         return cls(described)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the features in their JSON form."""
         described: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(to_json(self, evidence=False)))
         return described
 

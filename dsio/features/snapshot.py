@@ -1,4 +1,4 @@
-"""Taking a value out of a caller's hands: generators reuse their buffers, and pictures are large until encoded."""
+"""Copies a value from user code, because generators reuse their buffers and images are large until encoded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,9 +24,9 @@ def _of_field(feature: Feature | None, key: Any) -> Feature | None:
 
 
 def snapshot(value: Any, feature: Feature | None = None, old: Feature | None = None, depth: int = 0) -> tuple[Any, int]:
-    """A copy that later changes to `value` do not reach, with its media encoded, and about its size in memory.
+    """Return an independent copy of `value` with its media encoded, and its approximate size in memory.
 
-    Where no `feature` is declared, media of the same kind as in the column's `old` type keeps that one's settings.
+    If no `feature` is declared, media of the same kind as the column's `old` type keeps that type's settings.
     """
     if type(value) in _ATOMS:
         return value, _ATOM_BYTES
@@ -35,7 +35,7 @@ def snapshot(value: Any, feature: Feature | None = None, old: Feature | None = N
     if depth > limits.JSON_DEPTH:
         raise TypeMismatch(json_text.TOO_DEEP)
     if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
-        array = np.asarray(value)  # a torch tensor, say
+        array = np.asarray(value)  # such as a torch tensor
         value = array[()] if array.ndim == 0 else array
     kind = feature if isinstance(feature, File) else codecs.recognise(value) if feature is None else None
     if feature is None and isinstance(old, File) and type(old) is type(kind):

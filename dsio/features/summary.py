@@ -1,4 +1,4 @@
-"""A value in a few characters, for tables."""
+"""Formats values briefly, for tables."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _ITEMS = 6
 
 
 def summarise(value: Any, feature: Feature | None) -> str:
-    """Media is expected undecoded."""
+    """Describe a value in a few characters. Media must not be decoded."""
     if value is None:
         return "null"
     if isinstance(feature, File):

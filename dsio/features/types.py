@@ -1,4 +1,4 @@
-"""The feature classes, and how each is laid out in Arrow."""
+"""Defines the feature classes and their Arrow layouts."""
 
 import functools
 import re
@@ -22,7 +22,7 @@ _DTYPE_NAMES = {
 
 
 def _evidence(default: Any) -> Any:
-    """A fact about the values seen so far. It steers merging, and is no part of the type."""
+    """Declare a field for a fact about the values seen so far. It guides merging, but is not part of the type."""
     return field(default=default, compare=False, repr=False, kw_only=True)
 
 
@@ -44,11 +44,11 @@ def dtype_name(kind: pa.DataType) -> str:
 
 @dataclass(frozen=True)
 class Value:
-    """A number, string, boolean, byte string, date or time, by its Arrow name."""
+    """Stores a number, string, boolean, byte string, date or time. `dtype` is its Arrow name, such as "int64"."""
 
     dtype: str
-    bits: int | None = _evidence(None)  # that the integers need, where the dtype does not tell
-    from_text: bool = _evidence(False)  # what was parsed from text is text again where its type will not do
+    bits: int | None = _evidence(None)  # the bits that the integers need, if the dtype does not imply them
+    from_text: bool = _evidence(False)  # whether the values were parsed from text, to which a merge can fall back
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(_parse_dtype(self.dtype)))
@@ -56,7 +56,7 @@ class Value:
 
 @dataclass(frozen=True, init=False)
 class ClassLabel:
-    """An int64 that stands for one of `names`."""
+    """Stores a class as an int64 index into `names`. Given only `num_classes`, the names are "0", "1" and so on."""
 
     names: list[str]
 
@@ -83,17 +83,33 @@ class ClassLabel:
 
 @dataclass(frozen=True)
 class File:
-    """Any file, as its bytes or its path. It is read back as `{"bytes", "path"}`."""
+    """Stores any file, as its bytes or its path. It is read back as `{"bytes", "path"}`."""
 
 
 @dataclass(frozen=True)
 class Image(File):
+    """Stores an image file, which is read back as a PIL image.
+
+    Args:
+        mode: The Pillow mode to convert to, such as "RGB". None keeps the file's mode.
+        decode: Whether to decode the file. If not, it is read like a `File`.
+    """
+
     mode: str | None = None
     decode: bool = True
 
 
 @dataclass(frozen=True)
 class Audio(File):
+    """Stores an audio file, which is read back as `{"array", "sampling_rate", "path"}`.
+
+    Args:
+        sampling_rate: The rate to resample to. None keeps the file's rate.
+        mono: Whether to mix all channels down to one.
+        decode: Whether to decode the file. If not, it is read like a `File`.
+        num_channels: The number of channels to mix to, 1 or 2. None keeps the file's channels.
+    """
+
     sampling_rate: int | None = None
     mono: bool = False
     decode: bool = True
@@ -105,22 +121,24 @@ class Audio(File):
             raise OptionError(f"num_channels takes 1, 2 or None, not {self.num_channels!r}")
         if self.num_channels == 2 and self.mono:
             raise OptionError("sound cannot be mono and have num_channels=2")
-        if self.num_channels == 1:  # one form for one meaning, which earlier releases read too
+        if self.num_channels == 1:  # This is normalized to `mono`, which earlier releases can read too.
             object.__setattr__(self, "mono", True)
             object.__setattr__(self, "num_channels", None)
 
 
 @dataclass(frozen=True)
 class Video(File):
+    """Stores a video file, which is read back as a lazy `VideoReader`, or like a `File` if `decode` is false."""
+
     decode: bool = True
     has_segments: bool = _evidence(False)
 
 
 @dataclass(frozen=True)
 class Json:
-    """Values that share no type, stored as JSON text and read back as they were."""
+    """Stores values that share no type as JSON text. They are read back unchanged."""
 
-    only_empty: bool = _evidence(False)  # every value so far is `{}`, so a struct can still hold them
+    only_empty: bool = _evidence(False)  # whether every value so far is `{}`, so that a struct could store them
 
 
 def _array_dtype(dtype: Any) -> str:
@@ -135,7 +153,7 @@ def _array_dtype(dtype: Any) -> str:
 
 @dataclass(frozen=True)
 class Array:
-    """An array of one shape, but for a first dimension of None."""
+    """Stores numpy arrays of one `shape` and `dtype`. The first dimension may be None, which lets it vary."""
 
     rank: ClassVar[int]
     shape: tuple[int | None, ...]
@@ -176,7 +194,7 @@ ARRAYS = {kind.rank: kind for kind in (Array1D, Array2D, Array3D, Array4D, Array
 
 @dataclass(frozen=True)
 class Tensor:
-    """Arrays of any shapes, each stored flat beside its shape."""
+    """Stores numpy arrays of one `dtype` and any shape, each as flat data with its shape."""
 
     dtype: str
     bits: int | None = _evidence(None)
@@ -187,6 +205,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class List:
+    """Stores lists of items of the type `feature`. `length` is their fixed length, or -1 if it varies."""
+
     feature: "Feature"
     length: int = -1
 
@@ -195,7 +215,7 @@ class List:
 
 
 class Sequence(List):
-    """Another way to write `List`."""
+    """Creates a `List`, under the name that Hugging Face uses."""
 
     def __new__(cls, feature: "Feature", length: int = -1) -> Any:
         return List(feature, length)
@@ -208,7 +228,7 @@ STRING = Value("string")
 
 
 def checked(feature: Any) -> Feature:
-    """A feature as a user wrote it, in its one canonical form."""
+    """Validate a feature as a user wrote it, and return its canonical form."""
     if isinstance(feature, Mapping):
         return {name: checked(inner) for name, inner in feature.items()} if feature else Json(only_empty=True)
     if isinstance(feature, list | tuple) and len(feature) == 1:
@@ -224,17 +244,17 @@ def shaped(shape: tuple[int | None, ...], dtype: str, bits: int | None = None) -
 
 
 def is_struct(feature: Feature) -> bool:
-    """Whether Hugging Face sees a dict here."""
+    """Return whether Hugging Face treats this type as a dict."""
     return isinstance(feature, dict | Tensor) or type(feature) is File
 
 
 def is_fixed(feature: List) -> bool:
-    """Hugging Face has no form for a fixed-size list of structs that all its versions read."""
+    """Return whether a list is stored with a fixed size. Not all Hugging Face versions can read that for structs."""
     return feature.length > 0 and not is_struct(feature.feature)
 
 
 def without_lengths(features: Columns) -> Columns:
-    """For Parquet, from which pyarrow cannot read a fixed-size list that is null."""
+    """Make all lists variable in length, because pyarrow cannot read a null fixed-size list from Parquet."""
 
     def loosened(feature: Feature) -> Feature:
         if isinstance(feature, List):
@@ -255,7 +275,7 @@ def leaves(feature: Feature, path: str = "") -> Iterator[tuple[str, Feature]]:
 
 
 def fields(features: Columns, prefix: str = "") -> Iterator[tuple[str, Feature]]:
-    """Each column, and each field at any depth of structs, by its dotted path."""
+    """Yield each column and each nested struct field, with its dotted path."""
     for name, feature in features.items():
         if isinstance(feature, dict):
             yield from fields(feature, f"{prefix}{name}.")
@@ -290,7 +310,7 @@ def arrow_schema(features: Columns) -> pa.Schema:
 
 
 def describe(feature: Feature) -> str:
-    """A short form for messages and tables."""
+    """Return a short form of the type, for messages and tables."""
     match feature:
         case Value():
             return feature.dtype

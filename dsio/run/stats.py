@@ -17,7 +17,7 @@ from dsio.features.arrays import Numbers
 from dsio.features.decode import MediaAccess
 from dsio.features.media import codecs
 from dsio.features.media.encoded import StoredMedia
-from dsio.features.profile import Profile, Spread
+from dsio.features.profile import Distribution, Profile
 from dsio.features.types import Audio, Feature, File, List, Video
 from dsio.run.runner import Runner
 from dsio.run.stage import Attempt, Stage, Task
@@ -86,7 +86,7 @@ class MediaProfile:
     If rows name only segments of a file, its duration is the time that those segments cover.
     """
 
-    embedded: Spread = field(default_factory=Spread)  # the sizes of values that have their own bytes
+    embedded: Distribution = field(default_factory=Distribution)  # the sizes of values that have their own bytes
     embedded_seconds: float = 0
     whole: _WholeFiles = field(default_factory=_WholeFiles)
     segmented: dict[int, tuple[int, Intervals]] = field(default_factory=dict)  # the size and the segments, by key

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from dsio import limits
 from dsio.errors import TypeMismatch
 from dsio.features import types
-from dsio.features.columnar import Ints, cut_ranges
+from dsio.features.columnar import Ints, byte_ranges
 from dsio.features.merge import check_column_count
 from dsio.sizes import format_bytes
 from dsio.sources.archives.compression import unpack
@@ -61,7 +61,7 @@ def to_batches(
             member = np.full(len(samples), -1)
             member[samples.sample[rows]] = rows
             absent = member < 0 if len(rows) < len(samples) else None
-            raw[name] = cut_ranges(data, starts[member], starts[member] + samples.members.sizes[member], absent)
+            raw[name] = byte_ranges(data, starts[member], starts[member] + samples.members.sizes[member], absent)
             member_of[name] = pa.array(member, mask=absent)
 
     def member_name(column: str, row: int) -> str:

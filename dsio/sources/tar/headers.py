@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
-from dsio.features.columnar import Ints, Mask, cut_ranges, to_mask
+from dsio.features.columnar import Ints, Mask, byte_ranges, to_mask
 
 BLOCK = 512
 Bytes = npt.NDArray[np.uint8]
@@ -188,7 +188,7 @@ def _strings(heads: Bytes, rows: Ints, field: slice) -> pa.Array:
         lengths[pending] = np.where(found, ends, width)
         pending = pending[~found]
     starts = rows * BLOCK + field.start
-    return cut_ranges(heads, starts, starts + lengths)
+    return byte_ranges(heads, starts, starts + lengths)
 
 
 def _pax_records(data: bytes) -> dict[bytes, bytes]:
@@ -205,7 +205,7 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
 
 def _extensions(view: Bytes, at: Ints, flags: Bytes, sizes: Ints, owners: Ints) -> dict[int, dict[bytes, bytes]]:
     """Return the relevant records of GNU long-name headers and PAX headers, keyed by member."""
-    contents = cut_ranges(view, (at + 1) * BLOCK, (at + 1) * BLOCK + sizes)
+    contents = byte_ranges(view, (at + 1) * BLOCK, (at + 1) * BLOCK + sizes)
     is_relevant = (flags != ord("g")) & (
         (flags < ord("X")) | to_mask(pc.match_substring_regex(contents, _RELEVANT_PAX_KEYS))
     )

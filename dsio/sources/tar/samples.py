@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features.columnar import Ints, Mask, cut_ranges, raw_bytes, to_mask, to_numpy
+from dsio.features.columnar import Ints, Mask, byte_ranges, raw_bytes, to_mask, to_numpy
 from dsio.features.media.kinds import KINDS
 from dsio.sources.parsing.fields import extension_of
 from dsio.sources.tar.headers import Kind, Members
@@ -84,8 +84,8 @@ def group(members: Members, key_at: str | None, tar_numbers: Ints | None = None)
     if any(hint in text for hint in _JUNK_HINTS):
         is_sample &= ~to_mask(pc.match_substring_regex(members.names, _JUNK))
     ends = np.where(is_sample, ends, offsets[:-1])
-    keys = cut_ranges(data, offsets[:-1], ends).view(pa.string())
-    suffixes = cut_ranges(data, np.where(is_sample, ends + 1, offsets[1:]), offsets[1:]).view(pa.string())
+    keys = byte_ranges(data, offsets[:-1], ends).view(pa.string())
+    suffixes = byte_ranges(data, np.where(is_sample, ends + 1, offsets[1:]), offsets[1:]).view(pa.string())
     if b"README" in text or b"LICEN" in text:  # Ignore these, but keep LICENSE_PLATE_7.jpg and its caption.
         is_media = is_sample & np.array([extension_of(suffix.lower()) in KINDS for suffix in suffixes.to_pylist()])
         is_readme = to_mask(pc.match_substring_regex(members.names, _README))
