@@ -17,9 +17,9 @@ from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.listing.option_files import given_tables
 from dsio.sources.splits import in_usual_order, split_of_folder, split_of_path
-from dsio.sources.table.formats import first_row, is_metadata, read_distinct, read_records, read_table, table_format
-from dsio.sources.table.json_stream import JsonStream
-from dsio.sources.table.text import decode_text, open_bytes, open_text
+from dsio.sources.tabular.formats import first_row, is_metadata, read_distinct, read_records, read_table, table_format
+from dsio.sources.tabular.json_stream import JsonStream
+from dsio.sources.tabular.text import decode_text, open_bytes, open_text
 from dsio.sources.whole_files import open_video, read_bytes, read_json, read_yaml
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.storage import urls

@@ -39,5 +39,5 @@ from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import Manifest, write_table
 from dsio.sources.folder.manifest_planning import plan_manifests
 from dsio.sources.interface import Plan, Source, Unit
-from dsio.sources.table.formats import read_records, read_table
+from dsio.sources.tabular.formats import read_records, read_table
 from dsio.steps.interface import Step

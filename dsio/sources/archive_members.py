@@ -13,7 +13,7 @@ from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of, 
 from dsio.sources.interface import PlanRequest
 from dsio.sources.listing.side_files import is_harmless
 from dsio.sources.splits import split_of_path
-from dsio.sources.table.formats import is_metadata
+from dsio.sources.tabular.formats import is_metadata
 from dsio.sources.tar import is_tar, tar_stem
 from dsio.sources.tar.headers import BLOCK, Kind
 from dsio.sources.tar.index import read_index

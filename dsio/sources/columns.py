@@ -36,7 +36,7 @@ class Pushdown:
     segment: tuple[str, ...] = ()  # the start and duration columns of `--segment`
     probes: bool = False
     is_stored_as_read: bool = True  # no user code runs between the source and the shard
-    lists_nulls: bool = False  # tables of text add the column that `table/explicit_nulls.py` describes
+    lists_nulls: bool = False  # tables of text add the column that `tabular/explicit_nulls.py` describes
     null_text: str = ""  # how a CSV cell spells null
 
     def is_selected(self, name: str) -> bool:

@@ -29,10 +29,10 @@ from dsio.sources.listing.patterns import Listing
 from dsio.sources.listing.side_files import MOST_ILLUSTRATIONS, is_illustration
 from dsio.sources.registry import LAYOUTS
 from dsio.sources.splits import split_of_folder
-from dsio.sources.table.file_columns import FileColumns
-from dsio.sources.table.formats import first_row, is_metadata, table_format
-from dsio.sources.table.hub import find_repository, read_card
-from dsio.sources.table.source import TableSource
+from dsio.sources.tabular.file_columns import FileColumns
+from dsio.sources.tabular.formats import first_row, is_metadata, table_format
+from dsio.sources.tabular.hub import find_repository, read_card
+from dsio.sources.tabular.source import TableSource
 from dsio.sources.tar import TarSource, is_tar
 from dsio.sources.tar.sniff import SniffedTar
 from dsio.storage import Storage, urls

@@ -27,8 +27,8 @@ from dsio.sources.listing.incomplete import POINTER_SIZES, check_are_fetched
 from dsio.sources.listing.option_files import list_beside
 from dsio.sources.listing.patterns import Listing, list_sources
 from dsio.sources.registry import LAYOUTS, load_layouts
-from dsio.sources.table.checks import check_is_no_managed_table
-from dsio.sources.table.source import TableSource
+from dsio.sources.tabular.checks import check_is_no_managed_table
+from dsio.sources.tabular.source import TableSource
 from dsio.sources.tar import is_tar
 from dsio.storage import Storage, urls
 from dsio.storage.file_index import FileIndex

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import dsio
 from dsio import limits
-from dsio.sources.table import text
-from dsio.sources.table.csv_rows import Dialect, find_header, split_cells
+from dsio.sources.tabular import text
+from dsio.sources.tabular.csv_rows import Dialect, find_header, split_cells
 from tests.support.build import png
 
 A = png(0)
@@ -173,7 +173,7 @@ def test_unicode_is_never_taken_for_cp1252(convert, words, encoding):
 
 
 def test_importing_leaves_the_csv_modules_limit_alone():
-    code = "import csv; csv.field_size_limit(77); import dsio.sources.table.csv_rows; print(csv.field_size_limit())"
+    code = "import csv; csv.field_size_limit(77); import dsio.sources.tabular.csv_rows; print(csv.field_size_limit())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "77"
 
 

@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dsio
-from dsio.sources.table import json_readers, json_stream, text
+from dsio.sources.tabular import json_readers, json_stream, text
 from tests.support.build import jsonl, png, rows_of, run, tar, wav, write
 from tests.support.proxy import proxied
 from tests.support.published import hub, parquet

@@ -18,7 +18,7 @@ from dsio.features.types import Columns
 from dsio.options import Options
 from dsio.run.editing.keys import ExplicitNulls, KeyedTable, find_key
 from dsio.sizes import counted
-from dsio.sources.table.explicit_nulls import NULLS, UNCLEAR
+from dsio.sources.tabular.explicit_nulls import NULLS, UNCLEAR
 from dsio.storage import Folder, urls
 from dsio.table.memory import MemoryShards
 from dsio.table.opening import open_dataset

@@ -10,7 +10,7 @@ from dsio.errors import SourceError
 from dsio.features import types
 from dsio.features.merge import family, is_number
 from dsio.features.types import NULL, STRING, ClassLabel, Columns, Feature, File, Json, Value
-from dsio.sources.table.csv_types import NO_VALUE
+from dsio.sources.tabular.csv_types import NO_VALUE
 
 
 def _is_integer(feature: Feature) -> bool:

@@ -22,8 +22,8 @@ from dsio.options.read import TableArguments
 from dsio.run.progress import Progress
 from dsio.run.report import Report
 from dsio.sizes import counted
-from dsio.sources.table.explicit_nulls import NULLS, null_paths
-from dsio.sources.table.formats import table_format
+from dsio.sources.tabular.explicit_nulls import NULLS, null_paths
+from dsio.sources.tabular.formats import table_format
 from dsio.storage import Folder, urls
 
 

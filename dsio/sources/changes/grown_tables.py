@@ -16,9 +16,9 @@ from dsio.sources.changes.checksums import checksum_of_bytes, fields_of, hash_st
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFile, SourceFiles
 from dsio.sources.interface import ReadContext, ReadNotes
-from dsio.sources.table.formats import read_table, table_format
-from dsio.sources.table.json_readers import is_json_lines
-from dsio.sources.table.text import compression_of, content_name, file_encoding, open_bytes, open_text
+from dsio.sources.tabular.formats import read_table, table_format
+from dsio.sources.tabular.json_readers import is_json_lines
+from dsio.sources.tabular.text import compression_of, content_name, file_encoding, open_bytes, open_text
 from dsio.storage import Storage, urls
 from dsio.storage.range_reader import slice_of
 from dsio.table.records import Input

@@ -10,7 +10,7 @@ from typing import Any
 from dsio.features.media.kinds import KINDS
 from dsio.sources.changes.checksums import ContentComparer, has_same_stamp
 from dsio.sources.feed import Match, Recognised
-from dsio.sources.table.formats import table_format
+from dsio.sources.tabular.formats import table_format
 from dsio.sources.tar import is_tar_name
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex

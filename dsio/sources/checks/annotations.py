@@ -13,9 +13,9 @@ from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.listing.side_files import is_harmless, is_unfinished_download, unreadable_format
 from dsio.sources.splits import split_of_folder, split_of_path, words_in
-from dsio.sources.table.formats import table_format
-from dsio.sources.table.hub import Repository
-from dsio.sources.table.text import open_bytes
+from dsio.sources.tabular.formats import table_format
+from dsio.sources.tabular.hub import Repository
+from dsio.sources.tabular.text import open_bytes
 from dsio.storage.file_index import FileIndex
 
 _MAX_OPENED_PER_KIND = 8

@@ -13,7 +13,7 @@ from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import ReadContext
 from dsio.sources.listing.side_files import is_harmless, unreadable_format
 from dsio.sources.splits import split_of_path
-from dsio.sources.table.formats import first_row, table_format
+from dsio.sources.tabular.formats import first_row, table_format
 from dsio.sources.tar import is_tar
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex

@@ -14,7 +14,7 @@ from dsio.sources.folder.structure import FolderStructure, split_of_top_folder
 from dsio.sources.interface import Plan, PlanRequest, Source
 from dsio.sources.listing.option_files import given_tables
 from dsio.sources.splits import DEFAULT, split_of_path
-from dsio.sources.table.formats import first_row, is_metadata
+from dsio.sources.tabular.formats import first_row, is_metadata
 from dsio.storage.file_index import FileIndex
 
 _TABLE_OPTIONS = ("encoding", "delimiter", "header", "quotes", "metadata", "file_column", "media_root")

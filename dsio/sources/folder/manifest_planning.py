@@ -33,8 +33,8 @@ from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest
 from dsio.sources.splits import DEFAULT, in_usual_order
-from dsio.sources.table.reader import Chunk
-from dsio.sources.table.text import compression_of
+from dsio.sources.tabular.reader import Chunk
+from dsio.sources.tabular.text import compression_of
 from dsio.storage import urls
 from dsio.table.media_rule import Action
 

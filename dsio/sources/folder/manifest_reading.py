@@ -23,9 +23,9 @@ from dsio.sources.folder.paths import PathResolver, name_in_source
 from dsio.sources.interface import ReadContext, Unit
 from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import DEFAULT
-from dsio.sources.table.file_columns import FileColumns
-from dsio.sources.table.formats import open_table
-from dsio.sources.table.reader import Position
+from dsio.sources.tabular.file_columns import FileColumns
+from dsio.sources.tabular.formats import open_table
+from dsio.sources.tabular.reader import Position
 from dsio.storage import urls
 
 MANIFESTS = "manifests"  # the key in `Plan.shared` of the manifests, by their files' URLs

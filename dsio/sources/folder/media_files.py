@@ -27,8 +27,8 @@ from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.parsing.fields import read_field
 from dsio.sources.parsing.text_values import as_declared
 from dsio.sources.splits import in_usual_order
-from dsio.sources.table.formats import table_format
-from dsio.sources.table.text import decode_text
+from dsio.sources.tabular.formats import table_format
+from dsio.sources.tabular.text import decode_text
 from dsio.storage.file_index import FileIndex, Lookup
 
 LABEL = "label"

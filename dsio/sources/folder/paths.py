@@ -13,7 +13,7 @@ from dsio.sources.files import UNPACKED, SourceFile
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import split_of_path
-from dsio.sources.table.formats import is_metadata
+from dsio.sources.tabular.formats import is_metadata
 from dsio.storage import urls
 
 _ABSOLUTE = re.compile(r"/|~/|[A-Za-z][A-Za-z0-9+.-]*:/")

@@ -9,7 +9,7 @@ from dsio.sources.files import ArchiveMember, SourceFile, SourceFiles, folder_of
 from dsio.sources.folder.media_kinds import MediaKinds
 from dsio.sources.folder.split_folders import SplitFolders, split_in
 from dsio.sources.splits import DEFAULT, split_of_folder, split_of_path, top_folder
-from dsio.sources.table.formats import is_metadata
+from dsio.sources.tabular.formats import is_metadata
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
 

@@ -9,9 +9,9 @@ from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import PlanRequest
 from dsio.sources.listing.incomplete import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, split_of_folder
-from dsio.sources.table.formats import first_row
-from dsio.sources.table.hub import Repository
-from dsio.sources.table.partitions import without_partitions
+from dsio.sources.tabular.formats import first_row
+from dsio.sources.tabular.hub import Repository
+from dsio.sources.tabular.partitions import without_partitions
 from dsio.storage import urls
 
 _OVERRIDE = "--kind table"

@@ -20,10 +20,10 @@ from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.parsing.json_column import parse_each, parse_json, read_objects
 from dsio.sources.splits import split_of_folder
-from dsio.sources.table.explicit_nulls import NULLS, NULLS_TYPE, null_paths
-from dsio.sources.table.json_stream import JsonStream
-from dsio.sources.table.reader import Chunk, Position, TableReader
-from dsio.sources.table.text import content_name, open_text, read_block
+from dsio.sources.tabular.explicit_nulls import NULLS, NULLS_TYPE, null_paths
+from dsio.sources.tabular.json_stream import JsonStream
+from dsio.sources.tabular.reader import Chunk, Position, TableReader
+from dsio.sources.tabular.text import content_name, open_text, read_block
 from dsio.storage import urls
 
 _ROW_KEYS = ("data", "rows", "items", "records", "samples", "examples", "annotations")

@@ -11,11 +11,11 @@ from dsio import limits
 from dsio.errors import SourceError
 from dsio.features import types
 from dsio.features.merge import check_column_count
-from dsio.sources.table.csv_rows import Dialect, find_header, find_plain_header, header_looks_like_a_row, split_cells
-from dsio.sources.table.csv_types import CsvTypes
-from dsio.sources.table.explicit_nulls import NULLS, NULLS_TYPE, nulls_of_cells
-from dsio.sources.table.reader import Chunk, Position, TableReader
-from dsio.sources.table.text import content_name, open_text, read_block, read_line
+from dsio.sources.tabular.csv_rows import Dialect, find_header, find_plain_header, header_looks_like_a_row, split_cells
+from dsio.sources.tabular.csv_types import CsvTypes
+from dsio.sources.tabular.explicit_nulls import NULLS, NULLS_TYPE, nulls_of_cells
+from dsio.sources.tabular.reader import Chunk, Position, TableReader
+from dsio.sources.tabular.text import content_name, open_text, read_block, read_line
 
 _HEADER_SEARCH_LINES = 100
 

@@ -9,7 +9,7 @@ import msgspec
 from dsio.sources.batch import Batch, Origin
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
-from dsio.sources.table.file_columns import FileColumns
+from dsio.sources.tabular.file_columns import FileColumns
 from dsio.storage import urls
 
 

@@ -15,13 +15,13 @@ from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
-from dsio.sources.table.checks import check_tables
-from dsio.sources.table.columnar_readers import CARD_FEATURES, ColumnarReader
-from dsio.sources.table.formats import open_table, table_format
-from dsio.sources.table.hub import NEVER_DATA, Repository, find_repository
-from dsio.sources.table.partitions import partition_types, split_of_table, with_partitions
-from dsio.sources.table.reader import Position
-from dsio.sources.table.text import compression_of
+from dsio.sources.tabular.checks import check_tables
+from dsio.sources.tabular.columnar_readers import CARD_FEATURES, ColumnarReader
+from dsio.sources.tabular.formats import open_table, table_format
+from dsio.sources.tabular.hub import NEVER_DATA, Repository, find_repository
+from dsio.sources.tabular.partitions import partition_types, split_of_table, with_partitions
+from dsio.sources.tabular.reader import Position
+from dsio.sources.tabular.text import compression_of
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads

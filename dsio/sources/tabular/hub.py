@@ -14,8 +14,8 @@ from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.listing.patterns import matches
 from dsio.sources.splits import DEFAULT
-from dsio.sources.table.formats import table_format
-from dsio.sources.table.partitions import split_of_table
+from dsio.sources.tabular.formats import table_format
+from dsio.sources.tabular.partitions import split_of_table
 from dsio.sources.whole_files import parse_yaml
 from dsio.storage import urls
 

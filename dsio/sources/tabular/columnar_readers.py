@@ -14,7 +14,7 @@ from dsio.errors import SourceError
 from dsio.features import foreign, types
 from dsio.features.types import Columns
 from dsio.sources.batch import BATCH_BYTES, Faults
-from dsio.sources.table.reader import Chunk, Position, TableReader
+from dsio.sources.tabular.reader import Chunk, Position, TableReader
 from dsio.storage import urls
 
 CARD_FEATURES = "features of the card"  # the key in `Plan.shared` of the features for files that state none

@@ -14,12 +14,12 @@ from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import ReadContext, ReadNotes
 from dsio.sources.listing.incomplete import check_are_fetched
-from dsio.sources.table.columnar_readers import ArrowTableReader, ParquetTableReader
-from dsio.sources.table.csv_reader import CsvReader
-from dsio.sources.table.file_columns import FileColumns
-from dsio.sources.table.json_readers import JsonArrayReader, JsonLinesReader, is_json_lines
-from dsio.sources.table.reader import TableReader
-from dsio.sources.table.text import content_name
+from dsio.sources.tabular.columnar_readers import ArrowTableReader, ParquetTableReader
+from dsio.sources.tabular.csv_reader import CsvReader
+from dsio.sources.tabular.file_columns import FileColumns
+from dsio.sources.tabular.json_readers import JsonArrayReader, JsonLinesReader, is_json_lines
+from dsio.sources.tabular.reader import TableReader
+from dsio.sources.tabular.text import content_name
 from dsio.storage import urls
 
 _TEXT = {"csv": "csv", "tsv": "csv", "jsonl": "json", "ndjson": "json", "json": "json"}
