@@ -95,7 +95,7 @@ def holdout_keys(values: list[Any]) -> Hashes:
     return _hashes(values, normalize=False)[:, 0]
 
 
-def with_later_forms(column: pa.Array, feature: Feature, file_checksum: Callable[[str], str]) -> list[Any]:
+def plain_and_text_values(column: pa.Array, feature: Feature, file_checksum: Callable[[str], str]) -> list[Any]:
     """Return `plain_values`, followed by the values that they become if an append turns CSV numbers into text.
 
     Deleted rows need both forms, since they cannot be hashed again when that happens.
@@ -136,7 +136,7 @@ def keeps_holdout_keys(old: Feature, new: Feature) -> bool:
     return keeps_hashes(old, new) and required <= scales_and_zones(new)
 
 
-def hashes_hold_for_any_history(feature: Feature, trusts_text: bool) -> bool:
+def trusts_legacy_hashes(feature: Feature, trusts_text: bool) -> bool:
     """Return whether the hashes that version 0.1 stored can be trusted for a column of this type.
 
     That version did not record the type that it hashed, so text may have been numbers. It also did not normalize

@@ -1,10 +1,11 @@
-"""Infers the type that stores Python values without loss."""
+"""Infers the type that stores Python values without loss, and keeps a column's existing type where they fit it."""
 
 import datetime
 import decimal
 import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -12,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from dsio import limits
+from dsio.errors import TypeMismatch
 from dsio.features import json_text, nanoseconds, sparse, types
+from dsio.features.encode import encode
 from dsio.features.media import codecs
-from dsio.features.merge import bits_needed, merge
-from dsio.features.types import NULL, Feature, Json, List, Value
+from dsio.features.merge import bits_needed, family, merge
+from dsio.features.types import NULL, Array, ClassLabel, Feature, File, Json, List, Tensor, Value
 
 
 def infer(values: Sequence[Any], path: str = "", depth: int = 0) -> Feature:
@@ -64,7 +67,7 @@ def _of_one_kind(values: Sequence[Any], path: str, depth: int) -> Feature:
     return _merged([codecs.recognise(value) or default for value in values], path)
 
 
-def _of_array(array: Any) -> types.Array | types.Tensor | Json:
+def _of_array(array: Any) -> Array | Tensor | Json:
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         return Json()
     is_wide = array.dtype.kind in "iu" and array.dtype.itemsize == 8 and array.size
@@ -104,3 +107,44 @@ def _by_key(values: Sequence[Mapping[str, Any]], names: Collection[str]) -> dict
         for name, inner in value.items():
             found[name].append(inner)
     return found
+
+
+def is_like(found: Feature, old: Feature) -> bool:
+    """Return whether values of the inferred type `found` are what a column of type `old` yields or accepts."""
+    match found, old:
+        case Value("null"), _:
+            return True
+        case Value(), Value():
+            return family(found.dtype).removeprefix("u") == family(old.dtype).removeprefix("u")
+        case Value(), ClassLabel():
+            return "int" in found.dtype
+        case Value("string" | "binary") | File() | dict(), File():
+            return not isinstance(found, File) or isinstance(found, type(old))
+        case ((Array() | Tensor()), (Array() | Tensor())):
+            return found.dtype == old.dtype
+        case List(), List():
+            return is_like(found.feature, old.feature)
+        case dict(), dict():
+            return found.keys() == old.keys() and all(is_like(inner, old[name]) for name, inner in found.items())
+    return isinstance(old, Json) and not old.only_empty and not types.holds(found, File)
+
+
+def with_fields_kept(values: Sequence[Any], found: Feature, old: Feature) -> Feature:
+    """Return `found`, but with the type from `old` for each struct field or list item whose values fit that type."""
+    match found, old:
+        case List(), List():
+            return List(_old_if_fits([item for value in values for item in value or ()], found.feature, old.feature))
+        case dict(), dict():
+            return found | {
+                name: _old_if_fits([value.get(name) for value in values if value], found[name], old[name])
+                for name in found.keys() & old.keys()
+            }
+    return found
+
+
+def _old_if_fits(values: Sequence[Any], found: Feature, old: Feature) -> Feature:
+    if is_like(found, old):
+        with suppress(TypeMismatch):
+            encode(values, old, rounding=False)
+            return old
+    return with_fields_kept(values, found, old)

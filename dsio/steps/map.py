@@ -18,9 +18,8 @@ from dsio.features import types
 from dsio.features.columnar import Ints
 from dsio.features.decode import MediaAccess, RowDecoder
 from dsio.features.encode import encode, encode_leniently
-from dsio.features.infer import infer
+from dsio.features.infer import infer, is_like, with_fields_kept
 from dsio.features.json_text import is_unicode
-from dsio.features.keeping import is_like, with_fields_kept
 from dsio.features.snapshot import snapshot
 from dsio.features.types import NULL, Columns, Feature, File, Json, List, Value
 from dsio.sources.batch import Batch, Fault, Faults

@@ -30,7 +30,7 @@ class RecordedHashes(NamedTuple):
 def _is_valid_for(record: DedupeRecord, feature: Feature, trusts_text: bool) -> bool:
     """Return whether the record's rows would get the same hashes in a column of this type."""
     if not record.features:
-        return hashing.hashes_hold_for_any_history(feature, trusts_text)
+        return hashing.trusts_legacy_hashes(feature, trusts_text)
     return hashing.keeps_hashes(schema.loads(record.features)[record.column], feature)
 
 

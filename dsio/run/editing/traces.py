@@ -121,7 +121,7 @@ class TraceCollector:
         self._has_anonymous_rows |= bool((is_deleted & ~is_named).any())
         for column, hashes in self._hashes.items() if is_deleted.any() else ():
             if found := columnar.find_field(chunk, self._features, column):
-                values = hashing.with_later_forms(found[0].filter(is_deleted), found[1], self._checksum)
+                values = hashing.plain_and_text_values(found[0].filter(is_deleted), found[1], self._checksum)
                 hashes.append(hashing.hashes_of(values)[hashing.are_present(values)].astype("<u8").tobytes())
 
     def _checksum(self, path: str) -> str:

@@ -9,7 +9,7 @@ from dsio.features import columnar, types
 from dsio.features.conform import conform
 from dsio.features.decode import UNDECODED, decoder
 from dsio.features.encode import encode
-from dsio.features.keeping import is_like
+from dsio.features.infer import is_like
 from dsio.features.merge import merge, same_storage
 from dsio.features.types import NULL, STRING, ClassLabel, Feature, File, Json, List, Value
 
