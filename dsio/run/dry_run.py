@@ -15,7 +15,7 @@ from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Plan, ReadNotes, Unit
 from dsio.steps.media import media_bytes
-from dsio.table.media import bare_paths
+from dsio.table.media import linked_paths
 from dsio.table.media_rule import Action
 from dsio.table.records import Input
 
@@ -69,7 +69,7 @@ def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Inpu
             batch = next(batches, None)
         if batch:
             stored += sum(column.nbytes for column in batch.columns.values())
-            paths = bare_paths(batch.columns, batch.features)
+            paths = linked_paths(batch.columns, batch.features)
             keeps_paths |= any(job.media.action(path, in_archive=False) is Action.KEEP for path in paths)
             decoded = RowDecoder(batch.features, UNDECODED).by_row(batch.columns)
             count = min(len(batch), _SAMPLE_ROWS - len(rows))

@@ -23,7 +23,7 @@ from dsio.sources.scratch import ScratchFiles
 from dsio.steps.interface import Step, StepContext
 from dsio.steps.media import MediaStore
 from dsio.storage import Folder, Storage
-from dsio.table.media import bare_paths
+from dsio.table.media import linked_paths
 
 _RENAMED = "; a filter sees the source's own column names, before any is renamed or becomes media"
 
@@ -188,7 +188,7 @@ class PipelineRun:
 
     def _recording_media(self, batches: Iterator[Batch], used: set[str]) -> Iterator[Batch]:
         for batch in batches:
-            used.update(bare_paths(batch.columns, batch.features))
+            used.update(linked_paths(batch.columns, batch.features))
             yield batch
 
     def finished(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:

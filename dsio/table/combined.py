@@ -17,7 +17,7 @@ from dsio.features.types import Columns
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table.opening import Split
-from dsio.table.rows import Arrays, Rows, row_count, taken
+from dsio.table.rows import Arrays, Rows, row_count, take_rows
 
 
 class CombinedShards:
@@ -53,7 +53,7 @@ class CombinedShards:
         part, own, part_names = self._part(shard, names)
         shards = part.rows.shards
         arrays = shards.read_some(own, batch, part_names, rows, keep)
-        arrays = arrays or taken(shards.read(own, batch, part_names, keep), rows)
+        arrays = arrays or take_rows(shards.read(own, batch, part_names, keep), rows)
         return self._conformed(part, arrays, names)
 
     def with_folders(self, change: Callable[[Folder], Folder]) -> "CombinedShards":

@@ -20,7 +20,7 @@ HELD_IN_MEMORY = 8 * 2**20
 _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpg", b"II*\0": "tiff", b"WAVE": "wav", b"ftyp": "mp4"}
 
 
-def bare_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[str]:
+def linked_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[str]:
     """Count how often each path occurs among the media values that have no bytes."""
     found: Counter[str] = Counter()
 

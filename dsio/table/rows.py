@@ -31,7 +31,7 @@ def row_count(arrays: Arrays) -> int:
     return len(next(iter(arrays.values()), ()))
 
 
-def taken(arrays: Arrays, rows: Ints) -> Arrays:
+def take_rows(arrays: Arrays, rows: Ints) -> Arrays:
     """Return the given ascending rows of each column. Consecutive rows are sliced rather than copied."""
     if rows[-1] - rows[0] == len(rows) - 1 and (len(rows) < 3 or (rows[1:] != rows[:-1]).all()):
         return {name: column.slice(int(rows[0]), len(rows)) for name, column in arrays.items()}
@@ -202,7 +202,7 @@ class Rows:
                 return some
             whole = self.shards.read(shard, batch, self.names, keep)
             if self.shards.is_mapped or len(offsets) == row_count(whole):
-                return taken(whole, offsets)
+                return take_rows(whole, offsets)
             # A slice would keep the whole batch in memory.
             return {name: column.take(indices(offsets)) for name, column in whole.items()}
 

@@ -26,7 +26,7 @@ from dsio.storage.memory_cache import LruCache, SharedCalls
 from dsio.storage.parallel import Background
 from dsio.table import files, format1
 from dsio.table.records import ColumnFile, Fragment, ManifestRef
-from dsio.table.rows import THIN_ROW_BYTES, Arrays, Rows, taken
+from dsio.table.rows import THIN_ROW_BYTES, Arrays, Rows, take_rows
 from dsio.table.snapshot import read_manifest
 
 T = TypeVar("T")
@@ -241,7 +241,7 @@ class StoredShards:
         size = file.part.batch_offsets[batch + 1] - file.part.batch_offsets[batch]
         if self.folder.is_local or size < READ_WHOLE_BELOW:
             whole = self._column_batch(file, batch)
-            return lambda: taken(whole.result(), rows - starts[batch])
+            return lambda: take_rows(whole.result(), rows - starts[batch])
         fetching = Background(self._rows_in(file).select(rows).read_by_batch, False)
         return lambda: fetching.result()[0]
 
@@ -254,7 +254,7 @@ class StoredShards:
                 return None
             features = {name: self.features[name] for name in names}
             parts = [
-                taken(foreign.adopt_columns(data, features), group - group[0])
+                take_rows(foreign.adopt_columns(data, features), group - group[0])
                 for data, group in zip(batches, groups, strict=True)
             ]
         if len(parts) == 1:

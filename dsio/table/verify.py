@@ -15,7 +15,7 @@ from dsio.storage import FileInfo, Folder, Storage, urls
 from dsio.storage.parallel import in_threads
 from dsio.table import files, hf_files, history, layout, versions
 from dsio.table.inputs import read_inputs
-from dsio.table.media import bare_paths
+from dsio.table.media import linked_paths
 from dsio.table.records import Fragment, StoredFile
 from dsio.table.rows import row_count
 from dsio.table.scan import rows_of
@@ -142,7 +142,7 @@ def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Progres
     paths: set[str] = set()
     progress.phase("finding the referenced files", "rows")
     for chunk in rows_of(folder, fragments, features).with_columns(names).chunks():
-        paths.update(path for path in bare_paths(chunk, features) if not layout.is_media(path))
+        paths.update(path for path in linked_paths(chunk, features) if not layout.is_media(path))
         progress.tick(row_count(chunk))
     sizes: dict[str, int] = {}
     progress.phase("reading their recorded sizes")

@@ -18,7 +18,7 @@ from dsio.storage import Folder
 from dsio.storage.checksums import HashingUpload
 from dsio.table import layout
 from dsio.table.files import write_record
-from dsio.table.media import bare_paths, links_of
+from dsio.table.media import linked_paths, links_of
 from dsio.table.records import ColumnFile, Fragment, StoredFile
 from dsio.table.rows import Arrays
 from dsio.table.statistics import Statistics
@@ -83,7 +83,7 @@ class _OpenShard:
         columns = dict(zip(self.features, batch.columns, strict=True))
         self.file.write(batch)
         self.batch_rows.append(len(batch))
-        self.paths.update(bare_paths(columns, self.features))
+        self.paths.update(linked_paths(columns, self.features))
         self.statistics.add(columns)
 
 

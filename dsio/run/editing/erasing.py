@@ -16,7 +16,7 @@ from dsio.storage import urls
 from dsio.table import format1, layout
 from dsio.table.files import read_links, read_record, write_record
 from dsio.table.inputs import read_inputs
-from dsio.table.media import bare_paths, links_of
+from dsio.table.media import linked_paths, links_of
 from dsio.table.recipes import recipe_of
 from dsio.table.records import Fragment, IngestRecord, Rejection, RejectionFile, StoredFile, UnitRecord
 from dsio.table.scan import rows_of
@@ -96,7 +96,7 @@ class Eraser:
         features = self._context.features
         names = [name for name in features if types.holds(features[name], File) and name not in fragment.lacks]
         chunks = rows_of(self._folder, [fragment], features).with_columns(names).chunks()
-        paths = [path for chunk in chunks for path in bare_paths(chunk, features).elements() if layout.is_media(path)]
+        paths = [path for chunk in chunks for path in linked_paths(chunk, features).elements() if layout.is_media(path)]
         links = links_of(dict.fromkeys(paths), read_links(self._folder, fragment).sizes())
         name = f"{layout.LINKS}/{self._context.target.new_attempt()}-0.json"
         return replace(own, copied=len(paths), links=write_record(self._folder, name, links) if paths else None)

@@ -40,7 +40,7 @@ from dsio.storage.parallel import read_ahead
 from dsio.table import files
 from dsio.table.records import Counts, Rejection
 from dsio.table.row_sets import RowSet
-from dsio.table.rows import Arrays, Rows, row_count, taken
+from dsio.table.rows import Arrays, Rows, row_count, take_rows
 from dsio.table.scan import rows_of
 from dsio.table.writer import WriteTarget
 
@@ -174,7 +174,7 @@ class _FragmentUpdater:
         for batch in self._recent:
             if batch.ids[0] <= rows[0] and rows[-1] <= batch.ids[-1]:
                 positions = batch.ids.searchsorted(rows)
-                found = taken({name: batch.columns[name] for name in names if name in batch.columns}, positions)
+                found = take_rows({name: batch.columns[name] for name in names if name in batch.columns}, positions)
         if others := [name for name in names if name not in found]:
             chunks = list(map(self._located, self._read(others, rows).chunks()))
             found |= {name: columnar.one_array(pa.chunked_array([chunk[name] for chunk in chunks])) for name in others}

@@ -21,7 +21,7 @@ from dsio.sources.batch import Batch
 from dsio.steps.interface import StepContext
 from dsio.table import layout
 from dsio.table.files import write_record
-from dsio.table.media import bare_paths, links_of
+from dsio.table.media import linked_paths, links_of
 from dsio.table.records import Fragment, SortedFile, StoredFile
 from dsio.table.writer import FragmentWriter, WriteTarget
 
@@ -84,7 +84,7 @@ class _ExchangePart:
     def _sizes(self, cell: pa.RecordBatch) -> bytes:
         if not (sizes := self._context.media.sizes):
             return b""
-        paths = bare_paths(dict(zip(self._features, cell.columns[2:], strict=True)), self._features)
+        paths = linked_paths(dict(zip(self._features, cell.columns[2:], strict=True)), self._features)
         self._copies.update(filter(layout.is_media, paths))
         return msgspec.json.encode({path: sizes[path] for path in paths if path in sizes})
 
