@@ -24,7 +24,7 @@ from dsio.sources.whole_files import open_video, read_bytes, read_json, read_yam
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.storage import urls
 from dsio.storage.parallel import in_threads
-from dsio.table.rows import Rows
+from dsio.table.scans.rows import Rows
 
 __all__ = [  # noqa: RUF022 - grouped by topic
     # Defining a source

@@ -12,8 +12,9 @@ from dsio.run.exchange.arrangement import are_same_shares, in_standard_order
 from dsio.run.job import Job
 from dsio.sources.feed import Feed
 from dsio.storage import Folder, urls
-from dsio.table import recipes, versions
-from dsio.table.recipes import Recipe, short_name
+from dsio.table import versions
+from dsio.table.provenance import recipes
+from dsio.table.provenance.recipes import Recipe, short_name
 from dsio.table.snapshot import Snapshot
 
 MakeFeed = Callable[[Options], Feed]

@@ -19,10 +19,11 @@ from dsio.run.stats import profile
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
-from dsio.table import history, tags
+from dsio.table import tags
+from dsio.table.maintenance import history
 from dsio.table.opening import OpenedDataset, open_dataset
-from dsio.table.recipes import recipe_of
-from dsio.table.scan import StoredShards
+from dsio.table.provenance.recipes import recipe_of
+from dsio.table.scans.scan import StoredShards
 
 
 def stats(

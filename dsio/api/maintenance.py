@@ -10,10 +10,10 @@ from dsio.run import restore as restoring
 from dsio.sizes import parse_seconds
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
-from dsio.table import history
-from dsio.table import verify as verifying
-from dsio.table.gc import GcReport, collect
-from dsio.table.history import VersionInfo
+from dsio.table.maintenance import history
+from dsio.table.maintenance import verify as verifying
+from dsio.table.maintenance.gc import GcReport, collect
+from dsio.table.maintenance.history import VersionInfo
 
 FsOptions = Mapping[str, Any] | None
 

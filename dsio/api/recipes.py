@@ -9,8 +9,8 @@ from dsio.options.declaration import Trait, as_list
 from dsio.options.map import code_name
 from dsio.sizes import printable
 from dsio.storage import urls
-from dsio.table.recipes import DEPENDENCIES, RECIPE_OPTIONS, Recipe
-from dsio.table.recorded_commands import UNKNOWN
+from dsio.table.migrations.recorded_commands import UNKNOWN
+from dsio.table.provenance.recipes import DEPENDENCIES, RECIPE_OPTIONS, Recipe
 
 _LONGEST_RECORDED = 200
 

@@ -12,10 +12,10 @@ from dsio.sizes import counted, format_bytes, printable
 
 if TYPE_CHECKING:
     from dsio.run.report import Report
-    from dsio.table.gc import GcReport
-    from dsio.table.history import VersionInfo
+    from dsio.table.maintenance.gc import GcReport
+    from dsio.table.maintenance.history import VersionInfo
+    from dsio.table.maintenance.verify import VerifyReport
     from dsio.table.records import Duplicate, Rejection
-    from dsio.table.verify import VerifyReport
 
 _CELL_CHARACTERS = 120
 _EXAMPLES = 3
@@ -183,7 +183,7 @@ def stats(statistics: dict[str, Any]) -> None:
 
 
 def info(about: dict[str, Any]) -> None:
-    from dsio.table.recipes import as_flags
+    from dsio.table.provenance.recipes import as_flags
     from dsio.table.records import Rejection
 
     lines = [about["path"], *_splits(about["splits"]), *_features(about["features"])]

@@ -13,8 +13,8 @@ from dsio.sources.feed import Recognised
 from dsio.sources.interface import Plan
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
-from dsio.table import recipes
 from dsio.table.inputs import ERASED, read_inputs, url_of
+from dsio.table.provenance import recipes
 from dsio.table.records import IngestRecord, Input
 from dsio.table.snapshot import Snapshot
 

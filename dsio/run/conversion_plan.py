@@ -30,11 +30,12 @@ from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.scratch import Scratch
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
-from dsio.table import layout, mapped_rows
+from dsio.table import layout
 from dsio.table.files import damaged_files
 from dsio.table.inputs import url_of, urls_of, with_inputs
+from dsio.table.provenance import mapped_rows
 from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata, UnitRecord
-from dsio.table.transaction import Transaction
+from dsio.table.transactions.transaction import Transaction
 from dsio.table.writer import WriteTarget
 
 

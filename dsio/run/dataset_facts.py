@@ -10,11 +10,12 @@ from dsio.errors import DatasetError
 from dsio.run.decision import DamagedRecordsError
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.storage.file_index import FileIndex
-from dsio.table import recipes, versions
+from dsio.table import versions
 from dsio.table.files import are_intact, damaged_files
 from dsio.table.inputs import ERASED, read_inputs, url_of, urls_of
-from dsio.table.lineage import edits_in
-from dsio.table.recipes import Recipe
+from dsio.table.provenance import recipes
+from dsio.table.provenance.lineage import edits_in
+from dsio.table.provenance.recipes import Recipe
 from dsio.table.records import Fragment, IngestRecord, Input
 from dsio.table.snapshot import Snapshot
 

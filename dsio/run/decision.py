@@ -8,9 +8,9 @@ from dsio.errors import DatasetError, OptionError, SourceError
 from dsio.run.exchange.arrangement import are_same_shares
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised
-from dsio.table import recipes
 from dsio.table.inputs import erased_url
-from dsio.table.recipes import Recipe
+from dsio.table.provenance import recipes
+from dsio.table.provenance.recipes import Recipe
 from dsio.table.records import IngestRecord
 
 _NO_RECIPE = "--no-recipe appends with only the options that you give"

@@ -16,8 +16,8 @@ from dsio.storage import Storage
 from dsio.storage.checksums import digest
 from dsio.storage.file_index import FileIndex
 from dsio.table.media_rule import MediaRule
-from dsio.table.recipes import DEPENDENCIES, Recipe
-from dsio.table.rows import Rows
+from dsio.table.provenance.recipes import DEPENDENCIES, Recipe
+from dsio.table.scans.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,10 +13,11 @@ from dsio.run.runner import Runner, open_run
 from dsio.run.stage import WorkerEnv
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.table import files, history, layout, post_commit, tags, versions
+from dsio.table import files, layout, tags, versions
+from dsio.table.maintenance import history, post_commit
 from dsio.table.records import Fragment, Operation
 from dsio.table.snapshot import Snapshot
-from dsio.table.transaction import CommitCleanup, CommitConflict, Transaction, until_committed
+from dsio.table.transactions.transaction import CommitCleanup, CommitConflict, Transaction, until_committed
 from dsio.table.writer import FragmentWriter, WriteTarget
 
 

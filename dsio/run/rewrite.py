@@ -22,8 +22,8 @@ from dsio.storage.checksums import digest
 from dsio.table import files
 from dsio.table.opening import Split
 from dsio.table.records import Fragment, StoredFile, TableMetadata
-from dsio.table.rows import Arrays, Rows, row_count
-from dsio.table.scan import StoredShards
+from dsio.table.scans.rows import Arrays, Rows, row_count
+from dsio.table.scans.scan import StoredShards
 from dsio.table.snapshot import Snapshot
 from dsio.table.writer import FragmentWriter, WriteTarget
 

@@ -20,8 +20,8 @@ from dsio.run.stage import Attempt, Stage, Task
 from dsio.sizes import counted
 from dsio.table import tags, versions
 from dsio.table.records import Fragment, Input
-from dsio.table.rows import row_count
-from dsio.table.scan import rows_of
+from dsio.table.scans.rows import row_count
+from dsio.table.scans.scan import rows_of
 from dsio.table.snapshot import Snapshot
 
 _FILES_NAMED = 5

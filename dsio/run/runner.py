@@ -13,7 +13,8 @@ from dsio.run.engines import EngineChoice, EngineChooser
 from dsio.run.progress import Heartbeat, Meter, Progress
 from dsio.run.report import Report, sample_counts
 from dsio.run.stage import BoundStage, Stage, Task, WorkerEnv, WriteResult
-from dsio.table import post_commit, versions
+from dsio.table import versions
+from dsio.table.maintenance import post_commit
 from dsio.table.records import Counts, StoredFile, TableMetadata
 from dsio.table.writer import WriteTarget
 

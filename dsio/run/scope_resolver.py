@@ -30,9 +30,11 @@ from dsio.sources.feed import Recognised, present_urls
 from dsio.sources.tar import is_tar_name
 from dsio.storage import Folder, urls
 from dsio.storage.file_index import FileIndex
-from dsio.table import history, layout, recipes, versions
+from dsio.table import layout, versions
 from dsio.table.inputs import urls_of
-from dsio.table.lineage import edits_in
+from dsio.table.maintenance import history
+from dsio.table.provenance import recipes
+from dsio.table.provenance.lineage import edits_in
 from dsio.table.records import Counts, IngestRecord, Input, UnitRecord
 
 

@@ -23,7 +23,7 @@ from dsio.run.runner import Runner
 from dsio.run.stage import Attempt, Stage, Task
 from dsio.storage import urls
 from dsio.storage.parallel import in_threads
-from dsio.table.rows import Rows, even_share
+from dsio.table.scans.rows import Rows, even_share
 
 _BYTES_A_TASK = 2**27
 _FILE = np.dtype([("key", np.uint64), ("size", np.int64), ("seconds", np.float64)])

@@ -14,7 +14,7 @@ from dsio.sources.interface import ReadNotes, Unit
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.storage.file_index import FileIndex
-from dsio.table.rows import Arrays
+from dsio.table.scans.rows import Arrays
 
 _MAX_SAMPLE_WARNINGS = 20
 

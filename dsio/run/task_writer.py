@@ -11,10 +11,11 @@ from dsio.errors import DsioError
 from dsio.features.columnar import Mask
 from dsio.features.types import Columns
 from dsio.run.stage import Attempt, WriteResult
-from dsio.table import files, format1, layout
+from dsio.table import files, layout
+from dsio.table.migrations import format1
 from dsio.table.records import Fragment
-from dsio.table.rows import Arrays, Rows, row_count
-from dsio.table.scan import checked_rows
+from dsio.table.scans.rows import Arrays, Rows, row_count
+from dsio.table.scans.scan import checked_rows
 from dsio.table.writer import FragmentWriter, WriteTarget
 
 Transform = Callable[[Rows], Iterable[Arrays]]  # from a fragment's stored rows to the chunks to write

@@ -41,11 +41,13 @@ from dsio.sources.scratch import Scratch
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.storage.file_index import FileIndex
-from dsio.table import hf_files, layout, post_commit, recipes, versions
+from dsio.table import hf_files, layout, versions
 from dsio.table.inputs import url_of, urls_of
+from dsio.table.maintenance import post_commit
+from dsio.table.provenance import recipes
 from dsio.table.records import Counts, Input, Operation
 from dsio.table.snapshot import Snapshot
-from dsio.table.transaction import CommitCleanup, CommitConflict, until_committed
+from dsio.table.transactions.transaction import CommitCleanup, CommitConflict, until_committed
 
 _SECONDS_UNTIL_STALE = 3600  # an append assumes that another job is running until it has been silent this long
 

@@ -8,10 +8,10 @@ from dsio.run.checkpoints import intact_results
 from dsio.run.convert import UnitResult
 from dsio.sources.feed import Recognised
 from dsio.storage.file_index import FileIndex
-from dsio.table.recipes import Recipe
+from dsio.table.provenance.recipes import Recipe
 from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata
-from dsio.table.rows import Rows
-from dsio.table.scan import rows_of
+from dsio.table.scans.rows import Rows
+from dsio.table.scans.scan import rows_of
 from dsio.table.snapshot import Snapshot
 
 

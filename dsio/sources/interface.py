@@ -23,7 +23,7 @@ from dsio.sources.scratch import Scratch, ScratchFiles
 from dsio.storage.file_index import FileIndex
 from dsio.table.media_rule import Action, MediaRule
 from dsio.table.records import Counts
-from dsio.table.rows import Rows
+from dsio.table.scans.rows import Rows
 
 Tick = Callable[[int], None]
 

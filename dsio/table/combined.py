@@ -17,7 +17,7 @@ from dsio.features.types import Columns
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table.opening import Split
-from dsio.table.rows import Arrays, Rows, row_count, take_rows
+from dsio.table.scans.rows import Arrays, Rows, row_count, take_rows
 
 
 class CombinedShards:

@@ -13,7 +13,8 @@ from dsio.features.hf import hf_json, hf_yaml
 from dsio.features.types import Columns
 from dsio.formats import SHARD_FORMATS, shard_format
 from dsio.storage.checksums import digest
-from dsio.table import format1, layout, versions
+from dsio.table import layout, versions
+from dsio.table.migrations import format1
 from dsio.table.records import StoredSplit, Version
 from dsio.table.snapshot import Snapshot
 

@@ -17,10 +17,11 @@ from dsio.formats import format_of, shard_format
 from dsio.storage import Folder
 from dsio.storage.checksums import checksum, digest
 from dsio.storage.parallel import in_threads
-from dsio.table import files, hf_files, history, versions
+from dsio.table import files, hf_files, versions
+from dsio.table.maintenance import history
 from dsio.table.records import Fragment, StoredFile
-from dsio.table.rows import Rows
-from dsio.table.scan import StoredShards, reading, rows_of
+from dsio.table.scans.rows import Rows
+from dsio.table.scans.scan import StoredShards, reading, rows_of
 from dsio.table.snapshot import Snapshot
 
 

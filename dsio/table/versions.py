@@ -12,7 +12,8 @@ from dsio.errors import DamagedVersionError, DatasetError
 from dsio.formats import SHARD_FORMATS
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import checksum
-from dsio.table import format1, layout
+from dsio.table import layout
+from dsio.table.migrations import format1
 from dsio.table.records import FORMAT_VERSION, SUPPORTED_REQUIREMENTS, Version
 from dsio.table.snapshot import Snapshot
 from dsio.version import __version__

@@ -20,7 +20,7 @@ from dsio.table import layout
 from dsio.table.files import write_record
 from dsio.table.media import linked_paths, links_of
 from dsio.table.records import ColumnFile, Fragment, StoredFile
-from dsio.table.rows import Arrays
+from dsio.table.scans.rows import Arrays
 from dsio.table.statistics import Statistics
 
 STORED_BATCH_BYTES = 4 * 2**20  # Reading one remote row fetches at most this much.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsio.features.columnar import Ints
-from dsio.table.rows import even_share
+from dsio.table.scans.rows import even_share
 from dsio.training.rng import key_of, random_bits
 
 _MAX_GAP = 1024  # between indices that are looked up as one range

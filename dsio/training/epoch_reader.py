@@ -9,7 +9,7 @@ from dsio.features.columnar import Ints
 from dsio.features.decode import with_media_ahead
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads
-from dsio.table.rows import THIN_ROW_BYTES, Rows
+from dsio.table.scans.rows import THIN_ROW_BYTES, Rows
 from dsio.table.writer import STORED_BATCH_BYTES
 from dsio.training.assignment import Topology
 from dsio.training.epoch import EvenBlocks, Share, StoredBlocks

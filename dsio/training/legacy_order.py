@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from dsio.features.columnar import Ints
-from dsio.table.rows import even_share
+from dsio.table.scans.rows import even_share
 from dsio.training.assignment import Slots, Topology, WorkerStream
 
 _BLOCKS_PER_WINDOW = 16

@@ -12,7 +12,7 @@ import pyarrow as pa
 from dsio.features.columnar import Ints, indices
 from dsio.features.decode import RowMaker
 from dsio.storage.parallel import in_threads
-from dsio.table.rows import THIN_ROW_BYTES, Arrays, row_count
+from dsio.table.scans.rows import THIN_ROW_BYTES, Arrays, row_count
 from dsio.training.assignment import Slots, WorkerStream
 from dsio.training.epoch import Share, find_rows
 from dsio.training.reader import Reader

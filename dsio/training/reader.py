@@ -14,7 +14,7 @@ from dsio.storage.cached import CachedStorage
 from dsio.storage.checksums import HashingUpload, checksum, digest
 from dsio.storage.disk_cache import DiskCache
 from dsio.table.opening import Split
-from dsio.table.rows import Arrays, Rows
+from dsio.table.scans.rows import Arrays, Rows
 
 
 def _content_hash(split: Split) -> str:

@@ -18,7 +18,7 @@ from dsio.features.media.video_reader import first_frames
 from dsio.features.merge import is_number
 from dsio.features.types import Array, ClassLabel, Columns, Feature, Image, List, Tensor, Value, Video
 from dsio.storage.checksums import digest
-from dsio.table.rows import Arrays, Rows
+from dsio.table.scans.rows import Arrays, Rows
 from dsio.training.groups import bounds_among, bounds_by_scanning
 from dsio.training.reader import Reader, read_chunks, selection_id
 

@@ -11,7 +11,7 @@ from dsio.table import layout, versions
 from dsio.table.files import write_record
 from dsio.table.records import Fragment, ManifestRef, StoredFile, StoredSplit
 from dsio.table.snapshot import Snapshot
-from dsio.table.transaction import MANIFEST_FRAGMENTS
+from dsio.table.transactions.transaction import MANIFEST_FRAGMENTS
 from scripts.benchmark.measure import Bench, header, row
 from tests.support import s3 as s3_server
 from tests.support.build import samples, tar, write

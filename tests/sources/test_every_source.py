@@ -8,7 +8,7 @@ import pytest
 
 import dsio
 from dsio.sources import scratch
-from dsio.table.transaction import Transaction
+from dsio.table.transactions.transaction import Transaction
 from tests.support.build import as_bytes, plain, snapshot, tar, write
 from tests.support.published import LAYOUTS, OTHERS, hub
 

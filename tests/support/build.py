@@ -16,7 +16,8 @@ from PIL import Image
 
 import dsio
 from dsio.storage import Folder
-from dsio.table import layout, replaced, versions
+from dsio.table import layout, versions
+from dsio.table.maintenance import replaced
 
 ROOT = Path(__file__).parents[2]
 DSIO = [sys.executable, "-m", "dsio"]

@@ -63,6 +63,7 @@ def interleaved(moment, command, other):
             other()
 
     with before_each_operation(step_in), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dsio.table.transaction.back_off", lambda seconds: None)  # the winner of the race has ended
+        # The winner of the race has ended, so there is nothing to wait for.
+        patch.setattr("dsio.table.transactions.transaction.back_off", lambda seconds: None)
         command()
     return bool(has_run)

@@ -9,7 +9,7 @@ import pytest
 import dsio
 from dsio.formats.scrubbing import has_foreign_bytes, scrubbed
 from dsio.storage import Folder
-from dsio.table.padding import padded_neighbours
+from dsio.table.maintenance.padding import padded_neighbours
 from tests.support.build import fragments_of
 
 LEAVES = {

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dsio.table.row_sets import RowSet
+from dsio.table.provenance.row_sets import RowSet
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -145,7 +145,7 @@ def test_an_append_costs_the_same_after_many(out):
 
 
 def test_opening_reads_no_manifest_and_a_row_only_its_own(out, monkeypatch):
-    monkeypatch.setattr("dsio.table.transaction.MANIFEST_FRAGMENTS", 4)
+    monkeypatch.setattr("dsio.table.transactions.transaction.MANIFEST_FRAGMENTS", 4)
     dsio.save_to_disk(({"n": n} for n in range(22)), out, shard_size=1)
     manifests = sorted(out.glob(".dsio/manifests/*"))
     data = dsio.load_from_disk(out)

@@ -24,9 +24,9 @@ from dsio.sources.python.loaded import Loaded
 from dsio.sources.python_rows import arrow_batch, row_batches
 from dsio.storage import Folder
 from dsio.table import layout
-from dsio.table.memory import MemoryShards
 from dsio.table.opening import Split, kept_info, open_dataset
-from dsio.table.rows import Rows, row_count
+from dsio.table.scans.memory import MemoryShards
+from dsio.table.scans.rows import Rows, row_count
 from dsio.table.snapshot import Snapshot
 
 _HF_BATCH_ROWS = 256

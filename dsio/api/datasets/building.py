@@ -12,9 +12,9 @@ from dsio.features.types import Columns
 from dsio.sources.batch import Faults, spans
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.python_rows import copy_value
-from dsio.table.memory import MemoryShards
 from dsio.table.opening import Split
-from dsio.table.rows import Rows
+from dsio.table.scans.memory import MemoryShards
+from dsio.table.scans.rows import Rows
 
 _CHUNK_BYTES = 2**26
 

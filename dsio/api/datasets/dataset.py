@@ -28,7 +28,7 @@ from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
 from dsio.table.combined import combined
 from dsio.table.opening import DatasetInfo, Split, open_dataset
-from dsio.table.rows import Rows, even_share
+from dsio.table.scans.rows import Rows, even_share
 
 
 class Dataset:

@@ -14,7 +14,7 @@ from dsio.features.decode import MediaAccess
 from dsio.features.hf import hf_json, hf_schema
 from dsio.run.engines.ray_session import keep_ray_running
 from dsio.table.opening import Split
-from dsio.table.rows import Rows, even_share
+from dsio.table.scans.rows import Rows, even_share
 
 _RAY_BLOCK_BYTES = 64 * 2**20
 

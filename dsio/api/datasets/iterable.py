@@ -10,7 +10,7 @@ from dsio.features.decode import MediaAccess, RowDecoder, RowMaker, with_media_a
 from dsio.features.schema import Features
 from dsio.features.types import Columns
 from dsio.table.opening import Split
-from dsio.table.rows import Arrays, Rows, row_count
+from dsio.table.scans.rows import Arrays, Rows, row_count
 
 Chunks = Iterable[tuple[Arrays, Columns]]
 

@@ -10,7 +10,7 @@ from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder, decoder
 from dsio.features.summary import summarise
 from dsio.features.types import NULL, Feature, Image, Video, describe, holds
 from dsio.sizes import counted, printable
-from dsio.table.rows import Arrays, Rows
+from dsio.table.scans.rows import Arrays, Rows
 
 _CELL_CHARACTERS = 200
 

@@ -11,7 +11,7 @@ from dsio.features import columnar, types
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns, Feature
 from dsio.filters import RowFilter
-from dsio.table.rows import Rows, row_count
+from dsio.table.scans.rows import Rows, row_count
 
 
 def no_such_row(index: int, count: int) -> NoSuchRow:

@@ -20,9 +20,9 @@ from dsio.run.editing.keys import ExplicitNulls, KeyedTable, find_key
 from dsio.sizes import counted
 from dsio.sources.tabular.explicit_nulls import NULLS, UNCLEAR
 from dsio.storage import Folder, urls
-from dsio.table.memory import MemoryShards
 from dsio.table.opening import open_dataset
-from dsio.table.rows import Rows
+from dsio.table.scans.memory import MemoryShards
+from dsio.table.scans.rows import Rows
 
 
 def _match_names(names: Iterable[str], paths: Collection[str], origin: str) -> dict[str, str]:

@@ -17,8 +17,8 @@ from dsio.sizes import counted, format_bytes
 from dsio.storage import Folder
 from dsio.storage.parallel import in_threads
 from dsio.table.opening import open_dataset
-from dsio.table.rows import Rows, row_count
-from dsio.table.scan import StoredShards
+from dsio.table.scans.rows import Rows, row_count
+from dsio.table.scans.scan import StoredShards
 
 _REMOTE_RUNS = 4  # Rows that are not memory-mapped are sampled in few runs, since each run costs a stored batch.
 _PLOT_RUNS, _PLOT_RUN_ROWS = 32, 100

@@ -26,8 +26,8 @@ from dsio.storage import Folder
 from dsio.storage.checksums import HashingUpload, digest, uploading
 from dsio.table import layout
 from dsio.table.records import Duplicate, Fragment, SortedFile, StoredFile
-from dsio.table.rows import row_count
-from dsio.table.scan import rows_of
+from dsio.table.scans.rows import row_count
+from dsio.table.scans.scan import rows_of
 from dsio.table.writer import WriteTarget
 
 # Of the rows with one value, the row with the lowest rank is kept.

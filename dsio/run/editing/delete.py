@@ -22,12 +22,14 @@ from dsio.run.task_writer import TaskWriter
 from dsio.sizes import counted
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
-from dsio.table import files, mapped_rows, removal, tags, versions
-from dsio.table.padding import padded_neighbours
+from dsio.table import files, tags, versions
+from dsio.table.maintenance import removal
+from dsio.table.maintenance.padding import padded_neighbours
+from dsio.table.provenance import mapped_rows
+from dsio.table.provenance.row_sets import RowSet
 from dsio.table.records import Counts, Fragment
-from dsio.table.row_sets import RowSet
-from dsio.table.rows import Arrays, Rows, row_count
-from dsio.table.scan import rows_of
+from dsio.table.scans.rows import Arrays, Rows, row_count
+from dsio.table.scans.scan import rows_of
 from dsio.table.writer import WriteTarget
 
 

@@ -21,12 +21,13 @@ from dsio.run.runner import Runner, open_run
 from dsio.run.stage import WorkerEnv
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
-from dsio.table import post_commit, versions
+from dsio.table import versions
+from dsio.table.maintenance import post_commit
 from dsio.table.records import Counts, Fragment, IngestRecord, Operation, TableMetadata
-from dsio.table.rows import Rows
-from dsio.table.scan import rows_of
+from dsio.table.scans.rows import Rows
+from dsio.table.scans.scan import rows_of
 from dsio.table.snapshot import Snapshot
-from dsio.table.transaction import CommitCleanup, CommitConflict, Transaction, until_committed
+from dsio.table.transactions.transaction import CommitCleanup, CommitConflict, Transaction, until_committed
 from dsio.table.writer import WriteTarget
 
 

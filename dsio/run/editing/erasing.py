@@ -13,13 +13,14 @@ from dsio.run.editing.erasing_hashes import erase_hashes
 from dsio.run.editing.erasing_inputs import erase_inputs, may_be_single_sample
 from dsio.run.editing.traces import QuoteMatcher, TraceKinds, Traces
 from dsio.storage import urls
-from dsio.table import format1, layout
+from dsio.table import layout
 from dsio.table.files import read_links, read_record, write_record
 from dsio.table.inputs import read_inputs
 from dsio.table.media import linked_paths, links_of
-from dsio.table.recipes import recipe_of
+from dsio.table.migrations import format1
+from dsio.table.provenance.recipes import recipe_of
 from dsio.table.records import Fragment, IngestRecord, Rejection, RejectionFile, StoredFile, UnitRecord
-from dsio.table.scan import rows_of
+from dsio.table.scans.scan import rows_of
 
 _ERASED = "erased"
 

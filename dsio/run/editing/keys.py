@@ -20,7 +20,7 @@ from dsio.filters.tree import Ranges
 from dsio.run.editing.patch import differing
 from dsio.sizes import counted
 from dsio.storage.checksums import HashingUpload, digest
-from dsio.table.rows import Arrays, Rows
+from dsio.table.scans.rows import Arrays, Rows
 
 Key: TypeAlias = str | tuple[str, ...]  # a compound key has one text for each of its columns
 

@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from dsio import user_code
 from dsio.run.editing.read_guard import EarlierResults
 from dsio.storage.checksums import digest
-from dsio.table import mapped_rows
-from dsio.table.recipes import recipe_of
+from dsio.table.provenance import mapped_rows
+from dsio.table.provenance.recipes import recipe_of
+from dsio.table.provenance.row_sets import RowSet
 from dsio.table.records import MapHistory, MapRecord, TableMetadata
-from dsio.table.row_sets import RowSet
 from dsio.table.snapshot import Snapshot
 
 

@@ -21,7 +21,7 @@ from dsio.sources.batch import Batch
 from dsio.steps.fetch import Fetch
 from dsio.steps.interface import StepContext
 from dsio.steps.map import INSIDE, RETURNED, Map
-from dsio.table.rows import Arrays, row_count
+from dsio.table.scans.rows import Arrays, row_count
 
 StoredValues: TypeAlias = Callable[[Iterable[str], Ints], Arrays]  # reads these columns of these rows, if they exist
 

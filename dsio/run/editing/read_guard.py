@@ -11,7 +11,7 @@ import msgspec
 
 from dsio.errors import OptionError
 from dsio.features.columnar import Ints
-from dsio.table.row_sets import RowSet
+from dsio.table.provenance.row_sets import RowSet
 
 
 class EarlierResults(msgspec.Struct, frozen=True, gc=False):

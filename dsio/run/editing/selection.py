@@ -14,10 +14,10 @@ from dsio.run.editing.edit import EditContext
 from dsio.run.editing.keys import Key, KeyedTable, find_key, without_padding
 from dsio.run.stage import Attempt, Stage, Task
 from dsio.storage.checksums import digest
+from dsio.table.provenance.row_sets import RowSet
 from dsio.table.records import Fragment
-from dsio.table.row_sets import RowSet
-from dsio.table.rows import row_count
-from dsio.table.scan import rows_of
+from dsio.table.scans.rows import row_count
+from dsio.table.scans.scan import rows_of
 from dsio.table.statistics import ranges_of
 
 R = TypeVar("R")

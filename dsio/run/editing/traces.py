@@ -18,7 +18,7 @@ from dsio.features.media import segments
 from dsio.features.types import Audio, Columns, Feature, File, Video
 from dsio.run.exchange.hashes import file_checksum
 from dsio.table import layout
-from dsio.table.rows import Arrays
+from dsio.table.scans.rows import Arrays
 
 _URL_COLUMN = "__url__"
 _QUOTED_LENGTH = 24  # messages truncate long values, so a text is matched by its prefix

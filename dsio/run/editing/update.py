@@ -30,8 +30,8 @@ from dsio.run.stage import Task, WriteResult
 from dsio.sizes import counted
 from dsio.steps.interface import Step
 from dsio.storage.checksums import digest
+from dsio.table.provenance.row_sets import RowSet
 from dsio.table.records import ColumnFile, Counts, Fragment
-from dsio.table.row_sets import RowSet
 
 _TRIAL_ROWS = 32
 _MAX_CLASSES_SHOWN = 10

@@ -38,10 +38,10 @@ from dsio.steps.media import MediaStore
 from dsio.steps.probe import SUFFIX, Probe
 from dsio.storage.parallel import read_ahead
 from dsio.table import files
+from dsio.table.provenance.row_sets import RowSet
 from dsio.table.records import Counts, Rejection
-from dsio.table.row_sets import RowSet
-from dsio.table.rows import Arrays, Rows, row_count, take_rows
-from dsio.table.scan import rows_of
+from dsio.table.scans.rows import Arrays, Rows, row_count, take_rows
+from dsio.table.scans.scan import rows_of
 from dsio.table.writer import WriteTarget
 
 REJECTIONS_KEPT = 1000

@@ -23,8 +23,8 @@ from dsio.storage import Folder, Storage, urls
 from dsio.table.media_rule import MediaRule
 from dsio.table.opening import Split
 from dsio.table.records import Fragment, StoredFile
-from dsio.table.rows import Rows, even_share, row_count
-from dsio.table.scan import checked_chunks
+from dsio.table.scans.rows import Rows, even_share, row_count
+from dsio.table.scans.scan import checked_chunks
 
 _FILL = 0.9  # the share of the shard size to aim for, since sizes are estimates
 

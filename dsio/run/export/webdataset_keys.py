@@ -12,7 +12,7 @@ from dsio.features.columnar import Mask
 from dsio.features.types import STRING
 from dsio.formats.webdataset import KEY
 from dsio.run.progress import Progress
-from dsio.table.rows import Rows
+from dsio.table.scans.rows import Rows
 
 
 def _packed(marks: Mask) -> bytes:

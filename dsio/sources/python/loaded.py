@@ -15,8 +15,8 @@ from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.python.data import DataSlice, DataUnit, SplitData
 from dsio.sources.python_rows import arrow_batch
 from dsio.table.opening import Split
-from dsio.table.rows import row_count
-from dsio.table.scan import checked_chunks
+from dsio.table.scans.rows import row_count
+from dsio.table.scans.scan import checked_chunks
 
 _BYTES_THAT_STAY_CACHED = 2**30
 

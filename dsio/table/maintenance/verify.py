@@ -13,12 +13,13 @@ from dsio.features.types import File
 from dsio.sizes import counted, format_bytes
 from dsio.storage import FileInfo, Folder, Storage, urls
 from dsio.storage.parallel import in_threads
-from dsio.table import files, hf_files, history, layout, versions
+from dsio.table import files, hf_files, layout, versions
 from dsio.table.inputs import read_inputs
+from dsio.table.maintenance import history
 from dsio.table.media import linked_paths
 from dsio.table.records import Fragment, StoredFile
-from dsio.table.rows import row_count
-from dsio.table.scan import rows_of
+from dsio.table.scans.rows import row_count
+from dsio.table.scans.scan import rows_of
 from dsio.table.snapshot import Snapshot, readable_manifest
 
 

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from dsio.storage import Folder
 from dsio.table.files import read_record
+from dsio.table.provenance.row_sets import RowSet
 from dsio.table.records import MapHistory, MapRecord, StoredFile, TableMetadata
-from dsio.table.row_sets import RowSet
 
 MappedRows: TypeAlias = dict[str, dict[str, RowSet]]  # by the set's name, and then by split
 _Encoded: TypeAlias = dict[str, dict[str, bytes]]

@@ -13,9 +13,10 @@ from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.storage.faults import back_off
-from dsio.table import hf_files, layout, mapped_rows, post_commit, removal, versions
+from dsio.table import hf_files, layout, versions
 from dsio.table.files import readable_media, with_media, write_record
-from dsio.table.packing import Packing
+from dsio.table.maintenance import post_commit, removal
+from dsio.table.provenance import mapped_rows
 from dsio.table.records import (
     ANY_NAME,
     COLUMN_FILES,
@@ -34,6 +35,7 @@ from dsio.table.records import (
     Version,
 )
 from dsio.table.snapshot import Snapshot, read_manifest, readable_manifest
+from dsio.table.transactions.packing import Packing
 from dsio.version import __version__
 
 T = TypeVar("T")

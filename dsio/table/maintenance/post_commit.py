@@ -10,7 +10,8 @@ import msgspec
 
 from dsio.errors import DatasetError
 from dsio.storage import Folder
-from dsio.table import gc, hf_files, layout, removal, replaced, versions
+from dsio.table import hf_files, layout, versions
+from dsio.table.maintenance import gc, removal, replaced
 from dsio.table.records import MediaLinks
 from dsio.table.snapshot import Snapshot
 

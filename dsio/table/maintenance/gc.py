@@ -9,8 +9,9 @@ from dsio.errors import AccessDeniedError, MissingFileError
 from dsio.storage import FileInfo, Folder
 from dsio.storage.backends.local import finished_name
 from dsio.storage.checksums import hash_file
-from dsio.table import hf_files, layout, removal, replaced, tags, versions
-from dsio.table.redaction import redact_commits
+from dsio.table import hf_files, layout, tags, versions
+from dsio.table.maintenance import removal, replaced
+from dsio.table.maintenance.redaction import redact_commits
 from dsio.table.snapshot import Snapshot
 
 # A writer commits within seconds of claiming its files, so a younger claim is kept whatever `older_than` says.

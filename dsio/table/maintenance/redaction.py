@@ -5,8 +5,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dsio.errors import MissingFileError
-from dsio.table import format1, layout, versions
+from dsio.table import layout, versions
 from dsio.table.inputs import erased_url
+from dsio.table.migrations import format1
 from dsio.table.records import ANY_NAME, FORMAT_VERSION, Version
 from dsio.table.snapshot import Snapshot
 

@@ -13,9 +13,9 @@ from dsio.features.types import Columns
 from dsio.formats import format_of
 from dsio.formats.scrubbing import has_foreign_bytes
 from dsio.storage import Folder
-from dsio.table import format1
+from dsio.table.migrations import format1
 from dsio.table.records import Fragment
-from dsio.table.scan import reading
+from dsio.table.scans.scan import reading
 
 _PADDING_ROWS = 64  # The padding reaches this far if each row has one byte in a buffer.
 

@@ -24,9 +24,10 @@ from dsio.formats.interface import BatchIndex, FileReader
 from dsio.storage import FileInfo, Folder
 from dsio.storage.memory_cache import LruCache, SharedCalls
 from dsio.storage.parallel import Background
-from dsio.table import files, format1
+from dsio.table import files
+from dsio.table.migrations import format1
 from dsio.table.records import ColumnFile, Fragment, ManifestRef
-from dsio.table.rows import THIN_ROW_BYTES, Arrays, Rows, take_rows
+from dsio.table.scans.rows import THIN_ROW_BYTES, Arrays, Rows, take_rows
 from dsio.table.snapshot import read_manifest
 
 T = TypeVar("T")

@@ -6,7 +6,8 @@ from typing import Any
 
 from dsio.errors import DatasetError, OptionError
 from dsio.storage import Folder
-from dsio.table import files, layout, post_commit, removal, replaced, tags, versions
+from dsio.table import files, layout, tags, versions
+from dsio.table.maintenance import post_commit, removal, replaced
 from dsio.table.snapshot import Snapshot
 
 

@@ -16,8 +16,9 @@ import msgspec
 
 from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import Folder
-from dsio.table import layout, replaced, tags, versions
+from dsio.table import layout, tags, versions
 from dsio.table.files import find_problem, with_media, write_record
+from dsio.table.maintenance import replaced
 from dsio.table.records import Fragment, IngestRecord, StoredFile
 
 

@@ -9,7 +9,7 @@ from dsio.features import foreign
 from dsio.features.columnar import Ints
 from dsio.features.types import Columns
 from dsio.storage import Folder
-from dsio.table.rows import Arrays
+from dsio.table.scans.rows import Arrays
 
 _BATCH_BYTES = 4 * 2**20
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from dsio.options import OPTIONS, options_with
 from dsio.options.declaration import Trait
-from dsio.table.lineage import is_save_in_place, lineage
-from dsio.table.recorded_commands import UNKNOWN, recipe_from_command
+from dsio.table.migrations.recorded_commands import UNKNOWN, recipe_from_command
+from dsio.table.provenance.lineage import is_save_in_place, lineage
 from dsio.table.snapshot import Snapshot
 
 Recipe = dict[str, Any]

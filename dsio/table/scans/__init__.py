@@ -1,0 +1,1 @@
+"""Reads selected rows and columns from stored or in-memory shards."""

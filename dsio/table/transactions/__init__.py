@@ -1,0 +1,1 @@
+"""Builds and commits the next version of a dataset."""
