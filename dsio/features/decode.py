@@ -73,7 +73,9 @@ class MediaAccess:
             located = pa.array(map(self.located, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
             return columnar.make_media(data, pc.if_else(data.is_null(), located, paths))
 
-        return columnar.map_leaves(column, feature, resolve) if self.folder and types.holds(feature, File) else column
+        return (
+            columnar.map_leaves(column, feature, resolve) if self.folder and types.contains(feature, File) else column
+        )
 
     def values(self, column: pa.Array, feature: File) -> list[Any]:
         values: list[Any] = column.to_pylist()
@@ -122,7 +124,7 @@ def decoder(feature: Feature, media: MediaAccess, use_pandas: bool = True) -> De
     Without `use_pandas`, times in nanoseconds have the same classes whether or not pandas is installed.
     """
     has_nanoseconds = any(isinstance(leaf, Value) and "[ns" in leaf.dtype for _, leaf in types.leaves(feature))
-    if not (has_nanoseconds or types.holds(feature, File | Json | Array | Tensor)):
+    if not (has_nanoseconds or types.contains(feature, File | Json | Array | Tensor)):
         return _as_stored
     match feature:
         case Value():
@@ -163,7 +165,7 @@ class RowDecoder:
     def __init__(self, features: Columns, media: MediaAccess, overrides: dict[str, Decoder] | None = None) -> None:
         self.features, self._access, self._overrides = features, media, overrides or {}
         self._decoders = {name: decoder(feature, media) for name, feature in features.items()} | self._overrides
-        self._media = {name for name, feature in features.items() if types.holds(feature, File)}
+        self._media = {name for name, feature in features.items() if types.contains(feature, File)}
 
     def columns(self, arrays: dict[str, pa.Array]) -> dict[str, list[Any]]:
         return {name: decode(arrays[name]) for name, decode in self._decoders.items()}

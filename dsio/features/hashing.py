@@ -67,7 +67,7 @@ class _MediaByContent(MediaAccess):
 
 def plain_values(column: pa.Array, feature: Feature, file_checksum: Callable[[str], str]) -> list[Any]:
     """Decode a column for hashing: labels become names, and media becomes checksums, by `file_checksum` for a path."""
-    if types.holds(feature, ClassLabel):
+    if types.contains(feature, ClassLabel):
         column = columnar.map_leaves(column, feature, lambda leaf, kind, _: columnar.label_names(leaf, kind))
     return decoder(feature, _MediaByContent(file_checksum), use_pandas=False)(column)
 

@@ -126,7 +126,7 @@ def is_like(found: Feature, old: Feature) -> bool:
             return is_like(found.feature, old.feature)
         case dict(), dict():
             return found.keys() == old.keys() and all(is_like(inner, old[name]) for name, inner in found.items())
-    return isinstance(old, Json) and not old.only_empty and not types.holds(found, File)
+    return isinstance(old, Json) and not old.only_empty and not types.contains(found, File)
 
 
 def with_fields_kept(values: Sequence[Any], found: Feature, old: Feature) -> Feature:

@@ -19,7 +19,7 @@ def leaf_count(feature: Feature) -> int:
 
 def can_be_json(feature: Feature) -> bool:
     """Return whether the type is free of media and labels, which have no JSON form."""
-    return not types.holds(feature, File | ClassLabel)
+    return not types.contains(feature, File | ClassLabel)
 
 
 def _filled_leaves(values: Iterable[Any]) -> float:

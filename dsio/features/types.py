@@ -282,7 +282,7 @@ def fields(features: Columns, prefix: str = "") -> Iterator[tuple[str, Feature]]
         yield prefix + name, feature
 
 
-def holds(feature: Feature, kind: Any) -> bool:
+def contains(feature: Feature, kind: Any) -> bool:
     return any(isinstance(leaf, kind) for _, leaf in leaves(feature))
 
 

@@ -90,7 +90,7 @@ def _encoding(feature: Feature) -> str | None:
         return "npy"
     if feature == Value("binary"):
         return "bin"
-    return "json" if isinstance(feature, dict | List | Json) and not types.holds(feature, File) else None
+    return "json" if isinstance(feature, dict | List | Json) and not types.contains(feature, File) else None
 
 
 def _extension(data: bytes, path: str | None) -> str:
@@ -120,7 +120,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 
 
 def _each_file(value: Any, feature: Feature, change: Callable[[Any], Any]) -> Any:
-    if value is None or not types.holds(feature, File):
+    if value is None or not types.contains(feature, File):
         return value
     if isinstance(feature, List):
         return [_each_file(item, feature.feature, change) for item in value]

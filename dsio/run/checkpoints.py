@@ -88,7 +88,7 @@ class Checkpoints:
 
         known = [key for key in keys if key in self._found]
         self._asked.update(known)
-        results = zip(known, self._folder.overlapped(read, known), strict=True)
+        results = zip(known, self._folder.map_requests(read, known), strict=True)
         found = {key: result for key, result in results if result and result.is_final()}
         return intact_results(self._folder, found)
 

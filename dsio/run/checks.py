@@ -64,7 +64,7 @@ def check_transcode_flags(job: Job, features: Columns) -> list[str]:
     """Return warnings about transcoding flags with no effect. Raise if one may be meant for an untyped column."""
     untyped = [path for path, leaf in types.leaves(features) if leaf == Value("binary") or type(leaf) is File]
     warnings = []
-    for name in (kind.__name__.lower() for kind in job.transcodes if not types.holds(features, kind)):
+    for name in (kind.__name__.lower() for kind in job.transcodes if not types.contains(features, kind)):
         if untyped and name in job.given:
             raise OptionError(
                 f"--{name} would have no effect: no column is typed as {name}. If {untyped[0]!r} holds such files, "

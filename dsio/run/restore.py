@@ -64,7 +64,7 @@ def _attempt(runner: Runner, folder: Folder, version: int | str, head: versions.
     transaction.clear()
     for name, split in wanted.version.splits.items():
         if split.rows:
-            transaction.replace(name, list(folder.overlapped(restored, wanted.fragments(name), 32)))
+            transaction.replace(name, list(folder.map_requests(restored, wanted.fragments(name), 32)))
         else:
             transaction.replace(name, [FragmentWriter(target, name, 0).write_empty(schema.loads(metadata.features))])
     transaction.replace_ingests(wanted.ingests())

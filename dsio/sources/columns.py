@@ -86,7 +86,7 @@ class ColumnBuilder:
             check_column_count(len(self.features) + 1)
         stored = self.output.get(self._output_name(name), NULL)
         known = self.features.get(name, NULL)
-        if not types.holds(stored, File | ClassLabel):
+        if not types.contains(stored, File | ClassLabel):
             known = merge(stored, known, name)
         self.features[name] = merge(known, found, name)
         return self.features[name]

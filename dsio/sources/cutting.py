@@ -29,7 +29,7 @@ class UnitSplitter:
         self.has_guessed = False
         self.target = 0
 
-    def aim(self, total: float) -> int:
+    def set_target(self, total: float) -> int:
         """Set and return the target weight of a unit: about a sixteenth of `total`, and less than a shard."""
         share = 1 << max(0, int(total // 16).bit_length() - 1)
         self.target = max(1, min(max(share, _MIN_UNIT_BYTES), int(0.95 * self._shard_size)))

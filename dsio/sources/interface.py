@@ -165,7 +165,7 @@ class PlanRequest:
     def pack(self, files: list[SourceFile]) -> Iterator[tuple[list[SourceFile], int]]:
         """Split the files into runs that make one unit each, and yield each run with its weight."""
         weights = np.array([PATH_BYTES + max(0, file.size) for file in files], np.int64)
-        self.splitter.aim(int(weights.sum()))
+        self.splitter.set_target(int(weights.sum()))
         for start, stop in self.splitter.partition(weights, lambda item: files[item].name):
             yield files[start:stop], int(weights[start:stop].sum())
 
@@ -180,7 +180,7 @@ class PlanRequest:
 
         weights = np.array([sum(map(weight, group)) for group in groups], np.int64)
         if not self.splitter.target:
-            self.splitter.aim(sum(map(weight, self.files)))
+            self.splitter.set_target(sum(map(weight, self.files)))
         for start, stop in self.splitter.partition(weights, lambda item: groups[item][0].name):
             yield slice(start, stop), int(weights[start:stop].sum())
 

@@ -316,10 +316,10 @@ def _with_unsigned(values: list[Any], found: Feature, old: Feature) -> Feature:
             with suppress(TypeMismatch):
                 encode(values, old, rounding=False)
                 return old
-        case List(), List() if types.holds(found, Json):
+        case List(), List() if types.contains(found, Json):
             items = [item for value in values for item in value or ()]
             return List(_with_unsigned(items, found.feature, old.feature))
-        case dict(), dict() if types.holds(found, Json):
+        case dict(), dict() if types.contains(found, Json):
             return {
                 name: _with_unsigned([value.get(name) for value in values if value], inner, old.get(name, NULL))
                 for name, inner in found.items()

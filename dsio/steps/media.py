@@ -62,7 +62,7 @@ def map_media(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Arr
     changed = {
         name: columnar.map_leaves(batch.columns[name], feature, partial(at_leaf, name))
         for name, feature in batch.features.items()
-        if types.holds(feature, File)
+        if types.contains(feature, File)
     }
     return replace(batch, columns=batch.columns | changed)
 

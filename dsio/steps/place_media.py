@@ -273,7 +273,7 @@ class _Placer:
 
     def _in_parallel(self, call: Callable[[Any], Any], items: list[Any]) -> Iterator[Any]:
         folder = self._store.folder
-        return folder.overlapped(call, items) if folder and len(items) > 1 else map(call, items)
+        return folder.map_requests(call, items) if folder and len(items) > 1 else map(call, items)
 
     def _copy(self, decision: _Decision) -> StoredFile | TypeMismatch:
         """Copy a file into the dataset once. A large file is read twice, so a remote one is downloaded first."""

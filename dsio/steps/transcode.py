@@ -54,7 +54,7 @@ class Transcode(Step):
         return {kind.__name__: settings.fingerprint() for kind, settings in self.settings.items()}
 
     def _warn_of_coordinates(self, batch: Batch, context: StepContext) -> None:
-        if not any(wanted.max_side and types.holds(batch.features, kind) for kind, wanted in self.settings.items()):
+        if not any(wanted.max_side and types.contains(batch.features, kind) for kind, wanted in self.settings.items()):
             return
         paths = (path for path, leaf in types.leaves(batch.features) if not isinstance(leaf, File))
         if shapes := [repr(path) for path in paths if _SHAPES.intersection(path.split("."))]:

@@ -154,7 +154,7 @@ class Folder:
     def stat_all(self, names: Collection[str]) -> dict[str, FileInfo]:
         """Return the info of each named file that exists. Many remote files are found by listing their folders."""
         if self.is_local or len(names) < _MIN_FILES_FOR_LISTING:
-            found = self.overlapped(lambda name: self.storage.stat(self / name), names)
+            found = self.map_requests(lambda name: self.storage.stat(self / name), names)
             return {name: info for name, info in zip(names, found, strict=True) if info}
         listed: dict[str, FileInfo] = {}
         for parent in set(map(urls.parent, names)):
@@ -162,7 +162,7 @@ class Folder:
         return {name: listed[name] for name in names if name in listed}
 
     def delete_all(self, names: Iterable[str]) -> None:
-        list(self.overlapped(lambda name: self.storage.delete(self / name), names, _DELETE_THREADS))
+        list(self.map_requests(lambda name: self.storage.delete(self / name), names, _DELETE_THREADS))
 
     def keeps_deleted_files(self, name: str) -> bool | None:
         """Return whether the store keeps the bytes of files that are deleted here, as a versioned bucket does.
@@ -172,7 +172,7 @@ class Folder:
         """
         return self.storage.keeps_deleted_files(self / name)
 
-    def overlapped(self, request: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
+    def map_requests(self, request: Callable[[T], R], items: Iterable[T], threads: int = 8) -> Iterator[R]:
         """Map small requests over the items: in parallel for a remote folder, and serially for a local folder."""
         return map(request, items) if self.is_local else in_threads(request, items, threads)
 

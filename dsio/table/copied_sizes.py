@@ -24,8 +24,8 @@ def copied_bytes(snapshot: Snapshot, split: str) -> int:
         return np.array([(hash(file.name), file.size) for file in readable_media(folder, fragment)], _FILE)
 
     manifests = [manifest for manifest in snapshot.version.splits[split].manifests if manifest.copied]
-    listed = folder.overlapped(partial(readable_manifest, folder), manifests)
+    listed = folder.map_requests(partial(readable_manifest, folder), manifests)
     fragments = [fragment for fragments in listed for fragment in fragments or () if fragment.has_copies]
-    files = np.concatenate([np.empty(0, _FILE), *folder.overlapped(files_of, fragments, _THREADS)])
+    files = np.concatenate([np.empty(0, _FILE), *folder.map_requests(files_of, fragments, _THREADS)])
     _, firsts = np.unique(files["name_hash"], return_index=True)
     return int(files["size"][firsts].sum())

@@ -65,7 +65,7 @@ def readable_media(folder: Folder, fragment: Fragment) -> list[StoredFile]:
 def with_media(folder: Folder, fragments: list[Fragment]) -> list[StoredFile]:
     """Return all files of these fragments, including their copied media."""
     with_copies = [fragment for fragment in fragments if fragment.has_copies]
-    links = folder.overlapped(lambda fragment: read_links(folder, fragment), with_copies)
+    links = folder.map_requests(lambda fragment: read_links(folder, fragment), with_copies)
     media = [file for linked in links for file in linked.media]
     return [file for fragment in fragments for file in fragment.files()] + media
 
@@ -143,7 +143,7 @@ def damaged_files(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
 
     large = [file for file in by_name.values() if file.size >= _BYTES_WORTH_A_THREAD]
     small = [file for file in by_name.values() if file.size < _BYTES_WORTH_A_THREAD]
-    return {*filter(None, in_threads(check, large)), *filter(None, folder.overlapped(check, small))}
+    return {*filter(None, in_threads(check, large)), *filter(None, folder.map_requests(check, small))}
 
 
 def are_intact(folder: Folder, groups: list[tuple[list[Fragment], list[StoredFile]]]) -> list[bool]:
@@ -155,6 +155,6 @@ def are_intact(folder: Folder, groups: list[tuple[list[Fragment], list[StoredFil
         except DatasetError:
             return None
 
-    listed = list(folder.overlapped(files_of, groups))
+    listed = list(folder.map_requests(files_of, groups))
     bad = damaged_files(folder, (file for files in listed for file in files or ()))
     return [files is not None and not any(file.name in bad for file in files) for files in listed]

@@ -56,13 +56,13 @@ def with_inputs(
     if count <= _MAX_INLINE:
         return msgspec.structs.replace(ingest, inputs=list(inputs))
     attempt = begin()
-    lists = folder.overlapped(write, enumerate(batched(inputs, _INPUTS_PER_LIST)), threads=2)
+    lists = folder.map_requests(write, enumerate(batched(inputs, _INPUTS_PER_LIST)), threads=2)
     return msgspec.structs.replace(ingest, input_lists=list(lists))
 
 
 def _each_input(folder: Folder, ingest: IngestRecord) -> Iterator[Input]:
     yield from ingest.inputs
-    for data in folder.overlapped(lambda listed: read_checked(folder, listed.file), ingest.input_lists):
+    for data in folder.map_requests(lambda listed: read_checked(folder, listed.file), ingest.input_lists):
         yield from unpack(data, list[Input])
 
 

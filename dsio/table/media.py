@@ -34,7 +34,7 @@ def linked_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[
         return leaf
 
     for name, column in columns.items():
-        if types.holds(features[name], File):
+        if types.contains(features[name], File):
             columnar.map_leaves(column, features[name], collect)
     return found
 

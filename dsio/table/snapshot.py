@@ -59,7 +59,7 @@ class Snapshot:
 
     def fragments(self, split: str) -> list[Fragment]:
         manifests = self.version.splits[split].manifests
-        listed = self.folder.overlapped(lambda manifest: read_manifest(self.folder, manifest), manifests)
+        listed = self.folder.map_requests(lambda manifest: read_manifest(self.folder, manifest), manifests)
         return [fragment for fragments in listed for fragment in fragments]
 
     def read_inputs(self, ref: InputsRef) -> list[IngestRecord]:
@@ -67,12 +67,12 @@ class Snapshot:
 
     def ingests(self, refs: list[InputsRef] | None = None) -> list[IngestRecord]:
         """Return the ingest records in these files, oldest first. The default is all of the version's files."""
-        listed = self.folder.overlapped(self.read_inputs, self.version.inputs if refs is None else refs)
+        listed = self.folder.map_requests(self.read_inputs, self.version.inputs if refs is None else refs)
         return [ingest for ingests in listed for ingest in ingests]
 
     def sources(self) -> list[str]:
         """Return the distinct sources that were ingested, as the users named them."""
-        listed = self.folder.overlapped(
+        listed = self.folder.map_requests(
             lambda ref: read_record(self.folder, ref.file, list[_IngestSources]), self.version.inputs
         )
         sources = (source for ingests in listed for ingest in ingests for source in ingest.sources)
@@ -100,7 +100,7 @@ class Snapshot:
 
     def rejections(self, most_files: int | None = None) -> Iterator[Rejection]:
         files = self.rejected_files()[:most_files]
-        for rejected in self.folder.overlapped(lambda file: read_record(self.folder, file, RejectionFile), files):
+        for rejected in self.folder.map_requests(lambda file: read_record(self.folder, file, RejectionFile), files):
             yield from rejected.rejections
 
     def records(self) -> list[StoredFile]:

@@ -65,7 +65,7 @@ def names(folder: Folder) -> list[str]:
 def read_all(folder: Folder) -> dict[str, int]:
     """Return the version number of each tag."""
     listed = names(folder)
-    numbers = folder.overlapped(lambda name: read(folder, name), listed)
+    numbers = folder.map_requests(lambda name: read(folder, name), listed)
     return {name: number for name, number in zip(listed, numbers, strict=True) if number is not None}
 
 

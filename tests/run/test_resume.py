@@ -27,7 +27,7 @@ def test_cuts_stay_near_a_change_and_within_the_target():
 
     def units(items):
         splitter = UnitSplitter(10_000)
-        splitter.aim(10**9)
+        splitter.set_target(10**9)
         cuts = splitter.partition(np.array([weight for _, weight in items]), lambda item: items[item][0])
         return [tuple(items[start:stop]) for start, stop in cuts]
 

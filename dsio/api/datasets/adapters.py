@@ -63,7 +63,7 @@ class _RayBlocks(SplitData):
     def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
         if request.reading.columns.pushdown.keep_together:
             return [DataSlice(self.stamp, 0, len(self._blocks), sum(self._sizes))]
-        runs = spans(np.array(self._sizes), request.splitter.aim(sum(self._sizes)))
+        runs = spans(np.array(self._sizes), request.splitter.set_target(sum(self._sizes)))
         return [DataSlice(self.stamp, start, stop, sum(self._sizes[start:stop])) for start, stop in runs]
 
     def batches(self, reading: ReadContext, piece: DataUnit) -> Iterator[Batch]:

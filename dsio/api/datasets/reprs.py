@@ -8,7 +8,7 @@ from dsio.errors import DsioError
 from dsio.features import columnar
 from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder, decoder
 from dsio.features.summary import summarise
-from dsio.features.types import NULL, Feature, Image, Video, describe, holds
+from dsio.features.types import NULL, Feature, Image, Video, contains, describe
 from dsio.sizes import counted, printable
 from dsio.table.scans.rows import Arrays, Rows
 
@@ -36,7 +36,7 @@ def as_text(rows: Rows) -> str:
 def _cell(value: Any, feature: Feature, media: MediaAccess) -> str:
     """Return a table cell's HTML: thumbnails for images and videos, and text for other values."""
     text = escape(summarise(value, feature)[:_CELL_CHARACTERS])
-    if not holds(feature, Image | Video):
+    if not contains(feature, Image | Video):
         return text
     from dsio.api.preview.values import preview_value  # The decoders are slow to import.
 

@@ -24,7 +24,7 @@ def _csv_type(inferred: Feature, stored: Feature) -> Feature:
     if isinstance(stored, Json) and not stored.only_empty:
         return stored
     may_widen = isinstance(inferred, Value) and is_number(inferred.dtype) and _is_integer(stored)
-    return inferred if may_widen or stored == NULL or types.holds(stored, File | Json) else stored
+    return inferred if may_widen or stored == NULL or types.contains(stored, File | Json) else stored
 
 
 def _json_type(inferred: Feature, stored: Feature) -> Feature:

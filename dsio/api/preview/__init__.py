@@ -39,7 +39,7 @@ def _sample(rows: Rows, runs: int, run_length: int) -> Rows:
 
 def _plots(rows: Rows) -> dict[str, Any]:
     """Return the label counts and the histograms that `dsio stats` computes, for all rows or for a sample."""
-    names = [name for name, feature in rows.features.items() if not types.holds(feature, File | Array | Tensor)]
+    names = [name for name, feature in rows.features.items() if not types.contains(feature, File | Array | Tensor)]
     narrow = rows.with_columns(names)
     is_cheap = len(rows) <= _MAX_ROWS_PLOTTED_IN_FULL and (rows.shards.is_mapped or rows.shards.size < 2**25)
     sample = narrow if is_cheap else _sample(narrow, _PLOT_RUNS, _PLOT_RUN_ROWS)

@@ -92,7 +92,7 @@ _PREVIEWERS = {Image: _preview_image, Audio: _preview_audio, Video: _preview_vid
 
 def preview_value(value: Any, feature: Feature, storage: Storage) -> list[Item]:
     """Return the items that show an undecoded value in a table cell. preview/page.html renders their keys."""
-    if value is not None and types.holds(feature, File):
+    if value is not None and types.contains(feature, File):
         if isinstance(feature, List):
             more = [{"text": f"… {len(value)} items"}] * (len(value) > _MAX_LIST_ITEMS)
             elements = (preview_value(element, feature.feature, storage) for element in value[:_MAX_LIST_ITEMS])

@@ -203,7 +203,7 @@ class Arranger:
             if count := sum(source.file.rows for source in sources):
                 rows[split] = count - dropped[split]
                 sizes[split] = sum(source.file.file.size for source in sources) * rows[split] // count
-        aim = min(UnitSplitter(self.target.shard_size).aim(sum(sizes.values())), FILL * self.target.shard_size)
+        aim = min(UnitSplitter(self.target.shard_size).set_target(sum(sizes.values())), FILL * self.target.shard_size)
         for split, size in sizes.items():
             if rows[split]:
                 first = self.partitioning.first_number + (len(positions.unit_starts) if positions.shards[split] else 0)

@@ -95,7 +95,7 @@ class Eraser:
         if not fragment.copied:
             return own
         features = self._context.features
-        names = [name for name in features if types.holds(features[name], File) and name not in fragment.lacks]
+        names = [name for name in features if types.contains(features[name], File) and name not in fragment.lacks]
         chunks = rows_of(self._folder, [fragment], features).with_columns(names).chunks()
         paths = [path for chunk in chunks for path in linked_paths(chunk, features).elements() if layout.is_media(path)]
         links = links_of(dict.fromkeys(paths), read_links(self._folder, fragment).sizes())

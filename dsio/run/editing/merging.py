@@ -86,7 +86,7 @@ def merged(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) ->
         stays_null = np.all([_is_null(old), *map(_is_null, fields.values())], axis=0)  # it gains no value
         return _struct(fields, stays_null | (given & _is_null(new)))
     are_dicts = isinstance(old.feature, dict | Json) and isinstance(new.feature, dict | Json)
-    if are_dicts and not types.holds(new.feature, File):
+    if are_dicts and not types.contains(new.feature, File):
         return _merged_as_json(old, new, given, path, is_given)
     new = Typed(*fitted(new.values, new.feature, old.feature))
     if given.all():

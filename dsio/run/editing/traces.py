@@ -96,7 +96,7 @@ class TraceCollector:
             for name, feature in self._features.items()
             if kinds.texts
             or name == _URL_COLUMN
-            or (kinds.media_paths and types.holds(feature, File))
+            or (kinds.media_paths and types.contains(feature, File))
             or any(f"{column}.".startswith(f"{name}.") for column in kinds.hashed_columns)
         ]
 

@@ -90,7 +90,7 @@ class UpdateFragments(Stage[UpdateWork, UpdateResult]):
     def __post_init__(self) -> None:
         if isinstance(self.values, MapValues):
             request_resources(self, [self.values.step])
-        if any(types.holds(self.features[name], File) for name in self.reads):
+        if any(types.contains(self.features[name], File) for name in self.reads):
             self.min_bytes_for_processes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
         elif not (self.target.folder.is_local or self.uses_actors):
             self.threads_per_core = _THREADS_PER_CORE_FOR_OBJECT_STORE
@@ -157,7 +157,7 @@ class _FragmentUpdater:
     def _batches(self) -> Iterator[Batch]:
         part, start = self._part, 0
         rows = self._read(self._stage.reads, self._selected)
-        if types.holds(rows.features, File) and not self._folder.is_local:  # let the copies be prefetched
+        if types.contains(rows.features, File) and not self._folder.is_local:  # let the copies be prefetched
             copies = files.read_links(self._folder, self._fragment).media
             self._context.files.add(SourceFile(self._folder / copy.name, copy.size, "", copy.name) for copy in copies)
         origin = Origin(lambda row: (f"{self._folder}, {part.split}", f"row {part.first + row}"), lambda ids: {})
@@ -220,7 +220,7 @@ class _FragmentUpdater:
         self._patch.note_replaced(name, given.ids[differs | columnar.to_mask(column.is_null())])
         batches = _without_faults(iter([given.filter(differs)]), faults)
         is_probed = is_probe_column(name + SUFFIX, self._stored)
-        if types.holds(feature, File) and differs.any():
+        if types.contains(feature, File) and differs.any():
             *transcoding, placing = self._stage.media_steps
             for step in (*transcoding, *([Probe()] if is_probed else []), placing):
                 batches = _without_faults(step.run(batches, self._context), faults)

@@ -67,7 +67,7 @@ def _earlier_states(split: Split) -> Iterator[tuple[Split, bool]]:
     folder, has_only_grown = split.folder, True
     if folder is None or not split.version:
         return
-    snapshots = folder.overlapped(lambda number: versions.read(folder, number), range(split.version, 0, -1))
+    snapshots = folder.map_requests(lambda number: versions.read(folder, number), range(split.version, 0, -1))
     newest = None
     for snapshot in snapshots:
         if snapshot is None:

@@ -78,7 +78,7 @@ class ManifestPlanner:
         self._root = source_root(request.files[0]) if request.files else ""
         self._paths = PathResolver(self._reading.files.known, self._reading.options.media_root, self._root)
         media = (file for file in structure.media if request.is_new(file) and request.is_read(file))
-        target = request.splitter.aim(sum(file.size for file in chain(self._new_tables, media)))
+        target = request.splitter.set_target(sum(file.size for file in chain(self._new_tables, media)))
         self._packers: defaultdict[str, Packer[RowsAndFiles]] = defaultdict(lambda: Packer(target))
         self._last_table: dict[str, SourceFile] = {}  # the table that last added rows to each split
         self._groups: defaultdict[str, GroupNumbers] = defaultdict(GroupNumbers)

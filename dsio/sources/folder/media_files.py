@@ -203,7 +203,7 @@ def plan_media(request: PlanRequest, structure: FolderStructure) -> Plan:
     folders = set(map(folder_of, media)) if request.skip else structure.folders
     splits = _rows_by_split(request, structure, media, folders)
     sidecars = FileIndex.concat([rows.sidecars for rows in splits.values()])
-    request.splitter.aim(sum(sum(rows.weights) for rows in splits.values()))
+    request.splitter.set_target(sum(sum(rows.weights) for rows in splits.values()))
     units = [unit for split, rows in splits.items() for unit in rows.units(split, structure.has_splits)]
     if any(last_folder(folder, structure.has_splits) != labels.by_folder[folder] for folder in folders):
         units = [unit.with_classes(labels) for unit in units]

@@ -53,7 +53,7 @@ class Loaded(SplitData):
 
     def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
         rows, column = self._rows, request.reading.columns.pushdown.keep_together
-        step = max(1, int(request.splitter.aim(len(rows) * rows.row_bytes) / rows.row_bytes))
+        step = max(1, int(request.splitter.set_target(len(rows) * rows.row_bytes) / rows.row_bytes))
         cuts = np.arange(step, len(rows), step)
         if self.checks_shards:  # a unit fetches whole shards
             firsts = (rows.shards.locate(int(rows.positions[cut]))[1] for cut in cuts)

@@ -33,7 +33,7 @@ def is_stored_dataset(url: str, storage: Storage) -> bool:
             return marks[name] in folder.read(name)
         return False
 
-    return any(folder.overlapped(has, marks))
+    return any(folder.map_requests(has, marks))
 
 
 class _Joined(SplitData):

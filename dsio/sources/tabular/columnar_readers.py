@@ -81,7 +81,9 @@ class ColumnarReader(TableReader):
         schema = pa.schema([field for field in schema if self._file_columns.wanted(field.name)], schema.metadata)
         described = foreign.described_in(schema) or self._reading.shared.get(CARD_FEATURES, {})
         if self._file_columns.are_expected:  # Paths in media columns are not checked, so they stay plain data.
-            described = {name: feature for name, feature in described.items() if not types.holds(feature, types.File)}
+            described = {
+                name: feature for name, feature in described.items() if not types.contains(feature, types.File)
+            }
         features = foreign.features_of(schema, described)
         for name, feature in features.items():
             builder.features[name] = builder.declared(name) or builder.widen(name, feature)

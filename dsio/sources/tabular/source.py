@@ -139,7 +139,7 @@ class TableSource(Source):
             if file.size < 0:
                 raise SourceError(f"{file.name} is a link that leads nowhere")
         check_tables(request, found, tables)
-        request.splitter.aim(sum(file.size for file in new))
+        request.splitter.set_target(sum(file.size for file in new))
         splits = in_usual_order(tables[file] for file in new)
         card, is_integer = digest(schema.dumps(found.features)), partition_types(tables) or None
         units = [

@@ -108,7 +108,7 @@ def _splits(request: PlanRequest, tars: list[SourceFile]) -> list[str]:
 
 def _units(request: PlanRequest, splits: dict[SourceFile, str]) -> Iterator[TarUnit]:
     reading, total = request.reading, sum(tar.size for tar in splits)
-    target = request.splitter.aim(total)
+    target = request.splitter.set_target(total)
     large = [] if reading.streaming else [tar for tar in splits if tar.size > max(2 * target, _LARGE_SHARE * total)]
     partitions = dict(zip(large, in_threads(lambda tar: _partition(request, tar, target), large), strict=True))
     for split in in_usual_order(splits.values()):

@@ -51,7 +51,7 @@ def _history(newest: Snapshot | None, files: dict[str, FileInfo]) -> tuple[set[s
     earlier = sorted(number for number in {*range(whole_since, newest.number), *with_lists} if number < newest.number)
     records: set[str] = set()
     superseded = set(newest.superseded())
-    for snapshot in filter(None, folder.overlapped(lambda number: versions.read(folder, number), earlier)):
+    for snapshot in filter(None, folder.map_requests(lambda number: versions.read(folder, number), earlier)):
         superseded.update(snapshot.superseded())
         if snapshot.number >= whole_since:
             records.update(file.name for file in snapshot.records())

@@ -72,7 +72,7 @@ def list_versions(folder: Folder) -> list[VersionInfo]:
             return VersionInfo(number, "", "damaged", 0, [name for name in tagged if tagged[name] == number], False)
         return describe(snapshot, tagged, _is_available(snapshot, head, number in tagged.values()))
 
-    return list(folder.overlapped(info_of, sorted({*versions.numbers(folder), head.number})))
+    return list(folder.map_requests(info_of, sorted({*versions.numbers(folder), head.number})))
 
 
 def find(folder: Folder, version: int | str) -> Snapshot:

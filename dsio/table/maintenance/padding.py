@@ -47,7 +47,7 @@ def padded_neighbours(
             for batch in _last_batches(folder, part, {name: features[name] for name in names}, rows)
         )
 
-    answers = folder.overlapped(is_padded, suspects)
+    answers = folder.map_requests(is_padded, suspects)
     return [fragment for (fragment, _), padded in zip(suspects, answers, strict=True) if padded][::-1]
 
 

@@ -19,7 +19,7 @@ from dsio.table.snapshot import Snapshot
 def _media_in(folder: Folder, links_files: list[str]) -> set[str]:
     """Return the copied media in these link files. No run owns a media file, so only they show who wrote it."""
     names: set[str] = set()
-    for data in folder.overlapped(folder.read_if_present, links_files):
+    for data in folder.map_requests(folder.read_if_present, links_files):
         with suppress(ValueError):
             names.update(file.name for file in msgspec.json.decode(data or b"", type=MediaLinks).media)
     return set(filter(layout.is_media, names))

@@ -40,4 +40,4 @@ def redact_commits(newest: Snapshot) -> None:
                 folder.write(name, data)
                 folder.sync([name])
 
-    list(folder.overlapped(redact, range(1, newest.number)))
+    list(folder.map_requests(redact, range(1, newest.number)))

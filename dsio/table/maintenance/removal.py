@@ -107,7 +107,7 @@ def _move_all(folder: Folder, moves: Iterable[tuple[str, str]]) -> None:
         with suppress(MissingFileError):  # Another process has moved the file.
             folder.storage.move(folder / names[0], folder / names[1])
 
-    list(folder.overlapped(move, moves))
+    list(folder.map_requests(move, moves))
 
 
 def move_aside(folder: Folder, names: Iterable[str]) -> None:

@@ -42,7 +42,7 @@ def lists(folder: Folder, newest: Version, seconds: float = KEPT_SECONDS) -> tup
 def files_in(folder: Folder, list_names: Iterable[str]) -> set[str]:
     """Return the names of the files in these lists. A list that is missing or damaged keeps nothing."""
     names: set[str] = set()
-    for data in folder.overlapped(folder.read_if_present, list_names):
+    for data in folder.map_requests(folder.read_if_present, list_names):
         with suppress(ValueError):
             names.update(msgspec.json.decode(data or b"", type=list[str]))
     return set(filter(layout.is_stored_file, names))

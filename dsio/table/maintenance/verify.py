@@ -120,7 +120,7 @@ def _readable(snapshot: Snapshot, is_newest: bool) -> tuple[list[Fragment], dict
     with suppress(DatasetError):
         used += snapshot.ingest_files()
     with_copies = [fragment for fragment in fragments if fragment.has_copies]
-    used += chain.from_iterable(folder.overlapped(partial(files.readable_media, folder), with_copies))
+    used += chain.from_iterable(folder.map_requests(partial(files.readable_media, folder), with_copies))
     return fragments, {file.name: file for file in used}, None not in listed
 
 
@@ -139,7 +139,7 @@ def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Progres
     """Return the external files that rows reference by path, each with its recorded size or None."""
     folder, features = snapshot.folder, schema.loads(snapshot.version.metadata.features)
     fragments = [fragment for fragment in fragments if any(part.referenced for part in fragment.parts())]
-    names = [name for name, feature in features.items() if types.holds(feature, File)]
+    names = [name for name, feature in features.items() if types.contains(feature, File)]
     paths: set[str] = set()
     progress.phase("finding the referenced files", "rows")
     for chunk in rows_of(folder, fragments, features).with_columns(names).chunks():

@@ -21,7 +21,7 @@ def lineage(folder: Folder, number: int) -> Iterator[Version]:
     A restore is replaced by the version that it brought back. Commits that cannot be read are left out.
     """
     wanted = number
-    for snapshot in folder.overlapped(lambda earlier: versions.read(folder, earlier), range(number, 0, -1)):
+    for snapshot in folder.map_requests(lambda earlier: versions.read(folder, earlier), range(number, 0, -1)):
         if snapshot is None or snapshot.number > wanted:
             continue
         version = snapshot.version

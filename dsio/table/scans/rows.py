@@ -128,7 +128,7 @@ class Rows:
     def chunks(self) -> Iterator[Arrays]:
         """Yield all rows in order, in chunks of bounded size."""
         if isinstance(self.positions, range) and self.positions.step == 1:
-            is_narrow = len(self.names) < len(self.shards.features) and not types.holds(self.features, File | Array)
+            is_narrow = len(self.names) < len(self.shards.features) and not types.contains(self.features, File | Array)
             ahead = _READ_AHEAD_IF_NARROW if is_narrow else _READ_AHEAD
             yield from self._in_parallel(self._read_slice, self._slices(self.positions), ahead)
             return

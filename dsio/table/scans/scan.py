@@ -278,7 +278,7 @@ def checked_rows(folder: Folder, fragment: Fragment, features: Columns) -> Itera
         yield rows_of(folder, [fragment], features)
         return
     with tempfile.TemporaryDirectory(prefix="dsio") as path:
-        list(folder.overlapped(lambda part: files.fetch_shard(folder, part.shard, Folder.at(path)), fragment.parts()))
+        list(folder.map_requests(lambda part: files.fetch_shard(folder, part.shard, Folder.at(path)), fragment.parts()))
         yield rows_of(Folder.at(path), [msgspec.structs.replace(fragment, receipt=None)], features)
 
 

@@ -222,7 +222,7 @@ class Transaction:
         folder, base = self._folder, self._base
         shared = {manifest.file for manifest in self._shared_manifests()}
         unshared = [manifest for manifest in (base.version.manifests() if base else ()) if manifest.file not in shared]
-        listed = list(folder.overlapped(partial(readable_manifest, folder), unshared))
+        listed = list(folder.map_requests(partial(readable_manifest, folder), unshared))
         before = {tuple(fragment.files()): fragment for fragments in listed for fragment in fragments or ()}
         after = {tuple(fragment.files()): fragment for fragment in self._loose_fragments()}
         added = with_media(folder, [fragment for files, fragment in after.items() if files not in before])
