@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dsio
-from dsio.run.engines import ray_session
+from dsio.runtime.engines import ray_session
 from tests.support import s3 as s3_server
 from tests.support.build import rows_of, write
 from tests.support.environment import stay_on_this_machine

@@ -15,12 +15,12 @@ from dsio.api.jobs import make_job, run_job
 from dsio.errors import OptionError, no_such_split
 from dsio.features.decode import MediaAccess
 from dsio.formats import DEFAULT_FORMAT
+from dsio.ops.convert.stream import open_streams
 from dsio.options import OPTIONS, Options
 from dsio.options.commands import ConvertArguments, LoadArguments, options_of
 from dsio.options.read import ReadOptions
-from dsio.run.progress import Progress
-from dsio.run.report import Report
-from dsio.run.stream import open_streams
+from dsio.runtime.progress import Progress
+from dsio.runtime.report import Report
 from dsio.sources.feed import Feed
 from dsio.sources.file_feed import FileFeed, Location, source_urls
 from dsio.sources.python.stored import StoredFeed, is_stored_dataset

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from dsio.run.progress import Heartbeat, Progress
+from dsio.runtime.progress import Heartbeat, Progress
 from dsio.sizes import counted, format_bytes, printable
 
 _MAX_SECONDS_BETWEEN_LINES = 10

@@ -9,17 +9,17 @@ from dsio.api.display import progress_for
 from dsio.api.recipes import recorded_options, shortened
 from dsio.errors import OptionError
 from dsio.filters import RowFilter
+from dsio.ops.convert.job import WriteSettings
+from dsio.ops.edit.compact import Compact
+from dsio.ops.edit.delete import Delete
+from dsio.ops.edit.edit import Edit, Editor
+from dsio.ops.edit.new_values import MapValues, TableValues
+from dsio.ops.edit.update import Update
 from dsio.options import Options
 from dsio.options.commands import CompactArguments, DeleteArguments, UpdateArguments, options_of
 from dsio.options.declaration import dashed
 from dsio.options.read import TableArguments
-from dsio.run.editing.compact import Compact
-from dsio.run.editing.delete import Delete
-from dsio.run.editing.edit import Edit, Editor
-from dsio.run.editing.new_values import MapValues, TableValues
-from dsio.run.editing.update import Update
-from dsio.run.job import WriteSettings
-from dsio.run.report import Report
+from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
 from dsio.steps.interface import Step
 from dsio.steps.place_media import PlaceMedia

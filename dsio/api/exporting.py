@@ -5,11 +5,11 @@ from typing import Unpack
 from dsio.api import jobs
 from dsio.api.display import progress_for
 from dsio.errors import OptionError
+from dsio.ops.convert.job import WriteSettings
+from dsio.ops.export import DEFAULT_EXPORTER, EXPORTERS, command
 from dsio.options import Options
 from dsio.options.commands import ExportArguments, options_of
-from dsio.run.export import DEFAULT_EXPORTER, EXPORTERS, command
-from dsio.run.job import WriteSettings
-from dsio.run.report import Report
+from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder
 from dsio.table.opening import open_dataset

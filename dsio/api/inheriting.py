@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from dsio.api.jobs import make_job
 from dsio.errors import DatasetError, OptionError
+from dsio.ops.convert.job import Job
+from dsio.ops.exchange.arrangement import are_same_shares, in_standard_order
 from dsio.options import Options
 from dsio.options.map import code_name
-from dsio.run.exchange.arrangement import are_same_shares, in_standard_order
-from dsio.run.job import Job
 from dsio.sources.feed import Feed
 from dsio.storage import Folder, urls
 from dsio.table import versions

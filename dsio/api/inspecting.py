@@ -10,12 +10,12 @@ from dsio.api.display import progress_for
 from dsio.errors import OptionError, did_you_mean, no_such_split
 from dsio.features.decode import MediaAccess
 from dsio.features.schema import Features
+from dsio.ops.stats import profile
 from dsio.options import Options
 from dsio.options.commands import StatsArguments, options_of
-from dsio.run.report import sample_counts, split_sizes, storage_notes
-from dsio.run.runner import open_run
-from dsio.run.stage import WorkerEnv
-from dsio.run.stats import profile
+from dsio.runtime.report import sample_counts, split_sizes, storage_notes
+from dsio.runtime.runner import open_run
+from dsio.runtime.stage import WorkerEnv
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest

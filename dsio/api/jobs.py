@@ -10,15 +10,15 @@ from dsio.errors import OptionError
 from dsio.features.media.requests import TranscodeSettings
 from dsio.features.types import Audio, File, Image, Video
 from dsio.filters import RowFilter
+from dsio.ops.convert.job import Job, WriteSettings
+from dsio.ops.convert.pipeline import Pipeline
+from dsio.ops.convert.write import write
+from dsio.ops.exchange.arrangement import Arrangement
 from dsio.options import Options
 from dsio.options.read import ReadOptions
-from dsio.run.engines import EngineChoice
-from dsio.run.exchange.arrangement import Arrangement
-from dsio.run.job import Job, WriteSettings
-from dsio.run.pipeline import Pipeline
-from dsio.run.progress import Progress
-from dsio.run.report import Report
-from dsio.run.write import write
+from dsio.runtime.engines import EngineChoice
+from dsio.runtime.progress import Progress
+from dsio.runtime.report import Report
 from dsio.sources.columns import Pushdown
 from dsio.sources.feed import Feed
 from dsio.steps.assembly import in_running_order, load_step, step_from_options

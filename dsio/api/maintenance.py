@@ -6,7 +6,7 @@ from typing import Any
 
 from dsio.api.display import progress_for
 from dsio.errors import OptionError
-from dsio.run import restore as restoring
+from dsio.ops import restore as restoring
 from dsio.sizes import parse_seconds
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage

@@ -33,7 +33,7 @@ from dsio.features.types import (
     Value,
     Video,
 )
-from dsio.run.report import Report
+from dsio.runtime.report import Report
 from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import Manifest, write_table

@@ -16,7 +16,7 @@ from dsio.api.datasets.interop import import_optional
 from dsio.api.job_file import JobFile
 from dsio.errors import ClusterError, OptionError
 from dsio.options import Options
-from dsio.run.engines.ray_session import PACKAGE, environment
+from dsio.runtime.engines.ray_session import PACKAGE, environment
 from dsio.storage import urls
 
 _JOB = "dsio-job.json"

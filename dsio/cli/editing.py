@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import dsio
 from dsio.cli import flags, printing
 from dsio.cli.flags import argument, flag, only, with_options
+from dsio.ops.export import EXPORTERS
 from dsio.options.commands import CompactArguments, DeleteArguments, ExportArguments, UpdateArguments, options_of
-from dsio.run.export import EXPORTERS
 
 Texts = list[str] | None
 Table = Annotated[Texts, flag("Read keys, and any new values, from this table file.", "--from", metavar="TABLE")]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dsio.sizes import counted, format_bytes, printable
 
 if TYPE_CHECKING:
-    from dsio.run.report import Report
+    from dsio.runtime.report import Report
     from dsio.table.maintenance.gc import GcReport
     from dsio.table.maintenance.history import VersionInfo
     from dsio.table.maintenance.verify import VerifyReport

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 import dsio
-from dsio.run.engines.ray_session import connect
+from dsio.runtime.engines.ray_session import connect
 from scripts.benchmark import latency
 from scripts.benchmark.measure import DSIO, Bench, header, row, timed, warm
 from tests.support import s3 as s3_server

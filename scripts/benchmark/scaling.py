@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 import dsio
-from dsio.run.engines.ray_session import connect
+from dsio.runtime.engines.ray_session import connect
 from scripts.benchmark.measure import DSIO, Bench, header, row, timed
 
 ONE_TAR_A_UNIT = 11_000

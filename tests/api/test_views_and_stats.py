@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import dsio
-from dsio.run import stats as stats_stage
+from dsio.ops import stats as stats_stage
 from tests.support import published
 from tests.support.build import jsonl, numbered_tars, png, rows_of, run, snapshot, tar, video, wav, write
 from tests.support.proxy import proxied

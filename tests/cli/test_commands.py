@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import dsio
 from dsio.api.display import ProgressLines
 from dsio.cli.main import app
-from dsio.run.progress import Heartbeat
+from dsio.runtime.progress import Heartbeat
 from dsio.sources.registry import KINDS
 from tests.support.build import DSIO, UNIT, classes, jsonl, numbered_tars, png, rows_of, run, tar, video, wav, write
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import dsio
-from dsio.run.export import EXPORTERS
-from dsio.run.export.exporter import Exporter, ExportResult, ExportSummary
+from dsio.ops.export import EXPORTERS
+from dsio.ops.export.exporter import Exporter, ExportResult, ExportSummary
 from dsio.table.files import write_checked
 
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import dsio
 from dsio.features import hashing
-from dsio.run.arranging.dedupe import FindDuplicates
-from dsio.run.arranging.shuffle import Gather
-from dsio.run.exchange import sorted_files
-from dsio.run.exchange.sorted_files import KEYS, Sizing, SortedReader, SortedWriter, equal_spans
+from dsio.ops.arrange.dedupe import FindDuplicates
+from dsio.ops.arrange.shuffle import Gather
+from dsio.ops.exchange import sorted_files
+from dsio.ops.exchange.sorted_files import KEYS, Sizing, SortedReader, SortedWriter, equal_spans
 from dsio.storage import Folder
 from tests.support.build import (
     UNIT,

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import dsio
-from dsio.run.crashes import CrashSearch, SampleRange
+from dsio.runtime.crashes import CrashSearch, SampleRange
 from tests.support.build import UNIT, classes, numbered_tars, rejected_keys, run, write
 
 MAPS = """

@@ -3,7 +3,7 @@
 import pytest
 
 import dsio
-from dsio.run.arranging.dedupe import HashStored
+from dsio.ops.arrange.dedupe import HashStored
 from tests.support.build import assert_tidy, snapshot
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import dsio
-from dsio.run.engines import ray_private
+from dsio.runtime.engines import ray_private
 from tests.support.build import DSIO, wait_until, write
 
 
@@ -55,7 +55,7 @@ def test_ray_does_not_take_the_home_away_while_a_store_is_listed(s3, source, out
         raise dsio.DsioError("enough")
 
     monkeypatch.setattr("dsio.sources.file_feed.list_sources", listing)
-    monkeypatch.setattr("dsio.run.engines.ray_session.connect", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr("dsio.runtime.engines.ray_session.connect", lambda *_, **__: pytest.fail("Ray was started"))
     with pytest.raises(dsio.DsioError, match="enough"):
         dsio.convert(url, out, source_options=s3.options, engine="ray")
     assert homes == {os.environ["HOME"]}

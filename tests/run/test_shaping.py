@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 import dsio
-from dsio.run.convert import Convert
-from dsio.run.rewrite import Rewrite
+from dsio.ops.convert.convert_stage import Convert
+from dsio.ops.rewrite import Rewrite
 from dsio.table import layout
 from tests.support.build import (
     UNIT,

@@ -8,8 +8,8 @@ import pytest
 
 import dsio
 from dsio.features import hashing
-from dsio.run.arranging import arranger
-from dsio.run.arranging.dedupe import HashStored
+from dsio.ops.arrange.dedupe import HashStored
+from dsio.ops.convert import arranger
 from dsio.table.records import DedupeRecord
 from tests.support.build import snapshot, tar, write
 

@@ -14,7 +14,7 @@ import pytest
 import dsio
 from dsio.api.converting import run_conversion
 from dsio.options import Options
-from dsio.run.progress import Progress
+from dsio.runtime.progress import Progress
 from tests.support.build import (
     ROOT,
     UNIT,
@@ -241,7 +241,7 @@ DRIVER = """
 import sys, ray, dsio
 from contextlib import ExitStack
 from functools import partial
-from dsio.run.engines import ray_session
+from dsio.runtime.engines import ray_session
 
 ray.init = partial(ray.init, num_gpus=2)  # made up: Ray only counts them
 with ExitStack() as stack:

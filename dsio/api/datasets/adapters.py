@@ -16,7 +16,7 @@ from dsio.api.datasets.iterable import IterableDataset
 from dsio.errors import DsioError, OptionError
 from dsio.features import foreign, schema
 from dsio.features.types import Columns
-from dsio.run.engines import ray_private, ray_session
+from dsio.runtime.engines import ray_private, ray_session
 from dsio.sources.batch import Batch, spans
 from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.python.data import DataSlice, DataUnit, Generate, Generated, Items, SplitData

@@ -23,7 +23,7 @@ from dsio.features.media.encoded import DISK
 from dsio.features.merge import merge_columns, with_segments_of
 from dsio.features.schema import Features
 from dsio.options.commands import SaveArguments
-from dsio.run.report import Report
+from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
 from dsio.table.combined import combined

@@ -12,7 +12,7 @@ from dsio.errors import OptionError
 from dsio.features import types
 from dsio.features.decode import MediaAccess
 from dsio.features.hf import hf_json, hf_schema
-from dsio.run.engines.ray_session import keep_ray_running
+from dsio.runtime.engines.ray_session import keep_ray_running
 from dsio.table.opening import Split
 from dsio.table.scans.rows import Rows, even_share
 

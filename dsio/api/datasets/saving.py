@@ -12,7 +12,7 @@ from dsio.options import Options, options_with
 from dsio.options.commands import SaveArguments
 from dsio.options.declaration import Trait
 from dsio.options.read import check_split_name
-from dsio.run.report import Report
+from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
 from dsio.sources.python.data import DataFeed, Generate
 from dsio.sources.splits import DEFAULT

@@ -15,8 +15,8 @@ from dsio.errors import BadSampleError, OptionError, SourceError, did_you_mean
 from dsio.features import columnar, types
 from dsio.features.columnar import Mask
 from dsio.features.types import Columns
+from dsio.ops.edit.keys import ExplicitNulls, KeyedTable, find_key
 from dsio.options import Options
-from dsio.run.editing.keys import ExplicitNulls, KeyedTable, find_key
 from dsio.sizes import counted
 from dsio.sources.tabular.explicit_nulls import NULLS, UNCLEAR
 from dsio.storage import Folder, urls

@@ -19,8 +19,8 @@ from dsio.features.types import Columns, Feature, File
 from dsio.options import Options
 from dsio.options.commands import options_of
 from dsio.options.read import TableArguments
-from dsio.run.progress import Progress
-from dsio.run.report import Report
+from dsio.runtime.progress import Progress
+from dsio.runtime.report import Report
 from dsio.sizes import counted
 from dsio.sources.tabular.explicit_nulls import NULLS, null_paths
 from dsio.sources.tabular.formats import table_format

@@ -12,7 +12,7 @@ from dsio.api.preview.values import preview_value
 from dsio.features import types
 from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder
 from dsio.features.types import Array, File, Tensor
-from dsio.run.stats import Profiles
+from dsio.ops.stats import Profiles
 from dsio.sizes import counted, format_bytes
 from dsio.storage import Folder
 from dsio.storage.parallel import in_threads

@@ -1,0 +1,237 @@
+"""Runs the stages that follow a job's units if it dedupes, holds out or shuffles, and builds their records."""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain, product
+from typing import NamedTuple
+
+import msgspec
+
+from dsio.errors import DatasetError, SourceError
+from dsio.features import hashing, schema
+from dsio.ops.arrange.dedupe import (
+    DELETED_RANK,
+    OTHER_RANK,
+    DedupeResult,
+    FindDuplicates,
+    HashStored,
+    NewHashes,
+    StoredHashes,
+    rank_of,
+)
+from dsio.ops.arrange.rebalance import FILL, PlacedFragment, rebalance
+from dsio.ops.arrange.recorded_hashes import deleted_hashes, recorded_hashes
+from dsio.ops.arrange.shuffle import ExchangeFile, Gather
+from dsio.ops.convert.convert_stage import UnitResult
+from dsio.ops.convert.units import PlannedUnit, unseen_by_all
+from dsio.ops.convert.write_scope import WriteScope
+from dsio.ops.exchange.drops import Drops, position_scale
+from dsio.ops.exchange.partitioning import PartitionSettings
+from dsio.ops.rewrite import Rewrite
+from dsio.runtime.runner import Runner
+from dsio.sizes import counted
+from dsio.sources.cutting import UnitSplitter
+from dsio.storage.checksums import digest
+from dsio.table.records import Counts, DedupeRecord, Fragment
+from dsio.table.writer import WriteTarget
+
+
+class Arranged(NamedTuple):
+    """Lists the units as the dataset records them: one for each split, and one for each list of rejected samples.
+
+    Their ids match no planned unit, so a rerun keeps either all of them or none.
+    """
+
+    units: list[PlannedUnit]
+    deduped: DedupeRecord | None = None
+
+
+class _RowPositions:
+    """Numbers all rows that the units wrote: split after split, and within a split, unit after unit."""
+
+    def __init__(self, units: list[PlannedUnit], splits: list[str]) -> None:
+        self.shards: dict[str, list[PlacedFragment]] = {split: [] for split in splits}
+        self.exchange_files: dict[str, list[ExchangeFile]] = {split: [] for split in splits}
+        self.unit_starts: dict[tuple[str, str], int] = {}  # by unit and split
+        self.fragment_starts: list[int] = []
+        self.fragment_splits: list[str] = []
+        self.rows = 0
+        for split, unit in product(splits, units):
+            self._add(unit, split)
+
+    def _add(self, unit: PlannedUnit, split: str) -> None:
+        result, first = unit.done, self.unit_starts.setdefault((unit.id, split), self.rows)
+        assert result.spread
+        written = zip(result.fragments, result.stored_features, result.spread.splits, strict=True)
+        for fragment, features, fragment_split in written:
+            if fragment_split == split:
+                if file := result.spread.sorted.get(fragment.shard.name):
+                    self.exchange_files[split].append(ExchangeFile(file, features, first))
+                else:
+                    self.shards[split].append(PlacedFragment(fragment, features, self.rows))
+                self.fragment_starts.append(self.rows)
+                self.fragment_splits.append(split)
+                self.rows += fragment.rows
+
+    def split_at(self, position: int) -> str:
+        return self.fragment_splits[bisect_right(self.fragment_starts, position) - 1]
+
+
+@dataclass(frozen=True)
+class Arranger:
+    """Dedupes, shuffles and rebalances the rows of finished units. `features` is their final schema."""
+
+    runner: Runner
+    partitioning: PartitionSettings
+    target: WriteTarget
+    scope: WriteScope
+    features: str
+    is_grouped: bool
+
+    def arrange(self, units: list[PlannedUnit], splits: list[str]) -> Arranged:
+        arrangement, positions = self.partitioning.arrangement, _RowPositions(units, splits)
+        results, deduped = self._dedupe(arrangement.dedupe, units, positions) if arrangement.dedupe else ([], None)
+        drops = Drops([file for result in results for file in result.drops], positions.rows, self.partitioning.sizing)
+        dropped_by_start, dropped_by_split = Counter[int](), Counter[str]()
+        for number, count in chain.from_iterable(result.dropped_by_fragment.items() for result in results):
+            dropped_by_start[positions.fragment_starts[number]] += count
+            dropped_by_split[positions.fragment_splits[number]] += count
+        placed = {
+            split: [shard._replace(dropped=dropped_by_start[shard.first]) for shard in shards]
+            for split, shards in positions.shards.items()
+        }
+        for split, fragment in self._gather(positions, drops, dropped_by_split):
+            placed[split].append(PlacedFragment(fragment, self.features))
+        remaining_drops = drops if arrangement.seed is None else None  # a shuffle has dropped its duplicates already
+        stage = Rewrite(self.target, self.features, remaining_drops, "evening out the shards")
+        fragments, duplicates = rebalance(self.runner, stage, placed), dropped_by_split.total()
+        if sum(fragment.rows for listed in fragments.values() for fragment in listed) != positions.rows - duplicates:
+            raise DatasetError(f"the files of the run in {self.target.folder} are damaged; give --overwrite")
+        return Arranged(self._recorded(units, fragments, duplicates), deduped)
+
+    def _guarded_ranks(self, units: list[PlannedUnit]) -> set[int]:
+        """Return the ranks of the source's own splits whose rows may have copies in a stored split of a higher rank.
+
+        Rows drawn by a holdout are not a fixed set, so nothing is lost if they are dropped in favour of stored rows.
+        """
+        kept = self.scope.kept
+        stored = [rank_of(name) for name, split in kept.version.splits.items() if split.rows] if kept else []
+        ranks = {rank_of(unit.split) for unit in units if unit.done.counts.written}
+        return {rank for rank in ranks if rank < max(stored, default=rank)}
+
+    def _stored_hashes(self, column: str, rehashed_rank: int) -> tuple[list[StoredHashes], list[str]]:
+        """Return the hashes of the stored and the deleted rows, and the units whose hashes were not recorded.
+
+        Recorded hashes do not say which split a row is in, so the splits up to `rehashed_rank` are hashed again.
+        """
+        kept, earlier = self.scope.kept, self.scope.earlier
+        if kept is None:  # a save in place carries the records over
+            deleted = deleted_hashes(self.target.folder, self.scope.carried, column)
+            return [StoredHashes(file, DELETED_RANK) for file in deleted], []
+        ingests = [ingest for ingest in earlier.ingests if ingest is not earlier.own] if earlier else kept.ingests()
+        replaced = {unit.id for unit in earlier.own.units} if earlier else set()
+        recorded = recorded_hashes(kept.folder, ingests, column, self.features)
+        found = [StoredHashes(file, DELETED_RANK) for file in deleted_hashes(kept.folder, ingests, column)]
+        found += [StoredHashes(file, OTHER_RANK) for file in recorded.files]
+        features = kept.version.metadata.features
+        stage = HashStored(self.target, features, column, self.partitioning.sizing, kept.number, self.features)
+        tasks = []
+        for split in kept.version.splits:
+            first = 0
+            for fragment in kept.fragments(split):
+                is_needed = fragment.unit not in recorded.units or rank_of(split) <= rehashed_rank
+                if fragment.rows and fragment.unit not in replaced and is_needed:
+                    tasks.append(stage.task(fragment, split, first))
+                first += fragment.rows
+        units = {task.work[0].unit for task in tasks} - recorded.units
+        for task, result in zip(tasks, self.runner.complete(stage, tasks), strict=True):
+            fragment, split, _ = task.work
+            found += [StoredHashes(file, rank_of(split), fragment.unit in units) for file in result.files_of_hashes]
+        return sorted(found, key=lambda stored: stored.rank), sorted(units)
+
+    def _refuse_leaks(self, results: list[DedupeResult], positions: _RowPositions) -> None:
+        """Refuse an append whose new test or validation rows have copies in a stored split such as train."""
+        first = next((result.first_leak for result in results if result.first_leak), None)
+        if first is None:
+            return
+        leak, split = first[0], positions.split_at(first[1])
+        rows = counted(sum(result.leaks for result in results), "row")
+        raise SourceError(
+            f"{leak.sample} is new in {split}, and another split of {self.target.folder} has a copy of it already "
+            f"({leak.kept}). That holds for {rows}. --dedupe keeps the copy in {split}, and an append removes no "
+            "rows, so the dataset is unchanged. Convert all sources together with --overwrite. Or append with "
+            "--dedupe '', which keeps both copies, and then drop the others in Python: dsio.load_from_disk(path)"
+            f".save_to_disk(path, mode='overwrite', dedupe={self.partitioning.arrangement.dedupe!r})"
+        )
+
+    def _dedupe(
+        self, column: str, units: list[PlannedUnit], positions: _RowPositions
+    ) -> tuple[list[DedupeResult], DedupeRecord]:
+        arrangement, guarded = self.partitioning.arrangement, self._guarded_ranks(units)
+        new = [
+            NewHashes(
+                file,
+                firsts=[positions.unit_starts[unit.id, split] for split in arrangement.targets(unit.split)],
+                rank=rank_of(unit.split),
+                must_stay=rank_of(unit.split) in guarded,
+            )
+            for unit in units
+            for file in (unit.done.spread.hashes if unit.done.spread else ())
+        ]
+        stored, hashed_units = self._stored_hashes(column, max(guarded, default=DELETED_RANK)) if new else ([], [])
+        key_scale = None if arrangement.seed is not None else position_scale(positions.rows)
+        stage = FindDuplicates(self.target, stored, new, positions.fragment_starts, self.partitioning.sizing, key_scale)
+        results = self.runner.complete(stage, stage.tasks() if new else [])
+        with self.runner.discarding_on(SourceError):
+            self._refuse_leaks(results, positions)
+        return results, DedupeRecord(
+            column,
+            hashes=[file for result in results for file in result.kept],
+            dropped=[result.record for result in results if result.record],
+            other_hashes=[file for result in results for file in result.recorded],
+            other_units=hashed_units,
+            features=schema.dumps({column: hashing.type_at(schema.loads(self.features), column)}),
+        )
+
+    def _gather(self, positions: _RowPositions, drops: Drops, dropped: Counter[str]) -> list[tuple[str, Fragment]]:
+        """Write the rows in the exchange files to shards, and return each shard with its split."""
+        stage, tasks = Gather(self.target, self.features, positions.exchange_files, drops, self.is_grouped), []
+        sizes, rows = {}, {}
+        for split, sources in positions.exchange_files.items():
+            if count := sum(source.file.rows for source in sources):
+                rows[split] = count - dropped[split]
+                sizes[split] = sum(source.file.file.size for source in sources) * rows[split] // count
+        aim = min(UnitSplitter(self.target.shard_size).set_target(sum(sizes.values())), FILL * self.target.shard_size)
+        for split, size in sizes.items():
+            if rows[split]:
+                first = self.partitioning.first_number + (len(positions.unit_starts) if positions.shards[split] else 0)
+                tasks += stage.tasks(split, size, min(rows[split], max(1, math.ceil(size / aim))), first)
+        results = zip(tasks, self.runner.complete(stage, tasks), strict=True)
+        return [(task.work.split, fragment) for task, written in results for fragment in written.fragments]
+
+    def _recorded(
+        self, units: list[PlannedUnit], fragments: dict[str, list[Fragment]], duplicates: int
+    ) -> list[PlannedUnit]:
+        plan_id, number = digest([unit.id for unit in units]), self.partitioning.first_number
+        empty = UnitResult([], [], Counts(), self.features, None, {}, {}, [])
+        recorded = []
+        for split, listed in fragments.items():
+            name = digest([plan_id, split])
+            own = [msgspec.structs.replace(fragment, unit=name) for fragment in listed]
+            result = msgspec.structs.replace(empty, fragments=own, stored_features=[self.features] * len(own))
+            recorded.append(PlannedUnit(name, number, split, None, result))
+        for unit in units:
+            if unit.done.rejected:
+                result = msgspec.structs.replace(empty, rejected=unit.done.rejected)
+                recorded.append(PlannedUnit(digest([plan_id, unit.id]), number, unit.split, None, result))
+        moved = Counts(written=-duplicates, filtered=duplicates, duplicates=duplicates)
+        recorded[0].result = msgspec.structs.replace(
+            recorded[0].done,
+            counts=Counts.total([moved, *(unit.done.counts for unit in units)]),
+            warnings={topic: text for unit in reversed(units) for topic, text in unit.done.warnings.items()},
+            unseen=unseen_by_all(units),
+            input_rows=[] if duplicates else [packed for unit in units for packed in unit.done.input_rows],
+        )
+        return recorded

@@ -1,0 +1,123 @@
+"""Checks a planned or converted job. A check raises if the result could be wrong, and otherwise may warn."""
+
+from contextlib import suppress
+from operator import itemgetter
+
+from dsio.errors import DatasetError, OptionError, SourceError
+from dsio.features import types
+from dsio.features.media.kinds import KINDS
+from dsio.features.types import ClassLabel, Columns, File, Value
+from dsio.ops.convert.job import Job
+from dsio.sizes import counted
+from dsio.sources.feed import Recognised
+from dsio.sources.interface import Plan
+from dsio.storage import urls
+from dsio.storage.file_index import FileIndex
+from dsio.table.inputs import ERASED, read_inputs, url_of
+from dsio.table.provenance import recipes
+from dsio.table.records import IngestRecord, Input
+from dsio.table.snapshot import Snapshot
+
+
+def skipped_input_warnings(
+    job: Job, base: Snapshot, known: Recognised, ingests: list[IngestRecord], recorded: list[FileIndex[Input]]
+) -> list[str]:
+    """Return warnings about the inputs that an append skips. `recorded` lists the inputs of each ingest."""
+    warnings = []
+    if known.urls:
+        warnings.append(f"skipped {counted(len(known.urls), job.feed.input_noun)} that the dataset has already")
+    if moved := known.moved.where(lambda match: match[1].size and not match[1].url.startswith((ERASED, match[0]))):
+        url, record = min(moved, key=itemgetter(0))
+        warnings.append(f"{len(moved):,} of them went in from another place: {url} as {record.url}")
+        is_referenced = any(manifest.referenced for manifest in base.version.manifests())
+        if is_referenced and job.source.stat(record.url) is None:
+            warnings.append(
+                "the dataset's rows still hold the old paths. Leave a link at the old place, "
+                "or convert everything again with --overwrite"
+            )
+    pairs = zip(ingests, recorded, strict=True)
+    with_bad = [(ingest.counts().rejected, inputs) for ingest, inputs in pairs if ingest.rejected_files()]
+    skipped = known.recorded_urls.sorted() if with_bad else FileIndex()
+    if rejected := sum(count for count, inputs in with_bad if inputs.among(skipped, url_of)):
+        warnings.append(
+            f"{counted(rejected, 'sample')} of the skipped sources had been rejected, and an append does not try "
+            "them again; dsio info lists them. Once they are mended, rerun the command that took them in, "
+            "or append them from a source of their own if the rows were edited since"
+        )
+    return warnings
+
+
+def overwrite_warnings(job: Job, base: Snapshot) -> list[str]:
+    """Warn if saving plain Python rows drops the ingest records. They may be the dataset's own rows, filtered."""
+    if job.feed.operation != "save" or job.feed.functions or job.feed.stored:
+        return []
+    with suppress(DatasetError):
+        if any(found.size for inputs in read_inputs(base.folder, base.ingests()) for found in inputs):
+            return [
+                "this ends the record of the source files that went in, so an append would take them in again. "
+                "To edit the rows and keep it, save the loaded dataset itself, with select, filters= or map="
+            ]
+    return []
+
+
+def check_transcode_flags(job: Job, features: Columns) -> list[str]:
+    """Return warnings about transcoding flags with no effect. Raise if one may be meant for an untyped column."""
+    untyped = [path for path, leaf in types.leaves(features) if leaf == Value("binary") or type(leaf) is File]
+    warnings = []
+    for name in (kind.__name__.lower() for kind in job.transcodes if not types.contains(features, kind)):
+        if untyped and name in job.given:
+            raise OptionError(
+                f"--{name} would have no effect: no column is typed as {name}. If {untyped[0]!r} holds such files, "
+                f"say so with --features. Otherwise leave out --{name}"
+            )
+        warnings.append(f"--{name} has no effect: no column is typed as {name}. --features can make one so")
+    return warnings
+
+
+def check_missing_columns(job: Job, missing: Columns, taken: FileIndex[Input]) -> list[str]:
+    """Return a warning about columns that no new row has. Raise if a single class folder was given as the source."""
+    options = job.pipeline.options
+    lacks_labels = isinstance(missing.get("label"), ClassLabel) and not (options.drop_labels or options.split)
+    extensions = {urls.extension(found.url) for found in taken} if lacks_labels else set()
+    if not extensions.isdisjoint(KINDS) and extensions.isdisjoint(("csv", "tsv", "jsonl", "parquet")):
+        raise SourceError(
+            "the dataset has labels, and the new rows would have none. To get labels from folders, give the folder "
+            "above the classes as the source. To add rows without labels, give --drop-labels"
+        )
+    names = ", ".join(map(repr, list(missing)[:10]))
+    return [f"the new rows have no {names}, which the dataset has; it is null there"] if missing else []
+
+
+def check_adds_changed_files(changed: FileIndex[str], plan: Plan) -> None:
+    """Refuse `--if-changed add` for a file that has no rows of its own, such as an image that a known table names."""
+    if left_out := changed and changed.without(FileIndex.of(plan.inputs)):
+        raise SourceError(
+            f"{left_out[0]} has changed, but its row comes from a table that has not, so it cannot be added again. "
+            "Give its row the new file with dsio update, and append with --if-changed skip"
+        )
+
+
+def check_label_numbers(job: Job, planned: Columns, stored: Columns) -> None:
+    """Refuse the recipe's filter on a label's number, if this source numbers its classes differently."""
+    pushdown = job.pipeline.pushdown
+    if not (pushdown.filter and "filters" in job.inherited):
+        return
+    for name, own in planned.items():
+        known = stored.get(pushdown.rename.get(name, name))
+        if not (isinstance(own, ClassLabel) and isinstance(known, ClassLabel)):
+            continue
+        is_renumbered = any(new != old for new, old in zip(own.names, known.names, strict=False))
+        if is_renumbered and pushdown.filter.compares_with_number(name):
+            raise OptionError(
+                f"the filter compares {name!r} with a number, and this source numbers its classes differently "
+                "from the dataset. Give --filter with the names of the classes"
+            )
+
+
+def check_reading_options(job: Job, recipe: recipes.Recipe) -> None:
+    """Refuse rows that have none of the dataset's columns, if the first source's read options were left out."""
+    if left_out := [name for name in recipes.READING if name in recipe and name not in job.recipe]:
+        raise OptionError(
+            f"the new rows have none of the dataset's columns. Its first source was read with "
+            f"{recipes.as_flags(recipe, left_out)}: give that again, or give --no-recipe to add the rows as they are"
+        )

@@ -1,0 +1,403 @@
+"""Plans a conversion on top of one version: its units, the results that it can reuse, and its transaction."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from operator import itemgetter
+
+import msgspec
+
+from dsio.features import schema
+from dsio.features.merge import merge, same_storage
+from dsio.features.types import ClassLabel, Columns
+from dsio.ops.convert.arranger import Arranged, Arranger
+from dsio.ops.convert.convert_stage import Convert
+from dsio.ops.convert.job import WriteSettings
+from dsio.ops.convert.pipeline import PlanSummary
+from dsio.ops.convert.row_loss import RowLossGuard, count_lost_rows
+from dsio.ops.convert.scope_resolver import ScopeResolver
+from dsio.ops.convert.source_checksums import ChecksumPolicy
+from dsio.ops.convert.units import Conversion, PlannedUnit, unit_ids
+from dsio.ops.convert.write_scope import WriteScope
+from dsio.ops.exchange.partitioning import PartitionSettings
+from dsio.ops.exchange.sorted_files import Sizing
+from dsio.ops.reconcile import check_held_out_column
+from dsio.ops.rewrite import placeholder
+from dsio.runtime.runner import Runner
+from dsio.runtime.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
+from dsio.sources.cutting import UnitSplitter
+from dsio.sources.feed import Recognised, present_urls
+from dsio.sources.scratch import Scratch
+from dsio.storage import urls
+from dsio.storage.file_index import FileIndex
+from dsio.table import layout
+from dsio.table.files import damaged_files
+from dsio.table.inputs import url_of, urls_of, with_inputs
+from dsio.table.provenance import mapped_rows
+from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata, UnitRecord
+from dsio.table.transactions.transaction import Transaction
+from dsio.table.writer import WriteTarget
+
+
+def _labels(features: Columns) -> Columns:
+    return {name: feature for name, feature in features.items() if isinstance(feature, ClassLabel)}
+
+
+class ConversionPlan:
+    """Plans the job on construction. The dataset does not change until `transaction` is committed."""
+
+    def __init__(
+        self,
+        resolver: ScopeResolver,
+        scope: WriteScope,
+        runner: Runner,
+        writing: WriteSettings,
+        format: str,
+        scratch: Scratch,
+        may_guess: bool,
+    ) -> None:
+        self._job = job = resolver.job
+        self._listed, self._head, self._runner, self._writing = resolver.inputs, resolver.head, runner, writing
+        self.scope, self._earlier = scope, scope.earlier
+        self._own = self._earlier.own if self._earlier else None
+        self._job_id = resolver.job_id
+        self._splitter = UnitSplitter(job.shard_size, self._own.unit_bytes if self._own else 0, may_guess)
+        self.source_plan, self.units = job.plan(
+            scope.skip,
+            self._splitter,
+            runner.progress.tick,
+            scratch,
+            resolver.folder.storage,
+            scope.stored_rows,
+            scope.later_rows,
+            scope.first_new_rows,
+        )
+        is_dict = job.feed.is_dict or bool(job.pipeline.arrangement.holdout)
+        if kept := scope.kept:
+            is_dict = kept.version.metadata.is_dict or not set(self.source_plan.splits) <= set(kept.version.splits)
+        run, sidecar_columns = runner.checkpoints.run, kept.version.metadata.sidecar_columns if kept else []
+        self._target = WriteTarget(resolver.folder, format, is_dict, job.shard_size, run, sidecar_columns)
+        self._keeps_history = scope.operation == "rerun" and not writing.is_cache
+        self._checksums: FileIndex[tuple[str, str]] = FileIndex()
+
+    @cached_property
+    def stage(self) -> Convert:
+        job, min_bytes = self._job, Stage.min_bytes_for_processes
+        if job.feed.functions:  # a generator's output size is unknown, so it always gets processes
+            min_bytes = -1
+        elif job.is_gil_bound:
+            min_bytes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
+        return Convert(
+            pipeline=job.pipeline,
+            plan_summary=PlanSummary.of(self.source_plan),
+            target=self._target,
+            features=self.scope.base_features,
+            labels=self._known_labels(),
+            budget=job.max_rejected,
+            min_bytes_for_processes=min_bytes,
+            is_one_pass=job.feed.one_pass,
+            dataset_columns=list(schema.loads(self.scope.base_features)),
+            partitioning=self._partitioning() if job.pipeline.arrangement else None,
+            variant=job.variant,
+            checksum_policy=self._checksum_policy,
+        )
+
+    @cached_property
+    def _checksum_policy(self) -> ChecksumPolicy | None:
+        """Returns the policy for source checksums. A cache needs none, because nothing is appended to it."""
+        is_wanted = self._job.feed.files and not self._writing.is_cache
+        return ChecksumPolicy(self._job.media, self._job.opens_media) if is_wanted else None
+
+    def _partitioning(self) -> PartitionSettings:
+        sizing = Sizing.of(sum(unit.weight for unit in self.units), self._job.shard_size)
+        root = urls.common_folder(urls_of(self._listed))
+        return PartitionSettings(self._job.pipeline.arrangement, sizing, root, self._first_shard)
+
+    def arranged(self, units: list[PlannedUnit], features: str) -> Arranged:
+        """Deduplicate, hold out and shuffle the units' rows, if the job asks for that."""
+        checksums = chain.from_iterable(unit.done.checksums_by_input() for unit in units)
+        self._checksums = FileIndex.of(checksums, tuple[str, str])  # the arranged units do not carry them
+        if not (self.stage.partitioning and any(unit.done.spread for unit in units)):
+            return Arranged(units)
+        is_grouped = bool(self._job.pipeline.pushdown.keep_together)
+        arranger = Arranger(self._runner, self.stage.partitioning, self._target, self.scope, features, is_grouped)
+        return arranger.arrange(units, self.source_plan.splits)
+
+    def check_holdout(self, features: Columns) -> None:
+        """Raise if these types could put one value of `--holdout-by` into two splits."""
+        pipeline = self._job.pipeline
+        if column := pipeline.arrangement.holdout_by:
+            check_held_out_column(column, schema.loads(self.scope.base_features), features, pipeline.pushdown.declared)
+
+    def _planned_labels(self) -> Columns:
+        pushdown = self._job.pipeline.pushdown
+        if not pushdown.is_stored_as_read:
+            return {}
+        return {
+            pushdown.rename.get(name, name): feature for name, feature in _labels(self.source_plan.features).items()
+        }
+
+    def _stored_labels(self) -> Columns:
+        return _labels(schema.loads(self._head.snapshot.version.metadata.features)) if self._head.snapshot else {}
+
+    def _known_labels(self) -> Columns:
+        """Return the label columns. Stored classes keep their numbers, and new ones follow in the plan's order."""
+        known = self._stored_labels() if self._keeps_history or self.scope.kept else {}
+        return known | {name: merge(known.get(name, new), new) for name, new in self._planned_labels().items()}
+
+    @cached_property
+    def inputs(self) -> FileIndex[Input]:
+        """Returns the inputs that this plan converts, in the feed's order."""
+        planned = FileIndex.of(self.source_plan.inputs)
+        if planned == urls_of(self._listed):
+            return self._listed
+        inputs = self._listed.among(planned, url_of)
+        return inputs.without(self.scope.skip, url_of) if self.scope.first_new_rows else inputs
+
+    @cached_property
+    def _recognised(self) -> Recognised:
+        """Compares `inputs` with this job's earlier ingest. A moved file counts as new: its rows contain its path."""
+        if self._earlier is None:
+            return Recognised()
+        known = self._earlier.known
+        return Recognised(same=known.same.among(urls_of(self.inputs), itemgetter(0)), changed=known.changed)
+
+    @cached_property
+    def _is_source_unchanged(self) -> bool:
+        known = self._recognised
+        if self._earlier is None or not len(known.same) == len(self.inputs) == len(self._earlier.own_inputs):
+            return False
+        return self._job.feed.has_own_order or known.recorded_urls == urls_of(self._earlier.own_inputs)
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        return list(unit_ids(self._job_id, PlanSummary.of(self.source_plan), self.units))
+
+    @property
+    def _first_shard(self) -> int:
+        if self._own:
+            return self._own.first_shard
+        return self.scope.kept.version.next_shard if self.scope.kept else 0
+
+    def planned_units(self) -> list[PlannedUnit]:
+        """Return the units, each with its result if the dataset already has its rows intact."""
+        numbered = enumerate(zip(self._ids, self.units, strict=True), self._first_shard)
+        units = [PlannedUnit(unit_id, number, unit.split, unit) for number, (unit_id, unit) in numbered]
+        if self._earlier is None or self._own is None:
+            return units
+        starts_afresh = not (self._keeps_history or self.scope.kept)
+        has_other_labels = self._stored_labels() != self._planned_labels()
+        if (
+            starts_afresh
+            and has_other_labels
+            and ("label" in self._planned_labels() or not self._is_first_conversion_current)
+        ):
+            return units  # reused rows would keep label numbers that differ from the source's
+        recorded = {unit.id for unit in self._own.units}
+        results = self._earlier.intact_results(recorded if self._is_source_unchanged else set(self._ids))
+        if self._own.deduped and damaged_files(self._target.folder, self._own.deduped.files()):
+            return units
+        if self._is_source_unchanged and len(results) == len(recorded) and recorded != set(self._ids):
+            # Its rows were arranged, or another release partitioned the same source differently.
+            numbered_records = enumerate(self._own.units, self._first_shard)
+            units = [PlannedUnit(unit.id, number, unit.split, None) for number, unit in numbered_records]
+        for unit in units:
+            unit.result = results.get(unit.id)
+        return units
+
+    @property
+    def _is_first_conversion_current(self) -> bool:
+        base = self._head.snapshot
+        return self._is_source_unchanged and base is not None and base.version.operation.name != "rerun"
+
+    @cached_property
+    def _loss_guard(self) -> RowLossGuard | None:
+        base, limit = self._head.snapshot, self._writing.max_removed
+        if base is None or self._writing.is_cache or self.scope.operation == "append":
+            return None
+        if self._earlier is None or not self._keeps_history:
+            return RowLossGuard(base, limit)
+        known, planned = self._recognised, set(self._ids)
+        later, counts = self._earlier.ingests[self._earlier.position + 1 :], self._earlier.own.counts()
+        return RowLossGuard(
+            base,
+            limit,
+            noun=self._job.feed.input_noun,
+            gone=() if self._job.feed.stored else self._earlier.gone,  # a dataset is never partly present
+            changed=present_urls(known.changed),
+            has_later_duplicates=any(ingest.deduped and ingest.deduped.dropped for ingest in later),
+            used_every_file=not (counts.filtered or counts.rejected),
+            at_most=sum(unit.counts.written for unit in self._earlier.own.units if unit.id not in planned),
+        )
+
+    def forecast(self) -> list[str]:
+        """Return warnings about the rows that will be removed. Raise if they exceed `--max-removed`."""
+        return self._loss_guard.forecast(self._writing.dry_run) if self._loss_guard else []
+
+    def guard_row_loss(self, units: list[PlannedUnit], features: str) -> list[str]:
+        """Count the committed rows that this write removes, tag the version that has them, and return warnings."""
+        guard, written = self._loss_guard, sum(unit.done.counts.written for unit in units)
+        if guard is None:
+            return []
+        if self._earlier is None or not self._keeps_history:  # it is unknown which rows the new ones replace
+            lost = max(0, guard.base.version.rows - written)
+        else:
+            lost = max(guard.certain, self._earlier.own.counts().written - written)
+            if not (guard.is_certain and self._only_removals_differ and lost == guard.certain):
+                stored = guard.base.version.metadata.features
+                old = list(chain.from_iterable(self._earlier.own_fragments().values()))
+                new = [fragment for unit in units for fragment in unit.done.fragments]
+                lost = max(lost, count_lost_rows(self._runner, old, stored, new, features))
+        guard.check(lost)
+        if self.scope.carried and not self.scope.kept and len(self.source_plan.splits) < len(guard.base.version.splits):
+            return guard.keep_splits(
+                [name for name in guard.base.version.splits if name not in self.source_plan.splits]
+            )
+        return guard.keep(lost) if self._keeps_history else []
+
+    @property
+    def _only_removals_differ(self) -> bool:
+        """Returns whether removed files are the only possible reason for a row to differ from the last run."""
+        if not (self._job.is_pure and self._earlier):
+            return False
+        return (
+            len(self._recognised.same) + len(self._earlier.gone) == len(self._earlier.own_inputs)
+            and not self._job.feed.stored
+        )
+
+    def closing_warnings(self) -> list[str]:
+        if self._own is None or self._is_source_unchanged:
+            return []
+        return ["the source has changed since the last run, and the dataset now matches it"]
+
+    @property
+    def has_guessed_cuts(self) -> bool:
+        return self._splitter.has_guessed
+
+    @property
+    def sole_job(self) -> str:
+        return "" if self.scope.kept or self.scope.carried else self._job_id
+
+    def _records(self, units: list[PlannedUnit]) -> Iterator[Input]:
+        """Yield the record of each input, with the number of rows that it produced."""
+        is_counted = self._own or all(unit.done.input_rows or not unit.done.counts.written for unit in units)
+        pairs = chain.from_iterable(unit.done.rows_by_input() for unit in units) if is_counted else ()
+        rows = FileIndex.of(pairs, tuple[str, int]).keyed_by(itemgetter(0)).matches(self.inputs, url_of)
+        same = self._recognised.same.keyed_by(itemgetter(0))
+        for (found, counts), records in same.matches(rows, lambda pair: pair[0].url):
+            count = sum(map(itemgetter(1), counts)) if counts else None
+            if records:
+                yield msgspec.structs.replace(records[0][1], stamp=found.stamp)
+            else:
+                yield Input(found.url, found.size, found.stamp, found.root, count)
+
+    def _records_with_checksums(self, units: list[PlannedUnit]) -> Iterator[Input]:
+        records = FileIndex.of(self._records(units), Input)
+        if self._writing.is_cache:
+            return iter(records)
+        more = self._job.feed.describe(records.where(lambda record: not record.checksum))
+        complete = (
+            self._checksum_policy.complete(self._runner, records, self._checksums) if self._checksum_policy else records
+        )
+        return (
+            msgspec.structs.replace(record, checksum=f"{record.checksum} {more[record.url]}".strip())
+            if record.url in more
+            else record
+            for record in complete
+        )
+
+    def _ingest(self, arranged: Arranged) -> IngestRecord:
+        units = arranged.units
+        schemas = {text: number for number, text in enumerate(dict.fromkeys(unit.done.features for unit in units))}
+        records = [
+            UnitRecord(
+                unit.id, unit.split, done.counts, schemas[done.features], done.rejected, done.warnings, done.unseen
+            )
+            for unit, done in ((unit, unit.done) for unit in units)
+        ]
+        ingest = IngestRecord(
+            job=self._job_id,
+            sources=self._job.feed.names[:100],
+            inputs=[],
+            units=records,
+            schemas=list(schemas),
+            planned=self.source_plan.counts,
+            first_shard=self._first_shard,
+            unit_bytes=max(1, self._splitter.target),
+            deduped=arranged.deduped,
+            recipe=self._job.recipe,
+        )
+
+        def begin() -> str:
+            self._runner.start()
+            return self._target.new_attempt()
+
+        return with_inputs(ingest, self._records_with_checksums(units), len(self.inputs), self._target.folder, begin)
+
+    def transaction(
+        self, conversion: Conversion, arranged: Arranged, features: str
+    ) -> tuple[Transaction, TableMetadata]:
+        """Build the transaction from the units' results, rewriting kept rows if their schema has changed."""
+        kept, earlier, units = self.scope.kept, self._earlier, arranged.units
+        info = self._job.feed.info | (kept.version.metadata.info if kept else {})
+        updated, maps = (kept.version.metadata.updated, kept.version.metadata.maps) if kept else ({}, None)
+        target, recipe = self._target, self.scope.recipe
+        metadata = TableMetadata(
+            target.format, features, target.is_dict, info, target.sidecar_columns, updated, recipe, maps
+        )
+        transaction = Transaction(self._target.folder, self._head)
+        if kept is None:
+            transaction.clear()
+        own: dict[str, list[Fragment]] = {
+            split: [] for split in (*(kept.version.splits if kept else ()), *self.source_plan.splits)
+        }
+        for unit in units:
+            own[unit.split] += unit.done.fragments
+        before, after = self._others(conversion, list(own), features)
+        for split, fragments in own.items():
+            if before is None or after is None:
+                transaction.add(split, fragments)
+            else:
+                transaction.replace(split, before[split] + fragments + after[split])
+            if not transaction.rows(split):
+                transaction.replace(split, [placeholder(self._runner, target, self._head.snapshot, split, metadata)])
+        if earlier:
+            ingests = list(earlier.ingests)
+            on_record = [(unit.id, unit.counts, unit.rejected) for unit in earlier.own.units]
+            found = [(unit.id, unit.done.counts, unit.done.rejected) for unit in units]
+            if not self._is_source_unchanged or found != on_record or arranged.deduped:
+                ingests[earlier.position] = self._ingest(arranged)
+            transaction.replace_ingests(ingests)
+        elif kept is None or self.scope.carried:
+            transaction.replace_ingests([*self.scope.carried, self._ingest(arranged)])
+        elif units or self.source_plan.inputs:
+            transaction.record(self._ingest(arranged))
+        if loaded := self.scope.loaded:
+            metadata = mapped_rows.after_saving_in_place(
+                metadata, loaded, {split: transaction.rows(split) for split in own}
+            )
+        return transaction, metadata
+
+    def _others(
+        self, conversion: Conversion, splits: list[str], features: str
+    ) -> tuple[dict[str, list[Fragment]], dict[str, list[Fragment]]] | tuple[None, None]:
+        """Return the kept fragments before and after the job's own, or Nones if an append can leave them unread."""
+        kept = self.scope.kept
+        before: dict[str, list[Fragment]] = {split: [] for split in splits}
+        after = dict(before)
+        if kept is None:
+            return before, after
+        stored = kept.version.metadata
+        is_moved = self._target.shard_folder("any") != layout.shard_folder("any", stored.format, stored.is_dict)
+        must_rewrite = is_moved or not same_storage(schema.loads(stored.features), schema.loads(features))
+        if self._earlier is None and not must_rewrite:
+            return None, None
+        for split in kept.version.splits:
+            if self._earlier:
+                before[split], after[split] = self._earlier.around(split)
+            else:
+                before[split] = [fragment for fragment in kept.fragments(split) if fragment.rows]
+        if not must_rewrite:
+            return before, after
+        before = conversion.rewrite(before, stored.features, features)
+        return before, conversion.rewrite(after, stored.features, features)

@@ -1,0 +1,329 @@
+"""Defines the stage that converts a unit of a source into fragments."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from dsio.errors import DsioError
+from dsio.features import schema
+from dsio.features.columnar import Ints
+from dsio.features.types import Columns
+from dsio.ops.convert.pipeline import Pipeline, PipelineRun, PlanSummary, request_resources
+from dsio.ops.convert.source_checksums import ChecksummingFiles, ChecksumPolicy, Checksums
+from dsio.ops.exchange.partitioning import PartitionResult, PartitionSettings, PartitionWriter
+from dsio.options.write import Budget
+from dsio.runtime.checkpoints import Checkpoints
+from dsio.runtime.crashes import CRASHED
+from dsio.runtime.ledger import Ledger
+from dsio.runtime.progress import Heartbeat, SlowCall
+from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
+from dsio.sources.batch import Batch
+from dsio.sources.files import SourceFiles
+from dsio.sources.interface import ReadNotes, Unit
+from dsio.steps.map import RAISED
+from dsio.storage.compressed_json import pack, unpack
+from dsio.storage.parallel import read_ahead
+from dsio.table import layout
+from dsio.table.files import are_intact, write_record
+from dsio.table.records import Counts, Fragment, Rejection, RejectionFile, StoredFile
+from dsio.table.writer import FragmentWriter, WriteTarget
+
+
+class UnitWork(msgspec.Struct, frozen=True, gc=False):
+    """Describes the conversion of one unit."""
+
+    unit: Unit
+    id: str
+    number: int  # for its shards' names
+    allowed: int | None  # how many bad samples it may have, or None for no limit
+    own_features: str | None = None  # on a second pass, the schema that the first pass inferred
+    earlier_partial: str | None = None
+
+
+class UnitResult(WriteResult, frozen=True, gc=False):
+    """Records what converting one unit produced."""
+
+    counts: Counts
+    features: str  # the schema that the unit's own data needs, before reconciling
+    rejected: StoredFile | None
+    warnings: dict[str, str]  # by topic
+    unseen: dict[str, str]
+    input_rows: list[bytes]  # rows per input, compressed because the driver keeps it; empty if unknown
+    map_raised: bool = False
+    spread: PartitionResult | None = None  # set if its rows still have to be arranged
+    claims: bytes = b""  # see `ReadNotes`
+    checksums: bytes = b""  # of its source files by URL, compressed because the driver keeps it
+
+    def rows_by_input(self) -> Iterator[tuple[str, int]]:
+        """Yield each input's URL with a number of its rows. An input may appear more than once."""
+        for packed in self.input_rows:
+            yield from unpack(packed, dict[str, int]).items()
+
+    def checksums_by_input(self) -> Iterable[tuple[str, str]]:
+        return unpack(self.checksums, Checksums).items() if self.checksums else ()
+
+    def other_files(self) -> list[StoredFile]:
+        hashes = [part.file for part in self.spread.hashes] if self.spread else []
+        return [self.rejected, *hashes] if self.rejected else hashes
+
+    def shared(self) -> "UnitResult":
+        return msgspec.structs.replace(WriteResult.shared(self), features=sys.intern(self.features))
+
+    def is_final(self) -> bool:
+        return not self.map_raised
+
+    def heartbeat(self) -> Heartbeat:
+        return WriteResult.heartbeat(self)._replace(rejected=self.counts.rejected)
+
+
+class PartialResult(WriteResult, frozen=True, gc=False):
+    """Lists the finished shards of a running unit, which cover the first `samples` that it read."""
+
+    samples: int = 0
+    rejections: list[tuple[int, Rejection]] = msgspec.field(default_factory=list)
+    seen: frozenset[str] = frozenset()
+    careful: bool = False
+
+
+def _map_raised(rejections: list[tuple[int, Rejection]]) -> bool:
+    """Return whether the map raised or crashed on a sample. A rerun retries those, since the cause may be transient."""
+    return any(rejection.cause.startswith((RAISED, CRASHED)) for _, rejection in rejections)
+
+
+@dataclass(kw_only=True)
+class Convert(Stage[UnitWork, UnitResult]):
+    """Converts units. `features` is the schema that each starts from, and `labels` fixes the known label numbers."""
+
+    phase = "converting"
+    checkpoint_type = UnitResult
+
+    pipeline: Pipeline
+    plan_summary: PlanSummary
+    target: WriteTarget
+    features: str
+    labels: Columns
+    dataset_columns: list[str]  # the columns of the rows that the dataset keeps
+    budget: Budget
+    partitioning: PartitionSettings | None
+    min_bytes_for_processes: float
+    is_one_pass: bool
+    variant: list[Any]  # see `Job.variant`
+    checksum_policy: ChecksumPolicy | None
+
+    def __post_init__(self) -> None:
+        request_resources(self, self.pipeline.steps)
+
+    def setup(self) -> None:
+        self.pipeline.setup()
+
+    def __call__(self, task: Task[UnitWork], attempt: Attempt) -> UnitResult:
+        partial = self._resumed(task, attempt)
+        while (result := _UnitPass(self, task, attempt, partial).run()) is None:
+            attempt.is_retry = True
+            partial = PartialResult([], [], careful=True)
+        return result
+
+    def _resumed(self, task: Task[UnitWork], attempt: Attempt) -> PartialResult:
+        output = attempt.env.output
+        own = Checkpoints.partial_name(task.checkpoint) if attempt.is_retry else None
+        for name in filter(None, (own, task.work.earlier_partial)):
+            with suppress(ValueError):
+                partial = msgspec.json.decode(output.read_if_present(name) or b"", type=PartialResult)
+                if all(are_intact(output, [(partial.fragments, [])])):
+                    return partial
+        return PartialResult([], [])
+
+
+class _UnitPass:
+    """Reads and writes a unit once. The samples that `partial` covers are read again, but skip the steps."""
+
+    def __init__(self, stage: Convert, task: Task[UnitWork], attempt: Attempt, partial: PartialResult) -> None:
+        self._work, self._partial, self._dataset_columns = task.work, partial, stage.dataset_columns
+        self._partial_name = Checkpoints.partial_name(task.checkpoint)
+        self._target = replace(stage.target, folder=attempt.env.output)
+        self._ledger = Ledger(self._work.allowed, stage.budget)
+        self._notes = ReadNotes(attempt.check_stop, self._ledger.has_room)
+        self._flow = PipelineRun(
+            stage.pipeline,
+            stage.pipeline.reading(
+                attempt.env.source,
+                self._notes,
+                stage.plan_summary,
+                scratch=attempt.env.output.storage,
+                careful=partial.careful,
+                checks_shards=True,
+                files_type=ChecksummingFiles if stage.checksum_policy else SourceFiles,
+            ),
+            self._ledger,
+            stage.plan_summary,
+            output=schema.loads(partial.stored_features[-1] if partial.fragments else stage.features),
+            labels=stage.labels,
+            folder=self._target.folder,
+            format=self._target.format,
+        )
+        self._checksum_policy = stage.checksum_policy
+        if stage.checksum_policy and stage.pipeline.pushdown.filter and not partial.samples:
+            self._flow.used_media = set()
+        self._writer = FragmentWriter(
+            self._target,
+            self._work.unit.split,
+            self._work.number,
+            unit=self._work.id,
+            sizes=self._flow.context.media.sizes,
+            first_part=len(partial.fragments),
+            after_full=self._save_progress,
+        )
+        self._partitioner = stage.partitioning and PartitionWriter(
+            stage.partitioning, self._target, self._work.unit.split, self._work.number, self._flow.context
+        )
+        self._unfinished: deque[Ints | range] = deque()  # the positions of the rows that are in no finished shard
+        is_stateful = any(step.traits.is_stateful for step in stage.pipeline.steps)
+        self._saves_progress = self._work.unit.is_repeatable and not (self._partitioner or is_stateful)
+        self._saved_fragments = 0
+        self._bytes = sum(fragment.shard.size for fragment in partial.fragments)
+        self._trace = attempt.trace
+        self._flow.context.is_traced = attempt.trace is not None
+        self._reads_ahead = stage.uses_actors and not (stage.is_one_pass or attempt.trace)
+        self._position = partial.samples  # the position after the last written row
+        attempt.heartbeat = self._heartbeat
+
+    def _heartbeat(self) -> Heartbeat:
+        counts = self._ledger.counts
+        context = self._flow.context
+        call = context.progress.call
+        waiting = call and SlowCall(time.monotonic() - call.began, call.origin.name(call.id))
+        return Heartbeat(
+            counts.written, self._bytes + context.media.copied_bytes, counts.rejected, waiting, self._share_done()
+        )
+
+    def _share_done(self) -> float | None:
+        """Return the fraction of the unit's samples that have passed the steps, or None if that is unknown."""
+        unit, read = self._work.unit, self._ledger.counts.read
+        done = max(self._position, self._flow.context.progress.done)
+        if count := unit.sample_count():
+            return done / count
+        is_known = read and self._notes.bytes_read and unit.weight
+        return done / read * self._notes.bytes_read / unit.weight if is_known else None
+
+    def run(self) -> UnitResult | None:
+        """Convert the unit. Return None if the source asks to be read again in careful mode."""
+        try:
+            self._write_rows()
+            if not self._notes.must_start_over:
+                (self._partitioner or self._writer).close()
+                return self._result()
+        except BaseException:
+            with suppress(DsioError):  # a rerun or `gc` removes what is left
+                self._discard(kept=self._saved_fragments)
+            raise
+        self._discard(kept=0)
+        self._target.folder.delete_all([self._partial_name])
+        return None
+
+    def _discard(self, kept: int) -> None:
+        if self._partitioner:
+            self._target.folder.delete_all(file.name for file in self._partitioner.abandon())
+        self._writer.abandon()
+        unsaved = self._writer.fragments[kept:]
+        self._target.folder.delete_all(file.name for fragment in unsaved for file in fragment.files())
+
+    def _write_rows(self) -> None:
+        last_group = -1
+        batches = self._after_partial(self._flow.read(self._work.unit))
+        if self._reads_ahead:  # so that a model does not wait for the source
+            batches = read_ahead(batches)
+        for batch in self._flow.finished(self._trace.follow(batches) if self._trace else batches):
+            starts = None
+            if batch.groups is not None:
+                starts, last_group = np.diff(batch.groups, prepend=last_group) != 0, batch.groups[-1]
+            if self._flow.context.progress.added:  # a sample's rows may then span two shards
+                self._saves_progress = False
+            if self._saves_progress:
+                assert batch.positions is not None
+                span = range(batch.positions[0], batch.positions[-1] + 1)
+                self._unfinished.append(span if len(span) == len(batch) else batch.positions)  # a range saves memory
+            self._position = self._position if batch.positions is None else int(batch.positions[-1]) + 1
+            if self._partitioner:
+                self._bytes += self._partitioner.write(batch)
+            else:
+                self._bytes += self._writer.write(batch.columns, batch.features, starts)
+
+    def _after_partial(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        partial, ledger = self._partial, self._ledger
+        for position, rejection in partial.rejections:
+            ledger.reject(position, rejection)
+        ledger.counts.written = sum(fragment.rows for fragment in partial.fragments)
+        ledger.counts.filtered = partial.samples - ledger.counts.written - ledger.counts.rejected
+        self._flow.context.seen.update(partial.seen)
+        for batch in batches:
+            done = min(len(batch), partial.samples - (ledger.counts.read - len(batch)))
+            if done > 0:
+                ledger.note_origins(batch.slice(0, done))
+                batch = batch.slice(done, len(batch))
+            yield batch
+
+    def _save_progress(self) -> None:
+        if not self._saves_progress:
+            return
+        new = self._writer.fragments[self._saved_fragments :]
+        rows = sum(fragment.rows for fragment in new)
+        while rows > len(self._unfinished[0]):
+            rows -= len(self._unfinished.popleft())
+        samples = int(self._unfinished[0][rows - 1]) + 1
+        self._unfinished[0] = self._unfinished[0][rows:]
+        rejections = [(position, bad) for position, bad in self._ledger.rejections if position < samples]
+        if _map_raised(rejections):  # a rerun must try those samples again, so it may keep no shard after them
+            self._saves_progress = False
+            return
+        seen = frozenset(self._flow.context.seen)
+        note = PartialResult(
+            *self._written(), samples=samples, rejections=rejections, seen=seen, careful=self._partial.careful
+        )
+        write_record(self._target.folder, self._partial_name, note)
+        self._saved_fragments = len(self._writer.fragments)
+
+    def _written(self) -> tuple[list[Fragment], list[str]]:
+        if self._partitioner:
+            return self._partitioner.written()
+        partial, writer = self._partial, self._writer
+        return partial.fragments + writer.fragments, partial.stored_features + writer.stored_features
+
+    def _result(self) -> UnitResult:
+        ledger, counts = self._ledger, self._ledger.counts
+        counts.ignored = self._notes.ignored
+        counts.read += self._notes.skipped
+        counts.filtered += self._notes.skipped
+        assert counts.read + counts.added == counts.written + counts.filtered + counts.rejected, counts
+        rejected = None
+        if ledger.rejections:
+            name = f"{layout.REJECTED}/{self._target.new_attempt()}-{self._work.number}.json"
+            rejected = write_record(self._target.folder, name, RejectionFile([bad for _, bad in ledger.rejections]))
+        is_exact = ledger.rows_by_input.total() == counts.written  # false if the resumed part had dropped rows
+        return UnitResult(
+            *self._written(),
+            counts=counts,
+            features=self._work.own_features or schema.dumps(self._flow.context.output),
+            rejected=rejected,
+            warnings=self._notes.warnings,
+            unseen=self._flow.unseen_columns(self._dataset_columns)
+            | (self._partitioner.unseen_columns() if self._partitioner else {}),
+            spread=self._partitioner.result() if self._partitioner else None,
+            input_rows=[pack(ledger.rows_by_input)] if is_exact and counts.written else [],
+            claims=b"".join(self._notes.claims),
+            map_raised=_map_raised(ledger.rejections),
+            checksums=self._checksums(),
+        )
+
+    def _checksums(self) -> bytes:
+        files = self._flow.reading.files
+        if not (self._checksum_policy and isinstance(files, ChecksummingFiles)):
+            return b""
+        found = self._checksum_policy.of_unit(self._work.unit, files.checksums, self._flow.used_media)
+        return pack(found) if found else b""

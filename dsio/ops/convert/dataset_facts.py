@@ -1,0 +1,117 @@
+"""Reads what `decide` needs to know about a dataset and about the source's files."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
+
+from dsio.errors import DatasetError
+from dsio.ops.convert.decision import DamagedRecordsError
+from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
+from dsio.storage.file_index import FileIndex
+from dsio.table import versions
+from dsio.table.files import are_intact, damaged_files
+from dsio.table.inputs import ERASED, read_inputs, url_of, urls_of
+from dsio.table.provenance import recipes
+from dsio.table.provenance.lineage import edits_in
+from dsio.table.provenance.recipes import Recipe
+from dsio.table.records import Fragment, IngestRecord, Input
+from dsio.table.snapshot import Snapshot
+
+
+class StoredDataset:
+    """Implements `DatasetFacts` for a stored dataset. Each fact is read when it is first needed."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.folder = snapshot, snapshot.folder
+        self.name, self.number, self.sole_job = str(snapshot.folder), snapshot.number, snapshot.version.sole_job
+
+    @contextmanager
+    def _reading_records(self) -> Iterator[None]:
+        try:
+            yield
+        except DatasetError as error:
+            damaged = DamagedRecordsError(str(error).partition(". ")[0])  # the first sentence names the file
+            damaged.advice = versions.recovery_advice(self.folder, self.number)
+            raise damaged from None
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return recipes.recipe_of(self.snapshot)
+
+    @cached_property
+    def edits(self) -> list[str]:
+        return edits_in(self.folder, self.number)
+
+    @cached_property
+    def ingests(self) -> list[IngestRecord]:
+        with self._reading_records():
+            return self.snapshot.ingests()
+
+    @cached_property
+    def inputs(self) -> list[FileIndex[Input]]:
+        ingests = self.ingests
+        with self._reading_records():
+            return read_inputs(self.folder, ingests)
+
+    @cached_property
+    def fragments(self) -> dict[str, list[Fragment]]:
+        with self._reading_records():
+            return {split: self.snapshot.fragments(split) for split in self.snapshot.version.splits}
+
+    def check_records(self) -> None:
+        _ = self.fragments, self.inputs
+
+    def damaged_shard(self) -> str | None:
+        shards = (part.shard for fragment in chain(*self.fragments.values()) for part in fragment.parts())
+        return min(damaged_files(self.folder, shards), default=None)
+
+    def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
+        by_unit = defaultdict(list)
+        for fragment in chain(*self.fragments.values()):
+            by_unit[fragment.unit].append(fragment)
+        ingests = [self.ingests[position] for position in positions]
+        groups = [([own for unit in ingest.units for own in by_unit[unit.id]], ingest.files()) for ingest in ingests]
+        return [n for n, is_whole in zip(positions, are_intact(self.folder, groups), strict=True) if not is_whole]
+
+
+class ListedInputs:
+    """Implements `ListedFiles` by comparing a feed's inputs with a dataset's records."""
+
+    def __init__(self, feed: Feed, inputs: FileIndex[Input], dataset: StoredDataset, is_cache: bool) -> None:
+        self._feed, self._inputs, self._dataset, self._is_cache = feed, inputs, dataset, is_cache
+        self._own: dict[int, Recognised] = {}
+
+    def label(self, url: str) -> str:
+        return self._feed.label(url)
+
+    def compared_with(self, positions: Sequence[int]) -> Recognised:
+        """Compare the inputs with these ingests. A file that another ingest recorded does not count as a copy."""
+        if not self._inputs:
+            return Recognised()
+        every, wanted = self._dataset.inputs, set(positions)
+        recorded = FileIndex.concat([every[position] for position in positions])
+        if not recorded:
+            return Recognised()
+        elsewhere = FileIndex.concat([inputs for position, inputs in enumerate(every) if position not in wanted])
+        inputs = self._inputs.without(urls_of(elsewhere).without(urls_of(recorded)), url_of)
+        return self._feed.recognise(inputs, recorded, ComparisonPurpose.APPEND)
+
+    def compared_with_own(self, position: int) -> Recognised:
+        if position not in self._own:
+            purpose = ComparisonPurpose.CACHE if self._is_cache else ComparisonPurpose.RERUN
+            self._own[position] = self._feed.recognise(self._inputs, self._dataset.inputs[position], purpose)
+        return self._own[position]
+
+    def ingests_with(self, recorded_urls: Sequence[str]) -> list[int]:
+        wanted = FileIndex.of(recorded_urls, str)
+        return [position for position, inputs in enumerate(self._dataset.inputs) if inputs.among(wanted, url_of)]
+
+    def gone_from(self, position: int) -> FileIndex[Input]:
+        """Return the records of an ingest's files that the source no longer has, under any name."""
+        recorded = self._dataset.inputs[position].where(lambda record: not record.url.startswith(ERASED))
+        return recorded.without(self.compared_with_own(position).recorded_urls, url_of)
+
+    def lacking_from(self, position: int) -> str | None:
+        return min(urls_of(self.gone_from(position)), default=None)

@@ -1,0 +1,105 @@
+"""Defines a job: what to read, what to do to it, and how to store it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dsio.features.media.encoded import DISK
+from dsio.features.types import File
+from dsio.ops.convert.pipeline import Pipeline, PlanSummary
+from dsio.options.write import Budget, WriteOptions
+from dsio.sources.cutting import UnitSplitter
+from dsio.sources.feed import Feed
+from dsio.sources.interface import Plan, PlanRequest, ReadNotes, Tick, Unit
+from dsio.sources.scratch import Scratch
+from dsio.storage import Storage
+from dsio.storage.checksums import digest
+from dsio.storage.file_index import FileIndex
+from dsio.table.media_rule import MediaRule
+from dsio.table.provenance.recipes import DEPENDENCIES, Recipe
+from dsio.table.scans.rows import Rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Contains everything that a conversion needs, built once from the user's options."""
+
+    feed: Feed
+    pipeline: Pipeline
+    source: Storage
+    media: MediaRule
+    opens_media: bool  # a step decodes media, whether or not it is stored
+    transcodes: tuple[type[File], ...]
+    changes_media: bool  # if so, the source's size does not predict the output's
+    is_gil_bound: bool  # if so, only processes can run its work in parallel
+    functions: list[Any]  # all the user's code
+    format: str | None  # by default the dataset's own, or Arrow for a new one
+    shard_size: int
+    max_rejected: Budget
+    described: dict[str, Any] = field(default_factory=dict)  # its options, as the version records them
+    recipe: Recipe = field(default_factory=dict)  # its options, including those inherited from the dataset
+    given: frozenset[str] = frozenset()  # the names of the options that the user gave
+    inherited: tuple[str, ...] = ()  # the names of the options inherited from the dataset
+    needs_train: bool = True  # false if the holdout only repeats the dataset's, so that any split can be appended
+    with_whole_episodes: Callable[["Job"], "Job"] | None = None  # changes the job if its rows turn out to be frames
+    same_as: "Job | None" = None  # the job that `with_whole_episodes` made this from, whose id it keeps
+
+    @property
+    def is_pure(self) -> bool:
+        """Returns whether the same inputs are sure to give the same rows, which is not assumed of the user's code."""
+        return self.feed.is_pure and not self.functions
+
+    def id(self, format: str) -> str:
+        """Return the job's id. Runs that differ only in the engine, the budgets or the mode have the same id."""
+        if self.same_as:
+            return self.same_as.id(format)
+        return digest([self.feed.identity, self.pipeline.fingerprint(), format, self.shard_size])
+
+    @property
+    def variant(self) -> list[Any]:
+        """Returns what changes the rows but not the job's id. Unfinished work is reused only if this is equal."""
+        return [part for part in (self.recipe.get(DEPENDENCIES), self.same_as is not None) if part]
+
+    def plan(
+        self,
+        skip: FileIndex[str],
+        splitter: UnitSplitter,
+        tick: Tick,
+        scratch: Scratch,
+        output: Storage = DISK,
+        stored_rows: Callable[[], list[Rows]] = list,
+        later_rows: Callable[[], list[Rows]] = list,
+        first_new_rows: Mapping[str, int] | None = None,
+    ) -> tuple[Plan, list[Unit]]:
+        """Plan the units for the discovered inputs, except those in `skip`. Scratch files are stored on `output`."""
+        is_stream, plan_summary = self.media.output is None, PlanSummary(made=scratch.made)
+        request = PlanRequest(
+            files=self.feed.files,
+            skip=skip,
+            reading=self.pipeline.reading(self.source, ReadNotes(), plan_summary, scratch=output, streaming=is_stream),
+            splitter=splitter,
+            media=self.media,
+            opens_media=self.opens_media,
+            tick=tick,
+            scratch=scratch,
+            beside=[],
+            stored_rows=stored_rows,
+            later_rows=later_rows,
+            first_new_rows=first_new_rows or {},
+        )
+        plan = self.feed.plan(request)
+        self.pipeline.check_keeps_episodes(plan.features)
+        if row_filter := self.pipeline.pushdown.filter:
+            declared = self.pipeline.pushdown.declared
+            row_filter.check_fields({name: feature for name, feature in plan.features.items() if name not in declared})
+        units = list(plan.units)
+        splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
+        splits = self.pipeline.arrangement.with_held_out(splits, self.needs_train) if units else splits
+        return replace(plan, units=units, splits=splits, made=scratch.made), units
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteSettings(WriteOptions):
+    """Says how a job writes its output, and how it treats a dataset that is already there."""
+
+    is_cache: bool = False  # it simply follows its source

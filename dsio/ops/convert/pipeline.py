@@ -1,0 +1,241 @@
+"""Runs a unit's batches through the steps, for conversions, saves, dry runs and streams alike."""
+
+from collections import deque
+from collections.abc import Collection, Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dsio.errors import OptionError, SourceError, SplitEpisodesError, did_you_mean
+from dsio.features import types
+from dsio.features.media.encoded import DISK
+from dsio.features.types import Columns
+from dsio.formats import DEFAULT_FORMAT, shard_format
+from dsio.formats.interface import RowLimit
+from dsio.ops.exchange.arrangement import Arrangement
+from dsio.options.read import ReadOptions
+from dsio.runtime.ledger import Ledger
+from dsio.runtime.stage import Resources, Stage
+from dsio.sources.batch import Batch, Fault
+from dsio.sources.columns import ColumnBuilder, Pushdown
+from dsio.sources.files import SourceFiles
+from dsio.sources.interface import Plan, ReadContext, ReadNotes, Unit
+from dsio.sources.scratch import ScratchFiles
+from dsio.steps.interface import Step, StepContext
+from dsio.steps.media import MediaStore
+from dsio.storage import Folder, Storage
+from dsio.table.media import linked_paths
+
+_RENAMED = "; a filter sees the source's own column names, before any is renamed or becomes media"
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    """Contains the parts of a plan that every unit needs."""
+
+    features: Columns = field(default_factory=dict)
+    copied: frozenset[str] = frozenset()
+    shared: Mapping[str, Any] = field(default_factory=dict)
+    made: ScratchFiles = field(default_factory=dict)
+    trusted: tuple[str, ...] = ()
+    first_new_rows: Mapping[str, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(plan: Plan) -> "PlanSummary":
+        return PlanSummary(plan.features, plan.copied, plan.shared, plan.made, plan.trusted, plan.first_new_rows)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Says how a source is read, and which steps its rows go through."""
+
+    options: ReadOptions
+    pushdown: Pushdown
+    steps: list[Step]
+    looks_up_paths: bool = False  # the rows come from user code, so they may refer to any file
+    arrangement: Arrangement = field(default_factory=Arrangement)
+    episode_column: str | None = None  # if the source has this column, the arrangement would split up episodes
+
+    def fingerprint(self) -> Any:
+        """Return the pipeline's part of the job id. Unset settings are left out, so that adding one changes no id."""
+        settings = []
+        for step in self.steps:
+            own = step.fingerprint()
+            settings.append({name: value for name, value in own.items() if value} if isinstance(own, dict) else own)
+        settings.append(self.arrangement.fingerprint())
+        return [self.options.non_default(), [setting for setting in settings if setting != {}]]
+
+    def setup(self) -> None:
+        for step in self.steps:
+            step.setup()
+
+    def reading(
+        self,
+        source: Storage,
+        notes: ReadNotes,
+        plan_summary: PlanSummary,
+        *,
+        scratch: Storage = DISK,
+        streaming: bool = False,
+        careful: bool = False,
+        checks_shards: bool = False,
+        files_type: type[SourceFiles] = SourceFiles,
+    ) -> ReadContext:
+        """Return a new read context for one unit or one stream."""
+        columns = ColumnBuilder(self.pushdown, dict(plan_summary.features))
+        files = files_type(source.options, plan_summary.made, scratch)
+        return ReadContext(self.options, files, columns, notes, plan_summary.shared, streaming, careful, checks_shards)
+
+    def check_keeps_episodes(self, columns: Collection[str]) -> None:
+        """Raise if these columns show episodes that would be split up. The job then restarts with the rows grouped."""
+        if self.episode_column in columns:
+            raise SplitEpisodesError(
+                f"the rows have a column {self.episode_column!r}, so they are frames of episodes, which a holdout or a "
+                f"shuffle must keep whole. Give --keep-together {self.episode_column}"
+            )
+
+    def check_unseen(self, unseen: dict[str, str]) -> list[str]:
+        """Raise for options that name a column which no sample had, or return warnings where no data is lost.
+
+        `unseen` maps each name to a hint. A hint that suggests another column indicates a typo, which always raises.
+        """
+        pushdown, warnings = self.pushdown, []
+        named = {*pushdown.rename, *pushdown.rename.values(), *pushdown.declared}
+        for name, hint in unseen.items():
+            if pushdown.filter and pushdown.filter.may_use(name):
+                hint = hint or ("; --probe adds that" if "_info." in name and not pushdown.probes else "")
+                raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
+            if flag := self.arrangement.flag_naming(name):
+                raise OptionError(f"{flag} names {name!r}, which no row has{hint}")
+            if name in pushdown.segment:
+                raise OptionError(f"--segment names {name!r}, which no sample has{hint}")
+            if name in (pushdown.columns or ()):
+                raise OptionError(f"--columns names {name!r}, which no sample has{hint}")
+            flag = "--rename" if name in pushdown.rename else "--features"
+            if hint.startswith("; did you mean") and not any(repr(other) in hint for other in named):
+                raise OptionError(f"{flag} names {name!r}, which no sample has{hint}")
+            warnings.append(f"{flag} names {name!r}, which no sample has")
+        return warnings
+
+
+def request_resources(stage: Stage[Any, Any], steps: list[Step]) -> None:
+    """Make a stage ask its engine for what these steps need. A step that mostly waits may ask for less than one CPU."""
+    cpus = max((step.cpus for step in steps if step.cpus != 1), default=1)
+    stage.resources = Resources(cpus, max(step.gpus for step in steps))
+    stage.uses_actors = any(step.gpus or step.traits.needs_actor for step in steps)
+    stage.requires_resources = any(step.traits.needs_ray for step in steps)
+
+
+def _within_row_limit(batch: Batch, limit: RowLimit) -> Batch:
+    """Mark the rows that are too large for the shard format as bad."""
+
+    def size(rows: Batch) -> int:
+        return sum(column.nbytes for column in rows.columns.values())
+
+    if sum(column.get_total_buffer_size() for column in batch.columns.values()) <= limit.bytes:
+        return batch
+    large = [row for row in range(len(batch)) if size(batch.slice(row, row + 1)) > limit.bytes]
+    return batch.with_faults(dict.fromkeys(large, Fault("too large", limit.reason)))
+
+
+class PipelineRun:
+    """Runs rows through a pipeline once, and counts them in `ledger`. `output` is the schema to start from."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        reading: ReadContext,
+        ledger: Ledger,
+        plan_summary: PlanSummary,
+        *,
+        output: Columns | None = None,
+        labels: Columns | None = None,
+        folder: Folder | None = None,
+        format: str = DEFAULT_FORMAT,
+    ) -> None:
+        self._pipeline, self.reading, self.ledger = pipeline, reading, ledger
+        self._row_limit, self._first_new_rows = shard_format(format).row_limit, plan_summary.first_new_rows
+        self.used_media: set[str] | None = None  # if set, collects the media paths of the rows that pass the filter
+        reading.columns.output |= output or {}
+        shared_columns = frozenset(pipeline.pushdown.rename.get(name, name) for name in plan_summary.copied)
+        self.context = StepContext(
+            files=reading.files,
+            check_stop=reading.notes.check_stop,
+            output=reading.columns.output,
+            seen=reading.columns.seen,
+            labels=labels or {},
+            warn=reading.notes.warn,
+            media=MediaStore(folder, shared_columns, plan_summary.trusted, trusts_all=pipeline.looks_up_paths),
+        )
+
+    def read(self, unit: Unit) -> Iterator[Batch]:
+        """Yield the source's batches, counted and numbered. They end early if the unit must start over."""
+        for batch in unit.read(self.reading):
+            self.context.check_stop()
+            if self._pipeline.episode_column:
+                self._pipeline.check_keeps_episodes(self.context.seen | batch.columns.keys())
+            yield self.ledger.numbered(self._only_new(batch) if self._first_new_rows else batch)
+
+    def _only_new(self, batch: Batch) -> Batch:
+        """Drop the rows that a grown table already had when it was last ingested."""
+        if batch.origin.table:
+            return batch.filter(batch.ids >= self._first_new_rows.get(batch.origin.table, 0))
+        for url in self._first_new_rows.keys() & batch.origin.rows_by_input(batch.ids).keys():
+            raise SourceError(
+                f"{url} has grown since it went in, but this kind of source cannot give only its new rows. "
+                "Put those in a file of their own, or convert everything again with --overwrite"
+            )
+        return batch
+
+    def _recording_media(self, batches: Iterator[Batch], used: set[str]) -> Iterator[Batch]:
+        for batch in batches:
+            used.update(linked_paths(batch.columns, batch.features))
+            yield batch
+
+    def finished(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
+        """Yield the non-empty batches that come out of the last step, each with the output schema so far."""
+        batches = self.ledger.without_bad(batches)
+        for step in self._pipeline.steps:
+            batches = self.ledger.without_bad(self._counted(step, batches))
+            if step is self._pipeline.steps[0] and self.used_media is not None:
+                batches = self._recording_media(batches, self.used_media)
+        if limit := self._row_limit:
+            batches = self.ledger.without_bad(_within_row_limit(batch, limit) for batch in batches)
+        for batch in batches:
+            if len(batch):
+                self.ledger.note_written(batch)
+                yield batch
+        counts, added = self.ledger.counts, self.context.progress.added
+        counts.filtered += added - counts.added  # `_counted` has subtracted the added rows.
+        counts.added = added
+
+    def _counted(self, step: Step, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Run a step, check it against its traits, and count the rows that it leaves out as filtered."""
+        name, traits = type(step).__name__, step.traits
+        rows_in = rows_out = 0
+
+        def count_inputs() -> Iterator[Batch]:
+            nonlocal rows_in
+            for batch in batches:
+                rows_in += len(batch)
+                yield batch
+
+        inputs = count_inputs()
+        for batch in step.run(inputs, self.context):
+            if not isinstance(batch, Batch):
+                raise OptionError(f"{name}.run must yield a dsio.Batch, not {type(batch).__name__}")
+            rows_out += len(batch)
+            if rows_out > rows_in + (self.context.progress.added if traits.may_add_rows else 0):
+                raise OptionError(f"the step {name} gave more rows than it took")
+            yield batch
+        deque(inputs, maxlen=0)  # If the step returned early, the remaining rows must still be read and counted.
+        if rows_out < rows_in and not traits.may_drop_rows:
+            raise OptionError(f"the step {name} dropped rows, although its traits say may_drop_rows=False")
+        self.ledger.counts.filtered += rows_in - rows_out
+
+    def unseen_columns(self, expected: Collection[str] = ()) -> dict[str, str]:
+        """Return the columns that the options name or that are `expected` but that no row had, each with a hint."""
+        pushdown, seen = self._pipeline.pushdown, self.context.seen
+        missing = {*(pushdown.columns or ()), *pushdown.rename, *pushdown.declared, *pushdown.segment, *expected} - seen
+        missing.update(*(step.missing_columns(self.context) for step in self._pipeline.steps))
+        fields = {path for path, _ in types.leaves(self.reading.columns.features)} if missing else set()
+        return {name: _RENAMED if name in seen else did_you_mean(name, seen | fields) for name in sorted(missing)}

@@ -1,0 +1,123 @@
+"""Computes the checksums of a job's source files, mostly while their bytes are still in memory."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from dsio.features.media.encoded import DISK
+from dsio.features.media.kinds import KINDS
+from dsio.runtime.runner import Runner
+from dsio.runtime.stage import Attempt, Stage, Task
+from dsio.sources.changes.checksums import UNREAD, checksum_of_bytes, checksum_of_file
+from dsio.sources.files import SourceFile, SourceFiles, archive_of
+from dsio.sources.interface import Unit
+from dsio.sources.scratch import ScratchFiles
+from dsio.storage import Storage, urls
+from dsio.storage.compressed_json import pack, unpack
+from dsio.storage.file_index import FileIndex
+from dsio.table.inputs import url_of
+from dsio.table.media_rule import Action, MediaRule
+from dsio.table.records import Input
+
+Checksums = dict[str, str]  # by URL
+
+_BYTES_PER_TASK = 2**28
+_FILES_PER_TASK = 2**12
+
+
+class ChecksummingFiles(SourceFiles):
+    """Records the checksums of the files that it reads into a column, so that they need not be read again."""
+
+    def __init__(self, options: Mapping[str, Any] | None, made: ScratchFiles, scratch: Storage) -> None:
+        super().__init__(options, made, scratch)
+        self.checksums: Checksums = {}
+
+    def read_column(self, files: Sequence[tuple[str, int]]) -> pa.Array | None:
+        if (column := super().read_column(files)) is not None and files:
+            data, start = memoryview(column.buffers()[2]), 0
+            for url, size in files:
+                self.checksums[url] = checksum_of_bytes(data[start : (start := start + size)])
+        return column
+
+
+def _files_in(value: Any) -> Iterator[SourceFile]:
+    if isinstance(value, SourceFile):
+        yield value
+    elif isinstance(value, msgspec.Struct):
+        yield from _files_in(msgspec.structs.astuple(value))
+    elif isinstance(value, list | tuple | FileIndex):
+        for item in value:
+            yield from (item,) if isinstance(item, SourceFile) else _files_in(item)
+
+
+@dataclass(frozen=True)
+class ChecksumPolicy:
+    """Decides which source files get a checksum. Files in an object store get none, because they have ETags."""
+
+    media: MediaRule
+    opens_media: bool
+
+    def is_only_referenced(self, url: str) -> bool:
+        """Return whether rows contain only the path of this file."""
+        is_media = urls.extension(url) in KINDS
+        return is_media and not self.opens_media and self.media.action(url, in_archive=False) is Action.KEEP
+
+    def of_unit(self, unit: Unit, noted: Checksums, used_media: Collection[str] | None) -> Checksums:
+        """Return the checksums of the local files that a unit has just read, and that are still cached.
+
+        If a filter ran, `used_media` are the files of the rows that it kept. A file that is spread over several
+        units is left to `complete`.
+        """
+        found, room = dict(noted), unit.weight
+        for file in map(archive_of, _files_in(unit)):
+            if file.url in found or not file.url.startswith("/") or self.is_only_referenced(file.url):
+                continue
+            if used_media is not None and urls.extension(file.url) in KINDS and file.url not in used_media:
+                found[file.url] = UNREAD
+            elif 0 <= file.size <= room:
+                found[file.url] = checksum_of_file(DISK, file.url, file.size)
+                room -= file.size
+        return found
+
+    def complete(self, runner: Runner, inputs: FileIndex[Input], known: FileIndex[tuple[str, str]]) -> Iterator[Input]:
+        """Yield the inputs with their checksums. Those that have none yet, and none among `known`, are read now."""
+
+        def with_checksums(inputs: FileIndex[Input], pairs: FileIndex[tuple[str, str]]) -> Iterator[Input]:
+            for found, matches in pairs.keyed_by(itemgetter(0)).matches(inputs, url_of):
+                checksum = found.checksum or min((text for _, text in matches), key=UNREAD.__eq__, default="")
+                checksum = checksum or (UNREAD if self.is_only_referenced(found.url) else "")
+                yield msgspec.structs.replace(found, checksum=checksum)
+
+        so_far = FileIndex.of(with_checksums(inputs, known), Input)
+        lacking = so_far.where(lambda found: not found.checksum and found.url.startswith("/") and found.size >= 0)
+        packed = runner.complete(_ChecksumFiles(), list(_tasks(lacking)))
+        late = FileIndex.of((pair for data in packed for pair in unpack(data, Checksums).items()), tuple[str, str])
+        return with_checksums(so_far, late) if late else iter(so_far)
+
+
+def _tasks(files: FileIndex[Input]) -> Iterator[Task[FileIndex[Input]]]:
+    start = weight = 0
+    for stop, file in enumerate(files, 1):
+        weight += file.size
+        if weight >= _BYTES_PER_TASK or stop - start == _FILES_PER_TASK or stop == len(files):
+            yield Task(f"checksums-{start}", weight, files[start:stop])
+            start, weight = stop, 0
+
+
+class _ChecksumFiles(Stage[FileIndex[Input], bytes]):
+    """Checksums local files. A file that changed after the listing gets none: its rows came from other bytes."""
+
+    phase = "taking checksums of the source"
+
+    def __call__(self, task: Task[FileIndex[Input]], attempt: Attempt) -> bytes:
+        found = {}
+        for file in task.work:
+            attempt.check_stop()
+            checksum, now = checksum_of_file(DISK, file.url, file.size), DISK.stat(file.url)
+            if now and (now.size, now.stamp) == (file.size, file.stamp):
+                found[file.url] = checksum
+        return pack(found)

@@ -1,0 +1,323 @@
+"""Defines the update stage, which gives one fragment its new values. It writes only a column file if it can."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import SchemaError, TypeMismatch
+from dsio.features import columnar, schema, types
+from dsio.features.columnar import Ints
+from dsio.features.conform import conform, conform_leniently
+from dsio.features.decode import MediaAccess
+from dsio.features.media.encoded import DISK
+from dsio.features.merge import merge
+from dsio.features.types import NULL, Columns, Feature, File
+from dsio.ops.convert.pipeline import request_resources
+from dsio.ops.edit.new_values import FragmentContext, MapValues, NewValues, TableValues
+from dsio.ops.edit.patch import Patch, differing
+from dsio.ops.edit.probe_columns import is_probe_column, merge_probed
+from dsio.ops.edit.read_guard import EarlierResults, ReadGuard
+from dsio.ops.edit.selection import FragmentRows
+from dsio.ops.edit.typing_rules import check_keeps_meaning, check_stays_typed, fitted
+from dsio.options.write import Budget
+from dsio.runtime.ledger import Ledger
+from dsio.runtime.progress import Heartbeat, SlowCall
+from dsio.runtime.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Attempt, Stage, Task, WriteResult
+from dsio.runtime.task_writer import TaskWriter
+from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
+from dsio.sources.columns import note_mismatches
+from dsio.sources.files import SourceFile, SourceFiles
+from dsio.steps.interface import Step, StepContext
+from dsio.steps.map import RAISED
+from dsio.steps.media import MediaStore
+from dsio.steps.probe import SUFFIX, Probe
+from dsio.storage.parallel import read_ahead
+from dsio.table import files
+from dsio.table.provenance.row_sets import RowSet
+from dsio.table.records import Counts, Rejection
+from dsio.table.scans.rows import Arrays, Rows, row_count, take_rows
+from dsio.table.scans.scan import rows_of
+from dsio.table.writer import WriteTarget
+
+REJECTIONS_KEPT = 1000
+_THREADS_PER_CORE_FOR_OBJECT_STORE = 4
+
+
+class UpdateWork(NamedTuple):
+    """Names the rows of one fragment that get new values."""
+
+    part: FragmentRows
+    earlier: list[EarlierResults]
+    untried: int = 0  # further rows that a dry run skips, and assumes to behave like these
+
+
+class UpdateResult(WriteResult, frozen=True, gc=False):
+    """Describes an updated fragment. `fragments` has its replacement, a new column file, or nothing."""
+
+    is_column_file: bool
+    features: str  # the fragment's new types for the columns that were given values
+    changed: list[str]
+    changed_rows: int
+    counts: Counts
+    rejections: list[Rejection]
+    failed: bytes  # the rows that keep their old values because of a fault, as an encoded `RowSet`
+    warnings: dict[str, str]
+
+    def is_final(self) -> bool:
+        return not any(rejection.cause.startswith(RAISED) for rejection in self.rejections)
+
+
+@dataclass
+class UpdateFragments(Stage[UpdateWork, UpdateResult]):
+    """Updates fragments. `media_steps` transcode and store new media. Without a `checkpoint_type`, it is a dry run."""
+
+    phase = "updating"
+
+    target: WriteTarget
+    features: Columns
+    values: MapValues | TableValues
+    reads: list[str]
+    declared: Columns
+    media_steps: list[Step]
+    budget: Budget
+    checkpoint_type: type[WriteResult] | None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.values, MapValues):
+            request_resources(self, [self.values.step])
+        if any(types.contains(self.features[name], File) for name in self.reads):
+            self.min_bytes_for_processes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
+        elif not (self.target.folder.is_local or self.uses_actors):
+            self.threads_per_core = _THREADS_PER_CORE_FOR_OBJECT_STORE
+
+    def __call__(self, task: Task[UpdateWork], attempt: Attempt) -> UpdateResult:
+        return _FragmentUpdater(self, task.work, attempt).run()
+
+
+def _only(batch: Batch, name: str) -> Batch:
+    """Return the batch with only this column, which is null if the batch lacks it."""
+    column = batch.columns[name] if name in batch.columns else pa.nulls(len(batch))
+    return replace(batch, columns={name: column}, features={name: batch.features.get(name, NULL)})
+
+
+def _without_faults(batches: Iterator[Batch], faults: Faults) -> Iterator[Batch]:
+    """Yield the good rows, and add the other rows' faults to `faults`, keyed by row id."""
+    for batch in batches:
+        for row, fault in batch.faults.items():
+            faults.setdefault(int(batch.ids[row]), fault)
+        yield batch.filter(~np.isin(np.arange(len(batch)), list(batch.faults))) if batch.faults else batch
+
+
+class _FragmentUpdater:
+    """Runs one update task: collects the new values in a `Patch`, and then writes the changed columns."""
+
+    def __init__(self, stage: UpdateFragments, work: UpdateWork, attempt: Attempt) -> None:
+        self._stage, self._attempt, self._folder = stage, attempt, attempt.env.output
+        self._part, self._fragment, self._untried = work.part, work.part.fragment, work.untried
+        self._stored, self._selected = stage.features, work.part.rows.numbers()
+        self._rows = rows_of(self._folder, [self._fragment], self._stored)
+        self._ledger, self._patch = Ledger(stage.budget.left(0), stage.budget), Patch(self._fragment.rows)
+        self._guard = ReadGuard(work.earlier) if work.earlier else None
+        self._paths = dict(types.fields(self._stored))
+        self._warnings: dict[str, str] = {}
+        media_folder = self._folder if stage.checkpoint_type else None
+        self._context = StepContext(
+            files=SourceFiles(attempt.env.source.options, {}, DISK),
+            check_stop=attempt.check_stop,
+            warn=self._warn,
+            media=MediaStore(media_folder, trusts_all=isinstance(stage.values, MapValues)),
+            is_traced=attempt.trace is not None,
+        )
+        self._media = MediaAccess(self._context.files, self._folder)
+        self._recent: list[Batch] = []  # the last batches that were read
+        attempt.heartbeat = self._heartbeat
+
+    def _warn(self, topic: str, message: str) -> None:
+        self._warnings.setdefault(topic, message)
+
+    def _heartbeat(self) -> Heartbeat:
+        call, done = self._context.progress.call, self._context.progress.done
+        waiting = call and SlowCall(time.monotonic() - call.began, call.origin.name(call.id))
+        share = done / max(1, len(self._selected))
+        return Heartbeat(done, self._patch.size, self._ledger.counts.rejected, waiting, share)
+
+    def _located(self, chunk: Arrays) -> Arrays:
+        return {name: self._media.locate(column, self._stored[name]) for name, column in chunk.items()}
+
+    def _read(self, names: Iterable[str], rows: Ints) -> Rows:
+        """Return these columns of these ascending rows. Consecutive rows are read as a slice, with read-ahead."""
+        is_run = rows[-1] - rows[0] == len(rows) - 1
+        return self._rows.with_columns(names).select(slice(int(rows[0]), int(rows[-1]) + 1) if is_run else rows)
+
+    def _batches(self) -> Iterator[Batch]:
+        part, start = self._part, 0
+        rows = self._read(self._stage.reads, self._selected)
+        if types.contains(rows.features, File) and not self._folder.is_local:  # let the copies be prefetched
+            copies = files.read_links(self._folder, self._fragment).media
+            self._context.files.add(SourceFile(self._folder / copy.name, copy.size, "", copy.name) for copy in copies)
+        origin = Origin(lambda row: (f"{self._folder}, {part.split}", f"row {part.first + row}"), lambda ids: {})
+        for chunk in rows.chunks():
+            self._attempt.check_stop()
+            ids = self._selected[start : (start := start + row_count(chunk))]
+            batch = self._ledger.numbered(Batch(self._located(chunk), rows.features, ids, origin))
+            self._recent = [*self._recent[-2:], batch]
+            yield batch
+
+    def _old(self, names: Iterable[str], rows: Ints) -> Arrays:
+        """Return the stored values of these rows, skipping any of the columns that the dataset lacks."""
+        names, found = [name for name in names if name in self._stored], {}
+        for batch in self._recent:
+            if batch.ids[0] <= rows[0] and rows[-1] <= batch.ids[-1]:
+                positions = batch.ids.searchsorted(rows)
+                found = take_rows({name: batch.columns[name] for name in names if name in batch.columns}, positions)
+        if others := [name for name in names if name not in found]:
+            chunks = list(map(self._located, self._read(others, rows).chunks()))
+            found |= {name: columnar.one_array(pa.chunked_array([chunk[name] for chunk in chunks])) for name in others}
+        return found
+
+    def _typed(self, batch: Batch, name: str) -> Batch:
+        column, found, faults = batch.columns[name], batch.features[name], dict[int, Fault]()
+        if wanted := self._stage.declared.get(name):
+            column, failures = conform_leniently(column, found, wanted)
+            note_mismatches(faults, failures, name)
+        else:
+            column, wanted = fitted(column, found, self._stored.get(name, NULL))
+        return replace(batch, columns={name: column}, features={name: wanted}).with_faults(faults)
+
+    def _add_values(self, new: NewValues) -> None:
+        """Add the values that differ to the patch. A row with a fault in any column keeps all its old values."""
+        batch, faults, probed = new.batch, dict[int, Fault](), dict[str, list[Batch]]()
+        for name in sorted(new.given, key=lambda name: is_probe_column(name, self._stored)):
+            if name not in self._stored and name in self._paths:
+                raise SchemaError(f"a new column {name!r} would hide the field of that name; return the whole struct")
+            old = new.old[name] if name in new.old else pa.nulls(len(batch))
+            given = self._typed(_only(batch, name).filter(new.given[name]), name)
+            if name in probed:
+                given = merge_probed(given, probed.pop(name), name)
+            self._add_column(given, old.take(batch.ids.searchsorted(given.ids)), faults, probed)
+        for name, batches in probed.items():
+            info = self._typed(merge_probed(None, batches, name), name)
+            self._add_column(info, self._old([name], info.ids)[name], faults, {})
+        failed = np.array(sorted(faults), np.int64)
+        by_position = dict(zip(batch.ids.searchsorted(failed).tolist(), map(faults.__getitem__, failed), strict=True))
+        list(self._ledger.without_bad(iter([replace(batch, columns={}, features={}, faults=by_position)])))
+        self._patch.confirm(failed)
+
+    def _add_column(self, given: Batch, old: pa.Array, faults: Faults, probed: dict[str, list[Batch]]) -> None:
+        """Add one column's values. Collect bad rows in `faults` by id, and probes of new media in `probed`."""
+        if not len(given):
+            return
+        (name,) = given.columns
+        column, feature = given.columns[name], given.features[name]
+        differs = differing(column, feature, old, self._stored.get(name, NULL))
+        if self._guard:
+            self._guard.check_change(name, given.ids[differs])
+        self._patch.note_replaced(name, given.ids[differs | columnar.to_mask(column.is_null())])
+        batches = _without_faults(iter([given.filter(differs)]), faults)
+        is_probed = is_probe_column(name + SUFFIX, self._stored)
+        if types.contains(feature, File) and differs.any():
+            *transcoding, placing = self._stage.media_steps
+            for step in (*transcoding, *([Probe()] if is_probed else []), placing):
+                batches = _without_faults(step.run(batches, self._context), faults)
+        for batch in batches:
+            self._patch.add(name, batch.ids, batch.columns[name], feature)
+            if is_probed and len(batch):
+                probed.setdefault(name + SUFFIX, []).append(_only(batch, name + SUFFIX))
+
+    def _feature_of(self, name: str, with_values: set[str]) -> Feature:
+        """Return the column's type after the update. If all its values are replaced, it takes the new type."""
+        if declared := self._stage.declared.get(name):
+            return declared
+        is_replaced = self._patch.replaced[name] + self._untried >= self._fragment.rows
+        keeps_values = name in with_values and not (is_replaced and name in self._patch.changed)
+        stored = self._stored.get(name, NULL)
+        kept = stored if keeps_values else NULL
+        check_keeps_meaning(name, stored, self._patch.features[name])
+        merged = merge(kept, self._patch.features[name], name)
+        check_stays_typed(name, kept, merged)
+        return merged
+
+    def run(self) -> UpdateResult:
+        batches, trace, fragment = self._batches(), self._attempt.trace, self._fragment
+        if trace:
+            batches = self._ledger.without_bad(trace.follow(batches))
+        elif self._stage.uses_actors:
+            batches = read_ahead(batches)
+        context = FragmentContext(self._stored, self._old, self._context, self._ledger, self._guard)
+        for new in self._stage.values.values(batches, context):
+            self._add_values(new)
+        patch, counts, in_shard = self._patch, self._ledger.counts, self._stored.keys() - set(fragment.lacks)
+        with_values = in_shard.union(*(file.names for file in fragment.columns))
+        given, changed = {name: self._feature_of(name, with_values) for name in patch.features}, list(patch.changed)
+        is_column_file = in_shard.isdisjoint(changed)
+        written = WriteResult([], [])
+        if changed and self._stage.checkpoint_type:
+            wanted = self._stored | {name: given[name] for name in changed}
+            written = self._write_column_file(wanted, changed) if is_column_file else self._write_fragment(wanted)
+        counts.written = counts.read - counts.rejected
+        failed = self._selected[[position for position, _ in self._ledger.rejections]]
+        return UpdateResult(
+            written.fragments,
+            written.stored_features,
+            is_column_file=is_column_file,
+            features=schema.dumps(given),
+            changed=changed,
+            changed_rows=int(patch.is_changed.sum()),
+            counts=counts,
+            rejections=[rejection for _, rejection in self._ledger.rejections[:REJECTIONS_KEPT]],
+            failed=RowSet.of_numbers(np.unique(failed)).encode(),
+            warnings=self._warnings,
+        )
+
+    def _write_column_file(self, features: Columns, changed: list[str]) -> WriteResult:
+        """Write the changed columns. Any column file with one of them is replaced whole, so no old value remains."""
+        replaced = [file for file in self._fragment.columns if not set(file.names).isdisjoint(changed)]
+        old = [name for file in replaced for name in file.names]
+        for file in replaced:
+            files.check_shard(self._folder, file.part.shard)
+            self._context.media.sizes |= files.read_links(self._folder, file.part).sizes()
+        wanted = {name: feature for name, feature in features.items() if name in old or name in changed}
+        with TaskWriter(self._attempt, self._stage.target.for_column_files(), "", 0) as writer:
+            writer.sizes |= self._context.media.sizes
+            for columns in self._patched(self._rows.with_columns(old), wanted):
+                writer.write(columns, wanted)
+        return writer.result()
+
+    def _write_fragment(self, features: Columns) -> WriteResult:
+        fragment, target = self._fragment, self._stage.target.unlimited()
+        sidecar_columns = target.sidecar_columns + [name for name in features if name not in self._stored]
+        target = replace(target, sidecar_columns=sidecar_columns)
+        with TaskWriter(self._attempt, target, self._part.split, fragment) as writer:
+            writer.sizes |= self._context.media.sizes
+            writer.rewrite_fragment(fragment, self._stored, features, lambda rows: self._patched(rows, features))
+        return writer.result()
+
+    def _patched(self, old: Rows, wanted: Columns) -> Iterator[Arrays]:
+        """Yield the `wanted` columns of all rows with the patch applied, in chunks of bounded size."""
+        step, first = max(1, BATCH_BYTES * len(old) // max(1, self._patch.size)), 0
+        for chunk in old.chunks() if old.names else [{}]:
+            count = row_count(chunk) if chunk else len(old)
+            for start in range(0, count, step):
+                self._attempt.check_stop()
+                rows = range(first + start, first + min(count, start + step))
+                part = {name: column[start : start + step] for name, column in chunk.items()}
+                yield {
+                    name: self._patch.apply(name, rows, partial(self._kept, part, name, feature), feature)
+                    if name in self._patch.changed
+                    else part[name]
+                    for name, feature in wanted.items()
+                }
+            first += count
+
+    def _kept(self, old: Arrays, name: str, wanted: Feature, positions: Ints) -> pa.Array:
+        if name not in old:
+            return pa.nulls(len(positions), types.arrow_type(wanted))
+        try:
+            return conform(old[name].take(positions), self._stored[name], wanted)
+        except TypeMismatch as error:
+            raise SchemaError(f"the values that column {name!r} keeps do not fit its new type: {error}") from None

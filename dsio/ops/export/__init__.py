@@ -1,0 +1,10 @@
+"""Registers the formats that `dsio export` can write.
+
+An exporter is imported at its first use, so that the command line can list the names without loading pyarrow.
+"""
+
+DEFAULT_EXPORTER = "webdataset"
+# Each name is a value of `dsio export --format`, and points to a subclass of `Exporter`.
+EXPORTERS = {
+    "webdataset": "dsio.ops.export.webdataset:WebDatasetExporter",
+}

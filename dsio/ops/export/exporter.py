@@ -1,0 +1,160 @@
+"""Defines the base class of export formats."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+import numpy as np
+
+from dsio.errors import DatasetError, TypeMismatch
+from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder
+from dsio.features.media.encoded import DISK
+from dsio.runtime.ledger import Ledger
+from dsio.runtime.progress import Heartbeat, Progress
+from dsio.runtime.stage import Stage, WriteResult
+from dsio.sources.batch import Batch, Origin
+from dsio.sources.files import SourceFiles
+from dsio.steps.interface import StepContext
+from dsio.steps.media import MediaStore
+from dsio.steps.place_media import PlaceMedia
+from dsio.storage import Folder, Storage, urls
+from dsio.table.media_rule import MediaRule
+from dsio.table.opening import Split
+from dsio.table.records import Fragment, StoredFile
+from dsio.table.scans.rows import Rows, even_share, row_count
+from dsio.table.scans.scan import checked_chunks
+
+_FILL = 0.9  # the share of the shard size to aim for, since sizes are estimates
+
+
+class ExportWork(msgspec.Struct, frozen=True, gc=False):
+    """Describes one task: a range of a split's rows, and the file to write them to."""
+
+    split: str
+    start: int
+    stop: int
+    name: str  # relative to the output
+    size: int  # estimated, in bytes
+
+
+class ExportResult(WriteResult, frozen=True, gc=False, kw_only=True):
+    """Lists the files that one task wrote. A subclass adds the fields that `Exporter.finish` needs."""
+
+    written: list[StoredFile]  # a resumed export repeats the task unless these are intact
+    rows: int = 0
+    fragments: list[Fragment] = msgspec.field(default_factory=list)
+    stored_features: list[str] = msgspec.field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """Gives the number of bytes that the report shows for this task."""
+        return sum(file.size for file in self.written)
+
+    def other_files(self) -> list[StoredFile]:
+        return self.written
+
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.rows, self.size)
+
+
+@dataclass(frozen=True)
+class ExportSummary:
+    """Tells what `Exporter.finish` wrote, and what the user should know about the export."""
+
+    files: list[str] = field(default_factory=list)  # with the tasks' files, these are what `--overwrite` deletes
+    record: dict[str, Any] = field(default_factory=dict)  # further keys for the export's JSON record
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+W = TypeVar("W", bound=ExportWork)
+R = TypeVar("R", bound=ExportResult)
+
+
+class Exporter(Stage[W, R]):
+    """Writes a dataset in another tool's format. Register a subclass in `dsio.ops.export.EXPORTERS`.
+
+    The driver calls `check` and `plan`, the workers call the exporter once for each task, and the driver then calls
+    `finish`. A subclass must set `extension` and define `__call__`. If it returns a subclass of `ExportResult`, it also
+    sets `checkpoint_type` to that class. A task may run twice, so it must write the same bytes each time.
+    """
+
+    phase = "exporting"
+    checkpoint_type: type[ExportResult] = ExportResult
+    extension: ClassVar[str]  # the file extension that `partition` gives each task's file
+
+    def __init__(self, splits: dict[str, Split], source: Storage, shard_size: int, checks_shards: bool) -> None:
+        self.splits, self.shard_size = splits, shard_size
+        self.features = next(iter(splits.values())).rows.features
+        self._source = source  # reaches the media files that rows reference
+        self._checks_shards = checks_shards  # whether `read` verifies each shard as it fetches it
+
+    def check(self) -> None:
+        """Raise `DatasetError` if the format cannot represent the dataset. Nothing has been written yet."""
+
+    def plan(self, split: str, progress: Progress) -> list[Any]:
+        """Return the `ExportWork` for a split that has rows. Every run must return the same."""
+        return self.partition(split, self.splits[split].rows.row_bytes)
+
+    def finish(self, output: Folder, results: dict[str, list[R]]) -> ExportSummary:
+        """Write the files that cover several tasks, such as an index, from each split's results in row order.
+
+        Tasks may leave parts to merge under `layout.STATE`, which is deleted afterwards.
+        """
+        return ExportSummary()
+
+    def partition(self, split: str, row_bytes: float) -> list[ExportWork]:
+        """Divide a split evenly into files of about `shard_size`, given the estimated size of an exported row."""
+        rows = len(self.splits[split].rows)
+        size = int(rows * row_bytes)
+        count = min(rows, math.ceil(size / (_FILL * self.shard_size)))
+        shares = (even_share(rows, count, number) for number in range(count))
+        return [
+            ExportWork(split, share.start, share.stop, f"{split}/{number:06d}.{self.extension}", size // count)
+            for number, share in enumerate(shares)
+        ]
+
+    def read(self, work: ExportWork) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield each row of a task with its number in the split.
+
+        A media value is a dict with `bytes` and `path`. Referenced files are fetched, and audio segments are extracted.
+        """
+        rows = self.splits[work.split].rows.select(slice(work.start, work.stop))
+        return self.decode(work.split, rows, work.start, self._checks_shards)
+
+    def decode(self, split: str, rows: Rows, first: int, checks_shards: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield any selection of a split's rows as `read` does, numbered from `first`."""
+        folder, features = self.splits[split].folder, self.features
+        assert folder
+        files = SourceFiles(self._source.options, {}, DISK)
+        context = StepContext(files, media=MediaStore(trusted=("/", *urls.OBJECT_STORES, folder / "")))
+        media, origin = MediaAccess(files, folder), self._origin(split)
+        ledger, decoder = Ledger(0), RowDecoder(features, UNDECODED)
+
+        def batches(start: int) -> Iterator[Batch]:
+            for chunk in checked_chunks(rows) if checks_shards else rows.chunks():
+                located = {name: media.locate(column, features[name]) for name, column in chunk.items()}
+                numbers = np.arange(start, start := start + row_count(chunk))
+                yield ledger.numbered(Batch(located, features, numbers, origin))
+
+        embed = PlaceMedia(
+            MediaRule("embed", folder.url), check=False, looks_up_beside_bytes=False, rejects_empty_files=False
+        )
+        for batch in embed.run(batches(first), context):
+            for position, fault in batch.faults.items():
+                raise self.row_error(split, batch.ids[position], fault.reason)
+            row_at = decoder.by_row(batch.columns)
+            for position, number in enumerate(batch.ids.tolist()):
+                try:
+                    yield number, row_at(position)
+                except TypeMismatch as error:
+                    raise self.row_error(split, number, str(error)) from None
+
+    def row_error(self, split: str, number: int, reason: str) -> DatasetError:
+        """Return the error for a row that cannot be exported."""
+        return DatasetError(f"{self._origin(split).name(number)} cannot be exported: {reason}")
+
+    def _origin(self, split: str) -> Origin:
+        return Origin.within(f"{self.splits[split].folder}, {split}", "row", "")

@@ -1,0 +1,84 @@
+"""Merges the units' schemas, and decides how to redo the rows that differ from the result."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+from dsio.errors import SchemaError, SourceError
+from dsio.features import hashing, schema, types
+from dsio.features.merge import merge, merge_columns, same_storage, widens_exactly
+from dsio.features.types import NULL, Columns, Value
+from dsio.ops.exchange.arrangement import Arrangement
+from dsio.steps.conform import with_known_labels
+
+
+class Redo(IntEnum):
+    """Says how rows get the final schema."""
+
+    NOTHING = 0
+    FROM_SHARDS = 1
+    FROM_SOURCE = 2
+
+
+def final_features(schemas: Iterable[str], declared: Columns, labels: Columns) -> str:
+    """Return the narrowest schema that fits all of `schemas`, in which `labels` keep their numbers."""
+    undeclared = (
+        {name: NULL if name in declared else feature for name, feature in schema.loads(text).items()}
+        for text in dict.fromkeys(schemas)
+    )
+    merged = {name: with_known_labels(found, labels.get(name)) for name, found in merge_columns(undeclared).items()}
+    return schema.dumps(merged | declared)
+
+
+def check_held_out_column(column: str, stored: Columns, new: Columns, declared: Columns) -> None:
+    """Refuse to give the column of `--holdout-by` a type in which its stored values would hash differently."""
+    old, found, final = (hashing.type_at(features, column) for features in (stored, new, declared))
+    if final == NULL:
+        final = merge(old, found) if isinstance(old, Value) and isinstance(found, Value) else old
+    if not hashing.keeps_holdout_keys(old, final):
+        raise SourceError(
+            f"column {column!r} is stored as {types.describe(old)} and would become {types.describe(final)}, so "
+            "--holdout-by would send its values to other splits than before. Convert all sources together with "
+            "--overwrite. Or give the stored type with --features, and rows that do not fit it are bad samples"
+        )
+
+
+class Reconciler:
+    """Compares stored schemas with the final one."""
+
+    def __init__(self, final: str, declared: Columns) -> None:
+        self._final, self._declared = schema.loads(final), declared
+        self._verdicts: dict[str, Redo] = {}
+
+    def _inexact(self, stored: Columns) -> list[str]:
+        return [
+            name
+            for name, feature in stored.items()
+            if name not in self._final or not (name in self._declared or widens_exactly(feature, self._final[name]))
+        ]
+
+    def needed(self, stored_features: Iterable[str]) -> Redo:
+        for text in set(stored_features) - self._verdicts.keys():
+            stored = schema.loads(text)
+            redo = Redo.FROM_SOURCE if self._inexact(stored) else Redo.FROM_SHARDS
+            self._verdicts[text] = Redo.NOTHING if same_storage(stored, self._final) else redo
+        return max((self._verdicts[text] for text in stored_features), default=Redo.NOTHING)
+
+    def changed_key(self, stored_features: Iterable[str], asked: Arrangement) -> str | None:
+        """Return the column of `--dedupe` or `--holdout-by` if its values hash differently in their final type."""
+        schemas = [schema.loads(text) for text in set(stored_features)]
+        for path, keeps in ((asked.dedupe, hashing.keeps_hashes), (asked.holdout_by, hashing.keeps_holdout_keys)):
+            if path and not all(
+                keeps(hashing.type_at(old, path), hashing.type_at(self._final, path)) for old in schemas
+            ):
+                return path
+        return None
+
+    def refusal(self, stored_features: Iterable[str], why: str) -> SchemaError:
+        name, old = next(
+            (name, stored[name]) for stored in map(schema.loads, stored_features) for name in self._inexact(stored)
+        )
+        return SchemaError(
+            f"column {name!r} was written as {types.describe(old)} and now needs "
+            f"{types.describe(self._final.get(name, NULL))}, which cannot be done without loss, and {why}. "
+            "Give its type with --features"
+        )

@@ -1,0 +1,140 @@
+"""Defines the stages that read whole stored shards, to rewrite them or to verify them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import msgspec
+import numpy as np
+
+from dsio.errors import DatasetError, SchemaError, TypeMismatch
+from dsio.features import schema
+from dsio.features.columnar import Mask
+from dsio.features.conform import conform_columns
+from dsio.features.types import Columns
+from dsio.ops.exchange.drops import Drops
+from dsio.runtime.runner import Runner
+from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
+from dsio.runtime.task_writer import TaskWriter
+from dsio.storage import Folder
+from dsio.storage.checksums import digest
+from dsio.table import files
+from dsio.table.opening import Split
+from dsio.table.records import Fragment, StoredFile, TableMetadata
+from dsio.table.scans.rows import Arrays, Rows, row_count
+from dsio.table.scans.scan import StoredShards
+from dsio.table.snapshot import Snapshot
+from dsio.table.writer import FragmentWriter, WriteTarget
+
+_JOINED_FILL = 0.95  # grouped fragments are joined up to this share of the shard size, since rewriting may grow them
+
+
+def conformed(chunk: Arrays, stored: Columns, wanted: Columns, whose: str) -> Arrays:
+    """Return stored rows converted to the `wanted` schema. `whose` names the rows in an error."""
+    try:
+        return conform_columns(chunk, stored, wanted, row_count(chunk))
+    except TypeMismatch as error:
+        raise SchemaError(f"{whose} do not fit --features: {error}") from None
+
+
+def placeholder(
+    runner: Runner, target: WriteTarget, base: Snapshot | None, split: str, metadata: TableMetadata
+) -> Fragment:
+    """Return the schema-only shard of a split without rows. The one in `base` is reused if it still fits."""
+    if base and split in base.version.splits and not base.version.splits[split].rows:
+        unrelated = {"info": metadata.info, "updated": metadata.updated, "maps": metadata.maps}
+        is_alike = msgspec.structs.replace(base.version.metadata, **unrelated) == metadata
+        with suppress(DatasetError):
+            (old,) = base.fragments(split)
+            if is_alike and not files.damaged_files(base.folder, [old.shard]):
+                return old
+    runner.start()
+    return FragmentWriter(target, split, 0).write_empty(schema.loads(metadata.features))
+
+
+class RewriteWork(msgspec.Struct, frozen=True, gc=False):
+    """Names adjacent fragments that are rewritten together."""
+
+    split: str
+    written: WriteResult
+    first: int  # the position of their first row, as `Drops` counts positions
+    rows_per_shard: int  # 0 fills each shard
+    number: int | None  # numbers the new shards, if they do not take the first fragment's place
+
+
+@dataclass
+class Rewrite(Stage[RewriteWork, WriteResult]):
+    """Rewrites fragments into `target` with the schema `features`, leaving out the rows in `drops`."""
+
+    checkpoint_type = WriteResult
+
+    target: WriteTarget
+    features: str
+    drops: Drops | None = None
+    phase: str = "reconciling types"
+
+    def task(
+        self, split: str, written: WriteResult, first: int = 0, rows_per_shard: int = 0, number: int | None = None
+    ) -> Task[RewriteWork]:
+        work = RewriteWork(
+            split, WriteResult(written.fragments, written.stored_features), first, rows_per_shard, number
+        )
+        key = digest([work.written.files(), self._settings, split, first, rows_per_shard, number])
+        return Task(key, sum(fragment.size for fragment in written.fragments), work)
+
+    @cached_property
+    def _settings(self) -> str:
+        return digest(
+            [self.features, self.target.is_dict, self.target.sidecar_columns, self.drops and self.drops.files]
+        )
+
+    def __call__(self, task: Task[RewriteWork], attempt: Attempt) -> WriteResult:
+        work, output, wanted = task.work, attempt.env.output, schema.loads(self.features)
+        fragments, start, filled = work.written.fragments, work.first, 0.0
+        positions = range(start, start + sum(fragment.rows for fragment in fragments))
+        dropped = np.sort(self.drops.among(output, positions)) if self.drops else np.zeros(0, np.int64)
+        place = fragments[0] if work.number is None else work.number
+        with TaskWriter(attempt, self.target, work.split, place, work.rows_per_shard) as writer:
+            for fragment, stored in zip(fragments, map(schema.loads, work.written.stored_features), strict=True):
+                keep = np.ones(fragment.rows, bool)
+                keep[dropped[slice(*dropped.searchsorted([start, start + fragment.rows]))] - start] = False
+                size = fragment.size * np.count_nonzero(keep) / max(1, fragment.rows)
+                if filled + size > _JOINED_FILL * self.target.shard_size and writer.is_grouped(fragment):
+                    writer.end_shard()  # a grouped fragment cannot be split, so it starts the next shard
+                    filled = 0
+                start, filled = start + fragment.rows, filled + size
+                whose = f"the rows in {output}/{fragment.shard.name}"
+                writer.rewrite_fragment(fragment, stored, wanted, partial(_kept_rows, keep, stored, wanted, whose))
+        return writer.result()
+
+
+def _kept_rows(keep: Mask, stored: Columns, wanted: Columns, whose: str, rows: Rows) -> Iterator[Arrays]:
+    """Yield the rows that `keep` marks, converted to the `wanted` schema."""
+    for chunk in rows.chunks():
+        mask, keep = keep[: row_count(chunk)], keep[row_count(chunk) :]
+        if mask.any():
+            kept = chunk if mask.all() else {name: column.filter(mask) for name, column in chunk.items()}
+            yield conformed(kept, stored, wanted, whose)
+
+
+class CheckShards(Stage[tuple[Folder, StoredFile], None]):
+    """Verifies a stored dataset's checksums before it is copied. A unit cannot: it may read few rows of many shards."""
+
+    phase = "checking the stored shards"
+
+    @staticmethod
+    def tasks(splits: list[Split]) -> list[Task[tuple[Folder, StoredFile]]]:
+        """Return a task for each shard that contains rows of these splits and has a recorded checksum."""
+        found = {}
+        for split in splits:
+            shards = split.rows.shards
+            if isinstance(shards, StoredShards) and split.version:
+                for part in (part for number in split.rows.shards_used() for part in shards.fragment(number).parts()):
+                    found[shards.folder / part.shard.name] = shards.folder, part.shard
+        return [Task(digest(url), shard.size, (folder, shard)) for url, (folder, shard) in found.items()]
+
+    def __call__(self, task: Task[tuple[Folder, StoredFile]], attempt: Attempt) -> None:
+        folder, shard = task.work
+        output = attempt.env.output
+        files.check_shard(output if folder.url == output.url else folder, shard)

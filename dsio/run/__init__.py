@@ -1,1 +1,0 @@
-"""Runs commands as stages of tasks on an engine, with checkpoints, and commits their results as one version."""

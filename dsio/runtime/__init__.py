@@ -1,0 +1,1 @@
+"""Runs stages of tasks on an engine, with checkpoints, progress and a report. It knows no command."""

@@ -1,0 +1,48 @@
+"""Keeps a pool of Ray actors, each of which retains its CPUs, GPUs and stage setup between tasks."""
+
+from typing import Any
+
+import ray
+
+from dsio.runtime.engines import ray_worker
+from dsio.runtime.stage import Resources
+
+
+class ActorPool:
+    """Hands out only actors that have started, so that no task waits for an actor that the cluster has no room for."""
+
+    def __init__(self, needs: Resources) -> None:
+        self._class = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus)(ray_worker.Actor)
+        self._starting: dict[Any, Any] = {}  # by the reference of their `is_up` call
+        self._idle: list[Any] = []
+        self._busy: list[Any] = []
+
+    def grow_to(self, count: int, **placement: Any) -> None:
+        for _ in range(count - len(self._starting) - len(self._idle) - len(self._busy)):
+            actor = self._class.options(**placement).remote()
+            self._starting[actor.is_up.remote()] = actor
+
+    @property
+    def pending(self) -> list[Any]:
+        """Returns a reference for each starting actor, which becomes ready when the actor is up."""
+        return list(self._starting)
+
+    def acquire(self) -> Any:
+        """Return an idle actor, or None. An actor that failed to start fails its first task."""
+        if self._starting:
+            self._idle += map(self._starting.pop, ray.wait(self.pending, num_returns=len(self._starting), timeout=0)[0])
+        if not self._idle:
+            return None
+        self._busy.append(self._idle.pop())
+        return self._busy[-1]
+
+    def release(self, actor: Any, is_healthy: bool) -> None:
+        self._busy = [other for other in self._busy if other is not actor]
+        if is_healthy:
+            self._idle.append(actor)
+        else:
+            ray.kill(actor)
+
+    def shut_down(self) -> None:
+        for actor in (*self._starting.values(), *self._idle, *self._busy):
+            ray.kill(actor)

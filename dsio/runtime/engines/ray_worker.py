@@ -1,0 +1,124 @@
+"""Contains the functions and actors that run on Ray's workers."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from dsio.errors import ClusterError, DsioError, StorageError
+from dsio.runtime.crashes import CrashSearch, CrashTrace, SampleRange
+from dsio.runtime.engines.ray_session import REAL_HOME
+from dsio.runtime.engines.threads import run_with_heartbeats
+from dsio.runtime.progress import Heartbeat
+from dsio.runtime.stage import BoundStage, Task
+from dsio.table import versions
+
+_HEARTBEAT_SECONDS = 1
+_ADVICE = "Use an object store, or a path that every node mounts"
+_loaded_stages: dict[str, BoundStage] = {}
+
+
+def _node_name() -> str:
+    return f"node {ray.util.get_node_ip_address()} ({ray.get_runtime_context().get_node_id()[:8]})"
+
+
+def _load_stage(reference: Any) -> BoundStage:
+    """Return the stage, loaded once per worker so that a map keeps its caches. Check that the node sees the output."""
+    if reference.hex() not in _loaded_stages:
+        if home := os.environ.get(REAL_HOME):
+            os.environ["HOME"] = home
+        try:
+            bound: BoundStage = ray.get(reference)
+        except ray.exceptions.RaySystemError as error:
+            cause = str(error).partition("\n")[0]
+            raise ClusterError(
+                f"{_node_name()} cannot load the job: {cause}. Install what it lacks, or use dsio submit"
+            ) from None
+        output = bound.env.output
+        try:
+            if versions.marker_id(output) != bound.env.marker:
+                raise StorageError("it holds nothing or something else there")
+        except StorageError as error:
+            advice = f". {_ADVICE}" if output.is_local else ""
+            raise ClusterError(
+                f"{_node_name()} does not see the output {output} that the driver sees: {error}{advice}"
+            ) from None
+        _loaded_stages.clear()
+        _loaded_stages[reference.hex()] = bound
+    return _loaded_stages[reference.hex()]
+
+
+def probe(references: list[Any]) -> DsioError | None:
+    """Return the error that keeps this node from running the stage, if there is one."""
+    try:
+        env = _load_stage(references[0]).env
+        for file in env.probe_files:
+            found = env.source.stat(file.url)
+            if found is None or (found.size, found.stamp) != (file.size, file.stamp):
+                return ClusterError(
+                    f"{_node_name()} does not see the source {file.url} that the driver sees. {_ADVICE}"
+                )
+    except DsioError as error:
+        return error
+    return None
+
+
+def ping() -> None:
+    """Do nothing. An answer shows that the node is not frozen."""
+
+
+class CrashTracker:
+    """Remembers which samples each traced task is on. It is an actor on the driver's node, so it survives a crash."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[int, SampleRange | None] = {}
+
+    def report(self, submission: int, samples: SampleRange | None) -> None:
+        self._ranges[submission] = samples
+
+    def pop_last(self, submission: int) -> SampleRange | None:
+        return self._ranges.pop(submission, None)
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """Carries the crash search of a task that has lost a worker before."""
+
+    search: CrashSearch
+    crash_tracker: Any
+    submission: int
+
+    def report(self, samples: SampleRange | None) -> None:
+        with suppress(ray.exceptions.RayActorError):  # the task continues without the tracker
+            ray.get(self.crash_tracker.report.remote(self.submission, samples))
+
+
+def perform(
+    references: list[Any], task: Task[Any], is_retry: bool, tracing: Tracing | None
+) -> Iterator[tuple[str, Any]]:
+    """Run a task. Yield the node's id with a heartbeat every second, and last with the outcome or the error."""
+    node = ray.get_runtime_context().get_node_id()
+    trace = CrashTrace(tracing.search, tracing.report) if tracing else None
+    try:
+        bound = _load_stage(references[0])
+    except DsioError as error:
+        yield node, error
+        return
+    yield node, Heartbeat()  # before any of the user's code can hold the GIL
+    with closing(run_with_heartbeats(bound, task, _HEARTBEAT_SECONDS, is_retry, trace)) as messages:
+        for message in messages:
+            if isinstance(message, BaseException) and not isinstance(message, DsioError):
+                raise message
+            yield node, message
+
+
+class Actor:
+    """Runs the tasks of a single stage."""
+
+    def is_up(self) -> None: ...
+
+    def perform(self, *arguments: Any) -> Iterator[tuple[str, Any]]:
+        yield from perform(*arguments)

@@ -1,0 +1,185 @@
+"""Opens a run, and executes its stages with an engine, checkpoints and progress reports."""
+
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from dsio.runtime.checkpoints import Checkpoints, intact_results
+from dsio.runtime.engines import EngineChoice, EngineChooser
+from dsio.runtime.progress import Heartbeat, Meter, Progress
+from dsio.runtime.report import Report, sample_counts
+from dsio.runtime.stage import BoundStage, Stage, Task, WorkerEnv, WriteResult
+from dsio.table import versions
+from dsio.table.maintenance import post_commit
+from dsio.table.records import Counts, StoredFile, TableMetadata
+from dsio.table.writer import WriteTarget
+
+W = TypeVar("W")
+R = TypeVar("R")
+
+
+@contextmanager
+def open_run(
+    env: WorkerEnv,
+    job: str,
+    engine: EngineChoice,
+    progress: Progress,
+    *,
+    mode: str = "",
+    resumes_other_modes: bool = True,
+    claims_output: bool = True,
+) -> Iterator["Runner"]:
+    """Yield the runner for one run of a command, and shut its engine down afterwards.
+
+    Args:
+        env: The output folder, and whatever else the workers need.
+        job: A digest of all that shapes the result. A run reuses the finished tasks of earlier runs of the same job.
+        engine: The user's engine options.
+        progress: Receives phases, counts and warnings.
+        mode: Says how the run was started. It is stored with the checkpoints.
+        resumes_other_modes: If false, only an earlier run with the same `mode` is resumed.
+        claims_output: Whether to mark the output folder as dsio's before the first task.
+    """
+    with ExitStack() as stack:
+        checkpoints = Checkpoints(env.output, job, mode, resumes_other_modes)
+        yield Runner(env, claims_output, checkpoints, EngineChooser(engine, stack, progress), progress)
+
+
+class Runner:
+    """Executes stages. It writes nothing and starts no engine until a stage has a task, or `start` is called."""
+
+    def __init__(
+        self, env: WorkerEnv, claims_output: bool, checkpoints: Checkpoints, engines: EngineChooser, progress: Progress
+    ) -> None:
+        self.checkpoints, self.engines, self.progress = checkpoints, engines, progress
+        self._env, self._claims_output, self._output = env, claims_output, env.output
+        self._results: dict[str, Any] = {}  # by task key; they are reused if another writer commits first
+        self._trusts_earlier_runs = True
+        self._started_at = time.monotonic()
+        self.warnings: dict[str, None] = {}  # an ordered set
+        self.was_retried = False  # if so, the output may contain files that no result names
+        self.executed = 0  # the number of tasks that ran
+
+    def start(self) -> None:
+        """Claim the output and create the run's folder. Call this before the driver itself writes a file."""
+        self._worker_env()
+        self.checkpoints.start()
+
+    def _worker_env(self) -> WorkerEnv:
+        if self._env.marker is None:
+            find_marker = versions.claim if self._claims_output else versions.marker_id
+            self._env = replace(self._env, marker=find_marker(self._output))
+        return self._env
+
+    def write_target(self, metadata: TableMetadata, shard_size: int) -> WriteTarget:
+        """Return where and how this run writes shards for a dataset with this metadata."""
+        run, sidecar_columns = self.checkpoints.run, metadata.sidecar_columns
+        return WriteTarget(self._output, metadata.format, metadata.is_dict, shard_size, run, sidecar_columns)
+
+    def complete(self, stage: Stage[W, R], tasks: list[Task[W]]) -> list[R]:
+        """Return the results of these tasks in their order, running only those that are not finished."""
+        results = self.finished(stage, [task.key for task in tasks])
+        left = [task for task in tasks if task.key not in results]
+        for task, result in self.execute(stage, left, [task.weight for task in left]):
+            results[task.key] = result
+        return [results[task.key] for task in tasks]
+
+    def finished(self, stage: Stage[W, R], keys: list[str]) -> dict[str, R]:
+        """Return the results that this run, or an earlier run of its job, has for these task keys."""
+        found = {key: self._results[key] for key in keys if key in self._results}
+        if stage.checkpoint_type and self._trusts_earlier_runs:
+            self.progress.phase("checking finished work")
+            earlier = self.checkpoints.earlier_results([key for key in keys if key not in found], stage.checkpoint_type)
+            self._results |= earlier
+            found |= earlier
+        return found
+
+    def execute(
+        self, stage: Stage[W, R], tasks: Iterable[Task[W]], weights: list[int]
+    ) -> Generator[tuple[Task[W], R], None, None]:
+        """Yield each task with its result, in any order. `tasks` is consumed lazily, and `weights` are its weights."""
+        if not weights:
+            return
+        if stage.checkpoint_type:
+            self.start()
+            tasks = (msgspec.structs.replace(task, checkpoint=self.checkpoints.new_name(task.key)) for task in tasks)
+        meter = Meter(self.progress, sum(max(1, weight) for weight in weights))
+        bound = BoundStage(stage, self._worker_env())
+        with closing(self.engines.run(bound, iter(tasks), weights, meter.watch)) as outcomes:
+            for task, (result, was_retried) in outcomes:
+                self.was_retried |= was_retried
+                self.executed += 1
+                stored = Heartbeat(bytes=task.weight)
+                if isinstance(result, WriteResult):
+                    result = self._results[task.key] = result.shared()
+                    stored = result.heartbeat()
+                meter.finish(task.weight, stored)
+                yield task, cast(R, result)
+
+    def earlier_partial(self, key: str) -> str | None:
+        """Return the name of the partial result that an earlier run stored for this task."""
+        return self.checkpoints.earlier_partial(key) if self._trusts_earlier_runs else None
+
+    @property
+    def result_count(self) -> int:
+        """Returns the number of results that have files."""
+        return len(self._results)
+
+    def written_files(self) -> set[StoredFile]:
+        """Return the files of all results, whether or not the commit uses them."""
+        return {file for result in self._results.values() for file in result.files()}
+
+    def forget(self, removed: set[str]) -> None:
+        """Drop the results that have a `removed` or otherwise missing file, and stop trusting earlier runs."""
+        if not removed:
+            return
+        self._trusts_earlier_runs = False
+        kept = {
+            key: result
+            for key, result in self._results.items()
+            if removed.isdisjoint(file.name for file in result.files())
+        }
+        self._results = intact_results(self._output, kept)
+
+    def forget_missing(self) -> None:
+        """Drop the results whose files are gone, as happens after another writer's delete."""
+        names = {file.name for file in self.written_files()}
+        self.forget(names - self._output.stat_all(names).keys())
+
+    @contextmanager
+    def discarding_on(self, *refusals: type[Exception]) -> Iterator[None]:
+        """Remove this run's files if the block raises one of these errors.
+
+        A rerun would be refused again, so nothing can use the shards, and a glob such as train/*.parquet finds them.
+        """
+        try:
+            yield
+        except refusals:
+            if self.checkpoints.is_started:
+                post_commit.end_runs(self._output, [self.checkpoints.run], may_have_leftovers=True)
+            raise
+
+    def warn(self, messages: Iterable[str]) -> None:
+        """Show each new warning at once, and keep it for the report."""
+        for message in messages:
+            if message not in self.warnings:
+                self.warnings[message] = None
+                self.progress.warn(message)
+
+    def report(self, counts: Counts, tasks: int, executed: int, **fields: Any) -> Report:
+        """Return the report of a run that executed some of its `tasks`. `fields` add or override its fields."""
+        common: dict[str, Any] = {
+            "output": str(self._output),
+            "samples": sample_counts(counts),
+            "units": {"total": tasks, "converted": executed, "reused": tasks - executed},
+            "ignored": counts.ignored,
+            "engine": self.engines.name,
+            "nodes": self.engines.node_count,
+            "seconds": round(time.monotonic() - self._started_at, 3),
+            "warnings": list(self.warnings),
+        }
+        return Report(**common | fields)

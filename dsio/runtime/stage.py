@@ -1,0 +1,164 @@
+"""Defines a stage: a function from a task to a result. Every engine runs tasks through `BoundStage.perform`."""
+
+import math
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import msgspec
+
+from dsio import user_code
+from dsio.errors import SourceError
+from dsio.runtime.crashes import CrashTrace
+from dsio.runtime.progress import Heartbeat
+from dsio.storage import Folder, Storage
+from dsio.storage.faults import retrying
+from dsio.table.records import Fragment, Input, StoredFile
+
+W = TypeVar("W")
+R = TypeVar("R")
+
+MIN_GIL_BOUND_BYTES_FOR_PROCESSES = 2**25  # above this, GIL-bound work wins back the time that processes take to start
+_ATTEMPTS = 3
+
+
+class Stopped(BaseException):
+    """Ends a task whose run is stopping. It is not an `Exception`, so that no handler mistakes it for a bad sample."""
+
+
+class Task(msgspec.Struct, Generic[W], frozen=True, gc=False):
+    """Describes one piece of a stage's work. Within a job, equal keys mean equal work, in any run."""
+
+    key: str
+    weight: int  # roughly the bytes that it reads
+    work: W
+    checkpoint: str = ""  # the file for its result, which the runner names
+
+
+class WriteResult(msgspec.Struct, frozen=True, gc=False):
+    """Lists what a task wrote. A subclass adds whatever else the driver needs."""
+
+    fragments: list[Fragment]
+    stored_features: list[str]  # the schema of each fragment
+
+    def other_files(self) -> list[StoredFile]:
+        """Return the written files that belong to no fragment."""
+        return []
+
+    def files(self) -> list[StoredFile]:
+        return [file for fragment in self.fragments for file in fragment.files()] + self.other_files()
+
+    def shared(self) -> Self:
+        """Return a copy whose schema strings are interned, because the driver may keep millions of results."""
+        return msgspec.structs.replace(self, stored_features=list(map(sys.intern, self.stored_features)))
+
+    def is_final(self) -> bool:
+        """Return false if a later run should redo the task."""
+        return True
+
+    def heartbeat(self) -> Heartbeat:
+        rows = sum(fragment.rows for fragment in self.fragments)
+        return Heartbeat(rows, sum(fragment.shard.size for fragment in self.fragments))
+
+
+@dataclass(frozen=True)
+class WorkerEnv:
+    """Contains the storage that workers must reach, and the user's code that they must have."""
+
+    output: Folder
+    source: Storage
+    functions: Sequence[Any] = ()
+    source_names: Sequence[str] = ()
+    probe_files: Sequence[Input] = ()  # source files by which a node checks that it sees the driver's source
+    marker: str | None = None  # the output's `marker_id`, which the runner fills in
+
+
+@dataclass
+class Attempt:
+    """Represents one try at a task. The stage may set `heartbeat`, which the engine calls to learn its progress."""
+
+    env: WorkerEnv
+    check_stop: Callable[[], None]  # raises `Stopped`; a stage calls it between batches
+    is_retry: bool = False  # an earlier attempt in this run may have left files
+    heartbeat: Callable[[], Heartbeat] = Heartbeat
+    trace: CrashTrace | None = None  # set if an earlier attempt crashed its worker
+
+
+class Resources(NamedTuple):
+    """Says what Ray must reserve for one task."""
+
+    cpus: float = 1
+    gpus: float = 0
+
+
+class Stage(Generic[W, R]):
+    """Turns tasks with work `W` into results `R`. It is sent to each worker once."""
+
+    phase: str  # what the progress display calls it
+    checkpoint_type: type[WriteResult] | None = None  # if set, results are stored, so that a later run can resume
+
+    min_bytes_for_processes = math.inf  # tasks that weigh more in total run in processes instead of threads
+    resources = Resources()
+    uses_actors = False  # its setup is costly or tied to a GPU, so on Ray its tasks go to actors
+    requires_resources = False  # it runs on Ray, and fails instead of waiting if no node has its `resources`
+    is_one_pass = False  # its input can be read only once, and only on the caller's thread
+    threads_per_core = 1  # raise this for tasks that mostly wait for an object store
+
+    def setup(self) -> None:
+        """Prepare the stage, once in each worker process."""
+
+    def __call__(self, task: Task[W], attempt: Attempt) -> R:
+        raise NotImplementedError
+
+
+class TaskOutcome(NamedTuple):
+    """Carries a task's result from the worker to the driver."""
+
+    result: Any
+    was_retried: bool
+
+
+@dataclass
+class BoundStage:
+    """Pairs a stage with the environment in which its tasks run."""
+
+    stage: Stage[Any, Any]
+    env: WorkerEnv
+    _is_set_up: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoundStage, (self.stage, self.env)
+
+    def perform(self, task: Task[Any], attempt: Attempt) -> TaskOutcome:
+        """Run a task, retry it after transient storage errors, and store its checkpoint."""
+
+        def try_once() -> Any:
+            try:
+                return self.stage(task, attempt)
+            except BaseException:
+                attempt.is_retry = True
+                raise
+
+        try:
+            with self._lock:
+                if not self._is_set_up:
+                    self.stage.setup()
+                    self._is_set_up = True
+            # Each request has backed off already, so the task as a whole is retried without further patience.
+            result = retrying(try_once, 1 if self.stage.is_one_pass else _ATTEMPTS, patience=0)
+        except SystemExit as error:  # from the user's code; it would end the job as if that had succeeded
+            raise SourceError(user_code.about_exit(error)) from None
+        return TaskOutcome(self._store(task, result) if task.checkpoint else result, attempt.is_retry)
+
+    def _store(self, task: Task[Any], result: WriteResult) -> WriteResult:
+        """Store the checkpoint, and return the result that was stored first: a worker thought lost may still finish."""
+        output, data = self.env.output, msgspec.json.encode(result)
+        first = output.storage.create(output / task.checkpoint, data)
+        if first == data:
+            return result
+        winner = msgspec.json.decode(first, type=type(result))
+        output.delete_all(file.name for file in set(result.files()) - set(winner.files()))
+        return winner
