@@ -4,11 +4,11 @@ A source subclasses `Source`. Its `recognises` detects it, its `plan` splits the
 unit's `read` yields `Batch`es. A step subclasses `Step`. docs/extending.md shows a complete example of each.
 """
 
+from dsio.batch import Batch, Fault
 from dsio.errors import SourceError, TypeMismatch
-from dsio.features.media.kinds import kind_of
-from dsio.features.types import Audio, ClassLabel, Image, Value, Video
+from dsio.media.kinds import kind_of
+from dsio.schema.types import Audio, ClassLabel, Image, Value, Video
 from dsio.sizes import counted
-from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.folder.manifest import Manifest, write_table
 from dsio.sources.folder.manifest_planning import plan_manifests

@@ -13,7 +13,6 @@ from dsio.api.display import LoggedWarnings, progress_for
 from dsio.api.inheriting import job_for, with_standard_holdout
 from dsio.api.jobs import make_job, run_job
 from dsio.errors import OptionError, no_such_split
-from dsio.features.decode import MediaAccess
 from dsio.formats import DEFAULT_FORMAT
 from dsio.ops.convert.stream import open_streams
 from dsio.options import OPTIONS, Options
@@ -27,6 +26,7 @@ from dsio.sources.python.stored import StoredFeed, is_stored_dataset
 from dsio.sources.registry import KINDS, load_source
 from dsio.storage import Folder, Storage, urls
 from dsio.table import versions
+from dsio.values.decode import MediaAccess
 
 
 def check_kind(options: Options) -> None:

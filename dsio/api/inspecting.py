@@ -8,14 +8,13 @@ import msgspec
 from dsio.api import jobs
 from dsio.api.display import progress_for
 from dsio.errors import OptionError, did_you_mean, no_such_split
-from dsio.features.decode import MediaAccess
-from dsio.features.schema import Features
 from dsio.ops.stats import profile
 from dsio.options import Options
 from dsio.options.commands import StatsArguments, options_of
 from dsio.runtime.report import sample_counts, split_sizes, storage_notes
 from dsio.runtime.runner import open_run
 from dsio.runtime.stage import WorkerEnv
+from dsio.schema.schema import Features
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
@@ -24,6 +23,7 @@ from dsio.table.maintenance import history
 from dsio.table.opening import OpenedDataset, open_dataset
 from dsio.table.provenance.recipes import recipe_of
 from dsio.table.scans.scan import StoredShards
+from dsio.values.decode import MediaAccess
 
 
 def stats(

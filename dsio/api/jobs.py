@@ -7,9 +7,8 @@ from typing import Any
 from dsio import user_code
 from dsio.api.recipes import recipe_from, recorded_options
 from dsio.errors import OptionError
-from dsio.features.media.requests import TranscodeSettings
-from dsio.features.types import Audio, File, Image, Video
 from dsio.filters import RowFilter
+from dsio.media.transcode.settings import TranscodeSettings
 from dsio.ops.convert.job import Job, WriteSettings
 from dsio.ops.convert.pipeline import Pipeline
 from dsio.ops.convert.write import write
@@ -19,6 +18,7 @@ from dsio.options.read import ReadOptions
 from dsio.runtime.engines import EngineChoice
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report
+from dsio.schema.types import Audio, File, Image, Video
 from dsio.sources.columns import Pushdown
 from dsio.sources.feed import Feed
 from dsio.steps.assembly import in_running_order, load_step, step_from_options

@@ -13,10 +13,12 @@ from dsio.api.editing import compact, delete, update
 from dsio.api.exporting import export
 from dsio.api.inspecting import stats
 from dsio.api.maintenance import gc, restore, tag, verify, versions
+from dsio.batch import Batch, Fault
 from dsio.errors import BadSampleError, DsioError
-from dsio.features.media.video_reader import VideoReader
-from dsio.features.schema import Features
-from dsio.features.types import (
+from dsio.media.video_reader import VideoReader
+from dsio.runtime.report import Report
+from dsio.schema.schema import Features
+from dsio.schema.types import (
     Array1D,
     Array2D,
     Array3D,
@@ -33,8 +35,6 @@ from dsio.features.types import (
     Value,
     Video,
 )
-from dsio.runtime.report import Report
-from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import Manifest, write_table
 from dsio.sources.folder.manifest_planning import plan_manifests

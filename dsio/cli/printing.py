@@ -72,7 +72,7 @@ def _splits(splits: dict[str, dict[str, int]]) -> list[str]:
 
 
 def _features(described: dict[str, Any]) -> list[str]:
-    from dsio.features import schema, types
+    from dsio.schema import schema, types
 
     return [
         "Features:",

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features import columnar
 from dsio.filters.constants import NUMBER, Constant, Time, parse_bytes, parse_time, tick_length, time_kind
 from dsio.filters.tree import ARROW_COMPARISONS, COMPARISONS
+from dsio.schema import columnar
 
 _UTC = ("UTC", "Etc/UTC", "utc", "Z", "+00:00")
 _TIME_EXAMPLES = {

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.errors import OptionError
-from dsio.features.nanoseconds import split as split_nanoseconds
+from dsio.schema.nanoseconds import split as split_nanoseconds
 
 NUMBER = re.compile(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # `007` is a string, as in a CSV file.
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}

@@ -11,8 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import OptionError
-from dsio.features import columnar, types
-from dsio.features.types import ClassLabel, Feature, File, Json
 from dsio.filters import comparing
 from dsio.filters.arrow_expression import ArrowExpression, Translation
 from dsio.filters.comparing import Incomparable, ValueSet
@@ -33,6 +31,8 @@ from dsio.filters.tree import (
     Or,
     Path,
 )
+from dsio.schema import columnar, types
+from dsio.schema.types import ClassLabel, Feature, File, Json
 
 _NULL_COLUMN_TYPES = (pa.null(), pa.string(), pa.int64(), pa.bool_())  # types to try for a column that has no values
 _DECIMAL_DIGITS = 38  # In arithmetic, a number with more digits becomes a float.

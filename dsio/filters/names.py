@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 import pyarrow as pa
 
 from dsio.errors import OptionError, did_you_mean
-from dsio.features import columnar, types
-from dsio.features.types import ClassLabel, Columns, Feature, File, Json, List
 from dsio.filters.arrow_expression import Translation
 from dsio.filters.evaluation import Values, inside_list, mixed_types
 from dsio.filters.tree import Column, Comparison, Literal, Membership, Node
+from dsio.schema import columnar, types
+from dsio.schema.types import ClassLabel, Columns, Feature, File, Json, List
 
 _MEDIA_FIELDS: Columns = {"bytes": types.Value("binary"), "path": types.STRING}
 

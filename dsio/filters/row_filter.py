@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 import xxhash
 
 from dsio.errors import OptionError, did_you_mean
-from dsio.features import columnar, types
-from dsio.features.columnar import Mask
-from dsio.features.types import Columns, List, arrow_type
 from dsio.filters import names, skipping, spelling, tree
 from dsio.filters.arrow_expression import serialized, translate
 from dsio.filters.evaluation import Evaluator, inside_list
 from dsio.filters.names import is_within, paths_near
 from dsio.filters.tree import COMPARISONS, Comparison, Literal, Membership, Node, Path, Ranges
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Mask
+from dsio.schema.types import Columns, List, arrow_type
 
 _OPERATOR = re.compile("[-+*/]")
 _SIGNS = {*COMPARISONS, "in", "not in"}

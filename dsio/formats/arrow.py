@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from dsio.features.hf import hf_schema
-from dsio.features.types import Columns
 from dsio.formats.arrow_slices import BufferLayout, can_slice, layout_of, read_slice
 from dsio.formats.byte_ranges import READ_WHOLE_BELOW, ByteRange, FetchedRange, fetch, find
 from dsio.formats.interface import BatchIndex, ShardFormat
+from dsio.schema.hf import hf_schema
+from dsio.schema.types import Columns
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.checksums import HashingUpload
 from dsio.storage.memory_cache import LruCache, SharedCalls

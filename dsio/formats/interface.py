@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
-from dsio.features.types import Columns
+from dsio.schema.types import Columns
 from dsio.storage import FileInfo, Storage
 from dsio.storage.checksums import HashingUpload
 

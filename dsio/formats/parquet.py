@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features.columnar import fields_of, make_structs, null_mask, one_array
-from dsio.features.foreign import adopt_columns
-from dsio.features.hf import hf_schema
-from dsio.features.types import MEDIA_TYPE, Columns, without_lengths
 from dsio.formats.byte_ranges import READ_WHOLE_BELOW, ByteRange, FetchedRange, fetch, find
 from dsio.formats.interface import BatchIndex, RowLimit, ShardFormat
 from dsio.formats.parquet_pages import Page, index_spans, pages_containing, pages_in, sparse_file
+from dsio.schema.columnar import fields_of, make_structs, null_mask, one_array
+from dsio.schema.foreign import adopt_columns
+from dsio.schema.hf import hf_schema
+from dsio.schema.types import MEDIA_TYPE, Columns, without_lengths
 from dsio.storage import FileInfo, Storage
 from dsio.storage.checksums import HashingUpload
 from dsio.storage.memory_cache import LruCache

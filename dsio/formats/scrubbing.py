@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dsio.features.columnar import Mask
+from dsio.schema.columnar import Mask
 
 _OFFSET_TYPES: dict[int, Any] = {
     **{kind.id: np.int32 for kind in (pa.string(), pa.binary(), pa.list_(pa.null()))},

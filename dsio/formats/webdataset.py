@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dsio.features import json_text, types
-from dsio.features.media.kinds import KINDS
-from dsio.features.types import STRING, Array, ClassLabel, Columns, Feature, File, Json, List, Tensor, Value
+from dsio.media.kinds import KINDS
+from dsio.schema import json_text, types
+from dsio.schema.types import STRING, Array, ClassLabel, Columns, Feature, File, Json, List, Tensor, Value
 from dsio.storage import urls
 
 RECORD = "dsio-export.json"

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from dsio.errors import SchemaError, SourceError
-from dsio.features import hashing, schema, types
-from dsio.features.merge import merge, merge_columns, same_storage, widens_exactly
-from dsio.features.types import NULL, Columns, Value
 from dsio.ops.exchange.arrangement import Arrangement
+from dsio.schema import schema, types
+from dsio.schema.merge import merge, merge_columns, same_storage, widens_exactly
+from dsio.schema.types import NULL, Columns, Value
 from dsio.steps.conform import with_known_labels
+from dsio.values import hashing
 
 
 class Redo(IntEnum):

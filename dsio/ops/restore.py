@@ -6,11 +6,11 @@ from functools import partial
 import msgspec
 
 from dsio.errors import DatasetError, MissingFileError
-from dsio.features import schema
 from dsio.runtime.engines import EngineChoice
 from dsio.runtime.progress import Progress
 from dsio.runtime.runner import Runner, open_run
 from dsio.runtime.stage import WorkerEnv
+from dsio.schema import schema
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table import files, layout, tags, versions

@@ -9,14 +9,13 @@ import msgspec
 import numpy as np
 
 from dsio.errors import DatasetError, SchemaError, TypeMismatch
-from dsio.features import schema
-from dsio.features.columnar import Mask
-from dsio.features.conform import conform_columns
-from dsio.features.types import Columns
 from dsio.ops.exchange.drops import Drops
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
 from dsio.runtime.task_writer import TaskWriter
+from dsio.schema import schema
+from dsio.schema.columnar import Mask
+from dsio.schema.types import Columns
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table import files
@@ -26,6 +25,7 @@ from dsio.table.scans.rows import Arrays, Rows, row_count
 from dsio.table.scans.scan import StoredShards
 from dsio.table.snapshot import Snapshot
 from dsio.table.writer import FragmentWriter, WriteTarget
+from dsio.values.conform import conform_columns
 
 _JOINED_FILL = 0.95  # grouped fragments are joined up to this share of the shard size, since rewriting may grow them
 

@@ -12,18 +12,18 @@ import pyarrow as pa
 import xxhash
 
 from dsio.errors import MediaError, MissingFileError, TypeMismatch
-from dsio.features import columnar
-from dsio.features.arrays import Numbers
-from dsio.features.decode import MediaAccess
-from dsio.features.media import codecs
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.profile import Distribution, Profile
-from dsio.features.types import Audio, Feature, File, List, Video
+from dsio.media import codecs
+from dsio.media.encoded import StoredMedia
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import Attempt, Stage, Task
+from dsio.schema import columnar
+from dsio.schema.arrays import Numbers
+from dsio.schema.profile import Distribution, Profile
+from dsio.schema.types import Audio, Feature, File, List, Video
 from dsio.storage import urls
 from dsio.storage.parallel import in_threads
 from dsio.table.scans.rows import Rows, even_share
+from dsio.values.decode import MediaAccess
 
 _BYTES_A_TASK = 2**27
 _FILE = np.dtype([("key", np.uint64), ("size", np.int64), ("seconds", np.float64)])

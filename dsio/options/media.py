@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict
 
-from dsio.features.media.requests import TranscodeSettings
+from dsio.media.transcode.settings import TranscodeSettings
 from dsio.options.declaration import SWITCH, OptionGroup, Parser, Trait, option
 
 

@@ -20,7 +20,7 @@ from dsio.options.declaration import (
 )
 
 if TYPE_CHECKING:
-    from dsio.features.schema import Features
+    from dsio.schema.schema import Features
 
 
 def _renames(value: Any) -> dict[str, str] | None:
@@ -35,7 +35,7 @@ def _merge_renames(texts: list[str]) -> dict[str, str]:
 
 
 def _features(given: Any = ()) -> "Features":
-    from dsio.features.schema import Features
+    from dsio.schema.schema import Features
 
     is_file = isinstance(given, str | os.PathLike)
     try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from dsio.sources.batch import Batch, Fault
+from dsio.batch import Batch, Fault
 
 CRASHED = "crashed its worker"
 _RANGES = 64

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from dsio.batch import Batch
 from dsio.errors import BadSampleError
 from dsio.options.write import Budget
-from dsio.sources.batch import Batch
 from dsio.storage import urls
 from dsio.table.records import Counts, Rejection
 

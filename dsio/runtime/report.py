@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dsio.features import schema, types
+from dsio.schema import schema, types
 from dsio.sizes import counted
 from dsio.table.copied_sizes import copied_bytes
 from dsio.table.records import Counts, Version

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from dsio.errors import DsioError
-from dsio.features.columnar import Mask
-from dsio.features.types import Columns
 from dsio.runtime.stage import Attempt, WriteResult
+from dsio.schema.columnar import Mask
+from dsio.schema.types import Columns
 from dsio.table import files, layout
 from dsio.table.migrations import format1
 from dsio.table.records import Fragment

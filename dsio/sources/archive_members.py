@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dsio.errors import SourceError
-from dsio.features.media.kinds import KINDS
+from dsio.media.kinds import KINDS
 from dsio.sizes import counted
 from dsio.sources.archives.streams import Unpacked
 from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of, is_hidden, suffix

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from dsio import limits
-from dsio.features import sparse, types
-from dsio.features.columnar import Ints
-from dsio.features.conform import conform_leniently
-from dsio.features.encode import Failures, encode_leniently
-from dsio.features.foreign import with_evidence
-from dsio.features.infer import infer
-from dsio.features.merge import check_column_count, merge
-from dsio.features.types import NULL, ClassLabel, Columns, Feature, File
+from dsio.batch import Batch, Fault, Faults, Origin
 from dsio.filters import RowFilter
-from dsio.sources.batch import Batch, Fault, Faults, Origin
+from dsio.schema import sparse, types
+from dsio.schema.columnar import Ints
+from dsio.schema.foreign import with_evidence
+from dsio.schema.merge import check_column_count, merge
+from dsio.schema.types import NULL, ClassLabel, Columns, Feature, File
+from dsio.values.conform import conform_leniently
+from dsio.values.encode import Failures, encode_leniently
+from dsio.values.infer import infer
 
 
 def note_mismatches(faults: Faults, failures: Failures, column: str) -> None:

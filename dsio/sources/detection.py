@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dsio.errors import OptionError, SourceError, StorageError
-from dsio.features.media.kinds import KINDS, kind_of
+from dsio.media.kinds import KINDS, kind_of
 from dsio.options.read import ReadOptions
 from dsio.sources.archive_members import ArchiveContents, open_archives
 from dsio.sources.checks.annotations import check_no_annotations

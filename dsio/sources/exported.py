@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from dsio.batch import Batch, Fault
 from dsio.errors import SourceError, TypeMismatch
-from dsio.features import schema
 from dsio.formats.webdataset import RECORD, URL, Export, Fields, Members
-from dsio.sources.batch import Batch, Fault
+from dsio.schema import schema
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.storage import urls

@@ -12,7 +12,7 @@ from typing import Any, cast
 import msgspec
 
 from dsio.errors import OptionError, SourceError
-from dsio.features.media.kinds import KINDS
+from dsio.media.kinds import KINDS
 from dsio.options.read import ReadOptions, check_split_name
 from dsio.sources.changes.checksums import ContentComparer
 from dsio.sources.changes.grown_tables import describe_table, first_new_row, tables_to_describe

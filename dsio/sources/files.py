@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from dsio import limits
 from dsio.errors import SourceError, TypeMismatch
-from dsio.features.columnar import offsets_of
+from dsio.schema.columnar import offsets_of
 from dsio.sources.archives.remote_zip import RemoteZip
 from dsio.sources.archives.streams import Unpacked
 from dsio.sources.scratch import ScratchFiles

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import OptionError, did_you_mean
-from dsio.features import nanoseconds
-from dsio.features.columnar import Ints, Mask, to_mask
+from dsio.schema import nanoseconds
+from dsio.schema.columnar import Ints, Mask, to_mask
 
 
 class GroupNumbers:

@@ -9,15 +9,15 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
+from dsio.batch import Batch, Origin
 from dsio.errors import SourceError
-from dsio.features.media.kinds import KINDS
-from dsio.features.schema import Features
-from dsio.features.types import Columns
+from dsio.media.kinds import KINDS
 from dsio.options.read import ReadOptions
-from dsio.sources.batch import Batch, Origin
+from dsio.schema.schema import Features
+from dsio.schema.types import Columns
 from dsio.sources.columns import ColumnBuilder
-from dsio.sources.cutting import UnitSplitter
 from dsio.sources.files import SourceFile, SourceFiles, suffix
+from dsio.sources.partitioning import UnitSplitter
 from dsio.sources.python_rows import row_batches
 from dsio.sources.scratch import Scratch, ScratchFiles
 from dsio.storage.file_index import FileIndex

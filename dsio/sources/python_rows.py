@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dsio.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.errors import TypeMismatch
-from dsio.features import foreign
-from dsio.features.columnar import Ints
-from dsio.features.json_text import is_unicode
-from dsio.features.merge import check_column_count
-from dsio.features.snapshot import snapshot
-from dsio.features.types import Columns
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
+from dsio.schema import foreign
+from dsio.schema.columnar import Ints
+from dsio.schema.json_text import is_unicode
+from dsio.schema.merge import check_column_count
+from dsio.schema.types import Columns
 from dsio.sources.columns import ColumnBuilder, note_mismatches
+from dsio.values.snapshot import snapshot
 
 
 def copy_value(columns: ColumnBuilder, name: str, value: Any, row: int, faults: Faults) -> tuple[Any, int]:

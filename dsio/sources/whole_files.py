@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from dsio.errors import SourceError
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.video_reader import VideoReader
-from dsio.features.types import Video
+from dsio.media.encoded import StoredMedia
+from dsio.media.video_reader import VideoReader
+from dsio.schema.types import Video
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 

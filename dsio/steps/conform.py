@@ -6,13 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from dsio.features import schema, types
-from dsio.features.conform import conform_leniently
-from dsio.features.merge import check_column_count, merge, with_segments_of
-from dsio.features.types import NULL, Audio, ClassLabel, Columns, Feature, Video
-from dsio.sources.batch import Batch, Fault, Faults
+from dsio.batch import Batch, Fault, Faults
+from dsio.schema import schema, types
+from dsio.schema.merge import check_column_count, merge, with_segments_of
+from dsio.schema.types import NULL, Audio, ClassLabel, Columns, Feature, Video
 from dsio.sources.columns import note_mismatches
 from dsio.steps.interface import Phase, Step, StepContext, Traits
+from dsio.values.conform import conform_leniently
 
 
 def with_known_labels(feature: Feature, known: Feature | None) -> Feature:

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features import columnar
-from dsio.features.columnar import Ints
-from dsio.features.types import File
-from dsio.sources.batch import Batch, spans
+from dsio.batch import Batch, spans
+from dsio.schema import columnar
+from dsio.schema.columnar import Ints
+from dsio.schema.types import File
 from dsio.sources.files import SourceFile, archive_of
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.steps.media import map_media, media_bytes

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dsio.batch import Batch
 from dsio.errors import OptionError
-from dsio.features import columnar
-from dsio.features.columnar import Mask
-from dsio.features.types import File
 from dsio.filters import RowFilter
-from dsio.sources.batch import Batch
+from dsio.schema import columnar
+from dsio.schema.columnar import Mask
+from dsio.schema.types import File
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.steps.fetch import Fetch
 from dsio.steps.interface import Phase, Step, StepContext, Traits

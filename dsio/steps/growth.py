@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
-from dsio.features import types
-from dsio.features.columnar import Ints
-from dsio.features.types import Audio, File, Image, Video
+from dsio.batch import Batch
+from dsio.schema import types
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Audio, File, Image, Video
 from dsio.sizes import format_bytes
-from dsio.sources.batch import Batch
 from dsio.steps.interface import StepContext
 from dsio.steps.media import media_bytes
 

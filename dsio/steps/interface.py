@@ -6,9 +6,9 @@ from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 from dsio import user_code
+from dsio.batch import Batch, Origin
 from dsio.errors import OptionError
-from dsio.features.types import Columns, File
-from dsio.sources.batch import Batch, Origin
+from dsio.schema.types import Columns, File
 from dsio.sources.files import SourceFiles
 from dsio.steps.media import MediaStore
 

@@ -13,22 +13,22 @@ import numpy as np
 import pyarrow as pa
 
 from dsio import limits, user_code
+from dsio.batch import Batch, Fault, Faults
 from dsio.errors import OptionError, SourceError, StorageError, TypeMismatch
-from dsio.features import types
-from dsio.features.columnar import Ints
-from dsio.features.decode import MediaAccess, RowDecoder
-from dsio.features.encode import encode, encode_leniently
-from dsio.features.infer import infer, is_like, with_fields_kept
-from dsio.features.json_text import is_unicode
-from dsio.features.snapshot import snapshot
-from dsio.features.types import NULL, Columns, Feature, File, Json, List, Value
-from dsio.sources.batch import Batch, Fault, Faults
+from dsio.schema import types
+from dsio.schema.columnar import Ints
+from dsio.schema.json_text import is_unicode
+from dsio.schema.types import NULL, Columns, Feature, File, Json, List, Value
 from dsio.sources.columns import ColumnBuilder, Pushdown, note_mismatches
 from dsio.sources.python_rows import RowBuffer
 from dsio.steps.growth import GrowthMonitor
 from dsio.steps.interface import PendingCall, Step, StepContext, Traits
 from dsio.steps.media import or_fault
 from dsio.storage.parallel import Background
+from dsio.values.decode import MediaAccess, RowDecoder
+from dsio.values.encode import encode, encode_leniently
+from dsio.values.infer import infer, is_like, with_fields_kept
+from dsio.values.snapshot import snapshot
 
 RAISED = "map raised"  # the prefix of a fault's cause if the function raised
 RETURNED = "\0returned"  # a hidden column of each row's keys, by which an update detects missing keys

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.batch import Batch, Fault
 from dsio.errors import MediaError, MissingDecoderError, TypeMismatch
-from dsio.features import columnar, types
-from dsio.features.columnar import Ints
-from dsio.features.types import Feature, File
-from dsio.sources.batch import Batch, Fault
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Feature, File
 from dsio.sources.files import SourceFiles
 from dsio.storage import Folder
 from dsio.table.records import StoredFile

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
+from dsio.batch import BATCH_BYTES, Batch, Fault, Faults, spans
 from dsio.errors import SourceError, TypeMismatch
-from dsio.features import columnar
-from dsio.features.columnar import Ints
-from dsio.features.media import codecs, segments
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.types import Audio, File, Image, Video
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
+from dsio.media import codecs, segments
+from dsio.media.encoded import StoredMedia
+from dsio.schema import columnar
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Audio, File, Image, Video
 from dsio.sources.files import SourceFile
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.steps.media import map_media, or_fault

@@ -6,13 +6,13 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
+from dsio.batch import Fault, Faults
 from dsio.errors import MediaError, OptionError, TypeMismatch
-from dsio.features import columnar
-from dsio.features.columnar import Ints
-from dsio.features.media import codecs, segments
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.types import Audio, File, Video
-from dsio.sources.batch import Fault, Faults
+from dsio.media import codecs, segments
+from dsio.media.encoded import StoredMedia
+from dsio.schema import columnar
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Audio, File, Video
 from dsio.storage import Storage, urls
 from dsio.storage.parallel import in_threads
 
@@ -80,7 +80,7 @@ class Segments:
                 f"column {name!r} holds segments of video, which cannot be cut without loss. "
                 "Give --video h264 to encode them anew, or --media copy to store each file once"
             )
-        from dsio.features.media import audio
+        from dsio.media import audio
 
         def cut(value: StoredMedia) -> StoredMedia | Fault:
             try:

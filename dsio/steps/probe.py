@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dsio.batch import Batch, Fault, Faults
 from dsio.errors import OptionError
-from dsio.features import columnar, types
-from dsio.features.columnar import Ints
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.info import info_fields, media_info
-from dsio.features.types import Feature, File, List
-from dsio.sources.batch import Batch, Fault, Faults
+from dsio.media.encoded import StoredMedia
+from dsio.media.info import info_fields, media_info
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Feature, File, List
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.steps.media import or_fault
 from dsio.storage.parallel import in_threads

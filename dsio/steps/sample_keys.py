@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dsio.features import hashing
-from dsio.features.types import File
-from dsio.sources.batch import Batch
+from dsio.batch import Batch
+from dsio.schema.types import File
 from dsio.sources.splits import split_of_folder
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.storage import urls
+from dsio.values import hashing
 
 _KEY_COLUMN = "__key__"
 

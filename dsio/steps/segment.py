@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.batch import Batch
 from dsio.errors import OptionError
-from dsio.features import columnar
-from dsio.features.types import Audio, Video
-from dsio.sources.batch import Batch
+from dsio.schema import columnar
+from dsio.schema.types import Audio, Video
 from dsio.steps.interface import StepContext
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")

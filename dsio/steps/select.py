@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features import columnar
-from dsio.features.columnar import to_mask
-from dsio.features.conform import conform
-from dsio.features.merge import merge
-from dsio.features.types import Columns
-from dsio.sources.batch import Batch, Fault, Faults
+from dsio.batch import Batch, Fault, Faults
+from dsio.schema import columnar
+from dsio.schema.columnar import to_mask
+from dsio.schema.merge import merge
+from dsio.schema.types import Columns
 from dsio.steps.interface import Phase, Step, StepContext, Traits
+from dsio.values.conform import conform
 
 
 @dataclass

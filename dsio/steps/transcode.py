@@ -10,13 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from dsio import limits
-from dsio.features import columnar, types
-from dsio.features.columnar import Ints
-from dsio.features.media import segments
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.requests import TranscodeSettings
-from dsio.features.types import Audio, File, Image, Video
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, spans
+from dsio.batch import BATCH_BYTES, Batch, Fault, Faults, spans
+from dsio.media import segments
+from dsio.media.encoded import StoredMedia
+from dsio.media.transcode.settings import TranscodeSettings
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Audio, File, Image, Video
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.steps.media import map_media, media_bytes, or_fault
 from dsio.storage import urls
@@ -126,14 +126,14 @@ class _Transcoder:
         """Return the new bytes and their extension, or None if the file already meets the settings."""
         settings, warn = self._step.settings[type(value.kind)], self._context.warn
         if isinstance(value.kind, Image):
-            from dsio.features.media.transcode import image
+            from dsio.media.transcode import image
 
             return image.transcode(value, settings, is_mask)
         if isinstance(value.kind, Audio):
-            from dsio.features.media.transcode import audio
+            from dsio.media.transcode import audio
 
             return audio.transcode(value, settings, warn)
-        from dsio.features.media.transcode import video
+        from dsio.media.transcode import video
 
         return video.transcode(value, settings, warn, is_mask)
 

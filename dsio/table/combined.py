@@ -8,16 +8,16 @@ from itertools import accumulate
 import numpy as np
 
 from dsio.errors import SchemaError, TypeMismatch
-from dsio.features import schema
-from dsio.features.columnar import Ints
-from dsio.features.conform import conform_columns
-from dsio.features.decode import MediaAccess
-from dsio.features.media.encoded import DISK
-from dsio.features.types import Columns
+from dsio.media.encoded import DISK
+from dsio.schema import schema
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Columns
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table.opening import Split
 from dsio.table.scans.rows import Arrays, Rows, row_count, take_rows
+from dsio.values.conform import conform_columns
+from dsio.values.decode import MediaAccess
 
 
 class CombinedShards:

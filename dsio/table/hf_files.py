@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from dsio.errors import DatasetError
-from dsio.features import schema
-from dsio.features.hf import hf_json, hf_yaml
-from dsio.features.types import Columns
 from dsio.formats import SHARD_FORMATS, shard_format
+from dsio.schema import schema
+from dsio.schema.hf import hf_json, hf_yaml
+from dsio.schema.types import Columns
 from dsio.storage.checksums import digest
 from dsio.table import layout, versions
 from dsio.table.migrations import format1

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import DatasetError, SourceError
-from dsio.features import columnar, types
-from dsio.features.media import segments
-from dsio.features.types import Audio, Columns, Feature, File, Video
+from dsio.media import segments
+from dsio.schema import columnar, types
+from dsio.schema.types import Audio, Columns, Feature, File, Video
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import checksum, hash_file, uploading
 from dsio.table import layout

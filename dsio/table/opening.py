@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.errors import DatasetError, MissingFileError
-from dsio.features import columnar, foreign, schema
-from dsio.features.merge import merge_columns
-from dsio.features.types import Columns
 from dsio.formats import format_of, shard_format
+from dsio.schema import columnar, foreign, schema
+from dsio.schema.merge import merge_columns
+from dsio.schema.types import Columns
 from dsio.storage import Folder
 from dsio.storage.checksums import checksum, digest
 from dsio.storage.parallel import in_threads

@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features import columnar
-from dsio.features.media import segments
-from dsio.features.merge import is_number
-from dsio.features.types import STRING, Audio, ClassLabel, Columns, Feature, Value, Video
+from dsio.media import segments
+from dsio.schema import columnar
+from dsio.schema.merge import is_number
+from dsio.schema.types import STRING, Audio, ClassLabel, Columns, Feature, Value, Video
 from dsio.table.records import Fragment
 
 _MAX_RANGES = 16

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from dsio.features import schema, types
-from dsio.features.columnar import Ints, Mask
-from dsio.features.merge import same_storage
-from dsio.features.types import Columns
 from dsio.formats import shard_format
 from dsio.formats.scrubbing import scrubbed
+from dsio.schema import schema, types
+from dsio.schema.columnar import Ints, Mask
+from dsio.schema.merge import same_storage
+from dsio.schema.types import Columns
 from dsio.storage import Folder
 from dsio.storage.checksums import HashingUpload
 from dsio.table import layout

@@ -12,7 +12,7 @@ import torch.distributed
 import torch.utils.data
 
 from dsio.errors import OptionError
-from dsio.features.columnar import Ints
+from dsio.schema.columnar import Ints
 from dsio.training.state import State
 
 EXHAUSTED = 2**62  # replaces a worker's count of yielded rows once it has none left

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsio.features.columnar import Ints
+from dsio.schema.columnar import Ints
 from dsio.table.scans.rows import even_share
 from dsio.training.rng import key_of, random_bits
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsio.features.columnar import Ints, offsets_of
+from dsio.schema.columnar import Ints, offsets_of
 from dsio.training.rng import key_of, permuted
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dsio.features.columnar import Ints
-from dsio.features.decode import with_media_ahead
+from dsio.schema.columnar import Ints
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads
 from dsio.table.scans.rows import THIN_ROW_BYTES, Rows
@@ -17,6 +16,7 @@ from dsio.training.prefetch import ReadPlan, row_makers
 from dsio.training.reader import Reader
 from dsio.training.rng import key_of
 from dsio.training.state import Cursor, State, find_cursor
+from dsio.values.decode import with_media_ahead
 
 _BLOCKS_PER_BUFFER = 320  # A batch of 64 rows from this many blocks is almost as well mixed as after a full shuffle.
 _MIN_BLOCK_BYTES, _MIN_BLOCKS = 2**17, 32

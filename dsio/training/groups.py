@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dsio.features.columnar import Ints
+from dsio.schema.columnar import Ints
 
 _FIRST_STEP, _ROWS_AT_ONCE = 256, 2**16
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dsio.features.columnar import Ints
+from dsio.schema.columnar import Ints
 from dsio.table.scans.rows import even_share
 from dsio.training.assignment import Slots, Topology, WorkerStream
 

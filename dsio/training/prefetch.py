@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dsio.features.columnar import Ints, indices
-from dsio.features.decode import RowMaker
+from dsio.schema.columnar import Ints, indices
 from dsio.storage.parallel import in_threads
 from dsio.table.scans.rows import THIN_ROW_BYTES, Arrays, row_count
 from dsio.training.assignment import Slots, WorkerStream
 from dsio.training.epoch import Share, find_rows
 from dsio.training.reader import Reader
+from dsio.values.decode import RowMaker
 
 _SLOTS_AT_ONCE = 2**16
 _THIN_ROWS_AT_ONCE = 1024  # Small rows are decoded together, so that Arrow loops over their columns and not Python.

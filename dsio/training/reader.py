@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dsio.features.columnar import Ints
-from dsio.features.decode import MediaAccess, RowDecoder
+from dsio.schema.columnar import Ints
 from dsio.storage import Folder
 from dsio.storage.cached import CachedStorage
 from dsio.storage.checksums import HashingUpload, checksum, digest
 from dsio.storage.disk_cache import DiskCache
 from dsio.table.opening import Split
 from dsio.table.scans.rows import Arrays, Rows
+from dsio.values.decode import MediaAccess, RowDecoder
 
 
 def _content_hash(split: Split) -> str:

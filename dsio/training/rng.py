@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from dsio.features.columnar import Ints
+from dsio.schema.columnar import Ints
 from dsio.storage.checksums import digest
 
 _MAX_SORTED_PERMUTATION = 2**16

@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.errors import OptionError
-from dsio.features import columnar, types
-from dsio.features.columnar import Ints
-from dsio.features.decode import Decoder, MediaAccess, RowDecoder, decoder
-from dsio.features.media import segments
-from dsio.features.media.video_reader import first_frames
-from dsio.features.merge import is_number
-from dsio.features.types import Array, ClassLabel, Columns, Feature, Image, List, Tensor, Value, Video
+from dsio.media import segments
+from dsio.media.video_reader import first_frames
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints
+from dsio.schema.merge import is_number
+from dsio.schema.types import Array, ClassLabel, Columns, Feature, Image, List, Tensor, Value, Video
 from dsio.storage.checksums import digest
 from dsio.table.scans.rows import Arrays, Rows
 from dsio.training.groups import bounds_among, bounds_by_scanning
 from dsio.training.reader import Reader, read_chunks, selection_id
+from dsio.values.decode import Decoder, MediaAccess, RowDecoder, decoder
 
 PAD = "_is_pad"
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
 import dsio
-from dsio.features.types import without_lengths
+from dsio.schema.types import without_lengths
 from tests.support.build import numbered_tars, plain, png, rows_of
 
 ARRAYS = [dsio.Array1D, dsio.Array2D, dsio.Array3D, dsio.Array4D, dsio.Array5D]

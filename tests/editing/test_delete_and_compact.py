@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsio
-from dsio.features.types import Value
 from dsio.filters import RowFilter
+from dsio.schema.types import Value
 from dsio.table.statistics import Statistics
 from dsio.table.writer import STORED_BATCH_BYTES, FragmentWriter
 from tests.support.build import (

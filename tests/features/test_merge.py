@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsio import Array2D, ClassLabel, DsioError, Image, Json, List, Tensor, Value
-from dsio.features.conform import conform
-from dsio.features.decode import UNDECODED, decoder
-from dsio.features.encode import encode
-from dsio.features.infer import infer
-from dsio.features.merge import merge, widens_exactly
+from dsio.schema.merge import merge, widens_exactly
+from dsio.values.conform import conform
+from dsio.values.decode import UNDECODED, decoder
+from dsio.values.encode import encode
+from dsio.values.infer import infer
 from tests.support.build import plain
 
 DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "int64", "uint64", "float16", "float32", "float64"]

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import dsio
-from dsio.features import json_text, nanoseconds
-from dsio.features.encode import encode
-from dsio.features.infer import infer
+from dsio.schema import json_text, nanoseconds
+from dsio.values.encode import encode
+from dsio.values.infer import infer
 
 TICKS = [1_000_000_001, 1_000_000_001, 1_000_000_002, 5_000, None]
 KINDS = {

@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import dsio
-from dsio.features.foreign import features_of
 from dsio.filters import RowFilter
 from dsio.filters.tree import COMPARISONS
+from dsio.schema.foreign import features_of
 from dsio.table.statistics import Statistics
 from tests.support.build import png
 

@@ -10,8 +10,8 @@ import xxhash
 
 import dsio
 from dsio.errors import OptionError
-from dsio.features.foreign import features_of
 from dsio.filters import RowFilter
+from dsio.schema.foreign import features_of
 from tests.support.build import jsonl
 
 X, Y, Z = pc.field("x"), pc.field("y"), pc.field("z")

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsio
-from dsio.features import hashing
 from dsio.ops.arrange.dedupe import FindDuplicates
 from dsio.ops.arrange.shuffle import Gather
 from dsio.ops.exchange import sorted_files
 from dsio.ops.exchange.sorted_files import KEYS, Sizing, SortedReader, SortedWriter, equal_spans
 from dsio.storage import Folder
+from dsio.values import hashing
 from tests.support.build import (
     UNIT,
     assert_tidy,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dsio
-from dsio.sources.cutting import UnitSplitter
+from dsio.sources.partitioning import UnitSplitter
 from dsio.table.writer import FragmentWriter
 from tests.support.build import UNIT, classes, numbered_tars, png, rows_of, samples, tar, write
 

@@ -149,7 +149,7 @@ def test_embedding_shared_files_warns(convert):
 
 
 def test_check_media_decodes_each_file_once(convert, monkeypatch):
-    from dsio.features.media import codecs
+    from dsio.media import codecs
 
     checked, check = [], codecs.check
     monkeypatch.setattr(codecs, "check", lambda value: checked.append(value.path) or check(value))

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 
 import dsio
-from dsio.features import hashing
 from dsio.ops.arrange.dedupe import HashStored
 from dsio.ops.convert import arranger
 from dsio.table.records import DedupeRecord
+from dsio.values import hashing
 from tests.support.build import snapshot, tar, write
 
 NOON = datetime.datetime(2024, 1, 31, 12, tzinfo=datetime.UTC)

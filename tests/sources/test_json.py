@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsio.features.infer import infer
 from dsio.sources.parsing.json_column import read_objects
+from dsio.values.infer import infer
 from tests.support.build import plain, tar
 
 scalars = [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dsio
-from dsio.features.media.encoded import StoredMedia
+from dsio.media.encoded import StoredMedia
 from tests.support import published
 from tests.support.build import jsonl, video, write
 from tests.support.ffmpeg import depth_video

@@ -95,7 +95,7 @@ def test_planning_holds_nothing_for_each_file(out, monkeypatch):
 
     for name in ("_MAX_IN_MEMORY", "_LOOKUP_BATCH"):
         monkeypatch.setattr(f"dsio.storage.file_index.{name}", 2**10)
-    monkeypatch.setattr("dsio.sources.cutting._MOST_ITEMS", 2**10)
+    monkeypatch.setattr("dsio.sources.partitioning._MOST_ITEMS", 2**10)
     monkeypatch.setattr("dsio.storage.file_index._BLOCK_ITEMS", 2**6)  # a merge holds a block of each run
     peak(500)  # the imports
     assert peak(26_000) - peak(6000) < 20_000 * 50

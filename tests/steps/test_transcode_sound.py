@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 import dsio
-from dsio.features.media.requests import TranscodeSettings
+from dsio.media.transcode.settings import TranscodeSettings
 from dsio.steps.transcode import Transcode
 from tests.support.build import write
 from tests.support.ffmpeg import pictures

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsio
-from dsio.features.media import video_times
+from dsio.media import video_times
 from tests.support.build import png, video, write
 from tests.support.ffmpeg import pictures, tones
 from tests.support.published import lerobot

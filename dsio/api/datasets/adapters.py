@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from dsio.api.datasets.building import split_of_table
 from dsio.api.datasets.iterable import IterableDataset
+from dsio.batch import Batch, spans
 from dsio.errors import DsioError, OptionError
-from dsio.features import foreign, schema
-from dsio.features.types import Columns
 from dsio.runtime.engines import ray_private, ray_session
-from dsio.sources.batch import Batch, spans
+from dsio.schema import foreign, schema
+from dsio.schema.types import Columns
 from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.python.data import DataSlice, DataUnit, Generate, Generated, Items, SplitData
 from dsio.sources.python.loaded import Loaded

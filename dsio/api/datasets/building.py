@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dsio.batch import Faults, spans
 from dsio.errors import BadSampleError, OptionError
-from dsio.features import columnar, foreign, types
-from dsio.features.types import Columns
-from dsio.sources.batch import Faults, spans
+from dsio.schema import columnar, foreign, types
+from dsio.schema.types import Columns
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.python_rows import copy_value
 from dsio.table.opening import Split

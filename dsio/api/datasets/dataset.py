@@ -17,18 +17,18 @@ from dsio.api.datasets.iterable import IterableDataset, RowChunks
 from dsio.api.datasets.saving import save_to_disk
 from dsio.api.datasets.windows import Windows, windows_of
 from dsio.errors import NoSuchName, OptionError, did_you_mean, no_such_split
-from dsio.features import columnar
-from dsio.features.decode import MediaAccess, RowDecoder, decoder
-from dsio.features.media.encoded import DISK
-from dsio.features.merge import merge_columns, with_segments_of
-from dsio.features.schema import Features
+from dsio.media.encoded import DISK
 from dsio.options.commands import SaveArguments
 from dsio.runtime.report import Report
+from dsio.schema import columnar
+from dsio.schema.merge import merge_columns, with_segments_of
+from dsio.schema.schema import Features
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
 from dsio.table.combined import combined
 from dsio.table.opening import DatasetInfo, Split, open_dataset
 from dsio.table.scans.rows import Rows, even_share
+from dsio.values.decode import MediaAccess, RowDecoder, decoder
 
 
 class Dataset:

@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from dsio.errors import OptionError
-from dsio.features import types
-from dsio.features.decode import MediaAccess
-from dsio.features.hf import hf_json, hf_schema
 from dsio.runtime.engines.ray_session import keep_ray_running
+from dsio.schema import types
+from dsio.schema.hf import hf_json, hf_schema
 from dsio.table.opening import Split
 from dsio.table.scans.rows import Rows, even_share
+from dsio.values.decode import MediaAccess
 
 _RAY_BLOCK_BYTES = 64 * 2**20
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dsio.errors import OptionError
-from dsio.features.decode import MediaAccess, RowDecoder, RowMaker, with_media_ahead
-from dsio.features.schema import Features
-from dsio.features.types import Columns
+from dsio.schema.schema import Features
+from dsio.schema.types import Columns
 from dsio.table.opening import Split
 from dsio.table.scans.rows import Arrays, Rows, row_count
+from dsio.values.decode import MediaAccess, RowDecoder, RowMaker, with_media_ahead
 
 Chunks = Iterable[tuple[Arrays, Columns]]
 

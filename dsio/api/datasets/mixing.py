@@ -8,8 +8,8 @@ from typing import Any
 from dsio.api.datasets.dataset import Dataset
 from dsio.api.datasets.windows import Windows
 from dsio.errors import OptionError
-from dsio.features.merge import merge
-from dsio.features.types import ClassLabel, Columns, Feature, List, leaves
+from dsio.schema.merge import merge
+from dsio.schema.types import ClassLabel, Columns, Feature, List, leaves
 from dsio.table.combined import combined
 from dsio.training.assignment import Topology
 from dsio.training.epoch_reader import EpochReader

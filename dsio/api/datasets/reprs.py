@@ -5,12 +5,12 @@ from typing import Any
 
 from dsio.api.datasets.selection import find_column
 from dsio.errors import DsioError
-from dsio.features import columnar
-from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder, decoder
-from dsio.features.summary import summarise
-from dsio.features.types import NULL, Feature, Image, Video, contains, describe
+from dsio.schema import columnar
+from dsio.schema.summary import summarise
+from dsio.schema.types import NULL, Feature, Image, Video, contains, describe
 from dsio.sizes import counted, printable
 from dsio.table.scans.rows import Arrays, Rows
+from dsio.values.decode import UNDECODED, MediaAccess, RowDecoder, decoder
 
 _CELL_CHARACTERS = 200
 

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.errors import NoSuchName, NoSuchRow, OptionError, did_you_mean
-from dsio.features import columnar, types
-from dsio.features.columnar import Ints
-from dsio.features.types import Columns, Feature
 from dsio.filters import RowFilter
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Columns, Feature
 from dsio.table.scans.rows import Rows, row_count
 
 

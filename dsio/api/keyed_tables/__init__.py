@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from dsio.api.keyed_tables.column_types import check_class_cells, types_to_read, with_integers
 from dsio.api.keyed_tables.reading import LoadedTable, format_of, in_memory, is_data_frame, is_file, read_table
 from dsio.errors import BadSampleError, OptionError, SourceError, did_you_mean
-from dsio.features import columnar, types
-from dsio.features.columnar import Mask
-from dsio.features.types import Columns
 from dsio.ops.edit.keys import ExplicitNulls, KeyedTable, find_key
 from dsio.options import Options
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Mask
+from dsio.schema.types import Columns
 from dsio.sizes import counted
 from dsio.sources.tabular.explicit_nulls import NULLS, UNCLEAR
 from dsio.storage import Folder, urls

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import SourceError
-from dsio.features import types
-from dsio.features.merge import family, is_number
-from dsio.features.types import NULL, STRING, ClassLabel, Columns, Feature, File, Json, Value
+from dsio.schema import types
+from dsio.schema.merge import family, is_number
+from dsio.schema.types import NULL, STRING, ClassLabel, Columns, Feature, File, Json, Value
 from dsio.sources.tabular.csv_types import NO_VALUE
 
 

@@ -15,12 +15,12 @@ from dsio.api.datasets.adapters import libraries_of
 from dsio.api.datasets.dataset import Dataset, load_from_disk
 from dsio.api.datasets.iterable import IterableDataset
 from dsio.api.datasets.saving import save_to_disk
-from dsio.features.types import Columns, Feature, File
 from dsio.options import Options
 from dsio.options.commands import options_of
 from dsio.options.read import TableArguments
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report
+from dsio.schema.types import Columns, Feature, File
 from dsio.sizes import counted
 from dsio.sources.tabular.explicit_nulls import NULLS, null_paths
 from dsio.sources.tabular.formats import table_format

@@ -9,16 +9,16 @@ import numpy as np
 
 from dsio.api.inspecting import describe
 from dsio.api.preview.values import preview_value
-from dsio.features import types
-from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder
-from dsio.features.types import Array, File, Tensor
 from dsio.ops.stats import Profiles
+from dsio.schema import types
+from dsio.schema.types import Array, File, Tensor
 from dsio.sizes import counted, format_bytes
 from dsio.storage import Folder
 from dsio.storage.parallel import in_threads
 from dsio.table.opening import open_dataset
 from dsio.table.scans.rows import Rows, row_count
 from dsio.table.scans.scan import StoredShards
+from dsio.values.decode import UNDECODED, MediaAccess, RowDecoder
 
 _REMOTE_RUNS = 4  # Rows that are not memory-mapped are sampled in few runs, since each run costs a stored batch.
 _PLOT_RUNS, _PLOT_RUN_ROWS = 32, 100

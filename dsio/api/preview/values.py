@@ -12,13 +12,13 @@ import PIL.Image
 import soundfile
 
 from dsio.errors import DsioError
-from dsio.features import types
-from dsio.features.media import audio, audio_blocks, image
-from dsio.features.media.audio_blocks import Block
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.video_reader import VideoReader
-from dsio.features.summary import summarise
-from dsio.features.types import Audio, Feature, File, Image, List, Video
+from dsio.media import audio, audio_blocks, image
+from dsio.media.audio_blocks import Block
+from dsio.media.encoded import StoredMedia
+from dsio.media.video_reader import VideoReader
+from dsio.schema import types
+from dsio.schema.summary import summarise
+from dsio.schema.types import Audio, Feature, File, Image, List, Video
 from dsio.storage import Storage, urls
 
 Item = dict[str, Any]

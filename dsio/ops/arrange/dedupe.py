@@ -13,14 +13,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from dsio.features import columnar, hashing, schema
-from dsio.features.columnar import Ints
-from dsio.features.conform import conform_leniently
-from dsio.features.decode import MediaAccess
 from dsio.ops.exchange import hashes
 from dsio.ops.exchange.drops import DROPS
 from dsio.ops.exchange.sorted_files import KEYS, Sizing, SortedReader, SortedWriter, equal_spans
 from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
+from dsio.schema import columnar, schema
+from dsio.schema.columnar import Ints
 from dsio.sources.splits import split_of_folder
 from dsio.storage import Folder
 from dsio.storage.checksums import HashingUpload, digest, uploading
@@ -29,6 +27,9 @@ from dsio.table.records import Duplicate, Fragment, SortedFile, StoredFile
 from dsio.table.scans.rows import row_count
 from dsio.table.scans.scan import rows_of
 from dsio.table.writer import WriteTarget
+from dsio.values import hashing
+from dsio.values.conform import conform_leniently
+from dsio.values.decode import MediaAccess
 
 # Of the rows with one value, the row with the lowest rank is kept.
 DELETED_RANK, OTHER_RANK = -1, 2

@@ -4,11 +4,11 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from dsio.features import schema
-from dsio.features.merge import same_storage
 from dsio.ops.rewrite import Rewrite
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import WriteResult
+from dsio.schema import schema
+from dsio.schema.merge import same_storage
 from dsio.table.records import Fragment
 
 FILL = 0.8  # the share of the size limit to aim for when row sizes are only estimated

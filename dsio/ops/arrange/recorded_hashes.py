@@ -10,11 +10,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dsio.errors import DatasetError
-from dsio.features import hashing, schema
-from dsio.features.types import Feature
+from dsio.schema import schema
+from dsio.schema.types import Feature
 from dsio.storage import Folder
 from dsio.table.files import damaged_files
 from dsio.table.records import DedupeRecord, Fragment, IngestRecord, SortedFile
+from dsio.values import hashing
 
 COMPACTED = ""  # the unit of a fragment that a compaction wrote, whose rows may come from several units
 

@@ -10,9 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from dsio.features import columnar, schema
-from dsio.features.columnar import Ints
-from dsio.features.types import Columns
+from dsio.batch import BATCH_BYTES, spans
 from dsio.ops.exchange.drops import Drops, dropped_positions
 from dsio.ops.exchange.partitioning import exchange_schema
 from dsio.ops.exchange.sorted_files import KEYS, Cell, SortedReader, equal_spans, keys_of
@@ -20,7 +18,9 @@ from dsio.ops.rewrite import conformed
 from dsio.runtime.progress import Heartbeat
 from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
 from dsio.runtime.task_writer import TaskWriter
-from dsio.sources.batch import BATCH_BYTES, spans
+from dsio.schema import columnar, schema
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Columns
 from dsio.storage.checksums import digest
 from dsio.table.records import SortedFile
 from dsio.table.writer import WriteTarget

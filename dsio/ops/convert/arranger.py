@@ -10,7 +10,6 @@ from typing import NamedTuple
 import msgspec
 
 from dsio.errors import DatasetError, SourceError
-from dsio.features import hashing, schema
 from dsio.ops.arrange.dedupe import (
     DELETED_RANK,
     OTHER_RANK,
@@ -31,11 +30,13 @@ from dsio.ops.exchange.drops import Drops, position_scale
 from dsio.ops.exchange.partitioning import PartitionSettings
 from dsio.ops.rewrite import Rewrite
 from dsio.runtime.runner import Runner
+from dsio.schema import schema
 from dsio.sizes import counted
-from dsio.sources.cutting import UnitSplitter
+from dsio.sources.partitioning import UnitSplitter
 from dsio.storage.checksums import digest
 from dsio.table.records import Counts, DedupeRecord, Fragment
 from dsio.table.writer import WriteTarget
+from dsio.values import hashing
 
 
 class Arranged(NamedTuple):

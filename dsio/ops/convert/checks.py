@@ -4,10 +4,10 @@ from contextlib import suppress
 from operator import itemgetter
 
 from dsio.errors import DatasetError, OptionError, SourceError
-from dsio.features import types
-from dsio.features.media.kinds import KINDS
-from dsio.features.types import ClassLabel, Columns, File, Value
+from dsio.media.kinds import KINDS
 from dsio.ops.convert.job import Job
+from dsio.schema import types
+from dsio.schema.types import ClassLabel, Columns, File, Value
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised
 from dsio.sources.interface import Plan

@@ -7,9 +7,6 @@ from operator import itemgetter
 
 import msgspec
 
-from dsio.features import schema
-from dsio.features.merge import merge, same_storage
-from dsio.features.types import ClassLabel, Columns
 from dsio.ops.convert.arranger import Arranged, Arranger
 from dsio.ops.convert.convert_stage import Convert
 from dsio.ops.convert.job import WriteSettings
@@ -25,8 +22,11 @@ from dsio.ops.reconcile import check_held_out_column
 from dsio.ops.rewrite import placeholder
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
-from dsio.sources.cutting import UnitSplitter
+from dsio.schema import schema
+from dsio.schema.merge import merge, same_storage
+from dsio.schema.types import ClassLabel, Columns
 from dsio.sources.feed import Recognised, present_urls
+from dsio.sources.partitioning import UnitSplitter
 from dsio.sources.scratch import Scratch
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex

@@ -11,10 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from dsio.batch import Batch
 from dsio.errors import DsioError
-from dsio.features import schema
-from dsio.features.columnar import Ints
-from dsio.features.types import Columns
 from dsio.ops.convert.pipeline import Pipeline, PipelineRun, PlanSummary, request_resources
 from dsio.ops.convert.source_checksums import ChecksummingFiles, ChecksumPolicy, Checksums
 from dsio.ops.exchange.partitioning import PartitionResult, PartitionSettings, PartitionWriter
@@ -24,7 +22,9 @@ from dsio.runtime.crashes import CRASHED
 from dsio.runtime.ledger import Ledger
 from dsio.runtime.progress import Heartbeat, SlowCall
 from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
-from dsio.sources.batch import Batch
+from dsio.schema import schema
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Columns
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import ReadNotes, Unit
 from dsio.steps.map import RAISED

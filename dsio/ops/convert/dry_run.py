@@ -5,19 +5,19 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from dsio.features import schema
-from dsio.features.decode import UNDECODED, RowDecoder
-from dsio.features.summary import summarise_row
+from dsio.batch import Batch
 from dsio.ops.convert.job import Job
 from dsio.ops.convert.pipeline import PipelineRun, PlanSummary
 from dsio.runtime.ledger import Ledger
-from dsio.sources.batch import Batch
+from dsio.schema import schema
+from dsio.schema.summary import summarise_row
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Plan, ReadNotes, Unit
 from dsio.steps.media import media_bytes
 from dsio.table.media import linked_paths
 from dsio.table.media_rule import Action
 from dsio.table.records import Input
+from dsio.values.decode import UNDECODED, RowDecoder
 
 _SAMPLE_ROWS = 5
 _UNITS_TRIED, _ROWS_TRIED_PER_UNIT = 3, 32

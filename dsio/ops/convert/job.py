@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dsio.features.media.encoded import DISK
-from dsio.features.types import File
+from dsio.media.encoded import DISK
 from dsio.ops.convert.pipeline import Pipeline, PlanSummary
 from dsio.options.write import Budget, WriteOptions
-from dsio.sources.cutting import UnitSplitter
+from dsio.schema.types import File
 from dsio.sources.feed import Feed
 from dsio.sources.interface import Plan, PlanRequest, ReadNotes, Tick, Unit
+from dsio.sources.partitioning import UnitSplitter
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.storage.checksums import digest

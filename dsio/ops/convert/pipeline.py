@@ -5,17 +5,17 @@ from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dsio.batch import Batch, Fault
 from dsio.errors import OptionError, SourceError, SplitEpisodesError, did_you_mean
-from dsio.features import types
-from dsio.features.media.encoded import DISK
-from dsio.features.types import Columns
 from dsio.formats import DEFAULT_FORMAT, shard_format
 from dsio.formats.interface import RowLimit
+from dsio.media.encoded import DISK
 from dsio.ops.exchange.arrangement import Arrangement
 from dsio.options.read import ReadOptions
 from dsio.runtime.ledger import Ledger
 from dsio.runtime.stage import Resources, Stage
-from dsio.sources.batch import Batch, Fault
+from dsio.schema import types
+from dsio.schema.types import Columns
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Plan, ReadContext, ReadNotes, Unit

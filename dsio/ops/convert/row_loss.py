@@ -10,19 +10,19 @@ import numpy as np
 import xxhash
 
 from dsio.errors import DatasetError, SourceError
-from dsio.features import schema
-from dsio.features.columnar import Ints
-from dsio.features.decode import UNDECODED, RowDecoder
-from dsio.features.hashing import comparable
 from dsio.options.write import Budget
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import Attempt, Stage, Task
+from dsio.schema import schema
+from dsio.schema.columnar import Ints
 from dsio.sizes import counted
 from dsio.table import tags, versions
 from dsio.table.records import Fragment, Input
 from dsio.table.scans.rows import row_count
 from dsio.table.scans.scan import rows_of
 from dsio.table.snapshot import Snapshot
+from dsio.values.decode import UNDECODED, RowDecoder
+from dsio.values.hashing import comparable
 
 _FILES_NAMED = 5
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from dsio.errors import DatasetError
-from dsio.features import schema
-from dsio.features.media.kinds import KINDS
+from dsio.media.kinds import KINDS
 from dsio.ops.convert.checks import overwrite_warnings, skipped_input_warnings
 from dsio.ops.convert.dataset_facts import ListedInputs, StoredDataset
 from dsio.ops.convert.decision import (
@@ -24,6 +23,7 @@ from dsio.ops.convert.decision import (
 )
 from dsio.ops.convert.job import Job, WriteSettings
 from dsio.ops.convert.write_scope import EarlierIngest, WriteScope
+from dsio.schema import schema
 from dsio.sizes import counted
 from dsio.sources.changes.matching import sample_stem
 from dsio.sources.feed import Recognised, present_urls

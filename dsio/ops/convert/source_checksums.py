@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from dsio.features.media.encoded import DISK
-from dsio.features.media.kinds import KINDS
+from dsio.media.encoded import DISK
+from dsio.media.kinds import KINDS
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import Attempt, Stage, Task
 from dsio.sources.changes.checksums import UNREAD, checksum_of_bytes, checksum_of_file

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsio.features.types import Columns
 from dsio.ops.convert.job import Job
 from dsio.ops.convert.pipeline import Pipeline, PipelineRun, PlanSummary
 from dsio.options.write import Budget
 from dsio.runtime.ledger import Ledger, over_budget
 from dsio.runtime.progress import Progress
-from dsio.sources.cutting import UnitSplitter
+from dsio.schema.types import Columns
 from dsio.sources.interface import ReadNotes, Unit
+from dsio.sources.partitioning import UnitSplitter
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.storage.file_index import FileIndex

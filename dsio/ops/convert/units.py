@@ -10,8 +10,6 @@ import msgspec
 import numpy as np
 
 from dsio.errors import DatasetError, SchemaError, WrongCutError
-from dsio.features import schema
-from dsio.features.types import ClassLabel
 from dsio.ops.convert.convert_stage import Convert, UnitResult, UnitWork
 from dsio.ops.convert.pipeline import PlanSummary
 from dsio.ops.reconcile import Reconciler, Redo, final_features
@@ -19,6 +17,8 @@ from dsio.ops.rewrite import Rewrite
 from dsio.runtime.ledger import over_budget
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import Task, WriteResult
+from dsio.schema import schema
+from dsio.schema.types import ClassLabel
 from dsio.sources.interface import Unit
 from dsio.storage.checksums import checksum, digest
 from dsio.storage.file_index import FileIndex

@@ -20,7 +20,6 @@ from dsio.errors import (
     TransientError,
     WrongCutError,
 )
-from dsio.features import schema
 from dsio.formats import DEFAULT_FORMAT
 from dsio.ops.convert import checks
 from dsio.ops.convert.conversion_plan import ConversionPlan
@@ -35,6 +34,7 @@ from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report, closing_warnings, split_sizes, storage_notes
 from dsio.runtime.runner import open_run
 from dsio.runtime.stage import WorkerEnv
+from dsio.schema import schema
 from dsio.sizes import counted
 from dsio.sources.feed import Feed
 from dsio.sources.scratch import Scratch

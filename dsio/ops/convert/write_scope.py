@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from dsio.features import schema
 from dsio.ops.convert.convert_stage import UnitResult
 from dsio.runtime.checkpoints import intact_results
+from dsio.schema import schema
 from dsio.sources.feed import Recognised
 from dsio.storage.file_index import FileIndex
 from dsio.table.provenance.recipes import Recipe

@@ -8,8 +8,6 @@ import msgspec
 import numpy as np
 
 from dsio.errors import SourceError
-from dsio.features.decode import MediaAccess
-from dsio.features.types import Columns
 from dsio.filters import RowFilter
 from dsio.ops.edit.edit import Change, Edit, EditContext
 from dsio.ops.edit.erasing import Eraser
@@ -19,6 +17,7 @@ from dsio.ops.edit.traces import TraceCollector, TraceKinds, Traces
 from dsio.ops.rewrite import Rewrite
 from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
 from dsio.runtime.task_writer import TaskWriter
+from dsio.schema.types import Columns
 from dsio.sizes import counted
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
@@ -31,6 +30,7 @@ from dsio.table.records import Counts, Fragment
 from dsio.table.scans.rows import Arrays, Rows, row_count
 from dsio.table.scans.scan import rows_of
 from dsio.table.writer import WriteTarget
+from dsio.values.decode import MediaAccess
 
 
 class Deleted(WriteResult, frozen=True, gc=False):

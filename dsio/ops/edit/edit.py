@@ -9,8 +9,6 @@ import msgspec
 
 from dsio import user_code
 from dsio.errors import no_such_split
-from dsio.features import schema
-from dsio.features.types import Columns
 from dsio.ops.arrange.recorded_hashes import hashed_columns, without_hashes
 from dsio.ops.convert.job import WriteSettings
 from dsio.ops.rewrite import placeholder
@@ -19,6 +17,8 @@ from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report, split_sizes, storage_notes
 from dsio.runtime.runner import Runner, open_run
 from dsio.runtime.stage import WorkerEnv
+from dsio.schema import schema
+from dsio.schema.types import Columns
 from dsio.storage import Folder, Storage
 from dsio.storage.checksums import digest
 from dsio.table import versions

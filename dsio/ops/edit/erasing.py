@@ -5,13 +5,13 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from dsio.errors import DatasetError
-from dsio.features import types
-from dsio.features.types import File
 from dsio.ops.arrange.recorded_hashes import COMPACTED, hashed_columns
 from dsio.ops.edit.edit import EditContext
 from dsio.ops.edit.erasing_hashes import erase_hashes
 from dsio.ops.edit.erasing_inputs import erase_inputs, may_be_single_sample
 from dsio.ops.edit.traces import QuoteMatcher, TraceKinds, Traces
+from dsio.schema import types
+from dsio.schema.types import File
 from dsio.storage import urls
 from dsio.table import layout
 from dsio.table.files import read_links, read_record, write_record

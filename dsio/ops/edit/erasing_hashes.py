@@ -9,8 +9,6 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from dsio.features import columnar
-from dsio.features.hashing import Hashes
 from dsio.ops.arrange.dedupe import DELETED_ROW, STORED_ROW
 from dsio.ops.arrange.recorded_hashes import hashed_columns, recorded_hashes, without_hashes
 from dsio.ops.edit.edit import EditContext
@@ -18,12 +16,14 @@ from dsio.ops.edit.traces import Traces
 from dsio.ops.exchange.hashes import KEPT
 from dsio.ops.exchange.sorted_files import KEYS, Sizing, SortedReader, SortedWriter
 from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
+from dsio.schema import columnar
 from dsio.storage import Folder
 from dsio.storage.checksums import checksum, digest, uploading
 from dsio.table import layout
 from dsio.table.files import damaged_files
 from dsio.table.records import DedupeRecord, Duplicate, IngestRecord, SortedFile, StoredFile
 from dsio.table.writer import WriteTarget
+from dsio.values.hashing import Hashes
 
 _SIZING = Sizing.of(0, 1)
 

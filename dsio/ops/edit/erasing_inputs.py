@@ -11,7 +11,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from dsio.features.media.kinds import kind_of
+from dsio.media.kinds import kind_of
 from dsio.ops.arrange.recorded_hashes import COMPACTED
 from dsio.ops.edit.edit import EditContext
 from dsio.ops.edit.traces import Traces

@@ -13,14 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import OptionError, SourceError, did_you_mean
-from dsio.features import columnar, hashing, types
-from dsio.features.columnar import Ints, Mask
-from dsio.features.types import ClassLabel, Columns, Feature, File, Value
 from dsio.filters.tree import Ranges
 from dsio.ops.edit.patch import differing
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints, Mask
+from dsio.schema.types import ClassLabel, Columns, Feature, File, Value
 from dsio.sizes import counted
 from dsio.storage.checksums import HashingUpload, digest
 from dsio.table.scans.rows import Arrays, Rows
+from dsio.values import hashing
 
 Key: TypeAlias = str | tuple[str, ...]  # a compound key has one text for each of its columns
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from dsio.features import columnar, types
-from dsio.features.columnar import Mask
-from dsio.features.conform import conform
-from dsio.features.decode import UNDECODED, decoder
-from dsio.features.encode import encode
-from dsio.features.infer import infer
-from dsio.features.merge import merge
-from dsio.features.types import NULL, Columns, Feature, File, Json
 from dsio.ops.edit.keys import columns_containing
 from dsio.ops.edit.typing_rules import fitted
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Mask
+from dsio.schema.merge import merge
+from dsio.schema.types import NULL, Columns, Feature, File, Json
+from dsio.values.conform import conform
+from dsio.values.decode import UNDECODED, decoder
+from dsio.values.encode import encode
+from dsio.values.infer import infer
 
 
 class Typed(NamedTuple):

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from dsio.batch import Batch
 from dsio.errors import OptionError, SchemaError, did_you_mean
-from dsio.features import columnar, types
-from dsio.features.columnar import Ints, Mask
-from dsio.features.types import Columns, Feature
 from dsio.ops.edit.keys import KeyedTable, columns_containing, find_key
 from dsio.ops.edit.merging import IsGiven, Typed, column_set_by, merged, merged_fields
 from dsio.ops.edit.read_guard import ReadGuard
 from dsio.runtime.ledger import Ledger
-from dsio.sources.batch import Batch
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints, Mask
+from dsio.schema.types import Columns, Feature
 from dsio.steps.fetch import Fetch
 from dsio.steps.interface import StepContext
 from dsio.steps.map import INSIDE, RETURNED, Map

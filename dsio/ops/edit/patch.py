@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dsio.features import columnar, types
-from dsio.features.columnar import Ints, Mask
-from dsio.features.conform import conform
-from dsio.features.merge import merge, same_storage
-from dsio.features.types import NULL, Columns, Feature
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints, Mask
+from dsio.schema.merge import merge, same_storage
+from dsio.schema.types import NULL, Columns, Feature
+from dsio.values.conform import conform
 
 _BYTES_IN_MEMORY = 2**25
 

@@ -3,13 +3,13 @@
 import numpy as np
 import pyarrow as pa
 
-from dsio.features import types
-from dsio.features.conform import conform
-from dsio.features.media.info import info_fields
-from dsio.features.merge import merge_columns
-from dsio.features.types import Columns, File, List
-from dsio.sources.batch import Batch
+from dsio.batch import Batch
+from dsio.media.info import info_fields
+from dsio.schema import types
+from dsio.schema.merge import merge_columns
+from dsio.schema.types import Columns, File, List
 from dsio.steps.probe import SUFFIX
+from dsio.values.conform import conform
 
 
 def is_probe_column(name: str, stored: Columns) -> bool:

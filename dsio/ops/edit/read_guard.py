@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from dsio.errors import OptionError
-from dsio.features.columnar import Ints
+from dsio.schema.columnar import Ints
 from dsio.table.provenance.row_sets import RowSet
 
 

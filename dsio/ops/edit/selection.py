@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from dsio.errors import SourceError
-from dsio.features.types import Columns
 from dsio.filters import RowFilter
 from dsio.ops.edit.edit import EditContext
 from dsio.ops.edit.keys import Key, KeyedTable, find_key, without_padding
 from dsio.runtime.stage import Attempt, Stage, Task
+from dsio.schema.types import Columns
 from dsio.storage.checksums import digest
 from dsio.table.provenance.row_sets import RowSet
 from dsio.table.records import Fragment

@@ -11,14 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import StorageError, TransientError
-from dsio.features import columnar, hashing, types
-from dsio.features.columnar import Ints, Mask
-from dsio.features.decode import MediaAccess
-from dsio.features.media import segments
-from dsio.features.types import Audio, Columns, Feature, File, Video
+from dsio.media import segments
 from dsio.ops.exchange.hashes import file_checksum
+from dsio.schema import columnar, types
+from dsio.schema.columnar import Ints, Mask
+from dsio.schema.types import Audio, Columns, Feature, File, Video
 from dsio.table import layout
 from dsio.table.scans.rows import Arrays
+from dsio.values import hashing
+from dsio.values.decode import MediaAccess
 
 _URL_COLUMN = "__url__"
 _QUOTED_LENGTH = 24  # messages truncate long values, so a text is matched by its prefix

@@ -5,13 +5,13 @@ from contextlib import suppress
 import pyarrow as pa
 
 from dsio.errors import SchemaError, TypeMismatch
-from dsio.features import columnar, types
-from dsio.features.conform import conform
-from dsio.features.decode import UNDECODED, decoder
-from dsio.features.encode import encode
-from dsio.features.infer import is_like
-from dsio.features.merge import merge, same_storage
-from dsio.features.types import NULL, STRING, ClassLabel, Feature, File, Json, List, Value
+from dsio.schema import columnar, types
+from dsio.schema.merge import merge, same_storage
+from dsio.schema.types import NULL, STRING, ClassLabel, Feature, File, Json, List, Value
+from dsio.values.conform import conform
+from dsio.values.decode import UNDECODED, decoder
+from dsio.values.encode import encode
+from dsio.values.infer import is_like
 
 _ADVICE = "so nothing is changed. Correct the new values, or give the column's new type with --features"
 

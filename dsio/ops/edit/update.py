@@ -9,9 +9,6 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from dsio.errors import OptionError, SchemaError, SourceError
-from dsio.features import schema, types
-from dsio.features.merge import same_storage
-from dsio.features.types import NULL, ClassLabel, Columns
 from dsio.filters import RowFilter
 from dsio.ops.edit.edit import Change, Edit, EditContext
 from dsio.ops.edit.keys import KeyedTable
@@ -27,6 +24,9 @@ from dsio.options.write import Budget
 from dsio.runtime.ledger import over_budget
 from dsio.runtime.report import about_json_columns
 from dsio.runtime.stage import Task, WriteResult
+from dsio.schema import schema, types
+from dsio.schema.merge import same_storage
+from dsio.schema.types import NULL, ClassLabel, Columns
 from dsio.sizes import counted
 from dsio.steps.interface import Step
 from dsio.storage.checksums import digest

@@ -9,14 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from dsio.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.errors import SchemaError, TypeMismatch
-from dsio.features import columnar, schema, types
-from dsio.features.columnar import Ints
-from dsio.features.conform import conform, conform_leniently
-from dsio.features.decode import MediaAccess
-from dsio.features.media.encoded import DISK
-from dsio.features.merge import merge
-from dsio.features.types import NULL, Columns, Feature, File
+from dsio.media.encoded import DISK
 from dsio.ops.convert.pipeline import request_resources
 from dsio.ops.edit.new_values import FragmentContext, MapValues, NewValues, TableValues
 from dsio.ops.edit.patch import Patch, differing
@@ -29,7 +24,10 @@ from dsio.runtime.ledger import Ledger
 from dsio.runtime.progress import Heartbeat, SlowCall
 from dsio.runtime.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Attempt, Stage, Task, WriteResult
 from dsio.runtime.task_writer import TaskWriter
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
+from dsio.schema import columnar, schema, types
+from dsio.schema.columnar import Ints
+from dsio.schema.merge import merge
+from dsio.schema.types import NULL, Columns, Feature, File
 from dsio.sources.columns import note_mismatches
 from dsio.sources.files import SourceFile, SourceFiles
 from dsio.steps.interface import Step, StepContext
@@ -43,6 +41,8 @@ from dsio.table.records import Counts, Rejection
 from dsio.table.scans.rows import Arrays, Rows, row_count, take_rows
 from dsio.table.scans.scan import rows_of
 from dsio.table.writer import WriteTarget
+from dsio.values.conform import conform, conform_leniently
+from dsio.values.decode import MediaAccess
 
 REJECTIONS_KEPT = 1000
 _THREADS_PER_CORE_FOR_OBJECT_STORE = 4

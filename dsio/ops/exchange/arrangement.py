@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 
 from dsio.errors import OptionError
-from dsio.features.columnar import Ints
-from dsio.features.hashing import Hashes
 from dsio.options.arrange import Shares
+from dsio.schema.columnar import Ints
 from dsio.sources.splits import DEFAULT
+from dsio.values.hashing import Hashes
 
 
 def in_standard_order(shares: Shares) -> Shares:

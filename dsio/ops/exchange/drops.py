@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from dsio.features.columnar import Ints
 from dsio.ops.exchange.sorted_files import KEYS, Sizing, SortedReader
+from dsio.schema.columnar import Ints
 from dsio.storage import Folder
 from dsio.table.records import SortedFile
 

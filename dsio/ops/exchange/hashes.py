@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dsio.features import hashing
-from dsio.features.columnar import Ints
 from dsio.ops.exchange.sorted_files import KEYS
+from dsio.schema.columnar import Ints
 from dsio.storage import Storage
 from dsio.storage.checksums import hash_file
 from dsio.table import layout
+from dsio.values import hashing
 
 # The record that a dataset stores for each row. `key` and `rest` are the two halves of the hash.
 KEPT = pa.schema([("key", pa.int64()), ("rest", pa.uint64()), ("sample", pa.string())])

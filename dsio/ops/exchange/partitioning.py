@@ -9,21 +9,22 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from dsio.batch import Batch
 from dsio.errors import did_you_mean
-from dsio.features import columnar, hashing, schema, types
-from dsio.features.columnar import Ints
-from dsio.features.merge import same_storage
-from dsio.features.types import Columns
 from dsio.ops.exchange import hashes
 from dsio.ops.exchange.arrangement import Arrangement
 from dsio.ops.exchange.sorted_files import KEYS, Sizing, SortedWriter
-from dsio.sources.batch import Batch
+from dsio.schema import columnar, schema, types
+from dsio.schema.columnar import Ints
+from dsio.schema.merge import same_storage
+from dsio.schema.types import Columns
 from dsio.steps.interface import StepContext
 from dsio.table import layout
 from dsio.table.files import write_record
 from dsio.table.media import linked_paths, links_of
 from dsio.table.records import Fragment, SortedFile, StoredFile
 from dsio.table.writer import FragmentWriter, WriteTarget
+from dsio.values import hashing
 
 _CACHED_CHECKSUMS = 4096
 

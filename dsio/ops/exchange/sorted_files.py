@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from dsio.batch import spans
 from dsio.errors import DatasetError, MissingFileError
-from dsio.features import columnar
-from dsio.features.columnar import Ints
 from dsio.formats.scrubbing import scrubbed
-from dsio.sources.batch import spans
+from dsio.schema import columnar
+from dsio.schema.columnar import Ints
 from dsio.storage import Folder
 from dsio.storage.checksums import uploading
 from dsio.table import layout

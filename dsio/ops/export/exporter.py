@@ -8,13 +8,12 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 import numpy as np
 
+from dsio.batch import Batch, Origin
 from dsio.errors import DatasetError, TypeMismatch
-from dsio.features.decode import UNDECODED, MediaAccess, RowDecoder
-from dsio.features.media.encoded import DISK
+from dsio.media.encoded import DISK
 from dsio.runtime.ledger import Ledger
 from dsio.runtime.progress import Heartbeat, Progress
 from dsio.runtime.stage import Stage, WriteResult
-from dsio.sources.batch import Batch, Origin
 from dsio.sources.files import SourceFiles
 from dsio.steps.interface import StepContext
 from dsio.steps.media import MediaStore
@@ -25,6 +24,7 @@ from dsio.table.opening import Split
 from dsio.table.records import Fragment, StoredFile
 from dsio.table.scans.rows import Rows, even_share, row_count
 from dsio.table.scans.scan import checked_chunks
+from dsio.values.decode import UNDECODED, MediaAccess, RowDecoder
 
 _FILL = 0.9  # the share of the shard size to aim for, since sizes are estimates
 

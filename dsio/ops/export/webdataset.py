@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from dsio.errors import DatasetError, TypeMismatch
-from dsio.features import schema, types
-from dsio.features.types import Video
 from dsio.formats.webdataset import END_OF_TAR, ExportedTar, Fields, index_files, tar_blocks
 from dsio.ops.export.exporter import Exporter, ExportResult, ExportSummary, ExportWork
 from dsio.ops.export.webdataset_keys import KeyPlan, SplitKeys
 from dsio.runtime.progress import Heartbeat, Progress
 from dsio.runtime.stage import Attempt, Task
+from dsio.schema import schema, types
+from dsio.schema.types import Video
 from dsio.storage import Folder
 from dsio.storage.checksums import uploading
 from dsio.table.records import StoredFile

@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features import columnar, hashing
-from dsio.features.columnar import Mask
-from dsio.features.types import STRING
 from dsio.formats.webdataset import KEY
 from dsio.runtime.progress import Progress
+from dsio.schema import columnar
+from dsio.schema.columnar import Mask
+from dsio.schema.types import STRING
 from dsio.table.scans.rows import Rows
+from dsio.values import hashing
 
 
 def _packed(marks: Mask) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dsio.errors import DatasetError
-from dsio.features import schema
+from dsio.schema import schema
 from dsio.sources.changes import row_digests
 from dsio.sources.changes.checksums import fields_of
 from dsio.storage.checksums import digest

@@ -9,7 +9,7 @@ from itertools import islice
 import xxhash
 
 from dsio.errors import DsioError
-from dsio.features.media.encoded import DISK
+from dsio.media.encoded import DISK
 from dsio.options.read import ReadOptions
 from dsio.sources.changes import row_digests
 from dsio.sources.changes.checksums import checksum_of_bytes, fields_of, hash_start

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from dsio.features.media.kinds import KINDS
+from dsio.media.kinds import KINDS
 from dsio.sources.changes.checksums import ContentComparer, has_same_stamp
 from dsio.sources.feed import Match, Recognised
 from dsio.sources.tabular.formats import table_format

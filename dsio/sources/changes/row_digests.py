@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from dsio.features import columnar
+from dsio.schema import columnar
 from dsio.storage.checksums import digest
 
 MOST_BYTES = 2**26  # the most that one job reads a second time to compute these digests

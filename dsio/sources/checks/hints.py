@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 
 from dsio.errors import OptionError
-from dsio.features.media.kinds import KINDS, kind_of
+from dsio.media.kinds import KINDS, kind_of
 from dsio.options.read import ReadOptions
 from dsio.sizes import counted
 from dsio.sources.files import SourceFile, suffix

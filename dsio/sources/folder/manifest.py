@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dsio.sources.batch import Batch
+from dsio.batch import Batch
 from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of
 from dsio.sources.folder.split_folders import split_in
 from dsio.sources.folder.structure import split_of_top_folder

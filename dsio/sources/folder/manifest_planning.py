@@ -8,14 +8,13 @@ from itertools import chain
 import msgspec
 import numpy as np
 
+from dsio.batch import Batch
 from dsio.errors import OptionError
-from dsio.features import schema
-from dsio.features.columnar import Ints, Mask
-from dsio.features.types import File, Video
+from dsio.schema import schema
+from dsio.schema.columnar import Ints, Mask
+from dsio.schema.types import File, Video
 from dsio.sizes import format_bytes
 from dsio.sources.archive_members import unpacked_to_scratch
-from dsio.sources.batch import Batch
-from dsio.sources.cutting import Packer
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.manifest_reading import (
@@ -32,6 +31,7 @@ from dsio.sources.folder.paths import PathResolver, source_root
 from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest
+from dsio.sources.partitioning import Packer
 from dsio.sources.splits import DEFAULT, in_usual_order
 from dsio.sources.tabular.reader import Chunk
 from dsio.sources.tabular.text import compression_of

@@ -9,13 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features import columnar, schema
-from dsio.features.columnar import Ints
-from dsio.features.decode import UNDECODED, RowDecoder
-from dsio.features.media.kinds import kind_of
-from dsio.features.schema import Features
-from dsio.features.types import Columns, File
-from dsio.sources.batch import Batch, Faults
+from dsio.batch import Batch, Faults
+from dsio.media.kinds import kind_of
+from dsio.schema import columnar, schema
+from dsio.schema.columnar import Ints
+from dsio.schema.schema import Features
+from dsio.schema.types import Columns, File
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.folder.media_kinds import MEDIA_KINDS, ColumnKinds, MediaKinds
@@ -27,6 +26,7 @@ from dsio.sources.tabular.file_columns import FileColumns
 from dsio.sources.tabular.formats import open_table
 from dsio.sources.tabular.reader import Position
 from dsio.storage import urls
+from dsio.values.decode import UNDECODED, RowDecoder
 
 MANIFESTS = "manifests"  # the key in `Plan.shared` of the manifests, by their files' URLs
 SOURCE_ROOT = "top folder"  # the key in `Plan.shared` of the source's own URL

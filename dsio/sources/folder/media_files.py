@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
+from dsio.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
 from dsio.errors import OptionError, TypeMismatch
-from dsio.features import columnar
-from dsio.features.media.kinds import column_name
-from dsio.features.types import NULL, ClassLabel
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin, spans
+from dsio.media.kinds import column_name
+from dsio.schema import columnar
+from dsio.schema.types import NULL, ClassLabel
 from dsio.sources.checks.annotations import check_is_the_data, check_no_annotations
 from dsio.sources.checks.hints import is_img2dataset_sidecar
 from dsio.sources.files import SourceFile, folder_of, suffix

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from dsio.features.media.containers import kinds_by_content
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.kinds import KINDS
-from dsio.features.types import File, Video
+from dsio.media.containers import kinds_by_content
+from dsio.media.encoded import StoredMedia
+from dsio.media.kinds import KINDS
+from dsio.schema.types import File, Video
 from dsio.sources.files import SourceFile, SourceFiles, suffix
 from dsio.storage.file_index import FileIndex
 

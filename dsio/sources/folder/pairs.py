@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from dsio.batch import Batch, Fault
 from dsio.errors import OptionError, SourceError
-from dsio.features.types import Columns, File
+from dsio.schema.types import Columns, File
 from dsio.sizes import counted
-from dsio.sources.batch import Batch, Fault
 from dsio.sources.files import SourceFile
 from dsio.sources.folder.split_folders import find_split_folders, split_in
 from dsio.sources.folder.structure import FolderStructure

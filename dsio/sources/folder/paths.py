@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 
-from dsio.features.media.kinds import kind_of
-from dsio.sources.batch import Fault
+from dsio.batch import Fault
+from dsio.media.kinds import kind_of
 from dsio.sources.files import UNPACKED, SourceFile
 from dsio.sources.folder.manifest import Manifest
 from dsio.sources.listing.incomplete import fault_of_file

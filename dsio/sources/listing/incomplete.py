@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
+from dsio.batch import Fault
 from dsio.errors import SourceError
-from dsio.features.media.kinds import KINDS
-from dsio.sources.batch import Fault
+from dsio.media.kinds import KINDS
 from dsio.sources.files import SourceFile, SourceFiles, suffix
 from dsio.sources.interface import PlanRequest
 

@@ -6,15 +6,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.batch import Fault, Faults
 from dsio.errors import TypeMismatch
-from dsio.features import columnar, types
-from dsio.features.media.containers import kinds_by_content
-from dsio.features.media.encoded import StoredMedia
-from dsio.features.media.kinds import KINDS
-from dsio.features.merge import family, is_number
-from dsio.features.types import ClassLabel, File, Value, Video
+from dsio.media.containers import kinds_by_content
+from dsio.media.encoded import StoredMedia
+from dsio.media.kinds import KINDS
+from dsio.schema import columnar, types
+from dsio.schema.merge import family, is_number
+from dsio.schema.types import ClassLabel, File, Value, Video
 from dsio.sources.archives.compression import UNPACKERS
-from dsio.sources.batch import Fault, Faults
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.listing.incomplete import EMPTY_MEDIA
 from dsio.sources.parsing import binary_formats

@@ -12,10 +12,10 @@ import pyarrow.json
 
 from dsio import limits
 from dsio.errors import TypeMismatch
-from dsio.features import columnar, types
-from dsio.features.json_text import TOO_DEEP
-from dsio.features.merge import FLOAT_BITS
-from dsio.features.types import Columns, Feature, List, Value
+from dsio.schema import columnar, types
+from dsio.schema.json_text import TOO_DEEP
+from dsio.schema.merge import FLOAT_BITS
+from dsio.schema.types import Columns, Feature, List, Value
 from dsio.sources.parsing import parsed_size
 
 _JSON_DTYPES = ("null", "bool", "int64", "float64", "string")

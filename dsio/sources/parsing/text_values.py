@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.batch import Faults
 from dsio.errors import TypeMismatch
-from dsio.features import types
-from dsio.features.merge import FLOAT_BITS, family, is_number
-from dsio.features.types import ClassLabel, Feature, File, Value
-from dsio.sources.batch import Faults
+from dsio.schema import types
+from dsio.schema.merge import FLOAT_BITS, family, is_number
+from dsio.schema.types import ClassLabel, Feature, File, Value
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.parsing.json_column import parse_json
 

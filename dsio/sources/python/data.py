@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsio import user_code
+from dsio.batch import Batch, Origin
 from dsio.errors import OptionError
-from dsio.sources.batch import Batch, Origin
 from dsio.sources.changes.grown_datasets import checksum_of_rows, find_earlier
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick, Unit

@@ -7,9 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from dsio.features.columnar import Ints
-from dsio.features.decode import MediaAccess
-from dsio.sources.batch import Batch
+from dsio.batch import Batch
+from dsio.schema.columnar import Ints
 from dsio.sources.groups import GroupNumbers
 from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.python.data import DataSlice, DataUnit, SplitData
@@ -17,6 +16,7 @@ from dsio.sources.python_rows import arrow_batch
 from dsio.table.opening import Split
 from dsio.table.scans.rows import row_count
 from dsio.table.scans.scan import checked_chunks
+from dsio.values.decode import MediaAccess
 
 _BYTES_THAT_STAY_CACHED = 2**30
 

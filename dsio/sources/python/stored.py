@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from dsio.batch import Batch
 from dsio.errors import SourceError, StorageError
 from dsio.options.read import ReadOptions
-from dsio.sources.batch import Batch
 from dsio.sources.checks.hints import about_unused
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick
 from dsio.sources.python.data import DataFeed, DataSlice, DataUnit, SplitData

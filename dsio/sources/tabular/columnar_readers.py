@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.batch import BATCH_BYTES, Faults
 from dsio.errors import SourceError
-from dsio.features import foreign, types
-from dsio.features.types import Columns
-from dsio.sources.batch import BATCH_BYTES, Faults
+from dsio.schema import foreign, types
+from dsio.schema.types import Columns
 from dsio.sources.tabular.reader import Chunk, Position, TableReader
 from dsio.storage import urls
 

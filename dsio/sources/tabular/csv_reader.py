@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from dsio import limits
 from dsio.errors import SourceError
-from dsio.features import types
-from dsio.features.merge import check_column_count
+from dsio.schema import types
+from dsio.schema.merge import check_column_count
 from dsio.sources.tabular.csv_rows import Dialect, find_header, find_plain_header, header_looks_like_a_row, split_cells
 from dsio.sources.tabular.csv_types import CsvTypes
 from dsio.sources.tabular.explicit_nulls import NULLS, NULLS_TYPE, nulls_of_cells

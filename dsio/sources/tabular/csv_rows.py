@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dsio import limits
-from dsio.features.columnar import Ints, one_array, to_mask
-from dsio.features.media.kinds import KINDS
-from dsio.sources.batch import Fault, Faults
+from dsio.batch import Fault, Faults
+from dsio.media.kinds import KINDS
+from dsio.schema.columnar import Ints, one_array, to_mask
 
 
 def _private_csv_module() -> ModuleType:

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features import types
-from dsio.features.columnar import to_mask
-from dsio.features.foreign import with_evidence
-from dsio.features.merge import family, is_number
-from dsio.features.types import NULL, STRING, Value
-from dsio.sources.batch import Fault, Faults
+from dsio.batch import Fault, Faults
+from dsio.schema import types
+from dsio.schema.columnar import to_mask
+from dsio.schema.foreign import with_evidence
+from dsio.schema.merge import family, is_number
+from dsio.schema.types import NULL, STRING, Value
 from dsio.sources.interface import ReadContext
 from dsio.sources.parsing.text_values import as_booleans, as_declared, as_floats, as_integers
 

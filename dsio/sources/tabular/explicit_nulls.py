@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import TypeMismatch
-from dsio.features.columnar import to_mask
-from dsio.features.json_text import is_unicode
-from dsio.features.types import STRING, List
+from dsio.schema.columnar import to_mask
+from dsio.schema.json_text import is_unicode
+from dsio.schema.types import STRING, List
 from dsio.sources.parsing.json_column import parse_json
 
 NULLS = "__dsio_nulls__"

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dsio.batch import Batch
 from dsio.errors import SourceError
-from dsio.features import columnar
-from dsio.features.columnar import Ints
-from dsio.features.decode import UNDECODED, decoder
-from dsio.features.media.kinds import column_name
-from dsio.features.types import NULL, STRING, Columns, Feature, File, List
-from dsio.sources.batch import Batch
+from dsio.media.kinds import column_name
+from dsio.schema import columnar
+from dsio.schema.columnar import Ints
+from dsio.schema.types import NULL, STRING, Columns, Feature, File, List
 from dsio.sources.columns import ColumnBuilder
+from dsio.values.decode import UNDECODED, decoder
 
 _FILE_COLUMN = re.compile(r"(?:(.+)[_ ])?file[_ ]name(s)?", re.IGNORECASE)
 _QUOTED = re.compile("'([^']*)'|\"([^\"]*)\"")  # pandas writes a list as Python prints it

@@ -7,9 +7,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from dsio.batch import Batch
 from dsio.errors import SchemaError, SourceError, TypeMismatch
-from dsio.features.decode import UNDECODED, RowDecoder
-from dsio.sources.batch import Batch
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import ReadContext, ReadNotes
@@ -21,6 +20,7 @@ from dsio.sources.tabular.json_readers import JsonArrayReader, JsonLinesReader, 
 from dsio.sources.tabular.reader import TableReader
 from dsio.sources.tabular.text import content_name
 from dsio.storage import urls
+from dsio.values.decode import UNDECODED, RowDecoder
 
 _TEXT = {"csv": "csv", "tsv": "csv", "jsonl": "json", "ndjson": "json", "json": "json"}
 _COLUMNAR = {"parquet": "parquet", "pq": "parquet", "arrow": "arrow", "feather": "arrow", "ipc": "arrow"}

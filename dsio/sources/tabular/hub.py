@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsio.errors import DsioError, OptionError, SourceError, did_you_mean
-from dsio.features import schema
-from dsio.features.types import Columns, Feature, List
+from dsio.schema import schema
+from dsio.schema.types import Columns, Feature, List
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.listing.patterns import matches

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dsio.batch import Batch, Fault, Faults
 from dsio.errors import TypeMismatch
-from dsio.features import columnar
-from dsio.features.json_text import is_unicode
-from dsio.features.merge import check_column_count
-from dsio.sources.batch import Batch, Fault, Faults
+from dsio.schema import columnar
+from dsio.schema.json_text import is_unicode
+from dsio.schema.merge import check_column_count
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.parsing.json_column import parse_each, parse_json, read_objects

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from dsio.features.foreign import with_evidence
-from dsio.features.types import STRING, Value
-from dsio.sources.batch import Batch
+from dsio.batch import Batch
+from dsio.schema.foreign import with_evidence
+from dsio.schema.types import STRING, Value
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
 from dsio.sources.parsing.text_values import as_declared, as_integers

@@ -6,7 +6,7 @@ from math import inf
 
 import msgspec
 
-from dsio.sources.batch import Batch, Origin
+from dsio.batch import Batch, Origin
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.tabular.file_columns import FileColumns

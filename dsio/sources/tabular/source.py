@@ -8,10 +8,9 @@ from math import inf
 import msgspec
 import numpy as np
 
+from dsio.batch import Batch
 from dsio.errors import SourceError
-from dsio.features import schema
-from dsio.features.decode import MediaAccess
-from dsio.sources.batch import Batch
+from dsio.schema import schema
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
 from dsio.sources.splits import DEFAULT, in_usual_order
@@ -25,6 +24,7 @@ from dsio.sources.tabular.text import compression_of
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import in_threads
+from dsio.values.decode import MediaAccess
 
 _MEDIA_ROOT = "root"  # the key in `Plan.shared` of the folder that media paths are relative to
 

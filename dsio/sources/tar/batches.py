@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
+from dsio.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.errors import TypeMismatch
-from dsio.features import types
-from dsio.features.columnar import Ints, byte_ranges
-from dsio.features.merge import check_column_count
+from dsio.schema import types
+from dsio.schema.columnar import Ints, byte_ranges
+from dsio.schema.merge import check_column_count
 from dsio.sizes import format_bytes
 from dsio.sources.archives.compression import unpack
-from dsio.sources.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.parsing import binary_formats, parsed_size
 from dsio.sources.parsing.fields import extension_of, packing_of, read_field

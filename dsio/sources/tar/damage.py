@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dsio.batch import Batch, Fault, bad_sample
 from dsio.sizes import format_bytes
-from dsio.sources.batch import Batch, Fault, bad_sample
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.tar.headers import BLOCK, Members

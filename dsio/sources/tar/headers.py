@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio import limits
-from dsio.features.columnar import Ints, Mask, byte_ranges, to_mask
+from dsio.schema.columnar import Ints, Mask, byte_ranges, to_mask
 
 BLOCK = 512
 Bytes = npt.NDArray[np.uint8]

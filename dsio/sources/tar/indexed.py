@@ -6,9 +6,9 @@ from typing import IO, Any, cast
 import numpy as np
 import pyarrow as pa
 
+from dsio.batch import BATCH_BYTES, Batch, spans
 from dsio.errors import SourceError
-from dsio.features.columnar import Ints, offsets_of
-from dsio.sources.batch import BATCH_BYTES, Batch, spans
+from dsio.schema.columnar import Ints, offsets_of
 from dsio.sources.interface import ReadContext
 from dsio.sources.tar.batches import member_faults, to_batches
 from dsio.sources.tar.damage import DamageCheck

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from dsio.errors import SourceError
-from dsio.features.columnar import raw_bytes
-from dsio.features.media.kinds import KINDS, column_name
+from dsio.media.kinds import KINDS, column_name
+from dsio.schema.columnar import raw_bytes
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.parsing.fields import extension_of, is_typed

@@ -6,7 +6,7 @@ from collections.abc import Generator
 import pyarrow as pa
 
 from dsio import limits
-from dsio.sources.batch import BATCH_BYTES, Batch, bad_sample
+from dsio.batch import BATCH_BYTES, Batch, bad_sample
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.tar.batches import member_faults, to_batches

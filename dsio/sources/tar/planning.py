@@ -9,9 +9,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from dsio.batch import Batch
 from dsio.errors import OptionError, SourceError
-from dsio.features.types import Columns
-from dsio.sources.batch import Batch
+from dsio.schema.types import Columns
 from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, ReadNotes, Source, Unit

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import msgspec
 
+from dsio.batch import Batch
 from dsio.errors import SourceError
-from dsio.sources.batch import Batch
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.tar.damage import DamageCheck

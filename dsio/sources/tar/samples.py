@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.features.columnar import Ints, Mask, byte_ranges, raw_bytes, to_mask, to_numpy
-from dsio.features.media.kinds import KINDS
+from dsio.media.kinds import KINDS
+from dsio.schema.columnar import Ints, Mask, byte_ranges, raw_bytes, to_mask, to_numpy
 from dsio.sources.parsing.fields import extension_of
 from dsio.sources.tar.headers import Kind, Members
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from dsio.features.columnar import offsets_of
-from dsio.sources.batch import BATCH_BYTES, Batch, spans
+from dsio.batch import BATCH_BYTES, Batch, spans
+from dsio.schema.columnar import offsets_of
 from dsio.sources.interface import ReadContext
 from dsio.sources.tar.batches import to_batches
 from dsio.sources.tar.headers import BLOCK, scan

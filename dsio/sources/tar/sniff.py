@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsio.errors import SourceError
-from dsio.features.media.kinds import kind_of
+from dsio.media.kinds import kind_of
 from dsio.sources.files import SourceFile, SourceFiles, is_hidden
 from dsio.sources.splits import is_container, split_of_folder
 from dsio.sources.tar.headers import Kind, scan

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow as pa
 
-from dsio.features import types
-from dsio.features.types import Columns
 from dsio.formats import format_of
 from dsio.formats.scrubbing import has_foreign_bytes
+from dsio.schema import types
+from dsio.schema.types import Columns
 from dsio.storage import Folder
 from dsio.table.migrations import format1
 from dsio.table.records import Fragment

@@ -8,8 +8,8 @@ from itertools import chain
 from typing import Any, Protocol
 
 from dsio.errors import DatasetError
-from dsio.features import schema, types
-from dsio.features.types import File
+from dsio.schema import schema, types
+from dsio.schema.types import File
 from dsio.sizes import counted, format_bytes
 from dsio.storage import FileInfo, Folder, Storage, urls
 from dsio.storage.parallel import in_threads

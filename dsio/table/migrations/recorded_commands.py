@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from dsio.errors import DsioError
-from dsio.features import schema
-from dsio.features.media.requests import TranscodeSettings
 from dsio.filters import RowFilter
+from dsio.media.transcode.settings import TranscodeSettings
 from dsio.options.read import pairs_as_text
+from dsio.schema import schema
 from dsio.table.records import Version
 
 UNKNOWN = "unknown"  # the recipe's key for the options that were given, but whose values were not recorded

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dsio.features.columnar import Ints, Mask, offsets_of
+from dsio.schema.columnar import Ints, Mask, offsets_of
 
 
 class RowSet:

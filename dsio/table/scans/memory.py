@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import pyarrow as pa
 
-from dsio.features import foreign
-from dsio.features.columnar import Ints
-from dsio.features.types import Columns
+from dsio.schema import foreign
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Columns
 from dsio.storage import Folder
 from dsio.table.scans.rows import Arrays
 

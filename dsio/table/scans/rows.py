@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from dsio.features import types
-from dsio.features.columnar import Ints, indices
-from dsio.features.types import Array, Columns, File
+from dsio.schema import types
+from dsio.schema.columnar import Ints, indices
+from dsio.schema.types import Array, Columns, File
 from dsio.storage import Folder
 from dsio.storage.parallel import in_threads
 

@@ -15,12 +15,12 @@ import numpy as np
 import pyarrow as pa
 
 from dsio.errors import DatasetError, MissingFileError, StorageError, TransientError
-from dsio.features import foreign, types
-from dsio.features.columnar import Ints
-from dsio.features.types import Columns
 from dsio.formats import DEFAULT_FORMAT, format_of, shard_format
 from dsio.formats.byte_ranges import MERGE_GAP, READ_WHOLE_BELOW
 from dsio.formats.interface import BatchIndex, FileReader
+from dsio.schema import foreign, types
+from dsio.schema.columnar import Ints
+from dsio.schema.types import Columns
 from dsio.storage import FileInfo, Folder
 from dsio.storage.memory_cache import LruCache, SharedCalls
 from dsio.storage.parallel import Background

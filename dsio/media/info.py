@@ -1,0 +1,44 @@
+"""Reads a media file's size, dimensions and duration, from its headers where they are reliable."""
+
+from typing import Any
+
+from dsio.media.encoded import StoredMedia
+from dsio.schema.types import Audio, Columns, File, Image, Value, Video
+
+_INTEGER, _FLOAT = Value("int64"), Value("float64")
+_AUDIO = {"sampling_rate": _INTEGER, "channels": _INTEGER}
+_SIZE = {"width": _INTEGER, "height": _INTEGER}
+
+
+def info_fields(kind: File) -> Columns:
+    """Return the names and types of the fields that `media_info` gives for this kind of media."""
+    match kind:
+        case Image():
+            return {"bytes": _INTEGER, **_SIZE}
+        case Audio():
+            return {"bytes": _INTEGER, "duration": _FLOAT, **_AUDIO}
+        case Video():
+            return {"bytes": _INTEGER, **_SIZE, "duration": _FLOAT, "fps": _FLOAT, "frames": _INTEGER, **_AUDIO}
+    return {"bytes": _INTEGER}
+
+
+def media_info(value: StoredMedia) -> dict[str, Any]:
+    """Return the values of `info_fields`, with dimensions as displayed. Raise `MediaError` for a bad file."""
+    with value.open() as file:
+        info: dict[str, Any] = {"bytes": file.seek(0, 2)}
+    if isinstance(value.kind, Image):
+        from dsio.media import image
+
+        info["width"], info["height"] = image.upright_size(value)
+    elif isinstance(value.kind, Audio):
+        from dsio.media import audio_blocks
+
+        info["sampling_rate"], info["channels"] = audio_blocks.rate_and_channels(value)
+        info["duration"] = audio_blocks.seconds(value)
+        if value.segment:  # A segment may claim to end after its file does.
+            info["duration"] = min(info["duration"], audio_blocks.seconds(value.whole()) - value.segment.start)
+    elif isinstance(value.kind, Video):
+        from dsio.media import video
+
+        info |= video.media_info(value)
+    return info

@@ -1,0 +1,1 @@
+"""Converts between Python values and typed Arrow columns, and hashes them."""

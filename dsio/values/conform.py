@@ -1,0 +1,64 @@
+"""Casts an Arrow column from one feature type to another. A value that would change raises `TypeMismatch`."""
+
+import numpy as np
+import pyarrow as pa
+
+from dsio.errors import TypeMismatch
+from dsio.schema import columnar, types
+from dsio.schema.arrays import cast_numbers
+from dsio.schema.merge import family, is_number, same_storage
+from dsio.schema.types import ClassLabel, Columns, Feature, File, List, Value
+from dsio.values.decode import UNDECODED, decoder
+from dsio.values.encode import Failures, encode, find_mismatches
+
+
+def conform(column: pa.Array, old: Feature, new: Feature) -> pa.Array:
+    if old is new or same_storage(old, new) or (isinstance(old, File) and isinstance(new, File)):
+        return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), types.arrow_type(new))
+    match old, new:
+        case dict(), dict() if old.keys() <= new.keys():
+            fields = conform_columns(columnar.fields_of(column), old, new, len(column))
+            return columnar.make_structs(fields, columnar.null_mask(column))
+        case List(), List() if new.length == -1:
+            items = conform(column.flatten(), old.feature, new.feature)
+            return columnar.make_lists(columnar.list_lengths(column), items, columnar.null_mask(column))
+        case Value(), Value() if is_number(old.dtype) and is_number(new.dtype):
+            absent = columnar.to_mask(column.is_null())
+            numbers = np.zeros(len(column), new.dtype)
+            numbers[~absent] = cast_numbers(columnar.to_numpy(column.drop_null()), new.dtype, rounding=True)
+            return pa.array(numbers, mask=absent)
+        case Value(), Value() if family(old.dtype) == family(new.dtype) or (
+            old.from_text and family(new.dtype) == "string"
+        ):
+            try:
+                return column.cast(types.arrow_type(new))
+            except pa.ArrowException as error:
+                raise TypeMismatch(f"it does not fit {new.dtype}: {error}") from None
+        case ClassLabel(), Value() if family(new.dtype) == "string":
+            return columnar.label_names(column, old).cast(types.arrow_type(new))
+        case ClassLabel(), ClassLabel():
+            return encode([old.names[n] if n is not None and n >= 0 else n for n in column.to_pylist()], new)
+        case File(), Value("binary") if columnar.fields_of(column)["bytes"].null_count <= column.null_count:
+            return columnar.fields_of(column)["bytes"]
+    return encode(decoder(old, UNDECODED)(column), new)
+
+
+def conform_columns(columns: dict[str, pa.Array], old: Columns, new: Columns, rows: int) -> dict[str, pa.Array]:
+    return {
+        name: conform(columns[name], old[name], feature)
+        if name in columns
+        else pa.nulls(rows, types.arrow_type(feature))
+        for name, feature in new.items()
+    }
+
+
+def conform_leniently(column: pa.Array, old: Feature, new: Feature) -> tuple[pa.Array, Failures]:
+    """Cast a column, with nulls for the values that do not fit. Also return the reason for each such row."""
+    try:
+        return conform(column, old, new), {}
+    except TypeMismatch:
+        failures = find_mismatches(column, lambda part: conform(part, old, new))
+    rows = np.arange(len(column))
+    return conform(column.take(pa.array(rows, mask=np.isin(rows, list(failures)))), old, new), failures
