@@ -16,7 +16,7 @@ from scripts import reference
 from tests.support.build import ROOT, run, write
 from tests.support.published import ramp
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
