@@ -28,7 +28,7 @@ def intact_results(folder: Folder, results: dict[str, R]) -> dict[str, R]:
 
 
 class Checkpoints:
-    """Names and reads the files in run folders: a mark with the run's mode, task results, and scratch files."""
+    """Names and reads the files in run folders: a marker with the run's mode, task results, and scratch files."""
 
     def __init__(self, folder: Folder, job: str, mode: str, resumes_other_modes: bool) -> None:
         self._folder, self._mode = folder, mode
@@ -52,7 +52,7 @@ class Checkpoints:
                 self._found[name.rpartition("/")[2].partition(".")[0]].append(name)
 
     def start(self) -> None:
-        """Write the run's mark. This precedes its first file, so that a later run can tell whose that file is."""
+        """Write the run's marker. It precedes the run's first file, so that later runs know which run wrote that."""
         if not self.is_started:
             self._folder.write(f"{layout.RUNS}/{self.run}/{self._mode}{_STARTED}", b"")
             self.is_started = True

@@ -31,24 +31,22 @@ class SampleRange(NamedTuple):
 
 @dataclass(frozen=True)
 class CrashSearch:
-    """Records what a task's crashes have shown: the range under suspicion, and the samples found guilty."""
+    """Records what a task's crashes have shown: the suspected range, and the samples known to crash."""
 
     suspect: SampleRange | None = None
-    guilty: frozenset[SampleRange] = frozenset()
+    confirmed: frozenset[SampleRange] = frozenset()
 
     def after_crash(self, samples: SampleRange | None) -> tuple["CrashSearch", bool]:
         """Return the search for the next attempt, and whether this crash has narrowed it down."""
         if samples is None or self.suspect is None:
             return replace(self, suspect=samples), False
         if samples == self.suspect and samples.stop == samples.start + 1:
-            starts = {known.start for known in self.guilty}
+            starts = {known.start for known in self.confirmed}
             if starts.issuperset(range(samples.start - _MAX_CONSECUTIVE + 1, samples.start)):
                 return self, False
-            return CrashSearch(None, self.guilty | {samples}), True
-        has_narrowed = (
-            samples != self.suspect and self.suspect.start <= samples.start and samples.stop <= self.suspect.stop
-        )
-        return replace(self, suspect=samples), has_narrowed
+            return CrashSearch(None, self.confirmed | {samples}), True
+        is_inside = self.suspect.start <= samples.start and samples.stop <= self.suspect.stop
+        return replace(self, suspect=samples), is_inside and samples != self.suspect
 
 
 def _boundaries(start: int, stop: int) -> set[int]:
@@ -63,7 +61,7 @@ class CrashTrace:
     report: Callable[[SampleRange | None], None]
 
     def follow(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Yield the rows in small ranges, with the guilty samples marked as faults. Do not read ahead of this."""
+        """Yield the rows in small ranges, marking known crashes as faults. The caller must not read ahead."""
         for batch in batches:
             if not len(batch):
                 yield batch
@@ -71,7 +69,7 @@ class CrashTrace:
             for samples, rows in self._ranges(batch):
                 self.report(samples)
                 fault = Fault(CRASHED, "the worker crashed or ran out of memory each time that it came to this sample")
-                yield rows.with_faults({0: fault}) if samples in self.search.guilty else rows
+                yield rows.with_faults({0: fault}) if samples in self.search.confirmed else rows
             self.report(None)
 
     def _ranges(self, batch: Batch) -> Iterator[tuple[SampleRange, Batch]]:
@@ -79,10 +77,8 @@ class CrashTrace:
         first = int(batch.positions[0])
         end = first + len(batch)
         boundaries = _boundaries(first, end)
-        for known in filter(None, (self.search.suspect, *self.search.guilty)):
+        for known in filter(None, (self.search.suspect, *self.search.confirmed)):
             boundaries |= {boundary for boundary in _boundaries(known.start, known.stop) if first < boundary < end}
         for start, stop in pairwise(sorted(boundaries)):
-            yield (
-                SampleRange(start, stop, batch.origin.name(batch.ids[start - first])),
-                batch.slice(start - first, stop - first),
-            )
+            name = batch.origin.name(batch.ids[start - first])
+            yield SampleRange(start, stop, name), batch.slice(start - first, stop - first)

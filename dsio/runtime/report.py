@@ -79,8 +79,6 @@ def closing_warnings(version: Version, unit_warnings: list[dict[str, str]], decl
         for topic, message in warnings.items() if len(by_topic) < _MAX_UNIT_WARNINGS else ():
             by_topic.setdefault(topic, message)
     yield from by_topic.values()
-    inferred = {
-        name: feature for name, feature in schema.loads(version.metadata.features).items() if name not in declared
-    }
-    yield from about_json_columns(inferred)
+    features = schema.loads(version.metadata.features)
+    yield from about_json_columns({name: feature for name, feature in features.items() if name not in declared})
     yield from (f"split {name!r} has no rows" for name, split in version.splits.items() if not split.rows)

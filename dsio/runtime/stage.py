@@ -80,10 +80,15 @@ class Attempt:
     """Represents one try at a task. The stage may set `heartbeat`, which the engine calls to learn its progress."""
 
     env: WorkerEnv
-    check_stop: Callable[[], None]  # raises `Stopped`; a stage calls it between batches
     is_retry: bool = False  # an earlier attempt in this run may have left files
-    heartbeat: Callable[[], Heartbeat] = Heartbeat
     trace: CrashTrace | None = None  # set if an earlier attempt crashed its worker
+    heartbeat: Callable[[], Heartbeat] = Heartbeat
+    must_stop: bool = False
+
+    def check_stop(self) -> None:
+        """Raise `Stopped` if the engine has set `must_stop`. A stage calls this between batches."""
+        if self.must_stop:
+            raise Stopped
 
 
 class Resources(NamedTuple):
@@ -147,7 +152,7 @@ class BoundStage:
                 if not self._is_set_up:
                     self.stage.setup()
                     self._is_set_up = True
-            # Each request has backed off already, so the task as a whole is retried without further patience.
+            # Each request has backed off already, so the task as a whole gets no extra time for retries.
             result = retrying(try_once, 1 if self.stage.is_one_pass else _ATTEMPTS, patience=0)
         except SystemExit as error:  # from the user's code; it would end the job as if that had succeeded
             raise SourceError(user_code.about_exit(error)) from None

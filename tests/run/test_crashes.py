@@ -43,15 +43,15 @@ def test_crashes_that_follow_no_sample_blame_none():
     for piece in (SampleRange(0, 1, "a"), None, SampleRange(0, 1, "a"), SampleRange(5, 6, "b"), SampleRange(0, 1, "a")):
         search, is_nearer = search.after_crash(piece)
         nearer.append(is_nearer)
-    assert (search.guilty, any(nearer)) == (frozenset(), False)
+    assert (search.confirmed, any(nearer)) == (frozenset(), False)
 
 
 def test_a_map_that_crashes_on_every_sample_ends_the_search():
     search = CrashSearch()
     for position in range(10):
         for _ in range(2):
-            search, _ = search.after_crash(SampleRange(min(position, len(search.guilty)), len(search.guilty) + 1, ""))
-    assert len(search.guilty) == 4
+            search, _ = search.after_crash(SampleRange(min(position, len(search.confirmed)), len(search.confirmed) + 1, ""))
+    assert len(search.confirmed) == 4
 
 
 @pytest.mark.parametrize("given", ["tars", "iterator", "ray"])

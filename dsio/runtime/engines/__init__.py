@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from dsio.runtime.engines import ray_session
 from dsio.runtime.engines.interface import Engine, EngineGaveUp, Results, Watch
-from dsio.runtime.engines.threads import ThreadEngine, core_count
+from dsio.runtime.engines.threads import core_count, run_on_threads
 from dsio.runtime.progress import Progress
 from dsio.runtime.stage import BoundStage, Stage, Task
 
@@ -63,29 +64,29 @@ class EngineChooser:
         engine, self._has_run = self._choose(bound.stage, weights), True
         self._progress.phase(bound.stage.phase)
         try:
-            yield from engine.run(bound, tasks, watch)
+            yield from engine(bound, tasks, watch)
             return
         except EngineGaveUp as failure:
             unfinished, lost_worker = failure.unfinished, failure.lost_worker
-        engine = ThreadEngine(self._choice.workers)
+        engine = partial(run_on_threads, workers=self._choice.workers)
         if lost_worker:
             self._progress.warn("a worker has crashed or fallen silent; the job goes on with Ray, which finds out why")
             engine = self._start_ray()
             self._progress.phase(bound.stage.phase)
-        with closing(engine.run(bound, chain(unfinished, tasks), watch)) as results:
+        with closing(engine(bound, chain(unfinished, tasks), watch)) as results:
             for task, outcome in results:
                 yield task, outcome._replace(was_retried=True) if unfinished else outcome
 
     def _choose(self, stage: Stage[Any, Any], weights: list[int]) -> Engine:
         if self._uses_ray(stage, weights):
-            return self._ray or self._start_ray()
+            return self._ray.run if self._ray else self._start_ray()
         count = min(len(weights), self._choice.workers or core_count())
         may_use_processes = self._choice.engine == "auto" and not stage.is_one_pass
         if may_use_processes and count > 1 and sum(weights) > stage.min_bytes_for_processes:
-            from dsio.runtime.engines.processes import ProcessEngine
+            from dsio.runtime.engines.processes import run_in_processes
 
-            return ProcessEngine(count)
-        return ThreadEngine(self._choice.workers)
+            return partial(run_in_processes, count=count)
+        return partial(run_on_threads, workers=self._choice.workers)
 
     def _start_ray(self) -> Engine:
         self._progress.phase("starting Ray")
@@ -93,4 +94,4 @@ class EngineChooser:
         from dsio.runtime.engines.ray_tasks import RayEngine  # only now, because Ray reads its settings on import
 
         self._ray = RayEngine(self._choice.workers, is_embedded, self._progress)
-        return self._ray
+        return self._ray.run

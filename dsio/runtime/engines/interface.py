@@ -1,7 +1,7 @@
 """Defines the interface that the thread, process and Ray engines share."""
 
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from dsio.runtime.progress import Heartbeat
 from dsio.runtime.stage import BoundStage, Task, TaskOutcome
@@ -9,12 +9,8 @@ from dsio.runtime.stage import BoundStage, Task, TaskOutcome
 Watch = Callable[[list[tuple[int, Heartbeat]]], None]  # takes the weight and the heartbeat of each running task
 Results = Generator[tuple[Task[Any], TaskOutcome], None, None]
 
-
-class Engine(Protocol):
-    """Runs the tasks of a stage in parallel."""
-
-    def run(self, bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
-        """Yield each task with its outcome, in any order. Draw from `tasks` lazily, and call `watch` periodically."""
+# An engine yields each task with its outcome, in any order. It draws tasks lazily, and calls the `Watch` periodically.
+Engine = Callable[[BoundStage, Iterator[Task[Any]], Watch], Results]
 
 
 class EngineGaveUp(Exception):

@@ -24,7 +24,7 @@ from dsio.errors import DsioError
 from dsio.runtime.engines.interface import EngineGaveUp, Results, Watch
 from dsio.runtime.engines.threads import CLEANUP_SECONDS, STDERR_FD, WATCH_SECONDS, run_with_heartbeats
 from dsio.runtime.progress import Heartbeat, stall_seconds
-from dsio.runtime.stage import BoundStage, Task
+from dsio.runtime.stage import Attempt, BoundStage, Task
 
 _WORKER_MAIN = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
 
@@ -41,7 +41,8 @@ def serve() -> None:
         bound: BoundStage = pickle.loads(connection.recv_bytes())
         connection.send(None)  # ready for the first task
         while True:
-            with closing(run_with_heartbeats(bound, pickle.loads(connection.recv_bytes()), WATCH_SECONDS)) as messages:
+            task = pickle.loads(connection.recv_bytes())
+            with closing(run_with_heartbeats(bound, task, Attempt(bound.env), WATCH_SECONDS)) as messages:
                 for message in messages:
                     reply = _picklable(message) if isinstance(message, BaseException) else message
                     connection.send_bytes(cloudpickle.dumps(reply))
@@ -92,58 +93,55 @@ class _Worker:
         return bool(self.task) and time.monotonic() - self.heard_at > stall_seconds() and not self.connection.poll()
 
 
-class ProcessEngine:
-    """Runs one stage in `count` new processes. It gives up if the stage cannot be sent there, or a worker is lost."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._workers: list[_Worker] = []
-
-    def run(self, bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+def run_in_processes(bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch, count: int) -> Results:
+    """Run a stage in `count` new processes. Give up if the stage cannot be sent to them, or if a worker is lost."""
+    workers = [_Worker() for _ in range(count)]
+    try:
         try:
-            self._workers = [_Worker() for _ in range(self._count)]
+            pickled = user_code.packed(cloudpickle, cloudpickle.dumps, bound, bound.env.functions)
+        except (TypeError, pickle.PicklingError):
+            raise _give_up(workers, lost_worker=False) from None
+        for worker in workers:
+            worker.send(pickled)
+        yield from _dispatch(workers, tasks, watch)
+    finally:
+        _shut_down(workers)
+
+
+def _give_up(workers: list[_Worker], lost_worker: bool) -> EngineGaveUp:
+    return EngineGaveUp([worker.task for worker in workers if worker.task], lost_worker)
+
+
+def _dispatch(workers: list[_Worker], tasks: Iterator[Task[Any]], watch: Watch) -> Results:
+    active: dict[Any, _Worker] = {worker.connection: worker for worker in workers}
+    while active:
+        for worker in [active[connection] for connection in wait(active, WATCH_SECONDS)]:
             try:
-                pickled = user_code.packed(cloudpickle, cloudpickle.dumps, bound, bound.env.functions)
-            except (TypeError, pickle.PicklingError):
-                raise self._give_up(lost_worker=False) from None
-            for worker in self._workers:
-                worker.send(pickled)
-            yield from self._dispatch(tasks, watch)
-        finally:
-            self._shut_down()
+                message, worker.heard_at = pickle.loads(worker.connection.recv_bytes()), time.monotonic()
+            except (EOFError, OSError):  # a worker that dies before its first task could not load the stage
+                raise _give_up(workers, lost_worker=worker.task is not None) from None
+            if isinstance(message, BaseException):
+                raise message
+            if isinstance(message, Heartbeat):
+                worker.heartbeat = message
+                continue
+            done = worker.task
+            worker.assign(next(tasks, None))
+            if not worker.task:
+                active.pop(worker.connection).connection.close()
+            if done:
+                yield done, message
+        watch([(busy.task.weight, busy.heartbeat) for busy in active.values() if busy.task and busy.heartbeat])
+        if any(worker.is_stalled() for worker in active.values()):
+            raise _give_up(workers, lost_worker=True)
 
-    def _give_up(self, lost_worker: bool) -> EngineGaveUp:
-        return EngineGaveUp([worker.task for worker in self._workers if worker.task], lost_worker)
 
-    def _dispatch(self, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
-        active: dict[Any, _Worker] = {worker.connection: worker for worker in self._workers}
-        while active:
-            for worker in [active[connection] for connection in wait(active, WATCH_SECONDS)]:
-                try:
-                    message, worker.heard_at = pickle.loads(worker.connection.recv_bytes()), time.monotonic()
-                except (EOFError, OSError):  # a worker that dies before its first task could not load the stage
-                    raise self._give_up(lost_worker=worker.task is not None) from None
-                if isinstance(message, BaseException):
-                    raise message
-                if isinstance(message, Heartbeat):
-                    worker.heartbeat = message
-                    continue
-                done = worker.task
-                worker.assign(next(tasks, None))
-                if not worker.task:
-                    active.pop(worker.connection).connection.close()
-                if done:
-                    yield done, message
-            watch([(busy.task.weight, busy.heartbeat) for busy in active.values() if busy.task and busy.heartbeat])
-            if any(worker.is_stalled() for worker in active.values()):
-                raise self._give_up(lost_worker=True)
-
-    def _shut_down(self) -> None:
-        deadline = time.monotonic() + CLEANUP_SECONDS + 1
-        for worker in self._workers:
-            worker.connection.close()
-        for worker in self._workers:
-            with suppress(subprocess.TimeoutExpired):
-                worker.process.wait(max(0, deadline - time.monotonic()) if worker.heartbeat else 0)
-            worker.process.kill()
-            worker.process.wait()
+def _shut_down(workers: list[_Worker]) -> None:
+    deadline = time.monotonic() + CLEANUP_SECONDS + 1
+    for worker in workers:
+        worker.connection.close()
+    for worker in workers:
+        with suppress(subprocess.TimeoutExpired):
+            worker.process.wait(max(0, deadline - time.monotonic()) if worker.heartbeat else 0)
+        worker.process.kill()
+        worker.process.wait()

@@ -11,6 +11,8 @@ from dsio.runtime.engines import ray_worker
 from dsio.runtime.progress import Progress
 from dsio.runtime.stage import Resources
 
+_SETUP_ERRORS = (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError, ray.exceptions.RaySystemError)
+
 
 def _nodes_with_cpus() -> list[str]:
     return [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
@@ -29,11 +31,7 @@ def check_nodes(bound_ref: Any, seconds: float, progress: Progress) -> None:
     for answer in ray.wait(asked, num_returns=len(asked), timeout=seconds)[0] if asked else ():
         try:
             error = ray.get(answer)
-        except (
-            ray.exceptions.RayTaskError,
-            ray.exceptions.RuntimeEnvSetupError,
-            ray.exceptions.RaySystemError,
-        ) as failure:
+        except _SETUP_ERRORS as failure:
             cause = str(failure).strip().rpartition("\n")[2]
             raise ClusterError(
                 f"a node cannot run dsio: {cause}. Install dsio and its dependencies on every node"

@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dsio.errors import ClusterError, DsioError
-from dsio.runtime.crashes import CrashSearch, SampleRange
+from dsio.runtime.crashes import CrashSearch, CrashTrace, SampleRange
 from dsio.runtime.engines import ray_worker
 from dsio.runtime.engines.interface import Results, Watch
 from dsio.runtime.engines.ray_actors import ActorPool
@@ -90,9 +91,8 @@ class RayEngine:
         """Raise or warn if no node fits a task, since Ray would wait silently. Only a real cluster can still grow."""
         if self._needs == Resources() or count_slots(self._needs):
             return
-        problem = (
-            f"no node has the {self._needs.cpus:g} CPUs and {self._needs.gpus:g} GPUs that the map or a step asks for"
-        )
+        cpus, gpus = self._needs
+        problem = f"no node has the {cpus:g} CPUs and {gpus:g} GPUs that the map or a step asks for"
         if self._is_embedded or must_fail:
             raise ClusterError(problem)
         self._progress.warn(f"{problem}; waiting for one to join")
@@ -118,8 +118,8 @@ class RayEngine:
     def _send(self, flight: _Flight, function: Any, actor: Any = None) -> None:
         flight = replace(flight, number=next(self._numbers), avoided_nodes=self._liveness.frozen, actor=actor)
         flight = replace(flight, node=None, heartbeat=Heartbeat(), heard_at=time.monotonic())
-        tracing = flight.search and ray_worker.Tracing(flight.search, self._started_crash_tracker(), flight.number)
-        self._flights[function.remote([self._bound_ref], flight.task, flight.is_retry, tracing)] = flight
+        trace = flight.search and CrashTrace(flight.search, self._sample_reporter(flight))
+        self._flights[function.remote([self._bound_ref], flight.task, flight.is_retry, trace)] = flight
 
     def _feed_actors(self, actors: ActorPool) -> None:
         wanted = min(len(self._flights) + len(self._waiting), max(1, self._slots))
@@ -138,23 +138,22 @@ class RayEngine:
             ray.cancel(handle, force=force)
         return self._remove(handle, is_healthy=False)
 
-    def _started_crash_tracker(self) -> Any:
+    def _sample_reporter(self, flight: _Flight) -> Callable[[SampleRange | None], None]:
+        """Return the function with which a worker reports its current samples. Start the crash tracker if needed."""
         if self._crash_tracker is None:
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
             # It asks for memory, because Ray places an actor without needs through a random node, which may be frozen.
-            self._crash_tracker = ray.remote(num_cpus=0, memory=2**20, scheduling_strategy=here)(
-                ray_worker.CrashTracker
-            ).remote()
-        return self._crash_tracker
+            tracker_class = ray.remote(num_cpus=0, memory=2**20, scheduling_strategy=here)(ray_worker.CrashTracker)
+            self._crash_tracker = tracker_class.remote()
+        return partial(ray_worker.report_samples, self._crash_tracker, flight.number)
 
     def _last_samples(self, flight: _Flight) -> SampleRange | None:
         """Return the samples that a lost worker was working on, if its task was traced."""
         if not (flight.search and self._crash_tracker):
             return None
         with suppress(ray.exceptions.RayError):
-            return cast(
-                SampleRange | None, ray.get(self._crash_tracker.pop_last.remote(flight.number), timeout=self._timeout)
-            )
+            answer = self._crash_tracker.pop_last.remote(flight.number)
+            return cast(SampleRange | None, ray.get(answer, timeout=self._timeout))
         self._crash_tracker = None
         return None
 
@@ -243,10 +242,9 @@ class RayEngine:
                 self._replace_stalled()
                 watch([(flight.task.weight, flight.heartbeat) for flight in self._flights.values()])
         finally:
-            for handle, flight in list(self._flights.items()):  # a stalled task ignores a graceful cancel
-                self._cancel(
-                    handle, force=bool(flight.node) and time.monotonic() - flight.heard_at > _SECONDS_TO_ANSWER
-                )
+            for handle, flight in list(self._flights.items()):
+                is_stalled = bool(flight.node) and time.monotonic() - flight.heard_at > _SECONDS_TO_ANSWER
+                self._cancel(handle, force=is_stalled)  # a stalled task ignores a graceful cancel
             self._waiting.clear()
             if self._actors:
                 self._actors.shut_down()

@@ -3,18 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from dsio.errors import ClusterError, DsioError, StorageError
-from dsio.runtime.crashes import CrashSearch, CrashTrace, SampleRange
+from dsio.runtime.crashes import CrashTrace, SampleRange
 from dsio.runtime.engines.ray_session import REAL_HOME
 from dsio.runtime.engines.threads import run_with_heartbeats
 from dsio.runtime.progress import Heartbeat
-from dsio.runtime.stage import BoundStage, Task
+from dsio.runtime.stage import Attempt, BoundStage, Task
 from dsio.table import versions
+
+_Messages = Iterator[tuple[str, Any]]
 
 _HEARTBEAT_SECONDS = 1
 _ADVICE = "Use an object store, or a path that every node mounts"
@@ -83,32 +84,21 @@ class CrashTracker:
         return self._ranges.pop(submission, None)
 
 
-@dataclass(frozen=True)
-class Tracing:
-    """Carries the crash search of a task that has lost a worker before."""
-
-    search: CrashSearch
-    crash_tracker: Any
-    submission: int
-
-    def report(self, samples: SampleRange | None) -> None:
-        with suppress(ray.exceptions.RayActorError):  # the task continues without the tracker
-            ray.get(self.crash_tracker.report.remote(self.submission, samples))
+def report_samples(crash_tracker: Any, submission: int, samples: SampleRange | None) -> None:
+    with suppress(ray.exceptions.RayActorError):  # the task continues without the tracker
+        ray.get(crash_tracker.report.remote(submission, samples))
 
 
-def perform(
-    references: list[Any], task: Task[Any], is_retry: bool, tracing: Tracing | None
-) -> Iterator[tuple[str, Any]]:
+def perform(references: list[Any], task: Task[Any], is_retry: bool, trace: CrashTrace | None) -> _Messages:
     """Run a task. Yield the node's id with a heartbeat every second, and last with the outcome or the error."""
     node = ray.get_runtime_context().get_node_id()
-    trace = CrashTrace(tracing.search, tracing.report) if tracing else None
     try:
         bound = _load_stage(references[0])
     except DsioError as error:
         yield node, error
         return
     yield node, Heartbeat()  # before any of the user's code can hold the GIL
-    with closing(run_with_heartbeats(bound, task, _HEARTBEAT_SECONDS, is_retry, trace)) as messages:
+    with closing(run_with_heartbeats(bound, task, Attempt(bound.env, is_retry, trace), _HEARTBEAT_SECONDS)) as messages:
         for message in messages:
             if isinstance(message, BaseException) and not isinstance(message, DsioError):
                 raise message
@@ -120,5 +110,5 @@ class Actor:
 
     def is_up(self) -> None: ...
 
-    def perform(self, *arguments: Any) -> Iterator[tuple[str, Any]]:
+    def perform(self, *arguments: Any) -> _Messages:
         yield from perform(*arguments)

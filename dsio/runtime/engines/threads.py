@@ -10,10 +10,9 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
-from dsio.runtime.crashes import CrashTrace
 from dsio.runtime.engines.interface import Results, Watch
 from dsio.runtime.progress import Heartbeat
-from dsio.runtime.stage import Attempt, BoundStage, Stopped, Task, TaskOutcome
+from dsio.runtime.stage import Attempt, BoundStage, Task, TaskOutcome
 
 CLEANUP_SECONDS = 3  # how long a stopped task gets to remove its files
 WATCH_SECONDS = 0.2
@@ -25,22 +24,10 @@ _Finished = queue.SimpleQueue[tuple["_TaskThread", TaskOutcome | BaseException]]
 class _TaskThread(threading.Thread):
     """Runs one task. It is a daemon thread, so that a request that hangs cannot keep a stopped job alive."""
 
-    def __init__(
-        self,
-        bound: BoundStage,
-        task: Task[Any],
-        finished: _Finished,
-        is_retry: bool = False,
-        trace: CrashTrace | None = None,
-    ) -> None:
+    def __init__(self, bound: BoundStage, task: Task[Any], attempt: Attempt, finished: _Finished) -> None:
         super().__init__(daemon=True)
-        self._bound, self.task, self._finished, self.must_stop = bound, task, finished, False
-        self.attempt = Attempt(bound.env, self._check_stop, is_retry, trace=trace)
+        self._bound, self.task, self.attempt, self._finished = bound, task, attempt, finished
         self.start()
-
-    def _check_stop(self) -> None:
-        if self.must_stop:
-            raise Stopped
 
     def run(self) -> None:
         try:
@@ -52,24 +39,24 @@ class _TaskThread(threading.Thread):
 def _stop(threads: Collection[_TaskThread]) -> None:
     deadline = time.monotonic() + CLEANUP_SECONDS
     for thread in threads:
-        thread.must_stop = True
+        thread.attempt.must_stop = True
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
 
 
 def run_with_heartbeats(
-    bound: BoundStage, task: Task[Any], interval: float, is_retry: bool = False, trace: CrashTrace | None = None
+    bound: BoundStage, task: Task[Any], attempt: Attempt, interval: float
 ) -> Generator[Heartbeat | TaskOutcome | BaseException, None, None]:
     """Run a task on a thread. Yield a heartbeat every `interval` seconds, and last the outcome or the error."""
     finished: _Finished = queue.SimpleQueue()
-    thread = _TaskThread(bound, task, finished, is_retry, trace)
+    thread = _TaskThread(bound, task, attempt, finished)
     try:
         while True:
             try:
                 _, outcome = finished.get(timeout=interval)
                 break
             except queue.Empty:
-                yield thread.attempt.heartbeat()
+                yield attempt.heartbeat()
     finally:
         _stop([thread])
     yield outcome
@@ -80,45 +67,41 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class ThreadEngine:
-    """Runs tasks on `workers` threads, by default one for each core."""
+def run_on_threads(bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch, workers: int | None) -> Results:
+    """Run a stage on `workers` threads. The default is the stage's `threads_per_core` for each core."""
+    with ExitStack() as stack:
+        if not faulthandler.is_enabled():  # a crash in a decoder or a map ends this process, so print where it was
+            faulthandler.enable(STDERR_FD)
+            stack.callback(faulthandler.disable)
+        if bound.stage.is_one_pass:  # an iterator may be tied to the caller's thread, as a database cursor is
+            yield from ((task, _run_on_this_thread(bound, task, watch)) for task in tasks)
+        else:
+            yield from _run_in_parallel(bound, tasks, watch, workers or core_count() * bound.stage.threads_per_core)
 
-    def __init__(self, workers: int | None) -> None:
-        self._workers = workers
 
-    def run(self, bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
-        with ExitStack() as stack:
-            if not faulthandler.is_enabled():  # a crash in a decoder or a map ends this process, so print where it was
-                faulthandler.enable(STDERR_FD)
-                stack.callback(faulthandler.disable)
-            if bound.stage.is_one_pass:  # an iterator may be tied to the caller's thread, as a database cursor is
-                yield from ((task, _run_on_this_thread(bound, task, watch)) for task in tasks)
-            else:
-                yield from self._run_on_threads(bound, tasks, watch)
-
-    def _run_on_threads(self, bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch) -> Results:
-        finished: _Finished = queue.SimpleQueue()
-        running: set[_TaskThread] = set()
-        workers, watched_at = self._workers or core_count() * bound.stage.threads_per_core, time.monotonic()
-        try:
-            while True:
-                for task in islice(tasks, workers - len(running)):
-                    running.add(_TaskThread(bound, task, finished))
-                if not running:
-                    return
-                if time.monotonic() - watched_at > WATCH_SECONDS:
-                    watch([(thread.task.weight, thread.attempt.heartbeat()) for thread in running])
-                    watched_at = time.monotonic()
-                try:
-                    done, outcome = finished.get(timeout=WATCH_SECONDS)
-                except queue.Empty:
-                    continue
-                running.remove(done)
-                if isinstance(outcome, BaseException):
-                    raise outcome
-                yield done.task, outcome
-        finally:
-            _stop(running)
+def _run_in_parallel(bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch, workers: int) -> Results:
+    finished: _Finished = queue.SimpleQueue()
+    running: set[_TaskThread] = set()
+    watched_at = time.monotonic()
+    try:
+        while True:
+            for task in islice(tasks, workers - len(running)):
+                running.add(_TaskThread(bound, task, Attempt(bound.env), finished))
+            if not running:
+                return
+            if time.monotonic() - watched_at > WATCH_SECONDS:
+                watch([(thread.task.weight, thread.attempt.heartbeat()) for thread in running])
+                watched_at = time.monotonic()
+            try:
+                done, outcome = finished.get(timeout=WATCH_SECONDS)
+            except queue.Empty:
+                continue
+            running.remove(done)
+            if isinstance(outcome, BaseException):
+                raise outcome
+            yield done.task, outcome
+    finally:
+        _stop(running)
 
 
 def _run_on_this_thread(bound: BoundStage, task: Task[Any], watch: Watch) -> TaskOutcome:
@@ -126,7 +109,7 @@ def _run_on_this_thread(bound: BoundStage, task: Task[Any], watch: Watch) -> Tas
         while not ended.wait(WATCH_SECONDS):
             watch([(task.weight, attempt.heartbeat())])
 
-    attempt, ended = Attempt(bound.env, lambda: None), threading.Event()
+    attempt, ended = Attempt(bound.env), threading.Event()
     watcher = threading.Thread(target=report_progress, daemon=True)
     watcher.start()
     try:
