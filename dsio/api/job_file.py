@@ -9,7 +9,7 @@ from typing import Any
 from dsio.api.converting import check_kind
 from dsio.errors import OptionError, did_you_mean
 from dsio.options import OPTIONS, Options
-from dsio.options.declaration import resolve_path
+from dsio.options.parsers import resolve_path
 
 _FLAGS = {option.flag.removeprefix("--").replace("-", "_"): name for name, option in OPTIONS.items()}
 _OTHER_SPELLINGS = {"sources": "source", "output": "out"} | _FLAGS

@@ -5,8 +5,9 @@ from typing import Any
 from dsio import user_code
 from dsio.filters import RowFilter
 from dsio.options import OPTIONS, Options, options_with
-from dsio.options.declaration import Trait, as_list
+from dsio.options.declaration import Trait
 from dsio.options.map import code_name
+from dsio.options.parsers import as_list
 from dsio.sizes import printable
 from dsio.storage import urls
 from dsio.table.migrations.recorded_commands import UNKNOWN

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from dsio.errors import OptionError
-from dsio.options.declaration import TEXT, OptionGroup, Parser, Trait, option
+from dsio.options.declaration import OptionGroup, Trait, option
+from dsio.options.parsers import TEXT, Parser
 from dsio.options.read import DEFAULT_SPLIT, check_split_name
 
 Shares = tuple[tuple[str, float], ...]  # each held-out split, with its fraction of the rows
@@ -44,8 +45,6 @@ def _seed(value: Any) -> int | None:
 
 @dataclass(frozen=True, kw_only=True)
 class ArrangeOptions(OptionGroup):
-    """Decides which rows are duplicates, and the split and position of each other row."""
-
     topic = "Deduplicating, splitting and shuffling"
     traits = Trait.INHERITED | Trait.PERMANENT | Trait.SET_BY_SAVE
 

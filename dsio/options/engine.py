@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from dsio.errors import OptionError
-from dsio.options.declaration import COUNT, TEXT, OptionGroup, Parser, Trait, name_value_pairs, one_of, option
+from dsio.options.declaration import OptionGroup, Trait, option
+from dsio.options.parsers import COUNT, TEXT, Parser, name_value_pairs, one_of
 
 
 def _merge_fsspec_options(texts: list[str]) -> dict[str, Any]:
@@ -36,8 +37,6 @@ _FSSPEC = Parser(
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(OptionGroup):
-    """Says where the tasks run, and with which settings they open files."""
-
     topic = "Engine and storage"
 
     engine: str = option(

@@ -5,19 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from dsio.errors import OptionError
-from dsio.options.declaration import (
-    ANYTHING,
-    COUNT,
-    POSITIVE,
-    OptionGroup,
-    Parser,
-    Trait,
-    accepting,
-    as_list,
-    dashed,
-    is_number,
-    option,
-)
+from dsio.options.declaration import OptionGroup, Trait, dashed, option
+from dsio.options.parsers import ANYTHING, COUNT, POSITIVE, Parser, accepting, as_list, is_number
 
 
 def code_name(code: Any) -> str:
@@ -31,8 +20,6 @@ def _is_gpu_count(value: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class MapOptions(OptionGroup):
-    """Names the user's code, and says how it is run."""
-
     topic = "Running your own code"
 
     map: Any = option(

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any, TypedDict
 
 from dsio.media.transcode.settings import TranscodeSettings
-from dsio.options.declaration import SWITCH, OptionGroup, Parser, Trait, option
+from dsio.options.declaration import OptionGroup, Trait, option
+from dsio.options.parsers import SWITCH, Parser
 
 
 def _transcoding(kind: str, help: str) -> Any:
@@ -16,8 +17,6 @@ def _transcoding(kind: str, help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class MediaOptions(OptionGroup):
-    """Says what is done to each image, audio and video file."""
-
     topic = "Processing media"
     traits = Trait.INHERITED | Trait.SET_BY_SAVE
 

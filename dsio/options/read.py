@@ -10,21 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from dsio.errors import OptionError
-from dsio.options.declaration import (
-    ANYTHING,
-    COUNT,
-    SWITCH,
-    TEXT,
-    OptionGroup,
-    Parser,
-    Trait,
-    as_list,
-    column_names,
-    dashed,
-    one_of,
-    option,
-    resolve_path,
-)
+from dsio.options.declaration import OptionGroup, Trait, dashed, option
+from dsio.options.parsers import ANYTHING, COUNT, SWITCH, TEXT, Parser, as_list, column_names, one_of, resolve_path
 
 Pairs = tuple[tuple[str, str], ...]
 _Location = str | os.PathLike[str]
@@ -81,12 +68,9 @@ def _metadata(value: Any) -> Pairs:
 
 def _resolve_metadata(value: Any, folder: Path) -> list[str]:
     """Resolve the tables that exist beside the job file. Any other table may be in the source."""
-    return pairs_as_text(
-        [
-            (split, resolve_path(file, folder) if (folder / file).exists() else file)
-            for split, file in _pairs("metadata", value)
-        ]
-    )
+    pairs = _pairs("metadata", value)
+    resolved = [(split, resolve_path(file, folder) if (folder / file).exists() else file) for split, file in pairs]
+    return pairs_as_text(resolved)
 
 
 def _media_roots(value: Any) -> Pairs:
@@ -180,7 +164,7 @@ class ReadOptions(OptionGroup):
 
     @property
     def file_columns(self) -> tuple[str, ...]:
-        """Return `file_column` as a tuple of any length."""
+        """Returns `file_column` as a tuple of any length."""
         return (self.file_column,) if isinstance(self.file_column, str) else self.file_column or ()
 
     def non_default(self) -> dict[str, Any]:

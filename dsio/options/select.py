@@ -8,16 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from dsio.errors import DsioError, OptionError
-from dsio.options.declaration import (
-    TEXT,
-    OptionGroup,
-    Parser,
-    Trait,
-    column_names,
-    name_value_pairs,
-    option,
-    resolve_path,
-)
+from dsio.options.declaration import OptionGroup, Trait, option
+from dsio.options.parsers import TEXT, Parser, column_names, name_value_pairs, resolve_path
 
 if TYPE_CHECKING:
     from dsio.schema.schema import Features
@@ -57,8 +49,6 @@ def _segment(value: Any) -> tuple[str, ...] | None:
 
 @dataclass(frozen=True, kw_only=True)
 class SelectOptions(OptionGroup):
-    """Chooses the rows and columns that are stored."""
-
     topic = "Choosing rows and columns"
     traits = Trait.INHERITED
 

@@ -6,7 +6,8 @@ from typing import Any, Literal, TypedDict
 
 from dsio.errors import OptionError
 from dsio.formats import SHARD_FORMATS
-from dsio.options.declaration import SWITCH, OptionGroup, Parser, Trait, one_of, option
+from dsio.options.declaration import OptionGroup, Trait, option
+from dsio.options.parsers import SWITCH, Parser, one_of
 from dsio.sizes import parse_bytes
 
 MediaMode = Literal["auto", "embed", "copy", "reference"]
@@ -43,8 +44,6 @@ _BUDGET = Parser(_budget, "a count or a percentage such as 1%")
 
 @dataclass(frozen=True, kw_only=True)
 class WriteOptions(OptionGroup):
-    """Says how the output is written."""
-
     topic = "Writing the dataset"
 
     format: str | None = option(
