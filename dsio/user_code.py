@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from dsio.code_tracking.dependencies import dependencies as dependencies
 from dsio.code_tracking.dependencies import ignoring_own_changes
-from dsio.code_tracking.modules import is_installed
+from dsio.code_tracking.modules import is_installed, nested_code
 from dsio.code_tracking.values import closure_values, without_address
 from dsio.errors import OptionError
 from dsio.storage.checksums import checksum, digest
@@ -35,23 +35,23 @@ _EXPANDED_DEPTH = 8  # A deeper value is replaced by its digest, which is comput
 
 def load(given: Any, flag: str) -> Any:
     """Import the object that `package.module:name` names, also from the working directory, or return a given object."""
-    if isinstance(given, str):
-        module, _, name = given.partition(":")
-        if not (module and name):
-            raise OptionError(f"{flag} takes package.module:name, not {given!r}")
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
-        try:
-            given = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        except (ImportError, AttributeError, SyntaxError) as error:
-            raise OptionError(f"cannot load {given} for {flag}: {error}") from None
-        except SystemExit as error:
-            raise OptionError(f"cannot load {given} for {flag}: {about_exit(error)}") from None
-        except Exception as error:  # The module's own code may raise anything.
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-            raise OptionError(f"cannot load {given} for {flag}: {cause}") from error
-    return given
+    if not isinstance(given, str):
+        return given
+    module, _, name = given.partition(":")
+    if not (module and name):
+        raise OptionError(f"{flag} takes package.module:name, not {given!r}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise OptionError(f"cannot load {given} for {flag}: {error}") from None
+    except SystemExit as error:
+        raise OptionError(f"cannot load {given} for {flag}: {about_exit(error)}") from None
+    except Exception as error:  # The module's own code may raise anything.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+        raise OptionError(f"cannot load {given} for {flag}: {cause}") from error
 
 
 def about_exit(error: SystemExit) -> str:
@@ -169,10 +169,8 @@ def _module_checksum(function: Any) -> str | None:
 
 def _global_names(code: CodeType) -> Iterator[str]:
     """Yield the global names that the code reads, including in nested functions, classes and comprehensions."""
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+    for nested in nested_code(code):
+        yield from (op.argval for op in dis.get_instructions(nested) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
 
 
 def _hidden_dependencies(value: Any, notebook: dict[str, Any]) -> list[Any]:

@@ -63,14 +63,14 @@ def update(
 
     Args:
         path: The dataset's folder or URL.
-        map: A function or a class that takes a row and returns the columns to set. Rows that had it are skipped.
+        map: A function or class that takes a row and returns the columns to set. Rows that it has mapped are skipped.
         reads: The columns that `map` is given. By default it is given all.
         table: A file, rows, a dict of lists, or a pandas or Arrow table. A value that it lacks stays as it is.
         on: The column of keys in `table` and in the dataset, or several for a compound key.
         where: A filter. Only the rows that match it are updated.
         null: The text that stands for null in a CSV. With "", every missing value sets null.
         all_matches: Whether one key of `table` may update several rows.
-        overwrite: Whether to map the rows that already had `map` too, even if it then reads its own earlier results.
+        overwrite: Whether to map the already mapped rows again, even if `map` then reads its own earlier results.
         progress: Whether to show progress on stderr.
         **options: The other options of `dsio update`, such as `split`, `batch_size` and `dry_run`.
     """

@@ -29,8 +29,7 @@ def job_for(make_feed: MakeFeed, options: Options, output: Folder) -> Job:
     """Return the job that these options mean for this output. `make_feed` is called with the final options."""
     dataset = versions.head(output).snapshot
     recipe = recipes.recipe_of(dataset) if dataset else {}
-    own = _with_holdout_of(recipe, options)
-    job = replace(make_job(make_feed(own), own, output.url), needs_train=not _repeats_holdout(recipe, own))
+    job = _job_with_holdout_of(recipe, make_feed, options, output)
     if dataset is None or options.mode == "overwrite":
         return job
     if options.mode == "append":
@@ -39,15 +38,13 @@ def job_for(make_feed: MakeFeed, options: Options, output: Folder) -> Job:
     return _rerun_among(job, alternatives, dataset) if alternatives else job
 
 
-def _repeats_holdout(recipe: Recipe, options: Options) -> bool:
-    return options.mode != "overwrite" and are_same_shares(recipe.get("holdout", {}), dict(options.holdout))
-
-
-def _with_holdout_of(recipe: Recipe, options: Options) -> Options:
-    """Return the options with the holdout in the recipe's order, if the shares match, so that rows keep their split."""
-    if are_same_shares(recipe.get("holdout", {}), dict(options.holdout)):
-        return replace(options, holdout=tuple(recipe.get("holdout", {}).items()))
-    return with_standard_holdout(options)
+def _job_with_holdout_of(recipe: Recipe, make_feed: MakeFeed, options: Options, output: Folder) -> Job:
+    """Return the job with the holdout in the recipe's order, if the shares match, so that rows keep their split."""
+    shares = recipe.get("holdout", {})
+    is_repeated = are_same_shares(shares, dict(options.holdout))
+    options = replace(options, holdout=tuple(shares.items())) if is_repeated else with_standard_holdout(options)
+    job = make_job(make_feed(options), options, output.url)
+    return replace(job, needs_train=options.mode == "overwrite" or not is_repeated)
 
 
 def _inherited(job: Job, options: Options, dataset: Snapshot, recipe: Recipe) -> Recipe:
@@ -75,15 +72,14 @@ def _with_inherited(job: Job, make_feed: MakeFeed, options: Options, dataset: Sn
     if not (inherited := _inherited(job, options, dataset, recipe)):
         return job
     try:
-        final = _with_holdout_of(recipe, Options.parse(inherited | options.given))
-        made = make_job(make_feed(final), final, dataset.folder.url)
+        made = _job_with_holdout_of(recipe, make_feed, Options.parse(inherited | options.given), dataset.folder)
     except OptionError as error:
         flags = recipes.as_flags(inherited)
         raise OptionError(
             f"the recipe of {dataset.folder} ({flags}) cannot be applied: {error}. "
             "With --no-recipe, only the given options count"
         ) from None
-    return replace(made, given=job.given, inherited=tuple(inherited), needs_train=not _repeats_holdout(recipe, final))
+    return replace(made, given=job.given, inherited=tuple(inherited))
 
 
 def _earlier_forms(job: Job, make_feed: MakeFeed, options: Options, dataset: Snapshot, recipe: Recipe) -> Iterator[Job]:

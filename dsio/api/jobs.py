@@ -138,11 +138,10 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         is_stored_as_read=not (function or transforms),
     )
     looks_up_paths = from_python or bool(functions)
+    reading = options.group(ReadOptions)
     return Job(
         feed=feed,
-        pipeline=Pipeline(
-            options.group(ReadOptions), pushdown, steps, looks_up_paths, arrangement, _episode_column(options)
-        ),
+        pipeline=Pipeline(reading, pushdown, steps, looks_up_paths, arrangement, _episode_column(options)),
         source=Storage(options.source_options),
         media=rule,
         opens_media=any(step.traits.opens_media for step in steps),
@@ -161,6 +160,5 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
 
 
 def run_job(job: Job, output: Folder, options: Options, progress: Progress, is_cache: bool = False) -> Report:
-    """Write the job's dataset."""
     settings = dataclasses.replace(options.group(WriteSettings), is_cache=is_cache)
     return write(job, output, settings, engine_choice(options), progress)

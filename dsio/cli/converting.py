@@ -27,7 +27,7 @@ def _execute(sources: list[str], out: str, given: dict[str, Any], as_json: bool,
         before = None if as_json or quiet or options.dry_run else newest_version(out, options)
         report = run_conversion(sources, out, options, progress)
     if as_json:
-        printing.as_json(report.to_dict())
+        printing.as_json(report)
     elif options.dry_run or not quiet:
         # A run that converts nothing still commits if a source file is gone, or if a killed run did the work.
         is_unchanged = before is not None and not report.units["converted"] and newest_version(out, options) == before

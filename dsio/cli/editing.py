@@ -23,7 +23,7 @@ def _execute(function: Callable[..., "dsio.Report"], as_json: bool, quiet: bool,
     with printing.stdout_to_stderr(as_json):
         report = function(**arguments, progress=not quiet)
     if as_json:
-        printing.as_json(report.to_dict())
+        printing.as_json(report)
     elif is_dry_run or not quiet:
         printing.edit(report, is_dry_run)
 

@@ -22,7 +22,6 @@ def flag(help: str, *names: str, metavar: str | None = None, topic: str | None =
 
 
 def argument(metavar: str, help: str) -> Any:
-    """Declare a positional argument."""
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 

@@ -106,11 +106,7 @@ def versions(path: flags.DatasetPath, as_json: flags.Json = False, **options: An
 
     The list shows each version's tags, and whether its files are still available.
     """
-    history = dsio.versions(path, **options)
-    if as_json:
-        printing.as_json([version.to_dict() for version in history])
-    else:
-        printing.versions(history)
+    (printing.as_json if as_json else printing.versions)(dsio.versions(path, **options))
 
 
 @with_options(["storage_options"])
@@ -154,10 +150,7 @@ def verify(
     Referenced media files are checked against their sizes. The exit status is 1 if there is any problem.
     """
     report = dsio.verify(path, version=version, quick=quick, progress=True, **options)
-    if as_json:
-        printing.as_json(report.to_dict())
-    else:
-        printing.verification(report)
+    (printing.as_json if as_json else printing.verification)(report)
     raise typer.Exit(0 if report.ok else 1)
 
 

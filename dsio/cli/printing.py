@@ -35,7 +35,7 @@ def stdout_to_stderr(enabled: bool) -> AbstractContextManager[Any]:
 
 
 def as_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2, default=lambda report: report.to_dict()))
 
 
 def table(names: Iterable[str], rows: list[dict[str, str]]) -> None:
@@ -74,19 +74,15 @@ def _splits(splits: dict[str, dict[str, int]]) -> list[str]:
 def _features(described: dict[str, Any]) -> list[str]:
     from dsio.schema import schema, types
 
-    return [
-        "Features:",
-        *_aligned({name: types.describe(feature) for name, feature in schema.Features(described).items()}),
-    ]
+    features = schema.Features(described)
+    return ["Features:", *_aligned({name: types.describe(feature) for name, feature in features.items()})]
 
 
 def _samples(counts: dict[str, int]) -> str:
-    shown = {
-        name: f"{count:,} {name}" for name, count in counts.items() if count or name not in ("added", "duplicates")
-    }
-    if "duplicates" in shown:
-        shown["filtered"] += f" ({counted(counts['duplicates'], 'duplicate')})"
-    return "Samples: " + ", ".join(text for name, text in shown.items() if name != "duplicates")
+    duplicates = f" ({counted(counts['duplicates'], 'duplicate')})" if counts["duplicates"] else ""
+    added = f", {counts['added']:,} added" if counts["added"] else ""
+    read, written, filtered, rejected = (f"{counts[name]:,}" for name in ("read", "written", "filtered", "rejected"))
+    return f"Samples: {read} read, {written} written, {filtered} filtered{duplicates}, {rejected} rejected{added}"
 
 
 def conversion(report: Report, is_unchanged: bool) -> None:
@@ -128,7 +124,7 @@ def _edit_summary(edit: dict[str, Any], is_dry: bool) -> list[str]:
     verbs = {"update": "Updated", "delete": "Deleted", "compact": "Compacted"}
     verb = f"Would {edit['operation']}" if is_dry else verbs[edit["operation"]]
     columns = f" ({', '.join(edit['columns'])})" if edit["operation"] == "update" and edit["columns"] else ""
-    lines = [f"{verb} {rows}{columns}, {'and' if is_dry else 'which'} {'rewrite' if is_dry else 'rewrote'} {fragments}"]
+    lines = [f"{verb} {rows}{columns}, {'and rewrite' if is_dry else 'which rewrote'} {fragments}"]
     if "keys" in edit:
         lines.append(f"Keys: {edit['matched']:,} of {edit['keys']:,} matched")
     return lines

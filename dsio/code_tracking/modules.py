@@ -48,10 +48,10 @@ def _find(name: str) -> tuple[str | None, list[str]]:
         namespace = getattr(module, "__dict__", {})
         return namespace.get("__file__"), list(namespace.get("__path__", ()))
     parent, _, last = name.rpartition(".")
-    # For a submodule, `importlib.util.find_spec` would import the parent.
-    spec = (
-        importlib.machinery.PathFinder.find_spec(last, _find(parent)[1]) if parent else importlib.util.find_spec(name)
-    )
+    if parent:  # `importlib.util.find_spec` would import the parent.
+        spec = importlib.machinery.PathFinder.find_spec(last, _find(parent)[1])
+    else:
+        spec = importlib.util.find_spec(name)
     if spec is None:
         return None, []
     return spec.origin if spec.has_location else None, list(spec.submodule_search_locations or ())
@@ -116,9 +116,8 @@ def _parse(content: bytes, package: str) -> ModuleSource:
         text = ast.unparse(tree)
     except (SyntaxError, ValueError, RecursionError):
         return ModuleSource(checksum(content))
-    return ModuleSource(
-        digest(text), imports, frozenset(map(bytecode_digest, nested_code(compiled))), "__file__" in text
-    )
+    bytecode = frozenset(map(bytecode_digest, nested_code(compiled)))
+    return ModuleSource(digest(text), imports, bytecode, uses_own_path="__file__" in text)
 
 
 def _imports(node: ast.AST, package: str) -> Iterator[str]:

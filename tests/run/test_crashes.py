@@ -50,7 +50,9 @@ def test_a_map_that_crashes_on_every_sample_ends_the_search():
     search = CrashSearch()
     for position in range(10):
         for _ in range(2):
-            search, _ = search.after_crash(SampleRange(min(position, len(search.confirmed)), len(search.confirmed) + 1, ""))
+            search, _ = search.after_crash(
+                SampleRange(min(position, len(search.confirmed)), len(search.confirmed) + 1, "")
+            )
     assert len(search.confirmed) == 4
 
 
