@@ -2,8 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from dsio.table.records import Fragment, IngestRecord, InputsRef, ManifestRef
 
@@ -11,42 +10,44 @@ Item = TypeVar("Item", Fragment, IngestRecord)
 Ref = TypeVar("Ref", ManifestRef, InputsRef)
 
 
-@dataclass(frozen=True)
-class Packing(Generic[Item, Ref]):
-    """Packs one kind of item into files, given how to measure, read and write the items."""
+def entry_count(entry: Fragment | IngestRecord | ManifestRef | InputsRef) -> int:
+    """Return how much a record, or a whole file of records, counts towards the size limit of a file."""
+    if isinstance(entry, Fragment):
+        return 1
+    if isinstance(entry, IngestRecord):
+        return 1 + len(entry.inputs) + len(entry.input_lists) + len(entry.units)
+    return entry.fragments if isinstance(entry, ManifestRef) else entry.entries
 
-    limit: int
-    size_of_item: Callable[[Item], int]
-    size_of_ref: Callable[[Ref], int]
-    read: Callable[[Ref], list[Item]]
-    write: Callable[[list[Item]], Ref]
 
-    def pack(self, entries: Iterable[Ref | Item]) -> list[Ref]:
-        """Write the loose items to files, and return the references to all files in order.
+def pack(
+    entries: Iterable[Ref | Item], limit: int, read: Callable[[Ref], list[Item]], write: Callable[[list[Item]], Ref]
+) -> list[Ref]:
+    """Write the loose items to files, and return the references to all files in order.
 
-        Like a carry in binary counting, a run of loose items absorbs the small files just before it. So n appends leave
-        about log n files, and each item is written about log n times.
-        """
-        refs: list[Ref] = []
-        for is_loose, run in itertools.groupby(entries, lambda entry: isinstance(entry, Fragment | IngestRecord)):
-            items: list[Any] = list(run)
-            if not is_loose:
-                refs += items
-                continue
-            size = sum(map(self.size_of_item, items))
-            while refs and (before := self.size_of_ref(refs[-1])) < 2 * size and before + size <= self.limit:
-                items = self.read(refs.pop()) + items
-                size += before
-            refs += map(self.write, self._groups(items))
-        return refs
+    Like a carry in binary counting, a run of loose items absorbs the small files just before it. So n appends leave
+    about log n files, and each item is written about log n times.
+    """
+    refs: list[Ref] = []
+    for is_loose, run in itertools.groupby(entries, lambda entry: isinstance(entry, Fragment | IngestRecord)):
+        items: list[Any] = list(run)
+        if not is_loose:
+            refs += items
+            continue
+        size = sum(map(entry_count, items))
+        while refs and (before := entry_count(refs[-1])) < 2 * size and before + size <= limit:
+            items = read(refs.pop()) + items
+            size += before
+        refs += map(write, _groups(items, limit))
+    return refs
 
-    def _groups(self, items: list[Item]) -> Iterator[list[Item]]:
-        group: list[Item] = []
-        size = 0
-        for item in items:
-            if group and size + self.size_of_item(item) > self.limit:
-                yield group
-                group, size = [], 0
-            group.append(item)
-            size += self.size_of_item(item)
-        yield group
+
+def _groups(items: list[Item], limit: int) -> Iterator[list[Item]]:
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        if group and size + entry_count(item) > limit:
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += entry_count(item)
+    yield group

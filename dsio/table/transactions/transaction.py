@@ -35,7 +35,7 @@ from dsio.table.records import (
     Version,
 )
 from dsio.table.snapshot import Snapshot, read_manifest, readable_manifest
-from dsio.table.transactions.packing import Packing
+from dsio.table.transactions.packing import entry_count, pack
 from dsio.version import __version__
 
 T = TypeVar("T")
@@ -81,10 +81,6 @@ def until_committed(
                 raise
         back_off(0.1 * 2 ** min(count, 3))
     raise DatasetError(f"other writers keep changing {folder}; run the same command again")
-
-
-def _entry_count(ingest: IngestRecord) -> int:
-    return 1 + len(ingest.inputs) + len(ingest.input_lists) + len(ingest.units)
 
 
 class Transaction:
@@ -139,12 +135,11 @@ class Transaction:
         self._inputs.append(ingest)
 
     def replace_ingests(self, ingests: list[IngestRecord]) -> None:
-        """Replace all ingest records."""
-        try:
-            is_same = self._base is not None and self._base.ingests() == ingests
-        except DatasetError:
-            is_same = False
-        self._inputs = list(self._base.version.inputs) if self._base and is_same else list(ingests)
+        """Replace all ingest records. If they are unchanged, their files are shared with the base."""
+        self._inputs = list(ingests)
+        with suppress(DatasetError):
+            if self._base and self._base.ingests() == ingests:
+                self._inputs = list(self._base.version.inputs)
 
     def changes(self, metadata: TableMetadata) -> bool:
         """Return whether a commit would differ from the base."""
@@ -292,14 +287,10 @@ class Transaction:
         return write_record(self._folder, name, record)
 
     def _stored_split(self, entries: list[ManifestRef | Fragment], metadata: TableMetadata) -> StoredSplit:
-        packing = Packing[Fragment, ManifestRef](
-            limit=MANIFEST_FRAGMENTS,
-            size_of_item=lambda fragment: 1,
-            size_of_ref=lambda manifest: manifest.fragments,
-            read=lambda manifest: read_manifest(self._folder, manifest),
-            write=lambda fragments: ManifestRef.of(fragments, self._write(layout.MANIFESTS, fragments)),
-        )
-        manifests = packing.pack(entries)
+        def write(fragments: list[Fragment]) -> ManifestRef:
+            return ManifestRef.of(fragments, self._write(layout.MANIFESTS, fragments))
+
+        manifests = pack(entries, MANIFEST_FRAGMENTS, partial(read_manifest, self._folder), write)
         return StoredSplit(manifests, digest([metadata.features, [manifest.content for manifest in manifests]]))
 
     def _stored_inputs(self) -> list[InputsRef]:
@@ -307,18 +298,11 @@ class Transaction:
             has_inputs = any(ingest.inputs or ingest.input_lists for ingest in ingests)
             return InputsRef(
                 file=self._write(layout.INPUTS, ingests),
-                entries=sum(map(_entry_count, ingests)),
+                entries=sum(map(entry_count, ingests)),
                 counts=Counts.total(ingest.counts() for ingest in ingests),
                 names=ANY_NAME if has_inputs else None,
                 has_deduped=any(ingest.deduped for ingest in ingests),
                 has_input_lists=any(ingest.input_lists for ingest in ingests),
             )
 
-        packing = Packing[IngestRecord, InputsRef](
-            limit=_INPUTS_ENTRIES,
-            size_of_item=_entry_count,
-            size_of_ref=lambda ref: ref.entries,
-            read=lambda ref: self._base.read_inputs(ref) if self._base else [],
-            write=write,
-        )
-        return packing.pack(self._inputs)
+        return pack(self._inputs, _INPUTS_ENTRIES, lambda ref: self._base.read_inputs(ref) if self._base else [], write)
