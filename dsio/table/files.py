@@ -1,6 +1,7 @@
 """Writes and reads a dataset's files, and checks them against their recorded sizes and checksums."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -42,6 +43,13 @@ def write_record(folder: Folder, name: str, record: Any) -> StoredFile:
 def read_record(folder: Folder, file: StoredFile, kind: type[T]) -> T:
     """Return the record in a JSON file, after verifying the file's checksum."""
     return msgspec.json.decode(read_checked(folder, file), type=kind)
+
+
+def readable_records(folder: Folder, names: Iterable[str], kind: type[T]) -> Iterator[T]:
+    """Yield the records in JSON files that have no known checksum, skipping those that are missing or invalid."""
+    for data in folder.map_requests(folder.read_if_present, names):
+        with suppress(ValueError):
+            yield msgspec.json.decode(data or b"", type=kind)
 
 
 def read_links(folder: Folder, fragment: Fragment) -> MediaLinks:

@@ -6,11 +6,10 @@ Every step is idempotent. A writer that finds the newest version not finalized r
 from collections.abc import Collection
 from contextlib import suppress
 
-import msgspec
-
 from dsio.errors import DatasetError
 from dsio.storage import Folder
 from dsio.table import hf_files, layout, versions
+from dsio.table.files import readable_records
 from dsio.table.maintenance import gc, removal, replaced
 from dsio.table.records import MediaLinks
 from dsio.table.snapshot import Snapshot
@@ -18,10 +17,7 @@ from dsio.table.snapshot import Snapshot
 
 def _media_in(folder: Folder, links_files: list[str]) -> set[str]:
     """Return the copied media in these link files. No run owns a media file, so only they show who wrote it."""
-    names: set[str] = set()
-    for data in folder.map_requests(folder.read_if_present, links_files):
-        with suppress(ValueError):
-            names.update(file.name for file in msgspec.json.decode(data or b"", type=MediaLinks).media)
+    names = (file.name for links in readable_records(folder, links_files, MediaLinks) for file in links.media)
     return set(filter(layout.is_media, names))
 
 

@@ -17,7 +17,7 @@ import msgspec
 from dsio.errors import DatasetError, MissingFileError
 from dsio.storage import Folder
 from dsio.table import layout, tags, versions
-from dsio.table.files import find_problem, with_media, write_record
+from dsio.table.files import find_problem, readable_records, with_media, write_record
 from dsio.table.maintenance import replaced
 from dsio.table.records import Fragment, IngestRecord, StoredFile
 
@@ -93,10 +93,7 @@ def unusable(folder: Folder, files: Collection[StoredFile]) -> set[str]:
     """
     if not files:
         return set()
-    announced: set[str] = set()
-    for record in folder.files(layout.REMOVALS):
-        with suppress(MissingFileError, ValueError):
-            announced.update(msgspec.json.decode(folder.read(record), type=list[str]))
+    announced = {name for names in readable_records(folder, folder.files(layout.REMOVALS), list[str]) for name in names}
     present = folder.stat_all([file.name for file in files])
     damaged = {file.name for file in files if find_problem(folder, file, present.get(file.name), hashed=False)}
     return damaged | (announced & {file.name for file in files})

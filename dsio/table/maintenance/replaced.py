@@ -7,13 +7,11 @@ files may contain the deleted rows.
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
-
-import msgspec
+from itertools import chain
 
 from dsio.storage import Folder
 from dsio.table import layout
-from dsio.table.files import write_record
+from dsio.table.files import readable_records, write_record
 from dsio.table.records import Version
 from dsio.table.snapshot import Snapshot
 
@@ -41,8 +39,5 @@ def lists(folder: Folder, newest: Version, seconds: float = KEPT_SECONDS) -> tup
 
 def files_in(folder: Folder, list_names: Iterable[str]) -> set[str]:
     """Return the names of the files in these lists. A list that is missing or damaged keeps nothing."""
-    names: set[str] = set()
-    for data in folder.map_requests(folder.read_if_present, list_names):
-        with suppress(ValueError):
-            names.update(msgspec.json.decode(data or b"", type=list[str]))
+    names = chain.from_iterable(readable_records(folder, list_names, list[str]))
     return set(filter(layout.is_stored_file, names))
