@@ -1,7 +1,6 @@
 """Reads and writes shards as Parquet files. pyarrow.parquet is slow to import, so it is imported where it is used."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -162,27 +161,20 @@ class ParquetReader:
         self._storage, self._file = storage, file
         self._footer: Any = None
         self._token = object()  # This keys the cache, since another file may later have the same name.
-        with self._opened() as parquet:
+        with storage.open(file.url, file.size) as source:
+            parquet = self._parquet(source)
             self._footer, self.schema = parquet.metadata, parquet.schema_arrow
         groups = range(self._footer.num_row_groups)
         self.index = BatchIndex([self._footer.row_group(group).num_rows for group in groups], [])
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _parquet(self, source: Any, buffer_size: int = 0) -> Any:
         import pyarrow.parquet as pq
 
-        with self._storage.open(self._file.url, self._file.size) as file:
-            yield pq.ParquetFile(file, metadata=self._footer, pre_buffer=False)
+        return pq.ParquetFile(source, metadata=self._footer, pre_buffer=False, buffer_size=buffer_size)
 
     def read(self, batch: int, names: Sequence[str]) -> pa.Table:
-        with self._opened() as parquet:
-            return parquet.read_row_group(batch, list(names), use_threads=False)
-
-    def _open_sparse(self, fetched: list[FetchedRange], buffer_size: int = 0) -> Any:
-        import pyarrow.parquet as pq
-
-        file = sparse_file(fetched, self._file.size)
-        return pq.ParquetFile(file, metadata=self._footer, pre_buffer=False, buffer_size=buffer_size)
+        with self._storage.open(self._file.url, self._file.size) as source:
+            return self._parquet(source).read_row_group(batch, list(names), use_threads=False)
 
     @cached_property
     def _index_spans(self) -> list[list[ByteRange]]:
@@ -213,7 +205,7 @@ class ParquetReader:
         spans = [_span_of(chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts)]
         fetched = fetch(self._storage, self._file.url, spans + [indexes[leaf] for leaf in paged.values()])
         pages = {name: pages_in(find(fetched, indexes[leaf])) for name, leaf in paged.items()}
-        rest = self._open_sparse(fetched).read_row_group(batch, others, use_threads=False)
+        rest = self._parquet(sparse_file(fetched, self._file.size)).read_row_group(batch, others, use_threads=False)
         cost = rest.nbytes + _PAGE_COST * sum(map(len, pages.values()))
         return _row_group_indexes.put(key, _RowGroupIndex(pages, rest), cost)
 
@@ -224,7 +216,7 @@ class ParquetReader:
         fetched, path = fetch(self._storage, self._file.url, spans), self._footer.schema.column(leaf).path
         for run, some, span in zip(runs, chosen, spans, strict=True):
             data, first = memoryview(find(fetched, span) or b""), first_rows[some.start]
-            reader = self._open_sparse([FetchedRange(pages[0].start, data)], buffer_size=len(data))
+            reader = self._parquet(sparse_file([FetchedRange(pages[0].start, data)], self._file.size), len(data))
             rows = next(reader.iter_batches(first_rows[some.stop] - first, [batch], [path], use_threads=False))
             yield rows.column(0).take(np.arange(run.start, run.stop) - first)  # A slice would keep all pages alive.
 
