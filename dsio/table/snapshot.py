@@ -11,7 +11,6 @@ from dsio.storage import Folder, urls
 from dsio.table.files import check_shard, read_record, with_media
 from dsio.table.records import (
     FORMAT_VERSION,
-    DedupeRecord,
     Duplicate,
     Fragment,
     IngestRecord,
@@ -82,10 +81,6 @@ class Snapshot:
         ingests = self.ingests([ref for ref in self.version.inputs if ref.counts.rejected])
         return [file for ingest in ingests for file in ingest.rejected_files()]
 
-    def _deduped(self) -> list[DedupeRecord]:
-        ingests = self.ingests([ref for ref in self.version.inputs if ref.has_deduped])
-        return [ingest.deduped for ingest in ingests if ingest.deduped]
-
     def ingest_files(self) -> list[StoredFile]:
         """Return the files that list rejected samples, duplicates, hashes and inputs."""
         refs = [ref for ref in self.version.inputs if ref.counts.rejected or ref.has_deduped or ref.has_input_lists]
@@ -93,7 +88,8 @@ class Snapshot:
 
     def duplicates(self) -> Iterator[Duplicate]:
         """Yield the dropped duplicates, oldest ingest first, and in no particular order within an ingest."""
-        for file in (file for deduped in self._deduped() for file in deduped.dropped):
+        ingests = self.ingests([ref for ref in self.version.inputs if ref.has_deduped])
+        for file in (file for ingest in ingests if ingest.deduped for file in ingest.deduped.dropped):
             check_shard(self.folder, file)
             with self.folder.storage.open(self.folder / file.name, file.size, sequential=True) as lines:
                 yield from map(msgspec.json.Decoder(Duplicate).decode, lines)

@@ -27,16 +27,15 @@ def recipe_of(snapshot: Snapshot) -> Recipe:
     """Return the dataset's recipe. If dsio 0.1 stored the version, the recipe is derived from the recorded commands."""
     if (stored := snapshot.version.metadata.recipe) is not None:
         return stored
-    ancestors = []
-    for version in lineage(snapshot.folder, snapshot.number):
-        ancestors.append(version)
-        if version.metadata.recipe is not None:
-            break
     recipe: Recipe = {}
-    for version in reversed(ancestors):
+    without_recipe = []
+    for version in lineage(snapshot.folder, snapshot.number):
         if version.metadata.recipe is not None:
             recipe = version.metadata.recipe
-        elif version.sole_job:
+            break
+        without_recipe.append(version)
+    for version in reversed(without_recipe):
+        if version.sole_job:
             recipe = recipe_from_command(version, RECIPE_OPTIONS)
         elif is_save_in_place(version):
             recipe = after_save_in_place(recipe, recipe_from_command(version, RECIPE_OPTIONS))
