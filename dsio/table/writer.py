@@ -68,6 +68,8 @@ class WriteTarget:
 
 
 class _OpenShard:
+    """Writes one shard, and collects what its fragment will record."""
+
     def __init__(self, target: WriteTarget, name: str, features: Columns) -> None:
         self.name = name
         self.features = {name: feature for name, feature in features.items() if name not in target.sidecar_columns}

@@ -1,4 +1,4 @@
-"""Reproduces the row order of dsio's first release, to finish an epoch that was begun with it."""
+"""Reproduces the row order that dsio used before 0.1.0, to finish an epoch that was begun in that order."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

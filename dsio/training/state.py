@@ -48,7 +48,7 @@ class State(Struct, frozen=True, kw_only=True):
 
 
 def upgrade_legacy_state(saved: Mapping[str, Any], initial: State, count: int, worker: int) -> State | None:
-    """Convert a state of dsio's first release. Return None if its seed or its dataset's length is different."""
+    """Convert a state from before dsio 0.1.0. Return None if its seed or its dataset's length is different."""
     saved_count, block_rows, seed, world_size, remainder = saved["order"]
     if (saved_count, seed, len(initial.block_rows)) != (count, initial.seed, 1):
         return None
