@@ -1,6 +1,8 @@
 """Builds a job from parsed options, and runs it."""
 
 import dataclasses
+import inspect
+import pkgutil
 from functools import partial
 from typing import Any
 
@@ -21,8 +23,8 @@ from dsio.runtime.report import Report
 from dsio.schema.types import Audio, File, Image, Video
 from dsio.sources.columns import Pushdown
 from dsio.sources.feed import Feed
-from dsio.steps.assembly import in_running_order, load_step, step_from_options
 from dsio.steps.conform import Conform
+from dsio.steps.fetch import Fetch
 from dsio.steps.filter import Filter
 from dsio.steps.interface import Phase, Step, main_method
 from dsio.steps.map import Map
@@ -42,6 +44,22 @@ def load_map(given: Any) -> Any:
     if not callable(function):
         raise OptionError(f"{function!r} is not a function")
     return function
+
+
+def _load_step(given: Any) -> Step:
+    """Return the step for a value of `--step`: a `Step`, a subclass, or the `module:name` of either."""
+    step = user_code.load(given, "--step")
+    if isinstance(step, type) and issubclass(step, Step):
+        step = step()
+    if not isinstance(step, Step):
+        raise OptionError(f"--step takes a dsio.Step or a subclass of it, not {given!r}")
+    return step
+
+
+def _step_from_options(class_path: str, options: Options) -> Step:
+    """Build the step that an option declares. Each constructor parameter gets the option of the same name."""
+    step_class: type[Step] = pkgutil.resolve_name(class_path)
+    return step_class(**{name: getattr(options, name) for name in inspect.signature(step_class).parameters})
 
 
 def _why_rows_must_align(options: Options) -> str:
@@ -100,8 +118,8 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     has_filter = options.filters is not None and not (isinstance(options.filters, list | tuple) and not options.filters)
     row_filter = RowFilter(options.filters) if has_filter else None
     function = None if options.map is None else load_map(options.map)
-    user_steps = list(map(load_step, options.steps))
-    option_steps = [step_from_options(path, partial(getattr, options)) for path in options.step_classes()]
+    user_steps = list(map(_load_step, options.steps))
+    option_steps = [_step_from_options(path, options) for path in options.step_classes()]
     transforms = user_steps + [step for step in option_steps if step.traits.phase is Phase.TRANSFORM]
     functions = [*([function] if function else []), *map(main_method, user_steps)]
     from_python, rule = feed.operation == "save", MediaRule(options.media, output)
@@ -126,7 +144,9 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         Conform(options.features, options.rename.get(first_column, first_column), extracts_segments=embeds),
         PlaceMedia(rule, options.check_media, looks_up_beside_bytes=from_python),
     ]
-    steps = in_running_order(steps)
+    if any(step.traits.opens_media for step in steps):
+        steps.append(Fetch(tuple(kind for step in steps for kind in step.traits.reads_whole)))
+    steps.sort(key=lambda step: step.traits.phase)
     pushdown = Pushdown(
         columns=options.columns,
         rename=options.rename,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from dsio.errors import SourceError
 from dsio.media.kinds import KINDS
 from dsio.sizes import counted
-from dsio.sources.archives.streams import Unpacked
+from dsio.sources.archives.compression import Unpacked
 from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of, is_hidden, suffix
 from dsio.sources.interface import PlanRequest
 from dsio.sources.listing.side_files import is_harmless

@@ -18,8 +18,8 @@ import pyarrow as pa
 from dsio import limits
 from dsio.errors import SourceError, TypeMismatch
 from dsio.schema.columnar import offsets_of
+from dsio.sources.archives.compression import Unpacked
 from dsio.sources.archives.remote_zip import RemoteZip
-from dsio.sources.archives.streams import Unpacked
 from dsio.sources.scratch import ScratchFiles
 from dsio.storage import FileInfo, Storage, urls
 from dsio.storage.backend import Range

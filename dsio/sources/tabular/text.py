@@ -10,8 +10,7 @@ import chardetng_py
 
 from dsio import limits
 from dsio.errors import SourceError, TypeMismatch
-from dsio.sources.archives.compression import UNPACKERS
-from dsio.sources.archives.streams import Unpacked
+from dsio.sources.archives.compression import UNPACKERS, Unpacked
 from dsio.sources.files import UNPACKED, SourceFile, suffix
 from dsio.sources.interface import ReadContext
 from dsio.storage import urls
