@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from dsio.errors import SourceError
 from dsio.media.kinds import KINDS
 from dsio.sizes import counted
@@ -31,10 +33,10 @@ _MAX_NESTING = 3
 
 @dataclass
 class ArchiveContents:
-    """Lists the files after unpacking. The members in `passed_over` have a taken name, or one with `..` in it."""
+    """Lists a source's files after its archives are opened."""
 
     files: FileIndex[SourceFile]
-    passed_over: list[SourceFile] = field(default_factory=list)
+    passed_over: list[SourceFile] = field(default_factory=list)  # members whose name is a duplicate, or contains `..`
 
     def warnings(self) -> list[str]:
         if not self.passed_over:
@@ -99,14 +101,6 @@ def _members(request: PlanRequest, tar: ArchiveMember) -> list[ArchiveMember]:
     return list(found.values())
 
 
-def _with_prefixes(members: list[ArchiveMember], url: str, name: str) -> list[ArchiveMember]:
-    """Return the members with `url` and `name` put before their URLs and names."""
-    return [
-        ArchiveMember(url + file.name, file.size, file.stamp, name + file.name, file.archive, file.member, file.made)
-        for file in members
-    ]
-
-
 def _folder_for(tar: SourceFile, members: list[ArchiveMember], tars: list[SourceFile]) -> str:
     """Return the folder to unpack a tar into. It is "" unless only the tar's name shows a class or a split."""
     own, other = tar_stem(tar), tar_stem(tars[0] if tar is not tars[0] else tars[-1])
@@ -127,8 +121,8 @@ def _tar_members(request: PlanRequest, tars: list[SourceFile], keeps_apart: bool
     found: list[SourceFile] = []
     for tar, members in zip(tars, in_threads(lambda tar: _members(request, tar), plain), strict=True):
         folder = f"{urls.base_name(tar.name)}/" if keeps_apart else _folder_for(tar, members, tars)
-        above = tar.name.removesuffix(urls.base_name(tar.name))
-        found += _with_prefixes(members, f"{urls.parent(tar.url)}/{folder}", above + folder)
+        url, name = f"{urls.parent(tar.url)}/{folder}", tar.name.removesuffix(urls.base_name(tar.name)) + folder
+        found += [replace(member, url=url + member.name, name=name + member.name) for member in members]
     inner = [file for file in found if is_tar(file) and file.size >= 0] if nesting < _MAX_NESTING else []
     if not inner:
         return found

@@ -39,15 +39,12 @@ class Pushdown:
     lists_nulls: bool = False  # tables of text add the column that `tabular/explicit_nulls.py` describes
     null_text: str = ""  # how a CSV cell spells null
 
-    def is_selected(self, name: str) -> bool:
-        return self.columns is None or name in self.columns or self.rename.get(name) in self.columns
-
     def needs(self, name: str) -> bool:
         """Return whether any step uses the column, a field inside it, or its probed `_info` column."""
-        if self.is_selected(name) or name == self.keep_together:
+        if self.columns is None or name in self.columns or name == self.keep_together:
             return True
-        renamed = [old for old, new in self.rename.items() if new in (self.columns or ())]
-        paths = [f"{path}." for path in (*(self.columns or ()), *renamed, *self.segment)]
+        renamed = [old for old, new in self.rename.items() if new in self.columns]
+        paths = [f"{path}." for path in (*self.columns, *renamed, *self.segment)]
         return any(
             any(path.startswith(f"{top}.") for path in paths) or (self.filter is not None and self.filter.may_use(top))
             for top in ([name, f"{name}_info"] if self.probes else [name])

@@ -20,10 +20,9 @@ from dsio.options.read import ReadOptions
 from dsio.sources.archive_members import ArchiveContents, open_archives
 from dsio.sources.checks.annotations import check_no_annotations
 from dsio.sources.checks.hints import column_of_files
-from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import ArchiveMember, SourceFile, SourceFiles, folder_of, suffix
 from dsio.sources.folder import FolderSource
-from dsio.sources.interface import PlanRequest, ReadContext, ReadNotes, Source
+from dsio.sources.interface import PlanRequest, ReadContext, Source
 from dsio.sources.listing.option_files import are_given_tables_listed
 from dsio.sources.listing.patterns import Listing
 from dsio.sources.listing.side_files import MOST_ILLUSTRATIONS, is_illustration
@@ -50,15 +49,14 @@ def tables_of_media(listing: Listing, options: ReadOptions, storage: Storage, la
     files = listing.files
     if listing.folders or options.kind not in ("auto", "folder", "table", *LAYOUTS) or options.metadata:
         return []
-    if not all(table_format(file.name) or options.file_column for file in files) or any(
-        map(_is_media_or_archive, files)
-    ):
+    are_tables = options.file_column or all(table_format(file.name) for file in files)
+    if not are_tables or any(is_tar(file) or suffix(file) in (*KINDS, "zip") for file in files):
         return []
     if options.file_column or options.kind not in ("auto", "table"):
         return list(files)
     if options.kind == "table" or urls.is_web(files[0].url):
         return []
-    reading = ReadContext(options, SourceFiles(storage.options, {}, storage), ColumnBuilder(), ReadNotes())
+    reading = ReadContext(options, SourceFiles(storage.options, {}, storage))
     row, by_name = first_row(reading, files[0]), FileColumns(reading.columns, {})
     path_columns = row.keys() & {name for layout in layouts.values() for name in layout.path_columns}
     cells = [value for name, value in row.items() if by_name.is_file_column(name) or name in path_columns]
@@ -67,10 +65,6 @@ def tables_of_media(listing: Listing, options: ReadOptions, storage: Storage, la
     paths = [cell[0] if isinstance(cell, list) and cell else cell for cell in cells]
     beside = [urls.join(urls.parent(files[0].url), path) for path in paths if isinstance(path, str) and kind_of(path)]
     return list(files) if any(map(storage.stat, beside)) else []
-
-
-def _is_media_or_archive(file: SourceFile) -> bool:
-    return is_tar(file) or suffix(file) in (*KINDS, "zip")
 
 
 class SourceChoice(NamedTuple):
@@ -179,10 +173,8 @@ class SourceDetector:
     def _sole_claimant(self, claims: Callable[[Source], Any]) -> str | None:
         """Return the kind that claims the files. Of the built-in ones, the first counts; any other tie is refused."""
         built_in = (kind for kind in self._layouts if kind in LAYOUTS and self._ask(kind, claims))
-        found = [
-            *islice(built_in, 1),
-            *(kind for kind in self._layouts if kind not in LAYOUTS and self._ask(kind, claims)),
-        ]
+        plugins = (kind for kind in self._layouts if kind not in LAYOUTS and self._ask(kind, claims))
+        found = [*islice(built_in, 1), *plugins]
         if len(found) > 1:
             flags = " or ".join(f"--kind {kind}" for kind in found)
             raise OptionError(f"the source is recognised as {' and as '.join(found)}; choose with {flags}")

@@ -128,14 +128,13 @@ class SourceFiles(Storage):
         return self._zips.put(archive.url, opened)
 
     def unpacked(self, file: SourceFile) -> Iterator[SourceFile]:
-        archive = archive_of(file)
+        """Yield the members of the zip `file`, as if it were unpacked into its own folder."""
+        archive, folder = archive_of(file), file.name.removesuffix(urls.base_name(file.name))
         for number, member in enumerate(self._zip(archive).infolist()):
             name = _member_name(member)
             if name and not name.endswith("/") and not is_hidden(name):
-                below = file.name.removesuffix(urls.base_name(file.name)) + name
-                yield SourceFile(
-                    urls.join(urls.parent(file.url), name), member.file_size, str(member.CRC), below, archive, number
-                )
+                url = urls.join(urls.parent(file.url), name)
+                yield SourceFile(url, member.file_size, str(member.CRC), folder + name, archive, number)
 
     def in_archive(self, url: str) -> bool:
         return url in self.known and self.known[url].archive is not None
@@ -203,14 +202,14 @@ class SourceFiles(Storage):
             return held
         if not self.in_archive(url):
             return super().read(self._downloads.get(url, url))
-        if isinstance(self.known[url], ArchiveMember):
-            return self._read_plain([(url, self.known[url].size)])[0]
-        size = self.known[url].size
-        with self._prefetching([url]), self._open_member(self.known[url]) as member, _unzipping(self.known[url]):
-            if size > limits.VALUE_BYTES:
+        file = self.known[url]
+        if isinstance(file, ArchiveMember):
+            return self._read_plain([(url, file.size)])[0]
+        with self._prefetching([url]), self._open_member(file) as member, _unzipping(file):
+            if file.size > limits.VALUE_BYTES:
                 raise ValueError("it unpacks to more than 2 GB, which is the limit")
-            data = member.read(size + 1)
-            if len(data) != size:
+            data = member.read(file.size + 1)
+            if len(data) != file.size:
                 raise ValueError("it is shorter than the zip says")
             return data
 
@@ -220,9 +219,9 @@ class SourceFiles(Storage):
         if not isinstance(file, ArchiveMember):
             return self, self._downloads.get(url, url), 0
         assert file.archive
-        return (
-            (self._scratch, self.made[file.made], file.member) if file.made else (self, file.archive.url, file.member)
-        )
+        if file.made:
+            return self._scratch, self.made[file.made], file.member
+        return self, file.archive.url, file.member
 
     def _read_plain(self, files: Sequence[tuple[str, int]]) -> list[bytes]:
         contents: list[bytes] = [b""] * len(files)

@@ -41,7 +41,7 @@ class ReadNotes:
     skipped: int = 0  # samples that the filter ruled out without reading them
     bytes_read: int = 0  # source bytes behind the rows so far, if the source knows them
     warnings: dict[str, str] = field(default_factory=dict)
-    claims: list[bytes] = field(default_factory=list)  # 8-byte hashes; one in two units proves a wrong cut
+    claims: list[bytes] = field(default_factory=list)  # 8-byte hashes; two units share one only if split wrongly
     must_start_over: bool = False  # discard the rows so far, and read the unit again with `ReadContext.careful`
 
     def warn(self, topic: str, message: str) -> None:
@@ -56,8 +56,8 @@ class ReadContext:
 
     options: ReadOptions
     files: SourceFiles
-    columns: ColumnBuilder
-    notes: ReadNotes
+    columns: ColumnBuilder = field(default_factory=ColumnBuilder)
+    notes: ReadNotes = field(default_factory=ReadNotes)
     shared: Mapping[str, Any] = field(default_factory=dict)  # `Plan.shared`
     streaming: bool = False  # nothing may be spooled or read twice
     careful: bool = False  # this is the second attempt, after `ReadNotes.must_start_over`

@@ -7,13 +7,9 @@ from dsio.options.read import DEFAULT_SPLIT
 
 DEFAULT = DEFAULT_SPLIT
 _WORDS = {
-    word: split
-    for split, words in {
-        "train": "train training",
-        "validation": "validation valid val dev",
-        "test": "test testing eval evaluation",
-    }.items()
-    for word in words.split()
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 
 _CONTAINER = re.compile(

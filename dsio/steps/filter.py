@@ -62,7 +62,11 @@ class Filter(Step):
         resolved, bare_words = context.state(_ResolvedNames), used - self.filter.names
         if len(batch):
             if resolved.bare_words is not None and (late := bare_words - resolved.bare_words):
-                raise OptionError(about_late_column(min(late)))
+                word = min(late)
+                raise OptionError(
+                    f"the filter has the word {word}, which is a column of only some samples. "
+                    f"Write ({word}) for the column, or put quotes around it for the text"
+                )
             resolved.bare_words = bare_words
         return self.filter.mask(batch.columns, batch.features, len(batch), resolved.found)
 
@@ -108,11 +112,3 @@ def _check_media_fields(used: frozenset[str], batch: Batch) -> None:
                     f"the filter names {name!r}, but it runs before these files are read. For their size, give --probe "
                     f"and filter on {outer}{SUFFIX}.bytes. Otherwise convert first, and then filter the dataset"
                 )
-
-
-def about_late_column(name: str) -> str:
-    """Return the error message for an unquoted word of the filter that is a column in only some samples."""
-    return (
-        f"the filter has the word {name}, which is a column of only some samples. "
-        f"Write ({name}) for the column, or put quotes around it for the text"
-    )

@@ -293,20 +293,18 @@ class _Output:
                 yield from self.flush()
 
     def flush(self) -> Iterator[Batch]:
-        if self._batch is not None and self._numbers:
-            mapped = _batch_of(self._builder, self._buffer, self._batch, self._numbers)
-            self._growth.observe(self._batch, self._numbers, mapped)
-            self._buffer, self._numbers = RowBuffer(self._builder), []
-            yield mapped
-
-
-def _batch_of(builder: ColumnBuilder, buffer: RowBuffer, batch: Batch, rows: list[int]) -> Batch:
-    columns = {
-        name: _encode_column(builder, name, values, batch.features.get(name, NULL), buffer.faults)
-        for name, values in buffer.values().items()
-    }
-    mapped = builder.batch(columns, batch.ids[rows], batch.origin, buffer.faults)
-    return replace(batch.with_rows(rows, mapped.columns, mapped.faults), features=mapped.features)
+        source, rows, faults = self._batch, self._numbers, self._buffer.faults
+        if source is None or not rows:
+            return
+        columns = {
+            name: _encode_column(self._builder, name, values, source.features.get(name, NULL), faults)
+            for name, values in self._buffer.values().items()
+        }
+        typed = self._builder.batch(columns, source.ids[rows], source.origin, faults)
+        mapped = replace(source.with_rows(rows, typed.columns, faults), features=typed.features)
+        self._growth.observe(source, rows, mapped)
+        self._buffer, self._numbers = RowBuffer(self._builder), []
+        yield mapped
 
 
 def _with_unsigned(values: list[Any], found: Feature, old: Feature) -> Feature:

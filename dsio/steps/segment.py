@@ -10,16 +10,16 @@ from dsio.batch import Batch
 from dsio.errors import OptionError
 from dsio.schema import columnar
 from dsio.schema.types import Audio, Video
+from dsio.sources.splits import words_in
 from dsio.steps.interface import StepContext
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _END = re.compile(r"(end|stop)(time|timestamp|secs?|seconds|s)?")
 _DURATIONS = {"duration", "dur", "length", "len"}
 
 
 def _is_end_time(name: str) -> bool:
     """Return whether a column's name means an end time, such as `end_time`, `end-time` or `clipEnd`."""
-    words = [word.lower() for word in _WORD.findall(name)]
+    words = words_in(name)
     return any(map(_END.fullmatch, words)) and _DURATIONS.isdisjoint(words)
 
 

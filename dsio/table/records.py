@@ -215,7 +215,7 @@ class Input(Struct, frozen=True, array_like=True, gc=False):
     stamp: str = ""  # its ETag or modification time
     root: int = 0  # the length of the URL's prefix above the source's folder; 0 if unknown
     rows: int | None = None  # the number of rows that it gave; None if unknown, or if it only adds to other rows
-    checksum: str = ""  # empty if unknown; `contents.py` in the sources describes its forms
+    checksum: str = ""  # empty if unknown; docs/format.md lists its forms
 
     @property
     def base_name(self) -> str:

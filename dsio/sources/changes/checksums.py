@@ -3,6 +3,7 @@
 `Input.checksum` contains space-separated fields of the form `name:value`. docs/format.md lists them.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
@@ -72,8 +73,7 @@ def has_same_stamp(found: Input, record: Input) -> bool:
 
 def _is_etag(stamp: str) -> bool:
     """Return whether a stamp is an ETag, which depends on the content, and not a modification time."""
-    text = stamp.strip('"').partition("-")[0]
-    return len(text) >= 32 and all(character in "0123456789abcdef" for character in text)
+    return bool(re.fullmatch("[0-9a-f]{32,}", stamp.strip('"').partition("-")[0]))
 
 
 def _is_distinctive(stamp: str) -> bool:
@@ -130,7 +130,7 @@ class ContentComparer:
         """Return whether the file has the content of this record, or None if that cannot be determined."""
         if found.size != record.size:
             return False
-        if _is_etag(found.stamp) and _is_etag(record.stamp) and found.stamp == record.stamp:
+        if found.stamp == record.stamp and _is_etag(found.stamp):
             return True
         if (sample := self._recorded_sample(record)) is not None:
             return sample == self._sample(found) and self._has_content_of(found, record)

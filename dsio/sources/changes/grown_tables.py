@@ -13,9 +13,8 @@ from dsio.media.encoded import DISK
 from dsio.options.read import ReadOptions
 from dsio.sources.changes import row_digests
 from dsio.sources.changes.checksums import checksum_of_bytes, fields_of, hash_start
-from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFile, SourceFiles
-from dsio.sources.interface import ReadContext, ReadNotes
+from dsio.sources.interface import ReadContext
 from dsio.sources.tabular.formats import read_table, table_format
 from dsio.sources.tabular.json_readers import is_json_lines
 from dsio.sources.tabular.text import compression_of, content_name, file_encoding, open_bytes, open_text
@@ -55,15 +54,15 @@ def tables_to_describe(inputs: Iterable[Input]) -> list[Input]:
 
 
 def _reading(storage: Storage, options: ReadOptions) -> ReadContext:
-    return ReadContext(options, SourceFiles(storage.options, {}, DISK), ColumnBuilder(Pushdown()), ReadNotes())
+    return ReadContext(options, SourceFiles(storage.options, {}, DISK))
 
 
 def _is_json_array(reading: ReadContext, file: SourceFile) -> bool:
     return table_format(file.name) == "json" and not is_json_lines(reading, file)
 
 
-def _row_digest(reading: ReadContext, file: SourceFile, most_rows: int | None = None) -> str:
-    return row_digests.row_digest((batch.columns for batch in read_table(reading, file)), most_rows)
+def _row_digest(reading: ReadContext, file: SourceFile, max_rows: int | None = None) -> str:
+    return row_digests.row_digest((batch.columns for batch in read_table(reading, file)), max_rows)
 
 
 def _content(reading: ReadContext, file: SourceFile) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 from dsio.media.kinds import KINDS
 from dsio.sources.changes.checksums import ContentComparer, has_same_stamp
-from dsio.sources.feed import Match, Recognised
+from dsio.sources.feed import Match, Recognised, present_urls
 from dsio.sources.tabular.formats import table_format
 from dsio.sources.tar import is_tar_name
 from dsio.storage import urls
@@ -57,8 +57,8 @@ def _matches(pairs: Iterable[tuple[Input, Input] | Compared]) -> FileIndex[Match
     return FileIndex.of(((pair[0].url, pair[1]) for pair in pairs), Match)
 
 
-def _unmatched(files: FileIndex[Input], matches: FileIndex[Any]) -> FileIndex[Input]:
-    return files.without(matches.map(itemgetter(0), str), url_of)
+def _unmatched(files: FileIndex[Input], matches: FileIndex[Match]) -> FileIndex[Input]:
+    return files.without(present_urls(matches), url_of)
 
 
 def recognise_files(

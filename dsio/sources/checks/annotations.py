@@ -11,7 +11,7 @@ from dsio.errors import SourceError, TypeMismatch
 from dsio.sources.checks.hints import table_flags, without_img2dataset_sidecars
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import PlanRequest, ReadContext
-from dsio.sources.listing.side_files import is_harmless, is_unfinished_download, unreadable_format
+from dsio.sources.listing.side_files import is_harmless, unreadable_format
 from dsio.sources.splits import split_of_folder, split_of_path, words_in
 from dsio.sources.tabular.formats import table_format
 from dsio.sources.tabular.hub import Repository
@@ -25,6 +25,7 @@ _SAMPLE_LINES = 100
 _MAX_SETTINGS_BYTES = 2**16  # a larger JSON file is data
 _MIN_DATA_BYTES = 2**14  # files of an unknown format count as data only above this total
 _CLOSED_ARCHIVES = ("7z", "rar")
+_UNFINISHED_SUFFIXES = ("part", "partial", "crdownload", "incomplete", "aria2")  # of browsers and download tools
 _TRANSCRIPTION_SUFFIXES = ("md", "tex", "html")  # documents, unless they are named after media files
 _TEXT_SUFFIXES = ("txt", "json", "lst", "list", "text", "dat")
 _ANNOTATION_WORD = re.compile(
@@ -154,18 +155,18 @@ def _annotation_kind(sample: _Sample, mentions: _Mentions, tables_are_data: bool
     return "labels or a split" if is_text and any(map(_ANNOTATION_WORD.fullmatch, words)) else None
 
 
-def _refusal(file: SourceFile, what: str, advice: str, plain: str | None) -> SourceError:
-    without = f" To go without it, give {plain}" if plain else ""
+def _refusal(file: SourceFile, what: str, advice: str, bypass: str | None) -> SourceError:
+    without = f" To go without it, give {bypass}" if bypass else ""
     return SourceError(f"{file.name} looks like {what}, and would be left out. {advice.strip()}{without}")
 
 
-def check_no_unreadable_format(files: Iterable[SourceFile], plain: str | None) -> None:
+def check_no_unreadable_format(files: Iterable[SourceFile], bypass: str | None) -> None:
     """Refuse the first file whose name shows a format of data or annotations that dsio cannot read."""
     for file in files:
-        if is_unfinished_download(file):
-            raise _refusal(file, "an unfinished download", "Let the download finish.", plain)
+        if suffix(file) in _UNFINISHED_SUFFIXES:
+            raise _refusal(file, "an unfinished download", "Let the download finish.", bypass)
         if (what := unreadable_format(file)) and not is_harmless(file):
-            raise _refusal(file, what, _NO_READER, plain)
+            raise _refusal(file, what, _NO_READER, bypass)
 
 
 def check_beside_a_layout(reading: ReadContext, unread: list[SourceFile], kind: str) -> None:
@@ -176,7 +177,7 @@ def check_beside_a_layout(reading: ReadContext, unread: list[SourceFile], kind: 
             raise _refusal(file, _VOC, _NO_READER, f"--kind {kind}")
 
 
-def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], plain: str) -> None:
+def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], bypass: str) -> None:
     """Refuse if files of an unknown format dwarf those that are read, which then probably only describe them."""
     size, largest = 0, None
     for file in unread:
@@ -184,19 +185,19 @@ def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], 
             size, largest = size + file.size, file if largest is None or file.size > largest.size else largest
     if largest and size > _MIN_DATA_BYTES and size > 10 * sum(file.size for file in read):
         advice = "If a table names such files, give it as --metadata, with --file-column NAME."
-        raise _refusal(largest, "the data, in a format that dsio cannot read", advice, plain)
+        raise _refusal(largest, "the data, in a format that dsio cannot read", advice, bypass)
 
 
 def check_no_annotations(
-    reading: ReadContext, unread: FileIndex[SourceFile], media: Iterable[str], plain: str, tables_are_data: bool = True
+    reading: ReadContext, unread: FileIndex[SourceFile], media: Iterable[str], bypass: str, tables_are_data: bool = True
 ) -> None:
     """Refuse if one of the `unread` files contains annotations, labels or splits.
 
-    `media` are the names of the files that they could describe, and `plain` is the flag that skips this check.
+    `media` are the names of the files that they could describe, and `bypass` is the flag that skips this check.
     With `tables_are_data`, a table is refused even if it names no media.
     """
     suspects = without_img2dataset_sidecars(unread).where(lambda file: not is_harmless(file))
-    check_no_unreadable_format(suspects, plain)
+    check_no_unreadable_format(suspects, bypass)
     samples = [_Sample.of(reading, file) for file in _some_of_each_kind(suspects)]
     named_only = _some_of_each_kind(file for file in unread if suffix(file) in _TRANSCRIPTION_SUFFIXES)
     documents = [_Sample(file, "", []) for file in named_only]
@@ -220,7 +221,7 @@ def check_no_annotations(
         )
     else:
         advice = "To use it, give a table with a row for each file as --metadata, with --header if it has none. "
-    raise _refusal(file, what, advice, plain)
+    raise _refusal(file, what, advice, bypass)
 
 
 def _without_format(file: SourceFile) -> str:

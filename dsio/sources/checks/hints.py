@@ -1,4 +1,4 @@
-"""Words the warnings about files that were left out, and about options that had no effect."""
+"""Composes the warnings about files that were left out, and about options that had no effect."""
 
 import heapq
 import re
@@ -39,10 +39,10 @@ def without_img2dataset_sidecars(files: FileIndex[SourceFile]) -> FileIndex[Sour
 
 def column_of_files(row: dict[str, object]) -> str | None:
     """Return the first column whose value in this row looks like the path of a media file."""
-    paths = (
-        name for name, value in row.items() if isinstance(value, str) and not urls.is_web(value) and kind_of(value)
-    )
-    return next(paths, None)
+    for name, value in row.items():
+        if isinstance(value, str) and not urls.is_web(value) and kind_of(value):
+            return name
+    return None
 
 
 def _flags_for(reading: ReadContext, table: SourceFile, stems: Collection[str]) -> str | None:

@@ -39,11 +39,8 @@ def _annotation_files(request: PlanRequest) -> list[SourceFile]:
         files = files.where(lambda file: re.search(r"annotations|coco|instances|captions", file.name))[:_MAX_OPENED]
     marked = {file for file in files if _is_coco(request, file)}
     # A file that is named like COCO annotations but does not look like them is damaged. Reading it reports that.
-    return [
-        file
-        for file in files
-        if file in marked or (marked and re.match(r"instances_|_annotations", urls.base_name(file.name)))
-    ]
+    named = {file for file in files if re.match(r"instances_|_annotations", urls.base_name(file.name))}
+    return [file for file in files if file in marked or file in named] if marked else []
 
 
 def _image_sets(tables: list[tuple[str, SourceFile]], are_given: bool) -> dict[tuple[str, str, str], list[SourceFile]]:
@@ -53,10 +50,10 @@ def _image_sets(tables: list[tuple[str, SourceFile]], are_given: bool) -> dict[t
         stem = urls.base_name(file.name).removesuffix(".json").removesuffix(".coco")
         task, name = match.groups() if (match := _TASK.fullmatch(stem)) else ("", stem)
         by_set[split, urls.parent(file.url), name][task] = file
+    if are_given:
+        return {key: list(tasks.values()) for key, tasks in by_set.items()}
     return {
-        key: list(tasks.values())
-        if are_given
-        else [tasks[task] for task in _JOINED if task in tasks] or [*tasks.values()][:1]
+        key: [tasks[task] for task in _JOINED if task in tasks] or [*tasks.values()][:1]
         for key, tasks in by_set.items()
     }
 
@@ -101,10 +98,8 @@ class _AnnotationJoin:
         elif key == "categories":
             self.categories[-1][_id(item["id"])] = str(item["name"])
         else:
-            data, number = (
-                text.encode(errors="surrogatepass"),
-                self.numbers.setdefault(_id(item["image_id"]), len(self.numbers)),
-            )
+            data = text.encode(errors="surrogatepass")
+            number = self.numbers.setdefault(_id(item["image_id"]), len(self.numbers))
             self.entries.extend((number, len(self.categories) - 1, self.spool.tell(), len(data)))
             self.spool.write(data)
 
@@ -130,9 +125,8 @@ class _AnnotationJoin:
                 details.append({key: value for key, value in item.items() if key not in ("id", "caption")} or None)
                 continue
             item["category"] = self.categories[file].get(_id(item.get("category_id")), item.get("category"))
-            self.problems["have a category that is not listed, which is null"] += (
-                "category_id" in item and not item["category"]
-            )
+            if "category_id" in item and not item["category"]:
+                self.problems["have a category that is not listed, which is null"] += 1
             first_file, same = earlier.setdefault((_id(item.get("id")), str(item["category"])), (file, item))
             if first_file == file:
                 found["objects"].append(item)

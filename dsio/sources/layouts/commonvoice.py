@@ -41,12 +41,8 @@ class CommonVoice(Source):
     tar_member_pattern = r"cv-corpus-|clips/common_voice_"
 
     def recognises(self, request: PlanRequest) -> bool:
-        tables = _tables(request)[:3]
-        return any(
-            {"client_id", "path", "sentence"}
-            <= {name.strip('"').lower() for name in plugins.first_row(request.reading, table)}
-            for _, table in tables
-        )
+        rows = (plugins.first_row(request.reading, table) for _, table in _tables(request)[:3])
+        return any({"client_id", "path", "sentence"} <= {name.strip('"').lower() for name in row} for row in rows)
 
     def plan(self, request: PlanRequest) -> Plan:
         manifests = [

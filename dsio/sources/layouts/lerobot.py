@@ -3,9 +3,9 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -34,6 +34,7 @@ from dsio.sources.layouts.lerobot_numbers import COLUMNS, Numbers, Renumbering, 
 _INDICES = ("frame_index", *COLUMNS)
 _LATER = "later numbers"  # the key in `Plan.shared` of the numbers that later appends have used
 _ANYWAY = "--kind lerobot"
+_TimingOf = Callable[[SourceFile], tuple[float, float]]  # returns a video's frame rate and duration
 
 
 class FrameFile(NamedTuple):
@@ -63,7 +64,7 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
     def read(self, reading: ReadContext) -> Iterator[Batch]:
         reading.columns.fixed |= dict.fromkeys(self.image_columns, Image()) | dict.fromkeys(_INDICES, Value("int64"))
         for data in self.data:
-            videos: dict[str, tuple[float, float]] = {}
+            timing_of = cache(partial(_rate_and_duration, reading))
             for batch in plugins.read_table(reading, data.file, needs=(*_INDICES, "timestamp")):
                 episodes = _numbers(batch, "episode_index")
                 for row in np.flatnonzero(np.isnan(episodes))[:1]:
@@ -74,11 +75,10 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
                     batch = batch.with_column("task", pa.array(tasks, pa.string()))
                 for camera, clips in data.clips.items():
                     if reading.columns.wants(camera):
-                        batch = self._with_camera(reading, batch, camera, clips, videos)
+                        batch = self._with_camera(reading, batch, camera, clips, timing_of)
                         if camera in self.depth:
-                            batch = batch.with_column(
-                                f"{camera}_quantization", pa.repeat(self.depth[camera], len(batch))
-                            )
+                            settings = pa.repeat(self.depth[camera], len(batch))
+                            batch = batch.with_column(f"{camera}_quantization", settings)
                 yield replace(batch, resolve=partial(self._finished, reading, data))
 
     def _finished(self, reading: ReadContext, data: FrameFile, batch: Batch) -> Batch:
@@ -94,12 +94,7 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
         return batch
 
     def _with_camera(
-        self,
-        reading: ReadContext,
-        batch: Batch,
-        camera: str,
-        clips: dict[int, Clip],
-        videos: dict[str, tuple[float, float]],
+        self, reading: ReadContext, batch: Batch, camera: str, clips: dict[int, Clip], timing_of: _TimingOf
     ) -> Batch:
         """Add a camera's column. As in LeRobot, each row gets the frame that is nearest to its timestamp."""
         episodes = _numbers(batch, "episode_index")
@@ -109,7 +104,7 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
         files, starts, ends = np.full(len(batch), None), np.full(len(batch), np.nan), np.full(len(batch), np.nan)
         for episode in set(np.unique(episodes).tolist()) & clips.keys():
             (file, first, end), rows = clips[episode], np.flatnonzero(episodes == episode)
-            fps, duration = videos[file.url] = videos.get(file.url) or _rate_and_duration(reading, file)
+            fps, duration = timing_of(file)
             frames, last = np.round((first + times[rows]) * fps), round(min(duration, end or duration) * fps) - 1
             if (frames > last).any():
                 message = f"{file.name} ends before its rows do. A row that is one frame late gets the last frame"

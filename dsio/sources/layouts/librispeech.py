@@ -83,8 +83,7 @@ class LibriSpeech(Source):
             for run, weight in request.pack_groups(by_split[split])
         ]
         used = [file for chapters in by_split.values() for chapter in chapters for file in chapter]
-        plan = request.plan_of(
-            units, used, [file for file in request.files if urls.base_name(file.name) in _ABOUT_THE_CORPUS]
-        )
+        known = [file for file in request.files if urls.base_name(file.name) in _ABOUT_THE_CORPUS]
+        plan = request.plan_of(units, used, known)
         plan.why_media_is_ignored = "in folders without a transcript"
         return plan

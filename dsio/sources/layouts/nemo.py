@@ -33,11 +33,8 @@ class _Manifest(Manifest):
     def finish(self, batch: Batch) -> Batch:
         """Turn rows with an offset into segments. Without an offset, `duration` is that of the whole file."""
         offsets, durations = batch.columns.get("offset"), batch.columns.get("duration")
-        if (
-            offsets is None
-            or offsets.null_count == len(offsets)
-            or not isinstance(batch.features.get("audio"), Audio | Video)
-        ):
+        has_media = isinstance(batch.features.get("audio"), Audio | Video)
+        if offsets is None or offsets.null_count == len(offsets) or not has_media:
             return batch
         if durations is not None and durations.null_count < len(durations):
             durations = pc.if_else(offsets.is_valid(), durations, None)
@@ -51,10 +48,8 @@ def _is_named_like_a_manifest(table: SourceFile) -> bool:
 def _find_manifests(request: PlanRequest) -> list[SourceFile]:
     """Return the manifests. For a tarred set, skip old versions and the per-tar manifests, which repeat its rows."""
     tables = request.without_media.where(lambda file: plugins.table_format(file.name) == "json")
-    newest: dict[str, SourceFile] = {}
     versions = {table: int(match[1] or -1) for table in tables if (match := _TARRED.search(table.name))}
-    for table in sorted(versions, key=versions.__getitem__):
-        newest[urls.parent(table.url)] = table
+    newest = {urls.parent(table.url): table for table in sorted(versions, key=versions.__getitem__)}
     if newest:
         return sorted(newest.values(), key=lambda file: file.url)
     candidates = tables if len(tables) <= _MAX_OPENED else filter(_is_named_like_a_manifest, tables)

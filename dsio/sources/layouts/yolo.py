@@ -93,8 +93,9 @@ def _settings(request: PlanRequest) -> tuple[SourceFile | None, dict[str, Any]]:
     for file in yamls[:_MAX_SETTINGS_FILES]:
         if isinstance((settings := plugins.read_yaml(reading, file)).get("names"), list | dict):
             return file, settings
-    for file in (file for file in request.without_media if urls.base_name(file.name) in _NAME_LISTS):
-        return file, {"names": _read_text(reading, file).strip().splitlines()}
+    for file in request.without_media:
+        if urls.base_name(file.name) in _NAME_LISTS:
+            return file, {"names": _read_text(reading, file).strip().splitlines()}
     return None, {}
 
 

@@ -1,12 +1,12 @@
 """Finds the files that options name in addition to the source: the tables of `--metadata`, and media roots."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dsio.errors import OptionError
 from dsio.options.read import ReadOptions
 from dsio.sources.files import SourceFile
-from dsio.sources.interface import PlanRequest
+from dsio.sources.interface import PlanRequest, Tick
 from dsio.sources.listing.patterns import Listing, NoFilesError, check_name, list_sources
 from dsio.storage import Storage, urls
 
@@ -20,12 +20,7 @@ def _in_source(location: str, files: Sequence[SourceFile]) -> list[SourceFile]:
 
 
 def list_beside(
-    options: ReadOptions,
-    folders: list[str],
-    listing: Listing,
-    output: str | None,
-    storage: Storage,
-    tick: Callable[[int], None],
+    options: ReadOptions, folders: list[str], listing: Listing, output: str | None, storage: Storage, tick: Tick
 ) -> list[SourceFile]:
     """List the `--metadata` tables, the media roots and `folders`, except the files that `listing` has already."""
     found: list[SourceFile] = []

@@ -53,7 +53,6 @@ _MADE_BY_A_TOOL = re.compile(
     r"|_(success|committed|started|(common_)?metadata$))",
     re.IGNORECASE,
 )
-_UNFINISHED_SUFFIXES = ("part", "partial", "crdownload", "incomplete", "aria2")
 
 
 def is_harmless(file: SourceFile) -> bool:
@@ -64,11 +63,6 @@ def is_harmless(file: SourceFile) -> bool:
     if suffix(file) in _STRUCTURED_SUFFIXES:
         return bool(_ABOUT_THE_DOWNLOAD.fullmatch(name.partition(".")[0]))
     return bool(_ABOUT_THE_DOWNLOAD.search(name))
-
-
-def is_unfinished_download(file: SourceFile) -> bool:
-    """Return whether the file has an extension that browsers and download tools give to partial files."""
-    return suffix(file) in _UNFINISHED_SUFFIXES
 
 
 def is_illustration(file: SourceFile) -> bool:

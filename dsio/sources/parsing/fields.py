@@ -23,16 +23,12 @@ from dsio.sources.parsing.text_values import as_declared, as_integers
 
 _TEXT = ("txt", "text", "transcript")
 _INTEGER = ("cls", "cls2", "index", "inx", "id")
-_PARSERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {
-    extension: (name, parse)
-    for name, extensions, parse in (
-        ("JSON", "json jsn", parse_json),
-        ("npy", "npy", binary_formats.parse_npy),
-        ("npz", "npz", binary_formats.parse_npz),
-        ("MessagePack", "mp msg msgpack", binary_formats.parse_msgpack),
-        ("ten", "ten tb", binary_formats.parse_ten),
-    )
-    for extension in extensions.split()
+_PARSERS: dict[str, tuple[str, Callable[[bytes], Any]]] = {  # by extension: the format's name and its parser
+    "npy": ("npy", binary_formats.parse_npy),
+    "npz": ("npz", binary_formats.parse_npz),
+    **dict.fromkeys(("json", "jsn"), ("JSON", parse_json)),
+    **dict.fromkeys(("mp", "msg", "msgpack"), ("MessagePack", binary_formats.parse_msgpack)),
+    **dict.fromkeys(("ten", "tb"), ("ten", binary_formats.parse_ten)),
 }
 
 
