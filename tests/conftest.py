@@ -133,7 +133,7 @@ def short_lists(monkeypatch):
         "storage.file_index._MAX_IN_MEMORY": 3,
         "storage.file_index._BLOCK_ITEMS": 2,
         "storage.file_index._LOOKUP_BATCH": 5,
-        "sources.cutting._MOST_ITEMS": 3,
+        "sources.partitioning._MOST_ITEMS": 3,
         "table.inputs._MAX_INLINE": 1,
         "table.inputs._INPUTS_PER_LIST": 7,
     }.items():
