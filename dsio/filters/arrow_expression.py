@@ -24,31 +24,6 @@ _KEY = 0
 _VALUE = 1
 
 
-@dataclass(frozen=True, eq=False)
-class ArrowExpression(Node):
-    """Leaves an expression to Arrow to evaluate, because the filter language lacks one of its functions."""
-
-    expression: pc.Expression
-    columns: frozenset[Path]
-
-    def to_arrow(self) -> pc.Expression:
-        return self.expression
-
-    def paths(self) -> set[Path]:
-        return set(self.columns)
-
-
-@dataclass(frozen=True, eq=False)
-class Translation(Node):
-    """Pairs a user's expression, which gives the filter its identity, with the equivalent syntax tree."""
-
-    expression: pc.Expression
-    meaning: Node
-
-    def to_arrow(self) -> pc.Expression:
-        return self.expression
-
-
 def serialized(expression: pc.Expression) -> pa.Buffer:
     """Serialise an expression completely. Its string form would abbreviate long lists."""
     _, (data,) = expression.__reduce__()
@@ -67,9 +42,9 @@ class _Part:
     value: pa.Scalar | None = None  # a literal, or a call's options
 
 
-def translate(expression: pc.Expression) -> Translation:
+def translate(expression: pc.Expression) -> tree.Translation:
     """Translate an expression, so that it selects the same rows as the equivalent filter text."""
-    return Translation(expression, _Translator(expression).meaning())
+    return tree.Translation(expression, _Translator(expression).meaning())
 
 
 class _Translator:
@@ -127,16 +102,16 @@ class _Translator:
                 values = listed if pa.types.is_temporal(listed.type) else listed.to_pylist()
                 return Membership(self._node(part.arguments[0]), tuple(values), negated=False)
             case "match_like" if options is not None and not options["ignore_case"].as_py():
-                return Like(self._node(part.arguments[0]), options["pattern"].as_py(), negated=False)
+                return Like(self._node(part.arguments[0]), options["pattern"].as_py())
         return self._as_arrow_expression(part)
 
-    def _as_arrow_expression(self, part: _Part) -> ArrowExpression:
+    def _as_arrow_expression(self, part: _Part) -> tree.ArrowExpression:
         entries = pa.KeyValueMetadata(self._entries[part.start : part.stop])
         schema, sink = pa.schema(list(self._constants.schema), entries), pa.BufferOutputStream()
         with pa.ipc.new_file(sink, schema) as writer:
             writer.write_batch(self._constants)
         paths = frozenset(inner.path for inner in self._parse(part.start, part.stop) if inner.path)
-        return ArrowExpression(self._deserialize(sink.getvalue()), paths)
+        return tree.ArrowExpression(self._deserialize(sink.getvalue()), paths)
 
 
 def _flattened(junction: _Part) -> Iterator[_Part]:

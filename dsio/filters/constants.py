@@ -37,15 +37,8 @@ _TIME_FORMS = {
 class WrittenNumber(float):
     """Keeps the digits of a number in a filter's text, since a decimal column can be more precise than a float."""
 
-    digits: str
-
-    def __new__(cls, digits: str) -> "WrittenNumber":
-        number = super().__new__(cls, digits)
-        number.digits = digits
-        return number
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return WrittenNumber, (self.digits,)
+    def __init__(self, digits: str) -> None:
+        self.digits = digits
 
 
 @dataclass(frozen=True)

@@ -11,26 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.errors import OptionError
-from dsio.filters import comparing
-from dsio.filters.arrow_expression import ArrowExpression, Translation
+from dsio.filters import comparing, tree
 from dsio.filters.comparing import Incomparable, ValueSet
 from dsio.filters.constants import Constant, WrittenNumber
-from dsio.filters.tree import (
-    ARITHMETIC,
-    And,
-    Arithmetic,
-    Column,
-    Comparison,
-    Length,
-    Like,
-    Literal,
-    Membership,
-    Node,
-    Not,
-    NullTest,
-    Or,
-    Path,
-)
+from dsio.filters.tree import Column, Comparison, Literal, Node, Path
 from dsio.schema import columnar, types
 from dsio.schema.types import ClassLabel, Feature, File, Json
 
@@ -91,25 +75,27 @@ class Evaluator:
         match node:
             case Column():
                 return self._inputs.get(node.path) or Values(pa.nulls(self._count))
-            case Translation():
+            case tree.Translation():
                 return self._values(node.meaning)
             case Literal():
                 return Values(pa.repeat(_scalar(node), self._count))
-            case Length():
+            case tree.Length():
                 return Values(_lengths(self._operand(node.column, may_be_list=True), node.column.name))
-            case Arithmetic():
+            case tree.Arithmetic():
                 return Values(_calculate(self._operand(node.left).array, node.sign, self._operand(node.right).array))
             case Comparison():
                 return Values(self._compare(node.with_literal_last()))
-            case Membership() | Like() | NullTest():
+            case tree.Like():
+                return Values(_like(self._operand(node.operand).compared_with(node.pattern), node.pattern))
+            case tree.Membership() | tree.NullTest():
                 result = self._test(node)
                 return Values(pc.invert(result) if node.negated else result)
-            case Not():
+            case tree.Not():
                 return Values(pc.invert(self.truth(node.condition)))
-            case And() | Or():
-                join = pc.and_kleene if isinstance(node, And) else pc.or_kleene
+            case tree.And() | tree.Or():
+                join = pc.and_kleene if isinstance(node, tree.And) else pc.or_kleene
                 return Values(functools.reduce(join, map(self.truth, node.conditions)))
-        assert isinstance(node, ArrowExpression)
+        assert isinstance(node, tree.ArrowExpression)
         return Values(self._evaluate_with_arrow(node))
 
     def _operand(self, node: Node, may_be_list: bool = False) -> Values:
@@ -140,20 +126,18 @@ class Evaluator:
             return comparing.compare_columns(columnar.label_names(*left), node.sign, columnar.label_names(*right))
         return comparing.compare_columns(left.array, node.sign, right.array)
 
-    def _test(self, node: Membership | Like | NullTest) -> pa.Array:
-        if isinstance(node, NullTest):
+    def _test(self, node: tree.Membership | tree.NullTest) -> pa.Array:
+        if isinstance(node, tree.NullTest):
             return self._values(node.operand).array.is_null()
         operand = self._operand(node.operand)
         if operand.is_absent:
             return pa.nulls(self._count, pa.bool_())
-        if isinstance(node, Like):
-            return _like(operand.compared_with(node.pattern), node.pattern)
         column = operand.compared_with(next(iter(node.constants), None))
         if column.type not in node.value_sets:
             node.value_sets[column.type] = ValueSet.of(node.constants, column.type)
         return node.value_sets[column.type].contains(column)
 
-    def _evaluate_with_arrow(self, node: ArrowExpression) -> pa.Array:
+    def _evaluate_with_arrow(self, node: tree.ArrowExpression) -> pa.Array:
         """Evaluate with Arrow, trying input types in turn, since Arrow does not say which types a function needs."""
         from pyarrow import acero
 
@@ -199,7 +183,7 @@ def _calculate(left: pa.Array, sign: str, right: pa.Array) -> pa.Array:
     left, right = (side.cast(pa.int64()) if pa.types.is_boolean(side.type) else side for side in (left, right))
     if not (comparing.is_numeric(left.type) and comparing.is_numeric(right.type)):
         raise Incomparable(f"{sign} takes numbers")
-    function, floats = ARITHMETIC[sign], comparing.common_float(left.type, right.type)
+    function, floats = tree.ARITHMETIC[sign], comparing.common_float(left.type, right.type)
     if not floats and sign != "/":
         if pa.types.is_integer(left.type) and pa.types.is_integer(right.type):
             with suppress(pa.ArrowInvalid):  # The result overflows int64.
@@ -219,7 +203,8 @@ def _lengths(values: Values, name: str) -> pa.Array:
 
 
 def _like(column: pa.Array, pattern: str) -> pa.Array:
-    column = column.cast(pa.string()) if pa.types.is_date(column.type) else column
+    if pa.types.is_date(column.type) or pa.types.is_null(column.type):
+        column = column.cast(pa.string())
     if not (comparing.is_text(column.type) or comparing.is_bytes(column.type)):
         raise Incomparable("like takes text")
     if "\\" not in pattern:

@@ -67,6 +67,7 @@ _TOKEN = re.compile(rf"{_QUOTED}|(?i:in)\s*(?:{_LIST})|({_LETTER}+)")
 _OPERATOR = re.compile(r"([-+*/])")
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)")
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_is_number = NUMBER.fullmatch
 
 
 def _unquote(word: str) -> str:
@@ -79,10 +80,6 @@ def _value(word: str) -> Any:
     if _is_number(word):
         return WrittenNumber(str(word))
     return _CONSTANTS.get(word.lower(), _unquote(word))
-
-
-def _is_number(word: str) -> bool:
-    return bool(NUMBER.fullmatch(word))
 
 
 def _with_backslashes(pattern: str, escape: str | None) -> str:
@@ -180,7 +177,8 @@ class _Builder(Transformer[Token, Node]):
                 f"Write '{_unquote(pattern)}' in single quotes for the text, or compare with the column by ="
             )
         escaped = _with_backslashes(_unquote(pattern), escape and _unquote(escape))
-        return tree.Like(self._left_operand(operand), escaped, negated=negation is not None)
+        matches = tree.Like(self._left_operand(operand), escaped)
+        return matches if negation is None else tree.Not(matches)
 
     def null_test(self, operand: Token | Node, negation: Token | None) -> Node:
         return tree.NullTest(self._left_operand(operand), negated=negation is not None)

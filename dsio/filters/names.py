@@ -1,14 +1,13 @@
 """Resolves the columns and fields that a filter names, and rejects names that are likely typos."""
 
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 import pyarrow as pa
 
 from dsio.errors import OptionError, did_you_mean
-from dsio.filters.arrow_expression import Translation
 from dsio.filters.evaluation import Values, inside_list, mixed_types
-from dsio.filters.tree import Column, Comparison, Literal, Membership, Node
+from dsio.filters.tree import Column, Comparison, Literal, Membership, Node, Translation
 from dsio.schema import columnar, types
 from dsio.schema.types import ClassLabel, Columns, Feature, File, Json, List
 
@@ -20,15 +19,14 @@ def is_within(name: str, outer: str) -> bool:
     return name == outer or name.startswith(f"{outer}.")
 
 
-def _paths_in(kind: pa.DataType, path: str) -> Iterator[str]:
-    yield path
-    for field in kind if pa.types.is_struct(kind) else ():
-        yield from _paths_in(field.type, f"{path}.{field.name}")
-
-
 def all_paths(columns: Mapping[str, pa.DataType]) -> list[str]:
     """Return the dotted name of every column, and of every field at any depth of structs."""
-    return [path for column, kind in columns.items() for path in _paths_in(kind, column)]
+    paths = []
+    for name, kind in columns.items():
+        paths.append(name)
+        if pa.types.is_struct(kind):
+            paths += all_paths({f"{name}.{field.name}": field.type for field in kind})
+    return paths
 
 
 def paths_near(name: str, columns: Mapping[str, pa.DataType]) -> list[str]:

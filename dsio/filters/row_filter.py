@@ -43,7 +43,7 @@ class RowFilter:
         try:
             given = _with_lists(given)
             self._tree = _tree(given, is_column)
-            self.identity = xxhash.xxh3_128_hexdigest(serialized(self._tree.to_arrow()))
+            self.identity = xxhash.xxh3_128_hexdigest(serialized(tree.to_arrow(self._tree)))
         except OptionError:
             raise
         except (TypeError, ValueError, LookupError, OverflowError, pa.ArrowException) as error:

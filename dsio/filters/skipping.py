@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.filters import comparing
-from dsio.filters.arrow_expression import Translation
 from dsio.filters.constants import Constant
-from dsio.filters.tree import And, Column, Comparison, Literal, Membership, Node, Not, Or, Ranges
+from dsio.filters.tree import And, Column, Comparison, Literal, Membership, Node, Not, Or, Ranges, Translation
 
 _OPPOSITE = {"=": "!=", "==": "!=", "!=": "=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 _FLOAT32_ERROR, _FLOAT32_SMALLEST = 1e-6, 1e-44

@@ -2,9 +2,8 @@
 
 from decimal import Decimal
 
-from dsio.filters.arrow_expression import Translation
 from dsio.filters.constants import Constant, Time, format_time
-from dsio.filters.tree import And, Column, Comparison, Like, Literal, Membership, Node, Not, NullTest, Or
+from dsio.filters.tree import And, Column, Comparison, Like, Literal, Membership, Node, Not, NullTest, Or, Translation
 
 
 class Inexpressible(Exception):
@@ -32,7 +31,7 @@ def to_text(condition: Node) -> str:
             return f"{_column(condition.operand)} is {'not ' * condition.negated}null"
         case Like():
             pattern = _constant(condition.pattern) + " escape '\\'" * ("\\" in condition.pattern)
-            return f"{_column(condition.operand)} {'not ' * condition.negated}like {pattern}"
+            return f"{_column(condition.operand)} like {pattern}"
         case Membership():
             return _membership(condition)
     raise Inexpressible

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -33,15 +32,8 @@ MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}  # the equivalent sign w
 ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 
 
-class Node(ABC):
+class Node:
     """Represents an expression that gives a value or a condition for each row."""
-
-    @abstractmethod
-    def to_arrow(self) -> pc.Expression:
-        """Return the expression whose hash identifies the node. The expression is never evaluated.
-
-        Datasets store that hash, so the way in which a node builds its expression must never change.
-        """
 
     def children(self) -> tuple["Node", ...]:
         """Return the nodes directly below this one."""
@@ -68,9 +60,6 @@ class Column(Node):
     def name(self) -> str:
         return ".".join(self.path)
 
-    def to_arrow(self) -> pc.Expression:
-        return pc.field(self.path)
-
     def paths(self) -> set[Path]:
         return {self.path}
 
@@ -80,9 +69,6 @@ class Length(Node):
     """Counts the characters of a string, the bytes of a binary value, or the items of a list."""
 
     column: Column
-
-    def to_arrow(self) -> pc.Expression:
-        return pc.field((f"\0len {self.column.name}",))
 
 
 @dataclass(frozen=True)
@@ -99,16 +85,6 @@ class Literal(Node):
     def constant(self) -> Constant:
         return constant(self.value)
 
-    def to_arrow(self) -> pc.Expression:
-        try:
-            return pc.scalar(self.value)
-        except (OverflowError, TypeError, pa.ArrowException):  # such as an integer beyond int64
-            return pc.scalar(f"\0{self.constant!r}")
-
-
-def _as_float(node: Node) -> pc.Expression:
-    return node.to_arrow().cast(pa.float64(), safe=False)
-
 
 @dataclass(frozen=True)
 class Comparison(Node):
@@ -117,12 +93,6 @@ class Comparison(Node):
     left: Node
     sign: str
     right: Node
-
-    def to_arrow(self) -> pc.Expression:
-        sides = self.left, self.right
-        if any(isinstance(side, Arithmetic) for side in sides):
-            return COMPARISONS[self.sign](*map(_as_float, sides))
-        return COMPARISONS[self.sign](*(side.to_arrow() for side in sides))
 
     def with_literal_last(self) -> "Comparison":
         """Return the same comparison with the literal on the right, such as `x > 1` for `1 < x`."""
@@ -139,9 +109,6 @@ class Arithmetic(Node):
     sign: str
     right: Node
 
-    def to_arrow(self) -> pc.Expression:
-        return getattr(pc, ARITHMETIC[self.sign])(_as_float(self.left), _as_float(self.right))
-
 
 @dataclass(frozen=True)
 class Like(Node):
@@ -149,11 +116,6 @@ class Like(Node):
 
     operand: Node
     pattern: str
-    negated: bool
-
-    def to_arrow(self) -> pc.Expression:
-        matches = pc.match_like(self.operand.to_arrow(), self.pattern)
-        return ~matches if self.negated else matches
 
 
 @dataclass(frozen=True)
@@ -192,14 +154,6 @@ class Membership(Node):
     def has_only_integers(self) -> bool:
         return all(isinstance(value, int) for value in self.constants)
 
-    def to_arrow(self) -> pc.Expression:
-        try:
-            values = pa.array(self.values)
-        except (OverflowError, TypeError, pa.ArrowException):  # such as integers beyond int64
-            values = pa.array([f"\0{value!r}" for value in self.constants])
-        is_member = self.operand.to_arrow().isin(values)
-        return ~is_member if self.negated else is_member
-
 
 @dataclass(frozen=True)
 class NullTest(Node):
@@ -208,19 +162,12 @@ class NullTest(Node):
     operand: Node
     negated: bool
 
-    def to_arrow(self) -> pc.Expression:
-        operand = self.operand.to_arrow()
-        return operand.is_valid() if self.negated else operand.is_null()
-
 
 @dataclass(frozen=True)
 class Not(Node):
     """Negates a condition. Null stays null."""
 
     condition: Node
-
-    def to_arrow(self) -> pc.Expression:
-        return ~self.condition.to_arrow()
 
 
 @dataclass(frozen=True)
@@ -232,14 +179,72 @@ class _Junction(Node):
 
 
 class And(_Junction):
-    """Is true where all of the conditions are true."""
-
-    def to_arrow(self) -> pc.Expression:
-        return functools.reduce(operator.and_, (condition.to_arrow() for condition in self.conditions))
+    """Matches the rows for which all of the conditions are true."""
 
 
 class Or(_Junction):
-    """Is true where at least one of the conditions is true."""
+    """Matches the rows for which at least one of the conditions is true."""
 
-    def to_arrow(self) -> pc.Expression:
-        return functools.reduce(operator.or_, (condition.to_arrow() for condition in self.conditions))
+
+@dataclass(frozen=True, eq=False)
+class ArrowExpression(Node):
+    """Leaves an expression to Arrow to evaluate, because the filter language lacks one of its functions."""
+
+    expression: pc.Expression
+    columns: frozenset[Path]
+
+    def paths(self) -> set[Path]:
+        return set(self.columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Translation(Node):
+    """Pairs a user's expression, which gives the filter its identity, with the equivalent syntax tree."""
+
+    expression: pc.Expression
+    meaning: Node
+
+
+def to_arrow(node: Node) -> pc.Expression:
+    """Return the expression whose hash identifies a node. The expression is never evaluated.
+
+    Datasets store that hash, so the way in which the expression is built must never change.
+    """
+    match node:
+        case Column():
+            return pc.field(node.path)
+        case Length():
+            return pc.field((f"\0len {node.column.name}",))
+        case Literal():
+            try:
+                return pc.scalar(node.value)
+            except (OverflowError, TypeError, pa.ArrowException):  # such as an integer beyond int64
+                return pc.scalar(f"\0{node.constant!r}")
+        case Comparison() if isinstance(node.left, Arithmetic) or isinstance(node.right, Arithmetic):
+            return COMPARISONS[node.sign](_as_float(node.left), _as_float(node.right))
+        case Comparison():
+            return COMPARISONS[node.sign](to_arrow(node.left), to_arrow(node.right))
+        case Arithmetic():
+            return getattr(pc, ARITHMETIC[node.sign])(_as_float(node.left), _as_float(node.right))
+        case Like():
+            return pc.match_like(to_arrow(node.operand), node.pattern)
+        case Membership():
+            try:
+                values = pa.array(node.values)
+            except (OverflowError, TypeError, pa.ArrowException):  # such as integers beyond int64
+                values = pa.array([f"\0{value!r}" for value in node.constants])
+            is_member = to_arrow(node.operand).isin(values)
+            return ~is_member if node.negated else is_member
+        case NullTest():
+            return to_arrow(node.operand).is_valid() if node.negated else to_arrow(node.operand).is_null()
+        case Not():
+            return ~to_arrow(node.condition)
+        case And() | Or():
+            join = operator.and_ if isinstance(node, And) else operator.or_
+            return functools.reduce(join, map(to_arrow, node.conditions))
+    assert isinstance(node, ArrowExpression | Translation)
+    return node.expression
+
+
+def _as_float(node: Node) -> pc.Expression:
+    return to_arrow(node).cast(pa.float64(), safe=False)
