@@ -100,7 +100,7 @@ def adopt(column: pa.Array, feature: Feature) -> pa.Array:
         return adopt(column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), feature)
     if isinstance(feature, List):
         items = adopt(column.flatten(), feature.feature)
-        fixed = feature.length if types.is_fixed(feature) else -1
+        fixed = types.stored_length(feature)
         return columnar.make_lists(columnar.list_lengths(column), items, columnar.null_mask(column), fixed)
     if isinstance(kind, pa.StructType):
         if isinstance(feature, Json):

@@ -32,7 +32,7 @@ def hf_json(feature: Feature) -> Any:
         case List() if types.is_struct(feature.feature):
             return [hf_json(feature.feature)]  # A Sequence of a dict would mean a dict of lists.
         case List():
-            length = {"length": feature.length} if types.is_fixed(feature) else {}
+            length = {"length": feature.length} if feature.length > 0 else {}
             return {"feature": hf_json(feature.feature), **length, "_type": "Sequence"}
         case Value():
             settings = {"dtype": feature.dtype}
@@ -47,8 +47,8 @@ def hf_json(feature: Feature) -> Any:
             channels = 1 if feature.mono else feature.num_channels
             given = {"sampling_rate": feature.sampling_rate, "mono": feature.mono, "num_channels": channels}
             settings = {name: value for name, value in given.items() if value is not None}
-    if not getattr(feature, "decode", True) or getattr(feature, "has_segments", False):  # It cannot decode segments.
-        settings["decode"] = False
+    if not getattr(feature, "decode", True) or getattr(feature, "has_segments", False):
+        settings["decode"] = False  # `datasets` cannot decode segments.
     return {**settings, "_type": type(feature).__name__}
 
 
@@ -65,7 +65,7 @@ def _yaml(feature: Feature) -> dict[str, Any]:
         inner = _yaml(feature.feature)
         if types.is_struct(feature.feature):
             return {"list": inner["struct"]}
-        return {"sequence": inner, **({"length": feature.length} if types.is_fixed(feature) else {})}
+        return {"sequence": inner, **({"length": feature.length} if feature.length > 0 else {})}
     if isinstance(feature, Value):
         return {"dtype": feature.dtype}
     settings = hf_json(feature)
@@ -77,7 +77,7 @@ def _field(name: str, feature: Feature, marks_in_lists: bool) -> pa.Field:
     if isinstance(feature, dict):
         return pa.field(name, pa.struct([_field(*item, marks_in_lists) for item in feature.items()]))
     if isinstance(feature, List) and marks_in_lists:
-        length = feature.length if types.is_fixed(feature) else -1
+        length = types.stored_length(feature)
         return pa.field(name, pa.list_(_field("item", feature.feature, marks_in_lists), length))
     metadata = None
     if isinstance(feature, Array) and feature.rank > 1:

@@ -248,9 +248,9 @@ def is_struct(feature: Feature) -> bool:
     return isinstance(feature, dict | Tensor) or type(feature) is File
 
 
-def is_fixed(feature: List) -> bool:
-    """Return whether a list is stored with a fixed size. Not all Hugging Face versions can read that for structs."""
-    return feature.length > 0 and not is_struct(feature.feature)
+def stored_length(feature: List) -> int:
+    """Return a list's fixed size in Arrow, or -1. Not all Hugging Face versions can read fixed lists of structs."""
+    return feature.length if feature.length > 0 and not is_struct(feature.feature) else -1
 
 
 def without_lengths(features: Columns) -> Columns:
@@ -301,7 +301,7 @@ def arrow_type(feature: Feature) -> pa.DataType:
         case Tensor():
             return pa.struct({"data": pa.list_(_parse_dtype(feature.dtype)), "shape": pa.list_(pa.int64())})
         case List():
-            return pa.list_(arrow_type(feature.feature), feature.length if is_fixed(feature) else -1)
+            return pa.list_(arrow_type(feature.feature), stored_length(feature))
     return pa.struct([(name, arrow_type(inner)) for name, inner in feature.items()])
 
 

@@ -64,6 +64,8 @@ class MediaAccess:
 
     def locate(self, column: pa.Array, feature: Feature) -> pa.Array:
         """Return the column with its relative paths resolved."""
+        if not (self.folder and types.contains(feature, File)):
+            return column
 
         def resolve(leaf: pa.Array, kind: Feature, rows: columnar.Ints) -> pa.Array:
             if not isinstance(kind, File) or leaf.field("bytes").null_count == 0:
@@ -73,9 +75,7 @@ class MediaAccess:
             located = pa.array(map(self.located, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
             return columnar.make_media(data, pc.if_else(data.is_null(), located, paths))
 
-        return (
-            columnar.map_leaves(column, feature, resolve) if self.folder and types.contains(feature, File) else column
-        )
+        return columnar.map_leaves(column, feature, resolve)
 
     def values(self, column: pa.Array, feature: File) -> list[Any]:
         values: list[Any] = column.to_pylist()
@@ -134,29 +134,25 @@ def decoder(feature: Feature, media: MediaAccess, use_pandas: bool = True) -> De
         case Array() | Tensor():
             return lambda column: decode_arrays(column, feature)
         case List():
-            return _list_decoder(decoder(feature.feature, media, use_pandas))
+            return partial(_decode_lists, decoder(feature.feature, media, use_pandas))
         case dict():
-            return _struct_decoder({name: decoder(inner, media, use_pandas) for name, inner in feature.items()})
+            return partial(
+                _decode_structs, {name: decoder(inner, media, use_pandas) for name, inner in feature.items()}
+            )
     return lambda column: [None if text is None else json_text.load(text) for text in column.to_pylist()]
 
 
-def _list_decoder(decode_items: Decoder) -> Decoder:
-    def decode(column: pa.Array) -> list[Any]:
-        items = iter(decode_items(column.flatten()))
-        return [None if count is None else list(islice(items, count)) for count in column.value_lengths().to_pylist()]
-
-    return decode
+def _decode_lists(decode_items: Decoder, column: pa.Array) -> list[Any]:
+    items = iter(decode_items(column.flatten()))
+    return [None if count is None else list(islice(items, count)) for count in column.value_lengths().to_pylist()]
 
 
-def _struct_decoder(decoders: dict[str, Decoder]) -> Decoder:
-    def decode(column: pa.Array) -> list[Any]:
-        fields = [decode_field(field) for decode_field, field in zip(decoders.values(), column.flatten(), strict=True)]
-        structs: list[Any] = [dict(zip(decoders, values, strict=True)) for values in zip(*fields, strict=True)]
-        if not column.null_count:
-            return structs
-        return [struct if valid else None for struct, valid in zip(structs, column.is_valid().to_pylist(), strict=True)]
-
-    return decode
+def _decode_structs(decoders: dict[str, Decoder], column: pa.Array) -> list[Any]:
+    fields = [decode_field(field) for decode_field, field in zip(decoders.values(), column.flatten(), strict=True)]
+    structs: list[Any] = [dict(zip(decoders, values, strict=True)) for values in zip(*fields, strict=True)]
+    if not column.null_count:
+        return structs
+    return [struct if valid else None for struct, valid in zip(structs, column.is_valid().to_pylist(), strict=True)]
 
 
 class RowDecoder:

@@ -115,7 +115,7 @@ def _lists(values: Sequence[Any], feature: List, rounding: bool) -> pa.Array:
     else:
         items = encode(list(chain.from_iterable(present)), inner, rounding)
     lengths = [0 if value is None else len(value) for value in values]
-    return columnar.make_lists(lengths, items, _nulls(values), feature.length if types.is_fixed(feature) else -1)
+    return columnar.make_lists(lengths, items, _nulls(values), types.stored_length(feature))
 
 
 def _is_vector(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Hashes values for `--dedupe` and `--holdout`, and tells which changes of a column's type preserve the hashes."""
+"""Hashes values for `--dedupe` and `--holdout`, and decides which changes of a column's type keep the hashes."""
 
 import datetime
 from collections.abc import Callable
