@@ -13,7 +13,7 @@ _FILES_NAMED = 3
 _warnings_given = itertools.count()
 
 
-def _is_deep(mode: str) -> bool:
+def is_deep(mode: str) -> bool:
     return mode.startswith(("I", "F"))
 
 
@@ -25,7 +25,7 @@ def _white(image: PIL.Image.Image, highest: float) -> float:
 
 def with_mode(image: PIL.Image.Image, mode: str) -> PIL.Image.Image:
     """Convert an image to a mode. Unlike `Image.convert`, scale values down to 8 bits, as FFmpeg does."""
-    if not _is_deep(image.mode) or _is_deep(mode):
+    if not is_deep(image.mode) or is_deep(mode):
         return image.convert(mode)
     pixels = np.asarray(image, np.float32)
     lowest, highest = pixels.min(), pixels.max()
@@ -37,7 +37,7 @@ def with_mode(image: PIL.Image.Image, mode: str) -> PIL.Image.Image:
 
 def loses_bits(image: PIL.Image.Image, data: bytes) -> bool:
     """Return whether the file has more bits per channel than the 8 that Pillow gives. Call this before loading."""
-    if image.format == "JPEG" or _is_deep(image.mode):
+    if image.format == "JPEG" or is_deep(image.mode):
         return False
     tiles = getattr(image, "tile", None)
     if image.format == "PNG" and tiles:

@@ -138,7 +138,7 @@ class Decoder:
 
     @cached_property
     def _converter(self) -> Any:
-        """Is shared by all frames, because creating a converter takes longer than converting a small frame."""
+        """Returns the converter that all frames share, because creating it takes longer than a small conversion."""
         from av.video.reformatter import VideoReformatter
 
         return VideoReformatter()

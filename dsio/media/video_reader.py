@@ -44,7 +44,7 @@ class VideoReader:
 
     @property
     def path(self) -> str | None:
-        """Is the file's path, or the name of the embedded bytes."""
+        """Returns the file's path, or the name of the embedded bytes."""
         return self._origin.path
 
     @contextmanager

@@ -24,11 +24,11 @@ _FLOATS = ("FLOAT", "DOUBLE")
 
 def _stored_as(value: StoredMedia) -> tuple[str, str]:
     """Return the file's format ("" unless `--audio` can name it) and its libsndfile subtype."""
-    with value.open() as file, suppress(soundfile.SoundFileError), soundfile.SoundFile(file) as audio:
+    with value.open() as file, suppress(soundfile.SoundFileError), soundfile.SoundFile(file) as header:
         formats = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "MP3": "mp3"}
-        format = "opus" if audio.subtype == "OPUS" else formats.get(audio.format, "")
-        is_plain = format != "wav" or audio.subtype.startswith(("PCM", *_FLOATS))
-        return format if is_plain else "", audio.subtype
+        format = "opus" if header.subtype == "OPUS" else formats.get(header.format, "")
+        is_plain = format != "wav" or header.subtype.startswith(("PCM", *_FLOATS))
+        return format if is_plain else "", header.subtype
     return "", ""
 
 

@@ -71,7 +71,7 @@ def _from_deep_grey(image: PIL.Image.Image, format: str, value: StoredMedia) -> 
 
 def _in_storable_mode(image: PIL.Image.Image, format: str, value: StoredMedia) -> PIL.Image.Image:
     """Convert to a mode that the format can store, and in which resizing blends colours and not palette indices."""
-    if image.mode.startswith(("I", "F")):
+    if image_depth.is_deep(image.mode):
         return _from_deep_grey(image, format, value)
     is_grey = image.mode in ("1", "L", "LA", "La")
     if not image.has_transparency_data:

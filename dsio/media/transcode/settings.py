@@ -37,7 +37,7 @@ class TranscodeSettings:
 
     @property
     def channels(self) -> int | None:
-        """Is the number of channels to mix audio to, or None to keep the channels."""
+        """Returns the number of channels to mix audio to, or None to keep the channels."""
         return 1 if self.mono else 2 if self.stereo else None
 
     def fingerprint(self) -> dict[str, Any]:
