@@ -1,4 +1,4 @@
-"""Defines the syntax tree of a filter, which `evaluation.py` evaluates."""
+"""Defines the syntax tree of a filter, which `evaluation.py` evaluates, and the expression that identifies it."""
 
 import functools
 import operator

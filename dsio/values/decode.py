@@ -136,9 +136,8 @@ def decoder(feature: Feature, media: MediaAccess, use_pandas: bool = True) -> De
         case List():
             return partial(_decode_lists, decoder(feature.feature, media, use_pandas))
         case dict():
-            return partial(
-                _decode_structs, {name: decoder(inner, media, use_pandas) for name, inner in feature.items()}
-            )
+            decoders = {name: decoder(inner, media, use_pandas) for name, inner in feature.items()}
+            return partial(_decode_structs, decoders)
     return lambda column: [None if text is None else json_text.load(text) for text in column.to_pylist()]
 
 
