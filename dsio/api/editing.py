@@ -35,7 +35,7 @@ def _run(edit: Edit, folder: Folder, options: Options, progress: bool, arguments
     recorded |= recorded_options(options)
     with progress_for(progress) as shown:
         writing, engine = options.group(WriteSettings), jobs.engine_choice(options)
-        return Editor(folder, source, writing, engine, shown, options.shard_size, recorded).run(edit)
+        return Editor(folder, source, writing, engine, shown, recorded).run(edit)
 
 
 def _refuse_without_table(given: dict[str, Any]) -> None:

@@ -51,7 +51,6 @@ def export(
             Folder.at(out, parsed.storage_options),
             format=format,
             split=parsed.split,
-            shard_size=parsed.shard_size,
             writing=parsed.group(WriteSettings),
             engine=jobs.engine_choice(parsed),
             progress=shown,

@@ -112,7 +112,6 @@ class Editor:
     writing: WriteSettings
     engine: EngineChoice
     progress: Progress
-    shard_size: int
     recorded_options: dict[str, Any]  # stored with the new version
 
     def run(self, edit: Edit) -> Report:
@@ -140,7 +139,8 @@ class Editor:
             raise versions.not_editable(self.folder)
         metadata, splits = base.version.metadata, base.version.splits
         fragments = {split: [fragment for fragment in base.fragments(split) if fragment.rows] for split in splits}
-        context = EditContext(base, fragments, runner, runner.write_target(metadata, self.shard_size), self.writing)
+        target = runner.write_target(metadata, self.writing.shard_size)
+        context = EditContext(base, fragments, runner, target, self.writing)
         change = edit.change(context)
         committed = base if self.writing.dry_run else self._commit(edit, head, context, change)
         if isinstance(committed, CommitConflict):

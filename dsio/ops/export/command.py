@@ -81,7 +81,6 @@ def export(
     *,
     format: str,
     split: str | None,
-    shard_size: int,
     writing: WriteSettings,
     engine: EngineChoice,
     progress: Progress,
@@ -93,6 +92,7 @@ def export(
     if split is not None and split not in opened.splits:
         raise no_such_split(split, opened.splits)
     splits = opened.splits if split is None else {split: opened.splits[split]}
+    shard_size = writing.shard_size
     source, checks_shards = Storage(folder.storage.options), bool(opened.snapshot) and not folder.is_local
     exporter: Exporter[Any, Any] = pkgutil.resolve_name(EXPORTERS[format])(splits, source, shard_size, checks_shards)
     exporter.check()
