@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from enum import IntEnum
 
-from dsio.errors import SchemaError, SourceError
+from dsio.errors import SchemaError
 from dsio.ops.exchange.arrangement import Arrangement
 from dsio.schema import schema, types
-from dsio.schema.merge import merge, merge_columns, same_storage, widens_exactly
-from dsio.schema.types import NULL, Columns, Value
+from dsio.schema.merge import merge_columns, same_storage, widens_exactly
+from dsio.schema.types import NULL, Columns
 from dsio.steps.conform import with_known_labels
 from dsio.values import hashing
 
@@ -28,19 +28,6 @@ def final_features(schemas: Iterable[str], declared: Columns, labels: Columns) -
     )
     merged = {name: with_known_labels(found, labels.get(name)) for name, found in merge_columns(undeclared).items()}
     return schema.dumps(merged | declared)
-
-
-def check_held_out_column(column: str, stored: Columns, new: Columns, declared: Columns) -> None:
-    """Refuse to give the column of `--holdout-by` a type in which its stored values would hash differently."""
-    old, found, final = (hashing.type_at(features, column) for features in (stored, new, declared))
-    if final == NULL:
-        final = merge(old, found) if isinstance(old, Value) and isinstance(found, Value) else old
-    if not hashing.keeps_holdout_keys(old, final):
-        raise SourceError(
-            f"column {column!r} is stored as {types.describe(old)} and would become {types.describe(final)}, so "
-            "--holdout-by would send its values to other splits than before. Convert all sources together with "
-            "--overwrite. Or give the stored type with --features, and rows that do not fit it are bad samples"
-        )
 
 
 class Reconciler:

@@ -57,10 +57,11 @@ class RewriteWork(msgspec.Struct, frozen=True, gc=False):
     """Names adjacent fragments that are rewritten together."""
 
     split: str
-    written: WriteResult
-    first: int  # the position of their first row, as `Drops` counts positions
-    rows_per_shard: int  # 0 fills each shard
-    number: int | None  # numbers the new shards, if they do not take the first fragment's place
+    fragments: list[Fragment]
+    stored_features: list[str]  # the schema of each fragment
+    first: int = 0  # the position of their first row, as `Drops` counts positions
+    rows_per_shard: int = 0  # 0 fills each shard
+    number: int | None = None  # numbers the new shards, if they do not take the first fragment's place
 
 
 @dataclass
@@ -74,14 +75,10 @@ class Rewrite(Stage[RewriteWork, WriteResult]):
     drops: Drops | None = None
     phase: str = "reconciling types"
 
-    def task(
-        self, split: str, written: WriteResult, first: int = 0, rows_per_shard: int = 0, number: int | None = None
-    ) -> Task[RewriteWork]:
-        work = RewriteWork(
-            split, WriteResult(written.fragments, written.stored_features), first, rows_per_shard, number
-        )
-        key = digest([work.written.files(), self._settings, split, first, rows_per_shard, number])
-        return Task(key, sum(fragment.size for fragment in written.fragments), work)
+    def task(self, work: RewriteWork) -> Task[RewriteWork]:
+        stored = [file for fragment in work.fragments for file in fragment.files()]
+        key = digest([stored, self._settings, work.split, work.first, work.rows_per_shard, work.number])
+        return Task(key, sum(fragment.size for fragment in work.fragments), work)
 
     @cached_property
     def _settings(self) -> str:
@@ -91,12 +88,12 @@ class Rewrite(Stage[RewriteWork, WriteResult]):
 
     def __call__(self, task: Task[RewriteWork], attempt: Attempt) -> WriteResult:
         work, output, wanted = task.work, attempt.env.output, schema.loads(self.features)
-        fragments, start, filled = work.written.fragments, work.first, 0.0
+        fragments, start, filled = work.fragments, work.first, 0.0
         positions = range(start, start + sum(fragment.rows for fragment in fragments))
         dropped = np.sort(self.drops.among(output, positions)) if self.drops else np.zeros(0, np.int64)
         place = fragments[0] if work.number is None else work.number
         with TaskWriter(attempt, self.target, work.split, place, work.rows_per_shard) as writer:
-            for fragment, stored in zip(fragments, map(schema.loads, work.written.stored_features), strict=True):
+            for fragment, stored in zip(fragments, map(schema.loads, work.stored_features), strict=True):
                 keep = np.ones(fragment.rows, bool)
                 keep[dropped[slice(*dropped.searchsorted([start, start + fragment.rows]))] - start] = False
                 size = fragment.size * np.count_nonzero(keep) / max(1, fragment.rows)

@@ -92,7 +92,7 @@ def test_only_units_that_differ_are_written_again(source, out, monkeypatch):
         return convert(stage, task, attempt)
 
     def rewriting(stage, task, attempt):
-        calls.append(("rewrite", layout.shard_number(task.work.written.fragments[0].shard.name)))
+        calls.append(("rewrite", layout.shard_number(task.work.fragments[0].shard.name)))
         return rewrite(stage, task, attempt)
 
     monkeypatch.setattr(Convert, "__call__", converting)

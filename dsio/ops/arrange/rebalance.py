@@ -4,9 +4,8 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from dsio.ops.rewrite import Rewrite
+from dsio.ops.rewrite import Rewrite, RewriteWork
 from dsio.runtime.runner import Runner
-from dsio.runtime.stage import WriteResult
 from dsio.schema import schema
 from dsio.schema.merge import same_storage
 from dsio.table.records import Fragment
@@ -62,8 +61,8 @@ def rebalance(runner: Runner, stage: Rewrite, splits: dict[str, list[PlacedFragm
         if with_rows and not (is_unchanged and stage.target.has_layout_of(first.fragment)):
             shards = min(len(with_rows), math.ceil(sum(placed.size for placed in with_rows) / aim))
             rows_per_shard = math.ceil(sum(placed.rows for placed in group) / shards)
-            written = WriteResult([placed.fragment for placed in group], [placed.features for placed in group])
-            tasks[number] = stage.task(split, written, first.first, rows_per_shard)
+            old, stored = [placed.fragment for placed in group], [placed.features for placed in group]
+            tasks[number] = stage.task(RewriteWork(split, old, stored, first.first, rows_per_shard))
     results = dict(zip(tasks, runner.complete(stage, list(tasks.values())), strict=True))
     fragments: dict[str, list[Fragment]] = {split: [] for split in splits}
     for number, (split, group) in enumerate(groups):

@@ -38,6 +38,8 @@ class ExchangeFile(NamedTuple):
 
 
 class KeyRange(NamedTuple):
+    """Names the keys of one split whose rows a task gathers."""
+
     split: str
     keys: range
     number: int  # for the shard's name

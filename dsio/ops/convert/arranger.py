@@ -131,8 +131,8 @@ class Arranger:
         if kept is None:  # a save in place carries the records over
             deleted = deleted_hashes(self.target.folder, self.scope.carried, column)
             return [StoredHashes(file, DELETED_RANK) for file in deleted], []
-        ingests = [ingest for ingest in earlier.ingests if ingest is not earlier.own] if earlier else kept.ingests()
-        replaced = {unit.id for unit in earlier.own.units} if earlier else set()
+        ingests, replaced = (earlier.dataset.ingests, earlier.unit_ids) if earlier else (kept.ingests(), set())
+        ingests = [ingest for ingest in ingests if not (earlier and ingest is earlier.own)]
         recorded = recorded_hashes(kept.folder, ingests, column, self.features)
         found = [StoredHashes(file, DELETED_RANK) for file in deleted_hashes(kept.folder, ingests, column)]
         found += [StoredHashes(file, OTHER_RANK) for file in recorded.files]

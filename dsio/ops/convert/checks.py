@@ -5,9 +5,11 @@ from operator import itemgetter
 
 from dsio.errors import DatasetError, OptionError, SourceError
 from dsio.media.kinds import KINDS
+from dsio.ops.convert.dataset_facts import StoredDataset
 from dsio.ops.convert.job import Job
 from dsio.schema import types
-from dsio.schema.types import ClassLabel, Columns, File, Value
+from dsio.schema.merge import merge
+from dsio.schema.types import NULL, ClassLabel, Columns, File, Value
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised
 from dsio.sources.interface import Plan
@@ -15,27 +17,24 @@ from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
 from dsio.table.inputs import ERASED, read_inputs, url_of
 from dsio.table.provenance import recipes
-from dsio.table.records import IngestRecord, Input
+from dsio.table.records import Input
 from dsio.table.snapshot import Snapshot
+from dsio.values import hashing
 
 
-def skipped_input_warnings(
-    job: Job, base: Snapshot, known: Recognised, ingests: list[IngestRecord], recorded: list[FileIndex[Input]]
-) -> list[str]:
-    """Return warnings about the inputs that an append skips. `recorded` lists the inputs of each ingest."""
-    warnings = []
-    if known.urls:
-        warnings.append(f"skipped {counted(len(known.urls), job.feed.input_noun)} that the dataset has already")
+def skipped_input_warnings(job: Job, dataset: StoredDataset, known: Recognised) -> list[str]:
+    """Return warnings about the `known` inputs, which an append skips."""
+    warnings = [f"skipped {counted(len(known.urls), job.feed.input_noun)} that the dataset has already"]
     if moved := known.moved.where(lambda match: match[1].size and not match[1].url.startswith((ERASED, match[0]))):
         url, record = min(moved, key=itemgetter(0))
         warnings.append(f"{len(moved):,} of them went in from another place: {url} as {record.url}")
-        is_referenced = any(manifest.referenced for manifest in base.version.manifests())
+        is_referenced = any(manifest.referenced for manifest in dataset.snapshot.version.manifests())
         if is_referenced and job.source.stat(record.url) is None:
             warnings.append(
                 "the dataset's rows still hold the old paths. Leave a link at the old place, "
                 "or convert everything again with --overwrite"
             )
-    pairs = zip(ingests, recorded, strict=True)
+    pairs = zip(dataset.ingests, dataset.inputs, strict=True)
     with_bad = [(ingest.counts().rejected, inputs) for ingest, inputs in pairs if ingest.rejected_files()]
     skipped = known.recorded_urls.sorted() if with_bad else FileIndex()
     if rejected := sum(count for count, inputs in with_bad if inputs.among(skipped, url_of)):
@@ -112,6 +111,21 @@ def check_label_numbers(job: Job, planned: Columns, stored: Columns) -> None:
                 f"the filter compares {name!r} with a number, and this source numbers its classes differently "
                 "from the dataset. Give --filter with the names of the classes"
             )
+
+
+def check_holdout_type(job: Job, stored: Columns, new: Columns) -> None:
+    """Refuse to give the column of `--holdout-by` a type in which its stored values would hash differently."""
+    if not (column := job.pipeline.arrangement.holdout_by):
+        return
+    old, found, final = (hashing.type_at(columns, column) for columns in (stored, new, job.pipeline.pushdown.declared))
+    if final == NULL:
+        final = merge(old, found) if isinstance(old, Value) and isinstance(found, Value) else old
+    if not hashing.keeps_holdout_keys(old, final):
+        raise SourceError(
+            f"column {column!r} is stored as {types.describe(old)} and would become {types.describe(final)}, so "
+            "--holdout-by would send its values to other splits than before. Convert all sources together with "
+            "--overwrite. Or give the stored type with --features, and rows that do not fit it are bad samples"
+        )
 
 
 def check_reading_options(job: Job, recipe: recipes.Recipe) -> None:

@@ -10,7 +10,6 @@ import msgspec
 from dsio.ops.convert.arranger import Arranged, Arranger
 from dsio.ops.convert.convert_stage import Convert
 from dsio.ops.convert.job import WriteSettings
-from dsio.ops.convert.pipeline import PlanSummary
 from dsio.ops.convert.row_loss import RowLossGuard, count_lost_rows
 from dsio.ops.convert.scope_resolver import ScopeResolver
 from dsio.ops.convert.source_checksums import ChecksumPolicy
@@ -18,7 +17,6 @@ from dsio.ops.convert.units import Conversion, PlannedUnit, unit_ids
 from dsio.ops.convert.write_scope import WriteScope
 from dsio.ops.exchange.partitioning import PartitionSettings
 from dsio.ops.exchange.sorted_files import Sizing
-from dsio.ops.reconcile import check_held_out_column
 from dsio.ops.rewrite import placeholder
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
@@ -34,7 +32,7 @@ from dsio.table import layout
 from dsio.table.files import damaged_files
 from dsio.table.inputs import url_of, urls_of, with_inputs
 from dsio.table.provenance import mapped_rows
-from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata, UnitRecord
+from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata
 from dsio.table.transactions.transaction import Transaction
 from dsio.table.writer import WriteTarget
 
@@ -61,17 +59,9 @@ class ConversionPlan:
         self.scope, self._earlier = scope, scope.earlier
         self._own = self._earlier.own if self._earlier else None
         self._job_id = resolver.job_id
-        self._splitter = UnitSplitter(job.shard_size, self._own.unit_bytes if self._own else 0, may_guess)
-        self.source_plan, self.units = job.plan(
-            scope.skip,
-            self._splitter,
-            runner.progress.tick,
-            scratch,
-            resolver.folder.storage,
-            scope.stored_rows,
-            scope.later_rows,
-            scope.first_new_rows,
-        )
+        self.splitter = UnitSplitter(job.shard_size, self._own.unit_bytes if self._own else 0, may_guess)
+        output = resolver.folder.storage
+        self.source_plan, self.units = job.plan(scope, self.splitter, runner.progress.tick, scratch, output)
         is_dict = job.feed.is_dict or bool(job.pipeline.arrangement.holdout)
         if kept := scope.kept:
             is_dict = kept.version.metadata.is_dict or not set(self.source_plan.splits) <= set(kept.version.splits)
@@ -87,26 +77,20 @@ class ConversionPlan:
             min_bytes = -1
         elif job.is_gil_bound:
             min_bytes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
+        wants_checksums = job.feed.files and not self._writing.is_cache  # nothing is appended to a cache
         return Convert(
-            pipeline=job.pipeline,
-            plan_summary=PlanSummary.of(self.source_plan),
+            pipeline=job.pipeline.with_plan(self.source_plan),
             target=self._target,
             features=self.scope.base_features,
             labels=self._known_labels(),
             budget=job.max_rejected,
             min_bytes_for_processes=min_bytes,
             is_one_pass=job.feed.one_pass,
-            dataset_columns=list(schema.loads(self.scope.base_features)),
+            dataset_columns=list(self.scope.base_columns),
             partitioning=self._partitioning() if job.pipeline.arrangement else None,
             variant=job.variant,
-            checksum_policy=self._checksum_policy,
+            checksum_policy=ChecksumPolicy(job.media, job.opens_media) if wants_checksums else None,
         )
-
-    @cached_property
-    def _checksum_policy(self) -> ChecksumPolicy | None:
-        """Returns the policy for source checksums. A cache needs none, because nothing is appended to it."""
-        is_wanted = self._job.feed.files and not self._writing.is_cache
-        return ChecksumPolicy(self._job.media, self._job.opens_media) if is_wanted else None
 
     def _partitioning(self) -> PartitionSettings:
         sizing = Sizing.of(sum(unit.weight for unit in self.units), self._job.shard_size)
@@ -122,12 +106,6 @@ class ConversionPlan:
         is_grouped = bool(self._job.pipeline.pushdown.keep_together)
         arranger = Arranger(self._runner, self.stage.partitioning, self._target, self.scope, features, is_grouped)
         return arranger.arrange(units, self.source_plan.splits)
-
-    def check_holdout(self, features: Columns) -> None:
-        """Raise if these types could put one value of `--holdout-by` into two splits."""
-        pipeline = self._job.pipeline
-        if column := pipeline.arrangement.holdout_by:
-            check_held_out_column(column, schema.loads(self.scope.base_features), features, pipeline.pushdown.declared)
 
     def _planned_labels(self) -> Columns:
         pushdown = self._job.pipeline.pushdown
@@ -171,7 +149,7 @@ class ConversionPlan:
 
     @cached_property
     def _ids(self) -> list[str]:
-        return list(unit_ids(self._job_id, PlanSummary.of(self.source_plan), self.units))
+        return unit_ids(self._job_id, self.source_plan)
 
     @property
     def _first_shard(self) -> int:
@@ -186,14 +164,11 @@ class ConversionPlan:
         if self._earlier is None or self._own is None:
             return units
         starts_afresh = not (self._keeps_history or self.scope.kept)
-        has_other_labels = self._stored_labels() != self._planned_labels()
-        if (
-            starts_afresh
-            and has_other_labels
-            and ("label" in self._planned_labels() or not self._is_first_conversion_current)
-        ):
+        planned = self._planned_labels()
+        has_other_labels = self._stored_labels() != planned
+        if starts_afresh and has_other_labels and ("label" in planned or not self._is_first_conversion_current):
             return units  # reused rows would keep label numbers that differ from the source's
-        recorded = {unit.id for unit in self._own.units}
+        recorded = self._earlier.unit_ids
         results = self._earlier.intact_results(recorded if self._is_source_unchanged else set(self._ids))
         if self._own.deduped and damaged_files(self._target.folder, self._own.deduped.files()):
             return units
@@ -218,7 +193,7 @@ class ConversionPlan:
         if self._earlier is None or not self._keeps_history:
             return RowLossGuard(base, limit)
         known, planned = self._recognised, set(self._ids)
-        later, counts = self._earlier.ingests[self._earlier.position + 1 :], self._earlier.own.counts()
+        later, counts = self._earlier.dataset.ingests[self._earlier.position + 1 :], self._earlier.own.counts()
         return RowLossGuard(
             base,
             limit,
@@ -244,35 +219,26 @@ class ConversionPlan:
         else:
             lost = max(guard.certain, self._earlier.own.counts().written - written)
             if not (guard.is_certain and self._only_removals_differ and lost == guard.certain):
-                stored = guard.base.version.metadata.features
-                old = list(chain.from_iterable(self._earlier.own_fragments().values()))
+                stored, by_unit = guard.base.version.metadata.features, self._earlier.dataset.fragments_by_unit
+                old = [fragment for unit_id in self._earlier.unit_ids for fragment in by_unit[unit_id]]
                 new = [fragment for unit in units for fragment in unit.done.fragments]
                 lost = max(lost, count_lost_rows(self._runner, old, stored, new, features))
         guard.check(lost)
         if self.scope.carried and not self.scope.kept and len(self.source_plan.splits) < len(guard.base.version.splits):
-            return guard.keep_splits(
-                [name for name in guard.base.version.splits if name not in self.source_plan.splits]
-            )
+            return guard.keep_splits(self.source_plan.splits)
         return guard.keep(lost) if self._keeps_history else []
 
     @property
     def _only_removals_differ(self) -> bool:
         """Returns whether removed files are the only possible reason for a row to differ from the last run."""
-        if not (self._job.is_pure and self._earlier):
+        if not (self._job.is_pure and self._earlier) or self._job.feed.stored:
             return False
-        return (
-            len(self._recognised.same) + len(self._earlier.gone) == len(self._earlier.own_inputs)
-            and not self._job.feed.stored
-        )
+        return len(self._recognised.same) + len(self._earlier.gone) == len(self._earlier.own_inputs)
 
     def closing_warnings(self) -> list[str]:
         if self._own is None or self._is_source_unchanged:
             return []
         return ["the source has changed since the last run, and the dataset now matches it"]
-
-    @property
-    def has_guessed_cuts(self) -> bool:
-        return self._splitter.has_guessed
 
     @property
     def sole_job(self) -> str:
@@ -296,9 +262,8 @@ class ConversionPlan:
         if self._writing.is_cache:
             return iter(records)
         more = self._job.feed.describe(records.where(lambda record: not record.checksum))
-        complete = (
-            self._checksum_policy.complete(self._runner, records, self._checksums) if self._checksum_policy else records
-        )
+        policy = self.stage.checksum_policy
+        complete = policy.complete(self._runner, records, self._checksums) if policy else records
         return (
             msgspec.structs.replace(record, checksum=f"{record.checksum} {more[record.url]}".strip())
             if record.url in more
@@ -309,21 +274,15 @@ class ConversionPlan:
     def _ingest(self, arranged: Arranged) -> IngestRecord:
         units = arranged.units
         schemas = {text: number for number, text in enumerate(dict.fromkeys(unit.done.features for unit in units))}
-        records = [
-            UnitRecord(
-                unit.id, unit.split, done.counts, schemas[done.features], done.rejected, done.warnings, done.unseen
-            )
-            for unit, done in ((unit, unit.done) for unit in units)
-        ]
         ingest = IngestRecord(
             job=self._job_id,
             sources=self._job.feed.names[:100],
             inputs=[],
-            units=records,
+            units=[unit.record(schemas[unit.done.features]) for unit in units],
             schemas=list(schemas),
             planned=self.source_plan.counts,
             first_shard=self._first_shard,
-            unit_bytes=max(1, self._splitter.target),
+            unit_bytes=max(1, self.splitter.target),
             deduped=arranged.deduped,
             recipe=self._job.recipe,
         )
@@ -348,9 +307,8 @@ class ConversionPlan:
         transaction = Transaction(self._target.folder, self._head)
         if kept is None:
             transaction.clear()
-        own: dict[str, list[Fragment]] = {
-            split: [] for split in (*(kept.version.splits if kept else ()), *self.source_plan.splits)
-        }
+        splits = [*(kept.version.splits if kept else ()), *self.source_plan.splits]
+        own: dict[str, list[Fragment]] = {split: [] for split in splits}
         for unit in units:
             own[unit.split] += unit.done.fragments
         before, after = self._others(conversion, list(own), features)
@@ -362,7 +320,7 @@ class ConversionPlan:
             if not transaction.rows(split):
                 transaction.replace(split, [placeholder(self._runner, target, self._head.snapshot, split, metadata)])
         if earlier:
-            ingests = list(earlier.ingests)
+            ingests = list(earlier.dataset.ingests)
             on_record = [(unit.id, unit.counts, unit.rejected) for unit in earlier.own.units]
             found = [(unit.id, unit.done.counts, unit.done.rejected) for unit in units]
             if not self._is_source_unchanged or found != on_record or arranged.deduped:

@@ -13,7 +13,7 @@ import numpy as np
 
 from dsio.batch import Batch
 from dsio.errors import DsioError
-from dsio.ops.convert.pipeline import Pipeline, PipelineRun, PlanSummary, request_resources
+from dsio.ops.convert.pipeline import Pipeline, PipelineRun, request_resources
 from dsio.ops.convert.source_checksums import ChecksummingFiles, ChecksumPolicy, Checksums
 from dsio.ops.exchange.partitioning import PartitionResult, PartitionSettings, PartitionWriter
 from dsio.options.write import Budget
@@ -105,7 +105,6 @@ class Convert(Stage[UnitWork, UnitResult]):
     checkpoint_type = UnitResult
 
     pipeline: Pipeline
-    plan_summary: PlanSummary
     target: WriteTarget
     features: str
     labels: Columns
@@ -145,30 +144,17 @@ class _UnitPass:
     """Reads and writes a unit once. The samples that `partial` covers are read again, but skip the steps."""
 
     def __init__(self, stage: Convert, task: Task[UnitWork], attempt: Attempt, partial: PartialResult) -> None:
-        self._work, self._partial, self._dataset_columns = task.work, partial, stage.dataset_columns
+        self._stage, self._work, self._partial = stage, task.work, partial
         self._partial_name = Checkpoints.partial_name(task.checkpoint)
         self._target = replace(stage.target, folder=attempt.env.output)
         self._ledger = Ledger(self._work.allowed, stage.budget)
         self._notes = ReadNotes(attempt.check_stop, self._ledger.has_room)
-        self._flow = PipelineRun(
-            stage.pipeline,
-            stage.pipeline.reading(
-                attempt.env.source,
-                self._notes,
-                stage.plan_summary,
-                scratch=attempt.env.output.storage,
-                careful=partial.careful,
-                checks_shards=True,
-                files_type=ChecksummingFiles if stage.checksum_policy else SourceFiles,
-            ),
-            self._ledger,
-            stage.plan_summary,
-            output=schema.loads(partial.stored_features[-1] if partial.fragments else stage.features),
-            labels=stage.labels,
-            folder=self._target.folder,
-            format=self._target.format,
-        )
-        self._checksum_policy = stage.checksum_policy
+        files_type = ChecksummingFiles if stage.checksum_policy else SourceFiles
+        reading = stage.pipeline.reading(attempt.env.source, self._notes, attempt.env.output.storage, files_type)
+        reading = replace(reading, careful=partial.careful, checks_shards=True)
+        reading.columns.output |= schema.loads(partial.stored_features[-1] if partial.fragments else stage.features)
+        self._flow = PipelineRun(stage.pipeline, reading, self._ledger, self._target)
+        self._flow.context.labels = stage.labels
         if stage.checksum_policy and stage.pipeline.pushdown.filter and not partial.samples:
             self._flow.used_media = set()
         self._writer = FragmentWriter(
@@ -312,7 +298,7 @@ class _UnitPass:
             features=self._work.own_features or schema.dumps(self._flow.context.output),
             rejected=rejected,
             warnings=self._notes.warnings,
-            unseen=self._flow.unseen_columns(self._dataset_columns)
+            unseen=self._flow.unseen_columns(self._stage.dataset_columns)
             | (self._partitioner.unseen_columns() if self._partitioner else {}),
             spread=self._partitioner.result() if self._partitioner else None,
             input_rows=[pack(ledger.rows_by_input)] if is_exact and counts.written else [],
@@ -322,8 +308,8 @@ class _UnitPass:
         )
 
     def _checksums(self) -> bytes:
-        files = self._flow.reading.files
-        if not (self._checksum_policy and isinstance(files, ChecksummingFiles)):
+        policy, files = self._stage.checksum_policy, self._flow.reading.files
+        if not (policy and isinstance(files, ChecksummingFiles)):
             return b""
-        found = self._checksum_policy.of_unit(self._work.unit, files.checksums, self._flow.used_media)
+        found = policy.of_unit(self._work.unit, files.checksums, self._flow.used_media)
         return pack(found) if found else b""

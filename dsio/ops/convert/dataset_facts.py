@@ -60,6 +60,13 @@ class StoredDataset:
         with self._reading_records():
             return {split: self.snapshot.fragments(split) for split in self.snapshot.version.splits}
 
+    @cached_property
+    def fragments_by_unit(self) -> defaultdict[str, list[Fragment]]:
+        by_unit = defaultdict(list)
+        for fragment in chain(*self.fragments.values()):
+            by_unit[fragment.unit].append(fragment)
+        return by_unit
+
     def check_records(self) -> None:
         _ = self.fragments, self.inputs
 
@@ -68,10 +75,7 @@ class StoredDataset:
         return min(damaged_files(self.folder, shards), default=None)
 
     def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
-        by_unit = defaultdict(list)
-        for fragment in chain(*self.fragments.values()):
-            by_unit[fragment.unit].append(fragment)
-        ingests = [self.ingests[position] for position in positions]
+        by_unit, ingests = self.fragments_by_unit, [self.ingests[position] for position in positions]
         groups = [([own for unit in ingest.units for own in by_unit[unit.id]], ingest.files()) for ingest in ingests]
         return [n for n, is_whole in zip(positions, are_intact(self.folder, groups), strict=True) if not is_whole]
 

@@ -19,14 +19,13 @@ _NO_RECIPE = "--no-recipe appends with only the options that you give"
 class DatasetFacts(Protocol):
     """Provides facts about the existing dataset. `decide` asks for the costly ones only when it needs them."""
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def number(self) -> int: ...
+    name: str
+    number: int
+    sole_job: str
+
     @property
     def recipe(self) -> Recipe: ...
-    @property
-    def sole_job(self) -> str: ...
+
     @property
     def edits(self) -> list[str]:
         """Describes the updates and deletes that the rows have had, newest first."""
@@ -134,7 +133,11 @@ def decide(dataset: DatasetFacts | None, files: ListedFiles, command: Command) -
     if command.mode == "overwrite":
         return _overwrite(dataset, command)
     try:
-        return _append(dataset, files, command) if command.mode == "append" else _rerun(dataset, files, command)
+        if command.mode != "append":
+            return _rerun(dataset, files, command)
+        if command.follows_recipe:
+            _check_follows_recipe(dataset, command)
+        return _adding(dataset, files, command)
     except DamagedRecordsError as error:
         if command.mode != "append" and dataset.sole_job == command.job_id:
             return Rerun(None, damage=str(error))
@@ -166,12 +169,6 @@ def check_keeps_edits(name: str, edits: list[str], command: Command) -> None:
             f"an overwrite of {name} would undo {edits[0]}{more}: deleted rows and old values would come back. "
             "If you want that, give --discard-edits. To keep the edits, load the dataset and save it onto its own path"
         )
-
-
-def _append(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Append | Repair:
-    if command.follows_recipe:
-        _check_follows_recipe(dataset, command)
-    return _adding(dataset, files, command)
 
 
 def _check_follows_recipe(dataset: DatasetFacts, command: Command) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 
 from dsio.batch import Batch
 from dsio.ops.convert.job import Job
-from dsio.ops.convert.pipeline import PipelineRun, PlanSummary
+from dsio.ops.convert.pipeline import Pipeline, PipelineRun
 from dsio.runtime.ledger import Ledger
 from dsio.schema import schema
 from dsio.schema.summary import summarise_row
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Plan, ReadNotes, Unit
 from dsio.steps.media import media_bytes
+from dsio.storage import Storage
 from dsio.table.media import linked_paths
 from dsio.table.media_rule import Action
 from dsio.table.records import Input
@@ -30,12 +31,12 @@ def _bytes_of(batch: Batch, files: SourceFiles | None) -> int:
     return sum(column.nbytes for column in batch.columns.values()) + int(named)
 
 
-def _size_after_steps(job: Job, plan_summary: PlanSummary, units: list[Unit]) -> int:
+def _size_after_steps(pipeline: Pipeline, source: Storage, units: list[Unit]) -> int:
     """Estimate the output's size from how the steps change the first samples of a few units."""
     weighed = stored = 0.0
     for unit in units[:: 1 + (len(units) - 1) // _UNITS_TRIED]:
         notes = ReadNotes()
-        flow = PipelineRun(job.pipeline, job.pipeline.reading(job.source, notes, plan_summary), Ledger(), plan_summary)
+        flow = PipelineRun(pipeline, pipeline.reading(source, notes), Ledger())
         for batch in islice(filter(len, flow.read(unit)), 1):
             tried = 0
             while tried < len(batch) and flow.ledger.counts.written < _ROWS_TRIED_PER_UNIT // 4:  # few may pass
@@ -50,9 +51,9 @@ def _size_after_steps(job: Job, plan_summary: PlanSummary, units: list[Unit]) ->
 
 def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Input]) -> tuple[dict[str, Any], list[str]]:
     """Return the `plan` field of a dry run's report, and warnings. `inputs` are the plan's inputs."""
-    ledger, notes, plan_summary = Ledger(), ReadNotes(), PlanSummary.of(plan)
-    flow = PipelineRun(job.pipeline, job.pipeline.reading(job.source, notes, plan_summary), ledger, plan_summary)
-    job.pipeline.setup()
+    ledger, notes, pipeline = Ledger(), ReadNotes(), job.pipeline.with_plan(plan)
+    flow = PipelineRun(pipeline, pipeline.reading(job.source, notes), ledger)
+    pipeline.setup()
 
     def first_batches(unit: Unit) -> Iterator[Batch]:
         """Yield a unit's batches, but give up if a filter lets nothing through for too long."""
@@ -76,7 +77,7 @@ def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Inpu
             rows += [summarise_row(decoded(row), batch.features) for row in range(count)]
     expected = sum(unit.weight for unit in units)
     if job.changes_media and units:
-        expected = _size_after_steps(job, plan_summary, units)
+        expected = _size_after_steps(pipeline, job.source, units)
     elif notes.bytes_read:
         expected = expected * stored // notes.bytes_read
     else:

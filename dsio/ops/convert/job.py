@@ -1,11 +1,12 @@
 """Defines a job: what to read, what to do to it, and how to store it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsio.media.encoded import DISK
-from dsio.ops.convert.pipeline import Pipeline, PlanSummary
+from dsio.ops.convert.pipeline import Pipeline
+from dsio.ops.convert.write_scope import WriteScope
 from dsio.options.write import Budget, WriteOptions
 from dsio.schema.types import File
 from dsio.sources.feed import Feed
@@ -14,10 +15,8 @@ from dsio.sources.partitioning import UnitSplitter
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
 from dsio.storage.checksums import digest
-from dsio.storage.file_index import FileIndex
 from dsio.table.media_rule import MediaRule
 from dsio.table.provenance.recipes import DEPENDENCIES, Recipe
-from dsio.table.scans.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,31 +60,23 @@ class Job:
         return [part for part in (self.recipe.get(DEPENDENCIES), self.same_as is not None) if part]
 
     def plan(
-        self,
-        skip: FileIndex[str],
-        splitter: UnitSplitter,
-        tick: Tick,
-        scratch: Scratch,
-        output: Storage = DISK,
-        stored_rows: Callable[[], list[Rows]] = list,
-        later_rows: Callable[[], list[Rows]] = list,
-        first_new_rows: Mapping[str, int] | None = None,
+        self, scope: WriteScope, splitter: UnitSplitter, tick: Tick, scratch: Scratch, output: Storage = DISK
     ) -> tuple[Plan, list[Unit]]:
-        """Plan the units for the discovered inputs, except those in `skip`. Scratch files are stored on `output`."""
-        is_stream, plan_summary = self.media.output is None, PlanSummary(made=scratch.made)
+        """Plan the units for the discovered inputs that `scope` does not skip. Scratch files are stored on `output`."""
+        pipeline = self.pipeline.with_plan(Plan(units=(), inputs=(), made=scratch.made))
         request = PlanRequest(
             files=self.feed.files,
-            skip=skip,
-            reading=self.pipeline.reading(self.source, ReadNotes(), plan_summary, scratch=output, streaming=is_stream),
+            skip=scope.skip,
+            reading=replace(pipeline.reading(self.source, ReadNotes(), output), streaming=self.media.output is None),
             splitter=splitter,
             media=self.media,
             opens_media=self.opens_media,
             tick=tick,
             scratch=scratch,
             beside=[],
-            stored_rows=stored_rows,
-            later_rows=later_rows,
-            first_new_rows=first_new_rows or {},
+            stored_rows=scope.stored_rows,
+            later_rows=scope.later_rows,
+            first_new_rows=scope.first_new_rows,
         )
         plan = self.feed.plan(request)
         self.pipeline.check_keeps_episodes(plan.features)

@@ -1,8 +1,8 @@
 """Runs a unit's batches through the steps, for conversions, saves, dry runs and streams alike."""
 
 from collections import deque
-from collections.abc import Collection, Generator, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Generator, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsio.batch import Batch, Fault
@@ -15,33 +15,16 @@ from dsio.options.read import ReadOptions
 from dsio.runtime.ledger import Ledger
 from dsio.runtime.stage import Resources, Stage
 from dsio.schema import types
-from dsio.schema.types import Columns
 from dsio.sources.columns import ColumnBuilder, Pushdown
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Plan, ReadContext, ReadNotes, Unit
-from dsio.sources.scratch import ScratchFiles
 from dsio.steps.interface import Step, StepContext
 from dsio.steps.media import MediaStore
-from dsio.storage import Folder, Storage
+from dsio.storage import Storage
 from dsio.table.media import linked_paths
+from dsio.table.writer import WriteTarget
 
 _RENAMED = "; a filter sees the source's own column names, before any is renamed or becomes media"
-
-
-@dataclass(frozen=True)
-class PlanSummary:
-    """Contains the parts of a plan that every unit needs."""
-
-    features: Columns = field(default_factory=dict)
-    copied: frozenset[str] = frozenset()
-    shared: Mapping[str, Any] = field(default_factory=dict)
-    made: ScratchFiles = field(default_factory=dict)
-    trusted: tuple[str, ...] = ()
-    first_new_rows: Mapping[str, int] = field(default_factory=dict)
-
-    @staticmethod
-    def of(plan: Plan) -> "PlanSummary":
-        return PlanSummary(plan.features, plan.copied, plan.shared, plan.made, plan.trusted, plan.first_new_rows)
 
 
 @dataclass(frozen=True)
@@ -54,6 +37,11 @@ class Pipeline:
     looks_up_paths: bool = False  # the rows come from user code, so they may refer to any file
     arrangement: Arrangement = field(default_factory=Arrangement)
     episode_column: str | None = None  # if the source has this column, the arrangement would split up episodes
+    plan: Plan = field(default_factory=lambda: Plan(units=(), inputs=()))
+
+    def with_plan(self, plan: Plan) -> "Pipeline":
+        """Return the pipeline for a plan's units. Every worker gets a copy, so it omits the plan's long lists."""
+        return replace(self, plan=replace(plan, units=(), inputs=(), ignored=None))
 
     def fingerprint(self) -> Any:
         """Return the pipeline's part of the job id. Unset settings are left out, so that adding one changes no id."""
@@ -69,21 +57,12 @@ class Pipeline:
             step.setup()
 
     def reading(
-        self,
-        source: Storage,
-        notes: ReadNotes,
-        plan_summary: PlanSummary,
-        *,
-        scratch: Storage = DISK,
-        streaming: bool = False,
-        careful: bool = False,
-        checks_shards: bool = False,
-        files_type: type[SourceFiles] = SourceFiles,
+        self, source: Storage, notes: ReadNotes, scratch: Storage = DISK, files_type: type[SourceFiles] = SourceFiles
     ) -> ReadContext:
         """Return a new read context for one unit or one stream."""
-        columns = ColumnBuilder(self.pushdown, dict(plan_summary.features))
-        files = files_type(source.options, plan_summary.made, scratch)
-        return ReadContext(self.options, files, columns, notes, plan_summary.shared, streaming, careful, checks_shards)
+        columns = ColumnBuilder(self.pushdown, dict(self.plan.features))
+        files = files_type(source.options, self.plan.made, scratch)
+        return ReadContext(self.options, files, columns, notes, self.plan.shared)
 
     def check_keeps_episodes(self, columns: Collection[str]) -> None:
         """Raise if these columns show episodes that would be split up. The job then restarts with the rows grouped."""
@@ -138,33 +117,23 @@ def _within_row_limit(batch: Batch, limit: RowLimit) -> Batch:
 
 
 class PipelineRun:
-    """Runs rows through a pipeline once, and counts them in `ledger`. `output` is the schema to start from."""
+    """Runs rows through a pipeline once, and counts them in `ledger`. Without a `target`, it copies no media."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        reading: ReadContext,
-        ledger: Ledger,
-        plan_summary: PlanSummary,
-        *,
-        output: Columns | None = None,
-        labels: Columns | None = None,
-        folder: Folder | None = None,
-        format: str = DEFAULT_FORMAT,
+        self, pipeline: Pipeline, reading: ReadContext, ledger: Ledger, target: WriteTarget | None = None
     ) -> None:
         self._pipeline, self.reading, self.ledger = pipeline, reading, ledger
-        self._row_limit, self._first_new_rows = shard_format(format).row_limit, plan_summary.first_new_rows
+        folder, format = (target.folder, target.format) if target else (None, DEFAULT_FORMAT)
+        self._row_limit, self._first_new_rows = shard_format(format).row_limit, pipeline.plan.first_new_rows
         self.used_media: set[str] | None = None  # if set, collects the media paths of the rows that pass the filter
-        reading.columns.output |= output or {}
-        shared_columns = frozenset(pipeline.pushdown.rename.get(name, name) for name in plan_summary.copied)
+        shared_columns = frozenset(pipeline.pushdown.rename.get(name, name) for name in pipeline.plan.copied)
         self.context = StepContext(
             files=reading.files,
             check_stop=reading.notes.check_stop,
             output=reading.columns.output,
             seen=reading.columns.seen,
-            labels=labels or {},
             warn=reading.notes.warn,
-            media=MediaStore(folder, shared_columns, plan_summary.trusted, trusts_all=pipeline.looks_up_paths),
+            media=MediaStore(folder, shared_columns, pipeline.plan.trusted, trusts_all=pipeline.looks_up_paths),
         )
 
     def read(self, unit: Unit) -> Iterator[Batch]:

@@ -70,13 +70,11 @@ class RowLossGuard:
         causes = []
         if self.gone:
             largest = [file.url for file in heapq.nlargest(_FILES_NAMED, self.gone, key=lambda file: file.rows or 0)]
-            causes.append(
-                f"the source no longer has {counted(len(self.gone), self.noun)} ({_listed(largest, len(self.gone))})"
-            )
+            names = _listed(largest, len(self.gone))
+            causes.append(f"the source no longer has {counted(len(self.gone), self.noun)} ({names})")
         if self.changed:
-            causes.append(
-                f"{counted(len(self.changed), self.noun)} changed ({_listed(self.changed, len(self.changed))})"
-            )
+            names = _listed(self.changed, len(self.changed))
+            causes.append(f"{counted(len(self.changed), self.noun)} changed ({names})")
         return f", because {', and '.join(causes)}" if causes else ""
 
     def check(self, rows: int, is_upper_bound: bool = False) -> None:
@@ -122,12 +120,12 @@ class RowLossGuard:
             return []
         return [f"this rerun removes or changes {counted(rows, 'row')}{self._causes()}. {self._tag_advice()}"]
 
-    def keep_splits(self, names: list[str]) -> list[str]:
-        """Tag `base` just before it is saved in place without these splits, and return a warning."""
+    def keep_splits(self, saved: list[str]) -> list[str]:
+        """Tag `base` just before it is saved in place with only the `saved` splits, and return a warning."""
         tags.create(self.base.folder, self._tag, self.base.number)
-        return [
-            f"this save removes the splits that it was not given ({_listed(names, len(names))}). {self._tag_advice()}"
-        ]
+        lost = [name for name in self.base.version.splits if name not in saved]
+        names = _listed(lost, len(lost))
+        return [f"this save removes the splits that it was not given ({names}). {self._tag_advice()}"]
 
 
 @dataclass

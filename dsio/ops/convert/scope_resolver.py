@@ -115,11 +115,7 @@ class ScopeResolver:
 
     def _append(self, decision: Append) -> WriteScope:
         dataset, known = self._dataset, decision.known
-        warnings = (
-            skipped_input_warnings(self.job, dataset.snapshot, known, dataset.ingests, dataset.inputs)
-            if known.urls
-            else []
-        )
+        warnings = skipped_input_warnings(self.job, dataset, known) if known.urls else []
         if known.changed:
             did = "skipped" if self._command.if_changed == "skip" else "added anew"
             warnings.append(f"{did}, as --if-changed says: {counted(len(known.changed), 'changed file')}")
@@ -154,11 +150,9 @@ class ScopeResolver:
         ]
 
     def _earlier(self, position: int) -> EarlierIngest:
-        dataset, files = self._dataset, self._files
-        known, gone = files.compared_with_own(position), files.gone_from(position)
-        return EarlierIngest(
-            dataset.snapshot, dataset.ingests, dataset.inputs, position, dataset.fragments, known, gone
-        )
+        known, gone = self._files.compared_with_own(position), self._files.gone_from(position)
+        self._dataset.check_records()
+        return EarlierIngest(self._dataset, position, known, gone)
 
     def _rerun(self, position: int, skip: FileIndex[str]) -> WriteScope:
         dataset = self._dataset

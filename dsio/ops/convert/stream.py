@@ -1,10 +1,11 @@
 """Streams rows from a source through the same steps as a conversion, without writing anything."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dsio.ops.convert.job import Job
-from dsio.ops.convert.pipeline import Pipeline, PipelineRun, PlanSummary
+from dsio.ops.convert.pipeline import Pipeline, PipelineRun
+from dsio.ops.convert.write_scope import WriteScope
 from dsio.options.write import Budget
 from dsio.runtime.ledger import Ledger, over_budget
 from dsio.runtime.progress import Progress
@@ -13,7 +14,6 @@ from dsio.sources.interface import ReadNotes, Unit
 from dsio.sources.partitioning import UnitSplitter
 from dsio.sources.scratch import Scratch
 from dsio.storage import Storage
-from dsio.storage.file_index import FileIndex
 from dsio.table.scans.rows import Arrays
 
 _MAX_SAMPLE_WARNINGS = 20
@@ -24,7 +24,6 @@ class Stream:
     """Iterates over the batches of one split. Each iteration reads the source again."""
 
     pipeline: Pipeline
-    plan_summary: PlanSummary
     units: list[Unit]
     source: Storage
     budget: Budget
@@ -33,8 +32,8 @@ class Stream:
     def __iter__(self) -> Iterator[tuple[Arrays, Columns]]:
         ledger = Ledger(self.budget.left(0), self.budget)
         notes, shown = ReadNotes(tolerates_bad_samples=ledger.has_room), set()
-        reading = self.pipeline.reading(self.source, notes, self.plan_summary, streaming=True)
-        flow = PipelineRun(self.pipeline, reading, ledger, self.plan_summary)
+        reading = replace(self.pipeline.reading(self.source, notes), streaming=True)
+        flow = PipelineRun(self.pipeline, reading, ledger)
         self.pipeline.setup()
 
         def show_warnings() -> None:
@@ -59,11 +58,11 @@ class Stream:
 def open_streams(job: Job, progress: Progress) -> dict[str, Stream]:
     """Plan the job, and return a stream for each split."""
     job.feed.discover(None, progress.tick)
-    plan, units = job.plan(FileIndex(), UnitSplitter(job.shard_size), progress.tick, Scratch())
+    plan, units = job.plan(WriteScope("stream", job.recipe), UnitSplitter(job.shard_size), progress.tick, Scratch())
     for message in plan.warnings:
         progress.warn(message)
-    summary, streams = PlanSummary.of(plan), {}
+    pipeline, streams = job.pipeline.with_plan(plan), {}
     for split in plan.splits:
         in_split = [unit for unit in units if unit.split == split]
-        streams[split] = Stream(job.pipeline, summary, in_split, job.source, job.max_rejected, progress)
+        streams[split] = Stream(pipeline, in_split, job.source, job.max_rejected, progress)
     return streams

@@ -1,7 +1,6 @@
 """Converts the units of a plan that have no result yet, and brings all results to one schema."""
 
 import itertools
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,20 +10,19 @@ import numpy as np
 
 from dsio.errors import DatasetError, SchemaError, WrongCutError
 from dsio.ops.convert.convert_stage import Convert, UnitResult, UnitWork
-from dsio.ops.convert.pipeline import PlanSummary
 from dsio.ops.reconcile import Reconciler, Redo, final_features
-from dsio.ops.rewrite import Rewrite
+from dsio.ops.rewrite import Rewrite, RewriteWork
 from dsio.runtime.ledger import over_budget
 from dsio.runtime.runner import Runner
-from dsio.runtime.stage import Task, WriteResult
+from dsio.runtime.stage import Task
 from dsio.schema import schema
 from dsio.schema.types import ClassLabel
-from dsio.sources.interface import Unit
+from dsio.sources.interface import Plan, Unit
 from dsio.storage.checksums import checksum, digest
 from dsio.storage.file_index import FileIndex
 from dsio.table import layout
 from dsio.table.files import read_record
-from dsio.table.records import Counts, Fragment, RejectionFile
+from dsio.table.records import Counts, Fragment, RejectionFile, UnitRecord
 
 _MAX_ROUNDS = 3
 
@@ -44,19 +42,23 @@ class PlannedUnit:
         assert self.result
         return self.result
 
+    def record(self, schema_number: int) -> UnitRecord:
+        done = self.done
+        return UnitRecord(self.id, self.split, done.counts, schema_number, done.rejected, done.warnings, done.unseen)
 
-def unit_ids(job: str, plan_summary: PlanSummary, units: list[Unit]) -> Iterator[str]:
-    """Yield each unit's id, which hashes the job, the plan's findings, and the names, sizes and ETags of its files.
+
+def unit_ids(job: str, plan: Plan) -> list[str]:
+    """Return each unit's id, which hashes the job, the plan's findings, and its files' names, sizes and ETags.
 
     Label names are left out, because stored label numbers can be remapped by name.
     """
     features = {
         name: ClassLabel(["label"]) if isinstance(feature, ClassLabel) else feature
-        for name, feature in plan_summary.features.items()
+        for name, feature in plan.features.items()
     }
-    skipped_rows = [dict(plan_summary.first_new_rows)] if plan_summary.first_new_rows else []
-    shared = digest([job, schema.dumps(features), sorted(plan_summary.copied), *skipped_rows]).encode()
-    return (checksum(shared + msgspec.msgpack.encode(unit, enc_hook=_as_list))[:20] for unit in units)
+    skipped_rows = [dict(plan.first_new_rows)] if plan.first_new_rows else []
+    shared = digest([job, schema.dumps(features), sorted(plan.copied), *skipped_rows]).encode()
+    return [checksum(shared + msgspec.msgpack.encode(unit, enc_hook=_as_list))[:20] for unit in plan.units]
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -104,7 +106,8 @@ class Conversion:
             if not (from_shards or from_source):
                 return final
             rewrite = Rewrite(stage.target, final)
-            results = self._runner.complete(rewrite, [rewrite.task(unit.split, unit.done) for unit in from_shards])
+            works = [RewriteWork(unit.split, unit.done.fragments, unit.done.stored_features) for unit in from_shards]
+            results = self._runner.complete(rewrite, list(map(rewrite.task, works)))
             for unit, written in zip(from_shards, results, strict=True):
                 unit.result = msgspec.structs.replace(
                     unit.done, fragments=written.fragments, stored_features=written.stored_features
@@ -123,7 +126,7 @@ class Conversion:
         for split, listed in fragments.items():
             for _, run in itertools.groupby(listed, lambda old: (old.unit, layout.shard_number(old.shard.name))):
                 adjacent = list(run)
-                tasks.append(rewrite.task(split, WriteResult(adjacent, [stored] * len(adjacent))))
+                tasks.append(rewrite.task(RewriteWork(split, adjacent, [stored] * len(adjacent))))
         rewritten: dict[str, list[Fragment]] = {split: [] for split in fragments}
         for task, written in zip(tasks, self._runner.complete(rewrite, tasks), strict=True):
             rewritten[task.work.split] += written.fragments

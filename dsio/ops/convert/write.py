@@ -188,7 +188,7 @@ class _Write:
             resolver, scope, self._runner, self._writing, self._format, self._scratch, self._may_guess
         )
         checks.check_adds_changed_files(scope.readded, plan.source_plan)
-        checks.check_label_numbers(self._job, plan.source_plan.features, schema.loads(scope.base_features))
+        checks.check_label_numbers(self._job, plan.source_plan.features, scope.base_columns)
         self._warn(plan.source_plan.warnings)
         self._warn(plan.forecast())
         return plan
@@ -205,7 +205,7 @@ class _Write:
         total = len(plan.units) if job.pipeline.arrangement else len(units)
         converted = sum(unit.id in self._converted for unit in units)
         with self._discarding_on_refusal():
-            plan.check_holdout(schema.loads(features))
+            checks.check_holdout_type(job, plan.scope.base_columns, schema.loads(features))
         arranged = plan.arranged(units, features)
         units = arranged.units
         counts = Counts.total([plan.source_plan.counts, *(unit.done.counts for unit in units)])
@@ -247,7 +247,7 @@ class _Write:
         except (BadSampleError, StorageError) as error:
             if not isinstance(error, TransientError):
                 self._check_source_unchanged(plan)  # a changed source explains the error better
-            if isinstance(error, BadSampleError) and plan.has_guessed_cuts:
+            if isinstance(error, BadSampleError) and plan.splitter.has_guessed:
                 raise WrongCutError(
                     "a large tar has a bad sample, or was spread over workers at wrong places"
                 ) from error
@@ -258,7 +258,7 @@ class _Write:
 
     def _check_columns(self, plan: ConversionPlan, units: list[PlannedUnit]) -> None:
         """Warn or raise if no new row has a column that the options name or that the dataset has."""
-        job, unseen, stored = self._job, unseen_by_all(units), schema.loads(plan.scope.base_features)
+        job, unseen, stored = self._job, unseen_by_all(units), plan.scope.base_columns
         # A filter drops all rows that lack its column. That can be intended only if the user gave the filter.
         drops_all = "filters" in job.inherited and not any(unit.done.counts.written for unit in units)
         row_filter = job.pipeline.pushdown.filter if drops_all else None
@@ -319,7 +319,7 @@ class _Write:
 
     def _dry_run(self, plan: ConversionPlan) -> Report:
         described, warnings = describe_plan(self._job, plan.source_plan, plan.units, plan.inputs)
-        plan.check_holdout(schema.Features(described["features"]))
+        checks.check_holdout_type(self._job, plan.scope.base_columns, schema.Features(described["features"]))
         self._warn(warnings)
         splits = {split: {"rows": 0, "shards": 0, "bytes": 0} for split in plan.source_plan.splits}
         weights = [unit.weight for unit in plan.units]

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dsio.ops.convert.convert_stage import UnitResult
+from dsio.ops.convert.dataset_facts import StoredDataset
 from dsio.runtime.checkpoints import intact_results
 from dsio.schema import schema
+from dsio.schema.types import Columns
 from dsio.sources.feed import Recognised
 from dsio.storage.file_index import FileIndex
 from dsio.table.provenance.recipes import Recipe
@@ -19,42 +21,34 @@ from dsio.table.snapshot import Snapshot
 class EarlierIngest:
     """Identifies, among all of a dataset's ingests, the one that the job made before and now redoes."""
 
-    snapshot: Snapshot
-    ingests: list[IngestRecord]
-    inputs: list[FileIndex[Input]]  # of each ingest
+    dataset: StoredDataset
     position: int
-    fragments: dict[str, list[Fragment]]  # of the whole dataset, by split
     known: Recognised  # the source's inputs, compared with the records of the job's own ingest
     gone: FileIndex[Input]  # the records of that ingest that match no input
 
     @property
     def own(self) -> IngestRecord:
-        return self.ingests[self.position]
+        return self.dataset.ingests[self.position]
 
     @property
     def own_inputs(self) -> FileIndex[Input]:
-        return self.inputs[self.position]
+        return self.dataset.inputs[self.position]
+
+    @property
+    def unit_ids(self) -> set[str]:
+        return {unit.id for unit in self.own.units}
 
     def around(self, split: str) -> tuple[list[Fragment], list[Fragment]]:
         """Return the other ingests' fragments that come before the job's own, and those that come after."""
-        own = {unit.id for unit in self.own.units}
-        later = {unit.id for ingest in self.ingests[self.position + 1 :] for unit in ingest.units}
-        others = [other for other in self.fragments.get(split, ()) if other.rows and other.unit not in own]
+        own = self.unit_ids
+        later = {unit.id for ingest in self.dataset.ingests[self.position + 1 :] for unit in ingest.units}
+        others = [other for other in self.dataset.fragments.get(split, ()) if other.rows and other.unit not in own]
         before = [fragment for fragment in others if fragment.unit not in later]
         return before, [fragment for fragment in others if fragment.unit in later]
 
-    def own_fragments(self) -> dict[str, list[Fragment]]:
-        """Return the fragments of the job's own ingest, by unit id."""
-        by_unit: dict[str, list[Fragment]] = {unit.id: [] for unit in self.own.units}
-        for fragments in self.fragments.values():
-            for fragment in fragments:
-                if fragment.unit in by_unit:
-                    by_unit[fragment.unit].append(fragment)
-        return by_unit
-
     def intact_results(self, wanted: set[str]) -> dict[str, UnitResult]:
         """Return a result for each `wanted` unit whose stored files are intact, as if it had just been converted."""
-        fragments, stored = self.own_fragments(), self.snapshot.version.metadata.features
+        fragments, stored = self.dataset.fragments_by_unit, self.dataset.snapshot.version.metadata.features
         results = {
             unit.id: UnitResult(
                 fragments=fragments[unit.id],
@@ -69,7 +63,7 @@ class EarlierIngest:
             for unit in self.own.units
             if unit.id in wanted
         }
-        return intact_results(self.snapshot.folder, results)
+        return intact_results(self.dataset.folder, results)
 
 
 @dataclass(frozen=True)
@@ -93,11 +87,15 @@ class WriteScope:
         """Returns the schema of the kept rows, which the new rows can only widen."""
         return self.kept.version.metadata.features if self.kept else "{}"
 
+    @property
+    def base_columns(self) -> Columns:
+        return schema.loads(self.base_features)
+
     def stored_rows(self) -> list[Rows]:
         """Open the rows that come before this job's own, one `Rows` for each split."""
         if (kept := self.kept) is None:
             return []
-        features = schema.loads(self.base_features)
+        features = self.base_columns
         return [
             rows_of(kept.folder, self.earlier.around(split)[0] if self.earlier else kept.fragments(split), features)
             for split in kept.version.splits
@@ -107,5 +105,5 @@ class WriteScope:
         """Open the rows that were appended after this job's own, one `Rows` for each split. Only a rerun has any."""
         if (kept := self.kept) is None or self.earlier is None:
             return []
-        features = schema.loads(self.base_features)
+        features = self.base_columns
         return [rows_of(kept.folder, self.earlier.around(split)[1], features) for split in kept.version.splits]

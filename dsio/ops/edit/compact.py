@@ -7,8 +7,7 @@ import msgspec
 
 from dsio.ops.arrange.recorded_hashes import COMPACTED, after_compacting
 from dsio.ops.edit.edit import Change, Edit, EditContext
-from dsio.ops.rewrite import Rewrite
-from dsio.runtime.stage import WriteResult
+from dsio.ops.rewrite import Rewrite, RewriteWork
 from dsio.table.records import Counts, Fragment
 
 _FILL = 0.95
@@ -47,8 +46,8 @@ class Compact(Edit):
             is_too_large = size > shard_size and rows > 1 and not group[0].grouped
             if sidecars or len(group) > 1 or is_too_large:
                 rows_per_shard = math.ceil(rows / math.ceil(size / (_FILL * shard_size))) if is_too_large else 0
-                written = WriteResult(group, [metadata.features] * len(group))
-                tasks[number] = stage.task(split, written, 0, rows_per_shard, number if sidecars else None)
+                stored, place = [metadata.features] * len(group), number if sidecars else None
+                tasks[number] = stage.task(RewriteWork(split, group, stored, 0, rows_per_shard, place))
                 rewritten += group
         rows = sum(fragment.rows for fragment in rewritten)
         report = {"rows": rows, "fragments": len(rewritten), "columns": sidecars}

@@ -14,7 +14,7 @@ from dsio.ops.edit.erasing import Eraser
 from dsio.ops.edit.keys import KeyedTable
 from dsio.ops.edit.selection import FindRows, FragmentRows, check_unmatched_keys, rows_by_split, whole_fragments
 from dsio.ops.edit.traces import TraceCollector, TraceKinds, Traces
-from dsio.ops.rewrite import Rewrite
+from dsio.ops.rewrite import Rewrite, RewriteWork
 from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
 from dsio.runtime.task_writer import TaskWriter
 from dsio.schema.types import Columns
@@ -158,14 +158,15 @@ def _check_count(context: EditContext, deleted: int) -> None:
     """Refuse to delete more rows than `--max-removed` allows. Without it, only deleting every row is refused."""
     folder, total, limit = context.base.folder, context.base.version.rows, context.writing.max_removed
     if limit and not limit.allows(deleted, total):
-        what = f"{deleted:,} of the {counted(total, 'row')} in {folder}. That is more than --max-removed {limit} allows"
-        advice = ""
-    elif not limit and 0 < deleted == total:
-        what = f"every row of {folder} ({total:,}). That is usually a slip"
-        advice = "; if you mean it, give --max-removed 100%"
-    else:
-        return
-    raise SourceError(f"this would remove {what}, so the dataset is unchanged{advice}")
+        raise SourceError(
+            f"this would remove {deleted:,} of the {counted(total, 'row')} in {folder}. "
+            f"That is more than --max-removed {limit} allows, so the dataset is unchanged"
+        )
+    if not limit and 0 < deleted == total:
+        raise SourceError(
+            f"this would remove every row of {folder} ({total:,}). "
+            "That is usually a slip, so the dataset is unchanged; if you mean it, give --max-removed 100%"
+        )
 
 
 def _rewrite_padded_neighbours(context: EditContext, changed: Collection[str]) -> dict[str, list[Fragment]]:
@@ -173,7 +174,7 @@ def _rewrite_padded_neighbours(context: EditContext, changed: Collection[str]) -
     features = context.metadata.features
     stage = Rewrite(context.target.unlimited(), features, phase="deleting")
     tasks = {
-        fragment.shard.name: stage.task(split, WriteResult([fragment], [features]))
+        fragment.shard.name: stage.task(RewriteWork(split, [fragment], [features]))
         for split, listed in context.fragments.items()
         for fragment in padded_neighbours(context.base.folder, listed, changed, context.features)
     }

@@ -19,11 +19,11 @@ from dsio.ops.edit.selection import FragmentRows, check_unmatched_keys, rows_by_
 from dsio.ops.edit.typing_rules import check_keeps_meaning, check_stays_typed
 from dsio.ops.edit.update_stage import REJECTIONS_KEPT, UpdateFragments, UpdateResult, UpdateWork
 from dsio.ops.reconcile import Reconciler, Redo, final_features
-from dsio.ops.rewrite import Rewrite
+from dsio.ops.rewrite import Rewrite, RewriteWork
 from dsio.options.write import Budget
 from dsio.runtime.ledger import over_budget
 from dsio.runtime.report import about_json_columns
-from dsio.runtime.stage import Task, WriteResult
+from dsio.runtime.stage import Task
 from dsio.schema import schema, types
 from dsio.schema.merge import same_storage
 from dsio.schema.types import NULL, ClassLabel, Columns
@@ -237,14 +237,14 @@ class Update(Edit):
         for split, (fragment, features) in ((split, pair) for split, listed in typed.items() for pair in listed):
             mistyped = {name for name, feature in features.items() if not same_storage(feature, final[name])}
             if mistyped - set(fragment.lacks):
-                written = WriteResult([fragment], [schema.dumps(features)])
-                shard_tasks[fragment.shard.name] = rewrite.task(split, written)
+                stored = schema.dumps(features)
+                shard_tasks[fragment.shard.name] = rewrite.task(RewriteWork(split, [fragment], [stored]))
                 continue
             for file in fragment.columns:
                 names = tuple(sorted(file.names, key=order.__getitem__))
                 if mistyped.intersection(names):
-                    written = WriteResult([file.part], [schema.dumps({name: features[name] for name in file.names})])
-                    file_tasks[names][file.part.shard.name] = rewrite.task("", written)
+                    stored = schema.dumps({name: features[name] for name in file.names})
+                    file_tasks[names][file.part.shard.name] = rewrite.task(RewriteWork("", [file.part], [stored]))
         new_shards = dict(zip(shard_tasks, context.runner.complete(rewrite, list(shard_tasks.values())), strict=True))
         new_files = {}
         for names, tasks in file_tasks.items():
