@@ -64,11 +64,11 @@ class _RowPositions:
 
     def _add(self, unit: PlannedUnit, split: str) -> None:
         result, first = unit.done, self.unit_starts.setdefault((unit.id, split), self.rows)
-        assert result.spread
-        written = zip(result.fragments, result.stored_features, result.spread.splits, strict=True)
+        assert result.partitioned
+        written = zip(result.fragments, result.stored_features, result.partitioned.splits, strict=True)
         for fragment, features, fragment_split in written:
             if fragment_split == split:
-                if file := result.spread.sorted.get(fragment.shard.name):
+                if file := result.partitioned.sorted.get(fragment.shard.name):
                     self.exchange_files[split].append(ExchangeFile(file, features, first))
                 else:
                     self.shards[split].append(PlacedFragment(fragment, features, self.rows))
@@ -179,7 +179,7 @@ class Arranger:
                 must_stay=rank_of(unit.split) in guarded,
             )
             for unit in units
-            for file in (unit.done.spread.hashes if unit.done.spread else ())
+            for file in (unit.done.partitioned.hashes if unit.done.partitioned else ())
         ]
         stored, hashed_units = self._stored_hashes(column, max(guarded, default=DELETED_RANK)) if new else ([], [])
         key_scale = None if arrangement.seed is not None else position_scale(positions.rows)

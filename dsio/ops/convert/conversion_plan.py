@@ -101,7 +101,7 @@ class ConversionPlan:
         """Deduplicate, hold out and shuffle the units' rows, if the job asks for that."""
         checksums = chain.from_iterable(unit.done.checksums_by_input() for unit in units)
         self._checksums = FileIndex.of(checksums, tuple[str, str])  # the arranged units do not carry them
-        if not (self.stage.partitioning and any(unit.done.spread for unit in units)):
+        if not (self.stage.partitioning and any(unit.done.partitioned for unit in units)):
             return Arranged(units)
         is_grouped = bool(self._job.pipeline.pushdown.keep_together)
         arranger = Arranger(self._runner, self.stage.partitioning, self._target, self.scope, features, is_grouped)

@@ -57,7 +57,7 @@ class UnitResult(WriteResult, frozen=True, gc=False):
     unseen: dict[str, str]
     input_rows: list[bytes]  # rows per input, compressed because the driver keeps it; empty if unknown
     map_raised: bool = False
-    spread: PartitionResult | None = None  # set if its rows still have to be arranged
+    partitioned: PartitionResult | None = msgspec.field(name="spread", default=None)  # set until its rows are arranged
     claims: bytes = b""  # see `ReadNotes`
     checksums: bytes = b""  # of its source files by URL, compressed because the driver keeps it
 
@@ -70,7 +70,7 @@ class UnitResult(WriteResult, frozen=True, gc=False):
         return unpack(self.checksums, Checksums).items() if self.checksums else ()
 
     def other_files(self) -> list[StoredFile]:
-        hashes = [part.file for part in self.spread.hashes] if self.spread else []
+        hashes = [part.file for part in self.partitioned.hashes] if self.partitioned else []
         return [self.rejected, *hashes] if self.rejected else hashes
 
     def shared(self) -> "UnitResult":
@@ -300,7 +300,7 @@ class _UnitPass:
             warnings=self._notes.warnings,
             unseen=self._flow.unseen_columns(self._stage.dataset_columns)
             | (self._partitioner.unseen_columns() if self._partitioner else {}),
-            spread=self._partitioner.result() if self._partitioner else None,
+            partitioned=self._partitioner.result() if self._partitioner else None,
             input_rows=[pack(ledger.rows_by_input)] if is_exact and counts.written else [],
             claims=b"".join(self._notes.claims),
             map_raised=_map_raised(ledger.rejections),

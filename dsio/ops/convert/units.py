@@ -136,7 +136,7 @@ class Conversion:
         stage, result = self._stage, unit.done
         redo, folder = reconciler.needed(result.stored_features), stage.target.shard_folder(unit.split)
         can_read_again = unit.unit is not None and not stage.is_one_pass
-        if result.spread and stage.partitioning and redo is not Redo.FROM_SOURCE:
+        if result.partitioned and stage.partitioning and redo is not Redo.FROM_SOURCE:
             key = reconciler.changed_key(result.stored_features, stage.partitioning.arrangement) if redo else None
             if key and not can_read_again:
                 raise SchemaError(
