@@ -7,7 +7,6 @@ import pyarrow as pa
 
 
 def pack(value: Any) -> bytes:
-    """Return the value as compressed JSON."""
     return bytes(pa.compress(msgspec.json.encode(value), "zstd", asbytes=True))
 
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from fsspec.utils import tokenize
 
-from dsio.errors import MissingFileError, StorageError
+from dsio.errors import StorageError
 from dsio.storage import urls
 from dsio.storage.backend import Range, Upload, committing
 from dsio.storage.backends.local import temporary_name
@@ -53,9 +53,6 @@ class FileServer(RemoteBackend):
         raise NotImplementedError
 
     def _rename(self, fs: FileSystem, path: str, target: str, replaces: bool) -> None:
-        raise NotImplementedError
-
-    def _remove(self, fs: FileSystem, path: str) -> None:
         raise NotImplementedError
 
     @contextmanager
@@ -120,10 +117,6 @@ class FileServer(RemoteBackend):
     def move(self, url: str, target: str) -> None:
         self._make_parent(target)
         self._request("move", url, lambda fs: self._rename(fs, self._path(url), self._path(target), True))
-
-    def delete(self, url: str) -> None:
-        with suppress(MissingFileError):
-            self._request("delete", url, lambda fs: self._remove(fs, self._path(url)))
 
     def keeps_deleted_files(self, url: str) -> bool:
         return False

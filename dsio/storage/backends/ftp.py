@@ -93,13 +93,10 @@ class FtpBackend(FileServer):
             self._identities[folder] = identity
         return self._identities[folder]
 
-    def read(self, url: str) -> bytes:
-        def request(fs: FileSystem) -> bytes:
-            with _translating_550(fs, self._path(url)):
-                fs.ftp.retrbinary(f"RETR {self._path(url)}", (content := io.BytesIO()).write)
-            return content.getvalue()
-
-        return self._request("read", url, request)
+    def _download(self, fs: FileSystem, url: str) -> bytes:
+        with _translating_550(fs, self._path(url)):
+            fs.ftp.retrbinary(f"RETR {self._path(url)}", (content := io.BytesIO()).write)
+        return content.getvalue()
 
     def _fetch(self, fs: FileSystem, path: str, start: int, stop: int) -> bytes:
         fs.ftp.voidcmd("TYPE I")

@@ -165,8 +165,11 @@ class RemoteBackend:
                     files.append(file_info(url + name, entry))
         return files, folders
 
+    def _download(self, fs: FileSystem, url: str) -> bytes:
+        return bytes(fs.cat_file(self._path(url)))
+
     def read(self, url: str) -> bytes:
-        return self._request("read", url, lambda fs: bytes(fs.cat_file(self._path(url))))
+        return self._request("read", url, lambda fs: self._download(fs, url))
 
     def _fetch(self, fs: FileSystem, path: str, start: int, stop: int) -> bytes:
         data: bytes = fs.cat_file(path, start=start, end=stop, **self._timeout)
@@ -246,9 +249,12 @@ class RemoteBackend:
         self.copy(url, target)
         self.delete(url)
 
+    def _remove(self, fs: FileSystem, path: str) -> None:
+        fs.rm_file(path)
+
     def delete(self, url: str) -> None:
         with suppress(MissingFileError):
-            self._request("delete", url, lambda fs: fs.rm_file(self._path(url)))
+            self._request("delete", url, lambda fs: self._remove(fs, self._path(url)))
 
     def keeps_deleted_files(self, url: str) -> bool | None:
         """Return whether deleting this file would leave its bytes in the store, or None if that is not known."""

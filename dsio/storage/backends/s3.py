@@ -69,7 +69,7 @@ def _is_file(entry: dict[str, Any]) -> bool:
 
 
 class S3Backend(RemoteBackend):
-    """Implements `Backend` for S3. Of several sets of credentials, it first tries the set that last succeeded."""
+    """Implements `Backend` for S3. It tries each set of credentials, starting with the last that succeeded."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
@@ -164,17 +164,14 @@ class S3Backend(RemoteBackend):
                 return files, folders
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
-    def read(self, url: str) -> bytes:
-        def request(fs: FileSystem) -> bytes:
-            one_request = {"max_concurrency": 1} if hasattr(fs, "_cat_file_concurrent") else {}
-            try:
-                return bytes(fs.cat_file(self._path(url), **one_request))
-            except PermissionError as error:
-                if faults.status_and_code(error)[1] in _AMBIGUOUS_CODES and _is_listed(fs, url) is False:
-                    raise FileNotFoundError(url) from None
-                raise
-
-        return self._request("read", url, request)
+    def _download(self, fs: FileSystem, url: str) -> bytes:
+        one_request = {"max_concurrency": 1} if hasattr(fs, "_cat_file_concurrent") else {}
+        try:
+            return bytes(fs.cat_file(self._path(url), **one_request))
+        except PermissionError as error:
+            if faults.status_and_code(error)[1] in _AMBIGUOUS_CODES and _is_listed(fs, url) is False:
+                raise FileNotFoundError(url) from None
+            raise
 
     def _fetch(self, fs: FileSystem, path: str, start: int, stop: int) -> bytes:
         return signed_ranges(fs).get(path, start, stop) or super()._fetch(fs, path, start, stop)
@@ -220,9 +217,8 @@ class S3Backend(RemoteBackend):
     def keeps_deleted_files(self, url: str) -> bool:
         """Detect versioning from a version id or a delete marker. Reading the bucket's settings needs more rights."""
         with suppress(MissingFileError, AccessDeniedError):  # S3 may answer 403 for a deleted file.
-            if not self._keeps_versions and "VersionId" in self._request(
-                "read", url, lambda fs: self._details(fs, url)
-            ):
+            details = {} if self._keeps_versions else self._request("read", url, lambda fs: self._details(fs, url))
+            if "VersionId" in details:
                 self._keeps_versions = True
         return self._keeps_versions
 

@@ -57,12 +57,9 @@ class SftpBackend(FileServer):
                 return entry | {"type": "other"}
         return entry
 
-    def read(self, url: str) -> bytes:
-        def request(fs: FileSystem) -> bytes:
-            fs.ftp.getfo(self._path(url), content := io.BytesIO())
-            return content.getvalue()
-
-        return self._request("read", url, request)
+    def _download(self, fs: FileSystem, url: str) -> bytes:
+        fs.ftp.getfo(self._path(url), content := io.BytesIO())
+        return content.getvalue()
 
     def _fetch(self, fs: FileSystem, path: str, start: int, stop: int) -> bytes:
         with fs.ftp.open(path, "rb") as file:
