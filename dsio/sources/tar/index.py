@@ -15,9 +15,7 @@ _CHUNK, _SMALL_CHUNK, _LARGE_MEMBER = 2**24, 2**15, 2**19
 
 @dataclass(frozen=True)
 class TarEnding:
-    """Describes how a tar ends."""
-
-    damage: str | None
+    damage: str | None  # why the rest of the tar cannot be read
     readable: int  # the number of bytes before the damage
     has_marker: bool
 

@@ -48,9 +48,9 @@ class OnePass:
             if window.is_last or found.damage:
                 end = describe_ending(found, window.data, window.start, window.end, at_marker)
             obstacle = self._obstacle(found, samples, end)
-            if self._is_guessed and (problem := obstacle or self._boundary_problem(end)):
-                raise wrong_boundary(url, problem)
             if obstacle:
+                if self._is_guessed:
+                    raise wrong_boundary(url, obstacle)
                 if self._awaits_huge_member(found, end) and not self._notes.tolerates_bad_samples():
                     for fault in member_faults(samples).values():  # This fails the job before gigabytes are read.
                         yield bad_sample(url, str(fault.key), fault)
@@ -82,12 +82,6 @@ class OnePass:
                 return obstacle
             window.move(resume, max(resume + 4 * _WINDOW, max(found.end, window.end) + _WINDOW // 4))
 
-    def _boundary_problem(self, end: TarEnding | None) -> str | None:
-        """Return why the guessed start of the next range cannot be trusted, or None."""
-        if end and not self._is_last_range and (end.damage or end.has_marker):
-            return "it is damaged, or holds another tar"
-        return None
-
     def _split_off_last(self, found: Scan, samples: Samples) -> tuple[Samples, int]:
         """Return the samples that cannot continue in the next window, and the offset where that window starts."""
         if len(samples) and not (found.at_marker and found.end - samples.members.ends[-1] > _WINDOW // 2):
@@ -117,8 +111,9 @@ class OnePass:
             return f"{found.members.names[-1]} is larger than the limit of 2 GB"
         if (unusual := samples.members.kinds != Kind.FILE).any():
             return f"{samples.members.names[int(unusual.argmax())]} is a link or a sparse file"
-        if not samples.are_contiguous or (
-            self._earlier_keys and not self._earlier_keys.isdisjoint(samples.keys.to_pylist())
-        ):
+        has_earlier_key = self._earlier_keys and not self._earlier_keys.isdisjoint(samples.keys.to_pylist())
+        if has_earlier_key or not samples.are_contiguous:
             return "the members of a sample lie apart"
+        if self._is_guessed and end and not self._is_last_range and (end.damage or end.has_marker):
+            return "it is damaged, or holds another tar"  # The guessed start of the next range cannot be trusted.
         return None

@@ -19,8 +19,7 @@ from dsio.sources.listing.incomplete import check_no_shard_is_missing
 from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_path
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.guessing import guess_boundaries
-from dsio.sources.tar.indexed import index_samples
-from dsio.sources.tar.reading import TarPart, read_tar
+from dsio.sources.tar.reading import TarPart, index_samples, read_tar
 from dsio.sources.tar.small import read_parts
 from dsio.sources.tar.stream import open_tar
 from dsio.storage import urls
@@ -31,7 +30,6 @@ _LARGE_SHARE = 1 / 6  # The driver indexes only the tars above this share of the
 
 
 def is_tar(file: SourceFile) -> bool:
-    """Return whether the file's name is that of a tar."""
     return is_tar_name(file.name)
 
 
@@ -69,9 +67,8 @@ class TarSource(Source):
         reading = request.reading
         if reading.columns.pushdown.keep_together:
             raise OptionError("--keep-together works on the rows of a metadata file, and this source is tars")
-        tars = list(filter(is_tar, request.without_media)) or [
-            file for file in request.files if file.url in self._named
-        ]
+        tars = list(filter(is_tar, request.without_media))
+        tars = tars or [file for file in request.files if file.url in self._named]
         for tar in tars:
             if tar.size < 0:
                 raise SourceError(f"{urls.public(tar.url)} is a link that leads nowhere")
