@@ -223,7 +223,7 @@ class ManifestPlanner:
             self._last_table[split] = table
 
     def _units(self, split: str) -> Iterator[ManifestUnit]:
-        """Merge packed groups into units. Tables are packed separately, so a change to one shifts no other's groups."""
+        """Merge packed groups into units. Each table is packed separately, so changing it affects no other table."""
         kinds, packer = self._serialized_kinds(), self._packers[split]
         names = [entries[0][0].file.name for entries in packer.groups]
         for start, stop in self._request.splitter.partition(np.array(packer.weights, np.int64), names.__getitem__):

@@ -64,7 +64,7 @@ class ColumnKinds:
 
     @property
     def known(self) -> set[File]:
-        """Returns the recognised kinds. A column of videos stays one even if some files have no video track."""
+        """Returns the recognised kinds. A video column keeps its kind even if some files have no video track."""
         return (self.by_name if Video() in self.by_content or not self.by_content else self.by_content) - {File()}
 
     def common(self, default: File) -> File:

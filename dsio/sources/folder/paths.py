@@ -111,7 +111,7 @@ class PathResolver:
         return found
 
     def _roots_for(self, manifest: Manifest) -> list[str]:
-        """Return the media roots. If one is named for the table's split, leave out those named for other splits."""
+        """Return the media roots, except the roots of other splits if a root is named for the table's split."""
         splits = {folder: split_of_path(urls.base_name(folder)) for folder in self._media_roots}
         if manifest.split not in splits.values():
             return self._media_roots

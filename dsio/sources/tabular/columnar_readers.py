@@ -153,8 +153,9 @@ class ParquetTableReader(ColumnarReader):
                 if max(-low, high) >= _NANOSECOND_LIMIT:
                     unit = "us"
         for path in times if unit == "us" else ():
+            # The product overflows just as the nanoseconds do, so they differ only if digits would be lost.
             for nanoseconds, microseconds in zip(ticks(path, "ns"), ticks(path, "us"), strict=True):
-                if pc.any(pc.not_equal(nanoseconds, pc.multiply(microseconds, 1000))).as_py():  # Both overflow alike.
+                if pc.any(pc.not_equal(nanoseconds, pc.multiply(microseconds, 1000))).as_py():
                     raise SourceError(
                         f"{self._url}: {path!r} has nanoseconds, which no type holds beside times outside the years "
                         "1678 to 2262; leave it out with --columns"

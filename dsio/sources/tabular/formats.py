@@ -85,6 +85,7 @@ def first_row(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
     unquoted = replace(reading.options, kind="table", quotes="none" if suffix(file) == "tsv" else "csv")
     with suppress(SourceError, SchemaError, TypeMismatch):
         for batch in islice(read_table(_isolated(replace(reading, options=unquoted), None), file), 1):
-            for row in islice((row for row in range(len(batch)) if row not in batch.faults), 1):
-                return RowDecoder(batch.features, UNDECODED).only_row(batch.slice(row, row + 1).columns)
+            for row in range(len(batch)):
+                if row not in batch.faults:
+                    return RowDecoder(batch.features, UNDECODED).only_row(batch.slice(row, row + 1).columns)
     return {}

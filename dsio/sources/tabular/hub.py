@@ -35,7 +35,7 @@ class Repository:
     root: str = ""  # the URL of the card's folder
     features: Columns = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    known_tables: list[SourceFile] = field(default_factory=list)  # left out without a warning, for other configs
+    known_tables: list[SourceFile] = field(default_factory=list)  # other configs' tables, which cause no warning
     problems: list[tuple[str, str]] = field(default_factory=list)  # where dsio departs from the card, with advice
     has_configs: bool = False  # the card says which tables are data
     is_from_hub: bool = False  # a card's configs or the Hub's shard names identify it

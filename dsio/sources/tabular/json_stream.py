@@ -83,12 +83,11 @@ class JsonStream:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._offset)
+                text = self._buffer[self._offset : end]
                 may_be_truncated = isinstance(value, int | float) and len(self._buffer) - end <= len("e+")
-                if may_be_truncated and self._read_more():
-                    continue
-                value, end = _DECODER.raw_decode(self._buffer, self._offset) if may_be_truncated else (value, end)
-                text, self._offset = self._buffer[self._offset : end], end
-                return value, text
+                if not (may_be_truncated and self._read_more()):
+                    self._offset += len(text)
+                    return value, text
             except RecursionError:
                 raise self._error("it is nested too deeply", self._offset) from None
             except ValueError as error:
