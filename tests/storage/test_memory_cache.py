@@ -1,8 +1,11 @@
 """Each cache keeps to its own limits, and all caches together keep to the budget of the process."""
 
+import multiprocessing
+import threading
+
 import pytest
 
-from dsio.storage.memory_cache import LruCache, MemoryBudget
+from dsio.storage.memory_cache import LruCache, MemoryBudget, SharedCalls
 from dsio.storage.parallel import in_threads
 
 
@@ -60,3 +63,44 @@ def test_threads_leave_the_sizes_right():
 
     list(in_threads(use, range(4)))
     assert [cache.size for cache in caches] == [10 * len(keys_of(cache)) for cache in caches]
+
+
+def assert_passes_in_a_forked_child(check):
+    child = multiprocessing.get_context("fork").Process(target=check)
+    child.start()
+    child.join(30)
+    child.kill()  # A child that waits for one of the parent's threads would never end.
+    assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_keeps_the_entries_and_the_budget():
+    cache = LruCache()
+    for key in range(10):
+        cache.put(key, "parent", 10)
+
+    def check():
+        assert cache.get(0) == "parent"
+        cache.put(10, "child", 10)
+        assert keys_of(cache) == [0, *range(2, 11)]
+
+    assert_passes_in_a_forked_child(check)
+    assert keys_of(cache) == list(range(10))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_a_call_that_its_parent_began():
+    calls, may_finish = SharedCalls(100), threading.Event()
+    running = calls.begin("key", lambda: may_finish.wait() and "parent", 10)
+
+    def check():
+        own = calls.begin("key", lambda: "child", 10)
+        assert own.result(10) == "child"
+        assert calls.begin("key", lambda: "again", 10) is own
+
+    try:
+        assert_passes_in_a_forked_child(check)
+        assert calls.begin("key", lambda: "again", 10) is running
+    finally:
+        may_finish.set()
+    assert running.result(10) == "parent"
