@@ -18,6 +18,7 @@ from dsio.ops.edit.update import Update
 from dsio.options import Options
 from dsio.options.commands import CompactArguments, DeleteArguments, UpdateArguments, options_of
 from dsio.options.declaration import dashed
+from dsio.options.engine import EngineOptions
 from dsio.options.read import TableArguments
 from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
@@ -34,7 +35,7 @@ def _run(edit: Edit, folder: Folder, options: Options, progress: bool, arguments
     recorded = {name: shortened(value) for name, value in arguments.items() if value is not None}
     recorded |= recorded_options(options)
     with progress_for(progress) as shown:
-        writing, engine = options.group(WriteSettings), jobs.engine_choice(options)
+        writing, engine = options.group(WriteSettings), options.group(EngineOptions)
         return Editor(folder, source, writing, engine, shown, recorded).run(edit)
 
 

@@ -2,13 +2,13 @@
 
 from typing import Unpack
 
-from dsio.api import jobs
 from dsio.api.display import progress_for
 from dsio.errors import OptionError
 from dsio.ops.convert.job import WriteSettings
 from dsio.ops.export import DEFAULT_EXPORTER, EXPORTERS, command
 from dsio.options import Options
 from dsio.options.commands import ExportArguments, options_of
+from dsio.options.engine import EngineOptions
 from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder
@@ -52,6 +52,6 @@ def export(
             format=format,
             split=parsed.split,
             writing=parsed.group(WriteSettings),
-            engine=jobs.engine_choice(parsed),
+            engine=parsed.group(EngineOptions),
             progress=shown,
         )

@@ -5,12 +5,12 @@ from typing import Any, Unpack
 
 import msgspec
 
-from dsio.api import jobs
 from dsio.api.display import progress_for
 from dsio.errors import OptionError, did_you_mean, no_such_split
 from dsio.ops.stats import profile
 from dsio.options import Options
 from dsio.options.commands import StatsArguments, options_of
+from dsio.options.engine import EngineOptions
 from dsio.runtime.report import sample_counts, split_sizes, storage_notes
 from dsio.runtime.runner import open_run
 from dsio.runtime.stage import WorkerEnv
@@ -50,7 +50,7 @@ def stats(
             raise OptionError(f"--columns names {name!r}, which is no column{did_you_mean(name, rows.names)}")
     splits = {name: rows.with_columns(parsed.columns or rows.names) for name, rows in splits.items()}
     media = MediaAccess(Storage(parsed.source_options) if parsed.source_options else folder.storage, folder)
-    env, engine = WorkerEnv(folder, media.storage), jobs.engine_choice(parsed)
+    env, engine = WorkerEnv(folder, media.storage), parsed.group(EngineOptions)
     with progress_for(progress) as shown, open_run(env, digest("stats"), engine, shown, claims_output=False) as runner:
         return {"path": str(folder), "splits": profile(splits, media, runner)}
 

@@ -16,8 +16,8 @@ from dsio.ops.convert.pipeline import Pipeline
 from dsio.ops.convert.write import write
 from dsio.ops.exchange.arrangement import Arrangement
 from dsio.options import Options
+from dsio.options.engine import EngineOptions
 from dsio.options.read import ReadOptions
-from dsio.runtime.engines import EngineChoice
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report
 from dsio.schema.types import Audio, File, Image, Video
@@ -91,10 +91,6 @@ def transcode_settings(options: Options) -> dict[type[File], TranscodeSettings]:
     """Return the settings for each kind of media that is to be transcoded."""
     by_kind = {Image: options.image, Audio: options.audio, Video: options.video}
     return {kind: settings for kind, settings in by_kind.items() if settings}
-
-
-def engine_choice(options: Options) -> EngineChoice:
-    return EngineChoice(options.engine, options.address, options.workers)
 
 
 def _episode_column(options: Options) -> str | None:
@@ -181,4 +177,4 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
 
 def run_job(job: Job, output: Folder, options: Options, progress: Progress, is_cache: bool = False) -> Report:
     settings = dataclasses.replace(options.group(WriteSettings), is_cache=is_cache)
-    return write(job, output, settings, engine_choice(options), progress)
+    return write(job, output, settings, options.group(EngineOptions), progress)

@@ -6,7 +6,7 @@ from functools import partial
 import msgspec
 
 from dsio.errors import DatasetError, MissingFileError
-from dsio.runtime.engines import EngineChoice
+from dsio.options.engine import EngineOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.runner import Runner, open_run
 from dsio.runtime.stage import WorkerEnv
@@ -45,7 +45,7 @@ def _copy(target: WriteTarget, fragment: Fragment) -> Fragment:
 def restore(folder: Folder, version: int | str) -> history.VersionInfo:
     """Commit `version` again. Shards that the newest version lacks are copied within the store, or linked on a disk."""
     env = WorkerEnv(folder, folder.storage)
-    with open_run(env, digest("restore"), EngineChoice(), Progress(), mode="restore") as runner:
+    with open_run(env, digest("restore"), EngineOptions(), Progress(), mode="restore") as runner:
         return until_committed(folder, post_commit.finalized_head, partial(_attempt, runner, folder, version))
 
 

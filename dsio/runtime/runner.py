@@ -8,8 +8,9 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
+from dsio.options.engine import EngineOptions
 from dsio.runtime.checkpoints import Checkpoints, intact_results
-from dsio.runtime.engines import EngineChoice, EngineChooser
+from dsio.runtime.engines import EngineChooser
 from dsio.runtime.progress import Heartbeat, Meter, Progress
 from dsio.runtime.report import Report, sample_counts
 from dsio.runtime.stage import BoundStage, Stage, Task, WorkerEnv, WriteResult
@@ -26,7 +27,7 @@ R = TypeVar("R")
 def open_run(
     env: WorkerEnv,
     job: str,
-    engine: EngineChoice,
+    engine: EngineOptions,
     progress: Progress,
     *,
     mode: str = "",

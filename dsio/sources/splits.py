@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from dsio.options.read import DEFAULT_SPLIT
+from dsio.options.read import DEFAULT_SPLIT as DEFAULT_SPLIT
 
-DEFAULT = DEFAULT_SPLIT
 _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),

@@ -15,7 +15,7 @@ from dsio.options.read import check_split_name
 from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
 from dsio.sources.python.data import DataFeed, Generate
-from dsio.sources.splits import DEFAULT
+from dsio.sources.splits import DEFAULT_SPLIT
 from dsio.storage import Folder
 
 
@@ -50,7 +50,7 @@ def save_to_disk(data: Any, path: Location, *, progress: bool = False, **options
             raise OptionError("the dict names its splits, so split cannot be given too")
         if any(isinstance(rows, list) and rows and not isinstance(rows[0], Mapping) for rows in data.values()):
             raise OptionError("a dict is saved as splits; for columns, use dsio.Dataset.from_dict(columns)")
-    splits = data if isinstance(data, Mapping) else {parsed.split or DEFAULT: data}
+    splits = data if isinstance(data, Mapping) else {parsed.split or DEFAULT_SPLIT: data}
     by_split = {check_split_name(name): as_split_data(rows) for name, rows in splits.items()}
     info = {key: value for rows in reversed(list(splits.values())) for key, value in info_of(rows).items()}
 

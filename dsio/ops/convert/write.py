@@ -29,7 +29,7 @@ from dsio.ops.convert.scope_resolver import ScopeResolver, command_of
 from dsio.ops.convert.units import Conversion, PlannedUnit, unseen_by_all
 from dsio.ops.convert.write_scope import WriteScope
 from dsio.ops.rewrite import CheckShards
-from dsio.runtime.engines import EngineChoice
+from dsio.options.engine import EngineOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report, closing_warnings, split_sizes, storage_notes
 from dsio.runtime.runner import open_run
@@ -52,7 +52,7 @@ from dsio.table.transactions.transaction import CommitCleanup, CommitConflict, u
 _SECONDS_UNTIL_STALE = 3600  # an append assumes that another job is running until it has been silent this long
 
 
-def write(job: Job, output: Folder, writing: WriteSettings, engine: EngineChoice, progress: Progress) -> Report:
+def write(job: Job, output: Folder, writing: WriteSettings, engine: EngineOptions, progress: Progress) -> Report:
     """Bring the dataset in `output` up to date with the job, doing only the work that is not done yet."""
     started = time.monotonic()
     if job.feed.one_pass:
@@ -80,7 +80,7 @@ class _Write:
         job: Job,
         output: Folder,
         writing: WriteSettings,
-        engine: EngineChoice,
+        engine: EngineOptions,
         stack: ExitStack,
         progress: Progress,
     ) -> None:

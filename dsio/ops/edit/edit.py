@@ -12,7 +12,7 @@ from dsio.errors import no_such_split
 from dsio.ops.arrange.recorded_hashes import hashed_columns, without_hashes
 from dsio.ops.convert.job import WriteSettings
 from dsio.ops.rewrite import placeholder
-from dsio.runtime.engines import EngineChoice
+from dsio.options.engine import EngineOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report, split_sizes, storage_notes
 from dsio.runtime.runner import Runner, open_run
@@ -110,7 +110,7 @@ class Editor:
     folder: Folder
     source: Storage
     writing: WriteSettings
-    engine: EngineChoice
+    engine: EngineOptions
     progress: Progress
     recorded_options: dict[str, Any]  # stored with the new version
 

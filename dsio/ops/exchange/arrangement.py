@@ -11,7 +11,7 @@ import xxhash
 from dsio.errors import OptionError
 from dsio.options.arrange import Shares
 from dsio.schema.columnar import Ints
-from dsio.sources.splits import DEFAULT
+from dsio.sources.splits import DEFAULT_SPLIT
 from dsio.values.hashing import Hashes
 
 
@@ -50,7 +50,7 @@ class Arrangement:
 
     def targets(self, split: str) -> list[str]:
         """Return the splits to which the rows that are read for this split may go."""
-        return [*(name for name, _ in self.holdout if split == DEFAULT), split]
+        return [*(name for name, _ in self.holdout if split == DEFAULT_SPLIT), split]
 
     def held_out(self, keys: Hashes) -> Ints:
         """Return, for each key, the index of its split in `targets`.
@@ -66,10 +66,10 @@ class Arrangement:
 
     def with_held_out(self, splits: list[str], needs_train: bool) -> list[str]:
         """Return the source's splits, followed by the held-out splits."""
-        if self.holdout and DEFAULT not in splits and needs_train:
+        if self.holdout and DEFAULT_SPLIT not in splits and needs_train:
             raise OptionError(
-                f"--holdout moves rows out of {DEFAULT}, and the source has only {', '.join(splits)}. "
-                f"Give only the part for training as the source, with --split {DEFAULT}"
+                f"--holdout moves rows out of {DEFAULT_SPLIT}, and the source has only {', '.join(splits)}. "
+                f"Give only the part for training as the source, with --split {DEFAULT_SPLIT}"
             )
         return list(dict.fromkeys([*splits, *(name for name, _ in self.holdout)]))
 

@@ -13,7 +13,7 @@ from dsio.ops.convert.job import WriteSettings
 from dsio.ops.export import DEFAULT_EXPORTER, EXPORTERS
 from dsio.ops.export.exporter import Exporter, ExportSummary
 from dsio.ops.rewrite import CheckShards
-from dsio.runtime.engines import EngineChoice
+from dsio.options.engine import EngineOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report
 from dsio.runtime.runner import open_run
@@ -82,7 +82,7 @@ def export(
     format: str,
     split: str | None,
     writing: WriteSettings,
-    engine: EngineChoice,
+    engine: EngineOptions,
     progress: Progress,
 ) -> Report:
     """Export one split or all. The index files are written last, so no reader mistakes a partial export for a whole."""

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from dsio.options.engine import EngineOptions
 from dsio.runtime.engines import ray_session
 from dsio.runtime.engines.interface import Engine, EngineGaveUp, Results, Watch
 from dsio.runtime.engines.threads import core_count, run_on_threads
@@ -20,19 +20,10 @@ if TYPE_CHECKING:
 _MIN_BYTES_FOR_RAY = 8 * 10**9  # an embedded Ray takes seconds to start, which a smaller job does not win back
 
 
-@dataclass(frozen=True)
-class EngineChoice:
-    """Contains the user's `--engine`, `--address` and `--workers`."""
-
-    engine: str = "auto"
-    address: str | None = None
-    workers: int | None = None
-
-
 class EngineChooser:
     """Runs each stage on the engine that suits it. Once started, Ray runs all later stages, until `stack` closes."""
 
-    def __init__(self, choice: EngineChoice, stack: ExitStack, progress: Progress) -> None:
+    def __init__(self, choice: EngineOptions, stack: ExitStack, progress: Progress) -> None:
         self._choice, self._stack, self._progress = choice, stack, progress
         self._address = choice.address or os.environ.get("RAY_ADDRESS") or None  # Ray sets the variable inside a job
         self._ray: RayEngine | None = None

@@ -13,7 +13,7 @@ from dsio.sources.folder.split_folders import split_in
 from dsio.sources.folder.structure import FolderStructure, split_of_top_folder
 from dsio.sources.interface import Plan, PlanRequest, Source
 from dsio.sources.listing.option_files import given_tables
-from dsio.sources.splits import DEFAULT, split_of_path
+from dsio.sources.splits import DEFAULT_SPLIT, split_of_path
 from dsio.sources.tabular.formats import first_row, is_metadata
 from dsio.storage.file_index import FileIndex
 
@@ -28,13 +28,13 @@ def _manifests(structure: FolderStructure, tables: list[tuple[str, SourceFile]])
         if folders:
             return split_in(folders, file.name)
         if not structure.has_splits:
-            return DEFAULT
+            return DEFAULT_SPLIT
         return split_of_top_folder(file.name) if "/" in file.name else None
 
     if not tables:
         structure.check_one_metadata_per_folder()
         return [Manifest(file, split_by_location(file), split_folders=folders) for file in structure.metadata]
-    default = None if structure.has_splits or folders else DEFAULT
+    default = None if structure.has_splits or folders else DEFAULT_SPLIT
     return [
         Manifest(file, split or split_of_path(file.name) or default, split_folders=folders) for split, file in tables
     ]

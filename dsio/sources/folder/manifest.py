@@ -10,7 +10,7 @@ from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of
 from dsio.sources.folder.split_folders import split_in
 from dsio.sources.folder.structure import split_of_top_folder
 from dsio.sources.interface import PlanRequest
-from dsio.sources.splits import DEFAULT
+from dsio.sources.splits import DEFAULT_SPLIT
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import batched
 
@@ -51,7 +51,9 @@ class Manifest:
 
     def split_of_file(self, name: str) -> str:
         """Return the split of a row that names this file, for a table that has no split of its own."""
-        return (split_in(self.split_folders, name) or DEFAULT) if self.split_folders else split_of_top_folder(name)
+        return (
+            (split_in(self.split_folders, name) or DEFAULT_SPLIT) if self.split_folders else split_of_top_folder(name)
+        )
 
     def prepare(self, batch: Batch) -> Batch:
         """Return the batch as it should be before the filter runs and its files are looked up."""

@@ -32,7 +32,7 @@ from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.groups import GroupNumbers, group_column
 from dsio.sources.interface import PATH_BYTES, Plan, PlanRequest
 from dsio.sources.partitioning import Packer
-from dsio.sources.splits import DEFAULT, in_usual_order
+from dsio.sources.splits import DEFAULT_SPLIT, in_usual_order
 from dsio.sources.tabular.reader import Chunk
 from dsio.sources.tabular.text import compression_of
 from dsio.storage import urls
@@ -124,7 +124,7 @@ class ManifestPlanner:
         units = [unit for split in splits for unit in self._units(split)]
         plan = self._request.plan_of(units, [*inputs, *self._all_tables, *unread], known)
         plan.inputs = list(dict.fromkeys(file.input_url for file in inputs))
-        plan.splits = [DEFAULT] if readers and not splits else splits
+        plan.splits = [DEFAULT_SPLIT] if readers and not splits else splits
         plan.features = self._reading.columns.features
         plan.why_media_is_ignored = "that no metadata row names"
         kinds = schema.loads(self._serialized_kinds())

@@ -21,7 +21,7 @@ from dsio.sources.folder.media_kinds import MEDIA_KINDS, ColumnKinds, MediaKinds
 from dsio.sources.folder.paths import PathResolver, name_in_source
 from dsio.sources.interface import ReadContext, Unit
 from dsio.sources.listing.incomplete import fault_of_file
-from dsio.sources.splits import DEFAULT
+from dsio.sources.splits import DEFAULT_SPLIT
 from dsio.sources.tabular.file_columns import FileColumns
 from dsio.sources.tabular.formats import open_table
 from dsio.sources.tabular.reader import Position
@@ -92,7 +92,7 @@ class ManifestReader:
 
     def row_splits(self, columns: list[ResolvedColumn], row_count: int) -> Ints:
         """Return each row's split, which is the split of the first file that the row names."""
-        splits = np.full(row_count, DEFAULT, object)
+        splits = np.full(row_count, DEFAULT_SPLIT, object)
         for column in reversed(columns):
             names = [
                 files[0].name if files else name_in_source(self.manifest, cell)

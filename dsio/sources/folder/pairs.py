@@ -14,7 +14,7 @@ from dsio.sources.folder.split_folders import find_split_folders, split_in
 from dsio.sources.folder.structure import FolderStructure
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Unit
 from dsio.sources.listing.incomplete import fault_of_file
-from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder
+from dsio.sources.splits import DEFAULT_SPLIT, in_usual_order, split_of_folder
 
 _KINDS = "kinds of the pair"  # the key in `Plan.shared` of each column's media type
 
@@ -78,7 +78,7 @@ def plan_pairs(request: PlanRequest, structure: FolderStructure) -> Plan:
         if all(map(request.is_new, files)):
             folder = posixpath.dirname(key).strip("/")
             named = next(filter(None, map(split_of_folder, folder.split("/"))), None)
-            named = named or split_in(split_folders.splits if split_folders else {}, folder) or DEFAULT
+            named = named or split_in(split_folders.splits if split_folders else {}, folder) or DEFAULT_SPLIT
             by_split[options.split or named].append(sample)
             used += files
     units = []

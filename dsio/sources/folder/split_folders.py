@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dsio.sources.splits import DEFAULT, is_container, split_of_folder, words_in
+from dsio.sources.splits import DEFAULT_SPLIT, is_container, split_of_folder, words_in
 
 _NEVER_A_CLASS = ("test", "testing", "val", "validation")  # unlike train, dev and valid
 _JOINED = re.compile(r"(train|training|test|testing|val|valid|validation)(set|data|images|imgs)")
@@ -87,14 +87,16 @@ def _splits_among(names: set[str], contain_all_media: bool) -> dict[str, str]:
     # Two test sets keep their own names, and so does `seg_pred` beside `seg_train` and `seg_test`.
     counts = Counter(found.split for found in parsed.values())
     splits = {
-        name: found.split if found.split in (DEFAULT, name.lower()) or counts[found.split] == 1 else _sanitized(name)
+        name: found.split
+        if found.split in (DEFAULT_SPLIT, name.lower()) or counts[found.split] == 1
+        else _sanitized(name)
         for name, found in parsed.items()
     }
     for name in sorted(names - parsed.keys()):
         if any(rest and set(rest) < set(words_in(name)) for rest in patterns):
             splits[name] = _sanitized(name)
-    if len({found.rest for found in parsed.values() if found.split == DEFAULT}) > 1:  # train_cats and train_dogs
-        return {name: split for name, split in splits.items() if split != DEFAULT}
+    if len({found.rest for found in parsed.values() if found.split == DEFAULT_SPLIT}) > 1:  # train_cats and train_dogs
+        return {name: split for name, split in splits.items() if split != DEFAULT_SPLIT}
     return splits
 
 

@@ -8,14 +8,14 @@ from dsio.errors import SourceError
 from dsio.sources.files import ArchiveMember, SourceFile, SourceFiles, folder_of, suffix
 from dsio.sources.folder.media_kinds import MediaKinds
 from dsio.sources.folder.split_folders import SplitFolders, split_in
-from dsio.sources.splits import DEFAULT, split_of_folder, split_of_path, top_folder
+from dsio.sources.splits import DEFAULT_SPLIT, split_of_folder, split_of_path, top_folder
 from dsio.sources.tabular.formats import is_metadata
 from dsio.storage import urls
 from dsio.storage.file_index import FileIndex
 
 
 def split_of_top_folder(name: str) -> str:
-    return split_of_folder(top_folder(name)) or DEFAULT
+    return split_of_folder(top_folder(name)) or DEFAULT_SPLIT
 
 
 class FolderStructure:
@@ -40,8 +40,8 @@ class FolderStructure:
     def split_of(self, folder: str) -> str:
         """Return the split of the media in a folder."""
         if self.split_folders:
-            return split_in(self.split_folders.splits, folder) or DEFAULT
-        return split_of_top_folder(f"{folder}/") if self.has_splits else DEFAULT
+            return split_in(self.split_folders.splits, folder) or DEFAULT_SPLIT
+        return split_of_top_folder(f"{folder}/") if self.has_splits else DEFAULT_SPLIT
 
     def zips_named_for_splits(self) -> list[str]:
         """Return one zip's name for each split that the zips' names suggest."""
@@ -74,7 +74,7 @@ class FolderStructure:
                 yield f"the folders {' and '.join(sorted(self._top_folders)[:3])} are not taken as splits. {advice}"
             return
         if "" in self.folders and not self.metadata:
-            yield f"media that lies beside the split folders is put in {DEFAULT!r}"
+            yield f"media that lies beside the split folders is put in {DEFAULT_SPLIT!r}"
         for split, count in Counter(map(split_of_folder, self._top_folders)).items():
             if split and count > 1:
                 names = " and ".join(sorted(top for top in self._top_folders if split_of_folder(top) == split))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dsio.sources.files import SourceFile, suffix
 from dsio.sources.interface import PlanRequest
 from dsio.sources.listing.incomplete import check_no_shard_is_missing
-from dsio.sources.splits import DEFAULT, split_of_folder
+from dsio.sources.splits import DEFAULT_SPLIT, split_of_folder
 from dsio.sources.tabular.formats import first_row
 from dsio.sources.tabular.hub import Repository
 from dsio.sources.tabular.partitions import without_partitions
@@ -43,7 +43,7 @@ def _evaluation_set(file: SourceFile) -> str:
 def _check_sets_stay_apart(request: PlanRequest, split: str, files: list[SourceFile]) -> None:
     """Refuse two evaluation sets that would share a split. The parts of a training set may be merged."""
     sets = list({_evaluation_set(file): file for file in files}.values())
-    if len(sets) > 1 and split != DEFAULT and not request.reading.options.split:
+    if len(sets) > 1 and split != DEFAULT_SPLIT and not request.reading.options.split:
         request.refuse_unless_plain(
             f"{sets[0].name} and {sets[1].name} are both put in {split!r}",
             f"To keep them apart, convert each with its own --split, and --append; to merge them, give {_OVERRIDE}",

@@ -13,7 +13,7 @@ from dsio.schema.types import Columns, Feature, List
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.listing.patterns import matches
-from dsio.sources.splits import DEFAULT
+from dsio.sources.splits import DEFAULT_SPLIT
 from dsio.sources.tabular.formats import table_format
 from dsio.sources.tabular.partitions import split_of_table
 from dsio.sources.whole_files import parse_yaml
@@ -80,7 +80,7 @@ def _patterns(config: dict[str, Any]) -> list[tuple[str, str]]:
         given = [{"split": split, "path": path} for split, path in given.items()]
     patterns = []
     for entry in [given] if isinstance(given, str) else given:
-        split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else (DEFAULT, entry)
+        split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else (DEFAULT_SPLIT, entry)
         patterns += [(str(split), str(path)) for path in ([paths] if isinstance(paths, str) else paths)]
     return patterns
 
@@ -103,7 +103,7 @@ def _splits_by_name(tables: list[SourceFile]) -> dict[SourceFile, str]:
     tables = [table for table in tables if table_format(table.name) == format]
     sharded = {table: match[1] for table in tables if (match := _SHARD.search(table.url))}
     named = {table: split for table in tables if (split := split_of_table(table))}
-    return sharded or named or dict.fromkeys(tables, DEFAULT)
+    return sharded or named or dict.fromkeys(tables, DEFAULT_SPLIT)
 
 
 def _splits_by_config(config: dict[str, Any], root: str, tables: list[SourceFile]) -> dict[SourceFile, str]:

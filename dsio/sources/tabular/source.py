@@ -13,7 +13,7 @@ from dsio.errors import SourceError
 from dsio.schema import schema
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Source, Unit
-from dsio.sources.splits import DEFAULT, in_usual_order
+from dsio.sources.splits import DEFAULT_SPLIT, in_usual_order
 from dsio.sources.tabular.checks import check_tables
 from dsio.sources.tabular.columnar_readers import CARD_FEATURES, ColumnarReader
 from dsio.sources.tabular.formats import open_table, table_format
@@ -126,7 +126,7 @@ class TableSource(Source):
         found = find_repository(request.files, request.reading)
         named = [file for file in request.files if file.url in self._named]
         if left_out := [file for file in named if file not in found.splits]:
-            found.splits |= {file: split_of_table(file) or DEFAULT for file in left_out}
+            found.splits |= {file: split_of_table(file) or DEFAULT_SPLIT for file in left_out}
             found.splits = {file: found.splits[file] for file in request.files if file in found.splits}
             found.root = found.root or urls.parent(named[0].url)
         return found

@@ -16,7 +16,7 @@ from dsio.sources.columns import ColumnBuilder
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, ReadNotes, Source, Unit
 from dsio.sources.listing.incomplete import check_no_shard_is_missing
-from dsio.sources.splits import DEFAULT, in_usual_order, split_of_folder, split_of_path
+from dsio.sources.splits import DEFAULT_SPLIT, in_usual_order, split_of_folder, split_of_path
 from dsio.sources.tar.damage import DamageCheck
 from dsio.sources.tar.guessing import guess_boundaries
 from dsio.sources.tar.reading import TarPart, index_samples, read_tar
@@ -92,13 +92,15 @@ def _splits(request: PlanRequest, tars: list[SourceFile]) -> list[str]:
     found = {tar: split_of_path(tar.name) for tar in tars}
     advice = "To keep them apart, convert each with its own --split, and --append; to merge them, give --kind tar"
     if nameless := next((tar for tar in tars if not found[tar]), None):
-        if held_out := next((tar for tar in tars if found[tar] not in (None, DEFAULT)), None):
-            problem = f"{nameless.name} names no split, though {held_out.name} does, so all are put in {DEFAULT!r}"
+        if held_out := next((tar for tar in tars if found[tar] not in (None, DEFAULT_SPLIT)), None):
+            problem = (
+                f"{nameless.name} names no split, though {held_out.name} does, so all are put in {DEFAULT_SPLIT!r}"
+            )
             request.refuse_unless_plain(problem, advice)
-        return [DEFAULT] * len(tars)
+        return [DEFAULT_SPLIT] * len(tars)
     folders: dict[str | None, str] = {}
     for top in sorted({tar.name.partition("/")[0] for tar in tars}):
-        if (split := split_of_folder(top)) not in (None, DEFAULT) and folders.setdefault(split, top) != top:
+        if (split := split_of_folder(top)) not in (None, DEFAULT_SPLIT) and folders.setdefault(split, top) != top:
             request.refuse_unless_plain(f"the folders {folders[split]} and {top} are both put in {split!r}", advice)
     return [str(found[tar]) for tar in tars]
 
