@@ -5,8 +5,12 @@ from pathlib import Path
 
 import pytest
 
+import dsio
+from dsio.errors import OptionError
+
 FOLDER = Path(__file__).parents[1] / "fixtures" / "loader_states" / "0.1.0"
 SAVED = json.loads((FOLDER / "states.json").read_text())
+LEGACY = json.loads((FOLDER.parent / "c3612cd.json").read_text())
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -20,3 +24,23 @@ def test_a_released_state_resumes(name):
     taken = BATCH * sum(ranks * steps for ranks, _, steps in case["stages"])
     assert len(alone) == len(set(alone)) == (40 if name == "mix" else 120) - taken
     assert set(alone) <= {n for of_rank in rest for n in of_rank}  # which may also repeat a row, to even the ranks
+
+
+@pytest.mark.parametrize("name", LEGACY)
+def test_a_state_from_before_0_1_resumes(name):
+    from tests.fixtures.make_legacy_loader_states import CASES, loader_of, numbers_of
+
+    data, case, saved = dsio.load_from_disk(FOLDER / "rows"), CASES[name], LEGACY[name]
+    state, world_size = saved["state"], case["world_size"]
+    assert [numbers_of(loader_of(data, case, rank, world_size, state)) for rank in range(world_size)] == saved["rest"]
+    resized = [n for rank in range(3) for n in numbers_of(loader_of(data, case, rank, 3, state))]
+    left = set(range(120)) - set(saved["taken"])
+    assert set(resized) <= left
+    assert len(set(resized)) == len(left) - (len(left) % 3 if name == "dropped" else 0)
+
+
+def test_a_state_from_before_0_1_is_refused_for_other_rows_or_another_seed():
+    data = dsio.load_from_disk(FOLDER / "rows")
+    for rows in (dsio.torch.IterableDataset(data.select(range(100)), 7), dsio.torch.IterableDataset(data, 8)):
+        with pytest.raises(OptionError, match=r"another dataset.*another seed"):
+            rows.load_state_dict(LEGACY["alone"]["state"])
