@@ -4,17 +4,14 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from itertools import compress
 from typing import TypeVar
-
-import msgspec
 
 from dsio.runtime.stage import WriteResult
 from dsio.sources import scratch
 from dsio.storage import FileInfo, Folder
 from dsio.table import layout
-from dsio.table.files import are_intact
+from dsio.table.files import are_intact, readable_record
 
 R = TypeVar("R", bound=WriteResult)
 
@@ -81,9 +78,8 @@ class Checkpoints:
 
         def read(key: str) -> R | None:
             for name in self._found[key]:
-                with suppress(ValueError):
-                    if name.endswith(".json") and (data := self._folder.read_if_present(name)):
-                        return msgspec.json.decode(data, type=kind).shared()
+                if name.endswith(".json") and (result := readable_record(self._folder, name, kind)):
+                    return result.shared()
             return None
 
         known = [key for key in keys if key in self._found]

@@ -45,11 +45,17 @@ def read_record(folder: Folder, file: StoredFile, kind: type[T]) -> T:
     return msgspec.json.decode(read_checked(folder, file), type=kind)
 
 
+def readable_record(folder: Folder, name: str, kind: type[T]) -> T | None:
+    """Return the record in a JSON file that has no known checksum, or None if the file is missing or invalid."""
+    with suppress(ValueError):
+        return msgspec.json.decode(folder.read_if_present(name) or b"", type=kind)
+    return None
+
+
 def readable_records(folder: Folder, names: Iterable[str], kind: type[T]) -> Iterator[T]:
-    """Yield the records in JSON files that have no known checksum, skipping those that are missing or invalid."""
-    for data in folder.map_requests(folder.read_if_present, names):
-        with suppress(ValueError):
-            yield msgspec.json.decode(data or b"", type=kind)
+    """Yield the `readable_record` of each file that has one."""
+    records = folder.map_requests(lambda name: readable_record(folder, name, kind), names)
+    return (record for record in records if record is not None)
 
 
 def read_links(folder: Folder, fragment: Fragment) -> MediaLinks:

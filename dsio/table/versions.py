@@ -3,7 +3,6 @@
 import re
 import secrets
 import shlex
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -13,6 +12,7 @@ from dsio.formats import SHARD_FORMATS
 from dsio.storage import Folder, urls
 from dsio.storage.checksums import checksum
 from dsio.table import layout
+from dsio.table.files import readable_record
 from dsio.table.migrations import format1
 from dsio.table.records import FORMAT_VERSION, SUPPORTED_REQUIREMENTS, Version
 from dsio.table.snapshot import Snapshot
@@ -195,12 +195,10 @@ def _new_marker(format_version: int) -> bytes:
 
 
 def _marker(folder: Folder) -> _Marker | None:
-    with suppress(ValueError):
-        marker = msgspec.json.decode(folder.read_if_present(layout.MARKER) or b"", type=_Marker)
-        if marker.format_version > FORMAT_VERSION:
-            raise _too_new(folder, f"format version {marker.format_version}")
-        return marker
-    return None
+    marker = readable_record(folder, layout.MARKER, _Marker)
+    if marker and marker.format_version > FORMAT_VERSION:
+        raise _too_new(folder, f"format version {marker.format_version}")
+    return marker
 
 
 def marker_id(folder: Folder) -> str | None:

@@ -31,7 +31,7 @@ from dsio.steps.map import RAISED
 from dsio.storage.compressed_json import pack, unpack
 from dsio.storage.parallel import read_ahead
 from dsio.table import layout
-from dsio.table.files import are_intact, write_record
+from dsio.table.files import are_intact, readable_record, write_record
 from dsio.table.records import Counts, Fragment, Rejection, RejectionFile, StoredFile
 from dsio.table.writer import FragmentWriter, WriteTarget
 
@@ -133,10 +133,9 @@ class Convert(Stage[UnitWork, UnitResult]):
         output = attempt.env.output
         own = Checkpoints.partial_name(task.checkpoint) if attempt.is_retry else None
         for name in filter(None, (own, task.work.earlier_partial)):
-            with suppress(ValueError):
-                partial = msgspec.json.decode(output.read_if_present(name) or b"", type=PartialResult)
-                if all(are_intact(output, [(partial.fragments, [])])):
-                    return partial
+            partial = readable_record(output, name, PartialResult)
+            if partial and all(are_intact(output, [(partial.fragments, [])])):
+                return partial
         return PartialResult([], [])
 
 
