@@ -16,7 +16,7 @@ class SourceError(DsioError):
     """The source cannot be converted as it is."""
 
 
-class WrongCutError(SourceError):
+class WrongBoundaryError(SourceError):
     """A file was split into units at guessed offsets, and a guess was wrong."""
 
 

@@ -20,7 +20,7 @@ _MOST_ITEMS = 2**15  # per unit, since its worker keeps each item in memory
 class UnitSplitter:
     """Splits a source into units. `earlier` is the unit size of this job's previous run, or 0 if there was none.
 
-    With `may_guess`, a source may guess boundaries that only reading confirms. A wrong one raises `WrongCutError`.
+    With `may_guess`, a source may guess boundaries, which reading confirms or rejects with `WrongBoundaryError`.
     """
 
     def __init__(self, shard_size: int, earlier: int = 0, may_guess: bool = False) -> None:
@@ -82,18 +82,18 @@ class Packer(Generic[T]):
         A group begins only where `may_start` is true. With `apart`, the first item begins a new group if it may.
         """
         before = np.concatenate([[0], np.cumsum(weights)])
-        cuts = np.arange(len(weights)) if may_start is None else np.flatnonzero(may_start)
-        cuts = np.append(cuts, len(weights))
+        boundaries = np.arange(len(weights)) if may_start is None else np.flatnonzero(may_start)
+        boundaries = np.append(boundaries, len(weights))
         start = 0
         while start < len(weights):
-            next_cut = int(cuts[np.searchsorted(cuts, start, "right")])
-            is_full = self.groups and self.weights[-1] + before[next_cut] - before[start] > self._target
+            next_boundary = int(boundaries[np.searchsorted(boundaries, start, "right")])
+            is_full = self.groups and self.weights[-1] + before[next_boundary] - before[start] > self._target
             wants_new = is_full or (apart and start == 0)
             if not self.groups or (wants_new and (may_start is None or may_start[start])):
                 self.groups.append([])
                 self.weights.append(0)
             fitting = np.searchsorted(before, before[start] + self._target - self.weights[-1], "right") - 1
-            stop = max(next_cut, int(cuts[max(0, np.searchsorted(cuts, fitting, "right") - 1)]))
+            stop = max(next_boundary, int(boundaries[max(0, np.searchsorted(boundaries, fitting, "right") - 1)]))
             self.groups[-1].append(run(start, stop))
             self.weights[-1] += int(before[stop] - before[start])
             start = stop

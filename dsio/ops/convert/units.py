@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dsio.errors import DatasetError, SchemaError, WrongCutError
+from dsio.errors import DatasetError, SchemaError, WrongBoundaryError
 from dsio.ops.convert.convert_stage import Convert, UnitResult, UnitWork
 from dsio.ops.reconcile import Reconciler, Redo, final_features
 from dsio.ops.rewrite import Rewrite, RewriteWork
@@ -85,7 +85,9 @@ class Conversion:
         self._from_source(self._stage, [unit for unit in self._units if unit.result is None])
         claims = np.sort(np.frombuffer(b"".join(unit.done.claims for unit in self._units), np.uint64))
         if (claims[1:] == claims[:-1]).any():
-            raise WrongCutError("a large tar cannot be spread over workers, since the members of a sample lie apart")
+            raise WrongBoundaryError(
+                "a large tar cannot be spread over workers, since the members of a sample lie apart"
+            )
 
     def check_budget(self, read_in_planning: int = 0) -> None:
         results = [unit.result for unit in self._units if unit.result]

@@ -18,7 +18,7 @@ from dsio.errors import (
     SplitEpisodesError,
     StorageError,
     TransientError,
-    WrongCutError,
+    WrongBoundaryError,
 )
 from dsio.formats import DEFAULT_FORMAT
 from dsio.ops.convert import checks
@@ -135,7 +135,7 @@ class _Write:
             self._runner.forget_missing()
             try:
                 return self._attempt()
-            except WrongCutError as error:
+            except WrongBoundaryError as error:
                 self._warn([f"{error}. It is read again as a whole"])
                 self._may_guess = False
                 return None
@@ -248,7 +248,7 @@ class _Write:
             if not isinstance(error, TransientError):
                 self._check_source_unchanged(plan)  # a changed source explains the error better
             if isinstance(error, BadSampleError) and plan.splitter.has_guessed:
-                raise WrongCutError(
+                raise WrongBoundaryError(
                     "a large tar has a bad sample, or was spread over workers at wrong places"
                 ) from error
             raise

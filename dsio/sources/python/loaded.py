@@ -54,18 +54,18 @@ class Loaded(SplitData):
     def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
         rows, column = self._rows, request.reading.columns.pushdown.keep_together
         step = max(1, int(request.splitter.set_target(len(rows) * rows.row_bytes) / rows.row_bytes))
-        cuts = np.arange(step, len(rows), step)
+        boundaries = np.arange(step, len(rows), step)
         if self.checks_shards:  # a unit fetches whole shards
-            firsts = (rows.shards.locate(int(rows.positions[cut]))[1] for cut in cuts)
-            cuts = np.array(sorted({bisect_left(rows.positions, first) for first in firsts} - {0}), np.int64)
+            firsts = (rows.shards.locate(int(rows.positions[row]))[1] for row in boundaries)
+            boundaries = np.array(sorted({bisect_left(rows.positions, first) for first in firsts} - {0}), np.int64)
         if column in rows.names and len(rows):
             groups = GroupNumbers()
             starts = np.concatenate([groups.starts(chunk[column]) for chunk in rows.with_columns([column]).chunks()])
             allowed = np.append(np.flatnonzero(starts), len(rows))
-            cuts = np.unique(allowed[np.searchsorted(allowed, cuts)])
-        bounds = [0, *cuts[cuts < len(rows)].tolist(), len(rows)]
+            boundaries = np.unique(allowed[np.searchsorted(allowed, boundaries)])
+        edges = [0, *boundaries[boundaries < len(rows)].tolist(), len(rows)]
         return (
-            DataSlice(self.stamp, start, stop, int((stop - start) * rows.row_bytes)) for start, stop in pairwise(bounds)
+            DataSlice(self.stamp, start, stop, int((stop - start) * rows.row_bytes)) for start, stop in pairwise(edges)
         )
 
     def batches(self, reading: ReadContext, piece: DataUnit) -> Iterator[Batch]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from dsio.errors import WrongCutError
+from dsio.errors import WrongBoundaryError
 from dsio.sources.files import SourceFile
 from dsio.sources.interface import ReadContext
 from dsio.sources.tar.headers import BLOCK, Bytes, Members, first_header, scan
@@ -30,9 +30,9 @@ class _Boundary(NamedTuple):
     columns: frozenset[str]  # the columns of the preceding sample
 
 
-def wrong_boundary(url: str, reason: str) -> WrongCutError:
+def wrong_boundary(url: str, reason: str) -> WrongBoundaryError:
     """Return the error that makes the job plan again without splitting tars."""
-    return WrongCutError(f"{urls.public(url)} cannot be spread over workers, since {reason}")
+    return WrongBoundaryError(f"{urls.public(url)} cannot be spread over workers, since {reason}")
 
 
 def hash_keys(url: str, keys: Collection[str]) -> bytes:
