@@ -114,7 +114,7 @@ def load_dataset(
         job = make_job(feed, parsed, cache.url)
         out = replace(cache, url=cache / job.id(parsed.format or DEFAULT_FORMAT))
         with progress_for(progress) as shown:
-            run_job(job, out, parsed, shown, is_cache=True)
+            run_job(replace(job, is_cache=True), out, parsed, shown)
         splits = load_from_disk(
             out.url, decode=decode, storage_options=parsed.storage_options, source_options=parsed.source_options
         )

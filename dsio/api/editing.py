@@ -9,7 +9,6 @@ from dsio.api.display import progress_for
 from dsio.api.recipes import recorded_options, shortened
 from dsio.errors import OptionError
 from dsio.filters import RowFilter
-from dsio.ops.convert.job import WriteSettings
 from dsio.ops.edit.compact import Compact
 from dsio.ops.edit.delete import Delete
 from dsio.ops.edit.edit import Edit, Editor
@@ -20,6 +19,7 @@ from dsio.options.commands import CompactArguments, DeleteArguments, UpdateArgum
 from dsio.options.declaration import dashed
 from dsio.options.engine import EngineOptions
 from dsio.options.read import TableArguments
+from dsio.options.write import WriteOptions
 from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
 from dsio.steps.interface import Step
@@ -35,7 +35,7 @@ def _run(edit: Edit, folder: Folder, options: Options, progress: bool, arguments
     recorded = {name: shortened(value) for name, value in arguments.items() if value is not None}
     recorded |= recorded_options(options)
     with progress_for(progress) as shown:
-        writing, engine = options.group(WriteSettings), options.group(EngineOptions)
+        writing, engine = options.group(WriteOptions), options.group(EngineOptions)
         return Editor(folder, source, writing, engine, shown, recorded).run(edit)
 
 

@@ -4,11 +4,11 @@ from typing import Unpack
 
 from dsio.api.display import progress_for
 from dsio.errors import OptionError
-from dsio.ops.convert.job import WriteSettings
 from dsio.ops.export import DEFAULT_EXPORTER, EXPORTERS, command
 from dsio.options import Options
 from dsio.options.commands import ExportArguments, options_of
 from dsio.options.engine import EngineOptions
+from dsio.options.write import WriteOptions
 from dsio.runtime.report import Report
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder
@@ -51,7 +51,7 @@ def export(
             Folder.at(out, parsed.storage_options),
             format=format,
             split=parsed.split,
-            writing=parsed.group(WriteSettings),
+            writing=parsed.group(WriteOptions),
             engine=parsed.group(EngineOptions),
             progress=shown,
         )

@@ -11,13 +11,14 @@ from dsio.api.recipes import recipe_from, recorded_options
 from dsio.errors import OptionError
 from dsio.filters import RowFilter
 from dsio.media.transcode.settings import TranscodeSettings
-from dsio.ops.convert.job import Job, WriteSettings
+from dsio.ops.convert.job import Job
 from dsio.ops.convert.pipeline import Pipeline
 from dsio.ops.convert.write import write
 from dsio.ops.exchange.arrangement import Arrangement
 from dsio.options import Options
 from dsio.options.engine import EngineOptions
 from dsio.options.read import ReadOptions
+from dsio.options.write import WriteOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report
 from dsio.schema.types import Audio, File, Image, Video
@@ -175,6 +176,5 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     )
 
 
-def run_job(job: Job, output: Folder, options: Options, progress: Progress, is_cache: bool = False) -> Report:
-    settings = dataclasses.replace(options.group(WriteSettings), is_cache=is_cache)
-    return write(job, output, settings, options.group(EngineOptions), progress)
+def run_job(job: Job, output: Folder, options: Options, progress: Progress) -> Report:
+    return write(job, output, options.group(WriteOptions), options.group(EngineOptions), progress)

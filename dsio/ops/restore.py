@@ -6,11 +6,11 @@ from functools import partial
 import msgspec
 
 from dsio.errors import DatasetError, MissingFileError
+from dsio.ops.rewrite import placeholder
 from dsio.options.engine import EngineOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.runner import Runner, open_run
 from dsio.runtime.stage import WorkerEnv
-from dsio.schema import schema
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table import files, layout, tags, versions
@@ -18,7 +18,7 @@ from dsio.table.maintenance import history, post_commit
 from dsio.table.records import Fragment, Operation
 from dsio.table.snapshot import Snapshot
 from dsio.table.transactions.transaction import CommitCleanup, CommitConflict, Transaction, until_committed
-from dsio.table.writer import FragmentWriter, WriteTarget
+from dsio.table.writer import WriteTarget
 
 
 def _live_shards(snapshot: Snapshot | None) -> set[str]:
@@ -66,7 +66,7 @@ def _attempt(runner: Runner, folder: Folder, version: int | str, head: versions.
         if split.rows:
             transaction.replace(name, list(folder.map_requests(restored, wanted.fragments(name), 32)))
         else:
-            transaction.replace(name, [FragmentWriter(target, name, 0).write_empty(schema.loads(metadata.features))])
+            transaction.replace(name, [placeholder(runner, target, None, name, metadata)])
     transaction.replace_ingests(wanted.ingests())
     runs = runner.checkpoints.runs_to_end()
     operation = Operation("restore", options={"version": wanted.number})

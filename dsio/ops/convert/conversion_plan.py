@@ -9,7 +9,6 @@ import msgspec
 
 from dsio.ops.convert.arranger import Arranged, Arranger
 from dsio.ops.convert.convert_stage import Convert
-from dsio.ops.convert.job import WriteSettings
 from dsio.ops.convert.row_loss import RowLossGuard, count_lost_rows
 from dsio.ops.convert.scope_resolver import ScopeResolver
 from dsio.ops.convert.source_checksums import ChecksumPolicy
@@ -18,6 +17,7 @@ from dsio.ops.convert.write_scope import WriteScope
 from dsio.ops.exchange.partitioning import PartitionSettings
 from dsio.ops.exchange.sorted_files import Sizing
 from dsio.ops.rewrite import placeholder
+from dsio.options.write import WriteOptions
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import MIN_GIL_BOUND_BYTES_FOR_PROCESSES, Stage
 from dsio.schema import schema
@@ -36,6 +36,8 @@ from dsio.table.records import Fragment, IngestRecord, Input, TableMetadata
 from dsio.table.transactions.transaction import Transaction
 from dsio.table.writer import WriteTarget
 
+FragmentsBySplit = dict[str, list[Fragment]]
+
 
 def _labels(features: Columns) -> Columns:
     return {name: feature for name, feature in features.items() if isinstance(feature, ClassLabel)}
@@ -49,7 +51,7 @@ class ConversionPlan:
         resolver: ScopeResolver,
         scope: WriteScope,
         runner: Runner,
-        writing: WriteSettings,
+        writing: WriteOptions,
         format: str,
         scratch: Scratch,
         may_guess: bool,
@@ -67,7 +69,7 @@ class ConversionPlan:
             is_dict = kept.version.metadata.is_dict or not set(self.source_plan.splits) <= set(kept.version.splits)
         run, sidecar_columns = runner.checkpoints.run, kept.version.metadata.sidecar_columns if kept else []
         self._target = WriteTarget(resolver.folder, format, is_dict, job.shard_size, run, sidecar_columns)
-        self._keeps_history = scope.operation == "rerun" and not writing.is_cache
+        self._keeps_history = scope.operation == "rerun" and not job.is_cache
         self._checksums: FileIndex[tuple[str, str]] = FileIndex()
 
     @cached_property
@@ -77,7 +79,7 @@ class ConversionPlan:
             min_bytes = -1
         elif job.is_gil_bound:
             min_bytes = MIN_GIL_BOUND_BYTES_FOR_PROCESSES
-        wants_checksums = job.feed.files and not self._writing.is_cache  # nothing is appended to a cache
+        wants_checksums = job.feed.files and not job.is_cache  # nothing is appended to a cache
         return Convert(
             pipeline=job.pipeline.with_plan(self.source_plan),
             target=self._target,
@@ -188,7 +190,7 @@ class ConversionPlan:
     @cached_property
     def _loss_guard(self) -> RowLossGuard | None:
         base, limit = self._head.snapshot, self._writing.max_removed
-        if base is None or self._writing.is_cache or self.scope.operation == "append":
+        if base is None or self._job.is_cache or self.scope.operation == "append":
             return None
         if self._earlier is None or not self._keeps_history:
             return RowLossGuard(base, limit)
@@ -259,7 +261,7 @@ class ConversionPlan:
 
     def _records_with_checksums(self, units: list[PlannedUnit]) -> Iterator[Input]:
         records = FileIndex.of(self._records(units), Input)
-        if self._writing.is_cache:
+        if self._job.is_cache:
             return iter(records)
         more = self._job.feed.describe(records.where(lambda record: not record.checksum))
         policy = self.stage.checksum_policy
@@ -308,15 +310,16 @@ class ConversionPlan:
         if kept is None:
             transaction.clear()
         splits = [*(kept.version.splits if kept else ()), *self.source_plan.splits]
-        own: dict[str, list[Fragment]] = {split: [] for split in splits}
+        own: FragmentsBySplit = {split: [] for split in splits}
         for unit in units:
             own[unit.split] += unit.done.fragments
-        before, after = self._others(conversion, list(own), features)
+        others = self._others(conversion, features)
         for split, fragments in own.items():
-            if before is None or after is None:
+            if others is None:
                 transaction.add(split, fragments)
             else:
-                transaction.replace(split, before[split] + fragments + after[split])
+                before, after = (by_split.get(split, []) for by_split in others)
+                transaction.replace(split, before + fragments + after)
             if not transaction.rows(split):
                 transaction.replace(split, [placeholder(self._runner, target, self._head.snapshot, split, metadata)])
         if earlier:
@@ -336,20 +339,16 @@ class ConversionPlan:
             )
         return transaction, metadata
 
-    def _others(
-        self, conversion: Conversion, splits: list[str], features: str
-    ) -> tuple[dict[str, list[Fragment]], dict[str, list[Fragment]]] | tuple[None, None]:
-        """Return the kept fragments before and after the job's own, or Nones if an append can leave them unread."""
-        kept = self.scope.kept
-        before: dict[str, list[Fragment]] = {split: [] for split in splits}
-        after = dict(before)
-        if kept is None:
-            return before, after
+    def _others(self, conversion: Conversion, features: str) -> tuple[FragmentsBySplit, FragmentsBySplit] | None:
+        """Return the kept fragments before and after the job's own, or None if an append can leave them unread."""
+        if (kept := self.scope.kept) is None:
+            return {}, {}
         stored = kept.version.metadata
         is_moved = self._target.shard_folder("any") != layout.shard_folder("any", stored.format, stored.is_dict)
         must_rewrite = is_moved or not same_storage(schema.loads(stored.features), schema.loads(features))
         if self._earlier is None and not must_rewrite:
-            return None, None
+            return None
+        before, after = {}, {}
         for split in kept.version.splits:
             if self._earlier:
                 before[split], after[split] = self._earlier.around(split)

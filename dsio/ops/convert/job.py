@@ -7,7 +7,7 @@ from typing import Any
 from dsio.media.encoded import DISK
 from dsio.ops.convert.pipeline import Pipeline
 from dsio.ops.convert.write_scope import WriteScope
-from dsio.options.write import Budget, WriteOptions
+from dsio.options.write import Budget
 from dsio.schema.types import File
 from dsio.sources.feed import Feed
 from dsio.sources.interface import Plan, PlanRequest, ReadNotes, Tick, Unit
@@ -40,6 +40,7 @@ class Job:
     given: frozenset[str] = frozenset()  # the names of the options that the user gave
     inherited: tuple[str, ...] = ()  # the names of the options inherited from the dataset
     needs_train: bool = True  # false if the holdout only repeats the dataset's, so that any split can be appended
+    is_cache: bool = False  # the output is the cache of `load_dataset`, which simply follows its source
     with_whole_episodes: Callable[["Job"], "Job"] | None = None  # changes the job if its rows turn out to be frames
     same_as: "Job | None" = None  # the job that `with_whole_episodes` made this from, whose id it keeps
 
@@ -87,10 +88,3 @@ class Job:
         splits = list(dict.fromkeys([*plan.splits, *(unit.split for unit in units)]))
         splits = self.pipeline.arrangement.with_held_out(splits, self.needs_train) if units else splits
         return replace(plan, units=units, splits=splits, made=scratch.made), units
-
-
-@dataclass(frozen=True, kw_only=True)
-class WriteSettings(WriteOptions):
-    """Says how a job writes its output, and how it treats a dataset that is already there."""
-
-    is_cache: bool = False  # it simply follows its source

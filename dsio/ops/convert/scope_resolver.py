@@ -21,8 +21,9 @@ from dsio.ops.convert.decision import (
     decide,
     repair_for,
 )
-from dsio.ops.convert.job import Job, WriteSettings
+from dsio.ops.convert.job import Job
 from dsio.ops.convert.write_scope import EarlierIngest, WriteScope
+from dsio.options.write import WriteOptions
 from dsio.schema import schema
 from dsio.sizes import counted
 from dsio.sources.changes.matching import sample_stem
@@ -181,7 +182,7 @@ class ScopeResolver:
         return scope
 
 
-def command_of(job: Job, writing: WriteSettings, folder: Folder, job_id: str) -> Command:
+def command_of(job: Job, writing: WriteOptions, folder: Folder, job_id: str) -> Command:
     """Return what `decide` needs to know about a job."""
     own = [split for split in job.feed.stored if split.folder and _is_same(split.folder, folder)]
     return Command(
@@ -192,7 +193,7 @@ def command_of(job: Job, writing: WriteSettings, folder: Folder, job_id: str) ->
         follows_recipe=writing.recipe,
         discard_edits=writing.discard_edits,
         if_changed=writing.if_changed,
-        is_cache=writing.is_cache,
+        is_cache=job.is_cache,
         loaded_versions=tuple(split.version or 0 for split in own),
     )
 

@@ -24,12 +24,13 @@ from dsio.formats import DEFAULT_FORMAT
 from dsio.ops.convert import checks
 from dsio.ops.convert.conversion_plan import ConversionPlan
 from dsio.ops.convert.dry_run import describe_plan
-from dsio.ops.convert.job import Job, WriteSettings
+from dsio.ops.convert.job import Job
 from dsio.ops.convert.scope_resolver import ScopeResolver, command_of
 from dsio.ops.convert.units import Conversion, PlannedUnit, unseen_by_all
 from dsio.ops.convert.write_scope import WriteScope
 from dsio.ops.rewrite import CheckShards
 from dsio.options.engine import EngineOptions
+from dsio.options.write import WriteOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report, closing_warnings, split_sizes, storage_notes
 from dsio.runtime.runner import open_run
@@ -52,7 +53,7 @@ from dsio.table.transactions.transaction import CommitCleanup, CommitConflict, u
 _SECONDS_UNTIL_STALE = 3600  # an append assumes that another job is running until it has been silent this long
 
 
-def write(job: Job, output: Folder, writing: WriteSettings, engine: EngineOptions, progress: Progress) -> Report:
+def write(job: Job, output: Folder, writing: WriteOptions, engine: EngineOptions, progress: Progress) -> Report:
     """Bring the dataset in `output` up to date with the job, doing only the work that is not done yet."""
     started = time.monotonic()
     if job.feed.one_pass:
@@ -79,14 +80,14 @@ class _Write:
         self,
         job: Job,
         output: Folder,
-        writing: WriteSettings,
+        writing: WriteOptions,
         engine: EngineOptions,
         stack: ExitStack,
         progress: Progress,
     ) -> None:
         self._job, self._output, self._writing, self._progress = job, output, writing, progress
         self._converted: set[str] = set()
-        self._is_later_attempt, self._may_guess = False, True
+        self._may_guess = True
         self._head = self._read_head()
         self._format = self._choose_format()
         self._id = job.id(self._format)
@@ -131,7 +132,8 @@ class _Write:
         heads = iter([self._head])  # the first has been read already
 
         def attempt(head: versions.Head) -> Report | None:
-            self._is_later_attempt, self._head = head is not self._head, head
+            self._runner.was_retried |= head is not self._head  # an earlier attempt may have left unused files
+            self._head = head
             self._runner.forget_missing()
             try:
                 return self._attempt()
@@ -179,7 +181,7 @@ class _Write:
         if not self._execute(plan):
             return False
         self._repaired.add(position)
-        self._head, self._is_later_attempt = self._read_head(), True
+        self._head, self._runner.was_retried = self._read_head(), True
         return True
 
     def _plan(self, resolver: ScopeResolver, scope: WriteScope) -> ConversionPlan:
@@ -294,7 +296,7 @@ class _Write:
 
     def _cleanup(self) -> CommitCleanup:
         runner, runs = self._runner, self._runner.checkpoints.runs_to_end(self._shares_its_job)
-        is_only_run = runs == [runner.checkpoints.run] and not (self._is_later_attempt or runner.was_retried)
+        is_only_run = runs == [runner.checkpoints.run] and not runner.was_retried
         uses_all_it_wrote = is_only_run and runner.result_count <= len(self._converted)
         return CommitCleanup(runs, not uses_all_it_wrote, self._writing.keep_old, self._writing.fsync)
 

@@ -10,9 +10,9 @@ import msgspec
 from dsio import user_code
 from dsio.errors import no_such_split
 from dsio.ops.arrange.recorded_hashes import hashed_columns, without_hashes
-from dsio.ops.convert.job import WriteSettings
 from dsio.ops.rewrite import placeholder
 from dsio.options.engine import EngineOptions
+from dsio.options.write import WriteOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report, split_sizes, storage_notes
 from dsio.runtime.runner import Runner, open_run
@@ -39,7 +39,7 @@ class EditContext:
     fragments: dict[str, list[Fragment]]
     runner: Runner
     target: WriteTarget
-    writing: WriteSettings
+    writing: WriteOptions
 
     @property
     def metadata(self) -> TableMetadata:
@@ -109,7 +109,7 @@ class Editor:
 
     folder: Folder
     source: Storage
-    writing: WriteSettings
+    writing: WriteOptions
     engine: EngineOptions
     progress: Progress
     recorded_options: dict[str, Any]  # stored with the new version

@@ -9,11 +9,11 @@ import msgspec
 
 from dsio.errors import DatasetError, OptionError, no_such_split
 from dsio.formats import webdataset
-from dsio.ops.convert.job import WriteSettings
 from dsio.ops.export import DEFAULT_EXPORTER, EXPORTERS
 from dsio.ops.export.exporter import Exporter, ExportSummary
 from dsio.ops.rewrite import CheckShards
 from dsio.options.engine import EngineOptions
+from dsio.options.write import WriteOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report
 from dsio.runtime.runner import open_run
@@ -48,7 +48,7 @@ def _read_record(output: Folder, name: str) -> _Record | None:
     return None
 
 
-def _prepare_output(output: Folder, job: str, writing: WriteSettings) -> None:
+def _prepare_output(output: Folder, job: str, writing: WriteOptions) -> None:
     """Refuse an output that contains other files, or delete the earlier export in it if the user allows that."""
     names = output.files()
     runs = {str(layout.run_of(name))[:8] for name in names if name.startswith(layout.RUNS)}
@@ -81,7 +81,7 @@ def export(
     *,
     format: str,
     split: str | None,
-    writing: WriteSettings,
+    writing: WriteOptions,
     engine: EngineOptions,
     progress: Progress,
 ) -> Report:
