@@ -89,6 +89,8 @@ class Pipeline:
                 raise OptionError(f"--segment names {name!r}, which no sample has{hint}")
             if name in (pushdown.columns or ()):
                 raise OptionError(f"--columns names {name!r}, which no sample has{hint}")
+            if name not in named:
+                raise OptionError(f"a step needs the column {name!r}, which no sample has{hint}")
             flag = "--rename" if name in pushdown.rename else "--features"
             if hint.startswith("; did you mean") and not any(repr(other) in hint for other in named):
                 raise OptionError(f"{flag} names {name!r}, which no sample has{hint}")

@@ -71,8 +71,13 @@ def read_records(reading: ReadContext, file: SourceFile, columns: list[str] | No
         yield from map(RowDecoder(batch.features, UNDECODED).by_row(batch.columns), range(len(batch)))
 
 
-def read_distinct(reading: ReadContext, file: SourceFile, columns: list[str]) -> dict[str, list[Any]]:
-    """Return the distinct non-null values of each of `columns` that the table `file` has."""
+def read_distinct(reading: ReadContext, file: SourceFile, columns: list[str], **defaults: Any) -> dict[str, list[Any]]:
+    """Return the distinct non-null values of each of `columns` that the table `file` has.
+
+    `defaults` are reading options, such as `delimiter` and `header`, that apply unless the user gave others.
+    """
+    chosen = {name: getattr(reading.options, name) or value for name, value in defaults.items()}
+    reading = replace(reading, options=replace(reading.options, **chosen))
     found: dict[str, dict[Any, None]] = {}
     for batch in read_table(_isolated(reading, columns), file):
         for name, column in batch.columns.items():
