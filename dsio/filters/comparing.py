@@ -33,14 +33,6 @@ class Incomparable(Exception):
     """Signals that two operands cannot be compared. The message says what to write instead."""
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
-
-
-def is_bytes(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
-
-
 def is_numeric(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
@@ -139,9 +131,9 @@ def _from_units(units: int, comparable: pa.DataType) -> int | Decimal:
 
 def _as_column_type(value: Constant, kind: pa.DataType) -> Any:
     """Convert a constant to the type of a string, binary or boolean column."""
-    if is_text(kind) and isinstance(value, str):
+    if columnar.is_text(kind) and isinstance(value, str):
         return value
-    if is_bytes(kind) and isinstance(value, str | bytes):
+    if columnar.is_bytes(kind) and isinstance(value, str | bytes):
         data = parse_bytes(value) if isinstance(value, str) else value
         if data is None:
             raise Incomparable("In a value for bytes, a backslash begins a byte such as \\x5c")
@@ -202,7 +194,7 @@ def compare_columns(left: pa.Array, sign: str, right: pa.Array) -> pa.Array:
             left, right = _comparable(left), _comparable(right)
         else:
             left, right = _in_nanoseconds(left), _in_nanoseconds(right)
-    elif not any(all(map(has_kind, kinds)) for has_kind in (is_text, is_bytes, pa.types.is_boolean)):
+    elif not any(all(map(has_kind, kinds)) for has_kind in (columnar.is_text, columnar.is_bytes, pa.types.is_boolean)):
         raise Incomparable("Compare columns of one kind")
     return _compare(left, sign, right)
 

@@ -122,7 +122,7 @@ class Evaluator:
         if isinstance(left.feature, ClassLabel) and isinstance(right.feature, ClassLabel):
             if any(one != other for one, other in zip(left.feature.names, right.feature.names, strict=False)):
                 raise Incomparable("Their classes are numbered differently. Give both the same names with --features")
-        elif comparing.is_text(left.array.type) or comparing.is_text(right.array.type):
+        elif columnar.is_text(left.array.type) or columnar.is_text(right.array.type):
             return comparing.compare_columns(columnar.label_names(*left), node.sign, columnar.label_names(*right))
         return comparing.compare_columns(left.array, node.sign, right.array)
 
@@ -205,7 +205,7 @@ def _lengths(values: Values, name: str) -> pa.Array:
 def _like(column: pa.Array, pattern: str) -> pa.Array:
     if pa.types.is_date(column.type) or pa.types.is_null(column.type):
         column = column.cast(pa.string())
-    if not (comparing.is_text(column.type) or comparing.is_bytes(column.type)):
+    if not (columnar.is_text(column.type) or columnar.is_bytes(column.type)):
         raise Incomparable("like takes text")
     if "\\" not in pattern:
         return pc.match_like(column, pattern)

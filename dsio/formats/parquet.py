@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from dsio.formats.byte_ranges import READ_WHOLE_BELOW, ByteRange, FetchedRange, fetch, find
 from dsio.formats.interface import BatchIndex, RowLimit, ShardFormat
 from dsio.formats.parquet_pages import Page, index_spans, pages_containing, pages_in, sparse_file
-from dsio.schema.columnar import fields_of, make_structs, null_mask, one_array
+from dsio.schema.columnar import fields_of, is_bytes, make_structs, null_mask, one_array
 from dsio.schema.foreign import adopt_columns
 from dsio.schema.hf import hf_schema
 from dsio.schema.types import MEDIA_TYPE, Columns, without_lengths
@@ -38,10 +38,6 @@ def _leaves(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
         yield name, column
 
 
-def _is_binary(column: pa.Array) -> bool:
-    return bool(pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type))
-
-
 class ParquetWriter:
     """Writes one row group for each batch."""
 
@@ -56,7 +52,7 @@ class ParquetWriter:
             path
             for field in schema
             for path, leaf in _leaves(field.name, pa.array([], field.type))
-            if not _is_binary(leaf)
+            if not is_bytes(leaf.type)
         ]
         self._page_bytes, self._write_batch_rows = _PAGE_BYTES, _WRITE_BATCH_ROWS
         self._empty_size = self._trial_size([])
@@ -70,7 +66,7 @@ class ParquetWriter:
         pyarrow ends a page only between two of its write batches, and small write batches are slow.
         """
         leaves = (leaf for name in batch.schema.names for _, leaf in _leaves(name, batch[name]))
-        row_bytes = sum(leaf.nbytes for leaf in leaves if _is_binary(leaf)) // max(1, len(batch))
+        row_bytes = sum(leaf.nbytes for leaf in leaves if is_bytes(leaf.type)) // max(1, len(batch))
         if row_bytes >= _MEDIA_ROW_BYTES:
             self._page_bytes, self._write_batch_rows = _MEDIA_PAGE_BYTES, max(1, _MEDIA_PAGE_BYTES // row_bytes)
 

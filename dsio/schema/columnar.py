@@ -1,6 +1,6 @@
 """Takes nested Arrow arrays apart and assembles them, without looping over their values."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,14 @@ Ints: TypeAlias = npt.NDArray[Any]
 Mask: TypeAlias = npt.NDArray[np.bool_]
 
 _LARGE_VALUE, _HUGE_VALUE = 4096, 2**26
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
 def to_numpy(array: pa.Array) -> npt.NDArray[Any]:
@@ -36,6 +44,11 @@ def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.Array):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def value_counts(array: pa.Array) -> dict[Any, int]:
+    values, counts = pc.value_counts(array).flatten()
+    return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))
 
 
 def null_mask(array: pa.Array) -> pa.Array | None:
@@ -131,13 +144,25 @@ def raw_bytes(strings: pa.Array) -> tuple[npt.NDArray[np.uint8], Ints]:
     return np.frombuffer(data or b"", np.uint8), starts
 
 
+def leaves(array: pa.Array, feature: Feature, rows: Ints | None = None) -> Iterator[tuple[pa.Array, Feature, Ints]]:
+    """Yield each leaf array of a column, with its type and the row number of each value."""
+    rows = np.arange(len(array)) if rows is None else rows
+    if isinstance(feature, dict):
+        for name, field in fields_of(array).items():
+            yield from leaves(field, feature[name], rows)
+    elif isinstance(feature, List):
+        yield from leaves(array.flatten(), feature.feature, rows.repeat(list_lengths(array)))
+    else:
+        yield array, feature, rows
+
+
 def map_leaves(
     array: pa.Array,
     feature: Feature,
     change: Callable[[pa.Array, Feature, Ints], pa.Array],
     rows: Ints | None = None,
 ) -> pa.Array:
-    """Rebuild a column with `change` applied to each leaf array, its type, and the row number of each value."""
+    """Rebuild a column with `change` applied to each of its `leaves`."""
     rows = np.arange(len(array)) if rows is None else rows
     if isinstance(feature, dict):
         fields = {name: map_leaves(field, feature[name], change, rows) for name, field in fields_of(array).items()}

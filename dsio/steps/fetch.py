@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from dsio.batch import Batch, spans
 from dsio.schema import columnar
-from dsio.schema.columnar import Ints
 from dsio.schema.types import File
 from dsio.sources.files import SourceFile, archive_of
 from dsio.steps.interface import Phase, Step, StepContext, Traits
-from dsio.steps.media import map_media, media_bytes
+from dsio.steps.media import media_bytes, media_in
 from dsio.storage import urls
 from dsio.storage.parallel import Background
 
@@ -26,8 +24,7 @@ _FILES_AT_ONCE = 256
 def _remote_files(batch: Batch, context: StepContext, kinds: tuple[type[File], ...] = (File,)) -> dict[SourceFile, int]:
     """Return the listed remote files in a batch, each with its first row. A segment's path is not a listed file."""
     found: dict[SourceFile, int] = {}
-
-    def collect(name: str, leaf: pa.Array, kind: File, rows: Ints) -> pa.Array:
+    for _, leaf, kind, rows in media_in(batch):
         if isinstance(kind, kinds):
             data, paths = leaf.flatten()
             distinct = pc.unique(paths.filter(data.is_null())).drop_null()
@@ -35,9 +32,6 @@ def _remote_files(batch: Batch, context: StepContext, kinds: tuple[type[File], .
             for file, row in zip(map(context.files.known.get, distinct.to_pylist()), firsts.tolist(), strict=True):
                 if file and not urls.is_local(archive_of(file).url):
                     found.setdefault(file, row)
-        return leaf
-
-    map_media(batch, collect)
     return found
 
 

@@ -1,6 +1,6 @@
 """Provides what the steps that handle media have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -53,6 +53,15 @@ def or_fault(function: Callable[..., T], *arguments: Any, cause: str = "cannot b
         return Fault(cause, str(error))
 
 
+def media_in(batch: Batch) -> Iterator[tuple[str, pa.Array, File, Ints]]:
+    """Yield each media array, at any depth, as its column's name, the array, its type and the row of each value."""
+    for name, feature in batch.features.items():
+        if types.contains(feature, File):
+            for leaf, kind, rows in columnar.leaves(batch.columns[name], feature):
+                if isinstance(kind, File):
+                    yield name, leaf, kind, rows
+
+
 def map_media(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Array]) -> Batch:
     """Replace each media array, at any depth, with `change(column name, array, type, the row of each value)`."""
 
@@ -70,14 +79,10 @@ def map_media(batch: Batch, change: Callable[[str, pa.Array, File, Ints], pa.Arr
 def media_bytes(batch: Batch, files: SourceFiles | None = None) -> Ints:
     """Return the size of each row's embedded media. With `files`, the listed files that a row refers to count too."""
     sizes = np.zeros(len(batch), np.int64)
-
-    def add(name: str, leaf: pa.Array, kind: File, rows: Ints) -> pa.Array:
+    for _, leaf, _, rows in media_in(batch):
         data, paths = leaf.flatten()
         np.add.at(sizes, rows, columnar.to_numpy(pc.binary_length(data).fill_null(0)))
         if files and data.null_count:
             listed = (files.known.get(path) for path in pc.if_else(data.is_null(), paths, None).to_pylist())
             np.add.at(sizes, rows, np.array([max(0, file.size) if file else 0 for file in listed], np.int64))
-        return leaf
-
-    map_media(batch, add)
     return sizes

@@ -19,7 +19,7 @@ from dsio.schema.columnar import Ints
 from dsio.schema.types import Audio, File, Image, Video
 from dsio.sources.files import SourceFile
 from dsio.steps.interface import Phase, Step, StepContext, Traits
-from dsio.steps.media import map_media, or_fault
+from dsio.steps.media import map_media, media_in, or_fault
 from dsio.steps.place_segments import SEGMENT_BYTES_PER_SECOND, Segments, split_segments
 from dsio.storage import urls
 from dsio.storage.checksums import checksum
@@ -118,7 +118,8 @@ class _Placer:
         weights = np.zeros(len(batch), np.int64)
         faults: Faults = {}
         self._decisions.clear()
-        map_media(batch, partial(self._survey, weights, faults))
+        for name, column, kind, rows in media_in(batch):
+            self._survey(weights, faults, name, column, kind, rows)
         if faults:
             is_bad = np.isin(np.arange(len(batch)), list(faults))
             yield batch.with_faults(faults).filter(is_bad)
@@ -171,9 +172,9 @@ class _Placer:
             self._store.sizes[url] = size
         return _Decision(action, url, size, name, is_copy)
 
-    def _survey(self, weights: Ints, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> pa.Array:
+    def _survey(self, weights: Ints, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> None:
         """Decide on each path, and add the size that each row will have to `weights`, before any file is embedded."""
-        given, (column, suffixes) = column, split_segments(column, kind)
+        column, suffixes = split_segments(column, kind)
         is_whole = np.ones(len(column), bool) if suffixes is None else columnar.to_mask(pc.equal(suffixes, ""))
         if self._needs_content(kind):
             data, names = column.flatten()
@@ -199,7 +200,6 @@ class _Placer:
             for row, value in zip(rows.tolist(), column.to_pylist(), strict=True):
                 if value and row not in faults and (fault := self._check(kind, value["bytes"], value["path"])):
                     faults[row] = fault
-        return given
 
     def _check(self, kind: File, data: bytes | None, path: str) -> Fault | None:
         """Decode a file unless the same content was checked before, and return its fault if it is bad."""

@@ -14,7 +14,7 @@ from dsio.media.encoded import StoredMedia
 from dsio.media.info import info_fields, media_info
 from dsio.schema import columnar, types
 from dsio.schema.columnar import Ints
-from dsio.schema.types import Feature, File, List
+from dsio.schema.types import Columns, Feature, File, List
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.steps.media import or_fault
 from dsio.storage.parallel import in_threads
@@ -33,6 +33,15 @@ def _info_type(feature: Feature) -> Feature | None:
         inner = _info_type(feature.feature)
         return inner and List(inner)
     return info_fields(feature) if isinstance(feature, File) else None
+
+
+def is_probe_column(name: str, features: Columns) -> bool:
+    """Return whether there is a column of this name that `--probe` made for a media column."""
+    media = features.get(name.removesuffix(SUFFIX)) if name.endswith(SUFFIX) and name in features else None
+    if not (media and (info_type := _info_type(media))):
+        return False
+    paths = dict(types.leaves(features[name])).keys()
+    return "bytes" in paths and paths <= dict(types.leaves(info_type)).keys()
 
 
 def _probe_values(column: pa.Array, kind: File, context: StepContext) -> list[dict[str, Any] | Fault | None]:
@@ -73,12 +82,10 @@ def probed(batch: Batch, context: StepContext, refresh_only: bool = False) -> Ba
     columns, features = dict(batch.columns), dict(batch.features)
     for name, feature in batch.features.items():
         if info_type := _info_type(feature):
-            existing = features.get(name + SUFFIX)
-            paths = dict(types.leaves(existing)).keys() if existing else set[str]()
-            is_probed = "bytes" in paths and paths <= dict(types.leaves(info_type)).keys()
+            is_probed = is_probe_column(name + SUFFIX, features)
             if refresh_only and not is_probed:
                 continue
-            if existing is not None and not is_probed:
+            if name + SUFFIX in features and not is_probed:
                 raise OptionError(
                     f"--probe would replace the column {name + SUFFIX!r}; give that another name with --rename"
                 )

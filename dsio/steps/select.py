@@ -11,10 +11,9 @@ import pyarrow.compute as pc
 from dsio.batch import Batch, Fault, Faults
 from dsio.schema import columnar
 from dsio.schema.columnar import to_mask
-from dsio.schema.merge import merge
 from dsio.schema.types import Columns
 from dsio.steps.interface import Phase, Step, StepContext, Traits
-from dsio.values.conform import conform
+from dsio.values.conform import concatenate
 
 
 @dataclass
@@ -62,10 +61,7 @@ class Select(Step):
                 reason = f"--rename makes {name!r} into {new!r}, which this sample has already"
                 has_both = to_mask(pc.and_(columns[new].is_valid(), column.is_valid()))
                 faults |= dict.fromkeys(np.flatnonzero(has_both).tolist(), Fault("renamed columns collide", reason))
-                merged = merge(features[new], feature, new)
-                first, second = conform(columns[new], features[new], merged), conform(column, feature, merged)
-                rows = np.arange(len(batch))
-                picks = np.where(to_mask(column.is_valid()), rows + len(batch), rows)
-                column, feature = pa.concat_arrays([first, second]).take(picks), merged
+                both, feature = concatenate([(columns[new], features[new]), (column, feature)], new)
+                column = both.take(np.arange(len(batch)) + to_mask(column.is_valid()) * len(batch))
             columns[new], features[new] = column, feature
         return replace(batch, columns=columns, features=features).with_faults(faults)

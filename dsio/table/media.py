@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dsio.errors import DatasetError, SourceError
 from dsio.media import segments
 from dsio.schema import columnar, types
-from dsio.schema.types import Audio, Columns, Feature, File, Video
+from dsio.schema.types import Audio, Columns, File, Video
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import checksum, hash_file, uploading
 from dsio.table import layout
@@ -23,19 +22,13 @@ _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpg", b"II*\0": "tiff", b"WA
 def linked_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[str]:
     """Count how often each path occurs among the media values that have no bytes."""
     found: Counter[str] = Counter()
-
-    def collect(leaf: pa.Array, feature: Feature, rows: columnar.Ints) -> pa.Array:
-        if isinstance(feature, File) and leaf.field("bytes").null_count:
-            data, paths = leaf.flatten()
-            bare = paths.filter(data.is_null()).drop_null()
-            files = segments.split_all(bare)[0] if isinstance(feature, Audio | Video) else bare
-            values, counts = pc.value_counts(files).flatten()
-            found.update(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
-        return leaf
-
     for name, column in columns.items():
-        if types.contains(features[name], File):
-            columnar.map_leaves(column, features[name], collect)
+        for leaf, kind, _ in columnar.leaves(column, features[name]) if types.contains(features[name], File) else ():
+            if isinstance(kind, File) and leaf.field("bytes").null_count:
+                data, paths = leaf.flatten()
+                bare = paths.filter(data.is_null()).drop_null()
+                files = segments.split_all(bare)[0] if isinstance(kind, Audio | Video) else bare
+                found.update(columnar.value_counts(files))
     return found
 
 

@@ -6,8 +6,8 @@ import pyarrow as pa
 from dsio.errors import TypeMismatch
 from dsio.schema import columnar, types
 from dsio.schema.arrays import cast_numbers
-from dsio.schema.merge import family, is_number, same_storage
-from dsio.schema.types import ClassLabel, Columns, Feature, File, List, Value
+from dsio.schema.merge import family, is_number, merge, same_storage
+from dsio.schema.types import NULL, ClassLabel, Columns, Feature, File, List, Value
 from dsio.values.decode import UNDECODED, decoder
 from dsio.values.encode import Failures, encode, find_mismatches
 
@@ -52,6 +52,14 @@ def conform_columns(columns: dict[str, pa.Array], old: Columns, new: Columns, ro
         else pa.nulls(rows, types.arrow_type(feature))
         for name, feature in new.items()
     }
+
+
+def concatenate(parts: list[tuple[pa.Array, Feature]], path: str) -> tuple[pa.Array, Feature]:
+    """Join arrays of different types into one array of their merged type. `path` names the column in an error."""
+    merged: Feature = NULL
+    for _, feature in parts:
+        merged = merge(merged, feature, path)
+    return pa.concat_arrays([conform(column, feature, merged) for column, feature in parts]), merged
 
 
 def conform_leniently(column: pa.Array, old: Feature, new: Feature) -> tuple[pa.Array, Failures]:

@@ -11,9 +11,8 @@ from dsio.ops.edit.keys import columns_containing
 from dsio.ops.edit.typing_rules import fitted
 from dsio.schema import columnar, types
 from dsio.schema.columnar import Mask
-from dsio.schema.merge import merge
 from dsio.schema.types import NULL, Columns, Feature, File, Json
-from dsio.values.conform import conform
+from dsio.values.conform import concatenate
 from dsio.values.decode import UNDECODED, decoder
 from dsio.values.encode import encode
 from dsio.values.infer import infer
@@ -91,8 +90,7 @@ def merged(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) ->
     new = Typed(*fitted(new.values, new.feature, old.feature))
     if given.all():
         return new
-    feature = merge(old.feature, new.feature, path)
-    both = pa.concat_arrays([conform(side.values, side.feature, feature) for side in (old, new)])
+    both, feature = concatenate([old, new], path)
     return Typed(both.take(np.arange(len(given)) + given * len(given)), feature)
 
 

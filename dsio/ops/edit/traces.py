@@ -14,8 +14,8 @@ from dsio.errors import StorageError, TransientError
 from dsio.media import segments
 from dsio.ops.exchange.hashes import file_checksum
 from dsio.schema import columnar, types
-from dsio.schema.columnar import Ints, Mask
-from dsio.schema.types import Audio, Columns, Feature, File, Video
+from dsio.schema.columnar import Mask
+from dsio.schema.types import Audio, Columns, File, Video
 from dsio.table import layout
 from dsio.table.scans.rows import Arrays
 from dsio.values import hashing
@@ -44,18 +44,6 @@ class TraceKinds:
     hashed_columns: list[str]
     media_paths: bool
     texts: bool
-
-
-def _leaves(column: pa.Array, feature: Feature) -> list[tuple[pa.Array, Feature, Ints]]:
-    """Return each innermost array of a column, with its feature and the row of each of its values."""
-    found = []
-
-    def collect(leaf: pa.Array, kind: Feature, rows: Ints) -> pa.Array:
-        found.append((leaf, kind, rows))
-        return leaf
-
-    columnar.map_leaves(column, feature, collect)
-    return found
 
 
 class _DeletedStrings:
@@ -105,14 +93,14 @@ class TraceCollector:
         """Collect the traces in the fragment's next chunk."""
         is_named = np.zeros(len(is_deleted), bool)
         for name in self.columns():
-            for leaf, kind, rows in _leaves(chunk[name], self._features[name]):
+            for leaf, kind, rows in columnar.leaves(chunk[name], self._features[name]):
                 if isinstance(kind, File):
                     data, leaf = leaf.flatten()
                     leaf = segments.split_all(leaf)[0] if isinstance(kind, Audio | Video) else leaf
                     if self._kinds.media_paths:  # embedded files of one name may come from several folders
                         self._files.add(leaf, is_deleted[rows], may_be_shared=data.null_count > 0)
                         is_named[rows[columnar.to_mask(leaf.is_valid())]] = True
-                elif not (pa.types.is_string(leaf.type) or pa.types.is_large_string(leaf.type)):
+                elif not columnar.is_text(leaf.type):
                     continue
                 elif name == _URL_COLUMN:
                     self._files.add(leaf, is_deleted[rows])

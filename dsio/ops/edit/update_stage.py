@@ -15,7 +15,6 @@ from dsio.media.encoded import DISK
 from dsio.ops.convert.pipeline import request_resources
 from dsio.ops.edit.new_values import FragmentContext, MapValues, NewValues, TableValues
 from dsio.ops.edit.patch import Patch, differing
-from dsio.ops.edit.probe_columns import is_probe_column, merge_probed
 from dsio.ops.edit.read_guard import EarlierResults, ReadGuard
 from dsio.ops.edit.selection import FragmentRows
 from dsio.ops.edit.typing_rules import check_keeps_meaning, check_stays_typed, fitted
@@ -33,7 +32,7 @@ from dsio.sources.files import SourceFile, SourceFiles
 from dsio.steps.interface import Step, StepContext
 from dsio.steps.map import RAISED
 from dsio.steps.media import MediaStore
-from dsio.steps.probe import SUFFIX, Probe
+from dsio.steps.probe import SUFFIX, Probe, is_probe_column
 from dsio.storage.parallel import read_ahead
 from dsio.table import files
 from dsio.table.provenance.row_sets import RowSet
@@ -41,7 +40,7 @@ from dsio.table.records import Counts, Rejection
 from dsio.table.scans.rows import Arrays, Rows, row_count, take_rows
 from dsio.table.scans.scan import rows_of
 from dsio.table.writer import WriteTarget
-from dsio.values.conform import conform, conform_leniently
+from dsio.values.conform import concatenate, conform, conform_leniently
 from dsio.values.decode import MediaAccess
 
 REJECTIONS_KEPT = 1000
@@ -97,6 +96,17 @@ class UpdateFragments(Stage[UpdateWork, UpdateResult]):
 
     def __call__(self, task: Task[UpdateWork], attempt: Attempt) -> UpdateResult:
         return _FragmentUpdater(self, task.work, attempt).run()
+
+
+def _merge_probed(given: Batch | None, probed: list[Batch], name: str) -> Batch:
+    """Return the probed values of a column as one batch, together with the values `given` for other rows."""
+    batches = list(probed)
+    if given is not None:
+        batches.append(given.filter(~np.isin(given.ids, np.concatenate([batch.ids for batch in probed]))))
+    values, feature = concatenate([(batch.columns[name], batch.features[name]) for batch in batches], name)
+    ids = np.concatenate([batch.ids for batch in batches])
+    order = np.argsort(ids)
+    return Batch({name: values.take(order)}, {name: feature}, ids[order], probed[0].origin)
 
 
 def _only(batch: Batch, name: str) -> Batch:
@@ -198,10 +208,10 @@ class _FragmentUpdater:
             old = new.old[name] if name in new.old else pa.nulls(len(batch))
             given = self._typed(_only(batch, name).filter(new.given[name]), name)
             if name in probed:
-                given = merge_probed(given, probed.pop(name), name)
+                given = _merge_probed(given, probed.pop(name), name)
             self._add_column(given, old.take(batch.ids.searchsorted(given.ids)), faults, probed)
         for name, batches in probed.items():
-            info = self._typed(merge_probed(None, batches, name), name)
+            info = self._typed(_merge_probed(None, batches, name), name)
             self._add_column(info, self._old([name], info.ids)[name], faults, {})
         failed = np.array(sorted(faults), np.int64)
         by_position = dict(zip(batch.ids.searchsorted(failed).tolist(), map(faults.__getitem__, failed), strict=True))

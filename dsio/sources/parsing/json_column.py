@@ -53,10 +53,8 @@ def _is_plain(feature: Feature) -> bool:
     return isinstance(feature, Value) and feature.dtype in _JSON_DTYPES
 
 
-def _refuse_rounded(column: pa.Array, feature: Feature, rows: columnar.Ints) -> pa.Array:
-    if pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= 2**FLOAT_BITS:
-        raise pa.ArrowInvalid("an integer may have been rounded")
-    return column
+def _may_have_rounded_integer(column: pa.Array) -> bool:
+    return bool(pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= 2**FLOAT_BITS)
 
 
 def read_objects(documents: pa.Array, fields: Columns) -> pa.Array | None:
@@ -82,7 +80,8 @@ def read_objects(documents: pa.Array, fields: Columns) -> pa.Array | None:
         if len(structs) != len(texts):
             return None
         structs.validate(full=True)
-        columnar.map_leaves(structs, fields, _refuse_rounded)
+        if any(_may_have_rounded_integer(leaf) for leaf, _, _ in columnar.leaves(structs, fields)):
+            return None
     except pa.ArrowException:
         return None
     if documents.null_count:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from dsio import limits
 from dsio.batch import BATCH_BYTES, Batch, Fault, Faults, Origin
 from dsio.errors import TypeMismatch
-from dsio.schema import types
+from dsio.schema import columnar, types
 from dsio.schema.columnar import Ints, byte_ranges
 from dsio.schema.merge import check_column_count
 from dsio.sizes import format_bytes
@@ -91,8 +91,7 @@ def to_batches(
 def _rows_by_tar(tars: pa.Array, ids: Ints) -> dict[str, int]:
     if tars[ids[0]] == tars[ids[-1]]:  # This is the usual case, because a tar's samples are consecutive.
         return {tars[ids[0]].as_py(): len(ids)}
-    urls, counts = pc.value_counts(tars.take(ids)).flatten()
-    return dict(zip(urls.to_pylist(), counts.to_pylist(), strict=True))
+    return columnar.value_counts(tars.take(ids))
 
 
 def _decompressed_names(paths: Callable[[], pa.Array], column: str) -> pa.Array:
