@@ -104,6 +104,12 @@ def test_yolo_splits_by_lists_of_images(convert):
     assert convert(files).column("image", "validation")[0]["path"].endswith("0.png")
 
 
+@pytest.mark.parametrize("key", ["person", "null", ".inf", "2020-01-01"])
+def test_yolo_refuses_names_whose_keys_are_not_numbers(convert, key):
+    with pytest.raises(dsio.DsioError, match=r"names in data\.yaml have the key .*not a class number"):
+        convert(published.yolo().files | {"data.yaml": f"names: {{0: dog, {key}: 1}}"})
+
+
 def test_yaml_that_stands_for_billions_is_refused(convert):
     bomb = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)) + "names: *a40"
     with pytest.raises(dsio.DsioError, match=r"data\.yaml.*more than"):

@@ -99,9 +99,17 @@ def _settings(request: PlanRequest) -> tuple[SourceFile | None, dict[str, Any]]:
     return None, {}
 
 
-def _names(given: list[Any] | dict[Any, Any]) -> list[str]:
+def _names(file: SourceFile, given: list[Any] | dict[Any, Any]) -> list[str]:
     """Return the class names in order. If two classes share a name, every name gets its number appended."""
-    by_number = dict(enumerate(given)) if isinstance(given, list) else {int(key): name for key, name in given.items()}
+    by_number = {}
+    for key, name in enumerate(given) if isinstance(given, list) else given.items():
+        try:
+            by_number[int(key)] = name
+        except (ValueError, TypeError, OverflowError):
+            raise SourceError(
+                f"the names in {file.name} have the key {key!r:.80}, which is not a class number; "
+                "write them as a list, or as in `0: person`"
+            ) from None
     names = [str(by_number.get(number, number)).strip() for number in range(min(10**6, max(by_number, default=-1) + 1))]
     return names if len(set(names)) == len(names) else [f"{name} ({number})" for number, name in enumerate(names)]
 
@@ -200,8 +208,9 @@ class Yolo(Source):
         for image in filter(request.is_new, [entry for entry in images if "/images/" in entry.url] or images):
             found.add(split := _split_of(image, listed))
             by_split[split or "train"].append([image, *[texts[url] for url in _label_urls(image) if url in texts][:1]])
+        names = _names(file, settings["names"])
         units = [
-            LabelledImages(split, weight, by_split[split][run], _names(settings["names"]), "kpt_shape" in settings)
+            LabelledImages(split, weight, by_split[split][run], names, "kpt_shape" in settings)
             for split in plugins.in_usual_order(by_split)
             for run, weight in request.pack_groups(by_split[split])
         ]
