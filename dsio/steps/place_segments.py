@@ -13,6 +13,7 @@ from dsio.media.encoded import StoredMedia
 from dsio.schema import columnar
 from dsio.schema.columnar import Ints
 from dsio.schema.types import Audio, File, Video
+from dsio.steps.media import or_fault
 from dsio.storage import Storage, urls
 from dsio.storage.parallel import in_threads
 
@@ -83,10 +84,7 @@ class Segments:
         from dsio.media import audio
 
         def cut(value: StoredMedia) -> StoredMedia | Fault:
-            try:
-                return audio.extract_segment(value) if value.segment else value
-            except (MediaError, TypeMismatch) as error:
-                return Fault("cannot be decoded", str(error))
+            return or_fault(audio.extract_segment, value) if value.segment else value
 
         data, paths = [], []
         for row, result in zip(rows.tolist(), in_threads(cut, self._values(kind, *column.flatten()), 4), strict=True):

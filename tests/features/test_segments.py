@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import dsio
+from dsio.errors import MediaError, MissingDecoderError
+from dsio.media import audio
 from tests.support.build import rows_of, run, tar, video, write
 from tests.support.proxy import proxied
 from tests.support.published import ramp, stretch
@@ -57,6 +59,24 @@ def test_the_file_is_stored_once_or_cut(convert, hf, tmp_path, media, packed):
     train.save_to_disk(tmp_path / "again", media="embed", map=lambda row: row)
     again = dsio.load_from_disk(tmp_path / "again")
     assert (stretch(again[3]["audio"]), "#t=" in again[3]["audio"]["path"]) == ((3, 0.5), False)
+
+
+@pytest.mark.parametrize("error", [MediaError, MissingDecoderError])
+def test_extracting_rejects_a_damaged_segment_but_stops_for_a_missing_decoder(convert, monkeypatch, error):
+    def extract_segment(value):
+        if value.segment.start == 1:
+            raise error("cannot decode it")
+        return original(value)
+
+    original = audio.extract_segment
+    monkeypatch.setattr(audio, "extract_segment", extract_segment)
+    files = {"a.wav": ramp(3)} | table("a.wav", (0, 1), (1, 1))
+    options = {"segment": "at,length", "media": "embed", "max_rejected": 1}
+    if error is MissingDecoderError:
+        with pytest.raises(MissingDecoderError):
+            convert(files, **options)
+    else:
+        assert len(convert(files, **options).rows) == 1
 
 
 def test_times_may_lie_in_a_tars_json(convert):
