@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -87,7 +86,7 @@ def decode(value: StoredMedia) -> DecodedAudio:
 def extract_segment(value: StoredMedia) -> StoredMedia:
     """Return a segment as a separate FLAC or WAV file that decodes to the same samples."""
     samples, rate = concatenate(blocks(value), Audio())
-    name = posixpath.splitext(urls.base_name(value.whole().path or ""))[0]
+    name = urls.without_extension(urls.base_name(value.whole().path or ""))
     name += f"_{value.segment.start:g}" if value.segment else ""
     layout = audio_blocks.layout(value) if samples.shape[1] > 2 else None
     if layout is None or count_of(layout) != samples.shape[1]:

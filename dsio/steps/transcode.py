@@ -1,6 +1,5 @@
 """Transcodes images, audio and video. A file that already meets the settings keeps its bytes or its path."""
 
-import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -149,7 +148,7 @@ class _Transcoder:
             return value
         if len(result[0]) > limits.VALUE_BYTES:
             return Fault("too large", f"{value} comes to over 2 GB when it is transcoded")
-        stem = posixpath.splitext(urls.without_query(value.whole().path or ""))[0]
+        stem = urls.without_extension(urls.without_query(value.whole().path or ""))
         stem = urls.base_name(stem) if value.data is None else stem
         start = f"_{value.segment.start:g}" if value.segment else ""
         return replace(value, data=result[0], path=f"{stem or 'media'}{start}.{result[1]}")

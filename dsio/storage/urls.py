@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import posixpath
 import re
 from collections.abc import Collection
 from itertools import takewhile
@@ -135,6 +136,10 @@ def base_name(url: str) -> str:
 def extension(url: str) -> str:
     _, dot, suffix = base_name(url).rpartition(".")
     return suffix.lower() if dot else ""
+
+
+def without_extension(path: str) -> str:
+    return posixpath.splitext(path)[0]
 
 
 def is_within(url: str, folder: str) -> bool:

@@ -16,6 +16,7 @@ from dsio.ops.arrange.recorded_hashes import COMPACTED
 from dsio.ops.edit.edit import EditContext
 from dsio.ops.edit.traces import Traces
 from dsio.storage.file_index import FileIndex
+from dsio.storage.urls import without_extension
 from dsio.table.inputs import ERASED, erased, erased_url, with_inputs
 from dsio.table.records import IngestRecord, Input
 
@@ -29,25 +30,21 @@ def may_be_single_sample(record: Input) -> bool:
     return record.rows == 1 or (not record.rows and not _CONTAINER_EXTENSION.search(record.url))
 
 
-def _without_extension(path: str) -> str:
-    return posixpath.splitext(path)[0]
-
-
 class _FileNames:
     """Matches inputs against deleted rows' paths, which may be relative or have a transcoded file's extension."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._exact = set(paths)
-        self._paths = set(map(_without_extension, self._exact))
+        self._paths = set(map(without_extension, self._exact))
         self._stems = set(map(posixpath.basename, self._paths))
 
     def match(self, record: Input) -> bool:
         """Return whether the file is one of the paths, or is a caption or label file that is named after one."""
         if record.url in self._exact:
             return bool(record.size)
-        path = _without_extension(record.url)
+        path = without_extension(record.url)
         stem = posixpath.basename(path)
-        if not (may_be_single_sample(record) and (stem in self._stems or _without_extension(stem) in self._stems)):
+        if not (may_be_single_sample(record) and (stem in self._stems or without_extension(stem) in self._stems)):
             return False
         parts = path.split("/")
         return not kind_of(record.url) or any("/".join(parts[start:]) in self._paths for start in range(len(parts)))

@@ -15,6 +15,7 @@ from dsio.sources.listing.incomplete import fault_of_file
 from dsio.sources.splits import split_of_path
 from dsio.sources.tabular.formats import is_metadata
 from dsio.storage import urls
+from dsio.storage.urls import without_extension
 
 _ABSOLUTE = re.compile(r"/|~/|[A-Za-z][A-Za-z0-9+.-]*:/")
 _IN_A_TAR = re.compile(r".*\.(?:tar|tgz|tbz2?|txz|tzst|tar\.\w+)/", re.IGNORECASE)
@@ -23,10 +24,6 @@ _ROOT_ADVICE = "--media-root DIR says where paths start, and --media-root OLD=NE
 
 def _casefolded(url: str) -> str:
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", url).casefold()).replace("//", "/")
-
-
-def _stem(url: str) -> str:
-    return posixpath.splitext(url)[0]
 
 
 def _as_posix(cell: str) -> str:
@@ -83,19 +80,19 @@ class PathResolver:
 
     @cached_property
     def _by_stem(self) -> dict[str, list[SourceFile]]:
-        return _index(self._except_scratch(), _stem)
+        return _index(self._except_scratch(), without_extension)
 
     @cached_property
     def _by_member(self) -> dict[str, list[SourceFile]]:
         """Indexes the members of tars that are listed as folders by their inner path, with and without extension."""
         members = ((_IN_A_TAR.match(url), file) for url, file in self._files.items() if file.archive)
-        return _index(((file.url[tar.end() :], file) for tar, file in members if tar), str, _stem)
+        return _index(((file.url[tar.end() :], file) for tar, file in members if tar), str, without_extension)
 
     @cached_property
     def _by_base_name(self) -> dict[str, list[SourceFile]]:
         """Indexes the media files by base name, with and without extension."""
         media = (file for file in self._files.values() if kind_of(file.name))
-        return _index(((urls.base_name(file.name), file) for file in media), str, _stem)
+        return _index(((urls.base_name(file.name), file) for file in media), str, without_extension)
 
     def _find_by_suffix(self, manifest: Manifest, path: str) -> list[SourceFile]:
         """Return the files whose paths end with `path`, if the user named the table, which may then be anywhere."""
@@ -103,7 +100,7 @@ class PathResolver:
             return []
         same_name = self._by_base_name.get(urls.base_name(path), [])
         end = "/" + path.removeprefix("./")
-        found = [file for file in same_name if file.url.endswith(end) or _stem(file.url).endswith(end)]
+        found = [file for file in same_name if file.url.endswith(end) or without_extension(file.url).endswith(end)]
         if len(found) > 1:
             found = [file for file in found if split_of_path(urls.parent(file.name)) == manifest.split] or found
         if len(found) == 1:

@@ -1,6 +1,5 @@
 """Reads LibriSpeech: each SUBSET/SPEAKER/CHAPTER/ folder contains FLAC files and a transcript with a line for each."""
 
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ def _split(transcript: SourceFile) -> str:
 
 def _rows(reading: ReadContext, transcript: SourceFile, clips: list[SourceFile]) -> Iterator[dict[str, Any] | Fault]:
     speaker, chapter = map(int, _TRANSCRIPT.findall(transcript.name)[0])
-    by_stem = {posixpath.splitext(urls.base_name(clip.name))[0]: clip for clip in clips}
+    by_stem = {urls.without_extension(urls.base_name(clip.name)): clip for clip in clips}
     unnamed = set(by_stem)
     with plugins.open_text(reading, transcript) as lines:
         for line in filter(str.strip, lines):

@@ -176,7 +176,7 @@ def _check_labels_are_used(request: PlanRequest, texts: Iterable[SourceFile], us
 
 
 def _label_urls(image: SourceFile) -> list[str]:
-    stem = posixpath.splitext(image.url)[0]
+    stem = urls.without_extension(image.url)
     return ["/labels/".join(stem.rsplit("/images/", 1)) + ".txt", stem + ".txt"]
 
 
