@@ -75,6 +75,11 @@ class Rewrite(Stage[RewriteWork, WriteResult]):
     drops: Drops | None = None
     phase: str = "reconciling types"
 
+    def run(self, runner: Runner, works: list[RewriteWork]) -> dict[str, list[Fragment]]:
+        """Return the new fragments of each work, by the name of the first shard that they replace."""
+        results = zip(works, runner.complete(self, list(map(self.task, works))), strict=True)
+        return {work.fragments[0].shard.name: written.fragments for work, written in results}
+
     def task(self, work: RewriteWork) -> Task[RewriteWork]:
         stored = [file for fragment in work.fragments for file in fragment.files()]
         key = digest([stored, self._settings, work.split, work.first, work.rows_per_shard, work.number])

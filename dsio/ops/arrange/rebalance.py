@@ -54,18 +54,18 @@ def rebalance(runner: Runner, stage: Rewrite, splits: dict[str, list[PlacedFragm
     aim, final = min(largest, FILL * stage.target.shard_size), schema.loads(stage.features)
     is_final = cache(lambda features: same_storage(schema.loads(features), final))
     groups = [(split, group) for split, listed in splits.items() for group in _groups(listed, largest)]
-    tasks = {}
-    for number, (split, group) in enumerate(groups):
+    works = []
+    for split, group in groups:
         first, with_rows = group[0], [placed for placed in group if placed.rows]
         is_unchanged = len(group) == 1 and not first.dropped and is_final(first.features)
         if with_rows and not (is_unchanged and stage.target.has_layout_of(first.fragment)):
             shards = min(len(with_rows), math.ceil(sum(placed.size for placed in with_rows) / aim))
             rows_per_shard = math.ceil(sum(placed.rows for placed in group) / shards)
             old, stored = [placed.fragment for placed in group], [placed.features for placed in group]
-            tasks[number] = stage.task(RewriteWork(split, old, stored, first.first, rows_per_shard))
-    results = dict(zip(tasks, runner.complete(stage, list(tasks.values())), strict=True))
+            works.append(RewriteWork(split, old, stored, first.first, rows_per_shard))
+    results = stage.run(runner, works)
     fragments: dict[str, list[Fragment]] = {split: [] for split in splits}
-    for number, (split, group) in enumerate(groups):
+    for split, group in groups:
         unchanged = [placed.fragment for placed in group if placed.rows]
-        fragments[split] += results[number].fragments if number in results else unchanged
+        fragments[split] += results.get(group[0].fragment.shard.name, unchanged)
     return fragments

@@ -40,25 +40,25 @@ class Compact(Edit):
         metadata, shard_size, sidecars = context.metadata, context.target.shard_size, context.metadata.sidecar_columns
         stage = Rewrite(replace(context.target, sidecar_columns=[]), metadata.features, phase="compacting")
         groups = [(split, group) for split, old in context.fragments.items() for group in _groups(old, shard_size)]
-        tasks, rewritten = {}, []
+        works, rewritten = [], []
         for number, (split, group) in enumerate(groups):
             size, rows = sum(fragment.size for fragment in group), sum(fragment.rows for fragment in group)
             is_too_large = size > shard_size and rows > 1 and not group[0].grouped
             if sidecars or len(group) > 1 or is_too_large:
                 rows_per_shard = math.ceil(rows / math.ceil(size / (_FILL * shard_size))) if is_too_large else 0
                 stored, place = [metadata.features] * len(group), number if sidecars else None
-                tasks[number] = stage.task(RewriteWork(split, group, stored, 0, rows_per_shard, place))
+                works.append(RewriteWork(split, group, stored, 0, rows_per_shard, place))
                 rewritten += group
         rows = sum(fragment.rows for fragment in rewritten)
         report = {"rows": rows, "fragments": len(rewritten), "columns": sidecars}
-        change = Change(context.fragments, metadata, Counts(read=rows, written=rows), len(tasks), report)
+        change = Change(context.fragments, metadata, Counts(read=rows, written=rows), len(works), report)
         if context.writing.dry_run:
             return change
-        results = dict(zip(tasks, context.runner.complete(stage, list(tasks.values())), strict=True))
+        results = stage.run(context.runner, works)
         fragments: dict[str, list[Fragment]] = {split: [] for split in context.fragments}
-        for number, (split, group) in enumerate(groups):
-            if number in results:
-                group = [msgspec.structs.replace(new, unit=COMPACTED) for new in results[number].fragments]
+        for split, group in groups:
+            if (name := group[0].shard.name) in results:
+                group = [msgspec.structs.replace(new, unit=COMPACTED) for new in results[name]]
             fragments[split] += group
         base, metadata = context.base, msgspec.structs.replace(metadata, sidecar_columns=[])
         ingests = after_compacting(base.folder, base.ingests(), rewritten, metadata.features) if rewritten else None

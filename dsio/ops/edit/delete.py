@@ -9,6 +9,7 @@ import numpy as np
 
 from dsio.errors import SourceError
 from dsio.filters import RowFilter
+from dsio.ops.convert.row_loss import RowLossGuard
 from dsio.ops.edit.edit import Change, Edit, EditContext
 from dsio.ops.edit.erasing import Eraser
 from dsio.ops.edit.keys import KeyedTable
@@ -18,7 +19,6 @@ from dsio.ops.rewrite import Rewrite, RewriteWork
 from dsio.runtime.stage import Attempt, Stage, Task, WriteResult
 from dsio.runtime.task_writer import TaskWriter
 from dsio.schema.types import Columns
-from dsio.sizes import counted
 from dsio.storage import Folder
 from dsio.storage.checksums import digest
 from dsio.table import files, tags, versions
@@ -157,11 +157,7 @@ class Delete(Edit):
 def _check_count(context: EditContext, deleted: int) -> None:
     """Refuse to delete more rows than `--max-removed` allows. Without it, only deleting every row is refused."""
     folder, total, limit = context.base.folder, context.base.version.rows, context.writing.max_removed
-    if limit and not limit.allows(deleted, total):
-        raise SourceError(
-            f"this would remove {deleted:,} of the {counted(total, 'row')} in {folder}. "
-            f"That is more than --max-removed {limit} allows, so the dataset is unchanged"
-        )
+    RowLossGuard(context.base, limit).check(deleted)
     if not limit and 0 < deleted == total:
         raise SourceError(
             f"this would remove every row of {folder} ({total:,}). "
@@ -172,14 +168,12 @@ def _check_count(context: EditContext, deleted: int) -> None:
 def _rewrite_padded_neighbours(context: EditContext, changed: Collection[str]) -> dict[str, list[Fragment]]:
     """Rewrite the fragments whose padding contains bytes of the `changed` shards. Return them by old shard name."""
     features = context.metadata.features
-    stage = Rewrite(context.target.unlimited(), features, phase="deleting")
-    tasks = {
-        fragment.shard.name: stage.task(RewriteWork(split, [fragment], [features]))
+    works = [
+        RewriteWork(split, [fragment], [features])
         for split, listed in context.fragments.items()
         for fragment in padded_neighbours(context.base.folder, listed, changed, context.features)
-    }
-    results = context.runner.complete(stage, list(tasks.values()))
-    return {name: written.fragments for name, written in zip(tasks, results, strict=True)}
+    ]
+    return Rewrite(context.target.unlimited(), features, phase="deleting").run(context.runner, works)
 
 
 def _without_rows(

@@ -230,31 +230,29 @@ class Update(Edit):
         self, context: EditContext, typed: dict[str, list[_TypedFragment]], final: Columns, sidecar_columns: list[str]
     ) -> dict[str, list[Fragment]]:
         """Rewrite each shard or column file that stores a column in another type than `final`."""
-        target, text = replace(context.target.unlimited(), sidecar_columns=sidecar_columns), schema.dumps(final)
-        rewrite = Rewrite(target, text)
+        target = replace(context.target.unlimited(), sidecar_columns=sidecar_columns)
         order = {name: number for number, name in enumerate(final)}
-        shard_tasks, file_tasks = {}, defaultdict[tuple[str, ...], dict[str, Task[Any]]](dict)
+        shard_works, file_works = [], defaultdict[tuple[str, ...], list[RewriteWork]](list)
         for split, (fragment, features) in ((split, pair) for split, listed in typed.items() for pair in listed):
             mistyped = {name for name, feature in features.items() if not same_storage(feature, final[name])}
             if mistyped - set(fragment.lacks):
-                stored = schema.dumps(features)
-                shard_tasks[fragment.shard.name] = rewrite.task(RewriteWork(split, [fragment], [stored]))
+                shard_works.append(RewriteWork(split, [fragment], [schema.dumps(features)]))
                 continue
             for file in fragment.columns:
                 names = tuple(sorted(file.names, key=order.__getitem__))
                 if mistyped.intersection(names):
                     stored = schema.dumps({name: features[name] for name in file.names})
-                    file_tasks[names][file.part.shard.name] = rewrite.task(RewriteWork("", [file.part], [stored]))
-        new_shards = dict(zip(shard_tasks, context.runner.complete(rewrite, list(shard_tasks.values())), strict=True))
+                    file_works[names].append(RewriteWork("", [file.part], [stored]))
+        new_shards = Rewrite(target, schema.dumps(final)).run(context.runner, shard_works)
         new_files = {}
-        for names, tasks in file_tasks.items():
+        for names, works in file_works.items():
             stage = Rewrite(target.for_column_files(), schema.dumps({name: final[name] for name in names}))
-            for name, written in zip(tasks, context.runner.complete(stage, list(tasks.values())), strict=True):
-                new_files[name] = ColumnFile(list(names), written.fragments[0])
+            for name, parts in stage.run(context.runner, works).items():
+                new_files[name] = ColumnFile(list(names), parts[0])
 
         def reconciled(fragment: Fragment) -> Fragment:
             if fragment.shard.name in new_shards:
-                return new_shards[fragment.shard.name].fragments[0]
+                return new_shards[fragment.shard.name][0]
             columns = [new_files.get(file.part.shard.name, file) for file in fragment.columns]
             return msgspec.structs.replace(fragment, columns=columns, lacks=sidecar_columns)
 
