@@ -45,11 +45,11 @@ class Origin:
     rows_by_input: Callable[[Ints], Mapping[str, int]]
     has_keys: bool = False  # places are the samples' own keys or paths, not row numbers
     may_repeat: bool = False  # other rows may have the same file and place
-    shuffled_as: str | None = None  # replaces the file's name in a shuffle, if that depends on how the data was given
+    shuffled_as: str | None = None  # used in the shuffle hash instead of a file name that is not stable
     table: str = ""  # the input, if it is a table and the ids are its line or row numbers
 
     def name(self, number: Any) -> str:
-        """Return what a message calls the row with this id."""
+        """Return "file, place" for the row with this id, as error messages show it."""
         return ", ".join(self.place(int(number)))
 
     @staticmethod
@@ -63,7 +63,7 @@ class Origin:
 
     @staticmethod
     def within(name: str, noun: str, input_url: str) -> "Origin":
-        """Return the origin of rows whose ids are the line or row numbers of one input."""
+        """Return the origin of rows numbered within one input. Messages call row 7 "`name`, `noun` 7"."""
         return Origin(lambda number: (name, f"{noun} {number}"), lambda ids: {input_url: len(ids)})
 
 
@@ -132,7 +132,7 @@ class Batch:
         return changed.with_faults({row: Fault("invalid segment", reason) for row, reason in failures.items()})
 
     def with_labels(self, name: str, field: str, labels: ClassLabel) -> "Batch":
-        """Turn the texts in `field` of the column `name`, a list of structs, into the class labels `labels`."""
+        """Encode the strings in `field` of a list-of-structs column as `labels`. Unknown strings become null."""
         feature = self.features.get(name)
         if not (isinstance(feature, List) and isinstance(feature.feature, dict) and field in feature.feature):
             return self
@@ -145,11 +145,11 @@ class Batch:
         return replace(self, columns=self.columns | {name: column}, features=features)
 
     def with_faults(self, faults: Faults) -> "Batch":
-        """Mark the rows whose indices `faults` has as bad samples. A row that is bad already keeps its first fault."""
+        """Mark rows as bad samples. `faults` is keyed by row index, and a row that is already bad keeps its fault."""
         return replace(self, faults=faults | self.faults) if faults else self
 
     def with_rows(self, rows: Any, columns: dict[str, pa.Array], faults: Faults) -> "Batch":
-        """Return the rows that the numpy index `rows` selects, with new `columns` and `faults`."""
+        """Return a batch of already selected `columns` and `faults`. The numpy index `rows` selects the rest."""
         return replace(
             self,
             columns=columns,
@@ -167,7 +167,7 @@ def bad_sample(url: str, key: str, fault: Fault) -> Batch:
 
 
 def spans(weights: Ints, limit: float) -> Iterator[tuple[int, int]]:
-    """Yield the start and stop of consecutive runs of rows that weigh at most `limit`, or are a single row."""
+    """Pack consecutive rows into (start, stop) ranges of weight up to `limit`. A heavier row gets its own range."""
     ends = np.cumsum(weights)
     start = 0
     while start < len(ends):

@@ -13,7 +13,7 @@ from dsio.values import hashing
 
 
 class Redo(IntEnum):
-    """Says how rows get the final schema."""
+    """Says how a unit gets the final schema: it has it, its shards are rewritten, or its source is read again."""
 
     NOTHING = 0
     FROM_SHARDS = 1
@@ -21,7 +21,7 @@ class Redo(IntEnum):
 
 
 def final_features(schemas: Iterable[str], declared: Columns, labels: Columns) -> str:
-    """Return the narrowest schema that fits all of `schemas`, in which `labels` keep their numbers."""
+    """Merge `schemas` into the narrowest that fits all. `declared` types win, and `labels` keep their numbers."""
     undeclared = (
         {name: NULL if name in declared else feature for name, feature in schema.loads(text).items()}
         for text in dict.fromkeys(schemas)
@@ -31,7 +31,7 @@ def final_features(schemas: Iterable[str], declared: Columns, labels: Columns) -
 
 
 class Reconciler:
-    """Compares stored schemas with the final one."""
+    """Decides whether rows in a stored schema can be converted to the `final` schema without loss."""
 
     def __init__(self, final: str, declared: Columns) -> None:
         self._final, self._declared = schema.loads(final), declared

@@ -41,7 +41,7 @@ def conformed(chunk: Arrays, stored: Columns, wanted: Columns, whose: str) -> Ar
 def placeholder(
     runner: Runner, target: WriteTarget, base: Snapshot | None, split: str, metadata: TableMetadata
 ) -> Fragment:
-    """Return the schema-only shard of a split without rows. The one in `base` is reused if it still fits."""
+    """Write the schema-only shard for a split without rows, or reuse the one in `base` if it still fits."""
     if base and split in base.version.splits and not base.version.splits[split].rows:
         unrelated = {"info": metadata.info, "updated": metadata.updated, "maps": metadata.maps}
         is_alike = msgspec.structs.replace(base.version.metadata, **unrelated) == metadata
@@ -61,7 +61,7 @@ class RewriteWork(msgspec.Struct, frozen=True, gc=False):
     stored_features: list[str]  # the schema of each fragment
     first: int = 0  # the position of their first row, as `Drops` counts positions
     rows_per_shard: int = 0  # 0 fills each shard
-    number: int | None = None  # numbers the new shards, if they do not take the first fragment's place
+    number: int | None = None  # the new shards' number; None names them after the first fragment
 
 
 @dataclass
@@ -112,7 +112,6 @@ class Rewrite(Stage[RewriteWork, WriteResult]):
 
 
 def _kept_rows(keep: Mask, stored: Columns, wanted: Columns, whose: str, rows: Rows) -> Iterator[Arrays]:
-    """Yield the rows that `keep` marks, converted to the `wanted` schema."""
     for chunk in rows.chunks():
         mask, keep = keep[: row_count(chunk)], keep[row_count(chunk) :]
         if mask.any():
@@ -121,7 +120,7 @@ def _kept_rows(keep: Mask, stored: Columns, wanted: Columns, whose: str, rows: R
 
 
 class CheckShards(Stage[tuple[Folder, StoredFile], None]):
-    """Verifies a stored dataset's checksums before it is copied. A unit cannot: it may read few rows of many shards."""
+    """Verifies shard checksums before a dataset is copied. Units cannot, as each may read few rows of many shards."""
 
     phase = "checking the stored shards"
 

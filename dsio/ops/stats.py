@@ -49,7 +49,7 @@ def _key(path: str) -> int:
 
 
 def _measure(value: StoredMedia) -> tuple[int, float] | None:
-    """Return a media value's size and duration from its headers, or None if it is missing or unreadable."""
+    """Return a media value's bytes and seconds from its headers, or None if it is unreadable or only a web URL."""
     if value.data is None and urls.is_web(value.path or ""):
         return None
     with suppress(MediaError, TypeMismatch, MissingFileError):
@@ -73,7 +73,7 @@ class _WholeFiles:
             self.distinct()
 
     def distinct(self) -> Numbers:
-        """Drop the repeats, and return the files in the order of their keys."""
+        """Deduplicate the collected files, and return them sorted by the hash of their paths."""
         files = np.concatenate([np.zeros(0, _FILE), *self.parts])
         self.parts, self.unchecked = [files[np.unique(files["key"], return_index=True)[1]]], 0
         return self.parts[0]
@@ -156,8 +156,6 @@ def _with_fields(path: str, column: pa.Array, feature: Feature) -> Iterator[tupl
 
 @dataclass
 class Profiles:
-    """Contains the profiles of some rows, by the path of each column or field."""
-
     values: dict[str, Profile] = field(default_factory=dict)
     media: defaultdict[str, MediaProfile] = field(default_factory=lambda: defaultdict(MediaProfile))
 
@@ -203,7 +201,7 @@ class ProfileRows(Stage[tuple[str, int, int], Profiles]):
 
 
 def profile(splits: dict[str, Rows], media: MediaAccess, runner: Runner) -> dict[str, Any]:
-    """Return each split's `rows` and `columns`. Results are merged as they arrive, to bound the driver's memory."""
+    """Compute each split's row count and column statistics. Results are merged as they arrive, to bound memory."""
     tasks = []
     for split, rows in splits.items():
         count = max(1, min(len(rows), math.ceil(len(rows) * rows.row_bytes / _BYTES_A_TASK)))

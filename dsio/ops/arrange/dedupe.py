@@ -31,7 +31,7 @@ from dsio.values import hashing
 from dsio.values.conform import conform_leniently
 from dsio.values.decode import MediaAccess
 
-# Of the rows with one value, the row with the lowest rank is kept.
+# Among rows with the same hash, the lowest rank is kept: deleted, then test, then validation, then the others.
 DELETED_RANK, OTHER_RANK = -1, 2
 _RANKS: dict[str | None, int] = {"test": 0, "validation": 1}
 
@@ -41,14 +41,12 @@ _LINES_PER_WRITE = 2**14
 
 
 def rank_of(split: str) -> int:
-    """Return the rank of a split's rows. The first word that names a split counts, as in `test.clean`."""
+    """Return a split's dedupe priority: 0 for test (or `test.clean`), 1 for validation, else 2. The lowest wins."""
     words = filter(None, map(split_of_folder, re.findall("[a-z]+", split.lower())))
     return _RANKS.get(next(words, None), OTHER_RANK)
 
 
 class HashResult(WriteResult, frozen=True, gc=False):
-    """Lists the files with the hashes of one stored fragment."""
-
     files_of_hashes: list[SortedFile] = msgspec.field(default_factory=list)
 
     def other_files(self) -> list[StoredFile]:
@@ -57,7 +55,7 @@ class HashResult(WriteResult, frozen=True, gc=False):
 
 @dataclass
 class HashStored(Stage[tuple[Fragment, str, int], HashResult]):
-    """Hashes stored rows that were not deduped by this column. A task has a fragment, its split and first row."""
+    """Hashes the dedupe column of stored rows. A task has a fragment, its split and the number of its first row."""
 
     phase = "hashing the stored rows"
     checkpoint_type = HashResult
@@ -103,7 +101,7 @@ class DedupeResult(WriteResult, frozen=True, gc=False):
     record: StoredFile | None  # the list of duplicates, for the user
     dropped_by_fragment: dict[int, int] = msgspec.field(name="by_stretch")  # by index in `fragment_starts`
     recorded: list[SortedFile]  # hashes of stored rows that had none recorded
-    leaks: int  # new rows of an evaluation split whose copy is stored in a split of a higher rank
+    leaks: int  # new test or validation rows with a copy in a stored split of lower priority, such as train
     first_leak: tuple[Duplicate, int] | None  # with the new row's position
 
     def other_files(self) -> list[StoredFile]:
@@ -112,12 +110,12 @@ class DedupeResult(WriteResult, frozen=True, gc=False):
 
 
 class NewHashes(NamedTuple):
-    """Describes a unit's file of hashes. `firsts` has the unit's first position in each split that it may write."""
+    """Describes a unit's file of hashes. `firsts` has the position of its first row in each split that it may write."""
 
     file: SortedFile
     firsts: list[int]
     rank: int  # of its split in the source; ranking after a holdout would bias repeated values towards test
-    must_stay: bool  # its rows may be dropped only for stored rows whose rank is no higher
+    must_stay: bool  # if set, a copy in a stored split of lower priority is reported as a leak
 
 
 class StoredHashes(NamedTuple):
@@ -130,7 +128,7 @@ class StoredHashes(NamedTuple):
 
 @dataclass
 class FindDuplicates(Stage[range, DedupeResult]):
-    """Keeps one row for each hash: a `stored` row, or else the first of the `new` rows with the lowest rank.
+    """Keeps one row per hash: a `stored` row, or else the first `new` row of the lowest rank (see `rank_of`).
 
     Each task handles one range of keys. The `stored` files must be sorted by rank.
     """
@@ -262,5 +260,5 @@ class _Deduplicator:
 
 
 def _duplicate(sample: str, kept: str) -> Duplicate:
-    """Return the entry for a dropped sample. A deleted row's copy is not named, as it may share that row's name."""
+    """Return the log entry for a duplicate. A deleted row's copy stays anonymous, as it may share that row's name."""
     return Duplicate(f"a copy of {DELETED_ROW}" if kept == DELETED_ROW else sample, kept)

@@ -1,4 +1,4 @@
-"""Rebalances shards: rewrites groups of adjacent fragments, so that sizes come out even and few are touched."""
+"""Evens out shard sizes by rewriting groups of adjacent fragments, and touches as few as possible."""
 
 import math
 from functools import cache
@@ -14,7 +14,7 @@ FILL = 0.8  # the share of the size limit to aim for when row sizes are only est
 
 
 class PlacedFragment(NamedTuple):
-    """Contains a fragment, its schema, the position of its first row, and the number of its dropped rows."""
+    """Contains a fragment, its schema, its first row's position in the job, and how many of its rows are duplicates."""
 
     fragment: Fragment
     features: str
@@ -49,7 +49,7 @@ def _groups(fragments: list[PlacedFragment], largest: int) -> list[list[PlacedFr
 
 
 def rebalance(runner: Runner, stage: Rewrite, splits: dict[str, list[PlacedFragment]]) -> dict[str, list[Fragment]]:
-    """Return the final fragments of each split. The rewrite also drops duplicates and applies the final schema."""
+    """Merge small shards, drop duplicates and apply the final schema. Return the resulting fragments by split."""
     largest = max((placed.fragment.shard.size for listed in splits.values() for placed in listed), default=0)
     aim, final = min(largest, FILL * stage.target.shard_size), schema.loads(stage.features)
     is_final = cache(lambda features: same_storage(schema.loads(features), final))

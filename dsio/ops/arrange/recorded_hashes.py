@@ -29,7 +29,7 @@ class RecordedHashes(NamedTuple):
 
 
 def _is_valid_for(record: DedupeRecord, feature: Feature, trusts_text: bool) -> bool:
-    """Return whether the record's rows would get the same hashes in a column of this type."""
+    """Return whether the recorded hashes are still right once their column has the type `feature`."""
     if not record.features:
         return hashing.trusts_legacy_hashes(feature, trusts_text)
     return hashing.keeps_hashes(schema.loads(record.features)[record.column], feature)
@@ -42,7 +42,7 @@ def _records_of(ingests: list[IngestRecord], column: str) -> list[tuple[IngestRe
 def recorded_hashes(
     folder: Folder, ingests: list[IngestRecord], column: str, features: str, trusts_text: bool = False
 ) -> RecordedHashes:
-    """Return the hashes that these ingests have for a column, if they are valid for its type in `features`.
+    """Collect a column's recorded hash files that are undamaged and still valid for its type in `features`.
 
     With `trusts_text`, a text column that dsio 0.1 hashed is assumed to have been text then too.
     """
@@ -79,7 +79,7 @@ def deleted_hashes(folder: Folder, ingests: list[IngestRecord], column: str) -> 
 
 
 def hashed_columns(ingests: list[IngestRecord]) -> set[str]:
-    """Return the columns for which these ingests have hashes of existing rows."""
+    """Return the columns by which these ingests were deduplicated."""
     return {ingest.deduped.column for ingest in ingests if ingest.deduped and ingest.deduped.column}
 
 
@@ -96,7 +96,7 @@ def without_hashes(ingests: list[IngestRecord], columns: Collection[str]) -> lis
 def after_compacting(
     folder: Folder, ingests: list[IngestRecord], rewritten: Iterable[Fragment], features: str
 ) -> list[IngestRecord]:
-    """Return the ingests for a version in which the rows of the `rewritten` fragments have the unit `COMPACTED`."""
+    """Update the dedupe records for a compaction: mark `COMPACTED` as covered, or drop hashes that have gaps."""
     ingests, units = list(ingests), {fragment.unit for fragment in rewritten}
     for column in hashed_columns(ingests):
         recorded = recorded_hashes(folder, ingests, column, features)

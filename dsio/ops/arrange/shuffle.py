@@ -38,7 +38,7 @@ class ExchangeFile(NamedTuple):
 
 
 class KeyRange(NamedTuple):
-    """Names the keys of one split whose rows a task gathers."""
+    """Describes one shuffle task: the range of shuffle keys that it gathers for one split."""
 
     split: str
     keys: range
@@ -47,7 +47,7 @@ class KeyRange(NamedTuple):
 
 @dataclass
 class Gather(Stage[KeyRange, WriteResult]):
-    """Writes exchanged rows in key order. Rows with one key keep their order, and form a group if `is_grouped`."""
+    """Writes the exchange's rows to shards in key order. If `is_grouped`, rows with the same key share a shard."""
 
     phase = "shuffling"
     checkpoint_type = WriteResult
@@ -108,7 +108,7 @@ def _widened(cell: Cell, stored: Columns, wanted: Columns) -> pa.RecordBatch:
 
 
 def _take_rows(parts: list[pa.RecordBatch], order: Ints) -> Iterator[pa.RecordBatch]:
-    """Yield rows of the concatenated `parts` in this `order`. It may empty `parts`, to free their memory.
+    """Yield the rows of the concatenated `parts` at the indices `order`. It may empty `parts` to free their memory.
 
     Parts with large rows are not concatenated, because an Arrow array is limited to 2 GB.
     """

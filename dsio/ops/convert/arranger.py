@@ -1,4 +1,4 @@
-"""Runs the stages that follow a job's units if it dedupes, holds out or shuffles, and builds their records."""
+"""Runs the dedupe, shuffle and rebalance stages after a job's units have finished, and builds their records."""
 
 import math
 from bisect import bisect_right
@@ -40,7 +40,7 @@ from dsio.values import hashing
 
 
 class Arranged(NamedTuple):
-    """Lists the units as the dataset records them: one for each split, and one for each list of rejected samples.
+    """Lists the units to record after arranging: one for each split, and one for each file of rejected samples.
 
     Their ids match no planned unit, so a rerun keeps either all of them or none.
     """
@@ -113,7 +113,7 @@ class Arranger:
         return Arranged(self._recorded(units, fragments, duplicates), deduped)
 
     def _guarded_ranks(self, units: list[PlannedUnit]) -> set[int]:
-        """Return the ranks of the source's own splits whose rows may have copies in a stored split of a higher rank.
+        """Return the ranks of the new splits to check for leaks: those that outrank a stored split, as test does train.
 
         Rows drawn by a holdout are not a fixed set, so nothing is lost if they are dropped in favour of stored rows.
         """
@@ -123,12 +123,12 @@ class Arranger:
         return {rank for rank in ranks if rank < max(stored, default=rank)}
 
     def _stored_hashes(self, column: str, rehashed_rank: int) -> tuple[list[StoredHashes], list[str]]:
-        """Return the hashes of the stored and the deleted rows, and the units whose hashes were not recorded.
+        """Collect or compute the hashes of stored and deleted rows. Also return the units that had none recorded.
 
         Recorded hashes do not say which split a row is in, so the splits up to `rehashed_rank` are hashed again.
         """
         kept, earlier = self.scope.kept, self.scope.earlier
-        if kept is None:  # a save in place carries the records over
+        if kept is None:  # a save in place keeps the hashes of deleted rows
             deleted = deleted_hashes(self.target.folder, self.scope.carried, column)
             return [StoredHashes(file, DELETED_RANK) for file in deleted], []
         ingests, replaced = (earlier.dataset.ingests, earlier.unit_ids) if earlier else (kept.ingests(), set())

@@ -23,7 +23,7 @@ from dsio.values import hashing
 
 
 def skipped_input_warnings(job: Job, dataset: StoredDataset, known: Recognised) -> list[str]:
-    """Return warnings about the `known` inputs, which an append skips."""
+    """Return warnings for an append that skips `known` files: how many, which moved, and which had bad samples."""
     warnings = [f"skipped {counted(len(known.urls), job.feed.input_noun)} that the dataset has already"]
     if moved := known.moved.where(lambda match: match[1].size and not match[1].url.startswith((ERASED, match[0]))):
         url, record = min(moved, key=itemgetter(0))
@@ -47,7 +47,7 @@ def skipped_input_warnings(job: Job, dataset: StoredDataset, known: Recognised) 
 
 
 def overwrite_warnings(job: Job, base: Snapshot) -> list[str]:
-    """Warn if saving plain Python rows drops the ingest records. They may be the dataset's own rows, filtered."""
+    """Return a warning if saving Python rows, perhaps the dataset's own, would drop its list of source files."""
     if job.feed.operation != "save" or job.feed.functions or job.feed.stored:
         return []
     with suppress(DatasetError):
@@ -74,7 +74,7 @@ def check_transcode_flags(job: Job, features: Columns) -> list[str]:
 
 
 def check_missing_columns(job: Job, missing: Columns, taken: FileIndex[Input]) -> list[str]:
-    """Return a warning about columns that no new row has. Raise if a single class folder was given as the source."""
+    """Return a warning about columns that no new row has. Raise if a media folder lacks the dataset's labels."""
     options = job.pipeline.options
     lacks_labels = isinstance(missing.get("label"), ClassLabel) and not (options.drop_labels or options.split)
     extensions = {urls.extension(found.url) for found in taken} if lacks_labels else set()
@@ -97,7 +97,7 @@ def check_adds_changed_files(changed: FileIndex[str], plan: Plan) -> None:
 
 
 def check_label_numbers(job: Job, planned: Columns, stored: Columns) -> None:
-    """Refuse the recipe's filter on a label's number, if this source numbers its classes differently."""
+    """Refuse an inherited filter that compares a label with a number, if this source numbers classes differently."""
     pushdown = job.pipeline.pushdown
     if not (pushdown.filter and "filters" in job.inherited):
         return
@@ -129,7 +129,7 @@ def check_holdout_type(job: Job, stored: Columns, new: Columns) -> None:
 
 
 def check_reading_options(job: Job, recipe: recipes.Recipe) -> None:
-    """Refuse rows that have none of the dataset's columns, if the first source's read options were left out."""
+    """Raise if the job lacks the recipe's read options. This explains new rows that have none of the stored columns."""
     if left_out := [name for name in recipes.READING if name in recipe and name not in job.recipe]:
         raise OptionError(
             f"the new rows have none of the dataset's columns. Its first source was read with "

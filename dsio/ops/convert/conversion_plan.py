@@ -44,7 +44,7 @@ def _labels(features: Columns) -> Columns:
 
 
 class ConversionPlan:
-    """Plans the job on construction. The dataset does not change until `transaction` is committed."""
+    """Plans a job against one version, and later builds its transaction. It commits nothing itself."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class ConversionPlan:
         return PartitionSettings(self._job.pipeline.arrangement, sizing, root, self._first_shard)
 
     def arranged(self, units: list[PlannedUnit], features: str) -> Arranged:
-        """Deduplicate, hold out and shuffle the units' rows, if the job asks for that."""
+        """Run the dedupe, shuffle and rebalance stages on the finished units, if the job needs them."""
         checksums = chain.from_iterable(unit.done.checksums_by_input() for unit in units)
         self._checksums = FileIndex.of(checksums, tuple[str, str])  # the arranged units do not carry them
         if not (self.stage.partitioning and any(unit.done.partitioned for unit in units)):
@@ -160,7 +160,7 @@ class ConversionPlan:
         return self.scope.kept.version.next_shard if self.scope.kept else 0
 
     def planned_units(self) -> list[PlannedUnit]:
-        """Return the units, each with its result if the dataset already has its rows intact."""
+        """Return the plan's units. A unit whose rows the dataset already stores intact comes with its `result`."""
         numbered = enumerate(zip(self._ids, self.units, strict=True), self._first_shard)
         units = [PlannedUnit(unit_id, number, unit.split, unit) for number, (unit_id, unit) in numbered]
         if self._earlier is None or self._own is None:
@@ -212,7 +212,7 @@ class ConversionPlan:
         return self._loss_guard.forecast(self._writing.dry_run) if self._loss_guard else []
 
     def guard_row_loss(self, units: list[PlannedUnit], features: str) -> list[str]:
-        """Count the committed rows that this write removes, tag the version that has them, and return warnings."""
+        """Raise if this write removes too many stored rows. Tag the old version for a rerun, and return warnings."""
         guard, written = self._loss_guard, sum(unit.done.counts.written for unit in units)
         if guard is None:
             return []
@@ -340,7 +340,7 @@ class ConversionPlan:
         return transaction, metadata
 
     def _others(self, conversion: Conversion, features: str) -> tuple[FragmentsBySplit, FragmentsBySplit] | None:
-        """Return the kept fragments before and after the job's own, or None if an append can leave them unread."""
+        """Return other ingests' fragments before and after the job's, rewritten if needed. None is a plain append."""
         if (kept := self.scope.kept) is None:
             return {}, {}
         stored = kept.version.metadata

@@ -37,8 +37,6 @@ from dsio.table.writer import FragmentWriter, WriteTarget
 
 
 class UnitWork(msgspec.Struct, frozen=True, gc=False):
-    """Describes the conversion of one unit."""
-
     unit: Unit
     id: str
     number: int  # for its shards' names
@@ -48,8 +46,6 @@ class UnitWork(msgspec.Struct, frozen=True, gc=False):
 
 
 class UnitResult(WriteResult, frozen=True, gc=False):
-    """Records what converting one unit produced."""
-
     counts: Counts
     features: str  # the schema that the unit's own data needs, before reconciling
     rejected: StoredFile | None
@@ -84,7 +80,7 @@ class UnitResult(WriteResult, frozen=True, gc=False):
 
 
 class PartialResult(WriteResult, frozen=True, gc=False):
-    """Lists the finished shards of a running unit, which cover the first `samples` that it read."""
+    """Checkpoints a running unit: its finished shards, which cover the first `samples` samples that it read."""
 
     samples: int = 0
     rejections: list[tuple[int, Rejection]] = msgspec.field(default_factory=list)
@@ -140,7 +136,7 @@ class Convert(Stage[UnitWork, UnitResult]):
 
 
 class _UnitPass:
-    """Reads and writes a unit once. The samples that `partial` covers are read again, but skip the steps."""
+    """Converts a unit in one pass. Samples that the checkpoint `partial` covers are read again, but not processed."""
 
     def __init__(self, stage: Convert, task: Task[UnitWork], attempt: Attempt, partial: PartialResult) -> None:
         self._stage, self._work, self._partial = stage, task.work, partial
@@ -198,7 +194,7 @@ class _UnitPass:
         return done / read * self._notes.bytes_read / unit.weight if is_known else None
 
     def run(self) -> UnitResult | None:
-        """Convert the unit. Return None if the source asks to be read again in careful mode."""
+        """Convert the unit. Return None, and discard the output, if the source must be reread with `careful` set."""
         try:
             self._write_rows()
             if not self._notes.must_start_over:

@@ -91,7 +91,7 @@ class ListedInputs:
         return self._feed.label(url)
 
     def compared_with(self, positions: Sequence[int]) -> Recognised:
-        """Compare the inputs with these ingests. A file that another ingest recorded does not count as a copy."""
+        """Match the source's files against the ingests at `positions`, ignoring files that only other ingests have."""
         if not self._inputs:
             return Recognised()
         every, wanted = self._dataset.inputs, set(positions)
@@ -113,7 +113,7 @@ class ListedInputs:
         return [position for position, inputs in enumerate(self._dataset.inputs) if inputs.among(wanted, url_of)]
 
     def gone_from(self, position: int) -> FileIndex[Input]:
-        """Return the records of an ingest's files that the source no longer has, under any name."""
+        """Return the files of the ingest at `position` that the source no longer has, under any name."""
         recorded = self._dataset.inputs[position].where(lambda record: not record.url.startswith(ERASED))
         return recorded.without(self.compared_with_own(position).recorded_urls, url_of)
 

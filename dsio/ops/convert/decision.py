@@ -35,10 +35,10 @@ class DatasetFacts(Protocol):
         """Returns the ingest records, or raises `DamagedRecordsError` if they cannot be read."""
 
     def check_records(self) -> None:
-        """Raise `DamagedRecordsError` unless its manifests and its lists of source files can be read."""
+        """Raise `DamagedRecordsError` unless the dataset's manifests and lists of source files can be read."""
 
     def damaged_shard(self) -> str | None:
-        """Return the name of a shard that is missing or damaged."""
+        """Return the name of a missing or damaged shard, or None if all are intact."""
 
     def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
         """Return the positions, among these, of the ingests that have a missing or damaged file."""
@@ -48,7 +48,7 @@ class ListedFiles(Protocol):
     """Compares the source's current files with the dataset's records."""
 
     def compared_with(self, positions: Sequence[int]) -> Recognised:
-        """Return the files that the ingests at these positions have on record."""
+        """Match the source's files against the ingests at `positions`, as unchanged, moved, grown or changed."""
 
     def ingests_with(self, recorded_urls: Sequence[str]) -> list[int]:
         """Return the positions of the ingests that recorded any of these files."""
@@ -57,7 +57,7 @@ class ListedFiles(Protocol):
         """Return the name of a file as messages show it."""
 
     def lacking_from(self, position: int) -> str | None:
-        """Return a file of this ingest that is missing from the source."""
+        """Return the URL of a file that this ingest recorded and the source no longer has, or None."""
 
 
 class DamagedRecordsError(DatasetError):
@@ -68,7 +68,7 @@ class DamagedRecordsError(DatasetError):
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
-    """Describes what the user asks for."""
+    """Contains the mode and options of a write, as far as `decide` needs them."""
 
     mode: str = "create"
     job_id: str = ""
@@ -78,7 +78,7 @@ class Command:
     discard_edits: bool = False
     if_changed: str = "refuse"
     is_cache: bool = False
-    loaded_versions: tuple[int, ...] = ()  # of the output itself, where the rows to save were loaded from it
+    loaded_versions: tuple[int, ...] = ()  # for a save in place, the versions from which the rows were loaded
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Overwrite:
 class Append:
     """Keeps all rows, and converts the inputs that are not `known`.
 
-    The `continued` ingests contain a file that gets further rows, so they can never again be redone on their own.
+    `continued` lists the ingests with a file that gets more rows now. They can never again be rerun on their own.
     """
 
     known: Recognised
@@ -106,9 +106,9 @@ class Append:
 
 @dataclass(frozen=True)
 class Rerun:
-    """Converts the source again in place of one ingest, except for the files that other ingests have.
+    """Converts the source again to replace the ingest at `position`, skipping files that other ingests have.
 
-    Without a `position`, the records are damaged, and all rows are made again.
+    If `position` is None, the records are damaged, and all rows are converted again.
     """
 
     position: int | None
@@ -118,7 +118,7 @@ class Rerun:
 
 @dataclass(frozen=True)
 class Repair:
-    """Converts only the files of one ingest again. The command is then decided anew."""
+    """Reconverts the files of the ingest at `position`, which changed or is damaged. `decide` then runs again."""
 
     position: int
 
@@ -127,7 +127,7 @@ Decision = Create | Overwrite | Append | Rerun | Repair
 
 
 def decide(dataset: DatasetFacts | None, files: ListedFiles, command: Command) -> Decision:
-    """Return what the command does, or raise if it is refused."""
+    """Choose whether a write creates, overwrites, appends, reruns or repairs. Raise if it is refused."""
     if dataset is None:
         return Create()
     if command.mode == "overwrite":
@@ -242,7 +242,7 @@ def _replacing(dataset: DatasetFacts, files: ListedFiles, command: Command, know
 
 
 def repair_for(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Repair | None:
-    """Return the repair of a damaged earlier append of the same job, for an append that has nothing new."""
+    """Return a `Repair` for this job's first ingest with damaged files, or None. Raise if its source is gone."""
     own = [position for position, ingest in enumerate(dataset.ingests) if _can_convert_again(ingest, command)]
     for position in dataset.damaged_ingests(own) if own else ():
         if lacking := files.lacking_from(position):

@@ -50,7 +50,7 @@ def _size_after_steps(pipeline: Pipeline, source: Storage, units: list[Unit]) ->
 
 
 def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Input]) -> tuple[dict[str, Any], list[str]]:
-    """Return the `plan` field of a dry run's report, and warnings. `inputs` are the plan's inputs."""
+    """Convert a few rows to preview a job. Return a dry run's `plan` (units, schema, rows, size) and warnings."""
     ledger, notes, pipeline = Ledger(), ReadNotes(), job.pipeline.with_plan(plan)
     flow = PipelineRun(pipeline, pipeline.reading(job.source, notes), ledger)
     pipeline.setup()

@@ -41,7 +41,7 @@ class Job:
     inherited: tuple[str, ...] = ()  # the names of the options inherited from the dataset
     needs_train: bool = True  # false if the holdout only repeats the dataset's, so that any split can be appended
     is_cache: bool = False  # the output is the cache of `load_dataset`, which simply follows its source
-    with_whole_episodes: Callable[["Job"], "Job"] | None = None  # changes the job if its rows turn out to be frames
+    with_whole_episodes: Callable[["Job"], "Job"] | None = None  # regroups the job if its rows are episode frames
     same_as: "Job | None" = None  # the job that `with_whole_episodes` made this from, whose id it keeps
 
     @property
@@ -50,20 +50,20 @@ class Job:
         return self.feed.is_pure and not self.functions
 
     def id(self, format: str) -> str:
-        """Return the job's id. Runs that differ only in the engine, the budgets or the mode have the same id."""
+        """Hash the source, pipeline, format and shard size. The engine, budgets and mode do not affect the id."""
         if self.same_as:
             return self.same_as.id(format)
         return digest([self.feed.identity, self.pipeline.fingerprint(), format, self.shard_size])
 
     @property
     def variant(self) -> list[Any]:
-        """Returns what changes the rows but not the job's id. Unfinished work is reused only if this is equal."""
+        """Returns the settings that affect the rows but not the job's id. Checkpoints are reused only if they match."""
         return [part for part in (self.recipe.get(DEPENDENCIES), self.same_as is not None) if part]
 
     def plan(
         self, scope: WriteScope, splitter: UnitSplitter, tick: Tick, scratch: Scratch, output: Storage = DISK
     ) -> tuple[Plan, list[Unit]]:
-        """Plan the units for the discovered inputs that `scope` does not skip. Scratch files are stored on `output`."""
+        """Partition the inputs that `scope` does not skip into units. Scratch files are stored on `output`."""
         pipeline = self.pipeline.with_plan(Plan(units=(), inputs=(), made=scratch.made))
         request = PlanRequest(
             files=self.feed.files,

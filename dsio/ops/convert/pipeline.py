@@ -40,7 +40,7 @@ class Pipeline:
     plan: Plan = field(default_factory=lambda: Plan(units=(), inputs=()))
 
     def with_plan(self, plan: Plan) -> "Pipeline":
-        """Return the pipeline for a plan's units. Every worker gets a copy, so it omits the plan's long lists."""
+        """Return a copy with `plan` attached, without its lists of units and files, since every worker receives it."""
         return replace(self, plan=replace(plan, units=(), inputs=(), ignored=None))
 
     def fingerprint(self) -> Any:
@@ -59,13 +59,12 @@ class Pipeline:
     def reading(
         self, source: Storage, notes: ReadNotes, scratch: Storage = DISK, files_type: type[SourceFiles] = SourceFiles
     ) -> ReadContext:
-        """Return a new read context for one unit or one stream."""
         columns = ColumnBuilder(self.pushdown, dict(self.plan.features))
         files = files_type(source.options, self.plan.made, scratch)
         return ReadContext(self.options, files, columns, notes, self.plan.shared)
 
     def check_keeps_episodes(self, columns: Collection[str]) -> None:
-        """Raise if these columns show episodes that would be split up. The job then restarts with the rows grouped."""
+        """Raise `SplitEpisodesError` if `columns` include `episode_column`. The job then restarts with rows grouped."""
         if self.episode_column in columns:
             raise SplitEpisodesError(
                 f"the rows have a column {self.episode_column!r}, so they are frames of episodes, which a holdout or a "
@@ -73,7 +72,7 @@ class Pipeline:
             )
 
     def check_unseen(self, unseen: dict[str, str]) -> list[str]:
-        """Raise for options that name a column which no sample had, or return warnings where no data is lost.
+        """Raise if an option names a column that no sample had. For `--rename` and `--features`, return warnings.
 
         `unseen` maps each name to a hint. A hint that suggests another column indicates a typo, which always raises.
         """
@@ -99,7 +98,7 @@ class Pipeline:
 
 
 def request_resources(stage: Stage[Any, Any], steps: list[Step]) -> None:
-    """Make a stage ask its engine for what these steps need. A step that mostly waits may ask for less than one CPU."""
+    """Set a stage's CPU, GPU and actor needs from its steps. A step that mostly waits may ask for under one CPU."""
     cpus = max((step.cpus for step in steps if step.cpus != 1), default=1)
     stage.resources = Resources(cpus, max(step.gpus for step in steps))
     stage.uses_actors = any(step.gpus or step.traits.needs_actor for step in steps)
@@ -139,7 +138,7 @@ class PipelineRun:
         )
 
     def read(self, unit: Unit) -> Iterator[Batch]:
-        """Yield the source's batches, counted and numbered. They end early if the unit must start over."""
+        """Yield a unit's batches with `positions` set, and count their rows. They end early if it must be reread."""
         for batch in unit.read(self.reading):
             self.context.check_stop()
             if self._pipeline.episode_column:
@@ -163,7 +162,7 @@ class PipelineRun:
             yield batch
 
     def finished(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
-        """Yield the non-empty batches that come out of the last step, each with the output schema so far."""
+        """Run batches through all steps, rejecting bad rows. Yield the non-empty results, in the schema so far."""
         batches = self.ledger.without_bad(batches)
         for step in self._pipeline.steps:
             batches = self.ledger.without_bad(self._counted(step, batches))
@@ -204,7 +203,7 @@ class PipelineRun:
         self.ledger.counts.filtered += rows_in - rows_out
 
     def unseen_columns(self, expected: Collection[str] = ()) -> dict[str, str]:
-        """Return the columns that the options name or that are `expected` but that no row had, each with a hint."""
+        """Map each column that no row had, but that an option names or is `expected`, to a hint for the user."""
         pushdown, seen = self._pipeline.pushdown, self.context.seen
         missing = {*(pushdown.columns or ()), *pushdown.rename, *pushdown.declared, *pushdown.segment, *expected} - seen
         missing.update(*(step.missing_columns(self.context) for step in self._pipeline.steps))

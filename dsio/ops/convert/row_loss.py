@@ -34,7 +34,7 @@ def _listed(first: Sequence[str], count: int) -> str:
 
 @dataclass(frozen=True)
 class RowLossGuard:
-    """Estimates from the inputs which rows of `base` a rerun removes, and refuses or warns.
+    """Estimates how many rows of `base` a rerun removes, and refuses or warns. `limit` is `--max-removed`.
 
     Without a `limit`, it may remove no row if files are `gone`, or if later appends dropped duplicates of its rows.
     """
@@ -58,12 +58,12 @@ class RowLossGuard:
 
     @cached_property
     def certain(self) -> int:
-        """Returns the number of rows that are known to be removed."""
+        """Returns the number of rows that are certainly removed, because their source files are gone."""
         return sum(found.rows or 0 for found in self.gone)
 
     @cached_property
     def is_certain(self) -> bool:
-        """Returns whether no other rows can be removed."""
+        """Returns whether `certain` is exact: no file changed, and each removed file has a recorded row count."""
         return not self.changed and all(found.rows is not None for found in self.gone)
 
     def _causes(self) -> str:
@@ -98,7 +98,7 @@ class RowLossGuard:
             )
 
     def forecast(self, is_dry_run: bool) -> list[str]:
-        """Return warnings to show before any work is done. A dry run cannot count rows later, so it refuses now."""
+        """Raise if the predicted loss is too large, or warn. A dry run counts no rows, so it checks the upper bound."""
         self.check(self.certain)
         if is_dry_run and self.limit is None and self.gone and self.used_every_file:
             self.check(self.at_most, is_upper_bound=True)
@@ -112,7 +112,7 @@ class RowLossGuard:
         return [f"this rerun {what}{self._causes()}. If it does, {outcome}"]
 
     def keep(self, rows: int) -> list[str]:
-        """Tag `base` just before a commit that removes or changes this many rows, and return warnings."""
+        """Tag `base` so that its files survive, if the commit removes or changes any `rows`. Return warnings."""
         if not (rows or self.certain):
             return []
         tags.create(self.base.folder, self._tag, self.base.number)
@@ -121,7 +121,7 @@ class RowLossGuard:
         return [f"this rerun removes or changes {counted(rows, 'row')}{self._causes()}. {self._tag_advice()}"]
 
     def keep_splits(self, saved: list[str]) -> list[str]:
-        """Tag `base` just before it is saved in place with only the `saved` splits, and return a warning."""
+        """Tag `base` before a save in place drops the splits that are not in `saved`, and return a warning."""
         tags.create(self.base.folder, self._tag, self.base.number)
         lost = [name for name in self.base.version.splits if name not in saved]
         names = _listed(lost, len(lost))

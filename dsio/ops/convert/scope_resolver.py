@@ -59,7 +59,7 @@ class ScopeResolver:
         return self._scope_for(decide(self._dataset, self._files, self._command))
 
     def repair(self) -> WriteScope | None:
-        """Return the scope that repairs the job's damaged earlier rows, for an append that has nothing new."""
+        """Return a scope that reconverts one of this job's damaged ingests, or None if none is damaged."""
         decision = repair_for(self._dataset, self._files, self._command)
         return self._scope_for(decision) if decision else None
 
@@ -98,7 +98,7 @@ class ScopeResolver:
         return self._scope_for(Create())
 
     def _renamed(self, known: Recognised) -> FileIndex[str]:
-        """Return the moved files that replace their recorded originals. Other moved files are copies of listed ones."""
+        """Return the files that were renamed, and not copied: the source no longer lists their recorded originals."""
         listed = present_urls(known.same)
         return present_urls(known.moved.without(listed, lambda match: match[1].url))
 
@@ -139,7 +139,7 @@ class ScopeResolver:
         )
 
     def _removed_file_warnings(self, start: int) -> list[str]:
-        """Warn of files that this job ingested at or after position `start`, and that have left the source."""
+        """Return a warning if the source has lost files of this job's ingests at or after position `start`."""
         positions = range(start, len(self._dataset.ingests)) if self.job.feed.files else ()
         own = [position for position in positions if self._dataset.ingests[position].job == self.job_id]
         gone = urls_of(FileIndex.concat([self._files.gone_from(position) for position in own]))
@@ -183,7 +183,6 @@ class ScopeResolver:
 
 
 def command_of(job: Job, writing: WriteOptions, folder: Folder, job_id: str) -> Command:
-    """Return what `decide` needs to know about a job."""
     own = [split for split in job.feed.stored if split.folder and _is_same(split.folder, folder)]
     return Command(
         mode=writing.mode,
@@ -203,7 +202,7 @@ def _is_same(first: Folder, second: Folder) -> bool:
 
 
 def _as_edited(ingest: IngestRecord) -> IngestRecord:
-    """Return an ingest record for a save in place, which counts the written rows itself: only rejections remain."""
+    """Mark an ingest as edited for a save in place. Drop its hashes and all counts except those of rejections."""
     units = [
         UnitRecord(
             "", unit.split, Counts(read=unit.counts.rejected, rejected=unit.counts.rejected), rejected=unit.rejected

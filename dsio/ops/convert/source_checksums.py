@@ -62,15 +62,15 @@ class ChecksumPolicy:
     opens_media: bool
 
     def is_only_referenced(self, url: str) -> bool:
-        """Return whether rows contain only the path of this file."""
+        """Return whether this is a media file that the job never opens, and stores only as a path."""
         is_media = urls.extension(url) in KINDS
         return is_media and not self.opens_media and self.media.action(url, in_archive=False) is Action.KEEP
 
     def of_unit(self, unit: Unit, noted: Checksums, used_media: Collection[str] | None) -> Checksums:
-        """Return the checksums of the local files that a unit has just read, and that are still cached.
+        """Checksum the local files that a unit has just read, while they are cached. `noted` are already computed.
 
-        If a filter ran, `used_media` are the files of the rows that it kept. A file that is spread over several
-        units is left to `complete`.
+        Media outside `used_media`, the files of the rows that passed a filter, is marked `UNREAD`. A file that spans
+        several units is left to `complete`.
         """
         found, room = dict(noted), unit.weight
         for file in map(archive_of, _files_in(unit)):
@@ -84,7 +84,7 @@ class ChecksumPolicy:
         return found
 
     def complete(self, runner: Runner, inputs: FileIndex[Input], known: FileIndex[tuple[str, str]]) -> Iterator[Input]:
-        """Yield the inputs with their checksums. Those that have none yet, and none among `known`, are read now."""
+        """Yield the inputs with checksums, taken from `known` (URL, checksum) pairs or by reading local files now."""
 
         def with_checksums(inputs: FileIndex[Input], pairs: FileIndex[tuple[str, str]]) -> Iterator[Input]:
             for found, matches in pairs.keyed_by(itemgetter(0)).matches(inputs, url_of):

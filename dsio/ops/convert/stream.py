@@ -56,7 +56,6 @@ class Stream:
 
 
 def open_streams(job: Job, progress: Progress) -> dict[str, Stream]:
-    """Plan the job, and return a stream for each split."""
     job.feed.discover(None, progress.tick)
     plan, units = job.plan(WriteScope("stream", job.recipe), UnitSplitter(job.shard_size), progress.tick, Scratch())
     for message in plan.warnings:

@@ -29,7 +29,7 @@ _MAX_ROUNDS = 3
 
 @dataclass(slots=True)
 class PlannedUnit:
-    """Records a unit's position in the dataset, and its result once it has one."""
+    """Contains a unit's id, shard number and split, and its result once it is converted or reused."""
 
     id: str
     number: int
@@ -48,7 +48,7 @@ class PlannedUnit:
 
 
 def unit_ids(job: str, plan: Plan) -> list[str]:
-    """Return each unit's id, which hashes the job, the plan's findings, and its files' names, sizes and ETags.
+    """Return each unit's id: a hash of the job, the planned schema, and its files' names, sizes and ETags.
 
     Label names are left out, because stored label numbers can be remapped by name.
     """
@@ -81,7 +81,7 @@ class Conversion:
         self._folder, self._budget = stage.target.folder, stage.budget
 
     def convert(self) -> None:
-        """Give each unit a result, in whatever schema its own data needs."""
+        """Convert the units that have no result yet. Their schemas may differ until `reconcile` runs."""
         self._from_source(self._stage, [unit for unit in self._units if unit.result is None])
         claims = np.sort(np.frombuffer(b"".join(unit.done.claims for unit in self._units), np.uint64))
         if (claims[1:] == claims[:-1]).any():
@@ -97,7 +97,7 @@ class Conversion:
             raise over_budget(read_record(self._folder, file, RejectionFile).rejections[0], self._budget)
 
     def reconcile(self) -> str:
-        """Merge the units' schemas, redo the units that differ from the result, and return that schema."""
+        """Merge the units' schemas, rewrite or reconvert the units that differ, and return the merged schema."""
         stage, declared = self._stage, self._stage.pipeline.pushdown.declared
         final = final_features([stage.features, *(unit.done.features for unit in self._units)], declared, stage.labels)
         for _ in range(_MAX_ROUNDS):
@@ -120,7 +120,7 @@ class Conversion:
         raise SchemaError("the rows have other types each time they are made; give the types with --features")
 
     def rewrite(self, fragments: dict[str, list[Fragment]], stored: str, final: str) -> dict[str, list[Fragment]]:
-        """Rewrite other jobs' fragments, given by split, with the `final` schema and into the right folder."""
+        """Rewrite the stored fragments of other ingests from the schema `stored` to `final`. Raise if that is lossy."""
         reconciler = Reconciler(final, self._stage.pipeline.pushdown.declared)
         if any(fragments.values()) and reconciler.needed([stored]) is Redo.FROM_SOURCE:
             raise reconciler.refusal([stored], "an append does not read the earlier sources again")

@@ -196,7 +196,7 @@ class _Write:
         return plan
 
     def _execute(self, plan: ConversionPlan) -> Report | None:
-        """Convert, arrange and commit the plan's units. Return None if another writer got in the way."""
+        """Convert, arrange and commit the plan's units. Return None after a commit conflict."""
         job, runner = self._job, self._runner
         self._progress.phase("checking finished work")
         units = plan.planned_units()
@@ -301,7 +301,7 @@ class _Write:
         return CommitCleanup(runs, not uses_all_it_wrote, self._writing.keep_old, self._writing.fsync)
 
     def _finish_unchanged(self) -> Snapshot:
-        """Clean up without a commit, because the dataset is already up to date."""
+        """Publish the Hugging Face files and remove the run's checkpoints, when there is nothing to commit."""
         snapshot = self._head.readable()
         assert snapshot
         hf_files.publish(snapshot)

@@ -19,7 +19,7 @@ from dsio.table.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class EarlierIngest:
-    """Identifies, among all of a dataset's ingests, the one that the job made before and now redoes."""
+    """Points to the ingest that this job made in an earlier run, and that this write replaces."""
 
     dataset: StoredDataset
     position: int
@@ -47,7 +47,7 @@ class EarlierIngest:
         return before, [fragment for fragment in others if fragment.unit in later]
 
     def intact_results(self, wanted: set[str]) -> dict[str, UnitResult]:
-        """Return a result for each `wanted` unit whose stored files are intact, as if it had just been converted."""
+        """Rebuild the `UnitResult` of each `wanted` unit from the dataset's records, if its files are intact."""
         fragments, stored = self.dataset.fragments_by_unit, self.dataset.snapshot.version.metadata.features
         results = {
             unit.id: UnitResult(
@@ -76,7 +76,7 @@ class WriteScope:
     earlier: EarlierIngest | None = None
     skip: FileIndex[str] = field(default_factory=FileIndex)  # the inputs that other ingests have
     carried: list[IngestRecord] = field(default_factory=list)  # if not empty, these replace the earlier ingest records
-    first_new_rows: Mapping[str, int] = field(default_factory=dict)  # for the inputs that have grown
+    first_new_rows: Mapping[str, int] = field(default_factory=dict)  # the first new row of each table that has grown
     loaded: TableMetadata | None = None  # for a save in place, the metadata of the version that was loaded
     readded: FileIndex[str] = field(default_factory=FileIndex)  # changed inputs that `--if-changed add` ingests again
     is_repair: bool = False  # the write redoes one ingest, and the command then continues
@@ -92,7 +92,7 @@ class WriteScope:
         return schema.loads(self.base_features)
 
     def stored_rows(self) -> list[Rows]:
-        """Open the rows that come before this job's own, one `Rows` for each split."""
+        """Open the kept rows that precede this job's rows, one `Rows` for each split."""
         if (kept := self.kept) is None:
             return []
         features = self.base_columns

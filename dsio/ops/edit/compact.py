@@ -14,7 +14,7 @@ _FILL = 0.95
 
 
 def _groups(fragments: list[Fragment], shard_size: int) -> list[list[Fragment]]:
-    """Group adjacent small fragments. A shard of half the size limit or more is not worth rewriting to join one."""
+    """Pack adjacent fragments of under half `shard_size` into groups. Each larger one is a group of its own."""
     groups: list[list[Fragment]] = []
     room = 0.0
     for fragment in fragments:

@@ -34,7 +34,7 @@ from dsio.values.decode import MediaAccess
 
 
 class Deleted(WriteResult, frozen=True, gc=False):
-    """Describes what one fragment lost. It lists a new fragment only if some rows were deleted and some remain."""
+    """Describes a delete's effect on one fragment. `fragments` has a replacement only if it lost some rows, not all."""
 
     count: int = 0
     rows: bytes = b""  # the deleted rows, as an encoded `RowSet`
@@ -99,7 +99,7 @@ class Delete(Edit):
         self._deleted_shard: str | None = None  # any replaced shard, for asking the store whether it keeps old files
 
     def _search(self, context: EditContext, trace_kinds: TraceKinds) -> list[tuple[FragmentRows, Deleted]]:
-        """Run `DeleteRows` on the fragments whose statistics allow a match."""
+        """Delete the matching rows, or count them in a dry run, in each fragment whose statistics allow a match."""
         metadata, find_rows = context.metadata, FindRows(context, self._where, self._table)
         parts = list(filter(find_rows.may_match, whole_fragments(context, self._split)))
         settings = digest([metadata.features, metadata.sidecar_columns, metadata.is_dict, trace_kinds])
@@ -135,7 +135,7 @@ class Delete(Edit):
         return change if context.writing.dry_run or not touched else _without_rows(context, change, touched, eraser)
 
     def after_commit(self, context: EditContext, change: Change) -> Change:
-        """Add to the report whether the store keeps the deleted bytes."""
+        """Report whether the object store's versioning keeps the deleted bytes, and warn if it does or may."""
         folder = context.base.folder
         is_kept = folder.keeps_deleted_files(self._deleted_shard) if self._deleted_shard else False
         warnings = []
@@ -166,7 +166,7 @@ def _check_count(context: EditContext, deleted: int) -> None:
 
 
 def _rewrite_padded_neighbours(context: EditContext, changed: Collection[str]) -> dict[str, list[Fragment]]:
-    """Rewrite the fragments whose padding contains bytes of the `changed` shards. Return them by old shard name."""
+    """Rewrite fragments whose Arrow padding has bytes of `changed` shards. Return the new ones by old shard name."""
     features = context.metadata.features
     works = [
         RewriteWork(split, [fragment], [features])
@@ -201,7 +201,7 @@ def _without_rows(
 
 
 def _tags_with_deleted_rows(context: EditContext, touched: list[Fragment]) -> dict[str, list[str]]:
-    """Return the tags that contain deleted rows, and the tags that may, in shards that the newest version lacks."""
+    """Return the tags whose versions contain the deleted rows, and those that may, because they have older shards."""
     current = {fragment.shard.checksum for listed in context.fragments.values() for fragment in listed}
     found: dict[str, list[str]] = {"tags": [], "tags_that_may": []}
     for name, number in tags.read_all(context.base.folder).items() if touched else ():

@@ -50,12 +50,11 @@ class EditContext:
         return schema.loads(self.metadata.features)
 
     def example_rows(self) -> Rows:
-        """Return the rows of the first fragment."""
         first = [fragment for listed in self.fragments.values() for fragment in listed][:1]
         return rows_of(self.base.folder, first, self.features)
 
     def splits(self, only: str | None) -> list[str]:
-        """Return the split that the user named, or else all splits."""
+        """Return `[only]`, or all splits if it is None. Raise if there is no such split."""
         if only is not None and only not in self.fragments:
             raise no_such_split(only, self.fragments)
         return list(self.fragments) if only is None else [only]

@@ -26,7 +26,7 @@ _ERASED = "erased"
 
 
 class Eraser:
-    """Erases deleted rows from the records of the version that a delete starts from."""
+    """Removes the names, hashes and quoted text of deleted rows from a version's ingest records."""
 
     def __init__(self, context: EditContext) -> None:
         self._context, self._folder = context, context.base.folder
@@ -34,7 +34,7 @@ class Eraser:
         self._inputs = read_inputs(self._folder, self._ingests)
 
     def trace_kinds(self) -> TraceKinds:
-        """Return which traces of the deleted rows are needed to find them in these records."""
+        """Return what a delete must collect from its rows (hashes, media paths, text) to find them in the records."""
         columns = hashed_columns(self._ingests)
         columns.update(column for ingest in self._ingests if ingest.deduped for column in ingest.deduped.deleted)
         if column := recipe_of(self._context.base).get("dedupe"):
@@ -46,7 +46,7 @@ class Eraser:
         )
 
     def ingests(self, traces: list[tuple[str, Traces]], remaining_units: Collection[str]) -> list[IngestRecord]:
-        """Return the ingest records for the new version. Each of the `traces` is paired with its fragment's unit."""
+        """Return the ingest records with the deleted rows erased. `traces` has (unit id, traces) for each fragment."""
         context, found = self._context, [found for _, found in traces]
         ingests, samples = erase_hashes(context, self._ingests, found)
         ingests = erase_inputs(context, ingests, self._inputs, traces, samples, remaining_units)
@@ -64,11 +64,11 @@ class Eraser:
         ]
 
     def _unit(self, unit: UnitRecord, quotes: QuoteMatcher) -> UnitRecord:
-        """Drop a unit's warnings, which quote examples. Only a rerun would show them, and none follows an edit."""
+        """Erase a unit's rejections, and drop its warnings: they quote examples, and no rerun follows to show them."""
         return replace(unit, warnings={}, unseen={}, rejected=unit.rejected and self._rejected(unit.rejected, quotes))
 
     def _rejected(self, file: StoredFile, quotes: QuoteMatcher) -> StoredFile | None:
-        """Return the file of rejected samples. A rejection that quotes a deleted row keeps only its cause."""
+        """Redact the rejections that quote a deleted row. Return the resulting file, or None if it is damaged."""
         try:
             old = read_record(self._folder, file, RejectionFile).rejections
         except DatasetError:  # a damaged file may quote anything, so it is dropped
@@ -85,7 +85,7 @@ class Eraser:
         return write_record(self._folder, name, RejectionFile(new))
 
     def without_receipt(self, fragment: Fragment, touched_units: Collection[str]) -> Fragment:
-        """Give a format 1 fragment its own records, if its receipt may also cover deleted rows.
+        """Replace a format 1 fragment's receipt with its own list of media, if the delete touched its unit.
 
         A receipt lists the copied media of a whole unit, so it would keep the deleted rows' media in the dataset.
         """

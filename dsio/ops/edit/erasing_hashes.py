@@ -29,7 +29,7 @@ _SIZING = Sizing.of(0, 1)
 
 
 def _decoded(parts: list[bytes]) -> Hashes:
-    """Return the distinct hashes in sorted order, with the first half of each reduced to a sort key."""
+    """Decode packed 128-bit hashes into sorted, distinct pairs. The first half of each is reduced to a sort key."""
     hashes = np.frombuffer(b"".join(parts), "<u8").reshape(-1, 2).astype(np.uint64)
     hashes[:, 0] %= KEYS
     return np.unique(hashes, axis=0)
@@ -60,7 +60,6 @@ class RemoveHashes(Stage[SortedFile, Removed]):
     unreadable: list[str]
 
     def tasks(self, files: list[SortedFile]) -> list[Task[SortedFile]]:
-        """Return a task for each file whose range of keys allows a match."""
         keys = self.deleted[:, 0].astype(np.int64)
         selection = digest([checksum(self.deleted.tobytes()), self.unreadable])
         return [
@@ -101,7 +100,6 @@ class RemoveDuplicates(Stage[StoredFile, Removed]):
     deleted: set[str]
 
     def _lines(self, folder: Folder, file: StoredFile) -> Iterator[tuple[bytes, Duplicate, bool]]:
-        """Yield each line, its decoded content, and whether it must be removed."""
         decoder = msgspec.json.Decoder(Duplicate)
         with folder.storage.open(folder / file.name, file.size, sequential=True) as lines:
             for line in lines:

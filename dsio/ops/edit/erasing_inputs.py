@@ -58,9 +58,9 @@ def erase_inputs(
     samples: Collection[str],
     remaining_units: Collection[str],
 ) -> list[IngestRecord]:
-    """Return the ingest records without the names of the deleted rows' files. `recorded` has each record's inputs.
+    """Replace the names of the deleted rows' source files with hashes. `recorded` has each ingest's inputs.
 
-    Each of the `traces` is paired with its fragment's unit. `samples` are the names that `--dedupe` had for the rows.
+    `traces` has (unit id, traces) for each fragment. `samples` are the rows' names in the dedupe records.
     """
     paths = [path for _, found in traces for path in found.files]
     paths += [sample.rpartition(", ")[2] for sample in samples]

@@ -50,7 +50,7 @@ def without_padding(key: Key) -> Key:
 
 
 def columns_containing(paths: Iterable[str], names: Collection[str]) -> list[str]:
-    """Return the columns among `names` that the paths name, or else that the dotted paths lead into."""
+    """Return the columns among `names` that the dotted `paths` refer to: `a.b` itself if it exists, or else `a`."""
     found = []
     for path in paths:
         found += [path] if path in names else [path[: dot.start()] for dot in re.finditer(r"\.", path)]
@@ -58,7 +58,7 @@ def columns_containing(paths: Iterable[str], names: Collection[str]) -> list[str
 
 
 def find_key(features: Columns, on: Sequence[str], whose: str, otherwise: str = "") -> Columns:
-    """Return the type of each part of a key. Each name in `on` is a column, or a path into a struct."""
+    """Return the type of each key column or dotted field in `on`. Raise if one is missing or is not a scalar."""
     paths = dict(types.fields(features)) | features
     for name in on:
         if name not in paths:
@@ -80,7 +80,7 @@ class ExplicitNulls:
 
 @dataclass(frozen=True)
 class KeyedTable:
-    """Contains a table's rows, indexed by key. `on` names the key columns, here and in the dataset."""
+    """Indexes the user's table for an update or delete by key. `on` names the key columns, here and in the dataset."""
 
     name: str
     rows: Rows
@@ -96,11 +96,10 @@ class KeyedTable:
         return {"name": self.name, "rows": self.rows, "on": self.on, "nulls": self.nulls, "warnings": []}
 
     def key_columns(self, names: Collection[str]) -> list[str]:
-        """Return the columns among `names` that are part of the key or contain a part."""
         return columns_containing(self.on, names)
 
     def keys_of(self, chunk: Arrays, features: Columns) -> Sequence[Key | None]:
-        """Return each row's key. A row has none if any part of it is null."""
+        """Return each row's key as text, or as a tuple of texts for a compound key. It is None if any part is null."""
         parts = []
         for path in self.on:
             found = columnar.find_field(chunk, features, path)
@@ -115,7 +114,6 @@ class KeyedTable:
 
     @cached_property
     def first_rows(self) -> dict[Key | None, int]:
-        """Maps each key to the first row that has it."""
         numbers = range(len(self._keys))
         return {key: row for key, row in zip(reversed(self._keys), reversed(numbers), strict=True) if key is not None}
 
@@ -135,7 +133,7 @@ class KeyedTable:
         return np.array([self.first_rows.get(key, -1) for key in self.keys_of(chunk, features)], np.int64)
 
     def is_given(self, rows: Ints, path: str, values: pa.Array) -> Mask:
-        """Return which of the `values`, found at `path` in these `rows`, are to be set. A key is never set."""
+        """Mark which `values` of the field `path` in `rows` to write: non-null or explicitly null, and never a key."""
         if path in self.on:
             return np.zeros(len(rows), bool)
         is_set: Mask = columnar.to_mask(values.is_valid()) | self.nulls.everywhere[rows]
@@ -152,7 +150,7 @@ class KeyedTable:
         return found
 
     def may_match(self, ranges: Ranges, key_features: Columns) -> bool:
-        """Return whether a fragment with these ranges may contain any key. `key_features` comes from `find_key`."""
+        """Return whether a fragment with these min/max statistics may contain any key of the table."""
         for path in self.on:
             if path in ranges and not isinstance(key_features[path], ClassLabel):
                 lowest, highest = ranges[path]
@@ -183,7 +181,7 @@ class KeyedTable:
             )
 
     def rows_without_key(self) -> Ints:
-        """Return the rows that have values and no key."""
+        """Return the numbers of the rows whose key is null, except for completely empty rows."""
         rows = np.array([row for row, key in enumerate(self._keys) if key is None], np.int64)
         has_value = np.zeros(len(rows), bool)
         for column in self.rows.select(rows).table().columns if len(rows) else ():
@@ -195,12 +193,12 @@ class KeyedTable:
         return np.bincount(np.fromiter(matched, np.int64), minlength=len(self._keys))
 
     def unmatched(self, matched: Iterable[int]) -> list[Key]:
-        """Return the keys that no row of the dataset has. `matched` is as in `Matches`."""
+        """Return the keys that matched no dataset row. `matched` has the numbers of the table rows that did match."""
         match_counts = self._match_counts(matched)
         return [key for key, row in self.first_rows.items() if key is not None and not match_counts[row]][::-1]
 
     def check_matches_once(self, matched: Iterable[int]) -> None:
-        """Refuse a key that several rows of the dataset have."""
+        """Raise if a key matched several dataset rows, that is, if a table row occurs twice in `matched`."""
         if shared := [self._keys[row] for row in np.flatnonzero(self._match_counts(matched) > 1).tolist()]:
             raise SourceError(
                 f"{counted(len(shared), 'key')} of {self.name} matched several rows each, such as {_examples(shared)}, "

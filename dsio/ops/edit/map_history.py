@@ -53,7 +53,7 @@ def _instructions(code: CodeType) -> list[Any]:
 
 @dataclass(frozen=True)
 class MapIdentity:
-    """Contains the digests by which a dataset recognizes a map. `MapRecord` stores them."""
+    """Contains the hashes by which a dataset recognizes a map function across runs. `MapRecord` stores them."""
 
     function: str
     dependencies: str
@@ -106,7 +106,6 @@ class MapProgress:
 
     @property
     def has_run(self) -> bool:
-        """Says whether the dataset has a record of this command."""
         return self._command in self._sets
 
     def done(self, split: str) -> RowSet:
@@ -120,7 +119,7 @@ class MapProgress:
         return rows
 
     def earlier_results(self, split: str, first: int, chosen: RowSet) -> list[EarlierResults]:
-        """Return the results of this map or a similar one in the `chosen` rows, which are numbered from `first`."""
+        """Find which `chosen` rows of the fragment that starts at `first` have results of this or a similar map."""
         found = [EarlierResults(chosen.encode(), None, [], is_own=False)] if self._is_in_recipe else []
         for key, record in self._related.items():
             rows = self._rows(record.function, split).window(first, int(chosen.edges[-1])) & chosen

@@ -19,13 +19,11 @@ from dsio.values.infer import infer
 
 
 class Typed(NamedTuple):
-    """Pairs an array with its feature."""
-
     values: pa.Array
     feature: Feature
 
 
-# Takes a dotted path of the table and its values. Returns which are given: not null, or explicitly null.
+# Takes a field's dotted path and its values, and marks the rows that the table sets: not null, or explicitly null.
 IsGiven: TypeAlias = Callable[[str, pa.Array], Mask]
 
 
@@ -74,7 +72,7 @@ def _merged_as_json(old: Typed, new: Typed, given: Mask, path: str, is_given: Is
 
 
 def merged(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) -> Typed:
-    """Return the old values with the new ones in the `given` rows. `path` is their name in the table."""
+    """Overlay `new` on `old` in the `given` rows, merging structs field by field. `path` is the name in the table."""
     if not given.any():
         return old
     if isinstance(old.feature, dict) and isinstance(new.feature, dict):
@@ -95,7 +93,7 @@ def merged(old: Typed, new: Typed, given: Mask, path: str, is_given: IsGiven) ->
 
 
 def column_set_by(path: str, stored: Columns) -> str:
-    """Return the column that a table's column sets: the struct or JSON that its dotted name leads into, or itself."""
+    """Return the stored column that the table's column `path` updates: `a` for `a.b` if `a` is a struct or JSON."""
     if path not in stored:
         for name in columns_containing([path], stored):
             if isinstance(stored[name], dict | Json):
@@ -120,7 +118,7 @@ def _nested(columns: dict[str, Typed], path: str, stored: Feature, is_given: IsG
 
 
 def merged_fields(old: Typed, columns: dict[str, Typed], path: str, is_given: IsGiven) -> tuple[Typed, Mask]:
-    """Merge columns named as fields of `path`, none nested in another. Also return the rows that are given a value."""
+    """Merge dotted columns of one depth, such as `path.a`, into `old`. Return the result and the rows that were set."""
     masks: dict[str, Mask] = {}
     new = _nested(columns, path, old.feature, is_given, masks)
 

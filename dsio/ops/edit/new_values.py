@@ -35,8 +35,6 @@ class NewValues(NamedTuple):
 
 
 class FragmentContext(NamedTuple):
-    """Contains what `MapValues` and `TableValues` need to produce the values for one fragment."""
-
     stored: Columns
     old: StoredValues
     step_context: StepContext
@@ -66,7 +64,7 @@ class MapValues:
         return columns_containing(self.reads or features, features)
 
     def values(self, batches: Iterator[Batch], context: FragmentContext) -> Iterator[NewValues]:
-        """Yield what the function returns for these rows."""
+        """Run the map on the batches, and yield the columns that it returns together with their stored values."""
         step_context, call = context.step_context, context.guard.call if context.guard else None
         mapped = self.step.run(Fetch().run(batches, step_context), step_context, call)
         for batch in filter(len, context.ledger.without_bad(mapped)):
@@ -150,7 +148,7 @@ class TableValues:
 
 
 def _joined_column(name: str, old: Typed | None, new: dict[str, Typed], is_given: IsGiven) -> tuple[Typed, Mask]:
-    """Return a column's new values and the rows that are given one. `new` has the column or its fields."""
+    """Merge the table's column or dotted fields in `new` into `old`. Return the values and the rows that are set."""
     if old is None or not isinstance(old.feature, dict | types.Json):
         return new[name], is_given(name, new[name].values)
     column, given = old, np.zeros(len(old.values), bool)

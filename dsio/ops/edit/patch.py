@@ -19,12 +19,12 @@ _BYTES_IN_MEMORY = 2**25
 
 
 def _comparable(column: pa.Array, feature: Feature, rows: Ints) -> pa.Array:
-    """Return nanosecond times as integers, since Python's time types would round them."""
+    """View nanosecond times as integers, since Python's time types would round them. Leave other columns alone."""
     return column.view(pa.int64()) if getattr(column.type, "unit", None) == "ns" else column
 
 
 def differing(new: pa.Array, found: Feature, old: pa.Array, stored: Feature) -> Mask:
-    """Return for each row whether its new value differs from its old value."""
+    """Mark the rows where `new` differs from `old`. If the types are stored differently, only two nulls are equal."""
     if not same_storage(found, stored) and not same_storage(stored, found):
         return columnar.to_mask(new.is_valid()) | columnar.to_mask(old.is_valid())
     if new.equals(old):
@@ -60,7 +60,6 @@ class Patch:
 
     @property
     def changed(self) -> Collection[str]:
-        """Names the columns in which any value changes."""
         return self._segments.keys()
 
     def note_replaced(self, name: str, rows: Ints) -> None:
@@ -95,7 +94,7 @@ class Patch:
         return records.filter(~has_failed) if has_failed.any() else records
 
     def apply(self, name: str, rows: range, old: Callable[[Ints], pa.Array], wanted: Feature) -> pa.Array:
-        """Return the patched column for these rows. `old` reads the unchanged values, by their positions in `rows`."""
+        """Return a column's `rows` with the new values applied. `old` reads the rest, by their positions in `rows`."""
         segments, positions, values = self._segments[name], [], []
         while segments and segments[0].last < rows.start:
             segments.popleft()

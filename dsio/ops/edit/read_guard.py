@@ -20,7 +20,7 @@ class EarlierResults(msgspec.Struct, frozen=True, gc=False):
     rows: bytes  # an encoded `RowSet`
     wrote: list[str] | None  # the columns; None where they were not recorded
     added: list[str]
-    is_own: bool  # it certainly ran this function; otherwise, only changing a column that was read is refused
+    is_own: bool  # the map was certainly this function; if not, only changing a column that was read is refused
 
 
 def own_results_error(column: str) -> OptionError:
@@ -45,7 +45,7 @@ class _WatchedRow(dict[str, Any]):
                 self._on_read(name)
 
     def plain(self) -> dict[str, Any]:
-        """Return a copy, without reading anything."""
+        """Return a plain dict copy, without calling `on_read`."""
         return dict(super().items())
 
     def __getitem__(self, name: str) -> Any:
@@ -93,7 +93,7 @@ class _WatchedRow(dict[str, Any]):
 
 
 class ReadGuard:
-    """Watches a map's calls on one fragment. Rows are identified by their numbers in the fragment."""
+    """Detects a map that reads its own earlier results in one fragment. Row numbers are relative to the fragment."""
 
     def __init__(self, earlier: list[EarlierResults]) -> None:
         self._earlier = [(RowSet.decode(results.rows), results) for results in earlier]

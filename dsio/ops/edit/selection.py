@@ -41,7 +41,7 @@ class Matches(NamedTuple):
 
 
 def whole_fragments(context: EditContext, split: str | None) -> Iterator[FragmentRows]:
-    """Yield all rows of one split, or of all splits."""
+    """Yield a `FragmentRows` that selects every row, for each fragment of `split`, or of all splits if it is None."""
     for name in context.splits(split):
         first = 0
         for fragment in context.fragments[name]:
@@ -68,7 +68,6 @@ class FindRows(Stage[FragmentRows, Matches]):
         self._key = find_key(self._features, table.on, str(context.base.folder)) if table else {}
 
     def may_match(self, part: FragmentRows) -> bool:
-        """Return whether the fragment's statistics allow a match."""
         if self._table:  # the filter cannot prune, because a key counts as matched even if its row is filtered out
             return self._table.may_match(ranges_of(part.fragment), self._key)
         return not self._where or self._where.may_hold(ranges_of(part.fragment))
@@ -93,7 +92,7 @@ class FindRows(Stage[FragmentRows, Matches]):
 
 @dataclass
 class _FindPaddedKeys(Stage[FragmentRows, tuple[Key, Key] | None]):
-    """Finds a key of the table and a key of a fragment that differ only in their padding."""
+    """Finds a table key and a stored key that differ only by spaces, leading zeros or `.0`. None means no such pair."""
 
     phase = "checking the keys that matched nothing"
 
@@ -137,7 +136,7 @@ def select_rows(
 
 
 def check_unmatched_keys(context: EditContext, split: str | None, table: KeyedTable, matched: list[int]) -> None:
-    """Refuse a key that misses its row only by leading zeros or spaces, as after a spreadsheet has saved it."""
+    """Raise if an unmatched key differs from a stored key only by spaces or zeros, as after saving a spreadsheet."""
     if unmatched := {without_padding(key): key for key in table.unmatched(matched)}:
         stage = _FindPaddedKeys(context.features, table, unmatched)
         for given, stored in filter(None, _scan(context, stage, whole_fragments(context, split))):

@@ -27,7 +27,7 @@ _WORD_START = re.compile(r"(?<![^\W_])\S")
 
 
 class Traces(msgspec.Struct, frozen=True, gc=False):
-    """Lists the traces of the rows that one fragment loses. A value that its other rows share is not a trace."""
+    """Lists what identifies the rows deleted from one fragment. Paths and texts that kept rows share are left out."""
 
     hashes: dict[str, bytes] = {}  # by column, as `hashing.hashes_of` gives them
     unreadable: list[str] = []  # referenced files that could not be hashed
@@ -78,7 +78,6 @@ class TraceCollector:
         self._has_anonymous_rows = not self.columns()
 
     def columns(self) -> list[str]:
-        """Return the columns that `add` needs."""
         kinds = self._kinds
         return [
             name
@@ -90,7 +89,6 @@ class TraceCollector:
         ]
 
     def add(self, chunk: Arrays, is_deleted: Mask) -> None:
-        """Collect the traces in the fragment's next chunk."""
         is_named = np.zeros(len(is_deleted), bool)
         for name in self.columns():
             for leaf, kind, rows in columnar.leaves(chunk[name], self._features[name]):
@@ -145,7 +143,7 @@ class QuoteMatcher:
         self._lengths = set(map(len, self._texts))
 
     def matches(self, message: str) -> bool:
-        """Return whether one of the texts occurs in the message as whole words."""
+        """Return whether the message quotes a text as whole words, or quotes the first 24 characters of a long one."""
         for word, length in product(_WORD_START.finditer(message), self._lengths):
             stop = word.start() + length
             is_whole = length == _QUOTED_LENGTH or not message[stop : stop + 1].isalnum()

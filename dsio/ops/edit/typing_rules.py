@@ -46,7 +46,7 @@ def fitted(column: pa.Array, found: Feature, old: Feature) -> tuple[pa.Array, Fe
 
 
 def check_stays_typed(name: str, old: Feature, merged: Feature) -> None:
-    """Refuse a stray new value that would turn a column's remaining values into text."""
+    """Raise if the merged type would turn a column's remaining values into strings or JSON."""
     before = dict(types.leaves(old, name))
     for path, leaf in types.leaves(merged, name):
         kept = before.get(path, NULL)
@@ -55,7 +55,7 @@ def check_stays_typed(name: str, old: Feature, merged: Feature) -> None:
 
 
 def check_keeps_meaning(path: str, old: Feature, new: Feature) -> None:
-    """Refuse a new type that loses class names or is JSON text, even if all values are replaced."""
+    """Raise if the type `new` loses class names, adds a class that differs only in case or spaces, or is JSON."""
     if NULL in (old, new) or isinstance(old, Json):
         return
     if isinstance(old, dict) and isinstance(new, dict):

@@ -46,7 +46,7 @@ def _as_stored(fragment: Fragment, features: Columns) -> _TypedFragment:
 
 
 def _updated(old: Fragment, features: Columns, result: UpdateResult | None) -> _TypedFragment:
-    """Return the fragment and its column types after its task, if it had one."""
+    """Apply a task's result to its fragment, and return it with its column types. None means that it had no task."""
     if result is None or not result.changed:
         return _as_stored(old, features)
     if not result.fragments:  # a dry run
@@ -61,8 +61,6 @@ def _updated(old: Fragment, features: Columns, result: UpdateResult | None) -> _
 
 
 class _Plan(NamedTuple):
-    """Lists an update's tasks, with the report fields and warnings from selecting their rows."""
-
     tasks: list[Task[UpdateWork]]
     report: dict[str, Any]
     warnings: list[str]
@@ -101,7 +99,7 @@ class Update(Edit):
             yield Task(key, part.fragment.size, UpdateWork(part, earlier))
 
     def _plan_map(self, context: EditContext, history: MapProgress, reads: list[str] | None) -> _Plan:
-        """Plan tasks for the rows that are not mapped yet. `reads` are the columns of --reads, if it is given."""
+        """Plan tasks for the rows that are not mapped yet, or all with --overwrite. `reads` is --reads, or None."""
         overwrites, parts = context.writing.mode == "overwrite", list(whole_fragments(context, self.split))
         total = sum(len(part.rows) for part in parts)
         if not overwrites:
@@ -189,7 +187,6 @@ class Update(Edit):
     def _summarize(
         self, plan: _Plan, results: list[UpdateResult], changed: list[str], is_trial: bool
     ) -> tuple[dict[str, Any], list[str]]:
-        """Return the update's report fields and warnings."""
         rewritten = sum(1 for result in results if not result.is_column_file)
         rows = sum(result.changed_rows for result in results)
         if is_trial:  # only the number of rows that the map would run on is known
@@ -268,7 +265,7 @@ def _new_class_warnings(stored: Columns, final: Columns) -> Iterator[str]:
 
 
 def _trial_tasks(tasks: list[Task[UpdateWork]]) -> list[Task[UpdateWork]]:
-    """Return a task for the few rows that a dry run maps. It prefers rows with earlier results, which may refuse."""
+    """Return a dry run's task of a few rows. Rows with earlier results come first, to catch a map applied twice."""
     if not tasks:
         return []
     task = next((task for task in tasks if task.work.earlier), tasks[0])

@@ -48,8 +48,6 @@ _THREADS_PER_CORE_FOR_OBJECT_STORE = 4
 
 
 class UpdateWork(NamedTuple):
-    """Names the rows of one fragment that get new values."""
-
     part: FragmentRows
     earlier: list[EarlierResults]
     untried: int = 0  # further rows that a dry run skips, and assumes to behave like these
@@ -99,7 +97,7 @@ class UpdateFragments(Stage[UpdateWork, UpdateResult]):
 
 
 def _merge_probed(given: Batch | None, probed: list[Batch], name: str) -> Batch:
-    """Return the probed values of a column as one batch, together with the values `given` for other rows."""
+    """Combine a column's probe results and `given` values into one batch, sorted by id. A probe result wins."""
     batches = list(probed)
     if given is not None:
         batches.append(given.filter(~np.isin(given.ids, np.concatenate([batch.ids for batch in probed]))))
@@ -219,7 +217,7 @@ class _FragmentUpdater:
         self._patch.confirm(failed)
 
     def _add_column(self, given: Batch, old: pa.Array, faults: Faults, probed: dict[str, list[Batch]]) -> None:
-        """Add one column's values. Collect bad rows in `faults` by id, and probes of new media in `probed`."""
+        """Add a column's changed values to the patch, and store new media. Fill `faults` (by row id) and `probed`."""
         if not len(given):
             return
         (name,) = given.columns

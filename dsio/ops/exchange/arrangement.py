@@ -16,7 +16,7 @@ from dsio.values.hashing import Hashes
 
 
 def in_standard_order(shares: Shares) -> Shares:
-    """Put validation first, then test, then the others by name. The order decides which rows each split draws."""
+    """Sort holdout shares: validation, test, then the others by name. The order decides which rows each split gets."""
     return tuple(sorted(shares, key=lambda share: (share[0] != "validation", share[0] != "test", share[0])))
 
 
@@ -27,7 +27,7 @@ def are_same_shares(first: Mapping[str, float], second: Mapping[str, float]) -> 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Says how rows are deduped, assigned to splits and ordered. It is false if nothing is asked for."""
+    """Contains the dedupe, holdout and shuffle settings. It is falsy if none is set."""
 
     dedupe: str | None = None
     holdout: Shares = ()
@@ -40,20 +40,20 @@ class Arrangement:
         return self != Arrangement()
 
     def fingerprint(self) -> dict[str, Any]:
-        """Return the settings that shape the dataset."""
+        """Return the settings that are set, as part of the job's id."""
         given = {"dedupe": self.dedupe, "holdout": self.holdout or None, "by": self.holdout_by, "shuffle": self.seed}
         return {name: value for name, value in given.items() if value is not None}
 
     def exchanges(self, split: str) -> bool:
-        """Return whether the rows that are read for this split go through the exchange."""
+        """Return whether a split's rows must be reordered through exchange files, for a shuffle or as `scattered`."""
         return self.seed is not None or split in self.scattered
 
     def targets(self, split: str) -> list[str]:
-        """Return the splits to which the rows that are read for this split may go."""
+        """Return the splits that a source split's rows may end up in: the holdouts if it is train, then itself."""
         return [*(name for name, _ in self.holdout if split == DEFAULT_SPLIT), split]
 
     def held_out(self, keys: Hashes) -> Ints:
-        """Return, for each key, the index of its split in `targets`.
+        """Assign rows to splits pseudo-randomly by their `keys`. Return each row's index into `targets`.
 
         Each split draws with its own hash, so a later holdout takes its full share of what an earlier one left.
         """
@@ -65,7 +65,7 @@ class Arrangement:
         return targets
 
     def with_held_out(self, splits: list[str], needs_train: bool) -> list[str]:
-        """Return the source's splits, followed by the held-out splits."""
+        """Append the held-out splits to `splits`. Raise if `needs_train` is set and a holdout has no train split."""
         if self.holdout and DEFAULT_SPLIT not in splits and needs_train:
             raise OptionError(
                 f"--holdout moves rows out of {DEFAULT_SPLIT}, and the source has only {', '.join(splits)}. "

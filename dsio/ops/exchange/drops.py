@@ -14,7 +14,7 @@ DROPS = pa.schema([("key", pa.int64()), ("position", pa.int64())])
 
 
 def position_scale(rows: int) -> int:
-    """Return the factor that spreads the positions of this many rows over all keys."""
+    """Return the factor that turns a row position below `rows` into a sort key, spread evenly over the key range."""
     return KEYS // max(1, rows)
 
 

@@ -24,7 +24,7 @@ def file_checksum(storage: Storage, path: str) -> str:
 
 
 def records(values: list[Any], names: list[str], *new_columns: Ints) -> pa.RecordBatch:
-    """Return `KEPT` records, or `NEW` records if their `new_columns` are given. Null values get no record."""
+    """Hash each non-null value into a `KEPT` record with its sample's name, or a `NEW` one if given `new_columns`."""
     hashes = hashing.hashes_of(values)
     columns = [(hashes[:, 0] % KEYS).astype(np.int64), hashes[:, 1], names, *new_columns]
     return pa.record_batch(columns, NEW if new_columns else KEPT).filter(pa.array(hashing.are_present(values)))

@@ -39,8 +39,6 @@ class PartitionResult(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True)
 class PartitionSettings:
-    """Configures how all units of a job partition their rows."""
-
     arrangement: Arrangement
     sizing: Sizing
     root: str  # the common prefix of the inputs' URLs, which must not affect the order
@@ -54,8 +52,6 @@ def exchange_schema(features: Columns) -> pa.Schema:
 
 
 class _ShardPart:
-    """Writes a unit's rows of one split to shards, in their order."""
-
     def __init__(self, target: WriteTarget, split: str, number: int, context: StepContext) -> None:
         self._writer = FragmentWriter(target, split, number, sizes=context.media.sizes)
         self._last_group = -1
@@ -71,7 +67,7 @@ class _ShardPart:
 
 
 class _ExchangePart:
-    """Writes a unit's rows of one split to exchange files. A cell's note has the sizes of its rows' media files."""
+    """Writes a unit's rows of one split to exchange files, with the sizes of their media files in each cell's note."""
 
     def __init__(self, target: WriteTarget, sizing: Sizing, context: StepContext) -> None:
         self._folder, self._context, self._attempt = target.folder, context, target.new_attempt()
@@ -130,7 +126,7 @@ class _FirstInGroup:
 
 
 class PartitionWriter:
-    """Replaces a unit's `FragmentWriter` if the job dedupes, holds out or reorders rows."""
+    """Routes a unit's rows to their splits, as shards or exchange files, and writes their hashes for deduplication."""
 
     def __init__(
         self, settings: PartitionSettings, target: WriteTarget, split: str, number: int, context: StepContext
@@ -159,7 +155,7 @@ class PartitionWriter:
         return hashing.plain_values(*found, self._checksum_of)
 
     def _targets(self, batch: Batch) -> Ints:
-        """Return the index of each row's split. A row without a `--holdout-by` value is drawn by its sample's key."""
+        """Return each row's index into the target splits, drawn by its `--holdout-by` value or its sample's key."""
         if len(self._parts) == 1:
             return np.zeros(len(batch), np.int64)
         keys = batch.keys
@@ -171,7 +167,7 @@ class PartitionWriter:
         return targets if batch.groups is None else self._group_targets.values_for(batch.groups, targets)
 
     def _random_keys(self, batch: Batch) -> Ints:
-        """Derive keys from the seed and each sample's name, so that they do not depend on unit boundaries."""
+        """Hash the seed and each sample's name into a shuffle key, which does not depend on unit boundaries."""
         assert batch.positions is not None
         origin, root, keys = batch.origin, self._settings.root, []
         for number, position in zip(batch.ids.tolist(), batch.positions.tolist(), strict=True):
@@ -219,7 +215,6 @@ class PartitionWriter:
         return files + [sorted_file.file for sorted_file in self._hashes.files]
 
     def written(self) -> tuple[list[Fragment], list[str]]:
-        """Return the fragments, and the schema of each."""
         fragments = [fragment for part in self._parts.values() for fragment in part.fragments]
         return fragments, [features for part in self._parts.values() for features in part.stored_features]
 

@@ -46,7 +46,7 @@ class Sizing:
 
     @staticmethod
     def of(total: int, max_task_bytes: int) -> "Sizing":
-        """Size an exchange of `total` bytes, or of unknown size if that is 0, as for a generator.
+        """Choose the buffer size and cell count for an exchange of `total` bytes. 0 means unknown, as for a generator.
 
         Every read sends a request to every file. So buffers grow with the square root of the total, to keep the
         requests large enough.
@@ -69,7 +69,7 @@ def _width(lowest: int, highest: int, cells: int) -> int:
 
 
 class SortedWriter:
-    """Writes files named `stem`, a number and `SUFFIX`. Records with equal keys keep their order, across files too."""
+    """Writes records to `{stem}-N.sorted` files, sorted by key. Equal keys keep their order, across files too."""
 
     def __init__(
         self, folder: Folder, stem: str, sizing: Sizing, note: Callable[[pa.RecordBatch], bytes] = lambda cell: b""
@@ -117,7 +117,7 @@ class SortedWriter:
 
 
 class Cell(NamedTuple):
-    """Contains records from the reader's file with the index `file`."""
+    """Contains one cell's records and note. `file` is an index into the reader's files."""
 
     file: int
     records: pa.RecordBatch

@@ -34,7 +34,7 @@ class _Record(msgspec.Struct):
 
 
 def _record_name(format: str) -> str:
-    """Return the name of an export's record. Only WebDataset's makes `dsio convert` read the folder as an export."""
+    """Return the file name of an export's JSON record. `dsio convert` recognizes only WebDataset's."""
     return webdataset.RECORD if format == DEFAULT_EXPORTER else f"dsio-{format}-export.json"
 
 
@@ -49,7 +49,7 @@ def _read_record(output: Folder, name: str) -> _Record | None:
 
 
 def _prepare_output(output: Folder, job: str, writing: WriteOptions) -> None:
-    """Refuse an output that contains other files, or delete the earlier export in it if the user allows that."""
+    """Raise unless the output is empty or has this export. With `--overwrite`, delete another finished export."""
     names = output.files()
     runs = {str(layout.run_of(name))[:8] for name in names if name.startswith(layout.RUNS)}
     record_name = next((name for name in map(_record_name, EXPORTERS) if name in names), "")
@@ -85,7 +85,7 @@ def export(
     engine: EngineOptions,
     progress: Progress,
 ) -> Report:
-    """Export one split or all. The index files are written last, so no reader mistakes a partial export for a whole."""
+    """Export `split`, or all if None. Index files are written last, so a partial export never looks complete."""
     started = time.monotonic()
     if urls.is_within(output.url, folder.url) or urls.is_within(folder.url, output.url):
         raise OptionError(f"the export {output} and the dataset {folder} must lie apart")

@@ -61,7 +61,7 @@ class ExportResult(WriteResult, frozen=True, gc=False, kw_only=True):
 
 @dataclass(frozen=True)
 class ExportSummary:
-    """Tells what `Exporter.finish` wrote, and what the user should know about the export."""
+    """Lists the files that `Exporter.finish` wrote, and the notes and warnings for the report."""
 
     files: list[str] = field(default_factory=list)  # with the tasks' files, these are what `--overwrite` deletes
     record: dict[str, Any] = field(default_factory=dict)  # further keys for the export's JSON record
@@ -95,7 +95,7 @@ class Exporter(Stage[W, R]):
         """Raise `DatasetError` if the format cannot represent the dataset. Nothing has been written yet."""
 
     def plan(self, split: str, progress: Progress) -> list[Any]:
-        """Return the `ExportWork` for a split that has rows. Every run must return the same."""
+        """Divide a non-empty split into `ExportWork`s, one for each task. The result must be deterministic."""
         return self.partition(split, self.splits[split].rows.row_bytes)
 
     def finish(self, output: Folder, results: dict[str, list[R]]) -> ExportSummary:
@@ -153,7 +153,6 @@ class Exporter(Stage[W, R]):
                     raise self.row_error(split, number, str(error)) from None
 
     def row_error(self, split: str, number: int, reason: str) -> DatasetError:
-        """Return the error for a row that cannot be exported."""
         return DatasetError(f"{self._origin(split).name(number)} cannot be exported: {reason}")
 
     def _origin(self, split: str) -> Origin:

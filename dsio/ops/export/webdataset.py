@@ -23,8 +23,6 @@ _SAMPLED_ROWS = 16  # the number of rows from which the size of a sample is esti
 
 
 class TarWork(ExportWork, frozen=True, gc=False):
-    """Describes one tar to write."""
-
     keys: KeyPlan
 
 
@@ -70,7 +68,7 @@ class WebDatasetExporter(Exporter[TarWork, WrittenTar]):
         """Yield the field names and the tar bytes of each row's sample."""
         fields = Fields(self.features)
         for number, row in rows:
-            try:  # If some samples must save their keys, all do, since readers expect the same fields in each.
+            try:  # If any sample needs a field for its original key, all get it: readers expect the same fields.
                 key, members = fields.sample(
                     row, keys.spare_key(number), keys.is_repeat(number), keys.split_has_repeats
                 )
@@ -114,7 +112,6 @@ class WebDatasetExporter(Exporter[TarWork, WrittenTar]):
 
 
 def _field_warnings(field_sets: list[list[str]]) -> list[str]:
-    """Return a warning if not all samples have the same fields."""
     other = next((fields for fields in field_sets if fields != field_sets[0]), None)
     if other is None:
         return []

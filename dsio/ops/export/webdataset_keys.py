@@ -25,7 +25,7 @@ def _is_set(bits: bytes, position: int) -> bool:
 
 
 class KeyPlan(msgspec.Struct, frozen=True, gc=False):
-    """Tells the writer of one tar about the keys of the whole split. Rows are numbered within the split."""
+    """Says which rows of one tar need a replacement key to be unique in the split. Row numbers are within the split."""
 
     first: int = 0  # the tar's first row, where the bits below begin
     repeats: bytes = b""  # a bit for each row whose key an earlier row has
@@ -37,7 +37,7 @@ class KeyPlan(msgspec.Struct, frozen=True, gc=False):
         return _is_set(self.repeats, number - self.first)
 
     def spare_key(self, number: int) -> str:
-        """Return the key for a row that cannot keep its own."""
+        """Return a row's replacement key: its number in nine digits, plus `suffix` if some row has that key already."""
         return f"{number:09d}{self.suffix if _is_set(self.taken, number - self.first) else ''}"
 
 
@@ -62,7 +62,7 @@ class SplitKeys:
         self._has_repeats = bool(self._repeats.any())
 
     def _note_numbers(self, keys: pa.Array) -> None:
-        """Record the keys that look like spare keys, as img2dataset's do."""
+        """Record the keys that are row numbers, as img2dataset's are, so that no replacement key collides with them."""
         digits, suffixes = pc.extract_regex(keys, r"^(?P<digits>[0-9]{9,18})(?P<suffix>_*)$").drop_null().flatten()
         numbers = columnar.to_numpy(digits.cast(pa.int64()))
         self._taken[numbers[numbers < len(self._taken)]] = True
