@@ -91,11 +91,10 @@ class NoSuchName(DsioError, KeyError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """Return the end of an error message that suggests the closest known name, or an empty string."""
+    """Return `; did you mean 'x'?` for the closest known name, or an empty string if none is close."""
     near = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {near[0]!r}?" if near else ""
 
 
 def no_such_split(split: str | None, splits: Iterable[str]) -> NoSuchName:
-    """Return the error for a split that a dataset lacks."""
     return NoSuchName(f"there is no split {split!r}; the splits are {', '.join(splits)}")

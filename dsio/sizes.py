@@ -39,5 +39,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Escape the characters that could control a terminal, except those in `keep`."""
+    """Escape control characters, bidirectional overrides and surrogates for a terminal, except those in `keep`."""
     return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)

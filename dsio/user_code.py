@@ -34,7 +34,7 @@ _EXPANDED_DEPTH = 8  # A deeper value is replaced by its digest, which is comput
 
 
 def load(given: Any, flag: str) -> Any:
-    """Import the object that `package.module:name` names, also from the working directory, or return a given object."""
+    """Import `package.module:name`, also from the working directory. Return any non-string `given` unchanged."""
     if not isinstance(given, str):
         return given
     module, _, name = given.partition(":")
@@ -74,8 +74,8 @@ def value_identity(value: Any, opaque: Callable[[Any], Any] = _random, *, shallo
     """Return JSON-like data that is equal for equal code and settings, in any process.
 
     A part that cannot be inspected is replaced by `opaque(part)`. That is random by default, so the job never resumes.
-    Stored job ids depend on the result, so it must never change for a value. Format 1 recorded a generator's shards
-    with `shallow`, which leaves deeply nested values out.
+    Stored job ids depend on the result, so it must not change between releases. `shallow` omits deeply nested values,
+    as storage format 1 did for the shards of `generate`.
     """
     try:
         return _IdentityWalk(opaque, shallow).identity(value, 0)
@@ -85,7 +85,7 @@ def value_identity(value: Any, opaque: Callable[[Any], Any] = _random, *, shallo
 
 @dataclass
 class _IdentityWalk:
-    """Computes the identity of one value from everything that it contains, which may include the value itself."""
+    """Computes `value_identity` by walking a value recursively, and handles reference cycles."""
 
     opaque: Callable[[Any], Any]
     shallow: bool
@@ -138,7 +138,7 @@ class _IdentityWalk:
             return each([type(value).__qualname__, vars(value)]) if is_user_object else self.opaque(value)
 
     def _source(self, function: Any) -> Any:
-        """Return the checksum of the function's module. In a notebook, return the identity of the globals it uses."""
+        """Return the checksum of the function's source file, or in a notebook the identities of the globals it uses."""
         if function not in self.sources:
             self.sources[function] = "itself"
             self.sources[function] = _module_checksum(function) or self._globals(function)
@@ -174,7 +174,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 
 def _hidden_dependencies(value: Any, notebook: dict[str, Any]) -> list[Any]:
-    """Return what a notebook's function, class or object depends on beyond its own code or pickle."""
+    """Return what to hash besides a notebook global's bytecode or pickle: helper functions and class members."""
     if inspect.isfunction(value):
         names_a_global = any(name in notebook for name in _global_names(value.__code__))
         has_settings = names_a_global or value.__defaults__ or value.__kwdefaults__ or value.__closure__
@@ -187,7 +187,6 @@ def _hidden_dependencies(value: Any, notebook: dict[str, Any]) -> list[Any]:
 
 
 def _members(classes: Iterable[type]) -> list[Any]:
-    """Return the methods and constants of the classes."""
     members = [member for kind in classes for member in vars(kind).values()]
     members += [member.__func__ for member in members if isinstance(member, staticmethod | classmethod)]
     members += [member.fget for member in members if isinstance(member, property)]
@@ -214,7 +213,7 @@ def signature(function: Any) -> str:
 
 
 class Identity(NamedTuple):
-    """Identifies a function. `code` changes with its module and settings, and `signature` only with its settings."""
+    """Fingerprints a function. `code` covers its source file and bound values, and `signature` its name and values."""
 
     code: str
     signature: str
@@ -247,7 +246,7 @@ def _state(function: Any) -> str:
 
 
 def identify(function: Any) -> Identity:
-    """Return the function's identity, ignoring its own changes to its state, such as loading a model."""
+    """Fingerprint a function or class, ignoring what it changed in itself inside `running`, such as a loaded model."""
     state, before = _identities_before_run.get(id(_owner(function)), ("", None))
     if before and state == _state(function):
         return before
@@ -256,7 +255,7 @@ def identify(function: Any) -> Identity:
 
 @contextmanager
 def running(functions: Iterable[Any]) -> Iterator[None]:
-    """Keep `identify` and `dependencies` stable across calls of these functions. Wrap every call in this context."""
+    """Hide the functions' changes to their own state from `identify` and `dependencies`. Call them only inside this."""
     identified = [(function, identify(function)) for function in functions]
     try:
         with ignoring_own_changes(function for function, _ in identified):
@@ -270,7 +269,7 @@ def running(functions: Iterable[Any]) -> Iterator[None]:
 
 
 def packed(cloudpickle: Any, dump: Callable[[Any], T], value: Any, functions: Iterable[Any]) -> T:
-    """Return `dump(value)`, while the given copy of cloudpickle includes the functions' own packages by value."""
+    """Call `dump(value)` with the functions' uninstalled packages pickled by value, or by reference if that fails."""
     packages = set(filter(None, map(own_package, functions)))
     with ExitStack() as stack, suppress(TypeError):  # If that fails, the workers must import the package.
         for package in packages - cloudpickle.list_registry_pickle_by_value():
@@ -281,7 +280,7 @@ def packed(cloudpickle: Any, dump: Callable[[Any], T], value: Any, functions: It
 
 
 def own_package(function: Any) -> str | None:
-    """Return the function's top-level package if that is not installed, so that other machines lack it."""
+    """Return the top-level package of a user's function, which workers may lack. None means installed or `__main__`."""
     module = _module_of(function)
     path = getattr(module, "__file__", None)
     if module is None or path is None or module.__name__ == "__main__" or is_installed(path):

@@ -36,7 +36,7 @@ def check_kind(options: Options) -> None:
 
 
 def feed_of(source: Location | Iterable[Location], options: Options) -> Feed:
-    """Return the feed that reads this source, which is a stored dataset or files."""
+    """Return the job's input: a `StoredFeed` if the source is itself a stored dataset, and otherwise a `FileFeed`."""
     check_kind(options)
     locations = source_urls(source)
     is_detected = options.kind == "auto" and is_stored_dataset(locations[0], Storage(options.source_options))

@@ -90,7 +90,7 @@ class LiveBar(ProgressLines):
 
 @contextmanager
 def progress_for(shown: bool, quiet: Progress | None = None) -> Iterator[Progress]:
-    """Yield the display that suits stderr. If progress is not `shown`, yield `quiet`, or else only log warnings."""
+    """Yield a progress bar on a terminal, or else status lines. Unless `shown`, yield `quiet` or a warning logger."""
     if not shown:
         yield quiet or LoggedWarnings()
         return

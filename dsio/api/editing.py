@@ -30,7 +30,7 @@ from dsio.table.media_rule import MediaRule
 
 
 def _run(edit: Edit, folder: Folder, options: Options, progress: bool, arguments: dict[str, Any]) -> Report:
-    """Run an edit. Its commit records `arguments` beside the options."""
+    """Run an update, delete or compaction, and record its options and the extra `arguments` in the commit."""
     source = Storage(options.source_options) if options.source_options else folder.storage
     recorded = {name: shortened(value) for name, value in arguments.items() if value is not None}
     recorded |= recorded_options(options)
@@ -97,7 +97,7 @@ def update(
     steps.append(PlaceMedia(MediaRule(parsed.media, folder.url), check=False, looks_up_beside_bytes=True))
     row_filter = None if where is None else RowFilter(where)
     edit = Update(values, parsed.features, steps, parsed.max_rejected, parsed.split, row_filter, all_matches)
-    # The filter is not recorded: it may quote what is later taken down.
+    # The filter is not recorded: it may quote values that a later delete must erase.
     return _run(edit, folder, parsed, progress, {"reads": reads, "on": on})
 
 
@@ -110,7 +110,7 @@ def delete(
     progress: bool = False,
     **options: Unpack[DeleteArguments],
 ) -> Report:
-    """Delete rows from every file in the dataset's folder that no tag keeps.
+    """Delete rows permanently, from every file in the dataset's folder except those of tagged versions.
 
     Args:
         path: The dataset's folder or URL.
@@ -129,7 +129,7 @@ def delete(
     chosen = (
         keyed_tables.keyed_table(table, on, folder, parsed, gives_values=False) if where is None else RowFilter(where)
     )
-    # The filter is not recorded: it may quote what is to be taken down.
+    # The filter is not recorded: it may quote the values that this delete must erase.
     return _run(Delete(chosen, parsed.split), folder, parsed, progress, {"on": on})
 
 

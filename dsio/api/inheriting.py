@@ -1,4 +1,4 @@
-"""Makes the job for a command, with the options that it inherits from the recipe of the dataset in its output."""
+"""Builds a conversion's job, applying the options that an append inherits from the existing dataset's recipe."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -21,12 +21,12 @@ MakeFeed = Callable[[Options], Feed]
 
 
 def with_standard_holdout(options: Options) -> Options:
-    """Return the options with the holdout's shares sorted, so that their given order does not matter."""
+    """Sort the holdout's splits, so that the order in which they were given does not affect which rows they get."""
     return replace(options, holdout=in_standard_order(options.holdout))
 
 
 def job_for(make_feed: MakeFeed, options: Options, output: Folder) -> Job:
-    """Return the job that these options mean for this output. `make_feed` is called with the final options."""
+    """Build the job that writes to `output`. An append, or a rerun of one, inherits the stored recipe's options."""
     dataset = versions.head(output).snapshot
     recipe = recipes.recipe_of(dataset) if dataset else {}
     job = _job_with_holdout_of(recipe, make_feed, options, output)
@@ -39,7 +39,7 @@ def job_for(make_feed: MakeFeed, options: Options, output: Folder) -> Job:
 
 
 def _job_with_holdout_of(recipe: Recipe, make_feed: MakeFeed, options: Options, output: Folder) -> Job:
-    """Return the job with the holdout in the recipe's order, if the shares match, so that rows keep their split."""
+    """Build the job. If its holdout shares equal the dataset's, reuse their stored order, so rows keep their split."""
     shares = recipe.get("holdout", {})
     is_repeated = are_same_shares(shares, dict(options.holdout))
     options = replace(options, holdout=tuple(shares.items())) if is_repeated else with_standard_holdout(options)
@@ -48,7 +48,7 @@ def _job_with_holdout_of(recipe: Recipe, make_feed: MakeFeed, options: Options, 
 
 
 def _inherited(job: Job, options: Options, dataset: Snapshot, recipe: Recipe) -> Recipe:
-    """Return the options of the recipe that the command does not give itself."""
+    """Return the stored options that an append inherits. Reading options carry over only for the original source."""
     names = list(recipes.INHERITED)
     if options.map is not None and short_name(code_name(options.map)) == short_name(recipe.get("map", "")):
         names.append("batch_size")
@@ -68,7 +68,7 @@ def _is_first_source(feed: Feed, dataset: Snapshot) -> bool:
 
 
 def _with_inherited(job: Job, make_feed: MakeFeed, options: Options, dataset: Snapshot, recipe: Recipe) -> Job:
-    """Return the job with the options that an append inherits, or `job` itself if it inherits none."""
+    """Rebuild the job with the options that an append inherits. Return `job` itself if there are none."""
     if not (inherited := _inherited(job, options, dataset, recipe)):
         return job
     try:
@@ -83,7 +83,7 @@ def _with_inherited(job: Job, make_feed: MakeFeed, options: Options, dataset: Sn
 
 
 def _earlier_forms(job: Job, make_feed: MakeFeed, options: Options, dataset: Snapshot, recipe: Recipe) -> Iterator[Job]:
-    """Yield the other jobs that this command may have stood for in an earlier run, such as an append."""
+    """Yield other jobs that the same command may have run before: with inherited options, or an unsorted holdout."""
     with suppress(OptionError, DatasetError):
         if options.recipe and (appending := _with_inherited(job, make_feed, options, dataset, recipe)) is not job:
             yield appending
@@ -92,11 +92,11 @@ def _earlier_forms(job: Job, make_feed: MakeFeed, options: Options, dataset: Sna
 
 
 def _rerun_among(job: Job, alternatives: list[Job], dataset: Snapshot) -> Job:
-    """Return the job if the dataset has run it, or else an alternative that has appended to the dataset, if any."""
+    """Pick the job to rerun: `job`, unless it never ran on the dataset and one of `alternatives` was appended."""
     format = job.format or dataset.version.metadata.format
     try:
         done = [ingest.job for ingest in dataset.ingests()]
-    except DatasetError:  # The write reports this error.
+    except DatasetError:  # The conversion itself reports this error later.
         return job
     if job.id(format) in done:
         return job

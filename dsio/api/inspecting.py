@@ -56,7 +56,7 @@ def stats(
 
 
 def describe(folder: Folder, opened: OpenedDataset, max_units: int | None = None) -> dict[str, Any]:
-    """Return what `dsio info --json` prints. Rejected samples are listed from at most `max_units` units."""
+    """Return what `dsio info --json` prints. `max_units` limits how many units' rejected samples are listed."""
     splits = {
         name: {"rows": len(split.rows), "shards": shards.shard_count, "bytes": shards.size}
         for name, split in opened.splits.items()

@@ -18,7 +18,7 @@ _MODES = ("append", "overwrite")
 
 @dataclass(frozen=True)
 class JobFile:
-    """Contains the keys of a job file, with absolute paths."""
+    """Contains a job file's sources, output and unparsed options, with paths resolved against its `folder`."""
 
     sources: list[str]
     out: str
@@ -26,7 +26,7 @@ class JobFile:
     folder: Path
 
     def to_json(self) -> str:
-        """Return the job as JSON, for a machine that lacks the files beside the job file."""
+        """Serialize the job for a cluster, with the features file inlined and without `address`."""
         options = {name: value for name, value in self.options.items() if name != "address"}
         if "features" in options:
             options["features"] = Options.parse(self.options).features.to_dict()
@@ -34,7 +34,7 @@ class JobFile:
 
 
 def read_job(path: Path) -> JobFile:
-    """Read and check a TOML or JSON job file."""
+    """Read and validate a job file, which is JSON if its name ends in `.json` and otherwise TOML."""
     try:
         text = path.read_text("utf-8-sig")
         given = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
@@ -47,7 +47,7 @@ def read_job(path: Path) -> JobFile:
 
 
 def _by_option_name(given: dict[str, Any]) -> dict[str, Any]:
-    """Return the values under the options' Python names. `append = true` becomes `mode = "append"`, and so on."""
+    """Rename a job file's keys to the options' Python names. For example, `append = true` gives `mode="append"`."""
     known = [*OPTIONS, "source", "out", *_MODES, "no_recipe"]
     options: dict[str, Any] = {}
     for key, value in given.items():

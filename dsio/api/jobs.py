@@ -40,7 +40,7 @@ _EPISODE = "episode_index"  # LeRobot's column
 
 
 def load_map(given: Any) -> Any:
-    """Return the map's function or class, importing it if it is given as `module:name`."""
+    """Return the user's `--map` function or class, importing it if it is given as `module:name`."""
     function = user_code.load(given, "--map")
     if not callable(function):
         raise OptionError(f"{function!r} is not a function")
@@ -48,7 +48,7 @@ def load_map(given: Any) -> Any:
 
 
 def _load_step(given: Any) -> Step:
-    """Return the step for a value of `--step`: a `Step`, a subclass, or the `module:name` of either."""
+    """Return a `Step` instance for a value of `--step`: an instance, a subclass, or the `module:name` of either."""
     step = user_code.load(given, "--step")
     if isinstance(step, type) and issubclass(step, Step):
         step = step()
@@ -58,7 +58,7 @@ def _load_step(given: Any) -> Step:
 
 
 def _step_from_options(class_path: str, options: Options) -> Step:
-    """Build the step that an option declares. Each constructor parameter gets the option of the same name."""
+    """Instantiate the step at `module:Class`, passing each constructor parameter the option of the same name."""
     step_class: type[Step] = pkgutil.resolve_name(class_path)
     return step_class(**{name: getattr(options, name) for name in inspect.signature(step_class).parameters})
 
@@ -73,7 +73,7 @@ def _why_rows_must_align(options: Options) -> str:
 
 
 def map_step(function: Any, options: Options, encoded_later: tuple[type[File], ...], is_last: bool) -> Map:
-    """Return the step that runs a map. The `cpus` and `gpus` attributes of a class are the defaults for the options."""
+    """Wrap the user's map in a step. If `--cpus` or `--gpus` is not given, a class's attribute of that name is used."""
     map_class = user_code.class_of(function)
     return Map(
         function,
@@ -89,13 +89,12 @@ def map_step(function: Any, options: Options, encoded_later: tuple[type[File], .
 
 
 def transcode_settings(options: Options) -> dict[type[File], TranscodeSettings]:
-    """Return the settings for each kind of media that is to be transcoded."""
     by_kind = {Image: options.image, Audio: options.audio, Video: options.video}
     return {kind: settings for kind, settings in by_kind.items() if settings}
 
 
 def _episode_column(options: Options) -> str | None:
-    """Return the name that a column of episodes would have in the source, if these options would split episodes."""
+    """Return the source's name for `episode_index` if a shuffle or holdout would break episodes up, or else None."""
     moves_single_rows = options.shuffle is not None or (options.holdout and not options.holdout_by)
     if options.keep_together or not moves_single_rows:
         return None
@@ -103,7 +102,7 @@ def _episode_column(options: Options) -> str | None:
 
 
 def _with_whole_episodes(job: Job, options: Options, output: str | None) -> Job:
-    """Return the job with the rows of each episode kept together, under the same id."""
+    """Rebuild the job with `keep_together` set to the episode column, without changing the job's id."""
     grouped = make_job(job.feed, dataclasses.replace(options, keep_together=job.pipeline.episode_column), output)
     return dataclasses.replace(
         job, pipeline=grouped.pipeline, functions=grouped.functions, with_whole_episodes=None, same_as=job
@@ -111,7 +110,7 @@ def _with_whole_episodes(job: Job, options: Options, output: str | None) -> Job:
 
 
 def make_job(feed: Feed, options: Options, output: str | None) -> Job:
-    """Return the job that reads `feed` with these options. `output` is the dataset's URL, or None for a stream."""
+    """Build the job that reads `feed`, with its pipeline of steps. `output` is the dataset's URL, or None to stream."""
     has_filter = options.filters is not None and not (isinstance(options.filters, list | tuple) and not options.filters)
     row_filter = RowFilter(options.filters) if has_filter else None
     function = None if options.map is None else load_map(options.map)

@@ -29,7 +29,7 @@ def versions(path: Location, *, storage_options: FsOptions = None) -> list[Versi
 
 
 def tag(path: Location, name: str, delete: bool = False, *, storage_options: FsOptions = None) -> VersionInfo | None:
-    """Tag the newest version, which keeps its files until the tag is deleted, and return that version.
+    """Tag the newest version and return it. Its files are kept for as long as the tag exists.
 
     Args:
         path: The dataset's folder or URL.
@@ -86,7 +86,7 @@ def gc(
     dry_run: bool = False,
     storage_options: FsOptions = None,
 ) -> GcReport:
-    """Remove replaced files, and the files that unfinished jobs left.
+    """Remove the files that newer versions replaced or that unfinished jobs left, and return a report of them.
 
     Args:
         path: The dataset's folder or URL.

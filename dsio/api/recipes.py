@@ -17,12 +17,12 @@ _LONGEST_RECORDED = 200
 
 
 def shortened(value: Any) -> str:
-    """Return a value as short text without the credentials of any URL, for a commit's record."""
+    """Return a value as at most 200 characters of text, with the credentials in URLs removed, for a commit's record."""
     return urls.public(str(value))[:_LONGEST_RECORDED]
 
 
 def recorded_options(options: Options) -> dict[str, str]:
-    """Return the options that differ from their defaults as short texts, for a commit's record."""
+    """Return the non-default options, except secret ones, as short texts for a commit's record."""
     defaults, secret = Options(), options_with(Trait.SECRET)
     values = {name: getattr(options, name) for name in OPTIONS if name not in secret}
     values |= {"map": options.map and code_name(options.map), "steps": list(map(code_name, options.steps))}
@@ -31,7 +31,7 @@ def recorded_options(options: Options) -> dict[str, str]:
 
 
 def recipe_from(options: Options, row_filter: RowFilter | None, functions: list[Any]) -> Recipe:
-    """Return the job's recipe. A value that contains a URL's password or query is left out and marked as unknown."""
+    """Build a recipe of the non-default options. A value with a URL's password or query is recorded as unknown."""
     defaults = Options()
     recipe: Recipe = {"filters": row_filter.as_data()} if row_filter else {}
     for name in RECIPE_OPTIONS:

@@ -25,7 +25,7 @@ _UNSET_ADDRESSES = {"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}  # Ray 
 
 
 def _copy_user_code(job: JobFile, name: str, target: Path) -> None:
-    """Copy the package or module of `name`, and the modules beside it. Installed packages are not copied."""
+    """Copy the top-level package of `module:name`, and the modules beside it, to `target`, unless it is installed."""
     top = name.partition(":")[0].partition(".")[0]
     search_path = [str(job.folder), str(Path.cwd()), *(path for path in sys.path if "-packages" not in path)]
     spec = importlib.machinery.PathFinder.find_spec(top, search_path) if top else None
@@ -79,7 +79,7 @@ class Submission:
         raise ClusterError(f"lost contact with {self._address}; the job {self.id} may still be running")
 
     def follow(self, show: Callable[[str], None]) -> int:
-        """Show the log until the job ends, and return its exit status."""
+        """Pass the log to `show` until the job ends, and return dsio's exit status. Raise on any other ending."""
         shown = 0
 
         async def tail() -> None:

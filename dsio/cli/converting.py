@@ -18,7 +18,6 @@ JobPath = Annotated[Path, argument("JOB.toml", "The job file. Its keys are sourc
 
 
 def _execute(sources: list[str], out: str, given: dict[str, Any], as_json: bool, quiet: bool) -> None:
-    """Run a conversion and print its report."""
     from dsio.api.converting import newest_version, run_conversion
     from dsio.api.display import ProgressLines, progress_for
 

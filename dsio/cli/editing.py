@@ -18,7 +18,6 @@ Where = Annotated[
 
 
 def _execute(function: Callable[..., "dsio.Report"], as_json: bool, quiet: bool, **arguments: Any) -> None:
-    """Call the function behind a command, and print its report."""
     is_dry_run = "dry_run" in arguments
     with printing.stdout_to_stderr(as_json):
         report = function(**arguments, progress=not quiet)

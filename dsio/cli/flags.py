@@ -34,7 +34,7 @@ Quiet = Annotated[bool, flag("Print only warnings and errors.", "--quiet", "-q")
 
 
 def only(name: str, values: list[str] | None) -> str | None:
-    """Return the value of a flag that must not be repeated. The parser alone would silently keep the last value."""
+    """Return a flag's only value, or None. Raise if it was repeated, where typer would silently keep the last value."""
     if values and len(values) > 1:
         raise OptionError(f"{name} can be given only once")
     return values[0] if values else None
@@ -54,7 +54,7 @@ def _parameter(option: Option, own_help: str | None) -> inspect.Parameter:
 
 
 def _value(option: Option, given: Any) -> Any:
-    """Return the keyword argument that a flag stands for, or None if the flag was not given."""
+    """Convert typer's value for a flag to the option's keyword argument, or to None if the flag was not given."""
     if option.parser.flag_type is bool:
         return not option.flag.startswith("--no-") if given else None
     if option.parser.merge_flags:

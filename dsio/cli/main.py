@@ -38,7 +38,7 @@ def _load_library() -> None:
 
 
 def _with_exit_status(command: flags.Command) -> flags.Command:
-    """Wrap a command so that an expected error prints one message, and no traceback."""
+    """Wrap a command so that a `DsioError` or Ctrl-C prints one message and sets the exit status, with no traceback."""
 
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:

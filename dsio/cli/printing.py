@@ -30,7 +30,7 @@ def to_stderr(message: str) -> None:
 
 
 def stdout_to_stderr(enabled: bool) -> AbstractContextManager[Any]:
-    """Redirect stdout to keep it clean for JSON. A map may print, and so does Ray when a node is lost."""
+    """Redirect stdout if `enabled`, to keep it clean for JSON. A map may print, and so does Ray when a node is lost."""
     return redirect_stdout(sys.stderr) if enabled else nullcontext()
 
 
@@ -219,7 +219,6 @@ def rejections(records: Iterable[Rejection], as_json_lines: bool) -> None:
 
 
 def duplicates(records: Iterable[Duplicate], as_json_lines: bool) -> None:
-    """Print a line for each dropped duplicate, with the sample that was kept."""
     for record in records:
         if as_json_lines:
             print(json.dumps({"sample": record.sample, "kept": record.kept}))
@@ -243,7 +242,6 @@ def versions(history: list[VersionInfo]) -> None:
 
 
 def verification(report: VerifyReport) -> None:
-    """Print the problems that `verify` found, and how to repair them."""
     checked = f"{counted(report.files, 'file')} ({format_bytes(report.bytes)})"
     if report.referenced:
         checked += f" and {counted(report.referenced, 'referenced file')}"
@@ -256,7 +254,6 @@ def verification(report: VerifyReport) -> None:
 
 
 def garbage_collection(report: GcReport) -> None:
-    """Print the files that `gc` removed or would remove."""
     summary = f"{'Would remove' if report.dry_run else 'Removed'} {counted(len(report.removed), 'file')}"
     summary += f" ({format_bytes(report.bytes)})"
     if report.aborted_uploads:

@@ -37,7 +37,7 @@ def dependencies(function: Any) -> dict[str, str]:
 
 @contextmanager
 def ignoring_own_changes(functions: Iterable[Any]) -> Iterator[None]:
-    """Keep `dependencies` from counting what these functions do to global variables inside the block."""
+    """Make later calls of `dependencies` ignore how these functions' global variables changed inside the block."""
     started = [(function, dependencies(function)) for function in functions]
     try:
         yield
@@ -53,7 +53,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def _global_reads(code: CodeType) -> Iterator[list[Any]]:
-    """Yield each global name that the code reads, with the attributes and constant keys that follow it."""
+    """Yield the path of each global that the code reads: `cfg.model["size"]` gives `["cfg", "model", "size"]`."""
     instructions = _instructions(code)
     for position, instruction in enumerate(instructions):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -67,7 +67,7 @@ def _global_reads(code: CodeType) -> Iterator[list[Any]]:
 
 
 def _members(value: Any) -> Mapping[Any, Any]:
-    """Return the members that code can read individually, so that `args.size` does not depend on `args.workers`."""
+    """Return the attributes or items to track separately, so that reading `args.size` ignores `args.workers`."""
     if isinstance(value, ModuleType):
         return vars(value) if modules.is_own(vars(value)) else {}
     if isinstance(value, type | FunctionType):
@@ -76,7 +76,7 @@ def _members(value: Any) -> Mapping[Any, Any]:
 
 
 class _DependencyFinder:
-    """Collects the dependencies of one function. The constructor runs the whole search."""
+    """Walks a function's code on construction, and collects digests of the user `modules` and `variables` it uses."""
 
     def __init__(self, function: Any) -> None:
         self.modules: dict[str, str] = {}
@@ -107,7 +107,7 @@ class _DependencyFinder:
             self._add_class(found)
 
     def _add_namespace(self, namespace: Mapping[str, Any]) -> modules.ModuleSource:
-        """Record an imported module, and return its source. A notebook has no source file, so nothing is recorded."""
+        """Record the digest of the module with these globals, and return its summary. A notebook gives an empty one."""
         if not (path := namespace.get("__file__")):
             return modules.ModuleSource("")
         return self._add_file(str(namespace.get("__name__")), path, namespace.get("__package__") or "")

@@ -17,8 +17,6 @@ from dsio.storage.checksums import checksum, digest
 
 
 class ModuleSource(NamedTuple):
-    """Summarises the source file of one module."""
-
     digest: str
     imports: frozenset[str] = frozenset()  # absolute names, including attributes that may not be modules
     bytecode: frozenset[str] = frozenset()  # the `bytecode_digest` of each function in the file
@@ -43,7 +41,7 @@ def is_own(namespace: Mapping[str, Any]) -> bool:
 
 
 def _find(name: str) -> tuple[str | None, list[str]]:
-    """Return a module's file and the folders of its submodules, where these exist."""
+    """Return a module's file (None if it has none) and its submodule search path, without importing anything."""
     if module := sys.modules.get(name):
         namespace = getattr(module, "__dict__", {})
         return namespace.get("__file__"), list(namespace.get("__path__", ()))
@@ -58,7 +56,7 @@ def _find(name: str) -> tuple[str | None, list[str]]:
 
 
 def own_file(name: str) -> str | None:
-    """Return the file of the module with this name, if it is one of the user's own."""
+    """Return the file of a user's module, or None if the module is missing, installed, `__main__` or part of dsio."""
     top = name.partition(".")[0]
     if top in ("", "dsio", "__main__"):
         return None
@@ -97,7 +95,7 @@ def bytecode_digest(code: CodeType) -> str:
 
 
 def read_source(path: str, package: str) -> ModuleSource:
-    """Summarise a module's file. A file that is not Python source, such as an extension module, is hashed as it is."""
+    """Return the digest and imports of a module's file. A file that does not parse, such as a .so, is hashed raw."""
     try:
         return _parse(Path(path).read_bytes(), package)
     except OSError:

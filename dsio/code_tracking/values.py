@@ -24,7 +24,7 @@ _MAX_DEPTH = 8
 
 
 def without_address(value: Any) -> Any:
-    """Replace a tensor by its type, shape and checksum, since its pickle contains a memory address."""
+    """Replace a torch tensor, whose pickle contains an address, by its dtype, shape and checksum. Keep other values."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
@@ -33,7 +33,6 @@ def without_address(value: Any) -> Any:
 
 
 def closure_values(function: Any) -> list[Any]:
-    """Return the values of the variables in a function's closure."""
     values = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable is not assigned yet.
@@ -42,7 +41,6 @@ def closure_values(function: Any) -> list[Any]:
 
 
 def is_own_class(kind: type) -> bool:
-    """Return whether the user defined this class."""
     module = sys.modules.get(kind.__module__)
     return module is not None and is_own(vars(module))
 
@@ -62,7 +60,7 @@ def value_digest(value: Any, on_code: OnCode, folder: str | None = None, depth: 
 
 
 def _parts(value: Any) -> list[Any]:
-    """Return the components of a value that cannot be pickled, so that each can be hashed separately."""
+    """Split an unpicklable container, function or user object into parts to hash separately. Other values give []."""
     match value:
         case list() | tuple():
             return list(value)
@@ -78,7 +76,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _bound_values(function: FunctionType) -> list[Any]:
-    """Return a function's defaults and closure. For a library's decorator, return only the functions that it wraps."""
+    """Return a user function's defaults and closure, or for a library function only the functions in its closure."""
     if is_own(function.__globals__):
         return [function.__defaults__, function.__kwdefaults__, *closure_values(function)]
     return [value for value in closure_values(function) if isinstance(value, FunctionType)]

@@ -55,7 +55,7 @@ class Options(ReadOptions, SelectOptions, MediaOptions, ArrangeOptions, WriteOpt
         return group(**{field.name: getattr(self, field.name) for field in fields(group) if field.name in OPTIONS})
 
     def step_classes(self) -> list[str]:
-        """Return the built-in steps that these options turn on, each once, as `module:Class`."""
+        """Return the `module:Class` of each built-in step that a non-default option turns on, without duplicates."""
         defaults = Options()
         steps = [
             option.step
@@ -70,5 +70,4 @@ OPTIONS = {option.name: option for group in GROUPS for option in group.declarati
 
 
 def options_with(trait: Trait) -> list[str]:
-    """Return the names of the options that have a trait."""
     return [name for name, option in OPTIONS.items() if trait in option.traits]

@@ -20,7 +20,7 @@ def _only_column(columns: list[str]) -> str:
 
 
 def _shares(given: Any) -> Shares | None:
-    """Parse `validation=1%,test=0.02`, or a dict."""
+    """Parse `validation=1%,test=0.02`, or a dict, into (split, fraction) pairs. Return None if it is malformed."""
     given = ",".join(map(str, given)) if isinstance(given, list | tuple) else given
     if not isinstance(given, str | Mapping) or not given:
         return None

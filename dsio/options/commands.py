@@ -1,4 +1,4 @@
-"""Says which options each command takes. Its flags, its keyword arguments and their check follow from this."""
+"""Lists each command's options as a `TypedDict`, from which its flags and keyword arguments are derived."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -13,11 +13,11 @@ from dsio.options.write import MediaMode, ShardArguments, WriteArguments
 
 
 class _PipelineArguments(SelectArguments, MediaArguments, ArrangeArguments, MapArguments, EngineArguments):
-    """Types the options that every conversion and save takes."""
+    """Declares the keyword arguments that every conversion and save takes."""
 
 
 class LoadArguments(_PipelineArguments, ReadArguments, ShardArguments):
-    """Types the options of `load_dataset`."""
+    """Declares the keyword arguments of `load_dataset`."""
 
 
 class SaveArguments(_PipelineArguments, WriteArguments, total=False):
@@ -25,7 +25,7 @@ class SaveArguments(_PipelineArguments, WriteArguments, total=False):
 
 
 class ConvertArguments(ReadArguments, SaveArguments):
-    """Types the options of `convert`, which takes all of them."""
+    """Declares the keyword arguments of `convert`, which takes every option."""
 
 
 class _EditArguments(EngineArguments, total=False):
@@ -67,5 +67,5 @@ class StatsArguments(EngineArguments, total=False):
 
 
 def options_of(arguments: type) -> list[str]:
-    """Return the names of the options in one of these classes, including the inherited ones."""
+    """Return the option names in an `…Arguments` TypedDict, including those of its base classes."""
     return list(arguments.__annotations__)

@@ -17,8 +17,8 @@ class Trait(enum.Flag):
     IN_RECIPE = enum.auto()  # It shapes the output, so the dataset's recipe stores it.
     INHERITED = enum.auto()  # An append takes it from the recipe. Implies IN_RECIPE.
     READING = enum.auto()  # An append takes it from the recipe only for the same source. Implies IN_RECIPE.
-    PERMANENT = enum.auto()  # An append that first gives it adds it to the recipe.
-    SET_BY_SAVE = enum.auto()  # Saving a dataset onto its own path replaces the recipe's value.
+    PERMANENT = enum.auto()  # If an append gives it and the recipe lacks it, the recipe gains it.
+    SET_BY_SAVE = enum.auto()  # Giving it when a dataset is saved onto its own path updates the recipe.
     SECRET = enum.auto()  # It may contain credentials, so it is never stored or shown.
 
 
@@ -72,7 +72,7 @@ def option(
 
 @dataclass(frozen=True, kw_only=True)
 class OptionGroup:
-    """Contains the parsed options of one topic."""
+    """Is the base of the dataclasses that declare related options as fields. An instance has their parsed values."""
 
     topic: ClassVar[str]  # the heading in `--help`
     traits: ClassVar[Trait] = Trait.NONE  # for the options that declare none of their own
@@ -91,5 +91,4 @@ class OptionGroup:
 
 
 def dashed(name: str) -> str:
-    """Return `--shard-size` for `shard_size`."""
     return f"--{name.replace('_', '-')}"

@@ -12,7 +12,7 @@ from dsio.options.parsers import COUNT, TEXT, Parser, name_value_pairs, one_of
 
 
 def _merge_fsspec_options(texts: list[str]) -> dict[str, Any]:
-    """Parse `K=V` texts. `true`, `false`, JSON objects and integers are converted, but credentials stay text."""
+    """Parse `K=V` flags into a dict, converting booleans, JSON objects and integers. Numeric credentials stay text."""
     options: dict[str, Any] = {}
     for name, text in name_value_pairs("a store's option", texts).items():
         is_credential = re.search("key|secret|token|password|user|profile|account", name)

@@ -54,7 +54,7 @@ class MapOptions(OptionGroup):
 
 
 class MapWorkerArguments(TypedDict, total=False):
-    """Types the keyword arguments that need a map, which `update` takes too."""
+    """Declares the keyword arguments that are valid only with a map. `update` takes them too."""
 
     batch_size: int | None
     map_timeout: float | None

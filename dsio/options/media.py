@@ -10,7 +10,6 @@ from dsio.options.parsers import SWITCH, Parser
 
 
 def _transcoding(kind: str, help: str) -> Any:
-    """Declare the option that transcodes one kind of media."""
     parser = Parser(partial(TranscodeSettings.parse, kind), to_recipe=TranscodeSettings.as_text)
     return option(parser, "FORMAT,…", help, step="dsio.steps.transcode:Transcode")
 
@@ -42,7 +41,7 @@ class MediaOptions(OptionGroup):
 
 
 class TranscodeArguments(TypedDict, total=False):
-    """Types the keyword arguments for transcoding, which `update` takes too."""
+    """Declares the keyword arguments for transcoding, which `update` takes too."""
 
     image: str | None
     audio: str | None

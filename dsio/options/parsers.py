@@ -11,18 +11,17 @@ from dsio.errors import OptionError
 
 @dataclass(frozen=True)
 class Parser:
-    """Reads one type of value from a keyword argument, a flag or a job file."""
+    """Says how an option's value is validated, given as a flag, stored in a recipe and resolved in a job file."""
 
     parse: Callable[[Any], Any]  # Returns None for a wrong value, or raises an OptionError of its own.
     expected: str = ""  # Completes the error message "--flag takes ...".
     flag_type: type = str
     merge_flags: Callable[[list[str]], Any] | None = None  # Makes the flag repeatable, and combines its values.
     to_recipe: Callable[[Any], Any] = lambda value: list(value) if isinstance(value, tuple) else value
-    resolve_paths: Callable[[Any, Path], Any] = lambda value, folder: value  # Is given the job file's folder.
+    resolve_paths: Callable[[Any, Path], Any] = lambda value, folder: value  # Makes a job file's paths absolute.
 
 
 def as_list(value: Any) -> list[Any]:
-    """Return the items of a list or tuple, or any other value as the only item."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -40,19 +39,18 @@ def name_value_pairs(flag: str, texts: list[str]) -> dict[str, str]:
 
 
 def resolve_path(location: str, folder: Path) -> str:
-    """Return the absolute path or URL of a location that a job file in `folder` names."""
+    """Make a path from a job file absolute, relative to the file's `folder`. A URL is not resolved against it."""
     from dsio.storage import urls
 
     return urls.absolute(location if "://" in location else folder / os.path.expanduser(location))
 
 
 def accepting(is_valid: Callable[[Any], bool], expected: str, flag_type: type = str) -> Parser:
-    """Return a parser that passes valid values through unchanged."""
+    """Return a parser that accepts a value unchanged if `is_valid`. `expected` describes valid values in the error."""
     return Parser(lambda value: value if is_valid(value) else None, expected, flag_type)
 
 
 def one_of(choices: Collection[str]) -> Parser:
-    """Return a parser that accepts only these words."""
     return accepting(lambda value: isinstance(value, str) and value in choices, " or ".join(choices))
 
 

@@ -24,7 +24,7 @@ _PAIR_FORMS = {"metadata": "[SPLIT=]FILE", "media_root": "DIR or OLD=NEW", "pair
 
 
 def check_split_name(name: object) -> str:
-    """Return the name as text, if Hugging Face allows it for a split and no file of a dataset has it."""
+    """Return a split's name as text. Raise `OptionError` if Hugging Face forbids it or a dataset's files reserve it."""
     if not re.fullmatch(r"\w+(\.\w+)*", str(name)):
         raise OptionError(f"{name!r} cannot name a split: use letters, digits, underscores and dots")
     if str(name).casefold() in _RESERVED_NAMES:
@@ -35,7 +35,7 @@ def check_split_name(name: object) -> str:
 
 
 def _split_pair(name: str, text: str) -> tuple[str, str]:
-    """Split `LEFT=RIGHT`. LEFT is optional, and a path may itself contain `=`."""
+    """Split a value of the option `name` at its first `=`. Return `("", text)` if it is a plain path or URL."""
     left, equals, right = text.partition("=")
     is_one_path = not re.fullmatch(r"[\w.]+", left) if name == "metadata" else "?" in left
     return ("", text) if not equals or is_one_path or (name != "pair" and os.path.exists(text)) else (left, right)
@@ -58,7 +58,6 @@ def _pairs(name: str, value: Any) -> Pairs:
 
 
 def pairs_as_text(pairs: Sequence[tuple[str, str]]) -> list[str]:
-    """Return each pair as `LEFT=RIGHT`, or as `RIGHT` if LEFT is empty."""
     return [f"{left}={right}" if left else right for left, right in pairs]
 
 
@@ -67,7 +66,7 @@ def _metadata(value: Any) -> Pairs:
 
 
 def _resolve_metadata(value: Any, folder: Path) -> list[str]:
-    """Resolve the tables that exist beside the job file. Any other table may be in the source."""
+    """Make the `metadata` paths that exist under the job file's folder absolute. The others may be in the source."""
     pairs = _pairs("metadata", value)
     resolved = [(split, resolve_path(file, folder) if (folder / file).exists() else file) for split, file in pairs]
     return pairs_as_text(resolved)
@@ -164,7 +163,6 @@ class ReadOptions(OptionGroup):
 
     @property
     def file_columns(self) -> tuple[str, ...]:
-        """Returns `file_column` as a tuple of any length."""
         return (self.file_column,) if isinstance(self.file_column, str) else self.file_column or ()
 
     def non_default(self) -> dict[str, Any]:
@@ -175,7 +173,7 @@ class ReadOptions(OptionGroup):
 
 
 class TableArguments(TypedDict, total=False):
-    """Types the keyword arguments for reading a table, which `update` and `delete` take too."""
+    """Declares the keyword arguments for reading a table, which `update` and `delete` take too."""
 
     file_column: str | Sequence[str] | None
     encoding: str | None
@@ -186,7 +184,7 @@ class TableArguments(TypedDict, total=False):
 
 
 class ReadArguments(TableArguments, total=False):
-    """Types the keyword arguments of `ReadOptions`, except `split`, whose meaning depends on the function."""
+    """Declares the keyword arguments of `ReadOptions`, except `split`, whose meaning depends on the function."""
 
     kind: str | None
     drop_labels: bool | None

@@ -21,7 +21,7 @@ def _renames(value: Any) -> dict[str, str] | None:
 
 
 def _merge_renames(texts: list[str]) -> dict[str, str]:
-    """Combine the values of `--rename`, each of which may contain several pairs with commas between them."""
+    """Parse the `--rename` flags into a dict. Each is `OLD=NEW`, or several such pairs separated by commas."""
     pairs = [pair for text in texts for pair in (text.split(",") if text.count("=") > 1 else [text])]
     return name_value_pairs("--rename", pairs)
 
@@ -87,7 +87,7 @@ class SelectOptions(OptionGroup):
 
 
 class ColumnArguments(TypedDict, total=False):
-    """Types the keyword arguments for columns, which `update` takes too."""
+    """Declares the keyword arguments for columns, which `update` takes too."""
 
     columns: str | Sequence[str] | None
     rename: Mapping[str, str] | None

@@ -15,7 +15,7 @@ MediaMode = Literal["auto", "embed", "copy", "reference"]
 
 @dataclass(frozen=True)
 class Budget:
-    """Limits a number of rows, by a count or by a percentage of the whole."""
+    """Limits how many rows may be rejected or removed, as a count or as a percentage of all rows."""
 
     count: int = 0
     percent: float | None = None
@@ -25,7 +25,6 @@ class Budget:
         return None if self.percent else self.count - spent
 
     def allows(self, spent: int, whole: int) -> bool:
-        """Return whether `spent` rows out of `whole` are within the limit."""
         return 100 * spent <= self.percent * whole if self.percent else spent <= self.count
 
     def __str__(self) -> str:
@@ -103,7 +102,7 @@ class WriteOptions(OptionGroup):
 
 
 class ShardArguments(TypedDict, total=False):
-    """Types the keyword arguments for writing shards, which `load_dataset` takes too."""
+    """Declares the keyword arguments for writing shards, which `load_dataset` takes too."""
 
     format: str | None
     media: MediaMode | None

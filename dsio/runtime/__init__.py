@@ -1,1 +1,1 @@
-"""Runs stages of tasks on an engine, with checkpoints, progress and a report. It knows no command."""
+"""Runs stages of tasks on an engine, with checkpoints, progress and a report, independently of any command."""

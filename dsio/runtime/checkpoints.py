@@ -25,7 +25,7 @@ def intact_results(folder: Folder, results: dict[str, R]) -> dict[str, R]:
 
 
 class Checkpoints:
-    """Names and reads the files in run folders: a marker with the run's mode, task results, and scratch files."""
+    """Names this run's checkpoint files, and finds the results that interrupted runs of the same job left."""
 
     def __init__(self, folder: Folder, job: str, mode: str, resumes_other_modes: bool) -> None:
         self._folder, self._mode = folder, mode
@@ -49,7 +49,7 @@ class Checkpoints:
                 self._found[name.rpartition("/")[2].partition(".")[0]].append(name)
 
     def start(self) -> None:
-        """Write the run's marker. It precedes the run's first file, so that later runs know which run wrote that."""
+        """Write the marker that records the run's mode, once. It comes first, so later runs can attribute its files."""
         if not self.is_started:
             self._folder.write(f"{layout.RUNS}/{self.run}/{self._mode}{_STARTED}", b"")
             self.is_started = True
@@ -65,16 +65,16 @@ class Checkpoints:
         return checkpoint.removesuffix(".json") + _PARTIAL
 
     def earlier_partial(self, key: str) -> str | None:
-        """Return the name of the newest partial result that an earlier run stored for this task."""
+        """Return the file name of an earlier run's newest mid-task checkpoint for this task, or None."""
         return next((name for name in self._found.get(key, ()) if name.endswith(_PARTIAL)), None)
 
     def earlier_scratch(self, key: str) -> FileInfo | None:
-        """Return the scratch file that an earlier run left under this key."""
+        """Look up the scratch file that an earlier run's planning left under this key. Return None if there is none."""
         name = next((name for name in self._found.get(key, ()) if name.endswith(scratch.SUFFIX)), None)
         return self._folder.storage.stat(self._folder / name) if name else None
 
     def earlier_results(self, keys: Collection[str], kind: type[R]) -> dict[str, R]:
-        """Return, by task key, the newest result of an earlier run, if it is final and its files are intact."""
+        """Load each task's newest checkpoint from earlier runs, by key, unless it must be redone or lost a file."""
 
         def read(key: str) -> R | None:
             for name in self._found[key]:
@@ -89,7 +89,7 @@ class Checkpoints:
         return intact_results(self._folder, found)
 
     def runs_to_end(self, only_related: bool = False) -> list[str]:
-        """Return the runs that a commit ends: this one if it has started, and the job's earlier ones.
+        """Return the runs to clean up after a commit: this one if it has started, and the job's earlier ones.
 
         With `only_related`, an earlier run counts only if it has the same mode, or worked on one of this run's tasks.
         """

@@ -37,7 +37,7 @@ class CrashSearch:
     confirmed: frozenset[SampleRange] = frozenset()
 
     def after_crash(self, samples: SampleRange | None) -> tuple["CrashSearch", bool]:
-        """Return the search for the next attempt, and whether this crash has narrowed it down."""
+        """Update the search after a crash in `samples` (None if unknown). Also return whether the search narrowed."""
         if samples is None or self.suspect is None:
             return replace(self, suspect=samples), False
         if samples == self.suspect and samples.stop == samples.start + 1:
@@ -55,13 +55,13 @@ def _boundaries(start: int, stop: int) -> set[int]:
 
 @dataclass(frozen=True)
 class CrashTrace:
-    """Carries out a `CrashSearch` on the worker. `report` blocks until the driver's side has the range."""
+    """Reports which samples a worker is on, for a `CrashSearch`. `report` blocks until the range is recorded."""
 
     search: CrashSearch
     report: Callable[[SampleRange | None], None]
 
     def follow(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Yield the rows in small ranges, marking known crashes as faults. The caller must not read ahead."""
+        """Slice batches into small ranges, report each, and mark known crashers as bad. Callers must not prefetch."""
         for batch in batches:
             if not len(batch):
                 yield batch

@@ -14,7 +14,7 @@ from dsio.table.records import Counts, Rejection
 
 
 def over_budget(rejection: Rejection, budget: Budget) -> BadSampleError:
-    """Return the error for a bad sample that exceeds the budget."""
+    """Return the error for the bad sample that exceeds `--max-rejected`."""
     if str(budget) == "0":
         return BadSampleError(f"bad sample: {rejection}. To record bad samples and go on, give --max-rejected N or P%")
     return BadSampleError(
@@ -24,7 +24,7 @@ def over_budget(rejection: Rejection, budget: Budget) -> BadSampleError:
 
 
 class Ledger:
-    """Counts samples and records rejections. `allowed` is what remains of the job's `budget`, or None for no limit."""
+    """Counts a unit's samples and records the bad ones. It may reject `allowed` of them, or any number if None."""
 
     def __init__(self, allowed: int | None = None, budget: Budget | None = None) -> None:
         self._allowed, self._budget = allowed, budget or Budget()
@@ -33,7 +33,6 @@ class Ledger:
         self.rows_by_input: Counter[str] = Counter()
 
     def has_room(self) -> bool:
-        """Return whether one more sample may be rejected."""
         return self._allowed is None or self.counts.rejected < self._allowed
 
     def reject(self, position: int, rejection: Rejection) -> None:
@@ -49,7 +48,7 @@ class Ledger:
         return replace(batch, positions=np.arange(first, self.counts.read))
 
     def without_bad(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Reject the bad samples, and yield the rest. An empty batch is kept if it has columns, for their types."""
+        """Record and drop the rows with faults, raising past the budget. Empty batches with columns stay, for types."""
         for batch in batches:
             if batch.faults:
                 assert batch.positions is not None

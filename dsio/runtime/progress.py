@@ -41,7 +41,7 @@ class Progress:
 
 
 class Meter:
-    """Adds up the progress of one stage's tasks. Each task weighs at least 1."""
+    """Sums the progress of a stage's tasks. `total` is the sum of their weights, each counted as at least 1."""
 
     def __init__(self, progress: Progress, total: int) -> None:
         self._progress, self._total = progress, total

@@ -36,7 +36,6 @@ class Report:
 
 
 def sample_counts(counts: Counts) -> dict[str, int]:
-    """Return the counts in the form of `Report.samples`."""
     return {name: getattr(counts, name) for name in ("read", "written", "filtered", "rejected", "added", "duplicates")}
 
 
@@ -49,7 +48,7 @@ def split_sizes(snapshot: Snapshot) -> dict[str, dict[str, int]]:
 
 
 def storage_notes(version: Version) -> list[str]:
-    """Return notes on media and columns that are stored outside the shards."""
+    """Return messages for the user about the media and columns that a version stores outside its shards."""
     notes = []
     if names := version.metadata.sidecar_columns:
         notes.append(
@@ -66,14 +65,14 @@ def storage_notes(version: Version) -> list[str]:
 
 
 def about_json_columns(features: types.Columns) -> Iterator[str]:
-    """Yield a warning for each of these inferred columns or fields that is stored as JSON text."""
+    """Yield a warning for each column or nested field of type `Json`. Pass only inferred columns, not declared ones."""
     for path, leaf in types.leaves(features):
         if isinstance(leaf, types.Json):
             yield f"{path!r} has values that share no type, so it is stored as JSON text; dsio reads back the originals"
 
 
 def closing_warnings(version: Version, unit_warnings: list[dict[str, str]], declared: types.Columns) -> Iterator[str]:
-    """Yield the units' first warning on each topic, and then the warnings about the whole dataset."""
+    """Yield the report's warnings: the units' first on each topic (about 20), then JSON columns and empty splits."""
     by_topic: dict[str, str] = {}
     for warnings in unit_warnings:
         for topic, message in warnings.items() if len(by_topic) < _MAX_UNIT_WARNINGS else ():

@@ -41,7 +41,7 @@ def open_run(
         job: A digest of all that shapes the result. A run reuses the finished tasks of earlier runs of the same job.
         engine: The user's engine options.
         progress: Receives phases, counts and warnings.
-        mode: Says how the run was started. It is stored with the checkpoints.
+        mode: The write mode, such as "append". It is stored with the checkpoints.
         resumes_other_modes: If false, only an earlier run with the same `mode` is resumed.
         claims_output: Whether to mark the output folder as dsio's before the first task.
     """
@@ -62,11 +62,11 @@ class Runner:
         self._trusts_earlier_runs = True
         self._started_at = time.monotonic()
         self.warnings: dict[str, None] = {}  # an ordered set
-        self.was_retried = False  # if so, the output may contain files that no result names
+        self.was_retried = False  # whether any task was retried, which may have left orphaned files
         self.executed = 0  # the number of tasks that ran
 
     def start(self) -> None:
-        """Claim the output and create the run's folder. Call this before the driver itself writes a file."""
+        """Mark the output as dsio's, and create the run's folder. Call this before the driver itself writes a file."""
         self._worker_env()
         self.checkpoints.start()
 
@@ -82,7 +82,7 @@ class Runner:
         return WriteTarget(self._output, metadata.format, metadata.is_dict, shard_size, run, sidecar_columns)
 
     def complete(self, stage: Stage[W, R], tasks: list[Task[W]]) -> list[R]:
-        """Return the results of these tasks in their order, running only those that are not finished."""
+        """Run the tasks that have no saved result, and return the results of all tasks in order."""
         results = self.finished(stage, [task.key for task in tasks])
         left = [task for task in tasks if task.key not in results]
         for task, result in self.execute(stage, left, [task.weight for task in left]):
@@ -90,7 +90,7 @@ class Runner:
         return [results[task.key] for task in tasks]
 
     def finished(self, stage: Stage[W, R], keys: list[str]) -> dict[str, R]:
-        """Return the results that this run, or an earlier run of its job, has for these task keys."""
+        """Return, by key, the saved results of the tasks that this run or an earlier run of the job has finished."""
         found = {key: self._results[key] for key in keys if key in self._results}
         if stage.checkpoint_type and self._trusts_earlier_runs:
             self.progress.phase("checking finished work")
@@ -102,7 +102,7 @@ class Runner:
     def execute(
         self, stage: Stage[W, R], tasks: Iterable[Task[W]], weights: list[int]
     ) -> Generator[tuple[Task[W], R], None, None]:
-        """Yield each task with its result, in any order. `tasks` is consumed lazily, and `weights` are its weights."""
+        """Run tasks, and yield each with its result, in any order. `weights` has an entry for each lazy task."""
         if not weights:
             return
         if stage.checkpoint_type:
@@ -122,12 +122,12 @@ class Runner:
                 yield task, cast(R, result)
 
     def earlier_partial(self, key: str) -> str | None:
-        """Return the name of the partial result that an earlier run stored for this task."""
+        """Return the file name of an earlier run's mid-task checkpoint, or None if there is no trusted one."""
         return self.checkpoints.earlier_partial(key) if self._trusts_earlier_runs else None
 
     @property
     def result_count(self) -> int:
-        """Returns the number of results that have files."""
+        """Returns how many `WriteResult`s this run has produced or resumed."""
         return len(self._results)
 
     def written_files(self) -> set[StoredFile]:
@@ -135,7 +135,7 @@ class Runner:
         return {file for result in self._results.values() for file in result.files()}
 
     def forget(self, removed: set[str]) -> None:
-        """Drop the results that have a `removed` or otherwise missing file, and stop trusting earlier runs."""
+        """If any files were `removed`, drop the results that lack a file, and stop resuming earlier runs."""
         if not removed:
             return
         self._trusts_earlier_runs = False
@@ -155,7 +155,7 @@ class Runner:
     def discarding_on(self, *refusals: type[Exception]) -> Iterator[None]:
         """Remove this run's files if the block raises one of these errors.
 
-        A rerun would be refused again, so nothing can use the shards, and a glob such as train/*.parquet finds them.
+        A rerun would fail the same way, so the shards are useless, and a glob such as train/*.parquet would read them.
         """
         try:
             yield
@@ -172,7 +172,7 @@ class Runner:
                 self.progress.warn(message)
 
     def report(self, counts: Counts, tasks: int, executed: int, **fields: Any) -> Report:
-        """Return the report of a run that executed some of its `tasks`. `fields` add or override its fields."""
+        """Build the report of a run in which `executed` of the `tasks` ran. `fields` add or override report fields."""
         common: dict[str, Any] = {
             "output": str(self._output),
             "samples": sample_counts(counts),

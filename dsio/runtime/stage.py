@@ -55,7 +55,7 @@ class WriteResult(msgspec.Struct, frozen=True, gc=False):
         return msgspec.structs.replace(self, stored_features=list(map(sys.intern, self.stored_features)))
 
     def is_final(self) -> bool:
-        """Return false if a later run should redo the task."""
+        """Return whether a later run may reuse this result instead of redoing the task."""
         return True
 
     def heartbeat(self) -> Heartbeat:
@@ -92,8 +92,6 @@ class Attempt:
 
 
 class Resources(NamedTuple):
-    """Says what Ray must reserve for one task."""
-
     cpus: float = 1
     gpus: float = 0
 
@@ -102,9 +100,9 @@ class Stage(Generic[W, R]):
     """Turns tasks with work `W` into results `R`. It is sent to each worker once."""
 
     phase: str  # what the progress display calls it
-    checkpoint_type: type[WriteResult] | None = None  # if set, results are stored, so that a later run can resume
+    checkpoint_type: type[WriteResult] | None = None  # if set, results are checkpointed so a later run can resume
 
-    min_bytes_for_processes = math.inf  # tasks that weigh more in total run in processes instead of threads
+    min_bytes_for_processes = math.inf  # above this total task weight, use processes instead of threads
     resources = Resources()
     uses_actors = False  # its setup is costly or tied to a GPU, so on Ray its tasks go to actors
     requires_resources = False  # it runs on Ray, and fails instead of waiting if no node has its `resources`
@@ -119,16 +117,12 @@ class Stage(Generic[W, R]):
 
 
 class TaskOutcome(NamedTuple):
-    """Carries a task's result from the worker to the driver."""
-
     result: Any
     was_retried: bool
 
 
 @dataclass
 class BoundStage:
-    """Pairs a stage with the environment in which its tasks run."""
-
     stage: Stage[Any, Any]
     env: WorkerEnv
     _is_set_up: bool = False
@@ -159,7 +153,7 @@ class BoundStage:
         return TaskOutcome(self._store(task, result) if task.checkpoint else result, attempt.is_retry)
 
     def _store(self, task: Task[Any], result: WriteResult) -> WriteResult:
-        """Store the checkpoint, and return the result that was stored first: a worker thought lost may still finish."""
+        """Write the checkpoint. If another attempt wrote it first, delete this one's files and return that result."""
         output, data = self.env.output, msgspec.json.encode(result)
         first = output.storage.create(output / task.checkpoint, data)
         if first == data:

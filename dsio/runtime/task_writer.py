@@ -24,8 +24,8 @@ Transform = Callable[[Rows], Iterable[Arrays]]  # from a fragment's stored rows 
 class TaskWriter:
     """Writes shards inside a `with` block, and removes them all if the block fails.
 
-    `place` is the number for the shards' names, or the fragment that they replace and must sort like.
-    `rows_per_shard` limits the rows of an ungrouped shard; with 0, each shard is filled.
+    `place` is the number in the shards' names, or a fragment that they replace, whose number they reuse.
+    `rows_per_shard` caps a shard's rows, except with `--keep-together`. With 0, only the shard size limits them.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class TaskWriter:
     ) -> None:
         self._attempt, self._folder = attempt, attempt.env.output
         self._rows_per_shard, self._rows_in_shard = rows_per_shard, 0
-        self.sizes: dict[str, int] = {}  # of the media files that the rows name
+        self.sizes: dict[str, int] = {}  # the bytes of each media file that the rows reference
         target = replace(target, folder=self._folder)  # the worker's folder has the credentials
         if isinstance(place, int):
             self._writer = FragmentWriter(target, split, place, sizes=self.sizes)
@@ -80,10 +80,10 @@ class TaskWriter:
         return format1.with_receipt(self._folder, fragment).grouped
 
     def rewrite_fragment(self, fragment: Fragment, stored: Columns, wanted: Columns, transform: Transform) -> None:
-        """Verify a fragment with the `stored` schema, and write the chunks that `transform` makes of its rows.
+        """Verify a fragment, read it with the `stored` schema, and write `transform(rows)` with the `wanted` schema.
 
-        A grouped fragment stays in one shard, because its groups are not recorded. Not even its first row is marked
-        as a group's start: the writer would then buffer all that follows, to see whether it fits.
+        A `--keep-together` fragment stays in one shard, because its groups are not recorded. Not even its first row is
+        marked as a group's start: the writer would then buffer all that follows, to see whether it fits.
         """
         self.sizes |= files.read_links(self._folder, fragment).sizes()
         is_grouped = self.is_grouped(fragment)

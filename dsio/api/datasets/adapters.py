@@ -77,7 +77,7 @@ class _RayBlocks(SplitData):
 
 
 class _HfShards(MemoryShards):
-    """Reads a Hugging Face table. That table is what gets pickled, since a memory-mapped one pickles only its paths."""
+    """Wraps a Hugging Face table, and pickles it instead of its data: a memory-mapped table pickles only its paths."""
 
     def __init__(self, table: Any, features: Columns) -> None:
         super().__init__(table.table, features)
@@ -114,25 +114,25 @@ def _underlying_split(dataset: Any) -> Split | None:
 
 
 def _with_mapped_version(split: Split, newest: Snapshot, dataset: Any) -> Split:
-    """Return the split, with version 0 (unknown) unless Hugging Face has mapped exactly the newest version's files."""
+    """Return the split, setting its version to 0 (unknown) unless Hugging Face's rows are the newest version's."""
     mapped = {name for file in dataset.cache_files if layout.is_shard(name := Path(file["filename"]).name)}
     stored = {Path(fragment.shard.name).name for fragment in newest.fragments(split.name)}
     return split if mapped == stored and not newest.version.metadata.sidecar_columns else replace(split, version=0)
 
 
 def libraries_of(data: Any) -> set[str]:
-    """Return the packages that define the object's class and its bases, to detect a type without importing it."""
+    """Return the top-level packages of the object's class and its bases, to detect a type without importing it."""
     return {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
 
 
 def _split_of(data: Any) -> Split | None:
-    """Return the split of a dsio `Dataset`, or None. That class imports this module, so it cannot be imported here."""
+    """Return a dsio `Dataset`'s split, or None for other data. Importing `Dataset` here would be circular."""
     split = getattr(data, "_split", None) if "dsio" in libraries_of(data) else None
     return split if isinstance(split, Split) else None
 
 
 def as_split_data(data: Any) -> SplitData:
-    """Return the adapter for one split's data. Raise `OptionError` if the data does not consist of rows."""
+    """Wrap rows, a table or a dataset as the input of a save. Raise `OptionError` for text, a dict or a scalar."""
     if split := _split_of(data):
         return Loaded(split)
     if isinstance(data, IterableDataset):
@@ -157,5 +157,5 @@ def as_split_data(data: Any) -> SplitData:
 
 
 def info_of(data: Any) -> dict[str, Any]:
-    """Return the description, licence and similar fields of a dsio or Hugging Face dataset."""
+    """Return the description, licence and similar fields of a dsio or Hugging Face dataset, or {} for other data."""
     return kept_info(vars(data.info)) if _split_of(data) or "datasets" in libraries_of(data) else {}

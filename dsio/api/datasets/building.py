@@ -58,7 +58,7 @@ def _column(builder: ColumnBuilder, name: str, given: Any) -> pa.ChunkedArray:
 
 
 def split_of_columns(given: Mapping[str, Any], declared: Columns) -> Split:
-    """Return a split with these columns, typed and encoded just as `save_to_disk` would do it."""
+    """Encode columns as an in-memory split, as `save_to_disk` would. A `declared` column that is missing is null."""
     builder = ColumnBuilder(Pushdown(declared=declared))
     built = {name: _column(builder, name, values) for name, values in given.items()}
     lengths = {name: len(column) for name, column in built.items()}

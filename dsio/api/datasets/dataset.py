@@ -200,7 +200,7 @@ class Dataset:
         return self.select(np.random.default_rng(seed).permutation(len(self)))
 
     def shard(self, num_shards: int, index: int, contiguous: bool = True) -> "Dataset":
-        """Return part `index` of `num_shards` even parts. Without `contiguous`, the parts take rows in turn."""
+        """Return part `index` of `num_shards` even parts. Without `contiguous`, rows are assigned round-robin."""
         if not 0 <= operator.index(index) < num_shards:
             raise OptionError(f"index {index} is not one of {num_shards} shards")
         indices = even_share(len(self), num_shards, index) if contiguous else range(index, len(self), num_shards)

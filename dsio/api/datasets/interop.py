@@ -52,7 +52,7 @@ def import_optional(module: str, extra: str) -> Any:
 
 
 def to_arrow(rows: Rows, media: MediaAccess) -> pa.Table:
-    """Return the rows as a table whose schema metadata contains the features, so that saving it preserves them."""
+    """Return the undecoded rows as a table with absolute media paths. Its metadata keeps the features for a save."""
     features, schema = rows.features, types.arrow_schema(rows.features)
     chunks = ([media.locate(column, features[name]) for name, column in chunk.items()] for chunk in rows.chunks())
     table = pa.Table.from_batches((pa.record_batch(columns, schema) for columns in chunks), schema)

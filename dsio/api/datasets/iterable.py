@@ -57,7 +57,7 @@ class IterableDataset:
 
     @property
     def features(self) -> Features:
-        """Gives the column types. A source's come from its first rows, and later rows may add or widen columns."""
+        """Returns the column types. For a streamed source they come from the first rows, so later rows may differ."""
         if self._features is None:
             self._features = next((features for _, features in self._chunks), {})
         return Features(self._features)

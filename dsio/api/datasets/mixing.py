@@ -48,7 +48,6 @@ def _reader_of(dataset: Any) -> Reader:
 
 
 def as_mix(dataset: Any) -> Mix:
-    """Return a `Mix` unchanged, or wrap a single dataset in one."""
     return dataset if isinstance(dataset, Mix) else Mix([_reader_of(dataset)], [len(dataset)])
 
 
@@ -63,7 +62,7 @@ def _with_labels(feature: Feature, labels: Columns, path: str = "") -> Any:
 
 
 def _with_shared_labels(readers: list[Reader]) -> Iterator[Reader]:
-    """Renumber the labels of one column or field, so that a number means the same class in every dataset."""
+    """Yield the readers with their class labels merged, so that a label id means the same class in every dataset."""
     labels: Columns = {}
     for reader in readers:
         for path, feature in leaves(reader.split.rows.features):

@@ -16,7 +16,7 @@ _CELL_CHARACTERS = 200
 
 
 def first_rows(rows: Rows, count: int, paths: list[str] | None = None) -> list[dict[str, str]]:
-    """Return text summaries of the first rows. `paths` selects columns or nested fields, by default all columns."""
+    """Return the first rows with each value summarised as text. `paths` selects columns or fields; None means all."""
     found = {path: find_column(rows.features, path) for path in paths or rows.names}
     rows = rows.with_columns(dict.fromkeys(name for name, _ in found.values()))
 

@@ -33,7 +33,7 @@ def row_numbers(given: Any, count: int) -> Ints:
 
 
 def matching(rows: Rows, given: Any, limit: float = math.inf) -> Ints:
-    """Return the numbers of the rows that match a filter. Reading may stop once there are `limit` matches."""
+    """Return the indices of the rows that match a filter. Reading may stop after `limit` matches, or return more."""
     row_filter, features = RowFilter(given).for_stored(rows.features), rows.features
     found, first, count = [np.zeros(0, np.int64)], 0, 0
     order = None if rows.is_ascending else np.argsort(rows.positions, kind="stable")  # This reads each batch once.
@@ -47,7 +47,7 @@ def matching(rows: Rows, given: Any, limit: float = math.inf) -> Ints:
 
 
 def find_column(features: Columns, path: str) -> tuple[str, Feature]:
-    """Return the name of the column that contains a dotted path, and the type at that path."""
+    """Return the column that contains a path such as `json.score`, and that field's type, or raise `NoSuchName`."""
     for name in (name for name in features if f"{path}.".startswith(f"{name}.")):
         empty = {name: pa.nulls(0, types.arrow_type(features[name]))}
         if path not in features.keys() - {name} and (found := columnar.find_field(empty, {name: features[name]}, path)):

@@ -19,7 +19,7 @@ _READ_BYTES, _MAX_READ_ROWS = 2**24, 1024
 
 
 class Windows:
-    """Gives rows in which some columns stack neighbouring rows' values. Selecting rows does not change a window."""
+    """Stacks neighbouring rows' values in some columns. A window keeps its neighbours through a select or shuffle."""
 
     def __init__(self, reader: WindowReader) -> None:
         self._reader = reader
@@ -82,7 +82,6 @@ class Windows:
 
 
 def windows_of(split: Split, media: MediaAccess, offsets: Mapping[str, Iterable[int]], group: str | None) -> Windows:
-    """Check the arguments of `Dataset.windows`, and return the view."""
     features = split.rows.features
     try:
         steps = {name: list(map(operator.index, given)) for name, given in offsets.items()}

@@ -1,4 +1,4 @@
-"""Matches the table of an update or a delete to the dataset's column names, key, types and nulls."""
+"""Loads the `--from` table of an update or a delete, and aligns its names, types and nulls with the dataset's."""
 
 import os
 from collections import defaultdict
@@ -26,7 +26,7 @@ from dsio.table.scans.rows import Rows
 
 
 def _match_names(names: Iterable[str], paths: Collection[str], origin: str) -> dict[str, str]:
-    """Map each name to the dataset's path that differs from it only in case or surrounding space, if there is one."""
+    """Map each name that is not in `paths` to the path that it matches ignoring case and outer spaces, if any."""
     names, similar, name_of = dict.fromkeys(names), defaultdict(list), dict[str, str]()
     for path in paths:
         if path not in names:
@@ -54,7 +54,7 @@ def _key_names(on: Any, paths: Collection[str]) -> tuple[str, ...]:
 
 
 def _renamed(path: str, names: Mapping[str, str]) -> str:
-    """Return a dotted path with its column, which is its longest prefix in `names`, renamed."""
+    """Rename the longest prefix of a dotted path that is in `names`: `a.x` becomes `b.x` for `{"a": "b"}`."""
     column = path
     while column and column not in names:
         column = column.rpartition(".")[0]
@@ -64,7 +64,7 @@ def _renamed(path: str, names: Mapping[str, str]) -> str:
 def _explicit_nulls(
     loaded: LoadedTable, renames: list[Mapping[str, str]], paths: Collection[str], table_name: str
 ) -> ExplicitNulls:
-    """Return the nulls that the table sets explicitly. Refuse an ambiguous word such as NA in an existing column."""
+    """Find the cells that set null, as opposed to changing nothing. Refuse a word like NA in an existing column."""
     if NULLS not in loaded.features:
         return ExplicitNulls(np.ones(len(loaded.values), bool))
     lists = columnar.one_array(loaded.values[NULLS]).cast(pa.list_(pa.string()))
@@ -110,7 +110,7 @@ class _TableReader:
             self._table, self._has_nulls = in_memory(table, lists_nulls=self._null_text is not None)
 
     def read(self, key: Iterable[str] | None, declared: Columns) -> LoadedTable:
-        """Read the columns that --columns names, and those of `key`. With no `key`, read all."""
+        """Read the `key` columns and those in --columns. Read all if `key` is None or --columns is not given."""
         columns = None
         if self._options.columns and key is not None:
             columns = list(dict.fromkeys([*key, *self._options.columns, *[NULLS] * self._has_nulls]))
@@ -134,7 +134,7 @@ class _TableReader:
 def keyed_table(
     table: Any, on: Any, folder: Folder, options: Options, gives_values: bool, null: str | None = None
 ) -> KeyedTable:
-    """Read a table with the dataset's column types, so that `1.50` keeps its zero in a string column."""
+    """Load a table keyed by `on`, in the dataset's names and types. `gives_values` is false for a delete's keys."""
     stored = next((split.rows.features for split in open_dataset(folder).splits.values()), {})
     paths = dict(types.fields(stored))
     key = find_key(stored, on := _key_names(on, paths), str(folder))

@@ -1,4 +1,4 @@
-"""Chooses the types in which an update's table is read, so that they fit the dataset's columns."""
+"""Chooses the types in which an update's table is read, so that `1.50` keeps its zero in a string column."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -28,7 +28,7 @@ def _csv_type(inferred: Feature, stored: Feature) -> Feature:
 
 
 def _json_type(inferred: Feature, stored: Feature) -> Feature:
-    """Return the type in which to read a JSON column. JSON represents times and decimals as strings."""
+    """Return the type in which to read a JSON column: the inferred one, except for dates, decimals and uint64."""
     if isinstance(inferred, Json) and stored == Value("uint64"):  # Integers of 2**63 or more are inferred as JSON.
         return stored
     is_time = isinstance(stored, Value) and family(stored.dtype) in ("date", "timestamp", "decimal")
@@ -36,7 +36,7 @@ def _json_type(inferred: Feature, stored: Feature) -> Feature:
 
 
 def types_to_read(inferred: Columns, wanted: Columns, key: Collection[str], format: str | None) -> Columns:
-    """Return the types of the CSV or JSON columns that must be read again. All arguments use the table's names."""
+    """Return the CSV or JSON columns whose inferred type must be overridden, with new types, by the table's names."""
     declared: Columns = {}
     for name in inferred.keys() & wanted.keys() if format in ("csv", "json") else ():
         if format == "csv" and name in key and _is_integer(wanted[name]):
@@ -59,7 +59,7 @@ def with_integers(values: pa.Table, features: Columns, wanted: Columns) -> tuple
 
 
 def check_class_cells(values: pa.Table, wanted: Columns, table_name: str) -> None:
-    """Refuse a CSV cell that would become a new class, but looks like null or like the number of a class."""
+    """Refuse a CSV label that is not a known class and looks like a null marker (such as NA) or a class id."""
     for name, column in zip(values.column_names, values.columns, strict=True):
         if isinstance(label := wanted.get(name), ClassLabel) and pa.types.is_string(column.type):
             are_numbered = any(map(str.isdigit, label.names))

@@ -28,7 +28,7 @@ from dsio.storage import Folder, urls
 
 
 class LoadedTable(NamedTuple):
-    """Contains a table's values and types. If a value can be absent as well as null, `NULLS` lists the nulls."""
+    """Contains a table's values and types. An optional column `NULLS` lists each row's explicitly null fields."""
 
     values: pa.Table
     features: Columns
@@ -41,7 +41,7 @@ def is_file(table: Any) -> bool:
 
 
 def format_of(table: Any) -> str | None:
-    """Return `csv`, `json`, `parquet` or `arrow` according to the file's extension, or else None."""
+    """Return `csv` (also for `.txt`), `json`, `parquet` or `arrow` by extension, or None for other files and data."""
     name = urls.public(os.fspath(table)) if is_file(table) else ""
     return "csv" if name.endswith(".txt") else table_format(name)
 
@@ -66,7 +66,7 @@ def _null_paths_by_row(columns: Mapping[Any, list[Any]], count: int) -> pa.Array
 
 
 def _from_columns(table: Mapping[str, Any]) -> tuple[Dataset, bool]:
-    """Do what `in_memory` does for a dict of columns. Only columns of dicts can have absent values."""
+    """Build a dataset from a dict of columns, and return whether `NULLS` was added, which only dict values need."""
     lists = {name: values for name, values in table.items() if isinstance(values, list | tuple)}
     if not any(isinstance(value, Mapping) for values in lists.values() for value in values):
         return Dataset.from_dict(table), False
@@ -76,7 +76,7 @@ def _from_columns(table: Mapping[str, Any]) -> tuple[Dataset, bool]:
 
 
 def in_memory(table: Any, lists_nulls: bool) -> tuple[Any, bool]:
-    """Return Python data in a form that can be read repeatedly, and whether the column `NULLS` was added to it."""
+    """Make Python data re-readable. `lists_nulls` adds the column `NULLS` where needed; the flag says if it did."""
     if isinstance(table, Mapping):
         return _from_columns(table) if lists_nulls else (Dataset.from_dict(table), False)
     if is_data_frame(table):
@@ -120,7 +120,7 @@ def _is_named_by_kind(name: str, feature: Feature) -> bool:
 def read_table(
     table: Any, options: Options, columns: list[str] | None, declared: Columns, null_text: str | None
 ) -> LoadedTable:
-    """Load a file, or data from `in_memory`. A file gains the column `NULLS` unless `null_text` is None."""
+    """Load a file, or data from `in_memory`, as Arrow. Unless `null_text` is None, CSV and JSON files gain `NULLS`."""
     given: dict[str, Any] = {"rename": options.rename, "columns": columns, "features": declared}
     given |= {"engine": "local", "media": "embed", "split": "all"}
     with tempfile.TemporaryDirectory(prefix="dsio") as path:

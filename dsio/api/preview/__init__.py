@@ -20,7 +20,7 @@ from dsio.table.scans.rows import Rows, row_count
 from dsio.table.scans.scan import StoredShards
 from dsio.values.decode import UNDECODED, MediaAccess, RowDecoder
 
-_REMOTE_RUNS = 4  # Rows that are not memory-mapped are sampled in few runs, since each run costs a stored batch.
+_REMOTE_RUNS = 4  # Unless rows are memory-mapped, each sampled range costs a batch read, so there are few.
 _PLOT_RUNS, _PLOT_RUN_ROWS = 32, 100
 _MAX_ROWS_PLOTTED_IN_FULL = 200_000
 _MAX_HISTOGRAMS = 12
@@ -30,7 +30,7 @@ _MAX_UNITS = 100
 
 
 def _sample(rows: Rows, runs: int, run_length: int) -> Rows:
-    """Return evenly spaced runs of consecutive rows."""
+    """Sample `runs` evenly spaced ranges of `run_length` consecutive rows, or return all rows if there are fewer."""
     if len(rows) <= runs * run_length:
         return rows
     starts = np.linspace(0, len(rows) - run_length, runs).astype(np.int64)
@@ -38,7 +38,7 @@ def _sample(rows: Rows, runs: int, run_length: int) -> Rows:
 
 
 def _plots(rows: Rows) -> dict[str, Any]:
-    """Return the label counts and the histograms that `dsio stats` computes, for all rows or for a sample."""
+    """Return the data for the label bar charts and the histograms, from a sample of the rows if the split is large."""
     names = [name for name, feature in rows.features.items() if not types.contains(feature, File | Array | Tensor)]
     narrow = rows.with_columns(names)
     is_cheap = len(rows) <= _MAX_ROWS_PLOTTED_IN_FULL and (rows.shards.is_mapped or rows.shards.size < 2**25)

@@ -91,7 +91,7 @@ _PREVIEWERS = {Image: _preview_image, Audio: _preview_audio, Video: _preview_vid
 
 
 def preview_value(value: Any, feature: Feature, storage: Storage) -> list[Item]:
-    """Return the items that show an undecoded value in a table cell. preview/page.html renders their keys."""
+    """Turn an undecoded value into the thumbnails, audio clips or text that page.html shows in one table cell."""
     if value is not None and types.contains(feature, File):
         if isinstance(feature, List):
             more = [{"text": f"… {len(value)} items"}] * (len(value) > _MAX_LIST_ITEMS)

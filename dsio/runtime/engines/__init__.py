@@ -40,7 +40,7 @@ class EngineChooser:
         return len(self._ray.nodes) if self._ray else int(self._has_run)
 
     def name_for(self, stage: Stage[Any, Any], weights: list[int]) -> str:
-        """Return what `name` would be after running tasks with these weights."""
+        """Predict whether a stage with these task weights would run on "ray" or "local", without starting anything."""
         return "ray" if self._uses_ray(stage, weights) else "local"
 
     def _uses_ray(self, stage: Stage[Any, Any], weights: list[int]) -> bool:
@@ -51,7 +51,7 @@ class EngineChooser:
         return len(weights) > 1 and self._choice.workers != 1 and sum(weights) > _MIN_BYTES_FOR_RAY
 
     def run(self, bound: BoundStage, tasks: Iterator[Task[Any]], weights: list[int], watch: Watch) -> Results:
-        """Yield each task with its outcome. If the process engine gives up, Ray or threads finish the stage."""
+        """Run tasks on a suitable engine, and yield each with its outcome. If processes fail, Ray or threads finish."""
         engine, self._has_run = self._choose(bound.stage, weights), True
         self._progress.phase(bound.stage.phase)
         try:

@@ -61,8 +61,6 @@ def _picklable(error: BaseException) -> BaseException:
 
 
 class _Worker:
-    """Starts a worker process, and tracks its current task."""
-
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -94,7 +92,7 @@ class _Worker:
 
 
 def run_in_processes(bound: BoundStage, tasks: Iterator[Task[Any]], watch: Watch, count: int) -> Results:
-    """Run a stage in `count` new processes. Give up if the stage cannot be sent to them, or if a worker is lost."""
+    """Run tasks in `count` new processes. Raise `EngineGaveUp` if the stage cannot be sent, or a worker is lost."""
     workers = [_Worker() for _ in range(count)]
     try:
         try:

@@ -13,7 +13,7 @@ class ActorPool:
 
     def __init__(self, needs: Resources) -> None:
         self._class = ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus)(ray_worker.Actor)
-        self._starting: dict[Any, Any] = {}  # by the reference of their `is_up` call
+        self._starting: dict[Any, Any] = {}  # actors that are starting, by the reference of their `is_up` call
         self._idle: list[Any] = []
         self._busy: list[Any] = []
 

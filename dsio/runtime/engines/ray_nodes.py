@@ -19,7 +19,7 @@ def _nodes_with_cpus() -> list[str]:
 
 
 def check_nodes(bound_ref: Any, seconds: float, progress: Progress) -> None:
-    """Raise if a node that answers in time cannot load the job, or does not see its files."""
+    """Raise if any node cannot load the job or see its files. A node that takes over `seconds` is not checked."""
     nodes = _nodes_with_cpus()
     if not nodes:
         progress.warn("the Ray cluster has no CPUs; waiting for a worker node to join")
@@ -66,7 +66,7 @@ class Liveness:
         return max(self._heard.keys() - {other_than, *self.frozen}, key=self._heard.__getitem__, default=None)
 
     def ping_silent(self) -> None:
-        """Ping the nodes that have been silent, unless that was done recently."""
+        """Ping the nodes without a recent heartbeat, at most once per timeout. `update` collects the answers."""
         now = time.monotonic()
         if now - self._asked_at < self._timeout:
             return
@@ -78,7 +78,7 @@ class Liveness:
                 self._pings[ping.options(scheduling_strategy=there).remote()] = node, now
 
     def update(self) -> None:
-        """Update `frozen`. A node that Ray has declared dead fails its ping, and gets no tasks anyway."""
+        """Set `frozen` to the nodes whose ping is overdue. A dead node's ping fails instead, and it gets no tasks."""
         if self._pings:
             for answer in ray.wait(list(self._pings), num_returns=len(self._pings), timeout=0)[0]:
                 del self._pings[answer]

@@ -45,7 +45,6 @@ def without_helpers() -> Iterator[None]:
 
 
 def temp_folder_setting(folder: str) -> dict[str, Any]:
-    """Return the argument of `ray.init` that sets Ray's temporary folder."""
     return {"_temp_dir": folder}
 
 

@@ -25,7 +25,7 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 _ANY_RAY = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _EMBEDDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # otherwise Ray reports that reporting is off
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # otherwise Ray still sends an opt-out report
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
     "RAY_AUTH_MODE": "token",
 }
@@ -63,7 +63,7 @@ def _init(stack: ExitStack, **settings: Any) -> None:
         raise ClusterError(f"cannot {action}: {error}") from None
     finally:
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray replaces it
+            signal.signal(signal.SIGTERM, on_terminate)  # `ray.init` replaces the handler
 
 
 def _start_embedded(stack: ExitStack, workers: int | None, for_one_job: bool) -> None:
@@ -112,7 +112,7 @@ def is_connected() -> bool:
 
 
 def connect(stack: ExitStack, address: str | None, workers: int | None, for_one_job: bool = False) -> bool:
-    """Connect to Ray until `stack` closes, and return whether an embedded Ray was started for that."""
+    """Join Ray at `address`, or start a local one, until `stack` closes. Return whether a local one was started."""
     if is_connected():
         return False
     stack.enter_context(environment(_ANY_RAY))

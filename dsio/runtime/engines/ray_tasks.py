@@ -31,13 +31,13 @@ _CRASHES = (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, 
 
 
 def _with_aws_settings(options: dict[str, Any], url: str) -> dict[str, Any]:
-    """Add the driver's AWS settings. They must not go into `runtime_env`, which Ray shows to anyone who sees a job."""
+    """Add the driver's AWS settings to an S3 URL's fsspec options. In `runtime_env`, Ray would show them to others."""
     is_s3 = url.startswith(("s3://", "s3a://"))
     return options | {aws.DRIVER_SETTINGS: aws.driver_settings(options)} if is_s3 else options
 
 
 def _ship(bound: BoundStage) -> Any:
-    """Put a stage in Ray's object store, with the credentials and the user's modules that the workers lack."""
+    """Put a stage in Ray's object store, with the driver's credentials and the user's modules. Return its reference."""
     env = bound.env
     remote_source = next((name for name in env.source_names if name.startswith("s3")), "")
     source = Storage(_with_aws_settings(env.source.options, remote_source))
@@ -58,7 +58,7 @@ class _Flight:
     task: Task[Any]
     is_retry: bool = False
     losses: int = 0  # workers lost since the crash search last made progress
-    stalls: int = 0  # each doubles the timeout
+    stalls: int = 0  # the stalled attempts so far; each doubles the timeout
     search: CrashSearch | None = None
     number: int = 0  # identifies this attempt to the crash tracker
     avoided_nodes: frozenset[str] = frozenset()
@@ -81,14 +81,14 @@ class RayEngine:
         self._needs = Resources()
         self._flights: dict[Any, _Flight] = {}
         self._actors: ActorPool | None = None
-        self._waiting: deque[_Flight] = deque()  # for an actor
+        self._waiting: deque[_Flight] = deque()  # tasks that wait for an idle actor
         self._numbers = count()
         self._slots, self._counted_at = 0, float("-inf")
         self._bound_ref: Any = None
         self.nodes: set[str] = set()
 
     def _check_resources(self, must_fail: bool) -> None:
-        """Raise or warn if no node fits a task, since Ray would wait silently. Only a real cluster can still grow."""
+        """Raise if no node fits a task, as Ray would hang. If the cluster can grow, warn unless `must_fail`."""
         if self._needs == Resources() or count_slots(self._needs):
             return
         cpus, gpus = self._needs
@@ -148,7 +148,7 @@ class RayEngine:
         return partial(ray_worker.report_samples, self._crash_tracker, flight.number)
 
     def _last_samples(self, flight: _Flight) -> SampleRange | None:
-        """Return the samples that a lost worker was working on, if its task was traced."""
+        """Return the samples that a lost worker last reported, or None if they are unknown, as on a first attempt."""
         if not (flight.search and self._crash_tracker):
             return None
         with suppress(ray.exceptions.RayError):

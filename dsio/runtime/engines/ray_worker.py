@@ -53,7 +53,7 @@ def _load_stage(reference: Any) -> BoundStage:
 
 
 def probe(references: list[Any]) -> DsioError | None:
-    """Return the error that keeps this node from running the stage, if there is one."""
+    """Check that this node can load the stage and sees the driver's files. Return the error, or None if it can."""
     try:
         env = _load_stage(references[0]).env
         for file in env.probe_files:
@@ -72,7 +72,7 @@ def ping() -> None:
 
 
 class CrashTracker:
-    """Remembers which samples each traced task is on. It is an actor on the driver's node, so it survives a crash."""
+    """Records the samples that each retried task is on. It is an actor on the driver's node, so it survives a crash."""
 
     def __init__(self) -> None:
         self._ranges: dict[int, SampleRange | None] = {}
@@ -90,7 +90,7 @@ def report_samples(crash_tracker: Any, submission: int, samples: SampleRange | N
 
 
 def perform(references: list[Any], task: Task[Any], is_retry: bool, trace: CrashTrace | None) -> _Messages:
-    """Run a task. Yield the node's id with a heartbeat every second, and last with the outcome or the error."""
+    """Run a task. Yield `(node id, heartbeat)` every second, and finally `(node id, outcome or DsioError)`."""
     node = ray.get_runtime_context().get_node_id()
     try:
         bound = _load_stage(references[0])
@@ -106,7 +106,7 @@ def perform(references: list[Any], task: Task[Any], is_retry: bool, trace: Crash
 
 
 class Actor:
-    """Runs the tasks of a single stage."""
+    """Runs one stage's tasks as a Ray actor, which keeps its resources and the stage's setup between tasks."""
 
     def is_up(self) -> None: ...
 

@@ -47,7 +47,7 @@ def _stop(threads: Collection[_TaskThread]) -> None:
 def run_with_heartbeats(
     bound: BoundStage, task: Task[Any], attempt: Attempt, interval: float
 ) -> Generator[Heartbeat | TaskOutcome | BaseException, None, None]:
-    """Run a task on a thread. Yield a heartbeat every `interval` seconds, and last the outcome or the error."""
+    """Run a task on a thread. Yield a heartbeat every `interval` seconds, and finally the outcome or the exception."""
     finished: _Finished = queue.SimpleQueue()
     thread = _TaskThread(bound, task, attempt, finished)
     try:
@@ -63,7 +63,6 @@ def run_with_heartbeats(
 
 
 def core_count() -> int:
-    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
