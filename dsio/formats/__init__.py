@@ -18,12 +18,11 @@ SHARD_FORMATS = {
 
 
 def shard_format(name: str) -> "ShardFormat":
-    """Return the format that is registered under this name."""
     found: ShardFormat = pkgutil.resolve_name(SHARD_FORMATS[name])
     return found
 
 
 def format_of(shard: str) -> str:
-    """Return the name of a shard file's format. Hugging Face's Arrow files may have any extension."""
+    """Return a shard's format from its extension. An unknown one means Arrow, as Hugging Face allows any name."""
     extension = shard.rpartition(".")[2]
     return extension if extension in SHARD_FORMATS else "arrow"

@@ -79,7 +79,7 @@ class ArrowReader:
         return self._storage.read_ranges([(self._file.url, start, min(stop, self._file.size))])[0]
 
     def _header_only(self, start: int, stop: int, known: Any = b"") -> Any:
-        """Return memory of a message's size with only the header filled in. Untouched pages cost nothing."""
+        """Return a buffer for a file range with only its IPC header fetched. Its untouched pages use no memory."""
         if self._is_mapped:
             return self._mapped.slice(start, stop - start)
         header = bytes(known[: stop - start] or self._fetch(start, min(stop, start + _HEADER_GUESS)))
@@ -122,7 +122,7 @@ class ArrowReader:
         return pa.ipc.read_record_batch(data, self.schema)
 
     def _with_columns(self, start: int, stop: int, names: Sequence[str]) -> pa.Buffer:
-        """Return a message with only these columns' buffers fetched. Parsing the bare header locates the buffers."""
+        """Fetch only these columns of an IPC message, into a buffer of its full size. Its header locates them."""
         space = self._header_only(start, stop)
         data = pa.py_buffer(space)
         empty = pa.ipc.read_record_batch(data, self.schema)
@@ -147,7 +147,7 @@ class ArrowReader:
         return FetchedRange(start, memoryview(self._fetch(start, stop)))
 
     def _boundary(self, number: int) -> Future[FetchedRange]:
-        """Start fetching the end of one batch and the start of the next, where the header and small columns are."""
+        """Start fetching the bytes around the start of batch `number`, where a header and small columns are."""
         rows = (self.index.rows[batch] if 0 <= batch < len(self.index.rows) else 0 for batch in (number - 1, number))
         before, after = (count if count <= _MAX_ROWS_WITH_SMALL_COLUMNS else 0 for count in rows)
         start = max(0, self.index.offsets[number] - _ROW_BYTES_AFTER * before)
@@ -170,10 +170,7 @@ class ArrowReader:
         return _batch_layouts.put((self._token, batch), _BatchLayout(layouts, fetched), cost)
 
     def _read_slices(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch]:
-        """Read runs of a batch's rows.
-
-        Each round fetches what the last one located: offsets first, then their values.
-        """
+        """Fetch only these row ranges of a batch, in rounds of requests: first offsets, then their values."""
         layouts, kept = self._batch_layout(batch)
         small = [span for name in names for span in _small_buffers(layouts[name]) if find(kept, span) is None]
         missing, fetched = list(small), list(kept)

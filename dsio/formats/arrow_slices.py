@@ -31,7 +31,7 @@ def can_slice(kind: pa.DataType) -> bool:
 
 
 def layout_of(array: pa.Array, origin: int) -> BufferLayout:
-    """Return the layout of an array read from a memory image of the file, which starts at the address `origin`."""
+    """Locate an array's buffers in its file. `origin` is the memory address that corresponds to file offset 0."""
 
     def take(kind: pa.DataType, spans: Iterator[ByteRange]) -> BufferLayout:
         own = [next(spans) for _ in range(kind.num_buffers)]

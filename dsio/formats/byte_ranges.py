@@ -12,8 +12,6 @@ READ_WHOLE_BELOW = 2**18  # A smaller batch is not worth reading in parts.
 
 
 class FetchedRange(NamedTuple):
-    """Contains bytes of a file, and the offset at which they start."""
-
     start: int
     data: memoryview
 

@@ -24,7 +24,7 @@ class FileWriter(Protocol):
     offsets: list[int]  # as in `BatchIndex`; they are stored in the manifest and passed to the reader
 
     def size_with(self, batches: Sequence[pa.RecordBatch], limit: int) -> int:
-        """Return an upper bound on the closed file's size with these batches added. Above `limit` it must be tight."""
+        """Return an upper bound on the final file size with these batches, tight whenever it exceeds `limit`."""
 
     def write(self, batch: pa.RecordBatch) -> None: ...
     def close(self) -> None: ...
@@ -39,7 +39,7 @@ class FileReader(Protocol):
     def read(self, batch: int, names: Sequence[str]) -> pa.RecordBatch | pa.Table: ...
 
     def read_runs(self, batch: int, names: Sequence[str], runs: Sequence[range]) -> list[pa.RecordBatch] | None:
-        """Fetch only these runs of a batch's rows, or return None if that is no cheaper than `read`."""
+        """Fetch one batch for each of these row ranges, or return None if that is no cheaper than `read`."""
 
 
 class RowLimit(NamedTuple):

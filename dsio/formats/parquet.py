@@ -61,7 +61,7 @@ class ParquetWriter:
         self._stream: Any = None
 
     def _choose_pages(self, batch: pa.RecordBatch) -> None:
-        """Choose the page size from the first rows.
+        """Use small pages if this batch has large binary values, so that one remote row is cheap to fetch.
 
         pyarrow ends a page only between two of its write batches, and small write batches are slow.
         """
@@ -178,7 +178,7 @@ class ParquetReader:
         return index_spans(fetch(self._storage, self._file.url, [(stop - self._footer.serialized_size, stop)])[0].data)
 
     def _paged_leaves(self, batch: int, names: Sequence[str]) -> dict[str, int]:
-        """Return, by column name, the number of each large binary leaf whose pages can be read separately."""
+        """Map each column that can be read page by page to the index of its large binary leaf column."""
         group, leaves = self._footer.row_group(batch), {}
         paths = {name: name for name in names if self.schema.field(name).type == pa.binary()}
         paths |= {f"{name}.bytes": name for name in names if self.schema.field(name).type == MEDIA_TYPE}

@@ -80,7 +80,7 @@ def index_spans(footer: Any) -> list[list[ByteRange]]:
 
 
 def pages_in(index: Any) -> list[Page]:
-    """Return the pages that the offset index of one column chunk lists."""
+    """Parse the offset index of one column chunk into its page locations."""
     return [Page(location[1], location[2], location[3]) for location in _Thrift(index).struct()[_LOCATIONS]]
 
 

@@ -27,7 +27,7 @@ def scrubbed(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def has_foreign_bytes(batch: pa.RecordBatch) -> bool:
-    """Return whether a batch that was read from a file may contain bytes that belong to none of its values."""
+    """Return whether a batch read from a file has stray bytes, in padding or under nulls, that `scrubbed` drops."""
     return not batch.serialize().equals(scrubbed(batch).serialize())
 
 

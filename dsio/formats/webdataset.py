@@ -55,7 +55,7 @@ class Export(msgspec.Struct, frozen=True):
 
 
 def index_files(splits: dict[str, list[ExportedTar]]) -> dict[str, bytes]:
-    """Return the content of the index files for wids, open_clip and Energon, by name."""
+    """Build the index files that wids, open_clip and Energon read. Return each file's content by its path."""
     import yaml
 
     jsons: dict[str, object] = {}
@@ -81,7 +81,7 @@ def index_files(splits: dict[str, list[ExportedTar]]) -> dict[str, bytes]:
 
 
 def _encoding(feature: Feature) -> str | None:
-    """Return the extension of a member that contains one value of this type, or None if there is no such encoding."""
+    """Return the tar member extension for a non-media type, such as "txt" or "npy", or None if it has none."""
     if feature == STRING:
         return "txt"
     if isinstance(feature, ClassLabel) or (isinstance(feature, Value) and "int" in feature.dtype):
@@ -130,7 +130,7 @@ def _each_file(value: Any, feature: Feature, change: Callable[[Any], Any]) -> An
 
 
 class Fields:
-    """Maps columns to the members of a sample, using only the schema.
+    """Maps columns to the tar members of a WebDataset sample, using only the schema.
 
     The first column of each media kind, of text and of labels gets a bare extension as its field name. Columns without
     a member of their own go into a JSON member, in which nested media is replaced by the field name of its member.
@@ -189,10 +189,7 @@ class Fields:
         return extension if is_free else f"{self._stems[name]}.{extension}"
 
     def _members(self, row: dict[str, Any]) -> tuple[Members, dict[str, Any]]:
-        """Return a row's members and the values left for the JSON member.
-
-        Media must have its bytes. Nulls get no member.
-        """
+        """Encode a row, with its media bytes, as members (none for a null) and the values for its JSON member."""
         members: Members = {}
         rest: dict[str, Any] = {}
 
@@ -215,7 +212,7 @@ class Fields:
     def sample(
         self, row: dict[str, Any], spare_key: str, is_repeat: bool = False, saves_key: bool = False
     ) -> tuple[str, Members]:
-        """Return a row's key and members.
+        """Encode a row as a WebDataset sample. Return its key and its members.
 
         The row gets `spare_key` if some reader would not accept its own key, or if its key repeats an earlier row's
         (`is_repeat`). Its own key then goes into the JSON member. `saves_key` puts the key there in any case.
@@ -231,7 +228,7 @@ class Fields:
         return str(key) if keeps_key else spare_key, members
 
     def row(self, key: str, members: Members) -> dict[str, Any]:
-        """Reverse `sample`. Raise `ValueError` or `KeyError` for members that `sample` did not make."""
+        """Decode a sample into a row. Members that `sample` did not make may raise `ValueError` or `KeyError`."""
 
         def file(field: str) -> dict[str, Any]:
             return {"bytes": members[field], "path": f"{key}.{field}"}

@@ -21,7 +21,7 @@ from dsio.values.decode import MediaAccess
 
 
 class CombinedShards:
-    """Presents all parts' shards with one schema. Shard `n` belongs to part `n % len(parts)`."""
+    """Concatenates several splits' shards under one schema. Shard `n` belongs to split `n % len(parts)`."""
 
     def __init__(self, parts: list[Split], features: Columns) -> None:
         self._parts, self.features = parts, features
@@ -73,7 +73,7 @@ def _selects_all(rows: Rows) -> bool:
 
 
 def combined(parts: list[Split], features: Columns) -> Split:
-    """Return the concatenated rows of the parts. A column that a part lacks is null in that part's rows."""
+    """Concatenate splits lazily, and cast them to `features`. A column that a split lacks is null in its rows."""
     shards = CombinedShards([replace(part, rows=replace(part.rows, positions=range(0))) for part in parts], features)
     rows = Rows.all(shards)
     if len(parts) == 1:

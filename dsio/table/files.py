@@ -36,30 +36,29 @@ def read_checked(folder: Folder, file: StoredFile) -> bytes:
 
 
 def write_record(folder: Folder, name: str, record: Any) -> StoredFile:
-    """Store a record as a JSON file."""
     return write_checked(folder, name, msgspec.json.encode(record))
 
 
 def read_record(folder: Folder, file: StoredFile, kind: type[T]) -> T:
-    """Return the record in a JSON file, after verifying the file's checksum."""
+    """Read a JSON file as a `kind`. Raise `DatasetError` if it is missing or its checksum differs."""
     return msgspec.json.decode(read_checked(folder, file), type=kind)
 
 
 def readable_record(folder: Folder, name: str, kind: type[T]) -> T | None:
-    """Return the record in a JSON file that has no known checksum, or None if the file is missing or invalid."""
+    """Read a JSON file as a `kind`, with no checksum check. Return None if it is missing or invalid."""
     with suppress(ValueError):
         return msgspec.json.decode(folder.read_if_present(name) or b"", type=kind)
     return None
 
 
 def readable_records(folder: Folder, names: Iterable[str], kind: type[T]) -> Iterator[T]:
-    """Yield the `readable_record` of each file that has one."""
+    """Read JSON files as `kind`, with no checksum check, and skip those that are missing or invalid."""
     records = folder.map_requests(lambda name: readable_record(folder, name, kind), names)
     return (record for record in records if record is not None)
 
 
 def read_links(folder: Folder, fragment: Fragment) -> MediaLinks:
-    """Return the media files that a fragment's rows reference by path."""
+    """Read a fragment's lists of copied media files and of the sizes of external ones, and merge them."""
     whole = MediaLinks([], {})
     for part in fragment.parts():
         if file := part.links or (part.receipt if part.copied else None):
@@ -69,7 +68,7 @@ def read_links(folder: Folder, fragment: Fragment) -> MediaLinks:
 
 
 def readable_media(folder: Folder, fragment: Fragment) -> list[StoredFile]:
-    """Return a fragment's copied media, or nothing if the record that lists it is damaged."""
+    """List the files in media/ that a fragment references. Return [] if its list is missing or damaged."""
     try:
         return read_links(folder, fragment).media if fragment.has_copies else []
     except DatasetError:
@@ -85,7 +84,7 @@ def with_media(folder: Folder, fragments: list[Fragment]) -> list[StoredFile]:
 
 
 def check_inside(folder: Folder, where: str, name: Any) -> str:
-    """Return a file name that was read from `where`, or raise if the name points outside the dataset."""
+    """Return `name`, or raise `DatasetError` if it leads outside the dataset. `where` names its origin."""
     is_relative = isinstance(name, str) and not name.startswith("/") and urls.is_local(name)
     if not is_relative or ".." in name.replace("\\", "/").split("/"):
         raise DatasetError(f"{where} of {folder} names {name!r}, which lies outside the dataset's folder")
@@ -93,19 +92,18 @@ def check_inside(folder: Folder, where: str, name: Any) -> str:
 
 
 def missing_file_error(folder: Folder, name: str) -> DatasetError:
-    """Return the error for a missing file."""
     return DatasetError(
         f"{folder}/{name} is missing. If the dataset was replaced since it was opened, open it again. {REPAIR}"
     )
 
 
 def find_shard(folder: Folder, name: str) -> FileInfo | None:
-    """Look up a shard, which may have been moved out of its split's folder if only an older version needs it."""
+    """Stat a shard at its own path, or where cleanup may have moved it. Return None if it is missing."""
     return next(filter(None, (folder.storage.stat(folder / place) for place in layout.places(name))), None)
 
 
 def find_problem(folder: Folder, file: StoredFile, found: FileInfo | None, hashed: bool) -> str | None:
-    """Return what is wrong with a file, or None. The content is read only if `hashed` is set."""
+    """Describe how `found` differs from the recorded size, or checksum if `hashed`. Return None if it does not."""
     if found is None:
         return "missing"
     if found.size != file.size:
@@ -119,7 +117,7 @@ def find_problem(folder: Folder, file: StoredFile, found: FileInfo | None, hashe
 
 
 def require_shard(folder: Folder, shard: StoredFile, hashed: bool) -> FileInfo:
-    """Look up a shard, and raise `DatasetError` if it is missing or damaged."""
+    """Stat a shard. Raise `DatasetError` if it is missing, or has the wrong size or, if `hashed`, checksum."""
     found = find_shard(folder, check_inside(folder, "a manifest", shard.name))
     if found is None:
         raise missing_file_error(folder, shard.name)
@@ -145,7 +143,7 @@ def fetch_shard(folder: Folder, shard: StoredFile, target: Folder) -> None:
 def damaged_files(folder: Folder, files: Iterable[StoredFile]) -> set[str]:
     """Return the names of the files that are missing or damaged, and so cannot be reused.
 
-    Records and local files are also hashed, because a local file may not have been synced before a crash.
+    Sizes are compared. Metadata and local files are also hashed, since a crash may leave a local file unsynced.
     """
     by_name = {file.name: file for file in files}
     present = folder.stat_all(by_name)

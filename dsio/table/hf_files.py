@@ -48,7 +48,7 @@ def _manifests_digest(split: StoredSplit) -> str:
 
 
 def _shard_names(snapshot: Snapshot, split: str, appended: Appended | None, read: _Read) -> list[str]:
-    """Return a split's shard names. After an append, extend the list in state.json if it is one version behind."""
+    """List a split's shards. After an append, extend the list in state.json to avoid reading the manifests."""
     if appended and split in appended:
         before, added = appended[split]
         prefix = _prefix(snapshot.version, split)
@@ -84,7 +84,7 @@ def _split_files(snapshot: Snapshot, name: str, shards: list[str], adjust: _Adju
 
 
 def _card(version: Version, shards: dict[str, list[str]], present: bytes | None, adjust: _Adjust) -> bytes | None:
-    """Return the dataset card, keeping what a person added to the `present` one, or None if there should be none."""
+    """Update dsio's front matter in the `present` README.md, keeping user edits. None means no README.md."""
     new_text = shard_format(version.metadata.format).dataset_card or ""
     if present is None and not new_text:
         return None
@@ -120,7 +120,7 @@ def _card(version: Version, shards: dict[str, list[str]], present: bytes | None,
 
 
 def stale(snapshot: Snapshot, appended: Appended | None = None) -> dict[str, bytes | None]:
-    """Return the right content for each derived file that is out of date, or None for a file to delete."""
+    """Map each outdated Hugging Face file, such as state.json, to its new content, or to None to delete it."""
     version, read = snapshot.version, functools.cache(snapshot.folder.read_if_present)
     shards = {split: _shard_names(snapshot, split, appended, read) for split in version.splits}
 
@@ -143,7 +143,7 @@ def stale(snapshot: Snapshot, appended: Appended | None = None) -> dict[str, byt
 
 
 def publish(snapshot: Snapshot, appended: Appended | None = None) -> None:
-    """Bring the derived files up to date, and repeat that if another version was committed meanwhile."""
+    """Write the outdated Hugging Face files, and repeat for the newest version if a commit came meanwhile."""
     folder = snapshot.folder
     while True:
         try:

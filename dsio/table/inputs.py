@@ -23,27 +23,26 @@ url_of = attrgetter("url")
 
 
 def urls_of(inputs: FileIndex[Input]) -> FileIndex[str]:
-    """Return the inputs' URLs, in order."""
     return inputs.map(url_of, str)
 
 
 def erased_url(url: str) -> str:
-    """Return the placeholder that a record stores instead of the URL of a file whose rows were deleted.
+    """Hash the URL of a source file whose rows were deleted, so that no stored record reveals its name.
 
-    It consists of a digest of the URL and a digest of the base name, by which a copy in another folder is found.
+    The base name is hashed separately, so that a copy in another folder is still recognised.
     """
     return url if url.startswith(ERASED) else f"{ERASED}{digest(urls.identity(url))}/{digest(urls.base_name(url))}"
 
 
 def erased(record: Input) -> Input:
-    """Return the record without the file's name. An append still recognises the file, so its rows stay deleted."""
+    """Replace an input's URL with its hash. An append still recognises the file, so its rows stay deleted."""
     return msgspec.structs.replace(record, url=erased_url(record.url), root=0)
 
 
 def with_inputs(
     ingest: IngestRecord, inputs: Iterable[Input], count: int, folder: Folder, begin: Callable[[], str]
 ) -> IngestRecord:
-    """Return the ingest record with these inputs, inline if they are few, and otherwise in list files.
+    """Attach `count` source files to an ingest record: inline up to 4,096, or else by writing list files.
 
     The list files belong to a run. `begin` starts the run, and returns the attempt id for their names.
     """
@@ -72,7 +71,7 @@ def _with_hashed_query(record: Input) -> Input:
 
 
 def read_inputs(folder: Folder, ingests: Sequence[IngestRecord]) -> list[FileIndex[Input]]:
-    """Return the inputs of each ingest record."""
+    """Read the source files that each ingest recorded, whether inline or in list files."""
     records = chain.from_iterable(_each_input(folder, ingest) for ingest in ingests)
     every = FileIndex.of(map(_with_hashed_query, records), Input)
     counts = (len(ingest.inputs) + sum(listed.count for listed in ingest.input_lists) for ingest in ingests)

@@ -63,7 +63,6 @@ def column_file_name(number: int, attempt: str) -> str:
 
 
 def input_list_name(attempt: str, number: int) -> str:
-    """Return the name of one of the files that list the inputs of a large ingest."""
     return f"{INPUT_LISTS}/{attempt}-{number}.json.zst"
 
 
@@ -73,24 +72,24 @@ def _match_shard(name: str) -> re.Match[str] | None:
 
 
 def is_shard(name: str) -> bool:
-    """Return whether dsio could have given a shard this name, in either format version."""
+    """Return whether this path matches dsio's shard names, in format 1 or 2."""
     return _match_shard(name) is not None
 
 
 def shard_number(name: str) -> int:
-    """Return the `number` that was passed to `shard_name`."""
+    """Parse the first number in a shard's name, `data-NUMBER-PART-…`. Return 0 for any other file."""
     match = _match_shard(name)
     return int(match["number"]) if match else 0
 
 
 def shard_part(name: str) -> int:
-    """Return the `part` that was passed to `shard_name`."""
+    """Parse the second number in a shard's name, `data-NUMBER-PART-…`. Return 0 for any other file."""
     match = _match_shard(name)
     return int(match["part"]) if match else 0
 
 
 def with_attempt(shard: str, attempt: str) -> str:
-    """Return a new name for a shard that sorts in the same place as the old name."""
+    """Replace the attempt id in a shard's name. The new name sorts in the same place as the old one."""
     return f"{shard.rpartition('-')[0]}-{attempt}.{shard.rpartition('.')[2]}"
 
 
@@ -115,39 +114,39 @@ def commit_name(number: int) -> str:
 
 
 def record_name(folder: str, number: int, version_id: str, count: int) -> str:
-    """Return the name of a record file that is written for version `number`, before that version is committed."""
+    """Name a metadata file of the uncommitted version `number`. `count` distinguishes that version's files."""
     return f"{folder}/v{number:08d}-{version_id[:8]}-{count}.json"
 
 
 def version_of(name: str) -> int | None:
-    """Return the `number` that was passed to `record_name`, or None for any other file."""
+    """Parse the version number in a name from `record_name`. Return None for any other file."""
     match = _OF_A_VERSION.fullmatch(name)
     return int(match[1]) if match else None
 
 
 def replaced_list_name(number: int) -> str:
-    """Return the name for the list of the files that the commit with this number has replaced."""
+    """Name the file that lists the files which version `number` replaced."""
     return f"{REPLACED}/{number:08d}.json"
 
 
 def replaced_by(name: str) -> int | None:
-    """Return the `number` that `replaced_list_name` was given, or None for any other file."""
+    """Parse the version number in a name from `replaced_list_name`. Return None for any other file."""
     match = _REPLACED_LIST.fullmatch(name)
     return int(match[1]) if match else None
 
 
 def is_stored_file(name: str) -> bool:
-    """Return whether dsio would give this name to a file of rows, of media or of records about them."""
+    """Return whether this path matches dsio's names for copied media, or for the files of a run or a version."""
     return ".." not in name.split("/") and bool(run_of(name) or version_of(name) or is_media(name))
 
 
 def is_hf_cache(name: str) -> bool:
-    """Return whether Hugging Face would give this name to the result of a `map`, which it stores beside the shards."""
+    """Return whether this path matches `cache-*.arrow`, which Hugging Face's `map` writes beside the shards."""
     return _HF_CACHE.fullmatch(name) is not None
 
 
 def moved_name(folder: str, name: str) -> str:
-    """Return the name that a file has while it is in the folder `KEPT` or `ASIDE`."""
+    """Return a file's path after a move to `KEPT` (for older versions) or `ASIDE` (pending deletion)."""
     return f"{folder}/{name}{_MOVED}"
 
 
@@ -158,12 +157,11 @@ def original_name(folder: str, moved: str) -> str | None:
 
 
 def places(shard: str) -> list[str]:
-    """Return the names under which a shard may be found, in the order in which to try them."""
+    """Return the paths at which to look for a shard, in order: its own, then those to which cleanup moves it."""
     return [shard, moved_name(KEPT, shard), moved_name(ASIDE, shard)]
 
 
 def media_name(checksum: str, extension: str) -> str:
-    """Return the name of a copied media file."""
     return f"media/{checksum}.{extension if re.fullmatch('[0-9a-z]{1,8}', extension) else 'bin'}"
 
 

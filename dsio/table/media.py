@@ -33,7 +33,7 @@ def linked_paths(columns: Mapping[str, pa.Array], features: Columns) -> Counter[
 
 
 def links_of(paths: Collection[str], sizes: Mapping[str, int]) -> MediaLinks:
-    """Return the link record for rows with these paths.
+    """Build the list of copied and external media for these paths, so that gc and `verify` can find the files.
 
     `sizes` covers every copied file, and those external files whose size should be recorded.
     """
@@ -45,7 +45,7 @@ def links_of(paths: Collection[str], sizes: Mapping[str, int]) -> MediaLinks:
 
 
 def check_copy(url: str, content: str) -> None:
-    """Raise unless a copied file has the checksum in its name. Copying it again would otherwise hide the damage."""
+    """Raise unless the checksum `content` matches the copied file's name. A new copy would hide the damage."""
     if layout.media_checksum(url) != content:
         raise DatasetError(f"{urls.public(url)} is damaged: its checksum differs. {REPAIR}")
 
@@ -55,7 +55,7 @@ def _is_stored(folder: Folder, file: StoredFile) -> bool:
 
 
 def copy_bytes(folder: Folder, data: bytes, name: str | None) -> StoredFile:
-    """Store bytes under media/. The extension is taken from `name`, or else detected from the content."""
+    """Store bytes under media/, named by their checksum. The extension comes from `name`, or else the content."""
     extension = urls.extension(name or "") or next(
         (kind for mark, kind in _SIGNATURES.items() if mark in data[:12]), ""
     )
@@ -67,7 +67,7 @@ def copy_bytes(folder: Folder, data: bytes, name: str | None) -> StoredFile:
 
 
 def copy_file(folder: Folder, source: Storage, url: str, size: int, is_copy: bool) -> StoredFile:
-    """Copy a file into media/. A large file is streamed twice: once for its checksum, and once for the copy."""
+    """Copy a file into media/, reading a large one twice to hash it first. If `is_copy`, verify its name's hash."""
     if size <= HELD_IN_MEMORY:
         data = source.read(url)
         if is_copy:

@@ -38,7 +38,7 @@ class MediaRule:
         is_copy: bool = False,
         has_segments: bool = False,
     ) -> Action:
-        """Choose the action for a file.
+        """Choose whether a row keeps this file's path, embeds its bytes, or references a copy in media/.
 
         `is_shared` is the result of `copies_column` for the file's column. `is_copy` is set for a file in the media/
         folder of any dataset.
@@ -61,10 +61,7 @@ class MediaRule:
         return Action.EMBED
 
     def copies_column(self, values: int, distinct_files: int) -> bool:
-        """Return whether to copy a column's files, because embedding would store each many times.
-
-        The counts come from the column's first rows.
-        """
+        """Return whether to copy a column's files: in "copy" mode, or in "auto" if its first rows mostly share them."""
         return self.mode == "copy" or (self.mode == "auto" and values >= _MIN_USES_TO_COPY * distinct_files)
 
     @property

@@ -36,13 +36,13 @@ class DatasetInfo:
 
 
 def kept_info(info: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the part of Hugging Face's dataset_info.json that dsio keeps."""
+    """Keep only the non-empty description, citation, homepage and license of a dataset_info.json."""
     return {key: info[key] for key in vars(DatasetInfo()) if info.get(key)}
 
 
 @dataclass(frozen=True)
 class Split:
-    """Pairs rows with a description of where they come from."""
+    """Contains a lazy selection of rows, with the folder, version and fingerprint of their dataset."""
 
     rows: Rows
     fingerprint: str | None = None  # None if nothing identifies the content
@@ -53,7 +53,7 @@ class Split:
     name: str = ""  # the split's name in `folder`
 
     def stored(self) -> list["Split"]:
-        """Return the underlying splits whose shards contain these rows."""
+        """Return the splits that were combined into this one, or this split alone if it is not a combination."""
         return self.bases or [self]
 
     def with_folders(self, change: Callable[[Folder], Folder]) -> "Split":

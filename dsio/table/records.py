@@ -68,7 +68,7 @@ class RejectionFile(Struct, frozen=True):
 
 
 class SortedFile(Struct, frozen=True, gc=False):
-    """Describes a file of records sorted by key, in cells of equal width. `sorted_files.py` defines the layout."""
+    """Describes a file of records sorted by key, in `cells` equal key ranges. See `sorted_files.py`."""
 
     file: StoredFile
     rows: int
@@ -100,7 +100,7 @@ class DedupeRecord(Struct, frozen=True, omit_defaults=True):
         return [hashes.file for hashes in (*self.hashes, *self.other_hashes, *of_deleted)] + self.dropped
 
     def without_hashes(self) -> "DedupeRecord":
-        """Return the record for rows whose values may have changed. The hashes of deleted rows stay valid."""
+        """Drop the hashes of stored rows, whose values may have changed. Keep the hashes of deleted rows."""
         column_in_use: dict[str, list[SortedFile]] = {self.column: []} if self.column else {}
         return DedupeRecord("", [], self.dropped, deleted=column_in_use | self.deleted)
 
@@ -123,7 +123,7 @@ class ColumnFile(Struct, frozen=True, gc=False):
 
 
 class Fragment(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Describes a run of stored rows. An empty split has one fragment, whose shard contains only the schema."""
+    """Describes one shard and the files that belong to it. An empty split has one, with a schema and no rows."""
 
     shard: StoredFile
     rows: int
@@ -141,7 +141,7 @@ class Fragment(Struct, frozen=True, omit_defaults=True, gc=False):
     seconds: dict[str, float] = {}  # the total duration of each audio and video column of its shard, if known
 
     def parts(self) -> list["Fragment"]:
-        """Return this fragment and those of its column files. Each has its own links, path counts and ranges."""
+        """Return this fragment, followed by the `Fragment` that describes each of its column files."""
         return [self, *(file.part for file in self.columns)]
 
     @property
@@ -263,7 +263,7 @@ class IngestRecord(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_from_format_1(self) -> bool:
-        """Tells whether a job of format 1 made this record. No current command has the id of such a job."""
+        """Tells whether this ingest was stored in format 1, in which case no rerun can match its job id."""
         return not self.unit_bytes
 
     def counts(self) -> Counts:
@@ -298,7 +298,7 @@ class Operation(Struct, frozen=True, omit_defaults=True):
 
 
 class MapRecord(Struct, frozen=True, omit_defaults=True):
-    """Records what one update with a map did. Its key names the set of rows that need not be mapped again."""
+    """Describes one `dsio update --map`. Its key in `MapHistory.commands` names the rows that it has processed."""
 
     function: str  # names the set of the rows that hold results of this function, from any version of its code
     aliases: list[str] = []  # digests of the function's name and of its code, which identify it after a change
@@ -317,7 +317,7 @@ class MapHistory(Struct, frozen=True, omit_defaults=True):
 
 
 class TableMetadata(Struct, frozen=True, omit_defaults=True):
-    """Contains what all splits of a version share."""
+    """Contains the shard format, schema, recipe and other settings that all splits of a version share."""
 
     format: str
     features: str

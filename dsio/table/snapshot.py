@@ -30,7 +30,6 @@ class _IngestSources(msgspec.Struct):
 
 
 def read_manifest(folder: Folder, manifest: ManifestRef) -> list[Fragment]:
-    """Return a manifest's fragments, in order."""
     return read_record(folder, manifest.file, list[Fragment]) if manifest.file else manifest.inline
 
 
@@ -44,7 +43,7 @@ def readable_manifest(folder: Folder, manifest: ManifestRef) -> list[Fragment] |
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Pairs a version with the folder in which it is stored."""
+    """Reads the manifests, ingest records and file lists of one version from the dataset's folder."""
 
     format_version: ClassVar[int] = FORMAT_VERSION
 
@@ -65,12 +64,12 @@ class Snapshot:
         return read_record(self.folder, ref.file, list[IngestRecord])
 
     def ingests(self, refs: list[InputsRef] | None = None) -> list[IngestRecord]:
-        """Return the ingest records in these files, oldest first. The default is all of the version's files."""
+        """Read the ingest records in `refs`, oldest first. None means all ingests of this version."""
         listed = self.folder.map_requests(self.read_inputs, self.version.inputs if refs is None else refs)
         return [ingest for ingests in listed for ingest in ingests]
 
     def sources(self) -> list[str]:
-        """Return the distinct sources that were ingested, as the users named them."""
+        """Return the distinct sources that were ingested, without URL passwords and with queries hashed."""
         listed = self.folder.map_requests(
             lambda ref: read_record(self.folder, ref.file, list[_IngestSources]), self.version.inputs
         )
@@ -100,7 +99,7 @@ class Snapshot:
             yield from rejected.rejections
 
     def records(self) -> list[StoredFile]:
-        """Return the record files that the commit references directly."""
+        """Return the metadata files that the commit references: manifests, ingest records and mapped-row sets."""
         manifests = [manifest.file for manifest in self.version.manifests() if manifest.file]
         maps = self.version.metadata.maps
         mapped = [maps.scattered] if maps and maps.scattered else []

@@ -52,7 +52,7 @@ class Statistics:
                 self.seconds[name] += seconds
 
     def _seconds(self, columns: dict[str, pa.Array], name: str) -> float:
-        """Return a column's duration from `--probe`, or from its audio segments. Video segments often overlap."""
+        """Sum a column's durations from `--probe` or audio segments, or else 0. Video segments often overlap."""
         probed = columnar.find_field(columns, self._features, f"{name}_info.duration")
         if probed and pa.types.is_floating(probed[0].type):
             return float(pc.sum(probed[0].filter(pc.is_finite(probed[0]))).as_py() or 0)
@@ -75,5 +75,5 @@ class Statistics:
 
 
 def ranges_of(fragment: Fragment) -> dict[str, tuple[Any, Any]]:
-    """Return the value ranges of a fragment's shard and column files."""
+    """Return the minimum and maximum of each column or field that has them in a fragment's statistics."""
     return {path: bounds for part in fragment.parts() for path, bounds in part.ranges.items()}

@@ -36,7 +36,6 @@ def freed_list_of(name: str) -> str:
 
 
 def is_freed_list(file: str) -> bool:
-    """Return whether `freed_list_of` gives this name."""
     return file.startswith(f"{layout.TAGS}/") and file.endswith(_FREED)
 
 
@@ -57,13 +56,11 @@ def read(folder: Folder, name: str) -> int | None:
 
 
 def names(folder: Folder) -> list[str]:
-    """Return the sorted names of all tags."""
     files = (file.removeprefix(f"{layout.TAGS}/") for file in folder.files(layout.TAGS) if file.endswith(".json"))
     return sorted(filter(is_name, (file.removesuffix(".json") for file in files)))
 
 
 def read_all(folder: Folder) -> dict[str, int]:
-    """Return the version number of each tag."""
     listed = names(folder)
     numbers = folder.map_requests(lambda name: read(folder, name), listed)
     return {name: number for name, number in zip(listed, numbers, strict=True) if number is not None}

@@ -46,7 +46,7 @@ class Head:
 
 
 def shell_command(name: str, folder: Folder, *arguments: object) -> str:
-    """Return a dsio command on this dataset, quoted so that it can be pasted into a shell."""
+    """Format `dsio NAME FOLDER ARGUMENTS…` with shell quoting, for advice in error messages."""
     return shlex.join(["dsio", name, str(folder), *map(str, arguments)])
 
 
@@ -55,7 +55,7 @@ def _too_new(folder: Folder, what: str) -> DatasetError:
 
 
 def encode(version: Version) -> bytes:
-    """Return the content of a version's commit file."""
+    """Serialise a version as the JSON of its commit file, with the format version and a checksum."""
     record = msgspec.json.encode(version)
     return msgspec.json.encode(_Envelope(FORMAT_VERSION, checksum(record), msgspec.Raw(record)))
 
@@ -118,10 +118,7 @@ def _is_deleted(folder: Folder, number: int) -> bool:
 
 
 def head(folder: Folder) -> Head:
-    """Find the newest version.
-
-    newest.json is a copy of a recent commit, which saves a listing and stands in for a damaged commit file.
-    """
+    """Find the newest version. newest.json copies a recent commit, to save a listing and to survive damage."""
     copy = _read(folder, layout.NEWEST)
     if copy is None:
         number = max(numbers(folder), default=0)
@@ -171,7 +168,7 @@ def mark_finalized(snapshot: Snapshot) -> None:
 
 
 def damaged_copies(snapshot: Snapshot) -> list[str]:
-    """Return the files that `repair_copies` would rewrite, among the newest commit, newest.json and format.json."""
+    """List which of the newest commit file, its copy newest.json, and format.json need repair."""
     folder, commit = snapshot.folder, layout.commit_name(snapshot.number)
     names = [] if _marker(folder) else [layout.MARKER]
     if snapshot.is_finalized and _read(folder, commit) is None:
@@ -182,7 +179,7 @@ def damaged_copies(snapshot: Snapshot) -> list[str]:
 
 
 def repair_copies(snapshot: Snapshot) -> None:
-    """Rewrite the files that `damaged_copies` returns."""
+    """Restore the newest commit file or newest.json from the other, and rewrite a damaged format.json."""
     for name in damaged_copies(snapshot):
         if name == layout.MARKER:
             snapshot.folder.write(name, _new_marker(snapshot.format_version))
@@ -202,7 +199,7 @@ def _marker(folder: Folder) -> _Marker | None:
 
 
 def marker_id(folder: Folder) -> str | None:
-    """Return the folder's unique id, by which a worker checks that it sees the same folder as the driver."""
+    """Return the random id in format.json, or None. A worker checks with it that it sees the driver's folder."""
     marker = _marker(folder)
     return marker.id if marker else None
 
@@ -213,7 +210,7 @@ def is_claimed(folder: Folder) -> bool:
 
 
 def claim(folder: Folder) -> str:
-    """Mark the folder as dsio's, and return its `marker_id`."""
+    """Mark the folder as a dsio dataset by creating format.json if needed. Return the random id in that file."""
     if marker := _marker(folder):
         return marker.id
     folder.storage.create(folder / layout.MARKER, _new_marker(FORMAT_VERSION))
@@ -223,7 +220,7 @@ def claim(folder: Folder) -> str:
 
 
 def upgrade_marker(folder: Folder) -> None:
-    """Raise the marker's format version, so that a release that knows only format 1 refuses to write.
+    """Update the format version in format.json, so that a release that knows only format 1 refuses to write.
 
     Such a release would delete the files that a tag keeps.
     """
@@ -242,7 +239,7 @@ def no_dataset(folder: Folder) -> DatasetError:
 
 
 def check_writable(folder: Folder) -> None:
-    """Refuse an output that contains anything other than dsio's own files."""
+    """Raise `DatasetError` unless the output is new, empty, or a folder that dsio has already written to."""
     if is_claimed(folder):
         return
     # On an object store, an empty object may only mark a folder.

@@ -122,7 +122,7 @@ class FragmentWriter:
         self.stored_features: list[str] = []  # the schema of each fragment
 
     def write(self, columns: Arrays, features: Columns, starts_group: Mask | None = None) -> int:
-        """Add rows and return their size in bytes. If `starts_group` is given, a shard begins only where it is set."""
+        """Buffer or write rows, and return their bytes. If given, `starts_group` marks where a shard may begin."""
         batch = pa.RecordBatch.from_arrays(list(columns.values()), schema=types.arrow_schema(features))
         size: int = batch.nbytes
         if not same_storage(self._features, features):
@@ -151,7 +151,7 @@ class FragmentWriter:
         self._pending, self._pending_starts, self._pending_bytes = held.to_batches(), [starts[stop:]], held.nbytes
 
     def _write_some(self, table: pa.Table, boundaries: Ints, may_start_shard: bool) -> int:
-        """Write the rows up to one of `boundaries`, or start a new shard. Return the number of rows written."""
+        """Write the rows that fit in the open shard, ending at one of `boundaries`. Return their count, 0 if full."""
 
         def last_boundary_up_to(rows: float) -> int:
             return int(boundaries[max(0, int(np.searchsorted(boundaries, rows, "right")) - 1)])

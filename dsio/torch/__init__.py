@@ -112,7 +112,7 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return caller
 
     def _as_source(self) -> "IterableDataset | None":
-        """Return the dataset, or None if a subclass's `__iter__` comes between its rows and the loader."""
+        """Return this dataset, or None if a subclass overrides `__iter__` and so may change the rows."""
         return self if type(self).__iter__ is IterableDataset.__iter__ else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return self._synced_passes().start(self._as_source())
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the following passes. A loaded position applies until the epoch changes.
+        """Set the epoch of later iterations. A position from `load_state_dict` applies until the epoch changes.
 
         Until this is first called, each complete pass advances to the next epoch.
         """
@@ -173,7 +173,7 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
 
 def _before_fork() -> None:
-    """Do for a forked loader worker what pickling does for a spawned one."""
+    """Register a loader that is forking its workers with its dataset, as `__getstate__` does for spawned ones."""
     if isinstance(dataset := starting_iterator()[1], IterableDataset):
         dataset._before_worker_starts()
 

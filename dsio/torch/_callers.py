@@ -29,7 +29,7 @@ def _lightning(module: str) -> tuple[str, str]:
 
 
 def _frames(*modules: str) -> Iterator[FrameType]:
-    """Yield the running calls of these modules, innermost first."""
+    """Yield the stack frames that belong to these modules, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if frame.f_globals.get("__name__") in modules:
@@ -38,7 +38,7 @@ def _frames(*modules: str) -> Iterator[FrameType]:
 
 
 def _method_calls(class_name: str, *modules: str) -> Iterator[FrameType]:
-    """Yield the running calls of methods of the class that has this name in one of these modules."""
+    """Yield the stack frames in these modules whose `self` is an instance of the named class."""
     for frame in _frames(*modules):
         if isinstance(frame.f_locals.get("self"), frame.f_globals.get(class_name, ())):
             yield frame
@@ -116,7 +116,7 @@ class Caller:
 
     @property
     def is_watched(self) -> bool:
-        """Tells whether the main process sees each pass of the loader's workers start, and how much is consumed."""
+        """Tells whether this is a plain `DataLoader` with non-persistent workers, which the main process tracks."""
         loader = self.loader
         is_plain = not (self.is_accelerate or self.is_lightning or loader.is_stateful or loader.is_persistent)
         return is_plain and loader.is_direct and loader.workers > 0
@@ -177,7 +177,7 @@ def running_fetcher() -> Any:
 
 
 def find_caller(dataset: Any) -> Caller:
-    """Return what the call stack says of the loader and the trainer that have called this dataset."""
+    """Inspect the call stack to detect the loader, Accelerate and the trainer that are reading `dataset`."""
     prepared = next((frame.f_locals["self"] for frame in _prepared_calls()), None)
     instances = (frame.f_locals.get("self") for frame in _frames(*_LOADERS))
     loader = next((instance for instance in instances if isinstance(instance, torch.utils.data.DataLoader)), None)
@@ -214,7 +214,7 @@ def find_caller(dataset: Any) -> Caller:
 
 
 def starting_iterator() -> tuple[Any, Any]:
-    """Return the iterator of PyTorch's loader that is starting its workers, and its dataset; or None for both."""
+    """Find the `DataLoader` iterator on the call stack that starts workers. Return it and its dataset, or Nones."""
     iterator = _innermost("_MultiProcessingDataLoaderIter", _LOADERS[0])
     return iterator, getattr(iterator, "_dataset", None)
 
@@ -277,7 +277,7 @@ class PreparedLoader:
         return PreparedLoader(calls) if calls else None
 
     def begin(self) -> None:
-        """Count the steps of this pass, and drop one that a stateful loader began before the epoch could be set."""
+        """Start counting steps, and discard any iterator that a stateful loader made before the epoch was set."""
         loader: Any = self._counter.loader()
         loader.skip_batches = self._counter
         if getattr(loader.base_dataloader, "_initial_iter_for_state_dict", False):
@@ -290,7 +290,7 @@ class PreparedLoader:
 
     @property
     def steps_taken(self) -> int | None:
-        """Counts the batches that this pass has yielded to the training loop or skipped, if any."""
+        """Counts the batches that this pass has yielded or skipped. It is None before the first is yielded."""
         return self._counter.steps or None
 
 

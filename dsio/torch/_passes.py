@@ -1,4 +1,4 @@
-"""Starts and runs one worker's pass over its share of the rows."""
+"""Runs passes. A pass is one iteration over the dataset by one loader worker, or by the main process."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ class PassFactory:
     schedule: Schedule
     transform: Callable[[dict[str, Any]], Any] | None
     caller: Caller | None = None  # the caller that started this worker
-    workers_state: State | None = None  # where the workers of a watched loader start
+    workers_state: State | None = None  # the start position of the workers of a loader that `watch` follows
     restored: State | None = None  # the state that torchdata's loader has given to this one worker
     pending_before_load: int = -1
     last: Progress | None = None
@@ -48,7 +48,7 @@ class PassFactory:
     _watched: dict[int, Callable[[], None]] = field(default_factory=dict)  # by the id of a loader's iterator
 
     def watch(self, iterator: Any, caller: Caller) -> None:
-        """Fix the state for the workers that this iterator starts, and finish their pass once it is fully consumed.
+        """Pin the start position of this iterator's workers, and end the epoch once the loop has consumed it.
 
         The workers cannot do that, because they read ahead. On a small dataset they would finish a pass at which the
         loop only peeked, and on some ranks but not on others.
@@ -69,7 +69,7 @@ class PassFactory:
         weakref.finalize(iterator, lambda key: self._watched.pop(key)(), id(iterator)).atexit = False
 
     def finish_watched(self) -> None:
-        """Finish the passes that are fully consumed, but whose iterators are still alive."""
+        """End the epoch of each iterator given to `watch` that is fully consumed but not yet freed."""
         for finish_if_consumed in list(self._watched.values()):
             finish_if_consumed()
 
@@ -80,18 +80,18 @@ class PassFactory:
         return PassFactory(self.reader, self.ranks, self.schedule, self.transform, known, self.workers_state)
 
     def current(self) -> Progress | None:
-        """Return this copy's progress. A pass that is still alive wins over a later one that only peeked."""
+        """Return the progress of the newest pass that is still alive, else of the last one started, else None."""
         alive = [running.progress for ref in self._started if (running := ref())]
         return alive[-1] if alive else self.last
 
     def forget(self, kept_epoch: int = -1) -> None:
-        """Forget the passes of other epochs. Lightning starts a pass before its hooks can set that pass's epoch."""
+        """Forget all passes except those of `kept_epoch`, which Lightning starts before its hooks set the epoch."""
         self.workers_state = None  # A `worker_init_fn` may move the position.
         self._started = [ref for ref in self._started if (alive := ref()) and alive.progress.state.epoch == kept_epoch]
         self.last = self.last if self.last and self.last.state.epoch == kept_epoch else None
 
     def start(self, dataset: Any) -> "Pass":
-        """Start a pass for the current caller. A loader is direct if it reads this very `dataset`."""
+        """Start an iterator over this worker's rows. `dataset` is None if a subclass wraps the iteration."""
         worker, fetcher, last = torch.utils.data.get_worker_info(), running_fetcher(), self.last
         is_repeat = fetcher is not None and self._fetcher is not None and self._fetcher() is fetcher
         self._fetcher = None if fetcher is None else weakref.ref(fetcher)

@@ -72,7 +72,7 @@ class Ranks:
         return 0, 1
 
     def batching(self, caller: Caller, workers: int) -> Batching:
-        """Return how this caller consumes the rows.
+        """Work out the topology and batch size with which this caller consumes the rows.
 
         Trainers stop after `len(loader)` batches, and Accelerate truncates or pads a short batch. Under a trainer, only
         the last batch may therefore be short, whether or not the dataset was given the batch size.

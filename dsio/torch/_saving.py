@@ -22,7 +22,7 @@ _OUT_OF_ORDER = "with in_order=False nothing says which rows the loop has had; m
 
 
 def current_state(passes: PassFactory, batches: int | None, batch_size: int | None) -> State:
-    """Return the position after the `batches` that the loop has consumed in this epoch, or after the rows read."""
+    """Compute the state to save: after `batches` batches of this epoch, or if None, after the rows consumed."""
     schedule, progress, worker = passes.schedule, passes.current(), torch.utils.data.get_worker_info()
     if worker or is_called_by_loader():  # torchdata's loader asks each worker, and tracks the end of a pass itself.
         if not progress:

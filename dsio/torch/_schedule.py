@@ -36,7 +36,7 @@ class Schedule:
         return vars(self) | {"accelerate_pass": None}
 
     def is_at_end(self, state: State, batching: Batching) -> bool:
-        """Return whether the state's epoch has no further step. No rank has more rows than the first."""
+        """Return whether a started epoch has no batch left. Only rank 0 is checked, since it has the most rows."""
         if not state.history:
             return False
         left = self._reader.rows_left(state, batching.topology, 0)
@@ -45,7 +45,7 @@ class Schedule:
         return not any(left)
 
     def next_state(self) -> State:
-        """Return where the next pass starts, unless a trainer has a count of its own."""
+        """Return the position at which the next pass starts, ignoring any trainer's epoch counter."""
         shared = self.shared
         finished = None if shared.is_epoch_set else shared.finished_epoch
         return shared.state if finished is None else shared.start_of(finished + 1)
@@ -66,7 +66,7 @@ class Schedule:
             self.accelerate_pass, self._is_moved = None, True
 
     def follow_accelerate(self, epoch: int, new: AcceleratePass) -> None:
-        """Handle a prepared loader's `set_epoch`, which counts from 0 and must not undo the program's position."""
+        """Handle `set_epoch` from Accelerate's loader, whose count from 0 must not undo a set or loaded position."""
         shared, state, last = self.shared, self.next_state(), self.accelerate_pass
         shared.follows_accelerate = True
         is_at_end = self.is_at_end(state, new.batching)
@@ -109,7 +109,7 @@ class Schedule:
             )
 
     def _skip_only_once(self, new: AcceleratePass) -> None:
-        """Go back to the epoch's start if the loader itself skips the batches that a loaded state leaves out."""
+        """Rewind to the epoch's start if the loader will itself skip the batches that a loaded state skips."""
         state, skipped = self.shared.state, new.loader.skipped_batches
         is_replayed = new.loader.is_restoring and new.caller.is_split  # torchdata then reads up to its position
         if not (state.history and (skipped or is_replayed)):
@@ -138,7 +138,7 @@ class Schedule:
         return batching.after(state, skipped), skipped
 
     def check_rest_fits(self, state: State, batching: Batching, trainer: TrainerPass) -> None:
-        """Refuse a loaded state that has more batches left than Lightning's own count leaves room for."""
+        """Raise if Lightning would end the resumed epoch before the loaded state's remaining batches are read."""
         if not (state.history and trainer.resumed_batches):
             return
         length = batching.batches_in(batching.topology.rank_rows(self._reader.count, 0))

@@ -45,7 +45,7 @@ def _shared_copy(values: Ints) -> Any:
 
 
 class _SharedInt:
-    """Stores an attribute of `SharedState` in its shared memory."""
+    """Exposes one integer in the shared memory of `SharedState` as an attribute."""
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -167,7 +167,7 @@ class SharedState:
         return row.data
 
     def passes(self) -> dict[int, PassRecord]:
-        """Return the last pass of each number of workers that has been used, oldest first."""
+        """Return the latest pass for each `num_workers` that has been used, keyed by that number, oldest first."""
         table = self._passes.numpy()
         started = table[:, PassRecord._fields.index("started")]
         used = sorted(np.flatnonzero(started).tolist(), key=started.__getitem__)
@@ -178,7 +178,7 @@ _INSTANCES: weakref.WeakSet[SharedState] = weakref.WeakSet()
 
 
 def _before_fork() -> None:
-    """Detach every instance, since a rank may fork its loader's workers without having called the dataset."""
+    """Give this rank its own shared memory, since it may fork loader workers without having called the dataset."""
     for shared in list(_INSTANCES):
         shared.detach_from_other_ranks()
 

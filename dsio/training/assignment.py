@@ -1,4 +1,4 @@
-"""Assigns an epoch's slots to ranks and loader workers, and finds the slots that they have not consumed.
+"""Assigns an epoch's slots (positions in its row order) to ranks and loader workers, and finds the unread ones.
 
 Each worker gets a range of adjacent slots, which it shuffles within a sliding window. Memory use must not grow with the
 dataset, so a sequence of slots is computed one part at a time.
@@ -42,7 +42,7 @@ class Slots(NamedTuple):
 
 
 def composed(selections: Sequence[Slots]) -> Slots:
-    """Return the slots of the last selection, where each selection consists of ascending indices into the previous."""
+    """Chain selections lazily, as in `a[b][c]`. Each contains ascending indices into the one before it."""
 
     def between(start: int, stop: int) -> Ints:
         indices: Ints = np.arange(start, stop)
@@ -102,7 +102,7 @@ class Topology(NamedTuple):
 
 
 def _order_around(size: int, window: int, key: int, start: int, stop: int) -> tuple[range, Ints]:
-    """Return the indices that the shuffle can move to between `start` and `stop`, and their shuffled order.
+    """Compute part of a windowed shuffle of `range(size)`. Return the range near `start:stop` and its permutation.
 
     The shuffle delays each index by a random distance below `window`. A worker therefore buffers at most `window` rows,
     starts before its buffer is full, and can compute any part of the order from the indices near that part.
@@ -115,7 +115,7 @@ def _order_around(size: int, window: int, key: int, start: int, stop: int) -> tu
 
 @lru_cache(16)
 def _remaining_near(size: int, window: int, key: int, consumed: int) -> Ints:
-    """Return the ascending indices within `window` of `consumed` that are not among the shuffle's first `consumed`."""
+    """Return the ascending indices within `window` of `consumed` that remain after that many shuffled draws."""
     near, order = _order_around(size, window, key, consumed, consumed)
     remaining: Ints = near.start + np.sort(order[consumed - near.start :])
     return remaining
@@ -155,7 +155,7 @@ class Assignment:
         return _concatenated([Slots(far.start - consumed, near), slots.part(far)])
 
     def stream(self, rank: int, worker: int, consumed: int) -> WorkerStream:
-        """Return what one worker has left after `consumed` rows."""
+        """Return the slots that a worker still has to fetch and yield after it has yielded `consumed` rows."""
         span, padding = self._spans(rank)[worker], []
         if self.topology.worker_rows(self.count, rank)[worker] > max(consumed, len(span)):
             # The padding repeats a first row, because that row has certainly been seen by then.

@@ -1,4 +1,4 @@
-"""Maps an epoch's slots, numbered from 0, to rows. Adjacent slots get the rows of a block, which is fetched whole."""
+"""Maps an epoch's slots (positions in its row order) to rows, by shuffling blocks of rows that are read together."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class EvenBlocks:
     size: int
 
     def find(self, key: int, slots: Ints) -> tuple[Ints, Ints]:
-        """Return the row and the block in each slot, with the blocks shuffled by `key`."""
+        """Shuffle the blocks by `key`, and return the row number and the block number at each of these slots."""
         whole, short = divmod(self.count, self.size)
         short_start = key % (whole + 1) * self.size
         is_short = (short_start <= slots) & (slots < short_start + short)
@@ -74,7 +74,7 @@ class Share:
     earlier_epochs: int = 0  # the number of epochs that already took their rows from the same permutation
 
     def find(self, slots: Ints) -> tuple[Ints, Ints]:
-        """Return the row and the block in each of the share's own slots."""
+        """Return the row number and a block id at each slot, where the slots count only this dataset's rows."""
         key, length = self.key, self.blocks.count
         if start := self.earlier_epochs * self.count % length:
             if key is not None and start + self.count > length:
@@ -101,7 +101,7 @@ class FoundRows(NamedTuple):
 
 
 def find_rows(shares: list[Share], slots: Ints) -> Iterator[FoundRows]:
-    """Yield each dataset's rows in these slots. The shares are interleaved so that any range has their proportions."""
+    """Map slots to datasets and rows. The datasets are interleaved so that any range has their proportions."""
     indices, total = np.arange(len(slots)), sum(share.count for share in shares)
     for dataset, share in enumerate(shares):
         if not len(slots):

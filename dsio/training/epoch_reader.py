@@ -28,7 +28,7 @@ _STORED_BATCHES = 0  # the value of `block_rows` that makes each stored batch a 
 
 
 def _batch_starts(rows: Rows) -> Ints:
-    """Return the first of these ascending rows in each stored batch, followed by the row count."""
+    """Return the indices at which these ascending rows enter a new stored batch, followed by the row count."""
     shards = list(rows.by_shard())
     layouts = in_threads(rows.shards.batch_starts, [shard for shard, _ in shards], _MAX_BLOCKS_AHEAD)
     starts, first = [np.zeros(1, np.int64)], 0
@@ -39,7 +39,7 @@ def _batch_starts(rows: Rows) -> Ints:
 
 
 def _plan(reader: Reader, budget: float, preload_budget: float) -> ReadPlan:
-    """Choose how to fetch a dataset that may use `budget` bytes of the shuffle buffer."""
+    """Choose a dataset's block size and read-ahead for `budget` bytes of buffer, or preload it if it is small."""
     rows, row_bytes = reader.rows, reader.row_bytes + _ROW_OVERHEAD_BYTES
     size, is_thin = len(rows) * row_bytes, rows.row_bytes < THIN_ROW_BYTES
     is_local = all(split.folder is None or split.folder.is_local for split in reader.split.stored())
@@ -54,7 +54,7 @@ def _plan(reader: Reader, budget: float, preload_budget: float) -> ReadPlan:
 
 
 class EpochReader:
-    """Reads epochs to which each reader contributes its entry of `counts`. Without a `seed`, nothing is shuffled."""
+    """Reads shuffled epochs with `counts[i]` rows from `readers[i]`. If `seed` is None, nothing is shuffled."""
 
     def __init__(self, readers: list[Reader], counts: list[int], seed: int | None, buffer_bytes: int) -> None:
         self._counts, self.count = counts, sum(counts)

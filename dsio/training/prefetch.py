@@ -62,7 +62,7 @@ def _gather(locations: Sequence[tuple[Arrays, int]]) -> Arrays:
 
 
 class _RowBuffer:
-    """Buffers one dataset's rows: small rows as their Arrow chunks, and others as functions that decode a chunk."""
+    """Prefetches one dataset's blocks, and keeps each row until its turn in the shuffled order."""
 
     def __init__(self, plan: ReadPlan, blocks: Iterator[tuple[Ints, Ints]]) -> None:
         self._reader, self._is_preloaded = plan.reader, plan.is_preloaded
@@ -117,7 +117,7 @@ class _RowBuffer:
 
 
 def row_makers(shares: list[Share], stream: WorkerStream, plans: list[ReadPlan], window: int) -> Iterator[RowMaker]:
-    """Yield a function that decodes each row of the stream. `window` is the size of the stream's shuffle window."""
+    """Yield, for each row of a worker's stream, a function that decodes it. `window` is the shuffle window."""
     buffers = [_RowBuffer(plan, _blocks(shares, stream.fetch_order, dataset)) for dataset, plan in enumerate(plans)]
     for slots in _in_parts(stream.yield_order, max(_SLOTS_AT_ONCE, window)):
         datasets, makers = np.empty_like(slots), {}

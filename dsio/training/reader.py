@@ -27,7 +27,7 @@ def _content_hash(split: Split) -> str:
 
 
 def selection_id(positions: range | Ints) -> Any:
-    """Return a plain value that identifies a selection of rows."""
+    """Return a JSON value that identifies these row numbers: a range's bounds and step, or an array's checksum."""
     if isinstance(positions, range):
         return [positions.start, positions.stop, positions.step]
     return checksum(np.ascontiguousarray(positions, np.int64))
@@ -58,7 +58,7 @@ class Reader:
 
     @property
     def yields_stored_rows(self) -> bool:
-        """Tells whether the shards' batches contain the rows as they are yielded, with nothing computed."""
+        """Tells whether rows come straight from stored batches, without concatenating, casting or windowing."""
         return not self.split.bases
 
     @cached_property
@@ -66,11 +66,11 @@ class Reader:
         return RowDecoder(self.split.rows.features, self.media)
 
     def content_hash(self) -> str:
-        """Identify the stored data, regardless of which rows and columns are selected."""
+        """Hash the identity of the stored data, regardless of which rows and columns are selected."""
         return digest(list(map(_content_hash, self.split.stored())))
 
     def fingerprint(self) -> str:
-        """Identify the rows and their order, regardless of the dataset's location and the selected columns."""
+        """Hash the data's identity and the selected rows in order, but not its location or selected columns."""
         return digest([self.content_hash(), selection_id(self.rows.positions)])
 
     def read(self, indices: Ints, keep: bool) -> list[Arrays]:

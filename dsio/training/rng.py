@@ -1,4 +1,4 @@
-"""Computes any part of a seeded random sequence on its own. Saved states depend on it, so it must never change."""
+"""Provides counter-based random numbers and permutations. Saved states depend on them, so they must never change."""
 
 import functools
 

@@ -87,7 +87,7 @@ def _remaining(assignment: Assignment | LegacyAssignment, history: Sequence[Cons
 
 
 class Cursor(NamedTuple):
-    """Identifies the stream of an assignment that a worker continues, and the rows already consumed from it."""
+    """Locates a worker in an epoch: whose share of the slots it continues, and how many of them are consumed."""
 
     assignment: Assignment | LegacyAssignment
     rank: int
@@ -100,9 +100,9 @@ class Cursor(NamedTuple):
 
 
 def find_cursor(state: State, count: int, topology: Topology, rank: int, worker: int) -> Cursor:
-    """Return where a worker continues an epoch of `count` rows.
+    """Replay a state's history to find where a worker continues an epoch of `count` rows.
 
-    An unchanged topology keeps its streams, and therefore its order. After each change, the rest is reassigned.
+    An unchanged topology keeps its row order. After each change, the remaining rows are reassigned.
     """
 
     def assign(slots: Slots, topology: Topology) -> Assignment:

@@ -61,7 +61,7 @@ def _stack_decoder(name: str, feature: Feature, media: MediaAccess) -> Decoder:
 
 
 def check_rows_are_frames(rows: Rows, name: str) -> None:
-    """Reject a column whose rows refer to the same whole video, since each would yield that video's first frame."""
+    """Raise if the first two rows name the same whole video, since each would yield that video's first frame."""
     if isinstance(rows.features[name], Video) and len(rows) > 1:
         first, second = (rows.with_columns([name]).row(index)[name][0].as_py() for index in (0, 1))
         if first and first == second and not segments.split(first["path"] or "")[1]:
@@ -118,7 +118,7 @@ class WindowReader(Reader):
         return _codes(self._columns([self.group], indices, keep)[self.group])
 
     def _around(self, near: Ints, centers: Ints, keep: bool) -> Arrays:
-        """Read the rows `near` the centers. If these are many more, read only the window and group columns."""
+        """Read the rows `near`. If they are over twice as many as `centers`, read only window and group columns."""
         is_scattered = len(near) > 2 * len(centers)
         names = dict.fromkeys(filter(None, [*self.offsets, self.group])) if is_scattered else self.split.rows.names
         return self._columns(list(names), near, keep)

@@ -14,7 +14,7 @@ from dsio.table.maintenance import removal, replaced
 from dsio.table.maintenance.redaction import redact_commits
 from dsio.table.snapshot import Snapshot
 
-# A writer commits within seconds of claiming its files, so a younger claim is kept whatever `older_than` says.
+# A writer commits seconds after storing its manifests, which claim its files. Younger ones ignore `older_than`.
 _MIN_CLAIM_SECONDS = 3600
 
 
@@ -43,7 +43,7 @@ def _is_ours(folder: Folder, name: str, info: FileInfo) -> bool:
 
 
 def _history(newest: Snapshot | None, files: dict[str, FileInfo]) -> tuple[set[str], set[str]]:
-    """Return the record files of the earlier versions that are still readable, and all superseded files."""
+    """Return the metadata files of the earlier versions that stay readable, and all files that commits superseded."""
     if newest is None:
         return set(), set()
     folder, whole_since = newest.folder, newest.version.whole_since
@@ -97,7 +97,7 @@ def _find_garbage(folder: Folder, files: dict[str, FileInfo], newest: Snapshot |
 
 
 def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
-    """Remove the files that nothing needs.
+    """Delete the files that no version, tag or running job needs, and abort abandoned uploads.
 
     Files that no commit has used, and files that an update or a compaction has replaced, are removed only when they are
     at least `older_than` seconds old.
@@ -132,7 +132,7 @@ def collect(folder: Folder, older_than: float, dry_run: bool) -> GcReport:
 
 
 def _may_contain_rows(name: str) -> bool:
-    """Return False for the files that another process writes while it finishes the same delete."""
+    """Return False for temporary files without rows, which another process finishing this delete may be writing."""
     finished = finished_name(name)
     return finished == name or layout.is_stored_file(finished) or finished.startswith(layout.COMMITS)
 
@@ -178,14 +178,14 @@ def _abort_uploads(folder: Folder, older_than: float, dry_run: bool) -> tuple[li
 
 
 def _remove(folder: Folder, garbage: _Garbage) -> None:
-    """Delete the garbage, and move the spared shards out of their splits' folders.
+    """Delete the garbage, and move the shards that only older versions need out of their splits' folders.
 
     The lists of superseded files are deleted last, so that a killed process can be resumed.
     """
     certain, uncommitted = garbage.certain, garbage.uncommitted
     lists = [name for name in certain if name.startswith(layout.SUPERSEDED)]
     others = [name for name in certain if not name.startswith((layout.SUPERSEDED, layout.ASIDE, layout.REPLACED))]
-    folder.delete_all(name for name in uncommitted if layout.version_of(name))  # These are expired claims.
+    folder.delete_all(name for name in uncommitted if layout.version_of(name))  # Their commit never came.
     folder.delete_all(filter(layout.replaced_by, certain))  # These lists would keep their files alive.
     removal.remove(folder, superseded=others + garbage.spared, uncommitted=uncommitted)
     removal.resolve_aside(folder)

@@ -56,14 +56,13 @@ def _head(folder: Folder) -> versions.Head:
 
 
 def describe(snapshot: Snapshot, tagged: dict[str, int], available: bool = True) -> VersionInfo:
-    """Return the description of a version. `tagged` maps each tag to its version number."""
+    """Summarise a version for `dsio versions`. `tagged` maps each tag to its version number."""
     version = snapshot.version
     names = [name for name, number in tagged.items() if number == version.number]
     return VersionInfo(version.number, version.created, version.operation.name, version.rows, names, available)
 
 
 def list_versions(folder: Folder) -> list[VersionInfo]:
-    """Return all versions, oldest first."""
     head, tagged = _head(folder), tags.read_all(folder)
 
     def info_of(number: int) -> VersionInfo:
@@ -117,7 +116,7 @@ def add_tag(folder: Folder, name: str) -> VersionInfo:
 
 
 def delete_tag(folder: Folder, name: str) -> None:
-    """Delete a tag and the files that only it kept. If a damaged record hides those files, they are left for gc.
+    """Delete a tag and the files that only it kept. If damaged metadata prevents listing them, gc removes them.
 
     The files are listed before the tag is deleted, so that the same command can finish the work after a kill.
     """

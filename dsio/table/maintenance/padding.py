@@ -23,7 +23,7 @@ _PADDING_ROWS = 64  # The padding reaches this far if each row has one byte in a
 def padded_neighbours(
     folder: Folder, fragments: Sequence[Fragment], changed: Collection[str], features: Columns
 ) -> list[Fragment]:
-    """Return the other fragments that may contain bytes of the fragments whose shards are in `changed`.
+    """Find the unchanged fragments whose Arrow padding may contain bytes of the shards named in `changed`.
 
     `fragments` lists all fragments of one split, in order. Writing a returned fragment again removes those bytes.
     """

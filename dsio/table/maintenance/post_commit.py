@@ -16,13 +16,13 @@ from dsio.table.snapshot import Snapshot
 
 
 def _media_in(folder: Folder, links_files: list[str]) -> set[str]:
-    """Return the copied media in these link files. No run owns a media file, so only they show who wrote it."""
+    """List the copied media in these link files. Media names have no run id, so only these show who wrote them."""
     names = (file.name for links in readable_records(folder, links_files, MediaLinks) for file in links.media)
     return set(filter(layout.is_media, names))
 
 
 def end_runs(folder: Folder, runs: Collection[str], may_have_leftovers: bool, committed: Collection[str] = ()) -> None:
-    """Remove the checkpoints of these runs, and their files that no version uses."""
+    """Delete these runs' checkpoints and, if `may_have_leftovers`, their files that no version uses."""
     if may_have_leftovers and runs:  # Finding leftovers takes a listing of the whole dataset.
         own = [name for name in folder.files() if layout.run_of(name) in runs and name not in committed]
         media = _media_in(folder, [name for name in own if name.startswith(layout.LINKS)]).difference(committed)
@@ -48,7 +48,7 @@ def _remove_superseded(snapshot: Snapshot) -> None:
 
 
 def _remove_expired(snapshot: Snapshot) -> None:
-    """Remove the files that earlier commits replaced more than a day ago."""
+    """Remove the files that earlier commits replaced more than a day ago, or before a later delete."""
     folder = snapshot.folder
     if expired := replaced.lists(folder, snapshot.version)[1]:
         with suppress(DatasetError):  # If a damaged record hides what is needed, the files are left for gc.
@@ -62,7 +62,7 @@ def finalize(
     may_have_leftovers: bool = True,
     new_files: Collection[str] = (),
 ) -> None:
-    """Do all the work that follows a commit.
+    """Update Hugging Face's files after a commit, remove unneeded files, and mark the version as finalized.
 
     The version's writer passes what it changed, which saves listing and reading the rest of the dataset.
     """
@@ -79,7 +79,7 @@ def finalize(
 
 
 def finalized_head(folder: Folder) -> versions.Head:
-    """Return the head from which a writer starts, after finishing any cleanup that the last writer left undone."""
+    """Find the newest version for a writer, and first finish any cleanup that its commit left undone."""
     head = versions.head(folder)
     if head.snapshot:
         versions.repair_copies(head.snapshot)

@@ -19,7 +19,7 @@ def _redacted(version: Version, sources: set[str]) -> Version:
 
 
 def redact_commits(newest: Snapshot) -> None:
-    """Rewrite each earlier commit that names a source which is absent from the newest version's records.
+    """Hash the source names in earlier commit files, except those that the newest version still records.
 
     The commit's rows, schema and options do not change, so a tagged version stays complete.
     """

@@ -28,7 +28,7 @@ class InUse:
 
     by_newest: Collection[str]
     by_tags: Collection[str]
-    by_claims: Collection[str]
+    by_claims: Collection[str]  # new files in the manifests of a commit in progress
     by_readers: Collection[str]  # files that an update or a compaction replaced recently
 
     def __contains__(self, name: str) -> bool:
@@ -66,9 +66,9 @@ def tagged_files(folder: Folder, but: int) -> set[str]:
 
 
 def in_use(folder: Folder, replaced_seconds: float = replaced.KEPT_SECONDS) -> InUse:
-    """Return the files that are needed, including those replaced within the last `replaced_seconds`.
+    """List the files that the newest version, tags, pending commits and readers of replaced files still need.
 
-    Raises `DatasetError` if a damaged record hides which files are needed.
+    Replaced files count for `replaced_seconds`. Raise `DatasetError` if damaged metadata makes the list incomplete.
     """
     while True:
         number = versions.head(folder).number
@@ -87,10 +87,7 @@ def in_use(folder: Folder, replaced_seconds: float = replaced.KEPT_SECONDS) -> I
 
 
 def unusable(folder: Folder, files: Collection[StoredFile]) -> set[str]:
-    """Return the names of a writer's new files that are damaged, missing or announced for removal.
-
-    The writer must have stored its manifests before it calls this.
-    """
+    """Name the new files that are missing, the wrong size or being removed. Store their manifests before this."""
     if not files:
         return set()
     announced = {name for names in readable_records(folder, folder.files(layout.REMOVALS), list[str]) for name in names}
@@ -108,7 +105,7 @@ def _move_all(folder: Folder, moves: Iterable[tuple[str, str]]) -> None:
 
 
 def move_aside(folder: Folder, names: Iterable[str]) -> None:
-    """Move files to where other tools do not see them, until `resolve_aside` can decide whether they are needed."""
+    """Move files to `.dsio/aside/`, out of other tools' sight, until `resolve_aside` restores or deletes them."""
     _move_all(folder, ((name, layout.moved_name(layout.ASIDE, name)) for name in names))
 
 

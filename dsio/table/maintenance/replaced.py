@@ -27,7 +27,7 @@ def record(snapshot: Snapshot) -> set[str]:
 
 
 def lists(folder: Folder, newest: Version, seconds: float = KEPT_SECONDS) -> tuple[list[str], list[str]]:
-    """Return the names of the lists that still keep their files, and of those that have expired."""
+    """Return the active and the expired lists of replaced files. A list expires after `seconds` or a delete."""
     active: list[str] = []
     expired: list[str] = []
     for name, info in folder.files(layout.REPLACED).items():
@@ -38,6 +38,6 @@ def lists(folder: Folder, newest: Version, seconds: float = KEPT_SECONDS) -> tup
 
 
 def files_in(folder: Folder, list_names: Iterable[str]) -> set[str]:
-    """Return the names of the files in these lists. A list that is missing or damaged keeps nothing."""
+    """Read these JSON lists of file names, and return dsio's files in them. Skip missing or damaged lists."""
     names = chain.from_iterable(readable_records(folder, list_names, list[str]))
     return set(filter(layout.is_stored_file, names))

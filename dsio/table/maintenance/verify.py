@@ -24,8 +24,6 @@ from dsio.table.snapshot import Snapshot, readable_manifest
 
 
 class ProgressSink(Protocol):
-    """Receives the start of each phase, and counts the items done in it."""
-
     def phase(self, name: str, noun: str = "") -> None: ...
 
     def tick(self, count: int) -> None: ...
@@ -33,8 +31,6 @@ class ProgressSink(Protocol):
 
 @dataclass(frozen=True)
 class Problem:
-    """Names a file, and says what is wrong with it."""
-
     file: str
     problem: str
 
@@ -49,7 +45,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """Tells how much was checked, and which problems were found."""
+    """Reports the number and size of the files that `verify` checked, and the problems that it found."""
 
     files: int
     bytes: int

@@ -96,7 +96,7 @@ class _Receipt(Struct, frozen=True):
 
 
 def with_receipt(folder: Folder, fragment: Fragment) -> Fragment:
-    """Return the fragment with the batch index and the grouping that format 1 stored in a separate receipt file."""
+    """Fill in a format 1 fragment's batch index and grouping from its receipt file. Others are unchanged."""
     if fragment.receipt is None:
         return fragment
     receipt = read_record(folder, fragment.receipt, _Receipt)
@@ -107,7 +107,7 @@ def with_receipt(folder: Folder, fragment: Fragment) -> Fragment:
 
 
 def without_channels(described: Any) -> Any:
-    """Return Hugging Face's description of features as format 1 wrote it, with nothing about audio's channels."""
+    """Remove the audio channel settings from Hugging Face's features JSON, since format 1 did not write them."""
     if isinstance(described, list):
         return list(map(without_channels, described))
     if not isinstance(described, dict):
@@ -120,7 +120,7 @@ def without_channels(described: Any) -> Any:
 
 
 def _path_count(count: int, shards: int, index: int) -> int:
-    """Return one shard's share of a unit's path count. Any shard of the unit may contain paths, so none gets 0."""
+    """Divide a unit's count of media paths among its shards. Any shard may contain some, so each gets at least 1."""
     if not count:
         return 0
     return max(1, count - shards + 1) if index == 0 else 1
@@ -213,7 +213,7 @@ class Format1Snapshot(Snapshot):
 
 
 def redacted_commit(data: bytes, sources: set[str]) -> bytes | None:
-    """Return a commit file's content without the sources that `sources` has as erased, or None if unchanged."""
+    """Hash the source names in a format 1 commit whose hashes are in `sources`. Return None if none changes."""
     commit, is_changed = msgspec.json.decode(data), False
     for part in commit["contents"]["parts"]:
         named = [erased_url(source) if erased_url(source) in sources else source for source in part["sources"]]
@@ -223,7 +223,7 @@ def redacted_commit(data: bytes, sources: set[str]) -> bytes | None:
 
 
 def decode(folder: Folder, data: bytes) -> Snapshot:
-    """Return the snapshot in the content of a format 1 commit file."""
+    """Parse a format 1 commit file into a snapshot with the current record types."""
     commit = msgspec.json.decode(data, type=_Commit)
     contents = commit.contents
     version = Version(

@@ -26,7 +26,7 @@ _EXPRESSION = re.compile(r"<pyarrow\.compute\.Expression (.*?)>(?=, |\]$)")
 
 
 def recipe_from_command(version: Version, names: Iterable[str]) -> dict[str, Any]:
-    """Return the recipe of the version's command, limited to the named options."""
+    """Parse the named options of a dsio 0.1 commit into a recipe. Unrecoverable ones are listed under `UNKNOWN`."""
     recipe: dict[str, Any] = {}
     for name in names:
         if (text := version.operation.options.get(name)) is None:

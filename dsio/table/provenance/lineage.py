@@ -11,12 +11,12 @@ _ROW_CHANGING_OPTIONS = ("filters", "map", "steps")
 
 
 def is_save_in_place(version: Version) -> bool:
-    """Return whether a loaded dataset was saved onto its own path. Any other overwrite has a `sole_job`."""
+    """Return whether this version saved a loaded dataset to its own path. Other overwrites have a `sole_job`."""
     return version.operation.name == "overwrite" and not version.sole_job
 
 
 def lineage(folder: Folder, number: int) -> Iterator[Version]:
-    """Yield this version and its ancestors, newest first, up to the one whose job made all rows from its source.
+    """Yield version `number` and its ancestors, newest first, back to the last full conversion or overwrite.
 
     A restore is replaced by the version that it brought back. Commits that cannot be read are left out.
     """
@@ -34,7 +34,7 @@ def lineage(folder: Folder, number: int) -> Iterator[Version]:
 
 
 def edits_in(folder: Folder, number: int) -> list[str]:
-    """Describe each edit that this version contains and that its sources lack, newest first."""
+    """Describe the updates, deletes and row-changing saves since the last full conversion, newest first."""
     edits = []
     later: Version | None = None
     for version in lineage(folder, number):

@@ -28,7 +28,7 @@ def _scattered(folder: Folder, metadata: TableMetadata) -> _Encoded:
 
 
 def read(folder: Folder, metadata: TableMetadata) -> MappedRows:
-    """Return all sets of rows that a version records."""
+    """Read which rows of each split each map has processed."""
     sets = {
         name: {split: RowSet([0, count]) for split, count in counts.items()}
         for name, counts in metadata.updated.items()
@@ -39,7 +39,7 @@ def read(folder: Folder, metadata: TableMetadata) -> MappedRows:
 
 
 def with_sets(metadata: TableMetadata, sets: MappedRows) -> TableMetadata:
-    """Return the metadata with these sets in place of its own. The commit writes those that need a file."""
+    """Record these sets of processed rows in the metadata. Sets with gaps stay in memory until the commit."""
     updated = {name: {split: rows.leading for split, rows in splits.items()} for name, splits in sets.items()}
     unstored: _Encoded = {}
     for name, splits in sets.items():
@@ -50,7 +50,7 @@ def with_sets(metadata: TableMetadata, sets: MappedRows) -> TableMetadata:
 
 
 def after_deleting(folder: Folder, metadata: TableMetadata, deleted: Mapping[str, RowSet]) -> TableMetadata:
-    """Return the metadata for a version that lacks these rows of each split."""
+    """Remove the `deleted` rows from each map's set of processed rows, and renumber the rest."""
     if not any(deleted.values()):
         return metadata
     sets = {
@@ -61,7 +61,7 @@ def after_deleting(folder: Folder, metadata: TableMetadata, deleted: Mapping[str
 
 
 def after_saving_in_place(metadata: TableMetadata, loaded: TableMetadata, rows: Mapping[str, int]) -> TableMetadata:
-    """Return `metadata` with the record of the version whose rows were loaded and then saved in any order and number.
+    """Carry the map history of `loaded` over to a save in place, which may have reordered or dropped rows.
 
     Each row may then contain the results of any map, but no row is known to have been processed by it.
     """
@@ -79,7 +79,7 @@ def after_saving_in_place(metadata: TableMetadata, loaded: TableMetadata, rows: 
 def stored(
     folder: Folder, metadata: TableMetadata, base: TableMetadata | None, write: Callable[[_Encoded], StoredFile]
 ) -> TableMetadata:
-    """Return the metadata to commit. It shares the sets' file with `base`, or gets a new file through `write`."""
+    """Store the row sets that have gaps with `write`, unless `base` has the same. Return the metadata to commit."""
     if metadata.maps is None or (base and base.maps == metadata.maps):
         return metadata
     scattered = _scattered(folder, metadata)

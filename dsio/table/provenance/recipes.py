@@ -45,13 +45,13 @@ def recipe_of(snapshot: Snapshot) -> Recipe:
 
 
 def after_append(recipe: Recipe, appended: Recipe) -> Recipe:
-    """Return the dataset's recipe after an append. The append adds only the permanent options that are new."""
+    """Add to a recipe the permanent options, such as `dedupe`, that an append gave and the recipe lacks."""
     added = [name for name in options_with(Trait.PERMANENT) if name in appended and name not in recipe]
     return recipe | {name: appended[name] for name in added if name != "holdout_by" or "holdout" in added}
 
 
 def after_save_in_place(recipe: Recipe, saved: Recipe) -> Recipe:
-    """Return the dataset's recipe after it was saved onto its own path.
+    """Update a recipe with the options of a save to the dataset's own path.
 
     The save's filter, columns and map are left out, because they apply to stored rows and not to a source's rows.
     """
@@ -64,17 +64,16 @@ def after_save_in_place(recipe: Recipe, saved: Recipe) -> Recipe:
 
 
 def unknown_options(recipe: Recipe) -> list[str]:
-    """Return the options that were given, but whose values were not recorded."""
+    """Return the options that dsio 0.1 recorded as given, but whose values cannot be recovered."""
     return list(recipe.get(UNKNOWN, ()))
 
 
 def short_name(code: str) -> str:
-    """Return the last part of a map's or a step's name, which is the same for `module:name` and for the object."""
+    """Strip the module from a function's name, so that `pkg.mod:clean` and `pkg.mod.clean` both give `clean`."""
     return code.replace(":", ".").rpartition(".")[2]
 
 
 def flag_of(name: str) -> str:
-    """Return the command line's flag for an option."""
     return OPTIONS[name].flag
 
 

@@ -18,7 +18,6 @@ class RowSet:
 
     @staticmethod
     def of_mask(mask: Mask) -> "RowSet":
-        """Return the rows at which `mask` is true."""
         return RowSet(np.flatnonzero(np.diff(mask, prepend=False, append=False)))
 
     @staticmethod
@@ -33,7 +32,6 @@ class RowSet:
 
     @staticmethod
     def decode(data: bytes) -> "RowSet":
-        """Reverse `encode`."""
         return RowSet(np.frombuffer(zlib.decompress(data), "<i8").cumsum())
 
     def encode(self) -> bytes:
@@ -65,7 +63,7 @@ class RowSet:
         return int(self.edges[1]) if len(self.edges) and self.edges[0] == 0 else 0
 
     def contains(self, numbers: Ints) -> Mask:
-        """Return a mask that tells which of these rows are in the set."""
+        """Return a boolean mask of which of these row numbers are in the set."""
         is_inside: Mask = self.edges.searchsorted(numbers, "right") % 2 == 1
         return is_inside
 
@@ -81,7 +79,7 @@ class RowSet:
         return RowSet(self.edges[low - low % 2 : high + high % 2].clip(first, first + count) - first)
 
     def after_deleting(self, deleted: "RowSet") -> "RowSet":
-        """Return the numbers that these rows have once the `deleted` rows are gone and the others have moved up."""
+        """Remove the `deleted` rows, and renumber the rest as if those rows had never existed."""
         starts, stops = deleted.edges[::2], deleted.edges[1::2]
         begun = starts.searchsorted(self.edges)  # the deleted runs that begin below each edge
         overhang = (np.append(0, stops)[begun] - self.edges).clip(0)

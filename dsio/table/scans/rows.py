@@ -27,12 +27,11 @@ _READ_AHEAD_IF_NARROW = 16  # Requests for a few small columns are dominated by 
 
 
 def row_count(arrays: Arrays) -> int:
-    """Return the length of these columns."""
     return len(next(iter(arrays.values()), ()))
 
 
 def take_rows(arrays: Arrays, rows: Ints) -> Arrays:
-    """Return the given ascending rows of each column. Consecutive rows are sliced rather than copied."""
+    """Take these ascending rows, which may repeat, from each column. Consecutive rows are sliced, not copied."""
     if rows[-1] - rows[0] == len(rows) - 1 and (len(rows) < 3 or (rows[1:] != rows[:-1]).all()):
         return {name: column.slice(int(rows[0]), len(rows)) for name, column in arrays.items()}
     return {name: column.take(indices(rows)) for name, column in arrays.items()}
@@ -56,10 +55,7 @@ class Shards(Protocol):
     def read(self, shard: int, batch: int, names: tuple[str, ...], keep: bool = True) -> Arrays: ...
 
     def read_some(self, shard: int, batch: int, names: tuple[str, ...], rows: Ints, keep: bool) -> Arrays | None:
-        """Fetch only these ascending rows of a batch, or return None if `read` is cheaper.
-
-        `keep` says that other rows of the batch may be requested later.
-        """
+        """Fetch only these ascending rows. Return None if `read` is cheaper. `keep` hints that more will follow."""
 
     def with_folders(self, change: Callable[[Folder], Folder]) -> "Shards":
         """Return the same shards with `change` applied to their folders, for example to read through a cache."""
@@ -169,7 +165,7 @@ class Rows:
         return bool((np.diff(self.positions) >= 0).all())
 
     def by_shard(self) -> Iterator[tuple[int, range | Ints]]:
-        """Yield each shard that contains any of these rows, with their positions in it. The rows must be ascending."""
+        """Yield each shard's number with the selected row numbers within it. The selection must be ascending."""
         left = self.positions
         while len(left):
             shard, first, stop = self.shards.locate(int(left[0]))
@@ -186,10 +182,7 @@ class Rows:
         return [shard for shard, _ in replace(self, positions=ascending).by_shard()]
 
     def read_by_batch(self, keep: bool) -> list[Arrays]:
-        """Read the rows, which must be ascending, and return one chunk for each batch that contains any.
-
-        `keep` says that other rows of these batches may be requested later.
-        """
+        """Read the ascending rows as one chunk per stored batch. `keep` caches the batches for later reads."""
         wanted = []
         by_shard = list(self.by_shard())
         batch_starts = self._in_parallel(self.shards.batch_starts, [shard for shard, _ in by_shard], _PARALLEL_REQUESTS)
@@ -233,7 +226,7 @@ def _by_batch(ascending: Ints, starts: list[int]) -> list[tuple[int, Ints]]:
 
 
 def even_share(count: int, parts: int, index: int) -> range:
-    """Return share `index` of `count` rows that are divided evenly into `parts`. The larger shares come first."""
+    """Split `range(count)` into `parts` near-equal ranges, longer ones first, and return range `index`."""
     size, extra = divmod(count, parts)
     start = index * size + min(index, extra)
     return range(start, start + (size + 1 if index < extra else size))

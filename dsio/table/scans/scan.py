@@ -45,7 +45,7 @@ class _LoadedManifest(NamedTuple):
 class _OpenShard(NamedTuple):
     name: str
     reader: FileReader
-    starts: list[int]  # the first row of each run that stays within one batch of the shard and of each column file
+    starts: list[int]  # the first row of every batch of the shard or of a column file, merged
     own_starts: list[int]  # the first row of each of the shard's own batches
     lacks: frozenset[str]
     columns: list[tuple[ColumnFile, list[int]]]  # each with the starts of its batches
@@ -125,10 +125,7 @@ class StoredShards:
         return self._open.put(shard, _OpenShard(name, reader, starts, own, lacks, columns))
 
     def _with_open_shard(self, shard: int, use: Callable[[_OpenShard], T]) -> T:
-        """Call `use` with an open shard.
-
-        On an object store, the shard's location and size are checked only after a failure.
-        """
+        """Call `use` with the opened shard. On failure, stat the shard, which may have moved, and retry once."""
         try:
             return use(self._open.get(shard) or self._open_shard(shard, stat_first=self.folder.is_local))
         except TransientError:
@@ -205,7 +202,7 @@ class StoredShards:
         return self._with_open_shard(shard, read)
 
     def _is_whole_better(self, key: tuple[int, int, tuple[str, ...]], rows: Ints, batch_rows: int) -> bool:
-        """Return whether to read the whole batch: for sequential access, or repeated access to a small dataset."""
+        """Record this access, and return whether to read the whole batch: if sequential, or repeated in small data."""
         follows, self._next_row = self._next_row == (key, rows[0]), (key, rows[-1] + 1)
         if self.size <= _CACHED_BYTES:
             row_bytes = self.size // self.count
@@ -264,7 +261,7 @@ class StoredShards:
 
 
 def rows_of(folder: Folder, fragments: list[Fragment], features: Columns) -> Rows:
-    """Return all rows of these fragments, which must share their schema and format."""
+    """Open these fragments as lazy `Rows`. They must share their schema and format."""
     format = format_of(fragments[0].shard.name) if fragments else DEFAULT_FORMAT
     return Rows.all(StoredShards(folder, [ManifestRef.of(fragments, None)], features, format))
 

@@ -11,7 +11,7 @@ Ref = TypeVar("Ref", ManifestRef, InputsRef)
 
 
 def entry_count(entry: Fragment | IngestRecord | ManifestRef | InputsRef) -> int:
-    """Return how much a record, or a whole file of records, counts towards the size limit of a file."""
+    """Count the fragments, inputs and units in a record or a file of records, to limit the size of such files."""
     if isinstance(entry, Fragment):
         return 1
     if isinstance(entry, IngestRecord):
@@ -22,10 +22,10 @@ def entry_count(entry: Fragment | IngestRecord | ManifestRef | InputsRef) -> int
 def pack(
     entries: Iterable[Ref | Item], limit: int, read: Callable[[Ref], list[Item]], write: Callable[[list[Item]], Ref]
 ) -> list[Ref]:
-    """Write the loose items to files, and return the references to all files in order.
+    """Write new records to files of about `limit` entries at most. Return these and the existing files, in order.
 
-    Like a carry in binary counting, a run of loose items absorbs the small files just before it. So n appends leave
-    about log n files, and each item is written about log n times.
+    Like a carry in binary counting, new records absorb the small files just before them. So n appends leave about log n
+    files, and each record is written about log n times.
     """
     refs: list[Ref] = []
     for is_loose, run in itertools.groupby(entries, lambda entry: isinstance(entry, Fragment | IngestRecord)):

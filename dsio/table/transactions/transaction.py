@@ -54,7 +54,7 @@ class CommitConflict:
 
 @dataclass(frozen=True)
 class CommitCleanup:
-    """Says what a commit does besides changing the dataset."""
+    """Sets which files a commit removes or keeps afterwards, and whether it syncs to disk."""
 
     runs: list[str] = field(default_factory=list)  # the runs that end with this commit
     may_have_leftovers: bool = True  # whether they may have written files that it does not use
@@ -67,10 +67,7 @@ class CommitCleanup:
 def until_committed(
     folder: Folder, read_head: Callable[[Folder], versions.Head], attempt: Callable[[versions.Head], T | None]
 ) -> T:
-    """Repeat `attempt` on the newest version until it returns a result.
-
-    An attempt returns None if it lost the race for the next version number.
-    """
+    """Retry `attempt` on the newest version, with backoff, while it returns None for a commit conflict."""
     for count in range(_COMMIT_ATTEMPTS):
         head = read_head(folder)
         try:
@@ -97,11 +94,9 @@ class Transaction:
             self._inputs = list(self._base.version.inputs)
 
     def clear(self) -> None:
-        """Remove all splits and all ingest records."""
         self._splits, self._inputs = {}, []
 
     def rows(self, split: str) -> int:
-        """Return the number of rows that a split has in this transaction."""
         return sum(entry.rows for entry in self._splits.get(split, ()))
 
     def add(self, split: str, fragments: list[Fragment]) -> None:
@@ -131,7 +126,6 @@ class Transaction:
         self._splits[split] = entries
 
     def record(self, ingest: IngestRecord) -> None:
-        """Add an ingest record."""
         self._inputs.append(ingest)
 
     def replace_ingests(self, ingests: list[IngestRecord]) -> None:
@@ -213,7 +207,7 @@ class Transaction:
         return [entry for entries in self._splits.values() for entry in entries if isinstance(entry, ManifestRef)]
 
     def _difference(self) -> tuple[dict[str, StoredFile], set[str], bool]:
-        """Return the added files, the names of the removed files, and whether the base becomes unreadable."""
+        """Diff against the base version. Return the added files, removed names, and whether it becomes unreadable."""
         folder, base = self._folder, self._base
         shared = {manifest.file for manifest in self._shared_manifests()}
         unshared = [manifest for manifest in (base.version.manifests() if base else ()) if manifest.file not in shared]
@@ -244,7 +238,7 @@ class Transaction:
         return {name for name in shards if layout.run_of(name) not in running}
 
     def _abandoned(self, new_files: Iterable[str], ends_base: bool) -> set[str]:
-        """Return the files that the base does not use, and that nothing can use after this commit."""
+        """List leftovers of unfinished format 1 jobs and, if `ends_base`, the metadata of versions made unreadable."""
         folder, base, names = self._folder, self._base, set()
         if base is None or base.format_version < FORMAT_VERSION:  # Unfinished jobs of format 1 cannot resume.
             names = {name for name in folder.files() if layout.run_of(name) == layout.FORMAT_1} - set(new_files)
@@ -262,7 +256,7 @@ class Transaction:
         return names
 
     def _appended(self, metadata: TableMetadata) -> hf_files.Appended | None:
-        """Return the shards added to each split of the base, or None unless every split only grew at its end."""
+        """Return each base split with the shards added to it, or None if the commit is not a pure append."""
         base = self._base
         if base is None:
             return None
