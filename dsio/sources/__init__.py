@@ -1,1 +1,1 @@
-"""Everything that can be converted. Each source gives units, and each unit gives batches."""
+"""Reads everything that can be converted. A source splits its input into units, and each unit yields batches."""

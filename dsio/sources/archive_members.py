@@ -49,7 +49,7 @@ class ArchiveContents:
 
 
 def unpacked_to_scratch(request: PlanRequest, file: SourceFile, packed_as: str | None) -> ArchiveMember:
-    """Decompress a file to scratch, reading it once, and return the copy, in which any unit can seek."""
+    """Decompress a file into temporary storage, so that units can seek in it, and return that copy."""
     files, shown = request.reading.files, urls.public(file.url)
 
     def blocks() -> Iterator[bytes]:
@@ -80,7 +80,7 @@ def _plain_tar(request: PlanRequest, tar: SourceFile) -> ArchiveMember:
 
 
 def _members(request: PlanRequest, tar: ArchiveMember) -> list[ArchiveMember]:
-    """Return the tar's members with their names inside it. Their URLs are still empty."""
+    """List a tar's files, except hidden ones. Names are relative to the tar, and the caller fills in the URLs."""
     request.reading.files.add([tar])
     with request.reading.files.open(tar.url, sequential=True) as file:
         members, end = read_index(file, request.reading.notes.check_stop)
@@ -102,7 +102,7 @@ def _members(request: PlanRequest, tar: ArchiveMember) -> list[ArchiveMember]:
 
 
 def _folder_for(tar: SourceFile, members: list[ArchiveMember], tars: list[SourceFile]) -> str:
-    """Return the folder to unpack a tar into. It is "" unless only the tar's name shows a class or a split."""
+    """Return a path prefix for a tar's members: the split or class that only the tar's name shows, or else ""."""
     own, other = tar_stem(tar), tar_stem(tars[0] if tar is not tars[0] else tars[-1])
     if tar.archive:
         return f"{own}/"
@@ -130,9 +130,9 @@ def _tar_members(request: PlanRequest, tars: list[SourceFile], keeps_apart: bool
 
 
 def open_archives(request: PlanRequest, with_tars: bool, keeps_apart: bool = False) -> ArchiveContents:
-    """Replace the zips, and the tars if `with_tars`, with their members.
+    """Return the listing with each zip, and each new tar if `with_tars`, replaced by its members.
 
-    With `keeps_apart`, each tar becomes a folder with its full name, so that several may have members of one name.
+    With `keeps_apart`, each tar becomes a folder named after it, so that members of different tars cannot collide.
     """
     files, storage = request.files, request.reading.files
     zips = [file for file in request.without_media if suffix(file) == "zip" and file.size >= 0]

@@ -36,11 +36,11 @@ class Pushdown:
     segment: tuple[str, ...] = ()  # the start and duration columns of `--segment`
     probes: bool = False
     is_stored_as_read: bool = True  # no user code runs between the source and the shard
-    lists_nulls: bool = False  # tables of text add the column that `tabular/explicit_nulls.py` describes
+    lists_nulls: bool = False  # CSV and JSON readers add a hidden column that says which nulls were explicit
     null_text: str = ""  # how a CSV cell spells null
 
     def needs(self, name: str) -> bool:
-        """Return whether any step uses the column, a field inside it, or its probed `_info` column."""
+        """Return whether the job uses this source column, a field inside it, or its `_info` column from `--probe`."""
         if self.columns is None or name in self.columns or name == self.keep_together:
             return True
         renamed = [old for old, new in self.rename.items() if new in self.columns]
@@ -74,11 +74,11 @@ class ColumnBuilder:
         return self.pushdown.declared.get(self._output_name(name)) or self.fixed.get(name)
 
     def current(self, name: str) -> Feature:
-        """Return the type that this column's values get unless they need a wider one."""
+        """Return the column's declared type, or else the type inferred so far, which later values may widen."""
         return self.declared(name) or self.widen(name, NULL)
 
     def widen(self, name: str, found: Feature) -> Feature:
-        """Merge `found` and the output's type into the column's, so that values are converted only once."""
+        """Widen the column's type to cover `found` and the output's type, to avoid a second cast, and return it."""
         if name not in self.features:
             check_column_count(len(self.features) + 1)
         stored = self.output.get(self._output_name(name), NULL)
@@ -89,7 +89,7 @@ class ColumnBuilder:
         return self.features[name]
 
     def type_for(self, name: str, values: Sequence[object]) -> Feature:
-        """Widen the column's type to fit these Python values, and return it."""
+        """Return the column's declared type, or else widen its inferred type to fit these values and return that."""
         feature = self.declared(name)
         if feature is None:
             stored, found = self.output.get(self._output_name(name)), infer(values, name)
@@ -108,7 +108,7 @@ class ColumnBuilder:
         return nested > limits.SPARSE_LEAVES and sparse.is_sparse(values, feature)
 
     def encode(self, name: str, values: Sequence[object], faults: Faults) -> pa.Array:
-        """Convert Python values to an array of the column's current type."""
+        """Convert Python values to an array of the column's type, and add a fault for each that does not fit."""
         column, failures = encode_leniently(values, self.features[name])
         note_mismatches(faults, failures, name)
         return column

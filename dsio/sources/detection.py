@@ -1,8 +1,4 @@
-"""Detects which source reads the listed files.
-
-Each layout and plug-in is asked whether it recognises them. Files that none claims go to a general reader: WebDataset
-tars, tables, or a folder of media.
-"""
+"""Detects which source reads the listed files: a layout or plug-in, or else WebDataset, tables or a media folder."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -45,7 +41,7 @@ _MAX_BYTES_SEARCHED = 2**28  # of compressed or remote tars that are opened to l
 
 
 def tables_of_media(listing: Listing, options: ReadOptions, storage: Storage, layouts: Layouts) -> list[SourceFile]:
-    """Return the listed files if they are all tables that name media and were given without their folder."""
+    """Return the listed files if they are tables of media paths that were given without their folder, or else []."""
     files = listing.files
     if listing.folders or options.kind not in ("auto", "folder", "table", *LAYOUTS) or options.metadata:
         return []
@@ -68,8 +64,6 @@ def tables_of_media(listing: Listing, options: ReadOptions, storage: Storage, la
 
 
 class SourceChoice(NamedTuple):
-    """Pairs the chosen source with the files that it is to read."""
-
     kind: str
     source: Source
     contents: ArchiveContents
@@ -85,7 +79,7 @@ def _has_typical_member(names: list[str], source: Source) -> bool:
 
 
 def _without_top_folder(contents: ArchiveContents) -> ArchiveContents:
-    """Strip the single folder that a tar usually wraps its splits or classes in from its members' names."""
+    """Strip from tar members' names the top folders that all share, but keep a folder that names a split or class."""
     members = [file for file in contents.files if isinstance(file, ArchiveMember)]
     if not members:
         return contents
@@ -101,7 +95,7 @@ def _without_top_folder(contents: ArchiveContents) -> ArchiveContents:
 
 
 def _without_wrapper(contents: ArchiveContents) -> ArchiveContents:
-    """Strip the folder that a zip wraps all its split folders in, since that cannot be given as the source."""
+    """Strip the folder around a zip's split folders, so that `data/train/a.jpg` is named `train/a.jpg`."""
     if not all(file.archive for file in contents.files):
         return contents
     folders = {folder_of(file) for file in contents.files if suffix(file) in KINDS}
@@ -120,7 +114,7 @@ class SourceDetector:
         request: The request, with the files as they were listed.
         layouts: The layouts and plug-ins to choose from, by kind.
         named: The URLs that the user gave.
-        tables: The result of `tables_of_media`.
+        tables: The tables of media paths that were given without their folder.
     """
 
     def __init__(self, request: PlanRequest, layouts: Layouts, named: list[str], tables: list[SourceFile]) -> None:
@@ -145,7 +139,7 @@ class SourceDetector:
         return self._layout(kind)
 
     def _opened(self, with_tars: bool = True, keeps_apart: bool = False) -> ArchiveContents:
-        """Open the archives. A tar beside loose media stays closed, since it is probably the unpacked download."""
+        """List the archives' members. Tars beside loose media stay closed, since that is probably their content."""
         return open_archives(self._request, with_tars and not _media_count(self._request), keeps_apart)
 
     def _folder(self) -> SourceChoice:
@@ -161,7 +155,7 @@ class SourceDetector:
         return SourceChoice(kind, source, opened)
 
     def _ask(self, kind: str, question: Callable[[Source], Any]) -> bool:
-        """Return a layout's answer. A plug-in that raises answers no, with a warning, so it stops no conversion."""
+        """Return `question(source)` for this kind. If a plug-in raises, record a warning and return False."""
         try:
             return bool(question(self._layouts[kind]()))
         except Exception as error:
@@ -171,7 +165,7 @@ class SourceDetector:
             return False
 
     def _sole_claimant(self, claims: Callable[[Source], Any]) -> str | None:
-        """Return the kind that claims the files. Of the built-in ones, the first counts; any other tie is refused."""
+        """Return the kind for which `claims` is true, or None. The first built-in wins; a tie with a plug-in raises."""
         built_in = (kind for kind in self._layouts if kind in LAYOUTS and self._ask(kind, claims))
         plugins = (kind for kind in self._layouts if kind not in LAYOUTS and self._ask(kind, claims))
         found = [*islice(built_in, 1), *plugins]
@@ -181,7 +175,7 @@ class SourceDetector:
         return next(iter(found), None)
 
     def _recognised(self, opened: ArchiveContents | None) -> str | None:
-        """Return the kind that recognises the files. With no `opened`, skip the layouts that open archives."""
+        """Return the layout that recognises the files, or None. Without `opened`, skip those that open archives."""
         unpacked = self._request.with_files(opened.files) if opened else None
 
         def recognises(source: Source) -> bool:
@@ -191,7 +185,7 @@ class SourceDetector:
         return self._sole_claimant(recognises)
 
     def _detect_among_tars(self) -> SourceChoice:
-        """Detect a source that has tars. They are opened only if they do not start like a WebDataset."""
+        """Choose the source for a listing with tars: a layout, a folder of media, or by default WebDataset."""
         request, first = self._request, next(filter(self._request.is_new, self._tars), self._tars[0])
         if kind := self._recognised(None) or self._sole_claimant(lambda source: source.indexes_tars(request)):
             return self._layout(kind)
@@ -220,7 +214,7 @@ class SourceDetector:
         return SourceChoice("tar", TarSource(self._named), self._as_listed)
 
     def _check_beside_tars(self, sample: SniffedTar) -> None:
-        """Refuse annotations, media and zips beside WebDataset tars, since they would be left out."""
+        """Refuse annotations, or more than a few media files and zips, beside WebDataset tars: they would be lost."""
         request = self._request
         others = request.files.where(lambda file: not is_tar(file))
         loose = others.where(lambda file: suffix(file) in (*KINDS, "zip") and not is_illustration(file))
@@ -267,7 +261,7 @@ class SourceDetector:
 
     @staticmethod
     def _is_repository(request: PlanRequest) -> bool:
-        """Return whether this is a Hugging Face Hub repository of tables, whose few images only illustrate its card."""
+        """Return whether this is a Hugging Face Hub repository of tables, in which any media only illustrates it."""
         if _media_count(request) > MOST_ILLUSTRATIONS:
             return False
         images = [file for file in request.files if suffix(file) in KINDS]

@@ -17,7 +17,7 @@ from dsio.storage import urls
 
 
 def _members(reading: ReadContext, tar: SourceFile) -> Iterator[tuple[str, str, bytes]]:
-    """Yield the key, the field and the content of each member of the tar."""
+    """Yield (sample key, extension, content) for each member of the tar."""
     try:
         with (
             reading.files.open(tar.url, tar.size, sequential=True) as file,
@@ -63,7 +63,7 @@ class ExportedUnit(Unit, frozen=True, gc=False):
 
 
 class Exported(Source):
-    """Reads an export through its record of types. `--kind tar` reads the same tars as a plain WebDataset."""
+    """Reads the output of `dsio export` with its original column types. `--kind tar` reads it as plain WebDataset."""
 
     title = "an export of dsio's"
     uses = ()

@@ -15,13 +15,12 @@ Match = tuple[str, Input]  # an input's present URL, and its record
 
 
 def present_urls(matches: FileIndex[Match]) -> FileIndex[str]:
-    """Return the URLs that the matched inputs have now."""
     return matches.map(itemgetter(0), str)
 
 
 @dataclass
 class Recognised:
-    """Sorts the inputs that a dataset has on record by what has happened to them since."""
+    """Groups the current inputs that a dataset has ingested before: unchanged, moved, changed or grown."""
 
     same: FileIndex[Match] = field(default_factory=FileIndex)  # in the order of the inputs
     moved: FileIndex[Match] = field(default_factory=FileIndex)  # the same content, but on record under another URL
@@ -31,12 +30,11 @@ class Recognised:
 
     @property
     def urls(self) -> FileIndex[str]:
-        """Return the present URLs of the inputs that are the same or have moved."""
         return present_urls(FileIndex.concat([self.same, self.moved]))
 
     @property
     def recorded_urls(self) -> FileIndex[str]:
-        """Return the URLs in all the records that were matched."""
+        """Return the URLs under which the dataset recorded the matched inputs, of all four groups."""
         matches = FileIndex.concat([self.same, self.moved, self.changed, FileIndex.of(self.grown, Match)])
         return matches.map(itemgetter(1)).map(attrgetter("url"), str)
 
@@ -55,15 +53,15 @@ class Feed:
 
     names: list[str]  # what messages call the source
     identity: Any  # hashed with the options to give the job's id
-    operation: str  # the name of the command that takes it
+    operation: str  # the operation that the dataset's history records: "convert" or "save"
     input_noun: str
     is_dict: bool = True
     info: dict[str, Any] = field(default_factory=dict)
     one_pass: bool = False  # it can be read only once, and only in this process
     functions: list[Any] = field(default_factory=list)  # the user's code that makes the rows
     is_pure: bool = True  # the same inputs are sure to give the same rows
-    stored: list[Split] = field(default_factory=list)  # the stored rows that it reads
-    unchecked: list[Split] = field(default_factory=list)  # the stored rows whose shards it does not verify
+    stored: list[Split] = field(default_factory=list)  # the splits of existing datasets that it reads
+    unchecked: list[Split] = field(default_factory=list)  # the splits whose shard checksums it does not verify
     scattered: dict[str, int] = field(default_factory=dict)  # the row count of each split that it reads out of order
     has_own_order: bool = False  # its inputs are sorted by name, so their order is stable
     files: FileIndex[SourceFile] = field(default_factory=FileIndex)
@@ -73,7 +71,7 @@ class Feed:
         raise NotImplementedError
 
     def recognise(self, inputs: FileIndex[Input], recorded: FileIndex[Input], purpose: ComparisonPurpose) -> Recognised:
-        """Find which of these inputs are on record."""
+        """Match the inputs to those that a dataset has recorded, and group them as same, moved, changed or grown."""
         raise NotImplementedError
 
     def describe(self, inputs: FileIndex[Input]) -> dict[str, str]:
@@ -81,11 +79,11 @@ class Feed:
         raise NotImplementedError
 
     def label(self, url: str) -> str:
-        """Return what a message calls one of its inputs."""
+        """Return the name of an input for use in messages."""
         return url
 
     def landmarks(self) -> list[Input]:
-        """Return a few files that a worker checks to confirm that it sees the same source."""
+        """Return a few sample files, which a worker looks up to confirm that it sees the same source as the driver."""
         return []
 
     def plan(self, request: PlanRequest) -> Plan:

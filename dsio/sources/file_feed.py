@@ -147,7 +147,7 @@ class FileFeed(Feed):
             plan = choice.source.plan(request)
         else:
             request = request.in_memory()
-            # Plug-ins are promised a plain list. The built-in layouts get one too, so that they prove it is enough.
+            # The plug-in API promises a plain list. Built-in layouts get one too, which tests that API.
             given = request if choice.kind == "table" else request.with_files(cast(Any, list(request.files)))
             plan = self._checked(choice.source.plan(given), request, choice.kind)
         if not (plan.inputs or request.skip):
@@ -181,7 +181,7 @@ class FileFeed(Feed):
         return f"{source} holds no {wanted}, only files such as {request.files[0].name}"
 
     def _checked(self, plan: Plan, request: PlanRequest, kind: str) -> Plan:
-        """Apply `--split` to the plan, and refuse a plug-in's plan that would duplicate rows or misname a split."""
+        """Apply `--split` to the plan. Refuse invalid split names, and a plug-in's unlisted or ingested inputs."""
         inputs = list(dict.fromkeys(map(urls.identity, plan.inputs)))
         if kind not in ("table", *LAYOUTS):
             new = {file.input_url for file in (*self.files, *self._beside) if request.is_new(file)}
@@ -194,13 +194,13 @@ class FileFeed(Feed):
 
 
 def _names_files(sources: list[str], listing: Listing) -> bool:
-    """Return whether the user picked the files one by one. A folder, a zip and `*.tar` do not, but `00*.tar` does."""
+    """Return whether the user selected specific files, as `00*.tar` does, and not a folder, a zip or `*.tar`."""
     takes_all = any("*" in source and not re.search(r"[\d\[]", urls.base_name(source)) for source in sources)
     return not (listing.folders or takes_all or any(suffix(file) == "zip" for file in listing.files))
 
 
 def _ignore_changed_summaries(known: Recognised, inputs: FileIndex[Input], layouts: Layouts) -> None:
-    """Treat changed files as known if they are in the folder of a layout's `summary_file`."""
+    """Reclassify changed files as moved if they are in a folder that a layout rewrites on growth, such as `meta/`."""
     endings = tuple(source.summary_file for source in layouts.values() if source.summary_file)
     roots = tuple(f"{urls.parent(found.url)}/" for found in inputs if found.url.endswith(endings))
     known.moved = FileIndex.concat([known.moved, known.changed.where(lambda match: match[0].startswith(roots))])

@@ -59,9 +59,9 @@ class SourceFile(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class ArchiveMember(SourceFile, frozen=True, array_like=True, gc=False):
-    """Describes a byte range, from the offset `member`, of its archive or of the scratch file with the key `made`."""
+    """Describes a tar member or a decompressed file: a byte range at offset `member` of an archive or scratch file."""
 
-    made: str = ""
+    made: str = ""  # the key of the scratch file, or "" if the bytes are in the archive
 
 
 def archive_of(file: SourceFile) -> FileInfo:
@@ -70,17 +70,17 @@ def archive_of(file: SourceFile) -> FileInfo:
 
 
 def folder_of(file: SourceFile) -> str:
-    """Return the file's folder, relative to its source."""
+    """Return the file's folder relative to its source, or "" at the top level."""
     return file.name.rpartition("/")[0]
 
 
 def suffix(file: SourceFile) -> str:
-    """Return the extension of `file`, in lower case and without the dot."""
+    """Return the file's extension in lower case, without the dot. A name that has no dot is returned whole."""
     return file.name[file.name.rfind(".") + 1 :].lower()
 
 
 def is_hidden(name: str) -> bool:
-    """Return whether an archive member is hidden, by the rule that listings use, or is macOS metadata."""
+    """Return whether any part of an archive member's path starts with a dot (except `..`) or is `__MACOSX`."""
     return any((part.startswith(".") and part != "..") or part == "__MACOSX" for part in name.split("/"))
 
 
@@ -101,10 +101,7 @@ def _unzipping(file: SourceFile) -> Iterator[None]:
 
 
 class SourceFiles(Storage):
-    """Reads listed files without asking for their sizes, and archive members by their unpacked paths.
-
-    `scratch` is the storage of the files in `made`.
-    """
+    """Reads source files by URL, including archive members. `made` lists the temporary files stored in `scratch`."""
 
     def __init__(self, options: Mapping[str, Any] | None, made: ScratchFiles, scratch: Storage) -> None:
         super().__init__(options)
@@ -128,7 +125,7 @@ class SourceFiles(Storage):
         return self._zips.put(archive.url, opened)
 
     def unpacked(self, file: SourceFile) -> Iterator[SourceFile]:
-        """Yield the members of the zip `file`, as if it were unpacked into its own folder."""
+        """List the files in the zip `file`, with the paths that they would have if it were extracted in place."""
         archive, folder = archive_of(file), file.name.removesuffix(urls.base_name(file.name))
         for number, member in enumerate(self._zip(archive).infolist()):
             name = _member_name(member)
@@ -147,7 +144,7 @@ class SourceFiles(Storage):
 
     @contextmanager
     def _prefetching(self, members: Iterable[str]) -> Iterator[None]:
-        """Prefetch the members that are in remote zips in parallel, for this thread to unpack inside the block."""
+        """Fetch the compressed bytes of remote zip members in parallel, for this thread to read inside the block."""
         by_archive = defaultdict[FileInfo, list[int]](list)
         for file in map(self.known.__getitem__, members):
             if file.archive and not urls.is_local(file.archive.url):
@@ -163,7 +160,6 @@ class SourceFiles(Storage):
         self.add([ArchiveMember(name, size, "", name, FileInfo(url, size, "", 0), 0, name)])
 
     def hold(self, url: str, data: bytes) -> None:
-        """Cache a file's content, so that the next read need not fetch it."""
         self._held.put(url, data, len(data))
 
     def fetch(self, files: Sequence[SourceFile]) -> None:
@@ -214,7 +210,7 @@ class SourceFiles(Storage):
             return data
 
     def _locate(self, url: str) -> tuple[Storage, bytes | str, int]:
-        """Return the storage, the content or URL, and the offset of a file that is not in a zip."""
+        """Return where a plain file or tar member is: its storage, the containing URL or bytes, and its offset."""
         file = self.known.get(url)
         if not isinstance(file, ArchiveMember):
             return self, self._downloads.get(url, url), 0
@@ -279,7 +275,7 @@ class SourceFiles(Storage):
         return slice_of(whole, start, file.size)
 
     def _open_zipped(self, file: SourceFile, sequential: bool) -> BinaryIO:
-        """Open a zip member. Only a large sequential read is streamed, since seeking back would restart it."""
+        """Open a zip member. Stream it if it is large and read sequentially; else load it, so that seeks are cheap."""
         if sequential and file.size > _ZIPPED_BYTES_HELD:
             return io.BufferedReader(Unpacked(lambda: self._open_member(file), None, file.name))
         data = self._last_unpacked.get(file.url) or self.read(file.url)

@@ -33,7 +33,7 @@ _MAX_WARNINGS = 20
 
 @dataclass
 class ReadNotes:
-    """Collects a source's counts and warnings, and carries the callbacks of the run that reads it."""
+    """Collects a source's counts and warnings, and gives it callbacks into the run, such as the cancellation check."""
 
     check_stop: Callable[[], None] = lambda: None  # raises if the job is cancelled; call it in long loops
     tolerates_bad_samples: Callable[[], bool] = lambda: True
@@ -41,7 +41,7 @@ class ReadNotes:
     skipped: int = 0  # samples that the filter ruled out without reading them
     bytes_read: int = 0  # source bytes behind the rows so far, if the source knows them
     warnings: dict[str, str] = field(default_factory=dict)
-    claims: list[bytes] = field(default_factory=list)  # 8-byte hashes; two units share one only if split wrongly
+    claims: list[bytes] = field(default_factory=list)  # 8-byte key hashes, to detect a sample split across units
     must_start_over: bool = False  # discard the rows so far, and read the unit again with `ReadContext.careful`
 
     def warn(self, topic: str, message: str) -> None:
@@ -64,7 +64,7 @@ class ReadContext:
     checks_shards: bool = False  # verify source shards, since rewriting would hide damage under a new checksum
 
     def refuse_unless_kind(self, topic: str, problem: str, advice: str) -> None:
-        """Refuse a file that seems to be misread, or only warn if the user chose the reader with `--kind`."""
+        """Raise `SourceError` with the problem and advice, or only warn under `topic` if the user gave `--kind`."""
         if self.options.kind == "auto":
             raise SourceError(f"{problem}. {advice}")
         self.notes.warn(topic, f"{problem}. {advice}")
@@ -126,14 +126,14 @@ class PlanRequest:
     is_plain: bool = False  # the user gave --kind or named the files, so checks for lost data only warn
 
     def refuse_unless_plain(self, problem: str, advice: str) -> None:
-        """Refuse a source that would lose or merge data, or only warn if the user gave `--kind` or named the files."""
+        """Raise `SourceError` with this message, or only warn if the user gave `--kind` or named the files."""
         if not self.is_plain:
             raise SourceError(f"{problem}. {advice}")
         self.reading.notes.warn(problem, f"{problem}. {advice}")
 
     @cached_property
     def without_media(self) -> FileIndex[SourceFile]:
-        """Return the files that are not named as media. They are usually few, so detection should look here."""
+        """Return the files without a media extension. They are usually few, so detection should look here."""
         return FileIndex.of(self.files).where(lambda file: suffix(file) not in KINDS)
 
     @property
@@ -143,7 +143,7 @@ class PlanRequest:
         return FileIndex.concat([files, files.derive(self.beside)])
 
     def with_files(self, files: FileIndex[SourceFile]) -> "PlanRequest":
-        """Return the same request for other files."""
+        """Return this request with `files` in place of its listing."""
         return self if files is self.files else replace(self, files=files)
 
     def in_memory(self) -> "PlanRequest":
@@ -151,11 +151,11 @@ class PlanRequest:
         return self.with_files(self.files.materialize())
 
     def is_new(self, file: SourceFile) -> bool:
-        """Return whether the dataset lacks this file. A file that it has must not be in any unit."""
+        """Return whether this file still has to be ingested. A source must leave all other files out of its units."""
         return not self.skip or file.input_url not in self.skip.as_set
 
     def only_new(self, files: FileIndex[SourceFile]) -> FileIndex[SourceFile]:
-        """Return the files that the dataset lacks, without loading its list of inputs into memory."""
+        """Return the files that still have to be ingested, without loading the dataset's input list into memory."""
         return files.without(self.skip, attrgetter("input_url"))
 
     def is_read(self, file: SourceFile) -> bool:
@@ -163,16 +163,16 @@ class PlanRequest:
         return self.opens_media or self.media.action(file.url, in_archive=file.archive is not None) is not Action.KEEP
 
     def pack(self, files: list[SourceFile]) -> Iterator[tuple[list[SourceFile], int]]:
-        """Split the files into runs that make one unit each, and yield each run with its weight."""
+        """Split the files, in order, into lists of one unit's size. Yield each list with its approximate bytes."""
         weights = np.array([PATH_BYTES + max(0, file.size) for file in files], np.int64)
         self.splitter.set_target(int(weights.sum()))
         for start, stop in self.splitter.partition(weights, lambda item: files[item].name):
             yield files[start:stop], int(weights[start:stop].sum())
 
     def pack_groups(self, groups: Sequence[Sequence[SourceFile]]) -> Iterator[tuple[slice, int]]:
-        """Split groups of files that must stay together into units, and yield each slice of groups with its weight.
+        """Partition groups of files into units, keeping each group whole. Yield (slice of `groups`, weight) pairs.
 
-        A media file adds its size to the weight only if its content is read.
+        A unit's weight is the approximate number of bytes that it reads, so media that is only referenced adds little.
         """
 
         def weight(file: SourceFile) -> int:
@@ -219,7 +219,7 @@ class Plan:
     made: ScratchFiles = field(default_factory=dict)  # the scratch files that planning wrote
     notes: list[str] = field(default_factory=list)  # lines for the summary
     trusted: tuple[str, ...] = ()  # rows may name any file whose URL starts with one of these
-    first_new_rows: Mapping[str, int] = field(default_factory=dict)  # dsio leaves out these tables' earlier rows
+    first_new_rows: Mapping[str, int] = field(default_factory=dict)  # by URL; a grown table's earlier rows are skipped
 
 
 class Source:

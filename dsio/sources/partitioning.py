@@ -30,7 +30,7 @@ class UnitSplitter:
         self.target = 0
 
     def set_target(self, total: float) -> int:
-        """Set and return the target weight of a unit: about a sixteenth of `total`, and less than a shard."""
+        """Set and return the target bytes per unit: about `total` / 16, at least 32 MiB, but less than a shard."""
         share = 1 << max(0, int(total // 16).bit_length() - 1)
         self.target = max(1, min(max(share, _MIN_UNIT_BYTES), int(0.95 * self._shard_size)))
         if self._earlier and self.target / _TOLERATED_DRIFT <= self._earlier <= self.target * _TOLERATED_DRIFT:
@@ -57,7 +57,7 @@ class UnitSplitter:
             start = stop
 
     def partition_in_windows(self, weights: Sequence[int], names: Sequence[str]) -> Iterator[tuple[int, int, int]]:
-        """Yield the runs of `partition` with their weights, keeping only a window of the lists in memory."""
+        """Partition as `partition` does, but in bounded memory. Yield the start, stop and weight of each unit."""
         width, first = 4 * _MOST_ITEMS, 0
         while first < len(weights):
             window = np.fromiter(weights[first : first + width], np.int64)
@@ -77,9 +77,10 @@ class Packer(Generic[T]):
         self.weights: list[int] = []
 
     def add(self, weights: Ints, run: Callable[[int, int], T], may_start: Mask | None, apart: bool) -> None:
-        """Add items to the groups. `run(start, stop)` makes a group's entry for a range of them.
+        """Pack items in order, and start a new group when the target weight would be exceeded.
 
-        A group begins only where `may_start` is true. With `apart`, the first item begins a new group if it may.
+        `run(start, stop)` builds a group's entry for a range of items. A group starts only where `may_start` is true
+        (None allows any item). With `apart`, the first item starts a new group if it may.
         """
         before = np.concatenate([[0], np.cumsum(weights)])
         boundaries = np.arange(len(weights)) if may_start is None else np.flatnonzero(may_start)

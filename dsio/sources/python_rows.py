@@ -19,7 +19,7 @@ from dsio.values.snapshot import snapshot
 
 
 def copy_value(columns: ColumnBuilder, name: str, value: Any, row: int, faults: Faults) -> tuple[Any, int]:
-    """Return a copy of the value, safe from later mutation, and its approximate size. A bad value gives None."""
+    """Copy a value to protect it from mutation; return it with its size. If invalid, add a fault and return None, 0."""
     try:
         return snapshot(value, columns.declared(name))
     except TypeMismatch as error:
@@ -28,7 +28,7 @@ def copy_value(columns: ColumnBuilder, name: str, value: Any, row: int, faults: 
 
 
 class RowBuffer:
-    """Collects copies of rows until they are as large as a batch."""
+    """Collects copies of Python rows, and a fault for each invalid one, until they fill a batch."""
 
     def __init__(self, columns: ColumnBuilder) -> None:
         self._columns = columns
@@ -63,7 +63,7 @@ class RowBuffer:
 def arrow_batch(
     columns: ColumnBuilder, arrays: dict[str, pa.Array], features: Columns, rows: range | Ints, origin: Origin
 ) -> Batch:
-    """Return a batch of arrays that already have the types `features`. `rows` are the ids of their rows."""
+    """Build a batch of the arrays that the job needs, cast from `features` to the unit's types. `rows` are ids."""
     faults: Faults = {}
     wanted = [name for name in arrays if columns.wants(name)]
     typed = {name: columns.from_arrow(name, arrays[name], features[name], faults) for name in wanted}

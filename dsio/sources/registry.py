@@ -60,10 +60,9 @@ def _load_plugin(kind: str, target: str) -> "type[Source]":
 
 
 def load_layouts(kind: str) -> "tuple[dict[str, type[Source]], list[str]]":
-    """Return the layouts and plug-ins that may take part in a conversion, and a warning for each broken plug-in.
+    """Import the built-in layouts, then the plug-ins. Return them by kind, with a warning for each broken plug-in.
 
-    The built-in layouts come first. With `--kind auto`, every plug-in that defines `recognises` follows them.
-    Otherwise no plug-in is imported, except the one that `kind` names.
+    `auto` loads every plug-in that defines `recognises`. Any other `kind` loads only the plug-in that it names.
     """
     from dsio.sources.interface import Source
 

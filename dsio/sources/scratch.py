@@ -63,7 +63,7 @@ class Scratch:
         return self._stored[key]
 
     def reuse(self, key: str) -> int | None:
-        """Adopt the file that a killed run left under `key`, and return its size. Such a file is never partial."""
+        """Adopt the complete file that a killed run left under `key`. Return its size, or None if there is none."""
         found = None if key in self._stored else self._earlier(key)
         if found:
             self.made[key] = found.url
@@ -80,7 +80,7 @@ class Scratch:
 
     @contextmanager
     def cleared_after(self) -> Iterator[None]:
-        """Delete the files that were put, unless the job is interrupted: it will be run again, and can use them."""
+        """Delete the stored files when the block ends or fails, but keep them on an interrupt, for the rerun to use."""
         try:
             yield
         except Exception:

@@ -19,7 +19,7 @@ _CONTAINER = re.compile(
 
 
 def is_container(folder: str) -> bool:
-    """Return whether a folder's name says nothing about a split or class, like `images` and `part1`."""
+    """Return whether a folder has a generic name, such as `images` or `part1`, which is neither a split nor a class."""
     return bool(_CONTAINER.fullmatch(folder))
 
 
@@ -39,7 +39,7 @@ def split_of_folder(name: str) -> str | None:
 
 
 def split_of_path(name: str) -> str | None:
-    """Return the split that the path `name` shows: by a split folder, or by the last part with one split word."""
+    """Detect a path's split from a folder such as `dev/`, or else from a word as in `a_train.csv`. None if neither."""
     parts = name.lower().split("/")
     for folder in parts[:-1]:
         if folder in _WORDS:

@@ -14,7 +14,7 @@ _MOST_VALUES = 10**6
 
 
 def _check_size(value: Any) -> None:
-    """Raise `ValueError` if YAML aliases expand the value to too many items, or to a cycle."""
+    """Raise `ValueError` if parsed YAML has over a million values once its aliases are expanded, or has a cycle."""
     pending, count = [value], 0
     while pending:
         item = pending.pop()

@@ -16,7 +16,7 @@ from dsio.values.conform import conform_leniently
 
 
 def with_known_labels(feature: Feature, known: Feature | None) -> Feature:
-    """Return the type, with the labels that the dataset has already keeping their numbers."""
+    """Merge a `ClassLabel` into the `known` one, so that old labels keep their ids. Return other types unchanged."""
     return merge(known, feature) if known and isinstance(feature, ClassLabel) else feature
 
 

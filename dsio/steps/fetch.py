@@ -22,7 +22,7 @@ _FILES_AT_ONCE = 256
 
 
 def _remote_files(batch: Batch, context: StepContext, kinds: tuple[type[File], ...] = (File,)) -> dict[SourceFile, int]:
-    """Return the listed remote files in a batch, each with its first row. A segment's path is not a listed file."""
+    """Map each remote source file that the batch refers to, except through a segment, to its first row."""
     found: dict[SourceFile, int] = {}
     for _, leaf, kind, rows in media_in(batch):
         if isinstance(kind, kinds):
@@ -54,7 +54,7 @@ class Fetch(Step):
         return self._with_small_files(self._with_large_files(batches, context), context)
 
     def _with_large_files(self, batches: Iterator[Batch], context: StepContext) -> Iterator[Batch]:
-        """Download each large file, and keep it on the local disk until a row needs the next large file."""
+        """Download each large file once, and yield the batch in slices, each while its files are on the local disk."""
         seen: set[SourceFile] = set()
         for batch in batches:
             by_row = defaultdict[int, list[SourceFile]](list)

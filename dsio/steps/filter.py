@@ -1,4 +1,4 @@
-"""Filters rows and numbers their groups. This is the first step, so it sees the source's own columns."""
+"""Applies `--filter`, `--segment` and `--keep-together`. This step is first, so it sees the source's own columns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -27,11 +27,7 @@ class _ResolvedNames:
 
 @dataclass
 class Filter(Step):
-    """Drops the rows that fail the filter, before any media is read.
-
-    The source then resolves the media of the remaining rows. With `probes`, media is resolved first, because the
-    filter reads the probed metadata.
-    """
+    """Drops the rows that fail the filter before their media is read, unless the filter needs metadata (`probes`)."""
 
     traits = Traits(phase=Phase.FILTER)
 
@@ -101,7 +97,7 @@ class Filter(Step):
 
 
 def _check_media_fields(used: frozenset[str], batch: Batch) -> None:
-    """Raise if the filter reads `bytes` or `path` of media that is not loaded yet, as those may still change."""
+    """Raise `OptionError` if the filter uses the `bytes` or `path` field of media whose files are not read yet."""
     for name in sorted(used):
         outer = name.rpartition(".")[0]
         found = None if name in batch.columns else columnar.find_field(batch.columns, batch.features, outer)

@@ -127,10 +127,10 @@ class Step:
         return user_code.identify(main_method(self)).code
 
     def missing_columns(self, context: StepContext) -> set[str]:
-        """Return the columns that the step's settings name but that no row has had."""
+        """Return the columns that the step's settings name but that no row so far contains, to report typos."""
         return set()
 
 
 def main_method(step: Step) -> Callable[..., Any]:
-    """Return the method that contains the step's own code: `run` if the step overrides it, and otherwise `apply`."""
+    """Return the step's `run` method if it overrides that, and otherwise its `apply` method."""
     return step.apply if type(step).run is Step.run else step.run

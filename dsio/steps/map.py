@@ -36,8 +36,6 @@ INSIDE = "\x1f"  # in that column, `key + INSIDE` marks a dict, and is the prefi
 
 
 class _Entry(NamedTuple):
-    """Pairs a decoded row with its batch and its index in that batch."""
-
     batch: Batch
     number: int
     row: dict[str, Any]
@@ -138,7 +136,7 @@ class Map(Step):
     def _outcomes(
         self, function: Any, caller: Caller | None, entries: list[_Entry], context: StepContext
     ) -> Iterator[Outcome]:
-        """Yield the outcome of each entry. A batch that fails is bisected until its bad rows are isolated."""
+        """Call the function and yield each sample's rows or `Fault`. Bisect a failed batch to isolate its bad rows."""
         if not entries:
             return
         first = entries[0]
@@ -182,7 +180,6 @@ class Map(Step):
 
 
 def _user_traceback(error: BaseException) -> str:
-    """Format the error's traceback, starting at the first frame of user code."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("dsio.", "concurrent.")):
         frames = frames.tb_next
@@ -190,7 +187,7 @@ def _user_traceback(error: BaseException) -> str:
 
 
 def _rows_of(result: Any, declared: Columns, old: Columns) -> list[Any]:
-    """Return a result as a list of rows.
+    """Convert a map result to a list of rows: None gives none, and a list, tuple or generator gives its items.
 
     A generator's rows are copied one by one, since it may reuse a row or yield more frames than fit in memory.
     """
@@ -210,7 +207,7 @@ def _columns_of(entries: list[_Entry]) -> dict[str, list[Any]]:
 
 
 def _split_by_sample(result: Any, count: int, why_rows_must_align: str) -> list[Outcome]:
-    """Split a dict of lists into one row per sample. The last sample gets any surplus rows."""
+    """Convert a batched result (a dict of lists) to each sample's rows: one each, and any surplus to the last."""
     if result is None:
         return [[]] * count
     if not isinstance(result, Mapping) or not all(
@@ -234,7 +231,7 @@ def _with_keys(outcome: Outcome) -> Outcome:
 
 
 def _keys_in(row: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[str]:
-    """Yield the keys of a row and of its nested dicts, in the form that `INSIDE` describes."""
+    """Yield a row's keys at every depth, as paths joined by `INSIDE`. A dict's path is repeated with `INSIDE` last."""
     for name, value in row.items():
         if is_unicode(key := f"{prefix}{name}"):
             yield key
@@ -264,7 +261,7 @@ class _Output:
         self._converted: Columns = {}
 
     def _with_original_files(self, row: Any) -> Any:
-        """Keep the original file of media that was converted on decoding, since its column type converts it again."""
+        """Restore the original file of media that decoding converted, since its column type converts it again."""
         if not self._converted or not isinstance(row, Mapping):
             return row
         row = dict(row)
@@ -308,7 +305,7 @@ class _Output:
 
 
 def _with_unsigned(values: list[Any], found: Feature, old: Feature) -> Feature:
-    """Return the inferred type with uint64 where the column had that. Integers from 2**63 on are inferred as JSON."""
+    """Restore uint64 where `old` had it and the values fit, since integers from 2**63 on are inferred as JSON."""
     match found, old:
         case Json(), Value("uint64"):
             with suppress(TypeMismatch):
@@ -326,7 +323,7 @@ def _with_unsigned(values: list[Any], found: Feature, old: Feature) -> Feature:
 
 
 def _encode_column(builder: ColumnBuilder, name: str, values: list[Any], old: Feature, faults: Faults) -> pa.Array:
-    """Encode a returned column, keeping as much as fits of `old`, the type that the input had under this name."""
+    """Encode a column that the map returned, keeping the input column's type `old` wherever the values fit it."""
     if builder.declared(name):
         return builder.from_values(name, values, faults)
     inferred = infer(values, name)

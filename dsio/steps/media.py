@@ -1,4 +1,4 @@
-"""Provides what the steps that handle media have in common."""
+"""Provides the helpers that steps share to find, replace, measure and track the media in a batch."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -37,7 +37,6 @@ class MediaStore:
         return self.trusts_all or path in self.sizes or (path.startswith(self.trusted) and ".." not in path.split("/"))
 
     def record_copy(self, copy: StoredFile) -> StoredFile:
-        """Count a file that was copied into the dataset, and return it."""
         self.copied_bytes += copy.size
         self.sizes[copy.name] = copy.size
         return copy
@@ -54,7 +53,7 @@ def or_fault(function: Callable[..., T], *arguments: Any, cause: str = "cannot b
 
 
 def media_in(batch: Batch) -> Iterator[tuple[str, pa.Array, File, Ints]]:
-    """Yield each media array, at any depth, as its column's name, the array, its type and the row of each value."""
+    """Yield (column name, array, media type, row index of each value) for each media array, at any depth."""
     for name, feature in batch.features.items():
         if types.contains(feature, File):
             for leaf, kind, rows in columnar.leaves(batch.columns[name], feature):

@@ -33,7 +33,7 @@ _STREAMED_BYTES = 2**20
 
 @dataclass
 class PlaceMedia(Step):
-    """Checks each media file and puts it where the media rule says. This is the last step."""
+    """Checks each media file, and embeds, copies or references it as `rule` says. This is the last step."""
 
     rule: MediaRule
     check: bool  # decodes each distinct file of a unit once
@@ -59,7 +59,7 @@ class PlaceMedia(Step):
 
 
 class _Decision(NamedTuple):
-    """Says what to do with a value that is only a path."""
+    """Says whether to embed, copy or reference the file behind a media value that has a path and no bytes."""
 
     action: Action
     url: str
@@ -173,7 +173,7 @@ class _Placer:
         return _Decision(action, url, size, name, is_copy)
 
     def _survey(self, weights: Ints, faults: Faults, name: str, column: pa.Array, kind: File, rows: Ints) -> None:
-        """Decide on each path, and add the size that each row will have to `weights`, before any file is embedded."""
+        """Decide how to store each path, add each row's embedded size to `weights`, and add bad media to `faults`."""
         column, suffixes = split_segments(column, kind)
         is_whole = np.ones(len(column), bool) if suffixes is None else columnar.to_mask(pc.equal(suffixes, ""))
         if self._needs_content(kind):
@@ -248,7 +248,7 @@ class _Placer:
         return columnar.make_media(new_data, new_paths)
 
     def _read_directly(self, decisions: list[_Decision]) -> pa.Array | None:
-        """Read a folder's small files straight into an array, which avoids a copy under the GIL, or return None."""
+        """Read files straight into an array, saving a copy under the GIL. None unless all are local and to embed."""
         if all(decision.action is Action.EMBED and not decision.is_copy for decision in decisions):
             return self._context.files.read_column([(decision.url, decision.size) for decision in decisions])
         return None
@@ -292,7 +292,7 @@ class _Placer:
         return self._copies[url]
 
     def _with_bytes_placed(self, data: pa.Array, paths: pa.Array, copies_bytes: bool) -> tuple[pa.Array, pa.Array]:
-        """Return the bytes and paths to store for the values that arrived with their bytes."""
+        """Embed or copy in-memory media, or reference its local file. Return the bytes and paths to store."""
         if copies_bytes and (folder := self._store.folder):
 
             def copy(value: tuple[bytes | None, str | None]) -> str | None:

@@ -23,7 +23,7 @@ _END_TOLERANCE_SECONDS = 0.25  # Tables round their times, and codecs pad or tri
 
 
 def split_segments(column: pa.Array, kind: File) -> tuple[pa.Array, pa.Array | None]:
-    """Split a media column into whole files and segment suffixes. The suffixes are None if there is no segment."""
+    """Strip the time ranges from a media column's paths. Return the column and the ranges, or None if it has none."""
     if not isinstance(kind, Audio | Video):
         return column, None
     data, paths = column.flatten()
@@ -75,7 +75,7 @@ class Segments:
         return seconds
 
     def extract(self, name: str, column: pa.Array, kind: File, rows: Ints, faults: Faults) -> pa.Array:
-        """Return the column with each segment as a file of its own."""
+        """Cut each audio segment out as an embedded file of its own. Raise `OptionError` for video."""
         if isinstance(kind, Video):
             raise OptionError(
                 f"column {name!r} holds segments of video, which cannot be cut without loss. "

@@ -45,7 +45,7 @@ def is_probe_column(name: str, features: Columns) -> bool:
 
 
 def _probe_values(column: pa.Array, kind: File, context: StepContext) -> list[dict[str, Any] | Fault | None]:
-    """Return the metadata of each value. A file that many rows refer to is opened once."""
+    """Return each value's metadata, a `Fault` if it is bad, or None if it is null or its path is not trusted."""
 
     def media_of(value: dict[str, Any]) -> StoredMedia | None:
         media = StoredMedia(kind, value["bytes"], value["path"], context.files)
@@ -95,7 +95,7 @@ def probed(batch: Batch, context: StepContext, refresh_only: bool = False) -> Ba
 
 
 class Probe(Step):
-    """Describes media as it will be stored. A filter that needs the metadata probes the source's files itself."""
+    """Adds the `_info` columns for `--probe`. It runs after transcoding, so they describe the media as stored."""
 
     traits = Traits(phase=Phase.FINISH, opens_media=True, may_drop_rows=False)
     refresh_only = False

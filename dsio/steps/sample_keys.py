@@ -1,4 +1,4 @@
-"""Records each sample's identity for `--holdout`, before later steps drop or change the columns that give it."""
+"""Computes the key that assigns each sample to a `--holdout` split, before later steps change its columns."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -98,7 +98,7 @@ class _Transcoder:
         return columnar.make_media(pa.array(data, pa.binary()), pa.array(paths, pa.string()))
 
     def _placed(self, column: str, value: StoredMedia) -> StoredMedia | Fault:
-        """Return the transcoded value: a path into the dataset for a shared file, and bytes for any other."""
+        """Transcode a value. A shared file is written to the dataset once and returned as a path; others as bytes."""
         store = self._context.media
         is_shared = value.segment or column in store.shared_columns or not isinstance(value.kind, Image | Audio)
         if self._step.media == "embed" or not (store.folder and is_shared and value.data is None):
@@ -112,7 +112,7 @@ class _Transcoder:
         return stored if isinstance(stored, Fault) else replace(value, path=segments.join(stored, value.segment))
 
     def _store(self, column: str, value: StoredMedia) -> str | Fault:
-        """Transcode a whole file into the dataset's folder, and return its path."""
+        """Transcode a whole file into the dataset's folder. Return the new path, or the old one if it is unchanged."""
         result, store = self._transcoded(column, value), self._context.media
         if isinstance(result, Fault) or result.data is None:
             return result if isinstance(result, Fault) else str(value.path)
@@ -122,7 +122,7 @@ class _Transcoder:
         return copy.name
 
     def _encode(self, value: StoredMedia, is_mask: bool) -> tuple[bytes, str] | None:
-        """Return the new bytes and their extension, or None if the file already meets the settings."""
+        """Re-encode a media file. Return its bytes and extension, or None if it already meets the settings."""
         settings, warn = self._step.settings[type(value.kind)], self._context.warn
         if isinstance(value.kind, Image):
             from dsio.media.transcode import image

@@ -62,7 +62,7 @@ UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
 class Unpacked(io.RawIOBase):
     """Decompresses a file as it is read. Seeking back restarts from the beginning. Errors call the file `name`.
 
-    `packing` is None for a file that unpacks itself, as a zip's member does.
+    `packing` is an extension such as `gz`, or None if `open_packed` decompresses already, as for a zip member.
     """
 
     def __init__(self, open_packed: Callable[[], BinaryIO], packing: str | None, name: str) -> None:

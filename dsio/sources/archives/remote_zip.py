@@ -23,7 +23,6 @@ class _Prefetched(threading.local):
         self.ranges: list[FetchedRange] = []
 
     def read(self, file: BinaryIO, start: int, stop: int) -> memoryview | bytes:
-        """Return bytes from a prefetched range, or from the file if no range contains them."""
         after = bisect_right(self.ranges, start, key=lambda fetched: fetched.start)
         if (found := find(self.ranges[max(0, after - 1) : after], (start, stop))) is not None:
             return found

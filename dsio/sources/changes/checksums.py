@@ -1,7 +1,4 @@
-"""Computes and compares checksums of source files, to recognise a file after it is renamed or touched.
-
-`Input.checksum` contains space-separated fields of the form `name:value`. docs/format.md lists them.
-"""
+"""Computes and compares the checksums (`name:value` fields; see docs/format.md) that identify renamed source files."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -67,7 +64,7 @@ def checksum_of_file(storage: Storage, url: str, size: int) -> str:
 
 
 def has_same_stamp(found: Input, record: Input) -> bool:
-    """Return whether the size and the ETag or time are those on record. An old record may have only the size."""
+    """Return whether the size and the ETag or modification time match. A record without a stamp matches by size."""
     return found.size == record.size and record.stamp in (found.stamp, *_NO_STAMP)
 
 
@@ -77,7 +74,7 @@ def _is_etag(stamp: str) -> bool:
 
 
 def _is_distinctive(stamp: str) -> bool:
-    """Return whether a stamp identifies a file. Times in whole seconds do not: tools give them to many files."""
+    """Return whether a stamp is an ETag or a sub-second time. Many files may share a time in whole seconds."""
     return _is_etag(stamp) or (stamp.isdecimal() and len(stamp) > 10 and not stamp.endswith("0" * 9))
 
 
@@ -113,13 +110,13 @@ class ContentComparer:
         return self._sample(record) if self._is_still_there(record) else None
 
     def _has_content_of(self, found: Input, record: Input) -> bool:
-        """Compare two files whose samples are equal. A large file that kept its stamp is not read in full."""
+        """Return whether two files with equal sample hashes are equal. A large one with a new stamp is hashed fully."""
         if found.size <= _SAMPLED_ABOVE or (found.stamp == record.stamp and _is_distinctive(found.stamp)):
             return True
         return self._hash(found) == (fields_of(record).get("all") or self._hash(record))
 
     def is_unchanged(self, found: Input, record: Input) -> bool:
-        """Return whether a file at its recorded URL, but with another stamp, still gives the same rows."""
+        """Return whether a file with a new stamp has its recorded content. If it was never read, only size counts."""
         if found.size != record.size:
             return False
         if record.checksum == UNREAD:
@@ -139,7 +136,7 @@ class ContentComparer:
         return False if _is_etag(found.stamp) and _is_etag(record.stamp) else None
 
     def finder(self, records: Sequence[Input]) -> Callable[[Input], Input | None]:
-        """Return a function that finds a file's record by content, among these records of the same size.
+        """Return a function that maps a file to the record with its content, or to None. All must have one size.
 
         Files on an object store are compared only by ETag, since most files of equal size are not copies.
         """

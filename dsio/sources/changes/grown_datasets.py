@@ -23,7 +23,7 @@ def _is_whole(split: Split) -> bool:
 
 
 def _content(split: Split) -> str:
-    """Return an identifier of these rows that does not depend on their folder."""
+    """Return a fingerprint of the split's rows that stays the same when the dataset is moved or copied."""
     return replace(split, folder=None).stamp or ""
 
 
@@ -37,7 +37,7 @@ def _is_small(split: Split) -> bool:
 
 
 def checksum_of_rows(split: Split) -> str:
-    """Return the checksum that a dataset records for the stored rows that it ingests."""
+    """Return the checksum fields by which a later append recognises this source split, or "" if it is not stored."""
     if split.folder is None:
         return ""
     fields = [f"shards:{_content(split)}", *([f"from:{_origin(split)}"] if _is_whole(split) else [])]
@@ -47,7 +47,7 @@ def checksum_of_rows(split: Split) -> str:
 
 
 def _as_of(split: Split, version: Version, newest: Version) -> Split | None:
-    """Return these rows and columns as an older version had them, if the rows that it lacked all come last."""
+    """Return the split as it was in an older version, or None if it was absent or its newer rows are not all last."""
     if (stored := version.splits.get(split.name)) is None:
         return None
     positions, names = split.rows.positions, split.rows.names
@@ -79,9 +79,9 @@ def _earlier_states(split: Split) -> Iterator[tuple[Split, bool]]:
 
 
 def find_earlier(split: Split, records: Sequence[Input]) -> tuple[Input, int | None] | None:
-    """Find the record of these rows, or of an earlier state of them, among the records of one split.
+    """Find the record of an earlier ingest of this split, or return None if there was none.
 
-    Returns it with the number of rows that it accounts for, which is None if they have changed.
+    Return it with the number of leading rows that were ingested, or with None if those rows have changed.
     """
     if split.folder is None or not records:
         return None
@@ -105,7 +105,7 @@ def find_earlier(split: Split, records: Sequence[Input]) -> tuple[Input, int | N
 
 
 def _rows_in_common(split: Split, record: Input) -> int | None:
-    """Return the record's number of rows, if those are the split's first rows."""
+    """Return the record's row count if the split starts with exactly those rows, or else None."""
     if not (expected := fields_of(record).get("rows")):
         return None
     count = int(expected.partition(":")[0])

@@ -36,14 +36,14 @@ def _needs_description(name: str) -> bool:
 
 
 def _is_worth_describing(found: Input) -> bool:
-    """Return whether the table needs extra checksum fields. A .json without rows only describes a media file."""
+    """Return whether extra checksums are needed to detect this table's growth. A JSON sidecar needs none."""
     name = urls.base_name(found.url)
     lacks_checksum = not urls.is_local(found.url) and table_format(name) is not None
     return (_needs_description(name) or lacks_checksum) and (found.rows is not None or urls.extension(name) != "json")
 
 
 def tables_to_describe(inputs: Iterable[Input]) -> list[Input]:
-    """Return the tables to read a second time for `describe_table`, or none if that would be expensive."""
+    """Select the tables that need extra checksums to detect growth. Return [] if rereading them costs too much."""
     tables = list(islice(filter(_is_worth_describing, inputs), _MAX_TABLES + 1))
     remote = (found for found in tables if not urls.is_local(found.url))
     costly = {found for found in remote if table_format(urls.base_name(found.url)) in _COLUMNAR}
@@ -76,10 +76,7 @@ def _closing_bytes(content: bytes) -> bytes:
 
 
 def describe_table(storage: Storage, options: ReadOptions, file: SourceFile) -> str:
-    """Return the checksum fields by which `first_new_row` will recognise the table's present rows.
-
-    A table in an object store has no checksum of its bytes yet, so that is included.
-    """
+    """Compute the checksum fields that let a later append detect added rows. A remote table also gets a file hash."""
     reading = _reading(storage, options)
     with suppress(DsioError):  # an unreadable table gets no fields, so a later change never counts as growth
         if urls.is_local(file.url):
@@ -102,7 +99,7 @@ def _description(reading: ReadContext, file: SourceFile) -> str:
 
 
 def first_new_row(storage: Storage, options: ReadOptions, file: SourceFile, record: Input) -> int | None:
-    """Return the number of the first line or row that the record lacks, or None if the old rows have changed."""
+    """Return the first line or row added since `record`, or None unless the old rows are provably unchanged."""
     fields, reading = fields_of(record), _reading(storage, options)
     if record.rows is None and urls.extension(file.name) == "json" and "text" not in fields:
         return None  # it describes a media file
@@ -126,7 +123,7 @@ def _after_text(reading: ReadContext, file: SourceFile, length: int, expected: s
 
 
 def _after_items(reading: ReadContext, file: SourceFile, length: int) -> int | None:
-    """Return the number of the first new item of a JSON array. Items are numbered from 0."""
+    """Return the index of the first JSON array item after byte `length`, or None if the last old item changed."""
     content = _content(reading, file)
     start, rest = content[:length], content[length:].lstrip()
     if not (start.endswith(b"[") or rest.startswith((b",", b"]"))):
@@ -138,7 +135,7 @@ def _after_items(reading: ReadContext, file: SourceFile, length: int) -> int | N
 
 
 def _after_lines(reading: ReadContext, file: SourceFile, length: int) -> int | None:
-    """Return the number of the first new line of a text file. Lines are numbered from 1."""
+    """Return the 1-based number of the first line after byte `length`, or None if the last old line grew."""
     encoding, count, last = file_encoding(reading, file), 0, "\n"
     start = slice_of(open_bytes(reading, file), 0, length)
     with io.TextIOWrapper(start, encoding, errors="replace", newline="") as lines:

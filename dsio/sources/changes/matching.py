@@ -44,7 +44,7 @@ def _is_table(file: Input) -> bool:
 
 
 def _has_many_samples(file: Input) -> bool:
-    """Return whether the file is an archive or a table. A .json more often describes a single sample."""
+    """Return whether the file is an archive or a table, except .json, which more often describes a single sample."""
     return _is_archive(file) or (urls.extension(file.url) != "json" and _is_table(file))
 
 
@@ -64,7 +64,7 @@ def _unmatched(files: FileIndex[Input], matches: FileIndex[Match]) -> FileIndex[
 def recognise_files(
     inputs: FileIndex[Input], recorded: FileIndex[Input], contents: ContentComparer | None, first_new_row: FirstNewRow
 ) -> Recognised:
-    """Compare the listed files with the records. Without `contents`, only URLs and stamps count."""
+    """Classify ingested files as same, moved, grown or changed. Without `contents`, only URLs and stamps count."""
     if not (inputs and recorded):
         return Recognised()
     erased = recorded.where(lambda record: record.url.startswith(ERASED))
@@ -121,9 +121,9 @@ def _find_grown(
     known: Recognised,
     first_new_row: FirstNewRow,
 ) -> None:
-    """Add to `known` the tables that begin with the rows of a recorded one. Of several, the longest counts.
+    """Record in `known` the tables that start with all rows of an ingested table, and where their new rows begin.
 
-    A table may continue the one at its URL, one of its name elsewhere, or one that is gone from its folder.
+    The candidates have the same URL, have the same name elsewhere, or have disappeared from the same folder.
     """
     if not tables:
         return
@@ -146,7 +146,7 @@ def _find_grown(
 def _groups(
     files: FileIndex[Input], records: FileIndex[Input], key: Callable[[Input], Any]
 ) -> Iterator[tuple[list[Input], Sequence[Input]]]:
-    """Yield the files that share a key, with the records that have it too."""
+    """Group files and records by `key`, and yield (files, records) for each key that both have."""
     if not (files and (records := records.among(files.map(key), key))):
         return
     groups = (list(alike) for _, alike in groupby(files.sorted(key), key))
@@ -160,9 +160,10 @@ def _copies_by_content(
     erased: FileIndex[Input],
     contents: ContentComparer,
 ) -> FileIndex[Match]:
-    """Find copies of archives and tables, media that was renamed or moved with its captions, and deleted media.
+    """Match unknown files to ingested ones by content.
 
-    A copy of other media needs its name too, since one image in two class folders is two samples.
+    This finds copied archives and tables, moved or renamed media with its captions, and copies of deleted media.
+    Other copies of media must also match by name, since one image in two class folders is two samples.
     """
 
     def copies(files: FileIndex[Input], records: FileIndex[Input], key: Callable[[Input], Any]) -> FileIndex[Match]:
@@ -198,7 +199,7 @@ def _tails(url: str) -> Iterator[str]:
 
 
 def _namesakes(files: list[Input], records: Sequence[Input]) -> Iterator[tuple[Input, list[Input]]]:
-    """Yield each file with its namesakes, oldest first: the records whose path ends in its name, or the reverse."""
+    """Yield each file with the records, oldest first, where one's URL ends in the other's relative path."""
     by_name, by_tail = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
     for number, record in enumerate(records):
         by_name[record.url[record.root :]].append(number)
@@ -213,7 +214,7 @@ def _namesakes(files: list[Input], records: Sequence[Input]) -> Iterator[tuple[I
 def _with_the_same_name(
     unknown: FileIndex[Input], recorded: FileIndex[Input], erased: FileIndex[Input]
 ) -> Iterator[Pair]:
-    """Pair each file with its namesakes of the same size, and with its newest one."""
+    """Pair each file with the records of the same name that may be its original: those of its size, and the newest."""
     for alike, records in _groups(unknown, recorded, _base_name):
         for found, namesakes in _namesakes(alike, records):
             yield from ((found, old) for old in namesakes if old.size == found.size or old is namesakes[-1])
@@ -226,7 +227,7 @@ def _erased_name(file: Input) -> str:
 
 
 def _best_of_each(compared: FileIndex[Compared]) -> FileIndex[Compared]:
-    """For each file, keep a namesake with its content; else one that may have it; else the newest."""
+    """Keep one comparison per file: equal content beats unknown, which beats different, and the newest wins a tie."""
 
     def url(pair: Compared) -> str:
         return pair[0].url
@@ -239,11 +240,11 @@ def _best_of_each(compared: FileIndex[Compared]) -> FileIndex[Compared]:
 def _classify_relocated(
     copies: FileIndex[Match], compared: FileIndex[Compared], known: Recognised
 ) -> tuple[FileIndex[Match], bool]:
-    """Put the files that are on record under other URLs into `known.moved`.
+    """Set `known.moved` to the files that were ingested under other URLs.
 
-    Return the files that may have changed, and whether the source is a different folder that only has the same names as
-    a recorded one. Its media and archives decide that. In a copy of the folder, a file that differs has changed. In a
-    different folder, an equal caption or manifest describes new media.
+    Return the files that may have changed, and whether the source is an unrelated folder with the same file names,
+    judging by its media and archives. In a copy of an ingested folder, a file that differs has changed. In an
+    unrelated folder, even an identical caption or manifest is new, since it describes new media.
     """
     verdicts = Counter(is_same for found, _, is_same in compared if _is_content(found))
     sizes_in_doubt = {found.size for found, _, is_same in compared if is_same is None and _is_media(found)}
@@ -266,5 +267,5 @@ def _classify_relocated(
 
 
 def _has_own_rows(file: Input) -> bool:
-    """Return whether this is Parquet with rows of its own, such as LeRobot's frames, and not metadata of media."""
+    """Return whether this is a Parquet file of data, such as LeRobot's frames: one without `metadata` in its name."""
     return urls.extension(file.url) == "parquet" and "metadata" not in file.base_name

@@ -17,7 +17,7 @@ _Hashers = defaultdict[tuple[str, ...], "xxhash.xxh3_64"]
 
 
 def row_digest(chunks: Iterable[Mapping[str, pa.Array]], max_rows: int | None = None) -> str:
-    """Return `COUNT:DIGEST` for all rows of these chunks of columns, or for the first `max_rows`."""
+    """Hash all rows, or the first `max_rows`, regardless of how they are chunked. Return `COUNT:DIGEST`."""
     hashers: _Hashers = defaultdict(xxhash.xxh3_64)
     count = 0
     for chunk in chunks:

@@ -42,7 +42,7 @@ _CHECKSUM_LINE = re.compile(r"[0-9a-fA-F]{32,128} [ *]\S|(MD5|SHA\d+) \(")
 
 @dataclass(frozen=True)
 class _Sample:
-    """Contains the start of a file that would be left out."""
+    """Contains the first bytes of a file that would be left out, to check it for annotations."""
 
     file: SourceFile
     text: str
@@ -78,7 +78,7 @@ def _last_word(name: str) -> str:
 
 
 class _Mentions:
-    """Finds the media files that the samples name, in one pass that keeps only the matches."""
+    """Collects the media names and stems that occur in the sampled files, and all folders that contain media."""
 
     def __init__(self, samples: list[_Sample], media: Iterable[str]) -> None:
         words = {word for sample in samples for line in (*sample.lines, sample.stems) for word in line}
@@ -92,7 +92,7 @@ class _Mentions:
                 self.stems.add(stem)
 
     def are_in(self, sample: _Sample) -> bool:
-        """Return whether the file lists media. Any word can be a stem, so half of the lines must have one."""
+        """Return whether the file lists media: one full file name, or a stem on at least half of its lines."""
         with_stems = sum(not self.stems.isdisjoint(line) for line in sample.lines)
         return any(self.names & line for line in sample.lines) or 2 * with_stems >= max(1, len(sample.lines))
 
@@ -125,7 +125,7 @@ def _some_of_each_kind(files: Iterable[SourceFile]) -> Iterator[SourceFile]:
 
 
 def _annotation_kind(sample: _Sample, mentions: _Mentions, tables_are_data: bool) -> str | None:
-    """Describe the annotations in a file, or return None if it has none."""
+    """Guess what annotations a file contains, as a phrase for the error message, or return None if it has none."""
     file = sample.file
     outside_splits = "/".join(part for part in file.name.split("/") if not split_of_folder(part))
     words = words_in(posixpath.splitext(outside_splits)[0])
@@ -161,7 +161,7 @@ def _refusal(file: SourceFile, what: str, advice: str, bypass: str | None) -> So
 
 
 def check_no_unreadable_format(files: Iterable[SourceFile], bypass: str | None) -> None:
-    """Refuse the first file whose name shows a format of data or annotations that dsio cannot read."""
+    """Raise `SourceError` for an unfinished download, or a format that dsio cannot read, judging by file names."""
     for file in files:
         if suffix(file) in _UNFINISHED_SUFFIXES:
             raise _refusal(file, "an unfinished download", "Let the download finish.", bypass)
@@ -178,7 +178,7 @@ def check_beside_a_layout(reading: ReadContext, unread: list[SourceFile], kind: 
 
 
 def check_is_the_data(read: Iterable[SourceFile], unread: Iterable[SourceFile], bypass: str) -> None:
-    """Refuse if files of an unknown format dwarf those that are read, which then probably only describe them."""
+    """Raise `SourceError` if unread files of unknown format are over ten times the size of those that are read."""
     size, largest = 0, None
     for file in unread:
         if not (is_harmless(file) or table_format(file.name) or suffix(file) in _CLOSED_ARCHIVES):

@@ -22,11 +22,10 @@ _MEDIA = KINDS.keys() - {"ts"}  # .ts is more often TypeScript than video
 _IMG2DATASET_STATS = re.compile(r"\d{4,}_stats\.json")
 _TABLES_OPENED = 3
 _ALWAYS_USED = ("kind", "split")
-_NAME_ANNOTATIONS = ("metadata", "pair")
+_NAME_ANNOTATIONS = ("metadata", "pair")  # ignoring these options would lose annotations
 
 
 def is_img2dataset_sidecar(file: SourceFile) -> bool:
-    """Return whether this is the statistics file that img2dataset writes for each shard."""
     return file.name.endswith("_stats.json") and bool(_IMG2DATASET_STATS.fullmatch(urls.base_name(file.name)))
 
 
@@ -38,7 +37,7 @@ def without_img2dataset_sidecars(files: FileIndex[SourceFile]) -> FileIndex[Sour
 
 
 def column_of_files(row: dict[str, object]) -> str | None:
-    """Return the first column whose value in this row looks like the path of a media file."""
+    """Return the first column whose value in this row is a media path (not a web URL), or None."""
     for name, value in row.items():
         if isinstance(value, str) and not urls.is_web(value) and kind_of(value):
             return name
@@ -46,7 +45,7 @@ def column_of_files(row: dict[str, object]) -> str | None:
 
 
 def _flags_for(reading: ReadContext, table: SourceFile, stems: Collection[str]) -> str | None:
-    """Return the flags, other than --metadata, that make a table describe the media. None if it names no files."""
+    """Suggest the flags to add to `--metadata TABLE`: "" if it needs none, or None if the table names no media."""
     row = first_row(reading, table) if table_format(table.name) else {}
     if {"images", "annotations"} <= row.keys() or {"image_id", "bbox"} <= row.keys():
         return " --kind coco"
@@ -57,9 +56,9 @@ def _flags_for(reading: ReadContext, table: SourceFile, stems: Collection[str]) 
 def table_flags(
     reading: ReadContext, files: Sequence[SourceFile], table: SourceFile, stems: Collection[str]
 ) -> str | None:
-    """Return the flags that read this table, and those of other splits among `files`, as metadata.
+    """Suggest the flags that read `table` and its other splits in `files` as metadata. None if it names no media.
 
-    A column names the media if it contains a media file's path, or one of these `stems`.
+    A column names media if its first value is a media file's path, or one of these `stems`.
     """
     flags = _flags_for(reading, table, stems)
     if flags is None:
@@ -104,10 +103,7 @@ def about_ignored(reading: ReadContext, ignored: FileIndex[SourceFile], why_medi
 
 
 def about_unused(options: ReadOptions, uses: Collection[str], what: str) -> Iterator[str]:
-    """Yield a warning for each given option that the source does not use.
-
-    An unused option that names annotations is refused instead, since the rows would lack them.
-    """
+    """Yield a warning for each given option that is not in `uses`. Raise for `--metadata` and `--pair` instead."""
     for name in options.non_default():
         if getattr(options, name) and name not in (*uses, *_ALWAYS_USED):
             message = f"--{name.replace('_', '-')} has no effect: the source is read as {what}"

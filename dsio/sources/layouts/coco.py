@@ -112,7 +112,7 @@ class _AnnotationJoin:
             yield from ((file, segment) for segment in item.get("segments_info") or ())
 
     def _annotations(self, entries: Any) -> dict[str, Any]:
-        """Return one image's annotation columns. An object gains what later files add to its id, such as keypoints."""
+        """Build one image's captions and objects. Entries for one object in several files are merged by id."""
         found: dict[str, Any] = {"captions": [], "objects": []}
         earlier: dict[tuple[str, str], tuple[int, dict[str, Any]]] = {}
         details: list[dict[str, Any] | None] = []  # the extra keys of each caption
@@ -155,7 +155,7 @@ class _Images(Manifest):
 
 
 def _image_root(files: Iterable[SourceFile], near: str, name: str, images: dict[Any, str]) -> str | None:
-    """Return the folder with the first images. Ties go by the set's name and the distance from the annotations."""
+    """Find the folder with most of the first 20 images, or None. Ties go to `near`, then to one called `name`."""
     wanted = [
         json.loads(text)["file_name"].replace("\\", "/").removeprefix("./") for text in islice(images.values(), 20)
     ]

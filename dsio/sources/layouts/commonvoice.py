@@ -26,7 +26,7 @@ def _tables(request: PlanRequest) -> list[tuple[str, SourceFile]]:
 
 
 def _is_as_published(request: PlanRequest, table: SourceFile) -> bool:
-    """Return whether the table is still unquoted. One saved again with commas or a quoted header has quoted cells."""
+    """Return whether the table is the original unquoted TSV, and was not saved again with commas or quotes."""
     with plugins.open_text(request.reading, table) as text:
         start = text.read(2**12)
     return "\tpath\t" in start.lower() or not re.search(r'[,;"]path[,;"]', start)

@@ -51,7 +51,7 @@ def _numbers(batch: Batch, name: str) -> Any:
 
 
 class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
-    """Reads some Parquet files of one LeRobot set."""
+    """Reads some Parquet files of one LeRobot dataset, and adds each row's task text and camera frames."""
 
     is_repeatable = True
 
@@ -82,7 +82,7 @@ class Frames(Unit, frozen=True, gc=False, omit_defaults=True):
                 yield replace(batch, resolve=partial(self._finished, reading, data))
 
     def _finished(self, reading: ReadContext, data: FrameFile, batch: Batch) -> Batch:
-        """Check and renumber the rows after the filter, which sees the original numbers as Parquet's statistics do."""
+        """Reject rows without a frame (unless `--kind` is given) and renumber. The filter has seen the old numbers."""
         for camera in data.clips if reading.options.kind == "auto" else ():
             if camera in batch.columns:
                 reason = f"the video of {camera!r} has no frame at this row's time; {_ANYWAY} stores a null for it"
@@ -122,7 +122,7 @@ def _rate_and_duration(reading: ReadContext, file: SourceFile) -> tuple[float, f
 
 
 class _Set:
-    """Plans one LeRobot set of the source, from the numbers in each of its Parquet files."""
+    """Plans one LeRobot dataset (a "set") of the source, from the episode, frame and task ids in its Parquet files."""
 
     def __init__(
         self, request: PlanRequest, info: SourceFile, files: list[SourceFile], is_alone: bool, is_first: bool
@@ -148,7 +148,7 @@ class _Set:
         return self._as_numbers(found)
 
     def _add_grown_file(self, file: SourceFile, first_new_row: int) -> None:
-        """Split a grown file's numbers into old and new. LeRobot 3.0 appends episodes to an existing file."""
+        """Record the ids of a file's ingested and new rows separately. LeRobot 3.0 appends to existing files."""
         rows = plugins.read_records(self._request.reading, file, list(COLUMNS))
         for total, part in ((self._old, itertools.islice(rows, first_new_row)), (self.numbers, rows)):
             listed = list(part)
@@ -164,7 +164,7 @@ class _Set:
         self._request.reading.refuse_unless_kind(problem, f"in {where}, {problem}", advice)
 
     def renumbering(self, used: Numbers) -> Renumbering:
-        """Return the renumbering that avoids the numbers `used` by the rows before this set."""
+        """Return how to shift this set's episode, frame and task ids so that they do not collide with `used`."""
         old = self._old
         is_only_set = bool(old.episodes) and used.is_subset_of(old)  # so the dataset has this set's own numbers
         if None in used.tasks.values() and self.meta.tasks:
@@ -186,7 +186,7 @@ class _Set:
         return self._folder_split if self._folder_split and declared == "train" else declared
 
     def _check_episodes(self) -> Iterator[str]:
-        """Refuse a set that lacks episodes, or does not say which split one is in. Yields warnings."""
+        """Refuse missing episodes, and episodes outside every split. With only one split, yield a warning for those."""
         meta = self.meta
         if missing := meta.missing_episodes(self._old.episodes | self.numbers.episodes):
             self._refuse(missing, f"Finish the download, or give {_ANYWAY} to convert the episodes that are there")
@@ -249,7 +249,7 @@ def _videos_of(data: FrameFile) -> list[SourceFile]:
 
 
 def _sets_with_new_rows(request: PlanRequest, is_first: bool) -> Iterator[_Set]:
-    """Yield the sets in the order of the source. Their other files are used even if the dataset has them already."""
+    """Yield each LeRobot dataset in the source that has a data file still to be ingested, in listing order."""
     infos = [file for file in request.files if file.url.endswith(INFO)]
     for info in infos:
         pattern = re.compile(re.escape(info.url.removesuffix(INFO)) + r"/data/.*\.parquet")

@@ -72,7 +72,7 @@ class Meta:
             yield from plugins.read_records(self.request.reading, file, columns)
 
     def _clip(self, camera: str, episode: int, data: SourceFile) -> Clip | None:
-        """Return an episode's clip. If the episodes table names no file, the video is numbered like the data file."""
+        """Locate an episode's video, or return None. Chunk and file numbers default to those of the data file."""
         stated: dict[str, Any] = {
             name: self.episodes.get(episode, {}).get(f"videos/{camera}/{name}") for name in _CLIP_COLUMNS
         }
@@ -103,7 +103,7 @@ class Meta:
         return clips
 
     def declared_split(self, episode: int) -> str | None:
-        """Return the split whose range in info.json contains the episode, or `train` if there are no ranges."""
+        """Return the split whose range in info.json has the episode, None if none has, or `train` without ranges."""
         given = self.info.get("splits")
         if not (given and isinstance(given, dict)):
             return "train"
@@ -118,7 +118,7 @@ class Meta:
         return re.sub(r"\W+", "_", self.declared_split(episode) or next(iter(self.info["splits"])))
 
     def missing_episodes(self, found: set[int]) -> str | None:
-        """Describe the episodes missing from `found`, going by the list of episodes, or else by their total."""
+        """Return a message about the declared episodes that are not in `found`, or None if all are there."""
         total, listed = self.info.get("total_episodes"), set(self.episodes)
         if not listed and (file := self.files.get("meta/episodes.jsonl")):
             rows = plugins.read_records(self.request.reading, file, ["episode_index"])
@@ -135,7 +135,7 @@ class Meta:
         return any(row.get(f"videos/{camera}/file_index") is not None for row in self.episodes.values())
 
     def depth_settings(self) -> dict[str, dict[str, float | bool]]:
-        """Return, for each depth camera that states them, the settings that turn its codes into distances."""
+        """Return the quantization settings that convert pixel values to distances, for each depth camera."""
         found: dict[str, dict[str, float | bool]] = {}
         for camera in self.cameras:
             info = self.info["features"][camera].get("info")

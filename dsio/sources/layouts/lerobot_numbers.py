@@ -29,8 +29,6 @@ def _integers(column: pa.Array, name: str) -> pa.Array:
 
 @dataclass
 class Numbers:
-    """Collects the episode, frame and task numbers that some rows use."""
-
     episodes: set[int] = field(default_factory=set)
     frames: set[int] = field(default_factory=set)  # the lowest and the highest `index`
     tasks: dict[int, str | None] = field(default_factory=dict)  # with each one's text, where it is known
@@ -67,7 +65,7 @@ class Numbers:
         return total
 
     def is_subset_of(self, other: "Numbers") -> bool:
-        """Return whether the other rows have all these episodes, frames and task numbers."""
+        """Return whether `other` has all these episode and task numbers, and a last frame index at least as high."""
         has_frames = max(self.frames, default=-1) <= max(other.frames, default=-1)
         return has_frames and self.episodes <= other.episodes and self.tasks.keys() <= other.tasks.keys()
 
@@ -80,7 +78,6 @@ class Renumbering(msgspec.Struct, frozen=True, gc=False):
     tasks: dict[int, int] = {}
 
     def of_numbers(self, own: Numbers) -> Numbers:
-        """Return what the numbers `own` become."""
         return Numbers(
             {episode + self.episodes for episode in own.episodes},
             {frame + self.frames for frame in own.frames},
@@ -88,7 +85,7 @@ class Renumbering(msgspec.Struct, frozen=True, gc=False):
         )
 
     def apply(self, batch: Batch) -> Batch:
-        """Return the rows with their new numbers, in the types that their columns have."""
+        """Renumber the batch's `episode_index`, `index` and `task_index`, keeping their column types."""
         changed = {}
         for name, step in (("episode_index", self.episodes), ("index", self.frames)):
             if step and name in batch.columns:
@@ -110,7 +107,7 @@ def _step_past(used: set[int], new: set[int]) -> int:
 
 
 def _task_numbers(used: dict[int, str | None], new: dict[int, str | None]) -> dict[int, int]:
-    """Return the changed task numbers. A known text keeps the dataset's number; a new one moves if its own is taken."""
+    """Map the task numbers that must change. A known text gets the dataset's number; a clash gets a free one."""
     by_text = {text: number for number, text in sorted(used.items(), reverse=True) if text is not None}
     taken, changes = set(used), {}
     for number, text in sorted(new.items()):
@@ -125,13 +122,13 @@ def _task_numbers(used: dict[int, str | None], new: dict[int, str | None]) -> di
 
 
 def renumbering_after(used: Numbers, new: Numbers) -> Renumbering:
-    """Return the change that puts a set's new rows after those that have the `used` numbers."""
+    """Return the renumbering that moves `new` episodes and frames past `used`, and matches their tasks by text."""
     episodes, frames = _step_past(used.episodes, new.episodes), _step_past(used.frames, new.frames)
     return Renumbering(episodes, frames, _task_numbers(used.tasks, new.tasks))
 
 
 def check_are_free(own: Numbers, later: Numbers) -> None:
-    """Refuse a rerun whose rows would take numbers that a later append has given to others."""
+    """Raise `SourceError` if a rerun's rows (`own`) need an episode or task number that a later append has taken."""
     tasks = (number for number, text in own.tasks.items() if text and later.tasks.get(number) not in (None, text))
     for name, taken in (("episode", own.episodes & later.episodes), ("task", set(tasks))):
         if taken:

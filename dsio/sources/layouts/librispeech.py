@@ -57,8 +57,6 @@ class Chapters(Unit, frozen=True, gc=False):
 
 
 class LibriSpeech(Source):
-    """Reads LibriSpeech, with one split for each subset."""
-
     title = "LibriSpeech"
     opens_archives = True
     uses = ("encoding",)

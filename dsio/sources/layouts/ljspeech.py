@@ -28,7 +28,9 @@ class LjSpeech(Source):
     tar_member_pattern = r"LJSpeech-|wavs/LJ\d"
 
     def recognises(self, request: PlanRequest) -> bool:
-        """Return whether metadata.csv starts with the stem of an audio file, and not with a header."""
+        """Return whether metadata.csv starts with `NAME
+        `, where NAME is the stem of a file in `wavs/`.
+        """
         for table in _tables(request)[:1]:
             with plugins.open_bytes(request.reading, table) as file:
                 stem, bar, _ = file.readline(2**12).decode("utf-8-sig", "replace").partition("|")

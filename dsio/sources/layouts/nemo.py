@@ -107,7 +107,7 @@ class Nemo(Source):
         return any(plugins.first_row(request.reading, table).keys() & _PATH_KEYS for _, table in _tables(request)[:1])
 
     def indexes_tars(self, request: PlanRequest) -> bool:
-        """Return whether a manifest names the tar of each row, as that of a tarred set does."""
+        """Return whether this is a tarred NeMo dataset, whose manifest gives each row's tar as `shard_id`."""
         named = (file for file in request.reachable_files if "manifest" in file.name)
         tables = [file for file in named if plugins.table_format(file.name) == "json"]
         rows = (plugins.first_row(request.reading, table) for table in tables[:3])

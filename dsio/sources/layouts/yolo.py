@@ -86,7 +86,7 @@ def _read_text(reading: ReadContext, file: SourceFile) -> str:
 
 
 def _settings(request: PlanRequest) -> tuple[SourceFile | None, dict[str, Any]]:
-    """Return the file that names the classes, and its settings. data.yaml is preferred to other YAML and to lists."""
+    """Find the class names in a YAML file, or else in a text list. Return the file and its settings, or None, {}."""
     reading = request.reading
     yamls = [file for file in request.without_media if plugins.suffix(file) in ("yaml", "yml")]
     yamls.sort(key=lambda file: (not urls.base_name(file.name).startswith("data"), file.name.count("/")))
@@ -132,14 +132,14 @@ def _declared_splits(reading: ReadContext, file: SourceFile, settings: dict[str,
 
 
 def _split_of(image: SourceFile, listed: dict[str, str]) -> str | None:
-    """Return the split that data.yaml gives the image or a folder above it, or else that its folders name."""
+    """Return the image's split according to data.yaml, or else to its folder names, or None if neither has one."""
     return plugins.split_in(listed, image.url) or plugins.split_of_path(urls.parent(image.name))
 
 
 def _check_declared_splits(
     request: PlanRequest, file: SourceFile, settings: dict[str, Any], found: Collection[str | None]
 ) -> None:
-    """Refuse a declared split without images if other images have no split, which `found` shows as None."""
+    """Warn about a split in data.yaml that has no images. Refuse it if other images have no split (None in `found`)."""
     for key, given in settings.items():
         if plugins.split_of_folder(str(key)) in (None, *found) or not given:
             continue
@@ -156,7 +156,7 @@ def _check_declared_splits(
 def _check_all_are_listed(
     request: PlanRequest, file: SourceFile, listed: dict[str, str], train: list[SourceFile]
 ) -> None:
-    """Refuse images that would join `train`, although data.yaml lists that split and leaves them out."""
+    """Refuse images that would default to `train` although data.yaml defines that split without them."""
     unlisted = [image for image in train if not _split_of(image, listed)]
     if unlisted and any(plugins.split_in(listed, image.url) for image in train):
         request.refuse_unless_plain(

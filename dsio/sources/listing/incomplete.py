@@ -18,7 +18,7 @@ _NUMBERED = re.compile(r"(.*[-_./]|)(\d+)[-_]of[-_](\d+)[^/]*")
 
 
 def check_no_shard_is_missing(request: PlanRequest, files: Iterable[SourceFile], bypass: str) -> None:
-    """Refuse if names such as `train-00001-of-00003` count more files than there are, and suggest the flag `bypass`."""
+    """Refuse an incomplete `00001-of-00003` series, suggesting the flag `bypass`. Only warn if `request.is_plain`."""
     found = defaultdict[tuple[str, str], set[int]](set)
     for match in filter(None, (_NUMBERED.fullmatch(file.name) for file in files)):
         found[match[1], match[3]].add(int(match[2]))
@@ -31,7 +31,7 @@ def check_no_shard_is_missing(request: PlanRequest, files: Iterable[SourceFile],
 
 
 def check_are_fetched(storage: SourceFiles, files: Iterable[SourceFile]) -> None:
-    """Refuse Git LFS pointers in place of content. Only a few of the files with a pointer's size are read."""
+    """Raise `SourceError` if a file is a Git LFS pointer. Only the first few files of a pointer's size are read."""
     suspects = (file for file in files if file.size in POINTER_SIZES and file.archive is None)
     for file in islice(suspects, _MAX_POINTERS_READ):
         if storage.read(file.url).startswith(b"version https://git-lfs"):

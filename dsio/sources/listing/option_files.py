@@ -12,7 +12,7 @@ from dsio.storage import Storage, urls
 
 
 def _in_source(location: str, files: Sequence[SourceFile]) -> list[SourceFile]:
-    """Return the source's files that a relative path may mean: the one at its top, or else those in any folder."""
+    """Return the files whose name equals this relative path, or else those whose name ends with it."""
     if not urls.is_local(location) or os.path.isabs(location):
         return []
     name = os.path.normpath(location)
@@ -49,7 +49,7 @@ def _resolve(location: str, request: PlanRequest) -> list[SourceFile]:
 
 
 def are_given_tables_listed(request: PlanRequest) -> bool:
-    """Return whether every `--metadata` table is listed. One inside an unopened archive is not."""
+    """Return whether every `--metadata` table is among the listed files, which one inside a closed archive is not."""
     return all(_resolve(location, request) for _, location in request.reading.options.metadata)
 
 

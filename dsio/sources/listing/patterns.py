@@ -45,7 +45,7 @@ class _Listed(msgspec.Struct, array_like=True, gc=False):
     url: str
     size: int
     stamp: str
-    found: int  # the index of the `_Found` that has it
+    found: int  # the index of the listed root that contains the file
 
 
 def check_name(url: str) -> None:
@@ -55,7 +55,7 @@ def check_name(url: str) -> None:
 
 
 def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Return whether the glob pattern matches this path, or a folder above it."""
+    """Return whether a glob matches the path or one of its parent folders. Both are given split at their slashes."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
@@ -86,7 +86,7 @@ class _Lister:
 
     def _literal(self, url: str) -> _Found | None:
         info = self._storage.stat(url)
-        # On a store, an empty object may stand for the folder of its name.
+        # In an object store, an empty object may be a folder marker.
         files = None if urls.is_web(url) or (info and info.size) else _if_any(self._storage.walk(url))
         if files or os.path.isdir(url):
             return _Found(url, files or (), [url])
@@ -131,7 +131,7 @@ class _Lister:
         return names
 
     def find(self, sources: Sequence[str]) -> Iterator[tuple[int, _Found]]:
-        """Yield what each expanded name finds, in order, with the index of its source."""
+        """List the sources after brace expansion. Yield each expanded name's source index and files, in order."""
 
         def expanded(named: tuple[int, str | _Found]) -> tuple[int, _Found]:
             number, name = named
@@ -145,7 +145,7 @@ class _Lister:
 
 @dataclass(slots=True)
 class _Root:
-    """Tracks whether all top folders below the root of one `_Found` are splits."""
+    """Tracks whether all folders directly below a listed root are named after splits."""
 
     url: str
     source: int

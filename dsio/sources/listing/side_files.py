@@ -56,7 +56,7 @@ _MADE_BY_A_TOOL = re.compile(
 
 
 def is_harmless(file: SourceFile) -> bool:
-    """Return whether the file cannot contain annotations, like a README, a licence, a script or a checksum list."""
+    """Return whether the file is safe to ignore: empty, or named like a README, licence, script or checksum list."""
     name = posixpath.basename(file.name)
     if file.size <= 0 or suffix(file) in _HARMLESS_SUFFIXES or _MADE_BY_A_TOOL.search(name):
         return True
@@ -66,12 +66,12 @@ def is_harmless(file: SourceFile) -> bool:
 
 
 def is_illustration(file: SourceFile) -> bool:
-    """Return whether a media file is named like one that illustrates a README."""
+    """Return whether the path suggests a documentation image, such as `assets/a.png` or `logo.png`."""
     return bool(_ILLUSTRATION.search(file.name))
 
 
 def unreadable_format(file: SourceFile) -> str | None:
-    """Name the file's format, if it is a well-known one for data or annotations that dsio cannot read."""
+    """Return the name of the file's format if dsio knows but cannot read it, such as HDF5, or else None."""
     name = posixpath.basename(file.name).lower().removesuffix(".gz")
     if _RECORDS.search(name):
         return "TFRecord data"

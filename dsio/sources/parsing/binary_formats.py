@@ -22,7 +22,7 @@ _ARRAY_BYTES = 256  # the memory that a small array takes in Python
 
 
 def _check_shape(shape: tuple[int, ...], data: bytes) -> None:
-    """Refuse a shape that the data cannot fill. Even an empty (400000000, 0) costs an offset for each row."""
+    """Raise `ValueError` for a negative or implausibly large shape. Even (400000000, 0) costs an offset per row."""
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > max(len(data), _MAX_EMPTY_ROWS):
         raise ValueError(f"its shape is {shape}")
 

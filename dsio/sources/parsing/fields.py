@@ -78,7 +78,7 @@ def _media_kind(columns: ColumnBuilder, name: str, data: pa.Array) -> File | Non
 def read_field(
     columns: ColumnBuilder, name: str, data: pa.Array, paths: Callable[[], pa.Array], faults: Faults
 ) -> pa.Array:
-    """Return the typed column. `data` has each file's decompressed bytes or null, and `paths()` returns their names."""
+    """Parse files into a typed column, by the extension in `name`. `data` has their bytes, `paths()` their names."""
     extension, declared = extension_of(name), columns.declared(name)
     declared_family = family(declared.dtype) if isinstance(declared, Value) else None
     if declared_family == "binary":

@@ -58,7 +58,7 @@ def _may_have_rounded_integer(column: pa.Array) -> bool:
 
 
 def read_objects(documents: pa.Array, fields: Columns) -> pa.Array | None:
-    """Parse a binary array of JSON objects as structs of these fields. Return None unless all fit them exactly."""
+    """Parse JSON objects into structs with Arrow. Return None if any might not match `fields` or `json.loads`."""
     if not fields or not _is_plain(fields):
         return None
     if (pc.max(pc.binary_length(documents)).as_py() or 0) > parsed_size.SURELY_SMALL:  # it may exceed the limits
@@ -91,7 +91,7 @@ def read_objects(documents: pa.Array, fields: Columns) -> pa.Array | None:
 
 
 def parse_each(documents: pa.Array, parse: Callable[[bytes], Any]) -> tuple[list[Any], dict[int, str]]:
-    """Return the parsed values, with None for each that does not parse, and the reasons by row."""
+    """Parse each document. Return the values, with None for a null or a failure, and the error messages by row."""
     values, failures = [], {}
     for row, data in enumerate(documents.to_pylist()):
         try:

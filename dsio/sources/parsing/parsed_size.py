@@ -1,4 +1,4 @@
-"""Estimates the memory that a document takes once parsed, to refuse it first. `{}` alone takes two hundred bytes."""
+"""Estimates a document's size in memory, to refuse a huge one before parsing it. `{}` alone takes 200 bytes."""
 
 from dsio import limits
 from dsio.errors import TypeMismatch

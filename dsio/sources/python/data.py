@@ -48,11 +48,11 @@ class SplitData:
         return [self.stamp] if self._has_identity else []
 
     def stored_rows(self, name: str) -> Split | None:
-        """Return the rows of one of its inputs, if they are those of a dataset on storage."""
+        """Return the stored dataset split behind the input `name`, or None if the input is other data."""
         return None
 
     def in_stored_order(self) -> "SplitData":
-        """Return the data in storage order, for a job that can restore the rows' own order from their ids."""
+        """Return a variant that reads shuffled rows in storage order, for speed, or `self` if that does not help."""
         return self
 
     def pieces(self, request: PlanRequest) -> Iterable[DataSlice]:
@@ -70,7 +70,7 @@ class DataUnit(Unit, frozen=True, gc=False):
     stop: int
 
     def origin(self, name: str, shuffled_as: str = "") -> Origin:
-        """Return the rows' origin. `shuffled_as` distinguishes them from other rows with the same numbers."""
+        """Return the `Origin` that names these rows in errors. `shuffled_as` salts their sort keys in a shuffle."""
         return replace(Origin.within(name, "row", f"{self.split}:{self.input}"), shuffled_as=shuffled_as)
 
     def sample_count(self) -> int:
@@ -82,14 +82,12 @@ class DataUnit(Unit, frozen=True, gc=False):
 
 
 class _ScatteredUnit(DataUnit, frozen=True, gc=False):
-    """Reads a slice in storage order. Its extra field gives it another id than the plain unit of that slice."""
+    """Reads a slice in storage order. The extra field keeps its unit id distinct from that of a `DataUnit`."""
 
     in_stored_order: bool = True
 
 
 class Items(SplitData):
-    """Reads a list or an iterator of rows or of Arrow batches."""
-
     def __init__(self, items: Iterable[Any]) -> None:
         super().__init__()
         self._items = items
@@ -101,14 +99,14 @@ class Items(SplitData):
 
 @dataclass(frozen=True)
 class Generate:
-    """Describes the rows that `function(shard)` yields on the workers, for each shard."""
+    """Pairs a generator function with its shards: the arguments that the workers call it with, one at a time."""
 
     function: Callable[[Any], Iterable[Any]]
     shards: list[Any]
 
 
 def _plain(shard: Any) -> Any:
-    """Normalise a shard, so that `np.arange(3)` has the identity of `range(3)`, and a path that of its text."""
+    """Convert numpy scalars, paths and tuples to plain Python values, so that equivalent shards hash the same."""
     match shard:
         case np.integer() | np.floating() | np.str_():
             return shard.item()
@@ -139,7 +137,7 @@ class Generated(SplitData):
         return self._inputs
 
     def format_1_name(self, name: str) -> str:
-        """Return the name under which a dataset of format 1 has this input on record."""
+        """Return the name that storage format 1 recorded for this shard, to recognise it in older datasets."""
         return f"{self.function_name}/{_shard_digest(self._shards[name], shallow=True)}"
 
     def pieces(self, request: PlanRequest) -> Iterator[DataSlice]:
@@ -155,8 +153,6 @@ class Generated(SplitData):
 
 
 class DataFeed(Feed):
-    """Feeds a run from one `SplitData` for each split."""
-
     def __init__(self, splits: dict[str, SplitData], is_dict: bool, info: dict[str, Any]) -> None:
         if not splits:
             raise OptionError("there is nothing to save: the dict has no splits")

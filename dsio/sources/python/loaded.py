@@ -22,16 +22,12 @@ _BYTES_THAT_STAY_CACHED = 2**30
 
 
 class Loaded(SplitData):
-    """Reads the rows of a loaded split in slices.
-
-    `stored` is the dsio split behind a Hugging Face dataset. `shuffled_as` distinguishes these rows in a shuffle from
-    other parts of the same split.
-    """
+    """Reads a loaded split in slices. `stored` is the dsio split behind a Hugging Face dataset."""
 
     def __init__(self, split: Split, stored: Split | None = None, shuffled_as: str = "") -> None:
         super().__init__(split.stamp)
         self._split = split
-        self._rows, self._folder, self._shuffled_as = split.rows, split.folder, shuffled_as
+        self._rows, self._folder, self._shuffled_as = split.rows, split.folder, shuffled_as  # salts shuffle keys
         self._ids: range | Ints = range(len(split.rows))
         self._is_remote = bool(split.version and split.folder and not split.folder.is_local)
         self.stored = stored or split
