@@ -43,7 +43,7 @@ class _Part:
 
 
 def translate(expression: pc.Expression) -> tree.Translation:
-    """Translate an expression, so that it selects the same rows as the equivalent filter text."""
+    """Convert a pyarrow expression to a syntax tree, so that it follows the same SQL rules as filter text."""
     return tree.Translation(expression, _Translator(expression).meaning())
 
 
@@ -57,7 +57,7 @@ class _Translator:
         return self._node(self._parse(0, len(self._entries))[0])
 
     def _parse(self, start: int, stop: int) -> list[_Part]:
-        """Return the outermost part of these entries, and then all the others."""
+        """Parse a range of the serialized entries into nodes. Return them in prefix order, so the root is first."""
         parts: list[_Part] = []
         open_calls = [_Part(start)]
         entries = enumerate(self._entries[start:stop], start)

@@ -38,12 +38,12 @@ def is_numeric(kind: pa.DataType) -> bool:
 
 
 def as_floats(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Return the nearest floats. Decimals go through strings, since Arrow's direct cast can round incorrectly."""
+    """Cast numbers to the float type `kind`. Decimals go through strings, as Arrow's cast can round incorrectly."""
     return (column.cast(pa.string()) if pa.types.is_decimal(column.type) else column).cast(kind, safe=False)
 
 
 def as_decimals(column: pa.Array) -> pa.Array:
-    """Return integers or decimals in the widest decimal type, which leaves room for arithmetic."""
+    """Cast integers or decimals to decimal256, which leaves room for arithmetic."""
     return column.cast(pa.decimal256(getattr(column.type, "precision", 20), getattr(column.type, "scale", 0)))
 
 
@@ -75,7 +75,7 @@ def _number(value: Constant, is_ordered: bool) -> int | Decimal:
 
 
 def _rounded(number: int | Decimal, kind: pa.DataType) -> float:
-    """Return the nearest value of a float type, or the number itself where the type would make it zero or infinite."""
+    """Round a number to a float type's precision, or to float64 if that type would make it zero or infinite."""
     wide = float(Decimal(number))
     with np.errstate(over="ignore", under="ignore"):
         narrow = float(np.dtype(f"float{kind.bit_width}").type(wide))
@@ -101,7 +101,7 @@ def _nanoseconds(value: Constant, kind: pa.DataType) -> int:
 
 
 def _to_units(value: Constant, kind: pa.DataType, is_ordered: bool) -> int | Fraction | float:
-    """Return a constant in units of an integer, decimal or time type, or an infinity if it is beyond every type."""
+    """Convert a constant to the column's smallest unit, as 1.5 to 150 at scale 2. NaN or a huge value gives ±inf."""
     if time_kind(kind):
         return Fraction(_nanoseconds(value, kind), tick_length(kind))
     number, scale = _number(value, is_ordered), getattr(kind, "scale", 0)
@@ -147,7 +147,6 @@ def _as_column_type(value: Constant, kind: pa.DataType) -> Any:
 
 
 def _fill_valid(column: pa.Array, result: bool) -> pa.Array:
-    """Return `result` for each value of the column, and null for each null."""
     return pc.if_else(column.is_valid(), result, pa.scalar(None, pa.bool_()))
 
 
@@ -156,7 +155,6 @@ def _compare(left: pa.Array, sign: str, right: pa.Array | pa.Scalar) -> pa.Array
 
 
 def compare_with_constant(column: pa.Array, sign: str, value: Constant) -> pa.Array:
-    """Return `column sign value` for each row."""
     kind, comparable, is_ordered = column.type, _comparable(column), sign[0] in "<>"
     if pa.types.is_floating(kind):
         number = pa.scalar(_rounded(_number(value, is_ordered), kind), pa.float64())
@@ -180,7 +178,6 @@ def _compare_floats(left: pa.Array, sign: str, right: pa.Array | pa.Scalar) -> p
 
 
 def compare_columns(left: pa.Array, sign: str, right: pa.Array) -> pa.Array:
-    """Return `left sign right` for each row."""
     kinds = left.type, right.type
     if all(map(is_numeric, kinds)):
         if common := common_float(*kinds):
@@ -206,7 +203,7 @@ def _in_nanoseconds(times: pa.Array) -> pa.Array:
 
 @dataclass
 class ValueSet:
-    """Contains the values of an `in` list that a column of one type can represent."""
+    """Contains an `in` list converted to one column type, without the values that the type cannot represent."""
 
     values: pa.Array
 
@@ -228,7 +225,7 @@ class ValueSet:
         return frozenset(self.values.to_pylist())
 
     def contains(self, column: pa.Array) -> pa.Array:
-        """Return whether each row's value is in the set, at a cost that grows only with the rows."""
+        """Return whether each value is in the set, or null for a null. The cost does not grow with the set."""
         keys = _float_keys(column) if pa.types.is_floating(column.type) else _comparable(column)
         if len(self.values) <= max(len(keys), _SHORT_LIST):
             found = pc.is_in(keys, self.values)

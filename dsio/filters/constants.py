@@ -54,7 +54,7 @@ Constant: TypeAlias = bool | int | Decimal | str | bytes | Time
 
 
 def time_kind(kind: pa.DataType) -> str | None:
-    """Return the kind of `Time` that a column of this type contains, or None for any other column."""
+    """Classify an Arrow type as "timestamp" (dates too), "time" or "duration". Return None for any other type."""
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return "timestamp"
     return "time" if pa.types.is_time(kind) else "duration" if pa.types.is_duration(kind) else None
@@ -66,7 +66,7 @@ def tick_length(kind: pa.DataType) -> int:
 
 
 def constant(value: Any) -> Constant:
-    """Return a Python, numpy or Arrow value as a constant. A float becomes the decimal number of its `repr`."""
+    """Normalise a Python, numpy or Arrow scalar, and raise for null. A float such as 0.1 becomes `Decimal("0.1")`."""
     match value:
         case bool() | int() | str() | bytes() | Decimal():
             return value

@@ -33,12 +33,11 @@ class Values(NamedTuple):
         return bool(pa.types.is_null(self.array.type))
 
     def compared_with(self, value: Constant | None) -> pa.Array:
-        """Return the array to compare with this value. Labels are compared with a string by their names."""
+        """Return the array to compare with `value`: class names for a label and a string, else stored values."""
         return columnar.label_names(*self) if isinstance(value, str) else self.array
 
 
 def inside_list(name: str) -> OptionError:
-    """Return the error for a filter that looks at the items of a list."""
     return OptionError(
         f"a filter cannot look inside the list {name!r}; it can only test its length, as in 'len({name}) > 0'. "
         "To choose by its items, use a map that returns None for the rows to drop, or that adds a column to filter on"
@@ -46,7 +45,6 @@ def inside_list(name: str) -> OptionError:
 
 
 def mixed_types(name: str, column: str) -> OptionError:
-    """Return the error for a filter that looks at values which are stored as JSON."""
     return OptionError(
         f"cannot filter on {name!r}: {column!r} holds values of mixed types. Give it one type with --features"
     )
@@ -99,7 +97,7 @@ class Evaluator:
         return Values(self._evaluate_with_arrow(node))
 
     def _operand(self, node: Node, may_be_list: bool = False) -> Values:
-        """Return the values of an operand. Raise for JSON, lists and media, which support only null tests."""
+        """Evaluate an operand. Raise for a column of JSON or media, and for a list unless `may_be_list`."""
         values = self._values(node)
         if isinstance(node, Column):
             if isinstance(values.feature, Json):
@@ -165,7 +163,7 @@ class Evaluator:
 
 
 def _scalar(literal: Literal) -> pa.Scalar:
-    """Return a literal in its type for arithmetic: exact, unless it has an exponent or is too long."""
+    """Convert a literal to an Arrow scalar. A number stays exact, unless it has an exponent or over 38 digits."""
     value = literal.constant
     if isinstance(value, bool) or not isinstance(value, int | Decimal):
         return pa.scalar(literal.value)
@@ -216,7 +214,7 @@ def _like(column: pa.Array, pattern: str) -> pa.Array:
 
 
 def _nested(inputs: dict[Path, pa.Array]) -> dict[str, pa.Array]:
-    """Return columns in which each array is nested at its path."""
+    """Assemble arrays that are keyed by path into top-level columns, with structs for the nested paths."""
     columns = {}
     for name in dict.fromkeys(path[0] for path in inputs):
         whole = inputs.get((name,))

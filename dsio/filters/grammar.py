@@ -198,7 +198,7 @@ def _spaced(word: str, is_column: IsColumn) -> str:
 
 
 def parse(text: str, is_column: IsColumn = lambda name: False) -> Node:
-    """Parse a filter such as `score > 0.5 and lang in (en, fr)`. `is_column` resolves unquoted words on the right."""
+    """Parse a filter such as `score > 0.5 and lang = en`. A bare word like `en` is a string unless `is_column`."""
     spaced = _TOKEN.sub(lambda token: _spaced(token[1], is_column) if token[1] else token[0], text)
     try:
         return _Builder(is_column).transform(_PARSER.parse(spaced))

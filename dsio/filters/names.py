@@ -30,12 +30,12 @@ def all_paths(columns: Mapping[str, pa.DataType]) -> list[str]:
 
 
 def paths_near(name: str, columns: Mapping[str, pa.DataType]) -> list[str]:
-    """Return the column that a dotted name starts with, followed by all of that column's fields."""
+    """List the dotted paths of the column that `name` is or points into, and of all that column's fields."""
     return all_paths({column: kind for column, kind in columns.items() if is_within(name, column)})
 
 
 def find(columns: dict[str, pa.Array], features: Columns, dotted: str) -> Values | None:
-    """Return the column of exactly this name, or else the field at this path into a struct or into media."""
+    """Look up a column, or a struct or media field, or return None. Raise for a path into a list or JSON."""
     rest = dotted
     while True:
         name = max((name for name in columns if is_within(rest, name)), key=len, default=None)
@@ -98,7 +98,7 @@ def check_words(condition: Node, paths: Collection[str], features: Columns) -> N
 
 
 def check_classes(condition: Node, features: Columns) -> None:
-    """Raise if a label is compared with an unknown class, or with a number that is also the name of a class."""
+    """Raise if a label is compared with an unknown class name, or with a number that names a class at another index."""
     labels = {path: feature for path, feature in types.fields(features) if isinstance(feature, ClassLabel)}
     # A pyarrow expression works on the stored class indices, so its numbers are not ambiguous.
     from_arrow = {id(inner) for node in condition.walk() if isinstance(node, Translation) for inner in node.walk()}

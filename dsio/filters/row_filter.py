@@ -1,4 +1,4 @@
-"""Selects rows, fragments and Parquet row groups with a filter in any of its forms."""
+"""Applies a filter to rows, and to the statistics of fragments and Parquet row groups (predicate pushdown)."""
 
 import difflib
 import re
@@ -56,14 +56,14 @@ class RowFilter:
         self._bound: dict[frozenset[str], RowFilter] = {}
 
     def as_data(self) -> list[str] | None:
-        """Return the filter as texts to be joined by `and`, or None if the filter language cannot express it."""
+        """Serialize the filter as strings to be joined by `and`, or return None if it has no text form."""
         try:
             return _texts(self._given)
         except (spelling.Inexpressible, OverflowError):  # A date after the year 9999 overflows.
             return None
 
     def may_use(self, column: str) -> bool:
-        """Return whether the filter names this column, or a path into it."""
+        """Return whether the filter may refer to this column or its fields, also through an unquoted word."""
         return any(is_within(name, column) for name in (*self.names, *self._words))
 
     def compares_with_number(self, column: str) -> bool:
@@ -77,7 +77,7 @@ class RowFilter:
         return False
 
     def columns_among(self, names: Iterable[str]) -> list[str]:
-        """Return the columns that must be read. If one were left out, an unquoted word for it would become a string."""
+        """Select the `names` that the filter may refer to. Read them all, or an unquoted name is taken as a string."""
         return list(filter(self.may_use, names))
 
     def for_columns(self, columns: Mapping[str, pa.DataType]) -> "RowFilter":
@@ -129,7 +129,7 @@ class RowFilter:
         return bound
 
     def may_hold(self, ranges: Ranges) -> bool:
-        """Return False only if no row within these ranges can match. Call this on the result of `for_stored`."""
+        """Return False only if these min/max ranges rule out every row. Call this on the result of `for_stored`."""
         return skipping.may_hold(self._tree, ranges, may_have_nan=lambda name: True)
 
     def row_groups(self, file: BinaryIO) -> skipping.RowGroups:
@@ -141,7 +141,7 @@ class RowFilter:
         return skipping.RowGroups(bound._tree, parquet, bound.names)
 
     def mask(self, columns: dict[str, pa.Array], features: Columns, count: int, seen: set[str]) -> Mask:
-        """Return which of `count` rows match, and add the names that exist to `seen`. A missing column is null."""
+        """Return a mask of the matching rows, with missing columns as null. Add the column names found to `seen`."""
         bound = self.for_columns({name: column.type for name, column in columns.items()})
         mask = bound._mask(columns, features, count, seen)
         seen |= self.names - bound.names  # These words turned out to be arithmetic or numbers.
@@ -158,7 +158,7 @@ def _types_of(features: Columns) -> dict[str, pa.DataType]:
 
 
 def _names_a_column(word: str, columns: Mapping[str, pa.DataType]) -> bool:
-    """Return whether a word refers to a column or to a field, which these rows may lack.
+    """Return whether a word is a column or a dotted path into one, even if these rows lack that field.
 
     `json.a/json.b` counts as one field, unless `json.a` exists and makes it a division.
     """
@@ -194,7 +194,7 @@ def _tree(given: Any, is_column: Callable[[str], bool]) -> Node:
 
 
 def _texts(given: Any) -> list[str]:
-    """Return texts to be joined by `and`. Given text is kept as it is, since the columns decide what its words mean."""
+    """Convert a filter to strings to be joined by `and`. Text is kept verbatim, as its meaning depends on columns."""
     if isinstance(given, str):
         return [given]
     if isinstance(given, pc.Expression) or _is_condition(given):

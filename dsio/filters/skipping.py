@@ -21,7 +21,7 @@ _PARQUET_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns
 
 
 def may_hold(node: Node, ranges: Ranges, may_have_nan: Callable[[str], bool], negated: bool = False) -> bool:
-    """Return False only if no row within these ranges can satisfy the condition, or its negation if `negated`.
+    """Return False only if the min/max ranges prove that no row meets the condition, or its negation if `negated`.
 
     Ranges exclude NaN, which is greater than all numbers. `may_have_nan` is called only if its answer decides.
     """
@@ -58,7 +58,7 @@ def _margin(bound: float) -> float:
 
 
 def _widened(lowest: Any, highest: Any, is_integer: bool) -> tuple[Any, Any]:
-    """Widen the bounds by the rounding error of float32. This applies to integers too, which may be read as floats."""
+    """Widen min/max bounds by float32's rounding error, unless they are strings, decimals, or ints against an int."""
     if isinstance(lowest, str | Decimal) or (isinstance(lowest, int) and is_integer):
         return lowest, highest
     return Decimal(lowest - _margin(lowest)), Decimal(highest + _margin(highest))
@@ -91,10 +91,7 @@ def _may_be_listed(node: Membership, lowest: Any, highest: Any) -> bool:
 
 
 class RowGroups:
-    """Decides lazily which row groups of a Parquet file may contain a match.
-
-    `parquet` is a `pyarrow.parquet.ParquetFile`. Only the statistics of the columns in `names` are used.
-    """
+    """Tests lazily which row groups of a `ParquetFile` may match, from the statistics of the columns in `names`."""
 
     def __init__(self, condition: Node, parquet: Any, names: Collection[str]) -> None:
         self._condition, self._parquet = condition, parquet
@@ -127,7 +124,7 @@ class RowGroups:
 
 
 def _bounds(leaf: Any, statistics: Any) -> tuple[Any, Any] | None:
-    """Return the minimum and maximum of a Parquet column in one row group, if they are known and usable."""
+    """Return the minimum and maximum of a Parquet column in one row group, or None if unknown or unusable."""
     if statistics is None or not statistics.has_min_max:
         return None
     logical, ends = json.loads(leaf.logical_type.to_json()), (statistics.min_raw, statistics.max_raw)

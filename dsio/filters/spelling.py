@@ -11,7 +11,7 @@ class Inexpressible(Exception):
 
 
 def to_text(condition: Node) -> str:
-    """Return the text of a condition that was given as tuples or as a pyarrow expression."""
+    """Format a condition that came from tuples or pyarrow as filter text. Raise `Inexpressible` if it has none."""
     match condition:
         case Translation():
             return to_text(condition.meaning)

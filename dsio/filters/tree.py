@@ -1,4 +1,4 @@
-"""Defines the syntax tree of a filter, which `evaluation.py` evaluates, and the expression that identifies it."""
+"""Defines a filter's syntax tree, and converts it to the Arrow expression that is hashed as its fingerprint."""
 
 import functools
 import operator
@@ -36,11 +36,9 @@ class Node:
     """Represents an expression that gives a value or a condition for each row."""
 
     def children(self) -> tuple["Node", ...]:
-        """Return the nodes directly below this one."""
         return tuple(value for value in vars(self).values() if isinstance(value, Node))
 
     def walk(self) -> Iterator["Node"]:
-        """Yield this node and all of its descendants."""
         yield self
         for child in self.children():
             yield from child.walk()
@@ -52,8 +50,6 @@ class Node:
 
 @dataclass(frozen=True)
 class Column(Node):
-    """Refers to a column or a nested field."""
-
     path: Path
 
     @property
@@ -73,7 +69,7 @@ class Length(Node):
 
 @dataclass(frozen=True)
 class Literal(Node):
-    """Gives the same value for all rows. `word` is its source text, unless that was a single-quoted string."""
+    """Represents a constant. `word` is the source text of a string that was not in single quotes, for typo checks."""
 
     value: Any
     word: str | None = field(default=None, compare=False)
@@ -103,8 +99,6 @@ class Comparison(Node):
 
 @dataclass(frozen=True)
 class Arithmetic(Node):
-    """Combines two numbers with a sign from `ARITHMETIC`."""
-
     left: Node
     sign: str
     right: Node
@@ -120,10 +114,7 @@ class Like(Node):
 
 @dataclass(frozen=True)
 class Membership(Node):
-    """Tests `in` or `not in`. `words` are the strings that were written without single quotes.
-
-    The list may be long, so everything derived from it is cached across batches and fragments.
-    """
+    """Tests `in` or `not in`, and caches what it derives from the list. `words` are strings without single quotes."""
 
     operand: Node
     values: tuple[Any, ...]
@@ -199,14 +190,14 @@ class ArrowExpression(Node):
 
 @dataclass(frozen=True, eq=False)
 class Translation(Node):
-    """Pairs a user's expression, which gives the filter its identity, with the equivalent syntax tree."""
+    """Pairs a user's pyarrow expression, which is hashed as the fingerprint, with the equivalent syntax tree."""
 
     expression: pc.Expression
     meaning: Node
 
 
 def to_arrow(node: Node) -> pc.Expression:
-    """Return the expression whose hash identifies a node. The expression is never evaluated.
+    """Convert a node to the Arrow expression that is hashed as its fingerprint. It is never evaluated.
 
     Datasets store that hash, so the way in which the expression is built must never change.
     """

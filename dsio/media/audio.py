@@ -23,7 +23,7 @@ _SUBTYPES = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64"
 
 
 class DecodedAudio(dict[str, Any]):
-    """Contains `array`, `sampling_rate` and `path`, and remembers its file to avoid encoding it again."""
+    """Contains `array`, `sampling_rate` and `path`. `origin` is its file, which is reused if they are unchanged."""
 
     origin: StoredMedia
 
@@ -54,7 +54,7 @@ def _concatenated(arrays: list[Numbers]) -> Numbers:
 
 
 def concatenate(audio: Iterable[Block], feature: Audio) -> Block:
-    """Join blocks at the feature's rate and channels, by default the first block's rate and the most channels."""
+    """Join blocks, resampled and mixed as the feature says. The defaults are the first rate and the most channels."""
     runs = [
         Block(_concatenated([block.samples for block in run]), rate)
         for (rate, _), run in itertools.groupby(audio, lambda block: (block.rate, block.samples.shape[1]))
@@ -73,7 +73,7 @@ def concatenate(audio: Iterable[Block], feature: Audio) -> Block:
 
 
 def decode(value: StoredMedia) -> DecodedAudio:
-    """Decode a file or segment with the settings of its feature."""
+    """Decode a file or segment, resampled and mixed as its feature says. Multichannel audio is (channels, frames)."""
     whole = value if value.segment else replace(value, data=value.read())  # one request to an object store
     samples, rate = concatenate(blocks(whole), value.kind if isinstance(value.kind, Audio) else Audio())
     decoded = DecodedAudio(
@@ -101,7 +101,7 @@ def extract_segment(value: StoredMedia) -> StoredMedia:
 
 
 def encode(value: Mapping[str, Any], kind: File) -> StoredMedia:
-    """Return the original file if it decodes to these samples, as stored or read as `kind`, and else a new WAV."""
+    """Encode an `{"array", "sampling_rate"}` dict as WAV. Decoded audio that is unmodified reuses its file."""
     rate = value["sampling_rate"]
     if isinstance(value, DecodedAudio):
         for origin in (replace(value.origin, kind=feature) for feature in dict.fromkeys([kind, Audio()])):

@@ -154,7 +154,10 @@ def _timed_by_offset(packets: Iterable[Any], first: Any) -> Iterator[Any]:
 
 
 def _can_seek_by_size(file: BinaryIO, segment: Segment) -> bool:
-    """Return whether to seek by byte offset. Trimming an MP3's end requires scanning its frames instead."""
+    """Return whether to seek by byte offset: only in a constant-bitrate MP3, for a segment short of its end.
+
+    The padding at the end can be trimmed only by scanning the frames.
+    """
     if segment.end is None or not framing.has_constant_bitrate(file):
         return False
     with open_container(file) as container:
@@ -199,13 +202,12 @@ def _segment_blocks(value: StoredMedia, segment: Segment, track: int) -> Iterato
 
 
 def _is_concatenated(value: StoredMedia) -> bool:
-    """Return whether the file consists of several files. This reads the whole file."""
     with value.open() as file:
         return len(framing.concatenated_parts(file)) > 1
 
 
 def blocks(value: StoredMedia, track: int = 0) -> Generator[Block, None, None]:
-    """Yield at least one block of a file or segment. Rate and channels may change between concatenated files.
+    """Decode a file or segment into at least one block. Rate and channels may change between concatenated files.
 
     `track` chooses among several audio streams, where 0 is the default stream.
     """
@@ -221,7 +223,7 @@ def blocks(value: StoredMedia, track: int = 0) -> Generator[Block, None, None]:
 
 
 def seconds(value: StoredMedia) -> float:
-    """Return the duration from the headers or packets, without decoding."""
+    """Return the duration without decoding. A segment's end is trusted, even if it is past the end of the file."""
     if segment := value.segment:
         return (seconds(value.whole()) if segment.end is None else segment.end) - segment.start
     total = 0.0
@@ -250,7 +252,7 @@ def rate_and_channels(value: StoredMedia) -> tuple[int, int]:
 
 
 def layout(value: StoredMedia, track: int = 0) -> str:
-    """Return the layout of the decoded channels at the start of the audio."""
+    """Return the channel layout, such as "5.1", at the start of the decoded audio."""
     with value.open() as file:
         header = None if track else _libsndfile_header(file)
         if header and (header.channels <= 2 or header.format not in _FORMATS_WITH_LAYOUTS):

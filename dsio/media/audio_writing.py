@@ -34,7 +34,7 @@ _AAC_FOR_UNNAMED = {3: "3.0", 4: "4.0", 5: "5.0", 6: "6.0", 7: "7.0", 8: "octago
 
 
 def stored_layout(format: str, layout: str) -> str | None:
-    """Return the layout in which a format stores these channels, or None if it would misassign a speaker."""
+    """Return the channel layout under which a format stores `layout`, or None if it cannot keep every speaker."""
     count = channels.count_of(layout)
     if format == "wav" or count <= 2:
         return layout
@@ -77,7 +77,7 @@ def _with_ffmpeg(
 
 
 def write_lossless(blocks: Iterable[Numbers], rate: int, layout: str, format: str, subtype: str) -> bytes:
-    """Return a WAV or FLAC file of these float samples. `subtype` is libsndfile's sample format, such as PCM_16."""
+    """Encode float samples as a WAV or FLAC file. `subtype` is libsndfile's sample format, such as PCM_16."""
     count = channels.count_of(layout)
     if count > 2 and channels.names_speakers(layout):  # libsndfile would omit the speaker names.
         codec, sample_format = _PCM_ENCODERS[subtype]
@@ -90,7 +90,7 @@ def write_lossless(blocks: Iterable[Numbers], rate: int, layout: str, format: st
 
 
 def write_lossy(blocks: Iterable[Numbers], rate: int, layout: str, format: str, bitrate: int | None) -> bytes:
-    """Return an Opus, MP3 or AAC file of these float samples. `layout` must come from `stored_layout`."""
+    """Encode float samples as an Opus, MP3 or AAC file. `layout` must come from `stored_layout`."""
     settings: dict[str, Any] = {"bit_rate": bitrate} if bitrate else {}
     if format == "opus" and not channels.names_speakers(layout):
         settings["options"] = {"mapping_family": "255"}

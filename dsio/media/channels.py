@@ -1,8 +1,4 @@
-"""Handles channel layouts, which assign each audio channel to a speaker.
-
-A layout is written as FFmpeg writes it: "5.1(side)", or "6 channels" for a file that names no speakers, such as
-the recording of a microphone array.
-"""
+"""Handles audio channel layouts in FFmpeg's notation: "5.1(side)", or "6 channels" if no speakers are named."""
 
 from typing import Any
 
@@ -19,7 +15,6 @@ def names_speakers(layout: str) -> bool:
 
 
 def count_of(layout: str) -> int:
-    """Return the number of channels in a layout."""
     import av
 
     return av.AudioLayout(layout).nb_channels

@@ -19,7 +19,7 @@ from dsio.storage import urls
 
 
 def recognise(value: Any, is_declared: bool = False) -> File | None:
-    """Return a value's kind of media, or None. A dict of plain lists is media only if a feature declares it."""
+    """Detect a value's media type, or return None. Samples or frames in plain lists count only if `is_declared`."""
     if isinstance(value, Mapping):
         keys = value.keys() - {"path"}
         if keys == {"array", "sampling_rate"} and (is_declared or _is_array(value["array"])):
@@ -40,7 +40,7 @@ def recognise(value: Any, is_declared: bool = False) -> File | None:
 
 
 def _kind_of_file(path: str, data: bytes | None) -> File | None:
-    """Return a file's kind by its extension. For a video extension, the content decides if it is local."""
+    """Detect a file's media type by extension, or return None. Local or in-memory videos are checked by content."""
     path = segments.split(path)[0]
     kind = kinds.kind_of(path)
     if kind != Video():
@@ -110,7 +110,7 @@ def _encode(value: Any, kind: File) -> StoredMedia:
 
 
 def encode(value: Any, kind: File) -> StoredMedia:
-    """Return the stored form of a path, bytes or decoded value. Raise `TypeMismatch` if it is not of this kind."""
+    """Wrap a path or bytes, or encode decoded media. Raise `TypeMismatch` if it is not a `kind` or is over 2 GB."""
     encoded = _encode(value, kind)
     if encoded.data is not None and len(encoded.data) > limits.VALUE_BYTES:
         raise TypeMismatch("it is over 2 GB, which no row can hold; save it as a file and give its path")
@@ -118,7 +118,7 @@ def encode(value: Any, kind: File) -> StoredMedia:
 
 
 def decode(value: StoredMedia) -> Any:
-    """Return a PIL image, an audio dict or a `VideoReader`."""
+    """Decode stored media into a PIL image, an audio dict or a `VideoReader`."""
     if isinstance(value.kind, Image):
         from dsio.media import image
 

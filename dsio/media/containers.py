@@ -53,12 +53,11 @@ def video_streams(container: Any) -> list[Any]:
 
 
 def audio_streams(container: Any) -> list[Any]:
-    """Return the audio streams, with the default stream first."""
     return _default_first(container.streams.audio)
 
 
 def content_kind(value: StoredMedia, extension: str) -> File | None:
-    """Detect whether a file with a video extension is video, audio or (like a TypeScript `.ts`) no media."""
+    """Probe a file with a video extension. Return `Video`, `Audio` if audio-only, or None for a TypeScript `.ts`."""
     try:
         with value.open() as file, decoding(value, "video"):
             if extension == "ts" and not transport_packet_size(file):
@@ -70,7 +69,7 @@ def content_kind(value: StoredMedia, extension: str) -> File | None:
 
 
 def kinds_by_content(values: Sequence[StoredMedia], extension: str) -> list[File | None]:
-    """Return each file's `content_kind`, or a single kind for all if a sample of the files agrees on it."""
+    """Probe files for their media types. Return one per file, or a one-item list if a sample of 8 all agree."""
 
     def probe(files: Sequence[StoredMedia]) -> list[File | None]:
         return list(in_threads(lambda value: content_kind(value, extension), files))

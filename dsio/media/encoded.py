@@ -16,7 +16,7 @@ DISK = Storage()
 
 @dataclass(frozen=True, repr=False)
 class StoredMedia:
-    """Contains a media file's bytes or path. With bytes, the path is only a name. It may end in a segment."""
+    """Contains a media file's bytes or path. With bytes, the path is only a name. It may end in `#t=START,END`."""
 
     kind: File
     data: bytes | None

@@ -17,7 +17,6 @@ _PIPED_SIZE = 0x7F000000  # A writer that cannot seek puts at least this size in
 
 
 def read_at(file: BinaryIO, position: int, count: int) -> bytes:
-    """Return `count` bytes from `position`, or fewer if the file ends first."""
     file.seek(position)
     return file.read(count)
 
@@ -99,7 +98,7 @@ def _ogg_is_truncated(file: BinaryIO, size: int) -> bool:
 
 
 def is_unfinished_ogg(file: BinaryIO) -> bool:
-    """Return whether the file is an Ogg without an end-of-stream mark, as an interrupted recorder leaves it."""
+    """Return whether the file is an Ogg whose last page is incomplete or lacks the end-of-stream flag."""
     return read_at(file, 0, len(_OGG_PAGE)) == _OGG_PAGE and _ogg_is_truncated(file, file.seek(0, io.SEEK_END))
 
 
@@ -138,13 +137,16 @@ def _mp3_end(file: BinaryIO, head: bytes) -> int:
 
 
 def _chunk_end(head: bytes) -> int:
-    """Return the declared size of a WAV, AVI or AIFF. Many writers include the header or an absent pad byte in it."""
+    """Return the size in a WAV, AVI or AIFF header, or 0 if it is a streaming writer's placeholder.
+
+    The 8 header bytes are not added, because many writers already count them, or an absent pad byte.
+    """
     length = int.from_bytes(head[4:8], "little" if head.startswith(b"RIFF") else "big")
     return length if length < _PIPED_SIZE else 0
 
 
 def is_truncated(file: BinaryIO) -> bool:
-    """Return whether the file is shorter than its container declares. A format without a length gives False."""
+    """Return whether the container's sizes or end marks show truncation. An unrecognized format gives False."""
     size, head = file.seek(0, io.SEEK_END), read_at(file, 0, 2**12)
     if head.startswith(b"\x1a\x45\xdf\xa3"):
         return _matroska_end(file, size) > size

@@ -49,7 +49,7 @@ def _load(image: PIL.Image.Image, value: StoredMedia) -> Any:
 
 
 def _install_decoder(value: StoredMedia, data: bytes) -> bool:
-    """Register the optional Pillow plugin for a HEIC or JPEG XL file. Return False for any other format."""
+    """Register the Pillow plugin for HEIC or JPEG XL, and raise if it is missing. Return False for other formats."""
     is_heic = data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS
     if not is_heic and not data.startswith(_JPEG_XL_STARTS):
         return False
@@ -117,7 +117,7 @@ def _pixels(image: PIL.Image.Image) -> tuple[Any, ...]:
 
 
 def _unchanged_origin(image: PIL.Image.Image, kind: File) -> StoredMedia | None:
-    """Return the image's source file if it decodes to these pixels, as stored or read as `kind`."""
+    """Return the file that the image was opened from, or None if it is unknown or the pixels have changed."""
     origin: StoredMedia | None = getattr(image, _ORIGIN, None)
     with suppress(OSError, ValueError, DsioError):
         is_unloaded = getattr(image, "tile", None)  # Any change, even of the mode, loads the pixels.
@@ -157,7 +157,7 @@ def _from_array(pixels: Any) -> PIL.Image.Image:
 
 
 def encode(value: Any, kind: File) -> StoredMedia:
-    """Return the source file of an unchanged image, and otherwise a new PNG or uncompressed TIFF."""
+    """Encode a PIL image or array as PNG, or TIFF if PNG lacks its mode. An unmodified image reuses its file."""
     image = value if isinstance(value, PIL.Image.Image) else _from_array(value)
     if origin := _unchanged_origin(image, kind):
         return origin

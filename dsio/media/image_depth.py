@@ -24,7 +24,7 @@ def _white(image: PIL.Image.Image, highest: float) -> float:
 
 
 def with_mode(image: PIL.Image.Image, mode: str) -> PIL.Image.Image:
-    """Convert an image to a mode. Unlike `Image.convert`, scale values down to 8 bits, as FFmpeg does."""
+    """Convert an image to a Pillow mode. Unlike `Image.convert`, rescale high-bit-depth values instead of clipping."""
     if not is_deep(image.mode) or is_deep(mode):
         return image.convert(mode)
     pixels = np.asarray(image, np.float32)

@@ -23,7 +23,7 @@ def info_fields(kind: File) -> Columns:
 
 
 def media_info(value: StoredMedia) -> dict[str, Any]:
-    """Return the values of `info_fields`, with dimensions as displayed. Raise `MediaError` for a bad file."""
+    """Read a file's size and its displayed dimensions, duration and rates. Raise `MediaError` for a bad file."""
     with value.open() as file:
         info: dict[str, Any] = {"bytes": file.seek(0, 2)}
     if isinstance(value.kind, Image):

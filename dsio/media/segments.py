@@ -32,7 +32,7 @@ def split(path: str) -> tuple[str, Segment | None]:
 
 
 def join(file: str, segment: Segment | None) -> str:
-    """Return the path of a segment of a file. This reverses `split`."""
+    """Append `#t=START,END` to a path, unless the segment is None. This reverses `split`."""
     if segment is None:
         return file
     return f"{file}#t=" + ",".join(str(round(time, _DIGITS)) for time in segment if time is not None)
@@ -51,7 +51,6 @@ def split_all(paths: pa.Array) -> tuple[pa.Array, pa.Array | None]:
 
 
 def join_all(files: pa.Array, suffixes: pa.Array) -> pa.Array:
-    """Append each suffix to its file. This reverses `split_all`."""
     return pc.binary_join_element_wise(files, suffixes, "")
 
 
@@ -77,7 +76,7 @@ def _seconds(values: Any, count: int) -> tuple[columnar.Ints, columnar.Mask]:
 
 
 def with_segments(column: pa.Array, starts: Any, durations: Any) -> tuple[pa.Array, dict[int, str]]:
-    """Narrow each value of a media column to a segment. Return the column and an error for each invalid row."""
+    """Add a `#t=` range to each media path from `starts` and `durations`. Return the column and errors by row."""
     data, paths = column.flatten()
     (start, is_bad_start), (duration, is_bad_duration) = _seconds(starts, len(column)), _seconds(durations, len(column))
     is_segment = columnar.to_mask(column.is_valid()) & ~(np.isnan(start) & np.isnan(duration))

@@ -22,7 +22,7 @@ _REORDERED_FRAMES = 4
 
 
 def encode(value: Mapping[str, Any]) -> StoredMedia:
-    """Encode frames as lossless RGB H.264, so that every frame decodes to exactly the given pixels."""
+    """Encode a `{"frames", "fps"}` dict as an MP4 of lossless RGB H.264, which decodes to exactly these pixels."""
     file = io.BytesIO()
     try:
         frames = np.asarray(value["frames"])
@@ -46,7 +46,7 @@ def encode(value: Mapping[str, Any]) -> StoredMedia:
 
 
 def _lacks_last_frames(timestamps: list[int]) -> bool:
-    """Return whether timestamps have a gap only near the end, which truncating reordered frames causes."""
+    """Return whether timestamps have an unusual gap near the end, as when truncation drops reordered B-frames."""
     steps = np.diff(timestamps)
     body, tail = steps[:-_REORDERED_FRAMES], steps[-_REORDERED_FRAMES:]
     return bool(len(body) and tail.max() > 1.5 * body.max())
@@ -70,7 +70,7 @@ def check(value: StoredMedia) -> None:
 
 
 def media_info(value: StoredMedia) -> dict[str, Any]:
-    """Return a video's size, rate, duration and frame count. Only one frame is decoded, to get the rotation."""
+    """Return a video's dimensions, fps, duration, frame count and audio format. The first frame gives the size."""
     with VideoReader(value) as reader:
         metadata, first = reader.get_metadata()["video"], next(reader, None)
     fps, duration = metadata["fps"][0], metadata["duration"][0]

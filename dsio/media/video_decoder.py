@@ -48,7 +48,7 @@ class Rotation(NamedTuple):
         return Rotation(swaps_axes, -1 if down < 0 else 1, -1 if across < 0 else 1)
 
     def size(self, width: int, height: int) -> tuple[int, int]:
-        """Return the width and height after the rotation, or undo the rotation of a size."""
+        """Swap the width and height if the rotation is by 90 or 270 degrees."""
         return (height, width) if self.swaps_axes else (width, height)
 
     def upright(self, pixels: Numbers) -> Numbers:
@@ -60,7 +60,6 @@ class Rotation(NamedTuple):
 
 
 def bits_of(pixel_format: Any) -> int:
-    """Return the bits per channel of a PyAV pixel format."""
     return int(max(component.bits for component in pixel_format.components))
 
 
@@ -115,7 +114,7 @@ class Decoder:
     __del__ = close
 
     def tolerance(self, seconds: Any) -> Any:
-        """Return how far two times may differ and mean one frame, allowing for milliseconds and float32."""
+        """Return the seconds by which two times of one frame may differ, from rounding to milliseconds or float32."""
         return self._slack + abs(seconds) * _FLOAT32_STEP
 
     def _seconds(self, timestamp: Fraction) -> float:
@@ -148,7 +147,7 @@ class Decoder:
         return self._rotation.upright(pixels_of(timed.frame, self._converter)).transpose(2, 0, 1)
 
     def _keyframe_after_seek(self, target: float, latest: float) -> TimedFrame | None:
-        """Seek, and return the first keyframe if it is not after `latest`. Earlier frames may be corrupt."""
+        """Seek to `target` and return the next keyframe, or None on an error or if it is after `latest`."""
         import av
 
         with suppress(av.FFmpegError):  # Real damage raises again when decoding restarts from the beginning.
@@ -157,7 +156,7 @@ class Decoder:
             for frame, timestamp in self._frames:
                 if timestamp is None or self._seconds(timestamp) > latest:
                     break
-                if frame.key_frame:
+                if frame.key_frame:  # The frames before it may be corrupt.
                     return TimedFrame(frame, self._seconds(timestamp))
         return None
 
@@ -173,7 +172,7 @@ class Decoder:
         self._open()  # Only reopening is sure to reach the first frame.
 
     def _has_keyframe_between(self, now: float, later: float) -> bool:
-        """Return whether a keyframe is between the times. If not, a seek would decode the same frames again."""
+        """Return whether a keyframe is between the times, so that seeking saves work. Without an index, estimate it."""
         keyframe = video_times.indexed_keyframe(self.container, self.stream, int(self.start + later / self._tick))
         if keyframe is None:
             return later - self._keyframe_seconds > 2 * self._longest_gop + _DECODE_RATHER_THAN_SEEK
@@ -226,6 +225,5 @@ def pool_key(file: StoredMedia) -> Hashable:
 
 
 def release(key: Hashable, decoder: Decoder) -> None:
-    """Put a decoder into the pool, evicting the least recently used decoder if the pool is full."""
     pixels = decoder.stream.width * decoder.stream.height
     idle_decoders.put(key, decoder, max(_MAX_IDLE_BYTES // _MAX_IDLE_DECODERS, _BYTES_PER_PIXEL * pixels))

@@ -244,7 +244,7 @@ def decoded_frames(video: VideoReader) -> Iterator[TimedFrame]:
 
 
 def first_frames(videos: Sequence[VideoReader]) -> Numbers:
-    """Return each video's first frame, in one array. Segments of one file share a decoder and a single pass."""
+    """Stack the first frame of each video. Segments of one file share a decoder and a single pass."""
     frames = {}
     for video in sorted(videos, key=lambda video: video._segment.start):
         frames[id(video)] = video._frame_at(0, is_nearest=False)

@@ -24,7 +24,6 @@ def _is_avi(container: Any) -> bool:
 
 
 def frame_rate(stream: Any) -> Fraction:
-    """Return the frames per second, or 0 if unknown."""
     return Fraction(stream.average_rate or stream.guessed_rate or 0)
 
 
@@ -34,7 +33,7 @@ def _frame_ticks(stream: Any) -> Fraction:
 
 
 def declared_start(container: Any, stream: Any) -> int | None:
-    """Return the first frame's timestamp if the container knows it. A recorded broadcast starts at any packet."""
+    """Return the first frame's timestamp in MP4 or Matroska, else None: other streams may start at any packet."""
     return stream.start_time if is_mp4(container) or _is_matroska(container) else None
 
 
@@ -49,7 +48,7 @@ def _skip_unreliable_packets(packets: Iterator[Any]) -> Iterator[Any]:
 
 
 def timed_frames(container: Any, stream: Any, is_at_start: bool) -> Iterator[tuple[Any, Fraction | None]]:
-    """Yield the frames from the container's current position, each with its timestamp in ticks.
+    """Yield the frames from the container's current position, each with its timestamp in `time_base` units.
 
     A frame without a timestamp is placed after the previous frame. Right after a seek, its timestamp is None.
     """
@@ -69,7 +68,7 @@ def timed_frames(container: Any, stream: Any, is_at_start: bool) -> Iterator[tup
 
 
 def _end_of_packets(container: Any, stream: Any) -> Fraction | None:
-    """Return when the remaining packets end. Without a keyframe the last frame may be missed, so return None."""
+    """Return the end timestamp of the remaining packets, or None without a keyframe, as the last may be missed."""
     is_avi, step = _is_avi(container), _frame_ticks(stream)
     end, has_keyframe = None, False
     for packet in container.demux(stream):
@@ -110,7 +109,7 @@ def duration(value: StoredMedia, container: Any, stream: Any, start: Fraction | 
 
 
 def indexed_keyframe(container: Any, stream: Any, timestamp: int) -> int | None:
-    """Return the timestamp of the last keyframe up to `timestamp`, or None if the index may not reach that far."""
+    """Look up the last keyframe up to `timestamp` in the container's index. Return None if the index cannot tell."""
     if not (is_mp4(container) or _is_avi(container) or _is_matroska(container)):
         return None
     entries = stream.index_entries

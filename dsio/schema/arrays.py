@@ -1,4 +1,4 @@
-"""Encodes numpy arrays as nested Arrow lists, and decodes them as views."""
+"""Encodes numpy arrays as nested Arrow lists, and decodes them as read-only views."""
 
 import math
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def _checked_array(value: Any, feature: Array | Tensor, rounding: bool) -> Numbe
 
 
 def _without_rounding(nested: Any, as_floats: Numbers, dtype: str) -> Numbers:
-    """Recover the large integers that numpy rounded to floats because the list mixes them with other numbers."""
+    """Undo numpy's rounding of large integers to floats by using uint64. Raise if they cannot be kept exact."""
     exact = np.array(nested, object)
     if all(type(item) is int and 0 <= item < 2**64 for item in exact.flat):
         return exact.astype(np.uint64)

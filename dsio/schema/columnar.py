@@ -88,7 +88,7 @@ def fields_of(structs: pa.Array) -> dict[str, pa.Array]:
 
 
 def find_field(columns: dict[str, pa.Array], features: Columns, path: str) -> tuple[pa.Array, Feature] | None:
-    """Return the column with this name, or else the struct field at this dotted path, and its type."""
+    """Find a column by name, or else a struct field by dotted path. Return its array and type, or None if absent."""
     if path in columns:
         return columns[path], features[path]
     for name, feature in features.items():
@@ -98,7 +98,7 @@ def find_field(columns: dict[str, pa.Array], features: Columns, path: str) -> tu
 
 
 def label_names(column: pa.Array, feature: Feature | None) -> pa.Array:
-    """Return labels as their names, with null for -1, which means no label. Other columns are returned unchanged."""
+    """Convert `ClassLabel` indices to names, with null for -1 (no label). Return any other column unchanged."""
     if not isinstance(feature, ClassLabel):
         return column
     return pa.array(feature.names, pa.string()).take(pc.if_else(pc.less(column, 0), None, column))
@@ -116,7 +116,7 @@ def make_media(data: pa.Array | None, paths: pa.Array) -> pa.Array:
 
 
 def byte_ranges(data: Any, starts: Ints, stops: Ints, absent: Mask | None = None) -> pa.Array:
-    """Copy these byte ranges of a buffer into a binary array. A single huge range is not copied."""
+    """Build a binary array of `data[start:stop]` values, null where `absent`. A single huge range is not copied."""
     buffer = pa.py_buffer(data)
     sizes = stops - starts if absent is None else np.where(absent, 0, stops - starts)
     if sizes.sum() > _LARGE_VALUE * len(sizes):  # This allocates once, whereas `take` grows its buffer repeatedly.
@@ -162,7 +162,7 @@ def map_leaves(
     change: Callable[[pa.Array, Feature, Ints], pa.Array],
     rows: Ints | None = None,
 ) -> pa.Array:
-    """Rebuild a column with `change` applied to each of its `leaves`."""
+    """Rebuild a nested column, replacing each leaf array with `change(array, type, row numbers)`."""
     rows = np.arange(len(array)) if rows is None else rows
     if isinstance(feature, dict):
         fields = {name: map_leaves(field, feature[name], change, rows) for name, field in fields_of(array).items()}

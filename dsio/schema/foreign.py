@@ -16,7 +16,7 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, 
 
 
 def described_in(arrow: pa.Schema) -> Columns:
-    """Return the features that dsio or Hugging Face has stored in a schema's metadata, if any."""
+    """Return the features that dsio or Hugging Face stored in a schema's metadata, or {} if absent or invalid."""
     try:
         metadata = arrow.metadata or {}
         if b"dsio" in metadata:
@@ -27,7 +27,7 @@ def described_in(arrow: pa.Schema) -> Columns:
 
 
 def features_of(arrow: pa.Schema, described: Columns | None = None) -> Columns:
-    """Return a schema's features. `described`, by default from its metadata, adds types such as labels and media."""
+    """Derive features from an Arrow schema. `described` (by default its metadata) marks labels, media and arrays."""
     return _fields(list(arrow), described_in(arrow) if described is None else described, "")
 
 

@@ -89,7 +89,10 @@ def _field(name: str, feature: Feature, marks_in_lists: bool) -> pa.Field:
 
 
 def hf_schema(features: Columns, marks_in_lists: bool = True) -> pa.Schema:
-    """Return the schema with which shards are written. Arrays are marked as Hugging Face's extension types."""
+    """Build the Arrow schema of a shard, with the features in its metadata for Hugging Face and dsio.
+
+    Arrays of 2 or more dimensions get Hugging Face's extension types, but inside lists only if `marks_in_lists`.
+    """
     metadata = {
         "huggingface": json.dumps({"info": {"features": hf_json(features)}}),
         "dsio": json.dumps(schema.to_json(features, evidence=False)),

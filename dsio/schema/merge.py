@@ -1,4 +1,4 @@
-"""Merges two types into the narrowest type that stores the values of both without loss, in any order."""
+"""Merges two column types into the narrowest type that stores the values of both without loss."""
 
 import functools
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ def is_number(dtype: str) -> bool:
 
 
 def bits_needed(dtype: str, low: int | None, high: int | None) -> int | None:
-    """Return the `bits` to record for 64-bit integers in this range, or None if a float64 represents them all."""
+    """Return the magnitude of an integer range in bits, as 63 or 64, or None if it is empty or exact in float64."""
     if low is None or high is None or max(-low, high) <= 2**FLOAT_BITS:
         return None
     return 64 if dtype == "uint64" and high >= 2**63 else 63
@@ -34,7 +34,10 @@ def _magnitude(feature: _Numeric) -> int:
 
 
 def _merge_numbers(a: _Numeric, b: _Numeric) -> tuple[str, int | None] | None:
-    """Return the common dtype and its `bits`. Magnitudes are tracked because numpy's promotion depends on order."""
+    """Return the narrowest dtype that is exact for both types, and its `bits`, or None if there is no such dtype.
+
+    Magnitudes are tracked because numpy's promotion depends on the order of the merges.
+    """
     if a.dtype == b.dtype and a.bits == b.bits:
         return a.dtype, a.bits
     if not (is_number(a.dtype) and is_number(b.dtype)):
@@ -123,7 +126,6 @@ def merge(a: Feature, b: Feature, path: str = "") -> Feature:
 
 
 def with_segments_of(feature: Feature, other: Feature) -> Feature:
-    """Return the feature with `has_segments` set if `other` has it set."""
     if isinstance(feature, types.Audio | types.Video) and getattr(other, "has_segments", False):
         return replace(feature, has_segments=True)
     return feature
@@ -154,7 +156,7 @@ def check_column_count(count: int) -> None:
 
 
 def widens_exactly(old: Feature, new: Feature) -> bool:
-    """Return whether values stored as `old` can be cast to `new` and still equal what the source would give."""
+    """Return whether casting stored `old` values to `new` gives the same as converting the source again as `new`."""
     if old in (new, NULL):
         return True
     match old, new:
@@ -179,7 +181,7 @@ def widens_exactly(old: Feature, new: Feature) -> bool:
 
 
 def same_storage(old: Feature, new: Feature) -> bool:
-    """Return whether a shard written as `old` is valid as `new` unchanged. Added labels change no stored number."""
+    """Return whether a column written as `old` can be read as `new` without a cast, as when labels are appended."""
     match old, new:
         case dict(), dict():
             return list(old) == list(new) and all(same_storage(old[name], new[name]) for name in old)

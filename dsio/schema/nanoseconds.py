@@ -18,7 +18,7 @@ TIMES = (datetime.datetime, datetime.time, datetime.timedelta)
 
 
 def split(value: Any) -> tuple[Any, int]:
-    """Return a value in Python's own class, and its remaining nanoseconds. pandas' values are accepted too."""
+    """Split a dsio or pandas time into a standard `datetime` value and nanoseconds. Other values give (value, 0)."""
     if type(value) in TIMES or not isinstance(value, TIMES):
         return value, 0
     rest = getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
@@ -29,7 +29,7 @@ def split(value: Any) -> tuple[Any, int]:
 
 
 def join(value: Any, rest: int) -> Any:
-    """Return the value that `split` would take apart into these two."""
+    """Add `rest` nanoseconds (0 to 999) to a datetime, time or timedelta. This reverses `split`."""
     if not rest:
         return value
     if isinstance(value, datetime.timedelta):
@@ -83,14 +83,14 @@ class Timedelta(_WithNanoseconds, datetime.timedelta):
 
 
 def with_unit(kind: pa.DataType, unit: str) -> pa.DataType:
-    """Return a timestamp, time or duration type in microseconds (`us`) or in nanoseconds (`ns`)."""
+    """Return a timestamp, time or duration type with its unit changed to `us` or `ns`."""
     if pa.types.is_timestamp(kind):
         return pa.timestamp(unit, kind.tz)
     return pa.duration(unit) if pa.types.is_duration(kind) else pa.time64(unit)
 
 
 def to_python(column: pa.Array, use_pandas: bool = True) -> list[Any]:
-    """Return the values of a column that is not nested. With `use_pandas`, they use pandas' classes if possible."""
+    """Convert a flat column to a list without losing nanoseconds. `use_pandas` prefers pandas' time classes."""
     if getattr(column.type, "unit", None) != "ns":
         return list(column.to_pylist())
     if use_pandas and not pa.types.is_time(column.type):

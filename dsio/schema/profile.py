@@ -1,4 +1,4 @@
-"""Computes a column's statistics in bounded memory. The profiles of its parts merge into that of the whole."""
+"""Computes column statistics in bounded memory. The statistics of separate batches can be merged."""
 
 import math
 from collections import Counter
@@ -27,7 +27,7 @@ def _bounds(values: list[Any]) -> list[Any]:
 
 @dataclass
 class Distribution:
-    """Summarizes finite numbers. The quantiles come from a sample: the numbers that drew the lowest random ranks."""
+    """Tracks the count, mean and range of finite numbers, and a mergeable random sample for their quantiles."""
 
     count: int = 0
     total: float = 0
@@ -80,7 +80,7 @@ def _shown(key: Any) -> Any:
 
 @dataclass
 class Profile:
-    """Summarizes one column or struct field."""
+    """Accumulates the null count, distribution and most common values of one column or struct field."""
 
     feature: Feature
     count: int = 0

@@ -56,10 +56,9 @@ def from_json(described: Any) -> Feature:
 
 
 def of_existing_data(described: Mapping[str, Any]) -> Columns:
-    """Parse the features that another program stored with its data, for `foreign.features_of`.
+    """Parse the features that another program stored with its data, and read any unknown type as a `File`.
 
-    An unknown type counts as a `File`, as every new Hugging Face type has been. If the data is not a file, its Arrow
-    type decides.
+    Every new Hugging Face type has been a file. If the data is not, `foreign.features_of` uses its Arrow type.
     """
 
     def with_known_types(feature: Any) -> Any:

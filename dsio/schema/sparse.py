@@ -1,4 +1,4 @@
-"""Detects mappings that are too sparse for structs, whose size is the number of rows times all distinct keys."""
+"""Detects dicts too sparse to store as structs, which use a slot in every row for every distinct key."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ _MIN_FILLED_FRACTION = 1 / 4
 
 
 def leaf_count(feature: Feature) -> int:
-    """Count the fields that are not structs, at any depth."""
+    """Count a type's leaf fields, through all nested structs and lists."""
     if isinstance(feature, dict):
         return sum(map(leaf_count, feature.values()))
     return leaf_count(feature.feature) if isinstance(feature, List) else 1
@@ -36,11 +36,11 @@ def _filled_leaves(values: Iterable[Any]) -> float:
 
 
 def is_sparse(values: Sequence[Any], feature: Feature) -> bool:
-    """Return whether these values would be mostly nulls as structs, and can be stored as JSON instead."""
+    """Return whether the values fill under a quarter of the type's leaf fields, and can be stored as JSON."""
     return _filled_leaves(values) < _MIN_FILLED_FRACTION * len(values) * leaf_count(feature) and can_be_json(feature)
 
 
 def is_too_wide(values: Sequence[Any], feature: Feature) -> bool:
-    """Return whether these values are better stored as JSON text than as structs of this type."""
+    """Return whether to store the values as JSON: as structs they would be sparse and exceed a size limit."""
     leaves = leaf_count(feature)
     return (leaves > limits.SPARSE_LEAVES or leaves * len(values) > limits.SPARSE_CELLS) and is_sparse(values, feature)

@@ -1,4 +1,4 @@
-"""Formats values briefly, for tables."""
+"""Formats row values as short strings for display."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _ITEMS = 6
 
 
 def summarise(value: Any, feature: Feature | None) -> str:
-    """Describe a value in a few characters. Media must not be decoded."""
+    """Format a value for display, abbreviating media, arrays, bytes and lists. Pass media undecoded."""
     if value is None:
         return "null"
     if isinstance(feature, File):

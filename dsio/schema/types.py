@@ -22,7 +22,7 @@ _DTYPE_NAMES = {
 
 
 def _evidence(default: Any) -> Any:
-    """Declare a field for a fact about the values seen so far. It guides merging, but is not part of the type."""
+    """Declare a dataclass field that records a fact about the data for merging. `==` and `repr` ignore it."""
     return field(default=default, compare=False, repr=False, kw_only=True)
 
 
@@ -47,8 +47,8 @@ class Value:
     """Stores a number, string, boolean, byte string, date or time. `dtype` is its Arrow name, such as "int64"."""
 
     dtype: str
-    bits: int | None = _evidence(None)  # the bits that the integers need, if the dtype does not imply them
-    from_text: bool = _evidence(False)  # whether the values were parsed from text, to which a merge can fall back
+    bits: int | None = _evidence(None)  # the bits of the largest magnitude, if the dtype does not imply them
+    from_text: bool = _evidence(False)  # whether parsed from text (CSV), so that a conflict merges to string
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(_parse_dtype(self.dtype)))
@@ -136,7 +136,7 @@ class Video(File):
 
 @dataclass(frozen=True)
 class Json:
-    """Stores values that share no type as JSON text. They are read back unchanged."""
+    """Stores values of mixed types as JSON text, which is parsed back into Python values on reading."""
 
     only_empty: bool = _evidence(False)  # whether every value so far is `{}`, so that a struct could store them
 
@@ -228,7 +228,7 @@ STRING = Value("string")
 
 
 def checked(feature: Any) -> Feature:
-    """Validate a feature as a user wrote it, and return its canonical form."""
+    """Validate and normalize a user's feature: `[x]` becomes `List(x)`, and an empty dict becomes `Json`."""
     if isinstance(feature, Mapping):
         return {name: checked(inner) for name, inner in feature.items()} if feature else Json(only_empty=True)
     if isinstance(feature, list | tuple) and len(feature) == 1:
@@ -244,12 +244,12 @@ def shaped(shape: tuple[int | None, ...], dtype: str, bits: int | None = None) -
 
 
 def is_struct(feature: Feature) -> bool:
-    """Return whether Hugging Face treats this type as a dict."""
+    """Return whether Hugging Face sees this type as a plain struct: a dict, a `Tensor` or a generic `File`."""
     return isinstance(feature, dict | Tensor) or type(feature) is File
 
 
 def stored_length(feature: List) -> int:
-    """Return a list's fixed size in Arrow, or -1. Not all Hugging Face versions can read fixed lists of structs."""
+    """Return a list's fixed size in Arrow, or -1. Lists of structs get -1, which some Hugging Face versions need."""
     return feature.length if feature.length > 0 and not is_struct(feature.feature) else -1
 
 
@@ -275,7 +275,7 @@ def leaves(feature: Feature, path: str = "") -> Iterator[tuple[str, Feature]]:
 
 
 def fields(features: Columns, prefix: str = "") -> Iterator[tuple[str, Feature]]:
-    """Yield each column and each nested struct field, with its dotted path."""
+    """Yield the dotted path and type of each column and nested struct field. Lists are not entered."""
     for name, feature in features.items():
         if isinstance(feature, dict):
             yield from fields(feature, f"{prefix}{name}.")

@@ -63,7 +63,7 @@ def concatenate(parts: list[tuple[pa.Array, Feature]], path: str) -> tuple[pa.Ar
 
 
 def conform_leniently(column: pa.Array, old: Feature, new: Feature) -> tuple[pa.Array, Failures]:
-    """Cast a column, with nulls for the values that do not fit. Also return the reason for each such row."""
+    """Cast a column, turning values that do not fit into nulls. Return it and an error message per failed row."""
     try:
         return conform(column, old, new), {}
     except TypeMismatch:

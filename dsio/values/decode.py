@@ -40,7 +40,7 @@ def _with_nulls(column: pa.Array, get: _Getter) -> _Getter:
 
 
 def _buffer_getter(column: pa.Array) -> _Getter | None:
-    """Read single numbers, strings or bytes directly from the buffers, several times faster than Arrow's scalars."""
+    """Return a function that reads a row from the buffers, faster than Arrow, or None for an unsupported type."""
     kind = column.type
     if kind.id in _STRUCT_CODES:
         return _with_nulls(column, _buffer_view(column, _STRUCT_CODES[kind.id], kind.byte_width).__getitem__)
@@ -63,7 +63,7 @@ class MediaAccess:
         return self.folder / path if self.folder and urls.is_local(path) and not path.startswith("/") else path
 
     def locate(self, column: pa.Array, feature: Feature) -> pa.Array:
-        """Return the column with its relative paths resolved."""
+        """Resolve relative media paths against `folder`, for the values that have no embedded bytes."""
         if not (self.folder and types.contains(feature, File)):
             return column
 
@@ -119,7 +119,7 @@ def _decoded(file: StoredMedia | None) -> Any:
 
 
 def decoder(feature: Feature, media: MediaAccess, use_pandas: bool = True) -> Decoder:
-    """Return the function that decodes a column. It is built once, so that reading a row walks no types.
+    """Build a function that decodes an Arrow column to Python values, so that the type is inspected only once.
 
     Without `use_pandas`, times in nanoseconds have the same classes whether or not pandas is installed.
     """
@@ -169,7 +169,7 @@ class RowDecoder:
         return {name: decode(arrays[name])[0] for name, decode in self._decoders.items()}
 
     def by_row(self, arrays: dict[str, pa.Array]) -> Callable[[int], dict[str, Any]]:
-        """Return a function from row number to row. It decodes media on demand, since a batch could exhaust memory."""
+        """Return a function from row number to row. Media is decoded per row to save memory, the rest at once."""
         plain = {name: decode(arrays[name]) for name, decode in self._decoders.items() if name not in self._media}
         return lambda row: {
             name: plain[name][row] if name in plain else decode(arrays[name].slice(row, 1))[0]
@@ -183,7 +183,7 @@ class RowDecoder:
         return (decode is _as_stored and _buffer_getter(column)) or (lambda row: decode(column.slice(row, 1))[0])
 
     def lazily(self, arrays: dict[str, pa.Array]) -> Callable[[int], dict[str, Any]]:
-        """Return a function like that of `by_row`, which decodes no value before its row is requested."""
+        """Return a function from row number to row, which decodes nothing until that row is requested."""
         getters = [(name, self._getter(name, arrays[name])) for name in self._decoders]
         return lambda row: {name: get(row) for name, get in getters}
 
@@ -193,7 +193,7 @@ class RowDecoder:
 
 
 def with_media_ahead(makers: Iterator[RowMaker], media: list[MediaAccess]) -> Iterator[dict[str, Any]]:
-    """Yield the rows in order. Once one has fetched a remote file, decode many rows ahead in parallel."""
+    """Call each maker and yield its row, in order. After the first remote media fetch, prefetch rows in threads."""
     for make in makers:
         yield make()
         for access in media:

@@ -154,7 +154,7 @@ def encode(values: Sequence[Any], feature: Feature, rounding: bool = True) -> pa
 
 
 def find_mismatches(values: Any, convert: Callable[[Any], object], first: int = 0) -> Failures:
-    """Find by bisection the values on which `convert` fails. Rows are numbered from `first`."""
+    """Bisect to find the values for which `convert` raises `TypeMismatch`. Return messages by row, from `first`."""
     try:
         convert(values)
         return {}
@@ -166,7 +166,7 @@ def find_mismatches(values: Any, convert: Callable[[Any], object], first: int = 
 
 
 def encode_leniently(values: Sequence[Any], feature: Feature) -> tuple[pa.Array, Failures]:
-    """Encode a column, with nulls for the values that do not fit. Also return the reason for each such row."""
+    """Encode values, turning those that do not fit into nulls. Return the array and a message per failed row."""
     try:
         return encode(values, feature), {}
     except TypeMismatch:

@@ -25,9 +25,9 @@ _ALL_DIGITS = Context(prec=1000)
 
 
 def comparable(value: Any, normalize: bool = False) -> Any:
-    """Return a form of the value that stays the same when its column gains fields or gets wider numbers.
+    """Canonicalize a value for hashing: sort keys, drop null fields, checksum bytes, and make whole floats ints.
 
-    With `normalize`, it depends on neither a decimal's trailing zeros nor a timestamp's time zone.
+    The result survives added fields and wider numbers. `normalize` also drops trailing decimal zeros and time zones.
     """
     match value:
         case dict():
@@ -86,26 +86,26 @@ def _hashes(values: list[Any], normalize: bool) -> Hashes:
 
 
 def hashes_of(values: list[Any]) -> Hashes:
-    """Return two 64-bit numbers for each value, for `--dedupe`. Datasets store these, so they must never change."""
+    """Hash each value to 128 bits (two uint64) for `--dedupe`. Datasets store these, so they must never change."""
     return _hashes(values, normalize=True)
 
 
 def holdout_keys(values: list[Any]) -> Hashes:
-    """Return the number that decides each value's split. A change to these would move test rows into train."""
+    """Hash each value to the uint64 that picks its split. Changing this hash would move test rows into train."""
     return _hashes(values, normalize=False)[:, 0]
 
 
 def plain_and_text_values(column: pa.Array, feature: Feature, file_checksum: Callable[[str], str]) -> list[Any]:
-    """Return `plain_values`, followed by the values that they become if an append turns CSV numbers into text.
+    """Decode a column for hashing. If it was parsed from text (CSV), also append each value as a string.
 
-    Deleted rows need both forms, since they cannot be hashed again when that happens.
+    Deleted rows need both forms, since they cannot be hashed again if an append turns the column into strings.
     """
     is_parsed = isinstance(feature, Value) and feature.from_text and family(feature.dtype) != "string"
     return plain_values(column, feature, file_checksum) + (column.cast(pa.string()).to_pylist() if is_parsed else [])
 
 
 def type_at(features: Columns, path: str) -> Feature:
-    """Return the type of a column, or of the field at a dotted path. It is null if there is none."""
+    """Return the type of a column or of the struct field at a dotted path, or the null type if it is absent."""
     return features.get(path) or dict(types.fields(features)).get(path, NULL)
 
 
@@ -151,5 +151,5 @@ def trusts_legacy_hashes(feature: Feature, trusts_text: bool) -> bool:
 
 
 def are_present(values: list[Any]) -> Mask:
-    """Return a mask that is false for null, and for NaN, which tables use for a missing number."""
+    """Return a mask that is false for None, and for NaN, which tables use for a missing number."""
     return np.array([not (value is None or (isinstance(value, float) and value != value)) for value in values], bool)

@@ -22,7 +22,7 @@ from dsio.values.encode import encode
 
 
 def infer(values: Sequence[Any], path: str = "", depth: int = 0) -> Feature:
-    """Return the type of these values. Unsupported values count as JSON, so that encoding rejects them one by one."""
+    """Infer one type for all the values. Unsupported values give `Json`, so that encoding rejects them by row."""
     kinds = set(map(type, values))
     if len(kinds) > 1:
         groups = {kind: [value for value in values if type(value) is kind] for kind in dict.fromkeys(map(type, values))}
@@ -110,7 +110,7 @@ def _by_key(values: Sequence[Mapping[str, Any]], names: Collection[str]) -> dict
 
 
 def is_like(found: Feature, old: Feature) -> bool:
-    """Return whether values of the inferred type `found` are what a column of type `old` yields or accepts."""
+    """Return whether an inferred type is compatible with a column's `old` type, such as ints with `ClassLabel`."""
     match found, old:
         case Value("null"), _:
             return True
@@ -130,7 +130,7 @@ def is_like(found: Feature, old: Feature) -> bool:
 
 
 def with_fields_kept(values: Sequence[Any], found: Feature, old: Feature) -> Feature:
-    """Return `found`, but with the type from `old` for each struct field or list item whose values fit that type."""
+    """Refine the inferred type `found`: each struct field or list item keeps its `old` type if its values fit."""
     match found, old:
         case List(), List():
             return List(_old_if_fits([item for value in values for item in value or ()], found.feature, old.feature))

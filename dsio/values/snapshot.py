@@ -24,9 +24,9 @@ def _of_field(feature: Feature | None, key: Any) -> Feature | None:
 
 
 def snapshot(value: Any, feature: Feature | None = None, old: Feature | None = None, depth: int = 0) -> tuple[Any, int]:
-    """Return an independent copy of `value` with its media encoded, and its approximate size in memory.
+    """Deep-copy a value and encode its media. Return the copy and its approximate size in bytes.
 
-    If no `feature` is declared, media of the same kind as the column's `old` type keeps that type's settings.
+    `feature` is the declared type. Without it, media keeps the settings of the column's `old` type if of that kind.
     """
     if type(value) in _ATOMS:
         return value, _ATOM_BYTES

@@ -23,7 +23,7 @@ _FLOATS = ("FLOAT", "DOUBLE")
 
 
 def _stored_as(value: StoredMedia) -> tuple[str, str]:
-    """Return the file's format ("" unless `--audio` can name it) and its libsndfile subtype."""
+    """Return the file's `--audio` format, such as "flac", or "" for any other, and its libsndfile subtype or ""."""
     with value.open() as file, suppress(soundfile.SoundFileError), soundfile.SoundFile(file) as header:
         formats = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "MP3": "mp3"}
         format = "opus" if header.subtype == "OPUS" else formats.get(header.format, "")
@@ -33,7 +33,7 @@ def _stored_as(value: StoredMedia) -> tuple[str, str]:
 
 
 def uniform_blocks(value: StoredMedia, rate: int, layout: str, mix_to: int | None, track: int = 0) -> Iterator[Numbers]:
-    """Yield (frames, channels) samples at one rate. `layout` is the source's, and `mix_to` is 1, 2 or None."""
+    """Decode (frames, channels) blocks, resampled to `rate` and mixed from `layout` to `mix_to` channels, if set."""
     import soxr
 
     count = mix_to or channels.count_of(layout)
@@ -56,7 +56,7 @@ def uniform_blocks(value: StoredMedia, rate: int, layout: str, mix_to: int | Non
 
 
 def loudest_after_mixing(layout: str, mix_to: int | None) -> float:
-    """Return the highest peak that counts as overshoot. A stereo mix sums channels, and a mono mix averages them."""
+    """Return the highest peak to attenuate rather than reject. It is higher for a stereo mix, which sums channels."""
     return headroom.LOUDEST * (max(1, channels.count_of(layout) / 2) if mix_to == 2 else 1)
 
 
@@ -79,7 +79,7 @@ def _layout_in(format: str, layout: str, value: StoredMedia) -> str:
 
 
 def transcode(value: StoredMedia, settings: TranscodeSettings, warn: Warn) -> tuple[bytes, str] | None:
-    """Return the new file's bytes and extension, or None if the file already matches the settings."""
+    """Resample, mix and re-encode audio. Return its bytes and extension, or None if it already fits the settings."""
     (source_rate, count), (source_format, subtype) = audio_blocks.rate_and_channels(value), _stored_as(value)
     format, rate = settings.format, settings.rate or source_rate
     if (source_format, source_rate, count) == (format, rate, settings.channels or count) and not value.segment:

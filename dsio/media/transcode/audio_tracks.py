@@ -22,8 +22,6 @@ _SURROUND_RATES = (44100, 48000)  # At lower rates, FFmpeg's encoder removes mos
 
 
 class Track(NamedTuple):
-    """Describes one audio stream of a video."""
-
     number: int  # the index in `audio_streams`
     rate: int
     channels: int
@@ -62,7 +60,7 @@ def _samples(audio: StoredMedia, track: Track, rate: int, layout: str, mix_to: i
 
 
 def as_aac(video: StoredMedia, track: Track, mix_to: int | None, warn: Warn) -> bytes | None:
-    """Return one track as a separate MP4 file, or None if it has no samples in this segment."""
+    """Encode one audio track as AAC in its own MP4 file. Return None if it has no samples in the video's segment."""
     audio = replace(video, kind=Audio())
     source_layout = audio_blocks.layout(audio, track.number)
     layout = audio_writing.stored_layout("aac", channels.unnamed(mix_to) if mix_to else source_layout)

@@ -1,4 +1,4 @@
-"""Converts the frames of a transcoded video and configures their encoder, preserving what the values mean."""
+"""Resizes and rotates video frames and configures their encoder: lossy for colour, lossless for masks and depth."""
 
 import struct
 from fractions import Fraction
@@ -20,7 +20,6 @@ _SCALER_MATRICES = {_BT709: Colorspace.ITU709, _BT601: Colorspace.ITU601}
 
 
 def has_transfer_function(frame: Any) -> bool:
-    """Return whether a frame is tagged with a transfer function, such as BT.709, PQ or HLG."""
     return bool(frame.color_trc != _UNSPECIFIED)
 
 
@@ -73,7 +72,7 @@ class LossyEncoder:
         return stream
 
     def convert(self, frame: Any) -> Any:
-        """Return the frame upright, at its new size. It is a copy without the source's frame type and side data."""
+        """Rotate and resize a frame into a new YUV frame, without the source's frame type and side data."""
         scaled = self._converter.reformat(
             frame,
             *self._rotation.size(self._width, self._height),
@@ -103,7 +102,6 @@ class LosslessEncoder:
 
     @staticmethod
     def can_store(pixel_format: Any) -> bool:
-        """Return whether every value of this pixel format would be preserved."""
         return bits_of(pixel_format) <= (16 if is_deep_grey(pixel_format) else 8)
 
     def add_stream(self, container: Any, fps: Fraction) -> Any:
@@ -114,7 +112,6 @@ class LosslessEncoder:
         )
 
     def convert(self, frame: Any) -> Any:
-        """Return the frame upright, at its new size."""
         pixels = self._rotation.upright(pixels_of(frame, self._converter))
         rows, columns = (
             ((np.arange(new) + 0.5) * old / new).astype(int)

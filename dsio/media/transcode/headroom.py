@@ -1,8 +1,4 @@
-"""Keeps transcoded audio within full scale.
-
-Resampling, mixing and lossy codecs all raise peaks, so audio that was just below full scale can end up above it.
-Integer samples would clip those peaks. The whole file is attenuated instead, which preserves the waveform.
-"""
+"""Prevents clipping by attenuating a whole file, since resampling, mixing and lossy codecs all raise its peaks."""
 
 import io
 import math
@@ -13,7 +9,7 @@ import numpy as np
 from dsio.media.containers import open_container
 from dsio.schema.arrays import Numbers
 
-LOUDEST = 2.0  # A higher peak is not overshoot: the audio uses another scale, which attenuation would lose.
+LOUDEST = 2.0  # A higher peak means that the samples are not scaled to [-1, 1], so they are not attenuated.
 _TARGET_PEAK = 0.98  # the peak of attenuated audio
 _SAFE_FOR_CODECS = 0.5  # No codec doubles a peak, so quieter audio is not decoded to check it.
 _MAX_ATTEMPTS = 8
@@ -35,9 +31,9 @@ def write_unclipped(
     is_lossy: bool,
     loudest: float,
 ) -> tuple[bytes | None, float]:
-    """Return the file that `write` makes from the blocks of `read`, and the attenuation applied in decibels.
+    """Encode `read()` with `write`, and retry at a lower gain while the result would clip.
 
-    The file is None if there are no samples. Raise `TooLoudError` for a sample above `loudest`.
+    Return the file (None without samples) and the attenuation in dB. Raise `TooLoudError` for a peak over `loudest`.
     """
     gain = 1.0
     peaks: list[float] = []  # the scaled peak of each non-empty block in the current attempt

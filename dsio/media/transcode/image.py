@@ -56,7 +56,7 @@ def _as_srgb(image: PIL.Image.Image, profile: bytes) -> PIL.Image.Image:
 
 
 def _from_deep_grey(image: PIL.Image.Image, format: str, value: StoredMedia) -> PIL.Image.Image:
-    """Convert high-bit-depth grey to 16 bits with the same values for PNG, or scale it to 8 bits for other formats."""
+    """Convert high-bit-depth grey to uint16 for PNG, or rescale it to 8 bits otherwise. Raise if it would not fit."""
     if format == "png":
         pixels = np.asarray(image)
         if np.array_equal(pixels, pixels.clip(0, 2**16 - 1).round()):
@@ -84,7 +84,7 @@ def _in_storable_mode(image: PIL.Image.Image, format: str, value: StoredMedia) -
 
 
 def _resized_mask(image: PIL.Image.Image, settings: TranscodeSettings) -> tuple[bytes, str]:
-    """Resize a mask or depth map with nearest-neighbour sampling, so that no new values appear."""
+    """Resize a mask or depth map by nearest neighbour, so no new values appear. Return the bytes and extension."""
     PIL.ImageOps.exif_transpose(image, in_place=True)
     format, file = "tiff" if image.mode in ("I", "F", "CMYK") else "png", io.BytesIO()
     image.resize(settings.fitted(*image.size), PIL.Image.Resampling.NEAREST).save(file, format)
@@ -105,7 +105,7 @@ def _check_representable(image: PIL.Image.Image, data: bytes, is_lossless: bool,
 def _resized(
     image: PIL.Image.Image, settings: TranscodeSettings, value: StoredMedia
 ) -> tuple[PIL.Image.Image, bytes | None]:
-    """Return one image upright and at its new size, and its colour profile."""
+    """Rotate a frame upright, convert its mode for the output format, and resize it. Also return its ICC profile."""
     size, profile = settings.fitted(*image.size), image.info.get("icc_profile")
     image.draft(None, (size[0] * _REDUCING_GAP, size[1] * _REDUCING_GAP))
     exif_orientation = orientation(image)
@@ -121,7 +121,7 @@ def _resized(
 
 
 def _animation(image: PIL.Image.Image, settings: TranscodeSettings, value: StoredMedia) -> bytes:
-    """Return all frames as an animated PNG or WebP, with their durations."""
+    """Resize all frames and encode them as an animated PNG or WebP, keeping their durations."""
     frames, durations, plays, profile = [], [], _plays(image), image.info.get("icc_profile")
     for frame in PIL.ImageSequence.Iterator(image):
         frames.append(_resized(frame.copy(), settings, value)[0])
@@ -140,7 +140,7 @@ def _animation(image: PIL.Image.Image, settings: TranscodeSettings, value: Store
 
 
 def transcode(value: StoredMedia, settings: TranscodeSettings, is_mask: bool) -> tuple[bytes, str] | None:
-    """Return the new file's bytes and extension, or None if the file already matches the settings."""
+    """Resize and re-encode an image. Return its bytes and extension, or None if it already matches the settings."""
     with decoding(value):
         data = value.read()
         image = open_image(value, io.BytesIO(data))

@@ -22,7 +22,7 @@ RATES = {
 
 @dataclass(frozen=True)
 class TranscodeSettings:
-    """Describes the format to transcode to, and its settings. A switch is 0 or 1."""
+    """Describes the format to transcode to, and its settings. On/off settings, such as `mono`, are 0 or 1."""
 
     format: str
     quality: int = 90
@@ -41,12 +41,12 @@ class TranscodeSettings:
         return 1 if self.mono else 2 if self.stereo else None
 
     def fingerprint(self) -> dict[str, Any]:
-        """Return the settings for a job's id. Switches that dsio 0.1 lacked count only if they are on."""
+        """Return the settings to hash into a job's id. Newer switches are omitted when off, to keep dsio 0.1's ids."""
         return {name: value for name, value in vars(self).items() if value or name not in _NEWER_SWITCHES}
 
     @staticmethod
     def parse(kind: str, given: Any) -> "TranscodeSettings":
-        """Parse text such as `jpeg,quality=90`. `kind` is the flag's name."""
+        """Parse text such as `jpeg,quality=90`. `kind` is "image", "audio" or "video"."""
         format, *parts = (part.strip() for part in str(given).lower().split(","))
         format = "jpeg" if format == "jpg" else format
         if format not in _FORMATS[kind]:

@@ -30,10 +30,8 @@ _DOLBY_VISION_TAGS = ("dvh1", "dvhe", "dva1", "dvav", "dav1")
 
 
 class _Source(NamedTuple):
-    """Contains the facts from a video's header that decide how it is transcoded."""
-
     matches_settings: bool
-    is_exact: bool  # whether the values are depths or classes, and not colours
+    is_exact: bool  # whether pixels are depths or class ids, which must be encoded losslessly
     pixel_aspect_ratio: Fraction | None
     tracks: list[audio_tracks.Track]
     is_tagged_dolby_vision: bool
@@ -65,7 +63,7 @@ def _inspect(value: StoredMedia, settings: TranscodeSettings, is_mask: bool) -> 
 
 
 def _ticks(frames: Iterable[TimedFrame], frame_ticks: int) -> Iterator[tuple[Any, int]]:
-    """Yield each frame with its ticks since the first frame. Where timestamps restart, the ticks continue."""
+    """Yield each frame with a strictly increasing 90 kHz timestamp from 0, also where the source's times restart."""
     tick, origin = -1, None
     for frame, seconds in frames:
         if origin is None:
@@ -137,7 +135,7 @@ def _choose_encoder(
 
 
 def transcode(value: StoredMedia, settings: TranscodeSettings, warn: Warn, is_mask: bool) -> tuple[bytes, str] | None:
-    """Return the new file's bytes and extension, or None if the file already matches the settings."""
+    """Resize and re-encode a video. Return its bytes and "mp4", or None if it already matches the settings."""
     source = _inspect(value, settings, is_mask)
     if source.matches_settings:
         return None
