@@ -15,7 +15,7 @@ class FileInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     url: str
     size: int  # -1 for a broken symbolic link
-    stamp: str  # the ETag or modification time, which changes when the content does
+    stamp: str  # the ETag or modification time, by which a change is detected
     modified: float
 
 

@@ -46,7 +46,7 @@ def _seed(entry: str, start: int) -> int:
 
 
 class CachedStorage(Storage):
-    """Caches remote reads on disk. `immutable` maps each folder whose files never change to an id of its content."""
+    """Caches remote reads on disk. `immutable` maps folders that need no change check to an id of their content."""
 
     def __init__(self, options: Mapping[str, Any], cache: DiskCache, immutable: Mapping[str, str]) -> None:
         super().__init__(options)
@@ -73,7 +73,7 @@ class CachedStorage(Storage):
             self._cache.stop_growing(error)
 
     def _read_whole(self, name: str, fetch: Callable[[], bytes]) -> bytes:
-        """Return the data of an entry that has a single checksum. On a miss, fetch the data and store it."""
+        """Return a whole cache entry. If it is missing or corrupt, call `fetch` and cache the result."""
         with self._entry(name, None) as entry, suppress(OSError):
             stored = b"" if entry is None else os.pread(entry, os.fstat(entry).st_size, 0)
             if stored[:_CHECKSUM] == xxhash.xxh3_64_digest(data := stored[_CHECKSUM:], _seed(name, 0)):
@@ -106,7 +106,7 @@ class CachedStorage(Storage):
         return super().read_ranges([(url, start, stop)])[0]
 
     def _read_chunk(self, file: _CachedFile, first: int, start: int, stop: int) -> Any:
-        """Read from the chunk that begins at the file offset `first`. `start` and `stop` are relative to the chunk."""
+        """Read `start:stop` of the chunk at file offset `first`. Fetch and cache any missing or corrupt pages."""
         name, length = digest([file.name, first]), min(_CHUNK, file.size - first)
         with self._entry(name, _CHECKSUMS + length) as entry:
             if entry is None or stop > length:

@@ -11,7 +11,6 @@ from dsio.storage.storage import Storage
 
 
 def checksum(data: Any) -> str:
-    """Return the checksum of bytes, or of any other buffer."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
@@ -42,7 +41,6 @@ class HashingUpload:
     close = flush
 
     def write_file(self, storage: Storage, url: str, size: int | None) -> None:
-        """Write the whole content of another file."""
         with storage.open(url, size, sequential=True) as file:
             while block := file.read(2**21):
                 self.write(block)
@@ -67,7 +65,6 @@ def uploading(storage: Storage, url: str, expected_size: int = 0) -> AbstractCon
 
 
 def hash_file(storage: Storage, url: str, size: int | None) -> str:
-    """Return the checksum of a file, which is read in blocks."""
     sink = HashingUpload(None)
     sink.write_file(storage, url, size)
     return sink.checksum

@@ -11,5 +11,4 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(data: bytes, value_type: Any) -> Any:
-    """Decode the output of `pack` as a value of the given type."""
     return msgspec.json.decode(pa.input_stream(pa.py_buffer(data), compression="zstd").read(), type=value_type)

@@ -36,10 +36,7 @@ def _size_of(folder: Path) -> int:
 
 
 class DiskCache:
-    """Allocates cache entries for one dataset, which `owner` identifies with 16 hexadecimal digits.
-
-    Without a `size`, the cache may use half of the disk's free space.
-    """
+    """Allocates cache files for the dataset `owner` (16 hex digits). `size` defaults to half the free disk space."""
 
     def __init__(self, path: str | os.PathLike[str], size: int | None, owner: str) -> None:
         self._root = Path(path).expanduser().absolute() / "dsio-cache"
@@ -121,7 +118,7 @@ class DiskCache:
         return self._used_bytes(ledger) + size <= self._size
 
     def open(self, name: str, size: int | None = None) -> int | None:
-        """Return an entry's descriptor, or None. With a `size`, create a missing entry of zeros if there is room."""
+        """Open an entry, or with `size` create it zero-filled. Return None if it is missing and cannot be created."""
         path = f"{self._folder}/dsio-{name}.cached"
         with suppress(OSError):
             return os.open(path, os.O_RDWR)

@@ -84,12 +84,12 @@ def classify(error: BaseException) -> tuple[type[StorageError], str]:
 
 
 def back_off(seconds: float) -> None:
-    """Sleep for about this long. The jitter keeps workers that failed together from retrying together."""
+    """Sleep for 0.5 to 1.5 times `seconds`, so that workers that failed together do not retry together."""
     time.sleep(seconds * random.uniform(0.5, 1.5))
 
 
 def retrying(request: Callable[[], T], attempts: int = _ATTEMPTS, patience: float = _THROTTLED_SECONDS) -> T:
-    """Call `request`. Retry throttling for about `patience` seconds, and other transient errors `attempts` times."""
+    """Call `request` with backoff. Give up after `attempts` transient errors, or `patience` seconds of throttling."""
     pause, throttled_for = 0.1, 0.0
     while True:
         try:

@@ -1,8 +1,4 @@
-"""Provides `FileIndex`, the sequence type for anything that has one entry for each file of a source.
-
-A source may have more files than fit in memory, so a long index spills to a temporary file. No other module needs to
-know whether an index has spilled.
-"""
+"""Provides `FileIndex`, a sequence with one entry per source file, which spills to disk when it is long."""
 
 import heapq
 import os
@@ -34,8 +30,6 @@ def _identity(item: T) -> T:
 
 
 class _Block(NamedTuple):
-    """Represents consecutive items, which `load` returns from memory or from the spill file."""
-
     length: int
     load: Callable[[], list[Any]]
 
@@ -55,7 +49,7 @@ class _Block(NamedTuple):
 
 
 def _spill(items: Iterable[Any], item_type: Any) -> Iterator[_Block]:
-    """Write the items to an unnamed file, which disappears with its last block or when the process is killed."""
+    """Write the items to a temporary file, and yield blocks that load them. The file lives as long as any block."""
     file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed by the finalizer
 
     @lru_cache(2)
@@ -106,11 +100,11 @@ class FileIndex(Sequence[T]):
         return FileIndex((block for part in parts for block in part._blocks), types.pop() if len(types) == 1 else None)
 
     def derive(self, items: Iterable[U], item_type: Any = None) -> "FileIndex[U]":
-        """Return an index of items that were computed from this index. They have its item type by default."""
+        """Build an index of other items, by default of this item type. It stays in memory if this index has no type."""
         return FileIndex.of(items, self._item_type and (item_type or self._item_type))
 
     def materialize(self) -> "FileIndex[T]":
-        """Return an in-memory copy, which has fast random access."""
+        """Load all items into memory, for fast random access."""
         return FileIndex.of(iter(self))
 
     def __len__(self) -> int:
@@ -152,11 +146,10 @@ class FileIndex(Sequence[T]):
         return FileIndex(blocks if len(self) > _MAX_IN_MEMORY else map(_Block.cached, blocks), item_type)
 
     def where(self, predicate: Callable[[T], Any]) -> "FileIndex[T]":
-        """Return the items for which the predicate is true."""
         return self.derive(filter(predicate, self))
 
     def sorted(self, key: Key[T] = _identity) -> "FileIndex[T]":
-        """Return the items in the order of their keys. The sort is stable."""
+        """Return a stably sorted index. A long typed index is merge-sorted on disk."""
         if self._item_type is None or len(self) <= _MAX_IN_MEMORY:
             return self.derive(sorted(self, key=key))
         if all(before <= after for before, after in pairwise(map(key, self))):
@@ -174,7 +167,7 @@ class FileIndex(Sequence[T]):
         return self.derive(self._filter_by_membership(keys, key, False)) if keys else self
 
     def keyed_by(self, key: Key[T]) -> "Lookup[T]":
-        """Return a lookup that joins other items to these by key."""
+        """Sort the items by `key`, and return a `Lookup` that finds them by that key."""
         return Lookup(self.sorted(key)._blocks, key)
 
     def _filter_by_membership(self, keys: "FileIndex[Any]", key: Key[T], is_member: bool) -> Iterator[T]:
@@ -205,7 +198,7 @@ class Lookup(Generic[T]):
                 yield from self._blocks[number].load()
 
     def matches(self, others: Iterable[U], key: Key[U]) -> Iterator[tuple[U, Sequence[T]]]:
-        """Yield each of `others`, in order, with the indexed items that have the same key."""
+        """Left-join `others` to the index: yield each, in order, with the indexed items that have the same key."""
         if not self._blocks:
             yield from zip(others, repeat(()))
             return

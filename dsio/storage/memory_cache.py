@@ -50,10 +50,7 @@ BUDGET = MemoryBudget(2 * 2**30)
 
 
 class LruCache(Generic[T]):
-    """Evicts its least recently used entries when it exceeds its own limits, or when the process exceeds `BUDGET`.
-
-    The cache's own limits never evict its last entry.
-    """
+    """Evicts least recently used entries to meet `BUDGET`, and its own limits, which never evict the last entry."""
 
     def __init__(self, max_bytes: float = math.inf, *, max_items: float = math.inf) -> None:
         self._max_bytes, self._max_items = max_bytes, max_items
@@ -62,7 +59,6 @@ class LruCache(Generic[T]):
         BUDGET.register(self)
 
     def get(self, key: Hashable) -> T | None:
-        """Return the key's value, or None."""
         try:
             self._entries.move_to_end(key)
             return self._entries[key][0]
@@ -75,7 +71,7 @@ class LruCache(Generic[T]):
         return value
 
     def setdefault(self, key: Hashable, value: T, size: int) -> T:
-        """Store a value like `put`, but return the earlier value if there is one."""
+        """Store the value unless the key has one already, and return whichever is stored."""
         entry = value, size
         stored = self._entries.setdefault(key, entry)
         if stored is entry:
@@ -86,7 +82,6 @@ class LruCache(Generic[T]):
         return stored[0]
 
     def pop(self, key: Hashable) -> T | None:
-        """Remove the key, and return its value or None."""
         value, size = self._entries.pop(key, (None, 0))
         self.size -= size
         return value
@@ -100,7 +95,6 @@ class LruCache(Generic[T]):
         return False
 
     def clear(self) -> None:
-        """Remove all entries."""
         while self.evict_oldest():
             pass
 

@@ -37,7 +37,7 @@ def run_in_background(future: Future[R], call: Callable[..., R], *arguments: Any
 
 
 class Background(Future[R]):
-    """Runs one call on a new thread."""
+    """Starts a call on a new thread at once, and is the future of its result."""
 
     def __init__(self, call: Callable[..., R], *arguments: Any) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ def in_threads(call: Callable[[T], R], items: Iterable[T], threads: int = 8) -> 
 
 
 def gather(call: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Return the results of `in_threads` as a list. A single call runs on the current thread."""
+    """Call `call` on the items in parallel, and return the results in order. A single item needs no thread."""
     return [call(items[0])] if len(items) == 1 else list(in_threads(call, items, threads))
 
 

@@ -19,7 +19,7 @@ _FIRST_SEQUENTIAL_BYTES, _MAX_SEQUENTIAL_BYTES = 2**20, 2**23
 
 
 def exact(fetch: Fetch, size: int) -> Fetch:
-    """Fetch only the bytes that are read."""
+    """Fetch only the bytes that are read, with no read-ahead."""
     return lambda start, stop: fetch(start, min(stop, size))
 
 
@@ -76,7 +76,7 @@ def random_access(fetch: Fetch, size: int) -> Fetch:
 
 
 def sequential(fetch: Fetch, size: int) -> Fetch:
-    """Prefetch the next block while the caller reads the current one. Blocks start small, for callers that peek."""
+    """Prefetch the next block while reads are consecutive. Blocks start small, since a caller may read little."""
     first, block = 0, b""
     prefetch: Background[bytes] | None = None
 

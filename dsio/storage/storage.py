@@ -84,13 +84,13 @@ class Storage:
     def create(self, url: str, data: bytes) -> bytes:
         """Write the file unless it exists, and return its content afterwards.
 
-        Only the content shows which writer won a race: if a reply is lost, the retry tells the winner that it lost.
+        Compare it with `data` to learn who won a race. A status could mislead: a retried write may find its own file.
         """
         self._backend(url).create(url, data)
         return self.read(url)
 
     def copy(self, url: str, target: str) -> None:
-        """Copy a file to an unused name in the same store. The copy is server-side where the store supports that."""
+        """Copy a file to an unused name in the same store: by a hard link on disk, and server-side where possible."""
         self._backend(url).copy(url, target)
 
     def move(self, url: str, target: str) -> None:
@@ -136,7 +136,7 @@ class Folder:
         return url[len(self / "") :]
 
     def files(self, below: str = "", depth: int | None = None) -> dict[str, FileInfo]:
-        """Return all files, including hidden files, keyed by their names relative to this folder."""
+        """List the subfolder `below` recursively, with hidden files. Keys are names relative to this folder."""
         found = self.storage.walk(self / below if below else self.url, hidden=True, depth=depth)
         return {self.name_of(info.url): info for info in found}
 
@@ -152,7 +152,7 @@ class Folder:
         self.storage.write(self / name, data)
 
     def stat_all(self, names: Collection[str]) -> dict[str, FileInfo]:
-        """Return the info of each named file that exists. Many remote files are found by listing their folders."""
+        """Stat the named files, and omit missing ones. For 100 or more remote files, list their folders instead."""
         if self.is_local or len(names) < _MIN_FILES_FOR_LISTING:
             found = self.map_requests(lambda name: self.storage.stat(self / name), names)
             return {name: info for name, info in zip(names, found, strict=True) if info}
@@ -165,10 +165,9 @@ class Folder:
         list(self.map_requests(lambda name: self.storage.delete(self / name), names, _DELETE_THREADS))
 
     def keeps_deleted_files(self, name: str) -> bool | None:
-        """Return whether the store keeps the bytes of files that are deleted here, as a versioned bucket does.
+        """Return whether deleted files stay in the store, as in a versioned bucket, or None if that is unknown.
 
-        Ask before deleting the file `name`, and again afterwards, since the store's replies to deletes count too.
-        None means that the store does not report it.
+        Call this before deleting the file `name` and again afterwards, since either reply may reveal versioning.
         """
         return self.storage.keeps_deleted_files(self / name)
 
@@ -183,7 +182,7 @@ class Folder:
                 os.rmdir(self / name)
 
     def sync(self, names: Iterable[str]) -> None:
-        """Flush local files, and the folders above them, to the disk."""
+        """Flush local files and their parent and grandparent folders to the disk. Do nothing for a remote folder."""
         if self.is_local:
             paths = [self / name for name in names]
             folders = {self.url, *map(urls.parent, paths)}

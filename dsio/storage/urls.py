@@ -53,20 +53,20 @@ def without_query(url: str) -> str:
 
 def _without_password(match: re.Match[str]) -> str:
     scheme, user_info = match.groups()
-    if scheme in ("http", "https"):  # A user name without a password is a token there.
+    if scheme in ("http", "https"):  # In an HTTP URL, the user name may itself be a token.
         return f"{scheme}://"
     return match[0] if scheme in _REPOSITORY_SCHEMES else f"{scheme}://{user_info.partition(':')[0]}@"
 
 
 def public(text: str) -> str:
-    """Return the text for use in a message, without the passwords and queries of the URLs in it."""
+    """Remove the passwords and HTTP queries from the URLs in a text, so that it is safe to show."""
     if "://" not in text:
         return text
     return _WEB_QUERY.sub(r"\1", _USER_INFO.sub(_without_password, without_query(text)))
 
 
 def _query_without_secrets(query: str) -> str:
-    """Remove the secret and signing parameters from a query. A query without secrets is returned unchanged."""
+    """If a query has a secret, drop its secret and signing parameters and hash `key`. Otherwise keep it as it is."""
     parameters = [(text.partition("=")[0], text) for text in re.split("[&;#]", query)]
     names = [name for name, _ in parameters]
     if not any(name == _AMBIGUOUS_PARAMETER or _SECRET_PARAMETER.fullmatch(name) for name in names):
@@ -82,10 +82,10 @@ def _query_without_secrets(query: str) -> str:
 
 
 def identity(url: str) -> str:
-    """Return the URL as a dataset records it: without its secrets, and with a hash in place of the rest of its query.
+    """Return the URL as a dataset records it: with its secrets removed and the rest of its query hashed.
 
-    A parameter of any name may be a secret, but may also be all that distinguishes two files. A URL that is already in
-    this form is unchanged, and a URL that dsio 0.1 recorded gives the same result as the original URL.
+    Any parameter may be a secret, but may also be all that distinguishes two files. The function is idempotent, and a
+    URL that dsio 0.1 recorded gives the same result as the original URL.
     """
     if "?" not in url and "@" not in url:
         return url
@@ -97,7 +97,7 @@ def identity(url: str) -> str:
 
 
 def for_record(text: str) -> str:
-    """Return a text that is to be stored, such as an error message, with each URL in it as its `identity`."""
+    """Remove the passwords and hash the queries of the URLs in a text, such as an error, so that it can be stored."""
 
     def redact(match: re.Match[str]) -> str:
         is_hashed = _HASHED_QUERY.fullmatch(match[0].partition("?")[2].rstrip(".,:;)"))

@@ -21,7 +21,7 @@ _TABLE_OPTIONS = ("encoding", "delimiter", "header", "quotes", "metadata", "file
 
 
 def _manifests(structure: FolderStructure, tables: list[tuple[str, SourceFile]]) -> list[Manifest]:
-    """Return a manifest for each (split or "", file) in `tables`, or if there are none, for each metadata file."""
+    """Make a `Manifest` of each (split or "", file) in `tables`, or else of each metadata file. Infer its split."""
     folders = structure.split_folders.splits if structure.split_folders else {}
 
     def split_by_location(file: SourceFile) -> str | None:
@@ -41,7 +41,7 @@ def _manifests(structure: FolderStructure, tables: list[tuple[str, SourceFile]])
 
 
 def _check_no_other_annotations(request: PlanRequest, structure: FolderStructure) -> None:
-    """Refuse annotations beside the metadata files. Only a first row is read, so that streaming can check this too."""
+    """Refuse annotation files that the metadata would leave unread. Read only one row, so that streams can check."""
     others = structure.others.where(lambda file: not is_metadata(file))
     if not others:
         return
@@ -52,10 +52,7 @@ def _check_no_other_annotations(request: PlanRequest, structure: FolderStructure
 
 
 class FolderSource(Source):
-    """Reads the rows of a folder's tables, or if it has none, makes a row of each media file.
-
-    `tables` are the tables that the user gave as the source itself.
-    """
+    """Reads media with one row per file, or per row of a metadata table. `tables` are those given as the source."""
 
     opens_archives = True
 
@@ -64,7 +61,7 @@ class FolderSource(Source):
 
     def plan(self, request: PlanRequest) -> Plan:
         options, tables = request.reading.options, self._tables or given_tables(request)
-        metadata = list(filter(is_metadata, request.without_media))  # Those in media roots describe other datasets.
+        metadata = list(filter(is_metadata, request.without_media))  # A --media-root's metadata is not this source's.
         has_tables = bool(tables or metadata)
         if has_tables or options.pair:
             request = request.in_memory()

@@ -12,7 +12,7 @@ def parts_below_split(folder: str, has_splits: bool) -> list[str]:
 
 
 def last_folder(folder: str, has_splits: bool) -> str | None:
-    """Return the innermost folder below the split, which is usually the class."""
+    """Return the name of the innermost folder below the split, which is usually the class, or None."""
     return next(reversed(parts_below_split(folder, has_splits)), None)
 
 
@@ -35,9 +35,9 @@ def _at_depth(paths: dict[str, list[str]], depth: int) -> Labels:
 
 
 def choose_labels(paths: dict[str, list[str]], depth: int | None) -> Labels:
-    """Use the innermost level whose names vary and are not generic containers such as `images` or `part1`.
+    """Choose each folder's class: the innermost level whose names vary and are not generic, as `images` is.
 
-    `paths` has each folder's path components below its split, and `depth` is `--label-depth`.
+    `paths` has each folder's path components below its split. `depth` (`--label-depth`) forces a level, from the top.
     """
     if depth:
         return _at_depth(paths, depth)

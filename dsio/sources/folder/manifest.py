@@ -56,11 +56,11 @@ class Manifest:
         )
 
     def prepare(self, batch: Batch) -> Batch:
-        """Return the batch as it should be before the filter runs and its files are looked up."""
+        """Override this to change a batch before the filter runs and before its paths are resolved to files."""
         return batch
 
     def finish(self, batch: Batch) -> Batch:
-        """Return the batch as it should be after the filter has run and its media has been found."""
+        """Override this to change a batch after the filter has run and its paths have become media columns."""
         return batch
 
 

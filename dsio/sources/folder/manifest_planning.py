@@ -1,4 +1,4 @@
-"""Plans manifests in one pass that types their columns, finds the files that they name, and splits them into units."""
+"""Plans tables that name media files. One pass infers column types, resolves paths and packs the rows into units."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -38,13 +38,13 @@ from dsio.sources.tabular.text import compression_of
 from dsio.storage import urls
 from dsio.table.media_rule import Action
 
-_MIN_BYTES_TO_UNPACK = 2**20  # each unit decompresses a smaller table again from its start
+_MIN_BYTES_TO_UNPACK = 2**20  # A smaller table is decompressed again by each unit.
 
 RowsAndFiles = tuple[RowRange, list[SourceFile]]
 
 
 def plan_manifests(request: PlanRequest, manifests: Iterable[Manifest], known: Iterable[SourceFile] = ()) -> Plan:
-    """Return the whole plan for tables whose rows name media files.
+    """Read tables whose rows name media files, and return a plan that packs their rows into units by media size.
 
     Args:
         request: The request, whose files include the media.
@@ -56,7 +56,7 @@ def plan_manifests(request: PlanRequest, manifests: Iterable[Manifest], known: I
 
 
 def _seekable(request: PlanRequest, manifest: Manifest) -> Manifest:
-    """Decompress a large table to scratch storage, so that each unit can seek in it, and return the new manifest."""
+    """Return the manifest, with a large compressed table unpacked to a scratch file so that units can seek in it."""
     file = manifest.file
     if not compression_of(file) or file.size < _MIN_BYTES_TO_UNPACK or request.reading.streaming:
         return manifest
@@ -163,7 +163,7 @@ class ManifestPlanner:
             )
 
     def _media_weights(self, column: ResolvedColumn, has_segments: bool) -> Ints:
-        """Return each cell's weight. A file that is not embedded is read once, however many rows name it."""
+        """Estimate the bytes that each path adds, and record its file. A file that is not embedded counts once."""
         rule = self._request.media
         self._kinds[column.name] |= column.kinds(self._structure.media_kinds)
         if column.name not in self._is_copied:
@@ -199,7 +199,7 @@ class ManifestPlanner:
         return starts
 
     def _pack(self, reader: ManifestReader, chunk: Chunk) -> None:
-        """Weigh the chunk's rows, and add them to the packers of their splits."""
+        """Estimate each row's bytes, including its media, and append the rows to their split's groups by size."""
         table, own_split, count = reader.manifest.file, reader.manifest.split, len(chunk.batch)
         has_segments = reader.manifest.has_segments or bool(self._reading.columns.pushdown.segment)
         columns = [column for column in reader.resolve_columns(chunk.batch) if column.cells]
@@ -223,7 +223,7 @@ class ManifestPlanner:
             self._last_table[split] = table
 
     def _units(self, split: str) -> Iterator[ManifestUnit]:
-        """Merge packed groups into units. Each table is packed separately, so changing it affects no other table."""
+        """Merge a split's row groups into units. Tables are grouped separately, so editing one affects no other."""
         kinds, packer = self._serialized_kinds(), self._packers[split]
         names = [entries[0][0].file.name for entries in packer.groups]
         for start, stop in self._request.splitter.partition(np.array(packer.weights, np.int64), names.__getitem__):

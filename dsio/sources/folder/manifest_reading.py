@@ -34,7 +34,7 @@ DEFAULT_KIND = ""  # the key in `ManifestUnit.kinds` of the media type of a file
 
 
 class ResolvedColumn:
-    """Finds the files that one file column of a batch may name. Each distinct cell is looked up once."""
+    """Resolves one column of paths in a batch to candidate files. Each distinct path is looked up once."""
 
     def __init__(self, paths: PathResolver, manifest: Manifest, column: str, names: pa.Array, rows: Ints) -> None:
         is_empty = pc.equal(pc.utf8_trim_whitespace(names), "")
@@ -54,7 +54,7 @@ class ResolvedColumn:
         return ColumnKinds(by_name, {media_kinds.of(file) or File() for files in self.candidates for file in files})
 
     def files_of(self, rows: Ints) -> Iterator[SourceFile]:
-        """Yield all candidates of these rows, so that a cell that is ambiguous in the source is also so in its unit."""
+        """Yield every file that these rows may name, so that an ambiguous path is still ambiguous in its unit."""
         start, stop = np.searchsorted(self.rows, [rows[0], rows[-1] + 1])
         for cell in np.unique(self.indices[start:stop][np.isin(self.rows[start:stop], rows)]).tolist():
             yield from self.candidates[cell]
@@ -103,7 +103,7 @@ class ManifestReader:
         return splits
 
     def with_media(self, kinds: Columns, batch: Batch) -> Batch:
-        """Turn the file columns into media. This runs after the filter, so dropped rows may name missing files."""
+        """Turn paths into media, and mark rows with bad paths as faulty. Rows filtered earlier are not checked."""
         faults: Faults = {}
 
         def locate(name: str, names: pa.Array, rows: Ints) -> tuple[pa.Array, File]:
@@ -116,7 +116,7 @@ class ManifestReader:
                 for row, cell in zip(column.rows[is_bad].tolist(), column.indices[is_bad].tolist(), strict=True):
                     fault = self._paths.fault(self.manifest, column.cells[cell], column.candidates[cell])
                     faults.setdefault(row, fault)
-            if name not in kinds and column.cells:  # Only streaming meets a column that planning did not see.
+            if name not in kinds and column.cells:  # Streaming has no planning pass that types the column.
                 kinds[name] = column.kinds(self._reading.shared[MEDIA_KINDS]).common(File())
             kind = kinds.get(name, kinds[DEFAULT_KIND])
             assert isinstance(kind, File)
@@ -126,8 +126,6 @@ class ManifestReader:
 
 
 class RowRange(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Names consecutive rows of one manifest."""
-
     file: SourceFile
     splits_by_file: bool  # each row is in its media file's split, so only some of these rows belong to the unit
     position: Position | None = None
@@ -170,7 +168,7 @@ class ManifestUnit(Unit, frozen=True, gc=False):
 
 
 def _without_skipped_rows(reading: ReadContext, batch: Batch, column: str | None) -> Batch:
-    """Drop and count the rows whose value in `column` is truthy in Python, such as 1, true or any text."""
+    """Drop and count the rows whose value in `column` is truthy in Python, such as 1, true or non-empty text."""
     if column is None or column not in batch.columns:
         return batch
     row_at = RowDecoder({column: batch.features[column]}, UNDECODED).by_row({column: batch.columns[column]})

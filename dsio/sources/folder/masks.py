@@ -25,7 +25,7 @@ def _first_matching(pattern: re.Pattern[str], parts: list[str]) -> str | None:
 
 
 def _mask_folders(paths: list[list[str]]) -> tuple[str, str] | None:
-    """Return a folder of inputs and its folder of masks. Classes such as `mask` and `no_mask` have no inputs."""
+    """Return the names of an input folder and a mask folder, or None, as for the classes `mask` and `no_mask`."""
     with_target = [(parts, _first_matching(_TARGET, parts)) for parts in paths]
     masks = [(parts, name) for parts, name in with_target if name]
     for mask_parts, mask in masks[:20]:
@@ -47,7 +47,7 @@ def _most_are_among(stems: set[str], files: Iterable[SourceFile]) -> bool:
 
 
 def _paired_folders(structure: FolderStructure, paths: list[list[str]]) -> tuple[str, str] | None:
-    """Return two folders such as `noisy` and `clean`, if they contain files with the same names."""
+    """Return two folder names such as `noisy` and `clean` if most file stems of the first recur in the second."""
     by_word = {word: part for parts in paths for part in parts for word in words_in(part)}
 
     def files_in(word: str) -> Iterable[SourceFile]:

@@ -80,7 +80,7 @@ class MediaUnit(Unit, frozen=True, gc=False, omit_defaults=True):
         return self.classes[folder] if self.classes else last_folder(folder, self.has_splits)
 
     def with_classes(self, labels: Labels) -> "MediaUnit":
-        """Return the unit with its classes as part of its identity, unless they follow from its files' own folders."""
+        """Store each folder's class in the unit, which changes its id, unless every class is the folder's own name."""
         classes = {folder: labels.by_folder[folder] for folder in sorted(set(map(folder_of, self.files)))}
         is_implied = all(self._class_of(folder) == name for folder, name in classes.items())
         return self if is_implied else msgspec.structs.replace(self, classes=classes)
@@ -157,7 +157,7 @@ def _check_is_understood(
 
 
 class _SplitRows:
-    """Pairs the media files of one split with their sidecars and weights."""
+    """Matches one split's media files to their sidecar files, and estimates each row's size in bytes."""
 
     def __init__(self, request: PlanRequest, media: FileIndex[SourceFile], sidecars: Lookup[SourceFile]) -> None:
         self._request, self._media = request, media
@@ -174,7 +174,7 @@ class _SplitRows:
             yield weight, found
 
     def units(self, split: str, has_splits: bool) -> Iterator[MediaUnit]:
-        """Yield the units. Their file lists are slices of an index, so the driver needs no memory per file."""
+        """Partition the rows into units by size. Units get slices of an index, so they need no memory per file."""
         names, taken = self._media.map(attrgetter("name")), 0
         for start, stop, weight in self._request.splitter.partition_in_windows(self.weights, names):
             count = sum(len(sidecars) for _, sidecars in self._rows[start:stop]) if self.sidecars else 0

@@ -15,7 +15,7 @@ MEDIA_KINDS = "media kinds"  # the key in `Plan.shared`
 
 
 class MediaKinds:
-    """Probes the files with video extensions, and records only the exceptions: by extension, or else by file."""
+    """Gives each file's media kind by its extension. Video files are probed, since they may contain only audio."""
 
     def __init__(self, files: FileIndex[SourceFile], extensions: Iterable[str], storage: SourceFiles) -> None:
         self._by_extension: dict[str, File | None] = {}
@@ -38,7 +38,7 @@ class MediaKinds:
             self._by_extension[extension] = found[0]
 
     def count(self, files: Iterable[SourceFile], extensions: Mapping[str, int]) -> Counter[File | None]:
-        """Count the files of each kind. Their counts by extension nearly always suffice, which saves a pass."""
+        """Count the files of each kind, from the counts in `extensions` unless one extension has several kinds."""
         if self._by_url:
             return Counter(map(self.of, files))
         counts: Counter[File | None] = Counter()
@@ -68,7 +68,7 @@ class ColumnKinds:
         return (self.by_name if Video() in self.by_content or not self.by_content else self.by_content) - {File()}
 
     def common(self, default: File) -> File:
-        """Return the column's type, ignoring unknown extensions. Files of several kinds give a plain `File`."""
+        """Return the column's one known kind, else a plain `File`, or `default` if it names no file at all."""
         if len(self.known) == 1:
             return next(iter(self.known))
         return File() if self.by_name else default

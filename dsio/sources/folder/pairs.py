@@ -22,8 +22,6 @@ Sample = dict[str, list[SourceFile]]  # the matching files for each column
 
 
 class PairUnit(Unit, frozen=True, gc=False):
-    """Reads consecutive samples, each of which has one file for each column."""
-
     is_repeatable = True
 
     samples: list[Sample]
@@ -47,13 +45,13 @@ def _row(sample: Sample) -> dict[str, Any] | Fault:
 
 
 def _sample_key(file: SourceFile, folder: str) -> str | None:
-    """Return the file's name without `folder` and its extension, or None if the file is not in that folder."""
+    """Return the path without the component `folder` and the extension, or None if the file is not in `folder`."""
     above, found, below = f"/{file.name}".partition(f"/{folder.strip('/')}/")
     return f"{above}/{posixpath.splitext(below)[0]}" if found else None
 
 
 def plan_pairs(request: PlanRequest, structure: FolderStructure) -> Plan:
-    """Plan one row for each file stem. The paired folders may be above or below the split folders."""
+    """Plan one row for each set of same-named files in the `--pair` folders, which may be above or below splits."""
     options, samples = request.reading.options, defaultdict[str, Sample](dict)
     kinds: Columns = {}
     for column, folder in options.pair:

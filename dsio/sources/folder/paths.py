@@ -41,7 +41,6 @@ def _prefer_media(files: list[SourceFile]) -> list[SourceFile]:
 
 
 def _index(named: Iterable[tuple[str, SourceFile]], *keys: Callable[[str], str]) -> dict[str, list[SourceFile]]:
-    """Index each file under every key that is derived from its name."""
     index = defaultdict(list)
     for name, file in named:
         for key in {derive(name) for derive in keys}:
@@ -60,9 +59,9 @@ def name_in_source(manifest: Manifest, cell: str) -> str:
 
 
 class PathResolver:
-    """Finds the files that cells name. It finds only listed files, so no cell can escape the source and media roots.
+    """Resolves paths in tables to listed files only, so that no path can escape the source and `--media-root`.
 
-    `media_roots` is `ReadOptions.media_root`. A path that is not found relative to its table is tried below `root`.
+    `media_roots` has (old prefix or "", folder) pairs. A path not found relative to its table is tried below `root`.
     """
 
     def __init__(self, files: Mapping[str, SourceFile], media_roots: Iterable[tuple[str, str]], root: str) -> None:
@@ -84,7 +83,7 @@ class PathResolver:
 
     @cached_property
     def _by_member(self) -> dict[str, list[SourceFile]]:
-        """Indexes the members of tars that are listed as folders by their inner path, with and without extension."""
+        """Indexes tar members by their path inside the tar, with and without extension."""
         members = ((_IN_A_TAR.match(url), file) for url, file in self._files.items() if file.archive)
         return _index(((file.url[tar.end() :], file) for tar, file in members if tar), str, without_extension)
 
@@ -95,7 +94,7 @@ class PathResolver:
         return _index(((urls.base_name(file.name), file) for file in media), str, without_extension)
 
     def _find_by_suffix(self, manifest: Manifest, path: str) -> list[SourceFile]:
-        """Return the files whose paths end with `path`, if the user named the table, which may then be anywhere."""
+        """Find media files whose paths end with `path`. Only a table that the user named gets this fallback."""
         if manifest.root or manifest.file_columns or is_metadata(manifest.file) or _ABSOLUTE.match(path):
             return []
         same_name = self._by_base_name.get(urls.base_name(path), [])
@@ -108,7 +107,7 @@ class PathResolver:
         return found
 
     def _roots_for(self, manifest: Manifest) -> list[str]:
-        """Return the media roots, except the roots of other splits if a root is named for the table's split."""
+        """Return the `--media-root` folders. If one is named for the table's split, omit those of other splits."""
         splits = {folder: split_of_path(urls.base_name(folder)) for folder in self._media_roots}
         if manifest.split not in splits.values():
             return self._media_roots
@@ -126,7 +125,7 @@ class PathResolver:
             yield from (_join_normalized(folder, path) for folder in folders)
 
     def candidates(self, manifest: Manifest, cell: str) -> list[SourceFile]:
-        """Return the exact match, or else all files that match except for case, Unicode form or an extension."""
+        """Return the files that a path may mean: exact, else ignoring case, Unicode form, extension or prefix."""
         has_roots = self._media_roots or self._replacements
         if not has_roots and (file := self._files.get(f"{manifest.root or urls.parent(manifest.file.url)}/{cell}")):
             return [file]
@@ -143,7 +142,7 @@ class PathResolver:
         return _prefer_media(self._by_member.get(path.removeprefix("./"), [])) or self._find_by_suffix(manifest, path)
 
     def fault(self, manifest: Manifest, cell: str, candidates: list[SourceFile]) -> Fault:
-        """Explain why the cell does not resolve to exactly one usable file."""
+        """Return the fault for a path that is ambiguous, unusable, missing or outside the source."""
         if len(candidates) > 1:
             names = [file.name for file in candidates[:5]]
             if len(set(names)) < len(names):  # Files in different media roots can have the same name.

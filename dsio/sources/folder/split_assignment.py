@@ -29,7 +29,7 @@ def _illustrations(structure: FolderStructure, found: SplitFolders | None) -> Fi
 
 
 def check_each_split_has_rows(request: PlanRequest, structure: FolderStructure, with_rows: Collection[str]) -> None:
-    """Refuse a split folder in which the metadata files name no media."""
+    """Refuse the source if a split folder's split is not in `with_rows`, since no metadata row names its media."""
     for folder, split in structure.split_folders.splits.items() if structure.split_folders else ():
         if split not in with_rows:
             request.refuse_unless_plain(
@@ -39,7 +39,7 @@ def check_each_split_has_rows(request: PlanRequest, structure: FolderStructure, 
 
 
 def _split_folders_with_tables(request: PlanRequest, structure: FolderStructure) -> SplitFolders | None:
-    """Return the split folders of media that tables describe, ignoring media that no row names."""
+    """Find the split folders, preferring those of the metadata files. Refuse if a split would be lost or merged."""
     found, metadata = find_split_folders(structure.folders), structure.metadata
     if not metadata or request.reading.options.metadata:
         return found
@@ -59,7 +59,7 @@ def _split_folders_with_tables(request: PlanRequest, structure: FolderStructure)
 
 
 def _refuse_unplaced(request: PlanRequest, found: SplitFolders, has_tables: bool) -> None:
-    """Refuse media outside the split folders. Top-level media is allowed if tables put it in `train`."""
+    """Refuse media outside the split folders. With tables, media at the top level is allowed."""
     if unplaced := [folder for folder in found.unplaced if folder or not has_tables]:
         where = f"the folder {unplaced[0]}" if unplaced[0] else "the media at the top"
         problem = f"{' and '.join(sorted(found.splits)[:2])} look like splits, and {where} is in none of them"
@@ -69,7 +69,7 @@ def _refuse_unplaced(request: PlanRequest, found: SplitFolders, has_tables: bool
 def assign_split_folders(
     request: PlanRequest, structure: FolderStructure, has_tables: bool
 ) -> tuple[FolderStructure, FileIndex[SourceFile]]:
-    """Return the structure with its `split_folders` set, and the README images that were removed from it."""
+    """Detect and set `split_folders`, refusing unclear splits. Return the structure and any README images dropped."""
     options, illustrations = request.reading.options, FileIndex[SourceFile]()
     is_tarred = bool(structure.media) and isinstance(structure.media[0], ArchiveMember)
     # With --kind, only top folders are splits. Tars are exempt, because they need `--kind folder` to be opened at all.
@@ -84,7 +84,7 @@ def assign_split_folders(
             structure = FolderStructure(files, request.reading.files)
             found = find_split_folders(structure.folders)
         if found and found.unplaced:
-            check_no_masks(request, structure)  # Masks would explain the extra folder better.
+            check_no_masks(request, structure)  # If the extra folder has masks, that error is more useful.
             _refuse_unplaced(request, found, has_tables=False)
             found = None
     if found and len(folds := sorted({fold for path in found.splits for fold in _FOLD.findall(path)})) > 1:

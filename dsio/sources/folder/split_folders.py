@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from dsio.sources.splits import DEFAULT_SPLIT, is_container, split_of_folder, words_in
 
-_NEVER_A_CLASS = ("test", "testing", "val", "validation")  # unlike train, dev and valid
+_NEVER_A_CLASS = ("test", "testing", "val", "validation")  # `train`, `dev` and `valid` can be classes.
 _JOINED = re.compile(r"(train|training|test|testing|val|valid|validation)(set|data|images|imgs)")
 
 
 class SplitName(NamedTuple):
-    """Describes a folder name that contains a split word. `rest` has its other words, without numbers."""
+    """Describes a folder name: `seg_val2` has the split `validation`, the word `val` and the rest `("seg",)`."""
 
     split: str
     word: str
@@ -21,12 +21,12 @@ class SplitName(NamedTuple):
 
     @property
     def is_held_out(self) -> bool:
-        """Returns whether this name alone identifies a split that must stay out of `train`."""
+        """Returns whether the name, such as `test` or `val_images`, is surely an evaluation split and no class."""
         return self.word in _NEVER_A_CLASS and all(is_container(word) or word == "set" for word in self.rest)
 
 
 def parse_split_name(name: str) -> SplitName | None:
-    """Parse a folder name that contains the words of exactly one split, or else return None."""
+    """Parse a folder name such as `seg_train`. Return None unless it names exactly one split."""
     words: list[str] = []
     for word in words_in(name):
         words += joined.groups() if (joined := _JOINED.fullmatch(word)) else [word]

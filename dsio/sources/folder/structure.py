@@ -38,13 +38,12 @@ class FolderStructure:
             self.has_splits |= not any(map(split_of_folder, self._top_folders)) or len(self.metadata) > 1
 
     def split_of(self, folder: str) -> str:
-        """Return the split of the media in a folder."""
         if self.split_folders:
             return split_in(self.split_folders.splits, folder) or DEFAULT_SPLIT
         return split_of_top_folder(f"{folder}/") if self.has_splits else DEFAULT_SPLIT
 
     def zips_named_for_splits(self) -> list[str]:
-        """Return one zip's name for each split that the zips' names suggest."""
+        """Return the names of zips such as `train.zip` and `test.zip`, one per split, from a sample of the media."""
         sample = islice(self.media, 0, None, 1 + len(self.media) // 1000)
         zips = {
             urls.base_name(file.archive.url) for file in sample if file.archive and not isinstance(file, ArchiveMember)

@@ -27,7 +27,7 @@ _MANAGED_TABLES = {
 
 
 def _name_pattern(file: SourceFile) -> str:
-    """Return the file's path without its extension, partitions, numbers and ids, which the parts of a table share."""
+    """Return the path without extension, partitions, numbers and ids, so that a table's shards get one key."""
     folder, name = posixpath.split(without_partitions(file))
     path = re.sub(r"[0-9a-f]*\d[0-9a-f]*", "", f"{folder}/{name.partition('.')[0]}")
     return re.sub(r"-(?:[a-f]{4,})?(?=-|$)", "", path)  # Parts of a UUID may have no digit.
@@ -41,7 +41,7 @@ def _evaluation_set(file: SourceFile) -> str:
 
 
 def _check_sets_stay_apart(request: PlanRequest, split: str, files: list[SourceFile]) -> None:
-    """Refuse two evaluation sets that would share a split. The parts of a training set may be merged."""
+    """Refuse two evaluation sets that would be merged into one split. Training sets may be merged."""
     sets = list({_evaluation_set(file): file for file in files}.values())
     if len(sets) > 1 and split != DEFAULT_SPLIT and not request.reading.options.split:
         request.refuse_unless_plain(
@@ -65,7 +65,7 @@ def _check_same_columns(request: PlanRequest, files: list[SourceFile]) -> None:
 
 
 def _hudi_folder(file: SourceFile) -> str | None:
-    """Return the `.hoodie` folder above a local table. The listing lacks it, since dot folders are skipped."""
+    """Return the `.hoodie` folder above a local table, or None. Listings skip dot folders, so check the disk."""
     if file.archive or not urls.is_local(file.url):
         return None
     above = (file.url.rsplit("/", level + 1)[0] for level in range(file.name.count("/") + 1))
@@ -93,7 +93,10 @@ def check_is_no_managed_table(request: PlanRequest) -> None:
 
 
 def check_tables(request: PlanRequest, found: Repository, splits: Mapping[SourceFile, str]) -> None:
-    """Refuse tables that would lose or merge data. `splits` includes the tables that the dataset has already."""
+    """Refuse missing shards, merged evaluation sets, mismatched columns and unfollowed dataset card settings.
+
+    `splits` includes the tables that the dataset has already.
+    """
     for problem, advice in found.problems:
         request.refuse_unless_plain(problem, f"{advice}; to go on without that, give {_OVERRIDE}")
     check_no_shard_is_missing(request, splits, _OVERRIDE)

@@ -76,7 +76,7 @@ class ColumnarReader(TableReader):
             raise SourceError(f"{self._url} is not {self.format_name} file, or is cut or damaged: {error}") from None
 
     def _features(self, schema: pa.Schema, names_only: bool) -> Columns:
-        """Return the types of the columns to read, and register all wanted columns, even for an empty file."""
+        """Add the wanted columns to the dataset's schema, even with no rows. Return the types of those to read."""
         builder = self._reading.columns
         schema = pa.schema([field for field in schema if self._file_columns.wanted(field.name)], schema.metadata)
         described = foreign.described_in(schema) or self._reading.shared.get(CARD_FEATURES, {})
@@ -102,7 +102,7 @@ class ColumnarReader(TableReader):
         return Chunk(position, row, batch, row_bytes)
 
     def split_points(self) -> list[tuple[Position, int]]:
-        """Return each position at which reading can start, with the bytes up to the next. No row is read."""
+        """Return the position and bytes of each row group or record batch. A remote Arrow file gives only one."""
         raise NotImplementedError
 
 
@@ -123,7 +123,7 @@ class ParquetTableReader(ColumnarReader):
         return split_points
 
     def _open_parquet(self, file: BinaryIO) -> Any:
-        """Open the file with a time unit that fits Spark's INT96 times. Nanoseconds overflow outside 1678 to 2262."""
+        """Open the file, reading INT96 times as microseconds if nanoseconds would overflow (outside 1678 to 2262)."""
         import pyarrow.parquet as pq
 
         footer = pq.read_metadata(file)
@@ -153,7 +153,7 @@ class ParquetTableReader(ColumnarReader):
                 if max(-low, high) >= _NANOSECOND_LIMIT:
                     unit = "us"
         for path in times if unit == "us" else ():
-            # The product overflows just as the nanoseconds do, so they differ only if digits would be lost.
+            # Microseconds times 1000 wrap around as the nanoseconds do, so they differ only if digits would be lost.
             for nanoseconds, microseconds in zip(ticks(path, "ns"), ticks(path, "us"), strict=True):
                 if pc.any(pc.not_equal(nanoseconds, pc.multiply(microseconds, 1000))).as_py():
                     raise SourceError(

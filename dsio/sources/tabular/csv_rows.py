@@ -73,7 +73,7 @@ def _header_at(lines: list[str], start: int, separator: str, has_quotes: bool) -
 def find_header(
     lines: list[str], is_file_column: Callable[[str], bool], separators: str, has_quotes: bool
 ) -> tuple[Dialect, int] | None:
-    """Return the dialect of the first line that has a file column, and the number of lines up to its end."""
+    """Find the first line that names a file column. Return its dialect and the lines before the data, or None."""
     for start in range(len(lines)):
         candidates = [_header_at(lines, start, separator, has_quotes) for separator in separators]
         if found := [candidate for candidate in candidates if any(map(is_file_column, candidate[0].header))]:
@@ -82,7 +82,7 @@ def find_header(
 
 
 def _score_separator(lines: list[str], separator: str, has_quotes: bool) -> tuple[float, int, int]:
-    """Return the share of rows that have the most common cell count, that count, and the header's line."""
+    """Parse with this separator. Return (share of rows of the commonest width, that width, the header's line)."""
     reader, rows, line = _reader(lines, separator, has_quotes), [], 0
     for cells in reader:
         if filled := sum(1 for cell in cells if cell.strip()):
@@ -113,7 +113,7 @@ def find_plain_header(lines: list[str], separators: str, has_quotes: bool) -> tu
 
 
 def header_looks_like_a_row(dialect: Dialect, below: list[str]) -> bool:
-    """Return whether the supposed header has an id, a decimal or a file name, or a cell that recurs in its column."""
+    """Return whether the header seems to be data: it has an id, a decimal, a media file name or a recurring cell."""
     header = dialect.header
     is_numbered = header == list(map(str, range(len(header))))  # pandas numbers unnamed columns from 0.
     if (not is_numbered and header[0].isdecimal()) or any(map(_DATA_CELL.fullmatch, header)):
@@ -124,7 +124,7 @@ def header_looks_like_a_row(dialect: Dialect, below: list[str]) -> bool:
 
 
 def _split_with_arrow(block: str, dialect: Dialect) -> Cells | None:
-    """Split a block in bulk if each line is one well-formed row, or else return None."""
+    """Parse CSV text with Arrow. Return None for irregular rows, one column, a BOM or spaces after separators."""
     separator, width = re.escape(dialect.separator), len(dialect.header)
     if dialect.skips_spaces or width == 1 or block.startswith("\ufeff"):
         return None
@@ -158,7 +158,7 @@ def _split_with_arrow(block: str, dialect: Dialect) -> Cells | None:
 
 
 def _rows(lines: list[str], dialect: Dialect, next_line: Callable[[], str]) -> Iterator[tuple[int, list[str] | None]]:
-    """Yield each row's line and cells (None if malformed). `next_line` extends `lines` if the last row needs it."""
+    """Yield each row's line number and cells (None if malformed). An open quote extends `lines` by `next_line`."""
     position = 0
 
     def feed() -> Iterator[str]:

@@ -36,7 +36,7 @@ class CsvTypes:
     def __init__(self, reading: ReadContext, has_decimal_commas: bool) -> None:
         self._builder, self._notes, self._streaming = reading.columns, reading.notes, reading.streaming
         self._has_decimal_commas = has_decimal_commas
-        self._evidence: defaultdict[str, set[str]] = defaultdict(set)  # the spellings seen in each column
+        self._evidence: defaultdict[str, set[str]] = defaultdict(set)  # number formats and null words, by column
 
     def _with_decimal_points(self, name: str, text: pa.Array) -> pa.Array:
         """Replace decimal commas with points, and record which separators the column uses."""
@@ -91,7 +91,7 @@ class CsvTypes:
         return isinstance(feature, Value) and family(feature.dtype) == "string"
 
     def finalize_types(self) -> None:
-        """Turn the columns that are still ambiguous after all rows into text."""
+        """Retype as text the columns whose dots may mark thousands or decimals, and those with only words like NA."""
         for name, evidence in self._evidence.items():
             feature = self._builder.current(name)
             is_unclear = evidence & {"point", "thousands"} and ("comma" in evidence or "point" not in evidence)

@@ -37,7 +37,7 @@ def null_paths(row: Mapping[Any, Any]) -> list[str]:
 
 
 def nulls_of_cells(cells: Mapping[str, pa.Array], typed: Mapping[str, pa.Array], null_text: str, rows: int) -> pa.Array:
-    """Return the `NULLS` column of CSV rows, given their raw `cells` and the `typed` values parsed from them."""
+    """List each CSV row's explicit nulls: non-empty `cells` that are null in `typed`, and nulls in JSON cells."""
     paths: list[list[str]] = [[] for _ in range(rows)]
     for name, values in typed.items():
         if values.null_count > cells[name].null_count:

@@ -58,7 +58,7 @@ class FileColumns:
         self.are_expected = by_name or bool(given)
 
     def _parse_name(self, name: str) -> tuple[str | None, bool] | None:
-        """Return a file column's new name (None to use its media kind) and whether it is plural, or else None."""
+        """Return (new name, is a list) for a file column, or else None. A new name of None means its media kind."""
         if name.strip().lower() in self._given_lowercase:
             return self._given_lowercase[name.strip().lower()] or None, False
         match = _FILE_COLUMN.fullmatch(name.strip()) if self._by_name else None
@@ -86,7 +86,7 @@ class FileColumns:
         return name[:kept] + name[kept:].lower().replace(" ", "_")
 
     def wanted(self, name: str) -> bool:
-        """Return whether to read the column. An unprefixed file column is always read, since it may decide splits."""
+        """Return whether to read the column. A file column with no new name is always read: it may decide splits."""
         parts = self._parse_name(name)
         return self._builder.wants(name) or (parts is not None and (not parts[0] or self._builder.wants(parts[0])))
 
@@ -101,7 +101,7 @@ class FileColumns:
         return [name for name, feature in features.items() if self.is_file_column(name) or has_files(feature)]
 
     def possible_names(self, path: str, kind: Any) -> set[str]:
-        """Return the names that the top-level column that contains this file column may get."""
+        """Return every name that the file column at the dotted `path`, or its parent, may have in the output."""
         prefix, _ = self._parse_name(path) or (None, False)
         return {path, path.partition(".")[0], *([prefix] if prefix else [column_name(kind), column_name(kind) + "s"])}
 

@@ -86,7 +86,7 @@ def read_distinct(reading: ReadContext, file: SourceFile, columns: list[str], **
 
 
 def first_row(reading: ReadContext, file: SourceFile) -> dict[str, Any]:
-    """Return the first valid row of the table `file`, for detection, or `{}` if it cannot be read."""
+    """Return the first valid row of the table's first batch, for detection, or `{}` if there is none."""
     unquoted = replace(reading.options, kind="table", quotes="none" if suffix(file) == "tsv" else "csv")
     with suppress(SourceError, SchemaError, TypeMismatch):
         for batch in islice(read_table(_isolated(replace(reading, options=unquoted), None), file), 1):

@@ -38,7 +38,7 @@ class Repository:
     known_tables: list[SourceFile] = field(default_factory=list)  # other configs' tables, which cause no warning
     problems: list[tuple[str, str]] = field(default_factory=list)  # where dsio departs from the card, with advice
     has_configs: bool = False  # the card says which tables are data
-    is_from_hub: bool = False  # a card's configs or the Hub's shard names identify it
+    is_from_hub: bool = False  # the card's configs match tables, or the tables have the Hub's shard names
 
 
 def _feature_from_yaml(spec: Any) -> Feature:
@@ -62,7 +62,7 @@ def _feature_from_yaml(spec: Any) -> Feature:
 
 
 def _card_features(card: dict[str, Any], config: str) -> Columns:
-    """Return the card's features. As in Hugging Face, an unreadable entry gets its type from the files."""
+    """Return the column types that the dataset card declares. Like Hugging Face, skip an unreadable entry."""
     infos = card.get("dataset_info")
     infos = [entry for entry in (infos if isinstance(infos, list) else [infos]) if isinstance(entry, dict)]
     info: dict[str, Any] = next((entry for entry in infos if entry.get("config_name", config) == config), {})
@@ -95,7 +95,7 @@ def _choose_config(configs: dict[str, dict[str, Any]], wanted: str | None, card:
 
 
 def _splits_by_name(tables: list[SourceFile]) -> dict[SourceFile, str]:
-    """Use only Parquet, Arrow or else the largest format. If any table names a split, drop those that do not."""
+    """Assign splits by path to the Parquet, Arrow or largest format. If any table names a split, drop the rest."""
     sizes: Counter[str | None] = Counter()
     for table in tables:
         sizes[table_format(table.name)] += table.size
@@ -119,7 +119,7 @@ def _splits_by_config(config: dict[str, Any], root: str, tables: list[SourceFile
 def read_card(
     files: Sequence[SourceFile], reading: ReadContext
 ) -> tuple[SourceFile | None, dict[str, Any], dict[str, Any]]:
-    """Return the topmost README.md, its front matter, and its configs by name."""
+    """Return the dataset card (the topmost README.md, or None), its YAML front matter, and its configs by name."""
     cards = [file for file in files if urls.base_name(file.name) == "README.md" and 0 < file.size < _MAX_CARD_BYTES]
     card, front = min(cards, key=lambda file: file.name.count("/"), default=None), {}
     if card:
@@ -132,7 +132,7 @@ def read_card(
 
 
 def find_repository(files: Sequence[SourceFile], reading: ReadContext) -> Repository:
-    """Select the data tables by the card's `configs`, or by the files' names if there are none."""
+    """Choose the data tables and their splits by the dataset card's `configs`, or else by the files' names."""
     tables = [file for file in files if table_format(file.name) and urls.base_name(file.name) not in NEVER_DATA]
     if not tables:
         return Repository({})

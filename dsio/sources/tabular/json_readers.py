@@ -27,7 +27,7 @@ from dsio.sources.tabular.text import content_name, open_text, read_block
 from dsio.storage import urls
 
 _ROW_KEYS = ("data", "rows", "items", "records", "samples", "examples", "annotations")
-_MAYBE_ROW_KEYS = ("images", "videos", "questions", "documents", "entries", "results")  # or a row's own list
+_MAYBE_ROW_KEYS = ("images", "videos", "questions", "documents", "entries", "results")  # if they list objects
 _MIN_TABLE_ENTRIES = 20
 _CHUNK_CHARACTERS = 2**19
 
@@ -77,7 +77,7 @@ class JsonLinesReader(TableReader):
 
 
 class JsonArrayReader(JsonLinesReader):
-    """Reads an array of objects, which may be under a common key of an object. Any other object is one row."""
+    """Reads a JSON array of objects, at the top or under a key such as `data`. Any other object is one row."""
 
     def _items(self, stream: JsonStream, position: Position) -> Iterator[str]:
         if position.row:
@@ -145,12 +145,12 @@ class _ValueShape(NamedTuple):
         return _ValueShape(isinstance(value, dict), is_list_of_objects, length)
 
     def could_describe(self, rows: int) -> bool:
-        """Return whether the value could be more rows, or a column for this number of rows."""
+        """Return whether the value looks like row data: a list of objects, or a list with one item for each row."""
         return self.is_list_of_objects or (self.length == rows > 1 and not self.is_object)
 
 
 def _could_be_many_rows(shapes: dict[str, _ValueShape]) -> bool:
-    """Return whether an object seems to contain rows by id, columns by name, or mainly lists of rows."""
+    """Return whether a JSON object looks like a table: rows keyed by id, columns keyed by name, or lists of rows."""
     values = list(shapes.values())
     are_all_nested = all(shape.length for shape in values)
     are_alike = len(set(values)) == 1

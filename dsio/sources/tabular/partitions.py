@@ -51,7 +51,7 @@ def partition_types(files: Collection[SourceFile]) -> dict[str, bool]:
 
 
 def with_partitions(builder: ColumnBuilder, batch: Batch, file: SourceFile, is_integer: dict[str, bool]) -> Batch:
-    """Add the file's partition columns to the batch. A column that the file contains itself is kept."""
+    """Add the file's Hive partition values as columns, except where the batch has non-null values of its own."""
     columns, faults = dict(batch.columns), dict(batch.faults)
     for name, value in partition_values(file).items():
         if not builder.wants(name) or (name in columns and columns[name].null_count < len(batch)):

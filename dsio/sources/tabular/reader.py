@@ -23,7 +23,7 @@ class Position(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 @dataclass(frozen=True)
 class Chunk:
-    """Contains rows that are typed, but not yet counted, filtered or matched to their media files."""
+    """Contains a batch as it was parsed from a table, before it is filtered or its paths are resolved to files."""
 
     position: Position  # at or before its first row
     first_row: int
@@ -32,8 +32,6 @@ class Chunk:
 
 
 class TableReader:
-    """Reads one table file in chunks."""
-
     def __init__(self, reading: ReadContext, file: SourceFile, file_columns: FileColumns) -> None:
         self._reading, self._file, self._file_columns = reading, file, file_columns
         self._url = urls.public(file.place)
@@ -41,7 +39,7 @@ class TableReader:
         self.skipped_rows = 0  # the rows that predicate pushdown ruled out without reading them
 
     def origin(self, noun: str) -> Origin:
-        """Return the origin of rows whose ids are line, row or item numbers, as `noun` says."""
+        """Return an `Origin` that names rows in messages by their number, with `noun`: "line", "row" or "item"."""
         return replace(Origin.within(self._file.place, noun, self._file.input_url), table=self._file.input_url)
 
     def chunks(self, start: Position | None = None, names_only: bool = False, stop: float = inf) -> Iterator[Chunk]:

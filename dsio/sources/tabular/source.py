@@ -79,7 +79,7 @@ def _scan_text(request: PlanRequest, file: SourceFile) -> list[tuple[Position, i
 
 
 def _weighted_parts(request: PlanRequest, file: SourceFile) -> list[tuple[TablePart, int]]:
-    """Split a large, uncompressed file into parts, each with its weight. Any other file is one part."""
+    """Split a large uncompressed table into (part, bytes) pairs. A CSV is also scanned to infer its types."""
     reading, format = request.reading, table_format(file.name) or "csv"
     stays_whole = reading.streaming or compression_of(file) or reading.columns.pushdown.keep_together
     is_split = file.size > request.splitter.target and not stays_whole
@@ -97,7 +97,7 @@ def _weighted_parts(request: PlanRequest, file: SourceFile) -> list[tuple[TableP
 
 
 def _pack(request: PlanRequest, files: list[SourceFile]) -> Iterator[tuple[int, list[TablePart]]]:
-    """Yield each unit's weight and parts. Consecutive parts of one file are merged."""
+    """Partition tables into units by size, and yield each unit's bytes and parts. Adjacent parts are merged."""
     are_columnar = all(table_format(file.name) in ("parquet", "arrow") for file in files)
     by_file = (in_threads if are_columnar else map)(lambda file: _weighted_parts(request, file), files)
     weighted = list(chain.from_iterable(by_file))

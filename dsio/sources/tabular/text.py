@@ -23,12 +23,12 @@ _CHARACTERS_PER_COLUMN = 2**13
 
 
 def _encoding_of(reading: ReadContext, file: SourceFile, sample: bytes, is_whole: bool) -> str:
-    """Return `--encoding`, or else detect the sample's encoding. Raise `TypeMismatch` if that is unreliable."""
+    """Return `--encoding`, or detect one. Raise `TypeMismatch` unless that is UTF-8, UTF-16 or cp1252."""
     if reading.options.encoding:
         return reading.options.encoding
     from bs4.dammit import EncodingDetector  # slow to import
 
-    # As in Firefox, a byte-order mark decides, or else chardetng. The padding lets the mark of an empty text be seen.
+    # As in Firefox, a BOM decides, or else chardetng. The padding lets bs4 detect a BOM that no text follows.
     detector = chardetng_py.EncodingDetector()
     detector.feed(sample, last=is_whole)
     guess = detector.guess(tld=None, allow_utf8=True)
@@ -62,7 +62,7 @@ def open_bytes(reading: ReadContext, file: SourceFile) -> BinaryIO:
 
 
 def file_encoding(reading: ReadContext, file: SourceFile) -> str:
-    """Return the encoding of a text file, detected from its start."""
+    """Return `--encoding`, or else the encoding that is detected from the file's first 256 KiB."""
     with open_bytes(reading, file) as raw:
         sample = raw.read(_SAMPLE_BYTES)
     try:

@@ -26,7 +26,7 @@ KEY, URL = "__key__", "__url__"
 
 
 def _stored_name(column: str) -> str:
-    """Return the name of a member's column. A leading dot keeps it from replacing `__key__` or `__url__`."""
+    """Return the column name, with a dot prepended if it would collide with `__key__` or `__url__`."""
     return f".{column}" if column in (KEY, URL) else column
 
 
@@ -48,7 +48,7 @@ def member_faults(samples: Samples) -> Faults:
 def to_batches(
     builder: ColumnBuilder, tars: pa.Array, samples: Samples, data: Bytes, starts: Ints, faults: Faults
 ) -> Iterator[Batch]:
-    """Yield the samples as batches. `tars` has each sample's URL, and `starts` has each member's offset in `data`."""
+    """Parse the members in `data` into batches. `tars` has each sample's URL, and `starts` each member's offset."""
     used = np.flatnonzero(np.bincount(samples.column)).tolist()
     wanted = {
         number: samples.columns[number] for number in used if builder.wants(_stored_name(samples.columns[number]))
@@ -102,7 +102,7 @@ def _decompressed_names(paths: Callable[[], pa.Array], column: str) -> pa.Array:
 def _decompressed_runs(
     raw: dict[str, pa.Array], count: int, faults: Faults, member_name: Callable[[str, int], str]
 ) -> Iterator[tuple[int, int, dict[str, pa.Array]]]:
-    """Yield runs of samples with their members decompressed. The decompressed size limits each run."""
+    """Decompress the members, and yield (start, stop, columns) for row ranges of bounded size. Add to `faults`."""
     compressed = [name for name in raw if packing_of(name) or extension_of(name) == "npz"]
     if not compressed:
         yield 0, count, raw
@@ -124,7 +124,7 @@ def _decompressed_runs(
 
 
 def _decompress_sample(members: dict[str, pa.BinaryScalar]) -> tuple[dict[str, bytes] | Fault, int]:
-    """Return a sample's decompressed members by column, and their decoded size. A fault's `key` is its column."""
+    """Return a sample's decompressed members and their size, or on failure a fault whose `key` is the column."""
     contents, size, added = {}, 0, 0
     for name, member in members.items():
         if (data := member.as_py()) is None:

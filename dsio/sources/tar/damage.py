@@ -24,7 +24,7 @@ class DamageCheck:
         self.file, self.url = file, file.input_url
 
     def check_members(self, members: Members, samples: Samples) -> None:
-        """Report gaps and repeated names. Zeros that are not an end marker, as in `cat a.tar b.tar`, are a gap."""
+        """Refuse zero-filled gaps, except end markers as in `cat a.tar b.tar`, and warn about repeated names."""
         ends = np.append(self._reached, members.ends)
         gaps, self._reached = members.headers - ends[:-1], int(ends[-1])
         is_marker = (gaps == 2 * BLOCK) | ((members.headers % _RECORD == 0) & (gaps < _RECORD + 2 * BLOCK))
@@ -38,7 +38,7 @@ class DamageCheck:
             self._notes.warn("repeated", f"{self.url} holds {samples.repeated} twice; each repeat starts a new sample")
 
     def finish(self, end: TarEnding, stream: TarStream, incomplete: int = 0) -> Iterator[Batch]:
-        """Yield one bad sample for the unreadable rest of the tar, if any, and the `incomplete` samples before it."""
+        """Yield one bad sample if the tar is cut or damaged. `incomplete` counts the samples dropped at the damage."""
         damage = end.damage
         if damage is None and stream.is_truncated:
             damage = "its compressed data is cut"

@@ -55,7 +55,7 @@ def _next_header(reading: ReadContext, tar: SourceFile, start: int, stop: int) -
 
 
 def _boundary_after(reading: ReadContext, tar: SourceFile, start: int, max_distance: int) -> _Boundary | None:
-    """Return the start of the third sample. The first sample may be partial, and the second shows the columns."""
+    """Find the third sample after `start`, or return None. The first may be partial; the second gives the columns."""
     position, seen = _next_header(reading, tar, start, min(start + max_distance, tar.size)), list[Members]()
     while position is not None and position < tar.size and len(seen) < _MAX_HEADER_PROBES:
         found = scan(_probe(reading, tar, position, _PROBE_BYTES), position)
@@ -65,7 +65,7 @@ def _boundary_after(reading: ReadContext, tar: SourceFile, start: int, max_dista
         samples = group(Members.concat(seen), reading.options.key_at)
         if not samples.are_contiguous or samples.repeated or samples.members.kinds.any():
             return None
-        if len(samples) > 3:  # The last range needs a fourth sample to judge whether damage removed members.
+        if len(samples) > 3:  # Two samples must follow, so that a cut final sample can be compared with another.
             columns = frozenset(samples.columns[number] for number in samples.slice(1, 2).column)
             return _Boundary(int(samples.slice(2, 3).members.headers[0]), columns)
         position = found.end
@@ -73,7 +73,7 @@ def _boundary_after(reading: ReadContext, tar: SourceFile, start: int, max_dista
 
 
 def guess_boundaries(reading: ReadContext, tar: SourceFile, target: int) -> list[int]:
-    """Return offsets about `target` bytes apart, or none if the tar is compressed or seems to be sorted by column."""
+    """Guess sample offsets about `target` bytes apart. Return [] if the tar is compressed or seems column-sorted."""
     if detect_compression(_probe(reading, tar, 0, BLOCK).tobytes()):
         return []
     count = math.ceil(tar.size / target)

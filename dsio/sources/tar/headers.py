@@ -32,8 +32,6 @@ _EXTENSION, _WITHOUT_DATA = _byte_table(b"xXgLK"), _byte_table(b"123456")
 
 
 class Kind(IntEnum):
-    """Classifies a member by its header's type flag."""
-
     FILE = 0
     HARD_LINK = 1
     SYMBOLIC_LINK = 2
@@ -101,8 +99,6 @@ class Members:
 
 @dataclass(frozen=True)
 class Scan:
-    """Contains the result of scanning one chunk."""
-
     members: Members  # The last member's data may extend past the chunk.
     end: int  # where the next scan starts
     at_marker: bool  # whether the scan ended after an end-of-archive marker
@@ -135,7 +131,7 @@ def _sizes(heads: Bytes) -> Ints:
 
 
 def _find_headers(blocks: Bytes) -> tuple[Ints, Bytes]:
-    """Return the numbers and contents of the blocks with a valid checksum. Some may be inside a member's data."""
+    """Return the indices and bytes of the blocks with a valid header checksum. Some may be inside a member's data."""
     at = np.flatnonzero(_OCTAL_OR_SPACE[blocks[:, _CHECKSUM.start]])
     at = at[_IN_NUMBER[blocks[at, _CHECKSUM.stop - 1]]]
     heads = blocks.take(at, axis=0)
@@ -151,13 +147,13 @@ def _find_headers(blocks: Bytes) -> tuple[Ints, Bytes]:
 
 
 def first_header(view: Bytes) -> int | None:
-    """Return the offset of the first block that looks like a header."""
+    """Return the offset of the first 512-byte block with a valid header checksum, or None."""
     at, _ = _find_headers(view[: len(view) - len(view) % BLOCK].reshape(-1, BLOCK))
     return int(at[0]) * BLOCK if len(at) else None
 
 
 def _chain(blocks: Bytes, at: Ints, sizes: Ints) -> tuple[Ints, int, bool, bool]:
-    """Follow the headers from block 0. Return their indices, the next block, `at_marker` and `is_damaged`."""
+    """Walk the headers from block 0. Return (indices in `at`, next block, ended at an end marker, hit damage)."""
     following = at + 1 + (sizes + BLOCK - 1) // BLOCK
     run_ends = np.append(np.flatnonzero(following[:-1] != at[1:]), len(at) - 1)
     runs = [np.empty(0, np.int64)]
@@ -204,7 +200,7 @@ def _pax_records(data: bytes) -> dict[bytes, bytes]:
 
 
 def _extensions(view: Bytes, at: Ints, flags: Bytes, sizes: Ints, owners: Ints) -> dict[int, dict[bytes, bytes]]:
-    """Return the relevant records of GNU long-name headers and PAX headers, keyed by member."""
+    """Parse GNU long-name and PAX headers into records by member number. A damaged header gives the key `b""`."""
     contents = byte_ranges(view, (at + 1) * BLOCK, (at + 1) * BLOCK + sizes)
     is_relevant = (flags != ord("g")) & (
         (flags < ord("X")) | to_mask(pc.match_substring_regex(contents, _RELEVANT_PAX_KEYS))
@@ -296,7 +292,7 @@ def scan(view: Bytes, base: int) -> Scan:
 def _apply_sizes(
     extensions: dict[int, dict[bytes, bytes]], rows: Ints, sizes: Ints, usable: Mask, heads: Bytes
 ) -> bool:
-    """Apply PAX sizes and exclude damaged PAX headers. Return whether the chain must be followed again."""
+    """Apply the first PAX size override, or exclude the first damaged header. Return False if there is neither."""
     for member, records in extensions.items():
         row = rows[member]
         if b"" in records:

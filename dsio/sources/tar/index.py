@@ -58,7 +58,7 @@ def read_index(file: IO[bytes], check_stop: Callable[[], None]) -> tuple[Members
 
 
 def complete_samples(samples: Samples, end: TarEnding, previous_members: int) -> Samples:
-    """Drop the samples that damage may have left incomplete. `previous_members` is the size of the sample before."""
+    """Drop the samples that damage may have cut. `previous_members` counts the members of the sample before these."""
     if end.damage is None or not len(samples):
         return samples
     counts = np.bincount(samples.sample)

@@ -43,7 +43,7 @@ def _dots_make_columns(samples: Samples, dotted: dict[str, int], is_whole: bool)
 
 
 def check_no_split_folder(reading: ReadContext, samples: Samples, tar: SourceFile) -> None:
-    """Refuse a tar whose name gives no split, if it has a folder such as `test/`, whose rows would go into `train`."""
+    """Refuse a tar with a folder such as `test/` if no path or option sets a split: its rows would join `train`."""
     options = reading.options
     if options.kind != "auto" or options.split or ord("/") not in raw_bytes(samples.keys)[0]:
         return

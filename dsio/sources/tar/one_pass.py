@@ -32,7 +32,7 @@ class OnePass:
         self._is_guessed = not (self._is_whole_tar or urls.is_local(file.url))
         self._checks_names = self._is_whole_tar or (self._is_guessed and not start)  # Otherwise planning checked them.
         self._earlier_keys: set[str] = set()
-        self.has_counted = False  # whether part of the tar is already in the counts and the output
+        self.has_counted = False  # whether any member was yielded or counted, so that a fallback must start over
 
     def batches(self) -> Generator[Batch, None, str | None]:
         """Yield the batches. If the tar cannot be read sequentially, stop and return the reason."""
@@ -83,7 +83,7 @@ class OnePass:
             window.move(resume, max(resume + 4 * _WINDOW, max(found.end, window.end) + _WINDOW // 4))
 
     def _split_off_last(self, found: Scan, samples: Samples) -> tuple[Samples, int]:
-        """Return the samples that cannot continue in the next window, and the offset where that window starts."""
+        """Hold back a last sample that may continue. Return the other samples, and the next window's offset."""
         if len(samples) and not (found.at_marker and found.end - samples.members.ends[-1] > _WINDOW // 2):
             complete = samples.slice(0, len(samples) - 1)
             return complete, int(samples.members.headers[len(complete.members)])

@@ -34,7 +34,6 @@ def is_tar(file: SourceFile) -> bool:
 
 
 def is_tar_name(name: str) -> bool:
-    """Return whether a file of this name is a tar, compressed or not."""
     return _TAR_NAME.search(name) is not None
 
 
@@ -86,7 +85,7 @@ class TarSource(Source):
 
 
 def _splits(request: PlanRequest, tars: list[SourceFile]) -> list[str]:
-    """Return each tar's split, and refuse names that show more splits than the tars would get."""
+    """Return each tar's split, from `--split` or its path. Refuse to merge tars that name different splits."""
     if given := request.reading.options.split:
         return [given] * len(tars)
     found = {tar: split_of_path(tar.name) for tar in tars}
@@ -125,7 +124,7 @@ def _ranges(tar: SourceFile, boundaries: list[int]) -> list[tuple[TarPart, int]]
 
 
 def _partition(request: PlanRequest, tar: SourceFile, target: int) -> list[tuple[TarPart, int]]:
-    """Split a tar into parts of whole samples, each with its weight. Return nothing if the tar cannot be split."""
+    """Split a tar between samples into (part, bytes) pairs. If it cannot be split, return [] or a single part."""
     reading = request.reading
     if not urls.is_local(tar.url):
         if guessed := guess_boundaries(reading, tar, target) if request.splitter.may_guess else []:
@@ -145,7 +144,7 @@ def _partition(request: PlanRequest, tar: SourceFile, target: int) -> list[tuple
     reached = np.cumsum(np.bincount(samples.sample, samples.members.sizes + 1024))
     count = min(len(samples), math.ceil(tar.size / target))
     boundaries = np.searchsorted(reached, np.arange(1, count) * reached[-1] / count, "right")
-    # The last range keeps a second sample, to judge whether damage removed members from the final sample.
+    # The last range gets at least two samples, so that a cut final sample can be compared with the one before.
     boundaries = np.unique(boundaries.clip(1, len(samples) - 2)).tolist()
     if is_plain:
         return _ranges(tar, members.headers[np.searchsorted(samples.sample, boundaries)].tolist())
@@ -155,7 +154,7 @@ def _partition(request: PlanRequest, tar: SourceFile, target: int) -> list[tuple
 
 
 def _sampled_features(reading: ReadContext, tar: SourceFile) -> Columns:
-    """Return the first batch's schema. Units that start from it seldom disagree, and can parse JSON in bulk."""
+    """Infer a schema from the tar's first batch, so that units seldom disagree and can parse JSON in bulk."""
     columns = ColumnBuilder(replace(reading.columns.pushdown, filter=None))
     trial = replace(reading, columns=columns, notes=ReadNotes(), streaming=True)
     with suppress(SourceError):  # The unit will raise the same error, with more detail.

@@ -1,4 +1,4 @@
-"""Reads one tar: sequentially if possible, or else through an index, which supports links and scattered samples."""
+"""Reads one tar sequentially, or else through an index of its headers, which supports links and scattered samples."""
 
 from collections.abc import Iterator
 from typing import IO, Any, cast
@@ -76,7 +76,7 @@ def _read_indexed(reading: ReadContext, tar: SourceFile) -> Iterator[Batch]:
 
 
 def index_samples(reading: ReadContext, file: IO[bytes], damage: DamageCheck) -> tuple[Samples, TarEnding]:
-    """Index a tar, group its members into samples, and check them."""
+    """Read all of a tar's headers, and return its samples and how it ends. Refuse gaps and non-WebDataset names."""
     members, end = read_index(file, reading.notes.check_stop)
     samples = group(follow_links(members), reading.options.key_at)
     damage.check_members(members, samples)
@@ -86,7 +86,6 @@ def index_samples(reading: ReadContext, file: IO[bytes], damage: DamageCheck) ->
 
 
 def _read_samples(reading: ReadContext, file: IO[bytes], samples: Samples, url: str) -> Iterator[Batch]:
-    """Read the members of these samples, and yield them as batches."""
     samples = samples.sorted()
     weights = np.bincount(samples.sample, samples.members.sizes + BLOCK, len(samples))
     for start, stop in spans(weights, 2 * BATCH_BYTES):

@@ -45,7 +45,7 @@ class Samples:
         return replace(self, members=self.members.take(rows), sample=self.sample[rows], column=self.column[rows])
 
     def slice(self, start: int, stop: int) -> "Samples":
-        """Return a range of the samples, which must be contiguous."""
+        """Return the samples from `start` to `stop`. Each sample's members must be adjacent."""
         part = self._with_members(np.arange(*np.searchsorted(self.sample, [start, stop])))
         return replace(part, sample=part.sample - start, keys=self.keys[start:stop])
 
@@ -86,7 +86,7 @@ def group(members: Members, key_at: str | None, tar_numbers: Ints | None = None)
     ends = np.where(is_sample, ends, offsets[:-1])
     keys = byte_ranges(data, offsets[:-1], ends).view(pa.string())
     suffixes = byte_ranges(data, np.where(is_sample, ends + 1, offsets[1:]), offsets[1:]).view(pa.string())
-    if b"README" in text or b"LICEN" in text:  # Ignore these, but keep LICENSE_PLATE_7.jpg and its caption.
+    if b"README" in text or b"LICEN" in text:  # Ignore READMEs and licenses, but keep LICENSE_PLATE_7.jpg and .txt.
         is_media = is_sample & np.array([extension_of(suffix.lower()) in KINDS for suffix in suffixes.to_pylist()])
         is_readme = to_mask(pc.match_substring_regex(members.names, _README))
         is_sample &= ~is_readme | to_mask(pc.is_in(keys, keys.filter(is_media)))
@@ -122,7 +122,7 @@ def _split_repeats(samples: Samples) -> Samples:
 
 
 def follow_links(members: Members) -> Members:
-    """Give each link the data of its target. A broken link stays a link."""
+    """Point each link member at the offset and size of its target's data. A broken link stays a link."""
     if members.links.null_count == len(members):
         return members
     names, targets = [*map(posixpath.normpath, members.names.to_pylist())], members.links.to_pylist()

@@ -42,7 +42,7 @@ class SniffedTar:
         return any(folder for folder, _ in keys) and len(self.names) < 1.5 * len(keys)
 
     def _labelled_member(self, tar: SourceFile, tar_count: int) -> str | None:
-        """Return a member whose folder or tar may name its class. A folder named after its shard is not a class."""
+        """Return a media member whose folder or tar seems to name a class, or None. A shard's folder is no class."""
         media, stem = [name for name in self.names if kind_of(name)], tar_stem(tar)
         if tar_count > 1 and re.fullmatch(r"n\d{8}", stem) and media == self.names:  # ImageNet has one tar per class.
             return next(iter(media), None)

@@ -19,7 +19,7 @@ SPOOLED_IN_MEMORY = 2**25
 
 
 def detect_compression(first_block: bytes) -> str | None:
-    """Detect compression from the content. Many .tar files are gzipped, and browsers decompress .tar.gz files."""
+    """Return gz, bz2, xz, zst or None by magic bytes. A .tar may be gzipped, and browsers decompress a .tar.gz."""
     found = next((name for signature, name in _SIGNATURES.items() if first_block.startswith(signature)), None)
     return found if found and not scan(np.frombuffer(first_block, np.uint8), 0).end else None
 
@@ -34,7 +34,7 @@ class TarStream:
         self.corruption: str | None = None  # If this is set, nothing that was read can be trusted.
 
     def fill(self, buffer: Bytes) -> int:
-        """Read until the buffer is full or the tar ends."""
+        """Read until the buffer is full or the tar ends or is damaged. Return the number of bytes read."""
         filled, readinto = 0, self.file.readinto1 if self.is_compressed else self.file.readinto
         try:
             while filled < len(buffer) and not (self.is_truncated or self.corruption):

@@ -20,7 +20,7 @@ def _has_credentials(options: Mapping[str, Any]) -> bool:
 
 
 def _credentials(session: Any) -> list[dict[str, str]]:
-    """Return the credentials that a worker should try, in order. An empty dict means the worker's own credentials."""
+    """Return the credentials that a worker should try, in order. An empty dict means the worker's own."""
     found = session.get_credentials()
     if found is None:
         return [{}]
@@ -33,7 +33,7 @@ def _credentials(session: Any) -> list[dict[str, str]]:
 
 
 def driver_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the S3 settings that this process takes from its environment and profile, in addition to the options."""
+    """Collect the S3 credentials, region, endpoint and CA bundle that the driver uses, to send them to workers."""
     from botocore.exceptions import BotoCoreError, ClientError
     from botocore.session import Session
 
@@ -65,7 +65,7 @@ def _as_file(certificates: bytes) -> str:
 
 
 def with_driver_settings(settings: dict[str, Any], driver: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return s3fs's settings merged with the driver's settings, once for each set of credentials."""
+    """Merge the driver's settings into s3fs's. Return one dict of s3fs arguments for each credential to try."""
     client = dict(settings.get("client_kwargs", {}))
     if driver.get("region"):
         client.setdefault("region_name", driver["region"])

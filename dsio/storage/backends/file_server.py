@@ -1,4 +1,4 @@
-"""Contains what SFTP and FTP share: real folders and links, and connections that threads cannot share."""
+"""Provides the base class of the SFTP and FTP backends, which pools connections because threads cannot share one."""
 
 import ftplib
 import os
@@ -109,7 +109,7 @@ class FileServer(RemoteBackend):
             self._put(url, data, replaces=False)
 
     def copy(self, url: str, target: str) -> None:
-        """Copy through this machine, because neither protocol has a copy command."""
+        """Download the file and upload it again, because neither protocol has a copy command."""
         with committing(self.upload(target, 0)) as upload, self.open(url, None, sequential=True) as file:
             while block := file.read(PART_BYTES):
                 upload.write(block)
@@ -123,7 +123,7 @@ class FileServer(RemoteBackend):
 
 
 class _TemporaryFile:
-    """Writes the parts of an upload to a temporary file on the server, and renames that file on commit."""
+    """Uploads to a temporary file on the server, and renames it on commit."""
 
     def __init__(self, server: FileServer, url: str, replaces: bool) -> None:
         self._server, self._url, self._replaces = server, url, replaces

@@ -15,7 +15,7 @@ from dsio.storage.backends.remote import FileSystem
 
 @contextmanager
 def _translating_550(fs: FileSystem, path: str) -> Iterator[None]:
-    """Translate reply 550, which means missing or forbidden. A forbidden file appears in its folder's listing."""
+    """Raise FTP's ambiguous reply 550 as `PermissionError` if the file is listed, or else as `FileNotFoundError`."""
     try:
         yield
     except ftplib.error_perm as error:
@@ -27,11 +27,11 @@ def _translating_550(fs: FileSystem, path: str) -> Iterator[None]:
 
 
 class FtpBackend(FileServer):
-    """Implements `Backend` for FTP, which has no create-if-absent to stop a second writer. `fs.ftp` is the client."""
+    """Accesses FTP through the ftplib client `fs.ftp`. FTP has no atomic create, so concurrent writers can race."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
-        self._identities: dict[str, str] = {}  # a unique id for each folder's path
+        self._identities: dict[str, str] = {}  # by path, an id that a folder shares with the links to it
 
     def _connect(self) -> FileSystem:
         try:
@@ -43,7 +43,7 @@ class FtpBackend(FileServer):
         fs.ftp.close()
 
     def _describe(self, fs: FileSystem, path: str) -> dict[str, Any]:
-        """Return the details of a file or folder, with commands that follow links."""
+        """Stat a file or folder, following links. For a folder, this also changes the working directory to it."""
         with suppress(ftplib.error_perm):
             fs.ftp.cwd(path)
             return {"name": path, "type": "directory"}
@@ -104,7 +104,7 @@ class FtpBackend(FileServer):
             transfer = fs.ftp.transfercmd(f"RETR {path}", rest=start or None)
         with transfer, transfer.makefile("rb") as stream:
             data: bytes = stream.read(stop - start)
-        with suppress(ftplib.error_temp):  # The server reports an aborted transfer, unless the file had ended.
+        with suppress(ftplib.error_temp):  # Closing before the end of the file makes the server report an abort.
             fs.ftp.voidresp()
         return data
 

@@ -19,13 +19,13 @@ _TEMPORARY = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.dsio-tmp")
 
 
 def temporary_name(path: str) -> str:
-    """Return a new hidden name in the same folder, under which the file is written before it is committed."""
+    """Return a random hidden path beside `path`, to write to before an atomic rename."""
     folder, _, name = path.rpartition("/")
     return f"{folder}/.{name}.{secrets.token_hex(4)}.dsio-tmp"
 
 
 def finished_name(name: str) -> str:
-    """Return the final name of a file that has a `temporary_name`. Any other name is returned unchanged."""
+    """Undo `temporary_name`: return the name that the file gets on commit. Any other name is returned unchanged."""
     match = _TEMPORARY.fullmatch(name)
     return (match[1] or "") + match[2] if match else name
 
@@ -59,7 +59,7 @@ def _entries(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
 
 
 def _with_descriptor(action: str, path: str, call: Callable[..., T], *arguments: Any) -> T:
-    """Call an `os` function on a descriptor of the path. Context managers would be slow here for many small files."""
+    """Open the path and return `call(fd, *arguments)`. A context manager would be slow for many small files."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -71,7 +71,6 @@ def _with_descriptor(action: str, path: str, call: Callable[..., T], *arguments:
 
 
 def sync(path: str) -> None:
-    """Flush a file or folder to the disk."""
     _with_descriptor("sync", path, os.fsync)
 
 

@@ -55,7 +55,7 @@ def epoch_seconds(moment: Any) -> float:
 
 
 def is_hidden(name: str) -> bool:
-    """Return whether a path component is hidden. In an object store, `.` and `..` are ordinary names."""
+    """Return whether a path component starts with a dot, except `.` and `..`, which are ordinary in object keys."""
     return name.startswith(".") and name not in (".", "..")
 
 
@@ -73,10 +73,7 @@ def file_info(url: str, details: Mapping[str, Any]) -> FileInfo:
 
 
 class RemoteBackend:
-    """Implements `Backend` through fsspec.
-
-    Each request is written as a function of a file system, so that it can be retried on another connection.
-    """
+    """Implements `Backend` through fsspec. Requests take the file system, so a retry can use another connection."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._scheme = url.partition("://")[0]
@@ -91,7 +88,7 @@ class RemoteBackend:
         self._fs: FileSystem = None
 
     def _shared_file_system(self, settings: dict[str, Any]) -> FileSystem:
-        """Return the process's file system for these settings. fsspec's cache is per thread, and ignores AWS_*."""
+        """Return one file system per process and settings. fsspec's own cache is per thread, and ignores AWS_*."""
         key = os.getpid(), tokenize(self._fs_class, settings, _aws_variables())
         if key not in _file_systems:
             _file_systems[key] = self._fs_class(**settings | {"skip_instance_cache": True})
@@ -261,7 +258,7 @@ class RemoteBackend:
         return None
 
     def unfinished_uploads(self, url: str) -> Iterator[tuple[FileInfo, str]]:
-        """Yield the incomplete uploads below a folder, with their ids. Only S3 keeps them indefinitely."""
+        """Yield incomplete multipart uploads with their ids. Only S3, which never expires them, overrides this."""
         return iter(())
 
     def abort_upload(self, url: str, upload_id: str) -> None:

@@ -14,7 +14,7 @@ _SECONDS_FOR_LAST_PART = 2
 
 
 class RemoteUpload:
-    """Uploads a small file with `put`, and a large file in parts, each while the caller writes the next part.
+    """Uploads a small file with one `put`, and a large file in parts that are sent in the background.
 
     `begin` takes the part size and starts a multipart upload, whose `write` sends one part.
     """

@@ -69,7 +69,7 @@ def _is_file(entry: dict[str, Any]) -> bool:
 
 
 class S3Backend(RemoteBackend):
-    """Implements `Backend` for S3. It tries each set of credentials, starting with the last that succeeded."""
+    """Implements `Backend` for S3. If access is denied, it tries the other credentials, and keeps any that work."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
@@ -105,7 +105,6 @@ class S3Backend(RemoteBackend):
         return super()._request(action, url, with_any_credentials)
 
     def _call(self, action: str, url: str, method: str, **arguments: Any) -> Any:
-        """Call a method of the S3 API, with retries."""
         return self._request(action, url, lambda fs: fs.call_s3(method, **arguments))
 
     def _details(self, fs: FileSystem, url: str) -> Mapping[str, Any]:
@@ -121,7 +120,7 @@ class S3Backend(RemoteBackend):
             if is_listed:
                 raise
             if is_listed is None:
-                # A policy for raw/* denies every request for the bare key raw. If this fails too, its error is clearer.
+                # The URL may be a folder: a policy for raw/* denies the bare key raw. Raise if raw/ is denied too.
                 fs.call_s3("list_objects_v2", Bucket=arguments["Bucket"], Prefix=arguments["Key"] + "/", MaxKeys=1)
             raise FileNotFoundError(url) from None
         return dict(found, type="file", size=found["ContentLength"])
@@ -215,7 +214,7 @@ class S3Backend(RemoteBackend):
                 self._keeps_versions = True
 
     def keeps_deleted_files(self, url: str) -> bool:
-        """Detect versioning from a version id or a delete marker. Reading the bucket's settings needs more rights."""
+        """Return whether a version id or delete marker shows a versioned bucket. Asking S3 needs more rights."""
         with suppress(MissingFileError, AccessDeniedError):  # S3 may answer 403 for a deleted file.
             details = {} if self._keeps_versions else self._request("read", url, lambda fs: self._details(fs, url))
             if "VersionId" in details:
@@ -244,7 +243,7 @@ class S3Backend(RemoteBackend):
 
 
 class _S3Multipart:
-    """Implements S3's multipart upload. `call` calls a method of the S3 API on the file."""
+    """Implements S3's multipart upload. `call(method, **arguments)` sends an S3 API request for the target object."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call

@@ -39,7 +39,7 @@ def _choose_signature_v4(signature_version: Any, **_: Any) -> str | None:
 
 
 class SignedRanges:
-    """Provides a fast path for range requests. After any failure, the caller repeats the request through s3fs."""
+    """Fetches ranges through cached presigned URLs. It disables itself for a minute after repeated failures."""
 
     def __init__(self, fs: Any) -> None:
         self._fs, self._urls, self._signing = fs, LruCache[_SignedUrl](max_items=_URLS_CACHED), threading.Lock()
@@ -85,7 +85,7 @@ class SignedRanges:
         return http.client.HTTPConnection(url.host, timeout=seconds)
 
     def get(self, path: str, start: int, stop: int) -> bytes | None:
-        """Return exactly the requested bytes, or None if the fast path fails or is disabled."""
+        """Fetch bytes `start` to `stop`. Return None if that fails or is disabled, so that the caller uses s3fs."""
         is_disabled = self._failures >= _MAX_CONSECUTIVE_FAILURES and time.monotonic() < self._retry_at
         if is_disabled or not (url := self._signed(path)):
             return None
@@ -107,5 +107,5 @@ _by_file_system: dict[int, SignedRanges] = {}  # by id, since fsspec's equality 
 
 
 def signed_ranges(fs: Any) -> SignedRanges:
-    """Return the `SignedRanges` of a file system. File systems are never shared between processes."""
+    """Return the file system's `SignedRanges`, created on first use. Processes never share a file system."""
     return _by_file_system.get(id(fs)) or _by_file_system.setdefault(id(fs), SignedRanges(fs))

@@ -35,7 +35,7 @@ def _known_keys(paths: list[str]) -> Iterator[tuple[str, paramiko.PKey]]:
 
 
 class _RequireFingerprint(paramiko.MissingHostKeyPolicy):  # type: ignore[misc]
-    """Accepts only a key with the given fingerprint, and none if no fingerprint is given."""
+    """Rejects an unknown host key unless it has the given fingerprint. With None, it rejects every unknown key."""
 
     def __init__(self, fingerprint: str | None, paths: list[str]) -> None:
         self._fingerprint, self._paths = fingerprint, paths

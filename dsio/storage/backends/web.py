@@ -15,7 +15,7 @@ _SAMPLED_BYTES = 2**18
 
 
 class WebBackend(RemoteBackend):
-    """Reads HTTP URLs. If a file has no ETag or modification time, a hash of its first and last bytes replaces them."""
+    """Reads HTTP URLs. Without an ETag or modification time, a change is detected by hashing a file's two ends."""
 
     def stat(self, url: str) -> FileInfo | None:
         info = super().stat(url)
@@ -28,7 +28,7 @@ class WebBackend(RemoteBackend):
 
 
 class HubBackend(RemoteBackend):
-    """Accesses the Hub. Its file system always caches listings, so it is not shared, and every lookup refreshes it."""
+    """Accesses the Hugging Face Hub. Its client caches listings, so it is not shared and lookups refresh it."""
 
     def _connect(self) -> FileSystem:
         return self._fs_class(**self._settings, skip_instance_cache=True)
