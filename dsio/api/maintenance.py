@@ -7,11 +7,11 @@ from typing import Any
 from dsio.api.display import progress_for
 from dsio.errors import OptionError
 from dsio.ops import restore as restoring
+from dsio.ops import verify as verifying
 from dsio.sizes import parse_seconds
 from dsio.sources.file_feed import Location
 from dsio.storage import Folder, Storage
 from dsio.table.maintenance import history
-from dsio.table.maintenance import verify as verifying
 from dsio.table.maintenance.gc import GcReport, collect
 from dsio.table.maintenance.history import VersionInfo
 

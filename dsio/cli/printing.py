@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from dsio.sizes import counted, format_bytes, printable
 
 if TYPE_CHECKING:
+    from dsio.ops.verify import VerifyReport
     from dsio.runtime.report import Report
     from dsio.table.maintenance.gc import GcReport
     from dsio.table.maintenance.history import VersionInfo
-    from dsio.table.maintenance.verify import VerifyReport
     from dsio.table.records import Duplicate, Rejection
 
 _CELL_CHARACTERS = 120

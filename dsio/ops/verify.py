@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
 
 from dsio.errors import DatasetError
+from dsio.runtime.progress import Progress
 from dsio.schema import schema, types
 from dsio.schema.types import File
 from dsio.sizes import counted, format_bytes
@@ -21,12 +22,6 @@ from dsio.table.records import Fragment, StoredFile
 from dsio.table.scans.rows import row_count
 from dsio.table.scans.scan import rows_of
 from dsio.table.snapshot import Snapshot, readable_manifest
-
-
-class ProgressSink(Protocol):
-    def phase(self, name: str, noun: str = "") -> None: ...
-
-    def tick(self, count: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -63,9 +58,7 @@ class VerifyReport:
         return {"ok": self.ok, **asdict(self)}
 
 
-def verify(
-    folder: Folder, version: int | str | None, quick: bool, source: Storage, progress: ProgressSink
-) -> VerifyReport:
+def verify(folder: Folder, version: int | str | None, quick: bool, source: Storage, progress: Progress) -> VerifyReport:
     """Check a version's files, and the external files that it references, which are reached through `source`."""
     progress.phase("listing the dataset")
     snapshot = versions.newest(folder) if version is None else history.find(folder, version)
@@ -131,7 +124,7 @@ def _strays(snapshot: Snapshot, present: dict[str, FileInfo], used: dict[str, St
     return sorted(strays)
 
 
-def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: ProgressSink) -> dict[str, int | None]:
+def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Progress) -> dict[str, int | None]:
     """Return the external files that rows reference by path, each with its recorded size or None."""
     folder, features = snapshot.folder, schema.loads(snapshot.version.metadata.features)
     fragments = [fragment for fragment in fragments if any(part.referenced for part in fragment.parts())]
@@ -153,7 +146,7 @@ def _referenced(snapshot: Snapshot, fragments: list[Fragment], progress: Progres
     return {path: sizes.get(path) for path in sorted(paths)}
 
 
-def _check_referenced(sizes: dict[str, int | None], source: Storage, progress: ProgressSink) -> Iterator[Problem]:
+def _check_referenced(sizes: dict[str, int | None], source: Storage, progress: Progress) -> Iterator[Problem]:
     progress.phase(f"checking {counted(len(sizes), 'referenced file')}", "files")
     for (path, size), found in zip(sizes.items(), in_threads(source.stat, sizes), strict=True):
         progress.tick(1)
