@@ -20,8 +20,11 @@ JobPath = Annotated[Path, argument("JOB.toml", "The job file. Its keys are sourc
 def _execute(sources: list[str], out: str, given: dict[str, Any], as_json: bool, quiet: bool) -> None:
     from dsio.api.converting import newest_version, run_conversion
     from dsio.api.display import ProgressLines, progress_for
+    from dsio.runtime.pandas_import import skip_pandas_import
 
     options = Options.parse(given)
+    if not (options.map or options.steps):
+        skip_pandas_import()
     with progress_for(not quiet, ProgressLines()) as progress, printing.stdout_to_stderr(as_json):
         before = None if as_json or quiet or options.dry_run else newest_version(out, options)
         report = run_conversion(sources, out, options, progress)

@@ -64,7 +64,7 @@ def _plain(value: Any, depth: int) -> Any:
         case datetime.datetime():
             return _tagged("datetime", value.isoformat())
         case datetime.date() | datetime.time():
-            return _tagged(type(value).__name__, value.isoformat())
+            return _tagged("date" if isinstance(value, datetime.date) else "time", value.isoformat())
         case datetime.timedelta():
             return _tagged("timedelta", [value.days, value.seconds, value.microseconds])
         case decimal.Decimal():

@@ -30,12 +30,8 @@ TABLE = pa.table(
 )
 
 WITHOUT_PANDAS = """
-import sys
-class HidePandas:
-    def find_spec(self, name, *_):
-        if name == "pandas":
-            raise ModuleNotFoundError(name, name=name)
-sys.meta_path.insert(0, HidePandas())
+from dsio.runtime.pandas_import import skip_pandas_import
+skip_pandas_import()
 import json, dsio
 local = {"engine": "local"}
 dsio.convert("rows.parquet", "mapped", map=lambda row: row, **local)
@@ -80,6 +76,22 @@ def test_the_values_compare_pickle_and_come_back_from_json(name):
     assert values[0] < values[1] < values[2] and len({*values}) == len(values)
     assert pickle.loads(pickle.dumps(values)) == json_text.load(json_text.dump(values)) == values
     assert encode(values, infer(values)).equals(column)
+
+
+def test_a_subclass_of_date_or_time_comes_back_from_json():
+    day, clock = type("Day", (datetime.date,), {})(2024, 1, 31), type("Clock", (datetime.time,), {})(12, 30)
+    assert json_text.load(json_text.dump([day, clock])) == [datetime.date(2024, 1, 31), datetime.time(12, 30)]
+
+
+def test_the_command_line_imports_no_pandas_and_keeps_every_digit(tmp_path):
+    pq.write_table(TABLE, tmp_path / "rows.parquet")
+    options = ["--dedupe", "at", "--filter", "at is not null", "--shuffle", "0"]
+    command = [sys.executable, "-X", "importtime", "-m", "dsio", "convert", "rows.parquet", "out", *options]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, "pandas.core" in result.stderr) == (0, False)
+    ticks = dsio.load_from_disk(tmp_path / "out")["train"].to_arrow()["at"].cast(pa.int64()).to_pylist()
+    assert sorted(ticks) == [5_000, 1_000_000_001, 1_000_000_002]
+    assert subprocess.run([*command, "--dry-run", "--overwrite"], cwd=tmp_path, capture_output=True).returncode == 0
 
 
 def test_a_column_of_microseconds_refuses_nanoseconds():

@@ -23,6 +23,7 @@ from dsio import user_code
 from dsio.errors import DsioError
 from dsio.runtime.engines.interface import EngineGaveUp, Results, Watch
 from dsio.runtime.engines.threads import CLEANUP_SECONDS, STDERR_FD, WATCH_SECONDS, run_with_heartbeats
+from dsio.runtime.pandas_import import skip_pandas_import
 from dsio.runtime.progress import Heartbeat, stall_seconds
 from dsio.runtime.stage import Attempt, BoundStage, Task
 
@@ -39,6 +40,8 @@ def serve() -> None:
     os.set_inheritable(connection.fileno(), False)
     with suppress(Exception):  # the driver sees the connection close, and falls back to another engine
         bound: BoundStage = pickle.loads(connection.recv_bytes())
+        if not bound.env.functions:
+            skip_pandas_import()
         connection.send(None)  # ready for the first task
         while True:
             task = pickle.loads(connection.recv_bytes())
