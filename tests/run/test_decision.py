@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from dsio.errors import DsioError
-from dsio.ops.convert.decision import Command, DamagedRecordsError, decide
+from dsio.ops.convert.dataset_facts import DamagedRecordsError
+from dsio.ops.convert.decision import Command, decide
 from dsio.sources.feed import Recognised
 from dsio.storage.file_index import FileIndex
 from dsio.table.records import Counts, IngestRecord, Input

@@ -7,7 +7,6 @@ from functools import cached_property
 from itertools import chain
 
 from dsio.errors import DatasetError
-from dsio.ops.convert.decision import DamagedRecordsError
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.storage.file_index import FileIndex
 from dsio.table import versions
@@ -20,8 +19,14 @@ from dsio.table.records import Fragment, IngestRecord, Input
 from dsio.table.snapshot import Snapshot
 
 
+class DamagedRecordsError(DatasetError):
+    """Signals that a dataset's records cannot be read. The message names the file, and `advice` says what to do."""
+
+    advice = ""
+
+
 class StoredDataset:
-    """Implements `DatasetFacts` for a stored dataset. Each fact is read when it is first needed."""
+    """Reads each fact about the existing dataset when it is first needed, or raises `DamagedRecordsError`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.folder = snapshot, snapshot.folder
@@ -42,6 +47,7 @@ class StoredDataset:
 
     @cached_property
     def edits(self) -> list[str]:
+        """Describes the updates and deletes that the rows have had, newest first."""
         return edits_in(self.folder, self.number)
 
     @cached_property
@@ -68,6 +74,7 @@ class StoredDataset:
         return by_unit
 
     def check_records(self) -> None:
+        """Raise `DamagedRecordsError` unless the dataset's manifests and lists of source files can be read."""
         _ = self.fragments, self.inputs
 
     def damaged_shard(self) -> str | None:
@@ -75,19 +82,21 @@ class StoredDataset:
         return min(damaged_files(self.folder, shards), default=None)
 
     def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
+        """Return the positions, among these, of the ingests that have a missing or damaged file."""
         by_unit, ingests = self.fragments_by_unit, [self.ingests[position] for position in positions]
         groups = [([own for unit in ingest.units for own in by_unit[unit.id]], ingest.files()) for ingest in ingests]
         return [n for n, is_whole in zip(positions, are_intact(self.folder, groups), strict=True) if not is_whole]
 
 
 class ListedInputs:
-    """Implements `ListedFiles` by comparing a feed's inputs with a dataset's records."""
+    """Compares the source's current files with the dataset's records."""
 
     def __init__(self, feed: Feed, inputs: FileIndex[Input], dataset: StoredDataset, is_cache: bool) -> None:
         self._feed, self._inputs, self._dataset, self._is_cache = feed, inputs, dataset, is_cache
         self._own: dict[int, Recognised] = {}
 
     def label(self, url: str) -> str:
+        """Return the name of a file as messages show it."""
         return self._feed.label(url)
 
     def compared_with(self, positions: Sequence[int]) -> Recognised:
@@ -109,6 +118,7 @@ class ListedInputs:
         return self._own[position]
 
     def ingests_with(self, recorded_urls: Sequence[str]) -> list[int]:
+        """Return the positions of the ingests that recorded any of these files."""
         wanted = FileIndex.of(recorded_urls, str)
         return [position for position, inputs in enumerate(self._dataset.inputs) if inputs.among(wanted, url_of)]
 
@@ -118,4 +128,5 @@ class ListedInputs:
         return recorded.without(self.compared_with_own(position).recorded_urls, url_of)
 
     def lacking_from(self, position: int) -> str | None:
+        """Return the URL of a file that this ingest recorded and the source no longer has, or None."""
         return min(urls_of(self.gone_from(position)), default=None)

@@ -1,10 +1,10 @@
-"""Decides what a write does to the dataset in its output. Nothing here reads or writes a file."""
+"""Decides what a write does to the dataset in its output. It only asks for facts, and changes nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from dsio.errors import DatasetError, OptionError, SourceError
+from dsio.ops.convert.dataset_facts import DamagedRecordsError, ListedInputs, StoredDataset
 from dsio.ops.exchange.arrangement import are_same_shares
 from dsio.sizes import counted
 from dsio.sources.feed import Recognised
@@ -14,56 +14,6 @@ from dsio.table.provenance.recipes import Recipe
 from dsio.table.records import IngestRecord
 
 _NO_RECIPE = "--no-recipe appends with only the options that you give"
-
-
-class DatasetFacts(Protocol):
-    """Provides facts about the existing dataset. `decide` asks for the costly ones only when it needs them."""
-
-    name: str
-    number: int
-    sole_job: str
-
-    @property
-    def recipe(self) -> Recipe: ...
-
-    @property
-    def edits(self) -> list[str]:
-        """Describes the updates and deletes that the rows have had, newest first."""
-
-    @property
-    def ingests(self) -> list[IngestRecord]:
-        """Returns the ingest records, or raises `DamagedRecordsError` if they cannot be read."""
-
-    def check_records(self) -> None:
-        """Raise `DamagedRecordsError` unless the dataset's manifests and lists of source files can be read."""
-
-    def damaged_shard(self) -> str | None:
-        """Return the name of a missing or damaged shard, or None if all are intact."""
-
-    def damaged_ingests(self, positions: Sequence[int]) -> list[int]:
-        """Return the positions, among these, of the ingests that have a missing or damaged file."""
-
-
-class ListedFiles(Protocol):
-    """Compares the source's current files with the dataset's records."""
-
-    def compared_with(self, positions: Sequence[int]) -> Recognised:
-        """Match the source's files against the ingests at `positions`, as unchanged, moved, grown or changed."""
-
-    def ingests_with(self, recorded_urls: Sequence[str]) -> list[int]:
-        """Return the positions of the ingests that recorded any of these files."""
-
-    def label(self, url: str) -> str:
-        """Return the name of a file as messages show it."""
-
-    def lacking_from(self, position: int) -> str | None:
-        """Return the URL of a file that this ingest recorded and the source no longer has, or None."""
-
-
-class DamagedRecordsError(DatasetError):
-    """Signals that a dataset's records cannot be read. The message names the file, and `advice` says what to do."""
-
-    advice = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +76,7 @@ class Repair:
 Decision = Create | Overwrite | Append | Rerun | Repair
 
 
-def decide(dataset: DatasetFacts | None, files: ListedFiles, command: Command) -> Decision:
+def decide(dataset: StoredDataset | None, files: ListedInputs, command: Command) -> Decision:
     """Choose whether a write creates, overwrites, appends, reruns or repairs. Raise if it is refused."""
     if dataset is None:
         return Create()
@@ -147,7 +97,7 @@ def decide(dataset: DatasetFacts | None, files: ListedFiles, command: Command) -
         raise DatasetError(f"{error}, and {why}. {error.advice}") from None
 
 
-def _overwrite(dataset: DatasetFacts, command: Command) -> Overwrite:
+def _overwrite(dataset: StoredDataset, command: Command) -> Overwrite:
     is_in_place = bool(command.loaded_versions)
     if command.discard_edits or command.is_cache:
         return Overwrite(is_in_place)
@@ -171,7 +121,7 @@ def check_keeps_edits(name: str, edits: list[str], command: Command) -> None:
         )
 
 
-def _check_follows_recipe(dataset: DatasetFacts, command: Command) -> None:
+def _check_follows_recipe(dataset: StoredDataset, command: Command) -> None:
     stored, own = dataset.recipe, command.recipe
     if "holdout" in stored and "holdout" in own:
         if not are_same_shares(stored["holdout"], own["holdout"]) or stored.get("holdout_by") != own.get("holdout_by"):
@@ -208,7 +158,7 @@ def _can_convert_again(ingest: IngestRecord, command: Command) -> bool:
     return ingest.job == command.job_id and is_same_code and not ingest.is_edited
 
 
-def _adding(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Append | Repair:
+def _adding(dataset: StoredDataset, files: ListedInputs, command: Command) -> Append | Repair:
     known = files.compared_with(range(len(dataset.ingests)))
     if known.changed and command.if_changed in ("refuse", "replace"):
         return _replacing(dataset, files, command, known)
@@ -216,7 +166,7 @@ def _adding(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Appe
     return Append(known, files.ingests_with([record.url for _, record in continuing]) if continuing else ())
 
 
-def _replacing(dataset: DatasetFacts, files: ListedFiles, command: Command, known: Recognised) -> Repair:
+def _replacing(dataset: StoredDataset, files: ListedInputs, command: Command, known: Recognised) -> Repair:
     positions = files.ingests_with([record.url for _, record in known.changed])
     obstacle = ""
     for position in positions:
@@ -241,7 +191,7 @@ def _replacing(dataset: DatasetFacts, files: ListedFiles, command: Command, know
     raise SourceError(f"{what}{others}. Give --if-changed replace to replace its rows, {ways}")
 
 
-def repair_for(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Repair | None:
+def repair_for(dataset: StoredDataset, files: ListedInputs, command: Command) -> Repair | None:
     """Return a `Repair` for this job's first ingest with damaged files, or None. Raise if its source is gone."""
     own = [position for position, ingest in enumerate(dataset.ingests) if _can_convert_again(ingest, command)]
     for position in dataset.damaged_ingests(own) if own else ():
@@ -251,7 +201,7 @@ def repair_for(dataset: DatasetFacts, files: ListedFiles, command: Command) -> R
     return None
 
 
-def _rerun(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Decision:
+def _rerun(dataset: StoredDataset, files: ListedInputs, command: Command) -> Decision:
     ingests = dataset.ingests
     position = next((position for position, ingest in enumerate(ingests) if ingest.job == command.job_id), None)
     if position is None:
@@ -279,7 +229,7 @@ def _rerun(dataset: DatasetFacts, files: ListedFiles, command: Command) -> Decis
     return Rerun(position, known)
 
 
-def _another_job(dataset: DatasetFacts, command: Command) -> DatasetError:
+def _another_job(dataset: StoredDataset, command: Command) -> DatasetError:
     first = dataset.ingests[0]
     differences = recipes.differences(dataset.recipe if first.recipe is None else first.recipe, command.recipe)
     how = "; ".join(differences[:5]) or "the source, the format or the code differs"
