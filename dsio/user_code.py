@@ -66,11 +66,9 @@ def _module_of(function: Any) -> ModuleType | None:
     return sys.modules.get(getattr(function, "__module__", None) or type(function).__module__)
 
 
-def _random(value: Any) -> str:
-    return secrets.token_hex()
-
-
-def value_identity(value: Any, opaque: Callable[[Any], Any] = _random, *, shallow: bool = False) -> Any:
+def value_identity(
+    value: Any, opaque: Callable[[Any], Any] = lambda part: secrets.token_hex(), *, shallow: bool = False
+) -> Any:
     """Return JSON-like data that is equal for equal code and settings, in any process.
 
     A part that cannot be inspected is replaced by `opaque(part)`. That is random by default, so the job never resumes.

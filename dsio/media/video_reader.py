@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from dsio.schema.arrays import Numbers
 from dsio.schema.types import Audio
 
 
-class VideoReader:
+class VideoReader(AbstractContextManager["VideoReader"]):
     """Reads the frames of one video or segment lazily. Iterating yields `{"data": frame, "pts": seconds}`.
 
     Nothing is opened until the first use. On an object store, the reader fetches byte ranges and not the whole file.
@@ -229,9 +229,6 @@ class VideoReader:
             video_decoder.release(self._key, decoder)
 
     __del__ = _release
-
-    def __enter__(self) -> "VideoReader":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -1,9 +1,8 @@
 """Writes the fragments of one task, from new rows or from a stored fragment."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from dsio.table.writer import FragmentWriter, WriteTarget
 Transform = Callable[[Rows], Iterable[Arrays]]  # from a fragment's stored rows to the chunks to write
 
 
-class TaskWriter:
+class TaskWriter(AbstractContextManager["TaskWriter"]):
     """Writes shards inside a `with` block, and removes them all if the block fails.
 
     `place` is the number in the shards' names, or a fragment that they replace, whose number they reuse.
@@ -41,9 +40,6 @@ class TaskWriter:
             number, part = layout.shard_number(place.shard.name), layout.shard_part(place.shard.name)
             self._writer = FragmentWriter(target, split, number, unit=place.unit, sizes=self.sizes, first_part=part)
         attempt.heartbeat = lambda: self.result().heartbeat()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         is_stored = False

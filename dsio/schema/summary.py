@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dsio.schema.types import ClassLabel, Columns, Feature, File, List
+from dsio.schema.types import ClassLabel, Feature, File, List
 from dsio.sizes import format_bytes
 from dsio.storage import urls
 
@@ -32,7 +32,3 @@ def summarise(value: Any, feature: Feature | None) -> str:
         fields = feature if isinstance(feature, dict) else {}
         return "{" + ", ".join(f"{name}: {summarise(item, fields.get(name))}" for name, item in value.items()) + "}"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def summarise_row(row: dict[str, Any], features: Columns) -> dict[str, str]:
-    return {name: summarise(value, features[name]) for name, value in row.items()}

@@ -10,7 +10,7 @@ from dsio.ops.convert.job import Job
 from dsio.ops.convert.pipeline import Pipeline, PipelineRun
 from dsio.runtime.ledger import Ledger
 from dsio.schema import schema
-from dsio.schema.summary import summarise_row
+from dsio.schema.summary import summarise
 from dsio.sources.files import SourceFiles
 from dsio.sources.interface import Plan, ReadNotes, Unit
 from dsio.steps.media import media_bytes
@@ -74,7 +74,8 @@ def describe_plan(job: Job, plan: Plan, units: list[Unit], inputs: Iterable[Inpu
             keeps_paths |= any(job.media.action(path, in_archive=False) is Action.KEEP for path in paths)
             decoded = RowDecoder(batch.features, UNDECODED).by_row(batch.columns)
             count = min(len(batch), _SAMPLE_ROWS - len(rows))
-            rows += [summarise_row(decoded(row), batch.features) for row in range(count)]
+            for row in map(decoded, range(count)):
+                rows.append({name: summarise(value, batch.features[name]) for name, value in row.items()})
     expected = sum(unit.weight for unit in units)
     if job.changes_media and units:
         expected = _size_after_steps(pipeline, job.source, units)
