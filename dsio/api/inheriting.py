@@ -83,7 +83,7 @@ def _with_inherited(job: Job, make_feed: MakeFeed, options: Options, dataset: Sn
 
 
 def _earlier_forms(job: Job, make_feed: MakeFeed, options: Options, dataset: Snapshot, recipe: Recipe) -> Iterator[Job]:
-    """Yield other jobs that the same command may have run before: with inherited options, or an unsorted holdout."""
+    """Yield the jobs that this command may have run before: as an append, or with dsio 0.1's order of holdouts."""
     with suppress(OptionError, DatasetError):
         if options.recipe and (appending := _with_inherited(job, make_feed, options, dataset, recipe)) is not job:
             yield appending

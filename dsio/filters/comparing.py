@@ -54,7 +54,7 @@ def common_float(*kinds: pa.DataType) -> pa.DataType | None:
 
 
 def _comparable(column: pa.Array) -> pa.Array:
-    """Return the column in a type that Arrow can compare and look up: times as integers, and float16 as float32."""
+    """Cast to a type that Arrow can compare: times to integers, decimals to decimal256, and float16 to float32."""
     kind = column.type
     if time_kind(kind):
         return column.view(pa.int32() if kind.bit_width == 32 else pa.int64())

@@ -67,7 +67,7 @@ class RowFilter:
         return any(is_within(name, column) for name in (*self.names, *self._words))
 
     def compares_with_number(self, column: str) -> bool:
-        """Return whether a condition compares this column with a number."""
+        """Return whether a comparison or an `in` test on this column has a number or a boolean as a constant."""
         for node in self._tree.walk():
             if isinstance(node, Comparison | Membership) and (column,) in node.paths():
                 literals = [inner.value for inner in node.walk() if isinstance(inner, Literal)]

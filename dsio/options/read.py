@@ -166,7 +166,7 @@ class ReadOptions(OptionGroup):
         return (self.file_column,) if isinstance(self.file_column, str) else self.file_column or ()
 
     def non_default(self) -> dict[str, Any]:
-        """Return the values that are not the defaults. Stored job ids depend on comparing them by identity."""
+        """Return the non-default options by name. Using `!=` instead of `is not` could change stored job ids."""
         defaults = ReadOptions()
         values = {field.name: getattr(self, field.name) for field in fields(defaults)}
         return {name: value for name, value in values.items() if value is not getattr(defaults, name)}

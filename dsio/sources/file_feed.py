@@ -200,7 +200,7 @@ def _names_files(sources: list[str], listing: Listing) -> bool:
 
 
 def _ignore_changed_summaries(known: Recognised, inputs: FileIndex[Input], layouts: Layouts) -> None:
-    """Reclassify changed files as moved if they are in a folder that a layout rewrites on growth, such as `meta/`."""
+    """Mark changed files in summary folders, such as LeRobot's `meta/`, as moved, so that an append accepts them."""
     endings = tuple(source.summary_file for source in layouts.values() if source.summary_file)
     roots = tuple(f"{urls.parent(found.url)}/" for found in inputs if found.url.endswith(endings))
     known.moved = FileIndex.concat([known.moved, known.changed.where(lambda match: match[0].startswith(roots))])

@@ -84,7 +84,7 @@ def _in_storable_mode(image: PIL.Image.Image, format: str, value: StoredMedia) -
 
 
 def _resized_mask(image: PIL.Image.Image, settings: TranscodeSettings) -> tuple[bytes, str]:
-    """Resize a mask or depth map by nearest neighbour, so no new values appear. Return the bytes and extension."""
+    """Turn a mask upright in place, and resize it without creating new values. Return its bytes and extension."""
     PIL.ImageOps.exif_transpose(image, in_place=True)
     format, file = "tiff" if image.mode in ("I", "F", "CMYK") else "png", io.BytesIO()
     image.resize(settings.fitted(*image.size), PIL.Image.Resampling.NEAREST).save(file, format)

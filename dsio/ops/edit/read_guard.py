@@ -103,7 +103,7 @@ class ReadGuard:
         return [results for mapped, results in self._earlier if mapped.contains(rows).any()]
 
     def call(self, function: Callable[[Any], Any], rows: Ints, given: dict[str, Any]) -> Any:
-        """Return `function(given)`, or raise if the function reads a column that it wrote earlier in these rows."""
+        """Call the function without the columns that it added earlier. Raise if it reads one that it overwrote."""
         if not (earlier := self._in_rows(rows)):
             return function(given)
         own = [results for results in earlier if results.is_own]
