@@ -183,12 +183,14 @@ def test_two_sources_that_claim_the_same_files_are_refused_until_one_is_named(pl
         ("coco", "detected:Greedy", "the name of a built-in source"),
     ],
 )
-def test_a_broken_plug_in_is_reported_and_stops_no_conversion(plug_in, tmp_path, source, out, name, target, reason):
+def test_a_broken_plug_in_stops_detection_but_no_named_reader(plug_in, tmp_path, source, out, name, target, reason):
     plug_in(**{name: target})
-    (warning,) = dsio.convert(write(source, {"a.png": png(0)}), out).warnings
-    assert warning.startswith(f"the plug-in {name} is left out of detection") and reason in warning
+    refusal = f"the plug-in {name} is broken.*{re.escape(reason)}.*--kind"
+    with pytest.raises(dsio.DsioError, match=refusal):
+        dsio.convert(write(source, {"a.png": png(0)}), out)
+    assert not out.exists()
     assert dsio.convert(source, tmp_path / "named", kind="folder").warnings == []
-    with pytest.raises(dsio.DsioError, match=f"looks like subtitles.*{re.escape(reason)}"):
+    with pytest.raises(dsio.DsioError, match=refusal):
         dsio.convert(write(tmp_path / "films", {"a.srt": cues("Hi")}), tmp_path / "refused")
 
 

@@ -22,7 +22,7 @@ from dsio.sources.interface import PlanRequest, ReadContext, Source
 from dsio.sources.listing.option_files import are_given_tables_listed
 from dsio.sources.listing.patterns import Listing
 from dsio.sources.listing.side_files import MOST_ILLUSTRATIONS, is_illustration
-from dsio.sources.registry import LAYOUTS
+from dsio.sources.registry import LAYOUTS, broken_plugin_error
 from dsio.sources.splits import split_of_folder
 from dsio.sources.tabular.file_columns import FileColumns
 from dsio.sources.tabular.formats import first_row, is_metadata, table_format
@@ -122,7 +122,6 @@ class SourceDetector:
         self._layouts = dict(sorted(layouts.items(), key=lambda item: item[1].opens_archives))
         self._options, self._tars = request.reading.options, list(filter(is_tar, request.without_media))
         self._as_listed = ArchiveContents(request.files)
-        self.failures: dict[str, str] = {}  # a warning for each plug-in that raised while it was asked
 
     def choose(self) -> SourceChoice:
         """Return the source that `--kind` names, or else the detected one."""
@@ -155,14 +154,13 @@ class SourceDetector:
         return SourceChoice(kind, source, opened)
 
     def _ask(self, kind: str, question: Callable[[Source], Any]) -> bool:
-        """Return `question(source)` for this kind. If a plug-in raises, record a warning and return False."""
+        """Return `question(source)` for this kind. If a plug-in raises, refuse the source."""
         try:
             return bool(question(self._layouts[kind]()))
         except Exception as error:
             if kind in LAYOUTS or isinstance(error, StorageError):
                 raise
-            self.failures[kind] = f"the plug-in {kind} is left out of detection: it raised {error!r}"
-            return False
+            raise broken_plugin_error(kind, f"it raised {error!r}") from None
 
     def _sole_claimant(self, claims: Callable[[Source], Any]) -> str | None:
         """Return the kind for which `claims` is true, or None. The first built-in wins; a tie with a plug-in raises."""

@@ -68,7 +68,7 @@ class FileFeed(Feed):
         self._with_secrets: dict[str, str] = {}  # the URL to read, by the URL on record, which has no secrets
         self._contents = ContentComparer(self._storage, self._real_url)
         self._given = [*places, *(place for _, place in (*options.metadata, *options.media_root))]
-        self._layouts, self._plugin_warnings = load_layouts(options.kind)
+        self._layouts = load_layouts(options.kind)
         super().__init__(
             names=[urls.identity(url) for url in self._urls],
             identity=[urls.without_secrets(url) for url in self._urls],
@@ -127,13 +127,7 @@ class FileFeed(Feed):
     def plan(self, request: PlanRequest) -> Plan:
         request = replace(request, beside=self._beside, is_plain=self._options.kind != "auto" or self._names_files)
         detector = SourceDetector(request, self._layouts, self._urls, self._tables)
-        try:
-            plan = self._plan_with(detector.choose(), request)
-        except SourceError as error:  # a broken plug-in may be why the source was not understood
-            error.args = ("; ".join([str(error), *self._plugin_warnings, *detector.failures.values()]),)
-            raise
-        plan.warnings += [*self._plugin_warnings, *detector.failures.values()]
-        return plan
+        return self._plan_with(detector.choose(), request)
 
     def _plan_with(self, choice: SourceChoice, listed: PlanRequest) -> Plan:
         kind, request = self._options.kind, listed.with_files(choice.contents.files)

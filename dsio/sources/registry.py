@@ -59,19 +59,27 @@ def _load_plugin(kind: str, target: str) -> "type[Source]":
     return found
 
 
-def load_layouts(kind: str) -> "tuple[dict[str, type[Source]], list[str]]":
-    """Import the built-in layouts, then the plug-ins. Return them by kind, with a warning for each broken plug-in.
+def broken_plugin_error(kind: str, cause: str) -> OptionError:
+    """Return the refusal for a plug-in that cannot say whether the source is its own. Another reader may misread it."""
+    return OptionError(
+        f"the plug-in {kind} is broken, so the source cannot be detected: {cause}. "
+        "Repair or uninstall the plug-in, or name the source's reader with --kind"
+    )
+
+
+def load_layouts(kind: str) -> "dict[str, type[Source]]":
+    """Import the built-in layouts, then the plug-ins, and return them by kind. Raise if a plug-in is broken.
 
     `auto` loads every plug-in that defines `recognises`. Any other `kind` loads only the plug-in that it names.
     """
     from dsio.sources.interface import Source
 
     layouts = {name: load_source(name) for name in (LAYOUTS if kind in KINDS else [*LAYOUTS, kind])}
-    warnings = []
     for name, target in installed_plugins().items() if kind == "auto" else ():
         try:
-            if (plugin := _load_plugin(name, target)).recognises is not Source.recognises:
-                layouts[name] = plugin
+            plugin = _load_plugin(name, target)
         except OptionError as error:
-            warnings.append(f"the plug-in {name} is left out of detection: {error}")
-    return layouts, warnings
+            raise broken_plugin_error(name, str(error)) from None
+        if plugin.recognises is not Source.recognises:
+            layouts[name] = plugin
+    return layouts
