@@ -89,7 +89,10 @@ def update(
         **options: The other options of `dsio update`, such as `split`, `batch_size` and `dry_run`.
     """
     if sum(source is not None for source in (set, map, table)) != 1:
-        hint = ". To change only types, give --features to dsio convert, which writes a new dataset"
+        hint = (
+            ". To change only a column's type, also assign it to itself, as in --set 'label = label'. "
+            "Or give --features to dsio convert, which writes a new dataset"
+        )
         wants_types = map is None and set is None and options.get("features")
         raise OptionError(f"update takes either --map, or --set, or --from with --on{hint if wants_types else ''}")
     if table is None:

@@ -111,8 +111,8 @@ class Cluster:
         for module in ("aiohttp_cors", "pathspec"):
             import_optional(module, "cluster")
         self._jobs = import_optional("ray.job_submission", "cluster")
-        logging.getLogger("ray").setLevel(logging.ERROR)
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        for logger in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+            logging.getLogger(logger).setLevel(logging.ERROR)  # Each sets its own level, and reports routine steps.
         self._address, self._name = address, urls.public(address)
 
     def _client(self) -> Any:

@@ -125,7 +125,8 @@ def _edit_summary(edit: dict[str, Any], is_dry: bool) -> list[str]:
     verbs = {"update": "Updated", "delete": "Deleted", "compact": "Compacted"}
     verb = f"Would {edit['operation']}" if is_dry else verbs[edit["operation"]]
     columns = f" ({', '.join(edit['columns'])})" if edit["operation"] == "update" and edit["columns"] else ""
-    lines = [f"{verb} {rows}{columns}, {'and rewrite' if is_dry else 'which rewrote'} {fragments}"]
+    rewriting = f"{'and rewrite' if is_dry else 'which rewrote'} {fragments}"
+    lines = [f"{verb} {rows}{columns}, {rewriting if edit['fragments'] else 'without rewriting a shard'}"]
     if "keys" in edit:
         lines.append(f"Keys: {edit['matched']:,} of {edit['keys']:,} matched")
     return lines

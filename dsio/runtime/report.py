@@ -55,9 +55,7 @@ def storage_notes(version: Version) -> list[str]:
     """Return messages for the user about the media and columns that a version stores outside its shards."""
     notes = []
     if names := version.metadata.sidecar_columns:
-        notes.append(
-            f"Column files hold {', '.join(names)}; Hugging Face and other tools see that only after dsio compact."
-        )
+        notes.append(f"Hugging Face and other tools see added columns ({', '.join(names)}) only after dsio compact.")
     if referenced := sum(manifest.referenced for manifest in version.manifests()):
         notes.append(
             f"It depends on files outside it ({counted(referenced, 'reference')}); "

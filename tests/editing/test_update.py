@@ -61,6 +61,15 @@ def columns_for_others(out, hf):
     return hf.load_from_disk(str(out))["train"].column_names
 
 
+def test_features_alone_say_how_to_change_a_type(out):
+    dsio.save_to_disk({"train": [{"label": 1}, {"label": 0}]}, out)
+    features = {"label": dsio.ClassLabel(["cat", "dog"])}
+    with pytest.raises(dsio.DsioError, match="--set 'label = label'"):
+        dsio.update(out, features=features)
+    dsio.update(out, features=features, set="label = label")
+    assert (train(out).features["label"].names, train(out)["label"]) == (["cat", "dog"], [1, 0])
+
+
 def test_a_new_column_lies_beside_the_shards_until_compact(stored, hf):
     before, names = shards_of(stored), train(stored).column_names
     report = dsio.update(stored, map=double, reads="cls")
