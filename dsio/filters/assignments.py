@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -170,6 +169,29 @@ def _check_names(assignment: Assignment, features: Columns, targets: list[str]) 
     names.check_classes(assignment.expression, features)
 
 
+def _swapped_with(target: str, assignments: list[Assignment]) -> list[str]:
+    """Return the columns that only trade their values with the target, as in `a = b, b = a`, including itself."""
+    copied_from = {found.target: found.reads[0] for found in assignments if isinstance(found.expression, Column)}
+    name, cycle = target, []
+    while name in copied_from:
+        cycle.append(name := copied_from.pop(name))
+    return cycle if name == target else []
+
+
+def _check_is_unambiguous(bound: list[Assignment], as_written: list[Assignment]) -> None:
+    """Refuse to read a stored value that an earlier assignment replaces. SQL would use the old one, pandas the new."""
+    for number, earlier in enumerate(bound):
+        target, swapped = earlier.target, _swapped_with(earlier.target, as_written)
+        for later in as_written[number + 1 :]:
+            stored = (name for name in later.reads if not (name == target and earlier.readers))
+            if later.target not in swapped and any(_overlap(name, target) for name in stored):
+                raise OptionError(
+                    f"the expression for {later.target!r} reads {target!r}, which an earlier assignment changes, so it "
+                    f"could mean the old or the new values. For the old ones, put the --set for {later.target!r} "
+                    "first. For the new ones, run it as a second command"
+                )
+
+
 def bind(
     texts: list[AssignmentText], features: Columns, means_new_value: Callable[[Assignment, Assignment], bool]
 ) -> list[Assignment]:
@@ -177,7 +199,8 @@ def bind(
 
     Every expression reads the stored values. The exception is a column that an earlier assignment adds, whose name
     stands for that assignment's expression. On a rerun such a column exists, so `means_new_value(earlier, later)` must
-    say whether the later assignment means the new value of the earlier one's target.
+    say whether the two assignments have run together before. Any other use of an earlier target is refused, except in
+    a swap.
     """
     from dsio.filters.grammar import parse_value  # lark is slow to import
 
@@ -197,20 +220,11 @@ def bind(
         assignment = parsed(number, {earlier.target: earlier.expression for earlier in bound if earlier.readers})
         _check_names(assignment, features, targets)
         readers = tuple(later for later in as_written[number + 1 :] if target in later.reads)
-        if target not in stored or any(means_new_value(assignment, later) for later in readers):
+        if target not in stored or all(means_new_value(assignment, later) for later in readers):
             assignment = dataclasses.replace(assignment, readers=readers)
         bound.append(assignment)
+    _check_is_unambiguous(bound, as_written)
     return bound
-
-
-def about_old_values(assignments: list[Assignment]) -> Iterator[str]:
-    """Yield a warning for each expression that reads the old value of an earlier target, except in a swap."""
-    for earlier, later in itertools.combinations(assignments, 2):
-        if later.reads_any([earlier.target]) and not (earlier.readers or earlier.reads_any([later.target])):
-            yield (
-                f"the expression for {later.target!r} reads {earlier.target!r} as it was before this command. "
-                f"To use the new values, set {later.target!r} in a command of its own"
-            )
 
 
 def warm_up() -> None:

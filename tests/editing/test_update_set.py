@@ -92,12 +92,12 @@ def test_the_stored_form_of_an_assignment_never_changes():
 
 def test_assignments_read_stored_values_and_the_columns_that_earlier_ones_add(stored):
     for _ in range(2):
-        dsio.update(stored, set=["old = x", "x = id + 10", "id = x + 20"])
+        dsio.update(stored, set=["old = x", "x = id + 10", "id = old + 20"])
     assert [column(stored, name)[3] for name in ("old", "x", "id")] == [3, 13, 23]
     dsio.update(stored, set=["half = x * 0.5", "rest = x-half"])
     append(stored, [4])
-    dsio.update(stored, set=["half = x * 0.25", "rest = x-half"])
-    assert column(stored, "rest")[3:] == [9.75, 3]
+    dsio.update(stored, set=["half = x * 0.5", "rest = x-half"])
+    assert column(stored, "rest")[3:] == [6.5, 2]
 
 
 @pytest.mark.parametrize("first", ["a = x, b = a + 10", "a = x, x = a + 10"])
@@ -109,13 +109,22 @@ def test_a_swap_stays_a_swap_after_a_command_that_used_a_new_value(stored, first
     assert (column(stored, "a"), column(stored, other)) == ([10, 11, 12, 13], [0, 1, 2, 3])
 
 
-def test_a_command_can_grow_by_an_assignment_that_uses_its_column(stored):
-    dsio.update(stored, set="half = x / 2")
-    append(stored, [4])
-    dsio.update(stored, set="half = x / 2, large = half > 1")
-    assert column(stored, "large") == [False, False, False, True, True]
-    assert "reads 'x' as it was before" in dsio.update(stored, set="x = 7, y = x").warnings[0]
-    assert column(stored, "y") == [0, 1, 2, 3, 4]
+def test_a_value_that_could_be_the_old_or_the_new_one_is_refused(stored):
+    dsio.update(stored, set="seen = x, more = seen + 1")
+    for given in (
+        "x = 7, y = x",
+        "x = x + id, id = x - id",
+        "seen = x, change = x - seen",
+        "seen = x, more = seen + 1, less = seen - 1",
+        "x = id, id = x, y = x",
+        "json.new = 1, copy = json",
+    ):
+        with pytest.raises(dsio.DsioError, match="could mean the old or the new values"):
+            dsio.update(stored, set=given)
+    assert len(dsio.versions(stored)) == 3
+    dsio.update(stored, set="y = x, x = 7")
+    dsio.update(stored, set="x = y, y = more, more = x")
+    assert [column(stored, name)[3] for name in ("x", "y", "more")] == [3, 4, 7]
 
 
 def test_casting_a_column_to_itself_converts_it(stored):
@@ -148,13 +157,13 @@ def test_a_dict_takes_constants_as_python_has_them(stored):
 
 def test_a_column_keeps_its_type_where_the_values_fit(stored):
     before = dsio.load_from_disk(stored).features
-    dsio.update(stored, set="score = 0.7, small = small / 2, label = if(id = 0, 'dog', label), txt = label, x = null")
+    dsio.update(stored, set="score = 0.7, small = small / 2, txt = label, label = if(id = 0, 'dog', label), x = null")
     assert dsio.load_from_disk(stored).features == before
     row = dsio.load_from_disk(stored)[0]
     assert [row[name] for name in ("score", "small", "label", "txt", "x")] == [pytest.approx(0.7), 50, 1, "cat", None]
     assert "new classes: eel" in dsio.update(stored, set="label = 'eel', small = small / 4", where="id = 3").warnings[0]
     assert (column(stored, "label"), column(stored, "small")) == ([1, 1, 0, 2], [50, 50, 50, 12.5])
-    dsio.update(stored, set="id = cast(id as text), none = cast(null as date), y = id", features={"y": "uint8"})
+    dsio.update(stored, set="y = id, id = cast(id as text), none = cast(null as date)", features={"y": "uint8"})
     assert [type_of(stored, name).dtype for name in ("id", "none", "y")] == ["string", "date32", "uint8"]
     assert_tidy(stored)
 

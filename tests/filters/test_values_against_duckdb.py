@@ -272,12 +272,12 @@ def test_an_update_stores_the_values_of_duckdb(database, out, format):
     assignments = {
         "ratio": "i16 / json.n",
         "name": "jpg.path || label",
-        "f32": "f64 * 2",
+        "f32": "f64",
         "f64": "f32",
         "i8": "i8 // 2",
         "price": "price * 0.55",
-        "day": "coalesce(day + 1, '2000-01-01')",
         "at_us": "day",
+        "day": "coalesce(day + 1, '2000-01-01')",
         "flag": "not flag",
         "txt": "null",
     }

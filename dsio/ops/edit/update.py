@@ -149,7 +149,7 @@ class Update(Edit):
         """Plan tasks for the chosen rows, except those to which the assignments would be applied a second time."""
         chosen = select_rows(context, list(whole_fragments(context, self.split)), self.where, None).parts
         left, skipped = (chosen, 0) if context.writing.mode == "overwrite" else history.rows_to_set(chosen)
-        warnings = list(assignments.about_old_values(history.assignments)) if left else []
+        warnings = []
         if not chosen:
             warnings.append(f"{'no row matches --where' if self.where else 'there are no rows'}, so nothing is changed")
         if skipped:

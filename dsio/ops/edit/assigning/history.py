@@ -4,7 +4,7 @@ Only a command that reads what it sets needs a record. Any other gives the same 
 record uses the sets of rows in which a dataset tracks its maps: one set for the whole command, and one for each
 assignment that reads a target, by which that assignment is recognized in another command.
 
-The dataset also records, without rows, which assignments have added a column and which have used its new value. A
+The dataset also records, without rows, which assignments have used a column that an earlier one added. A
 command such as `ratio = width / height, wide = ratio > 1` thus keeps its meaning once `ratio` exists.
 """
 
@@ -16,7 +16,7 @@ from dsio.errors import OptionError
 from dsio.filters.assignments import Assignment, AssignmentText, bind
 from dsio.filters.names import is_within
 from dsio.ops.edit.selection import FragmentRows
-from dsio.schema import schema, types
+from dsio.schema import schema
 from dsio.storage.checksums import digest
 from dsio.table.provenance import mapped_rows
 from dsio.table.provenance.row_sets import RowSet
@@ -30,6 +30,11 @@ def _key(*identity: object) -> str:
     return _PREFIX + digest(identity)
 
 
+def _new_value_key(earlier: Assignment, later: Assignment) -> str:
+    """Return the name of the record that `later` has used the new value of the target of `earlier`."""
+    return _key("new value", earlier.as_data(), later.as_data())
+
+
 class SetProgress:
     """Binds assignments to one version, and tracks which of its rows they have been applied to."""
 
@@ -38,24 +43,13 @@ class SetProgress:
         self._sets = mapped_rows.read(base.folder, metadata)
         self._records = dict(metadata.maps.commands) if metadata.maps else {}
         features, self._targets = schema.loads(metadata.features), [text.target for text in texts]
-        self._stored = dict(types.fields(features))
-        self.assignments = bind(texts, features, self._means_new_value)
+        self.assignments = bind(texts, features, lambda earlier, later: _new_value_key(earlier, later) in self._records)
         self.command = _key("command", sorted(digest(assignment.as_data()) for assignment in self.assignments))
         self._tracked = {  # the target of each assignment that reads a target
             _key("assignment", assignment.as_data()): assignment.target
             for assignment in self.assignments
             if assignment.reads_any(self._targets) and not assignment.only_casts_target
         }
-
-    def _new_value_key(self, earlier: Assignment, later: Assignment) -> str:
-        """Return the name of the record that `later` has used the new value of the target of `earlier`."""
-        if earlier.reads_any(self._targets):  # With other expressions, the two might be a swap.
-            return _key("new value", earlier.as_data(), later.as_data())
-        return _key("new value", earlier.target, later.target)
-
-    def _means_new_value(self, earlier: Assignment, later: Assignment) -> bool:
-        has_added = _key("added", earlier.as_data()) in self._records and not earlier.reads_any(self._targets)
-        return has_added or self._new_value_key(earlier, later) in self._records
 
     def _rows(self, key: str, split: str) -> RowSet:
         return self._sets.get(key, {}).get(split, RowSet())
@@ -94,12 +88,8 @@ class SetProgress:
             applied[self.command] = MapRecord(min(applied), wrote=sorted(self._tracked.values()))
         for key in applied:
             sets.setdefault(key, {}).update({split: self._rows(key, split) | rows for split, rows in done.items()})
-        records |= applied
-        for assignment in self.assignments:
-            keys = [self._new_value_key(assignment, later) for later in assignment.readers]
-            if assignment.target not in self._stored:
-                keys.append(_key("added", assignment.as_data()))
-            records |= {key: MapRecord(key) for key in keys}
+        new_values = [_new_value_key(earlier, later) for earlier in self.assignments for later in earlier.readers]
+        records |= applied | {key: MapRecord(key) for key in new_values}
         if (sets, records) == (self._sets, self._records):
             return metadata
         return mapped_rows.with_sets(replace(metadata, maps=MapHistory(records)), sets)
