@@ -17,7 +17,7 @@ from dsio.media import segments
 from dsio.media.encoded import StoredMedia
 from dsio.media.segments import Segment
 from dsio.media.transcode import by_kind
-from dsio.media.transcode.settings import TranscodeSettings
+from dsio.media.transcode.settings import BICUBIC, UNLIKE_FIRST_RELEASE, TranscodeSettings
 from dsio.media.video_reader import VideoReader
 from dsio.schema import annotations, columnar, types
 from dsio.schema.columnar import Ints
@@ -275,9 +275,15 @@ class _Transcoder:
 
     def _encode(self, value: StoredMedia, is_mask: bool) -> _Encoded:
         """Re-encode a media file. This may run on another thread, so it changes no state."""
-        settings, warnings = self._step.settings[types.media_class(value.kind)], dict[str, str]()
-        arguments = value, settings, warnings.setdefault, is_mask, self._context.media.jpeg_filter
-        return _Encoded(or_fault(by_kind.transcode, *arguments, cause="cannot be transcoded"), warnings)
+        kind, jpeg_filter = types.media_class(value.kind), self._context.media.jpeg_filter
+        settings, warnings = self._step.settings[kind], dict[str, str]()
+        arguments = value, settings, warnings.setdefault, is_mask, jpeg_filter
+        file = or_fault(by_kind.transcode, *arguments, cause="cannot be transcoded")
+        may_have_old_copy = jpeg_filter == BICUBIC and not (is_mask or isinstance(file, Fault))
+        if may_have_old_copy and or_fault(by_kind.differs_from_first_release, value, settings, file) is True:
+            message = f"files such as {value} keep more of their content than they did when dsio 0.1 began the dataset"
+            warnings[UNLIKE_FIRST_RELEASE.format(kind.__name__)] = message
+        return _Encoded(file, warnings)
 
     def _transcoded(self, column: str, value: StoredMedia, position: int = -1) -> StoredMedia | Fault:
         """Transcode a value in memory. With the `position` of its sample, the journal may keep the result."""

@@ -9,8 +9,10 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from functools import partial
 
 import numpy as np
+import PIL.Image
 import pytest
 import soundfile
 
@@ -383,6 +385,37 @@ def test_media_to_which_it_gave_other_bytes_is_not_compared(released, tmp_path, 
     dsio.convert("edited", "edited copy")
     for name in ("edited", "edited copy"):
         assert dsio.convert("copies", name, mode="append", **shrunk).samples["duplicates"] == 1
+
+
+@only("0.1.0")
+def test_deleted_media_does_not_come_back_with_other_bytes(released, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"media/a.jpg": jpeg(0)})
+    frames, noise = [PIL.Image.new("RGB", (8, 8), color) for color in ("red", "blue")], np.random.default_rng(0)
+    frames[0].save("media/a.gif", save_all=True, append_images=frames[1:])
+    frames[0].save("media/b.jpg", "MPO", save_all=True, append_images=[frames[1].resize((4, 4))])
+    PIL.Image.new("I", (8, 8), 200).save("media/c.tiff")
+    soundfile.write("media/d.ogg", noise.uniform(-0.1, 0.1, (800, 6)), 8000)
+    soundfile.write("media/e.caf", noise.uniform(-0.1, 0.1, 800), 8000, "ALAC_24")
+    soundfile.write("media/f.wav", noise.uniform(-1.5, 1.5, 800), 8000, "FLOAT")
+    soundfile.write("media/g.wav", noise.uniform(-0.1, 0.1, (800, 4)), 8000)
+    cases = {"a.gif": "webp", "b.jpg": "jpeg", "c.tiff": "png", "a.jpg": "webp"}
+    cases |= {"d.ogg": "flac", "e.caf": "flac", "f.wav": "wav,rate=16000", "g.wav": "flac"}
+    released(f"""
+        for name, settings in {cases}.items():
+            kind = "image" if name < "d" else "audio"
+            rows, features = [dict(file="media/" + name)], dict(file=getattr(dsio, kind.title())())
+            dsio.save_to_disk(rows, name, features=features, dedupe="file", engine="local", **{{kind: settings}})
+    """)
+    for name in cases:
+        dsio.delete(name, where="file is not null", max_removed="100%")
+        again = partial(dsio.save_to_disk, [{"file": f"media/{name}"}], name, mode="append")
+        if name in ("a.jpg", "g.wav"):
+            assert again().samples["duplicates"] == 1
+        else:
+            with pytest.raises(OptionError, match=r"kept less of .* --dedupe would not recognise"):
+                again()
+        assert len(dsio.load_from_disk(name)) == 0
 
 
 @only("0.1.0")

@@ -26,7 +26,7 @@ _FLOATS = ("FLOAT", "DOUBLE")
 _MAX_BYTES_IN_MEMORY = 2**22
 
 
-def _stored_as(value: StoredMedia) -> tuple[str, str]:
+def stored_as(value: StoredMedia) -> tuple[str, str]:
     """Return the file's `--audio` format, such as "flac", or "" for any other, and its libsndfile subtype or ""."""
     with value.open() as file, suppress(soundfile.SoundFileError), soundfile.SoundFile(file) as header:
         formats = {"WAV": "wav", "WAVEX": "wav", "FLAC": "flac", "MP3": "mp3"}
@@ -84,7 +84,7 @@ def _layout_in(format: str, layout: str, value: StoredMedia) -> str:
 
 def matches_settings(value: StoredMedia, settings: TranscodeSettings) -> bool:
     """Return whether `transcode` would leave this audio as it is."""
-    if value.segment or _stored_as(value)[0] != settings.format:
+    if value.segment or stored_as(value)[0] != settings.format:
         return False
     rate, count = audio_blocks.rate_and_channels(value)
     return settings.rate in (None, rate) and settings.channels in (None, count)
@@ -121,7 +121,7 @@ def transcode(value: StoredMedia, settings: TranscodeSettings, warn: Warn) -> tu
         depth = "PCM_24" if source.has_over_16_bits else "PCM_16"
         write = partial(audio_writing.write_lossless, rate=rate, layout=layout, format=format, subtype=depth)
     read = partial(uniform_blocks, value, rate, source.layout, settings.channels)
-    stays_float = format == "wav" and _stored_as(value)[1] in _FLOATS  # This matters only above full scale.
+    stays_float = format == "wav" and stored_as(value)[1] in _FLOATS  # This matters only above full scale.
     with decoding(value, "sound"):
         try:
             loudest = 1 if stays_float else loudest_after_mixing(source.layout, settings.channels)

@@ -31,3 +31,13 @@ def transcode(
     from dsio.media.transcode import video
 
     return video.transcode(value, settings, warn, is_mask)
+
+
+def differs_from_first_release(value: StoredMedia, settings: TranscodeSettings, file: tuple[bytes, str] | None) -> bool:
+    """Return whether dsio 0.1 stored other bytes for this media. `file` is what `transcode` has returned for it."""
+    from dsio.media.transcode import first_release
+
+    new = file[0] if file else None
+    if isinstance(value.kind, Image):
+        return first_release.image_differs(value, settings, new)
+    return isinstance(value.kind, Audio) and first_release.audio_differs(value, settings, new)

@@ -28,6 +28,7 @@ _FRAME_RATE = re.compile(r"[0-9]{0,4}\.?[0-9]{1,4}|[0-9]{1,6}/[1-9][0-9]{0,3}") 
 # A dataset keeps the filter with which it first shrank JPEGs, because `--dedupe` and `--holdout-by` hash the results.
 LANCZOS, BICUBIC = "lanczos", "bicubic"  # for new datasets, and for those of dsio 0.1
 TURNED_DOWN = "turned down"  # the topic of the warning about audio that would clip
+UNLIKE_FIRST_RELEASE = "unlike 0.1: {}"  # the topic for an `Image` or an `Audio` to which dsio 0.1 gave other bytes
 RATES = {
     "opus": (48000, 24000, 16000, 12000, 8000),
     "mp3": (48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000),

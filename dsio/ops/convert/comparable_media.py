@@ -7,7 +7,7 @@ and a file would land in another split than its copy.
 from collections.abc import Iterable
 
 from dsio.errors import OptionError
-from dsio.media.transcode.settings import BICUBIC, LANCZOS, TURNED_DOWN
+from dsio.media.transcode.settings import BICUBIC, LANCZOS, TURNED_DOWN, UNLIKE_FIRST_RELEASE
 from dsio.ops.convert.job import Job
 from dsio.ops.convert.unit_results import UnitResult
 from dsio.ops.convert.write_scope import WriteScope
@@ -17,6 +17,12 @@ from dsio.table.records import IngestRecord
 from dsio.values import hashing
 
 _WITHOUT = {"--dedupe": "--dedupe ''", "--holdout-by": "--no-recipe and without --holdout-by"}
+# Each has the topic of the transcoder's warning, the kind of media, and what dsio 0.1 did.
+_DIFFERENCES: list[tuple[str, type[File], str]] = [
+    (TURNED_DOWN, Audio, "clipped loud audio, which is now turned down"),
+    (UNLIKE_FIRST_RELEASE.format("Audio"), Audio, "kept less of surround sound and of samples with over 16 bits"),
+    (UNLIKE_FIRST_RELEASE.format("Image"), Image, "kept less of animations, deep gray and JPEGs with a preview"),
+]
 
 
 class ComparableMedia:
@@ -32,9 +38,11 @@ class ComparableMedia:
             self._refuse_if_compared(Image, "shrank JPEGs with another filter")
 
     def check_results(self, results: Iterable[UnitResult]) -> None:
-        """Raise if audio was turned down. Quieter audio gets the same bytes as in dsio 0.1."""
-        if Audio in self._job.transcodes and any(TURNED_DOWN in result.warnings for result in results):
-            self._refuse_if_compared(Audio, "clipped loud audio, which is now turned down")
+        """Raise if one of the few sounds and pictures that get other bytes than in dsio 0.1 was transcoded."""
+        topics = {topic for result in results for topic in result.warnings} if self._job.transcodes else set()
+        for topic, kind, difference in _DIFFERENCES:
+            if topic in topics:
+                self._refuse_if_compared(kind, difference)
 
     def _may_be_from_first_release(self, ingest: IngestRecord, option: str) -> bool:
         """Return whether dsio 0.1 may have transcoded the ingest's media, as `option` does now."""
