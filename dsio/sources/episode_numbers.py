@@ -5,6 +5,7 @@ Every set counts from 0. So a set that follows other rows, on an append or as a 
 numbers depend only on the set and on the rows before it, so a rerun finds them again.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -14,9 +15,17 @@ import pyarrow.compute as pc
 
 from dsio.batch import Batch
 from dsio.errors import SourceError
-from dsio.table.scans.rows import Rows
+from dsio.table import source_metadata
+from dsio.table.opening import Split
+from dsio.table.scans.rows import Arrays, Rows
 
 COLUMNS = ("episode_index", "index", "task_index")
+
+
+def is_lerobot(split: Split) -> bool:
+    """Return whether a split has stored LeRobot frames. Those from dsio 0.1 are known only by their columns."""
+    has_columns = split.folder is not None and {*COLUMNS, "frame_index"} <= split.rows.shards.features.keys()
+    return has_columns or bool(source_metadata.of_splits([split], "lerobot"))
 
 
 def _integers(column: pa.Array, name: str) -> pa.Array:
@@ -87,21 +96,24 @@ class Renumbering(msgspec.Struct, frozen=True, gc=False):
         )
 
     def apply(self, batch: Batch) -> Batch:
-        """Renumber the batch's `episode_index`, `index` and `task_index`, keeping their column types."""
+        return replace(batch, columns=self.of_columns(batch.columns))
+
+    def of_columns(self, columns: Arrays) -> Arrays:
+        """Return the columns with `episode_index`, `index` and `task_index` renumbered, in the types that they had."""
         changed = {}
         for name, step in (("episode_index", self.episodes), ("index", self.frames)):
-            if step and name in batch.columns:
-                changed[name] = pc.add(_integers(batch.columns[name], name), step)
-        if self.tasks and "task_index" in batch.columns:
-            own = _integers(batch.columns["task_index"], "task_index")
+            if step and name in columns:
+                changed[name] = pc.add(_integers(columns[name], name), step)
+        if self.tasks and "task_index" in columns:
+            own = _integers(columns["task_index"], "task_index")
             places = pc.index_in(own, pa.array(list(self.tasks), pa.int64()))
             changed["task_index"] = pc.coalesce(pa.array(list(self.tasks.values()), pa.int64()).take(places), own)
         for name, column in changed.items():
             try:
-                changed[name] = column.cast(kind := batch.columns[name].type)
+                changed[name] = column.cast(kind := columns[name].type)
             except pa.ArrowInvalid:
                 raise SourceError(f"{name} outgrows {kind} in this set; give it a wider type with --features") from None
-        return replace(batch, columns=batch.columns | changed)
+        return columns | changed
 
 
 def _step_past(used: set[int], new: set[int]) -> int:
@@ -152,3 +164,15 @@ def renumberings_of_stored(datasets: list[list[Rows]]) -> list[Renumbering]:
         changes.append(Renumbering(tasks=change.tasks) if used.episodes.isdisjoint(own.episodes) else change)
         used.add(changes[-1].of_numbers(own))
     return changes
+
+
+def renumberings_of_views(views: list[Split]) -> list[Renumbering]:
+    """Return the renumbering of each view in a concatenation. Views of the same dataset keep their common numbers."""
+    origins = [frozenset(str(part.folder) for part in view.stored()) if is_lerobot(view) else None for view in views]
+    datasets = defaultdict[frozenset[str] | None, list[Rows]](list)
+    for origin, view in zip(origins, views, strict=True):
+        if origin:  # The texts of the tasks are needed even if the view leaves them out.
+            datasets[origin].append(view.rows.with_columns(view.rows.shards.features))
+    found = renumberings_of_stored(list(datasets.values())) if len(datasets) > 1 else []
+    changes = dict(zip(datasets, found, strict=False))
+    return [changes.get(origin, Renumbering()) for origin in origins]

@@ -1,7 +1,7 @@
 """Presents several datasets as one, or one dataset with another schema, without reading any rows in advance."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
@@ -24,12 +24,14 @@ from dsio.values.decode import MediaAccess
 _MAX_ROWS_OPENED = 4096  # Conforming a longer batch would cost too much if only one of its rows is needed.
 _CONFORMED_ROW_BYTES = 128  # the estimated size of the labels and the paths that conforming a row copies
 
+Adjust = Callable[[Arrays], Arrays]  # changes some of a part's values, but no type and no row's place
+
 
 class CombinedShards:
     """Concatenates several splits' shards under one schema. Shard `n` belongs to split `n % len(parts)`."""
 
-    def __init__(self, parts: list[Split], features: Columns) -> None:
-        self._parts, self.features = parts, features
+    def __init__(self, parts: list[Split], features: Columns, adjustments: Mapping[int, Adjust]) -> None:
+        self._parts, self.features, self._adjustments = parts, features, adjustments
         self._shapes = annotations.shapes_in(features)
         self.firsts = [0, *accumulate(part.rows.shards.count for part in parts)]
         self.count, self.size = self.firsts[-1], sum(part.rows.shards.size for part in parts)
@@ -70,14 +72,14 @@ class CombinedShards:
 
     def read(self, shard: int, batch: int, names: tuple[str, ...], keep: bool = True) -> Arrays:
         part, own, part_names = self._part(shard, names)
-        return self._conformed(part, part.rows.shards.read(own, batch, part_names, keep), names)
+        return self._conformed(shard, part.rows.shards.read(own, batch, part_names, keep), names)
 
     def read_some(self, shard: int, batch: int, names: tuple[str, ...], rows: Ints, keep: bool) -> Arrays | None:
         part, own, part_names = self._part(shard, names)
         shards = part.rows.shards
         arrays = shards.read_some(own, batch, part_names, rows, keep)
         arrays = arrays or take_rows(shards.read(own, batch, part_names, keep), rows)
-        return self._conformed(part, arrays, names)
+        return self._conformed(shard, arrays, names)
 
     def open_batch(self, position: int, names: tuple[str, ...], may_fetch: bool) -> OpenBatch | None:
         number = bisect_right(self.firsts, position) - 1
@@ -90,7 +92,7 @@ class CombinedShards:
         if batch is None or len(batch.positions) > _MAX_ROWS_OPENED:
             return None
         try:
-            arrays = self._conformed(part, batch.arrays, names)
+            arrays = self._conformed(number, batch.arrays, names)
         except SchemaError:  # The rows that do not fit may be outside the selection.
             return None
         memory = _CONFORMED_ROW_BYTES * len(batch.positions)
@@ -101,27 +103,33 @@ class CombinedShards:
         return False
 
     def with_folders(self, change: Callable[[Folder], Folder]) -> "CombinedShards":
-        return CombinedShards([part.with_folders(change) for part in self._parts], self.features)
+        return CombinedShards([part.with_folders(change) for part in self._parts], self.features, self._adjustments)
 
-    def _conformed(self, part: Split, arrays: Arrays, names: tuple[str, ...]) -> Arrays:
+    def _conformed(self, shard: int, arrays: Arrays, names: tuple[str, ...]) -> Arrays:
+        part, adjust = self._parts[shard % len(self._parts)], self._adjustments.get(shard % len(self._parts))
         media, stored = MediaAccess(DISK, part.folder), part.rows.shards.features
         located = {name: media.locate(column, stored[name]) for name, column in arrays.items()}
         try:
             if self._shapes:
                 table = Table(located, {name: stored[name] for name in located})
                 located, stored = self._with_shapes_converted(part, table)
-            return conform_columns(located, stored, {name: self.features[name] for name in names}, row_count(arrays))
+            result = conform_columns(located, stored, {name: self.features[name] for name in names}, row_count(arrays))
         except TypeMismatch as error:
             raise SchemaError(f"the stored values do not fit the type that they were cast to: {error}") from None
+        return adjust(result) if adjust else result
 
 
 def _selects_all(rows: Rows) -> bool:
     return isinstance(rows.positions, range) and rows.positions == range(rows.shards.count)
 
 
-def combined(parts: list[Split], features: Columns) -> Split:
-    """Concatenate splits lazily, and cast them to `features`. A column that a split lacks is null in its rows."""
-    shards = CombinedShards([replace(part, rows=replace(part.rows, positions=range(0))) for part in parts], features)
+def combined(parts: list[Split], features: Columns, adjustments: Mapping[int, Adjust] | None = None) -> Split:
+    """Concatenate splits lazily, and cast them to `features`. A column that a split lacks is null in its rows.
+
+    `adjustments` are applied to the parts with those numbers. They must follow from the parts, which alone are hashed.
+    """
+    unselected = [replace(part, rows=replace(part.rows, positions=range(0))) for part in parts]
+    shards = CombinedShards(unselected, features, adjustments or {})
     rows = Rows.all(shards)
     if len(parts) == 1:
         rows = replace(rows, positions=parts[0].rows.positions)

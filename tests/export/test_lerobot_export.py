@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 
 import av
 import numpy as np
@@ -167,7 +168,12 @@ def test_a_holdout_becomes_ranges_of_episodes(stored, out, tmp_path):
 
 def test_merged_sets_keep_their_episodes_apart(stored, tmp_path, out):
     paths = [stored("first", episodes=1), stored("second", episodes=2, joints=["motor_0", "motor_1"])]
-    both = dsio.concatenate_datasets([dsio.load_from_disk(path)["train"] for path in paths])
+    first, second = (dsio.load_from_disk(path)["train"] for path in paths)
+    both = dsio.concatenate_datasets([first, second.select(range(2)), second.select(range(2, 2 * LENGTH))])
+    assert (both["episode_index"][::LENGTH], both["index"]) == ([0, 1, 2], list(range(3 * LENGTH)))
+    assert [row["index"] for row in pickle.loads(pickle.dumps(both)).__getitems__([LENGTH, 0])] == [LENGTH, 0]
+    assert both.windows({"action": [0, 1]}, group="episode_index")[LENGTH - 1]["action_is_pad"].tolist() == [0, 1]
+    assert dsio.concatenate_datasets([second, second])["index"] == second["index"] * 2
     dsio.save_to_disk(both, tmp_path / "both")
     found, warnings = export(tmp_path / "both", out)
     assert (list(found.episodes["length"]), found.info["features"]["action"]["names"]) == ([LENGTH] * 3, None)

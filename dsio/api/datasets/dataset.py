@@ -25,6 +25,7 @@ from dsio.runtime.report import Report
 from dsio.schema import annotations, columnar
 from dsio.schema.merge import merge_columns, with_segments_of
 from dsio.schema.schema import Features
+from dsio.sources.episode_numbers import Renumbering, renumberings_of_views
 from dsio.sources.file_feed import Location
 from dsio.sources.splits import DEFAULT_SPLIT
 from dsio.storage import Folder, Storage
@@ -339,13 +340,18 @@ def load_from_disk(
 
 
 def concatenate_datasets(dsets: Iterable[Dataset]) -> Dataset:
-    """Return a view of the rows of all `dsets`, in order. Types are merged as in an append, and labels by name."""
+    """Return a view of the rows of all `dsets`, in order. Types are merged as in an append, and labels by name.
+
+    The episodes, frames and tasks of a LeRobot dataset are numbered after those of the datasets before it.
+    """
     datasets = list(dsets)
     if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
         raise OptionError(
             "concatenate_datasets takes dsio datasets; of a DatasetDict give one split, and for windows use mix"
         )
     splits = [dataset._split for dataset in datasets]
-    whole = combined(splits, merge_columns(split.rows.features for split in splits))
+    changes = enumerate(renumberings_of_views(splits))
+    renumbered = {number: change.of_columns for number, change in changes if change != Renumbering()}
+    whole = combined(splits, merge_columns(split.rows.features for split in splits), renumbered)
     media = next(dataset._media for dataset in datasets if dataset._split.folder is whole.folder)
     return Dataset(whole, media)
