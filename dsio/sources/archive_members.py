@@ -11,7 +11,7 @@ from dsio.errors import SourceError
 from dsio.media.kinds import KINDS
 from dsio.sizes import counted
 from dsio.sources.archives.compression import Unpacked
-from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, archive_of, is_hidden, suffix
+from dsio.sources.files import UNPACKED, ArchiveMember, SourceFile, SourceFiles, archive_of, is_hidden, suffix
 from dsio.sources.interface import PlanRequest
 from dsio.sources.listing.side_files import is_harmless
 from dsio.sources.splits import split_of_path
@@ -148,9 +148,7 @@ def open_archives(request: PlanRequest, with_tars: bool, keeps_apart: bool = Fal
         if ".." in member.name.split("/"):
             passed_over.append(member)
         elif (other := found.setdefault(member.url, member)) is not member:
-            is_same = other.size == member.size and (other.archive is None or _have_one_checksum(other, member))
-            is_other_annotation = other.size != member.size and not is_harmless(member)
-            if is_other_annotation or (not is_same and (suffix(member) in KINDS or is_metadata(member))):
+            if not _may_stand_for(storage, other, member):
                 raise SourceError(
                     f"{other.input_url} and {member.input_url} give two different files the name {member.name}; "
                     "rename one, or move each archive into a folder of its own"
@@ -159,6 +157,21 @@ def open_archives(request: PlanRequest, with_tars: bool, keeps_apart: bool = Fal
     return ArchiveContents(FileIndex.of(sorted(found.values(), key=lambda file: file.url)), passed_over)
 
 
-def _have_one_checksum(first: SourceFile, second: SourceFile) -> bool:
-    """Return whether both are zip members with the same CRC. A tar has no checksums of its members."""
-    return first.stamp == second.stamp and ArchiveMember not in (type(first), type(second))
+def _content(storage: SourceFiles, member: SourceFile) -> bytes:
+    """Read a member whose URL another one shares. Afterwards the URL stands for this one."""
+    storage.add([member])
+    return storage.read(member.url)
+
+
+def _may_stand_for(storage: SourceFiles, kept: SourceFile, member: SourceFile) -> bool:
+    """Return whether an archive's member may be left out for another file of the same name."""
+    is_essential = suffix(member) in KINDS or is_metadata(member)
+    if is_harmless(member) and not is_essential:
+        return True
+    if kept.size != member.size:
+        return False
+    if kept.archive is None:  # The archive was extracted in its folder.
+        return True
+    if ArchiveMember in (type(kept), type(member)):  # A tar has no checksums of its members.
+        return not is_essential and _content(storage, member) == _content(storage, kept)
+    return kept.stamp == member.stamp

@@ -268,7 +268,23 @@ def test_zips_that_are_named_for_splits_are_not_merged(convert):
 
 def test_two_archives_with_different_captions_of_one_name(convert):
     with pytest.raises(dsio.DsioError, match=r"two different files the name a\.txt"):
-        convert({"a.png": PNG, "1.zip": zipped({"a.txt": "one"}), "2.zip": zipped({"a.txt": "other"})})
+        convert({"a.png": PNG, "1.zip": zipped({"a.txt": "one"}), "2.zip": zipped({"a.txt": "two"})})
+    files = {"1.tar": tar({"a.png": PNG, "metadata.csv": "file_name\na.png\n", "a.txt": "one"})}
+    assert len(convert(files | {"2.tar": tar({"a.txt": "one"})}, kind="folder").rows) == 1
+    with pytest.raises(dsio.DsioError, match=r"two different files the name a\.txt"):
+        convert(files | {"2.tar": tar({"a.txt": "two"})}, kind="folder")
+
+
+def test_coco_annotations_are_not_left_out_if_only_the_first_images_are_missing(convert):
+    def listing(names):
+        return {"images": [{"id": n, "file_name": name} for n, name in enumerate(names)], "annotations": []}
+
+    files = {
+        "annotations/instances_train.json": listing([f"{n}.png" for n in range(21)]) | {"categories": []},
+        "annotations/instances_val.json": listing(["a.png"]) | {"categories": []},
+    }
+    with pytest.raises(dsio.DsioError, match=r"0\.png"):
+        convert(files | {"train/20.png": PNG, "val/a.png": PNG}, kind="coco")
 
 
 def test_yolo_follows_its_path_and_nested_folders(convert):

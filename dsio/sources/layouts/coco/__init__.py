@@ -5,7 +5,7 @@ import posixpath
 import re
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
 from typing import Any
@@ -80,12 +80,11 @@ class _Images(Manifest):
         return batch
 
 
-def _image_root(files: Iterable[SourceFile], near: str, name: str, images: dict[Any, str]) -> str | None:
-    """Find the folder with most of the first 20 images, or None. Ties go to `near`, then to one called `name`."""
-    wanted = [
-        json.loads(text)["file_name"].replace("\\", "/").removeprefix("./") for text in islice(images.values(), 20)
-    ]
-    ends = tuple(f"/{path}" for path in wanted)
+def _image_root(files: Sequence[SourceFile], near: str, name: str, images: dict[Any, str]) -> str | None:
+    """Find the folder with most of 20 images, or None if it has none. Ties go to `near`, then to one called `name`."""
+    present = {file.url.rpartition("/")[2] for file in files}  # An unfinished download may lack the first images.
+    paths = (json.loads(text)["file_name"].replace("\\", "/").removeprefix("./") for text in images.values())
+    ends = tuple(islice((f"/{path}" for path in paths if path.rpartition("/")[2] in present), 20))
     roots = Counter(
         file.url[: -len(end)] for file in files if file.url.endswith(ends) for end in ends if file.url.endswith(end)
     )
@@ -134,7 +133,7 @@ class Coco(Source):
                     join.add(request, file)
                 root = _image_root(request.reachable_files, near, name, join.images)
                 if root is None and join.images and len(sets) > 1 and not given:
-                    warnings.append(f"{files[0].name} is left out: the source does not have its first images")
+                    warnings.append(f"{files[0].name} is left out: the source has none of its images")
                     skipped += files
                     continue
                 panoptic = next((file for file in files if "panoptic" in urls.base_name(file.name)), files[-1])
