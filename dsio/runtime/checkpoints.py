@@ -1,9 +1,10 @@
 """Manages a run's folder under .dsio/runs, and finds the results of the job's unfinished earlier runs."""
 
+import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import groupby, starmap
 from operator import itemgetter
 from typing import TypeVar
@@ -125,6 +126,11 @@ class Checkpoints:
         for key, result in intact_results(self._folder, final):
             self._found.pop(key, None)  # The task will not run, so its other files are of no use.
             yield key, result
+
+    def discard(self, prefixes: Container[str]) -> None:
+        """Delete the checkpoints and journals of the tasks whose keys have these first words, in the job's runs."""
+        names = (name for run in self.runs_to_end() for name, _ in self._folder.walk(f"{layout.RUNS}/{run}"))
+        self._folder.delete_all([name for name in names if re.split("[-.]", urls.base_name(name))[0] in prefixes])
 
     def runs_to_end(self, only_related: bool = False) -> list[str]:
         """Return the runs to clean up after a commit: this one if it has started, and the job's earlier ones.

@@ -10,7 +10,7 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import msgspec
 import pyarrow as pa
@@ -26,6 +26,9 @@ from dsio.storage.backend import Range
 from dsio.storage.backends import local
 from dsio.storage.memory_cache import LruCache
 from dsio.storage.range_reader import slice_of
+
+if TYPE_CHECKING:
+    from dsio.storage.backends.remote import RemoteBackend
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError, OSError)
 UNPACKED = "/unpacked"  # a scratch file's URL is that of the file it was made from, plus this
@@ -106,6 +109,7 @@ class SourceFiles(Storage):
     def __init__(self, options: Mapping[str, Any] | None, made: ScratchFiles, scratch: Storage) -> None:
         super().__init__(options)
         self.known: dict[str, SourceFile] = {}
+        self._etags: dict[str, str] = {}  # by URL. Only an ETag is in quotes, unlike other stamps.
         self.made, self._scratch = made, scratch
         self._held: LruCache[bytes] = LruCache(_HELD_BYTES)
         self._downloads: dict[str, str] = {}  # the local paths of some remote files
@@ -113,7 +117,18 @@ class SourceFiles(Storage):
         self._last_unpacked: LruCache[bytes] = LruCache(max_items=1)  # Consecutive rows may name one long recording.
 
     def add(self, files: Iterable[SourceFile]) -> None:
-        self.known.update({file.url: file for file in files})
+        added = {file.url: file for file in files}
+        self.known.update(added)
+        self.expect_unchanged(file.archive or file for file in added.values())
+
+    def expect_unchanged(self, files: Iterable[SourceFile | FileInfo]) -> None:
+        """Read ranges only from the listed versions of these files, so that two versions are never mixed."""
+        self._etags.update((file.url, file.stamp) for file in files if file.stamp.startswith('"'))
+
+    def _remote(self, url: str) -> "RemoteBackend":
+        backend = super()._remote(url)
+        backend.listed_etags = self._etags
+        return backend
 
     def _zip(self, archive: FileInfo) -> zipfile.ZipFile:
         if opened := self._zips.get(archive.url):

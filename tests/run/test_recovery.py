@@ -132,6 +132,22 @@ def test_a_source_that_changes_during_the_job_is_noticed(source, out):
     assert classes(out) == [99, 5, 6, 7, 8, 9]
 
 
+def test_rows_of_a_file_that_was_replaced_and_put_back_are_not_reused(source, out):
+    def replace_second(row):
+        if row["cls"] == 0 and (source.parent / "once").exists():
+            (source.parent / "once").unlink()
+            (source / "001.tar").rename(source.parent / "original")
+            write(source, {"001.tar": tar(samples(range(10, 15)))})
+        return row
+
+    write(source.parent, {"once": ""})
+    options = {"shard_size": UNIT, "map": replace_second, "workers": 1}
+    with pytest.raises(dsio.DsioError, match=r"001\.tar changed while the job ran"):
+        dsio.convert(numbered_tars(source, 2), out, **options)
+    (source.parent / "original").replace(source / "001.tar")
+    assert (dsio.convert(source, out, **options).units["reused"], classes(out)) == (1, list(range(10)))
+
+
 @pytest.mark.parametrize("change", ["touched", "removed", "swapped", "added"])
 def test_a_small_file_that_changes_after_it_was_read_is_noticed(source, out, change):
     first, second = source / "a.png", source / "b.png"

@@ -14,11 +14,13 @@ from aiobotocore.session import AioSession
 from botocore.exceptions import SSLError
 from botocore.session import Session
 
+import dsio
 from dsio.errors import StorageError
 from dsio.storage import Storage
 from dsio.storage.backends.s3.client import object_arguments
 from dsio.storage.parallel import gather
 from tests.support import s3 as s3_server
+from tests.support.build import tar
 from tests.support.proxy import proxied
 
 DATA = random.Random(0).randbytes(100_000)
@@ -137,7 +139,7 @@ def test_ranges_are_read_together_when_many_files_are_open(minio, url):
         for _ in range(1024):
             stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
         ranges = Storage(minio.options)._remote(url)._connect().ranges()
-        assert list(ranges.try_all([(url, 0, 1), (url, 1, 3)]).values()) == [DATA[:1], DATA[1:3]]
+        assert list(ranges.try_all([(url, 0, 1), (url, 1, 3)], {}).values()) == [DATA[:1], DATA[1:3]]
 
 
 def test_tls_trusts_only_the_given_certificates_and_loads_them_once(minio, url, tmp_path, monkeypatch):
@@ -148,9 +150,9 @@ def test_tls_trusts_only_the_given_certificates_and_loads_them_once(minio, url, 
             ._connect()
             .ranges()
         )
-        assert ranges.try_all([(url, 0, 1)]) == {}
+        assert ranges.try_all([(url, 0, 1)], {}) == {}
         with pytest.raises(SSLError, match=cause):
-            ranges.read_block(url, 0, 1)
+            ranges.read_block(url, 0, 1, {})
         assert proxy.requests == []
 
     loaded, load = [], ssl.SSLContext.load_verify_locations
@@ -248,3 +250,17 @@ def test_a_url_may_name_a_version_or_an_access_point():
     access_point = "arn:aws:s3:eu-west-1:111122223333:accesspoint/name"
     assert object_arguments("s3://a/b?c/?versionId=7") == {"Bucket": "a", "Key": "b?c/", "VersionId": "7"}
     assert object_arguments(f"s3://{access_point}/accesspoint/b") == {"Bucket": access_point, "Key": "accesspoint/b"}
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.jsonl"])
+def test_a_stream_does_not_read_an_object_that_was_replaced(minio, name):
+    def put(text):
+        minio.fs.pipe_file(url, tar({"a.txt": text}) if name == "a.tar" else json.dumps({"txt": text}).encode())
+
+    url = f"{minio.bucket()}/{name}"
+    put("old")
+    rows = dsio.load_dataset(url, streaming=True, storage_options=minio.options)["train"]
+    assert [row["txt"] for row in rows] == ["old"]
+    put("new")
+    with pytest.raises(StorageError, match="has changed since the source was listed"):
+        list(rows)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from operator import attrgetter
@@ -13,6 +13,7 @@ import numpy as np
 
 from dsio.errors import DatasetError, SchemaError, WrongBoundaryError
 from dsio.ops.convert.convert_stage import Convert
+from dsio.ops.convert.source_checksums import files_in
 from dsio.ops.convert.unit_results import UnitResult, UnitWork
 from dsio.ops.reconcile import Reconciler, Redo, distinct_schemas, final_features
 from dsio.ops.rewrite import Rewrite, RewriteWork
@@ -137,6 +138,15 @@ class Conversion:
         if not self._budget.allows(counts.rejected, counts.read + read_in_planning):
             file = next(result.rejected for result in summaries(self._units) if result.rejected)
             raise over_budget(read_record(self._folder, file, RejectionFile).rejections[0], self._budget)
+
+    def discard_units_of(self, changed: Container[str]) -> None:
+        """Delete the checkpoints of the units that read these files, which changed while the job ran.
+
+        They may have rows of the new content, and their ids would match again if the old files were put back.
+        """
+        sources = ((unit.id, self._sources[unit.position]) for unit in self._units if unit.position is not None)
+        stale = {name for name, unit in sources if any(file.input_url in changed for file in files_in(unit))}
+        self._runner.checkpoints.discard(stale)
 
     def _declared(self) -> Columns:
         """Return the types of `--features`, with each shape's convention and picture as the steps have left them."""

@@ -272,14 +272,14 @@ class _Write:
             conversion.check_budget(plan.source_plan.counts.read)
         except (BadSampleError, StorageError) as error:
             if not isinstance(error, TransientError):
-                self._check_source_unchanged(plan)  # a changed source explains the error better
+                self._check_source_unchanged(plan, conversion)  # a changed source explains the error better
             if isinstance(error, BadSampleError) and plan.splitter.has_guessed:
                 raise WrongBoundaryError(
                     "a large tar has a bad sample, or was spread over workers at wrong places"
                 ) from error
             raise
         if self._converted:
-            self._check_source_unchanged(plan)
+            self._check_source_unchanged(plan, conversion)
         return features
 
     def _check_columns(self, plan: ConversionPlan, units: list[PlannedUnit]) -> None:
@@ -304,7 +304,7 @@ class _Write:
             notes.append(f"Episodes stay whole, as with --keep-together {job.pipeline.pushdown.keep_together}.")
         return notes
 
-    def _check_source_unchanged(self, plan: ConversionPlan) -> None:
+    def _check_source_unchanged(self, plan: ConversionPlan, conversion: Conversion) -> None:
         self._progress.phase("checking that the source is unchanged", "files")
         if self._job.feed.is_surely_unchanged(self._progress.tick):
             return
@@ -312,13 +312,18 @@ class _Write:
         now = self._discover(copy(self._job.feed), "checking that the source is unchanged")
         if now == self._inputs:
             return
-        for before, found in now.keyed_by(url_of).matches(plan.inputs, url_of):
-            if not (found and found[0].has_content_of(before)):
-                what = "changed" if found else "was removed"
-                raise SourceError(
-                    f"{before.url} {what} while the job ran. Run the same command again: work on other files is kept",
-                    retryable=True,
-                )
+        changes = {
+            before.url: "changed" if found else "was removed"
+            for before, found in now.keyed_by(url_of).matches(plan.inputs, url_of)
+            if not (found and found[0].has_content_of(before))
+        }
+        if changes:
+            conversion.discard_units_of(changes)
+            url, what = next(iter(changes.items()))
+            raise SourceError(
+                f"{url} {what} while the job ran. Run the same command again: work on other files is kept",
+                retryable=True,
+            )
         if new := urls_of(now).without(urls_of(self._inputs)):
             self._warn([f"{counted(len(new), 'file')} appeared while the job ran, such as {min(new)}; run it again"])
 

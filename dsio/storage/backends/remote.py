@@ -93,6 +93,7 @@ class RemoteBackend(ABC):
         self._secrets = list(_secrets([self._settings, _store_variables()]))
         self._driver_settings: dict[str, Any] = self._settings.pop(DRIVER_SETTINGS, {}).get(self._scheme, {})
         self._client: Client = None
+        self.listed_etags: Mapping[str, str] = {}  # by URL. S3 refuses a range of any other version of these files.
 
     def _settings_for(self, url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         """Return the client's settings: the options, and anything that the URL says."""

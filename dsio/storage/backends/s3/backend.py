@@ -109,17 +109,17 @@ class S3Backend(ObjectStoreBackend):
             raise
 
     def _fetch(self, client: S3Client, path: str, start: int, stop: int) -> bytes:
-        return client.ranges().read(path, start, stop)
+        return client.ranges().read(path, start, stop, self.listed_etags)
 
     def _fetch_block(self, client: S3Client, path: str, start: int, stop: int) -> bytes | memoryview:
-        return client.ranges().read_block(path, start, stop)
+        return client.ranges().read_block(path, start, stop, self.listed_etags)
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         """Read the ranges. If all are small, they are requested together, without threads."""
         wanted = [item for item in ranges if item[2] > item[1]]
         if len(wanted) < 2 or any(stop - start > SMALL_RANGE_BYTES for _, start, stop in wanted):
             return super().read_ranges(ranges)
-        found = self._request("read", wanted[0][0], lambda client: client.ranges().try_all(wanted))
+        found = self._request("read", wanted[0][0], lambda client: client.ranges().try_all(wanted, self.listed_etags))
         # A range that has failed is requested again on its own, where its error is classified.
         missing = [item for item in wanted if item not in found]
         found |= zip(missing, super().read_ranges(missing), strict=True)

@@ -1,14 +1,14 @@
 """Reads byte ranges of S3 objects with requests that botocore has signed once for each object.
 
 botocore spends several times as long on a small request as the store does. A signature need not cover the `Range`
-header, so one signed request serves all ranges of an object. Whatever fails is requested through botocore, which
-follows redirects and explains errors.
+and `If-Match` headers, so one signed request serves all ranges of an object. Whatever fails is requested through
+botocore, which follows redirects and explains errors.
 """
 
 import resource
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from contextvars import ContextVar
 from http import HTTPStatus
@@ -19,6 +19,7 @@ from botocore.awsrequest import AWSPreparedRequest
 from botocore.exceptions import BotoCoreError
 from urllib3.exceptions import HTTPError
 
+from dsio.storage import faults
 from dsio.storage.backend import RANGES_AT_ONCE, Range
 from dsio.storage.backends.remote import Data
 from dsio.storage.backends.remote_upload import pooled_buffer
@@ -27,6 +28,7 @@ from dsio.storage.backends.s3.curl import ParallelRanges, RangeRequest
 from dsio.storage.memory_cache import LruCache
 
 GetObject = Callable[..., Any]  # calls botocore's `get_object` for a URL, with any further arguments
+ETags = Mapping[str, str]  # the versions that some objects must still have, by URL
 
 SMALL_RANGE_BYTES = 2**20  # libcurl is cheaper up to this size. Beyond it, its call for each 16 kB costs too much.
 _REUSE_SECONDS = 120  # S3 accepts a signature for 15 minutes, and botocore renews credentials 10 minutes early.
@@ -41,6 +43,10 @@ class _SignedRequest(NamedTuple):
     address: str
     headers: dict[str, str]
     expires: float
+
+    def headers_for(self, etag: str | None) -> dict[str, str]:
+        """Return the headers with which the store serves only the version that has this ETag, if one is given."""
+        return self.headers | {"If-Match": etag} if etag else self.headers
 
 
 class _Intercepted(Exception):
@@ -98,9 +104,15 @@ class SignedRanges:
         else:
             self._failures = 0
 
-    def _read_slowly(self, url: str, start: int, stop: int) -> bytes:
+    def _read_slowly(self, url: str, start: int, stop: int, etags: ETags) -> bytes:
         """Read the range with an ordinary call of botocore."""
-        reply = self._get_object(url, Range=f"bytes={start}-{stop - 1}")
+        condition = {"IfMatch": etags[url]} if url in etags else {}
+        try:
+            reply = self._get_object(url, Range=f"bytes={start}-{stop - 1}", **condition)
+        except OSError as error:
+            if faults.status_and_code(error)[0] != HTTPStatus.PRECONDITION_FAILED:
+                raise
+            raise OSError("it has changed since the source was listed; start again") from None
         with closing(reply["Body"]) as body:
             # A server may ignore the range and send the whole object, which may be huge.
             is_whole = reply["ResponseMetadata"]["HTTPStatusCode"] != HTTPStatus.PARTIAL_CONTENT
@@ -109,12 +121,14 @@ class SignedRanges:
             data: bytes = body.read()
         return data
 
-    def _read(self, url: str, start: int, stop: int, receive: Callable[[Any], Data]) -> Data | bytes:
+    def _read(self, url: str, start: int, stop: int, etags: ETags, receive: Callable[[Any], Data]) -> Data | bytes:
         """Read the range through botocore's connections. `receive` takes the reply, and returns its body."""
         span, started = f"bytes={start}-{stop - 1}", time.monotonic()
         if not self._is_disabled():
             signed = self._signed(url)
-            request = AWSPreparedRequest("GET", signed.address, signed.headers | {"Range": span}, None, True)
+            request = AWSPreparedRequest(
+                "GET", signed.address, signed.headers_for(etags.get(url)) | {"Range": span}, None, True
+            )
             with suppress(BotoCoreError, HTTPError, HTTPException, OSError, ValueError):
                 reply = self._connections.send(request)
                 size = int(reply.headers.get("Content-Length", stop - start))
@@ -124,29 +138,30 @@ class SignedRanges:
                     return data
                 reply.raw.close()
             self._record(started, [url])
-        return self._read_slowly(url, start, stop)
+        return self._read_slowly(url, start, stop, etags)
 
-    def read(self, url: str, start: int, stop: int) -> bytes:
+    def read(self, url: str, start: int, stop: int, etags: ETags) -> bytes:
         """Return the store's reply to a request for this range, which is shorter if the object ends before `stop`."""
         if stop - start <= SMALL_RANGE_BYTES and self._connections.is_direct:
-            return self.try_all([(url, start, stop)]).get((url, start, stop)) or self._read_slowly(url, start, stop)
-        return self._read(url, start, stop, lambda reply: reply.raw.read())
+            found = self.try_all([(url, start, stop)], etags)
+            return found.get((url, start, stop)) or self._read_slowly(url, start, stop, etags)
+        return self._read(url, start, stop, etags, lambda reply: reply.raw.read())
 
-    def read_block(self, url: str, start: int, stop: int) -> bytes | memoryview:
+    def read_block(self, url: str, start: int, stop: int, etags: ETags) -> bytes | memoryview:
         """Return the range as `read` does, but in pooled memory, which is cheaper for a stream of large ranges."""
-        return self._read(url, start, stop, lambda reply: read_into(reply, pooled_buffer(stop - start)))
+        return self._read(url, start, stop, etags, lambda reply: read_into(reply, pooled_buffer(stop - start)))
 
-    def try_all(self, ranges: Sequence[Range]) -> dict[Range, bytes]:
+    def try_all(self, ranges: Sequence[Range], etags: ETags) -> dict[Range, bytes]:
         """Request small ranges together through libcurl, and return the bytes of those that have succeeded."""
         size = next((size for size in self._idle_groups if len(ranges) <= size), RANGES_AT_ONCE)
         with self._large_groups if size == RANGES_AT_ONCE else nullcontext():
-            return self._try_in_group(ranges, self._idle_groups[size])
+            return self._try_in_group(ranges, etags, self._idle_groups[size])
 
-    def _try_in_group(self, ranges: Sequence[Range], idle: list[ParallelRanges]) -> dict[Range, bytes]:
+    def _try_in_group(self, ranges: Sequence[Range], etags: ETags, idle: list[ParallelRanges]) -> dict[Range, bytes]:
         def requests() -> Iterator[RangeRequest]:
             for url, start, stop in ranges:
                 signed = self._signed(url)
-                yield RangeRequest(signed.address, signed.headers, start, stop)
+                yield RangeRequest(signed.address, signed.headers_for(etags.get(url)), start, stop)
 
         if self._is_disabled() or not self._connections.is_direct:
             return {}
