@@ -1,7 +1,7 @@
 """Defines `Batch`, the record that carries rows from a source, through every step, to a shard."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -28,6 +28,7 @@ class Fault(NamedTuple):
 
 
 Faults: TypeAlias = dict[int, Fault]
+TrustedPaths: TypeAlias = tuple[Container[str], ...]
 
 
 class _NamedFile(Protocol):
@@ -80,6 +81,7 @@ class Batch:
     positions: Ints | None = None  # each row's index among the rows that its unit has read
     keys: Hashes | None = None  # a hash of each sample's identity, if a holdout needs it
     resolve: Callable[["Batch"], "Batch"] | None = None  # work that the source defers until after the filter
+    trusted_paths: TrustedPaths = ()  # the files outside the source that these rows may refer to
 
     def __len__(self) -> int:
         return len(self.ids)

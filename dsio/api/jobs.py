@@ -212,11 +212,10 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
         probes=options.probe,
         is_stored_as_read=not runs_user_code,
     )
-    looks_up_paths = from_python or bool(functions)
     reading = options.group(ReadOptions)
     return Job(
         feed=feed,
-        pipeline=Pipeline(reading, pushdown, steps, looks_up_paths, arrangement, _episode_column(options)),
+        pipeline=Pipeline(reading, pushdown, steps, from_python, arrangement, _episode_column(options), user_steps),
         source=Storage(StoreOptions(options.source_options, feed.commits)),
         media=rule,
         opens_media=any(step.traits.opens_media for step in steps),

@@ -71,13 +71,14 @@ def file_has_content(path: str, data: bytes) -> bool:
 def _from_file(kind: File, data: Any, path: Any) -> StoredMedia:
     if not isinstance(data, bytes | bytearray | memoryview | None) or not isinstance(path, str | os.PathLike | None):
         raise TypeMismatch("'bytes' must be bytes, and 'path' a path")
+    given_as = path if isinstance(path, str) else None
     data, path = None if data is None else bytes(data), None if path is None else os.fsdecode(path)
     if path is not None and (data is None or file_has_content(path, data)):
         path = urls.absolute(path)
     elif path is not None:  # When the bytes are stored, the path is only a name.
         file = segments.split(path)[0]
         path = urls.identity(file) + path.removeprefix(file)
-    return StoredMedia(kind, data, path)
+    return StoredMedia(kind, data, path, given_as=given_as)
 
 
 def _encode(value: Any, kind: File) -> StoredMedia:

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO, TypeVar
 
 from dsio.errors import MissingFileError
@@ -22,6 +22,7 @@ class StoredMedia:
     data: bytes | None
     path: str | None
     storage: Storage = DISK
+    given_as: str | None = field(default=None, compare=False)  # the path before it was resolved, if it came as a `str`
 
     def __repr__(self) -> str:
         return urls.public(self.path or f"{len(self.data or b''):,} bytes in memory")

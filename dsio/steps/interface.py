@@ -88,7 +88,7 @@ class StepContext:
         return state
 
     def may_open(self, path: str | None) -> bool:
-        """Return whether a step may open this path. An arbitrary path from a data file could point anywhere."""
+        """Return whether a step may open a path of the batch that it took last. Data could point anywhere."""
         return path is not None and (path in self.files.known or self.media.trusts(path))
 
 

@@ -13,17 +13,19 @@ from typing import Any
 import numpy as np
 
 from dsio import limits, user_code
-from dsio.batch import Batch, Fault
+from dsio.batch import Batch, Fault, Faults
 from dsio.errors import OptionError, SourceError, StorageError
 from dsio.options.credentials import without_secrets
-from dsio.schema.columnar import Ints
+from dsio.schema.columnar import Ints, to_mask
 from dsio.schema.json_text import is_unicode
 from dsio.schema.types import Columns, File
 from dsio.sources.columns import Pushdown
 from dsio.steps.interface import PendingCall, Step, StepContext, Traits, journal_of
 from dsio.steps.map_output import Entry, MapOutput, Outcome, rejected_row
 from dsio.steps.map_results import RAISED, has_saved_results, note_call, saved_result
-from dsio.steps.media import or_fault
+from dsio.steps.media import media_in, or_fault
+from dsio.steps.own_paths import CodeInput
+from dsio.steps.place_segments import split_segments
 from dsio.steps.remembered import repeat_call_warnings, warn_of_call
 from dsio.storage import urls
 from dsio.storage.parallel import Background
@@ -109,14 +111,14 @@ class Map(Step):
                 """Call the function on the waiting rows that have no result yet, and pass all results on in order."""
                 nonlocal taken
                 new, start, taken = [entry for entry in waiting if entry.result is None], 0, 0
-                began = time.perf_counter()
+                inputs, began = {entry.input for entry in waiting}, time.perf_counter()
                 for outcomes in self._outcomes(function, caller, new, context):
                     self._set_results(new[start : (start := start + len(outcomes))], outcomes, began, output, context)
                     while waiting and (result := waiting[0].result) is not None:
-                        yield from output.add(waiting.popleft(), result)
+                        yield from output.add(waiting.popleft(), result, inputs)
                     began = time.perf_counter()
                 while waiting and (result := waiting[0].result) is not None:
-                    yield from output.add(waiting.popleft(), result)
+                    yield from output.add(waiting.popleft(), result, inputs)
                 if journal.is_slow:
                     journal.between_calls()
 
@@ -199,18 +201,35 @@ class Map(Step):
             )
 
 
+def _untrusted_media(batch: Batch, media: MediaAccess, context: StepContext) -> Faults:
+    """Return a fault for each row whose decoding would open a path that the source may not name.
+
+    Media that is not decoded reaches the map as its path, which the map may replace.
+    """
+    faults: Faults = {}
+    context.media.batch_paths = batch.trusted_paths
+    for name, column, kind, rows in media_in(batch):
+        if media.decodes(kind) and column.field("bytes").null_count:
+            data, paths = split_segments(column, kind)[0].flatten()
+            for row, path, has_bytes in zip(rows.tolist(), paths.to_pylist(), to_mask(data.is_valid()), strict=True):
+                if path is not None and not has_bytes and not context.may_open(path):
+                    faults.setdefault(row, context.media.refusal(name, path))
+    return faults
+
+
 def _entries(batch: Batch, context: StepContext) -> Iterator[Entry | Fault]:
     """Yield each row with its saved result, or else decoded. Yield a `Fault` for a row that cannot be decoded."""
-    decode = RowDecoder(batch.features, MediaAccess(context.files)).by_row(batch.columns)
+    media, given = MediaAccess(context.files), CodeInput(batch)
+    decode, untrusted = RowDecoder(batch.features, media).by_row(batch.columns), _untrusted_media(batch, media, context)
     positions = [-1] * len(batch) if batch.positions is None else batch.positions.tolist()
     has_saved = has_saved_results(context)
     for number, position in enumerate(positions):
         if has_saved and (saved := saved_result(context, position)) is not None:
-            yield Entry(batch, number, position, {}, result=saved)
+            yield Entry(batch, given, number, position, {}, result=saved)
             continue
         began = time.perf_counter()
-        row = or_fault(decode, number)
-        yield row if isinstance(row, Fault) else Entry(batch, number, position, row, time.perf_counter() - began)
+        row = untrusted[number] if number in untrusted else or_fault(decode, number)
+        yield row if isinstance(row, Fault) else Entry(batch, given, number, position, row, time.perf_counter() - began)
 
 
 def _user_traceback(error: BaseException, function: Any) -> str:

@@ -9,20 +9,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.batch import Batch, Fault
+from dsio.batch import Batch, Fault, TrustedPaths
 from dsio.errors import MediaError, MissingDecoderError, TypeMismatch
 from dsio.media import codecs
 from dsio.media.encoded import StoredMedia
 from dsio.media.transcode.settings import LANCZOS
 from dsio.schema import columnar, types
 from dsio.schema.columnar import Ints
-from dsio.schema.types import Feature, File
+from dsio.schema.types import Columns, Feature, File
 from dsio.sources.files import SourceFiles
-from dsio.storage import Folder
+from dsio.storage import Folder, urls
 from dsio.table.records import StoredFile
 
 T = TypeVar("T")
 _MAX_CACHED_DURATIONS = 10_000
+_ROOT_ADVICE = "Name a column of files *_file_name, or give the folder with --media-root"
 
 
 @dataclass
@@ -32,14 +33,25 @@ class MediaStore:
     folder: Folder | None = None  # the dataset, or None if nothing is to be written
     shared_columns: frozenset[str] = frozenset()  # the columns in which many rows refer to the same file
     trusted: tuple[str, ...] = ()  # the URL prefixes that rows may refer to
-    trusts_all: bool = False  # the rows come from user code, which may refer to any file
+    trusts_all: bool = False  # the rows are the user's own Python data, which may refer to any file
     jpeg_filter: str = LANCZOS  # the filter with which the dataset shrinks JPEGs
     sizes: dict[str, int] = field(default_factory=dict)  # by path, for the files that rows refer to
     copied_bytes: int = 0
+    later_types: tuple[Columns, ...] = ()  # the types that columns get after the user's code, which may make text media
+    batch_paths: TrustedPaths = ()  # the `trusted_paths` of the batch that the running step took last
+    advice: str = _ROOT_ADVICE  # tells the user how to have an untrusted path opened
 
     def trusts(self, path: str) -> bool:
         """Return whether rows may refer to this path even though the source did not list it."""
-        return self.trusts_all or path in self.sizes or (path.startswith(self.trusted) and ".." not in path.split("/"))
+        if self.trusts_all or path in self.sizes or (path.startswith(self.trusted) and ".." not in path.split("/")):
+            return True
+        return any(path in paths for paths in self.batch_paths)
+
+    def refusal(self, column: str, path: str) -> Fault:
+        """Return the fault of a row that refers to a path that is not trusted."""
+        return Fault(
+            "path leaves the source", f"column {column!r}: {urls.public(path)} is not looked up. {self.advice}"
+        )
 
     def record_copy(self, copy: StoredFile) -> StoredFile:
         self.copied_bytes += copy.size

@@ -176,11 +176,7 @@ class _Placer:
         if known := files.known.get(path):
             url, size, name = path, known.size, known.name
         elif not self._context.may_open(path):
-            reason = (
-                f"column {column!r}: {urls.public(path)} is not looked up. Name a column of files *_file_name, or give "
-                "the folder with --media-root"
-            )
-            return Fault("path leaves the source", reason)
+            return self._store.refusal(column, path)
         elif found := files.stat(url := urls.absolute(path)):
             size, name = found.size, urls.base_name(url)
         else:

@@ -66,7 +66,7 @@ def _packable(value: Any) -> Any:
         case dict() if all(isinstance(key, str | int | float | None) for key in value):
             return {_packable(key): _packable(item) for key, item in value.items()}
         case StoredMedia():
-            return _tagged(_Code.MEDIA, schema.dumps({"kind": value.kind}), value.data, value.path)
+            return _tagged(_Code.MEDIA, schema.dumps({"kind": value.kind}), value.data, value.path, value.given_as)
         case datetime.date() | datetime.time() | datetime.timedelta():
             return _packed_time(value)
         case decimal.Decimal():
@@ -97,7 +97,7 @@ def unpack(data: bytes, storage: Storage) -> Any:
                 return array if code == _Code.ARRAY else array[()]
             case _Code.MEDIA:
                 kind: Any = schema.loads(fields[0])["kind"]
-                return StoredMedia(kind, fields[1], fields[2], storage)
+                return StoredMedia(kind, fields[1], fields[2], storage, fields[3])
             case _Code.TIME:
                 return nanoseconds.join(pa.ipc.open_stream(fields[0]).read_all()["value"][0].as_py(), fields[1])
             case _Code.DECIMAL:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dsio.batch import Batch, Fault
+from dsio.batch import Batch, Fault, TrustedPaths
 from dsio.errors import OptionError, SourceError, SplitEpisodesError, did_you_mean
 from dsio.formats import DEFAULT_FORMAT, shard_format
 from dsio.formats.interface import RowLimit
@@ -27,6 +27,7 @@ from dsio.steps.filter import Filter
 from dsio.steps.interface import Step, StepContext, journal_of
 from dsio.steps.map import Map
 from dsio.steps.media import MediaStore
+from dsio.steps.own_paths import StepPaths
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.sliced_apply import SlicedApply
 from dsio.steps.transcode import Transcode
@@ -45,9 +46,10 @@ class Pipeline:
     options: ReadOptions
     pushdown: Pushdown
     steps: list[Step]
-    looks_up_paths: bool = False  # the rows come from user code, so they may refer to any file
+    is_python_data: bool = False  # the rows are the user's own, so they may refer to any file
     arrangement: Arrangement = field(default_factory=Arrangement)
     episode_column: str | None = None  # if the source has this column, the arrangement would split up episodes
+    custom_steps: list[Step] = field(default_factory=list)  # those of `steps` that are the user's code
     plan: Plan = field(default_factory=lambda: Plan(units=(), inputs=()))
 
     def with_plan(self, plan: Plan) -> "Pipeline":
@@ -172,6 +174,10 @@ class PipelineRun:
         self.used_media: set[str] | None = None  # if set, collects the media paths of the rows that pass the filter
         shared_columns = frozenset(pipeline.pushdown.rename.get(name, name) for name in pipeline.plan.copied)
         jpeg_filter = target.jpeg_filter if target else LANCZOS
+        media = MediaStore(folder, shared_columns, pipeline.plan.trusted, pipeline.is_python_data, jpeg_filter)
+        media.later_types = pipeline.pushdown.declared, pipeline.pushdown.annotations, reading.columns.output
+        if any(isinstance(step, Map) for step in pipeline.steps):
+            media.advice += ". If you trust the local paths of a text column, let the map return them as pathlib.Path"
         self.context = StepContext(
             files=reading.files,
             check_stop=reading.notes.check_stop,
@@ -179,7 +185,7 @@ class PipelineRun:
             seen=reading.columns.seen,
             warn=reading.notes.warn,
             positions_per_sample=pipeline.positions_per_sample,
-            media=MediaStore(folder, shared_columns, pipeline.plan.trusted, pipeline.looks_up_paths, jpeg_filter),
+            media=media,
         )
         known = self.context.state(KnownTypes)
         known.layout, known.stored = pipeline.plan.annotations, pipeline.plan.stored
@@ -220,21 +226,27 @@ class PipelineRun:
         for batch in batches:
             if len(batch):
                 self.ledger.note_written(batch)
-                yield batch
+                yield replace(batch, trusted_paths=()) if batch.trusted_paths else batch  # They keep old rows alive.
         counts, added = self.ledger.counts, self.context.progress.added
         counts.filtered += added - counts.added  # `_counted` has subtracted the added rows.
         counts.added = added
 
     def _counted(self, step: Step, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Run a step, check it against its traits, and count the rows that it leaves out as filtered."""
-        name, traits = type(step).__name__, step.traits
+        """Run a step, check it against its traits, and count the rows that it leaves out as filtered.
+
+        While the step runs, the context trusts the paths of the batch that it took last.
+        """
+        name, traits, media = type(step).__name__, step.traits, self.context.media
+        own_paths = StepPaths(media) if any(step is custom for custom in self._pipeline.custom_steps) else None
+        trusted: TrustedPaths = ()
         rows_in = rows_out = 0
 
         def count_inputs() -> Iterator[Batch]:
-            nonlocal rows_in
+            nonlocal rows_in, trusted
             for batch in batches:
                 rows_in += len(batch)
-                yield batch
+                media.batch_paths = trusted = batch.trusted_paths
+                yield own_paths.before(batch) if own_paths else batch
 
         inputs = count_inputs()
         for batch in self._outputs(step, inputs):
@@ -243,7 +255,8 @@ class PipelineRun:
             rows_out += len(batch)
             if rows_out > rows_in + (self.context.progress.added if traits.may_add_rows else 0):
                 raise OptionError(f"the step {name} gave more rows than it took")
-            yield batch
+            yield own_paths.after(batch) if own_paths else batch
+            media.batch_paths = trusted
         deque(inputs, maxlen=0)  # If the step returned early, the remaining rows must still be read and counted.
         if rows_out < rows_in and not traits.may_drop_rows:
             raise OptionError(f"the step {name} dropped rows, although its traits say may_drop_rows=False")

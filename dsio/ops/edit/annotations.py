@@ -21,6 +21,7 @@ from dsio.steps.annotations.annotate import pictures_of, table_of
 from dsio.steps.annotations.resize import ResizeAnnotations
 from dsio.steps.interface import Step, StepContext
 from dsio.steps.transcode import Transcode
+from dsio.table.media import linked_paths
 from dsio.values.conform import concatenate, conform_leniently
 
 _Typed = tuple[pa.Array, Feature]
@@ -96,6 +97,7 @@ class AnnotationKeeper:
         names += [name for name in new.given if types.contains(features.get(name, NULL), types.Video)]
         old_columns = self.read_old(names, new.batch.ids)
         old = Table(old_columns, {name: self.stored[name] for name in old_columns})
+        self.context.media.batch_paths += (linked_paths(old.columns, old.features),)
         updated = self._updated(new, names, old)
         confirmed = annotations.shapes_in(self.declared) | annotations.masks_in(self.declared)
         checked = with_annotations_checked(old, table_of(updated), pictures_of(self.context), confirmed)

@@ -42,6 +42,7 @@ from dsio.steps.probe import SUFFIX, Probe, is_probe_column
 from dsio.storage.parallel import read_ahead
 from dsio.storage.storage import SMALL_REQUESTS_AT_ONCE
 from dsio.table import files
+from dsio.table.media import linked_paths
 from dsio.table.provenance.row_sets import RowSet
 from dsio.table.records import Counts, Rejection
 from dsio.table.scans.rows import Arrays, Rows, row_count, take_rows
@@ -49,10 +50,12 @@ from dsio.table.scans.scan import rows_of
 from dsio.table.writer import WriteTarget
 from dsio.values.conform import concatenate, conform_leniently
 from dsio.values.decode import MediaAccess
+from dsio.values.lazy_set import LazySet
 
 REJECTIONS_KEPT = 1000
 _THREADS_PER_CORE_FOR_OBJECT_STORE = 4
 _LIGHT_ROW_BYTES = 128
+_PATH_ADVICE = "Use --from with --file-column, or let a map return a local path that you trust as a pathlib.Path"
 _STEP_NAMES = {MapValues: "map", TableValues: "join", SetValues: "set"}
 
 
@@ -201,7 +204,7 @@ class _FragmentUpdater:
             check_stop=attempt.check_stop,
             warn=self._warn,
             media=MediaStore(
-                media_folder, trusts_all=isinstance(stage.values, MapValues), jpeg_filter=stage.target.jpeg_filter
+                media_folder, jpeg_filter=stage.target.jpeg_filter, later_types=(stage.features,), advice=_PATH_ADVICE
             ),
             is_traced=attempt.trace is not None,
         )
@@ -242,6 +245,8 @@ class _FragmentUpdater:
             self._attempt.check_stop()
             ids = self._selected[start : (start := start + count)]
             batch = self._ledger.numbered(Batch(self._located(chunk), rows.features, ids, origin))
+            if isinstance(self._stage.values, MapValues):
+                batch = replace(batch, trusted_paths=(LazySet(partial(linked_paths, batch.columns, rows.features)),))
             self._recent = [*self._recent[-2:], batch]
             yield batch
 
@@ -333,6 +338,7 @@ class _FragmentUpdater:
         values, timer = self._stage.values, self._attempt.timer
         new_values = values.values(timer.timed("read", batches), context)
         for new in timer.timed(_STEP_NAMES[type(values)], new_values):
+            self.context.media.batch_paths = new.batch.trusted_paths
             self._add_values(new if self._is_set else keeper.completed(new))
 
     def write(self) -> UpdateResult:

@@ -31,6 +31,7 @@ from dsio.values.decode import UNDECODED, MediaAccess, RowDecoder
 Warn = Callable[[list[str]], None]  # shows warnings, and keeps them for the report
 
 _FILL = 0.9  # the share of the shard size to aim for, since sizes are estimates
+_PATH_ADVICE = "Convert the source with --media embed first, and give the folder of the file with --media-root"
 
 
 def _origin(split: Split) -> Origin:
@@ -38,10 +39,15 @@ def _origin(split: Split) -> Origin:
 
 
 def media_context(split: Split, source: Storage) -> StepContext:
-    """Return the context in which to open the files that a split's rows reference. It trusts no web URL."""
-    own = [split.folder / ""] if split.folder else []
-    files = SourceFiles(source.options, {}, DISK)
-    return StepContext(files, media=MediaStore(trusted=("/", *urls.OBJECT_STORES, *own)))
+    """Return the context in which to open the files that a split's rows reference.
+
+    It trusts no web URL. As in a conversion, a dataset that Hugging Face saved may refer only to files in its folder.
+    """
+    trusted = [part.folder / "" for part in split.stored() if part.folder]
+    if not any(part.folder and part.version is None for part in split.stored()):
+        trusted += ["/", *urls.OBJECT_STORES]
+    media = MediaStore(trusted=tuple(trusted), advice=_PATH_ADVICE)
+    return StepContext(SourceFiles(source.options, {}, DISK), media=media)
 
 
 def row_error(split: Split, number: int, reason: str) -> DatasetError:

@@ -94,6 +94,7 @@ class ManifestPlanner:
         plan = self._streaming_plan() if self._reading.streaming else self._scanned_plan(known)
         manifests = {manifest.file.url: manifest for manifest in self._manifests}
         plan.shared |= {MANIFESTS: manifests, SOURCE_ROOT: self._root, MEDIA_KINDS: self._structure.media_kinds}
+        plan.trusted = tuple(urls.join(root, "") for _, root in self._reading.options.media_root)
         return plan
 
     def _serialized_kinds(self) -> str:

@@ -3,22 +3,35 @@
 import copy
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from dsio.batch import Batch
 from dsio.schema.columnar import Ints
+from dsio.schema.types import Columns
 from dsio.sources.groups import GroupNumbers
 from dsio.sources.interface import PlanRequest, ReadContext
 from dsio.sources.python.data import DataSlice, DataUnit, SplitData
 from dsio.sources.python_rows import arrow_batch
+from dsio.storage import urls
+from dsio.table.media import linked_paths
 from dsio.table.opening import Split
-from dsio.table.scans.rows import row_count
+from dsio.table.scans.rows import Arrays, row_count
 from dsio.table.scans.scan import checked_chunks
 from dsio.values.decode import MediaAccess
+from dsio.values.lazy_set import LazySet
 
 _BYTES_THAT_STAY_CACHED = 2**30
+
+
+def _references(columns: Arrays, features: Columns) -> Iterator[str]:
+    """Yield the files that the media of a dsio dataset refers to, except for web URLs, which are never fetched."""
+    for path in linked_paths(columns, features):
+        if path.startswith(("/", *urls.OBJECT_STORES)) and ".." not in path.split("/"):
+            yield path
 
 
 class Loaded(SplitData):
@@ -75,5 +88,8 @@ class Loaded(SplitData):
         for chunk in chunks if len(rows) else [rows.no_rows()]:
             stop = start + row_count(chunk)
             located = {name: media.locate(column, features[name]) for name, column in chunk.items()}
-            yield arrow_batch(reading.columns, located, features, self._ids[start:stop], origin)
+            batch = arrow_batch(reading.columns, located, features, self._ids[start:stop], origin)
+            if self._split.version:  # dsio checked the paths of its media, but not of its text, when it stored them.
+                batch = replace(batch, trusted_paths=(LazySet(partial(_references, located, features)),))
+            yield batch
             start = stop

@@ -99,8 +99,6 @@ class StoredFeed(DataFeed):
         for opened in datasets:
             for name, split in opened.splits.items():
                 by_split[options.split or name].append(split)
-            if opened.snapshot:  # dsio checked its paths when it stored them; web URLs are never fetched
-                self._trusted += ["/", *urls.OBJECT_STORES]
         stored = [split for splits in by_split.values() for split in splits]
         joined = {name: _Joined(splits, self._renumberings) for name, splits in by_split.items()}
         super().__init__(dict(joined), True, stored[0].info if stored else {})

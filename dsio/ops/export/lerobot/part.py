@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from dsio.batch import Batch
 from dsio.errors import MediaError, TypeMismatch
 from dsio.media.encoded import DISK, StoredMedia
-from dsio.ops.export.exporter import ExportResult, ExportWork, row_error
+from dsio.ops.export.exporter import ExportResult, ExportWork, media_context, row_error
 from dsio.ops.export.lerobot import features, meta
 from dsio.ops.export.lerobot.episodes import Episode, task_texts
 from dsio.ops.export.lerobot.features import Spec
@@ -69,13 +69,17 @@ def blaming(split: Split, row: int, column: str) -> Iterator[None]:
 def camera_frames(split: Split, storage: Storage, camera: str, start: int, stop: int) -> Iterator[Frame]:
     """Yield the frame of each of a range of rows."""
     media, row = MediaAccess(storage, split.folder, decode=False), start
+    context = media_context(split, storage)
     with FrameReader() as reader:
         for chunk in split.rows.with_columns([camera]).select(slice(start, stop)).chunks():
             for value in media.values(chunk[camera], Video()):
                 with blaming(split, row, camera):
                     if value is None:
                         raise TypeMismatch(features.NULL_PROBLEM)
-                    frame = reader.frame(StoredMedia(Video(), value["bytes"], value["path"], storage))
+                    video = StoredMedia(Video(), value["bytes"], value["path"], storage)
+                    if video.data is None and not context.may_open(video.whole().path):
+                        raise row_error(split, row, context.media.refusal(camera, str(video)).reason)
+                    frame = reader.frame(video)
                 yield frame
                 row += 1
 
