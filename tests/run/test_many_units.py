@@ -108,14 +108,16 @@ def test_an_edit_fetches_a_large_ingest_record_once():
     assert read_ingests(folder, file) == ingests
 
 
-def test_a_rerun_keeps_the_rows_that_another_release_put_in_another_split(source, out, monkeypatch):
+@pytest.mark.parametrize("split", ["other", "train"])
+def test_a_rerun_moves_the_rows_that_another_release_put_in_another_split(source, out, monkeypatch, split):
     numbered_tars(source / "train", 2)
     numbered_tars(source / "test", 1, first=2)
     with monkeypatch.context() as patch:
-        patch.setattr("dsio.sources.tar.planning.split_of_path", lambda name: name[:5].replace("test/", "other"))
+        patch.setattr("dsio.sources.tar.planning.split_of_path", lambda name: name[:5].replace("test/", split))
         dsio.convert(source, out, shard_size=UNIT)
-    assert list(dsio.load_from_disk(out)) == ["train", "other"]
-    dsio.convert(source, out, shard_size=UNIT)
+    assert set(dsio.load_from_disk(out)) == {"train", split}
+    (warning,) = dsio.convert(source, out, shard_size=UNIT).warnings
+    assert warning.endswith("finds other splits in the source, so the dataset has train, test")
     found = {name: split["cls"] for name, split in dsio.load_from_disk(out).items()}
     assert found == {"train": [*range(10)], "test": [*range(10, 15)]}
 

@@ -203,6 +203,12 @@ class ConversionPlan:
         kept = self.scope.kept
         return list(dict.fromkeys([*(kept.version.splits if kept else ()), *self.source_plan.splits]))
 
+    @property
+    def _keeps_splits(self) -> bool:
+        """Returns false if the next version gains or loses a split, as when another release assigned the files."""
+        base = self._head.snapshot
+        return base is not None and set(base.version.splits) == set(self._splits)
+
     def planned_units(self) -> list[PlannedUnit]:
         """Return the plan's units. A unit whose rows the dataset already stores intact comes with its `result`."""
         numbered = enumerate(zip(self._ids, self.units, strict=True))
@@ -219,9 +225,7 @@ class ConversionPlan:
         by_id, recorded, save = {unit.id: unit for unit in units}, self._own.units, self._runner.save
         has_same_units = len(recorded) == len(by_id) and all(unit.id in by_id for unit in recorded)
         # Its rows may have been arranged, or another release may have partitioned the same source differently.
-        may_keep_recorded = (
-            self._is_source_unchanged and not has_same_units and all(unit.split in self._splits for unit in recorded)
-        )
+        may_keep_recorded = self._is_source_unchanged and not has_same_units and self._keeps_splits
         intact = []
         for record, result in self._earlier.intact_results(self._earlier.unit_ids if may_keep_recorded else by_id):
             saved = save(result)
@@ -286,9 +290,13 @@ class ConversionPlan:
         return len(self._recognised.same) + len(self._earlier.gone) == len(self._earlier.own_inputs)
 
     def closing_warnings(self) -> list[str]:
-        if self._own is None or self._is_source_unchanged:
+        if self._own is None:
             return []
-        return ["the source has changed since the last run, and the dataset now matches it"]
+        if not self._is_source_unchanged:
+            return ["the source has changed since the last run, and the dataset now matches it"]
+        if not self._keeps_splits:
+            return [f"dsio now finds other splits in the source, so the dataset has {', '.join(self._splits)}"]
+        return []
 
     @property
     def sole_job(self) -> str:
