@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import fsspec
 import pytest
 
 import dsio
-from tests.fixtures.make_released import FIXTURES, STORE, read_back, summary, write_tar
-from tests.support.build import snapshot
+from tests.fixtures.make_released import FIXTURES, STORE, read_back, summary, write_coco, write_tar
+from tests.support.build import fragments_of, snapshot
 
 FORMATS = pytest.mark.parametrize("format", ["arrow", "parquet"])
 
@@ -65,6 +66,29 @@ def test_an_append_after_edits_prepares_its_rows_as_the_release_did(source, out,
     assert {(split, image.format, image.size) for split, image in new.values()} == {
         (split, "JPEG", (8, 4)) for split in ("train", "test")
     }
+
+
+@FORMATS
+def test_the_recipe_and_the_edits_that_0_2_recorded_still_apply(source, out, format):
+    copy_of("0.2.0", format, out)
+    dsio.convert(write_coco(source, [17, 21, 22, 24]), out, mode="append")  # duplicate, new, deleted and filtered
+    dsio.update(out, set="views = views * 2")
+    splits = dsio.load_from_disk(out)
+    rows = [*splits["train"], *splits["test"]]
+    assert {row["image_id"]: row["views"] for row in rows} == {n: 2 * n for n in (0, 1, 2, 3, 5, 6, 11, 13)} | {
+        21: None
+    }
+    assert {(row["image"].size, *row["objects"][0]["bbox"]) for row in rows} == {((8, 4), 1, 1, 4, 2)}
+    assert splits["train"].features["objects"].feature["bbox"] == dsio.Box("xywh")
+    (described,) = splits["train"].source_metadata
+    assert described["columns"]["objects"]["categories"] == [{"id": 3, "name": "cat"}]
+
+
+def test_rows_are_fetched_through_the_row_index_that_0_2_stored():
+    folder, url = FIXTURES / "0.2.0/arrow", "memory://released-row-index"
+    assert fragments_of(folder, "large")[0].index_sizes
+    fsspec.filesystem("memory").put(str(folder), url, recursive=True)
+    assert dsio.load_from_disk(url)["large"][1]["text"] == "b" * 90_000
 
 
 @FORMATS

@@ -8,20 +8,21 @@ import pytest
 import dsio
 from dsio.errors import OptionError
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "loader_states" / "0.1.0"
-SAVED = json.loads((FOLDER / "states.json").read_text())
-PLANNED = json.loads((FOLDER.parent / "0.2.0.json").read_text())
-LEGACY = json.loads((FOLDER.parent / "c3612cd.json").read_text())
+FOLDER = Path(__file__).parents[1] / "fixtures" / "loader_states"
+SAVED = {release: json.loads((FOLDER / release / "states.json").read_text()) for release in ("0.1.0", "0.2.0")}
+PLANNED = json.loads((FOLDER / "0.2.0/data_loader.json").read_text())
+LEGACY = json.loads((FOLDER / "c3612cd.json").read_text())
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_a_released_state_resumes(name):
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in SAVED for name in SAVED[release]])
+def test_a_released_state_resumes(release, name):
     from tests.fixtures.make_loader_states import BATCH, CASES, loader_of, numbers_of
 
-    case, state, rest = CASES[name], SAVED[name]["state"], SAVED[name]["rest"]
+    folder, case = FOLDER / release, CASES[name]
+    state, rest = SAVED[release][name]["state"], SAVED[release][name]["rest"]
     world_size, workers, _ = case["stages"][-1]
-    assert [numbers_of(loader_of(FOLDER, case, rank, world_size, workers, state)) for rank in range(world_size)] == rest
-    alone = numbers_of(loader_of(FOLDER, case, 0, 1, workers, state))
+    assert [numbers_of(loader_of(folder, case, rank, world_size, workers, state)) for rank in range(world_size)] == rest
+    alone = numbers_of(loader_of(folder, case, 0, 1, workers, state))
     taken = BATCH * sum(ranks * steps for ranks, _, steps in case["stages"])
     assert len(alone) == len(set(alone)) == (40 if name == "mix" else 120) - taken
     assert set(alone) <= {n for of_rank in rest for n in of_rank}  # which may also repeat a row, to even the ranks
@@ -38,7 +39,7 @@ def test_a_released_state_of_the_data_loader_resumes(name):
 def test_a_state_from_before_0_1_resumes(name):
     from tests.fixtures.make_legacy_loader_states import CASES, loader_of, numbers_of
 
-    data, case, saved = dsio.load_from_disk(FOLDER / "rows"), CASES[name], LEGACY[name]
+    data, case, saved = dsio.load_from_disk(FOLDER / "0.1.0/rows"), CASES[name], LEGACY[name]
     state, world_size = saved["state"], case["world_size"]
     assert [numbers_of(loader_of(data, case, rank, world_size, state)) for rank in range(world_size)] == saved["rest"]
     resized = [n for rank in range(3) for n in numbers_of(loader_of(data, case, rank, 3, state))]
@@ -48,7 +49,7 @@ def test_a_state_from_before_0_1_resumes(name):
 
 
 def test_a_state_from_before_0_1_is_refused_for_other_rows_or_another_seed():
-    data = dsio.load_from_disk(FOLDER / "rows")
+    data = dsio.load_from_disk(FOLDER / "0.1.0/rows")
     for rows in (dsio.torch.IterableDataset(data.select(range(100)), 7), dsio.torch.IterableDataset(data, 8)):
         with pytest.raises(OptionError, match=r"another dataset.*another seed"):
             rows.load_state_dict(LEGACY["alone"]["state"])
