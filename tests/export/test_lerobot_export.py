@@ -221,6 +221,8 @@ def test_an_append_of_a_stored_set_does_not_merge_its_episodes_with_others(store
     dsio.convert(first, out)
     with pytest.raises(dsio.DsioError, match="has an episode 0 already"):
         dsio.convert(second, out, mode="append")
+    with pytest.raises(dsio.DsioError, match="has an episode 0 already"):
+        dsio.load_from_disk(second).save_to_disk(out, mode="append")
     dsio.convert([first, second], out, mode="append")
     assert dsio.load_from_disk(out)["train"]["episode_index"][::LENGTH] == [0, 1, 2]
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from dsio import user_code
 from dsio.batch import Batch, Origin
-from dsio.errors import OptionError
+from dsio.errors import OptionError, SourceError
 from dsio.sources.changes.grown_datasets import checksum_of_rows, find_earlier
+from dsio.sources.episode_numbers import Numbers, Renumbering, is_lerobot
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick, Unit
 from dsio.sources.python_rows import row_batches
@@ -234,6 +235,25 @@ class DataFeed(Feed):
         rows = self._stored_rows(url) if url.partition(":")[0] in self._splits else None
         return f"the split {rows.name or 'train'} of {rows.folder}" if rows else url
 
+    def _renumbering_of(self, split: Split) -> Renumbering:
+        """Return how this feed changes the LeRobot numbers of a stored split."""
+        return Renumbering()
+
+    def _check_episodes_are_new(self, request: PlanRequest, units: Iterable[DataUnit]) -> None:
+        """Refuse to append LeRobot episodes under numbers that the dataset uses, since they would merge."""
+        episodes = set[int]()
+        for unit in units:
+            split = self._stored_rows(f"{unit.split}:{unit.input}")
+            if split and is_lerobot(split):
+                own = Numbers.stored([split.rows.select(slice(unit.start, unit.stop))], {})
+                episodes |= self._renumbering_of(split).of_numbers(own).episodes
+        rename = request.reading.columns.pushdown.rename
+        if episodes and (taken := episodes & Numbers.stored(request.stored_rows(), rename).episodes):
+            raise SourceError(
+                f"the dataset has an episode {min(taken)} already, and the source has another. Append the LeRobot "
+                "folder itself, or convert both datasets into a new one; either continues the episodes' numbers"
+            )
+
     def plan(self, request: PlanRequest) -> Plan:
         units = []
         for split, data in self._splits.items():
@@ -242,5 +262,7 @@ class DataFeed(Feed):
                 first = request.first_new_rows.get(url, 0)
                 if url not in request.skip.as_set and not (first and piece.stop <= first):
                     units.append(kind(split, piece.weight, piece.input, max(piece.start, first), piece.stop))
+        if request.is_simple_append:
+            self._check_episodes_are_new(request, units)
         inputs = [found.url for found in self.discover(None, request.tick) if found.url not in request.skip.as_set]
         return Plan(units, inputs, splits=list(self._splits), shared=dict(self._splits))

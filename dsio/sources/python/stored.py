@@ -10,14 +10,14 @@ from dsio.batch import Batch
 from dsio.errors import SourceError, StorageError
 from dsio.options.read import ReadOptions
 from dsio.sources.checks.hints import about_unused
-from dsio.sources.episode_numbers import Numbers, Renumbering, renumberings_of_stored
-from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick, Unit
+from dsio.sources.episode_numbers import Renumbering, is_lerobot, renumberings_of_stored
+from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick
 from dsio.sources.python.data import DataFeed, DataSlice, DataUnit, SplitData
 from dsio.sources.python.loaded import Loaded
 from dsio.storage import Folder, Storage, urls
 from dsio.storage.checksums import digest
 from dsio.storage.file_index import FileIndex
-from dsio.table import hf_files, layout, source_metadata
+from dsio.table import hf_files, layout
 from dsio.table.opening import Split, open_dataset
 from dsio.table.records import Input
 
@@ -79,7 +79,7 @@ class _Joined(SplitData):
 
 def _renumberings(datasets: list[list[Split]]) -> dict[str | None, Renumbering]:
     """Return the renumbering of each split that needs one, by its stamp, if several datasets came from LeRobot."""
-    sets = [splits for splits in datasets if source_metadata.of_splits(splits, "lerobot")]
+    sets = [splits for splits in datasets if any(map(is_lerobot, splits))]
     if len(sets) < 2:
         return {}
     changes = renumberings_of_stored([[split.rows for split in splits] for splits in sets])
@@ -112,24 +112,10 @@ class StoredFeed(DataFeed):
                 raise SourceError(f"the output {urls.public(output)} lies inside the source; name a folder outside it")
         return super().discover(output, tick)
 
-    def _check_episodes_are_new(self, request: PlanRequest, units: Iterable[Unit]) -> None:
-        """Refuse to append LeRobot episodes under numbers that the dataset uses, since they would merge."""
-        episodes = set[int]()
-        for unit in (unit for unit in units if isinstance(unit, DataUnit)):
-            split = self._stored_rows(f"{unit.split}:{unit.input}")
-            if split and source_metadata.of_splits([split], "lerobot"):
-                own = Numbers.stored([split.rows.select(slice(unit.start, unit.stop))], {})
-                episodes |= self._renumberings.get(split.stamp, Renumbering()).of_numbers(own).episodes
-        rename = request.reading.columns.pushdown.rename
-        if episodes and (taken := episodes & Numbers.stored(request.stored_rows(), rename).episodes):
-            raise SourceError(
-                f"the dataset has an episode {min(taken)} already, and the source has another. Append the LeRobot "
-                "folder itself, or convert both datasets into a new one; either continues the episodes' numbers"
-            )
+    def _renumbering_of(self, split: Split) -> Renumbering:
+        return self._renumberings.get(split.stamp, Renumbering())
 
     def plan(self, request: PlanRequest) -> Plan:
         plan = super().plan(request)
-        if request.is_simple_append:
-            self._check_episodes_are_new(request, plan.units)
         warnings = list(about_unused(self._options, ["media_root"], "a stored dataset"))
         return replace(plan, trusted=tuple(self._trusted), warnings=warnings)
