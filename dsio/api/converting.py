@@ -53,14 +53,14 @@ def run_conversion(
     source: Location | Iterable[Location], out: Location, options: Options, progress: Progress
 ) -> Report:
     """Run `convert` with options that are already parsed."""
-    output = Folder.at(out, options.storage_options)
+    output = Folder.for_output(out, options.storage_options)
     job = job_for(partial(feed_of, source_urls(source)), options, output)
     return run_job(job, output, options, progress)
 
 
 def newest_version(out: Location, options: Options) -> int:
     """Return the number of the newest version in a conversion's output, or 0 if there is none."""
-    output = Folder.at(out, options.storage_options)
+    output = Folder.for_output(out, options.storage_options)
     return versions.head(output).number if versions.is_claimed(output) else 0
 
 

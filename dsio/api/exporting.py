@@ -64,7 +64,7 @@ def export(
         return command.export(
             open_dataset(folder, version),
             folder,
-            Folder.at(out, parsed.storage_options),
+            Folder.for_output(out, parsed.storage_options),
             format=format,
             split=parsed.split,
             task=task,

@@ -8,11 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from dsio.errors import MissingFileError
+from dsio.errors import MissingFileError, OptionError
 from dsio.storage import urls
 from dsio.storage.backend import Backend, FileInfo, Range, Upload, committing
 from dsio.storage.backends import local
 from dsio.storage.backends.driver_settings import options_for_workers
+from dsio.storage.backends.hub_settings import READ_ONLY
 from dsio.storage.memory_cache import LruCache
 from dsio.storage.parallel import in_threads
 from dsio.storage.store_options import StoreOptions
@@ -152,6 +153,13 @@ class Folder:
     @classmethod
     def at(cls, location: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> "Folder":
         return cls(urls.absolute(location), Storage(options))
+
+    @classmethod
+    def for_output(cls, location: str | os.PathLike[str], options: Mapping[str, Any] | None) -> "Folder":
+        """Do as `at` does, but refuse the Hub at once. Otherwise the error would be about a repository to be read."""
+        if (folder := cls.at(location, options)).url.startswith("hf://"):
+            raise OptionError(READ_ONLY)
+        return folder
 
     def __repr__(self) -> str:
         return urls.public(self.url)

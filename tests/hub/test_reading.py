@@ -1,9 +1,11 @@
 """Reading `hf://` fetches only what it needs, sees one commit, and sends the token to the Hub alone."""
 
 import io
+import logging
 import pickle
 import random
 import time
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -167,10 +169,43 @@ def test_refusals_name_their_cause_and_no_secret(hub, out, monkeypatch, pauses):
     repo.gate = [READ_TOKEN]
     assert "gated. Request access on its page" in failure(URL)
     assert Storage({"token": READ_TOKEN}).read_ranges([(f"{URL}/a.tar", 0, 5)]) == [b"0.txt"]
-    with pytest.raises(DsioError, match="read-only"):
-        dsio.save_to_disk([{"n": 1}], f"{URL}/new", storage_options={"token": READ_TOKEN})
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in failure(URL, OptionError)
+
+
+@pytest.mark.parametrize("url", [URL, f"hf://buckets/{REPO}"])
+def test_an_output_on_the_hub_is_refused_before_any_request(hub, out, url):
+    dsio.save_to_disk(rows := [{"n": 1}], out)
+    for write in (partial(dsio.convert, out), partial(dsio.export, out), partial(dsio.save_to_disk, rows)):
+        with pytest.raises(OptionError, match=r"read-only.*dsio push"):
+            write(url)
+    assert hub.requests == []
+
+
+def test_a_bucket_is_read_like_a_folder_and_never_written(hub, out, tmp_path):
+    url, values = f"hf://buckets/{REPO}", blobs(20)
+    repo = hub.add(REPO, {f"raw/{name}": data for name, data in tables("old", 2).items()}, private=True)
+    dsio.convert(f"{url}/raw", out, source_options={"key": "a", "secret": "b", "token": "that of S3"})
+    repo.commit({"raw/1.jsonl": jsonl([{"text": "new 1"}])})
+    dsio.convert(f"{url}/raw", out)
+    assert texts(out) == ["old 0", "new 1"]
+
+    dsio.save_to_disk([{"blob": value} for value in values], tmp_path / "set")
+    repo.commit({f"set/{name}": data for name, data in contents(tmp_path / "set").items()})
+    hub.requests.clear()
+    assert dsio.load_from_disk(f"{url}/set")[3]["blob"] == values[3]
+    assert hub.bytes_sent < 5 * len(values[3])
+    with pytest.raises(DsioError, match="read-only"):
+        dsio.tag(f"{url}/set", "paper")
+
+
+@pytest.mark.parametrize("url", [URL, f"hf://buckets/{REPO}"])
+def test_a_program_that_logs_everything_gets_no_signed_link(hub, caplog, url):
+    hub.add(REPO, {"a.bin": b"data"})
+    with caplog.at_level(logging.DEBUG):
+        assert Storage().read_ranges([(f"{url}/a.bin", 1, 3)]) == [b"at"]
+        logging.info("the program's own %s", "https://host/a?b")
+    assert ("/storage/" in caplog.text, SIGNATURE in caplog.text, "a?b" in caplog.text) == (True, False, True)
 
 
 def test_a_squashed_commit_is_an_error_and_no_missing_file(hub):

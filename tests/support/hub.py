@@ -3,6 +3,7 @@
 It keeps dataset repositories in memory, with their history. It serves reads (revisions, trees, paths-info, and files
 with ranges) and writes (LFS uploads, commits and squashes), enforces the Hub's documented limits, and logs every
 request. Like the Hub, it redirects to another host for the content of LFS files. It does not speak Xet.
+The main branch of each repository can also be read as the bucket of the same name.
 """
 
 import base64
@@ -45,6 +46,10 @@ _ROUTES = {
     "squash": rf"POST {_API}/super-squash/(?P<revision>[^/]+)",
     "batch": rf"POST /datasets/{_REPO}\.git/info/lfs/objects/batch",
     "resolve": rf"(?:GET|HEAD) /datasets/{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)",
+    "bucket_info": rf"GET /api/buckets/{_REPO}",
+    "bucket_tree": rf"GET /api/buckets/{_REPO}/tree/?(?P<path>.*)",
+    "bucket_paths_info": rf"POST /api/buckets/{_REPO}/paths-info",
+    "bucket_resolve": rf"GET /buckets/{_REPO}/resolve/(?P<path>.+)",
     "upload": rf"PUT /storage/{_REPO}/(?P<path>\w+)",
     "download": rf"(?:GET|HEAD) /storage/{_REPO}/(?P<path>\w+)",
 }
@@ -54,8 +59,10 @@ _WRITES = ("create", "preupload", "commit", "squash", "batch")
 class Refusal(Exception):
     """Makes the Hub answer with an error. A hook may raise it too."""
 
-    def __init__(self, status, message="refused", code=None, headers=()):
-        self.status, self.message = status, message
+    def __init__(self, status, message="refused", code=None, headers=(), body=None):
+        self.status = status
+        gateways_page = b"<html>Gateway error</html>" if status in (502, 504) else None
+        self.body = body or gateways_page or json.dumps({"error": message}).encode()
         self.headers = {"X-Error-Message": message, **({"X-Error-Code": code} if code else {}), **dict(headers)}
 
 
@@ -272,6 +279,25 @@ class Hub:
         asked = json.loads(body) if body.startswith(b"{") else parse_qs(body.decode())
         return 200, [entries[path] for path in asked["paths"] if path in entries], {}
 
+    def _bucket_info(self, request, repo, body):
+        sizes = {"size": sum(map(len, repo.files().values())), "totalFiles": len(repo.files())}
+        return 200, {"id": request.repo, "private": repo.private, "createdAt": "2026-01-01T00:00:00Z", **sizes}, {}
+
+    def _bucket_entries(self, repo):
+        return [entry | {"xetHash": entry["oid"]} for entry in self._entries(repo.blobs()).values()]
+
+    def _bucket_tree(self, request, repo, body):
+        """List what begins with the path, which need not be a folder. Recursive listings are not served."""
+        found = [entry for entry in self._bucket_entries(repo) if entry["path"].startswith(request.path)]
+        return 200, [entry for entry in found if "/" not in entry["path"][len(request.path) :].lstrip("/")], {}
+
+    def _bucket_paths_info(self, request, repo, body):
+        asked = repo.blobs().keys() & json.loads(body)["paths"]
+        return 200, [entry for entry in self._bucket_entries(repo) if entry["path"] in asked], {}
+
+    def _bucket_resolve(self, request, repo, body):
+        return self._resolve(request, repo, body)
+
     def _signed(self, request, sha256):
         return f"{self.storage_url}/storage/{request.repo}/{sha256}?X-Amz-Signature={self.signature}"
 
@@ -371,9 +397,7 @@ class _Handler(servers.WebHandler):
         try:
             status, content, headers = self.server.root.answer(request, body)
         except Refusal as refusal:
-            status, headers = refusal.status, refusal.headers
-            is_gateway = status in (502, 504)
-            content = b"<html>Gateway error</html>" if is_gateway else json.dumps({"error": refusal.message}).encode()
+            status, content, headers = refusal.status, refusal.body, refusal.headers
         except Drop:
             self.close_connection = True
             return

@@ -59,6 +59,6 @@ def save_to_disk(data: Any, path: Location, *, progress: bool = False, **options
         ordered = by_split if needs_own_order else {name: rows.in_stored_order() for name, rows in by_split.items()}
         return DataFeed(ordered, is_dict=isinstance(data, Mapping) or bool(parsed.split), info=info)
 
-    output = Folder.at(path, parsed.storage_options)
+    output = Folder.for_output(path, parsed.storage_options)
     with progress_for(progress) as shown:
         return run_job(job_for(make_feed, parsed, output), output, parsed, shown)

@@ -6,6 +6,7 @@ from typing import Any
 
 from dsio.errors import OptionError
 
+READ_ONLY = "hf:// URLs are read-only. Write the dataset elsewhere, and upload it with dsio push"
 GOOGLE_LOGIN_METHODS = ("anon", "browser", "cache", "cloud", "google_default")  # gcsfs takes these as its `token`.
 
 
@@ -31,3 +32,12 @@ def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(token, str) or "secret" in options or token in GOOGLE_LOGIN_METHODS or token.endswith(".json"):
         return settings
     return settings | {"token": token}
+
+
+def settings_to_use(options: Mapping[str, Any], of_driver: Mapping[str, Any]) -> dict[str, str]:
+    """Return the `endpoint` and the `token`, which may be empty: from the options, the driver, or else this machine."""
+    own = {} if "token" in of_driver else own_settings()
+    settings = {**own, **of_driver, **given_settings(options)}
+    if settings["is_offline"]:
+        raise OptionError("cannot read hf:// URLs while HF_HUB_OFFLINE is set")
+    return {"endpoint": settings["endpoint"], "token": settings.get("token", "")}

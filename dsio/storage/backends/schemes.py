@@ -19,7 +19,7 @@ _BACKENDS = {
     "hf": ("hub.backend", "HubBackend"),
     "ftp": ("ftp", "FtpBackend"),
 }
-_HUB_BUCKETS = ("web", "HubBucketBackend")
+_HUB_BUCKETS = ("hub.buckets", "HubBucketBackend")
 _ANY_OTHER = ("fsspec_backend", "FsspecBackend")
 _EXTRAS = ("gcs", "azure")  # These modules need dsio's extra of the same name.
 

@@ -1,6 +1,5 @@
-"""Accesses HTTP servers and the Hub's buckets, where fsspec alone cannot detect that a file has changed."""
+"""Accesses HTTP servers, where fsspec alone cannot detect that a file has changed."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
@@ -45,17 +44,3 @@ class WebBackend(FsspecBackend):
                 sample = b"".join(self._read_range(url, *span) for span in sorted(ends))
                 return msgspec.structs.replace(info, stamp=xxhash.xxh3_64_hexdigest(sample))
         return info
-
-
-class HubBucketBackend(FsspecBackend):
-    """Accesses `hf://buckets/`. Its client caches listings, so it is not shared and lookups refresh it."""
-
-    def _connect(self) -> FileSystem:
-        sent = {name: value for name, value in self._driver_settings.items() if name in ("endpoint", "token")}
-        return self._fs_class(**sent | self._settings, skip_instance_cache=True)
-
-    def _details(self, fs: FileSystem, url: str) -> Mapping[str, Any]:
-        return dict(fs.info(self._path(url), refresh=True, expand_info=True))  # `expand_info` adds the blob id.
-
-    def _entries(self, fs: FileSystem, path: str) -> list[dict[str, Any]]:
-        return list(fs.ls(path, detail=True, refresh=True))

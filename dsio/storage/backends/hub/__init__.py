@@ -1,1 +1,1 @@
-"""Reads the repositories of the Hugging Face Hub, each at one commit."""
+"""Reads the repositories of the Hugging Face Hub, each at one commit, and its buckets."""

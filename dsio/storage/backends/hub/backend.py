@@ -12,7 +12,7 @@ from dsio.storage.backends.hub import location
 from dsio.storage.backends.hub.client import Entry, HubReader
 from dsio.storage.backends.hub.location import Location
 from dsio.storage.backends.hub.rate_limits import patiently
-from dsio.storage.backends.hub_settings import given_settings, own_settings
+from dsio.storage.backends.hub_settings import READ_ONLY, settings_to_use
 from dsio.storage.backends.remote import CONCURRENT_REQUESTS, RemoteBackend, is_hidden, shared_client
 from dsio.storage.parallel import gather
 from dsio.storage.store_options import StoreOptions
@@ -28,6 +28,11 @@ def _is_name_in_git(path: str) -> bool:
     return not path or {"", ".", ".."}.isdisjoint(path.split("/"))
 
 
+def refuse_to_write(*arguments: Any, **named: Any) -> NoReturn:
+    """Raise `StorageError`. This stands for each method of a backend that would write."""
+    raise StorageError(READ_ONLY)
+
+
 class HubBackend(RemoteBackend):
     """Reads repositories at the commits that the store's options hold, and adds the commits that they lack."""
 
@@ -36,11 +41,7 @@ class HubBackend(RemoteBackend):
         self._commits = StoreOptions(options).commits
 
     def _connect(self) -> HubReader:
-        own = {} if "token" in self._driver_settings else own_settings()
-        settings = own | self._driver_settings | given_settings(self._settings)
-        if settings["is_offline"]:
-            raise OptionError("cannot read hf:// URLs while HF_HUB_OFFLINE is set")
-        return shared_client(HubReader, {"endpoint": settings["endpoint"], "token": settings.get("token", "")})
+        return shared_client(HubReader, settings_to_use(self._settings, self._driver_settings))
 
     def _attempt(self, action: str, url: str, request: Callable[[HubReader], T]) -> T:
         """Make the request once. The client's errors have no secrets, so they only need the URL."""
@@ -113,10 +114,7 @@ class HubBackend(RemoteBackend):
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         return gather(lambda item: self._read_range(*item), ranges, CONCURRENT_REQUESTS)
 
-    def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:
-        raise StorageError("hf:// URLs are read-only. Write the dataset elsewhere, and upload it with dsio push")
-
-    _put = _begin_multipart = _put_if_absent = copy = _remove = _refuse
+    _put = _begin_multipart = _put_if_absent = copy = _remove = refuse_to_write
 
     def _list(self, url: str) -> NoReturn:
         raise NotImplementedError  # `walk` does not list folder by folder.

@@ -10,6 +10,7 @@ import requests
 from requests.adapters import HTTPAdapter
 
 from dsio.errors import AccessDeniedError, MissingFileError, StorageError, TransientError
+from dsio.storage.backends.hub.log_redaction import redacted, redacting_logs
 from dsio.storage.backends.hub.rate_limits import rate_limited
 from dsio.storage.backends.remote import CONCURRENT_REQUESTS
 from dsio.version import __version__
@@ -31,7 +32,7 @@ def _connected() -> Iterator[None]:
     try:
         yield
     except requests.RequestException as error:
-        cause = re.sub(r"\?\S*", "", str(error))  # The query of a link has its signature.
+        cause = redacted(str(error), token="")
         raise (StorageError if isinstance(error, ValueError) else TransientError)(
             f"the connection failed ({cause})"
         ) from None
@@ -69,7 +70,7 @@ class HubSession:
     def get(self, url: str, headers: Mapping[str, str] | None = None) -> requests.Response:
         """Follow redirects, and return the successful reply. The caller must pass it to `body_of`."""
         for _ in range(_MAX_REDIRECTS):
-            with _connected():
+            with _connected(), redacting_logs(self._token):
                 reply = self._session.get(
                     url, headers=headers, stream=True, allow_redirects=False, timeout=_TIMEOUT_SECONDS
                 )
@@ -84,7 +85,7 @@ class HubSession:
     def _failure(self, reply: requests.Response) -> StorageError:
         status, code = reply.status_code, reply.headers.get("X-Error-Code")
         said = reply.headers.get("X-Error-Message") or reply.reason or ""
-        cause = f"HTTP {status}, {said.replace(self._token, '***') if self._token else said}".rstrip(". ,")
+        cause = f"HTTP {status}, {redacted(said, self._token)}".rstrip(". ,")
         if status == 429:
             return rate_limited(f"the Hub limits the rate of requests ({cause})", reply.headers)
         if status >= 500 or status == 408:
