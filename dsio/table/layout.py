@@ -25,6 +25,7 @@ RUNS = f"{STATE}/runs"
 STATUS = f"{STATE}/status"
 REMOVALS = f"{STATE}/removals"
 
+HUB_RECORD = "dsio-hub-export.json"  # marks what a push or an export for the Hub wrote, which is no dataset
 FORMAT_1 = "format 1"  # the run id that `run_of` gives for every file of format 1
 
 # A run's id is 8 digits for its job and 6 of its own. Each attempt at a task adds 6 more.

@@ -55,6 +55,7 @@ class Split:
     name: str = ""  # the split's name in `folder`
     source_metadata: list[dict[str, Any]] = field(default_factory=list)  # read it with `source_metadata.of_splits`
     jpeg_filter: str = LANCZOS  # the filter with which its dataset shrinks JPEGs
+    is_chosen_version: bool = False  # whether the user named `version`, and did not just open the newest
 
     def stored(self) -> list["Split"]:
         """Return the splits that were combined into this one, or this split alone if it is not a combination."""
@@ -84,7 +85,7 @@ class OpenedDataset:
 def open_dataset(folder: Folder, version: int | str | None = None) -> OpenedDataset:
     """Open a version, by default the newest. For a dsio dataset, this reads no manifest and no shard."""
     if snapshot := versions.newest(folder) if version is None else history.find(folder, version):
-        return _open_snapshot(snapshot)
+        return _open_snapshot(snapshot, is_chosen=version is not None)
     if state := _read_json(folder, hf_files.STATE):
         return OpenedDataset({str(state.get("_split") or "train"): _open_hf_split(folder, "")}, False, None)
     if listed := _read_json(folder, hf_files.SPLITS):
@@ -93,7 +94,7 @@ def open_dataset(folder: Folder, version: int | str | None = None) -> OpenedData
     raise versions.no_dataset(folder)
 
 
-def _open_snapshot(snapshot: Snapshot) -> OpenedDataset:
+def _open_snapshot(snapshot: Snapshot, is_chosen: bool) -> OpenedDataset:
     folder, metadata = snapshot.folder, snapshot.version.metadata
     features = schema.loads(metadata.features)
     splits = {
@@ -106,6 +107,7 @@ def _open_snapshot(snapshot: Snapshot) -> OpenedDataset:
             name=name,
             source_metadata=metadata.source_metadata,
             jpeg_filter=metadata.jpeg_filter,
+            is_chosen_version=is_chosen,
         )
         for name, split in snapshot.version.splits.items()
     }

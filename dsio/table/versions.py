@@ -238,7 +238,13 @@ def no_dataset(folder: Folder) -> DatasetError:
         return DatasetError(
             f"{folder} holds an unfinished job and no dataset yet; run the same command again to finish it"
         )
-    return DatasetError(f"there is no dataset at {folder}")
+    missing = f"there is no dataset at {folder}"
+    if folder.url.startswith("hf://") or folder.storage.stat(folder / layout.HUB_RECORD):
+        return DatasetError(
+            f"{missing} in dsio's own format. To read a repository of the Hub, such as one that dsio push wrote, use "
+            f"{shell_command('convert', folder, 'OUT')}, or dsio.load_dataset in Python"
+        )
+    return DatasetError(missing)
 
 
 def check_writable(folder: Folder) -> None:

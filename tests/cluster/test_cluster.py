@@ -16,6 +16,7 @@ import dsio
 from tests.support import s3 as s3_server
 from tests.support.build import DSIO, ROOT, UNIT, classes, jpeg, numbered_tars, rows_of, run, tar, wait_until, write
 from tests.support.clusters import local_cluster
+from tests.support.hub import SIGNATURE, TOKEN, Refusal, listed_rows
 from tests.support.proxy import proxied
 
 TRACING = """
@@ -89,6 +90,21 @@ def test_address_ships_the_users_function_and_credentials(cluster, s3, source, t
     )
     assert json.loads(result.stdout)["engine"] == "ray", result.stderr
     assert classes(target, storage_options=s3.options) == list(range(0, 40, 2))
+
+
+def test_job_files_set_a_column_and_push_with_a_token_that_only_the_driver_has(cluster, s3, hub, source, tmp_path):
+    def fail_the_first_upload(request):
+        if request.kind == "upload" and hub.count("upload") == 1:
+            raise Refusal(503)
+
+    dataset, hub.before = f"{s3.bucket()}/set", fail_the_first_upload
+    dsio.convert(numbered_tars(source, 1), dataset, storage_options=s3.options)
+    for keys in ('command = "update"\nset = { twice = "2 * cls" }', 'command = "push"\nrepo = "ada/set"'):
+        write(tmp_path, {"job.toml": f'{keys}\npath = "{dataset}"\naddress = "{cluster["address"]}"\n'})
+        result = run("run", tmp_path / "job.toml", "--json", env=cluster["environment"] | s3.environment)
+        assert (result.returncode, json.loads(result.stdout).get("engine")) == (0, "ray"), result
+        assert not any(secret in result.stdout + result.stderr for secret in (TOKEN, SIGNATURE))
+    assert [row["twice"] for row in listed_rows(hub.repos["ada/set"].files())["train"]] == [0, 2, 4, 6, 8]
 
 
 @pytest.mark.parametrize("side", ["source", "output"])

@@ -1,17 +1,18 @@
 """A push makes a repository that Hugging Face reads, sends only what has changed, and respects what others wrote."""
 
 import json
+import logging
 import shutil
 import time
-from functools import partial
+import traceback
 
 import pytest
 from typer.testing import CliRunner
 
 import dsio
 from dsio.cli.main import app
-from tests.support.build import UNIT, jsonl, numbered_tars, png, run, snapshot, write
-from tests.support.hub import READ_TOKEN, SIGNATURE, TOKEN, Refusal, front_matter, listed_rows
+from tests.support.build import UNIT, jsonl, numbered_tars, png, snapshot, write
+from tests.support.hub import READ_TOKEN, SIGNATURE, TOKEN, Drop, Refusal, front_matter, listed_rows
 
 REPO = "ada/set"
 
@@ -137,24 +138,6 @@ def test_an_appended_secret_is_refused_before_anything_is_uploaded(hub, out):
     assert (result.exit_code, hub.count("upload")) == (0, 2), result.output
 
 
-def test_a_takedown_outlasts_a_failed_squash_and_a_copy_that_lacks_it(hub, out, tmp_path):
-    def refuse_to_squash(request):
-        if request.kind == "squash":
-            raise Refusal(400)
-
-    copy = shutil.copytree(save(out, range(20)), tmp_path / "copy")
-    dsio.push(out, REPO)
-    dsio.delete(out, where="n == 1")
-    hub.before = refuse_to_squash
-    with pytest.raises(dsio.DsioError, match="cannot squash"):
-        dsio.push(out, REPO, squash_history=True)
-    assert "--squash-history" in dsio.push(out, REPO).notes[0]
-    save(copy, [20], mode="append")  # It now has as many versions as the dataset.
-    for push in (partial(dsio.push, copy), dsio.load_from_disk(copy).push_to_hub):
-        with pytest.raises(dsio.DsioError, match="lacks the delete that made version 2"):
-            push(REPO)
-
-
 def test_configs_splits_and_views_share_a_repository(hf, hub, out):
     dsio.push(save(out, range(6)), REPO)
     data = dsio.load_from_disk(out)
@@ -246,6 +229,15 @@ def test_an_uploaded_export_is_recognized(hub, out, tmp_path):
     assert dsio.push(save(out, [2], mode="append"), REPO).units == {"total": 2, "converted": 1, "reused": 1}
 
 
+def test_opening_what_was_published_as_a_dataset_says_how_to_read_it(hub, out, tmp_path):
+    dsio.push(save(out, [1]), REPO)
+    dsio.export(out, tmp_path / "export", format="hub")
+    for place in (f"hf://datasets/{REPO}", tmp_path / "export"):
+        with pytest.raises(dsio.DsioError, match=r"use dsio convert .* OUT, or dsio.load_dataset"):
+            dsio.load_from_disk(place)
+        assert dsio.load_dataset(place, split="train")["n"] == [1]
+
+
 def test_rate_limits_are_waited_out_for_as_long_as_the_hub_asks(hub, out, monkeypatch):
     slept, limited = [], set()
 
@@ -297,15 +289,20 @@ def test_failures_name_their_cause_and_no_secret(hub, out, monkeypatch):
     assert hub.repos[REPO].stored == {}
 
 
-def test_a_job_file_pushes_from_s3_on_ray_with_the_drivers_token(hub, s3, source, tmp_path):
-    dataset = f"{s3.bucket()}/set"
-    dsio.convert(numbered_tars(source, 2), dataset, shard_size=UNIT, storage_options=s3.options)
-    job = f'command = "push"\npath = "{dataset}"\nrepo = "{REPO}"\nconfig = "small"\nengine = "ray"\nworkers = 1\n'
-    write(tmp_path, {"job.toml": job})
-    # The workers inherit the variables, so theirs has a token that cannot write.
-    result = run(
-        "run", tmp_path / "job.toml", "--json", "--set", f"token={TOKEN}", env=s3.environment | {"HF_TOKEN": READ_TOKEN}
-    )
-    assert result.returncode == 0, result.stderr
-    assert (json.loads(result.stdout)["engine"], TOKEN in result.stdout + result.stderr) == ("ray", False)
-    assert [row["cls"] for row in listed_rows(hub.repos[REPO].files(), "small")["train"]] == list(range(10))
+def test_failed_uploads_are_repeated_and_their_links_reach_no_log_and_no_error(hub, out, caplog, monkeypatch):
+    def of_s3(status, code):
+        return Refusal(status, body=f"<Code>{code}</Code><SignatureProvided>{SIGNATURE}</SignatureProvided>".encode())
+
+    def fail(request):
+        if request.kind == "upload" and failures:
+            raise failures.pop(0)
+
+    failures = [Refusal(503, TOKEN), Drop(), of_s3(403, "AccessDenied"), of_s3(400, "ExpiredToken"), of_s3(400, "Odd")]
+    hub.before = fail
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "huggingface_hub")
+    with pytest.raises(dsio.DsioError, match="localhost, which stores its files, answers HTTP 400 Odd") as caught:
+        dsio.push(save(out, [1]), REPO)
+    shown = caplog.text + "".join(traceback.format_exception(caught.value))
+    assert ("503 thrown while requesting PUT" in shown, SIGNATURE in shown, TOKEN in shown) == (True, False, False)

@@ -130,14 +130,14 @@ def test_a_stalled_commit_and_a_gateways_error_page_are_tried_again(hub, dataset
     def stall_the_first_commit(request, body):
         if request.kind == "commit" and not stalled:
             stalled.append(request)
-            monkeypatch.setattr("dsio.ops.push.client._SILENT_SECONDS", 60)
+            monkeypatch.setattr("dsio.ops.push.library_settings._SILENT_SECONDS", 60)
             is_over.wait(60)
             raise Refusal(400)
         return answer(request, body)
 
     def fail_the_second_validation(request):
         if request.kind == "validate" and hub.count("validate") == 3:  # The next request is the first commit.
-            monkeypatch.setattr("dsio.ops.push.client._SILENT_SECONDS", 0.2)
+            monkeypatch.setattr("dsio.ops.push.library_settings._SILENT_SECONDS", 0.2)
         if request.kind == "validate" and hub.count("validate") == 2:
             raise Refusal(504)
 

@@ -13,7 +13,6 @@ BY_LOCATION = {
         "cluster/test_cluster.py",
         "cluster/test_submit.py",
         "cluster/test_slurm.py",
-        "hub/test_push.py::test_a_job_file_pushes_from_s3_on_ray_with_the_drivers_token",
         "run/test_own_ray.py",
         "run/test_ray_private.py",
         "steps/test_map.py::test_a_model_runs_on_actors_with_their_own_gpus",

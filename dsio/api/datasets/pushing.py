@@ -54,7 +54,6 @@ def push_splits(
     source: Storage,
     repo: str,
     *,
-    has_chosen_version: bool = False,
     config: str | None = None,
     public: bool = False,
     squash_history: bool = False,
@@ -69,6 +68,7 @@ def push_splits(
     from dsio.ops.export.hub.record import DEFAULT_CONFIG
     from dsio.ops.push import command
     from dsio.ops.push.client import HubClient
+    from dsio.ops.push.request import PushRequest
 
     parsed = _parsed(options)
     for name, value in {"public": public, "squash_history": squash_history}.items():
@@ -78,14 +78,13 @@ def push_splits(
         raise OptionError("there is no split to push")
     if parsed.split and parsed.split not in splits:
         raise no_such_split(parsed.split, splits)
-    request = command.PushRequest(
+    request = PushRequest(
         config=DEFAULT_CONFIG if config is None else config,
         is_public=public,
         squashes_history=squash_history,
         repeats_media=repeat_media,
         published_as_is=columns_published_as_is(publish_as_is),
         keeps_other_splits=bool(parsed.split),
-        has_chosen_version=has_chosen_version,
     )
     if given := parsed.source_options or parsed.storage_options:
         source = Storage(given)
@@ -130,7 +129,6 @@ def push(
         open_dataset(folder, version).splits,
         Storage(),
         repo,
-        has_chosen_version=version is not None,
         config=config,
         public=public,
         squash_history=squash_history,

@@ -1,11 +1,9 @@
-"""Makes the requests of a push through `huggingface_hub`, and turns their failures into dsio's errors."""
+"""Makes the requests of a push through `huggingface_hub`."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -13,58 +11,19 @@ import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors, utils
 from huggingface_hub.hf_api import RepoFile
 
-from dsio.errors import AccessDeniedError, OptionError, StorageError, TransientError
-from dsio.options.credentials import HIDDEN
+from dsio.errors import AccessDeniedError, OptionError
+from dsio.ops.push.failures import translated
+from dsio.ops.push.library_settings import with_timeouts
 from dsio.sizes import format_bytes
-from dsio.storage import faults, urls
-from dsio.storage.backends.hub.rate_limits import rate_limited
+from dsio.storage import urls
+from dsio.storage.backends.hub.log_redaction import redacting_logs
 
-_SILENT_SECONDS = 120.0  # The Hub itself gives up on a commit after 60.
-_INVALID, _PARENT_HAS_CHANGED, _TOO_LARGE = 400, 412, 413
-_XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3})")  # Xet's errors have their status only in their text.
-_is_own_request = ContextVar("is_own_request", default=False)
+_INVALID, _TOO_LARGE = 400, 413
 
 
 class RemoteFile(NamedTuple):
     size: int
     sha256: str | None  # None for a small file that git itself stores
-
-
-def _answer_behind(error: BaseException) -> errors.HfHubHTTPError | None:
-    return next((cause for cause in faults.causes(error) if isinstance(cause, errors.HfHubHTTPError)), None)
-
-
-def _limit_silence(request: Any) -> None:
-    if _is_own_request.get():
-        request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write", "pool"), _SILENT_SECONDS)
-
-
-@contextmanager
-def _with_timeouts() -> Iterator[None]:
-    """Make this thread's requests fail if the Hub falls silent.
-
-    The library would wait for ever, and most of its calls take no timeout. Its session is shared with the rest of the
-    user's program, whose requests stay as they are.
-    """
-    if _limit_silence not in (hooks := utils.get_session().event_hooks["request"]):
-        hooks.append(_limit_silence)
-    earlier = _is_own_request.set(True)
-    try:
-        yield
-    finally:
-        _is_own_request.reset(earlier)
-
-
-@contextmanager
-def without_progress_bars() -> Iterator[None]:
-    """Keep the library from drawing its own bars over dsio's."""
-    were_disabled = utils.are_progress_bars_disabled()
-    utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if not were_disabled:
-            utils.enable_progress_bars()
 
 
 @dataclass(frozen=True)
@@ -98,31 +57,13 @@ class HubClient:
     def url(self) -> str:
         return urls.public(f"{self.endpoint}/datasets/{self.repo}")
 
-    def _failure(self, action: str, error: Exception) -> Exception:
-        if isinstance(error, errors.OfflineModeIsEnabled):
-            return OptionError(f"cannot {action} {self.repo} while HF_HUB_OFFLINE is set")
-        if isinstance(error, json.JSONDecodeError):  # The library parses some answers before it looks at their status.
-            return TransientError(f"cannot {action} {self.url}: the answer is not JSON, and may be a gateway's error")
-        answer = _answer_behind(error)
-        said = str(error) if isinstance(error, ValueError) else answer and answer.server_message
-        # Neither the token nor the signature in an upload's URL may be shown.
-        cause = " ".join(urls.public(said or str(error.__cause__ or error)).replace(self.token, HIDDEN).split())
-        status = faults.status_and_code(error)[0] or int(next(iter(_XET_STATUS.findall(cause)), 0))
-        message = f"cannot {action} {self.url}: {f'HTTP {status}, ' if status else ''}{cause.rstrip('.')}"
-        if status in (401, 403):
-            return AccessDeniedError(f"{message}. Check that the token may write to this repository")
-        if status == 429:
-            return rate_limited(message, answer.response.headers if answer else {})
-        is_temporary = status == _PARENT_HAS_CHANGED or status >= 500 or faults.classify(error)[0].retryable
-        return (TransientError if is_temporary else StorageError)(message)
-
     @contextmanager
     def _api(self, action: str) -> Iterator[HfApi]:
         try:
-            with _with_timeouts():
+            with with_timeouts(), redacting_logs(self.token):
                 yield HfApi(endpoint=self.endpoint, token=self.token, library_name="dsio")
         except Exception as error:  # The library raises all kinds of errors.
-            raise self._failure(action, error) from None
+            raise translated(error, f"cannot {action} {self.url}", self.endpoint, self.token) from None
 
     def head(self) -> tuple[str | None, bool] | None:
         """Return the newest commit and whether the repository is private, or None if the token sees no repository."""

@@ -1,38 +1,35 @@
 """Runs a push: plans the files, compares them with the repository, uploads those that it lacks, and reports."""
 
-import re
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from msgspec import structs
 
 from dsio.errors import DatasetError, OptionError
-from dsio.ops.export.exporter import ExportRequest, ExportWork
-from dsio.ops.export.hub.description import snapshots_of
+from dsio.ops.export.exporter import ExportRequest
 from dsio.ops.export.hub.exporter import HubExporter
-from dsio.ops.export.hub.planning import DEFAULT_FOLDER, has_fragments
-from dsio.ops.export.hub.record import CARD, RECORD, ConfigRecord, DataFile
-from dsio.ops.push import publisher
-from dsio.ops.push.client import HubClient, without_progress_bars
-from dsio.ops.push.publisher import Publisher, Uploaded, is_marker
+from dsio.ops.export.hub.lineage import SourceVersion, source_versions
+from dsio.ops.export.hub.planning import has_fragments
+from dsio.ops.export.hub.record import ConfigRecord, DataFile
+from dsio.ops.push.client import HubClient
+from dsio.ops.push.library_settings import without_progress_bars
+from dsio.ops.push.publisher import Publisher, is_marker
+from dsio.ops.push.reporting import push_report
 from dsio.ops.push.repository import Repository
+from dsio.ops.push.request import PushRequest
+from dsio.ops.push.uploading import Upload, upload_files
 from dsio.ops.rewrite import CheckShards
 from dsio.options.engine import EngineOptions
 from dsio.options.write import WriteOptions
 from dsio.runtime.progress import Progress
 from dsio.runtime.report import Report
 from dsio.runtime.runner import Runner, open_run
-from dsio.runtime.stage import Attempt, Stage, Task, WorkerEnv
+from dsio.runtime.stage import WorkerEnv
 from dsio.storage import Folder, Storage
 from dsio.storage.backends.hub.rate_limits import patiently
 from dsio.storage.checksums import digest
-from dsio.storage.parallel import Background
-from dsio.table import versions
 from dsio.table.opening import Split
-from dsio.table.records import Counts
 from dsio.table.referenced_stores import expect_referenced_files
 
 _IN_HISTORY = (
@@ -43,44 +40,6 @@ _SQUASHED = (
     "The history of the main branch is squashed. Tags, other branches, pull requests and the viewer's copy under "
     "refs/convert keep the files that they have."
 )
-
-
-@dataclass(frozen=True)
-class PushRequest:
-    """Contains the user's choices for a push."""
-
-    config: str
-    is_public: bool
-    squashes_history: bool
-    repeats_media: bool
-    published_as_is: tuple[str, ...]
-    keeps_other_splits: bool  # whether the splits that are not pushed stay in the config
-    has_chosen_version: bool  # whether `--version` was given
-
-    def __post_init__(self) -> None:
-        is_name = isinstance(self.config, str) and re.fullmatch(r"[A-Za-z0-9][\w.-]*", self.config, re.ASCII)
-        if not is_name or self.config in (DEFAULT_FOLDER, CARD, RECORD):
-            raise OptionError(
-                f"--config takes a name of letters, digits, dots, dashes and underscores other than {DEFAULT_FOLDER}, "
-                f"not {self.config!r}"
-            )
-
-
-@dataclass
-class Upload(Stage[ExportWork, Uploaded]):
-    """Makes one Parquet file in the worker's temporary folder, and sends it to the Hub."""
-
-    phase = "uploading"
-    threads_per_core = 2
-
-    exporter: HubExporter
-    client: HubClient
-
-    def __call__(self, task: Task[ExportWork], attempt: Attempt) -> Uploaded:
-        with tempfile.TemporaryFile() as temporary, without_progress_bars():
-            file = self.exporter.write(task.work, attempt, temporary.write)
-            addition = patiently(partial(self.client.upload, task.work.name, temporary))
-        return Uploaded(task.work.name, file, addition)
 
 
 def _wanted_splits(exporter: HubExporter, repository: Repository, request: PushRequest) -> dict[str, list[str]]:
@@ -96,26 +55,6 @@ def _wanted_splits(exporter: HubExporter, repository: Repository, request: PushR
                 "Push all splits together, or give another --config"
             )
     return before.splits | splits
-
-
-def _check_is_not_behind(exporter: HubExporter, before: ConfigRecord, url: str) -> None:
-    """Raise if this is an outdated copy of the dataset that was pushed, which might bring deleted rows back."""
-    ours, theirs = exporter.description.lineage, before.lineage
-    if not ours.dataset or ours.dataset != theirs.dataset:
-        return
-    if ours.last_delete < theirs.last_delete:
-        problem = f"lacks the delete that made version {theirs.last_delete}"
-    elif ours.version < theirs.version:
-        problem = f"ends at version {ours.version}"
-    else:
-        return
-    (snapshot,) = snapshots_of(exporter.splits.values())
-    newest = versions.newest(snapshot.folder)
-    if newest and newest.number == ours.version:  # Otherwise the user has loaded an earlier version on purpose.
-        raise DatasetError(
-            f"{url} has version {theirs.version} of this dataset, and this copy of it {problem}. "
-            f"To push it nevertheless, give --version {ours.version} to dsio push"
-        )
 
 
 def _removes_rows(exporter: HubExporter, before: ConfigRecord, splits: dict[str, list[str]]) -> bool:
@@ -148,66 +87,19 @@ def _expected_card(exporter: HubExporter, repository: Repository, config: str, s
     return exporter.description.published(repository.card, config, record)[0].encoded()
 
 
-def _upload(runner: Runner, stage: Upload, works: list[ExportWork], commits: Publisher) -> list[Uploaded]:
-    """Upload the files, and commit them meanwhile if they are too many for one commit. Return those that are left.
-
-    The commits run on a thread, because the engine must go on watching the workers while one waits out a rate limit.
-    """
-    tasks, most = [Task(digest(work), work.size, work) for work in works], publisher.FILES_PER_COMMIT
-    ready: list[Uploaded] = []
-    adding: Background[None] | None = None
-    for _, uploaded in runner.execute(stage, tasks, [task.weight for task in tasks]):
-        ready.append(uploaded)
-        if adding and adding.done():
-            adding.result()
-            adding = None
-        if len(ready) > most and not adding:
-            adding, ready = Background(commits.add, ready[:most]), ready[most:]
-    runner.progress.phase("committing")
-    if adding:
-        adding.result()
-    return ready
-
-
-def _report(
+def _push(
+    exporter: HubExporter,
+    sources: list[SourceVersion],
+    client: HubClient,
+    request: PushRequest,
     runner: Runner,
-    repository: Repository,
-    splits: dict[str, list[str]],
-    uploads: list[ExportWork],
-    details: dict[str, Any],
-    notes: list[str],
+    is_dry: bool,
 ) -> Report:
-    """Report on the config that `details` names. In a dry run, the sizes of the `uploads` are estimates."""
-    files = {work.name: (work.stop - work.start, work.size) for work in uploads}
-    files |= {name: (file.rows, file.size) for name, file in repository.own_files(details["config"]).items()}
-    rows, sizes = ({name: pair[index] for name, pair in files.items()} for index in (0, 1))
-    by_split = {
-        split: {
-            "rows": sum(rows[name] for name in names),
-            "shards": len(names),
-            "bytes": sum(sizes[name] for name in names),
-        }
-        for split, names in splits.items()
-    }
-    uploaded, total = {work.name: sizes[work.name] for work in uploads}, sum(own["rows"] for own in by_split.values())
-    return runner.report(
-        Counts(read=total, written=total),
-        sum(map(len, splits.values())),
-        len(uploads),
-        output=repository.url,
-        format="hub",
-        splits=by_split,
-        notes=notes,
-        push=details | {"uploaded": uploaded, "private": repository.is_private, "commit": repository.head},
-    )
-
-
-def _push(exporter: HubExporter, client: HubClient, request: PushRequest, runner: Runner, is_dry: bool) -> Report:
     """Plan the exporter's files, compare them with the repository, and upload and commit the difference."""
     checking = ExportRequest(
         runner, exporter.splits, repeats_media=request.repeats_media, published_as_is=request.published_as_is
     )
-    exporter.prepare(checking)
+    exporter.prepare(checking, sources)
     config, description = request.config, exporter.description
     runner.progress.phase("reading the repository")
     found = patiently(partial(Repository.read, client))
@@ -215,8 +107,9 @@ def _push(exporter: HubExporter, client: HubClient, request: PushRequest, runner
     before, own = repository.record.config(config), repository.own_files(config)
     splits = _wanted_splits(exporter, repository, request)
     wanted = {name for names in splits.values() for name in names}
-    if not request.has_chosen_version:
-        _check_is_not_behind(exporter, before, client.url)
+    for source in sources:
+        source.check_is_not_behind(before.lineage, client.url)
+        source.check_no_undone_delete(before.lineage)
     repository.check_may_write(config, wanted)
     repository.check_limits(wanted)
     _check_visibility(repository, request, runner)
@@ -226,7 +119,7 @@ def _push(exporter: HubExporter, client: HubClient, request: PushRequest, runner
     removes_rows = bool(unwanted) and _removes_rows(exporter, before, splits)
     is_in_history = removes_rows or before.history_has_deleted_rows
 
-    commits = Publisher(client, repository, config, splits)
+    commits = Publisher(client, repository, config, splits, sources)
     if not is_dry:
         if works:  # The commit that has the card may be hours away.
             patiently(partial(client.check_card, _expected_card(exporter, repository, config, splits)))
@@ -234,7 +127,7 @@ def _push(exporter: HubExporter, client: HubClient, request: PushRequest, runner
             patiently(partial(client.create, repository.is_private))
             patiently(commits.refresh)
             _check_visibility(commits.repository, request, runner)
-        commits.publish(_upload(runner, Upload(exporter, client), works, commits), description, is_in_history)
+        commits.publish(upload_files(runner, Upload(exporter, client), works, commits), description, is_in_history)
         if request.squashes_history:
             commits.squash()
         runner.warn(commits.warnings)
@@ -247,12 +140,12 @@ def _push(exporter: HubExporter, client: HubClient, request: PushRequest, runner
     elif is_in_history:
         notes.append(f"The {_IN_HISTORY.format(client.url)}.")
     details = {"repo": client.repo, "config": config, "commits": commits.commits, "deleted": unwanted}
-    return _report(runner, commits.repository, splits, works, details, notes)
+    return push_report(runner, commits.repository, splits, works, details, notes)
 
 
 def push(
     splits: dict[str, Split],
-    source: Storage,
+    media: Storage,
     client: HubClient,
     request: PushRequest,
     *,
@@ -260,22 +153,25 @@ def push(
     engine: EngineOptions,
     progress: Progress,
 ) -> Report:
-    """Make these splits a config of the client's repository. `source` reaches the media files that they reference.
+    """Make these splits a config of the client's repository. `media` reaches the media files that they reference.
 
     Nothing is written to the dataset's folder. The repository itself says what earlier pushes have done.
     """
-    first, snapshots = next(iter(splits.values())), snapshots_of(splits.values())
+    first, sources = next(iter(splits.values())), source_versions(splits.values())
     if any(list(split.rows.features.items()) != list(first.rows.features.items()) for split in splits.values()):
         raise OptionError("the splits of a config must have the same columns and types; save_to_disk merges them")
-    expect_referenced_files(source, snapshots[0] if snapshots else None)
+    expect_referenced_files(media, sources[0].snapshot if sources else None)
     checks_shards = all(map(has_fragments, splits.values()))  # If so, only the shards of changed files are verified.
-    exporter = HubExporter(splits, source, writing.shard_size, checks_shards)
+    exporter = HubExporter(splits, media, writing.shard_size, checks_shards)
     exporter.config = request.config
     with ExitStack() as stack:
         stack.enter_context(without_progress_bars())
         folder = first.folder or Folder.at(stack.enter_context(tempfile.TemporaryDirectory()))  # A run needs one.
-        env = WorkerEnv(folder, source, source_names=[folder.url])
+        env = WorkerEnv(folder, media, source_names=[folder.url])
         runner = stack.enter_context(open_run(env, digest("push"), engine, progress, claims_output=False))
+        for source in sources:  # This comes first, since a delete removes the shards too.
+            source.check_no_later_delete()
+            runner.warn(source.warnings())
         if not (checks_shards or writing.dry_run):
             runner.complete(CheckShards(), CheckShards.tasks(list(splits.values())))
-        return _push(exporter, client, request, runner, writing.dry_run)
+        return _push(exporter, sources, client, request, runner, writing.dry_run)

@@ -21,6 +21,7 @@ from msgspec import structs
 from dsio.errors import DatasetError
 from dsio.ops.export.hub.card import CONFIGS, Card
 from dsio.ops.export.hub.description import Description
+from dsio.ops.export.hub.lineage import SourceVersion
 from dsio.ops.export.hub.record import CARD, RECORD, ConfigRecord, DataFile, Record
 from dsio.ops.push.client import HubClient, RemoteFile
 from dsio.ops.push.repository import Repository
@@ -65,9 +66,18 @@ class Publisher:
         repository: Its state when the push was planned.
         config: The config to write.
         splits: The files that each of its splits should have in the end.
+        sources: The versions that the rows are from.
     """
 
-    def __init__(self, client: HubClient, repository: Repository, config: str, splits: dict[str, list[str]]) -> None:
+    def __init__(
+        self,
+        client: HubClient,
+        repository: Repository,
+        config: str,
+        splits: dict[str, list[str]],
+        sources: list[SourceVersion],
+    ) -> None:
+        self._sources = sources
         self._client, self.repository, self._config, self._splits = client, repository, config, splits
         self._wanted = {name for names in splits.values() for name in names}
         self._splits_before = repository.record.config(config).splits
@@ -108,6 +118,8 @@ class Publisher:
             written |= {RECORD: msgspec.json.encode(change.record)} if change.record != before.record else {}
             if not (written or change.added or change.deleted):
                 return
+            for source in self._sources if change.added or CARD in written else ():
+                source.check_no_later_delete()  # A push can take hours.
             self._unanswered = change
             additions = [upload.addition for upload in change.added]
             head = self._client.commit(before.head, message, additions, written, change.deleted)

@@ -8,8 +8,7 @@ from dsio.errors import MissingFileError, SourceError
 from dsio.sources.files import SourceFile
 from dsio.storage import Storage, urls
 from dsio.storage.backends.hub import location
-
-RECORD = "dsio-hub-export.json"
+from dsio.table.layout import HUB_RECORD
 
 
 class _Config(msgspec.Struct):
@@ -24,7 +23,7 @@ class _Record(msgspec.Struct):
 
 
 def _configs(root: str, storage: Storage) -> list[_Config]:
-    url = urls.join(root, RECORD)
+    url = urls.join(root, HUB_RECORD)
     try:
         with suppress(MissingFileError):
             return list(msgspec.json.decode(storage.read(url), type=_Record).configs.values())

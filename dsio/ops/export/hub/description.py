@@ -10,6 +10,7 @@ from msgspec import structs
 from dsio.formats import shard_format
 from dsio.ops.export.hub.card import CONFIGS, INFOS, Card
 from dsio.ops.export.hub.cleaning import public_recipe
+from dsio.ops.export.hub.lineage import SourceVersion
 from dsio.ops.export.hub.record import CARD, DEFAULT_CONFIG, ConfigRecord, Lineage
 from dsio.schema import schema, types
 from dsio.schema.hf import hf_yaml
@@ -17,8 +18,6 @@ from dsio.schema.types import Columns
 from dsio.sizes import format_bytes, printable
 from dsio.storage import urls
 from dsio.storage.checksums import digest
-from dsio.table import versions
-from dsio.table.opening import Split
 from dsio.table.provenance.recipes import recipe_of
 from dsio.table.snapshot import Snapshot
 
@@ -27,13 +26,6 @@ _LICENSE = re.compile(
     r"mit|apache-2\.0|bsd(-[23]-clause)?|[al]?gpl-3\.0|gpl-2\.0|mpl-2\.0|unlicense|openrail|odbl|odc-by|pddl"
     r"|cdla-(sharing-1|permissive-[12])\.0|cc0-1\.0|cc-by(-sa|-nc|-nc-sa|-nc-nd)?-[34]\.0|cc-by-(2\.[05]|nd-4\.0)"
 )
-
-
-def snapshots_of(splits: Iterable[Split]) -> list[Snapshot]:
-    """Return the versions of the dsio datasets that these rows are from."""
-    bases = [base for split in splits for base in split.stored()]
-    stored = {(base.folder.url, base.version): base.folder for base in bases if base.folder and base.version}
-    return list(filter(None, (versions.read(folder, number) for (_, number), folder in stored.items())))
 
 
 def _own_card(snapshot: Snapshot | None, info: Mapping[str, Any]) -> Card:
@@ -80,13 +72,11 @@ class Description:
     lineage: Lineage
 
     @classmethod
-    def of(cls, features: Columns, snapshots: list[Snapshot], info: Mapping[str, Any]) -> "Description":
+    def of(cls, features: Columns, sources: list[SourceVersion], info: Mapping[str, Any]) -> "Description":
         """Describe rows from these versions. Rows from several have no recipe, and no card of their own."""
-        if len(snapshots) != 1:
+        if len(sources) != 1:
             return cls(features, "", _own_card(None, info), Lineage())
-        (snapshot,) = snapshots
-        marker = versions.marker_id(snapshot.folder)
-        lineage = Lineage(digest(marker) if marker else "", snapshot.number, snapshot.version.last_delete)
+        snapshot, lineage = sources[0].snapshot, sources[0].lineage
         return cls(features, public_recipe(recipe_of(snapshot)), _own_card(snapshot, info), lineage)
 
     @property

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Struct
 
 from dsio.errors import DatasetError
-from dsio.sources.tabular.pushed import RECORD as RECORD
+from dsio.table import layout
 
-CARD = "README.md"
+CARD, RECORD = "README.md", layout.HUB_RECORD
 DEFAULT_CONFIG = "default"
 
 
@@ -30,6 +30,7 @@ class Lineage(Struct, frozen=True, omit_defaults=True):
     dataset: str = ""  # a digest of the random id that a dataset and its copies share
     version: int = 0
     last_delete: int = 0  # the newest version, up to this one, that a delete made
+    restore: int = 0  # the version with which a restore brought back rows that had been deleted
 
 
 class ConfigRecord(Struct, frozen=True, omit_defaults=True):
