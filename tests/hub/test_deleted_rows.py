@@ -62,6 +62,15 @@ def test_rows_that_a_restore_brought_back_need_the_version_once(hub, out, tmp_pa
     assert (numbers(hub), export().splits["train"]["rows"]) == ([0, 1, 2, 3, 4], 5)
 
 
+def test_the_history_is_mentioned_for_the_split_that_lost_rows_although_another_was_pushed_first(hub, out):
+    dsio.save_to_disk({"train": [{"n": 0}, {"n": 1}], "test": [{"n": 2}]}, out)
+    dsio.push(out, REPO)
+    dsio.delete(out, where="n == 1")
+    save(out, [3, 4], mode="append", split="train")
+    assert dsio.push(out, REPO, split="test").warnings == []
+    assert "--squash-history" in dsio.push(out, REPO, split="train").warnings[0]
+
+
 def test_a_takedown_outlasts_a_failed_squash_and_a_copy_that_lacks_it(hub, out, tmp_path):
     def refuse_to_squash(request):
         if request.kind == "squash":

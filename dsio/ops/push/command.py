@@ -59,8 +59,9 @@ def _wanted_splits(exporter: HubExporter, repository: Repository, request: PushR
 
 def _removes_rows(exporter: HubExporter, before: ConfigRecord, splits: dict[str, list[str]]) -> bool:
     """Return whether the files that a push replaces may have rows that the dataset has lost."""
-    ours, theirs = exporter.description.lineage, before.lineage
-    if ours.last_delete and (ours.dataset, ours.last_delete) != (theirs.dataset, theirs.last_delete):
+    ours = exporter.description.lineage
+    pushed_deletes = {before.last_deletes.get(name) for name in exporter.splits.keys() & before.splits.keys()}
+    if ours.last_delete and (ours.dataset != before.lineage.dataset or pushed_deletes - {ours.last_delete}):
         return True
     rows = {name: size["rows"] for name, size in before.split_sizes().items()}
     pushed = {name: len(split.rows) for name, split in exporter.splits.items()}

@@ -18,6 +18,7 @@ from dsio.schema.types import Columns
 from dsio.sizes import format_bytes, printable
 from dsio.storage import urls
 from dsio.storage.checksums import digest
+from dsio.table.opening import Split
 from dsio.table.provenance.recipes import recipe_of
 from dsio.table.snapshot import Snapshot
 
@@ -70,14 +71,16 @@ class Description:
     recipe: str
     own_card: Card
     lineage: Lineage
+    split_names: list[str]
 
     @classmethod
-    def of(cls, features: Columns, sources: list[SourceVersion], info: Mapping[str, Any]) -> "Description":
+    def of(cls, features: Columns, sources: list[SourceVersion], splits: Mapping[str, Split]) -> "Description":
         """Describe rows from these versions. Rows from several have no recipe, and no card of their own."""
+        info = next(iter(splits.values())).info
         if len(sources) != 1:
-            return cls(features, "", _own_card(None, info), Lineage())
+            return cls(features, "", _own_card(None, info), Lineage(), list(splits))
         snapshot, lineage = sources[0].snapshot, sources[0].lineage
-        return cls(features, public_recipe(recipe_of(snapshot)), _own_card(snapshot, info), lineage)
+        return cls(features, public_recipe(recipe_of(snapshot)), _own_card(snapshot, info), lineage, list(splits))
 
     @property
     def features_digest(self) -> str:
@@ -130,4 +133,5 @@ class Description:
             "so edit it there"
         ] * bool(conflicts)
         completed = {"features": self.features_digest, "card": self.own_card.digests(), "lineage": self.lineage}
-        return card, structs.replace(record, **completed), warnings
+        last_deletes = record.last_deletes | dict.fromkeys(self.split_names, self.lineage.last_delete)
+        return card, structs.replace(record, last_deletes=last_deletes, **completed), warnings

@@ -84,7 +84,7 @@ class HubExporter(Exporter[ExportWork, WrittenParquet]):
         self._has_video_segments = any(isinstance(leaf, Video) and leaf.has_segments for leaf in leaves)
         self._exported = types.without_lengths(_with_leaves(self.features, _without_segments))
         self._locations = LocationColumns([recipe_of(source.snapshot) for source in sources])
-        self.description = Description.of(self._exported, sources, next(iter(self.splits.values())).info)
+        self.description = Description.of(self._exported, sources, self.splits)
         # An append may add class names, which the card lists. The numbers in the earlier files stay right.
         features = schema.to_json(_with_leaves(self._exported, _without_names), evidence=False)
         settings = [_CONTENT_VERSION, features, self._locations.keys, self._locations.urls]

@@ -40,7 +40,8 @@ class ConfigRecord(Struct, frozen=True, omit_defaults=True):
     splits: dict[str, list[str]] = {}  # the files that the card lists, in the order of their rows
     features: str = ""  # a digest of the columns and their types
     card: dict[str, str] = {}  # a digest of each part of the dataset's own card, as it was last merged
-    lineage: Lineage = Lineage()
+    lineage: Lineage = Lineage()  # of the rows that were written last
+    last_deletes: dict[str, int] = {}  # `Lineage.last_delete` for each split, since splits can be pushed one by one
     history_has_deleted_rows: bool = False
 
     def listed(self) -> list[str]:
