@@ -56,7 +56,9 @@ def test_a_filter_takes_a_label_by_name_and_an_absent_column_as_null(convert):
     [
         ({"filters": "clss > 1"}, "did you mean 'cls'"),
         ({"filters": "__import__('os').system('x')"}, "cannot read the filter"),
-        ({"filters": "label > 1", "rename": {"cls": "label"}}, "own column names"),
+        ({"filters": "label > 1", "rename": {"cls": "label"}}, "own column names.*write 'cls'"),
+        ({"filters": "about.w > 1", "rename": {"json": "about"}}, r"write 'json\.w'"),
+        ({"filters": "image_info.width > 1", "rename": {"png": "image"}, "probe": True}, r"write 'png_info\.width'"),
         ({"filters": "cls > 'one'"}, "does not suit.*cls is int64"),
         ({"columns": ["pgn"]}, "did you mean 'png'"),
         ({"rename": {"json": "cls"}}, "has already"),

@@ -1,7 +1,7 @@
 """Runs a unit's batches through the steps, for conversions, saves, dry runs and streams alike."""
 
 from collections import deque
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ from dsio.steps.map import Map
 from dsio.steps.media import MediaStore
 from dsio.steps.own_paths import StepPaths
 from dsio.steps.place_media import PlaceMedia
+from dsio.steps.probe import SUFFIX as PROBE_SUFFIX
 from dsio.steps.sliced_apply import SlicedApply
 from dsio.steps.transcode import Transcode
 from dsio.storage import Storage
@@ -109,6 +110,8 @@ class Pipeline:
                     "--features can give a column of paths or bytes its type"
                 )
             if pushdown.filter and pushdown.filter.may_use(name):
+                if original := _before_renaming(name, pushdown.rename):
+                    hint = f"{_RENAMED}, so write {original!r}"
                 hint = hint or ("; --probe adds that" if "_info." in name and not pushdown.probes else "")
                 raise OptionError(f"the filter names {name!r}, which no sample has{hint}")
             if flag := self.arrangement.flag_naming(name):
@@ -126,6 +129,14 @@ class Pipeline:
                 raise OptionError(f"{flag} names {name!r}, which no sample has{hint}")
             warnings.append(f"{flag} names {name!r}, which no sample has")
         return warnings
+
+
+def _before_renaming(path: str, rename: Mapping[str, str]) -> str | None:
+    """Return the source's name for a renamed column, for one of its fields, or for what `--probe` says about it."""
+    for old, new in rename.items():
+        if f"{path}.".startswith((f"{new}.", f"{new}{PROBE_SUFFIX}.")):
+            return old + path.removeprefix(new)
+    return None
 
 
 def may_be_slow(step: Step) -> bool:
