@@ -69,6 +69,7 @@ def test_the_web_job_survives_a_node_that_is_killed_in_the_shuffle(s3, source, t
             finally:
                 job.kill()
     local = json.loads(run("run", tmp_path / "local.toml", "--json", env=s3.environment).stdout)
+    assert (report.get("error"), local.get("error")) == (None, None)
     assert (report["engine"], report["nodes"], local["engine"]) == ("ray", 2, "local")
     counts = {"read": 300, "added": 0, "written": 258, "filtered": 42, "duplicates": 27, "rejected": 0}
     assert report["samples"] == local["samples"] == counts

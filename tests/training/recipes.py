@@ -29,7 +29,7 @@ def run_recipe(heading):
             log = folder / f"steps-{torch.distributed.get_rank()}.jsonl"
             with log.open("a") as file:
                 crashes = len(log.read_text().splitlines()) == SAVE_EVERY + 1
-                print(json.dumps(None if crashes else x.tolist()), file=file)
+                file.write(json.dumps(None if crashes else x.tolist()) + "\n")  # Ray Train replaces `print`.
             if crashes:
                 torch.distributed.barrier()  # Otherwise the other rank might be ended before it gets here.
                 raise InterruptedError
