@@ -3,13 +3,17 @@
 import copy
 import io
 import itertools
+import sys
 import threading
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from huggingface_hub import set_client_factory
+from huggingface_hub.utils import _http
 
 import dsio
 from tests.support.hub import Drop, Refusal, listed_rows
@@ -130,14 +134,14 @@ def test_a_stalled_commit_and_a_gateways_error_page_are_tried_again(hub, dataset
     def stall_the_first_commit(request, body):
         if request.kind == "commit" and not stalled:
             stalled.append(request)
-            monkeypatch.setattr("dsio.ops.push.library_settings._SILENT_SECONDS", 60)
+            monkeypatch.setattr("dsio.storage.backends.hub.library_settings._SILENT_SECONDS", 60)
             is_over.wait(60)
             raise Refusal(400)
         return answer(request, body)
 
     def fail_the_second_validation(request):
         if request.kind == "validate" and hub.count("validate") == 3:  # The next request is the first commit.
-            monkeypatch.setattr("dsio.ops.push.library_settings._SILENT_SECONDS", 0.2)
+            monkeypatch.setattr("dsio.storage.backends.hub.library_settings._SILENT_SECONDS", 0.2)
         if request.kind == "validate" and hub.count("validate") == 2:
             raise Refusal(504)
 
@@ -148,6 +152,34 @@ def test_a_stalled_commit_and_a_gateways_error_page_are_tried_again(hub, dataset
         is_over.set()
     assert stalled[0].status == 0
     assert_switched_once(hub.repos[REPO], [], NEW)
+
+
+def test_the_librarys_own_retries_have_the_timeout_on_a_new_session(hub, datasets, monkeypatch):
+    """A hook sees the timeout of each upload. The first one is refused a connection, so the library starts afresh."""
+    timeouts, make_session = [], _http.default_client_factory
+
+    def users_factory():
+        session = make_session()
+        session.event_hooks["request"].append(refuse_once)
+        session.event_hooks["response"].append(note_timeout)
+        return session
+
+    def refuse_once(request):
+        if request.method == "PUT" and not timeouts:
+            timeouts.append("refused")
+            raise sys.modules[type(request).__module__.partition(".")[0]].ConnectError("refused")  # httpx or httpx2
+
+    def note_timeout(response):
+        if response.request.method == "PUT":
+            timeouts.append(response.request.extensions["timeout"]["read"])
+
+    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda seconds: None))
+    set_client_factory(users_factory)
+    try:
+        dsio.push(datasets[0], REPO, workers=1)
+    finally:
+        set_client_factory(make_session)
+    assert timeouts == ["refused", 120, 120]
 
 
 @pytest.mark.parametrize("config", ["default", "other"])

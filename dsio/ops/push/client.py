@@ -13,9 +13,9 @@ from huggingface_hub.hf_api import RepoFile
 
 from dsio.errors import AccessDeniedError, OptionError
 from dsio.ops.push.failures import translated
-from dsio.ops.push.library_settings import with_timeouts
 from dsio.sizes import format_bytes
 from dsio.storage import urls
+from dsio.storage.backends.hub.library_settings import with_timeouts
 from dsio.storage.backends.hub.log_redaction import redacting_logs
 
 _INVALID, _TOO_LARGE = 400, 413

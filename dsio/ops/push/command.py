@@ -13,7 +13,6 @@ from dsio.ops.export.hub.lineage import SourceVersion, source_versions
 from dsio.ops.export.hub.planning import has_fragments
 from dsio.ops.export.hub.record import ConfigRecord, DataFile
 from dsio.ops.push.client import HubClient
-from dsio.ops.push.library_settings import without_progress_bars
 from dsio.ops.push.publisher import Publisher, is_marker
 from dsio.ops.push.reporting import push_report
 from dsio.ops.push.repository import Repository
@@ -27,6 +26,7 @@ from dsio.runtime.report import Report
 from dsio.runtime.runner import Runner, open_run
 from dsio.runtime.stage import WorkerEnv
 from dsio.storage import Folder, Storage
+from dsio.storage.backends.hub.library_settings import without_progress_bars
 from dsio.storage.backends.hub.rate_limits import patiently
 from dsio.storage.checksums import digest
 from dsio.table.opening import Split

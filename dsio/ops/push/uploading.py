@@ -8,10 +8,10 @@ from dsio.ops.export.exporter import ExportWork
 from dsio.ops.export.hub.exporter import HubExporter
 from dsio.ops.push import publisher
 from dsio.ops.push.client import HubClient
-from dsio.ops.push.library_settings import without_progress_bars
 from dsio.ops.push.publisher import Publisher, Uploaded
 from dsio.runtime.runner import Runner
 from dsio.runtime.stage import Attempt, Stage, Task
+from dsio.storage.backends.hub.library_settings import without_progress_bars
 from dsio.storage.backends.hub.rate_limits import patiently
 from dsio.storage.checksums import digest
 from dsio.storage.parallel import Background

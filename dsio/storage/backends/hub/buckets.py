@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from dsio.storage.backends.fsspec_backend import FileSystem, FsspecBackend
 from dsio.storage.backends.hub.backend import refuse_to_write
+from dsio.storage.backends.hub.library_settings import with_timeouts
 from dsio.storage.backends.hub.log_redaction import redacting_logs
 from dsio.storage.backends.hub_settings import settings_to_use
 
@@ -19,11 +20,11 @@ class HubBucketBackend(FsspecBackend):
         return self._fs_class(endpoint=settings["endpoint"], token=settings["token"] or False, skip_instance_cache=True)
 
     def _attempt(self, action: str, url: str, request: Callable[[FileSystem], T]) -> T:
-        def without_secrets_in_logs(fs: FileSystem) -> T:
-            with redacting_logs(fs.token or ""):
+        def guarded(fs: FileSystem) -> T:
+            with with_timeouts(), redacting_logs(fs.token or ""):
                 return request(fs)
 
-        return super()._attempt(action, url, without_secrets_in_logs)
+        return super()._attempt(action, url, guarded)
 
     def _details(self, fs: FileSystem, url: str) -> Mapping[str, Any]:
         return dict(fs.info(self._path(url), refresh=True))
