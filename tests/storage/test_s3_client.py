@@ -264,3 +264,19 @@ def test_a_stream_does_not_read_an_object_that_was_replaced(minio, name):
     put("new")
     with pytest.raises(StorageError, match="has changed since the source was listed"):
         list(rows)
+
+
+def test_a_store_that_refuses_the_etags_of_its_own_listing_is_read(minio):
+    def compare_with_another_etag(request):
+        return "other etag" if "If-Match" in request.headers else None
+
+    def count_conditions():
+        return sum("If-Match" in headers for headers in proxy.headers)
+
+    minio.fs.pipe_file(f"{(bucket := minio.bucket())}/a.tar", tar({"a.txt": "one"}))
+    with proxied(minio, compare_with_another_etag, rewrite=lambda headers: headers.update(Etag='"another"')) as proxy:
+        rows = dsio.load_dataset(bucket, streaming=True, storage_options=proxy.options)["train"]
+        assert [row["txt"] for row in rows] == ["one"]
+        tried = count_conditions()
+        assert [row["txt"] for row in rows] == ["one"]
+        assert count_conditions() == tried > 0

@@ -15,6 +15,7 @@ REFUSALS = {
     "not implemented": (501, "NotImplemented"),
     "expired": (400, "ExpiredToken"),
     "denied": (403, "AccessDenied"),
+    "other etag": (412, "PreconditionFailed"),
     "moved to eu-south-1": (301, "PermanentRedirect"),
     "proxy password": (407, "ProxyAuthenticationRequired"),
 }

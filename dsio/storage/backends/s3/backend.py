@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 from dsio.errors import AccessDeniedError, MissingFileError, StorageError
@@ -13,7 +15,7 @@ from dsio.storage.backends.driver_settings import DRIVER_SETTINGS
 from dsio.storage.backends.object_store import ObjectStoreBackend, Page, split
 from dsio.storage.backends.remote import epoch_seconds, shared_client
 from dsio.storage.backends.s3.client import S3Client, object_arguments
-from dsio.storage.backends.s3.ranges import SMALL_RANGE_BYTES
+from dsio.storage.backends.s3.ranges import SMALL_RANGE_BYTES, ETags
 from dsio.storage.backends.s3_listing import Arguments
 
 T = TypeVar("T")
@@ -21,6 +23,16 @@ T = TypeVar("T")
 _COPIED_PART_BYTES = 2**29  # Some stores are silent while they copy, so a larger request could time out.
 _AMBIGUOUS_CODES = ("400", "403", "AccessDenied")  # A HEAD's reply has no body, so its error code is its status.
 _without_create_if_absent: set[tuple[S3Client, str]] = set()  # pairs of a client and a bucket
+_without_if_match: set[tuple[S3Client, str]] = set()  # those that refuse the ETags that they have given
+
+
+def _listed_entries(client: S3Client, url: str) -> list[dict[str, Any]] | None:
+    """Return the key's entry in a listing, if it has one, or None if the listing is denied."""
+    bucket, key = split(url)
+    with suppress(OSError):
+        found = client.call("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1).get("Contents", [])
+        return [entry for entry in found if entry["Key"] == key]
+    return None
 
 
 def _is_listed(client: S3Client, url: str) -> bool | None:
@@ -28,11 +40,8 @@ def _is_listed(client: S3Client, url: str) -> bool | None:
 
     S3 answers 403 instead of 404 to a user who may list only some prefixes, so a denied request may mean a missing key.
     """
-    bucket, key = split(url)
-    with suppress(OSError):
-        found = client.call("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1).get("Contents", [])
-        return any(entry["Key"] == key for entry in found)
-    return None
+    entries = _listed_entries(client, url)
+    return None if entries is None else bool(entries)
 
 
 class S3Backend(ObjectStoreBackend):
@@ -108,18 +117,40 @@ class S3Backend(ObjectStoreBackend):
                 raise FileNotFoundError(url) from None
             raise
 
+    def _etags_to_match(self, client: S3Client, url: str) -> ETags:
+        return {} if _without_if_match and (client, split(url)[0]) in _without_if_match else self.listed_etags
+
+    def _read_listed_version(self, client: S3Client, url: str, read: Callable[[ETags], T]) -> T:
+        """Read a range, and raise if the object has been replaced since the source was listed.
+
+        A gateway may list another ETag than it compares `If-Match` with. Its buckets are read without that header.
+        """
+        try:
+            return read(self._etags_to_match(client, url))
+        except OSError as error:
+            if faults.status_and_code(error)[0] != HTTPStatus.PRECONDITION_FAILED:
+                raise
+        current = [self._details(client, url), *(_listed_entries(client, url) or [])]
+        if self.listed_etags.get(url) not in (entry.get("ETag") for entry in current):
+            raise OSError("it has changed since the source was listed; start again")
+        _without_if_match.add((client, split(url)[0]))
+        return read({})
+
     def _fetch(self, client: S3Client, path: str, start: int, stop: int) -> bytes:
-        return client.ranges().read(path, start, stop, self.listed_etags)
+        return self._read_listed_version(client, path, partial(client.ranges().read, path, start, stop))
 
     def _fetch_block(self, client: S3Client, path: str, start: int, stop: int) -> bytes | memoryview:
-        return client.ranges().read_block(path, start, stop, self.listed_etags)
+        return self._read_listed_version(client, path, partial(client.ranges().read_block, path, start, stop))
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         """Read the ranges. If all are small, they are requested together, without threads."""
         wanted = [item for item in ranges if item[2] > item[1]]
         if len(wanted) < 2 or any(stop - start > SMALL_RANGE_BYTES for _, start, stop in wanted):
             return super().read_ranges(ranges)
-        found = self._request("read", wanted[0][0], lambda client: client.ranges().try_all(wanted, self.listed_etags))
+        first = wanted[0][0]
+        found = self._request(
+            "read", first, lambda client: client.ranges().try_all(wanted, self._etags_to_match(client, first))
+        )
         # A range that has failed is requested again on its own, where its error is classified.
         missing = [item for item in wanted if item not in found]
         found |= zip(missing, super().read_ranges(missing), strict=True)

@@ -19,7 +19,6 @@ from botocore.awsrequest import AWSPreparedRequest
 from botocore.exceptions import BotoCoreError
 from urllib3.exceptions import HTTPError
 
-from dsio.storage import faults
 from dsio.storage.backend import RANGES_AT_ONCE, Range
 from dsio.storage.backends.remote import Data
 from dsio.storage.backends.remote_upload import pooled_buffer
@@ -107,12 +106,7 @@ class SignedRanges:
     def _read_slowly(self, url: str, start: int, stop: int, etags: ETags) -> bytes:
         """Read the range with an ordinary call of botocore."""
         condition = {"IfMatch": etags[url]} if url in etags else {}
-        try:
-            reply = self._get_object(url, Range=f"bytes={start}-{stop - 1}", **condition)
-        except OSError as error:
-            if faults.status_and_code(error)[0] != HTTPStatus.PRECONDITION_FAILED:
-                raise
-            raise OSError("it has changed since the source was listed; start again") from None
+        reply = self._get_object(url, Range=f"bytes={start}-{stop - 1}", **condition)
         with closing(reply["Body"]) as body:
             # A server may ignore the range and send the whole object, which may be huge.
             is_whole = reply["ResponseMetadata"]["HTTPStatusCode"] != HTTPStatus.PARTIAL_CONTENT
