@@ -62,6 +62,17 @@ def test_rows_that_a_restore_brought_back_need_the_version_once(hub, out, tmp_pa
     assert (numbers(hub), export().splits["train"]["rows"]) == ([0, 1, 2, 3, 4], 5)
 
 
+def test_an_overwrite_ends_what_a_restore_brought_back_unless_it_saves_those_rows(hub, out):
+    dsio.tag(save(out, range(3)), "before")
+    dsio.delete(out, where="n == 1")
+    dsio.restore(out, "before")
+    dsio.load_from_disk(out).select([1, 2]).save_to_disk(out, mode="overwrite")
+    with pytest.raises(dsio.DsioError, match="the restore that made version 3"):
+        dsio.push(out, REPO)
+    dsio.push(save(out, [7], mode="overwrite", discard_edits=True), REPO)
+    assert numbers(hub) == [7]
+
+
 def test_the_history_is_mentioned_for_the_split_that_lost_rows_although_another_was_pushed_first(hub, out):
     dsio.save_to_disk({"train": [{"n": 0}, {"n": 1}], "test": [{"n": 2}]}, out)
     dsio.push(out, REPO)

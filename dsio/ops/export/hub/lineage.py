@@ -22,13 +22,17 @@ def _restore_that_undid_a_delete(snapshot: Snapshot) -> int:
     """Return the version, up to this one, with which a restore brought back deleted rows, or 0 if there is none."""
     folder, number = snapshot.folder, snapshot.number
     found = folder.map_requests(partial(versions.read, folder), range(1, number + 1), SMALL_REQUESTS_AT_ONCE)
-    operations = {each.number: each.version.operation for each in found if each}
-    deletes, restores = ([n for n in operations if operations[n].name == name] for name in ("delete", "restore"))
-    for restore in reversed(restores):
-        if restore <= number:  # Otherwise a later restore has gone back to before this one.
-            number = operations[restore].options["version"]
-            if any(number < delete < restore for delete in deletes):
-                return restore
+    commits = [each.version for each in found if each]
+    deletes = [commit.number for commit in commits if commit.operation.name == "delete"]
+    for commit in reversed(commits):
+        if commit.number > number:  # A later restore has gone back to before this commit.
+            continue
+        if commit.operation.name == "overwrite" and commit.sole_job:  # Unlike a save in place, it kept no rows.
+            break
+        if commit.operation.name == "restore":
+            number = commit.operation.options["version"]
+            if any(number < delete < commit.number for delete in deletes):
+                return commit.number
     return 0
 
 
