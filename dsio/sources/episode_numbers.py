@@ -6,7 +6,7 @@ numbers depend only on the set and on the rows before it, so a rerun finds them 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -15,16 +15,18 @@ import pyarrow.compute as pc
 
 from dsio.batch import Batch
 from dsio.errors import SourceError
+from dsio.schema.types import Value
 from dsio.table import source_metadata
 from dsio.table.opening import Split
-from dsio.table.scans.rows import Arrays, Rows
+from dsio.table.scans.rows import Arrays, Rows, row_count
 
 COLUMNS = ("episode_index", "index", "task_index")
 
 
 def is_lerobot(split: Split) -> bool:
     """Return whether a split has stored LeRobot frames. Those from dsio 0.1 are known only by their columns."""
-    has_columns = split.folder is not None and {*COLUMNS, "frame_index"} <= split.rows.shards.features.keys()
+    features = [split.rows.shards.features.get(name) for name in (*COLUMNS, "frame_index")]
+    has_columns = split.folder is not None and all(isinstance(one, Value) and "int" in one.dtype for one in features)
     return has_columns or bool(source_metadata.of_splits([split], "lerobot"))
 
 
@@ -152,6 +154,39 @@ def check_are_free(own: Numbers, later: Numbers) -> None:
             )
 
 
+def _frames(parts: Iterable[tuple[Rows, Renumbering]], rename: Mapping[str, str], episodes: set[int]) -> pa.Table:
+    """Return the distinct frames of these episodes, each with the `index` at which its episode starts."""
+    names, wanted, tables = ("episode_index", "frame_index", "index"), pa.array(episodes, pa.int64()), []
+    stored_names = {rename.get(name, name): name for name in names}
+    for rows, change in parts:
+        for chunk in rows.with_columns(name for name in stored_names if name in rows.features).chunks():
+            columns = change.of_columns({stored_names[name]: column for name, column in chunk.items()})
+            episode, frame, index = (_integers(columns.get(name, pa.nulls(row_count(chunk))), name) for name in names)
+            table = pa.table({"episode": episode, "frame": frame, "start": pc.subtract(index, frame)})
+            tables.append(table.filter(pc.is_in(episode, wanted)))
+    return pa.concat_tables(tables).group_by(["episode", "frame", "start"]).aggregate([])
+
+
+def check_can_follow(stored: list[Rows], rename: Mapping[str, str], new: list[tuple[Rows, Renumbering]]) -> None:
+    """Raise `SourceError` if appending the `new` rows would merge two episodes that have the same number.
+
+    One episode may be appended in pieces, as when a dataset is saved shard by shard. Such pieces have different frames,
+    and agree on the `index` at which the episode starts.
+    """
+    episodes = {number for rows, change in new for number in change.of_numbers(Numbers.stored([rows], {})).episodes}
+    if not (shared := episodes and episodes & Numbers.stored(stored, rename).episodes):
+        return
+    sides = _frames(((rows, Renumbering()) for rows in stored), rename, shared), _frames(new, {}, shared)
+    counting = [([], "count_all"), ("frame", "count_distinct"), ("start", "count_distinct")]
+    counts = pa.concat_tables(sides).group_by("episode").aggregate(counting)
+    repeats_frames = pc.field("count_all") != pc.field("frame_count_distinct")
+    if merged := counts.filter(repeats_frames | (pc.field("start_count_distinct") != 1))["episode"].to_pylist():
+        raise SourceError(
+            f"the dataset has an episode {min(merged)} already, and the source has another. Append the LeRobot "
+            "folder itself, or convert both datasets into a new one; either continues the episodes' numbers"
+        )
+
+
 def renumberings_of_stored(datasets: list[list[Rows]]) -> list[Renumbering]:
     """Return the renumbering of each stored dataset, given as its splits, that follows those before it.
 
@@ -166,13 +201,19 @@ def renumberings_of_stored(datasets: list[list[Rows]]) -> list[Renumbering]:
     return changes
 
 
+def _folders_of(view: Split) -> tuple[str, ...]:
+    """Return the datasets that a view has rows of. Their order matters, because it has decided the view's numbers."""
+    return tuple(dict.fromkeys(str(part.folder) for part in view.stored()))
+
+
 def renumberings_of_views(views: list[Split]) -> list[Renumbering]:
     """Return the renumbering of each view in a concatenation. Views of the same dataset keep their common numbers."""
-    origins = [frozenset(str(part.folder) for part in view.stored()) if is_lerobot(view) else None for view in views]
-    datasets = defaultdict[frozenset[str] | None, list[Rows]](list)
+    origins = [_folders_of(view) if is_lerobot(view) else () for view in views]
+    datasets = defaultdict[tuple[str, ...], list[Rows]](list)
     for origin, view in zip(origins, views, strict=True):
         if origin:  # The texts of the tasks are needed even if the view leaves them out.
             datasets[origin].append(view.rows.with_columns(view.rows.shards.features))
-    found = renumberings_of_stored(list(datasets.values())) if len(datasets) > 1 else []
+    shows_numbers = any(name in view.rows.names for view in views for name in COLUMNS)
+    found = renumberings_of_stored(list(datasets.values())) if len(datasets) > 1 and shows_numbers else []
     changes = dict(zip(datasets, found, strict=False))
     return [changes.get(origin, Renumbering()) for origin in origins]

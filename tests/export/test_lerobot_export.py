@@ -174,6 +174,8 @@ def test_merged_sets_keep_their_episodes_apart(stored, tmp_path, out):
     assert [row["index"] for row in pickle.loads(pickle.dumps(both)).__getitems__([LENGTH, 0])] == [LENGTH, 0]
     assert both.windows({"action": [0, 1]}, group="episode_index")[LENGTH - 1]["action_is_pad"].tolist() == [0, 1]
     assert dsio.concatenate_datasets([second, second])["index"] == second["index"] * 2
+    orders = [dsio.concatenate_datasets(parts) for parts in ([first, second], [second, first])]
+    assert dsio.concatenate_datasets(orders)["episode_index"][::LENGTH] == list(range(6))
     dsio.save_to_disk(both, tmp_path / "both")
     found, warnings = export(tmp_path / "both", out)
     assert (list(found.episodes["length"]), found.info["features"]["action"]["names"]) == ([LENGTH] * 3, None)
@@ -225,6 +227,19 @@ def test_an_append_of_a_stored_set_does_not_merge_its_episodes_with_others(store
         dsio.load_from_disk(second).save_to_disk(out, mode="append")
     dsio.convert([first, second], out, mode="append")
     assert dsio.load_from_disk(out)["train"]["episode_index"][::LENGTH] == [0, 1, 2]
+
+
+def test_an_episode_may_be_appended_in_pieces(stored, out):
+    data = dsio.load_from_disk(stored(episodes=1))["train"]
+    data.select([0, 2]).save_to_disk(out)
+    data.select([1, 3]).save_to_disk(out, mode="append", split="test")
+    assert [rows["frame_index"] for rows in dsio.load_from_disk(out).values()] == [[0, 2], [1, 3]]
+
+
+def test_tables_that_only_have_lerobots_column_names_are_concatenated_as_they_are(tmp_path):
+    for name in "ab":
+        dsio.save_to_disk([{"episode_index": "one", "index": 0, "frame_index": 0, "task_index": 0}], tmp_path / name)
+    assert dsio.concatenate_datasets(dsio.load_from_disk(tmp_path / name) for name in "ab")["index"] == [0, 0]
 
 
 def test_a_merge_of_stored_sets_continues_their_numbers(stored, out):

@@ -11,9 +11,9 @@ import numpy as np
 
 from dsio import user_code
 from dsio.batch import Batch, Origin
-from dsio.errors import OptionError, SourceError
+from dsio.errors import OptionError
 from dsio.sources.changes.grown_datasets import checksum_of_rows, find_earlier
-from dsio.sources.episode_numbers import Numbers, Renumbering, is_lerobot
+from dsio.sources.episode_numbers import Renumbering, check_can_follow, is_lerobot
 from dsio.sources.feed import ComparisonPurpose, Feed, Recognised
 from dsio.sources.interface import Plan, PlanRequest, ReadContext, Tick, Unit
 from dsio.sources.python_rows import row_batches
@@ -241,18 +241,13 @@ class DataFeed(Feed):
 
     def _check_episodes_are_new(self, request: PlanRequest, units: Iterable[DataUnit]) -> None:
         """Refuse to append LeRobot episodes under numbers that the dataset uses, since they would merge."""
-        episodes = set[int]()
-        for unit in units:
-            split = self._stored_rows(f"{unit.split}:{unit.input}")
-            if split and is_lerobot(split):
-                own = Numbers.stored([split.rows.select(slice(unit.start, unit.stop))], {})
-                episodes |= self._renumbering_of(split).of_numbers(own).episodes
-        rename = request.reading.columns.pushdown.rename
-        if episodes and (taken := episodes & Numbers.stored(request.stored_rows(), rename).episodes):
-            raise SourceError(
-                f"the dataset has an episode {min(taken)} already, and the source has another. Append the LeRobot "
-                "folder itself, or convert both datasets into a new one; either continues the episodes' numbers"
-            )
+        new = [
+            (split.rows.select(slice(unit.start, unit.stop)), self._renumbering_of(split))
+            for unit in units
+            if (split := self._stored_rows(f"{unit.split}:{unit.input}")) and is_lerobot(split)
+        ]
+        if new:
+            check_can_follow(request.stored_rows(), request.reading.columns.pushdown.rename, new)
 
     def plan(self, request: PlanRequest) -> Plan:
         units = []
