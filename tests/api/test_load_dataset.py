@@ -1,4 +1,5 @@
 import gzip
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -104,3 +105,28 @@ def test_a_stream_keeps_later_columns_and_can_be_saved(source, out):
     assert list(stream.iter(batch_size=5)) == [{"cls": [1, 2], "txt": [None, "late"]}]
     dsio.save_to_disk(stream, out)
     assert rows_of(out) == [{"cls": 1}, {"cls": 2, "txt": "late"}]
+
+
+def test_a_stream_fails_rather_than_mix_two_versions_of_a_local_file(source):
+    def put(text, moment):
+        write(source, {"a.tar": tar({f"{n:03}.txt": text * 40_000 for n in range(100)})})
+        os.utime(source / "a.tar", (moment, moment))
+
+    put("old", 1)
+    rows = iter(dsio.load_dataset(source, split="train", streaming=True))
+    seen = {next(rows)["txt"][:3]}
+    put("new", 2)
+    with pytest.raises(dsio.DsioError, match=r"a\.tar: it has changed since the source was listed"):
+        seen.update(row["txt"][:3] for row in rows)
+    assert seen == {"old"}
+
+
+def test_a_stream_reads_another_machines_copy_but_cuts_no_caption(source, monkeypatch):
+    write(source, {f"{n}.{kind}": data for n in range(40) for kind, data in (("png", png(0)), ("txt", "old"))})
+    rows = dsio.load_dataset(source, split="train", streaming=True, decode=False)
+    monkeypatch.setattr("socket.gethostname", lambda: "a worker")
+    os.utime(source / "0.txt", (1, 1))
+    assert [row["txt"] for row in rows] == ["old"] * 40
+    write(source, {"0.txt": "longer"})
+    with pytest.raises(dsio.DsioError, match=r"0\.txt: it has changed"):
+        list(rows)

@@ -160,11 +160,13 @@ class LocalBackend:
     """Implements `Backend` for local paths. Listings follow symbolic links, except links that form a cycle."""
 
     def stat(self, url: str) -> FileInfo | None:
-        with _translating_errors("read", url), suppress(FileNotFoundError, NotADirectoryError):
+        try:  # Context managers would take longer than the call itself.
             status = os.stat(url)
-            if stat.S_ISREG(status.st_mode):
-                return _info(url, status)
-        return None
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise _storage_error(error, "read", url) from error
+        return _info(url, status) if stat.S_ISREG(status.st_mode) else None
 
     def walk(self, url: str, hidden: bool, depth: int | None) -> Iterator[FileInfo]:
         pending = [(url, depth, frozenset[str]())] if os.path.isdir(url) else []
