@@ -28,7 +28,7 @@ class Fault(NamedTuple):
 
 
 Faults: TypeAlias = dict[int, Fault]
-TrustedPaths: TypeAlias = tuple[Container[str], ...]
+StringSets: TypeAlias = tuple[Container[str], ...]
 
 
 class _NamedFile(Protocol):
@@ -81,7 +81,8 @@ class Batch:
     positions: Ints | None = None  # each row's index among the rows that its unit has read
     keys: Hashes | None = None  # a hash of each sample's identity, if a holdout needs it
     resolve: Callable[["Batch"], "Batch"] | None = None  # work that the source defers until after the filter
-    trusted_paths: TrustedPaths = ()  # the files outside the source that these rows may refer to
+    trusted_paths: StringSets = ()  # the files outside the source that these rows may refer to
+    data_strings: StringSets = ()  # the strings that the user's code got from the data, and so did not make itself
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from dsio.errors import MediaError, MissingDecoderError, SchemaError
+from dsio.errors import MediaError, MissingDecoderError, MissingFileError, SchemaError
 from dsio.media.encoded import StoredMedia
 from dsio.media.jpeg_segments import is_jpeg_without_orientation
 from dsio.schema import annotations, columnar, types
@@ -31,6 +31,7 @@ class Pictures:
 
     storage: Storage
     may_open: Callable[[str | None], bool] = lambda path: True
+    may_be_missing: bool = False  # a missing file counts as one that cannot be read, instead of raising an error
 
     def files(self, images: pa.Array) -> list[StoredMedia | None]:
         """Return each image's file, or None if it is null or its path is not trusted."""
@@ -55,6 +56,10 @@ class Pictures:
             try:
                 return None if not file or (only_turned and is_surely_upright(file)) else image.header(file)
             except MissingDecoderError:
+                raise
+            except MissingFileError:
+                if self.may_be_missing:
+                    return None
                 raise
             except MediaError:
                 return None

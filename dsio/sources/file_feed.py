@@ -67,6 +67,7 @@ class FileFeed(Feed):
         self._storage, self._options = Storage(storage_options), options
         self._beside: list[SourceFile] = []
         self._tables: list[SourceFile] = []
+        self._folders: list[str] = []  # those that the source's files and media are listed from
         self._names_files = False
         self._fingerprint: int | None = None
         self._with_secrets: dict[str, str] = {}  # the URL to read, by the URL on record, which has no secrets
@@ -93,6 +94,7 @@ class FileFeed(Feed):
         self._names_files = _names_files(self._urls, listing)
         self._tables = tables_of_media(listing, self._options, self._storage, self._layouts)
         folders = [] if self._options.media_root else [urls.parent(table.url) for table in self._tables]
+        self._folders = [*listing.folders, *folders, *(root for _, root in self._options.media_root)]
         self._beside = list_beside(self._options, folders, listing, output, self._storage, tick)
         inputs = FileIndex.concat([self.files, FileIndex.of(self._beside, SourceFile)]).map(_input, Input)
         if any(urls.identity(url) != url for url in self._given):
@@ -170,8 +172,12 @@ class FileFeed(Feed):
         plan.counts.ignored += len(plan.ignored) + len(choice.contents.passed_over) + reading.notes.ignored
         plan.warnings += [*choice.contents.warnings(), *reading.notes.warnings.values()]
         plan.warnings += about_ignored(reading, FileIndex.of(plan.ignored), plan.why_media_is_ignored, is_default)
-        if choice.source.uses is not None:
-            plan.warnings += about_unused(self._options, choice.source.uses, title)
+        uses = choice.source.uses
+        if not reading.columns.pushdown.is_stored_as_read:  # A map or a step can turn any source's text into paths.
+            plan.trusted += tuple(urls.join(folder, "") for folder in self._folders if not urls.is_web(folder))
+            uses = None if uses is None else (*uses, "media_root")
+        if uses is not None:
+            plan.warnings += about_unused(self._options, uses, title)
         if kind == "auto" and not is_default:
             plan.notes.insert(0, f"The source is read as {title} (--kind {choice.kind}).")
         return plan

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,10 @@ from dsio.schema.json_text import is_unicode
 from dsio.schema.types import Columns, File
 from dsio.sources.columns import Pushdown
 from dsio.steps.interface import PendingCall, Step, StepContext, Traits, journal_of
-from dsio.steps.map_output import Entry, MapOutput, Outcome, rejected_row
+from dsio.steps.map_output import Entry, Inputs, MapOutput, Outcome, rejected_row
 from dsio.steps.map_results import RAISED, has_saved_results, note_call, saved_result
 from dsio.steps.media import media_in, or_fault
-from dsio.steps.own_paths import CodeInput
+from dsio.steps.own_paths import with_data_strings
 from dsio.steps.place_segments import split_segments
 from dsio.steps.remembered import repeat_call_warnings, warn_of_call
 from dsio.storage import urls
@@ -111,9 +111,10 @@ class Map(Step):
                 """Call the function on the waiting rows that have no result yet, and pass all results on in order."""
                 nonlocal taken
                 new, start, taken = [entry for entry in waiting if entry.result is None], 0, 0
-                inputs, began = {entry.input for entry in waiting}, time.perf_counter()
+                inputs, began = {id(entry.batch): entry.batch for entry in waiting}, time.perf_counter()
                 for outcomes in self._outcomes(function, caller, new, context):
-                    self._set_results(new[start : (start := start + len(outcomes))], outcomes, began, output, context)
+                    called = new[start : (start := start + len(outcomes))]
+                    self._set_results(called, outcomes, inputs, began, output, context)
                     while waiting and (result := waiting[0].result) is not None:
                         yield from output.add(waiting.popleft(), result, inputs)
                     began = time.perf_counter()
@@ -140,7 +141,13 @@ class Map(Step):
         repeat_call_warnings(context)
 
     def _set_results(
-        self, entries: list[Entry], outcomes: list[Outcome], began: float, output: MapOutput, context: StepContext
+        self,
+        entries: list[Entry],
+        outcomes: list[Outcome],
+        inputs: Inputs,
+        began: float,
+        output: MapOutput,
+        context: StepContext,
     ) -> None:
         """Copy the outcomes of a call that `began` at this time into its entries, and tell the journal of the call."""
         seconds = -began
@@ -149,7 +156,8 @@ class Map(Step):
             seconds += entry.decoding_seconds
         seconds += time.perf_counter()
         if not journal_of(context).dismiss(seconds, len(entries)):
-            note_call(context, {entry.position: entry.result or [] for entry in entries}, seconds)
+            results = {entry.position: entry.result or [] for entry in entries}
+            note_call(context, results, seconds, inputs.values() if len(entries) > 1 else ())
 
     def _outcomes(
         self, function: Any, caller: Caller | None, entries: list[Entry], context: StepContext
@@ -207,7 +215,7 @@ def _untrusted_media(batch: Batch, media: MediaAccess, context: StepContext) -> 
     Media that is not decoded reaches the map as its path, which the map may replace.
     """
     faults: Faults = {}
-    context.media.batch_paths = batch.trusted_paths
+    context.media.set_current_batch(batch)
     for name, column, kind, rows in media_in(batch):
         if media.decodes(kind) and column.field("bytes").null_count:
             data, paths = split_segments(column, kind)[0].flatten()
@@ -219,17 +227,19 @@ def _untrusted_media(batch: Batch, media: MediaAccess, context: StepContext) -> 
 
 def _entries(batch: Batch, context: StepContext) -> Iterator[Entry | Fault]:
     """Yield each row with its saved result, or else decoded. Yield a `Fault` for a row that cannot be decoded."""
-    media, given = MediaAccess(context.files), CodeInput(batch)
+    media, batch, saved_strings = MediaAccess(context.files), with_data_strings(batch), set[str]()
+    batch = replace(batch, data_strings=(*batch.data_strings, saved_strings))
     decode, untrusted = RowDecoder(batch.features, media).by_row(batch.columns), _untrusted_media(batch, media, context)
     positions = [-1] * len(batch) if batch.positions is None else batch.positions.tolist()
     has_saved = has_saved_results(context)
     for number, position in enumerate(positions):
         if has_saved and (saved := saved_result(context, position)) is not None:
-            yield Entry(batch, given, number, position, {}, result=saved)
+            saved_strings.update(saved.passed_on)
+            yield Entry(batch, number, position, {}, result=saved.result)
             continue
         began = time.perf_counter()
         row = untrusted[number] if number in untrusted else or_fault(decode, number)
-        yield row if isinstance(row, Fault) else Entry(batch, given, number, position, row, time.perf_counter() - began)
+        yield row if isinstance(row, Fault) else Entry(batch, number, position, row, time.perf_counter() - began)
 
 
 def _user_traceback(error: BaseException, function: Any) -> str:

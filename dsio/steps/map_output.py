@@ -20,7 +20,7 @@ from dsio.sources.python_rows import RowBuffer, copy_row
 from dsio.steps.growth import GrowthMonitor
 from dsio.steps.interface import StepContext
 from dsio.steps.map_results import Result
-from dsio.steps.own_paths import CodeInput, with_own_paths
+from dsio.steps.own_paths import with_own_paths
 from dsio.values.decode import MediaAccess, RowDecoder
 from dsio.values.encode import encode, encode_leniently
 from dsio.values.infer import infer, is_like, with_fields_kept
@@ -31,7 +31,6 @@ class Entry(msgspec.Struct, gc=False):
     """Contains one input row of the map, with its `number` in its batch and the `position` of its sample."""
 
     batch: Batch
-    input: CodeInput
     number: int
     position: int
     row: dict[str, Any]  # empty if the journal has the result
@@ -46,6 +45,7 @@ class Entry(msgspec.Struct, gc=False):
 
 
 Outcome = list[Any] | Fault  # the rows that one sample became, or the reason why it is bad
+Inputs = dict[int, Batch]  # the batches whose rows went into some calls, by `id`, since a batch cannot be hashed
 
 
 def rejected_row(batch: Batch, number: int, fault: Fault) -> Batch:
@@ -82,7 +82,7 @@ class MapOutput:
         self._copied_from: Batch | None = None
         self._converted: Columns = {}  # the columns of that batch whose media is converted when it is decoded
         self._annotated, self._context = annotated, context
-        self._inputs: set[CodeInput] = set()  # the batches that the buffered rows may have come from
+        self._inputs: Inputs = {}  # the batches that the buffered rows may have come from
 
     def _with_original_files(self, row: Any) -> Any:
         """Restore the original file of media that decoding converted, since its column type converts it again."""
@@ -103,7 +103,7 @@ class MapOutput:
             self._converted = {name: feature for name, feature in features.items() if _converts_media(feature)}
         return [copy_row(self._builder, self._with_original_files(row)) for row in outcome if row is not None]
 
-    def add(self, entry: Entry, result: Result, inputs: set[CodeInput]) -> Iterator[Batch]:
+    def add(self, entry: Entry, result: Result, inputs: Inputs) -> Iterator[Batch]:
         """Add a sample's result. `inputs` are the batches of its call, between which a batched map can move values."""
         if entry.batch is not self._batch:
             yield from self.flush()
@@ -124,7 +124,7 @@ class MapOutput:
         """Let shapes follow a picture that the map has renamed, and refuse them if it has resized only the picture."""
         mapped = replace(mapped, features=with_renamed_picture(source.features, mapped.features))
         before = Table({name: column.take(rows) for name, column in source.columns.items()}, source.features)
-        self._context.media.batch_paths = mapped.trusted_paths
+        self._context.media.set_current_batch(mapped)
         pictures = Pictures(self._context.files, self._context.may_open)
         after = with_annotations_checked(before, Table(mapped.columns, mapped.features), pictures, annotated)
         return replace(mapped, columns=after.columns)
@@ -140,11 +140,11 @@ class MapOutput:
         }
         typed = self._builder.batch(columns, source.ids[rows], source.origin, faults)
         mapped = replace(source.with_rows(rows, typed.columns, faults), features=typed.features)
-        mapped = with_own_paths(mapped, self._inputs, self._context.media, returned)
+        mapped = with_own_paths(mapped, self._inputs.values(), self._context.media, returned)
         if annotations.contains_annotations(source.features) and self._annotated is not None:
             mapped = self._with_shapes_checked(source, rows, mapped, self._annotated)
         self._growth.observe(source, rows, mapped)
-        self._buffer, self._numbers, self._inputs = RowBuffer(), [], set()
+        self._buffer, self._numbers, self._inputs = RowBuffer(), [], {}
         yield mapped
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dsio.batch import Batch, Fault, TrustedPaths
+from dsio.batch import Batch, Fault, StringSets
 from dsio.errors import MediaError, MissingDecoderError, TypeMismatch
 from dsio.media import codecs
 from dsio.media.encoded import StoredMedia
@@ -38,14 +38,20 @@ class MediaStore:
     sizes: dict[str, int] = field(default_factory=dict)  # by path, for the files that rows refer to
     copied_bytes: int = 0
     later_types: tuple[Columns, ...] = ()  # the types that columns get after the user's code, which may make text media
-    batch_paths: TrustedPaths = ()  # the `trusted_paths` of the batch that the running step took last
     advice: str = _ROOT_ADVICE  # tells the user how to have an untrusted path opened
+    _trusted_by_batch: StringSets = field(default=(), init=False)
+
+    def set_current_batch(self, batch: Batch) -> None:
+        """Trust this batch's `trusted_paths`, in place of the previous batch's. Call it before opening its media."""
+        self._trusted_by_batch = batch.trusted_paths
 
     def trusts(self, path: str) -> bool:
         """Return whether rows may refer to this path even though the source did not list it."""
-        if self.trusts_all or path in self.sizes or (path.startswith(self.trusted) and ".." not in path.split("/")):
+        if self.trusts_all or path in self.sizes:
             return True
-        return any(path in paths for paths in self.batch_paths)
+        if urls.absolute(path).startswith(self.trusted) and ".." not in path.split("/"):
+            return True
+        return any(path in paths for paths in self._trusted_by_batch)
 
     def refusal(self, column: str, path: str) -> Fault:
         """Return the fault of a row that refers to a path that is not trusted."""

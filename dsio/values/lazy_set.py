@@ -11,8 +11,15 @@ class LazySet:
         self._find, self._lock = find, Lock()
         self._strings: frozenset[str] | None = None
 
-    def __contains__(self, string: object) -> bool:
+    def _found(self) -> frozenset[str]:
         with self._lock:
             if self._strings is None:
                 self._strings = frozenset(self._find())
-        return string in self._strings
+            return self._strings
+
+    def __contains__(self, string: object) -> bool:
+        return string in self._found()
+
+    def __reduce__(self) -> tuple[type[frozenset[str]], tuple[frozenset[str]]]:
+        """Become an ordinary set when a step copies or pickles its batch, which the lock would not allow."""
+        return frozenset, (self._found(),)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dsio.batch import Batch, Fault, TrustedPaths
+from dsio.batch import Batch, Fault
 from dsio.errors import OptionError, SourceError, SplitEpisodesError, did_you_mean
 from dsio.formats import DEFAULT_FORMAT, shard_format
 from dsio.formats.interface import RowLimit
@@ -27,7 +27,7 @@ from dsio.steps.filter import Filter
 from dsio.steps.interface import Step, StepContext, journal_of
 from dsio.steps.map import Map
 from dsio.steps.media import MediaStore
-from dsio.steps.own_paths import StepPaths
+from dsio.steps.own_paths import with_data_strings, with_own_paths
 from dsio.steps.place_media import PlaceMedia
 from dsio.steps.probe import SUFFIX as PROBE_SUFFIX
 from dsio.steps.sliced_apply import SlicedApply
@@ -237,7 +237,8 @@ class PipelineRun:
         for batch in batches:
             if len(batch):
                 self.ledger.note_written(batch)
-                yield replace(batch, trusted_paths=()) if batch.trusted_paths else batch  # They keep old rows alive.
+                # The lazy sets would keep the rows of earlier steps in memory.
+                yield replace(batch, trusted_paths=(), data_strings=()) if batch.trusted_paths else batch
         counts, added = self.ledger.counts, self.context.progress.added
         counts.filtered += added - counts.added  # `_counted` has subtracted the added rows.
         counts.added = added
@@ -248,16 +249,23 @@ class PipelineRun:
         While the step runs, the context trusts the paths of the batch that it took last.
         """
         name, traits, media = type(step).__name__, step.traits, self.context.media
-        own_paths = StepPaths(media) if any(step is custom for custom in self._pipeline.custom_steps) else None
-        trusted: TrustedPaths = ()
+        is_custom = any(step is custom for custom in self._pipeline.custom_steps)
+        latest: Batch | None = None
         rows_in = rows_out = 0
 
+        def resume() -> None:
+            """Make the step's latest input the current batch. All steps share the context, and they take turns."""
+            if latest is not None:
+                media.set_current_batch(latest)
+
         def count_inputs() -> Iterator[Batch]:
-            nonlocal rows_in, trusted
+            nonlocal rows_in, latest
             for batch in batches:
                 rows_in += len(batch)
-                media.batch_paths = trusted = batch.trusted_paths
-                yield own_paths.before(batch) if own_paths else batch
+                latest = with_data_strings(batch) if is_custom else batch
+                resume()
+                yield latest
+            resume()
 
         inputs = count_inputs()
         for batch in self._outputs(step, inputs):
@@ -266,8 +274,8 @@ class PipelineRun:
             rows_out += len(batch)
             if rows_out > rows_in + (self.context.progress.added if traits.may_add_rows else 0):
                 raise OptionError(f"the step {name} gave more rows than it took")
-            yield own_paths.after(batch) if own_paths else batch
-            media.batch_paths = trusted
+            yield with_own_paths(batch, [latest], media) if is_custom and latest is not None else batch
+            resume()
         deque(inputs, maxlen=0)  # If the step returned early, the remaining rows must still be read and counted.
         if rows_out < rows_in and not traits.may_drop_rows:
             raise OptionError(f"the step {name} dropped rows, although its traits say may_drop_rows=False")

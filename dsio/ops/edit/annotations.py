@@ -97,10 +97,12 @@ class AnnotationKeeper:
         names += [name for name in new.given if types.contains(features.get(name, NULL), types.Video)]
         old_columns = self.read_old(names, new.batch.ids)
         old = Table(old_columns, {name: self.stored[name] for name in old_columns})
-        self.context.media.batch_paths += (linked_paths(old.columns, old.features),)
         updated = self._updated(new, names, old)
+        updated = replace(updated, trusted_paths=(*updated.trusted_paths, linked_paths(old.columns, old.features)))
+        self.context.media.set_current_batch(updated)
+        pictures = replace(pictures_of(self.context), may_be_missing=True)  # The update may replace lost files.
         confirmed = annotations.shapes_in(self.declared) | annotations.masks_in(self.declared)
-        checked = with_annotations_checked(old, table_of(updated), pictures_of(self.context), confirmed)
+        checked = with_annotations_checked(old, table_of(updated), pictures, confirmed)
         moved = replace(updated, columns=checked.columns)
 
         def differs(name: str) -> Mask:

@@ -338,7 +338,7 @@ class _FragmentUpdater:
         values, timer = self._stage.values, self._attempt.timer
         new_values = values.values(timer.timed("read", batches), context)
         for new in timer.timed(_STEP_NAMES[type(values)], new_values):
-            self.context.media.batch_paths = new.batch.trusted_paths
+            self.context.media.set_current_batch(new.batch)
             self._add_values(new if self._is_set else keeper.completed(new))
 
     def write(self) -> UpdateResult:
