@@ -1,5 +1,6 @@
 """Decodes video with seeking, and pools idle decoders for later rows that refer to the same file."""
 
+import gc
 import os
 import struct
 from collections.abc import Hashable, Iterator
@@ -209,7 +210,15 @@ class Decoder:
 
 
 idle_decoders: LruCache[Decoder] = LruCache(_MAX_IDLE_BYTES)
-os.register_at_fork(before=idle_decoders.clear)  # A child would share the file positions and lack the threads.
+
+
+def _before_fork() -> None:
+    idle_decoders.clear()  # A child would share the file positions and lack the threads.
+    gc.collect(0)  # No collection is then due before the child has called `gc.freeze`.
+
+
+# PyAV leaves closed decoders in reference cycles. A child that collected one would wait for ever for its threads.
+os.register_at_fork(before=_before_fork, after_in_child=gc.freeze)
 
 
 def pool_key(file: StoredMedia) -> Hashable:

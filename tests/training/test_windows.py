@@ -1,5 +1,8 @@
 """Rows with their neighbours, and reading many frames."""
 
+import gc
+import io
+import multiprocessing
 import pickle
 import tracemalloc
 
@@ -73,6 +76,24 @@ def test_cameras_give_frames_in_a_loader(source, out, s3, version, place):
     for n, frames, is_pad in zip(first["index"].tolist(), first["top.cam"], first["top.cam_is_pad"], strict=True):
         assert np.array_equal(frames, expected[[n - 1 if n % 10 else n, n]])
         assert is_pad.tolist() == [n % 10 == 0, False]
+
+
+def test_a_forked_worker_frees_no_decoder_of_its_parent(convert):
+    """Freeing one waits for ever for its threads, which a forked process lacks."""
+    reader = dsio.load_from_disk(convert({"a.mp4": video(0)}).out)["train"][0]["video"]
+    next(reader)
+    reader.close()
+    garbage = [av.open(io.BytesIO(video(0)))]
+    garbage[0].streams.video[0].codec_context.thread_count = 2
+    next(garbage[0].decode(video=0))
+    garbage.append(garbage)
+    gc.collect()  # The cycle moves to the oldest generation, so that it is still there at the fork.
+    del reader, garbage
+    worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+    worker.start()
+    worker.join(60)
+    worker.kill()
+    assert worker.exitcode == 0
 
 
 def test_pictures_stack_as_frames_and_whole_videos_are_refused(convert):
