@@ -34,7 +34,7 @@ _TRANSIENT_CLASSES = {
     "ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError", "ResponseParserError",
     "ClientPayloadError", "ClientConnectionError", "FlexibleChecksumError",
     "EOFError", "error_temp", "NoValidConnectionsError", "TransportError", "ServiceRequestError",
-    "ServiceResponseError", "SSLError",
+    "ServiceResponseError", "SSLError", "ProtocolError",
 }  # fmt: skip
 _WEB_CLASSES = {"ClientError", "TimeoutError"}
 _DENIED_CLASSES = {

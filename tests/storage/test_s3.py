@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import dsio
+from dsio.storage import Folder, Storage
 from tests.support import s3 as s3_server
 from tests.support.build import ROOT, classes, numbered_tars, png, rows_of, run, samples, tar, video, write
 from tests.support.proxy import proxied
@@ -36,6 +37,13 @@ def test_passing_faults_cost_no_sample(s3, source, pauses, kind):
     assert rows_of(f"{bucket}/out", storage_options=s3.options) == rows_of(dsio.load_dataset(source, decode=False))
     assert dsio.verify(f"{bucket}/out", storage_options=s3.options).ok
     assert len(s3.fs.ls(f"{bucket}/out/.dsio/commits")) == 1
+
+
+def test_an_error_whose_text_is_cut_off_is_asked_for_again(s3, pauses):
+    faults = ["cut"]
+    with proxied(s3, lambda request: faults.pop() if faults and request.command == "GET" else None) as proxy:
+        folder = Folder(s3.bucket(), Storage(proxy.options))
+        assert (folder.read_if_present("missing.json"), faults) == (None, [])
 
 
 def test_a_denied_request_fails_at_once_and_shows_no_secret(minio, source):
