@@ -15,6 +15,7 @@ from dsio.cli.main import app
 from dsio.runtime.progress import Heartbeat
 from dsio.sources.registry import KINDS
 from tests.support.build import DSIO, UNIT, classes, jsonl, numbered_tars, png, rows_of, run, tar, video, wav, write
+from tests.support.clusters import IS_OLD_RAY
 
 HOSTILE = "<script>alert(1)</script>[bold]\x1b[2J"
 
@@ -233,6 +234,7 @@ def test_a_terminal_gets_a_live_bar(source, out):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.skipif(IS_OLD_RAY, reason="to find free ports, an old Ray binds to all interfaces, without listening")
 def test_an_embedded_ray_stays_on_loopback_and_out_of_the_home(source, out, tmp_path):
     # In a network namespace of its own, so that a fault here could reach nothing.
     isolated = ["unshare", "--net", "--map-root-user"]

@@ -90,6 +90,9 @@ def test_surround_channels_come_in_one_order(ffmpeg, extension):
 def test_channel_settings_mean_the_same_in_hugging_face(ffmpeg, out, hf, tmp_path):
     path = ffmpeg.make("a.wav", tones(1, layout="5.1"))
     dsio.save_to_disk([{"x": path}], out, features={"x": dsio.Audio(mono=True)})
+    if not hasattr(hf.Audio(), "num_channels"):  # `datasets` 3 has only `mono`.
+        assert hf.load_from_disk(out).features["x"].mono
+        return
     assert hf.load_from_disk(out).features["x"].num_channels == 1
     for channels, shape in ((1, (48000,)), (2, (2, 48000))):
         features = hf.Features({"x": hf.Audio(num_channels=channels)})

@@ -68,7 +68,7 @@ def test_a_signalled_job_leaves_no_process_and_resumes(tmp_path, source, out, re
     assert bool(children) == (engine == "ray")
     for agent in children if sent == "SIGKILL" else ():  # Ray's idle agents take a minute to notice a SIGKILL
         with suppress(psutil.NoSuchProcess):
-            if "Agent" in "".join(agent.cmdline()):
+            if "agent" in "".join(agent.cmdline()[:3]).lower():  # its title, or in an old Ray its script
                 agent.kill()
     if sent != "SIGKILL":
         assert (job.returncode, errors.splitlines()[-1]) == (

@@ -14,6 +14,7 @@ import pytest
 import dsio
 from dsio.runtime.engines import ray_session
 from tests.support.build import UNIT, numbered_tars, tar, wait_until, write
+from tests.support.clusters import IS_OLD_RAY
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +77,7 @@ def test_edits_and_exports_have_costs_and_a_rerun_has_no_steps(source, out, tmp_
     assert "exporting" in dsio.export(out, tmp_path / "export", engine="local").steps
 
 
+@pytest.mark.skipif(IS_OLD_RAY, reason="Ray 2.52 drops the metrics of its own processes if it requires a token")
 def test_prometheus_can_scrape_the_progress(running_ray, source, out, tmp_path):
     def hold(row, opened=tmp_path / "opened"):
         while row["cls"] == 12 and not opened.exists():

@@ -12,7 +12,7 @@ import psutil
 
 from tests.support.build import ROOT, wait_until
 
-_IS_OLD_RAY = tuple(map(int, metadata.version("ray").split(".")[:2])) < (2, 61)
+IS_OLD_RAY = tuple(map(int, metadata.version("ray").split(".")[:2])) < (2, 61)
 
 
 def is_alive(process):
@@ -38,7 +38,7 @@ def local_cluster(environment, *flags, python=sys.executable):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment, cwd="/") as script:
         try:
             about = json.loads(next(line for line in script.stdout if line.startswith("{")))
-            yield _with_drivers_node_last(about) if _IS_OLD_RAY and about["nodes"] else about
+            yield _with_drivers_node_last(about) if IS_OLD_RAY and about["nodes"] else about
             started = psutil.Process(script.pid).children(recursive=True)
         finally:
             script.send_signal(signal.SIGINT)
