@@ -9,7 +9,7 @@ import pyarrow as pa
 from dsio.batch import Batch, Fault, Faults
 from dsio.schema import annotations, schema, types
 from dsio.schema.merge import check_column_count, merge, with_segments_of
-from dsio.schema.types import NULL, Audio, ClassLabel, Columns, Feature, Video
+from dsio.schema.types import NULL, Audio, ClassLabel, Columns, Feature, File, Video
 from dsio.sources.columns import note_mismatches
 from dsio.steps.interface import Phase, Step, StepContext, Traits
 from dsio.values.conform import conform_leniently
@@ -58,6 +58,29 @@ class Conform(Step):
         if not output and self.placeholder:
             output[self.placeholder] = NULL
         check_column_count(len(output))
+
+
+@dataclass
+class ConformMedia(Step):
+    """Turns the paths or bytes that a custom step leaves into their declared media, in time to be transcoded."""
+
+    traits = Traits(phase=Phase.TRANSFORM, may_drop_rows=False)
+
+    declared: Columns
+
+    def fingerprint(self) -> Any:
+        return {}
+
+    def apply(self, batch: Batch) -> Batch:
+        columns, features, faults = dict(batch.columns), dict(batch.features), Faults()
+        for name, found in batch.features.items():
+            wanted = self.declared.get(name, NULL)
+            is_media = types.contains(wanted, File) and not annotations.contains_annotations(wanted)
+            if is_media and not (types.contains(found, File) or annotations.contains_annotations(found)):
+                columns[name], failures = conform_leniently(columns[name], found, wanted)
+                features[name] = wanted
+                note_mismatches(faults, failures, name)
+        return replace(batch, columns=columns, features=features).with_faults(faults)
 
 
 def _conformed(batch: Batch, output: Columns) -> Batch:

@@ -300,3 +300,22 @@ class TestProbe:
         rows = [dict.fromkeys(("file", "image"), str(tmp_path / "a.png"))]
         dsio.save_to_disk(rows, out, features={"file": dsio.File(), "image": dsio.Image()}, probe=True)
         assert dsio.load_from_disk(out)[0]["image_info"]["width"] == 8
+
+
+@pytest.mark.parametrize("has_map", [False, True])
+def test_paths_that_are_declared_as_media_are_transcoded_and_probed_after_a_step(convert, tmp_path, has_map):
+    class Unchanged(dsio.Step):
+        def apply(self, batch):
+            return batch
+
+    folder = write(tmp_path / "pictures", {"a.png": png(1)})
+    options = {
+        "steps": [Unchanged()],
+        "map": (lambda row: row) if has_map else None,
+        "media_root": str(folder),
+        "kind": "table",
+    }
+    files = {"a.jsonl": jsonl([{"image": str(folder / "a.png")}])}
+    result = convert(files, features={"image": "image"}, image="jpeg,max_side=4", probe=True, **options)
+    stored = Image.open(io.BytesIO(result.column("image")[0]["bytes"]))
+    assert (stored.format, stored.size, result.column("image_info")[0]["width"]) == ("JPEG", (4, 4), 4)
