@@ -275,14 +275,35 @@ def test_two_archives_with_different_captions_of_one_name(convert):
         convert(files | {"2.tar": tar({"a.txt": "two"})}, kind="folder")
 
 
-def test_coco_annotations_are_not_left_out_if_only_the_first_images_are_missing(convert):
-    def listing(names):
-        return {"images": [{"id": n, "file_name": name} for n, name in enumerate(names)], "annotations": []}
-
-    files = {
-        "annotations/instances_train.json": listing([f"{n}.png" for n in range(21)]) | {"categories": []},
-        "annotations/instances_val.json": listing(["a.png"]) | {"categories": []},
+def coco_files(**names_by_split):
+    """Return an annotation file for each split, which lists these images."""
+    return {
+        f"annotations/instances_{split}.json": {
+            "images": [{"id": n, "file_name": name} for n, name in enumerate(names)],
+            "annotations": [],
+            "categories": [],
+        }
+        for split, names in names_by_split.items()
     }
+
+
+def test_coco_annotations_are_not_left_out_if_their_images_are_in_another_folder(source, out):
+    write(source, coco_files(train=["/old/pictures/b.png"], val=["a.png"]) | {"val/a.png": PNG})
+    assert "has none of its images" in dsio.convert(source, out, dry_run=True).warnings[0]
+    write(source, {"train/b.png": PNG})
+    with pytest.raises(dsio.DsioError, match=r"/old/pictures/b\.png.*--media-root"):
+        dsio.convert(source, out)
+    dsio.convert(source, out, media_root=f"/old/pictures={source}/train")
+    assert dsio.load_from_disk(out).num_rows == {"train": 1, "validation": 1}
+
+
+def test_coco_annotations_do_not_take_the_namesakes_in_the_folder_of_another_set(convert):
+    with pytest.raises(dsio.DsioError, match=r"train/a\.png"):
+        convert(coco_files(train=["train/a.png"], val=["val/a.png"]) | {"val/a.png": PNG})
+
+
+def test_coco_annotations_are_not_left_out_if_only_the_first_images_are_missing(convert):
+    files = coco_files(train=[f"{n}.png" for n in range(21)], val=["a.png"])
     with pytest.raises(dsio.DsioError, match=r"0\.png"):
         convert(files | {"train/20.png": PNG, "val/a.png": PNG}, kind="coco")
 

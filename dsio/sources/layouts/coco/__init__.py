@@ -5,7 +5,7 @@ import posixpath
 import re
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
 from typing import Any
@@ -80,11 +80,15 @@ class _Images(Manifest):
         return batch
 
 
-def _image_root(files: Sequence[SourceFile], near: str, name: str, images: dict[Any, str]) -> str | None:
-    """Find the folder with most of 20 images, or None if it has none. Ties go to `near`, then to one called `name`."""
-    present = {file.url.rpartition("/")[2] for file in files}  # An unfinished download may lack the first images.
+def _present_paths(images: dict[Any, str], file_names: Container[str]) -> list[str]:
+    """Return the first 20 paths whose file names the source has. An unfinished download may lack the first images."""
     paths = (json.loads(text)["file_name"].replace("\\", "/").removeprefix("./") for text in images.values())
-    ends = tuple(islice((f"/{path}" for path in paths if path.rpartition("/")[2] in present), 20))
+    return list(islice((path for path in paths if path.rpartition("/")[2] in file_names), 20))
+
+
+def _image_root(files: Iterable[SourceFile], near: str, name: str, paths: list[str]) -> str | None:
+    """Find the folder with most of these images, or None. Ties go to `near`, then to one called `name`."""
+    ends = tuple(f"/{path}" for path in paths)
     roots = Counter(
         file.url[: -len(end)] for file in files if file.url.endswith(ends) for end in ends if file.url.endswith(end)
     )
@@ -121,6 +125,7 @@ class Coco(Source):
         ]
         manifests, warnings, used, skipped, descriptions = [], [], [], list[SourceFile](), []
         names, shapes, has_masks = defaultdict[str, dict[str, None]](dict), Shapes(), False
+        file_names = {file.url.rpartition("/")[2] for file in request.reachable_files}
         for word, ((split, near, name), by_file) in zip(words, sets.items(), strict=True):
             files = list(by_file)
             if not request.is_new(files[0]):
@@ -131,8 +136,9 @@ class Coco(Source):
                 join = AnnotationJoin(spool, shapes, list(by_file.values()))
                 for file in files:
                     join.add(request, file)
-                root = _image_root(request.reachable_files, near, name, join.images)
-                if root is None and join.images and len(sets) > 1 and not given:
+                present = _present_paths(join.images, file_names)
+                root = _image_root(request.reachable_files, near, name, present)
+                if not present and join.images and len(sets) > 1 and not given:
                     warnings.append(f"{files[0].name} is left out: the source has none of its images")
                     skipped += files
                     continue
