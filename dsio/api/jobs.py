@@ -183,16 +183,13 @@ def make_job(feed: Feed, options: Options, output: str | None) -> Job:
     clips = _clips(options, runs_user_code)
     declared, annotated = _stored_types(options), annotations.split_declared(options.features)[1]
     corrects_layout, reads_pictures = "features" in options.given, options.media != "reference"
-    # A custom step of a later phase may still need the paths as text.
-    ends_before_transcoding = bool(user_steps) and all(step.traits.phase <= Phase.TRANSFORM for step in user_steps)
-    declares_media_early = ends_before_transcoding and bool(declared and (transcodes or options.probe))
     steps: list[Step] = [
         Filter(row_filter, options.keep_together, segments, probes_first, clips),
         Annotate({} if runs_user_code else annotated, options.rename, corrects_layout, reads_pictures),
         *([Select(options.columns, rename)] if options.columns or options.rename else []),
         *([map_step(function, options, tuple(transcodes), is_last=not transforms)] if function else []),
         *user_steps,
-        *([ConformMedia(declared)] if declares_media_early else []),
+        *([ConformMedia(declared)] if user_steps and declared and (transcodes or options.probe) else []),
         ConvertShapes(options.boxes, options.check_media, annotated),
         *([ResizeAnnotations(options.image, options.video, declared)] if transcodes else []),
         *option_steps,

@@ -9,6 +9,7 @@ import soxr
 from PIL import Image, ImageCms, ImageOps
 
 import dsio
+from dsio import plugins
 from tests.support.build import jsonl, png, rejected_keys, rows_of, run, tar, wav, write
 from tests.support.ffmpeg import pictures, tones
 from tests.support.published import coco
@@ -302,9 +303,12 @@ class TestProbe:
         assert dsio.load_from_disk(out)[0]["image_info"]["width"] == 8
 
 
+@pytest.mark.parametrize("phase", ["TRANSFORM", "TRANSCODE", "FINISH"])
 @pytest.mark.parametrize("has_map", [False, True])
-def test_paths_that_are_declared_as_media_are_transcoded_and_probed_after_a_step(convert, tmp_path, has_map):
+def test_paths_that_are_declared_as_media_are_transcoded_and_probed_after_a_step(convert, tmp_path, has_map, phase):
     class Unchanged(dsio.Step):
+        traits = plugins.Traits(phase=plugins.Phase[phase], opens_media=True)
+
         def apply(self, batch):
             return batch
 
