@@ -119,11 +119,12 @@ class SourceFiles(Storage):
     def add(self, files: Iterable[SourceFile]) -> None:
         added = {file.url: file for file in files}
         self.known.update(added)
-        self.expect_unchanged(file.archive or file for file in added.values())
+        self.expect_unchanged(added.values())
 
-    def expect_unchanged(self, files: Iterable[SourceFile | FileInfo]) -> None:
-        """Read ranges only from the listed versions of these files, so that two versions are never mixed."""
-        self._etags.update((file.url, file.stamp) for file in files if file.stamp.startswith('"'))
+    def expect_unchanged(self, files: Iterable[SourceFile]) -> None:
+        """Read ranges only from the listed versions of these files or their archives, so that two are never mixed."""
+        listed = (file.archive or file for file in files)
+        self._etags.update((file.url, file.stamp) for file in listed if file.stamp.startswith('"'))
 
     def _remote(self, url: str) -> "RemoteBackend":
         backend = super()._remote(url)

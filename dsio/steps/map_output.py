@@ -13,10 +13,10 @@ from dsio.errors import TypeMismatch
 from dsio.schema import annotations, types
 from dsio.schema.types import NULL, Columns, Feature, File, Json, List, Value
 from dsio.shapes.fields import Table
-from dsio.shapes.pictures import Pictures
 from dsio.shapes.replaced import with_annotations_checked, with_renamed_picture
 from dsio.sources.columns import ColumnBuilder, Pushdown, note_mismatches
 from dsio.sources.python_rows import RowBuffer, copy_row
+from dsio.steps.annotations.annotate import pictures_of
 from dsio.steps.growth import GrowthMonitor
 from dsio.steps.interface import StepContext
 from dsio.steps.map_results import Result
@@ -125,7 +125,7 @@ class MapOutput:
         mapped = replace(mapped, features=with_renamed_picture(source.features, mapped.features))
         before = Table({name: column.take(rows) for name, column in source.columns.items()}, source.features)
         self._context.media.set_current_batch(mapped)
-        pictures = Pictures(self._context.files, self._context.may_open)
+        pictures = pictures_of(self._context)
         after = with_annotations_checked(before, Table(mapped.columns, mapped.features), pictures, annotated)
         return replace(mapped, columns=after.columns)
 

@@ -35,7 +35,7 @@ class TarPart(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 def read_tar(reading: ReadContext, part: TarPart) -> Iterator[Batch]:
-    reading.files.expect_unchanged([part.file.archive or part.file])
+    reading.files.expect_unchanged([part.file])
     if part.members is not None:
         samples = group(Members.from_bytes(part.members), reading.options.key_at)
         with reading.files.open(part.file.url) as file:

@@ -38,7 +38,7 @@ def read_parts(reading: ReadContext, parts: Sequence[TarPart]) -> Iterator[Batch
 def _read_group(reading: ReadContext, parts: Sequence[TarPart]) -> Iterator[Batch] | None:
     """Read small tars as one buffer. Return None for compression, damage, links, or scattered or repeated members."""
     files = [part.file for part in parts]
-    reading.files.expect_unchanged(file.archive or file for file in files)
+    reading.files.expect_unchanged(files)
     data = np.frombuffer(b"".join(reading.files.read_ranges([(file.url, 0, file.size) for file in files])), np.uint8)
     found, bounds = scan(data, 0), offsets_of([file.size for file in files])
     members = found.members
